@@ -1,0 +1,49 @@
+"""Search TensorRT's builder settings, prove the fastest accurate engine, and keep it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from tacticopt.core.errors import (
+    BackendError,
+    CorruptEntryError,
+    InputError,
+    MachineError,
+    NoAccurateEngineError,
+    NoMatchingEntryError,
+    TacticoptError,
+)
+from tacticopt.core.version import __version__
+
+if TYPE_CHECKING:
+    from tacticopt.deploy.engine import Engine
+    from tacticopt.deploy.loading import load
+    from tacticopt.tuning.api import SearchResult, search
+
+__all__ = [
+    "BackendError",
+    "CorruptEntryError",
+    "Engine",
+    "InputError",
+    "MachineError",
+    "NoAccurateEngineError",
+    "NoMatchingEntryError",
+    "SearchResult",
+    "TacticoptError",
+    "__version__",
+    "load",
+    "search",
+]
+
+# Imported on first use, so that a serving host needs none of the search's dependencies.
+_HOMES = {
+    "Engine": "tacticopt.deploy.engine",
+    "load": "tacticopt.deploy.loading",
+    "SearchResult": "tacticopt.tuning.api",
+    "search": "tacticopt.tuning.api",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tacticopt' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,6 @@
+"""`python -m tacticopt`."""
+
+from tacticopt.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""The real back ends, and which of them `auto` stands for."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+from tacticopt.backends.protocol import Builder, Runtime
+from tacticopt.core.errors import InputError, MachineError, suggest
+from tacticopt.gpu.presence import (
+    driver_cuda_version,
+    driver_failure,
+    has_nvidia_gpu,
+    tensorrt_requirement,
+)
+
+# In the order of preference.
+GPU_MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
+BACKENDS = (*GPU_MODULES, "cpu")
+CPU_NOTICE = (
+    "This machine has no NVIDIA GPU, so the model is tuned for its processor with ONNX Runtime. "
+    "The result is not a TensorRT engine."
+)
+
+
+@dataclass(frozen=True)
+class BackendChoice:
+    name: str
+    device: int = 0
+    cuda: str | None = None
+
+    def runtime(self) -> Runtime:
+        if self.name == "cpu":
+            from tacticopt.backends.cpu.runtime import CpuRuntime
+
+            return CpuRuntime()
+        from tacticopt.backends.tensorrt.library import import_library
+        from tacticopt.backends.tensorrt.runtime import TensorRTRuntime
+        from tacticopt.gpu.driver import open_driver
+
+        driver = open_driver(self.cuda, self.device)
+        return TensorRTRuntime(import_library(self.name, GPU_MODULES[self.name]), driver)
+
+    def builder(self, runtime: Runtime) -> Builder:
+        if self.name == "cpu":
+            from tacticopt.backends.cpu.builder import CpuBuilder
+
+            return CpuBuilder(runtime.target.cores)
+        from tacticopt.backends.tensorrt.builder import TensorRTBuilder
+        from tacticopt.backends.tensorrt.runtime import TensorRTRuntime
+
+        assert isinstance(runtime, TensorRTRuntime)
+        return TensorRTBuilder(runtime.library, runtime.driver)
+
+
+def check_backend_name(name: str) -> None:
+    if name not in ("auto", *BACKENDS):
+        raise InputError(f"There is no back end {name!r}.", suggest(name, ("auto", *BACKENDS)))
+
+
+def is_installed(backend: str) -> bool:
+    spec = find_spec(GPU_MODULES.get(backend, "onnxruntime"))
+    # A stray folder of that name imports as a namespace package, which has no origin.
+    return spec is not None and spec.origin is not None
+
+
+def choose_backend(name: str) -> str:
+    """The processor is never chosen on a machine that has a GPU, however broken its software."""
+    check_backend_name(name)
+    if name != "auto":
+        return name
+    if not has_nvidia_gpu():
+        return "cpu"
+    if driver_cuda_version() is None:
+        raise driver_failure("this machine has an NVIDIA GPU, but no driver for it.")
+    for backend in GPU_MODULES:
+        if is_installed(backend):
+            return backend
+    raise MachineError(
+        "This machine has an NVIDIA GPU, but TensorRT is not installed.",
+        f"Install the version that you deploy with, or the newest: "
+        f"pip install {tensorrt_requirement('tensorrt')}\n"
+        "To use the processor instead, add --backend cpu.",
+    )

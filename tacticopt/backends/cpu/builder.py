@@ -1,0 +1,99 @@
+"""The processor's knobs, and saving a model as ONNX Runtime optimizes it."""
+
+from pathlib import Path
+from typing import Any
+
+from tacticopt.backends.cpu.runtime import CpuRuntime, onnx_runtime, open_model
+from tacticopt.backends.protocol import Source
+from tacticopt.core.errors import BackendError, InputError
+from tacticopt.core.knobs import CUDA_GRAPH, PRECISION, Knob, Offer, Settings
+from tacticopt.core.request import Request
+from tacticopt.core.tensors import ModelInfo
+
+_LEVELS = {
+    "all": "ORT_ENABLE_ALL",
+    "extended": "ORT_ENABLE_EXTENDED",
+    "basic": "ORT_ENABLE_BASIC",
+    "none": "ORT_DISABLE_ALL",
+}
+# A protobuf holds 2 GiB, and optimizing can grow a model.
+_LARGEST_SINGLE_FILE = 1 << 30
+
+
+def cpu_knobs(cores: int) -> tuple[Knob, ...]:
+    counts = tuple(sorted({1, min(2, cores), max(1, cores // 4), max(1, cores // 2), cores}))
+    return (
+        Knob(
+            "graph_optimization",
+            "How far ONNX Runtime fuses and lays out the graph",
+            ("all", "extended", "basic"),
+            "all",
+            leads=("extended",),
+            fallbacks=("none",),
+        ),
+        Knob(
+            "threads",
+            "Threads within one operator",
+            ("auto", *counts) if cores > 1 else ("auto",),
+            "auto",
+            leads=counts if cores > 1 else (),
+            bounds=(1, 1024),
+            stage="load",
+        ),
+        Knob(
+            "execution_mode",
+            "Whether independent branches run at the same time",
+            ("sequential", "parallel"),
+            "sequential",
+            leads=("parallel",),
+            stage="load",
+        ),
+        Knob("memory_arena", "Keep freed memory for reuse", (True, False), True, stage="load"),
+        Knob("memory_pattern", "Plan one allocation for a run", (True, False), True, stage="load"),
+        Knob("spinning", "Idle threads spin before they sleep", (True, False), True, stage="load"),
+    )
+
+
+class CpuBuilder:
+    def __init__(self, cores: int) -> None:
+        self._cores = cores
+
+    def offer(self, model: ModelInfo, request: Request) -> Offer:
+        return Offer(
+            cpu_knobs(self._cores),
+            accuracy_knob="graph_optimization",
+            absent={
+                PRECISION: "the processor runs the model in its own precision",
+                CUDA_GRAPH: "the processor has no CUDA graphs",
+            },
+        )
+
+    def inspect(self, source: Source) -> list[str]:
+        try:
+            open_model(source.path, _options("none"), source.plugins)
+        except BackendError as error:
+            raise InputError(
+                error.cause,
+                "Export the model with standard operators and an opset that ONNX Runtime reads, "
+                "or give the library of its custom operators with --plugin.",
+            ) from error
+        return []
+
+    def build(self, source: Source, settings: Settings, folder: Path) -> None:
+        options = _options(str(settings["graph_optimization"]))
+        options.optimized_model_filepath = str(folder / CpuRuntime.engine_file)
+        if source.model.weight_files or source.model.size_bytes > _LARGEST_SINGLE_FILE:
+            setting = "session.optimized_model_external_initializers_"
+            options.add_session_config_entry(f"{setting}file_name", "model.weights")
+            options.add_session_config_entry(f"{setting}min_size_in_bytes", "1024")
+        open_model(source.path, options, source.plugins)
+
+    def reference_settings(self, model: ModelInfo) -> Settings:
+        return {"graph_optimization": "none"}
+
+
+def _options(level: str) -> Any:
+    ort = onnx_runtime()
+    options = ort.SessionOptions()
+    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, _LEVELS[level])
+    return options

@@ -1,0 +1,121 @@
+"""Loading, running and timing a model that ONNX Runtime has optimized."""
+
+import platform
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tacticopt.backends.host import host_environment, processor_name, usable_cores
+from tacticopt.backends.protocol import Plan
+from tacticopt.core.errors import BackendError, MachineError
+from tacticopt.core.record import Environment
+from tacticopt.core.request import Target
+from tacticopt.core.tensors import Arrays
+from tacticopt.core.timing import Conditions, Overheads
+
+_FATAL_ONLY = 4
+
+
+@cache
+def onnx_runtime() -> Any:
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise MachineError(
+            f"ONNX Runtime cannot be imported: {error}.", "Install it with: pip install onnxruntime"
+        ) from error
+    return onnxruntime
+
+
+@contextmanager
+def reporting(action: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's errors share no base class
+        raise BackendError(f"ONNX Runtime cannot {action}: {error}") from error
+
+
+def open_model(path: Path, options: Any, plugins: Sequence[str]) -> Any:
+    options.log_severity_level = _FATAL_ONLY
+    with reporting(f"load {path.name}"):
+        for plugin in plugins:
+            options.register_custom_ops_library(plugin)
+        return onnx_runtime().InferenceSession(str(path), options, ["CPUExecutionProvider"])
+
+
+class CpuSession:
+    def __init__(self, plan: Plan) -> None:
+        ort, settings = onnx_runtime(), plan.settings
+        options = ort.SessionOptions()
+        # The file is optimized already, to the level that was chosen for it.
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if settings.get("threads", "auto") != "auto":
+            options.intra_op_num_threads = settings["threads"]
+        if settings.get("execution_mode") == "parallel":
+            options.execution_mode = ort.ExecutionMode.ORT_PARALLEL
+        options.enable_cpu_mem_arena = settings.get("memory_arena", True)
+        options.enable_mem_pattern = settings.get("memory_pattern", True)
+        if not settings.get("spinning", True):
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        self._session = open_model(plan.engine, options, plan.plugins)
+        self._names = [output.name for output in self._session.get_outputs()]
+        self._prepared: Arrays = {}
+
+    def run(self, inputs: Arrays) -> Arrays:
+        with reporting("run the model"):
+            return dict(zip(self._names, self._session.run(self._names, inputs), strict=True))
+
+    def prepare(self, inputs: Arrays) -> bool:
+        self._prepared = inputs
+        return False
+
+    def time(self, launches: int) -> list[float]:
+        samples = []
+        with reporting("run the model"):
+            for _ in range(launches):
+                started = time.perf_counter()
+                self._session.run(self._names, self._prepared)
+                samples.append((time.perf_counter() - started) * 1000)
+        return samples
+
+    def time_queued(self, launches: int) -> list[float]:
+        return self.time(launches)
+
+    def overheads(self) -> Overheads:
+        return Overheads()
+
+    def save_cache(self) -> None:
+        """The optimized model is all that ONNX Runtime can keep."""
+
+    def close(self) -> None:
+        self._session = None
+
+
+class CpuRuntime:
+    device_id = "cpu"
+    engine_file = "model.onnx"
+    cache_file: str | None = None
+    # Its worker threads spin for a while after each run.
+    idles_quietly = False
+
+    def __init__(self) -> None:
+        self.target = Target(
+            backend="cpu",
+            version=onnx_runtime().__version__,
+            device=processor_name(),
+            cores=usable_cores(),
+            os=platform.system(),
+            architecture=platform.machine(),
+        )
+
+    def open(self, plan: Plan) -> CpuSession:
+        return CpuSession(plan)
+
+    def conditions(self) -> Conditions:
+        return Conditions()
+
+    def environment(self) -> Environment:
+        return host_environment()

@@ -1,0 +1,96 @@
+"""What a back end is: a runtime half that deployment needs, and a build half that it does not."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from tacticopt.core.knobs import Offer, Settings
+from tacticopt.core.record import Environment
+from tacticopt.core.request import Request, Target
+from tacticopt.core.tensors import Arrays, ModelInfo, TensorSpec
+from tacticopt.core.timing import Conditions, Overheads
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A built engine, with all that it takes to load it."""
+
+    engine: Path
+    cache: Path | None
+    settings: Settings
+    # The model's outputs, whose order and types the engine's may not have kept.
+    outputs: tuple[TensorSpec, ...] = ()
+    plugins: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Source:
+    """What every candidate of one search is built from."""
+
+    path: Path
+    model: ModelInfo
+    request: Request
+    plugins: tuple[str, ...]
+    # Shared by the candidates, for converted models.
+    scratch: Path
+
+
+class Session(Protocol):
+    """One load of an engine. Not safe from several threads."""
+
+    def run(self, inputs: Arrays) -> Arrays:
+        """One inference, on inputs that have the model's names and types."""
+
+    def prepare(self, inputs: Arrays) -> bool:
+        """Put inputs in place for timing, and say whether launches go through a CUDA graph."""
+
+    def time(self, launches: int) -> list[float]:
+        """Milliseconds for each of so many launches, each waited for before the next."""
+
+    def time_queued(self, launches: int) -> list[float]:
+        """The same with no waiting in between, as a server under load runs them."""
+
+    def overheads(self) -> Overheads: ...
+
+    def save_cache(self) -> None:
+        """Write what makes the next load quicker, if there is such a thing, to the plan's cache."""
+
+    def close(self) -> None: ...
+
+
+class Runtime(Protocol):
+    target: Target
+    # Which device this is, for the machine-wide lock.
+    device_id: str
+    engine_file: str
+    cache_file: str | None
+    # Whether a loaded engine that is not running leaves the device to the others.
+    idles_quietly: bool
+
+    def open(self, plan: Plan) -> Session: ...
+
+    def conditions(self) -> Conditions:
+        """Telemetry, as seen by a process that has an engine loaded."""
+
+    def environment(self) -> Environment: ...
+
+
+class Builder(Protocol):
+    def offer(self, model: ModelInfo, request: Request) -> Offer: ...
+
+    def inspect(self, source: Source) -> list[str]:
+        """Refuse a model that no candidate could build; return notices about one that can."""
+
+    def build(self, source: Source, settings: Settings, folder: Path) -> None:
+        """Write the runtime's `engine_file`, and any file that goes with it, into `folder`."""
+
+    def reference_settings(self, model: ModelInfo) -> Settings:
+        """Settings for a strict engine, for when ONNX Runtime cannot give the reference."""
+
+
+class Backend(Protocol):
+    """Opens the two halves. A dataclass of plain values, so that a worker can make its own."""
+
+    def runtime(self) -> Runtime: ...
+
+    def builder(self, runtime: Runtime) -> Builder: ...

@@ -1,0 +1,1 @@
+"""Classic TensorRT 8.5 to 11 and TensorRT-RTX, on one code path."""

@@ -1,0 +1,84 @@
+"""The memory behind an engine's inputs and outputs."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tacticopt.core.tensors import Array, Shape
+from tacticopt.gpu.driver import DeviceMemory, Driver, PinnedMemory, Stream
+
+# TensorRT wants a real address even for an empty tensor.
+_SMALLEST_BYTES = 256
+
+
+class Buffer:
+    """One tensor: pinned host memory, and device memory unless TensorRT reads it on the host."""
+
+    def __init__(self, driver: Driver, name: str, dtype: str, on_host: bool) -> None:
+        self.name = name
+        self.dtype = np.dtype(dtype)
+        self.on_host = on_host
+        self.shape: Shape = (0,)
+        self._driver = driver
+        self._capacity = 0
+        self._pinned: PinnedMemory | None = None
+        self._device: DeviceMemory | None = None
+
+    @property
+    def address(self) -> int:
+        return self._device.address if self._device else int(self._bytes().ctypes.data)
+
+    @property
+    def host(self) -> Array:
+        return self._bytes().view(self.dtype).reshape(self.shape)
+
+    def resize(self, shape: Shape) -> None:
+        self.reserve(math.prod(shape) * self.dtype.itemsize)
+        self.shape = shape
+
+    def reserve(self, size: int) -> None:
+        """Grow if need be, which moves the address and loses the content."""
+        size = max(size, _SMALLEST_BYTES)
+        if size > self._capacity:
+            self.close()
+            self._pinned = self._driver.pin(size)
+            self._device = None if self.on_host else self._driver.allocate(size)
+            self._capacity = size
+
+    def upload(self, stream: Stream) -> None:
+        if self._device and math.prod(self.shape):
+            stream.upload(self._device.address, self._bytes())
+
+    def download(self, stream: Stream) -> None:
+        if self._device and math.prod(self.shape):
+            stream.download(self._bytes(), self._device.address)
+
+    def close(self) -> None:
+        for memory in (self._pinned, self._device):
+            if memory:
+                memory.close()
+        self._pinned, self._device, self._capacity = None, None, 0
+
+    def _bytes(self) -> Array:
+        assert self._pinned, "a buffer is sized before it is used"
+        return self._pinned.array[: math.prod(self.shape) * self.dtype.itemsize]
+
+
+def output_allocator(trt: Any, buffer: Buffer) -> Any:
+    """Lets TensorRT size an output whose shape depends on the data."""
+
+    class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
+        def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
+            buffer.reserve(size)
+            return buffer.address
+
+        def reallocate_output_async(
+            self, name: str, memory: int, size: int, alignment: int, stream: int
+        ) -> int:
+            return self.reallocate_output(name, memory, size, alignment)
+
+        def notify_shape(self, name: str, shape: Any) -> None:
+            buffer.resize(tuple(shape))
+
+    return Allocator()

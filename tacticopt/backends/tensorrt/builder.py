@@ -1,0 +1,156 @@
+"""Parsing a model and building one candidate from it."""
+
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from tacticopt.backends.protocol import Source
+from tacticopt.backends.tensorrt.configure import Configurator
+from tacticopt.backends.tensorrt.knobs import make_offer, precision_knob
+from tacticopt.backends.tensorrt.library import Library, deprecations_accepted
+from tacticopt.backends.tensorrt.runtime import ENGINE_FILE, TIMING_CACHE_FILE
+from tacticopt.core.errors import BackendError, InputError, MachineError
+from tacticopt.core.knobs import PRECISION, Offer, Settings
+from tacticopt.core.request import Request
+from tacticopt.core.tensors import ModelInfo
+from tacticopt.gpu.driver import Driver
+from tacticopt.gpu.presence import tensorrt_requirement
+
+# The oldest architecture that RTX builds for when it is not told which.
+_PORTABLE_CAPABILITY = (8, 0)
+
+
+class TensorRTBuilder:
+    def __init__(self, library: Library, driver: Driver | None) -> None:
+        """RTX can parse and build with no driver at all."""
+        self._library = library
+        self._driver = driver
+        self._capability = driver.device.compute_capability if driver else _PORTABLE_CAPABILITY
+
+    def offer(self, model: ModelInfo, request: Request) -> Offer:
+        return make_offer(self._library, self._capability, model, request)
+
+    def inspect(self, source: Source) -> list[str]:
+        with self._device(), deprecations_accepted():
+            builder = self._new_builder(source)
+            try:
+                network = self._parse(builder, source.path)
+            except BackendError as error:
+                raise InputError(
+                    error.cause,
+                    "If that is a custom operator, give its library with --plugin. Otherwise "
+                    "export the model without it, or use a TensorRT that has it.",
+                ) from error
+            self._profile(builder, network, source)
+        tensors = (*source.model.inputs, *source.model.outputs)
+        if wide := [repr(spec.name) for spec in tensors if spec.dtype == "float64"]:
+            return [f"TensorRT has no float64, so {', '.join(wide)} will be computed as float32."]
+        return []
+
+    def build(
+        self, source: Source, settings: Settings, folder: Path, timing_cache: bytes = b""
+    ) -> None:
+        """A search leaves `timing_cache` empty: a full one replays its first build's choices."""
+        library = self._library
+        path = self._model_at(source, str(settings[PRECISION]))
+        with self._device(), deprecations_accepted():
+            builder = self._new_builder(source)
+            network = self._parse(builder, path)
+            config = builder.create_builder_config()
+            Configurator(library, config).apply(settings, source.request)
+            profile = self._profile(builder, network, source)
+            if profile is not None and config.add_optimization_profile(profile) < 0:
+                raise library.failure("refuses the shapes")
+            if not library.is_rtx:
+                cache = config.create_timing_cache(timing_cache)
+                if cache is None or not config.set_timing_cache(cache, False):
+                    raise library.failure("refuses the timing cache")
+            plan = builder.build_serialized_network(network, config)
+            if plan is None:
+                raise library.failure("could not build the engine")
+            (folder / ENGINE_FILE).write_bytes(plan)
+            if not library.is_rtx:
+                (folder / TIMING_CACHE_FILE).write_bytes(config.get_timing_cache().serialize())
+
+    def reference_settings(self, model: ModelInfo) -> Settings:
+        knob = precision_knob(self._library, self._capability, model)
+        return {PRECISION: (*knob.fallbacks, knob.default)[0]}
+
+    def _device(self) -> AbstractContextManager[None]:
+        return self._driver.activate() if self._driver else nullcontext()
+
+    def _new_builder(self, source: Source) -> Any:
+        library = self._library
+        logger = library.logger
+        library.load_plugins(source.plugins)
+        library.forget_complaints()
+        try:
+            return library.trt.Builder(logger)
+        except TypeError as error:  # how pybind11 reports a factory that returned null
+            raise MachineError(
+                library.failure("cannot start on this GPU").cause,
+                "Install a TensorRT that suits the GPU and its driver: "
+                f"pip install --force-reinstall {tensorrt_requirement(library.backend)}",
+            ) from error
+
+    def _model_at(self, source: Source, precision: str) -> Path:
+        """The model's own file, or a converted copy where precision must come from the graph."""
+        is_lower = precision in ("fp16", "bf16") and precision != source.model.precision
+        if not (is_lower and self._library.strongly_typed):
+            return source.path
+        from tacticopt.model.precision import convert_model
+
+        path = source.scratch / f"{precision}.onnx"
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists():
+                draft = path.with_suffix(".draft")
+                convert_model(source.path, draft, precision)
+                draft.replace(path)
+        return path
+
+    def _parse(self, builder: Any, path: Path) -> Any:
+        library = self._library
+        network = library.create_network(builder)
+        parser = library.trt.OnnxParser(network, library.logger)
+        if parser.parse_from_file(str(path)):
+            return network
+        if not parser.num_errors:
+            raise library.failure("cannot parse the model")
+        error = parser.get_error(0)
+        raise BackendError(
+            f"{library.title} cannot parse {_describe_node(path, error.node())}: {error.desc()}"
+        )
+
+    def _profile(self, builder: Any, network: Any, source: Source) -> Any:
+        ranges = source.request.shapes
+        profile = builder.create_optimization_profile() if ranges else None
+        for index in range(network.num_inputs):
+            tensor = network.get_input(index)
+            spec = next((s for s in source.model.inputs if s.name == tensor.name), None)
+            if tensor.is_shape_tensor and spec and not spec.holds_shape:
+                raise InputError(
+                    f"TensorRT needs the values of input {tensor.name!r} to work out a shape.",
+                    "Export the model with that input as a constant.",
+                )
+            if spec is None or profile is None or spec.name not in ranges:
+                continue
+            shapes = ranges[spec.name]
+            if tensor.is_shape_tensor:
+                profile.set_shape_input(spec.name, shapes.min, shapes.opt, shapes.max)
+            elif not spec.holds_shape:
+                profile.set_shape(spec.name, shapes.min, shapes.opt, shapes.max)
+        return profile
+
+
+def _describe_node(path: Path, index: int) -> str:
+    """Parsers before 10.0 give only the failing node's position."""
+    from tacticopt.model.reading import parse_model
+
+    nodes = parse_model(path.read_bytes(), path).graph.node
+    if not 0 <= index < len(nodes):
+        return "the model"
+    node = nodes[index]
+    domain = f" of the domain {node.domain}" if node.domain else ""
+    return f"node {node.name or index!r}, operator {node.op_type}{domain}"

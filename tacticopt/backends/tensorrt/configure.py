@@ -1,0 +1,81 @@
+"""Settings into a builder configuration. TensorRT seldom refuses aloud, so each is read back."""
+
+from typing import Any
+
+from tacticopt.backends.tensorrt import knobs
+from tacticopt.backends.tensorrt.library import Library
+from tacticopt.core.knobs import PRECISION, Settings
+from tacticopt.core.request import Request
+from tacticopt.core.units import parse_size
+
+_ATTRIBUTES = {
+    knobs.AVERAGING.name: "avg_timing_iterations",
+    knobs.MIN_FIND.name: "min_timing_iterations",
+    knobs.OPTIMIZATION_LEVEL.name: "builder_optimization_level",
+    knobs.AUX_STREAMS.name: "max_aux_streams",
+}
+
+
+class Configurator:
+    def __init__(self, library: Library, config: Any) -> None:
+        self._library = library
+        self._trt = library.trt
+        self._config = config
+
+    def apply(self, settings: Settings, request: Request) -> None:
+        trt, config = self._trt, self._config
+        self._set_precision(str(settings[PRECISION]))
+        for knob, attribute in _ATTRIBUTES.items():
+            if settings.get(knob, "auto") != "auto":
+                self._set(attribute, settings[knob])
+        if (workspace := settings.get(knobs.WORKSPACE.name, "default")) != "default":
+            pool, limit = trt.MemoryPoolType.WORKSPACE, parse_size(str(workspace))
+            config.set_memory_pool_limit(pool, limit)
+            self._confirm("workspace", limit, config.get_memory_pool_limit(pool))
+        if tiling := settings.get(knobs.TILING.name):
+            level = getattr(trt.TilingOptimizationLevel, str(tiling).upper())
+            self._set("tiling_optimization_level", level)
+        if settings.get(knobs.TACTIC_HEURISTIC.name):
+            self._set_flag("ENABLE_TACTIC_HEURISTIC", True)
+        if settings.get(knobs.TARGET_ARCHITECTURE.name) == "current":
+            current = trt.ComputeCapability.CURRENT
+            self._set("num_compute_capabilities", 1)
+            config.set_compute_capability(current, 0)
+            self._confirm("compute capability", current, config.get_compute_capability(0))
+        left_out = knobs.sources_left_out(
+            self._library, str(settings.get(knobs.TACTIC_SOURCES.name, "default"))
+        )
+        self._set_tactic_sources(request.tactic_sources | dict.fromkeys(left_out, False))
+        # Keeps tactic names and layer origins in the plan for `profile`; it costs no speed.
+        self._set("profiling_verbosity", trt.ProfilingVerbosity.DETAILED)
+
+    def _set_precision(self, precision: str) -> None:
+        if precision == "fp32":
+            self._set_flag("TF32", False)
+        elif precision != "tf32" and not self._library.strongly_typed:
+            for part in precision.split("+"):
+                self._set_flag(part.upper(), True)
+
+    def _set_tactic_sources(self, changes: dict[str, bool]) -> None:
+        if not changes:
+            return
+        config = self._config
+        mask = config.get_tactic_sources()
+        for name, is_on in changes.items():
+            bit = 1 << int(getattr(self._trt.TacticSource, name))
+            mask = mask | bit if is_on else mask & ~bit
+        config.set_tactic_sources(mask)
+        self._confirm("tactic sources", mask, config.get_tactic_sources())
+
+    def _set_flag(self, name: str, is_on: bool) -> None:
+        config, flag = self._config, getattr(self._trt.BuilderFlag, name)
+        (config.set_flag if is_on else config.clear_flag)(flag)
+        self._confirm(name, is_on, config.get_flag(flag))
+
+    def _set(self, attribute: str, value: object) -> None:
+        setattr(self._config, attribute, value)
+        self._confirm(attribute, value, getattr(self._config, attribute))
+
+    def _confirm(self, what: str, wanted: object, found: object) -> None:
+        if found != wanted:
+            raise self._library.failure(f"did not take {what} = {wanted}, and reads back {found}")

@@ -1,0 +1,206 @@
+"""TensorRT's knobs, each offered only where it exists and has an effect."""
+
+from dataclasses import replace
+
+from tacticopt.backends.host import usable_cores
+from tacticopt.backends.tensorrt.library import Library
+from tacticopt.core.errors import InputError, suggest
+from tacticopt.core.knobs import CUDA_GRAPH, PRECISION, Knob, Offer
+from tacticopt.core.request import Request
+from tacticopt.core.tensors import ModelInfo
+
+AVERAGING = Knob(
+    "avg_timing_iterations",
+    "Runs averaged into one timing of a tactic",
+    (1, 4, 8, 16, 32),
+    default=1,
+    expert=8,
+    leads=(16,),
+    bounds=(1, 1024),
+)
+MIN_FIND = Knob(
+    "min_timing_iterations",
+    "Averaged timings of a tactic, of which the least counts",
+    (1, 2, 4, 8),
+    default=1,
+    leads=(4,),
+    bounds=(1, 1024),
+)
+WORKSPACE = Knob(
+    "workspace",
+    "Scratch memory that a tactic may use",
+    ("default", "16MiB", "256MiB", "1GiB"),
+    default="default",
+    leads=("256MiB",),
+    takes_sizes=True,
+)
+OPTIMIZATION_LEVEL = Knob(
+    "optimization_level",
+    "How widely the builder looks for kernels",
+    (2, 3, 4, 5),
+    default=3,
+    leads=(5,),
+    bounds=(0, 5),
+)
+AUX_STREAMS = Knob(
+    "aux_streams",
+    "Extra streams on which independent layers may overlap",
+    ("auto", 0, 2),
+    default="auto",
+    leads=(0, 2),
+    bounds=(0, 64),
+)
+TACTIC_SOURCES = Knob(
+    "tactic_sources",
+    "A family of kernels to leave out",
+    ("default", "no-edge-mask", "no-jit", "no-libraries"),
+    default="default",
+)
+TACTIC_HEURISTIC = Knob(
+    "tactic_heuristic",
+    "Time only the tactics that a heuristic favours",
+    (False, True),
+    default=False,
+    leads=(True,),
+)
+TILING = Knob(
+    "tiling",
+    "Effort spent on tiling work to fit the L2 cache",
+    ("none", "fast", "moderate", "full"),
+    default="none",
+    leads=("moderate",),
+)
+TARGET_ARCHITECTURE = Knob(
+    "target_architecture",
+    "Build for every RTX architecture, or for this GPU's alone",
+    ("portable", "current"),
+    default="portable",
+    leads=("current",),
+)
+SPECIALIZATION = Knob(
+    "specialization",
+    "When kernels are compiled for the shapes that arrive",
+    ("lazy", "eager", "none"),
+    default="lazy",
+    leads=("eager",),
+    stage="load",
+)
+GRAPH = Knob(
+    CUDA_GRAPH,
+    "Launch the whole engine as one CUDA graph",
+    (True, False),
+    default=False,
+    expert=True,
+    stage="launch",
+)
+
+_AMPERE = (8, 0)
+_LARGEST_PARALLEL_MODEL = 1 << 30
+_NO_MIN_FIND = "TensorRT removed min-find iterations in 10.0"
+
+
+def make_offer(
+    library: Library, capability: tuple[int, int], model: ModelInfo, request: Request
+) -> Offer:
+    sources = _tactic_sources_knob(library, model, request)
+    has_ranges = any(shapes.min != shapes.max for shapes in request.shapes.values())
+    rtx_times_nothing = library.is_rtx and "TensorRT-RTX does not time or search tactics"
+    not_rtx = not library.is_rtx and "only TensorRT-RTX has it"
+
+    def lacks(setting: str) -> str | bool:
+        return not library.has_setting(setting) and f"{library.title} does not have it"
+
+    # In the order in which their leads are tried, each with any reason for leaving it out.
+    candidates: list[tuple[Knob, str | bool]] = [
+        (precision_knob(library, capability, model), False),
+        (TARGET_ARCHITECTURE, not_rtx),
+        (SPECIALIZATION, not_rtx or (not has_ranges and "every input has a single shape")),
+        (OPTIMIZATION_LEVEL, rtx_times_nothing or lacks("builder_optimization_level")),
+        (MIN_FIND, rtx_times_nothing or (bool(lacks(MIN_FIND.name)) and _NO_MIN_FIND)),
+        # On RTX a limit saves memory and changes no speed, so it may be set but is not searched.
+        (replace(WORKSPACE, values=("default",), leads=()) if library.is_rtx else WORKSPACE, False),
+        (AVERAGING, rtx_times_nothing),
+        (AUX_STREAMS, lacks("max_aux_streams")),
+        (TILING, rtx_times_nothing or lacks("tiling_optimization_level")),
+        (TACTIC_HEURISTIC, _why_no_heuristic(library, capability)),
+        (sources, rtx_times_nothing or (len(sources.values) < 2 and "no source is left to vary")),
+        (GRAPH, False),
+    ]
+    repeat_best = not library.is_rtx and not library.has_setting(MIN_FIND.name)
+    notices = []
+    if repeat_best:
+        notices.append(f"{_NO_MIN_FIND}, so the best settings are built repeatedly instead.")
+    elif library.is_rtx:
+        notices.append(f"{rtx_times_nothing}, so averaging and min-find iterations do not apply.")
+    builds_at_once = library.is_rtx and model.size_bytes <= _LARGEST_PARALLEL_MODEL
+    return Offer(
+        knobs=tuple(knob for knob, reason in candidates if not reason),
+        accuracy_knob=PRECISION,
+        absent={knob.name: str(reason) for knob, reason in candidates if reason},
+        notices=tuple(notices),
+        has_expert=True,
+        builds_vary=not library.is_rtx,
+        repeat_best=repeat_best,
+        parallel_builds=max(1, min(4, usable_cores() // 4)) if builds_at_once else 1,
+    )
+
+
+def precision_knob(library: Library, capability: tuple[int, int], model: ModelInfo) -> Knob:
+    is_ampere = capability >= _AMPERE
+    fallbacks: tuple[str, ...] = ()
+    if model.quantized:
+        # Casts between a Q/DQ pair and its layer would undo the quantization, so no graph pass.
+        with_half = not library.strongly_typed or model.precision == "fp16"
+        values = [model.quantized] if model.precision == "fp32" else []
+        values += [f"{model.quantized}+fp16"] if with_half or not values else []
+        default, expert = values[0], values[-1]
+    elif model.precision != "fp32":
+        values, default, expert = [model.precision], model.precision, model.precision
+    else:
+        has_bf16 = is_ampere and (library.strongly_typed or library.has_flag("BF16"))
+        default, expert = "tf32" if is_ampere else "fp32", "fp16"
+        values = ["fp16", *(["bf16"] if has_bf16 else []), default]
+        fallbacks = ("fp32",) if is_ampere else ()
+    return Knob(
+        PRECISION,
+        "The type that layers compute in",
+        tuple(values),
+        default,
+        expert,
+        leads=tuple(values),
+        fallbacks=fallbacks,
+    )
+
+
+def sources_left_out(library: Library, value: str) -> tuple[str, ...]:
+    return {
+        "default": (),
+        "no-edge-mask": ("EDGE_MASK_CONVOLUTIONS",),
+        "no-jit": ("JIT_CONVOLUTIONS",),
+        "no-libraries": library.library_sources,
+    }[value]
+
+
+def _tactic_sources_knob(library: Library, model: ModelInfo, request: Request) -> Knob:
+    for name in request.tactic_sources:
+        if name not in library.tactic_sources:
+            raise InputError(
+                f"{library.title} has no tactic source {name}.",
+                suggest(name, library.tactic_sources),
+            )
+    has_convolutions = not {"Conv", "ConvTranspose"}.isdisjoint(model.operators)
+
+    def matters(value: str) -> bool:
+        names = sources_left_out(library, value)
+        is_free = bool(names) and request.tactic_sources.keys().isdisjoint(names)
+        exists = set(names) <= set(library.tactic_sources)
+        return is_free and exists and (has_convolutions or value == "no-libraries")
+
+    values = [value for value in TACTIC_SOURCES.values[1:] if matters(str(value))]
+    return replace(TACTIC_SOURCES, values=("default", *values))
+
+
+def _why_no_heuristic(library: Library, capability: tuple[int, int]) -> str | bool:
+    if not library.has_tactic_heuristic:
+        return "only TensorRT 8.5 has it"
+    return capability < _AMPERE and "it needs an Ampere or later GPU"

@@ -1,0 +1,149 @@
+"""An imported TensorRT, and the one place that knows how its versions differ.
+
+Capabilities are probed on the bindings' classes, so none of it needs a GPU or a builder.
+"""
+
+import ctypes
+import importlib
+import warnings
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, cached_property
+from typing import Any
+
+from tacticopt.core.errors import BackendError, InputError, MachineError
+from tacticopt.core.request import BACKEND_TITLES
+from tacticopt.gpu.presence import tensorrt_requirement
+
+_OLDEST = (8, 5)
+_DTYPES = {
+    "FLOAT": "float32",
+    "HALF": "float16",
+    "INT8": "int8",
+    "INT32": "int32",
+    "INT64": "int64",
+    "UINT8": "uint8",
+    "BOOL": "bool",
+}
+_LIBRARY_SOURCES = ("CUBLAS", "CUBLAS_LT", "CUDNN")
+
+
+@cache
+def import_library(backend: str, module: str) -> "Library":
+    """Cached, because TensorRT takes one logger a process."""
+    title = BACKEND_TITLES[backend]
+    cure = f"pip install --force-reinstall {tensorrt_requirement(backend)}"
+    try:
+        library = Library(backend, importlib.import_module(module))
+    except (ImportError, OSError, AttributeError) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == module:
+            raise MachineError(
+                f"{title} is not installed.", f"Run: pip install {tensorrt_requirement(backend)}"
+            ) from error
+        raise MachineError(f"{title} is broken: {error}", f"Run: {cure}") from error
+    if not library.is_rtx and library.release < _OLDEST:
+        raise MachineError(f"TensorRT {library.version} is older than 8.5.", f"Run: {cure}")
+    return library
+
+
+class Library:
+    def __init__(self, backend: str, module: Any) -> None:
+        self.backend = backend
+        self.trt = trt = module
+        self.version: str = trt.__version__
+        self.release = tuple(int(part) for part in self.version.split(".")[:2])
+        self.is_rtx = hasattr(trt, "IRuntimeCache")
+        # RTX lists the FP16 flag for a while yet, but ignores it.
+        self.strongly_typed = self.is_rtx or not self.has_flag("FP16")
+        self._complaints: deque[str] = deque(maxlen=64)
+        self._plugins: set[str] = set()
+
+    @property
+    def title(self) -> str:
+        return f"{BACKEND_TITLES[self.backend]} {self.version}"
+
+    def has_flag(self, name: str) -> bool:
+        return hasattr(self.trt.BuilderFlag, name)
+
+    def has_setting(self, name: str) -> bool:
+        return hasattr(self.trt.IBuilderConfig, name)
+
+    @property
+    def tactic_sources(self) -> tuple[str, ...]:
+        return tuple(self.trt.TacticSource.__members__)
+
+    @property
+    def library_sources(self) -> tuple[str, ...]:
+        """cuBLAS and cuDNN, where the builder uses them unasked. From 8.6 its core does not."""
+        return _LIBRARY_SOURCES if not self.is_rtx and self.release < (8, 6) else ()
+
+    @property
+    def has_tactic_heuristic(self) -> bool:
+        """From 8.6 the flag lingers, but optimization level 2 has taken its place."""
+        superseded = self.has_setting("builder_optimization_level")
+        return self.has_flag("ENABLE_TACTIC_HEURISTIC") and not superseded
+
+    @cached_property
+    def logger(self) -> Any:
+        trt, complaints = self.trt, self._complaints
+        severities = trt.ILogger.Severity
+        errors = (severities.INTERNAL_ERROR, severities.ERROR)
+
+        class Logger(trt.ILogger):  # type: ignore[name-defined,misc]
+            def log(self, severity: Any, message: str) -> None:
+                if severity in errors:
+                    complaints.append(message.strip())
+
+        logger = Logger()
+        if hasattr(trt, "init_libnvinfer_plugins"):
+            trt.init_libnvinfer_plugins(logger, "")
+        return logger
+
+    def forget_complaints(self) -> None:
+        self._complaints.clear()
+
+    def failure(self, what: str, cure: str = "") -> BackendError:
+        """TensorRT returns None or False, and gives the reason only to its logger."""
+        reasons = " ".join(list(dict.fromkeys(self._complaints))[:3])
+        self.forget_complaints()
+        return BackendError(f"{self.title} {what}{': ' if reasons else '.'}{reasons}", cure)
+
+    def load_plugins(self, paths: Sequence[str]) -> None:
+        for path in paths:
+            if path in self._plugins:
+                continue
+            try:
+                # Classic plugins register themselves as the library loads.
+                handle = ctypes.CDLL(path, mode=ctypes.RTLD_GLOBAL)
+            except OSError as error:
+                raise InputError(
+                    f"The plugin library cannot be loaded: {error}",
+                    f"Check that it was built for this machine and for {self.title}.",
+                ) from error
+            # Newer ones wait to be asked for their creators.
+            is_asked = hasattr(handle, "getCreators") or hasattr(handle, "getPluginCreators")
+            if is_asked and hasattr(self.trt.IPluginRegistry, "load_library"):
+                self.trt.get_plugin_registry().load_library(path)
+            self._plugins.add(path)
+
+    def create_network(self, builder: Any) -> Any:
+        flags = self.trt.NetworkDefinitionCreationFlag
+        flag = flags.STRONGLY_TYPED if self.strongly_typed else flags.EXPLICIT_BATCH
+        return builder.create_network(1 << int(flag))
+
+    def numpy_dtype(self, dtype: Any, tensor: str) -> str:
+        if dtype.name not in _DTYPES:
+            raise InputError(
+                f"The engine's tensor {tensor!r} is {dtype.name}, which NumPy does not have.",
+                "Build it with float, integer or boolean inputs and outputs.",
+            )
+        return _DTYPES[dtype.name]
+
+
+@contextmanager
+def deprecations_accepted() -> Iterator[None]:
+    """Deprecated settings still work in the versions that have them, and are ours to search."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        yield

@@ -1,0 +1,54 @@
+"""TensorRT's runtime half: which target this is, and opening plans on it."""
+
+import platform
+from functools import cached_property
+
+from tacticopt.backends.host import host_environment
+from tacticopt.backends.protocol import Plan
+from tacticopt.backends.tensorrt.library import Library
+from tacticopt.backends.tensorrt.session import TensorRTSession
+from tacticopt.core.record import Environment
+from tacticopt.core.request import Target
+from tacticopt.core.timing import Conditions
+from tacticopt.gpu import jetson
+from tacticopt.gpu.driver import Driver
+from tacticopt.gpu.telemetry import Telemetry
+
+ENGINE_FILE = "model.engine"
+TIMING_CACHE_FILE = "timing.cache"
+RUNTIME_CACHE_FILE = "runtime.cache"
+
+
+class TensorRTRuntime:
+    engine_file = ENGINE_FILE
+    idles_quietly = True
+
+    def __init__(self, library: Library, driver: Driver) -> None:
+        self.library = library
+        self.driver = driver
+        device = driver.device
+        self.device_id = device.uuid or device.pci_bus_id
+        self.cache_file: str | None = RUNTIME_CACHE_FILE if library.is_rtx else TIMING_CACHE_FILE
+        self.target = Target(
+            backend=library.backend,
+            version=library.version,
+            device=device.name,
+            cores=device.multiprocessors,
+            os=platform.system(),
+            architecture=platform.machine(),
+            compute_capability="{}.{}".format(*device.compute_capability),
+            power_mode=jetson.power_mode(),
+        )
+
+    @cached_property
+    def telemetry(self) -> Telemetry:
+        return Telemetry(self.driver.device)
+
+    def open(self, plan: Plan) -> TensorRTSession:
+        return TensorRTSession(self.library, self.driver, plan)
+
+    def conditions(self) -> Conditions:
+        return self.telemetry.read()
+
+    def environment(self) -> Environment:
+        return {**host_environment(), "cuda": self.driver.name, **self.telemetry.environment()}

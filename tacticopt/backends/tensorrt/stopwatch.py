@@ -1,0 +1,62 @@
+"""Timing work on a stream with CUDA events."""
+
+import time
+from collections.abc import Callable
+from itertools import pairwise
+from statistics import median
+
+from tacticopt.gpu.driver import Driver, Event, Stream
+
+# Event times are quantized, and the statistics take logarithms.
+_RESOLUTION_MS = 1e-4
+_QUEUE_DEPTH = 32
+
+
+class Stopwatch:
+    def __init__(self, driver: Driver, stream: Stream) -> None:
+        self._driver = driver
+        self._stream = stream
+        self._events: list[Event] = []
+
+    def time(self, work: Callable[[], None], launches: int) -> list[float]:
+        """One sample a launch: a neighbour's time slice then spoils one sample, not a block."""
+        start, end = self._take_events(2)
+        samples = []
+        for _ in range(launches):
+            start.record()
+            work()
+            end.record()
+            end.synchronize()
+            samples.append(max(end.ms_since(start), _RESOLUTION_MS))
+        return samples
+
+    def time_queued(self, work: Callable[[], None], launches: int) -> list[float]:
+        samples: list[float] = []
+        while len(samples) < launches:
+            marks = self._take_events(min(_QUEUE_DEPTH, launches - len(samples)) + 1)
+            # One launch ahead of the first mark, so that the queue is never empty when timed.
+            for mark in marks:
+                work()
+                mark.record()
+            marks[-1].synchronize()
+            samples += [max(end.ms_since(start), _RESOLUTION_MS) for start, end in pairwise(marks)]
+        return samples
+
+    def host_ms(self, work: Callable[[], None], launches: int) -> float:
+        """The median time for which enqueueing keeps the calling thread."""
+        samples = []
+        for _ in range(launches):
+            started = time.perf_counter()
+            work()
+            samples.append((time.perf_counter() - started) * 1000)
+            self._stream.synchronize()
+        return median(samples)
+
+    def close(self) -> None:
+        while self._events:
+            self._events.pop().close()
+
+    def _take_events(self, count: int) -> list[Event]:
+        while len(self._events) < count:
+            self._events.append(self._driver.event(self._stream))
+        return self._events[:count]

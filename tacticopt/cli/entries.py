@@ -1,0 +1,68 @@
+"""What the commands that take or print an entry have in common."""
+
+from pathlib import Path
+from typing import Any
+
+from tacticopt.backends.choice import BackendChoice
+from tacticopt.core.errors import NoMatchingEntryError
+from tacticopt.deploy.matching import ambiguity, match_machine
+from tacticopt.report.console import short_path
+from tacticopt.report.summary import load_call
+from tacticopt.store.entry import Entry
+from tacticopt.store.lookup import find_entries
+from tacticopt.store.slot import Slot
+from tacticopt.store.store import DEFAULT_STORE, Store
+
+
+def entry_to_read(store: Store, reference: str, choice: BackendChoice) -> Entry:
+    """The only entry, whichever machine it is for; of several, the one for this machine."""
+    entries = find_entries(store, reference)
+    if len(entries) == 1 and choice.name in ("auto", entries[0].record.target.backend):
+        return entries[0]
+    try:
+        return match_machine(entries, choice)[0]
+    except NoMatchingEntryError:
+        if len(entries) == 1:
+            raise
+        raise ambiguity(entries) from None
+
+
+def entry_json(store: Store, entry: Entry) -> dict[str, Any]:
+    record, outcome = entry.record, entry.record.outcome
+    return {
+        "entry": entry.folder,
+        "engine": entry.engine,
+        "cache": entry.cache,
+        "names": store.names_by_slot().get(Slot(entry.folder.parent), []),
+        "backend": record.target.backend,
+        "target": record.target,
+        "settings": outcome.settings,
+        "objective": record.request.objective,
+        "latency_ms": outcome.median_ms,
+        "objective_ms": outcome.latency_ms,
+        "overheads": outcome.overheads,
+        "baselines": outcome.baselines,
+        "gains": outcome.gains,
+        "accuracy": {
+            "error": record.accuracy.worst.error,
+            "tolerance": record.accuracy.tolerance,
+            "outputs": record.accuracy.outputs,
+            "evidence": record.evidence,
+        },
+        "trials": record.trials,
+        "effort": record.effort,
+        "notices": record.notices,
+    }
+
+
+def how_to_load(store: Store, entry: Entry, reference: str) -> str:
+    """A `load` call that finds this very entry: by its name, as given, or else by its folder."""
+    slot = Slot(entry.folder.parent)
+    target = entry.record.target
+    root = None if store.root == Path(DEFAULT_STORE).absolute() else short_path(store.root)
+    for candidate in (*store.names_by_slot().get(slot, []), reference):
+        found = find_entries(store, candidate)
+        if [other.folder for other in found if other.record.target == target] == [entry.folder]:
+            is_alone = all(other.record.target.backend == target.backend for other in found)
+            return load_call(candidate, root, None if is_alone else target.backend)
+    return load_call(short_path(slot.folder), None)

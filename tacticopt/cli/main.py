@@ -1,0 +1,55 @@
+"""The `tacticopt` command. Commands import the library only as they run, to keep --help quick."""
+
+import signal
+import sys
+import threading
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+from tacticopt.cli.listing import list_entries
+from tacticopt.cli.output import fail
+from tacticopt.cli.path import path
+from tacticopt.cli.search import search
+from tacticopt.cli.show import show
+from tacticopt.core.errors import TacticoptError, disk_errors
+from tacticopt.core.version import __version__
+
+_USAGE = 2
+_INTERRUPTED = 130
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="tacticopt")
+def cli() -> None:
+    """Find the fastest accurate TensorRT engine for a model, prove it, and keep it.
+
+    \b
+    Start with:
+      tacticopt search model.onnx
+    """
+
+
+for command in (search, list_entries, show, path):
+    cli.add_command(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Every failure ends here as a message and an exit status."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    as_json = "--json" in words
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with disk_errors():
+            status = cli.main(words, prog_name="tacticopt", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        fail(error.format_message(), "", _USAGE, as_json, is_shown=True)
+    except click.Abort:
+        resumes = "Finished trials are kept: run the command again, without --force, to resume."
+        fail("Interrupted.", resumes if "search" in words[:1] else "", _INTERRUPTED, as_json)
+    except TacticoptError as error:
+        fail(error.cause, error.cure, error.exit_status, as_json)
+    sys.exit(status or 0)

@@ -1,0 +1,34 @@
+"""`tacticopt path`."""
+
+import click
+
+from tacticopt.cli.options import json_option, machine_options, store_option
+from tacticopt.cli.output import print_json
+
+
+@click.command()
+@click.argument("reference", metavar="ENTRY")
+@store_option
+@machine_options
+@json_option
+def path(
+    reference: str, store: str | None, backend: str, device: int, cuda: str | None, as_json: bool
+) -> None:
+    """Print the path of the engine that fits this machine, once its checksum is right.
+
+    \b
+    Example:
+      trtexec --loadEngine="$(tacticopt path resnet50.onnx)"
+    """
+    from tacticopt.backends.choice import BackendChoice
+    from tacticopt.deploy.matching import match_machine
+    from tacticopt.store.lookup import find_entries
+    from tacticopt.store.store import Store
+
+    entries = find_entries(Store(store), reference)
+    entry, _ = match_machine(entries, BackendChoice(backend, device, cuda))
+    entry.verify_engine()
+    if as_json:
+        print_json({"entry": entry.folder, "engine": entry.engine, "cache": entry.cache})
+    else:
+        click.echo(entry.engine)

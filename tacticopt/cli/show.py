@@ -1,0 +1,38 @@
+"""`tacticopt show`."""
+
+import click
+
+from tacticopt.cli.options import json_option, machine_options, store_option
+from tacticopt.cli.output import print_json
+
+
+@click.command()
+@click.argument("reference", metavar="ENTRY")
+@store_option
+@machine_options
+@json_option
+def show(
+    reference: str, store: str | None, backend: str, device: int, cuda: str | None, as_json: bool
+) -> None:
+    """Show an entry's result and every trial. ENTRY is a name, a model's path or a folder.
+
+    \b
+    Example:
+      tacticopt show resnet50.onnx
+    """
+    from tacticopt.backends.choice import BackendChoice
+    from tacticopt.cli.entries import entry_json, entry_to_read, how_to_load
+    from tacticopt.report.console import make_console
+    from tacticopt.report.summary import print_summary
+    from tacticopt.report.trials import print_trials
+    from tacticopt.store.store import Store
+
+    opened = Store(store)
+    entry = entry_to_read(opened, reference, BackendChoice(backend, device, cuda))
+    if as_json:
+        print_json({**entry_json(opened, entry), "record": entry.record})
+        return
+    console = make_console()
+    print_summary(console, entry, "stored", how_to_load(opened, entry, reference))
+    console.print()
+    print_trials(console, entry.record.trials)

@@ -1,0 +1,1 @@
+"""Errors, and the frozen dataclasses that travel between packages."""

@@ -1,0 +1,82 @@
+"""Checking, converting and saving the arrays that go into an engine and come out of it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from tacticopt.core.errors import InputError, suggest
+from tacticopt.core.tensors import (
+    Array,
+    Arrays,
+    ShapeRange,
+    TensorSpec,
+    accepted_range,
+    format_shape,
+)
+
+
+def convert(name: str, array: Array, dtype: DTypeLike) -> Array:
+    """The array in another type, provided that nothing but float rounding is lost."""
+    wanted = np.dtype(dtype)
+    if array.dtype == wanted:
+        return array
+    kinds = array.dtype.kind + wanted.kind
+    if kinds == "ff" or set(kinds) <= set("iub"):
+        with np.errstate(over="ignore"):
+            converted = array.astype(wanted)
+        kept = np.isinf(converted) == np.isinf(array) if kinds == "ff" else converted == array
+        if np.all(kept):
+            return converted
+        raise InputError(
+            f"Input {name!r} has values that do not fit {wanted.name}.", "Scale or clip them first."
+        )
+    raise InputError(
+        f"Input {name!r} is {array.dtype.name}, but the model takes {wanted.name}.",
+        f"If that is what you mean, convert it with .astype(np.{wanted.name}).",
+    )
+
+
+def conform(arrays: Mapping[str, ArrayLike], specs: Sequence[TensorSpec]) -> Arrays:
+    """Exactly the model's inputs, in its order and types."""
+    names = [spec.name for spec in specs]
+    for name in arrays:
+        if name not in names:
+            raise InputError(f"The model has no input {name!r}.", suggest(str(name), names))
+    for name in names:
+        if name not in arrays:
+            raise InputError(f"Input {name!r} is missing.", f"Give all of: {', '.join(names)}.")
+    return {s.name: convert(s.name, np.asarray(arrays[s.name]), s.dtype) for s in specs}
+
+
+def check_shapes(
+    arrays: Arrays, specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange]
+) -> None:
+    for spec in specs:
+        array = arrays[spec.name]
+        checks = [("shape", array.shape, accepted_range(spec, ranges))]
+        if spec.holds_shape and spec.name in ranges:
+            checks.append(("values", tuple(array.ravel().tolist()), ranges[spec.name]))
+        for what, found, accepted in checks:
+            if not accepted.contains(found):
+                wider = ", or search with --min-shapes and --max-shapes that hold it"
+                raise InputError(
+                    f"Input {spec.name!r} has the {what} {format_shape(found)}, "
+                    f"but the engine takes {accepted}.",
+                    f"Change the array{wider if spec.name in ranges else ''}.",
+                )
+
+
+def save_sets(path: Path, sets: Sequence[Arrays]) -> None:
+    """One .npz for several sets. Arrays go by position, since tensor names are not file names."""
+    index = np.array(json.dumps([list(arrays) for arrays in sets]))
+    with path.open("wb") as file:
+        np.savez(file, *(array for arrays in sets for array in arrays.values()), names=index)
+
+
+def load_sets(path: Path) -> list[Arrays]:
+    with np.load(path, allow_pickle=False) as saved:
+        arrays = (saved[f"arr_{position}"] for position in range(len(saved.files) - 1))
+        return [{name: next(arrays) for name in names} for names in json.loads(str(saved["names"]))]

@@ -1,0 +1,94 @@
+"""Settings as data: the search space, `--set`, the docs and the report all come from these."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tacticopt.core.errors import InputError, suggest
+from tacticopt.core.units import format_size, parse_size
+
+Value = bool | int | str
+Settings = dict[str, Value]
+
+CUDA_GRAPH = "cuda_graph"
+PRECISION = "precision"
+
+_TRUTHS = {
+    **dict.fromkeys(("true", "on", "yes", "1"), True),
+    **dict.fromkeys(("false", "off", "no", "0"), False),
+}
+
+
+@dataclass(frozen=True)
+class Knob:
+    name: str
+    help: str
+    # What a search tries unless told otherwise.
+    values: tuple[Value, ...]
+    default: Value
+    # The expert baseline's value, where that is not the default.
+    expert: Value | None = None
+    # Likely winners, tried before Optuna takes over.
+    leads: tuple[Value, ...] = ()
+    # Safe, slow values, tried only while nothing has passed the accuracy gate.
+    fallbacks: tuple[Value, ...] = ()
+    # What `--set` takes beyond the values above: whole numbers between two bounds, or sizes.
+    bounds: tuple[int, int] | None = None
+    takes_sizes: bool = False
+    # When the value takes effect. Only `build` knobs shape the engine's file.
+    stage: Literal["build", "load", "launch"] = "build"
+
+    def parse(self, given: object) -> Value:
+        """The value that a user's spelling stands for."""
+        text = format_value(given).strip().lower()
+        known = {format_value(value).lower(): value for value in (*self.values, *self.fallbacks)}
+        if isinstance(self.default, bool) and text in _TRUTHS:
+            return _TRUTHS[text]
+        if text in known:
+            return known[text]
+        if self.takes_sizes:
+            return format_size(parse_size(text))
+        cure = suggest(text, known)
+        if self.bounds:
+            low, high = self.bounds
+            if text.isdecimal() and low <= int(text) <= high:
+                return int(text)
+            cure += f" Any whole number from {low} to {high} will do."
+        raise InputError(f"{self.name} cannot be {given!r}.", cure)
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a back end can tune for one model on one machine."""
+
+    knobs: tuple[Knob, ...]
+    # The knob that decides accuracy: a rejection counts against its value, not against one trial.
+    accuracy_knob: str
+    # Knobs that exist elsewhere, each with the reason why not here.
+    absent: dict[str, str] = field(default_factory=dict)
+    notices: tuple[str, ...] = ()
+    has_expert: bool = False
+    # Building the same settings again can give another engine.
+    builds_vary: bool = False
+    # Rebuild the best settings now and then, in the place of min-find iterations.
+    repeat_best: bool = False
+    parallel_builds: int = 1
+
+    def knob(self, name: str) -> Knob:
+        for knob in self.knobs:
+            if knob.name == name:
+                return knob
+        names = [knob.name for knob in self.knobs]
+        if name in self.absent:
+            raise InputError(
+                f"{name} cannot be set here: {self.absent[name]}.",
+                f"Leave it out. The knobs here are: {', '.join(names)}.",
+            )
+        raise InputError(f"There is no knob {name!r}.", suggest(name, names))
+
+
+def format_value(value: object) -> str:
+    return ("on" if value else "off") if isinstance(value, bool) else str(value)
+
+
+def format_settings(settings: Settings) -> str:
+    return " ".join(f"{name}={format_value(value)}" for name, value in settings.items())

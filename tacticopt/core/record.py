@@ -1,0 +1,138 @@
+"""The record that a search leaves beside its engine. docs/store.md describes its JSON."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tacticopt.core.knobs import Settings
+from tacticopt.core.request import Request, Target
+from tacticopt.core.tensors import ModelInfo
+from tacticopt.core.timing import Estimate, Overheads, Race, Verdict
+
+DEFAULT = "default"
+EXPERT = "expert"
+
+StopReason = Literal["budget", "trials", "exhausted"]
+Standing = Literal["eligible", "inaccurate", "not allowed"]
+Environment = dict[str, str | int | float | None]
+
+
+@dataclass(frozen=True)
+class OutputError:
+    output: str
+    gate: str
+    # Infinite when the outputs cannot be compared; `detail` then says why.
+    error: float
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    tolerance: float
+    outputs: tuple[OutputError, ...]
+
+    @property
+    def worst(self) -> OutputError:
+        return max(self.outputs, key=lambda output: output.error)
+
+    @property
+    def passed(self) -> bool:
+        return self.worst.error <= self.tolerance
+
+    def __str__(self) -> str:
+        worst = self.worst
+        if worst.error == float("inf"):
+            return f"{worst.output!r} {worst.detail}"
+        relation = "within" if self.passed else "above"
+        detail = f" ({worst.detail})" if worst.detail else ""
+        return (
+            f"{worst.gate} error {worst.error:.2g} on {worst.output!r}{detail}, "
+            f"{relation} {self.tolerance:g}"
+        )
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What the accuracy gate had to go on."""
+
+    reference: str
+    made_up_inputs: bool
+    input_sets: int
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int
+    settings: Settings
+    status: Literal["passed", "rejected", "failed"]
+    # Why it was proposed: a baseline's name, `opening`, `optuna` or `repeat`.
+    origin: str
+    seconds: float = 0.0
+    build_s: float | None = None
+    load_s: float | None = None
+    # Screening figures by launch: `plain`, and `graph` where the engine could be captured.
+    screening_ms: dict[str, float] = field(default_factory=dict)
+    accuracy: Accuracy | None = None
+    failure: str | None = None
+    files: dict[str, str] = field(default_factory=dict)
+    # The earlier trial that gave the very same engine, whose results these are.
+    same_as: int | None = None
+
+
+@dataclass(frozen=True)
+class Baseline:
+    trial: int
+    settings: Settings
+    standing: Standing
+    latency_ms: Estimate
+    # The winner against this baseline.
+    speedup: Estimate
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Effort:
+    budget_s: float | None
+    trial_limit: int | None
+    spent_s: float
+    stopped_by: StopReason
+    seed: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What the race chose and the confirmation measured."""
+
+    trial: int
+    # The baseline that won, if nothing beat it.
+    baseline: str | None
+    settings: Settings
+    # The objective's figure, and the median of single launches whatever the objective.
+    latency_ms: Estimate
+    median_ms: float
+    overheads: Overheads
+    baselines: dict[str, Baseline]
+    # Factors whose product is the speed-up over the default baseline.
+    gains: dict[str, float]
+    race: Race | None
+    confirmation: Race
+
+
+@dataclass(frozen=True)
+class Record:
+    created: str
+    model: ModelInfo
+    model_path: str
+    request: Request
+    target: Target
+    environment: Environment
+    engine_file: str
+    cache_file: str | None
+    plugins: tuple[str, ...]
+    outcome: Outcome
+    accuracy: Accuracy
+    evidence: Evidence
+    effort: Effort
+    trials: tuple[Trial, ...]
+    notices: tuple[str, ...]
+    # SHA-256 of every other file in the record's folder.
+    files: dict[str, str] = field(default_factory=dict)

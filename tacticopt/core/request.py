@@ -1,0 +1,60 @@
+"""What was asked for, and of which machine. With the model, these make an entry's key."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from tacticopt.core.knobs import Value
+from tacticopt.core.serial import to_json
+from tacticopt.core.tensors import ShapeRange
+
+Objective = Literal["median", "p99", "throughput"]
+DEFAULT_TOLERANCE = 1e-2
+BACKEND_TITLES = {"tensorrt": "TensorRT", "tensorrt-rtx": "TensorRT-RTX", "cpu": "ONNX Runtime"}
+
+
+@dataclass(frozen=True)
+class Request:
+    """Everything that can change which engine is right, and nothing that only changes effort."""
+
+    shapes: dict[str, ShapeRange] = field(default_factory=dict)
+    inputs_sha256: str | None = None
+    tolerance: float = DEFAULT_TOLERANCE
+    gates: dict[str, str] = field(default_factory=dict)
+    knobs: dict[str, tuple[Value, ...]] = field(default_factory=dict)
+    tactic_sources: dict[str, bool] = field(default_factory=dict)
+    plugins_sha256: tuple[str, ...] = ()
+    objective: Objective = "median"
+
+    def canonical(self) -> dict[str, Any]:
+        """Defaults are left out, so that a new option changes no old key."""
+        defaults = to_json(Request())
+        return {name: value for name, value in to_json(self).items() if value != defaults[name]}
+
+
+@dataclass(frozen=True)
+class Target:
+    """The machines on which one engine is valid and its timing holds."""
+
+    backend: str
+    version: str
+    device: str
+    # Streaming multiprocessors on a GPU; usable logical cores on a processor.
+    cores: int
+    os: str
+    architecture: str
+    compute_capability: str | None = None
+    power_mode: str | None = None
+
+    def canonical(self) -> dict[str, Any]:
+        return {name: value for name, value in to_json(self).items() if value is not None}
+
+    def differences(self, here: "Target") -> list[str]:
+        pairs = ((f.name, getattr(self, f.name), getattr(here, f.name)) for f in fields(self))
+        return [
+            f"{name.replace('_', ' ')} {stored} (here {found})"
+            for name, stored, found in pairs
+            if stored != found
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.device}, {BACKEND_TITLES.get(self.backend, self.backend)} {self.version}"

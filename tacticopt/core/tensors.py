@@ -1,0 +1,78 @@
+"""What is known about a model and its tensors, with no need of the onnx package."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Arrays = dict[str, Array]
+Shape = tuple[int, ...]
+# A size, the name of an open dimension, or None for an open one without a name.
+Dim = int | str | None
+Selection = Literal["topk", "nms"]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    dtype: str
+    dims: tuple[Dim, ...]
+    # An input whose values, not just its shape, decide the shapes of other tensors.
+    holds_shape: bool = False
+    # An input that indexes a table of this many rows.
+    table_rows: int | None = None
+    # An output whose rows were picked by score, so that near-ties may change their order.
+    selection: Selection | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return not all(isinstance(dim, int) for dim in self.dims)
+
+
+@dataclass(frozen=True)
+class ShapeRange:
+    """The shapes that an engine accepts for one input; values, for an input that holds a shape."""
+
+    min: Shape
+    opt: Shape
+    max: Shape
+
+    def contains(self, shape: Shape) -> bool:
+        return len(shape) == len(self.opt) and all(
+            low <= size <= high for low, size, high in zip(self.min, shape, self.max, strict=True)
+        )
+
+    def __str__(self) -> str:
+        if self.min == self.max:
+            return format_shape(self.opt)
+        return f"{format_shape(self.min)} to {format_shape(self.max)}"
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    file_name: str
+    # Of the ONNX file and its weight files together; of the file alone; of the bare graph.
+    sha256: str
+    file_sha256: str
+    graph_sha256: str
+    weight_files: tuple[str, ...]
+    size_bytes: int
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    operators: tuple[str, ...]
+    # The float type that the model computes in as given, and that of its Q/DQ pairs if any.
+    precision: str
+    quantized: str | None = None
+
+
+def format_shape(dims: tuple[Dim, ...]) -> str:
+    return "x".join("?" if dim is None else str(dim) for dim in dims) or "scalar"
+
+
+def accepted_range(spec: TensorSpec, ranges: dict[str, ShapeRange]) -> ShapeRange:
+    """The shapes (never the values) that an input may take."""
+    if spec.name in ranges and not spec.holds_shape:
+        return ranges[spec.name]
+    shape = tuple(dim for dim in spec.dims if isinstance(dim, int))
+    return ShapeRange(shape, shape, shape)

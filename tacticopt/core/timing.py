@@ -1,0 +1,62 @@
+"""Measured times, and the conditions under which they were taken."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Verdict = Literal["faster", "slower", "same", "inconclusive"]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A figure with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """One reading of a device's telemetry. None stands for what could not be read."""
+
+    clock_mhz: int | None = None
+    memory_clock_mhz: int | None = None
+    throttle: tuple[str, ...] | None = None
+    # Other processes that hold the device.
+    neighbours: int | None = None
+    temperature_c: int | None = None
+    power_w: float | None = None
+
+
+@dataclass(frozen=True)
+class Overheads:
+    """Median costs beside the device's own time. None where the back end has no such cost."""
+
+    enqueue_ms: float | None = None
+    upload_ms: float | None = None
+    download_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class Lane:
+    """One engine's times in a race."""
+
+    # One tuple of milliseconds for each load, and the figure that each load counts as.
+    samples: tuple[tuple[float, ...], ...]
+    figures: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Race:
+    lanes: dict[str, Lane]
+    # The reading at the end of each load.
+    conditions: tuple[Conditions, ...] = ()
+    # Disturbed rounds that were thrown away and run again, and those that had to be kept.
+    repeated_rounds: int = 0
+    disturbed_rounds: int = 0
+    # Time spent launching and timing, loading aside.
+    timing_s: float = 0.0
+
+    @property
+    def loads(self) -> int:
+        return len(next(iter(self.lanes.values())).figures)

@@ -1,0 +1,69 @@
+"""Durations and sizes, as people type and read them."""
+
+import math
+import re
+
+from tacticopt.core.errors import InputError
+
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+_SECONDS = {
+    **dict.fromkeys(("us", "µs"), 1e-6),
+    "ms": 1e-3,
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600.0),
+    **dict.fromkeys(("d", "day", "days"), 86400.0),
+}
+_BYTES = {"GiB": 1 << 30, "MiB": 1 << 20, "KiB": 1 << 10, "B": 1}
+
+
+def parse_duration(duration: str | float) -> float:
+    """Seconds in `90s`, `1h30m` or `33ms`. A bare number counts seconds."""
+    text = str(duration).strip().lower()
+    seconds = math.nan
+    if not isinstance(duration, str) or re.fullmatch(_NUMBER, text):
+        seconds = float(duration)
+    elif re.fullmatch(rf"(?:{_NUMBER}\s*[a-zµ]+\s*)+", text):
+        parts = re.findall(rf"{_NUMBER}\s*([a-zµ]+)", text)
+        seconds = sum(float(number) * _SECONDS.get(unit, math.nan) for number, unit in parts)
+    if not 0 < seconds < math.inf:
+        raise InputError(
+            f"{duration!r} is not a duration above zero.", "Write it like 90s, 10m or 1h30m."
+        )
+    return seconds
+
+
+def parse_size(text: str) -> int:
+    """Bytes in `512M`, `512MiB` or `2 GB`. As in trtexec, units are binary and MiB is implied."""
+    match = re.fullmatch(rf"{_NUMBER}\s*(?:([kmgt])(?:i?b)?|(b))?", text.strip().lower())
+    if not match:
+        raise InputError(f"{text!r} is not a size.", "Write it like 512MiB or 2GiB.")
+    number, prefix, plain_bytes = match.groups()
+    power = 0 if plain_bytes else "kmgt".index(prefix or "m") + 1
+    return round(float(number) * (1 << 10 * power))
+
+
+def format_size(size: int) -> str:
+    """The exact size in the largest unit that divides it."""
+    unit = next(unit for unit, scale in _BYTES.items() if size % scale == 0)
+    return f"{size // _BYTES[unit]}{unit}"
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 10:
+        return f"{seconds:.1f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    parts = zip((hours, minutes, rest), "hms", strict=True)
+    return "".join(f"{count}{unit}" for count, unit in parts if count)
+
+
+def format_ms(milliseconds: float) -> str:
+    """Four significant digits and never an exponent, so that a 0.1% gap shows."""
+    if not 0 < milliseconds < math.inf:
+        return str(milliseconds)
+    return f"{milliseconds:.{max(0, 3 - math.floor(math.log10(milliseconds)))}f}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

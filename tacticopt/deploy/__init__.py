@@ -1,0 +1,1 @@
+"""Running stored engines in an application."""

@@ -1,0 +1,67 @@
+"""Which of several entries is the one for this machine, or why none is."""
+
+import shlex
+from collections.abc import Sequence
+
+from tacticopt.backends.choice import BACKENDS, BackendChoice, check_backend_name, is_installed
+from tacticopt.backends.protocol import Runtime
+from tacticopt.core.errors import InputError, NoMatchingEntryError
+from tacticopt.core.knobs import format_settings
+from tacticopt.core.request import BACKEND_TITLES
+from tacticopt.gpu.presence import has_nvidia_gpu, tensorrt_requirement
+from tacticopt.store.entry import Entry
+
+
+def match_machine(entries: Sequence[Entry], choice: BackendChoice) -> tuple[Entry, Runtime]:
+    check_backend_name(choice.name)
+    stored = {entry.record.target.backend for entry in entries}
+    backends = [name for name in BACKENDS if name in stored and choice.name in (name, "auto")]
+    if choice.name == "auto" and len(backends) > 1 and "cpu" in backends:
+        # With a GPU, an engine for it that does not fit is a miss, not a reason to use the CPU.
+        backends = backends[:-1] if has_nvidia_gpu() else ["cpu"]
+    reasons = [] if backends else [f"it was tuned with {' and '.join(sorted(stored))} only"]
+    for backend in backends:
+        own = [entry for entry in entries if entry.record.target.backend == backend]
+        if obstacle := _obstacle(backend, own[0]):
+            reasons.append(obstacle)
+            continue
+        runtime = BackendChoice(backend, choice.device, choice.cuda).runtime()
+        fitting = [entry for entry in own if entry.record.target == runtime.target]
+        if len(fitting) == 1:
+            return fitting[0], runtime
+        if fitting:
+            raise ambiguity(fitting)
+        nearest = min((e.record.target.differences(runtime.target) for e in own), key=len)
+        reasons.append(f"the nearest was tuned for {', '.join(nearest)}")
+    record = entries[0].record
+    raise NoMatchingEntryError(
+        f"No entry for {record.model.file_name} fits this machine: {'; '.join(reasons)}.",
+        "Tune it here, with the options that you gave before: "
+        + shlex.join(["tacticopt", "search", record.model_path]),
+    )
+
+
+def ambiguity(entries: Sequence[Entry]) -> InputError:
+    lines = [f"  {entry.folder}\n    {_describe(entry)}" for entry in entries]
+    return InputError(
+        "\n".join([f"{len(entries)} entries fit {entries[0].record.model.file_name}:", *lines]),
+        "Give one of these folders, or a name. To name one, repeat its search with --name NAME.",
+    )
+
+
+def _obstacle(backend: str, entry: Entry) -> str | None:
+    if backend == "cpu":
+        return None
+    target = entry.record.target
+    if not has_nvidia_gpu():
+        return f"it was tuned for {target}, and there is no NVIDIA GPU here"
+    if not is_installed(backend):
+        requirement = f"{tensorrt_requirement(backend)}=={target.version}"
+        return f"{BACKEND_TITLES[backend]} is not installed (pip install {requirement})"
+    return None
+
+
+def _describe(entry: Entry) -> str:
+    record = entry.record
+    shapes = [f"{name} {shapes}" for name, shapes in record.request.shapes.items()]
+    return "; ".join([str(record.target), *shapes, format_settings(record.outcome.settings)])

@@ -1,0 +1,1 @@
+"""The CUDA drivers, device identity and telemetry."""

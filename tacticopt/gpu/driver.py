@@ -1,0 +1,125 @@
+"""The little of CUDA that tacticopt needs, as a Protocol that two libraries fulfil.
+
+Everything but `device` and `activate` is used inside `with driver.activate():`.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Protocol
+
+from tacticopt.core.errors import InputError, MachineError, suggest
+from tacticopt.core.tensors import Array
+from tacticopt.gpu.presence import bindings_requirement
+
+DRIVERS = ("bindings", "pycuda")
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    compute_capability: tuple[int, int]
+    multiprocessors: int
+    memory_bytes: int
+    l2_bytes: int
+    pci_bus_id: str
+    uuid: str | None
+
+
+class DeviceMemory(Protocol):
+    address: int
+
+    def close(self) -> None: ...
+
+
+class PinnedMemory(Protocol):
+    # Bytes; invalid once closed.
+    array: Array
+
+    def close(self) -> None: ...
+
+
+class Graph(Protocol):
+    def launch(self) -> None:
+        """Enqueue the graph on the stream that captured it."""
+
+    def close(self) -> None: ...
+
+
+class Stream(Protocol):
+    handle: int
+
+    def upload(self, address: int, host: Array) -> None: ...
+
+    def download(self, host: Array, address: int) -> None: ...
+
+    def fill(self, address: int, size: int, byte: int) -> None: ...
+
+    def capture(self, enqueue: Callable[[], bool]) -> Graph | None:
+        """Record what `enqueue` does, or return None if it fails or cannot be recorded."""
+
+    def synchronize(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Event(Protocol):
+    def record(self) -> None:
+        """Mark this point of the stream that the event was made for."""
+
+    def synchronize(self) -> None: ...
+
+    def ms_since(self, earlier: "Event") -> float: ...
+
+    def close(self) -> None: ...
+
+
+class Driver(Protocol):
+    name: str
+    device: Device
+
+    def activate(self) -> AbstractContextManager[None]:
+        """Make the device's primary context current, then restore the caller's."""
+
+    def allocate(self, size: int) -> DeviceMemory: ...
+
+    def pin(self, size: int) -> PinnedMemory: ...
+
+    def stream(self) -> Stream: ...
+
+    def event(self, stream: Stream) -> Event: ...
+
+
+def open_driver(name: str | None, ordinal: int) -> Driver:
+    """The named driver; with no name, cuda-bindings unless only PyCUDA is installed."""
+    if name is None:
+        name = "pycuda" if not has_bindings() and find_spec("pycuda") else "bindings"
+    if name not in DRIVERS:
+        raise InputError(f"There is no CUDA driver {name!r}.", suggest(name, DRIVERS))
+    try:
+        if name == "pycuda":
+            from tacticopt.gpu.pycuda_driver import PyCudaDriver
+
+            return PyCudaDriver(ordinal)
+        from tacticopt.gpu.bindings_driver import BindingsDriver
+
+        return BindingsDriver(ordinal)
+    except ImportError as error:
+        package = "pycuda" if name == "pycuda" else bindings_requirement()
+        raise MachineError(
+            f"The CUDA library for --cuda {name} cannot be imported: {error}.",
+            f"Install it with: pip install '{package}'",
+        ) from error
+
+
+def has_bindings() -> bool:
+    return bool(find_spec("cuda") and find_spec("cuda.bindings"))
+
+
+def check_ordinal(ordinal: int, count: int) -> None:
+    if not 0 <= ordinal < count:
+        raise InputError(
+            f"There is no GPU {ordinal}: CUDA sees {count}, numbered from 0.",
+            "Choose another with --device; `nvidia-smi -L` lists them.",
+        )

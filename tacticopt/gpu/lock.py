@@ -1,0 +1,22 @@
+"""One build or measurement at a time on a device, across every user and store of the machine."""
+
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import BaseFileLock, FileLock
+
+from tacticopt.core.text import slug
+
+_SHARED_TEMP = Path("/tmp")
+
+
+def device_lock(identity: str) -> BaseFileLock:
+    # Not TMPDIR where there is a /tmp: schedulers give each job its own.
+    temp = _SHARED_TEMP if os.name == "posix" and _SHARED_TEMP.is_dir() else tempfile.gettempdir()
+    folder = Path(os.environ.get("TACTICOPT_LOCK_DIR") or Path(temp, "tacticopt-locks"))
+    with suppress(FileExistsError):
+        folder.mkdir(parents=True)
+        folder.chmod(0o777)
+    return FileLock(folder / f"{slug(identity)}.lock", mode=0o666)

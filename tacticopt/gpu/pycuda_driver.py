@@ -1,0 +1,141 @@
+"""The driver on PyCUDA, which borrows what it lacks (graphs, the UUID) from cuda-bindings."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, cast
+
+import numpy as np
+import pycuda.driver as cu
+
+from tacticopt.core.errors import BackendError
+from tacticopt.core.tensors import Array
+from tacticopt.gpu.driver import Device, Event, Graph, Stream, check_ordinal, has_bindings
+from tacticopt.gpu.presence import driver_failure
+
+_NON_BLOCKING = 1
+
+
+def _call(function: Callable[..., Any], *arguments: object) -> Any:
+    try:
+        return function(*arguments)
+    except cu.Error as error:
+        raise BackendError(f"CUDA reports: {error}.") from error
+
+
+class _DeviceMemory:
+    def __init__(self, size: int) -> None:
+        self._allocation = _call(cu.mem_alloc, size)
+        self.address = int(self._allocation)
+
+    def close(self) -> None:
+        self._allocation.free()
+
+
+class _PinnedMemory:
+    def __init__(self, size: int) -> None:
+        self.array: Array = _call(cu.pagelocked_empty, size, np.uint8)
+
+    def close(self) -> None:
+        cast(Any, self.array.base).free()
+
+
+class _Stream:
+    def __init__(self) -> None:
+        self.native = _call(cu.Stream, _NON_BLOCKING)
+        self.handle = int(self.native.handle)
+
+    def upload(self, address: int, host: Array) -> None:
+        _call(cu.memcpy_htod_async, address, host, self.native)
+
+    def download(self, host: Array, address: int) -> None:
+        _call(cu.memcpy_dtoh_async, host, address, self.native)
+
+    def fill(self, address: int, size: int, byte: int) -> None:
+        _call(cu.memset_d8_async, address, byte, size, self.native)
+
+    def capture(self, enqueue: Callable[[], bool]) -> Graph | None:
+        if not has_bindings():
+            return None
+        from tacticopt.gpu.bindings_driver import capture_graph
+
+        return capture_graph(self.handle, enqueue)
+
+    def synchronize(self) -> None:
+        _call(self.native.synchronize)
+
+    def close(self) -> None:
+        # PyCUDA destroys streams and events with their last reference.
+        del self.native
+
+
+class _Event:
+    def __init__(self, stream: Stream) -> None:
+        self._event = _call(cu.Event)
+        self._stream = cast(_Stream, stream).native
+
+    def record(self) -> None:
+        _call(self._event.record, self._stream)
+
+    def synchronize(self) -> None:
+        _call(self._event.synchronize)
+
+    def ms_since(self, earlier: Event) -> float:
+        return float(_call(self._event.time_since, cast(_Event, earlier)._event))
+
+    def close(self) -> None:
+        del self._event, self._stream
+
+
+class PyCudaDriver:
+    name = "pycuda"
+
+    def __init__(self, ordinal: int) -> None:
+        try:
+            cu.init()
+            count = cu.Device.count()
+        except cu.Error as error:
+            raise driver_failure(error) from error
+        check_ordinal(ordinal, count)
+        self._device = cu.Device(ordinal)
+        self.device = Device(
+            name=self._device.name(),
+            compute_capability=self._device.compute_capability(),
+            multiprocessors=self._device.get_attribute(cu.device_attribute.MULTIPROCESSOR_COUNT),
+            memory_bytes=self._device.total_memory(),
+            l2_bytes=self._device.get_attribute(cu.device_attribute.L2_CACHE_SIZE),
+            pci_bus_id=self._device.pci_bus_id(),
+            uuid=_borrowed_uuid(ordinal),
+        )
+
+    @cached_property
+    def _context(self) -> Any:
+        return _call(self._device.retain_primary_context)
+
+    @contextmanager
+    def activate(self) -> Iterator[None]:
+        _call(self._context.push)
+        try:
+            yield
+        finally:
+            _call(cu.Context.pop)
+
+    def allocate(self, size: int) -> _DeviceMemory:
+        return _DeviceMemory(size)
+
+    def pin(self, size: int) -> _PinnedMemory:
+        return _PinnedMemory(size)
+
+    def stream(self) -> _Stream:
+        return _Stream()
+
+    def event(self, stream: Stream) -> _Event:
+        return _Event(stream)
+
+
+def _borrowed_uuid(ordinal: int) -> str | None:
+    if not has_bindings():
+        return None
+    from tacticopt.gpu.bindings_driver import BindingsDriver
+
+    return BindingsDriver(ordinal).device.uuid

@@ -1,0 +1,107 @@
+"""Reads a GPU's state. It reads what there is, and never changes a setting."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from tacticopt.core.record import Environment
+from tacticopt.core.timing import Conditions
+from tacticopt.gpu import jetson
+from tacticopt.gpu.driver import Device
+from tacticopt.gpu.presence import driver_cuda_version
+
+# NVML's clock event reasons. Idling and clocks that the owner chose are not throttling.
+_THROTTLE_BITS = {
+    0x04: "power cap",
+    0x08: "hardware slowdown",
+    0x20: "thermal slowdown",
+    0x40: "hardware thermal slowdown",
+    0x80: "power brake",
+}
+_SM_CLOCK = 1
+_MEMORY_CLOCK = 2
+_GPU_SENSOR = 0
+
+
+class Telemetry:
+    def __init__(self, device: Device, root: Path = Path("/")) -> None:
+        self._device = device
+        self._root = root
+        self._nvml: Any = None
+        self._handle: Any = None
+        try:
+            import pynvml
+        except ImportError:
+            return
+        self._nvml = pynvml
+        self._call("nvmlInit")
+        self._handle = self._call("nvmlDeviceGetHandleByPciBusId", device.pci_bus_id)
+
+    def read(self, holds_gpu: bool = True) -> Conditions:
+        """`holds_gpu` tells whether this process has a CUDA context on the device."""
+        reasons = self._ask("CurrentClocksEventReasons")
+        if reasons is None:
+            reasons = self._ask("CurrentClocksThrottleReasons")
+        processes = self._ask("ComputeRunningProcesses")
+        return Conditions(
+            clock_mhz=self._ask("ClockInfo", _SM_CLOCK) or jetson.clock_mhz("cur", self._root),
+            memory_clock_mhz=self._ask("ClockInfo", _MEMORY_CLOCK),
+            throttle=None if reasons is None else _throttle_names(reasons),
+            neighbours=None
+            if processes is None
+            else count_neighbours([process.pid for process in processes], holds_gpu),
+            temperature_c=self._ask("Temperature", _GPU_SENSOR),
+            power_w=self._watts("PowerUsage"),
+        )
+
+    def environment(self) -> Environment:
+        """The settings that can change latency without changing which engine is valid."""
+        cuda = driver_cuda_version()
+        return {
+            "gpu_uuid": self._device.uuid,
+            "gpu_memory_mib": self._device.memory_bytes >> 20,
+            "driver": self._call("nvmlSystemGetDriverVersion"),
+            "driver_cuda": f"{cuda[0]}.{cuda[1]}" if cuda else None,
+            "max_clock_mhz": self._ask("MaxClockInfo", _SM_CLOCK)
+            or jetson.clock_mhz("max", self._root),
+            "max_memory_clock_mhz": self._ask("MaxClockInfo", _MEMORY_CLOCK),
+            "application_clock_mhz": self._ask("ApplicationsClock", _SM_CLOCK),
+            "power_limit_w": self._watts("EnforcedPowerLimit"),
+            # The link's current generation drops whenever the GPU idles, so its limit is recorded.
+            "pcie_generation": self._ask("MaxPcieLinkGeneration"),
+            "pcie_width": self._ask("CurrPcieLinkWidth"),
+        }
+
+    def _watts(self, what: str) -> float | None:
+        milliwatts = self._ask(what)
+        return None if milliwatts is None else round(milliwatts / 1000, 1)
+
+    def _ask(self, what: str, *arguments: object) -> Any:
+        if self._handle is None:
+            return None
+        return self._call(f"nvmlDeviceGet{what}", self._handle, *arguments)
+
+    def _call(self, name: str, *arguments: object) -> Any:
+        function = getattr(self._nvml, name, None)
+        if function is None:
+            return None
+        try:
+            return function(*arguments)
+        except self._nvml.NVMLError:
+            return None
+
+
+def count_neighbours(pids: Collection[int], holds_gpu: bool) -> int | None:
+    """How many of NVML's processes are not this one.
+
+    In a container NVML gives the host's process ids, or hides processes altogether, so the count
+    goes by whether this process must be among them and not by finding its id.
+    """
+    if not holds_gpu:
+        return sum(pid != os.getpid() for pid in pids)
+    return len(pids) - 1 if pids else None
+
+
+def _throttle_names(reasons: int) -> tuple[str, ...]:
+    return tuple(name for bit, name in _THROTTLE_BITS.items() if reasons & bit)

@@ -1,0 +1,1 @@
+"""Sampling, statistics and races, over any callable that returns times."""

@@ -1,0 +1,149 @@
+"""The race: engines take turns in shuffled rounds, over several fresh loads of each."""
+
+import math
+import random
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+
+from tacticopt.core.request import Objective
+from tacticopt.core.timing import Conditions, Lane, Race
+from tacticopt.measure.disturbance import is_disturbed
+from tacticopt.measure.sampling import TAIL_SAMPLES, Timer, launches_within, warm_up
+from tacticopt.measure.statistics import estimate, figure, speedup, verdict
+
+# Loads an engine afresh for as long as the context lasts.
+Loader = Callable[[], AbstractContextManager[Timer]]
+
+LOADS = 8
+# The fewest that give an interval worth printing, taken even when time has run out.
+FEWEST_LOADS = 3
+_ROUNDS = 6
+_SLOW_ROUNDS = 3
+# Above this, another engine's leavings in the caches are lost in the launch itself.
+_SLOW_MS = 10.0
+_SETTLING_LAUNCHES = 2
+
+
+@dataclass(frozen=True)
+class RacePlan:
+    objective: Objective = "median"
+    # Device time for each engine in each load.
+    sampling_ms: float = 36.0
+    # False loads one engine at a time, for those that do not fit together or never quite idle.
+    side_by_side: bool = True
+    # No load starts that would end after this.
+    seconds: float = math.inf
+    seed: int = 0
+
+
+def run_race(
+    loaders: Mapping[str, Loader],
+    plan: RacePlan,
+    watch: Callable[[], Conditions] = Conditions,
+    clock: Callable[[], float] = time.monotonic,
+) -> Race:
+    """Eight loads of each engine, and eight more if those leave the leader in doubt."""
+    track = _Track(loaders, plan, watch, clock)
+    started = clock()
+    for load in range(1, 2 * LOADS + 1):
+        track.run_load()
+        elapsed = clock() - started
+        if load >= FEWEST_LOADS and elapsed * (load + 1) / load > plan.seconds:
+            break
+        if load == LOADS and _is_decided(track.result()):
+            break
+    return track.result()
+
+
+def leader(race: Race, among: Sequence[str] | None = None) -> str:
+    """The lane with the best estimate. Whether its lead is real takes a verdict."""
+    return min(among or race.lanes, key=lambda name: estimate(race.lanes[name].figures).value)
+
+
+def sampling_seconds(latency_ms: float, plan: RacePlan) -> float:
+    """About how long one load of one engine is launched for, warm-up included."""
+    fewest = TAIL_SAMPLES if plan.objective == "p99" else _SLOW_ROUNDS
+    return (1.5 * plan.sampling_ms + (fewest + 3) * latency_ms) / 1000
+
+
+def _is_decided(race: Race) -> bool:
+    best = race.lanes[leader(race)].figures
+    return all(
+        verdict(speedup(lane.figures, best)) != "inconclusive" for lane in race.lanes.values()
+    )
+
+
+class _Track:
+    def __init__(
+        self,
+        loaders: Mapping[str, Loader],
+        plan: RacePlan,
+        watch: Callable[[], Conditions],
+        clock: Callable[[], float],
+    ) -> None:
+        self._loaders = loaders
+        self._plan = plan
+        self._watch = watch
+        self._clock = clock
+        self._random = random.Random(plan.seed)
+        self._samples: dict[str, list[tuple[float, ...]]] = {name: [] for name in loaders}
+        self._conditions: list[Conditions] = []
+        self._repeated = 0
+        self._disturbed = 0
+        self._timing_s = 0.0
+
+    def run_load(self) -> None:
+        # Shuffled, because the order of allocation decides where in memory an engine lands.
+        names = self._shuffled(list(self._loaders))
+        for group in [names] if self._plan.side_by_side else [[name] for name in names]:
+            with ExitStack() as loaded:
+                timers = {name: loaded.enter_context(self._loaders[name]()) for name in group}
+                started = self._clock()
+                last_reading = self._run_rounds(timers)
+                self._timing_s += self._clock() - started
+        self._conditions.append(last_reading)
+
+    def result(self) -> Race:
+        lanes = {
+            name: Lane(tuple(loads), tuple(figure(load, self._plan.objective) for load in loads))
+            for name, loads in self._samples.items()
+        }
+        return Race(lanes, tuple(self._conditions), self._repeated, self._disturbed, self._timing_s)
+
+    def _run_rounds(self, timers: Mapping[str, Timer]) -> Conditions:
+        latencies = {name: warm_up(timer) for name, timer in timers.items()}
+        rounds = _SLOW_ROUNDS if min(latencies.values()) > _SLOW_MS else _ROUNDS
+        kept: dict[str, list[float]] = {name: [] for name in timers}
+        rounds_left, repeats_left = rounds, rounds // 2
+        after = self._watch()
+        while rounds_left:
+            turns = {
+                name: self._take_turn(timers[name], latencies[name], rounds)
+                for name in self._shuffled(list(timers))
+            }
+            before, after = after, self._watch()
+            if is_disturbed(before, after):
+                if repeats_left:
+                    repeats_left -= 1
+                    self._repeated += 1
+                    continue
+                self._disturbed += 1
+            for name, samples in turns.items():
+                kept[name].extend(samples)
+            rounds_left -= 1
+        for name, samples in kept.items():
+            self._samples[name].append(tuple(round(sample, 6) for sample in samples))
+        return after
+
+    def _take_turn(self, timer: Timer, latency_ms: float, rounds: int) -> Sequence[float]:
+        launches = launches_within(self._plan.sampling_ms / rounds, latency_ms, most=40)
+        if self._plan.objective == "p99":
+            launches = max(launches, math.ceil(TAIL_SAMPLES / rounds))
+        # The first launches of a turn find the previous engine's weights in the cache.
+        settling = 0 if latency_ms > _SLOW_MS else _SETTLING_LAUNCHES
+        return timer(settling + launches)[settling:]
+
+    def _shuffled(self, names: list[str]) -> list[str]:
+        return self._random.sample(names, len(names))

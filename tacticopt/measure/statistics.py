@@ -1,0 +1,60 @@
+"""Intervals and verdicts over per-load figures.
+
+Two loads of one engine differ by more than the samples within a load, so the load is the unit.
+Times are multiplicative, so the arithmetic is done on their logarithms.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+
+from tacticopt.core.request import Objective
+from tacticopt.core.timing import Estimate, Verdict
+
+CONFIDENCE = 0.95
+# Gaps below this are not worth a claim.
+MARGIN = 0.01
+
+
+def figure(samples: Sequence[float], objective: Objective = "median") -> float:
+    """The milliseconds that one load's samples count as."""
+    if objective == "throughput":
+        return float(np.mean(samples))
+    return float(np.percentile(samples, 99 if objective == "p99" else 50))
+
+
+def estimate(figures: Sequence[float]) -> Estimate:
+    """The geometric mean with its Student's t interval; unbounded for a single figure."""
+    logs = np.log(figures)
+    centre = float(logs.mean())
+    if len(logs) < 2:
+        return Estimate(math.exp(centre), 0.0, math.inf)
+    reach = t_critical(len(logs) - 1) * float(logs.std(ddof=1)) / math.sqrt(len(logs))
+    return Estimate(math.exp(centre), math.exp(centre - reach), math.exp(centre + reach))
+
+
+def speedup(baseline: Sequence[float], challenger: Sequence[float]) -> Estimate:
+    """Baseline time over challenger time, paired by load so that drift cancels."""
+    return estimate([old / new for old, new in zip(baseline, challenger, strict=True)])
+
+
+def verdict(ratio: Estimate) -> Verdict:
+    """What a speed-up's interval allows one to claim about the challenger."""
+    above, below = 1 + MARGIN, 1 / (1 + MARGIN)
+    if ratio.low > above:
+        return "faster"
+    if ratio.high < below:
+        return "slower"
+    return "same" if below <= ratio.low and ratio.high <= above else "inconclusive"
+
+
+@cache
+def t_critical(degrees: int) -> float:
+    """Student's two-sided critical value, which is too little to depend on SciPy for."""
+    # With t = sqrt(degrees) * tan(angle), the density is proportional to cos(angle)^(degrees - 1).
+    angles = np.linspace(0, math.pi / 2, 20001)
+    density = np.cos(angles) ** (degrees - 1)
+    mass = np.concatenate([[0.0], np.cumsum(density[1:] + density[:-1])])
+    return math.sqrt(degrees) * math.tan(float(np.interp(CONFIDENCE * mass[-1], mass, angles)))

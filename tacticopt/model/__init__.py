@@ -1,0 +1,1 @@
+"""ONNX models: reading, shapes, inputs, references, accuracy and precision rewrites."""

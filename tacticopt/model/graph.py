@@ -1,0 +1,108 @@
+"""Walking an ONNX graph together with the subgraphs of its control flow."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+
+import onnx
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+
+# Shape inference reads small constants (axes, target shapes) and has no use for larger ones.
+_SMALL_ELEMENTS = 1024
+
+
+def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    yield graph
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from all_graphs(inner)
+
+
+def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
+    for inner in all_graphs(graph):
+        yield from inner.node
+
+
+def all_tensors(graph: GraphProto) -> Iterator[TensorProto]:
+    """Every stored tensor: initializers, and the values of attributes."""
+    for inner in all_graphs(graph):
+        yield from inner.initializer
+        for node in inner.node:
+            for attribute in node.attribute:
+                if attribute.HasField("t"):
+                    yield attribute.t
+                yield from attribute.tensors
+
+
+def constants(graph: GraphProto) -> dict[str, TensorProto]:
+    """One graph's stored tensors by name, however the exporter spelled them."""
+    found = {tensor.name: tensor for tensor in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "Constant" and node.attribute:
+            attribute = node.attribute[0]
+            if attribute.name == "value":
+                found[node.output[0]] = attribute.t
+            elif attribute.name == "value_float":
+                scalar = onnx.helper.make_tensor("", TensorProto.FLOAT, [], [attribute.f])
+                found[node.output[0]] = scalar
+        elif node.op_type == "Identity" and node.input[0] in found:
+            found[node.output[0]] = found[node.input[0]]
+    return found
+
+
+def is_small(tensor: TensorProto) -> bool:
+    return math.prod(tensor.dims) <= _SMALL_ELEMENTS
+
+
+def empty(tensor: TensorProto) -> None:
+    """Drop a tensor's data in place, leaving its name, type and shape."""
+    tensor.CopyFrom(TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims))
+
+
+def strip_weights(model: ModelProto) -> None:
+    for tensor in all_tensors(model.graph):
+        if not is_small(tensor):
+            empty(tensor)
+
+
+class Flow:
+    """Who reads each tensor."""
+
+    def __init__(self, graph: GraphProto) -> None:
+        self._readers: dict[str, list[tuple[NodeProto, int]]] = defaultdict(list)
+        for node in all_nodes(graph):
+            for position, name in enumerate(node.input):
+                if name:
+                    self._readers[name].append((node, position))
+            # What leaves a branch or a loop body reaches the outputs of the node that holds it.
+            for inner in subgraphs(node):
+                for output in inner.output:
+                    self._readers[output.name].append((node, -1))
+
+    def readers(self, names: Iterable[str]) -> Iterator[tuple[NodeProto, int]]:
+        for name in names:
+            yield from self._readers.get(name, ())
+
+    def reach(self, starts: Iterable[str], passes: Callable[[NodeProto, int], bool]) -> set[str]:
+        """The starts, and all that they flow into through the node inputs that `passes` admits."""
+        reached = set(starts)
+        frontier = list(reached)
+        while frontier:
+            for node, position in self.readers([frontier.pop()]):
+                if passes(node, position):
+                    fresh = set(node.output) - reached
+                    reached |= fresh
+                    frontier.extend(fresh)
+        return reached
+
+
+def carries_values(node: NodeProto, position: int) -> bool:
+    """Whether a node's outputs depend on an input's values, and not on its shape alone."""
+    return node.op_type not in ("Shape", "Size")

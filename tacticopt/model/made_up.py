@@ -1,0 +1,83 @@
+"""Inputs for when the user gives none: random, but valid for what the graph does with them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tacticopt.core.errors import InputError
+from tacticopt.core.tensors import (
+    Array,
+    Arrays,
+    Shape,
+    ShapeRange,
+    TensorSpec,
+    accepted_range,
+    format_shape,
+)
+
+_SETS = 3
+_LARGEST_INPUT_BYTES = 16 << 30
+
+
+def make_inputs(
+    specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange], sets: int = _SETS
+) -> list[Arrays]:
+    """Sets at the optimum shapes. They never vary, so that a resumed search judges alike."""
+    random = np.random.default_rng(0)
+    return [
+        {spec.name: _make(spec, ranges, index, random).astype(spec.dtype) for spec in specs}
+        for index in range(sets)
+    ]
+
+
+def timing_inputs(
+    sets: Sequence[Arrays], specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange]
+) -> Arrays:
+    """The first set that has the optimum shapes, or a made-up one if none has."""
+    for arrays in sets:
+        if all(_is_optimum(spec, arrays[spec.name], ranges) for spec in specs):
+            return arrays
+    return make_inputs(specs, ranges, sets=1)[0]
+
+
+def _is_optimum(spec: TensorSpec, array: Array, ranges: dict[str, ShapeRange]) -> bool:
+    found = tuple(array.ravel().tolist()) if spec.holds_shape else array.shape
+    return spec.name not in ranges or found == ranges[spec.name].opt
+
+
+def _make(
+    spec: TensorSpec, ranges: dict[str, ShapeRange], index: int, random: np.random.Generator
+) -> Array:
+    shape = accepted_range(spec, ranges).opt
+    if math.prod(shape) * np.dtype(spec.dtype).itemsize > _LARGEST_INPUT_BYTES:
+        raise InputError(
+            f"Input {spec.name!r} at {format_shape(shape)} is larger than 16 GiB.",
+            "Check the shape options for a typing error.",
+        )
+    name = spec.name.lower()
+    if spec.holds_shape:
+        return np.reshape(ranges[spec.name].opt, shape)
+    if spec.dtype == "bool" and math.prod(shape) == 1:
+        # A switch takes both of its ways.
+        return np.full(shape, index % 2 == 0)
+    if spec.dtype == "bool" and "pad" in name:
+        return ~_mask(shape, index)
+    if spec.dtype == "bool" or ("mask" in name and shape):
+        return _mask(shape, index)
+    if spec.dtype.startswith("float"):
+        return np.asarray(random.standard_normal(shape, dtype=np.float32))
+    limits = np.iinfo(spec.dtype)
+    if spec.table_rows:
+        return np.asarray(random.integers(0, min(spec.table_rows, limits.max + 1), shape))
+    if limits.bits == 8:
+        return np.asarray(random.integers(limits.min, limits.max + 1, shape))
+    # A count, a length or an index: 1 is safe for a lone number, 0 and 1 for many.
+    return np.asarray(random.integers(0, 2, shape)) if len(shape) > 1 else np.ones(shape)
+
+
+def _mask(shape: Shape, index: int) -> Array:
+    """Keeps everything in the first set, and less of each row's end in later ones."""
+    length = shape[-1]
+    kept = max(1, length - index * length // 4)
+    return np.broadcast_to(np.arange(length) < kept, shape).copy()

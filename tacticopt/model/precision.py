@@ -1,0 +1,240 @@
+"""Rewrites a model to compute in FP16 or BF16, for a TensorRT that takes types from the graph.
+
+Only listed operators that depend on input data are lowered, so shape arithmetic, thresholds and
+unknown operators keep FP32. Inputs and outputs keep their names and types.
+"""
+
+from collections import ChainMap
+from itertools import count
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import onnx
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+
+from tacticopt.core.tensors import Array
+from tacticopt.model.graph import (
+    Flow,
+    all_graphs,
+    all_nodes,
+    all_tensors,
+    carries_values,
+    constants,
+    is_small,
+    strip_weights,
+    subgraphs,
+)
+from tacticopt.model.reading import parse_model
+from tacticopt.model.weights import WeightWriter, is_external, read_array, read_bytes
+
+_TYPES: dict[str, int] = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
+
+# Where the time goes: always lowered.
+_HEAVY = frozenset({"Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
+# Lowered unless all of their data comes from operators that were left in FP32. That keeps the
+# variance of a spelled-out normalization, from its Pow to its Sqrt, out of FP16's narrow range.
+_LIGHT = frozenset(
+    """
+    Abs Add AveragePool BatchNormalization Clip Concat DepthToSpace Div Dropout Elu Erf Expand
+    Flatten Gather GatherElements Gelu GlobalAveragePool GlobalMaxPool GroupNormalization
+    HardSigmoid HardSwish Identity InstanceNormalization LayerNormalization LeakyRelu LRN Max
+    MaxPool Min Mish Mul Neg Pad PRelu ReduceMax ReduceMean ReduceMin Relu Reshape Resize
+    RMSNormalization Selu Sigmoid Slice Softmax Softplus SpaceToDepth Split Sqrt Squeeze Sub Sum
+    Swish Tanh Tile Transpose Trilu Unsqueeze Upsample Where
+    """.split()  # noqa: SIM905
+)
+# Their other float inputs are parameters, which must stay FP32.
+_FIRST_INPUT_ONLY = frozenset({"Dropout", "Resize", "Upsample"})
+# Values that these hand on are no larger than the model's own inputs.
+_HARMLESS = frozenset({"Cast", "CastLike", "If", "Loop", "Scan"})
+
+
+def convert_model(source: Path, destination: Path, precision: str) -> None:
+    """Write the model at `precision` to `destination`, with its weights in a file beside it."""
+    model = parse_model(source.read_bytes(), source)
+    writer = WeightWriter(destination.with_suffix(".lowered-weights"))
+    _Converter(model, _TYPES[precision], source.parent, writer).convert(model.graph, None)
+    _drop_unread(model.graph)
+    for tensor in all_tensors(model.graph):
+        if is_external(tensor) and not writer.holds(tensor):
+            writer.place(tensor, read_bytes(tensor, source.parent))
+    destination.write_bytes(model.SerializeToString())
+
+
+def lower_array(array: Array, element_type: int) -> Array:
+    """Finite values stay finite (mask biases), and a lone epsilon stays above zero."""
+    dtype = helper.tensor_dtype_to_np_dtype(element_type)
+    limits = ml_dtypes.finfo(dtype)
+    largest, smallest = float(limits.max), float(limits.smallest_subnormal)
+    clamped = np.where(np.isfinite(array), np.clip(array, -largest, largest), array)
+    if array.size == 1 and 0 < abs(array.item()) < smallest:
+        clamped = np.copysign(smallest, array)
+    return np.asarray(clamped).astype(dtype)
+
+
+class _Scope:
+    """The FP32 and the lowered version of each tensor, as far as one graph can see them."""
+
+    def __init__(self, graph: GraphProto, outer: "_Scope | None") -> None:
+        self.graph = graph
+        self.nodes: list[NodeProto] = []
+        self.constants: ChainMap[str, TensorProto] = ChainMap(constants(graph))
+        self.lowered: ChainMap[str, str] = ChainMap()
+        # For tensors whose producer was lowered: the cast back, or None while there is none.
+        self.raised: ChainMap[str, str | None] = ChainMap()
+        if outer:
+            self.constants.maps += outer.constants.maps
+            self.lowered.maps += outer.lowered.maps
+            self.raised.maps += outer.raised.maps
+
+
+class _Converter:
+    def __init__(self, model: ModelProto, low: int, folder: Path, writer: WeightWriter) -> None:
+        self._low = low
+        self._folder = folder
+        self._writer = writer
+        self._floats = _float_tensors(model)
+        stored = {tensor.name for tensor in model.graph.initializer}
+        # A loop body's own inputs count as data too.
+        sources = {v.name for graph in all_graphs(model.graph) for v in graph.input} - stored
+        self._data = Flow(model.graph).reach(sources, carries_values)
+        self._wide: set[str] = set()
+        self._taken = sources | {name for n in all_nodes(model.graph) for name in n.output}
+        self._taken |= {tensor.name for tensor in all_tensors(model.graph)}
+
+    def convert(self, graph: GraphProto, outer: _Scope | None) -> None:
+        scope = _Scope(graph, outer)
+        results = {value.name for value in graph.output}
+        for node in graph.node:
+            for inner in subgraphs(node):
+                self.convert(inner, scope)
+            if self._should_lower(node):
+                self._lower(node, scope, results)
+                continue
+            if node.op_type not in _HARMLESS:
+                self._wide.update(node.output)
+            for position, name in enumerate(node.input):
+                # A shape can be read from either version, and a cast just for that costs time.
+                reads_shape = not carries_values(node, position) and name in scope.raised
+                node.input[position] = (
+                    scope.lowered[name] if reads_shape else self._full(name, scope)
+                )
+            scope.nodes.append(node)
+        for value in graph.output:
+            value.name = self._full(value.name, scope)
+        rewritten = GraphProto(
+            node=scope.nodes, value_info=[v for v in graph.value_info if v.name not in scope.raised]
+        )
+        for field in ("node", "value_info"):
+            graph.ClearField(field)
+            getattr(graph, field).extend(getattr(rewritten, field))
+
+    def _should_lower(self, node: NodeProto) -> bool:
+        if node.domain not in ("", "ai.onnx") or node.op_type not in _HEAVY | _LIGHT:
+            return False
+        if node.output[0] not in self._data or node.output[0] not in self._floats:
+            return False
+        data = [name for name in node.input if name in self._data and name in self._floats]
+        return node.op_type in _HEAVY or not data or not self._wide.issuperset(data)
+
+    def _lower(self, node: NodeProto, scope: _Scope, results: set[str]) -> None:
+        operands = node.input[:1] if node.op_type in _FIRST_INPUT_ONLY else node.input[:]
+        for position, name in enumerate(node.input):
+            is_operand = position < len(operands) and name in self._floats
+            node.input[position] = (self._lowered if is_operand else self._full)(name, scope)
+        produced = [name for name in node.output if name in self._floats]
+        for name in produced:
+            scope.lowered[name], scope.raised[name] = self._fresh(name, "low"), None
+        node.output[:] = [scope.lowered[name] if name in produced else name for name in node.output]
+        scope.nodes.append(node)
+        for name in produced:
+            if name in results:
+                scope.raised[name] = self._cast(scope.lowered[name], name, TensorProto.FLOAT, scope)
+
+    def _lowered(self, name: str, scope: _Scope) -> str:
+        if name not in scope.lowered:
+            twin = scope.lowered[name] = self._fresh(name, "low")
+            if name in scope.constants:
+                self._store(twin, read_array(scope.constants[name], self._folder), scope)
+            else:
+                self._cast(name, twin, self._low, scope)
+        return scope.lowered[name]
+
+    def _full(self, name: str, scope: _Scope) -> str:
+        if name not in scope.raised:
+            return name
+        twin = scope.raised[name] or self._cast(
+            scope.lowered[name], self._fresh(name, "fp32"), TensorProto.FLOAT, scope
+        )
+        scope.raised[name] = twin
+        return twin
+
+    def _store(self, name: str, array: Array, scope: _Scope) -> None:
+        tensor = numpy_helper.from_array(lower_array(array, self._low), name)
+        if not is_small(tensor):
+            self._writer.place(tensor, tensor.raw_data)
+        scope.graph.initializer.append(tensor)
+
+    def _cast(self, source: str, result: str, element_type: int, scope: _Scope) -> str:
+        name = self._fresh(result, "cast")
+        scope.nodes.append(helper.make_node("Cast", [source], [result], name, to=element_type))
+        return result
+
+    def _fresh(self, name: str, suffix: str) -> str:
+        spellings = (f"{name}/{suffix}{number or ''}" for number in count())
+        fresh = next(spelling for spelling in spellings if spelling not in self._taken)
+        self._taken.add(fresh)
+        return fresh
+
+
+def _float_tensors(model: ModelProto) -> set[str]:
+    """The names of the tensors that are known to be FP32."""
+    skeleton = ModelProto()
+    skeleton.CopyFrom(model)
+    strip_weights(skeleton)
+    floats: set[str] = set()
+    others: set[str] = set()
+    inferred = onnx.shape_inference.infer_shapes(skeleton)
+    for graph in all_graphs(inferred.graph):
+        values = (*graph.input, *graph.value_info, *graph.output)
+        types = {value.name: value.type.tensor_type.elem_type for value in values}
+        types |= {name: tensor.data_type for name, tensor in constants(graph).items()}
+        for name, element_type in types.items():
+            if element_type != TensorProto.UNDEFINED:
+                (floats if element_type == TensorProto.FLOAT else others).add(name)
+    # Inference gives up after an operator that it does not know. The listed operators have one
+    # type for their operands and first result, so one FP32 among them settles the rest.
+    for node in all_nodes(model.graph):
+        if node.op_type in _HEAVY | _LIGHT:
+            tied = _same_type(node)
+            if floats.intersection(tied):
+                floats.update(name for name in tied if name not in others)
+    return floats
+
+
+def _same_type(node: NodeProto) -> list[str]:
+    if node.op_type == "Where":
+        return [*node.input[1:], node.output[0]]
+    shares = node.op_type in _HEAVY or node.op_type in ("Add", "Concat", "Div", "Mul", "Sub", "Sum")
+    operands = node.input if shares and node.op_type != "Attention" else node.input[:1]
+    results = node.output if node.op_type == "Split" else node.output[:1]
+    return [name for name in (*operands, *results) if name]
+
+
+def _drop_unread(graph: GraphProto) -> None:
+    """Remove the FP32 constants whose every reader now takes the lowered copy."""
+    read = {value.name for inner in all_graphs(graph) for value in inner.output}
+    # Innermost and last first, so that each node's readers have been seen before it.
+    for inner in reversed(list(all_graphs(graph))):
+        for index in reversed(range(len(inner.node))):
+            node = inner.node[index]
+            if node.op_type in ("Constant", "Identity") and node.output[0] not in read:
+                del inner.node[index]
+            else:
+                read.update(node.input)
+        unread = {tensor.name for tensor in inner.initializer} - read
+        for entries in (inner.initializer, inner.input):
+            for index in reversed(range(len(entries))):
+                if entries[index].name in unread:
+                    del entries[index]

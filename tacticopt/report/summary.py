@@ -1,0 +1,119 @@
+"""The closing screen: what won, by how much, whether to trust it, and how to use it."""
+
+import json
+import textwrap
+
+from rich.console import Console
+
+from tacticopt.core.knobs import format_settings
+from tacticopt.core.record import DEFAULT, EXPERT, Baseline, Record
+from tacticopt.core.timing import Estimate
+from tacticopt.core.units import counted, format_duration, format_ms
+from tacticopt.report.console import print_line, short_path, text
+from tacticopt.store.entry import Entry
+
+_LABEL_WIDTH = 12
+_WIDEST = 100
+_CAUSES = {"precision": "precision", "cuda_graph": "CUDA graph", "build_settings": "build settings"}
+_FIGURES = {"median": "median", "p99": "99th percentile", "throughput": "mean, launches queued"}
+
+
+def print_summary(console: Console, entry: Entry, status: str, load_call: str) -> None:
+    record, outcome = entry.record, entry.record.outcome
+
+    def row(label: str, value: str, style: str = "", wrap: bool = True) -> None:
+        width = min(console.width, _WIDEST) - _LABEL_WIDTH - 2
+        lines = textwrap.wrap(value, max(width, 30), break_on_hyphens=False) if wrap else [value]
+        for index, line in enumerate(lines):
+            heading = "" if index else label
+            print_line(console, text(f"  {heading:{_LABEL_WIDTH}}", "cyan"), text(line, style))
+
+    effort = f"{counted(len(record.trials), 'trial')} in {format_duration(record.effort.spent_s)}"
+    when = effort if status == "tuned" else f"{effort}, {record.created[:10]}"
+    print_line(console, text(record.model.file_name, "bold"), f" on {record.target}")
+    print_line(console, text(f"{status.capitalize()}: {when}", "dim"))
+    console.print()
+    row("Winner", _winner(record), "bold")
+    row("Settings", format_settings(outcome.settings))
+    for name, shapes in record.request.shapes.items():
+        row("Input", f"{name} {shapes}")
+    row("Latency", _latency(record), "bold green")
+    if overheads := _overheads(record):
+        row("", overheads)
+    for name in (DEFAULT, EXPERT):
+        if name in outcome.baselines:
+            row(f"vs {name}", _comparison(outcome.baselines[name], name == outcome.baseline))
+    if outcome.gains:
+        gains = sorted(outcome.gains.items(), key=lambda gain: -gain[1])
+        row("Gain from", ", ".join(f"{_CAUSES[cause]} {gain:.2f}x" for cause, gain in gains))
+    row("Accuracy", str(record.accuracy))
+    row("", _evidence(record))
+    for notice in record.notices:
+        row("Note", notice, "yellow")
+    console.print()
+    row("Engine", short_path(entry.engine), wrap=False)
+    if entry.cache:
+        row("Cache", short_path(entry.cache), wrap=False)
+    row("Load it", load_call, "bold", wrap=False)
+
+
+def load_call(reference: str, store: str | None, backend: str | None = None) -> str:
+    """The line of Python that loads an entry."""
+    keywords = {"store": store, "backend": backend}
+    arguments = [json.dumps(reference, ensure_ascii=False)]
+    arguments += [f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in keywords.items() if v]
+    return f"engine = tacticopt.load({', '.join(arguments)})"
+
+
+def format_ratio(ratio: Estimate) -> str:
+    digits = 3 if 0.9 < ratio.value < 1.1 else 2
+    return f"{ratio.value:.{digits}f}x ({ratio.low:.{digits}f} to {ratio.high:.{digits}f})"
+
+
+def format_latency(latency: Estimate) -> str:
+    return f"{format_ms(latency.value)} ms ({format_ms(latency.low)} to {format_ms(latency.high)})"
+
+
+def _winner(record: Record) -> str:
+    outcome = record.outcome
+    if outcome.baseline:
+        return f"the {outcome.baseline} baseline (trial {outcome.trial}): nothing beat it"
+    return f"trial {outcome.trial}"
+
+
+def _latency(record: Record) -> str:
+    loads = record.outcome.confirmation.loads
+    figure = _FIGURES[record.request.objective]
+    return f"{format_latency(record.outcome.latency_ms)}: {figure}, 95% interval over {loads} loads"
+
+
+def _overheads(record: Record) -> str | None:
+    costs = record.outcome.overheads
+    if costs.enqueue_ms is None or costs.upload_ms is None or costs.download_ms is None:
+        return None
+    return (
+        f"besides: upload {costs.upload_ms:.3f} ms, download {costs.download_ms:.3f} ms; "
+        f"enqueue {costs.enqueue_ms:.3f} ms"
+    )
+
+
+def _comparison(baseline: Baseline, is_winner: bool) -> str:
+    if is_winner:
+        return "it is this engine"
+    relation = {
+        "faster": "faster than",
+        "slower": "slower than",
+        "same": "the same as",
+        "inconclusive": "too close to call against",
+    }[baseline.verdict]
+    standing = "" if baseline.standing == "eligible" else f", which is {baseline.standing}"
+    latency = format_ms(baseline.latency_ms.value)
+    return f"{format_ratio(baseline.speedup)}: {relation} its {latency} ms{standing}"
+
+
+def _evidence(record: Record) -> str:
+    evidence = record.evidence
+    if evidence.made_up_inputs:
+        sets = counted(evidence.input_sets, "made-up input set")
+        return f"against {evidence.reference} on {sets}; give real ones with --inputs"
+    return f"against {evidence.reference} on {counted(evidence.input_sets, 'input set')} of yours"

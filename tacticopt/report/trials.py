@@ -1,0 +1,37 @@
+"""Trials, one to a line."""
+
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from tacticopt.core.knobs import Settings, format_settings
+from tacticopt.core.record import Trial
+from tacticopt.core.units import format_duration, format_ms
+from tacticopt.report.console import print_line, text
+
+_STYLES = {"passed": "green", "rejected": "yellow", "failed": "red"}
+
+
+def trial_line(trial: Trial, first: Settings | None) -> Text:
+    """Settings are shown whole for the first trial, and after it only where they differ."""
+    changes = {k: v for k, v in trial.settings.items() if first is None or first.get(k) != v}
+    latency = f"{format_ms(min(trial.screening_ms.values()))} ms" if trial.screening_ms else ""
+    remark = ""
+    if trial.same_as is not None:
+        remark = f"  (the same engine as trial {trial.same_as})"
+    elif trial.status != "passed":
+        remark = f"  ({trial.failure or trial.accuracy})"
+    return Text.assemble(
+        text(f"trial {trial.number:<3} {trial.origin:<8}"),
+        text(f"{trial.status:<9}", _STYLES[trial.status]),
+        text(f"{latency:>11}", "bold"),
+        text(f"{format_duration(trial.seconds):>7}  ", "dim"),
+        text(format_settings(changes) or "as the first"),
+        text(remark, "dim"),
+    )
+
+
+def print_trials(console: Console, trials: Sequence[Trial]) -> None:
+    for index, trial in enumerate(trials):
+        print_line(console, trial_line(trial, trials[0].settings if index else None))

@@ -1,0 +1,1 @@
+"""Keys, entries and names on disk."""

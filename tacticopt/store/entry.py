@@ -1,0 +1,50 @@
+"""One generation: an immutable folder with an engine, its cache and its record."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tacticopt.core.errors import CorruptEntryError
+from tacticopt.core.files import sha256_file
+from tacticopt.core.record import Record
+from tacticopt.store.documents import REPLACE_CURE, read_document
+
+RECORD_FILE = "record.json"
+# What the engine was checked and timed on, so that it can be again without the model.
+INPUTS_FILE = "inputs.npz"
+REFERENCE_FILE = "reference.npz"
+TIMING_INPUTS_FILE = "timing-inputs.npz"
+_CHECK_FILES = (INPUTS_FILE, REFERENCE_FILE, TIMING_INPUTS_FILE)
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+    record: Record
+
+    @classmethod
+    def read(cls, folder: Path) -> "Entry":
+        return cls(folder, read_document(folder / RECORD_FILE, Record))
+
+    @property
+    def engine(self) -> Path:
+        return self.folder / self.record.engine_file
+
+    @property
+    def cache(self) -> Path | None:
+        return self.folder / self.record.cache_file if self.record.cache_file else None
+
+    def verify_engine(self) -> None:
+        """Check every file that loading reads. An engine is native code: never run a bad one."""
+        for name in self.record.files:
+            if name not in _CHECK_FILES:
+                self.verified(name)
+
+    def verified(self, name: str) -> Path:
+        path = self.folder / name
+        if not path.is_file():
+            raise CorruptEntryError(f"{path} is missing.", REPLACE_CURE)
+        if sha256_file(path) != self.record.files.get(name):
+            raise CorruptEntryError(
+                f"{path} is damaged: its checksum does not match.", REPLACE_CURE
+            )
+        return path

@@ -1,0 +1,116 @@
+"""A key's folder: its study, its generations, and the pointer to the current one."""
+
+import os
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tacticopt.core.files import flush_to_disk, sha256_folder
+from tacticopt.core.knobs import Settings
+from tacticopt.core.record import Record
+from tacticopt.core.request import Target
+from tacticopt.core.tensors import ShapeRange
+from tacticopt.store.documents import read_document, write_document
+from tacticopt.store.entry import RECORD_FILE, Entry
+
+POINTER_FILE = "current.json"
+_GENERATION = "gen-"
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """Names the current generation, and repeats enough of its record to list a store quickly."""
+
+    generation: str
+    created: str
+    model_file: str
+    target: Target
+    shapes: dict[str, ShapeRange]
+    settings: Settings
+    latency_ms: float
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Whoever changes a slot holds its key's lock. Readers need none."""
+
+    folder: Path
+
+    @property
+    def study(self) -> Path:
+        return self.folder / "study.db"
+
+    @property
+    def candidates(self) -> Path:
+        """The engines that may yet race, a folder for each trial."""
+        return self.folder / "candidates"
+
+    @property
+    def work(self) -> Path:
+        """Exists only while a search is under way or unfinished."""
+        return self.folder / "work"
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.work.exists()
+
+    @property
+    def has_entry(self) -> bool:
+        return (self.folder / POINTER_FILE).exists()
+
+    def pointer(self) -> Pointer:
+        return read_document(self.folder / POINTER_FILE, Pointer)
+
+    def current(self) -> Entry:
+        return Entry.read(self.folder / self.pointer().generation)
+
+    def begin(self, afresh: bool) -> None:
+        """Starting afresh forgets the trials. The current generation serves meanwhile."""
+        self.work.mkdir(parents=True, exist_ok=True)
+        if afresh:
+            for path in self.folder.glob(f"{self.study.name}*"):
+                path.unlink()
+            shutil.rmtree(self.candidates, ignore_errors=True)
+        self.candidates.mkdir(exist_ok=True)
+
+    def finish(self) -> None:
+        shutil.rmtree(self.work)
+
+    def discard_if_untried(self) -> None:
+        """A model that was refused before any trial leaves nothing behind."""
+        if not self.study.exists() and not self.has_entry:
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def publish(self, record: Record, files: Iterable[Path]) -> Entry:
+        """Write a whole generation, and only then point to it."""
+        draft = self.work / "generation"
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        for file in files:
+            _link_or_copy(file, draft / file.name)
+            flush_to_disk(draft / file.name)
+        record = replace(record, files=sha256_folder(draft))
+        write_document(draft / RECORD_FILE, record)
+        numbers = (path.name.removeprefix(_GENERATION) for path in self.folder.iterdir())
+        latest = max((int(number) for number in numbers if number.isdecimal()), default=0)
+        folder = draft.rename(self.folder / f"{_GENERATION}{latest + 1:04}")
+        pointer = Pointer(
+            generation=folder.name,
+            created=record.created,
+            model_file=record.model.file_name,
+            target=record.target,
+            shapes=record.request.shapes,
+            settings=record.outcome.settings,
+            latency_ms=record.outcome.median_ms,
+        )
+        write_document(self.folder / POINTER_FILE, pointer)
+        return Entry(folder, record)
+
+
+def _link_or_copy(source: Path, destination: Path) -> None:
+    """The winner stays among the candidates too, and a link spares its size."""
+    try:
+        os.link(source, destination)
+    except OSError:
+        shutil.copyfile(source, destination)

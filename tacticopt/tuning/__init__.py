@@ -1,0 +1,1 @@
+"""The search: its driver, worker processes and baselines."""

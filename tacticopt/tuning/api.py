@@ -1,0 +1,85 @@
+"""`tacticopt.search`."""
+
+import os
+from collections.abc import Sequence
+
+from tacticopt.backends.choice import CPU_NOTICE, BackendChoice, choose_backend
+from tacticopt.core.errors import disk_errors
+from tacticopt.core.files import StrPath
+from tacticopt.core.request import DEFAULT_TOLERANCE
+from tacticopt.core.units import parse_duration
+from tacticopt.model.accuracy import GatesOption
+from tacticopt.model.input_files import InputsOption
+from tacticopt.model.shape_grammar import DimsOption, ShapesOption
+from tacticopt.model.shapes import ShapeOptions
+from tacticopt.store.store import Store, check_name
+from tacticopt.tuning.budget import Budget, Limits
+from tacticopt.tuning.lifecycle import Search, SearchResult
+from tacticopt.tuning.options import KnobsOption, Options, existing_file
+from tacticopt.tuning.progress import Progress
+
+__all__ = ["SearchResult", "search"]
+
+
+def search(
+    model: StrPath,
+    *,
+    store: StrPath | None = None,
+    backend: str = "auto",
+    device: int = 0,
+    cuda: str | None = None,
+    budget: str | float | None = None,
+    trials: int | None = None,
+    trial_timeout: str | float | None = None,
+    shapes: ShapesOption = None,
+    min_shapes: ShapesOption = None,
+    opt_shapes: ShapesOption = None,
+    max_shapes: ShapesOption = None,
+    dims: DimsOption = (),
+    inputs: InputsOption | None = None,
+    precision: str | Sequence[str] | None = None,
+    tolerance: float = DEFAULT_TOLERANCE,
+    gates: GatesOption = (),
+    knobs: KnobsOption = (),
+    tactic_sources: str | None = None,
+    plugins: Sequence[StrPath] = (),
+    cuda_graph: bool = True,
+    objective: str = "median",
+    name: str | None = None,
+    seed: int = 0,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> SearchResult:
+    """Tune a model for this machine and store the winner, or return the stored one.
+
+    Each argument is the `tacticopt search` option of that name and takes the same text (`dims`
+    is `--dim`, `gates` is `--gate`, `knobs` is `--set`). Python values work too: seconds for
+    durations, dicts for shapes, dims, gates and knobs, and dicts of arrays for `inputs`.
+    """
+    limits = Limits(_seconds(budget), trials, _seconds(trial_timeout))
+    clock = Budget(limits)
+    progress = progress or Progress()
+    if name is not None:
+        check_name(name)
+    options = Options(
+        shapes=ShapeOptions(shapes, min_shapes, opt_shapes, max_shapes, dims),
+        inputs=inputs,
+        precision=precision,
+        tolerance=tolerance,
+        gates=gates,
+        knobs=knobs,
+        tactic_sources=tactic_sources,
+        plugins=[plugins] if isinstance(plugins, str | os.PathLike) else plugins,
+        cuda_graph=cuda_graph,
+        objective=objective,
+    )
+    with disk_errors():
+        path = existing_file(model, "model")
+        choice = BackendChoice(choose_backend(backend), device, cuda)
+        if backend == "auto" and choice.name == "cpu":
+            progress.notice(CPU_NOTICE)
+        return Search(path, choice, Store(store), options, clock, progress, name, seed, force).run()
+
+
+def _seconds(duration: str | float | None) -> float | None:
+    return None if duration is None else parse_duration(duration)

@@ -1,0 +1,89 @@
+"""The limits of a search, and the clock that runs against them."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tacticopt.core.errors import InputError
+from tacticopt.core.record import Record, Trial
+
+_DEFAULT_BUILDS = 12
+_DEFAULT_RANGE_S = (20.0, 2 * 3600.0)
+# With no finished trial to go by, a build on a small board may rightly take this long.
+_FIRST_TIMEOUT_S = 3600.0
+_SHORTEST_TIMEOUT_S = 60.0
+_TIMEOUT_FACTOR = 6
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Totals over every run of one search."""
+
+    budget_s: float | None = None
+    trials: int | None = None
+    trial_timeout_s: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.trials is not None and self.trials < 1:
+            raise InputError(f"A search cannot have {self.trials} trials.", "Give 1 or more.")
+
+    def exceed(self, record: Record) -> bool:
+        """Whether these limits leave room beyond the search that made the record."""
+        effort = record.effort
+        if (self.budget_s is None and self.trials is None) or effort.stopped_by == "exhausted":
+            return False
+        used_s = effort.budget_s if effort.stopped_by == "budget" else effort.spent_s
+        has_time = self.budget_s is None or self.budget_s > (used_s or 0.0)
+        return has_time and (self.trials is None or self.trials > len(record.trials))
+
+
+class Budget:
+    def __init__(self, limits: Limits, clock: Callable[[], float] = time.monotonic) -> None:
+        self.limits = limits
+        self._clock = clock
+        self._origin = clock()
+
+    @property
+    def spent_s(self) -> float:
+        return self._clock() - self._origin
+
+    def carry_over(self, seconds: float) -> None:
+        self._origin -= seconds
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        started = self._clock()
+        try:
+            yield
+        finally:
+            self._origin += self._clock() - started
+
+    def total_s(self, trials: Sequence[Trial]) -> float | None:
+        """With neither limit given, enough for a dozen builds like the first."""
+        if self.limits.budget_s is not None or self.limits.trials is not None:
+            return self.limits.budget_s
+        first = next((trial.seconds for trial in trials if trial.status != "failed"), None)
+        shortest, longest = _DEFAULT_RANGE_S
+        return None if first is None else min(longest, max(shortest, _DEFAULT_BUILDS * first))
+
+    def remaining_s(self, trials: Sequence[Trial]) -> float:
+        return (self.total_s(trials) or math.inf) - self.spent_s
+
+    def trials_left(self, trials: Sequence[Trial]) -> float:
+        return (self.limits.trials or math.inf) - len(trials)
+
+    def timeout_s(self, trials: Sequence[Trial]) -> float:
+        """How long a step may take before it counts as hung."""
+        slowest = max((trial.seconds for trial in trials if trial.status != "failed"), default=None)
+        if self.limits.trial_timeout_s or slowest is None:
+            return self.limits.trial_timeout_s or _FIRST_TIMEOUT_S
+        return max(_SHORTEST_TIMEOUT_S, _TIMEOUT_FACTOR * slowest)
+
+
+def expected_trial_s(trials: Sequence[Trial]) -> float:
+    whole = [
+        trial.seconds for trial in trials if trial.status != "failed" and trial.same_as is None
+    ]
+    return max(whole[-3:], default=0.0)

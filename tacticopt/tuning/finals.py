@@ -1,0 +1,212 @@
+"""The end of a search: race the finalists and baselines, then measure the winner afresh."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from tacticopt.backends.protocol import Plan
+from tacticopt.core.errors import BackendError
+from tacticopt.core.knobs import CUDA_GRAPH, PRECISION
+from tacticopt.core.record import DEFAULT, Baseline, Outcome, Trial
+from tacticopt.core.timing import Race
+from tacticopt.core.units import counted
+from tacticopt.measure.race import LOADS, RacePlan, leader, sampling_seconds
+from tacticopt.measure.statistics import estimate, speedup, verdict
+from tacticopt.tuning.jobs import Jobs, RaceJob
+from tacticopt.tuning.space import Contender, Space
+from tacticopt.tuning.workshop import Workshop
+
+BUILD_SETTINGS = "build_settings"
+
+_FINALISTS = 4
+# Screening is one load, so it can be wrong by a few percent, but not by this much.
+_IN_CONTENTION = 1.15
+# The finals take at most this share of a budget, however slowly the engines load.
+_LARGEST_SHARE = 0.4
+# Near-ties take twice the loads, and are common.
+_ALLOWANCE = 1.5
+_STORING_S = 0.5
+# Even an overspent budget gets this, which for a small engine is a whole race.
+_SHORTEST_RACE_S = 1.0
+
+
+class Finals:
+    def __init__(self, shop: Workshop, space: Space, seed: int, champion: int | None) -> None:
+        """`champion` is the trial that an earlier run of this search stored. It always races."""
+        self._shop = shop
+        self._space = space
+        self._champion = champion
+        self._plan = RacePlan(
+            objective=shop.source.request.objective,
+            side_by_side=shop.runtime.idles_quietly,
+            seed=seed,
+        )
+
+    def worth_keeping(self, trials: list[Trial]) -> set[int]:
+        """The trials whose engines the finals may need."""
+        finalists = self._finalists(trials, _FINALISTS)
+        steps = [step for each in finalists for step in self._steps_to(each, trials).values()]
+        baselines = self._space.baseline_contenders(trials).values()
+        return {contender.trial.number for contender in (*finalists, *steps, *baselines)}
+
+    def reserve_s(self, trials: list[Trial], budget_s: float | None) -> float:
+        """The time to hold back from trials."""
+        if not self._space.ranking(trials):
+            return 0.0
+        needed = _ALLOWANCE * sum(self._seconds(trials, _FINALISTS)) + _STORING_S
+        return min(needed, _LARGEST_SHARE * (budget_s or math.inf))
+
+    def run(self, all_trials: list[Trial]) -> Outcome:
+        shop, space = self._shop, self._space
+        trials = shop.on_disk(all_trials)
+        baselines = space.baseline_contenders(trials)
+        eligible = [each for each in baselines.values() if space.standing(each) == "eligible"]
+
+        # Fewer finalists are better than fewer loads.
+        available = self._available_s(all_trials)
+        counts = range(_FINALISTS, 0, -1)
+        count = next((n for n in counts if sum(self._seconds(trials, n)) <= available), 1)
+        rivals = _by_name([*self._finalists(trials, count), *eligible])
+        winner, race = next(iter(rivals.values())), None
+        if len(rivals) > 1:
+            seconds = max(available - self._seconds(trials, count)[1], available / 2)
+            field = _by_name([*rivals.values(), *baselines.values()])
+            race = self._race(f"Racing {counted(len(field), 'engine')}", field, seconds, all_trials)
+            winner = rivals[leader(race, list(rivals))]
+
+        while True:
+            steps = self._steps_to(winner, trials)
+            field = _by_name([winner, *baselines.values(), *steps.values()])
+            seconds = self._available_s(all_trials)
+            confirmation = self._race("Confirming on fresh samples", field, seconds, all_trials)
+            figures = {name: lane.figures for name, lane in confirmation.lanes.items()}
+            ratios = {name: speedup(figures[name], figures[winner.name]) for name in field}
+            better = [each for each in eligible if verdict(ratios[each.name]) == "slower"]
+            if not better:
+                break
+            # The race was wrong. Its figures chose the new winner, so that one is measured anew.
+            winner = min(better, key=lambda each: ratios[each.name].value)
+            eligible = [each for each in eligible if each != winner]
+
+        with shop.device():
+            timeout_s = shop.budget.timeout_s(all_trials)
+            costs = shop.worker().call(Jobs.costs, self._plan_of(winner), timeout_s)
+        latency = estimate(figures[winner.name])
+        return Outcome(
+            trial=winner.trial.number,
+            baseline=next((name for name, each in baselines.items() if each == winner), None),
+            settings=space.settings_of(winner),
+            latency_ms=latency,
+            median_ms=latency.value if self._plan.objective == "median" else costs.median_ms,
+            overheads=costs.overheads,
+            baselines={
+                name: Baseline(
+                    trial=each.trial.number,
+                    settings=space.settings_of(each),
+                    standing=space.standing(each),
+                    latency_ms=estimate(figures[each.name]),
+                    speedup=ratios[each.name],
+                    verdict=verdict(ratios[each.name]),
+                )
+                for name, each in baselines.items()
+            },
+            gains=_gains({cause: ratios[each.name].value for cause, each in steps.items()}),
+            race=race,
+            confirmation=confirmation,
+        )
+
+    def _finalists(self, trials: list[Trial], count: int) -> list[Contender]:
+        ranking = self._space.ranking(trials)
+        limit = _IN_CONTENTION * ranking[0].screening_ms if ranking else 0.0
+        return [
+            contender
+            for place, contender in enumerate(ranking)
+            if (place < count and contender.screening_ms <= limit)
+            or contender.trial.number == self._champion
+        ]
+
+    def _steps_to(self, winner: Contender, trials: list[Trial]) -> dict[str, Contender]:
+        """The way from the default baseline to the winner, one change at a time.
+
+        Each cause maps to the engine from before its change.
+        """
+        here = self._space.baseline_contenders(trials).get(DEFAULT)
+        if here is None:
+            return {}
+        steps = {}
+        if here.launch != winner.launch and winner.launch in here.trial.screening_ms:
+            steps[CUDA_GRAPH], here = here, Contender(here.trial, winner.launch)
+        precision = winner.trial.settings.get(PRECISION)
+        if here.trial.settings.get(PRECISION) != precision:
+            first = next(
+                trial
+                for trial in trials
+                if trial.settings[PRECISION] == precision
+                and winner.launch in trial.screening_ms
+                and trial.same_as is None
+            )
+            steps[PRECISION], here = here, Contender(first, winner.launch)
+        if here != winner:
+            steps[BUILD_SETTINGS] = here
+        return steps
+
+    def _seconds(self, trials: list[Trial], count: int) -> tuple[float, float]:
+        """Estimates for the race and for the confirmation."""
+        finalists = self._finalists(trials, count)
+        baselines = self._space.baseline_contenders(trials).values()
+        steps = self._steps_to(finalists[0], trials).values()
+        return (
+            LOADS * self._load_seconds([*finalists, *baselines]),
+            LOADS * self._load_seconds([finalists[0], *baselines, *steps]),
+        )
+
+    def _load_seconds(self, contenders: Iterable[Contender]) -> float:
+        return sum(
+            (each.trial.load_s or 0.0) + sampling_seconds(each.screening_ms, self._plan)
+            for each in _by_name(contenders).values()
+        )
+
+    def _available_s(self, trials: Sequence[Trial]) -> float:
+        """What is left for racing, less one more load and the storing of the winner."""
+        slowest_load = max(trial.load_s or 0.0 for trial in trials)
+        remaining = self._shop.budget.remaining_s(trials) - _STORING_S - 3 * slowest_load
+        return max(remaining, _SHORTEST_RACE_S)
+
+    def _race(
+        self, title: str, field: dict[str, Contender], seconds: float, trials: Sequence[Trial]
+    ) -> Race:
+        shop = self._shop
+        shop.progress.stage(title, shop.budget.spent_s, shop.budget.total_s(trials))
+        plans = {name: self._plan_of(contender) for name, contender in field.items()}
+        self._plan = replace(self._plan, seconds=seconds, seed=self._plan.seed + 1)
+        timeout_s = shop.budget.timeout_s(trials) + 10 * LOADS * self._load_seconds(field.values())
+        with shop.device():
+            try:
+                return shop.worker().call(Jobs.race, RaceJob(plans, self._plan), timeout_s)
+            except BackendError:
+                # Most likely they do not fit in memory together.
+                self._plan = replace(self._plan, side_by_side=False)
+            try:
+                return shop.worker().call(Jobs.race, RaceJob(plans, self._plan), timeout_s)
+            except BackendError as error:
+                raise BackendError(
+                    f"The final race failed twice. {error.cause}",
+                    "The trials are kept. Run the same command to try again, or add --force.",
+                ) from error
+
+    def _plan_of(self, contender: Contender) -> Plan:
+        folder = self._shop.folder(contender.trial.number)
+        return self._shop.plan(folder, self._space.settings_of(contender))
+
+
+def _by_name(contenders: Iterable[Contender]) -> dict[str, Contender]:
+    return {contender.name: contender for contender in contenders}
+
+
+def _gains(speedups: dict[str, float]) -> dict[str, float]:
+    """From the winner's speed-up over each step's engine, to what each step itself gave."""
+    afterwards = [*list(speedups.values())[1:], 1.0]
+    return {
+        cause: over / rest
+        for (cause, over), rest in zip(speedups.items(), afterwards, strict=False)
+    }

@@ -1,0 +1,112 @@
+"""The settings that one search may try: the back end's offer, narrowed by the request."""
+
+from dataclasses import dataclass, replace
+
+from tacticopt.core.knobs import CUDA_GRAPH, Knob, Offer, Settings, Value
+from tacticopt.core.record import DEFAULT, EXPERT, Standing, Trial
+from tacticopt.core.request import Request
+
+PLAIN = "plain"
+GRAPH = "graph"
+# A graph spares the host as well, so a plain launch must be clearly quicker to be chosen.
+_PLAIN_MUST_GAIN = 1.02
+
+
+@dataclass(frozen=True)
+class Contender:
+    """A trial's engine, launched one way. The launch is free to change, so it costs no trial."""
+
+    trial: Trial
+    launch: str
+
+    @property
+    def name(self) -> str:
+        return f"trial {self.trial.number} {self.launch}"
+
+    @property
+    def screening_ms(self) -> float:
+        return self.trial.screening_ms[self.launch]
+
+
+class Space:
+    def __init__(self, offer: Offer, request: Request) -> None:
+        self.offer = offer
+        self._restricted = request.knobs
+        self.knobs = tuple(
+            _narrowed(knob, request.knobs.get(knob.name))
+            for knob in offer.knobs
+            if knob.stage != "launch"
+        )
+        self.has_graphs = any(knob.name == CUDA_GRAPH for knob in offer.knobs)
+        self.accuracy_knob = next(k for k in self.knobs if k.name == offer.accuracy_knob)
+        self.baselines: dict[str, Settings] = {}
+        if offer.has_expert:
+            self.baselines[EXPERT] = {knob.name: _expert_value(knob) for knob in self.knobs}
+        self.baselines[DEFAULT] = {knob.name: knob.default for knob in self.knobs}
+
+    @property
+    def start(self) -> Settings:
+        """The allowed settings nearest to the expert's."""
+        return {
+            knob.name: next(
+                value
+                for value in (_expert_value(knob), *knob.leads, knob.default, *knob.values)
+                if value in knob.values
+            )
+            for knob in self.knobs
+        }
+
+    def allows(self, settings: Settings) -> bool:
+        return all(
+            value in self._restricted[name]
+            for name, value in settings.items()
+            if name in self._restricted
+        )
+
+    def can_win(self, trial: Trial) -> bool:
+        return trial.status == "passed" and self.allows(trial.settings)
+
+    def contender(self, trial: Trial) -> Contender:
+        """The trial with its best allowed launch."""
+        times, allowed = trial.screening_ms, self._restricted.get(CUDA_GRAPH, (True, False))
+        if GRAPH not in times or True not in allowed:
+            return Contender(trial, PLAIN)
+        plain_wins = False in allowed and times[PLAIN] * _PLAIN_MUST_GAIN < times[GRAPH]
+        return Contender(trial, PLAIN if plain_wins else GRAPH)
+
+    def ranking(self, trials: list[Trial]) -> list[Contender]:
+        """Every distinct engine that may win, the best at screening first."""
+        contenders = [self.contender(t) for t in trials if self.can_win(t) and t.same_as is None]
+        return sorted(contenders, key=lambda contender: contender.screening_ms)
+
+    def baseline_contenders(self, trials: list[Trial]) -> dict[str, Contender]:
+        """Each baseline is the first engine built with its settings, however that draw fell."""
+        found = {}
+        for name, settings in self.baselines.items():
+            for trial in trials:
+                if trial.settings == settings and trial.screening_ms and trial.same_as is None:
+                    has_graph = name == EXPERT and GRAPH in trial.screening_ms
+                    found[name] = Contender(trial, GRAPH if has_graph else PLAIN)
+                    break
+        return found
+
+    def settings_of(self, contender: Contender) -> Settings:
+        launch = {CUDA_GRAPH: contender.launch == GRAPH} if self.has_graphs else {}
+        return {**contender.trial.settings, **launch}
+
+    def standing(self, contender: Contender) -> Standing:
+        if contender.trial.status != "passed":
+            return "inaccurate"
+        return "eligible" if self.allows(self.settings_of(contender)) else "not allowed"
+
+
+def _expert_value(knob: Knob) -> Value:
+    return knob.default if knob.expert is None else knob.expert
+
+
+def _narrowed(knob: Knob, allowed: tuple[Value, ...] | None) -> Knob:
+    """Values that the user lists are all worth an early try, the known good ones first."""
+    if allowed is None:
+        return knob
+    values = tuple(value for value in dict.fromkeys((*knob.leads, *allowed)) if value in allowed)
+    return replace(knob, values=values, leads=values, fallbacks=())

@@ -1,0 +1,121 @@
+"""The lasting Optuna study, which is what lets a search resume."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.trial import TrialState
+from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy.pool import NullPool
+
+from tacticopt.core.errors import MachineError
+from tacticopt.core.knobs import Settings
+from tacticopt.core.record import Trial
+from tacticopt.core.serial import from_json, to_json
+from tacticopt.tuning.space import Space
+
+_TRIAL = "tacticopt"
+_SPENT = "spent_s"
+
+
+@contextmanager
+def quiet_optuna() -> Iterator[None]:
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        yield
+    finally:
+        optuna.logging.set_verbosity(verbosity)
+
+
+class Study:
+    def __init__(self, path: Path, space: Space) -> None:
+        self._path = path
+        self._space = space
+        with self._guarded():
+            # A connection of our own, since a URL cannot spell every path.
+            connection = {"creator": lambda: sqlite3.connect(path), "poolclass": NullPool}
+            storage = optuna.storages.RDBStorage("sqlite://", engine_kwargs=connection)
+            self._study = optuna.create_study(
+                study_name="tacticopt",
+                storage=storage,
+                # Never consulted: every trial is enqueued with the proposer's settings.
+                sampler=optuna.samplers.RandomSampler(),
+                direction="minimize",
+                load_if_exists=True,
+            )
+            # What a killed search left half done. A waiting trial has to start before it can fail.
+            for _ in self._study.get_trials(states=[TrialState.WAITING]):
+                self._study.ask()
+            for stale in self._study.get_trials(states=[TrialState.RUNNING]):
+                self._study.tell(stale.number, state=TrialState.FAIL)
+            stored = self._study.get_trials(deepcopy=False)
+            self.spent_s: float = self._study.user_attrs.get(_SPENT, 0.0)
+        self._open: dict[int, optuna.Trial] = {}
+        self._distributions: dict[str, BaseDistribution] = {
+            knob.name: CategoricalDistribution((*knob.values, *knob.fallbacks))
+            for knob in space.knobs
+        }
+        # Optuna refuses changed choices, and another release may have begun this study.
+        for old in stored:
+            self._distributions |= old.distributions
+        defaults = {knob.name: knob.default for knob in space.knobs}
+        self.trials = [
+            from_json(Trial, {**data, "settings": _known(defaults, data["settings"])})
+            for old in stored
+            if (data := old.user_attrs.get(_TRIAL))
+        ]
+
+    def ask(self, settings: Settings) -> int:
+        # A baseline may use values that the user ruled out, which Optuna has no place for.
+        space = {
+            name: distribution
+            for name, distribution in self._distributions.items()
+            if isinstance(distribution, CategoricalDistribution)
+            and settings.get(name) in distribution.choices
+        }
+        with self._guarded():
+            self._study.enqueue_trial({name: settings[name] for name in space})
+            trial = self._study.ask(dict(space))
+        self._open[trial.number] = trial
+        return trial.number
+
+    def tell(self, trial: Trial) -> None:
+        asked = self._open.pop(trial.number)
+        with self._guarded():
+            asked.set_user_attr(_TRIAL, to_json(trial))
+            if trial.status == "passed":
+                self._study.tell(asked, self._space.contender(trial).screening_ms)
+            else:
+                is_rejected = trial.status == "rejected"
+                self._study.tell(asked, state=TrialState.PRUNED if is_rejected else TrialState.FAIL)
+        self.trials.append(trial)
+
+    def abandon_open_trials(self) -> None:
+        """Trials that were cut short say nothing about their settings, and may be asked again."""
+        with self._guarded():
+            while self._open:
+                self._study.tell(self._open.popitem()[1], state=TrialState.FAIL)
+
+    def save_spent(self, seconds: float) -> None:
+        with self._guarded():
+            self._study.set_user_attr(_SPENT, seconds)
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except (SQLAlchemyError, optuna.exceptions.StorageInternalError) as error:
+            reason = getattr(error.__cause__ or error, "orig", None) or error.__cause__ or error
+            raise MachineError(
+                f"The study {self._path} cannot be used: {reason}.",
+                "If the disk is full or read-only, mend that. Otherwise start afresh with --force.",
+            ) from error
+
+
+def _known(defaults: Settings, settings: Settings) -> Settings:
+    """A knob that is newer than a trial was at its default then."""
+    return {name: settings.get(name, default) for name, default in defaults.items()}
