@@ -12,7 +12,9 @@ from pathlib import Path
 import torch
 
 
-def export(module: torch.nn.Module, inputs: dict[str, torch.Tensor], output: str, path: Path) -> None:
+def export(
+    module: torch.nn.Module, inputs: dict[str, torch.Tensor], output: str, path: Path
+) -> None:
     draft = path.with_suffix(".draft")
     torch.onnx.export(
         module.eval(),
@@ -29,7 +31,9 @@ def export(module: torch.nn.Module, inputs: dict[str, torch.Tensor], output: str
 def export_resnet(name: str, path: Path) -> None:
     import torchvision
 
-    export(getattr(torchvision.models, name)(), {"image": torch.randn(1, 3, 224, 224)}, "logits", path)
+    export(
+        getattr(torchvision.models, name)(), {"image": torch.randn(1, 3, 224, 224)}, "logits", path
+    )
 
 
 def export_bert(path: Path) -> None:

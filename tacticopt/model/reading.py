@@ -37,7 +37,7 @@ _IO_TYPES = frozenset(
 )
 _FLOAT_NAMES: dict[int, str] = {
     TensorProto.FLOAT: "fp32",
-    TensorProto.DOUBLE: "fp32",
+    TensorProto.DOUBLE: "fp64",
     TensorProto.FLOAT16: "fp16",
     TensorProto.BFLOAT16: "bf16",
 }

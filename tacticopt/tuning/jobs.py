@@ -131,7 +131,7 @@ class Jobs:
             name: partial(loaded_timer, self._runtime, plan, self._timing_inputs, self._objective)
             for name, plan in job.plans.items()
         }
-        return run_race(loaders, job.race, self._runtime.conditions)
+        return run_race(loaders, job.race, self._runtime.conditions, time.monotonic)
 
     def costs(self, plan: Plan) -> Costs:
         with closing(self._runtime.open(plan)) as session:

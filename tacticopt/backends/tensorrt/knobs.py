@@ -154,13 +154,16 @@ def precision_knob(library: Library, capability: tuple[int, int], model: ModelIn
         values = [model.quantized] if model.precision == "fp32" else []
         values += [f"{model.quantized}+fp16"] if with_half or not values else []
         default, expert = values[0], values[-1]
-    elif model.precision != "fp32":
+    elif model.precision in ("fp16", "bf16"):
         values, default, expert = [model.precision], model.precision, model.precision
     else:
         has_bf16 = is_ampere and (library.strongly_typed or library.has_flag("BF16"))
         default, expert = "tf32" if is_ampere else "fp32", "fp16"
         values = ["fp16", *(["bf16"] if has_bf16 else []), default]
         fallbacks = ("fp32",) if is_ampere else ()
+        if model.precision == "fp64" and library.strongly_typed:
+            # The graph pass lowers FP32 alone, and must not lend its label to an unchanged model.
+            values, expert = [default], default
     return Knob(
         PRECISION,
         "The type that layers compute in",

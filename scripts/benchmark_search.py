@@ -1,0 +1,84 @@
+"""Search one model as a user would, then check the promises made about the result.
+
+Usage: python scripts/benchmark_search.py MODEL.onnx [OPTIONS OF tacticopt search ...]
+
+Prints the closing screen, the time of a cached answer, the error of the engine as a new process
+loads it with each CUDA driver, and (classic TensorRT) a rebuild with and without the timing cache.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from importlib.util import find_spec
+from pathlib import Path
+
+from tacticopt.backends.choice import BackendChoice
+from tacticopt.backends.protocol import Source
+from tacticopt.store.entry import Entry
+
+LOAD_AND_COMPARE = """
+import sys
+from pathlib import Path
+import tacticopt
+from tacticopt.core.arrays import load_sets
+from tacticopt.model.accuracy import Gate
+from tacticopt.model.reference import compute_reference
+
+model, store, cuda = sys.argv[1:]
+with tacticopt.load(model, store, cuda=cuda) as engine:
+    inputs = load_sets(engine.path.with_name("inputs.npz"))
+    outputs = [engine(arrays) for arrays in inputs]
+request = engine.record.request
+gate = Gate(engine.outputs, request.gates, request.tolerance)
+accuracy = gate.judge(compute_reference(Path(model), inputs, made_up=True), outputs)
+print(f"New process, --cuda {cuda}: {accuracy}")
+sys.exit(not accuracy.passed)
+"""
+
+
+def time_rebuilds(entry: Entry) -> None:
+    record = entry.record
+    choice = BackendChoice(record.target.backend)
+    builder = choice.builder(choice.runtime())
+    seconds = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        source = Source(Path(record.model_path), record.model, record.request, record.plugins, folder)
+        # Keeps the loading of TensorRT's builder out of both figures.
+        builder.inspect(source)
+        # The cached build goes first, so that whatever else warms up counts against it.
+        for label, cache in (("stored", entry.cache.read_bytes()), ("empty", b"")):
+            started = time.perf_counter()
+            builder.build(source, record.outcome.settings, folder, cache)
+            seconds[label] = time.perf_counter() - started
+    print(
+        f"Rebuild: {seconds['empty']:.1f} s on an empty timing cache, {seconds['stored']:.1f} s on "
+        f"the stored one: {seconds['empty'] / seconds['stored']:.2f}x"
+    )
+
+
+def main(model: str, *options: str) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        store = options[options.index("--store") + 1] if "--store" in options else scratch
+        command = [sys.executable, "-m", "tacticopt", "search", model, "--store", store, *options]
+        started = time.perf_counter()
+        subprocess.run(command, check=True)
+        print(f"\nThe command took {time.perf_counter() - started:.1f} s")
+
+        started = time.perf_counter()
+        answer = json.loads(subprocess.check_output([*command, "--json"]))
+        print(f"The same command again: {answer['status']} in {time.perf_counter() - started:.2f} s")
+
+        for cuda in ("bindings", "pycuda") if find_spec("pycuda") else ("bindings",):
+            subprocess.run([sys.executable, "-c", LOAD_AND_COMPARE, model, store, cuda], check=True)
+        if answer["backend"] == "tensorrt":
+            time_rebuilds(Entry.read(Path(answer["entry"])))
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
+    sys.stdout.reconfigure(line_buffering=True)
+    main(*sys.argv[1:])

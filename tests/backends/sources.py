@@ -1,0 +1,14 @@
+from tacticopt.backends.protocol import Source
+from tacticopt.model.reading import read_model
+from tacticopt.model.shapes import ShapeOptions
+from tacticopt.tuning.options import Options, resolve
+from tests.cases import SHAPES
+
+
+def source_of(path, builder, scratch, dims=(), **options):
+    """What a search would build this case from."""
+    model = read_model(path)
+    shapes = ShapeOptions(SHAPES.get(path.stem), dims=dims)
+    return Source(
+        path, model, resolve(Options(shapes, **options), model, builder).request, (), scratch
+    )

@@ -1,0 +1,117 @@
+"""The session's own logic (binding, graphs, types, memory), with no GPU under it."""
+
+from contextlib import closing
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from tacticopt import BackendError, InputError
+from tacticopt.backends.protocol import Plan
+from tacticopt.backends.tensorrt.builder import TensorRTBuilder
+from tacticopt.backends.tensorrt.library import Library
+from tacticopt.backends.tensorrt.runtime import TensorRTRuntime
+from tacticopt.model.made_up import make_inputs
+from tests import cases
+from tests.backends.sources import source_of
+from tests.fakes.driver import HostDriver
+from tests.fakes.tensorrt import StandIn
+
+
+@pytest.fixture
+def runtime(rtx):
+    driver = HostDriver()
+    yield TensorRTRuntime(Library("tensorrt-rtx", StandIn(rtx.trt, driver)), driver)
+    assert driver.open_resources == 0
+
+
+@pytest.fixture
+def built(runtime, model, tmp_path):
+    def build(name, dims=(), **settings):
+        builder = TensorRTBuilder(runtime.library, runtime.driver)
+        source = source_of(model(name), builder, tmp_path, dims)
+        settings = {"precision": "tf32", "cuda_graph": True, **settings}
+        builder.build(source, settings, tmp_path)
+        engine, cache = tmp_path / "model.engine", tmp_path / "runtime.cache"
+        return source, Plan(engine, cache, settings, source.model.outputs)
+
+    return build
+
+
+def assert_right(source, inputs, outputs):
+    expected = onnxruntime.InferenceSession(str(source.path)).run(None, inputs)
+    assert list(outputs) == [spec.name for spec in source.model.outputs]
+    for found, wanted in zip(outputs.values(), expected, strict=True):
+        assert (found.dtype, found.shape) == (wanted.dtype, wanted.shape)
+        np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", [case.__name__ for case in cases.VALID])
+def test_outputs_keep_the_models_names_types_and_values(runtime, built, name):
+    source, plan = built(name)
+    sets = make_inputs(source.model.inputs, source.request.shapes)
+    with closing(runtime.open(plan)) as session:
+        results = [session.run(inputs) for inputs in sets]
+    for inputs, outputs in zip(sets, results, strict=True):
+        assert_right(source, inputs, outputs)
+    has_fixed_shapes = name not in ("nonzero_output", "nms_output")
+    assert runtime.driver.graph_launches == (2 if has_fixed_shapes else 0)
+
+
+def test_a_graph_is_never_replayed_for_other_shapes(runtime, built):
+    source, plan = built("open_batch", dims=["batch=1:4:64"])
+    with closing(runtime.open(plan)) as session:
+        for batch in (4, 4, 64, 64, 4, 1, 4):
+            inputs = {"x": np.random.default_rng(batch).normal(size=(16, batch)).astype("f").T}
+            assert_right(source, inputs, session.run(inputs))
+    assert runtime.driver.graph_launches == 2
+
+
+def test_new_values_of_a_shape_input_are_bound_anew(runtime, built):
+    _, plan = built("shape_tensor_input")
+    with closing(runtime.open(plan)) as session:
+        for target in ((8, 8), (8, 8), (4, 16)):
+            outputs = session.run({"x": np.ones((4, 16), "f"), "target": np.array(target)})
+            assert outputs["y"].shape == target
+
+
+def test_a_refused_capture_falls_back_to_plain_launches(runtime, built):
+    source, plan = built("plain")
+    runtime.library.trt.refuses_capture = True
+    inputs = make_inputs(source.model.inputs, {})[0]
+    with closing(runtime.open(plan)) as session:
+        assert session.prepare(inputs) is False
+        assert_right(source, inputs, session.run(inputs))
+
+
+def test_times_leave_out_the_transfers(runtime, built):
+    source, plan = built("plain")
+    with closing(runtime.open(plan)) as session:
+        assert session.prepare(make_inputs(source.model.inputs, {})[0]) is True
+        assert session.time(3) + session.time_queued(40) == pytest.approx([0.5] * 43)
+        assert session.overheads().upload_ms == pytest.approx(0.001)
+
+
+def test_ids_that_an_int32_engine_cannot_hold_are_refused(runtime, built):
+    source, plan = built("token_ids")
+    inputs = make_inputs(source.model.inputs, source.request.shapes)[0]
+    inputs["input_ids"][0, 0] = 2**32
+    with closing(runtime.open(plan)) as session, pytest.raises(InputError, match="fit int32"):
+        session.run(inputs)
+
+
+def test_every_rtx_load_uses_the_runtime_cache(runtime, built):
+    _, plan = built("open_batch", dims=["batch=1:4:8"], specialization="eager")
+    for _ in range(2):
+        with closing(runtime.open(plan)) as session:
+            session.save_cache()
+    first, second = runtime.library.trt.runtime_configs
+    assert (first.cache.given, second.cache.given) == (None, b"kernels")
+    assert second.dynamic_shapes_kernel_specialization_strategy.name == "EAGER"
+
+
+def test_a_plan_that_does_not_load_gives_tensorrts_reason(runtime, built):
+    _, plan = built("plain")
+    plan.engine.write_bytes(b"junk")
+    with pytest.raises(BackendError, match="Magic tag does not match"):
+        runtime.open(plan)

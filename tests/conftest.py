@@ -1,0 +1,85 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tacticopt.backends.choice import is_installed
+from tacticopt.gpu.presence import driver_cuda_version, has_nvidia_gpu
+from tests import cases
+
+ROOT = Path(__file__).parent.parent
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    if not (has_nvidia_gpu() and driver_cuda_version()):
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _own_store_and_locks(request, tmp_path, monkeypatch):
+    monkeypatch.delenv("TACTICOPT_STORE", raising=False)
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("TACTICOPT_LOCK_DIR", str(tmp_path / "locks"))
+
+
+@pytest.fixture
+def model(tmp_path):
+    """Writes the case of that name and returns its path."""
+    folder = tmp_path / "models"
+    folder.mkdir()
+    return lambda name: cases.write(getattr(cases, name), folder)
+
+
+def skip_outside_ci(reason):
+    """What CI installs must be there in CI; elsewhere its absence is a skip."""
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+@pytest.fixture
+def rtx():
+    from tacticopt.backends.tensorrt.library import import_library
+
+    if not is_installed("tensorrt-rtx"):
+        skip_outside_ci("needs TensorRT-RTX")
+    return import_library("tensorrt-rtx", "tensorrt_rtx")
+
+
+class Finished(subprocess.CompletedProcess):
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+
+def python_environment(**changes):
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": path, **changes}
+
+
+def run_python(*arguments, cwd=None, status=0, **environment):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env=python_environment(**environment),
+        capture_output=True,
+        encoding="utf-8",
+    )
+    assert status is None or done.returncode == status, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    return Finished(done.args, done.returncode, done.stdout, done.stderr)
+
+
+@pytest.fixture
+def tacticopt(tmp_path):
+    """Runs the real command in the test's folder, and checks its exit status."""
+    return lambda *words, **options: run_python("-m", "tacticopt", *words, cwd=tmp_path, **options)

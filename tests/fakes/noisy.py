@@ -1,0 +1,199 @@
+"""A back end that picks tactics as TensorRT does: the least min-of-averages over noisy times.
+
+Nothing in it takes real time. Builds, loads and launches advance a clock in a file, which the
+driver and its workers share, so budgets are tested without depending on the machine's speed.
+"""
+
+import faulthandler
+import json
+import os
+import signal
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import onnxruntime
+
+from tacticopt.backends.tensorrt import knobs
+from tacticopt.core.errors import BackendError
+from tacticopt.core.knobs import Knob, Offer
+from tacticopt.core.request import Target
+from tacticopt.core.timing import Conditions, Overheads
+from tacticopt.tuning import jobs
+
+# 20 layers with 6 tactics each, whose true costs lie up to 25% apart.
+COSTS_MS = 0.01 * (1 + 0.25 * np.random.default_rng(0).random((20, 6)))
+SPEED = {"fp32": 2.2, "tf32": 1.8, "fp16": 1.0}
+LAUNCH_MS = 0.04
+BUILD_S = 20.0
+
+
+def pick_tactics(averaging, min_find, random):
+    timings = COSTS_MS[..., None, None] * random.lognormal(0, 0.25, (20, 6, min_find, averaging))
+    return timings.mean(axis=3).min(axis=2).argmin(axis=1)
+
+
+def true_ms(engine, cuda_graph):
+    plan = json.loads(Path(engine).read_text())
+    kernels = COSTS_MS[np.arange(20), plan["tactics"]].sum() * SPEED[plan["precision"]]
+    return float(kernels + (0 if cuda_graph else LAUNCH_MS))
+
+
+@dataclass(frozen=True)
+class NoisyBackend:
+    folder: str
+    # What goes wrong in the build with each number, counted from 1.
+    faults: dict[str, str] = field(default_factory=dict)
+    errors: dict[str, float] = field(default_factory=lambda: {"fp16": 1e-3})
+    has_min_find: bool = True
+    # Like RTX: no timing, so equal engines, built several at a time.
+    deterministic: bool = False
+    can_capture: bool = True
+    fits_at_once: int = 99
+
+    def runtime(self):
+        jobs.time = SimpleNamespace(monotonic=self.now)
+        return NoisyRuntime(self)
+
+    def builder(self, runtime):
+        return NoisyBuilder(self)
+
+    def note(self, log, line):
+        with Path(self.folder, log).open("a") as file:
+            file.write(f"{line}\n")
+
+    def lines(self, log):
+        path = Path(self.folder, log)
+        return path.read_text().splitlines() if path.exists() else []
+
+    def spend(self, seconds):
+        self.note("clock", seconds)
+
+    def now(self):
+        return sum(map(float, self.lines("clock")))
+
+    @property
+    def builds(self):
+        return [json.loads(line) for line in self.lines("builds")]
+
+
+class NoisyBuilder:
+    def __init__(self, backend):
+        self.backend = backend
+
+    def offer(self, model, request):
+        backend = self.backend
+        precision = Knob(
+            "precision", "", ("fp16", "tf32"), "tf32", "fp16", ("fp16", "tf32"), ("fp32",)
+        )
+        timing = [knobs.MIN_FIND] * backend.has_min_find + [knobs.AVERAGING]
+        return Offer(
+            (precision, *([] if backend.deterministic else timing), knobs.WORKSPACE, knobs.GRAPH),
+            accuracy_knob="precision",
+            has_expert=True,
+            builds_vary=not backend.deterministic,
+            repeat_best=not backend.has_min_find,
+            parallel_builds=3 if backend.deterministic else 1,
+        )
+
+    def inspect(self, source):
+        return []
+
+    def reference_settings(self, model):
+        return {"precision": "fp32"}
+
+    def build(self, source, settings, folder):
+        backend = self.backend
+        backend.note("builds", json.dumps({**settings, "pid": os.getpid()}))
+        number = len(backend.builds)
+        _suffer(backend.faults.get(str(number)) or backend.faults.get("all"))
+        backend.spend(BUILD_S)
+        tactics = pick_tactics(
+            settings.get("avg_timing_iterations", 1),
+            settings.get("min_timing_iterations", 1),
+            np.random.default_rng(0 if backend.deterministic else number),
+        )
+        plan = {"model": str(source.path), "precision": settings["precision"]}
+        (folder / "model.engine").write_text(json.dumps({**plan, "tactics": tactics.tolist()}))
+        (folder / "timing.cache").write_text(f"of build {number}")
+
+
+def _suffer(fault):
+    if fault == "segfault":
+        faulthandler.disable()
+        os.kill(os.getpid(), signal.SIGSEGV)
+    elif fault == "killed":
+        os.kill(os.getpid(), signal.SIGKILL)
+    elif fault == "hang":
+        time.sleep(3600)
+    elif fault == "memory":
+        raise MemoryError
+    elif fault == "refusal":
+        raise BackendError("Could not find any implementation for node conv1.")
+    elif fault == "disk":
+        raise OSError(28, "No space left on device")
+
+
+class NoisyRuntime:
+    target = Target("tensorrt", "0.0", "Noisy GPU", 10, "Linux", "x86_64", "9.0")
+    device_id = "noisy"
+    engine_file = "model.engine"
+    cache_file = "timing.cache"
+    idles_quietly = True
+
+    def __init__(self, backend):
+        self.backend = backend
+        self.random = np.random.default_rng(1)
+        self.loaded = 0
+
+    def open(self, plan):
+        if self.loaded >= self.backend.fits_at_once:
+            raise BackendError("CUDA reports CUDA_ERROR_OUT_OF_MEMORY.")
+        return NoisySession(self, plan)
+
+    def conditions(self):
+        return Conditions()
+
+    def environment(self):
+        return {}
+
+
+class NoisySession:
+    def __init__(self, runtime, plan):
+        self.runtime = runtime
+        self.backend = runtime.backend
+        self.plan = json.loads(plan.engine.read_text())
+        self.is_graph = bool(plan.settings.get("cuda_graph")) and self.backend.can_capture
+        self.level = true_ms(plan.engine, self.is_graph) * runtime.random.lognormal(0, 0.004)
+        self.spent_s = 0.1
+        runtime.loaded += 1
+
+    def run(self, inputs):
+        session = onnxruntime.InferenceSession(self.plan["model"])
+        error = self.backend.errors.get(self.plan["precision"], 0.0)
+        names = [output.name for output in session.get_outputs()]
+        outputs = session.run(names, inputs)
+        return {name: output * (1 + error) for name, output in zip(names, outputs, strict=True)}
+
+    def prepare(self, inputs):
+        return self.is_graph
+
+    def time(self, launches):
+        samples = self.level * self.runtime.random.lognormal(0, 0.003, launches)
+        self.spent_s += samples.sum() / 1000
+        return samples.tolist()
+
+    def time_queued(self, launches):
+        return [sample * 0.9 for sample in self.time(launches)]
+
+    def overheads(self):
+        return Overheads(0.005, 0.02, 0.01)
+
+    def save_cache(self):
+        """Its cache is written by the build."""
+
+    def close(self):
+        self.runtime.loaded -= 1
+        self.backend.spend(self.spent_s)

@@ -1,0 +1,88 @@
+"""Real TensorRT on a real GPU, with whichever flavour is installed."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from importlib.util import find_spec
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import tacticopt as library
+from tacticopt.backends.choice import BackendChoice, choose_backend
+from tacticopt.backends.protocol import Plan
+from tacticopt.model.accuracy import Gate
+from tacticopt.model.made_up import make_inputs
+from tests import cases
+from tests.backends.sources import source_of
+
+pytestmark = pytest.mark.gpu
+
+# These work everywhere, and TensorRT 8 then needs neither cuBLAS nor cuDNN.
+NO_LIBRARIES = "-CUBLAS,-CUBLAS_LT,-CUDNN"
+DRIVERS = ["bindings", "pycuda"] if find_spec("pycuda") else ["bindings"]
+NOT_ON_RTX = {"nonzero_output", "nms_output"}
+
+
+@pytest.fixture(scope="module")
+def runtime():
+    return BackendChoice(choose_backend("auto")).runtime()
+
+
+@pytest.fixture(scope="module")
+def sources(runtime):
+    return NO_LIBRARIES if runtime.library.library_sources else None
+
+
+def reference(path, inputs):
+    session = onnxruntime.InferenceSession(str(path))
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(names, inputs), strict=True))
+
+
+def test_search_then_load_with_either_driver(tacticopt, model, tmp_path, sources):
+    path = model("open_batch")
+    command = ["search", path, "--trials", 3, "--dim", "batch=1:4:8", "--cuda", DRIVERS[-1]]
+    command += [f"--tactic-sources={sources}"] if sources else []
+    found = tacticopt(*command, "--json").json
+    assert found["status"] == "tuned"
+    assert found["backend"] != "cpu"
+    assert set(found["baselines"]) == {"default", "expert"}
+    assert tacticopt(*command, "--json").json["status"] == "cached"
+
+    batches = [
+        np.random.default_rng(n).normal(size=(n, 16)).astype("f") for n in (4, 4, 4, 1, 8, 8)
+    ]
+    for cuda in DRIVERS:
+        with library.load(path, tmp_path / "engines", cuda=cuda) as engine:
+            outputs = [engine({"x": x}) for x in batches]
+            with ThreadPoolExecutor(3) as threads:
+                outputs += threads.map(lambda x, engine=engine: engine({"x": x}), batches)
+        for x, output in zip(batches * 2, outputs, strict=True):
+            np.testing.assert_allclose(output["y"], reference(path, {"x": x})["y"], atol=2e-2)
+
+
+@pytest.mark.parametrize("name", [case.__name__ for case in cases.VALID])
+def test_an_awkward_model_runs_right_as_the_expert_builds_it(
+    name, model, tmp_path, runtime, sources
+):
+    if runtime.library.is_rtx and name in NOT_ON_RTX:
+        pytest.skip("TensorRT-RTX lacks the operator")
+    builder = BackendChoice(runtime.target.backend).builder(runtime)
+    source = source_of(model(name), builder, tmp_path, tactic_sources=sources)
+    knob = builder.offer(source.model, source.request).knob("precision")
+    # One overflows on purpose, and the others have thresholds that FP16 may fairly cross.
+    is_delicate = name in ("fp16_overflow", *NOT_ON_RTX)
+    settings = {"precision": "fp32" if is_delicate else knob.expert, "cuda_graph": True}
+    builder.build(source, settings, tmp_path)
+
+    inputs = make_inputs(source.model.inputs, source.request.shapes)
+    plan = Plan(tmp_path / runtime.engine_file, None, settings, source.model.outputs)
+    with closing(runtime.open(plan)) as session:
+        outputs = [session.run(arrays) for arrays in inputs]
+        session.prepare(inputs[0])
+        assert min(session.time(3) + session.time_queued(3)) > 0
+    expected = [reference(source.path, arrays) for arrays in inputs]
+    accuracy = Gate(source.model.outputs, {}, 1e-2).judge(expected, outputs)
+    assert accuracy.passed, accuracy
+    assert [a.dtype for a in outputs[0].values()] == [a.dtype for a in expected[0].values()]
