@@ -22,7 +22,7 @@ _FINALISTS = 4
 # Screening is one load, so it can be wrong by a few percent, but not by this much.
 _IN_CONTENTION = 1.15
 # The finals take at most this share of a budget, however slowly the engines load.
-_LARGEST_SHARE = 0.4
+_LARGEST_SHARE = 0.5
 # Near-ties take twice the loads, and are common.
 _ALLOWANCE = 1.5
 _STORING_S = 0.5
@@ -69,10 +69,14 @@ class Finals:
         rivals = _by_name([*self._finalists(trials, count), *eligible])
         winner, race = next(iter(rivals.values())), None
         if len(rivals) > 1:
-            seconds = max(available - self._seconds(trials, count)[1], available / 2)
-            field = _by_name([*rivals.values(), *baselines.values()])
+            racing_s, confirming_s = self._seconds(trials, count)
+            seconds = max(available - confirming_s, available / 4)
+            # When time is short, a baseline far behind meets the winner only in the confirmation.
+            limit = _IN_CONTENTION * winner.screening_ms if racing_s > seconds else math.inf
+            entrants = (*rivals.values(), *baselines.values())
+            field = _by_name(each for each in entrants if each.screening_ms <= limit)
             race = self._race(f"Racing {counted(len(field), 'engine')}", field, seconds, all_trials)
-            winner = rivals[leader(race, list(rivals))]
+            winner = rivals[leader(race, [name for name in rivals if name in field])]
 
         while True:
             steps = self._steps_to(winner, trials)

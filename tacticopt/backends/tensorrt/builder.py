@@ -14,12 +14,13 @@ from tacticopt.backends.tensorrt.runtime import ENGINE_FILE, TIMING_CACHE_FILE
 from tacticopt.core.errors import BackendError, InputError, MachineError
 from tacticopt.core.knobs import PRECISION, Offer, Settings
 from tacticopt.core.request import Request
-from tacticopt.core.tensors import ModelInfo
+from tacticopt.core.tensors import ModelInfo, accepted_range
 from tacticopt.gpu.driver import Driver
 from tacticopt.gpu.presence import tensorrt_requirement
 
 # The oldest architecture that RTX builds for when it is not told which.
 _PORTABLE_CAPABILITY = (8, 0)
+_SIZED_BY_DATA = frozenset({"NonMaxSuppression", "NonZero"})
 
 
 class TensorRTBuilder:
@@ -125,7 +126,9 @@ class TensorRTBuilder:
 
     def _profile(self, builder: Any, network: Any, source: Source) -> Any:
         ranges = source.request.shapes
-        profile = builder.create_optimization_profile() if ranges else None
+        # TensorRT 8 cannot size a data-dependent tensor without a profile, even of fixed shapes.
+        needs_profile = ranges or not _SIZED_BY_DATA.isdisjoint(source.model.operators)
+        profile = builder.create_optimization_profile() if needs_profile else None
         for index in range(network.num_inputs):
             tensor = network.get_input(index)
             spec = next((s for s in source.model.inputs if s.name == tensor.name), None)
@@ -134,9 +137,9 @@ class TensorRTBuilder:
                     f"TensorRT needs the values of input {tensor.name!r} to work out a shape.",
                     "Export the model with that input as a constant.",
                 )
-            if spec is None or profile is None or spec.name not in ranges:
+            if spec is None or profile is None or not (spec.dims or spec.holds_shape):
                 continue
-            shapes = ranges[spec.name]
+            shapes = ranges.get(spec.name) or accepted_range(spec, ranges)
             if tensor.is_shape_tensor:
                 profile.set_shape_input(spec.name, shapes.min, shapes.opt, shapes.max)
             elif not spec.holds_shape:
