@@ -45,7 +45,9 @@ def time_rebuilds(entry: Entry) -> None:
     seconds = {}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        source = Source(Path(record.model_path), record.model, record.request, record.plugins, folder)
+        source = Source(
+            Path(record.model_path), record.model, record.request, record.plugins, folder
+        )
         # Keeps the loading of TensorRT's builder out of both figures.
         builder.inspect(source)
         # The cached build goes first, so that whatever else warms up counts against it.
@@ -69,7 +71,9 @@ def main(model: str, *options: str) -> None:
 
         started = time.perf_counter()
         answer = json.loads(subprocess.check_output([*command, "--json"]))
-        print(f"The same command again: {answer['status']} in {time.perf_counter() - started:.2f} s")
+        print(
+            f"The same command again: {answer['status']} in {time.perf_counter() - started:.2f} s"
+        )
 
         for cuda in ("bindings", "pycuda") if find_spec("pycuda") else ("bindings",):
             subprocess.run([sys.executable, "-c", LOAD_AND_COMPARE, model, store, cuda], check=True)

@@ -7,8 +7,8 @@ from typing import Protocol
 from tacticopt.core.knobs import Offer, Settings
 from tacticopt.core.record import Environment
 from tacticopt.core.request import Request, Target
-from tacticopt.core.tensors import Arrays, ModelInfo, TensorSpec
-from tacticopt.core.timing import Conditions, Overheads
+from tacticopt.core.tensors import Arrays, ModelInfo, ShapeRange, TensorSpec
+from tacticopt.core.timing import Conditions, Layer, Overheads, Trace
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,10 @@ class Plan:
     # The model's outputs, whose order and types the engine's may not have kept.
     outputs: tuple[TensorSpec, ...] = ()
     plugins: tuple[str, ...] = ()
+    # Bytes of another tool's header in front of the engine.
+    offset: int = 0
+    # Empty the device's cache before each timed launch.
+    flush_l2: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,16 @@ class Session(Protocol):
     def time_queued(self, launches: int) -> list[float]:
         """The same with no waiting in between, as a server under load runs them."""
 
+    def trace(self, launches: int) -> Trace:
+        """As `time`, with the host's view of each launch beside the device's."""
+
     def overheads(self) -> Overheads: ...
+
+    def layers(self, launches: int) -> list[Layer]:
+        """Each layer's median time over so many launches. Nothing else is timed after it."""
+
+    def interface(self) -> tuple[tuple[TensorSpec, ...], dict[str, ShapeRange]]:
+        """The inputs and their ranges as the engine itself states them."""
 
     def save_cache(self) -> None:
         """Write what makes the next load quicker, if there is such a thing, to the plan's cache."""

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from tacticopt.backends.choice import BackendChoice
+from tacticopt.backends.matching import ambiguity, match_machine
 from tacticopt.core.errors import NoMatchingEntryError
-from tacticopt.deploy.matching import ambiguity, match_machine
 from tacticopt.report.console import short_path
 from tacticopt.report.summary import load_call
 from tacticopt.store.entry import Entry

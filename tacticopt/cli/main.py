@@ -8,11 +8,15 @@ from typing import NoReturn
 
 import click
 
+from tacticopt.cli.bench import bench
+from tacticopt.cli.doctor import doctor
 from tacticopt.cli.listing import list_entries
 from tacticopt.cli.output import fail
 from tacticopt.cli.path import path
+from tacticopt.cli.profile import profile
 from tacticopt.cli.search import search
 from tacticopt.cli.show import show
+from tacticopt.cli.verify import verify
 from tacticopt.core.errors import TacticoptError, disk_errors
 from tacticopt.core.version import __version__
 
@@ -31,7 +35,7 @@ def cli() -> None:
     """
 
 
-for command in (search, list_entries, show, path):
+for command in (search, list_entries, show, path, bench, profile, verify, doctor):
     cli.add_command(command)
 
 

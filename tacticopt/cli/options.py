@@ -16,6 +16,25 @@ store_option = click.option(
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON object on stdout."
 )
+plugin_option = click.option(
+    "--plugin", "plugins", metavar="LIB", type=click.Path(), multiple=True, help="Load a plugin."
+)
+objective_option = click.option(
+    "--objective",
+    type=click.Choice(["median", "p99", "throughput"], case_sensitive=False),
+    default="median",
+    show_default=True,
+    help="What the race ranks by.",
+)
+model_option = click.option(
+    "--model", metavar="FILE", type=click.Path(), help="The ONNX model, if it has moved."
+)
+shapes_option = click.option(
+    "--shapes", metavar="SPEC", help="Input shapes, like input:8x3x224x224.  [default: the optimum]"
+)
+inputs_option = click.option(
+    "--inputs", metavar="PATH", type=click.Path(), help="An .npz or .npy file, or a folder of them."
+)
 
 
 def machine_options(command: F) -> F:

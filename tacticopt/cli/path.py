@@ -21,7 +21,7 @@ def path(
       trtexec --loadEngine="$(tacticopt path resnet50.onnx)"
     """
     from tacticopt.backends.choice import BackendChoice
-    from tacticopt.deploy.matching import match_machine
+    from tacticopt.backends.matching import match_machine
     from tacticopt.store.lookup import find_entries
     from tacticopt.store.store import Store
 

@@ -4,7 +4,13 @@ from typing import Any
 
 import click
 
-from tacticopt.cli.options import json_option, machine_options, store_option
+from tacticopt.cli.options import (
+    json_option,
+    machine_options,
+    objective_option,
+    plugin_option,
+    store_option,
+)
 from tacticopt.cli.output import print_json
 
 
@@ -67,17 +73,9 @@ from tacticopt.cli.output import print_json
     metavar="LIST",
     help="Change the tactic sources of every build, like -CUBLAS,+CUDNN.",
 )
-@click.option(
-    "--plugin", "plugins", metavar="LIB", type=click.Path(), multiple=True, help="Load a plugin."
-)
+@plugin_option
 @click.option("--no-cuda-graph", is_flag=True, help="The winner must not use a CUDA graph.")
-@click.option(
-    "--objective",
-    type=click.Choice(["median", "p99", "throughput"], case_sensitive=False),
-    default="median",
-    show_default=True,
-    help="What the race ranks by.",
-)
+@objective_option
 @click.option("--name", help="A name to load the entry by, on hosts without the model.")
 @click.option("--seed", metavar="N", type=int, default=0, help="Seeds proposals and race order.")
 @click.option("--force", is_flag=True, help="Start afresh, whatever is stored.")

@@ -103,6 +103,8 @@ class Outcome:
     """What the race chose and the confirmation measured."""
 
     trial: int
+    # The winner's lane in the races.
+    lane: str
     # The baseline that won, if nothing beat it.
     baseline: str | None
     settings: Settings

@@ -1,7 +1,7 @@
 """Measured times, and the conditions under which they were taken."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Verdict = Literal["faster", "slower", "same", "inconclusive"]
 
@@ -28,6 +28,17 @@ class Conditions:
     power_w: float | None = None
 
 
+class Trace(NamedTuple):
+    """Three views of the same launches."""
+
+    # Between two events on the device.
+    device_ms: list[float]
+    # For the host to issue the launch.
+    host_ms: list[float]
+    # Until the host saw it finished. A wait for the GPU's turn shows only here.
+    wall_ms: list[float]
+
+
 @dataclass(frozen=True)
 class Overheads:
     """Median costs beside the device's own time. None where the back end has no such cost."""
@@ -35,6 +46,18 @@ class Overheads:
     enqueue_ms: float | None = None
     upload_ms: float | None = None
     download_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One step of an engine as it runs, which may be several of the model's nodes fused."""
+
+    name: str
+    ms: float
+    kind: str | None = None
+    precision: str | None = None
+    tactic: str | None = None
+    nodes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

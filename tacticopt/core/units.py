@@ -67,3 +67,10 @@ def format_ms(milliseconds: float) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def parse_percentage(text: str) -> float:
+    """`5%` as 0.05. The sign is required, since a bare 0.5 could mean either."""
+    if not (match := re.fullmatch(rf"{_NUMBER}\s*%", text.strip())):
+        raise InputError(f"{text!r} is not a percentage.", "Write it like 5%.")
+    return float(match[1]) / 100

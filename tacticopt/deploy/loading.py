@@ -4,11 +4,11 @@ import os
 from collections.abc import Sequence
 
 from tacticopt.backends.choice import BackendChoice
+from tacticopt.backends.matching import match_machine
 from tacticopt.backends.stored import stored_plan
 from tacticopt.core.errors import disk_errors
 from tacticopt.core.files import StrPath
 from tacticopt.deploy.engine import Engine
-from tacticopt.deploy.matching import match_machine
 from tacticopt.store.lookup import find_entries
 from tacticopt.store.store import Store
 

@@ -2,14 +2,31 @@
 
 import os
 import tempfile
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock
+from filelock import BaseFileLock, FileLock, Timeout
 
 from tacticopt.core.text import slug
 
 _SHARED_TEMP = Path("/tmp")
+
+
+@contextmanager
+def holding(
+    lock: BaseFileLock, while_waiting: Callable[[], AbstractContextManager[object]]
+) -> Iterator[None]:
+    """Take a lock; if someone has it, wait inside the given context."""
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        with while_waiting():
+            lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def device_lock(identity: str) -> BaseFileLock:

@@ -68,9 +68,12 @@ class Telemetry:
             "max_memory_clock_mhz": self._ask("MaxClockInfo", _MEMORY_CLOCK),
             "application_clock_mhz": self._ask("ApplicationsClock", _SM_CLOCK),
             "power_limit_w": self._watts("EnforcedPowerLimit"),
+            "default_power_limit_w": self._watts("PowerManagementDefaultLimit"),
             # The link's current generation drops whenever the GPU idles, so its limit is recorded.
             "pcie_generation": self._ask("MaxPcieLinkGeneration"),
             "pcie_width": self._ask("CurrPcieLinkWidth"),
+            "pcie_max_width": self._ask("MaxPcieLinkWidth"),
+            "persistence_mode": self._ask("PersistenceMode"),
         }
 
     def _watts(self, what: str) -> float | None:

@@ -24,6 +24,8 @@ _SLOW_ROUNDS = 3
 # Above this, another engine's leavings in the caches are lost in the launch itself.
 _SLOW_MS = 10.0
 _SETTLING_LAUNCHES = 2
+# Loads differ by more than the median of this many launches a round is uncertain.
+_LONGEST_TURN = 12
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,10 @@ class RacePlan:
     sampling_ms: float = 36.0
     # False loads one engine at a time, for those that do not fit together or never quite idle.
     side_by_side: bool = True
+    # Launch once in so many milliseconds, as an application with a frame rate does.
+    interval_ms: float | None = None
+    # The lane that the others must be told from for the race to end early; by default the leader.
+    measured_against: str | None = None
     # No load starts that would end after this.
     seconds: float = math.inf
     seed: int = 0
@@ -52,7 +58,7 @@ def run_race(
         elapsed = clock() - started
         if load >= FEWEST_LOADS and elapsed * (load + 1) / load > plan.seconds:
             break
-        if load == LOADS and _is_decided(track.result()):
+        if load == LOADS and _is_decided(track.result(), plan.measured_against):
             break
     return track.result()
 
@@ -65,11 +71,12 @@ def leader(race: Race, among: Sequence[str] | None = None) -> str:
 def sampling_seconds(latency_ms: float, plan: RacePlan) -> float:
     """About how long one load of one engine is launched for, warm-up included."""
     fewest = TAIL_SAMPLES if plan.objective == "p99" else _SLOW_ROUNDS
-    return (1.5 * plan.sampling_ms + (fewest + 3) * latency_ms) / 1000
+    usual_ms = min(plan.sampling_ms, _ROUNDS * _LONGEST_TURN * latency_ms)
+    return (2 * usual_ms + (fewest + 3) * latency_ms) / 1000
 
 
-def _is_decided(race: Race) -> bool:
-    best = race.lanes[leader(race)].figures
+def _is_decided(race: Race, measured_against: str | None) -> bool:
+    best = race.lanes[measured_against or leader(race)].figures
     return all(
         verdict(speedup(lane.figures, best)) != "inconclusive" for lane in race.lanes.values()
     )
@@ -138,12 +145,21 @@ class _Track:
         return after
 
     def _take_turn(self, timer: Timer, latency_ms: float, rounds: int) -> Sequence[float]:
-        launches = launches_within(self._plan.sampling_ms / rounds, latency_ms, most=40)
-        if self._plan.objective == "p99":
+        plan = self._plan
+        each_ms = max(latency_ms, plan.interval_ms or 0.0)
+        launches = launches_within(plan.sampling_ms / rounds, each_ms, _LONGEST_TURN)
+        if plan.objective == "p99":
             launches = max(launches, math.ceil(TAIL_SAMPLES / rounds))
         # The first launches of a turn find the previous engine's weights in the cache.
         settling = 0 if latency_ms > _SLOW_MS else _SETTLING_LAUNCHES
-        return timer(settling + launches)[settling:]
+        if plan.interval_ms is None:
+            return timer(settling + launches)[settling:]
+        timer(max(settling, 1))
+        samples: list[float] = []
+        for _ in range(launches):
+            time.sleep((each_ms - latency_ms) / 1000)
+            samples += timer(1)
+        return samples
 
     def _shuffled(self, names: list[str]) -> list[str]:
         return self._random.sample(names, len(names))

@@ -13,7 +13,6 @@ _WARM_BATCH_MS = 2.0
 _WARM_LIMIT_MS = 100.0
 _WARM_BATCHES = 12
 _STABLE = 0.02
-_SCREENING_MS = 100.0
 # A 99th percentile of fewer samples than this is just their maximum.
 TAIL_SAMPLES = 200
 
@@ -39,8 +38,8 @@ def warm_up(timer: Timer) -> float:
     return level
 
 
-def screen(timer: Timer, objective: Objective = "median") -> float:
+def screen(timer: Timer, objective: Objective = "median", sampling_ms: float = 100.0) -> float:
     """A quick figure from one load: good for choosing finalists, and for no claim."""
     fewest = TAIL_SAMPLES if objective == "p99" else 3
-    launches = launches_within(_SCREENING_MS, warm_up(timer), most=500)
+    launches = launches_within(sampling_ms, warm_up(timer), most=500)
     return figure(timer(max(fewest, launches)), objective)

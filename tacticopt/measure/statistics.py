@@ -40,9 +40,20 @@ def speedup(baseline: Sequence[float], challenger: Sequence[float]) -> Estimate:
     return estimate([old / new for old, new in zip(baseline, challenger, strict=True)])
 
 
-def verdict(ratio: Estimate) -> Verdict:
+def unpaired_speedup(baseline: Sequence[float], challenger: Sequence[float]) -> Estimate:
+    """The same for figures from different occasions, with Welch's interval."""
+    old, new = np.log(baseline), np.log(challenger)
+    centre = float(old.mean() - new.mean())
+    variances = [float(logs.var(ddof=1)) / len(logs) for logs in (old, new)]
+    spread = variances[0] ** 2 / (len(old) - 1) + variances[1] ** 2 / (len(new) - 1)
+    degrees = max(1, int(sum(variances) ** 2 / spread)) if spread else 1
+    reach = t_critical(degrees) * math.sqrt(sum(variances))
+    return Estimate(math.exp(centre), math.exp(centre - reach), math.exp(centre + reach))
+
+
+def verdict(ratio: Estimate, margin: float = MARGIN) -> Verdict:
     """What a speed-up's interval allows one to claim about the challenger."""
-    above, below = 1 + MARGIN, 1 / (1 + MARGIN)
+    above, below = 1 + margin, 1 / (1 + margin)
     if ratio.low > above:
         return "faster"
     if ratio.high < below:

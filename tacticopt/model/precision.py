@@ -26,7 +26,7 @@ from tacticopt.model.graph import (
     subgraphs,
 )
 from tacticopt.model.reading import parse_model
-from tacticopt.model.weights import WeightWriter, is_external, read_array, read_bytes
+from tacticopt.model.weights import WeightWriter, read_array
 
 _TYPES: dict[str, int] = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 
@@ -53,13 +53,10 @@ _HARMLESS = frozenset({"Cast", "CastLike", "If", "Loop", "Scan"})
 def convert_model(source: Path, destination: Path, precision: str) -> None:
     """Write the model at `precision` to `destination`, with its weights in a file beside it."""
     model = parse_model(source.read_bytes(), source)
-    writer = WeightWriter(destination.with_suffix(".lowered-weights"))
+    writer = WeightWriter(destination)
     _Converter(model, _TYPES[precision], source.parent, writer).convert(model.graph, None)
     _drop_unread(model.graph)
-    for tensor in all_tensors(model.graph):
-        if is_external(tensor) and not writer.holds(tensor):
-            writer.place(tensor, read_bytes(tensor, source.parent))
-    destination.write_bytes(model.SerializeToString())
+    writer.save(model, source.parent)
 
 
 def lower_array(array: Array, element_type: int) -> Array:

@@ -34,7 +34,7 @@ def resolve_shapes(
     A dimension takes its sizes from the first of: a shape option that names its input, `--dim`,
     another input's option that shares its name, the sample inputs, and 1 if it is the batch.
     """
-    given = _given_ranges(inputs, options)
+    given = given_ranges(inputs, options)
     sizes: dict[_Symbol, _Sizes] = {}
     for spec in inputs:
         if spec.name in given and not spec.holds_shape:
@@ -77,7 +77,7 @@ def _corners(shapes: ShapeRange) -> tuple[Shape, Shape, Shape]:
     return shapes.min, shapes.opt, shapes.max
 
 
-def _given_ranges(inputs: Sequence[TensorSpec], options: ShapeOptions) -> dict[str, ShapeRange]:
+def given_ranges(inputs: Sequence[TensorSpec], options: ShapeOptions) -> dict[str, ShapeRange]:
     served, lows, bests, highs = (
         _by_input(parse_shapes(option), inputs)
         for option in (options.shapes, options.min_shapes, options.opt_shapes, options.max_shapes)

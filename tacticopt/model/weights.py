@@ -1,5 +1,6 @@
 """Weights that lie in files beside the model."""
 
+import uuid
 from pathlib import Path, PureWindowsPath
 
 import onnx
@@ -58,11 +59,12 @@ def read_array(tensor: TensorProto, folder: Path) -> Array:
 
 
 class WeightWriter:
-    """Moves tensors into one file, one at a time, so that no model is too large to write."""
+    """Writes a model with its tensors moved into one file beside it, so that none is too large."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        path.write_bytes(b"")
+    def __init__(self, destination: Path) -> None:
+        self._destination = destination
+        # A name that no source's own weight file has, since `save` tells them apart by it.
+        self._path = destination.with_suffix(f".{uuid.uuid4().hex[:8]}.weights")
 
     def place(self, tensor: TensorProto, data: bytes) -> None:
         with self._path.open("ab") as file:
@@ -77,8 +79,12 @@ class WeightWriter:
             for key, value in placement.items()
         )
 
-    def holds(self, tensor: TensorProto) -> bool:
-        return is_external(tensor) and _placement(tensor)[0] == self._path.name
+    def save(self, model: ModelProto, source_folder: Path) -> None:
+        """Bring along the weights that still lie beside the source, then write the model."""
+        for tensor in filter(is_external, all_tensors(model.graph)):
+            if _placement(tensor)[0] != self._path.name:
+                self.place(tensor, read_bytes(tensor, source_folder))
+        self._destination.write_bytes(model.SerializeToString())
 
 
 def _placement(tensor: TensorProto) -> tuple[str, int, int | None]:

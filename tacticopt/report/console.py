@@ -1,5 +1,6 @@
 """Terminal output. Names from a model stay text: no markup, no control characters."""
 
+import textwrap
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +12,8 @@ from rich.text import Text
 from tacticopt.core.text import printable
 
 _PIPE_WIDTH = 200
+_WIDEST = 100
+_LABEL_WIDTH = 12
 
 
 def make_console(stderr: bool = False) -> Console:
@@ -28,6 +31,17 @@ def print_line(console: Console, *parts: Text | str) -> None:
     """Never broken by us, so that a path or a command can be copied whole."""
     pieces = (part if isinstance(part, Text) else text(part) for part in parts)
     console.print(Text.assemble(*pieces), soft_wrap=True)
+
+
+def print_row(console: Console, label: str, value: str, style: str = "", wrap: bool = True) -> None:
+    """A label, and beside it text that wraps under itself."""
+    width = max(min(console.width, _WIDEST) - _LABEL_WIDTH - 2, 30)
+    paragraphs = value.splitlines() or [""]
+    wrapper = textwrap.TextWrapper(width, break_on_hyphens=False, break_long_words=False)
+    lines = [line for part in paragraphs for line in wrapper.wrap(part)] if wrap else paragraphs
+    for index, line in enumerate(lines):
+        heading = f"  {'' if index else label:{_LABEL_WIDTH - 1}} "
+        print_line(console, text(heading, "cyan"), text(line, style))
 
 
 def print_table(

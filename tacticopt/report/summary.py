@@ -1,7 +1,7 @@
 """The closing screen: what won, by how much, whether to trust it, and how to use it."""
 
 import json
-import textwrap
+from functools import partial
 
 from rich.console import Console
 
@@ -9,25 +9,23 @@ from tacticopt.core.knobs import format_settings
 from tacticopt.core.record import DEFAULT, EXPERT, Baseline, Record
 from tacticopt.core.timing import Estimate
 from tacticopt.core.units import counted, format_duration, format_ms
-from tacticopt.report.console import print_line, short_path, text
+from tacticopt.report.console import print_line, print_row, short_path, text
 from tacticopt.store.entry import Entry
 
-_LABEL_WIDTH = 12
-_WIDEST = 100
 _CAUSES = {"precision": "precision", "cuda_graph": "CUDA graph", "build_settings": "build settings"}
-_FIGURES = {"median": "median", "p99": "99th percentile", "throughput": "mean, launches queued"}
+FIGURE_NAMES = {"median": "median", "p99": "99th percentile", "throughput": "mean, launches queued"}
+
+RELATIONS = {
+    "faster": "faster than",
+    "slower": "slower than",
+    "same": "the same as",
+    "inconclusive": "too close to call against",
+}
 
 
 def print_summary(console: Console, entry: Entry, status: str, load_call: str) -> None:
     record, outcome = entry.record, entry.record.outcome
-
-    def row(label: str, value: str, style: str = "", wrap: bool = True) -> None:
-        width = min(console.width, _WIDEST) - _LABEL_WIDTH - 2
-        lines = textwrap.wrap(value, max(width, 30), break_on_hyphens=False) if wrap else [value]
-        for index, line in enumerate(lines):
-            heading = "" if index else label
-            print_line(console, text(f"  {heading:{_LABEL_WIDTH}}", "cyan"), text(line, style))
-
+    row = partial(print_row, console)
     effort = f"{counted(len(record.trials), 'trial')} in {format_duration(record.effort.spent_s)}"
     when = effort if status == "tuned" else f"{effort}, {record.created[:10]}"
     print_line(console, text(record.model.file_name, "bold"), f" on {record.target}")
@@ -83,7 +81,7 @@ def _winner(record: Record) -> str:
 
 def _latency(record: Record) -> str:
     loads = record.outcome.confirmation.loads
-    figure = _FIGURES[record.request.objective]
+    figure = FIGURE_NAMES[record.request.objective]
     return f"{format_latency(record.outcome.latency_ms)}: {figure}, 95% interval over {loads} loads"
 
 
@@ -100,12 +98,7 @@ def _overheads(record: Record) -> str | None:
 def _comparison(baseline: Baseline, is_winner: bool) -> str:
     if is_winner:
         return "it is this engine"
-    relation = {
-        "faster": "faster than",
-        "slower": "slower than",
-        "same": "the same as",
-        "inconclusive": "too close to call against",
-    }[baseline.verdict]
+    relation = RELATIONS[baseline.verdict]
     standing = "" if baseline.standing == "eligible" else f", which is {baseline.standing}"
     latency = format_ms(baseline.latency_ms.value)
     return f"{format_ratio(baseline.speedup)}: {relation} its {latency} ms{standing}"

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from tacticopt.core.arrays import load_sets
 from tacticopt.core.errors import CorruptEntryError
 from tacticopt.core.files import sha256_file
 from tacticopt.core.record import Record
+from tacticopt.core.tensors import Arrays
 from tacticopt.store.documents import REPLACE_CURE, read_document
 
 RECORD_FILE = "record.json"
@@ -32,6 +34,14 @@ class Entry:
     @property
     def cache(self) -> Path | None:
         return self.folder / self.record.cache_file if self.record.cache_file else None
+
+    def checked_sets(self) -> tuple[list[Arrays], list[Arrays]]:
+        """The inputs that the engine passed the gate on, and the reference outputs for them."""
+        return load_sets(self.verified(INPUTS_FILE)), load_sets(self.verified(REFERENCE_FILE))
+
+    def timing_inputs(self) -> Arrays:
+        name = TIMING_INPUTS_FILE if TIMING_INPUTS_FILE in self.record.files else INPUTS_FILE
+        return load_sets(self.verified(name))[0]
 
     def verify_engine(self) -> None:
         """Check every file that loading reads. An engine is native code: never run a bad one."""

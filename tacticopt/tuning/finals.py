@@ -98,6 +98,7 @@ class Finals:
         latency = estimate(figures[winner.name])
         return Outcome(
             trial=winner.trial.number,
+            lane=winner.name,
             baseline=next((name for name, each in baselines.items() if each == winner), None),
             settings=space.settings_of(winner),
             latency_ms=latency,

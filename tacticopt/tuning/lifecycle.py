@@ -10,6 +10,7 @@ from tacticopt.core.errors import InputError, TacticoptError
 from tacticopt.core.knobs import Settings
 from tacticopt.core.record import Record
 from tacticopt.core.tensors import ModelInfo
+from tacticopt.gpu.lock import holding
 from tacticopt.store.entry import Entry
 from tacticopt.store.keys import Key
 from tacticopt.store.slot import Slot
@@ -17,7 +18,7 @@ from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget
 from tacticopt.tuning.options import Options, resolve
 from tacticopt.tuning.progress import Progress
-from tacticopt.tuning.workshop import Workshop, holding
+from tacticopt.tuning.workshop import Workshop, waiting_for
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ class Search:
         # Asked before the lock too, so that a read-only store can answer.
         if entry := self._finished(self.store.slot(key)):
             return self._result("cached", entry)
-        with holding(self.store.lock(key), "the same search elsewhere", self.budget, self.progress):
+        wait = waiting_for("the same search in another process", self.budget, self.progress)
+        with holding(self.store.lock(key), wait):
             slot = self.store.slot(key)
             if entry := self._finished(slot):
                 return self._result("cached", entry)

@@ -1,17 +1,15 @@
 """What the parts of one search share: its workers, its device, and the engines on disk."""
 
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-
-from filelock import BaseFileLock, Timeout
 
 from tacticopt.backends.protocol import Backend, Plan, Runtime, Source
 from tacticopt.core.files import sha256_folder
 from tacticopt.core.knobs import Settings
 from tacticopt.core.record import Trial
-from tacticopt.gpu.lock import device_lock
+from tacticopt.gpu.lock import device_lock, holding
 from tacticopt.store.slot import Slot
 from tacticopt.tuning.budget import Budget
 from tacticopt.tuning.jobs import Setup
@@ -19,21 +17,16 @@ from tacticopt.tuning.progress import Progress
 from tacticopt.tuning.remote import Worker
 
 
-@contextmanager
-def holding(
-    lock: BaseFileLock, waiting_for: str, budget: Budget, progress: Progress
-) -> Iterator[None]:
-    """Take a lock. Waiting for it costs no budget."""
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        progress.stage(f"Waiting for {waiting_for}")
-        with budget.paused():
-            lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+def waiting_for(
+    what: str, budget: Budget, progress: Progress
+) -> Callable[[], AbstractContextManager[None]]:
+    """Waiting for a lock is announced, and costs no budget."""
+
+    def wait() -> AbstractContextManager[None]:
+        progress.stage(f"Waiting for {what}")
+        return budget.paused()
+
+    return wait
 
 
 class Workshop:
@@ -69,7 +62,7 @@ class Workshop:
     @contextmanager
     def device(self) -> Iterator[None]:
         other = "another tacticopt process to finish with the device"
-        with holding(self._device_lock, other, self.budget, self.progress):
+        with holding(self._device_lock, waiting_for(other, self.budget, self.progress)):
             yield
 
     def folder(self, number: int) -> Path:

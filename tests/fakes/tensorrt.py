@@ -193,7 +193,7 @@ class Runtime:
 
     def deserialize_cuda_engine(self, blob):
         try:
-            return self.module.make("ICudaEngine", json.loads(blob))
+            return self.module.make("ICudaEngine", json.loads(bytes(blob)))
         except ValueError:
             self.logger.log(self.module.real.ILogger.Severity.ERROR, "Magic tag does not match")
             return None
@@ -225,6 +225,29 @@ class ICudaEngine:
 
     def get_tensor_shape(self, name):
         return tuple(dim if isinstance(dim, int) else -1 for dim in self.specs[name].dims)
+
+    def get_tensor_vectorized_dim(self, name):
+        return -1
+
+    def get_tensor_profile_shape(self, name, profile_index):
+        return self.plan["shapes"][name]
+
+    def get_tensor_profile_values(self, profile_index, name):
+        return self.plan["shapes"][name]
+
+    get_profile_shape_input = get_tensor_profile_values
+
+    def create_engine_inspector(self):
+        layers = [
+            {"Name": name, "TacticName": "kernel", "Outputs": [{"Format/Datatype": "Half"}]}
+            for name in self.layer_names()
+        ]
+        return self.module.plain(
+            "EngineInspector", get_engine_information=lambda form: json.dumps({"Layers": layers})
+        )
+
+    def layer_names(self):
+        return [node.name for node in onnx.load(self.plan["path"]).graph.node]
 
     def create_runtime_config(self):
         cache = SimpleNamespace(given=None, serialize=lambda: b"kernels")
@@ -270,6 +293,10 @@ class IExecutionContext:
             for spec in self.engine.model.inputs
         }
         return self.engine.session.run([name], inputs)[0].shape
+
+    def report_to_profiler(self):
+        for position, name in enumerate(self.engine.layer_names()):
+            self.profiler.report_layer_time(name, 0.1 * (position + 1))
 
     def read(self, spec, shapes, addresses):
         dtype = np.dtype(_NARROWED.get(spec.dtype, spec.dtype))

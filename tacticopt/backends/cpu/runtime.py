@@ -1,6 +1,7 @@
 """Loading, running and timing a model that ONNX Runtime has optimized."""
 
 import platform
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,15 +9,21 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from tacticopt.backends.cpu.layers import read_profile
 from tacticopt.backends.host import host_environment, processor_name, usable_cores
 from tacticopt.backends.protocol import Plan
 from tacticopt.core.errors import BackendError, MachineError
+from tacticopt.core.knobs import Settings
 from tacticopt.core.record import Environment
 from tacticopt.core.request import Target
-from tacticopt.core.tensors import Arrays
-from tacticopt.core.timing import Conditions, Overheads
+from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec
+from tacticopt.core.timing import Conditions, Layer, Overheads, Trace
 
 _FATAL_ONLY = 4
+# Writing this much pushes a model out of the caches of all but the largest processors.
+_CACHE_BYTES = 64 << 20
 
 
 @cache
@@ -48,21 +55,11 @@ def open_model(path: Path, options: Any, plugins: Sequence[str]) -> Any:
 
 class CpuSession:
     def __init__(self, plan: Plan) -> None:
-        ort, settings = onnx_runtime(), plan.settings
-        options = ort.SessionOptions()
-        # The file is optimized already, to the level that was chosen for it.
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        if settings.get("threads", "auto") != "auto":
-            options.intra_op_num_threads = settings["threads"]
-        if settings.get("execution_mode") == "parallel":
-            options.execution_mode = ort.ExecutionMode.ORT_PARALLEL
-        options.enable_cpu_mem_arena = settings.get("memory_arena", True)
-        options.enable_mem_pattern = settings.get("memory_pattern", True)
-        if not settings.get("spinning", True):
-            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        self._session = open_model(plan.engine, options, plan.plugins)
+        self._plan = plan
+        self._session = open_model(plan.engine, _session_options(plan.settings), plan.plugins)
         self._names = [output.name for output in self._session.get_outputs()]
         self._prepared: Arrays = {}
+        self._filler = np.zeros(_CACHE_BYTES if plan.flush_l2 else 0, np.uint8)
 
     def run(self, inputs: Arrays) -> Arrays:
         with reporting("run the model"):
@@ -76,6 +73,7 @@ class CpuSession:
         samples = []
         with reporting("run the model"):
             for _ in range(launches):
+                self._filler += 1
                 started = time.perf_counter()
                 self._session.run(self._names, self._prepared)
                 samples.append((time.perf_counter() - started) * 1000)
@@ -84,14 +82,53 @@ class CpuSession:
     def time_queued(self, launches: int) -> list[float]:
         return self.time(launches)
 
+    def trace(self, launches: int) -> Trace:
+        samples = self.time(launches)
+        return Trace(samples, [0.0] * launches, samples)
+
     def overheads(self) -> Overheads:
         return Overheads()
+
+    def layers(self, launches: int) -> list[Layer]:
+        plan = self._plan
+        with tempfile.TemporaryDirectory() as folder:
+            options = _session_options(plan.settings)
+            options.enable_profiling = True
+            options.profile_file_prefix = str(Path(folder, "profile"))
+            self._session = open_model(plan.engine, options, plan.plugins)
+            self.time(launches)
+            return read_profile(Path(self._session.end_profiling()))
+
+    def interface(self) -> tuple[tuple[TensorSpec, ...], dict[str, ShapeRange]]:
+        specs = []
+        for declared in self._session.get_inputs():
+            element = declared.type.removeprefix("tensor(").removesuffix(")")
+            dtype = {"float": "float32", "double": "float64"}.get(element, element)
+            specs.append(TensorSpec(declared.name, dtype, tuple(declared.shape)))
+        return tuple(specs), {}
 
     def save_cache(self) -> None:
         """The optimized model is all that ONNX Runtime can keep."""
 
     def close(self) -> None:
         self._session = None
+
+
+def _session_options(settings: Settings) -> Any:
+    ort = onnx_runtime()
+    options = ort.SessionOptions()
+    if "graph_optimization" in settings:
+        # The file is optimized already, to the level that was chosen for it.
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if settings.get("threads", "auto") != "auto":
+        options.intra_op_num_threads = settings["threads"]
+    if settings.get("execution_mode") == "parallel":
+        options.execution_mode = ort.ExecutionMode.ORT_PARALLEL
+    options.enable_cpu_mem_arena = settings.get("memory_arena", True)
+    options.enable_mem_pattern = settings.get("memory_pattern", True)
+    if not settings.get("spinning", True):
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return options
 
 
 class CpuRuntime:

@@ -14,6 +14,7 @@ from typing import Any
 
 from tacticopt.core.errors import BackendError, InputError, MachineError
 from tacticopt.core.request import BACKEND_TITLES
+from tacticopt.core.tensors import ShapeRange
 from tacticopt.gpu.presence import tensorrt_requirement
 
 _OLDEST = (8, 5)
@@ -131,6 +132,18 @@ class Library:
         flags = self.trt.NetworkDefinitionCreationFlag
         flag = flags.STRONGLY_TYPED if self.strongly_typed else flags.EXPLICIT_BATCH
         return builder.create_network(1 << int(flag))
+
+    def profile_range(self, engine: Any, name: str, holds_shape: bool) -> ShapeRange:
+        """An input's range in an engine's first optimization profile."""
+        if not holds_shape:
+            corners = engine.get_tensor_profile_shape(name, 0)
+        elif hasattr(self.trt.ICudaEngine, "get_tensor_profile_values"):
+            # The index really comes first, whatever the keywords' names say.
+            corners = engine.get_tensor_profile_values(0, name)
+        else:
+            with deprecations_accepted():
+                corners = engine.get_profile_shape_input(0, name)
+        return ShapeRange(*map(tuple, corners))
 
     def numpy_dtype(self, dtype: Any, tensor: str) -> str:
         if dtype.name not in _DTYPES:

@@ -1,6 +1,7 @@
 """One load of a TensorRT engine: its context, buffers, stream and CUDA graph."""
 
 from contextlib import ExitStack, closing
+from mmap import ACCESS_READ, mmap
 from statistics import median
 from typing import Any
 
@@ -8,12 +9,14 @@ import numpy as np
 
 from tacticopt.backends.protocol import Plan
 from tacticopt.backends.tensorrt.buffers import Buffer, output_allocator
+from tacticopt.backends.tensorrt.layers import describe_layers, layer_recorder
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.backends.tensorrt.stopwatch import Stopwatch
 from tacticopt.core.arrays import convert
+from tacticopt.core.errors import InputError
 from tacticopt.core.knobs import CUDA_GRAPH
-from tacticopt.core.tensors import Arrays
-from tacticopt.core.timing import Overheads
+from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec
+from tacticopt.core.timing import Layer, Overheads, Trace
 from tacticopt.gpu.driver import Driver, Graph
 
 _OVERHEAD_SAMPLES = 15
@@ -68,8 +71,11 @@ class TensorRTSession:
         return self._graph is not None
 
     def time(self, launches: int) -> list[float]:
+        return self.trace(launches).device_ms
+
+    def trace(self, launches: int) -> Trace:
         with self._driver.activate():
-            return self._stopwatch.time(self._launch, launches)
+            return self._stopwatch.trace(self._launch, launches, self._plan.flush_l2)
 
     def time_queued(self, launches: int) -> list[float]:
         with self._driver.activate():
@@ -80,9 +86,40 @@ class TensorRTSession:
         with self._driver.activate():
             return Overheads(
                 enqueue_ms=self._stopwatch.host_ms(self._launch, launches),
-                upload_ms=median(self._stopwatch.time(self._upload, _OVERHEAD_SAMPLES)),
-                download_ms=median(self._stopwatch.time(self._download, _OVERHEAD_SAMPLES)),
+                upload_ms=median(self._stopwatch.trace(self._upload, _OVERHEAD_SAMPLES).device_ms),
+                download_ms=median(
+                    self._stopwatch.trace(self._download, _OVERHEAD_SAMPLES).device_ms
+                ),
             )
+
+    def layers(self, launches: int) -> list[Layer]:
+        context = self._context
+        with self._driver.activate():
+            self._drop_graph()
+            context.profiler = recorder = layer_recorder(self._library.trt)
+            context.enqueue_emits_profile = False
+            self._launch()
+            self._stream.synchronize()
+            # Under a graph no layer waits for the host, which would count as that layer's time.
+            self._may_capture = not self._allocators
+            self._capture()
+            for _ in range(launches):
+                self._launch()
+                self._stream.synchronize()
+                context.report_to_profiler()
+            if not recorder.times:
+                raise self._library.failure("reported no layer times")
+            return describe_layers(self._library.trt, self._engine, recorder.times)
+
+    def interface(self) -> tuple[tuple[TensorSpec, ...], dict[str, ShapeRange]]:
+        specs, ranges = [], {}
+        for buffer in self._inputs:
+            name = buffer.name
+            dims = tuple(None if d < 0 else d for d in self._engine.get_tensor_shape(name))
+            specs.append(TensorSpec(name, buffer.dtype.name, dims, holds_shape=buffer.on_host))
+            if buffer.on_host or None in dims:
+                ranges[name] = self._library.profile_range(self._engine, name, buffer.on_host)
+        return tuple(specs), ranges
 
     def save_cache(self) -> None:
         if self._runtime_cache is not None and self._plan.cache:
@@ -107,8 +144,7 @@ class TensorRTSession:
         self._stopwatch = self._resources.enter_context(
             closing(Stopwatch(self._driver, self._stream))
         )
-        runtime = trt.Runtime(logger)
-        self._engine = engine = runtime.deserialize_cuda_engine(self._plan.engine.read_bytes())
+        self._engine = engine = self._deserialize(trt.Runtime(logger))
         if engine is None:
             raise library.failure(
                 f"cannot load {self._plan.engine}",
@@ -120,11 +156,24 @@ class TensorRTSession:
         for index in range(engine.num_io_tensors):
             name = engine.get_tensor_name(index)
             dtype = library.numpy_dtype(engine.get_tensor_dtype(name), name)
+            if engine.get_tensor_vectorized_dim(name) != -1:
+                raise InputError(
+                    f"The engine's tensor {name!r} has a vectorized memory layout.",
+                    "Build it with linear inputs and outputs, which is TensorRT's default.",
+                )
             on_host = engine.get_tensor_location(name) == trt.TensorLocation.HOST
             is_input = engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT
             buffer = Buffer(self._driver, name, dtype, on_host)
             self._resources.callback(buffer.close)
             (self._inputs if is_input else self._outputs).append(buffer)
+
+    def _deserialize(self, runtime: Any) -> Any:
+        plan = self._plan
+        if plan.engine.stat().st_size <= plan.offset:
+            return None
+        # Mapped, not read: a race loads the same large file dozens of times.
+        with plan.engine.open("rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as data:
+            return runtime.deserialize_cuda_engine(data[plan.offset :] if plan.offset else data)
 
     def _create_context(self) -> Any:
         engine, trt = self._engine, self._library.trt

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from itertools import pairwise
 from statistics import median
 
-from tacticopt.gpu.driver import Driver, Event, Stream
+from tacticopt.core.timing import Trace
+from tacticopt.gpu.driver import DeviceMemory, Driver, Event, Stream
 
 # Event times are quantized, and the statistics take logarithms.
 _RESOLUTION_MS = 1e-4
@@ -17,18 +18,25 @@ class Stopwatch:
         self._driver = driver
         self._stream = stream
         self._events: list[Event] = []
+        self._filler: DeviceMemory | None = None
 
-    def time(self, work: Callable[[], None], launches: int) -> list[float]:
+    def trace(self, work: Callable[[], None], launches: int, flush_l2: bool = False) -> Trace:
         """One sample a launch: a neighbour's time slice then spoils one sample, not a block."""
         start, end = self._take_events(2)
-        samples = []
+        trace = Trace([], [], [])
         for _ in range(launches):
+            if flush_l2:
+                self._flush_l2()
+            started = time.perf_counter()
             start.record()
             work()
             end.record()
+            issued = time.perf_counter()
             end.synchronize()
-            samples.append(max(end.ms_since(start), _RESOLUTION_MS))
-        return samples
+            trace.wall_ms.append((time.perf_counter() - started) * 1000)
+            trace.host_ms.append((issued - started) * 1000)
+            trace.device_ms.append(max(end.ms_since(start), _RESOLUTION_MS))
+        return trace
 
     def time_queued(self, work: Callable[[], None], launches: int) -> list[float]:
         samples: list[float] = []
@@ -55,6 +63,16 @@ class Stopwatch:
     def close(self) -> None:
         while self._events:
             self._events.pop().close()
+        if self._filler:
+            self._filler.close()
+            self._filler = None
+
+    def _flush_l2(self) -> None:
+        size = 2 * self._driver.device.l2_bytes
+        self._filler = self._filler or self._driver.allocate(size)
+        self._stream.fill(self._filler.address, size, 0)
+        # Else the launch would be issued while this runs, and look quicker than a warm one.
+        self._stream.synchronize()
 
     def _take_events(self, count: int) -> list[Event]:
         while len(self._events) < count:

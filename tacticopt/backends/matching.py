@@ -2,14 +2,29 @@
 
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol, TypeVar
 
 from tacticopt.backends.choice import BACKENDS, BackendChoice, check_backend_name, is_installed
 from tacticopt.backends.protocol import Runtime
 from tacticopt.core.errors import InputError, NoMatchingEntryError
 from tacticopt.core.knobs import format_settings
+from tacticopt.core.record import Record
 from tacticopt.core.request import BACKEND_TITLES
 from tacticopt.gpu.presence import has_nvidia_gpu, tensorrt_requirement
-from tacticopt.store.entry import Entry
+
+
+class Stored(Protocol):
+    """An entry, as far as matching needs one."""
+
+    @property
+    def folder(self) -> Path: ...
+
+    @property
+    def record(self) -> Record: ...
+
+
+Entry = TypeVar("Entry", bound=Stored)
 
 
 def match_machine(entries: Sequence[Entry], choice: BackendChoice) -> tuple[Entry, Runtime]:
@@ -41,7 +56,7 @@ def match_machine(entries: Sequence[Entry], choice: BackendChoice) -> tuple[Entr
     )
 
 
-def ambiguity(entries: Sequence[Entry]) -> InputError:
+def ambiguity(entries: Sequence[Stored]) -> InputError:
     lines = [f"  {entry.folder}\n    {_describe(entry)}" for entry in entries]
     return InputError(
         "\n".join([f"{len(entries)} entries fit {entries[0].record.model.file_name}:", *lines]),
@@ -49,7 +64,7 @@ def ambiguity(entries: Sequence[Entry]) -> InputError:
     )
 
 
-def _obstacle(backend: str, entry: Entry) -> str | None:
+def _obstacle(backend: str, entry: Stored) -> str | None:
     if backend == "cpu":
         return None
     target = entry.record.target
@@ -61,7 +76,7 @@ def _obstacle(backend: str, entry: Entry) -> str | None:
     return None
 
 
-def _describe(entry: Entry) -> str:
+def _describe(entry: Stored) -> str:
     record = entry.record
     shapes = [f"{name} {shapes}" for name, shapes in record.request.shapes.items()]
     return "; ".join([str(record.target), *shapes, format_settings(record.outcome.settings)])

@@ -1,0 +1,66 @@
+"""Layer times from TensorRT's profiler, joined with what its inspector says of each layer."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from statistics import median
+from typing import Any
+
+from tacticopt.core.timing import Layer
+
+# Narrowest first: a layer that reads or writes FP16 computes in it. Versions spell types two ways.
+_PRECISIONS = (
+    ("fp8", r"fp8"),
+    ("int8", r"\bint8"),
+    ("bf16", r"bf16|bfloat"),
+    ("fp16", r"fp16|half"),
+    ("fp32", r"fp32|float"),
+    ("int", r"int32|int64|uint8"),
+    ("bool", r"bool"),
+)
+
+
+def layer_recorder(trt: Any) -> Any:
+    class Recorder(trt.IProfiler):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self.times: dict[str, list[float]] = {}
+
+        def report_layer_time(self, name: str, milliseconds: float) -> None:
+            self.times.setdefault(name, []).append(milliseconds)
+
+    return Recorder()
+
+
+def describe_layers(trt: Any, engine: Any, times: Mapping[str, Sequence[float]]) -> list[Layer]:
+    text = engine.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.JSON)
+    return join_layers(text, times)
+
+
+def join_layers(inspector_json: str, times: Mapping[str, Sequence[float]]) -> list[Layer]:
+    try:
+        listed = json.loads(inspector_json, strict=False)["Layers"]
+    except (KeyError, TypeError, ValueError):
+        listed = []
+    # An engine built without detailed verbosity lists bare names.
+    details = {item["Name"]: item for item in listed if isinstance(item, dict)}
+    launches = min(map(len, times.values()))
+    # A layer in a loop reports several times a launch.
+    return [
+        _layer(name, median(samples) * len(samples) / launches, details.get(name, {}))
+        for name, samples in times.items()
+    ]
+
+
+def _layer(name: str, milliseconds: float, details: Mapping[str, Any]) -> Layer:
+    tensors = (*details.get("Inputs", ()), *details.get("Outputs", ()))
+    types = " ".join(str(t.get("Format/Datatype", t.get("Datatype", ""))) for t in tensors).lower()
+    precision = next((label for label, words in _PRECISIONS if re.search(words, types)), None)
+    tactic = details.get("TacticName") or details.get("TacticValue")
+    if precision == "fp32" and "tf32" in (tactic or ""):
+        precision = "tf32"
+    # Entries end at a separator, since a node's name may itself hold brackets.
+    nodes = re.findall(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f\[]|$)", details.get("Metadata", ""))
+    return Layer(
+        name, milliseconds, details.get("LayerType"), precision, tactic, tuple(dict.fromkeys(nodes))
+    )

@@ -1,0 +1,1 @@
+"""How the diagnostic commands show their results on a terminal."""

@@ -1,0 +1,39 @@
+"""A verification's result."""
+
+from functools import partial
+from typing import Any
+
+from rich.console import Console
+
+from tacticopt.cli.views.findings import print_differences, print_findings
+from tacticopt.core.serial import to_json
+from tacticopt.diagnose.verify import Verification
+from tacticopt.report.console import print_line, print_row, short_path, text
+from tacticopt.report.summary import format_latency, format_ratio
+
+
+def verification_json(result: Verification) -> dict[str, Any]:
+    fields = to_json(result)
+    fields["accuracy"] |= {"passed": result.accuracy.passed, "error": result.accuracy.worst.error}
+    return {"ok": not result.regressions, "regressions": result.regressions, **fields}
+
+
+def print_verification(console: Console, result: Verification, located: bool) -> None:
+    row, failed = partial(print_row, console), result.regressions
+    headline = f"Regression in {' and '.join(failed)}" if failed else "No regression"
+    print_line(console, text(headline, "bold red" if failed else "bold green"))
+    print_line(console, text(short_path(result.entry), "dim"))
+    console.print()
+    row("Accuracy", str(result.accuracy), "red" if "accuracy" in failed else "")
+    row("Latency", format_latency(result.latency_ms), "red" if "latency" in failed else "")
+    row("Recorded", format_latency(result.recorded_ms))
+    limit = f"more than {result.max_slowdown:.0%} slower is a regression"
+    row("Speed", f"{format_ratio(result.speedup)} of the record's; {limit}")
+    if located and not result.departure:
+        row("Locate", "no tensor departs from the reference")
+    if result.differences:
+        console.print()
+        print_differences(console, "When tuned", "Now", result.differences)
+    else:
+        row("Machine", "nothing that was recorded has changed")
+    print_findings(console, result.findings)

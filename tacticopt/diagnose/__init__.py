@@ -1,0 +1,1 @@
+"""What `bench`, `profile`, `verify` and `doctor` do."""

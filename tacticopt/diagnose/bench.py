@@ -1,0 +1,154 @@
+"""`bench`: time engines, race them, and say what stands in the way of a good time."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from statistics import fmean
+
+from tacticopt.backends.host import others_cpu_seconds
+from tacticopt.backends.timers import loaded_timer
+from tacticopt.core.errors import BackendError
+from tacticopt.core.request import Objective, Target
+from tacticopt.core.timing import Estimate, Overheads, Race, Verdict
+from tacticopt.diagnose.findings import Finding
+from tacticopt.diagnose.subjects import Subject
+from tacticopt.diagnose.symptoms import Observation, diagnose, unknown_telemetry
+from tacticopt.measure.race import RacePlan, run_race
+from tacticopt.measure.sampling import screen
+from tacticopt.measure.series import Series, record_series
+from tacticopt.measure.statistics import estimate, speedup, verdict
+from tacticopt.measure.summary import Summary, summarize
+
+# A lone engine is watched this long even unasked, since stalls do not show in a race's medians.
+_GLANCE_S = 1.0
+_QUICK_MS = 30.0
+
+
+@dataclass(frozen=True)
+class BenchPlan:
+    objective: Objective = "median"
+    duration_s: float | None = None
+    interval_ms: float | None = None
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Timed:
+    label: str
+    cuda_graph: bool
+    shapes: dict[str, tuple[int, ...]]
+    # The objective's figure over fresh loads.
+    latency_ms: Estimate
+    # Of the long run if there was one, and otherwise of the race's samples.
+    summary: Summary
+    throughput_per_s: float
+    overheads: Overheads
+    # The latency of a plainly launched engine when it is captured as a CUDA graph.
+    graph_ms: float | None
+    # Against the first engine.
+    speedup: Estimate | None
+    verdict: Verdict | None
+    findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class Bench:
+    target: Target
+    plan: BenchPlan
+    flush_l2: bool
+    engines: tuple[Timed, ...]
+    race: Race
+    unknown: tuple[str, ...]
+    series: dict[str, Series] = field(default_factory=dict)
+
+
+def race_subjects(subjects: Sequence[Subject], plan: BenchPlan) -> Race:
+    """Lanes are named by position, since an engine may race against itself."""
+    runtime = subjects[0].runtime
+    loaders = {
+        lane_name(index): partial(loaded_timer, s.runtime, s.plan, s.inputs, plan.objective)
+        for index, s in enumerate(subjects)
+    }
+    race_plan = RacePlan(
+        objective=plan.objective,
+        side_by_side=runtime.idles_quietly,
+        interval_ms=plan.interval_ms,
+        measured_against=lane_name(0),
+        seed=plan.seed,
+    )
+    try:
+        return run_race(loaders, race_plan, runtime.conditions)
+    except BackendError:
+        if len(subjects) == 1 or not race_plan.side_by_side:
+            raise
+        # Most likely they do not fit in memory together.
+        return run_race(loaders, replace(race_plan, side_by_side=False), runtime.conditions)
+
+
+def lane_name(index: int) -> str:
+    return chr(ord("A") + index) if index < 26 else str(index + 1)
+
+
+def bench(subjects: Sequence[Subject], plan: BenchPlan) -> Bench:
+    watch_s = plan.duration_s or (_GLANCE_S if len(subjects) == 1 else None)
+    # Watched first, while the device is as an application would find it.
+    observations = [_observe(subject, watch_s, plan.interval_ms) for subject in subjects]
+    race = race_subjects(subjects, plan)
+    first = race.lanes[lane_name(0)].figures
+    engines = []
+    for index, (subject, seen) in enumerate(zip(subjects, observations, strict=True)):
+        lane = race.lanes[lane_name(index)]
+        pooled = [sample for load in lane.samples for sample in load]
+        summary = summarize(seen.series.device_ms if seen.series and plan.duration_s else pooled)
+        ratio = speedup(first, lane.figures) if index else None
+        paced_ms = summary.median_ms if plan.interval_ms else None
+        engines.append(
+            Timed(
+                label=subject.label,
+                cuda_graph=seen.is_graph,
+                shapes={name: array.shape for name, array in subject.inputs.items()},
+                latency_ms=estimate(lane.figures),
+                summary=summary,
+                throughput_per_s=1000 / seen.queued_ms,
+                overheads=seen.overheads,
+                graph_ms=seen.graph_ms,
+                speedup=ratio,
+                verdict=verdict(ratio) if ratio else None,
+                findings=tuple(diagnose(replace(seen, paced_ms=paced_ms), race)),
+            )
+        )
+    runtime = subjects[0].runtime
+    return Bench(
+        runtime.target,
+        plan,
+        subjects[0].plan.flush_l2,
+        tuple(engines),
+        race,
+        unknown=() if runtime.target.backend == "cpu" else unknown_telemetry(race.conditions[-1]),
+        series={lane_name(i): seen.series for i, seen in enumerate(observations) if seen.series},
+    )
+
+
+def _observe(subject: Subject, watch_s: float | None, interval_ms: float | None) -> Observation:
+    runtime = subject.runtime
+    is_gpu = runtime.target.backend != "cpu"
+    series = busy_cores = graph_ms = None
+    with subject.loaded() as (session, is_graph):
+        if watch_s:
+            started, others_before = time.perf_counter(), others_cpu_seconds()
+            series = record_series(session.trace, watch_s, interval_ms, runtime.conditions)
+            others_after = others_cpu_seconds()
+            if others_before is not None and others_after is not None:
+                busy_cores = max(0.0, others_after - others_before) / (
+                    time.perf_counter() - started
+                )
+        steady_ms = screen(session.time, sampling_ms=_QUICK_MS)
+        queued_ms = fmean(session.time_queued(max(3, min(200, round(_QUICK_MS / steady_ms)))))
+        overheads = session.overheads()
+    if is_gpu and not is_graph:
+        with subject.loaded(cuda_graph=True) as (session, can_capture):
+            graph_ms = screen(session.time, sampling_ms=_QUICK_MS) if can_capture else None
+    return Observation(
+        is_gpu, is_graph, steady_ms, queued_ms, overheads, graph_ms, series, busy_cores, interval_ms
+    )

@@ -1,0 +1,141 @@
+"""Finding the first tensor at which an engine departs from the reference.
+
+An engine does not show its inner tensors, so the model is built again, with the same settings and
+some of them as outputs. That can undo a fusion, and hide an error that lies in one.
+"""
+
+import tempfile
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from tacticopt.backends.protocol import Builder, Plan, Runtime, Source
+from tacticopt.core.knobs import CUDA_GRAPH, PRECISION, Settings
+from tacticopt.core.record import OutputError, Record
+from tacticopt.core.tensors import Arrays, TensorSpec
+from tacticopt.diagnose.findings import Finding
+from tacticopt.diagnose.subjects import Notify, Setting, Subject
+from tacticopt.model.accuracy import Gate
+from tacticopt.model.surgery import Anatomy, declare
+
+# Outputs added to one build. Fewer keep more of the engine's fusions, and take more builds.
+_EXPOSED = 48
+_FP16_MAX = 65504.0
+
+
+@dataclass(frozen=True)
+class Departure:
+    tensor: str
+    node: str
+    operator: str
+    error: float
+    detail: str
+    # The largest magnitude in the reference.
+    peak: float
+    precision: str | None
+
+    @property
+    def finding(self) -> Finding:
+        source = f"{self.operator} node {self.node!r}"
+        where = f"The first tensor to depart is {self.tensor!r}, from {source}"
+        extract = "`tacticopt profile --extract DIR --stretch wrong` writes it as a small model."
+        if self.peak > _FP16_MAX and "fp16" in (self.precision or ""):
+            return Finding(
+                "overflow",
+                f"{where}: it reaches {self.peak:.3g}, and FP16 ends at {_FP16_MAX:.0f}.",
+                f"Search again with these --inputs, which rules FP16 out, or rescale it. {extract}",
+            )
+        how = self.detail if self.error == np.inf else f"has an error of {self.error:.2g}"
+        return Finding("departure", f"{where}: it {how}.", f"Try a wider precision. {extract}")
+
+
+@dataclass(frozen=True)
+class Locator:
+    anatomy: Anatomy
+    record: Record
+    runtime: Runtime
+    builder: Builder
+    plugins: tuple[str, ...]
+    notify: Notify
+
+    @classmethod
+    def of(cls, subject: Subject, anatomy: Anatomy, setting: Setting) -> "Locator":
+        record, runtime = subject.require_entry().record, subject.runtime
+        builder = replace(setting.choice, name=runtime.target.backend).builder(runtime)
+        return cls(anatomy, record, runtime, builder, subject.plan.plugins, setting.notify)
+
+    def locate(
+        self, sets: Sequence[Arrays], tolerance: float, precision: str | None = None
+    ) -> Departure | None:
+        """`precision` asks about another than the entry's own, such as one that was rejected."""
+        settings = {**self.record.outcome.settings, CUDA_GRAPH: False}
+        if precision:
+            knob = self.builder.offer(self.record.model, self.record.request).knob(PRECISION)
+            settings[PRECISION] = knob.parse(precision)
+        anatomy = self.anatomy
+        suspects = anatomy.upstream(spec.name for spec in self.record.model.outputs)
+        seen: set[str] = set()
+        first = None
+        while suspects:
+            picks = np.linspace(0, len(suspects) - 1, min(_EXPOSED, len(suspects))).astype(int)
+            exposed = [suspects[index] for index in picks]
+            self.notify(f"Building the model again with {len(exposed)} inner tensors as outputs.")
+            errors = self._errors(exposed, sets, settings, tolerance)
+            seen.update(exposed)
+            wrong = next(
+                (name for name, (error, _) in errors.items() if error.error > tolerance), None
+            )
+            if wrong:
+                first = self._departure(*errors[wrong], settings)
+                suspects = anatomy.upstream([wrong])
+            # What a right tensor was computed from is taken to be right too.
+            right = [name for name, (error, _) in errors.items() if error.error <= tolerance]
+            cleared = seen | set(anatomy.upstream(name for name in right if name in suspects))
+            suspects = [name for name in suspects if name not in cleared]
+        return first
+
+    def _errors(
+        self, names: Sequence[str], sets: Sequence[Arrays], settings: Settings, tolerance: float
+    ) -> dict[str, tuple[OutputError, float]]:
+        """For each float tensor among `names`, in order: its error, and its reference's peak."""
+        reference = self.anatomy.values(names, sets)
+        floats = {
+            n: a for n in names if (a := reference[0].get(n)) is not None and a.dtype.kind == "f"
+        }
+        if not floats:
+            return {}
+        specs = tuple(TensorSpec(name, array.dtype.name, ()) for name, array in floats.items())
+        with tempfile.TemporaryDirectory() as scratch:
+            path, folder = Path(scratch, "exposed.onnx"), Path(scratch, "engine")
+            folder.mkdir()
+            outputs = [declare(name, array, with_shape=False) for name, array in floats.items()]
+            self.anatomy.save_with_outputs(outputs, path)
+            model = replace(self.record.model, outputs=specs)
+            source = Source(path, model, self.record.request, self.plugins, Path(scratch))
+            self.builder.build(source, settings, folder)
+            plan = Plan(folder / self.runtime.engine_file, None, settings, specs, self.plugins)
+            with closing(self.runtime.open(plan)) as session:
+                found = [session.run(arrays) for arrays in sets]
+        errors = Gate(specs, {}, tolerance).judge(reference, found).outputs
+        return {error.output: (error, _peak(error.output, reference)) for error in errors}
+
+    def _departure(self, error: OutputError, peak: float, settings: Settings) -> Departure:
+        index = self.anatomy.producer(error.output)
+        assert index is not None
+        precision = settings.get(PRECISION)
+        return Departure(
+            tensor=error.output,
+            node=self.anatomy.label(index),
+            operator=self.anatomy.nodes[index].op_type,
+            error=error.error,
+            detail=error.detail,
+            peak=peak,
+            precision=None if precision is None else str(precision),
+        )
+
+
+def _peak(name: str, reference: Sequence[Arrays]) -> float:
+    return max(float(np.abs(a[name][np.isfinite(a[name])]).max(initial=0.0)) for a in reference)

@@ -1,0 +1,68 @@
+"""Which of a model's nodes each layer of an engine came from."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from tacticopt.core.timing import Layer
+from tacticopt.model.surgery import Anatomy
+
+# TensorRT 8 tells only by a layer's name: `conv + relu`, `PWN(a, b)`, `{ForeignNode[a...z]}`.
+_JOINERS = re.compile(r" \+ | \|\| |PWN\(|, |\)")
+_SPAN = re.compile(r"ForeignNode\[(.+?)\.\.\.(.+?)\]\}")
+_SPAN_OF_ONE = re.compile(r"ForeignNode\[(.+?)\]\}")
+# What runtimes add to a node's or a tensor's name.
+_DECORATION = re.compile(r"^node_of_|^fused |(_nchwc|_token_\d+|_myl\d+_\d+|/\w+Fusion/?)+$")
+_FUSED_DEPTH = 3
+
+
+def attach_nodes(layers: Sequence[Layer], anatomy: Anatomy | None) -> list[Layer]:
+    """Without the model, the engine's own word has to do."""
+    if anatomy is None:
+        return [replace(layer, nodes=layer.nodes or _fused_names(layer.name)) for layer in layers]
+    by_tensor = {name: i for i, node in enumerate(anatomy.nodes) for name in node.output}
+    known = by_tensor | {anatomy.label(index): index for index in range(len(anatomy.nodes))}
+    attached = []
+    for layer in layers:
+        indices = set(_indices(layer, known))
+        indices |= _fused_producers(layer, indices, anatomy)
+        nodes = (anatomy.label(i) for i in sorted(indices) if anatomy.computes_on_data(i))
+        attached.append(replace(layer, nodes=tuple(nodes)))
+    return attached
+
+
+def _fused_names(name: str) -> tuple[str, ...]:
+    return tuple(name.split(" + ")) if " + " in name and not name.startswith("Reformat") else ()
+
+
+def _indices(layer: Layer, known: dict[str, int]) -> Iterator[int]:
+    def find(text: str) -> list[int]:
+        pieces = [text] if text in known else [piece.strip() for piece in _JOINERS.split(text)]
+        names = (piece if piece in known else _DECORATION.sub("", piece) for piece in pieces)
+        return [known[name] for name in names if name in known]
+
+    if layer.nodes:
+        for name in layer.nodes:
+            yield from find(name)
+    elif span := _SPAN.search(layer.name) or _SPAN_OF_ONE.search(layer.name):
+        ends = [index for end in span.groups() for index in find(end)]
+        yield from range(min(ends), max(ends) + 1) if ends else ()
+    elif not layer.name.startswith("Reformat"):
+        yield from find(layer.name)
+
+
+def _fused_producers(layer: Layer, indices: set[int], anatomy: Anatomy) -> set[int]:
+    """ONNX Runtime names a fused node after its last output; the operator lies a little before."""
+    operator = (layer.kind or "").removeprefix("Fused")
+    if len(indices) != 1 or operator not in ("Conv", "Gemm", "MatMul"):
+        return set()
+    wanted = ("Gemm", "MatMul") if operator == "Gemm" else (operator,)
+    paths = [list(indices)]
+    for _ in range(_FUSED_DEPTH + 1):
+        # Of two ways back, the node computed last is the one that was fused.
+        for path in sorted(paths, key=lambda path: -path[-1]):
+            if anatomy.nodes[path[-1]].op_type in wanted:
+                return set(path)
+        producers = ((p, anatomy.producer(n)) for p in paths for n in anatomy.nodes[p[-1]].input)
+        paths = [[*path, index] for path, index in producers if index is not None]
+    return set()

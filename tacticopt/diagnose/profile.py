@@ -1,0 +1,121 @@
+"""`profile`: where an engine's time goes, and how two engines differ."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tacticopt.core.timing import Layer
+from tacticopt.core.units import format_ms
+from tacticopt.diagnose.findings import Finding
+from tacticopt.diagnose.origins import attach_nodes
+from tacticopt.diagnose.subjects import Subject
+from tacticopt.measure.sampling import launches_within, screen
+from tacticopt.model.surgery import Anatomy
+
+_PROFILING_MS = 300.0
+_DOMINANT = 0.5
+_FEWEST_LAYERS = 3
+_REFORMATTING = 0.25
+
+
+@dataclass(frozen=True)
+class Profile:
+    label: str
+    # Without the profiler, whose own events lengthen every layer a little.
+    latency_ms: float
+    layers: tuple[Layer, ...]
+    findings: tuple[Finding, ...]
+
+    @property
+    def total_ms(self) -> float:
+        return sum(layer.ms for layer in self.layers)
+
+    def share(self, layer: Layer) -> float:
+        return layer.ms / self.total_ms if self.total_ms else 0.0
+
+
+@dataclass(frozen=True)
+class Counterparts:
+    """The layers of two engines that cover the same nodes."""
+
+    nodes: tuple[str, ...]
+    a: tuple[Layer, ...]
+    b: tuple[Layer, ...]
+
+    @property
+    def a_ms(self) -> float:
+        return sum(layer.ms for layer in self.a)
+
+    @property
+    def b_ms(self) -> float:
+        return sum(layer.ms for layer in self.b)
+
+    @property
+    def changes(self) -> tuple[str, ...]:
+        if len(self.a) != len(self.b):
+            return ("fusion",)
+        return tuple(
+            what
+            for what in ("precision", "tactic")
+            if [getattr(each, what) for each in self.a] != [getattr(each, what) for each in self.b]
+        )
+
+
+def profile(subject: Subject, anatomy: Anatomy | None) -> Profile:
+    with subject.loaded() as (session, _):
+        latency_ms = screen(session.time)
+        layers = session.layers(max(3, launches_within(_PROFILING_MS, latency_ms, most=50)))
+    layers = attach_nodes(layers, anatomy)
+    return Profile(subject.label, latency_ms, tuple(layers), tuple(layer_findings(layers)))
+
+
+def layer_findings(layers: Sequence[Layer]) -> Iterator[Finding]:
+    total = sum(layer.ms for layer in layers)
+    if len(layers) < _FEWEST_LAYERS or not total:
+        return
+    heaviest = max(layers, key=lambda layer: layer.ms)
+    if heaviest.ms >= _DOMINANT * total:
+        nodes = f" (nodes {', '.join(heaviest.nodes[:6])})" if heaviest.nodes else ""
+        precision = f" in {heaviest.precision}" if heaviest.precision else ""
+        yield Finding(
+            "heavy-layer",
+            f"Layer {heaviest.name!r}{nodes} takes {heaviest.ms / total:.0%} of the time, "
+            f"{format_ms(heaviest.ms)} ms{precision}.",
+            "If its arithmetic does not explain that, --extract DIR writes it as a small model, "
+            "to try variants of or to attach to a bug report.",
+        )
+    copying = sum(
+        layer.ms for layer in layers if layer.kind in ("Reformat", "ReorderInput", "ReorderOutput")
+    )
+    if copying >= _REFORMATTING * total:
+        yield Finding(
+            "reformats",
+            f"Changing tensors' layout or type takes {copying / total:.0%} of the time.",
+            "Look for a layer in another precision between fast ones, "
+            "and for channel counts that are not a multiple of 8.",
+        )
+
+
+def compare(a: Profile, b: Profile) -> list[Counterparts]:
+    """Engines fuse differently, so layers are grouped until both sides cover the same nodes."""
+    groups: list[tuple[set[str], list[Layer], list[Layer]]] = []
+    for side, layers in enumerate((a.layers, b.layers)):
+        for layer in layers:
+            merged: tuple[set[str], list[Layer], list[Layer]] = (set(_keys(layer)), [], [])
+            for group in [group for group in groups if group[0] & merged[0]]:
+                groups.remove(group)
+                merged = (merged[0] | group[0], merged[1] + group[1], merged[2] + group[2])
+            (merged[2] if side else merged[1]).append(layer)
+            groups.append(merged)
+    pairs = [
+        Counterparts(
+            tuple(dict.fromkeys(key for layer in (*left, *right) for key in _keys(layer))),
+            tuple(left),
+            tuple(right),
+        )
+        for _, left, right in groups
+    ]
+    return sorted(pairs, key=lambda pair: -abs(pair.b_ms - pair.a_ms))
+
+
+def _keys(layer: Layer) -> tuple[str, ...]:
+    return layer.nodes or (layer.name,)

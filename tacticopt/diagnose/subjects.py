@@ -1,0 +1,226 @@
+"""The engine that a command is asked about: an entry, or a plain file from any tool."""
+
+import json
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from tacticopt.backends.choice import BackendChoice, choose_backend
+from tacticopt.backends.matching import match_machine
+from tacticopt.backends.protocol import Plan, Runtime, Session
+from tacticopt.backends.stored import stored_plan
+from tacticopt.core.arrays import check_shapes
+from tacticopt.core.errors import BackendError, InputError, MachineError, NoMatchingEntryError
+from tacticopt.core.files import sha256_file, sha256_model
+from tacticopt.core.knobs import CUDA_GRAPH
+from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec
+from tacticopt.gpu.lock import device_lock, holding
+from tacticopt.model.input_files import fit_inputs, read_inputs
+from tacticopt.model.made_up import make_inputs
+from tacticopt.model.shapes import ShapeOptions, given_ranges, resolve_shapes
+from tacticopt.store.entry import Entry
+from tacticopt.store.lookup import find_entries
+from tacticopt.store.store import Store
+
+Notify = Callable[[str], None]
+
+_LONGEST_HEADER = 1 << 24
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where to find engines, and how to run them."""
+
+    store: Store
+    choice: BackendChoice = field(default_factory=lambda: BackendChoice("auto"))
+    shapes: str | None = None
+    inputs: str | None = None
+    plugins: tuple[str, ...] = ()
+    # None launches an entry as it was tuned, and a plain file without a graph.
+    cuda_graph: bool | None = None
+    flush_l2: bool = False
+    notify: Notify = lambda message: None
+
+
+@dataclass(frozen=True)
+class Subject:
+    label: str
+    runtime: Runtime
+    plan: Plan
+    # What it is timed on.
+    inputs: Arrays
+    entry: Entry | None = None
+
+    @contextmanager
+    def loaded(self, cuda_graph: bool | None = None) -> Iterator[tuple[Session, bool]]:
+        """A session that is ready to time, and whether it launches a graph."""
+        plan = self.plan if cuda_graph is None else _launched(self.plan, cuda_graph)
+        with closing(self.runtime.open(plan)) as session:
+            yield session, session.prepare(self.inputs)
+
+    def require_entry(self) -> Entry:
+        if self.entry is None:
+            raise InputError(
+                f"{self.label} is a plain file, with no record of how it was built and how it ran.",
+                "Make an entry with `tacticopt search`, or time the file with `tacticopt bench`.",
+            )
+        return self.entry
+
+    def input_sets(self, setting: Setting) -> list[Arrays]:
+        """The user's sets if any were given, and otherwise those that the entry was checked on."""
+        entry = self.require_entry()
+        if not setting.inputs:
+            return entry.checked_sets()[0]
+        specs = entry.record.model.inputs
+        return fit_inputs(read_inputs(setting.inputs, specs), specs, entry.record.request.shapes)
+
+    def model_path(self, given: str | None) -> Path | None:
+        """The ONNX model behind the engine, if it can be found. An entry's must be the very one."""
+        if given and not Path(given).is_file():
+            raise InputError(f"There is no model at {given}.", "Check --model.")
+        if self.entry is None:
+            is_onnx = self.runtime.target.backend == "cpu"
+            return Path(given) if given else self.plan.engine if is_onnx else None
+        model = self.entry.record.model
+        for place in [given] if given else [self.label, self.entry.record.model_path]:
+            path = Path(place).absolute()
+            has_files = all(
+                f.is_file() for f in (path, *(path.parent / n for n in model.weight_files))
+            )
+            if (
+                has_files
+                and sha256_model(sha256_file(path), path.parent, model.weight_files) == model.sha256
+            ):
+                return path
+        if given:
+            raise InputError(
+                f"{given} is not the model that this entry was tuned from.",
+                f"Give that {model.file_name}, with its weights, as --model.",
+            )
+        return None
+
+    def require_model(self, given: str | None) -> Path:
+        if path := self.model_path(given):
+            return path
+        raise InputError(
+            f"This needs the ONNX model behind {self.label}, which has moved or changed.",
+            "Give it with --model.",
+        )
+
+
+@contextmanager
+def opened(references: Sequence[str], setting: Setting) -> Iterator[list[Subject]]:
+    """The subjects, with their device to ourselves for as long as the context lasts."""
+
+    def announce() -> nullcontext[None]:
+        setting.notify("Waiting for another tacticopt process to finish with the device.")
+        return nullcontext()
+
+    with tempfile.TemporaryDirectory() as scratch:
+        found = [
+            _find(reference, setting, Path(scratch, f"{index}.cache"))
+            for index, reference in enumerate(references)
+        ]
+        devices = {subject.runtime.device_id for subject in found}
+        if len(devices) > 1:
+            raise InputError(
+                "An engine for the processor cannot be compared with one for the GPU.",
+                "Choose one with --backend, or measure each by itself.",
+            )
+        with holding(device_lock(devices.pop()), announce):
+            yield [_with_inputs(subject, setting) for subject in found]
+
+
+def header_bytes(path: Path) -> int:
+    """The size of an Ultralytics header: a length, then that many bytes of JSON."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(4), "little")
+        if not 0 < length < min(_LONGEST_HEADER, path.stat().st_size - 4):
+            return 0
+        try:
+            return 4 + length if isinstance(json.loads(file.read(length)), dict) else 0
+        except ValueError:
+            return 0
+
+
+def _find(reference: str, setting: Setting, spare_cache: Path) -> Subject:
+    try:
+        entries = find_entries(setting.store, reference)
+    except NoMatchingEntryError:
+        path = Path(reference).expanduser().absolute()
+        if not path.is_file():
+            raise
+        is_model = path.suffix.lower() == ".onnx"
+        backend = choose_backend(setting.choice.name)
+        if is_model and backend != "cpu":
+            raise
+        if not is_model and backend == "cpu":
+            _refuse_engine_on_cpu(reference, setting)
+        if is_model:
+            setting.notify(f"{reference} has no entry, so it runs with ONNX Runtime's defaults.")
+        runtime = replace(setting.choice, name=backend).runtime()
+        offset = 0 if is_model else header_bytes(path)
+        plan = Plan(path, spare_cache, {}, plugins=setting.plugins, offset=offset)
+        entry = None
+    else:
+        entry, runtime = match_machine(entries, setting.choice)
+        entry.verify_engine()
+        plan = stored_plan(entry.folder, entry.record, setting.plugins or None)
+    if setting.cuda_graph is not None:
+        plan = _launched(plan, setting.cuda_graph)
+    return Subject(reference, runtime, replace(plan, flush_l2=setting.flush_l2), {}, entry)
+
+
+def _refuse_engine_on_cpu(reference: str, setting: Setting) -> None:
+    if setting.choice.name == "cpu":
+        raise InputError(
+            f"{reference} is not an .onnx file, so the processor cannot run it.",
+            "Leave out --backend cpu for a TensorRT engine.",
+        )
+    raise MachineError(
+        f"{reference} is taken for a TensorRT engine, and this machine has no NVIDIA GPU.",
+        "Run this where the engine was built. On the processor, only .onnx files run.",
+    )
+
+
+def _launched(plan: Plan, cuda_graph: bool) -> Plan:
+    return replace(plan, settings={**plan.settings, CUDA_GRAPH: cuda_graph})
+
+
+def _with_inputs(subject: Subject, setting: Setting) -> Subject:
+    if entry := subject.entry:
+        specs, ranges = entry.record.model.inputs, entry.record.request.shapes
+        is_as_tuned = not (setting.inputs or setting.shapes)
+        inputs = entry.timing_inputs() if is_as_tuned else _choose_inputs(specs, ranges, setting)
+        return replace(subject, inputs=inputs)
+    try:
+        session = subject.runtime.open(subject.plan)
+    except BackendError as error:
+        others = " If TensorRT-RTX built it, add --backend tensorrt-rtx."
+        cure = error.cure + (others if subject.runtime.target.backend == "tensorrt" else "")
+        raise InputError(error.cause, cure) from error
+    with closing(session):
+        inputs = _choose_inputs(*session.interface(), setting)
+        # So that RTX compiles its kernels once, and not in each of a race's loads.
+        session.prepare(inputs)
+        session.save_cache()
+    return replace(subject, inputs=inputs)
+
+
+def _choose_inputs(
+    specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange], setting: Setting
+) -> Arrays:
+    samples = read_inputs(setting.inputs, specs) if setting.inputs else []
+    options = ShapeOptions(setting.shapes)
+    if not ranges:
+        # A plain ONNX file states no ranges, and takes whatever it is given.
+        ranges, notices = resolve_shapes(specs, options, samples)
+        for notice in notices:
+            setting.notify(notice.partition(" For another")[0])
+    if samples:
+        return fit_inputs(samples, specs, ranges)[0]
+    inputs = make_inputs(specs, ranges | given_ranges(specs, options), sets=1)[0]
+    check_shapes(inputs, specs, ranges)
+    return inputs

@@ -1,0 +1,143 @@
+"""`verify`: is an entry still as right and as fast as its record says?"""
+
+import shlex
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tacticopt.core.errors import InputError
+from tacticopt.core.record import Accuracy
+from tacticopt.core.tensors import Arrays
+from tacticopt.core.timing import Estimate, Verdict
+from tacticopt.diagnose.bench import BenchPlan, lane_name, race_subjects
+from tacticopt.diagnose.findings import Finding
+from tacticopt.diagnose.locate import Departure, Locator
+from tacticopt.diagnose.state import Difference, differences, state_under_load
+from tacticopt.diagnose.subjects import Setting, Subject
+from tacticopt.measure.statistics import estimate, unpaired_speedup, verdict
+from tacticopt.model.accuracy import Gate
+from tacticopt.model.reference import compute_reference
+from tacticopt.model.surgery import Anatomy
+
+# Two occasions differ by more than two loads do, and on a processor by far more.
+_GPU_MARGIN = 0.10
+_CPU_MARGIN = 0.50
+
+
+@dataclass(frozen=True)
+class Questions:
+    model: str | None = None
+    tolerance: float | None = None
+    max_slowdown: float | None = None
+    locate: bool = False
+    precision: str | None = None
+
+
+@dataclass(frozen=True)
+class Verification:
+    entry: Path
+    accuracy: Accuracy
+    recorded_ms: Estimate
+    latency_ms: Estimate
+    # Now against the record, judged with the margin `max_slowdown`.
+    speedup: Estimate
+    verdict: Verdict
+    max_slowdown: float
+    differences: tuple[Difference, ...]
+    departure: Departure | None
+    findings: tuple[Finding, ...]
+
+    @property
+    def regressions(self) -> list[str]:
+        checks = {"accuracy": not self.accuracy.passed, "latency": self.verdict == "slower"}
+        return [name for name, has_failed in checks.items() if has_failed]
+
+
+def verify(subject: Subject, setting: Setting, questions: Questions) -> Verification:
+    entry = subject.require_entry()
+    record = entry.record
+    tolerance = record.request.tolerance if questions.tolerance is None else questions.tolerance
+    margin = questions.max_slowdown
+    if margin is None:
+        margin = _CPU_MARGIN if record.target.backend == "cpu" else _GPU_MARGIN
+
+    sets, reference = _sets_and_reference(subject, setting, questions)
+    with subject.loaded() as (session, _):
+        outputs = [session.run(arrays) for arrays in sets]
+    accuracy = Gate(record.model.outputs, record.request.gates, tolerance).judge(reference, outputs)
+
+    recorded = record.outcome.confirmation.lanes[record.outcome.lane].figures
+    as_tuned = replace(subject, inputs=entry.timing_inputs())
+    # A slowdown must show twice, so that one bad moment fails nobody's pipeline.
+    for seed in range(2):
+        race = race_subjects([as_tuned], BenchPlan(record.request.objective, seed=seed))
+        figures = race.lanes[lane_name(0)].figures
+        ratio = unpaired_speedup(recorded, figures)
+        if verdict(ratio, margin) != "slower":
+            break
+    then = record.environment | state_under_load(record.outcome.confirmation.conditions)
+    now = subject.runtime.environment() | state_under_load(race.conditions)
+    changed = differences(then, {name: now.get(name) for name in then})
+
+    departure, findings = None, []
+    if verdict(ratio, margin) == "slower":
+        findings.append(_slower(ratio, changed, subject.label))
+    if questions.locate or questions.precision:
+        locator = Locator.of(subject, Anatomy(subject.require_model(questions.model)), setting)
+        departure = locator.locate(sets, tolerance, questions.precision)
+        if departure:
+            findings.append(departure.finding)
+        elif not accuracy.passed:
+            findings.append(_not_reproduced())
+    elif not accuracy.passed:
+        evidence = f"The engine's outputs are wrong: {accuracy}."
+        findings.append(Finding("inaccurate", evidence, "Add --locate to find where it begins."))
+    return Verification(
+        entry.folder,
+        accuracy,
+        record.outcome.latency_ms,
+        estimate(figures),
+        ratio,
+        verdict(ratio, margin),
+        margin,
+        tuple(changed),
+        departure,
+        tuple(findings),
+    )
+
+
+def _sets_and_reference(
+    subject: Subject, setting: Setting, questions: Questions
+) -> tuple[list[Arrays], list[Arrays]]:
+    if not setting.inputs:
+        return subject.require_entry().checked_sets()
+    sets, model = subject.input_sets(setting), subject.require_model(questions.model)
+    custom_operators = subject.plan.plugins if subject.runtime.target.backend == "cpu" else ()
+    reference = compute_reference(model, sets, False, custom_operators)
+    if reference is None:
+        raise InputError(
+            f"ONNX Runtime cannot run {model.name}, so there is no reference for new inputs.",
+            "Leave out --inputs, or search again with them.",
+        )
+    return sets, reference
+
+
+def _slower(ratio: Estimate, changed: list[Difference], label: str) -> Finding:
+    suspects = [f"{d.name} went from {d.before} to {d.after}" for d in changed if d.effect]
+    evidence = f"The engine takes {1 / ratio.value:.2f} times as long as when it was tuned"
+    if suspects:
+        advice = "Undo that if you can. If it is here to stay, search again with --force."
+        return Finding("slower", f"{evidence}; since then {', and '.join(suspects)}.", advice)
+    return Finding(
+        "slower",
+        f"{evidence}, though nothing that can be read here has changed.",
+        f"Watch it over time with: tacticopt bench {shlex.quote(label)} --duration 30s",
+    )
+
+
+def _not_reproduced() -> Finding:
+    return Finding(
+        "not-reproduced",
+        "Built again with its inner tensors as outputs, the model is right, so the error lies in "
+        "a fusion or a tactic of this one engine.",
+        "Search again with --force and these inputs.",
+    )

@@ -1,0 +1,77 @@
+"""Watching one engine over time, from its first launches on, with the telemetry beside it."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import median
+
+import numpy as np
+
+from tacticopt.core.tensors import Array
+from tacticopt.core.timing import Conditions, Trace
+from tacticopt.measure.sampling import launches_within
+
+_BATCH_MS = 10.0
+_READING_S = 0.05
+# Beyond these a long run is thinned evenly, so that its memory stays bounded.
+_MOST_SAMPLES = 2_000_000
+_MOST_READINGS = 5000
+
+
+@dataclass(frozen=True)
+class Series:
+    at_s: Array
+    device_ms: Array
+    host_ms: Array
+    wall_ms: Array
+    readings: tuple[tuple[float, Conditions], ...] = ()
+
+    @property
+    def columns(self) -> tuple[Array, ...]:
+        return self.at_s, self.device_ms, self.host_ms, self.wall_ms
+
+    def between(self, start_s: float, end_s: float) -> "Series":
+        inside = (self.at_s >= start_s) & (self.at_s < end_s)
+        readings = tuple(reading for reading in self.readings if start_s <= reading[0] < end_s)
+        at_s, device_ms, host_ms, wall_ms = (column[inside] for column in self.columns)
+        return Series(at_s, device_ms, host_ms, wall_ms, readings)
+
+
+def record_series(
+    tracer: Callable[[int], Trace],
+    seconds: float,
+    interval_ms: float | None = None,
+    watch: Callable[[], Conditions] = Conditions,
+    clock: Callable[[], float] = time.perf_counter,
+    sleep: Callable[[float], None] = time.sleep,
+) -> Series:
+    """There is no warm-up: how the first launches differ from the rest is part of the answer."""
+    latency_ms = tracer(1).wall_ms[0]
+    batches: list[Array] = []
+    readings: list[tuple[float, Conditions]] = []
+    reading_s = max(_READING_S, seconds / _MOST_READINGS)
+    kept = seen = 0
+    stride = 1
+    origin = clock()
+    while (started := clock() - origin) < seconds or not batches:
+        launches = 1 if interval_ms else launches_within(_BATCH_MS, latency_ms, most=200)
+        trace = tracer(launches)
+        ended = clock() - origin
+        latency_ms = median(trace.wall_ms)
+        at_s = started + (np.cumsum(trace.wall_ms) - trace.wall_ms) / 1000
+        batch = np.array([at_s, *trace])
+        batches.append(batch[:, -seen % stride :: stride].copy())
+        seen += launches
+        kept += batches[-1].shape[1]
+        if kept > _MOST_SAMPLES:
+            batches, stride = [np.hstack(batches)[:, ::2].copy()], 2 * stride
+            kept = batches[0].shape[1]
+        if not readings or ended - readings[-1][0] >= reading_s:
+            readings.append((ended, watch()))
+        if interval_ms:
+            # To the next tick, so that a late frame is dropped and not caught up on.
+            now, period = clock() - origin, interval_ms / 1000
+            sleep((math.floor(now / period + 1e-9) + 1) * period - now)
+    at_s, device_ms, host_ms, wall_ms = np.hstack(batches)
+    return Series(at_s, device_ms, host_ms, wall_ms, tuple(readings))
