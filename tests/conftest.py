@@ -1,8 +1,10 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -83,3 +85,25 @@ def run_python(*arguments, cwd=None, status=0, **environment):
 def tacticopt(tmp_path):
     """Runs the real command in the test's folder, and checks its exit status."""
     return lambda *words, **options: run_python("-m", "tacticopt", *words, cwd=tmp_path, **options)
+
+
+@pytest.fixture(scope="session")
+def _searched_once(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("searched")
+    path = cases.write(cases.open_batch, folder)
+    words = ("search", path, "--backend", "cpu", "--trials", 1, "--dim", "batch=1:4:8")
+    locks = str(folder / "locks")
+    run_python("-m", "tacticopt", *words, "--name", "demo", cwd=folder, TACTICOPT_LOCK_DIR=locks)
+    return path, folder / "engines"
+
+
+@pytest.fixture
+def tuned(_searched_once, tmp_path):
+    """A real CPU entry called `demo`, in this test's own copy of its store, `tmp_path/store`."""
+    from tacticopt.store.lookup import find_entries
+    from tacticopt.store.store import Store
+
+    path, store = _searched_once
+    shutil.copytree(store, tmp_path / "store")
+    (entry,) = find_entries(Store(tmp_path / "store"), "demo")
+    return SimpleNamespace(model=path, entry=entry.folder, engine=entry.engine, record=entry.record)

@@ -77,14 +77,13 @@ class Locator:
             settings[PRECISION] = knob.parse(precision)
         anatomy = self.anatomy
         suspects = anatomy.upstream(spec.name for spec in self.record.model.outputs)
-        seen: set[str] = set()
+        cleared: set[str] = set()
         first = None
         while suspects:
             picks = np.linspace(0, len(suspects) - 1, min(_EXPOSED, len(suspects))).astype(int)
             exposed = [suspects[index] for index in picks]
             self.notify(f"Building the model again with {len(exposed)} inner tensors as outputs.")
             errors = self._errors(exposed, sets, settings, tolerance)
-            seen.update(exposed)
             wrong = next(
                 (name for name, (error, _) in errors.items() if error.error > tolerance), None
             )
@@ -93,7 +92,7 @@ class Locator:
                 suspects = anatomy.upstream([wrong])
             # What a right tensor was computed from is taken to be right too.
             right = [name for name, (error, _) in errors.items() if error.error <= tolerance]
-            cleared = seen | set(anatomy.upstream(name for name in right if name in suspects))
+            cleared.update(exposed, anatomy.upstream(name for name in right if name in suspects))
             suspects = [name for name in suspects if name not in cleared]
         return first
 

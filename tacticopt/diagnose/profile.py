@@ -51,7 +51,7 @@ class Counterparts:
 
     @property
     def changes(self) -> tuple[str, ...]:
-        if len(self.a) != len(self.b):
+        if [layer.nodes for layer in self.a] != [layer.nodes for layer in self.b]:
             return ("fusion",)
         return tuple(
             what
@@ -97,23 +97,16 @@ def layer_findings(layers: Sequence[Layer]) -> Iterator[Finding]:
 
 def compare(a: Profile, b: Profile) -> list[Counterparts]:
     """Engines fuse differently, so layers are grouped until both sides cover the same nodes."""
-    groups: list[tuple[set[str], list[Layer], list[Layer]]] = []
-    for side, layers in enumerate((a.layers, b.layers)):
-        for layer in layers:
-            merged: tuple[set[str], list[Layer], list[Layer]] = (set(_keys(layer)), [], [])
-            for group in [group for group in groups if group[0] & merged[0]]:
-                groups.remove(group)
-                merged = (merged[0] | group[0], merged[1] + group[1], merged[2] + group[2])
-            (merged[2] if side else merged[1]).append(layer)
-            groups.append(merged)
-    pairs = [
-        Counterparts(
-            tuple(dict.fromkeys(key for layer in (*left, *right) for key in _keys(layer))),
-            tuple(left),
-            tuple(right),
-        )
-        for _, left, right in groups
-    ]
+    groups: list[set[str]] = []
+    for layer in (*a.layers, *b.layers):
+        keys = set(_keys(layer))
+        touching = [group for group in groups if group & keys]
+        groups = [group for group in groups if not group & keys] + [keys.union(*touching)]
+    pairs = []
+    for group in groups:
+        left, right = (tuple(each for each in p.layers if _keys(each)[0] in group) for p in (a, b))
+        nodes = dict.fromkeys(key for layer in (*left, *right) for key in _keys(layer))
+        pairs.append(Counterparts(tuple(nodes), left, right))
     return sorted(pairs, key=lambda pair: -abs(pair.b_ms - pair.a_ms))
 
 

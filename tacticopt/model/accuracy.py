@@ -60,7 +60,7 @@ class Gate:
 
     def judge(self, reference: Sequence[Arrays], candidate: Sequence[Arrays]) -> Accuracy:
         errors = {
-            spec.name: self._judge_output(spec.name, reference, candidate)
+            spec.name: self._judge_output(spec, reference, candidate)
             for spec in self._outputs
             if self._kinds.get(spec.name) != "detections"
         }
@@ -76,8 +76,9 @@ class Gate:
         return Accuracy(self._tolerance, tuple(errors[spec.name] for spec in self._outputs))
 
     def _judge_output(
-        self, name: str, reference: Sequence[Arrays], candidate: Sequence[Arrays]
+        self, spec: TensorSpec, reference: Sequence[Arrays], candidate: Sequence[Arrays]
     ) -> OutputError:
+        name = spec.name
         kind = self._kinds.get(name, "l2")
         pairs = [(a[name], b[name]) for a, b in zip(reference, candidate, strict=True)]
         if kind in self._custom:
@@ -91,7 +92,11 @@ class Gate:
             return OutputError(name, "mismatch", *metrics.differing_share(pairs))
         if any(np.any(np.isfinite(a) & ~np.isfinite(b)) for a, b in pairs):
             return OutputError(name, kind, math.inf, _NEW_NAN)
-        return OutputError(name, kind, *self._metrics[kind]([_finite(*pair) for pair in pairs]))
+        finite = [_finite(*pair) for pair in pairs]
+        measured = [self._metrics[kind](finite)]
+        if spec.selection and name not in self._kinds:
+            measured.append(metrics.differing_labels(finite))
+        return OutputError(name, kind, *metrics.worst(measured))
 
     def _judge_rows(
         self, specs: Sequence[TensorSpec], reference: Sequence[Arrays], candidate: Sequence[Arrays]

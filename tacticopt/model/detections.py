@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tacticopt.core.tensors import Array, Arrays
-from tacticopt.model.metrics import Measured, relative_l2
+from tacticopt.model.metrics import Measured, label_columns, relative_l2, worst
 
 # How far above the lowest kept score a row is safe from the cut, in tolerances.
 _SAFE_MARGIN = 5
@@ -48,29 +48,36 @@ def detections_error(
     if not len(everything):
         invented = sum(len(image.candidate) for image in images)
         return float(bool(invented)), "rows where the reference has none"
-    is_label = np.all(everything == np.round(everything), axis=0)
+    is_label = label_columns(everything)
     scales = np.sqrt(np.square(everything).mean(axis=0))
     scales[scales == 0] = 1.0
     score = _score_column(images, is_label)
 
     required = unmatched = 0
-    matched: list[tuple[Array, Array]] = []
+    matched: list[tuple[Array, Array, Array]] = []
     for image in images:
         rows, partners = _match(image, scales, is_label)
-        matched.append((image.reference[rows], image.candidate[partners]))
-        for table, found_partner in ((image.reference, rows), (image.candidate, partners)):
-            is_safe = _is_safe(table, image, score, tolerance)
+        safe = [_is_safe(t, image, score, tolerance) for t in (image.reference, image.candidate)]
+        matched.append((image.reference[rows], image.candidate[partners], safe[0][rows]))
+        for is_safe, found_partner in zip(safe, (rows, partners), strict=True):
             required += int(is_safe.sum())
             unmatched += int(is_safe.sum() - is_safe[found_partner].sum())
 
-    kept, partnered = (np.concatenate(side) / scales for side in zip(*matched, strict=True))
+    kept, partnered, counts = (np.concatenate(side) for side in zip(*matched, strict=True))
+    if not len(kept):
+        return 1.0, "no row has a partner"
+    kept, partnered = ((side / scales)[:, ~is_label] for side in (kept, partnered))
+    if not counts.any():
+        # Every score all but ties with the cut. The nearer half of the matches are no accidents.
+        distances = np.linalg.norm(partnered - kept, axis=1)
+        counts = distances <= np.median(distances)
     errors = [
         (unmatched / max(required, 1), f"{unmatched} of {required} rows have no partner"),
-        (relative_l2(kept[:, ~is_label], partnered[:, ~is_label]), "values of matched rows"),
+        (relative_l2(kept[counts], partnered[counts]), "values of matched rows"),
     ]
     if score is not None:
         errors.append((_sorted_score_error(images, score), "sorted scores"))
-    return max(errors, key=lambda measured: measured[0])
+    return worst(errors)
 
 
 def _tables(outputs: Arrays, keeps_k: bool) -> Iterator[Array]:

@@ -1,6 +1,7 @@
 """Reading the input sets that a user saved."""
 
 import hashlib
+import math
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -102,12 +103,15 @@ def _split(
     stacked = {
         name: accepted[name].opt[0]
         for name, array in arrays.items()
-        if array.ndim == len(accepted[name].max) > 0 and len(array) > accepted[name].max[0]
+        if array.ndim == len(accepted[name].max) > 0
+        and len(array) > accepted[name].max[0]
+        and accepted[name].contains((accepted[name].opt[0], *array.shape[1:]))
     }
-    counts = {len(arrays[name]) // size for name, size in stacked.items()}
+    counts = {math.ceil(len(arrays[name]) / size) for name, size in stacked.items()}
     if len(counts) != 1:
         return [arrays]
+    # The last batch reaches back as far as it must to be full, so that no sample is dropped.
     return [
-        arrays | {name: arrays[name][i * size : (i + 1) * size] for name, size in stacked.items()}
-        for i in range(counts.pop())
+        arrays | {name: arrays[name][: end * size][-size:] for name, size in stacked.items()}
+        for end in range(1, counts.pop() + 1)
     ]

@@ -24,6 +24,10 @@ _FAINT = 1e-3
 _TOP_K = 5
 
 
+def worst(measured: Sequence[Measured]) -> Measured:
+    return max(measured, key=lambda each: each[0])
+
+
 def relative_l2(reference: Array, candidate: Array) -> float:
     """Absolute (the root mean square) where the reference is all zero."""
     if not reference.size:
@@ -34,11 +38,26 @@ def relative_l2(reference: Array, candidate: Array) -> float:
 
 def l2_error(pairs: Pairs) -> Measured:
     whole = max(relative_l2(*pair) for pair in _pooled(pairs)), ""
-    return max([whole, *_faint_channel_errors(pairs)], key=lambda measured: measured[0])
+    return worst([whole, *_faint_channel_errors(pairs)])
 
 
 def differing_share(pairs: Pairs) -> Measured:
     return max(float(np.mean(a != b)) if a.size else 0.0 for a, b in _pooled(pairs)), ""
+
+
+def differing_labels(pairs: Pairs) -> Measured:
+    """The share of rows that differ in a column of whole numbers, such as a class beside a box."""
+    rows = list(_as_rows(pairs))
+    if len({reference.shape[1] for reference, _ in rows}) != 1:
+        return 0.0, ""
+    reference, candidate = (np.concatenate(side) for side in zip(*rows, strict=True))
+    is_label = label_columns(reference) & (np.ptp(reference, axis=0) > 0)
+    differs = np.round(candidate[:, is_label]) != reference[:, is_label]
+    return float(differs.any(axis=1).mean()), "labels"
+
+
+def label_columns(table: Array) -> Array:
+    return np.asarray(np.all(table == np.round(table), axis=0))
 
 
 def absolute_error(pairs: Pairs) -> Measured:
@@ -47,14 +66,14 @@ def absolute_error(pairs: Pairs) -> Measured:
 
 def cosine_error(pairs: Pairs) -> Measured:
     """One minus the cosine, for the worst vector along the last axis."""
-    worst = 0.0
+    largest = 0.0
     for reference, candidate in _as_rows(pairs):
         lengths = np.linalg.norm(reference, axis=1), np.linalg.norm(candidate, axis=1)
         with np.errstate(invalid="ignore", divide="ignore"):
             cosines = (reference * candidate).sum(axis=1) / (lengths[0] * lengths[1])
         both_zero = (lengths[0] == 0) & (lengths[1] == 0)
-        worst = max(worst, float(1 - np.where(both_zero, 1, np.nan_to_num(cosines)).min()))
-    return worst, ""
+        largest = max(largest, float(1 - np.where(both_zero, 1, np.nan_to_num(cosines)).min()))
+    return largest, ""
 
 
 def top_k_error(pairs: Pairs, tolerance: float) -> Measured:

@@ -45,8 +45,7 @@ class Strict:
 
     def __setattr__(self, name, value):
         self._check(name)
-        if name not in self._module.ignored_settings:
-            setattr(self.fake, name, value)
+        setattr(self.fake, name, value)
 
 
 class StandIn:
@@ -56,7 +55,6 @@ class StandIn:
         self.real = real
         self.driver = driver
         self.used = set()
-        self.ignored_settings = set()
         self.refuses_capture = False
         self.configs = []
         self.runtime_configs = []

@@ -1,0 +1,93 @@
+"""Run our TensorRT code against the names of one version's real bindings, and report as JSON.
+
+Usage: python -m tests.backends.exercise_api MODULE BACKEND. It is a process of its own because
+only one version can be imported at a time.
+"""
+
+import importlib
+import json
+import sys
+import tempfile
+from contextlib import closing, suppress
+from pathlib import Path
+
+from tacticopt import InputError
+from tacticopt.backends.protocol import Plan
+from tacticopt.backends.tensorrt.builder import TensorRTBuilder
+from tacticopt.backends.tensorrt.library import Library
+from tacticopt.backends.tensorrt.runtime import TensorRTRuntime
+from tacticopt.model.made_up import make_inputs
+from tests import cases
+from tests.backends.sources import source_of
+from tests.fakes.driver import HostDriver
+from tests.fakes.tensorrt import StandIn
+
+
+def exercise(module, backend, folder):
+    driver = HostDriver()
+    trt = StandIn(importlib.import_module(module), driver)
+    library = Library(backend, trt)
+    builder, runtime = TensorRTBuilder(library, driver), TensorRTRuntime(library, driver)
+
+    def source(case, **options):
+        return source_of(cases.write(case, folder), builder, folder, **options)
+
+    convolution = source(cases.unnamed_dims)
+    offer = builder.offer(convolution.model, convolution.request)
+    defaults = {knob.name: knob.default for knob in offer.knobs}
+    configs = {}
+    for knob in offer.knobs:
+        for value in (*knob.values, *knob.fallbacks):
+            builder.build(convolution, {**defaults, knob.name: value}, folder)
+            config = trt.configs[-1]
+            plain = {k: v for k, v in vars(config).items() if isinstance(v, int | dict)}
+            configs[f"{knob.name}={value}"] = {
+                **{name: str(setting) for name, setting in plain.items()},
+                "flags": sorted(config.flags),
+                "tiling": str(getattr(config, "tiling_optimization_level", None)),
+                "model": Path(json.loads((folder / "model.engine").read_text())["path"]).name,
+                "cache": config.cache and config.cache.fake.given.decode(),
+            }
+
+    runs = (
+        source(cases.open_batch, dims=["batch=1:2:4"]),
+        source(cases.shape_tensor_input),
+        source(cases.nonzero_output),
+    )
+    for each in runs:
+        builder.inspect(each)
+        builder.build(each, defaults, folder)
+        settings = {"cuda_graph": True, "specialization": "eager"}
+        (folder / "cache").write_bytes(b"")
+        with closing(
+            runtime.open(Plan(folder / "model.engine", folder / "cache", settings))
+        ) as session:
+            specs, ranges = session.interface()
+            assert ranges == each.request.shapes
+            inputs = make_inputs(specs, ranges)[0]
+            session.run(inputs)
+            session.save_cache()
+            assert [layer.precision for layer in session.layers(2)][-1] == "fp16"
+    with suppress(InputError):
+        builder.inspect(source(cases.unknown_operator))
+
+    for kind, name in (
+        ("IOutputAllocator", "__init__"),
+        ("IProfiler", "report_layer_time"),
+        ("ILogger", "log"),
+    ):
+        assert hasattr(getattr(trt.real, kind), name)
+    return {
+        "knobs": {knob.name: knob.values for knob in offer.knobs},
+        "notices": offer.notices,
+        "repeat_best": offer.repeat_best,
+        "configs": configs,
+        "used": sorted(trt.used),
+        "loads_plugins": hasattr(trt.real.IPluginRegistry, "load_library")
+        and hasattr(trt.real, "get_plugin_registry"),
+    }
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        print(json.dumps(exercise(*sys.argv[1:], Path(scratch))))

@@ -1,0 +1,100 @@
+"""Every name and enum that we use, against the real bindings of TensorRT 8.6, 10.16 and 11.4."""
+
+import ast
+from functools import cache
+
+import pytest
+
+from tacticopt.backends.choice import is_installed
+from tests.backends import bindings
+from tests.conftest import ROOT, run_python, skip_outside_ci
+
+pytestmark = [pytest.mark.downloads, pytest.mark.xdist_group("bindings")]
+
+EVERYWHERE = {
+    "precision",
+    "avg_timing_iterations",
+    "workspace",
+    "optimization_level",
+    "aux_streams",
+    "tactic_sources",
+    "cuda_graph",
+}
+# Variables that hold TensorRT's objects, by this package's convention.
+HOLDERS = set(
+    "trt builder config network parser profile tensor engine context runtime runtime_config "  # noqa: SIM905
+    "runtime_cache".split()
+)
+
+
+@cache
+def report(version):
+    if reason := bindings.why_unavailable(version):
+        (pytest.skip if "Python" in reason else skip_outside_ci)(reason)
+    folder = bindings.prepare(version)
+    command = ("-m", "tests.backends.exercise_api", "tensorrt_bindings", "tensorrt")
+    return run_python(*command, PYTHONPATH=f"{ROOT}:{folder}", LD_LIBRARY_PATH=str(folder)).json
+
+
+@pytest.mark.parametrize(
+    ("version", "own_knobs", "precisions"),
+    [
+        ("8.6", {"min_timing_iterations"}, ["fp16", "tf32"]),
+        ("10.16", {"tiling"}, ["fp16", "bf16", "tf32"]),
+        ("11.4", {"tiling"}, ["fp16", "bf16", "tf32"]),
+    ],
+)
+def test_each_version_is_offered_the_knobs_that_it_has(version, own_knobs, precisions):
+    found = report(version)
+    assert set(found["knobs"]) == EVERYWHERE | own_knobs
+    assert found["knobs"]["precision"] == precisions
+    has_min_find = "min_timing_iterations" in own_knobs
+    assert found["repeat_best"] is not has_min_find
+    assert any("removed min-find" in notice for notice in found["notices"]) is not has_min_find
+    assert found["loads_plugins"]
+
+
+@pytest.mark.parametrize("version", bindings.REQUIREMENTS)
+def test_every_value_of_every_knob_changes_the_build_and_none_shares_a_cache(version):
+    found = report(version)
+    for knob, values in found["knobs"].items():
+        configs = [str(found["configs"][f"{knob}={value}"]) for value in values]
+        assert len(set(configs)) == (1 if knob == "cuda_graph" else len(values)), knob
+    assert {config["cache"] for config in found["configs"].values()} == {""}
+
+
+@pytest.mark.parametrize(
+    ("version", "flags", "model"),
+    [
+        ("8.6", ["FP16", "TF32"], "unnamed_dims.onnx"),
+        ("10.16", ["FP16", "TF32"], "unnamed_dims.onnx"),
+        ("11.4", ["TF32"], "fp16.onnx"),
+    ],
+)
+def test_precision_is_a_flag_or_a_converted_graph(version, flags, model):
+    configs = report(version)["configs"]
+    assert (configs["precision=fp16"]["flags"], configs["precision=fp16"]["model"]) == (
+        flags,
+        model,
+    )
+    assert configs["precision=fp32"]["flags"] == []
+
+
+def test_no_name_in_the_source_escapes_these_checks():
+    if not is_installed("tensorrt-rtx"):
+        skip_outside_ci("needs TensorRT-RTX")
+    rtx = run_python("-m", "tests.backends.exercise_api", "tensorrt_rtx", "tensorrt-rtx").json
+    checked = {name for each in (rtx, *map(report, bindings.REQUIREMENTS)) for name in each["used"]}
+    written = set()
+    for path in (ROOT / "tacticopt/backends/tensorrt").glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute):
+                holder = getattr(node.value, "id", None) or getattr(node.value, "attr", "")
+                if holder.lstrip("_") in HOLDERS and ast.unparse(node.value) not in (
+                    "plan.engine",
+                    "self._plan.engine",
+                ):
+                    written.add(node.attr)
+    assert len(written) > 60
+    # These two need a plugin library; the report's `loads_plugins` looks them up.
+    assert written - checked == {"IPluginRegistry", "get_plugin_registry"}

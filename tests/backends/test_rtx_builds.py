@@ -1,0 +1,100 @@
+"""Real TensorRT-RTX, which parses and builds with no GPU."""
+
+import pytest
+
+from tacticopt import BackendError, InputError
+from tacticopt.backends.tensorrt.builder import TensorRTBuilder
+from tacticopt.backends.tensorrt.configure import Configurator
+from tacticopt.core.request import Request
+from tests import cases
+from tests.backends.sources import source_of
+
+# RTX lacks the operators of the first two, and asks the GPU about the third.
+UNBUILDABLE = ("nonzero_output", "nms_output", "qdq_int8")
+
+
+@pytest.fixture
+def builder(rtx):
+    return TensorRTBuilder(rtx, None)
+
+
+@pytest.fixture
+def build(builder, tmp_path):
+    def run(source, **settings):
+        builder.build(source, settings, tmp_path)
+        return (tmp_path / "model.engine").read_bytes()
+
+    return run
+
+
+@pytest.mark.parametrize("name", [c.__name__ for c in cases.VALID if c.__name__ not in UNBUILDABLE])
+def test_every_offered_precision_builds_an_engine_of_its_own(builder, build, model, tmp_path, name):
+    source = source_of(model(name), builder, tmp_path)
+    builder.inspect(source)
+    precisions = builder.offer(source.model, source.request).knob("precision").values
+    assert len({build(source, precision=precision) for precision in precisions}) == len(precisions)
+
+
+def test_a_range_of_shapes_builds(builder, build, model, tmp_path):
+    path = model("open_batch")
+    plans = {
+        build(source_of(path, builder, tmp_path, dims=[dim]), precision="fp16")
+        for dim in ("batch=4", "batch=1:4:8")
+    }
+    assert len(plans) == 2
+
+
+def test_the_timing_knobs_are_left_out_because_they_change_nothing(builder, build, model, tmp_path):
+    source = source_of(model("unnamed_dims"), builder, tmp_path)
+    plain = build(source, precision="fp16")
+    for name, value in (
+        ("avg_timing_iterations", 8),
+        ("optimization_level", 5),
+        ("tiling", "full"),
+    ):
+        assert build(source, precision="fp16", **{name: value}) == plain
+        with pytest.raises(InputError, match="does not time"):
+            builder.offer(source.model, source.request).knob(name)
+
+
+def test_settings_reach_the_real_configuration(rtx):
+    config = rtx.trt.Builder(rtx.logger).create_builder_config()
+    settings = {"precision": "fp32", "workspace": "64MiB", "aux_streams": 2}
+    Configurator(rtx, config).apply({**settings, "target_architecture": "current"}, Request())
+    assert not config.get_flag(rtx.trt.BuilderFlag.TF32)
+    assert config.get_memory_pool_limit(rtx.trt.MemoryPoolType.WORKSPACE) == 64 << 20
+    assert (config.max_aux_streams, config.get_compute_capability(0).name) == (2, "CURRENT")
+
+
+def test_a_setting_that_tensorrt_ignores_is_caught(rtx):
+    config = rtx.trt.Builder(rtx.logger).create_builder_config()
+    with pytest.raises(BackendError, match="optimization_level = -1, and reads back 3"):
+        Configurator(rtx, config).apply({"precision": "tf32", "optimization_level": -1}, Request())
+
+
+def test_an_unknown_operator_is_refused_with_its_node(builder, model, tmp_path):
+    with pytest.raises(InputError, match=r"(?s)'y_node', operator Mystery.*org\.example.*--plugin"):
+        builder.inspect(source_of(model("unknown_operator"), builder, tmp_path))
+
+
+def test_a_failed_build_gives_tensorrts_own_words(builder, build, model, tmp_path):
+    with pytest.raises(BackendError, match="indices_node"):
+        build(source_of(model("nonzero_output"), builder, tmp_path), precision="tf32")
+
+
+def test_labels_are_true_to_the_model(builder, model, tmp_path):
+    def precisions(name):
+        source = source_of(model(name), builder, tmp_path)
+        return builder.offer(source.model, source.request).knob("precision").values
+
+    assert precisions("plain") == ("fp16", "bf16", "tf32")
+    assert precisions("already_fp16") == ("fp16",)
+    assert precisions("qdq_int8") == ("int8",)
+    (notice,) = builder.inspect(source_of(model("float64_io"), builder, tmp_path))
+    assert "float32" in notice
+
+
+def test_a_plugin_that_does_not_load_is_named(rtx, tmp_path):
+    (tmp_path / "plugin.so").write_text("not a library")
+    with pytest.raises(InputError, match=r"plugin\.so"):
+        rtx.load_plugins([str(tmp_path / "plugin.so")])
