@@ -7,10 +7,10 @@ The usual way is the mean of one timed run of each engine, and the lowest wins.
 import argparse
 import sys
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 
 from staging import neighbour, tiny_model
 
@@ -40,8 +40,11 @@ def build_pair(folder: Path, tactic_sources: str) -> list[str]:
         cache = folder / "timing.cache"
         source = Source(path, read_model(path), request, (), folder)
         timings = cache.read_bytes() if cache.exists() else b""
-        builder.build(source, {"precision": "fp16"}, folder, timings)
-        engines.append(str((folder / runtime.engine_file).replace(path.with_suffix(".engine"))))
+        engine = path.with_suffix(".engine")
+        if not engine.exists():
+            builder.build(source, {"precision": "fp16"}, folder, timings)
+            (folder / runtime.engine_file).replace(engine)
+        engines.append(str(engine))
     print(runtime.target)
     return engines
 
@@ -49,9 +52,7 @@ def build_pair(folder: Path, tactic_sources: str) -> list[str]:
 def usual_ms(subject: Subject) -> float:
     with subject.loaded() as (session, _):
         session.time(USUAL_WARM_UP)
-        started = time.perf_counter()
-        session.time(USUAL_LAUNCHES)
-        return (time.perf_counter() - started) * 1000 / USUAL_LAUNCHES
+        return fmean(session.time_queued(USUAL_LAUNCHES))
 
 
 def compare(title: str, pair: Sequence[Subject], races: int) -> None:
@@ -78,7 +79,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--races", type=int, default=100)
     parser.add_argument("--tactic-sources", default="")
-    parser.add_argument("--keep", type=Path, help="a folder for the models and engines")
+    parser.add_argument("--keep", type=Path, help="a folder to keep the engines in for next time")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.keep or Path(scratch)
