@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,6 +12,9 @@ from hypothesis import settings
 
 from tacticopt.backends.choice import is_installed
 from tacticopt.gpu.presence import driver_cuda_version, has_nvidia_gpu
+from tacticopt.store.keys import Key
+from tacticopt.store.names import Names
+from tacticopt.store.store import Store
 from tests import cases
 
 ROOT = Path(__file__).parent.parent
@@ -100,10 +104,25 @@ def _searched_once(tmp_path_factory):
 @pytest.fixture
 def tuned(_searched_once, tmp_path):
     """A real CPU entry called `demo`, in this test's own copy of its store, `tmp_path/store`."""
-    from tacticopt.store.lookup import find_entries
-    from tacticopt.store.store import Store
+    path, original = _searched_once
+    store = Store(shutil.copytree(original, tmp_path / "store"))
+    (entry,) = Names(store).entries("demo")
 
-    path, store = _searched_once
-    shutil.copytree(store, tmp_path / "store")
-    (entry,) = find_entries(Store(tmp_path / "store"), "demo")
-    return SimpleNamespace(model=path, entry=entry.folder, engine=entry.engine, record=entry.record)
+    def add(name=None, **changes):
+        """Store the same files again, under a changed record."""
+        record = replace(entry.record, **changes)
+        slot = store.slot(Key(record.model, record.request, record.target))
+        added = slot.publish(slot.draft(record, [entry.folder / file for file in record.files]))
+        slot.finish()
+        if name:
+            Names(store).set(name, added)
+        return added
+
+    return SimpleNamespace(
+        model=path,
+        store=store,
+        entry=entry.folder,
+        engine=entry.engine,
+        record=entry.record,
+        add=add,
+    )

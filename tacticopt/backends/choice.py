@@ -24,7 +24,8 @@ CPU_NOTICE = (
 @dataclass(frozen=True)
 class BackendChoice:
     name: str
-    device: int = 0
+    # None stands for the device of the current CUDA context, or else the first.
+    device: int | None = 0
     cuda: str | None = None
 
     def runtime(self) -> Runtime:

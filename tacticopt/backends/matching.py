@@ -1,12 +1,12 @@
 """Which of several entries is the one for this machine, or why none is."""
 
-import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol, TypeVar
 
 from tacticopt.backends.choice import BACKENDS, BackendChoice, check_backend_name, is_installed
 from tacticopt.backends.protocol import Runtime
+from tacticopt.core.commands import search_command
 from tacticopt.core.errors import InputError, NoMatchingEntryError
 from tacticopt.core.knobs import format_settings
 from tacticopt.core.record import Record
@@ -27,7 +27,10 @@ class Stored(Protocol):
 Entry = TypeVar("Entry", bound=Stored)
 
 
-def match_machine(entries: Sequence[Entry], choice: BackendChoice) -> tuple[Entry, Runtime]:
+def match_machine(
+    entries: Sequence[Entry], choice: BackendChoice, options: Callable[[], list[str]] = list
+) -> tuple[Entry, Runtime]:
+    """`options` go into the command that a miss suggests."""
     check_backend_name(choice.name)
     stored = {entry.record.target.backend for entry in entries}
     backends = [name for name in BACKENDS if name in stored and choice.name in (name, "auto")]
@@ -48,11 +51,10 @@ def match_machine(entries: Sequence[Entry], choice: BackendChoice) -> tuple[Entr
             raise ambiguity(fitting)
         nearest = min((e.record.target.differences(runtime.target) for e in own), key=len)
         reasons.append(f"the nearest was tuned for {', '.join(nearest)}")
-    record = entries[0].record
+    record = max(entries, key=lambda entry: entry.record.created).record
     raise NoMatchingEntryError(
         f"No entry for {record.model.file_name} fits this machine: {'; '.join(reasons)}.",
-        "Tune it here, with the options that you gave before: "
-        + shlex.join(["tacticopt", "search", record.model_path]),
+        f"On a machine like this one, run: {search_command(record, *options())}",
     )
 
 

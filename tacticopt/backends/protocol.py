@@ -1,14 +1,28 @@
 """What a back end is: a runtime half that deployment needs, and a build half that it does not."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from tacticopt.core.knobs import Offer, Settings
 from tacticopt.core.record import Environment
 from tacticopt.core.request import Request, Target
-from tacticopt.core.tensors import Arrays, ModelInfo, ShapeRange, TensorSpec
+from tacticopt.core.tensors import (
+    Array,
+    Arrays,
+    DeviceView,
+    ModelInfo,
+    Shape,
+    ShapeRange,
+    TensorSpec,
+)
 from tacticopt.core.timing import Conditions, Layer, Overheads, Trace
+from tacticopt.gpu.driver import CallerStream, Driver
+
+DeviceInputs = dict[str, DeviceView | Array]
+# Makes a device array of the application's own kind, and returns it with its address.
+Allocate = Callable[[Shape, str], tuple[Any, int]]
 
 
 @dataclass(frozen=True)
@@ -69,6 +83,18 @@ class Session(Protocol):
         """Write what makes the next load quicker, if there is such a thing, to the plan's cache."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class DeviceSession(Protocol):
+    """What a session on a GPU can do besides."""
+
+    driver: Driver
+
+    def run_on_device(
+        self, inputs: DeviceInputs, stream: CallerStream, allocate: Allocate
+    ) -> dict[str, Any]:
+        """Enqueue one inference, after every earlier one, and return the arrays that it fills."""
 
 
 class Runtime(Protocol):

@@ -10,7 +10,7 @@ from tacticopt.report.console import short_path
 from tacticopt.report.summary import load_call
 from tacticopt.store.entry import Entry
 from tacticopt.store.lookup import find_entries
-from tacticopt.store.slot import Slot
+from tacticopt.store.names import Names
 from tacticopt.store.store import DEFAULT_STORE, Store
 
 
@@ -33,7 +33,7 @@ def entry_json(store: Store, entry: Entry) -> dict[str, Any]:
         "entry": entry.folder,
         "engine": entry.engine,
         "cache": entry.cache,
-        "names": store.names_by_slot().get(Slot(entry.folder.parent), []),
+        "names": Names(store).by_generation().get(entry.folder, []),
         "backend": record.target.backend,
         "target": record.target,
         "settings": outcome.settings,
@@ -57,12 +57,11 @@ def entry_json(store: Store, entry: Entry) -> dict[str, Any]:
 
 def how_to_load(store: Store, entry: Entry, reference: str) -> str:
     """A `load` call that finds this very entry: by its name, as given, or else by its folder."""
-    slot = Slot(entry.folder.parent)
     target = entry.record.target
     root = None if store.root == Path(DEFAULT_STORE).absolute() else short_path(store.root)
-    for candidate in (*store.names_by_slot().get(slot, []), reference):
+    for candidate in (*Names(store).by_generation().get(entry.folder, []), reference):
         found = find_entries(store, candidate)
         if [other.folder for other in found if other.record.target == target] == [entry.folder]:
             is_alone = all(other.record.target.backend == target.backend for other in found)
             return load_call(candidate, root, None if is_alone else target.backend)
-    return load_call(short_path(slot.folder), None)
+    return load_call(short_path(entry.folder), None)

@@ -22,11 +22,12 @@ def path(
     """
     from tacticopt.backends.choice import BackendChoice
     from tacticopt.backends.matching import match_machine
-    from tacticopt.store.lookup import find_entries
+    from tacticopt.store.lookup import find_entries, search_options
     from tacticopt.store.store import Store
 
-    entries = find_entries(Store(store), reference)
-    entry, _ = match_machine(entries, BackendChoice(backend, device, cuda))
+    opened, choice = Store(store), BackendChoice(backend, device, cuda)
+    entries = find_entries(opened, reference)
+    entry, _ = match_machine(entries, choice, lambda: search_options(opened, reference))
     entry.verify_engine()
     if as_json:
         print_json({"entry": entry.folder, "engine": entry.engine, "cache": entry.cache})

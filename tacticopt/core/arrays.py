@@ -11,6 +11,7 @@ from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.tensors import (
     Array,
     Arrays,
+    DeviceView,
     ShapeRange,
     TensorSpec,
     accepted_range,
@@ -41,6 +42,18 @@ def convert(name: str, array: Array, dtype: DTypeLike) -> Array:
 
 def conform(arrays: Mapping[str, ArrayLike], specs: Sequence[TensorSpec]) -> Arrays:
     """Exactly the model's inputs, in its order and types."""
+    check_names(arrays, specs)
+    return {s.name: convert(s.name, _as_array(s.name, arrays[s.name]), s.dtype) for s in specs}
+
+
+def _as_array(name: str, given: ArrayLike) -> Array:
+    try:
+        return np.asarray(given)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"Input {name!r} is not an array: {error}", "Give a NumPy one.") from error
+
+
+def check_names(arrays: Mapping[str, object], specs: Sequence[TensorSpec]) -> None:
     names = [spec.name for spec in specs]
     for name in arrays:
         if name not in names:
@@ -48,16 +61,17 @@ def conform(arrays: Mapping[str, ArrayLike], specs: Sequence[TensorSpec]) -> Arr
     for name in names:
         if name not in arrays:
             raise InputError(f"Input {name!r} is missing.", f"Give all of: {', '.join(names)}.")
-    return {s.name: convert(s.name, np.asarray(arrays[s.name]), s.dtype) for s in specs}
 
 
 def check_shapes(
-    arrays: Arrays, specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange]
+    arrays: Mapping[str, Array | DeviceView],
+    specs: Sequence[TensorSpec],
+    ranges: dict[str, ShapeRange],
 ) -> None:
     for spec in specs:
         array = arrays[spec.name]
         checks = [("shape", array.shape, accepted_range(spec, ranges))]
-        if spec.holds_shape and spec.name in ranges:
+        if spec.holds_shape and spec.name in ranges and isinstance(array, np.ndarray):
             checks.append(("values", tuple(array.ravel().tolist()), ranges[spec.name]))
         for what, found, accepted in checks:
             if not accepted.contains(found):

@@ -4,19 +4,39 @@ import hashlib
 import os
 import uuid
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from tacticopt.core.serial import digest
 
 StrPath = str | os.PathLike[str]
 
+_BLOCK_BYTES = 4 << 20
+_PIECE_BYTES = 256 << 10
+_MOST_THREADS = 16
+
 
 def sha256_file(path: Path) -> str:
-    checksum = hashlib.sha256()
+    """Plain SHA-256 up to one block. Beyond, the SHA-256 of the blocks' own, and their number.
+
+    Blocks can be hashed on every core. On one, checking an engine takes longer than loading it.
+    """
+    starts = range(0, path.stat().st_size, _BLOCK_BYTES)
+    if len(starts) <= 1:
+        return _sha256_block(path, 0).hex()
+    with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads:
+        blocks = b"".join(threads.map(partial(_sha256_block, path), starts))
+    return f"{hashlib.sha256(blocks).hexdigest()}-{len(starts)}"
+
+
+def _sha256_block(path: Path, start: int) -> bytes:
+    checksum, piece = hashlib.sha256(), memoryview(bytearray(_PIECE_BYTES))
     with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            checksum.update(block)
-    return checksum.hexdigest()
+        file.seek(start)
+        for _ in range(_BLOCK_BYTES // _PIECE_BYTES):
+            checksum.update(piece[: file.readinto(piece)])
+    return checksum.digest()
 
 
 def sha256_model(file_sha256: str, folder: Path, weight_files: Iterable[str]) -> str:

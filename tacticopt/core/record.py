@@ -1,6 +1,7 @@
 """The record that a search leaves beside its engine. docs/store.md describes its JSON."""
 
 from dataclasses import dataclass, field
+from datetime import datetime, timezone
 from typing import Literal
 
 from tacticopt.core.knobs import Settings
@@ -14,6 +15,11 @@ EXPERT = "expert"
 StopReason = Literal["budget", "trials", "exhausted"]
 Standing = Literal["eligible", "inaccurate", "not allowed"]
 Environment = dict[str, str | int | float | None]
+
+
+def now() -> str:
+    """The time, as every stored file spells it."""
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,12 @@ def from_json(kind: type[T], data: object) -> T:
 
 def digest(value: object) -> str:
     """SHA-256 of the value's canonical JSON."""
-    text = json.dumps(to_json(value), sort_keys=True, separators=(",", ":"))
+    return digest_json(to_json(value))
+
+
+def digest_json(data: object) -> str:
+    """The same for what is plain JSON already."""
+    text = json.dumps(data, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()
 
 
@@ -56,6 +61,9 @@ def _read(kind: Any, data: Any) -> Any:
         options = [option for option in arguments if option is not types.NoneType]
         return _read(options[0], data) if data is not None and len(options) == 1 else data
     if origin is tuple:
+        # A record's thousands of samples, which are most of the time that reading it takes.
+        if arguments[0] is float and None not in data:
+            return tuple(map(float, data))
         return tuple(_read(arguments[0], item) for item in data)
     if origin is dict:
         return {key: _read(arguments[1], item) for key, item in data.items()}

@@ -1,7 +1,7 @@
 """What is known about a model and its tensors, with no need of the onnx package."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -11,6 +11,16 @@ Shape = tuple[int, ...]
 # A size, the name of an open dimension, or None for an open one without a name.
 Dim = int | str | None
 Selection = Literal["topk", "nms"]
+
+
+class DeviceView(NamedTuple):
+    """An array in a GPU's memory, which belongs to someone else."""
+
+    address: int
+    shape: Shape
+    dtype: str
+    # In bytes; None for C order.
+    strides: Shape | None = None
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,24 @@
 """A loaded engine, as an application calls it."""
 
+import atexit
 import threading
 import weakref
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from numpy.typing import ArrayLike
-
-from tacticopt.backends.protocol import Session
-from tacticopt.core.arrays import check_shapes, conform
+from tacticopt.backends.protocol import DeviceInputs, DeviceSession, Session
+from tacticopt.core.arrays import check_names, check_shapes, conform
 from tacticopt.core.errors import InputError
 from tacticopt.core.record import Record
-from tacticopt.core.tensors import Arrays, TensorSpec
+from tacticopt.core.tensors import DeviceView, TensorSpec
+from tacticopt.deploy.libraries import ArrayLibrary, caller_stream, device_library
+from tacticopt.gpu.driver import CallerStream
 from tacticopt.store.entry import Entry
+
+# What TensorRT narrows a type to where it lacks it. An array that is narrow already needs no copy.
+_NARROWED = {"int64": "int32", "float64": "float32"}
 
 
 class Engine:
@@ -22,8 +28,13 @@ class Engine:
         self.record: Record = entry.record
         self.path: Path = entry.engine
         self._session = session
+        self._on_device = session if isinstance(session, DeviceSession) else None
         self._turn = threading.Lock()
+        # The names, shapes and types of the last device arrays that passed the checks.
+        self._checked: object = None
         self._release = weakref.finalize(self, session.close)
+        # Registered anew, so that it runs before an earlier library takes its CUDA context away.
+        atexit.register(self._release)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -33,21 +44,42 @@ class Engine:
     def outputs(self) -> tuple[TensorSpec, ...]:
         return self.record.model.outputs
 
-    def __call__(self, inputs: Mapping[str, ArrayLike]) -> Arrays:
-        if not isinstance(inputs, Mapping):
+    def __call__(self, inputs: Mapping[str, Any], stream: Any = None) -> dict[str, Any]:
+        """One inference. The results are new arrays, which later calls leave alone.
+
+        Given NumPy arrays, it returns NumPy arrays once they are ready. Given any device array, it
+        enqueues the work on `stream`, by default that library's current one, and returns arrays of
+        that library at once.
+        """
+        if not isinstance(inputs, dict | Mapping):
             example = ", ".join(f"{spec.name!r}: array" for spec in self.inputs)
             raise InputError("An engine takes a dict of arrays.", f"Call engine({{{example}}}).")
-        arrays = conform(inputs, self.inputs)
-        check_shapes(arrays, self.inputs, self.record.request.shapes)
-        with self._turn:
-            if not self._release.alive:
-                raise InputError("This engine is closed.", "Load it again.")
-            return self._session.run(arrays)
+        for first in inputs.values():
+            if library := device_library(first):
+                break
+        else:
+            arrays = conform(inputs, self.inputs)
+            check_shapes(arrays, self.inputs, self.record.request.shapes)
+            with self._turn:
+                self._check_open()
+                return self._session.run(arrays)
+        if self._on_device is None:
+            raise InputError(
+                "This engine was tuned for the processor, so it cannot read a GPU's arrays.",
+                "Give it NumPy arrays.",
+            )
+        current = library.current_stream(first)
+        chosen = CallerStream(current) if stream is None else caller_stream(stream)
+        if chosen.handle == current:
+            return self._run_on_device(self._on_device, inputs, chosen, library, first)
+        with library.using(chosen, first):
+            return self._run_on_device(self._on_device, inputs, chosen, library, first)
 
     def close(self) -> None:
         """Free its memory now. Dropping the last reference does the same."""
         with self._turn:
             self._release()
+            atexit.unregister(self._release)
 
     def __enter__(self) -> "Engine":
         return self
@@ -57,3 +89,47 @@ class Engine:
 
     def __repr__(self) -> str:
         return f"<Engine {self.record.model.file_name} on {self.record.target}>"
+
+    def _run_on_device(
+        self,
+        session: DeviceSession,
+        inputs: Mapping[str, Any],
+        stream: CallerStream,
+        library: ArrayLibrary,
+        first: Any,
+    ) -> dict[str, Any]:
+        views: DeviceInputs = {}
+        # Packed copies must live until the engine's work on them is enqueued.
+        packed = []
+        for name, array in inputs.items():
+            if own := library if array is first else device_library(array):
+                packed.append(own.packed(array))
+                views[name] = own.view(packed[-1])
+        signature = [(name, view.shape, view.dtype) for name, view in views.items()]
+        if signature != self._checked or len(inputs) != len(views):
+            views = self._conformed(inputs, views)
+            self._checked = signature if len(inputs) == len(packed) else None
+        allocate = partial(library.empty, first, session.driver, stream.handle)
+        with self._turn:
+            self._check_open()
+            return session.run_on_device(views, stream, allocate)
+
+    def _conformed(self, inputs: Mapping[str, Any], views: DeviceInputs) -> DeviceInputs:
+        """The device arrays checked, and with them any others, as the model takes them."""
+        check_names(inputs, self.inputs)
+        for spec in self.inputs:
+            view = views.get(spec.name)
+            allowed = (spec.dtype, _NARROWED.get(spec.dtype))
+            if isinstance(view, DeviceView) and view.dtype not in allowed:
+                raise InputError(
+                    f"Input {spec.name!r} is {view.dtype}, but the model takes {spec.dtype}.",
+                    "Convert it first; a device array is never converted for you.",
+                )
+        on_host = [spec for spec in self.inputs if spec.name not in views]
+        conformed = {**views, **conform({s.name: inputs[s.name] for s in on_host}, on_host)}
+        check_shapes(conformed, self.inputs, self.record.request.shapes)
+        return conformed
+
+    def _check_open(self) -> None:
+        if not self._release.alive:
+            raise InputError("This engine is closed.", "Load it again.")

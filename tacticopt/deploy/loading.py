@@ -1,15 +1,18 @@
 """`tacticopt.load`. It needs NumPy, TensorRT and one CUDA driver, and nothing else."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
+import tacticopt
 from tacticopt.backends.choice import BackendChoice
 from tacticopt.backends.matching import match_machine
 from tacticopt.backends.stored import stored_plan
-from tacticopt.core.errors import disk_errors
+from tacticopt.core.errors import NoMatchingEntryError, disk_errors
 from tacticopt.core.files import StrPath
 from tacticopt.deploy.engine import Engine
-from tacticopt.store.lookup import find_entries
+from tacticopt.store.lookup import find_entries, search_options
 from tacticopt.store.store import Store
 
 
@@ -18,23 +21,44 @@ def load(
     store: StrPath | None = None,
     *,
     backend: str = "auto",
-    device: int = 0,
+    device: int | None = None,
     cuda: str | None = None,
     plugins: Sequence[StrPath] | None = None,
+    build: bool | Mapping[str, Any] = False,
 ) -> Engine:
-    """Load the engine that was tuned for this machine. It never builds one.
+    """Load the engine that was tuned for this machine, into the current CUDA context.
 
     Args:
         model_or_name: The model's path, an entry's name, or an entry's folder.
         store: The store's folder; by default `TACTICOPT_STORE`, or else `./engines`.
         backend: `auto`, `tensorrt`, `tensorrt-rtx` or `cpu`.
-        device: The GPU's number, as CUDA counts them.
+        device: The GPU's number; by default that of the current CUDA context, or else 0.
         cuda: `bindings` or `pycuda`; by default the former if it is installed.
         plugins: Plugin libraries, if they are no longer where the search found them.
+        build: Whether to search when the model at this path has no entry that fits. A dict
+            says so too, and gives the arguments of `tacticopt.search`.
     """
+    if isinstance(plugins, str | os.PathLike):
+        plugins = [plugins]
+    paths = None if plugins is None else [os.fspath(plugin) for plugin in plugins]
+    choice, opened = BackendChoice(backend, device, cuda), Store(store)
+    try:
+        return _load(model_or_name, opened, choice, paths)
+    except NoMatchingEntryError:
+        if build is False or not Path(model_or_name).expanduser().is_file():
+            raise
+    machine = {"backend": backend, "device": device or 0, "cuda": cuda, "plugins": paths or ()}
+    options: dict[str, Any] = {**machine, **(build if isinstance(build, Mapping) else {})}
+    # Through the package, which imports the search's dependencies only now.
+    found = tacticopt.search(model_or_name, **{**options, "store": opened.root})
+    return _load(found.entry, opened, choice, paths)
+
+
+def _load(
+    reference: StrPath, store: Store, choice: BackendChoice, plugins: list[str] | None
+) -> Engine:
     with disk_errors():
-        entries = find_entries(Store(store), model_or_name)
-        entry, runtime = match_machine(entries, BackendChoice(backend, device, cuda))
+        entries = find_entries(store, reference)
+        entry, runtime = match_machine(entries, choice, lambda: search_options(store, reference))
         entry.verify_engine()
-        paths = None if plugins is None else [os.fspath(plugin) for plugin in plugins]
-        return Engine(entry, runtime.open(stored_plan(entry.folder, entry.record, paths)))
+        return Engine(entry, runtime.open(stored_plan(entry.folder, entry.record, plugins)))

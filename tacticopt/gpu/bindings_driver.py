@@ -2,8 +2,7 @@
 
 import ctypes
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, cast
 
@@ -12,7 +11,7 @@ from cuda.bindings import driver as cu
 
 from tacticopt.core.errors import BackendError
 from tacticopt.core.tensors import Array
-from tacticopt.gpu.driver import Device, Event, Graph, Stream, check_ordinal
+from tacticopt.gpu.driver import CallerStream, Device, Event, Graph, Stream, check_ordinal
 from tacticopt.gpu.presence import driver_failure
 
 
@@ -44,14 +43,14 @@ class _PinnedMemory:
 
 class _Graph:
     def __init__(self, executable: Any, stream: Any) -> None:
-        self._executable = executable
+        self.executable = executable
         self._stream = stream
 
     def launch(self) -> None:
-        _checked(cu.cuGraphLaunch(self._executable, self._stream))
+        _checked(cu.cuGraphLaunch(self.executable, self._stream))
 
     def close(self) -> None:
-        cu.cuGraphExecDestroy(self._executable)
+        cu.cuGraphExecDestroy(self.executable)
 
 
 def capture_graph(stream_handle: int, enqueue: Callable[[], bool]) -> Graph | None:
@@ -117,16 +116,66 @@ class _Event:
         cu.cuEventDestroy(self._event)
 
 
+class BindingsRelay:
+    def __init__(self) -> None:
+        self._mark = _checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING.value))
+        self._handle = 0
+        self._stream = cu.CUstream(0)
+
+    def enter(self, stream: CallerStream) -> None:
+        if stream.handle != self._handle:
+            self._handle, self._stream = stream.handle, cu.CUstream(stream.handle)
+        # Even for the same handle, which may by now be a new stream's, or each thread's own.
+        _checked(cu.cuStreamWaitEvent(self._stream, self._mark, 0))
+
+    def copy(self, destination: int, source: int, size: int) -> None:
+        _checked(cu.cuMemcpyDtoDAsync(destination, source, size, self._stream))
+
+    def launch(self, graph: Any) -> None:
+        _checked(cu.cuGraphLaunch(graph.executable, self._stream))
+
+    def mark(self) -> None:
+        _checked(cu.cuEventRecord(self._mark, self._stream))
+
+    def drain(self) -> None:
+        _checked(cu.cuEventSynchronize(self._mark))
+
+    def reaches(self, address: int) -> bool:
+        attribute = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_POINTER
+        return not cu.cuPointerGetAttribute(attribute, address)[0]
+
+    def close(self) -> None:
+        cu.cuEventDestroy(self._mark)
+
+
+class _Activation:
+    """A class, since a generator costs every call of an engine a microsecond more."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def __enter__(self) -> None:
+        _checked(cu.cuCtxPushCurrent(self._context))
+
+    def __exit__(self, *exception: object) -> None:
+        cu.cuCtxPopCurrent()
+
+
 class BindingsDriver:
     name = "bindings"
 
-    def __init__(self, ordinal: int) -> None:
+    def __init__(self, ordinal: int | None) -> None:
         try:
             _checked(cu.cuInit(0))
             count = _checked(cu.cuDeviceGetCount())
         except (BackendError, RuntimeError) as error:
             raise driver_failure(error) from error
+        has_no_context, current = cu.cuCtxGetDevice()
+        if ordinal is None:
+            ordinal = 0 if has_no_context else int(current)
         check_ordinal(ordinal, count)
+        is_elsewhere = has_no_context or int(current) != ordinal
+        self._found_context = None if is_elsewhere else _checked(cu.cuCtxGetCurrent())
         self._device = _checked(cu.cuDeviceGet(ordinal))
         self.device = Device(
             name=_text(cu.cuDeviceGetName(256, self._device)),
@@ -142,17 +191,14 @@ class BindingsDriver:
         )
 
     @cached_property
-    def _context(self) -> Any:
+    def _activation(self) -> _Activation:
+        if self._found_context is not None:
+            return _Activation(self._found_context)
         # Made on first use: a process that only asks which GPU this is should not occupy it.
-        return _checked(cu.cuDevicePrimaryCtxRetain(self._device))
+        return _Activation(_checked(cu.cuDevicePrimaryCtxRetain(self._device)))
 
-    @contextmanager
-    def activate(self) -> Iterator[None]:
-        _checked(cu.cuCtxPushCurrent(self._context))
-        try:
-            yield
-        finally:
-            cu.cuCtxPopCurrent()
+    def activate(self) -> _Activation:
+        return self._activation
 
     def allocate(self, size: int) -> _DeviceMemory:
         return _DeviceMemory(size)
@@ -165,6 +211,9 @@ class BindingsDriver:
 
     def event(self, stream: Stream) -> _Event:
         return _Event(stream)
+
+    def relay(self) -> BindingsRelay:
+        return BindingsRelay()
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

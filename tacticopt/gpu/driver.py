@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from tacticopt.core.errors import InputError, MachineError, suggest
 from tacticopt.core.tensors import Array
@@ -75,12 +75,48 @@ class Event(Protocol):
     def close(self) -> None: ...
 
 
+class CallerStream(NamedTuple):
+    """A stream that belongs to the application."""
+
+    handle: int
+    # The library's own object for it, if there is one.
+    native: object = None
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+class Relay(Protocol):
+    """Work on the application's streams, kept in the order of the calls whichever each one uses."""
+
+    def enter(self, stream: CallerStream) -> None:
+        """Turn to a stream, which from here on waits for the last mark."""
+
+    def copy(self, destination: int, source: int, size: int) -> None: ...
+
+    def launch(self, graph: Graph) -> None: ...
+
+    def mark(self) -> None: ...
+
+    def drain(self) -> None:
+        """Have the host wait for the last mark."""
+
+    def reaches(self, address: int) -> bool:
+        """Whether kernels of this context can read the address."""
+
+    def close(self) -> None: ...
+
+
 class Driver(Protocol):
     name: str
     device: Device
 
     def activate(self) -> AbstractContextManager[None]:
-        """Make the device's primary context current, then restore the caller's."""
+        """Make the driver's context current, then restore the caller's.
+
+        That is the context that was current as the driver was opened, if it is on this device, and
+        otherwise the device's primary one.
+        """
 
     def allocate(self, size: int) -> DeviceMemory: ...
 
@@ -90,9 +126,14 @@ class Driver(Protocol):
 
     def event(self, stream: Stream) -> Event: ...
 
+    def relay(self) -> Relay: ...
 
-def open_driver(name: str | None, ordinal: int) -> Driver:
-    """The named driver; with no name, cuda-bindings unless only PyCUDA is installed."""
+
+def open_driver(name: str | None, ordinal: int | None) -> Driver:
+    """The named driver; with no name, cuda-bindings unless only PyCUDA is installed.
+
+    With no ordinal, the device is that of the current context, or else the first.
+    """
     if name is None:
         name = "pycuda" if not has_bindings() and find_spec("pycuda") else "bindings"
     if name not in DRIVERS:

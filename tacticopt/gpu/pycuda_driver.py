@@ -1,4 +1,7 @@
-"""The driver on PyCUDA, which borrows what it lacks (graphs, the UUID) from cuda-bindings."""
+"""The driver on PyCUDA, which borrows what it lacks from cuda-bindings.
+
+That is graphs, other libraries' streams, and the UUID.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,10 +11,19 @@ from typing import Any, cast
 import numpy as np
 import pycuda.driver as cu
 
-from tacticopt.core.errors import BackendError
+from tacticopt.core.errors import BackendError, MachineError
 from tacticopt.core.tensors import Array
-from tacticopt.gpu.driver import Device, Event, Graph, Stream, check_ordinal, has_bindings
-from tacticopt.gpu.presence import driver_failure
+from tacticopt.gpu.driver import (
+    CallerStream,
+    Device,
+    Event,
+    Graph,
+    Relay,
+    Stream,
+    check_ordinal,
+    has_bindings,
+)
+from tacticopt.gpu.presence import bindings_requirement, driver_failure
 
 _NON_BLOCKING = 1
 
@@ -87,16 +99,61 @@ class _Event:
         del self._event, self._stream
 
 
+class _Relay:
+    """For a host with no cuda-bindings."""
+
+    def __init__(self) -> None:
+        self._mark = _call(cu.Event, cu.event_flags.DISABLE_TIMING)
+        self._stream: Any = None
+
+    def enter(self, stream: CallerStream) -> None:
+        if isinstance(stream.native, cu.Stream):
+            self._stream = stream.native
+            _call(self._stream.wait_for_event, self._mark)
+        elif stream.handle:
+            raise MachineError(
+                "PyCUDA cannot work on another library's stream.",
+                f"Run: pip install '{bindings_requirement()}'",
+            )
+        elif self._stream is not None:
+            # PyCUDA has no object for the default stream, so the host waits in its place.
+            self._stream = None
+            self.drain()
+
+    def copy(self, destination: int, source: int, size: int) -> None:
+        _call(cu.memcpy_dtod_async, destination, source, size, self._stream)
+
+    def launch(self, graph: Graph) -> None:
+        raise AssertionError("no graph is captured without cuda-bindings")
+
+    def mark(self) -> None:
+        _call(self._mark.record, self._stream)
+
+    def drain(self) -> None:
+        _call(self._mark.synchronize)
+
+    def reaches(self, address: int) -> bool:
+        """PyCUDA cannot tell."""
+        return True
+
+    def close(self) -> None:
+        del self._mark, self._stream
+
+
 class PyCudaDriver:
     name = "pycuda"
 
-    def __init__(self, ordinal: int) -> None:
+    def __init__(self, ordinal: int | None) -> None:
         try:
             cu.init()
             count = cu.Device.count()
         except cu.Error as error:
             raise driver_failure(error) from error
+        found = cu.Context.get_current()
+        current = next((n for n in range(count) if found and cu.Device(n) == found.get_device()), 0)
+        ordinal = current if ordinal is None else ordinal
         check_ordinal(ordinal, count)
+        self._found_context = found if ordinal == current else None
         self._device = cu.Device(ordinal)
         self.device = Device(
             name=self._device.name(),
@@ -110,7 +167,7 @@ class PyCudaDriver:
 
     @cached_property
     def _context(self) -> Any:
-        return _call(self._device.retain_primary_context)
+        return self._found_context or _call(self._device.retain_primary_context)
 
     @contextmanager
     def activate(self) -> Iterator[None]:
@@ -131,6 +188,13 @@ class PyCudaDriver:
 
     def event(self, stream: Stream) -> _Event:
         return _Event(stream)
+
+    def relay(self) -> Relay:
+        if not has_bindings():
+            return _Relay()
+        from tacticopt.gpu.bindings_driver import BindingsRelay
+
+        return BindingsRelay()
 
 
 def _borrowed_uuid(ordinal: int) -> str | None:

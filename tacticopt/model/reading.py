@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto
 
 from tacticopt.core.errors import InputError
-from tacticopt.core.files import sha256_model
+from tacticopt.core.files import sha256_file, sha256_model
 from tacticopt.core.tensors import Dim, ModelInfo, TensorSpec
 from tacticopt.model.graph import (
     all_graphs,
@@ -63,7 +63,7 @@ def parse_model(data: bytes, path: Path) -> ModelProto:
 def read_model(path: Path) -> ModelInfo:
     data = path.read_bytes()
     model = parse_model(data, path)
-    file_sha256 = hashlib.sha256(data).hexdigest()
+    file_sha256 = sha256_file(path)
     weights = weight_files(model, path)
     size_bytes = len(data) + sum((path.parent / name).stat().st_size for name in weights)
     del data

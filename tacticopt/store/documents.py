@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from tacticopt.core.errors import CorruptEntryError, MachineError
 from tacticopt.core.files import write_atomically
-from tacticopt.core.serial import digest, from_json, to_json
+from tacticopt.core.serial import digest_json, from_json, to_json
 
 T = TypeVar("T")
 
@@ -15,15 +15,27 @@ REPLACE_CURE = "Restore it from a backup, or run the same search again with --fo
 
 
 def write_document(path: Path, value: object) -> None:
+    write_atomically(path, document_bytes(value))
+
+
+def document_bytes(value: object) -> bytes:
     content = {"format": FORMAT, **to_json(value)}
-    text = json.dumps({**content, "checksum": digest(content)}, indent=1, allow_nan=False)
-    write_atomically(path, f"{text}\n".encode())
+    text = json.dumps({**content, "checksum": digest_json(content)}, indent=1, allow_nan=False)
+    return f"{text}\n".encode()
 
 
 def read_document(path: Path, kind: type[T]) -> T:
     try:
-        content = json.loads(path.read_bytes())
-        if content.pop("checksum") != digest(content):
+        data = path.read_bytes()
+    except FileNotFoundError as error:
+        raise CorruptEntryError(f"{path} is damaged: it is missing.", REPLACE_CURE) from error
+    return parse_document(data, kind, str(path))
+
+
+def parse_document(data: bytes, kind: type[T], path: str) -> T:
+    try:
+        content = json.loads(data)
+        if content.pop("checksum") != digest_json(content):
             raise ValueError("its checksum does not match")
         if content["format"] > FORMAT:
             raise MachineError(
@@ -31,6 +43,5 @@ def read_document(path: Path, kind: type[T]) -> T:
                 "Upgrade tacticopt.",
             )
         return from_json(kind, content)
-    except (FileNotFoundError, AttributeError, KeyError, TypeError, ValueError) as error:
-        reason = "it is missing" if isinstance(error, FileNotFoundError) else error
-        raise CorruptEntryError(f"{path} is damaged: {reason}.", REPLACE_CURE) from error
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+        raise CorruptEntryError(f"{path} is damaged: {error}.", REPLACE_CURE) from error

@@ -7,8 +7,10 @@ from tacticopt.core.arrays import load_sets
 from tacticopt.core.errors import CorruptEntryError
 from tacticopt.core.files import sha256_file
 from tacticopt.core.record import Record
+from tacticopt.core.serial import digest
 from tacticopt.core.tensors import Arrays
 from tacticopt.store.documents import REPLACE_CURE, read_document
+from tacticopt.store.keys import Key
 
 RECORD_FILE = "record.json"
 # What the engine was checked and timed on, so that it can be again without the model.
@@ -35,13 +37,32 @@ class Entry:
     def cache(self) -> Path | None:
         return self.folder / self.record.cache_file if self.record.cache_file else None
 
+    @property
+    def key(self) -> Key:
+        return Key(self.record.model, self.record.request, self.record.target)
+
+    @property
+    def engine_files(self) -> list[str]:
+        """The names of the engine's file and of any weights that lie beside it."""
+        others = (*_CHECK_FILES, self.record.cache_file)
+        return [name for name in self.record.files if name not in others]
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for two entries that load the same bytes in the same way."""
+        files = {name: self.record.files[name] for name in self.engine_files}
+        return digest([files, self.record.outcome.settings])
+
     def checked_sets(self) -> tuple[list[Arrays], list[Arrays]]:
         """The inputs that the engine passed the gate on, and the reference outputs for them."""
         return load_sets(self.verified(INPUTS_FILE)), load_sets(self.verified(REFERENCE_FILE))
 
     def timing_inputs(self) -> Arrays:
-        name = TIMING_INPUTS_FILE if TIMING_INPUTS_FILE in self.record.files else INPUTS_FILE
-        return load_sets(self.verified(name))[0]
+        return load_sets(self.timing_inputs_file())[0]
+
+    def timing_inputs_file(self) -> Path:
+        has_own = TIMING_INPUTS_FILE in self.record.files
+        return self.verified(TIMING_INPUTS_FILE if has_own else INPUTS_FILE)
 
     def verify_engine(self) -> None:
         """Check every file that loading reads. An engine is native code: never run a bad one."""

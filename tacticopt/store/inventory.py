@@ -8,6 +8,7 @@ from tacticopt.core.errors import TacticoptError
 from tacticopt.core.knobs import Settings
 from tacticopt.core.request import Target
 from tacticopt.core.tensors import ShapeRange
+from tacticopt.store.names import Names
 from tacticopt.store.slot import Slot
 from tacticopt.store.store import Store
 
@@ -29,7 +30,9 @@ class Item:
 
 
 def take_inventory(store: Store) -> list[Item]:
-    names = store.names_by_slot()
+    names: dict[Slot, list[str]] = {}
+    for generation, own in Names(store).by_generation().items():
+        names.setdefault(Slot(generation.parent), []).extend(own)
     return [_item(slot, tuple(names.get(slot, ()))) for slot in store.slots()]
 
 

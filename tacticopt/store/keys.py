@@ -42,5 +42,9 @@ def target_tag(target: Target) -> str:
     return digest(target.canonical())[:_KEY_DIGITS]
 
 
+def id_in(folder_name: str) -> str:
+    return folder_name[-(_MODEL_DIGITS + 1 + _KEY_DIGITS) :]
+
+
 def folder_pattern(tag: str = "?" * _MODEL_DIGITS, name: str = "*") -> str:
     return f"{name}-{tag}-{'?' * _KEY_DIGITS}"

@@ -2,12 +2,15 @@
 
 import os
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
+from tacticopt.core.commands import search_command
 from tacticopt.core.errors import NoMatchingEntryError, suggest
 from tacticopt.core.files import StrPath
 from tacticopt.store.entry import RECORD_FILE, Entry
 from tacticopt.store.keys import folder_pattern, label
+from tacticopt.store.names import Names
 from tacticopt.store.slot import Slot
 from tacticopt.store.store import Store
 
@@ -16,8 +19,8 @@ def find_entries(store: Store, reference: StrPath) -> list[Entry]:
     """At least one entry, for whichever machines."""
     text = os.fspath(reference)
     path = Path(text).expanduser().absolute()
-    if slots := store.slots_named(text):
-        return [slot.current() for slot in slots]
+    if entries := Names(store).entries(text):
+        return entries
     for folder in (path, store.root / text):
         if (folder / RECORD_FILE).is_file():
             return [Entry.read(folder)]
@@ -28,24 +31,31 @@ def find_entries(store: Store, reference: StrPath) -> list[Entry]:
             entry := Entry.read(path.parent)
         ).engine == path:
             return [entry]
-        if entries := [slot.current() for slot, _ in store.slots_of_model(path)]:
+        if entries := list(store.entries_of_model(path)):
             return entries
         raise _model_miss(store, text, path)
-    names = store.names()
+    names = Names(store).all()
     raise NoMatchingEntryError(
         f"{text!r} is not a file, an entry's folder, or a name in the store {store.root}.",
         suggest(text, names) if names else "Check --store. `tacticopt search --name` gives names.",
     )
 
 
+def search_options(store: Store, reference: StrPath) -> list[str]:
+    """What a search needs for its entry to be found by this reference."""
+    text = os.fspath(reference)
+    return ["--store", str(store.root), *(["--name", text] if text in Names(store).all() else [])]
+
+
 def _model_miss(store: Store, text: str, path: Path) -> NoMatchingEntryError:
     namesakes = store.slots(folder_pattern(name=label(path.name)))
-    why = ""
-    if any(slot.has_entry for slot in namesakes):
+    why, command = "", shlex.join(["tacticopt", "search", text, *search_options(store, text)])
+    if finished := [slot for slot in namesakes if slot.has_entry]:
         why = " It has one for a model of that name, but the graph or the weights differ."
+        record = max(finished, key=lambda slot: slot.pointer().created).current().record
+        command = search_command(replace(record, model_path=text), *search_options(store, text))
     elif namesakes:
         why = " A search for a model of that name is unfinished."
     return NoMatchingEntryError(
-        f"The store {store.root} has no entry for {text}.{why}",
-        f"Run: {shlex.join(['tacticopt', 'search', text, '--store', str(store.root)])}",
+        f"The store {store.root} has no entry for {text}.{why}", f"Run: {command}"
     )

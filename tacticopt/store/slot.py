@@ -82,21 +82,33 @@ class Slot:
         if not self.study.exists() and not self.has_entry:
             shutil.rmtree(self.folder, ignore_errors=True)
 
-    def publish(self, record: Record, files: Iterable[Path]) -> Entry:
-        """Write a whole generation, and only then point to it."""
-        draft = self.work / "generation"
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
+    def generations(self) -> list[Path]:
+        return sorted(self.folder.glob(f"{_GENERATION}*"))
+
+    def draft(self, record: Record, files: Iterable[Path]) -> Entry:
+        """A whole generation that nobody can find yet."""
+        folder = self.work / "generation"
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
         for file in files:
-            _link_or_copy(file, draft / file.name)
-            flush_to_disk(draft / file.name)
-        record = replace(record, files=sha256_folder(draft))
-        write_document(draft / RECORD_FILE, record)
-        numbers = (path.name.removeprefix(_GENERATION) for path in self.folder.iterdir())
+            _link_or_copy(file, folder / file.name)
+            flush_to_disk(folder / file.name)
+        record = replace(record, files=sha256_folder(folder))
+        write_document(folder / RECORD_FILE, record)
+        return Entry(folder, record)
+
+    def publish(self, draft: Entry) -> Entry:
+        numbers = (path.name.removeprefix(_GENERATION) for path in self.generations())
         latest = max((int(number) for number in numbers if number.isdecimal()), default=0)
-        folder = draft.rename(self.folder / f"{_GENERATION}{latest + 1:04}")
+        folder = draft.folder.rename(self.folder / f"{_GENERATION}{latest + 1:04}")
+        entry = Entry(folder, draft.record)
+        self.point_to(entry)
+        return entry
+
+    def point_to(self, entry: Entry) -> None:
+        record = entry.record
         pointer = Pointer(
-            generation=folder.name,
+            generation=entry.folder.name,
             created=record.created,
             model_file=record.model.file_name,
             target=record.target,
@@ -105,7 +117,6 @@ class Slot:
             latency_ms=record.outcome.median_ms,
         )
         write_document(self.folder / POINTER_FILE, pointer)
-        return Entry(folder, record)
 
 
 def _link_or_copy(source: Path, destination: Path) -> None:

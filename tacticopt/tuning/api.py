@@ -12,7 +12,8 @@ from tacticopt.model.accuracy import GatesOption
 from tacticopt.model.input_files import InputsOption
 from tacticopt.model.shape_grammar import DimsOption, ShapesOption
 from tacticopt.model.shapes import ShapeOptions
-from tacticopt.store.store import Store, check_name
+from tacticopt.store.names import check_name
+from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits
 from tacticopt.tuning.lifecycle import Search, SearchResult
 from tacticopt.tuning.options import KnobsOption, Options, existing_file

@@ -2,12 +2,11 @@
 
 import math
 from contextlib import suppress
-from datetime import datetime, timezone
 
 from tacticopt.backends.protocol import Builder
 from tacticopt.core.errors import NoAccurateEngineError, TacticoptError
 from tacticopt.core.knobs import format_settings
-from tacticopt.core.record import Effort, Outcome, Record, StopReason, Trial
+from tacticopt.core.record import Effort, Outcome, Record, StopReason, Trial, now
 from tacticopt.core.units import counted, format_duration
 from tacticopt.measure.disturbance import caveats
 from tacticopt.measure.race import LOADS
@@ -147,7 +146,7 @@ class _Driver:
             self._seed,
         )
         record = Record(
-            created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            created=now(),
             model=source.model,
             model_path=str(source.path),
             request=source.request,
@@ -164,7 +163,7 @@ class _Driver:
             notices=(*self._shortfalls(outcome, effort), *caveats(outcome.confirmation)),
         )
         files = [*shop.folder(winner.number).iterdir(), *self._examiner.save_for_entry()]
-        return shop.slot.publish(record, files)
+        return shop.slot.publish(shop.slot.draft(record, files))
 
     def _shortfalls(self, outcome: Outcome, effort: Effort) -> list[str]:
         notes = []

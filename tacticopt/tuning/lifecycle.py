@@ -13,6 +13,7 @@ from tacticopt.core.tensors import ModelInfo
 from tacticopt.gpu.lock import holding
 from tacticopt.store.entry import Entry
 from tacticopt.store.keys import Key
+from tacticopt.store.names import Names
 from tacticopt.store.slot import Slot
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget
@@ -67,7 +68,7 @@ class Search:
         if entry := self._finished(self.store.slot(key)):
             return self._result("cached", entry)
         wait = waiting_for("the same search in another process", self.budget, self.progress)
-        with holding(self.store.lock(key), wait):
+        with holding(self.store.lock(key.id), wait):
             slot = self.store.slot(key)
             if entry := self._finished(slot):
                 return self._result("cached", entry)
@@ -96,7 +97,7 @@ class Search:
 
     def _result(self, status: Literal["tuned", "cached"], entry: Entry) -> SearchResult:
         if self.name:
-            self.store.set_name(self.name, entry.record.target, Slot(entry.folder.parent))
+            Names(self.store).set(self.name, entry)
         return SearchResult(status, entry.folder, entry.engine, entry.record)
 
 

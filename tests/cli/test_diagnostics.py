@@ -10,7 +10,6 @@ import onnxruntime
 import pytest
 
 from tacticopt.core.timing import Lane
-from tacticopt.store.slot import Slot
 from tests.conftest import ROOT, run_python
 
 STORE = ("--store", "store")
@@ -101,9 +100,7 @@ def test_profile_compares_two_engines_node_by_node(tacticopt, classifier, tmp_pa
 
 
 def test_verify_passes_a_sound_entry_without_its_model(tacticopt, tuned):
-    slot = Slot(tuned.entry.parent)
-    files = [path for path in tuned.entry.iterdir() if path.name != "record.json"]
-    slot.publish(replace(tuned.record, model_path="/gone.onnx"), files)
+    tuned.add("demo", model_path="/gone.onnx")
     found = tacticopt("verify", "demo", *STORE, *ANY_SPEED, "--json").json
     assert (found["ok"], found["differences"], found["findings"]) == (True, [], [])
     assert "--model" in tacticopt("verify", "demo", *STORE, "--locate", status=2).stderr
@@ -116,10 +113,7 @@ def test_verify_exits_with_one_and_lists_what_changed(tacticopt, tuned):
     quick = {outcome.lane: Lane((), (1e-9, 1.01e-9, 0.99e-9))}
     once_quicker = replace(outcome, confirmation=replace(outcome.confirmation, lanes=quick))
     environment = {**record.environment, "usable_cores": 999}
-    files = [path for path in tuned.entry.iterdir() if path.name != "record.json"]
-    Slot(tuned.entry.parent).publish(
-        replace(record, outcome=once_quicker, environment=environment), files
-    )
+    tuned.add("demo", outcome=once_quicker, environment=environment)
     found = tacticopt("verify", "demo", *STORE, "--json", status=1).json
     assert found["regressions"] == ["latency"]
     assert [(d["name"], d["before"]) for d in found["differences"]] == [("usable_cores", 999)]

@@ -1,3 +1,4 @@
+import shlex
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -8,8 +9,6 @@ import pytest
 import tacticopt
 from tacticopt import InputError, NoMatchingEntryError
 from tacticopt.backends import matching
-from tacticopt.store.keys import Key
-from tacticopt.store.store import Store
 from tests.conftest import run_python
 
 
@@ -22,12 +21,6 @@ def store(tuned, tmp_path):
 def engine(store):
     with tacticopt.load("demo", store) as engine:
         yield engine
-
-
-def add_entry(store, tuned, **changes):
-    record = replace(tuned.record, **changes)
-    slot = Store(store).slot(Key(record.model, record.request, record.target))
-    return slot.publish(record, [tuned.engine])
 
 
 def test_any_shape_in_range_from_any_thread_matches_the_model(engine, tuned):
@@ -47,6 +40,7 @@ def test_any_shape_in_range_from_any_thread_matches_the_model(engine, tuned):
         (np.ones((1, 16)), "dict of arrays"),
         ({"X": np.ones((1, 16))}, "Did you mean 'x'"),
         ({}, "'x' is missing"),
+        ({"x": [[1.0], [1.0, 2.0]]}, "not an array"),
         ({"x": np.ones((9, 16))}, "9x16, but the engine takes 1x16 to 8x16"),
         ({"x": np.ones((1, 16), "u1")}, "uint8, but the model takes float32"),
     ],
@@ -68,7 +62,7 @@ def test_the_store_can_come_from_the_environment(store, tuned, monkeypatch):
 
 
 def test_several_fitting_entries_ask_for_a_name(store, tuned):
-    other = add_entry(store, tuned, request=replace(tuned.record.request, tolerance=0.5))
+    other = tuned.add(request=replace(tuned.record.request, tolerance=0.5))
     with pytest.raises(InputError, match="--name") as raised:
         tacticopt.load(tuned.model, store)
     assert str(other.folder) in str(raised.value)
@@ -77,14 +71,35 @@ def test_several_fitting_entries_ask_for_a_name(store, tuned):
 
 
 def test_a_miss_says_what_differs(store, tuned):
-    elsewhere = add_entry(store, tuned, target=replace(tuned.record.target, version="0.1"))
+    elsewhere = tuned.add(target=replace(tuned.record.target, version="0.1"))
     assert tacticopt.load(tuned.model, store).path == tuned.engine
     with pytest.raises(NoMatchingEntryError, match=r"(?s)version 0\.1 \(here .*tacticopt search"):
         tacticopt.load(elsewhere.folder, store)
 
 
+def test_the_command_in_a_miss_makes_the_very_entry_that_is_missing(store, tuned, tmp_path):
+    request = replace(tuned.record.request, tolerance=0.05, knobs={"spinning": (False,)})
+    tuned.add("served", request=request, target=replace(tuned.record.target, version="0.1"))
+    with pytest.raises(NoMatchingEntryError) as raised:
+        tacticopt.load("served", store)
+    words = shlex.split(raised.value.cure.partition("run: ")[2])
+    run_python("-m", *words, "--backend", "cpu", "--trials", 1)
+    assert tacticopt.load("served", store).record.request == request
+
+
+def test_it_builds_only_when_asked(model, tmp_path):
+    path, store = model("plain"), tmp_path / "store"
+    with pytest.raises(NoMatchingEntryError):
+        tacticopt.load(path, store)
+    assert not store.exists()
+    built = tacticopt.load(path, store, backend="cpu", build={"trials": 1})
+    assert tacticopt.load(path, store, backend="cpu", build=True).path == built.path
+    with pytest.raises(NoMatchingEntryError, match="not a file"):
+        tacticopt.load("a-name", store, build=True)
+
+
 def test_a_gpu_machine_is_not_given_the_cpu_engine_in_place_of_its_own(store, tuned, monkeypatch):
-    add_entry(store, tuned, target=replace(tuned.record.target, backend="tensorrt", version="9.9"))
+    tuned.add(target=replace(tuned.record.target, backend="tensorrt", version="9.9"))
     monkeypatch.setattr(matching, "has_nvidia_gpu", lambda: False)
     assert tacticopt.load(tuned.model, store).path == tuned.engine
     monkeypatch.setattr(matching, "has_nvidia_gpu", lambda: True)

@@ -13,6 +13,29 @@ def memory_at(address, size):
     return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
 
+def aligned(array, offset=0):
+    """A copy that starts so many bytes after a 256-byte boundary."""
+    room = np.empty(array.nbytes + 512, np.uint8)
+    start = -room.ctypes.data % 256 + offset
+    copy = room[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+class OnDevice:
+    """Host memory behind the CUDA array interface."""
+
+    def __init__(self, array):
+        self.array = array
+        self.address = array.ctypes.data
+        self.__cuda_array_interface__ = {**array.__array_interface__, "strides": array.strides}
+
+
+def to_host(array):
+    interface = {**array.__cuda_array_interface__}
+    return np.array(SimpleNamespace(__array_interface__=interface))
+
+
 class HostDriver:
     name = "host"
 
@@ -22,7 +45,13 @@ class HostDriver:
         self.open_resources = 0
         self.graph_launches = 0
         self.streams = {}
+        # Addresses that stand for another device's, and those that were copied on this one.
+        self.elsewhere = set()
+        self.copies_from = []
         self._depth = 0
+        with self.activate():
+            self.streams[0] = HostStream(self, handle=0)
+            self.streams[0].close()
 
     @contextmanager
     def activate(self):
@@ -43,7 +72,7 @@ class HostDriver:
         return SimpleNamespace(close=close, **fields)
 
     def allocate(self, size):
-        array = np.full(size, 0xAB, np.uint8)
+        array = aligned(np.full(size, 0xAB, np.uint8))
         return self.resource(address=array.ctypes.data, keep_alive=array)
 
     def pin(self, size):
@@ -60,6 +89,19 @@ class HostDriver:
         event.ms_since = lambda earlier: event.at_ms - earlier.at_ms
         return event
 
+    def relay(self):
+        relay = self.resource(mark=lambda: None, drain=lambda: None)
+        relay.enter = lambda stream: setattr(relay, "stream", self.streams[stream.handle])
+        relay.launch = lambda graph: graph.launch()
+        relay.reaches = lambda address: address not in self.elsewhere
+
+        def copy(destination, source, size):
+            self.copies_from.append(source)
+            relay.stream.upload(destination, memory_at(source, size))
+
+        relay.copy = copy
+        return relay
+
 
 class HostStream:
     def __init__(self, driver, handle):
@@ -67,8 +109,11 @@ class HostStream:
         self.close = driver.resource().close
         self._driver = driver
         self.recording = None
+        self.enqueued = 0
 
     def enqueue(self, work, milliseconds=0.001):
+        self.enqueued += 1
+
         def timed():
             work()
             self._driver.now_ms += milliseconds

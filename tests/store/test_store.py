@@ -1,12 +1,15 @@
 import json
+import random
 import shutil
 from dataclasses import replace
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
 
 import tacticopt
 from tacticopt import CorruptEntryError, InputError, MachineError, NoMatchingEntryError
+from tacticopt.core.files import sha256_file
 from tacticopt.core.request import Request, Target
 from tacticopt.core.serial import digest
 from tacticopt.core.tensors import ModelInfo, ShapeRange
@@ -44,6 +47,16 @@ def test_each_part_of_the_target_is_in_the_key(change):
     assert Key(MODEL, Request(), replace(TARGET, **change)).id != Key(MODEL, Request(), TARGET).id
 
 
+@pytest.mark.parametrize("size", [0, 1, 4 << 20, (4 << 20) + 1, 9 << 20])
+def test_checksums_are_as_the_manual_defines_them(tmp_path, size):
+    data, block = random.Random(size).randbytes(size), 4 << 20
+    (tmp_path / "file").write_bytes(data)
+    blocks = [sha256(data[start : start + block]).digest() for start in range(0, size, block)]
+    in_blocks = f"{sha256(b''.join(blocks)).hexdigest()}-{len(blocks)}"
+    expected = in_blocks if size > block else sha256(data).hexdigest()
+    assert sha256_file(tmp_path / "file") == expected
+
+
 def test_a_record_reads_back_equal(tuned):
     assert Entry.read(tuned.entry).record == tuned.record
 
@@ -75,7 +88,7 @@ def test_a_flipped_byte_is_named_and_never_run(tuned, tmp_path, name):
     data[position] ^= 1
     path.write_bytes(data)
     with pytest.raises(CorruptEntryError, match=Path(name).name):
-        tacticopt.load("demo", tmp_path / "store")
+        tacticopt.load(tuned.model, tmp_path / "store")
 
 
 def rewrite(path, **changes):
@@ -103,17 +116,18 @@ def test_a_publication_that_dies_leaves_the_old_generation_current(tuned, monkey
     with monkeypatch.context() as patch:
         patch.setattr(slots, "write_document", die_at_the_pointer)
         with pytest.raises(KeyboardInterrupt):
-            slot.publish(tuned.record, [tuned.engine])
+            slot.publish(slot.draft(tuned.record, [tuned.engine]))
     assert slot.current().folder == tuned.entry
-    assert slot.publish(tuned.record, [tuned.engine]).folder == slot.current().folder != tuned.entry
+    assert (
+        slot.publish(slot.draft(tuned.record, [tuned.engine])).folder
+        == slot.current().folder
+        != tuned.entry
+    )
 
 
 def test_a_name_points_to_one_key_for_each_target(tuned, tmp_path):
     store = Store(tmp_path / "store")
-    record = replace(tuned.record, target=TARGET)
-    other = store.slot(Key(record.model, record.request, TARGET))
-    other.publish(record, [tuned.engine])
-    store.set_name("demo", TARGET, other)
+    tuned.add("demo", target=TARGET)
     assert {e.record.target for e in find_entries(store, "demo")} == {TARGET, tuned.record.target}
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tacticopt.core.arrays import convert
 from tacticopt.core.tensors import Array, Shape
 from tacticopt.gpu.driver import DeviceMemory, Driver, PinnedMemory, Stream
 
@@ -18,8 +19,11 @@ class Buffer:
     def __init__(self, driver: Driver, name: str, dtype: str, on_host: bool) -> None:
         self.name = name
         self.dtype = np.dtype(dtype)
+        self.dtype_name = dtype
         self.on_host = on_host
         self.shape: Shape = (0,)
+        # In bytes.
+        self.size = 0
         self._driver = driver
         self._capacity = 0
         self._pinned: PinnedMemory | None = None
@@ -34,8 +38,15 @@ class Buffer:
         return self._bytes().view(self.dtype).reshape(self.shape)
 
     def resize(self, shape: Shape) -> None:
-        self.reserve(math.prod(shape) * self.dtype.itemsize)
-        self.shape = shape
+        size = math.prod(shape) * self.dtype.itemsize
+        self.reserve(size)
+        self.shape, self.size = shape, size
+
+    def stage(self, array: Array) -> None:
+        """Copy an input to the pinned memory."""
+        converted = convert(self.name, array, self.dtype)
+        self.resize(converted.shape)
+        np.copyto(self.host, converted)
 
     def reserve(self, size: int) -> None:
         """Grow if need be, which moves the address and loses the content."""
@@ -47,11 +58,11 @@ class Buffer:
             self._capacity = size
 
     def upload(self, stream: Stream) -> None:
-        if self._device and math.prod(self.shape):
+        if self._device and self.size:
             stream.upload(self._device.address, self._bytes())
 
     def download(self, stream: Stream) -> None:
-        if self._device and math.prod(self.shape):
+        if self._device and self.size:
             stream.download(self._bytes(), self._device.address)
 
     def close(self) -> None:
@@ -62,7 +73,7 @@ class Buffer:
 
     def _bytes(self) -> Array:
         assert self._pinned, "a buffer is sized before it is used"
-        return self._pinned.array[: math.prod(self.shape) * self.dtype.itemsize]
+        return self._pinned.array[: self.size]
 
 
 def output_allocator(trt: Any, buffer: Buffer) -> Any:

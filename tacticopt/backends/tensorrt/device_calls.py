@@ -1,0 +1,123 @@
+"""Running an engine on the application's own device memory and stream, without waiting for it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tacticopt.backends.protocol import Allocate, DeviceInputs
+from tacticopt.backends.tensorrt.buffers import Buffer
+from tacticopt.backends.tensorrt.execution import Execution
+from tacticopt.core.errors import InputError
+from tacticopt.core.tensors import Array, DeviceView, TensorSpec
+from tacticopt.gpu.driver import CallerStream, Relay
+
+_ALIGNMENT = 256
+_MOST_CHECKED = 4096
+
+
+class DeviceCalls:
+    def __init__(self, execution: Execution, relay: Relay, outputs: Sequence[TensorSpec]) -> None:
+        self._execution = execution
+        self._relay = relay
+        self._reachable = {0}
+        by_name = {buffer.name: buffer for buffer in execution.outputs}
+        self._outputs = [(by_name[spec.name], spec.dtype) for spec in outputs]
+
+    def run(self, inputs: DeviceInputs, stream: CallerStream, allocate: Allocate) -> dict[str, Any]:
+        execution, relay = self._execution, self._relay
+        relay.enter(stream)
+        try:
+            shapes = [inputs[buffer.name].shape for buffer in execution.inputs]
+            addresses = tuple([self._place(b, inputs[b.name]) for b in execution.inputs])
+            if not execution.is_bound(shapes):
+                self._wait()
+                execution.bind(shapes, addresses)
+            elif execution.is_due_for_capture(addresses):
+                self._wait()
+                execution.capture(addresses)
+            if graph := execution.graph_for(addresses):
+                relay.launch(graph)
+            else:
+                execution.enqueue(addresses, stream.handle)
+            # Copied, so that one graph serves whatever becomes of the results. The host makes the
+            # new arrays while the GPU works.
+            return {b.name: self._deliver(b, dtype, allocate) for b, dtype in self._outputs}
+        finally:
+            relay.mark()
+
+    def drain(self) -> None:
+        """Wait for the calls so far, which use the context and its buffers."""
+        self._relay.drain()
+
+    def close(self) -> None:
+        try:
+            self._relay.drain()
+        finally:
+            self._relay.close()
+
+    def _place(self, buffer: Buffer, given: DeviceView | Array) -> int:
+        """Where the engine is to read an input: where it lies, if TensorRT can take it so."""
+        if isinstance(given, DeviceView):
+            if given.address not in self._reachable:
+                self._check_reach(buffer.name, given.address)
+            if given.strides is None and given.dtype == buffer.dtype_name and not buffer.on_host:
+                if given.address and not given.address % _ALIGNMENT:
+                    return given.address
+                if given.shape != buffer.shape:
+                    self._wait()
+                buffer.resize(given.shape)
+                self._copy(buffer.address, given.address, buffer.size)
+                return buffer.address
+        self._wait()
+        buffer.stage(self._fetch(given) if isinstance(given, DeviceView) else given)
+        buffer.upload(self._execution.stream)
+        self._execution.stream.synchronize()
+        return buffer.address
+
+    def _deliver(self, buffer: Buffer, dtype: str, allocate: Allocate) -> Any:
+        result, address = allocate(buffer.shape, dtype)
+        if dtype == buffer.dtype_name and not buffer.on_host:
+            self._copy(address, buffer.address, buffer.size)
+        elif buffer.size:
+            stream = self._execution.stream
+            self._wait()
+            buffer.download(stream)
+            stream.synchronize()
+            widened = buffer.host.astype(dtype).reshape(-1)
+            stream.upload(address, widened)
+            stream.synchronize()
+        return result
+
+    def _fetch(self, view: DeviceView) -> Array:
+        """An array of any strides, on the host."""
+        array = np.empty(view.shape, view.dtype)
+        if not array.size:
+            return array
+        strides = view.strides or array.strides
+        reaches = [(size - 1) * stride for size, stride in zip(view.shape, strides, strict=True)]
+        before = -sum(reach for reach in reaches if reach < 0)
+        span = np.empty(sum(map(abs, reaches)) + array.itemsize, np.uint8)
+        self._execution.stream.download(span, view.address - before)
+        self._execution.stream.synchronize()
+        return np.ndarray(view.shape, view.dtype, span, before, strides)
+
+    def _copy(self, destination: int, source: int, size: int) -> None:
+        if size:
+            self._relay.copy(destination, source, size)
+
+    def _wait(self) -> None:
+        """For all that the caller's stream holds."""
+        self._relay.mark()
+        self._relay.drain()
+
+    def _check_reach(self, name: str, address: int) -> None:
+        # A kernel that read it would fault, and take the application's whole context with it.
+        if not self._relay.reaches(address):
+            raise InputError(
+                f"Input {name!r} lies on another GPU, or in another CUDA context, than the engine.",
+                "Move the array, or call tacticopt.load while the array's context is current.",
+            )
+        if len(self._reachable) > _MOST_CHECKED:
+            self._reachable = {0}
+        self._reachable.add(address)

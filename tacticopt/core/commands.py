@@ -1,0 +1,45 @@
+"""A record as the `tacticopt search` command that asks for the same."""
+
+import shlex
+from collections.abc import Mapping
+
+from tacticopt.core.knobs import format_value
+from tacticopt.core.record import Record
+from tacticopt.core.request import DEFAULT_TOLERANCE
+from tacticopt.core.tensors import Shape, format_shape
+
+
+def search_command(record: Record, *more: str) -> str:
+    request = record.request
+    words = ["tacticopt", "search", record.model_path]
+    if all(shapes.min == shapes.max for shapes in request.shapes.values()):
+        corners = {"--shapes": "opt"}
+    else:
+        corners = {f"--{corner}-shapes": corner for corner in ("min", "opt", "max")}
+    for option, corner in corners.items() if request.shapes else ():
+        words += [option, spell_shapes({n: getattr(s, corner) for n, s in request.shapes.items()})]
+    if request.inputs_sha256:
+        words += ["--inputs", "YOUR_INPUTS"]
+    if request.tolerance != DEFAULT_TOLERANCE:
+        words += ["--tolerance", repr(request.tolerance)]
+    for output, kind in request.gates.items():
+        words += ["--gate", f"{output}={kind}"]
+    for knob, values in request.knobs.items():
+        words += ["--set", f"{knob}={','.join(map(format_value, values))}"]
+    if request.tactic_sources:
+        words.append(f"--tactic-sources={spell_sources(request.tactic_sources)}")
+    for plugin in record.plugins:
+        words += ["--plugin", plugin]
+    if request.objective != "median":
+        words += ["--objective", request.objective]
+    return shlex.join([*words, *more])
+
+
+def spell_shapes(shapes: Mapping[str, Shape]) -> str:
+    """In trtexec's grammar, which wants quotes around a name with a colon."""
+    names = {name: f"'{name}'" if ":" in name else name for name in shapes}
+    return ",".join(f"{names[name]}:{format_shape(shape)}" for name, shape in shapes.items())
+
+
+def spell_sources(changes: Mapping[str, bool]) -> str:
+    return ",".join(f"{'+' if is_on else '-'}{name}" for name, is_on in changes.items())
