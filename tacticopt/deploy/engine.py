@@ -51,7 +51,7 @@ class Engine:
         enqueues the work on `stream`, by default that library's current one, and returns arrays of
         that library at once.
         """
-        if not isinstance(inputs, dict | Mapping):
+        if type(inputs) is not dict and not isinstance(inputs, Mapping):
             example = ", ".join(f"{spec.name!r}: array" for spec in self.inputs)
             raise InputError("An engine takes a dict of arrays.", f"Call engine({{{example}}}).")
         for first in inputs.values():

@@ -77,6 +77,16 @@ class ArrayLibrary:
 
 
 class _PyCuda(ArrayLibrary):
+    def is_on_device(self, array: Any) -> bool:
+        return hasattr(array, "gpudata")
+
+    def current_stream(self, array: Any) -> int:
+        return 0
+
+    def view(self, array: Any) -> DeviceView:
+        strides = None if array.flags.c_contiguous else array.strides
+        return DeviceView(int(array.gpudata or 0), array.shape, _type_name(array.dtype), strides)
+
     def empty(
         self, like: Any, driver: Driver, stream: int, shape: Shape, dtype: str
     ) -> tuple[Any, int]:
@@ -86,13 +96,17 @@ class _PyCuda(ArrayLibrary):
 
 class _Torch(ArrayLibrary):
     def __init__(self) -> None:
-        self._torch = sys.modules["torch"]
+        self._torch = torch = sys.modules["torch"]
+        # What PyTorch's own compiled kernels use. The public call takes ten times as long.
+        self._stream_of = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
+            lambda device: torch.cuda.current_stream(device).cuda_stream
+        )
 
     def is_on_device(self, array: Any) -> bool:
         return bool(array.is_cuda)
 
     def current_stream(self, array: Any) -> int:
-        return int(self._torch.cuda.current_stream(array.get_device()).cuda_stream)
+        return int(self._stream_of(array.get_device()))
 
     def using(self, stream: CallerStream, array: Any) -> Any:
         cuda, own = self._torch.cuda, stream.native

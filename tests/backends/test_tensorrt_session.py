@@ -92,6 +92,17 @@ def test_times_leave_out_the_transfers(runtime, built):
         assert session.overheads().upload_ms == pytest.approx(0.001)
 
 
+@pytest.mark.parametrize("tries_a_graph", [False, True])
+def test_layers_are_timed_without_a_graph_where_that_fails(
+    runtime, built, monkeypatch, tries_a_graph
+):
+    monkeypatch.setattr(Library, "profiles_graphs", tries_a_graph)
+    source, plan = built("plain")
+    with closing(runtime.open(plan)) as session:
+        session.prepare(make_inputs(source.model.inputs, {})[0])
+        assert [layer.ms for layer in session.layers(3)][:2] == pytest.approx([0.1, 0.2])
+
+
 def test_ids_that_an_int32_engine_cannot_hold_are_refused(runtime, built):
     source, plan = built("token_ids")
     inputs = make_inputs(source.model.inputs, source.request.shapes)[0]

@@ -56,6 +56,8 @@ class StandIn:
         self.driver = driver
         self.used = set()
         self.refuses_capture = False
+        # As the real TensorRT-RTX does.
+        self.fails_to_profile_graphs = hasattr(real, "IRuntimeCache")
         self.configs = []
         self.runtime_configs = []
 
@@ -270,6 +272,8 @@ class IExecutionContext:
         self.shapes = {s.name: engine.get_tensor_shape(s.name) for s in engine.model.inputs}
         self.addresses = {}
         self.allocators = {}
+        self.profiler = None
+        self.enqueue_emits_profile = True
 
     def set_input_shape(self, name, shape):
         self.shapes[name] = shape
@@ -293,6 +297,10 @@ class IExecutionContext:
         return self.engine.session.run([name], inputs)[0].shape
 
     def report_to_profiler(self):
+        if not self.module.fails_to_profile_graphs:
+            self.report()
+
+    def report(self):
         for position, name in enumerate(self.engine.layer_names()):
             self.profiler.report_layer_time(name, 0.1 * (position + 1))
 
@@ -308,6 +316,8 @@ class IExecutionContext:
         # A captured launch keeps the shapes and addresses of its capture, as on a GPU.
         shapes, addresses = dict(self.shapes), dict(self.addresses)
         stream.enqueue(lambda: self.compute(shapes, addresses), milliseconds=0.5)
+        if self.profiler and self.enqueue_emits_profile:
+            self.report()
         return True
 
     def compute(self, shapes, addresses):

@@ -87,6 +87,7 @@ def test_an_awkward_model_runs_right_as_the_expert_builds_it(
         outputs = [session.run(arrays) for arrays in inputs]
         session.prepare(inputs[0])
         assert min(session.time(3) + session.time_queued(3)) > 0
+        assert sum(layer.ms for layer in session.layers(3)) > 0
     expected = [reference(source.path, arrays) for arrays in inputs]
     accuracy = Gate(source.model.outputs, {}, 1e-2).judge(expected, outputs)
     assert accuracy.passed, accuracy

@@ -28,8 +28,12 @@ class DeviceCalls:
         execution, relay = self._execution, self._relay
         relay.enter(stream)
         try:
-            shapes = [inputs[buffer.name].shape for buffer in execution.inputs]
-            addresses = tuple([self._place(b, inputs[b.name]) for b in execution.inputs])
+            shapes, places = [], []
+            for buffer in execution.inputs:
+                given = inputs[buffer.name]
+                shapes.append(given.shape)
+                places.append(self._place(buffer, given))
+            addresses = tuple(places)
             if not execution.is_bound(shapes):
                 self._wait()
                 execution.bind(shapes, addresses)
@@ -67,7 +71,8 @@ class DeviceCalls:
                 if given.shape != buffer.shape:
                     self._wait()
                 buffer.resize(given.shape)
-                self._copy(buffer.address, given.address, buffer.size)
+                if buffer.size:
+                    self._relay.copy(buffer.address, given.address, buffer.size)
                 return buffer.address
         self._wait()
         buffer.stage(self._fetch(given) if isinstance(given, DeviceView) else given)
@@ -77,16 +82,18 @@ class DeviceCalls:
 
     def _deliver(self, buffer: Buffer, dtype: str, allocate: Allocate) -> Any:
         result, address = allocate(buffer.shape, dtype)
+        if not buffer.size:
+            return result
         if dtype == buffer.dtype_name and not buffer.on_host:
-            self._copy(address, buffer.address, buffer.size)
-        elif buffer.size:
-            stream = self._execution.stream
-            self._wait()
-            buffer.download(stream)
-            stream.synchronize()
-            widened = buffer.host.astype(dtype).reshape(-1)
-            stream.upload(address, widened)
-            stream.synchronize()
+            self._relay.copy(address, buffer.address, buffer.size)
+            return result
+        stream = self._execution.stream
+        self._wait()
+        buffer.download(stream)
+        stream.synchronize()
+        widened = buffer.host.astype(dtype).reshape(-1)
+        stream.upload(address, widened)
+        stream.synchronize()
         return result
 
     def _fetch(self, view: DeviceView) -> Array:
@@ -101,10 +108,6 @@ class DeviceCalls:
         self._execution.stream.download(span, view.address - before)
         self._execution.stream.synchronize()
         return np.ndarray(view.shape, view.dtype, span, before, strides)
-
-    def _copy(self, destination: int, source: int, size: int) -> None:
-        if size:
-            self._relay.copy(destination, source, size)
 
     def _wait(self) -> None:
         """For all that the caller's stream holds."""

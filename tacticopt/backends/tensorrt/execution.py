@@ -87,10 +87,13 @@ class Execution:
         self._graphs[addresses] = self.stream.capture(lambda: self._enqueue(self.stream.handle))
         if self._graphs[addresses] is None:
             self._can_capture = False
-            # The failed capture's error lingers, and may fail the next enqueue as it is cleared.
-            self._enqueue(self.stream.handle)
-            self.stream.synchronize()
-            self._library.forget_complaints()
+            self.clear_error()
+
+    def clear_error(self) -> None:
+        """CUDA's last error lingers, and may fail the next enqueue as it is cleared."""
+        self._enqueue(self.stream.handle)
+        self.stream.synchronize()
+        self._library.forget_complaints()
 
     def graph_for(self, addresses: Addresses) -> Graph | None:
         """The graph that was captured for these addresses, if any. Notes that they have come."""
@@ -122,7 +125,7 @@ class Execution:
         self._resources.close()
 
     def _held_shapes(self) -> list[bytes]:
-        return [buffer.host.tobytes() for buffer in self._shape_inputs]
+        return [b.host.tobytes() for b in self._shape_inputs] if self._shape_inputs else []
 
     def _point_at(self, addresses: Addresses) -> None:
         if addresses != self._addresses:

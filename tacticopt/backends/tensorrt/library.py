@@ -85,6 +85,11 @@ class Library:
         superseded = self.has_setting("builder_optimization_level")
         return self.has_flag("ENABLE_TACTIC_HEURISTIC") and not superseded
 
+    @property
+    def profiles_graphs(self) -> bool:
+        """RTX cannot read its layers' events once they have been captured."""
+        return not self.is_rtx
+
     @cached_property
     def logger(self) -> Any:
         trt, complaints = self.trt, self._complaints

@@ -80,21 +80,18 @@ class TensorRTSession:
             )
 
     def layers(self, launches: int) -> list[Layer]:
-        execution, context = self._execution, self._execution.context
+        library, execution = self._library, self._execution
         with self.driver.activate():
-            execution.drop_graphs()
-            context.profiler = recorder = layer_recorder(self._library.trt)
-            context.enqueue_emits_profile = False
+            execution.context.profiler = recorder = layer_recorder(library.trt)
             # Under a graph no layer waits for the host, which would count as that layer's time.
-            execution.wants_graph = True
-            self._warm_and_capture()
-            for _ in range(launches):
-                self._launch()
-                self._stream.synchronize()
-                context.report_to_profiler()
+            if library.profiles_graphs:
+                self._profile(launches, under_graph=True)
+                execution.clear_error()
             if not recorder.times:
-                raise self._library.failure("reported no layer times")
-            return describe_layers(self._library.trt, execution.engine, recorder.times)
+                self._profile(launches, under_graph=False)
+            if not recorder.times:
+                raise library.failure("reported no layer times")
+            return describe_layers(library.trt, execution.engine, recorder.times)
 
     def interface(self) -> tuple[tuple[TensorSpec, ...], dict[str, ShapeRange]]:
         engine = self._execution.engine
@@ -120,6 +117,18 @@ class TensorRTSession:
             finally:
                 self._stopwatch.close()
                 self._execution.close()
+
+    def _profile(self, launches: int, under_graph: bool) -> None:
+        execution = self._execution
+        execution.drop_graphs()
+        execution.wants_graph = under_graph
+        execution.context.enqueue_emits_profile = not under_graph
+        self._warm_and_capture()
+        for _ in range(launches):
+            self._launch()
+            self._stream.synchronize()
+            if under_graph:
+                execution.context.report_to_profiler()
 
     def _stage(self, inputs: Arrays) -> None:
         execution = self._execution
