@@ -74,6 +74,8 @@ class ModelInfo:
     # The float type that the model computes in as given, and that of its Q/DQ pairs if any.
     precision: str
     quantized: str | None = None
+    # Whether an attention block projects one tensor several times, which could be done at once.
+    has_projections: bool = False
 
 
 def format_shape(dims: tuple[Dim, ...]) -> str:

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import count
 
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
@@ -70,6 +71,40 @@ def strip_weights(model: ModelProto) -> None:
     for tensor in all_tensors(model.graph):
         if not is_small(tensor):
             empty(tensor)
+
+
+def drop_unread(graph: GraphProto, operators: Collection[str] = ()) -> None:
+    """Remove the constants, and the nodes of these operators, that a rewrite left unread."""
+    read = {value.name for inner in all_graphs(graph) for value in inner.output}
+    removable = {"Constant", "Identity", *operators}
+    # Innermost and last first, so that each node's readers have been seen before it.
+    for inner in reversed(list(all_graphs(graph))):
+        for index in reversed(range(len(inner.node))):
+            node = inner.node[index]
+            if node.op_type in removable and node.output[0] not in read:
+                del inner.node[index]
+            else:
+                read.update(node.input)
+        unread = {tensor.name for tensor in inner.initializer} - read
+        for entries in (inner.initializer, inner.input):
+            for index in reversed(range(len(entries))):
+                if entries[index].name in unread:
+                    del entries[index]
+
+
+class FreshNames:
+    """Makes tensor names that the graph does not have yet."""
+
+    def __init__(self, graph: GraphProto) -> None:
+        self._taken = {value.name for inner in all_graphs(graph) for value in inner.input}
+        self._taken |= {name for node in all_nodes(graph) for name in node.output}
+        self._taken |= {tensor.name for tensor in all_tensors(graph)}
+
+    def __call__(self, name: str, suffix: str) -> str:
+        spellings = (f"{name}/{suffix}{number or ''}" for number in count())
+        fresh = next(spelling for spelling in spellings if spelling not in self._taken)
+        self._taken.add(fresh)
+        return fresh
 
 
 class Flow:

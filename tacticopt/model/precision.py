@@ -5,7 +5,6 @@ unknown operators keep FP32. Inputs and outputs keep their names and types.
 """
 
 from collections import ChainMap
-from itertools import count
 from pathlib import Path
 
 import ml_dtypes
@@ -16,11 +15,12 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 from tacticopt.core.tensors import Array
 from tacticopt.model.graph import (
     Flow,
+    FreshNames,
     all_graphs,
     all_nodes,
-    all_tensors,
     carries_values,
     constants,
+    drop_unread,
     is_small,
     strip_weights,
     subgraphs,
@@ -55,7 +55,7 @@ def convert_model(source: Path, destination: Path, precision: str) -> None:
     model = parse_model(source.read_bytes(), source)
     writer = WeightWriter(destination)
     _Converter(model, _TYPES[precision], source.parent, writer).convert(model.graph, None)
-    _drop_unread(model.graph)
+    drop_unread(model.graph)
     writer.save(model, source.parent)
 
 
@@ -97,8 +97,7 @@ class _Converter:
         sources = {v.name for graph in all_graphs(model.graph) for v in graph.input} - stored
         self._data = Flow(model.graph).reach(sources, carries_values)
         self._wide: set[str] = set()
-        self._taken = sources | {name for n in all_nodes(model.graph) for name in n.output}
-        self._taken |= {tensor.name for tensor in all_tensors(model.graph)}
+        self._fresh = FreshNames(model.graph)
 
     def convert(self, graph: GraphProto, outer: _Scope | None) -> None:
         scope = _Scope(graph, outer)
@@ -178,12 +177,6 @@ class _Converter:
         scope.nodes.append(helper.make_node("Cast", [source], [result], name, to=element_type))
         return result
 
-    def _fresh(self, name: str, suffix: str) -> str:
-        spellings = (f"{name}/{suffix}{number or ''}" for number in count())
-        fresh = next(spelling for spelling in spellings if spelling not in self._taken)
-        self._taken.add(fresh)
-        return fresh
-
 
 def _float_tensors(model: ModelProto) -> set[str]:
     """The names of the tensors that are known to be FP32."""
@@ -217,21 +210,3 @@ def _same_type(node: NodeProto) -> list[str]:
     operands = node.input if shares and node.op_type != "Attention" else node.input[:1]
     results = node.output if node.op_type == "Split" else node.output[:1]
     return [name for name in (*operands, *results) if name]
-
-
-def _drop_unread(graph: GraphProto) -> None:
-    """Remove the FP32 constants whose every reader now takes the lowered copy."""
-    read = {value.name for inner in all_graphs(graph) for value in inner.output}
-    # Innermost and last first, so that each node's readers have been seen before it.
-    for inner in reversed(list(all_graphs(graph))):
-        for index in reversed(range(len(inner.node))):
-            node = inner.node[index]
-            if node.op_type in ("Constant", "Identity") and node.output[0] not in read:
-                del inner.node[index]
-            else:
-                read.update(node.input)
-        unread = {tensor.name for tensor in inner.initializer} - read
-        for entries in (inner.initializer, inner.input):
-            for index in reversed(range(len(entries))):
-                if entries[index].name in unread:
-                    del entries[index]

@@ -20,6 +20,7 @@ from tacticopt.model.graph import (
     empty,
     strip_weights,
 )
+from tacticopt.model.projections import has_projections
 from tacticopt.model.roles import Roles
 from tacticopt.model.weights import weight_files
 
@@ -90,6 +91,7 @@ def read_model(path: Path) -> ModelInfo:
         operators=tuple(sorted({node.op_type for node in all_nodes(graph)})),
         precision=_precision(graph),
         quantized=_quantized(graph),
+        has_projections=has_projections(model),
     )
 
 

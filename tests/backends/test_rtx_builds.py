@@ -35,6 +35,13 @@ def test_every_offered_precision_builds_an_engine_of_its_own(builder, build, mod
     assert len({build(source, precision=precision) for precision in precisions}) == len(precisions)
 
 
+@pytest.mark.parametrize("precision", ["fp16", "tf32"])
+def test_merged_projections_are_offered_and_built(builder, build, model, tmp_path, precision):
+    source = source_of(model("attention"), builder, tmp_path)
+    values = builder.offer(source.model, source.request).knob("merge_projections").values
+    assert len({build(source, precision=precision, merge_projections=v) for v in values}) == 2
+
+
 def test_a_range_of_shapes_builds(builder, build, model, tmp_path):
     path = model("open_batch")
     plans = {

@@ -1,6 +1,8 @@
 """Parsing a model and building one candidate from it."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,7 @@ from filelock import FileLock
 
 from tacticopt.backends.protocol import Source
 from tacticopt.backends.tensorrt.configure import Configurator
-from tacticopt.backends.tensorrt.knobs import make_offer, precision_knob
+from tacticopt.backends.tensorrt.knobs import MERGE_PROJECTIONS, make_offer, precision_knob
 from tacticopt.backends.tensorrt.library import Library, deprecations_accepted
 from tacticopt.backends.tensorrt.runtime import ENGINE_FILE, TIMING_CACHE_FILE
 from tacticopt.core.errors import BackendError, InputError, MachineError
@@ -55,7 +57,7 @@ class TensorRTBuilder:
     ) -> None:
         """A search leaves `timing_cache` empty: a full one replays its first build's choices."""
         library = self._library
-        path = self._model_at(source, str(settings[PRECISION]))
+        path = self._model_for(source, settings)
         with self._device(), deprecations_accepted():
             builder = self._new_builder(source)
             network = self._parse(builder, path)
@@ -96,19 +98,20 @@ class TensorRTBuilder:
                 f"pip install --force-reinstall {tensorrt_requirement(library.backend)}",
             ) from error
 
-    def _model_at(self, source: Source, precision: str) -> Path:
-        """The model's own file, or a converted copy where precision must come from the graph."""
+    def _model_for(self, source: Source, settings: Settings) -> Path:
+        """The model's own file, or a rewritten copy where a setting must come from the graph."""
+        path, precision = source.path, str(settings[PRECISION])
         is_lower = precision in ("fp16", "bf16") and precision != source.model.precision
-        if not (is_lower and self._library.strongly_typed):
-            return source.path
-        from tacticopt.model.precision import convert_model
+        if is_lower and self._library.strongly_typed:
+            from tacticopt.model.precision import convert_model
 
-        path = source.scratch / f"{precision}.onnx"
-        with FileLock(path.with_suffix(".lock")):
-            if not path.exists():
-                draft = path.with_suffix(".draft")
-                convert_model(source.path, draft, precision)
-                draft.replace(path)
+            lower = partial(convert_model, path, precision=precision)
+            path = _written_once(source.scratch / f"{precision}.onnx", lower)
+        if settings.get(MERGE_PROJECTIONS.name):
+            from tacticopt.model.projections import merge_projections
+
+            merge = partial(merge_projections, path)
+            path = _written_once(source.scratch / f"{precision}-merged.onnx", merge)
         return path
 
     def _parse(self, builder: Any, path: Path) -> Any:
@@ -145,6 +148,16 @@ class TensorRTBuilder:
             elif not spec.holds_shape:
                 profile.set_shape(spec.name, shapes.min, shapes.opt, shapes.max)
         return profile
+
+
+def _written_once(path: Path, write: Callable[[Path], None]) -> Path:
+    """Several workers may ask at once."""
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            draft = path.with_suffix(".draft")
+            write(draft)
+            draft.replace(path)
+    return path
 
 
 def _describe_node(path: Path, index: int) -> str:

@@ -77,6 +77,13 @@ TARGET_ARCHITECTURE = Knob(
     default="portable",
     leads=("current",),
 )
+MERGE_PROJECTIONS = Knob(
+    "merge_projections",
+    "Compute an attention block's query, key and value as one",
+    (False, True),
+    default=False,
+    leads=(True,),
+)
 SPECIALIZATION = Knob(
     "specialization",
     "When kernels are compiled for the shapes that arrive",
@@ -114,6 +121,7 @@ def make_offer(
     candidates: list[tuple[Knob, str | bool]] = [
         (precision_knob(library, capability, model), False),
         (TARGET_ARCHITECTURE, not_rtx),
+        (MERGE_PROJECTIONS, _why_no_merging(library, model)),
         (SPECIALIZATION, not_rtx or (not has_ranges and "every input has a single shape")),
         (OPTIMIZATION_LEVEL, rtx_times_nothing or lacks("builder_optimization_level")),
         (MIN_FIND, rtx_times_nothing or (bool(lacks(MIN_FIND.name)) and _NO_MIN_FIND)),
@@ -201,6 +209,12 @@ def _tactic_sources_knob(library: Library, model: ModelInfo, request: Request) -
 
     values = [value for value in TACTIC_SOURCES.values[1:] if matters(str(value))]
     return replace(TACTIC_SOURCES, values=("default", *values))
+
+
+def _why_no_merging(library: Library, model: ModelInfo) -> str | bool:
+    if not library.is_rtx:
+        return "it is known to help on TensorRT-RTX only"
+    return not model.has_projections and "the model has no attention block that can be merged"
 
 
 def _why_no_heuristic(library: Library, capability: tuple[int, int]) -> str | bool:
