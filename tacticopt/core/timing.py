@@ -1,6 +1,7 @@
 """Measured times, and the conditions under which they were taken."""
 
 from dataclasses import dataclass
+from statistics import median
 from typing import Literal, NamedTuple
 
 Verdict = Literal["faster", "slower", "same", "inconclusive"]
@@ -38,6 +39,10 @@ class Trace(NamedTuple):
     # Until the host saw it finished. A wait for the GPU's turn shows only here.
     wall_ms: list[float]
 
+    @property
+    def wait_ms(self) -> float:
+        return median(wall - own for wall, own in zip(self.wall_ms, self.device_ms, strict=True))
+
 
 @dataclass(frozen=True)
 class Overheads:
@@ -46,6 +51,8 @@ class Overheads:
     enqueue_ms: float | None = None
     upload_ms: float | None = None
     download_ms: float | None = None
+    # From the launch until the host has its answer, less the device's own time.
+    wait_ms: float | None = None
 
 
 @dataclass(frozen=True)

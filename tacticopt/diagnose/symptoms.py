@@ -44,13 +44,14 @@ class Observation:
 def diagnose(seen: Observation, race: Race | None = None) -> list[Finding]:
     readings = [reading for _, reading in seen.series.readings] if seen.series else []
     readings += race.conditions if race else ()
-    late, waiting = find_stalls(seen.series) if seen.series else (_NO_STALLS, _NO_STALLS)
+    changes = find_changes(seen.series) if seen.series else []
+    late, waiting = find_stalls(seen.series, changes) if seen.series else (_NO_STALLS, _NO_STALLS)
     # A thread that has lost its core waits too, and that is not the GPU's doing.
     is_crowded = (seen.busy_cores or 0.0) >= _CROWDED * usable_cores() or _matters(late)
     if not seen.is_gpu or (is_crowded and not any(reading.neighbours for reading in readings)):
         late, waiting = late + waiting, _NO_STALLS
     return [
-        *(_over_time(seen.series, seen.is_gpu) if seen.series else ()),
+        *(_over_time(seen.series, changes, seen) if seen.series else ()),
         *(_shared_gpu(readings, waiting) if seen.is_gpu else ()),
         *_throttled(readings),
         *_busy_host(seen, late),
@@ -69,18 +70,22 @@ def unknown_telemetry(reading: Conditions) -> tuple[str, ...]:
     return tuple(name for name, value in parts.items() if value is None)
 
 
-def _over_time(series: Series, is_gpu: bool) -> Iterator[Finding]:
-    changes = find_changes(series)
+def _over_time(series: Series, changes: list[Change], seen: Observation) -> Iterator[Finding]:
+    """What idling costs wanders, so a smaller change is no news unless the telemetry moved."""
+    idle_cost_ms = _idle_cost_ms(seen)
     bounds = [0.0, *(change.start_s for change in changes), math.inf]
     stretches = [series.between(start, end) for start, end in pairwise(bounds)]
     for change, (before, after) in zip(changes, pairwise(stretches), strict=True):
         if change.kind == "drift":
             end_s = float(series.at_s[-1])
             before, after = series.between(0, end_s / 5), series.between(end_s * 0.8, math.inf)
-        yield _change_finding(change, before, after, is_gpu)
+        has_cause = any(_telemetry_moves(_typical(before), _typical(after)))
+        if has_cause or abs(change.after_ms - change.before_ms) > idle_cost_ms:
+            yield _change_finding(change, before, after, seen.is_gpu)
     is_drifting = any(change.kind == "drift" for change in changes)
     longest = max(stretches, key=lambda stretch: len(stretch.at_s))
-    if not is_drifting and (modes := find_modes(longest)):
+    modes = None if is_drifting else find_modes(longest)
+    if modes and modes.slow_ms - modes.fast_ms > idle_cost_ms:
         yield Finding(
             "two-modes",
             f"Launches take either {format_ms(modes.fast_ms)} or {format_ms(modes.slow_ms)} ms, "
@@ -227,8 +232,13 @@ def _busy_host(seen: Observation, stalls: Stalls) -> Iterator[Finding]:
         yield Finding("busy-host", f"While it was timed, {load}{delays}.", f"{advice}.")
 
 
+def _idle_cost_ms(seen: Observation) -> float:
+    paced_ms = seen.paced_ms or 0.0
+    return paced_ms - seen.steady_ms if paced_ms >= _IDLE_PENALTY * seen.steady_ms else 0.0
+
+
 def _idle_gaps(seen: Observation) -> Iterator[Finding]:
-    if seen.paced_ms and seen.paced_ms >= _IDLE_PENALTY * seen.steady_ms:
+    if seen.paced_ms and _idle_cost_ms(seen):
         yield Finding(
             "idle-gaps",
             f"At one launch every {seen.interval_ms:g} ms the median is {format_ms(seen.paced_ms)} "

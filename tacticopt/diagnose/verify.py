@@ -7,7 +7,8 @@ from pathlib import Path
 from tacticopt.core.errors import InputError
 from tacticopt.core.record import Accuracy
 from tacticopt.core.tensors import Arrays
-from tacticopt.core.timing import Estimate, Verdict
+from tacticopt.core.timing import Estimate, Overheads, Verdict
+from tacticopt.core.units import format_ms
 from tacticopt.diagnose.bench import BenchPlan, lane_name, race_subjects
 from tacticopt.diagnose.findings import Finding
 from tacticopt.diagnose.locate import Departure, Locator
@@ -21,6 +22,8 @@ from tacticopt.model.surgery import Anatomy
 # Two occasions differ by more than two loads do, and on a processor by far more.
 _GPU_MARGIN = 0.10
 _CPU_MARGIN = 0.50
+# A host's own delay in seeing a result varies by less; another process's turn is far longer.
+_SHORTEST_WAIT_MS = 0.1
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class Verification:
     accuracy: Accuracy
     recorded_ms: Estimate
     latency_ms: Estimate
+    # The part of it that each launch waits for the GPU, and did not when it was tuned.
+    waiting_ms: float
     # Now against the record, judged with the margin `max_slowdown`.
     speedup: Estimate
     verdict: Verdict
@@ -70,7 +75,8 @@ def verify(subject: Subject, setting: Setting, questions: Questions) -> Verifica
     # A slowdown must show twice, so that one bad moment fails nobody's pipeline.
     for seed in range(2):
         race = race_subjects([as_tuned], BenchPlan(record.request.objective, seed=seed))
-        figures = race.lanes[lane_name(0)].figures
+        waiting_ms = _new_waiting(as_tuned, record.outcome.overheads)
+        figures = [figure + waiting_ms for figure in race.lanes[lane_name(0)].figures]
         ratio = unpaired_speedup(recorded, figures)
         if verdict(ratio, margin) != "slower":
             break
@@ -80,7 +86,7 @@ def verify(subject: Subject, setting: Setting, questions: Questions) -> Verifica
 
     departure, findings = None, []
     if verdict(ratio, margin) == "slower":
-        findings.append(_slower(ratio, changed, subject.label))
+        findings.append(_slower(ratio, waiting_ms, changed, subject.label))
     if questions.locate or questions.precision:
         locator = Locator.of(subject, Anatomy(subject.require_model(questions.model)), setting)
         departure = locator.locate(sets, tolerance, questions.precision)
@@ -96,6 +102,7 @@ def verify(subject: Subject, setting: Setting, questions: Questions) -> Verifica
         accuracy,
         record.outcome.latency_ms,
         estimate(figures),
+        waiting_ms,
         ratio,
         verdict(ratio, margin),
         margin,
@@ -103,6 +110,15 @@ def verify(subject: Subject, setting: Setting, questions: Questions) -> Verifica
         departure,
         tuple(findings),
     )
+
+
+def _new_waiting(subject: Subject, recorded: Overheads) -> float:
+    """An engine shorter than a time slice runs as fast as ever once it has its turn."""
+    if recorded.wait_ms is None:
+        return 0.0
+    with subject.loaded() as (session, _):
+        more_ms = (session.overheads().wait_ms or 0.0) - recorded.wait_ms
+    return more_ms if more_ms >= _SHORTEST_WAIT_MS else 0.0
 
 
 def _sets_and_reference(
@@ -121,9 +137,11 @@ def _sets_and_reference(
     return sets, reference
 
 
-def _slower(ratio: Estimate, changed: list[Difference], label: str) -> Finding:
+def _slower(ratio: Estimate, waiting_ms: float, changed: list[Difference], label: str) -> Finding:
     suspects = [f"{d.name} went from {d.before} to {d.after}" for d in changed if d.effect]
     evidence = f"The engine takes {1 / ratio.value:.2f} times as long as when it was tuned"
+    if waiting_ms:
+        evidence += f", with {format_ms(waiting_ms)} ms of waiting for its turn on the GPU"
     if suspects:
         advice = "Undo that if you can. If it is here to stay, search again with --force."
         return Finding("slower", f"{evidence}; since then {', and '.join(suspects)}.", advice)

@@ -4,7 +4,7 @@ Each test is strict, because a false finding sends someone looking for a fault t
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations, pairwise
 from typing import Literal
@@ -109,13 +109,22 @@ def find_modes(series: Series) -> Modes | None:
     return Modes(math.exp(fast[1]), math.exp(slow[1]), float(is_slow.mean()), start_s)
 
 
-def find_stalls(series: Series) -> tuple[Stalls, Stalls]:
-    """Those in which the host was late with the launch, and those in which it waited."""
-    device_ms, host_ms, wall_ms = (float(np.median(column)) for column in series.columns[1:])
+def find_stalls(series: Series, changes: Sequence[Change] = ()) -> tuple[Stalls, Stalls]:
+    """Those in which the host was late with the launch, and those in which it waited.
+
+    After a step, the new level is the usual one.
+    """
+    edges = np.searchsorted(series.at_s, [change.start_s for change in changes])
+
+    def medians(column: Array) -> Array:
+        parts = [part for part in np.split(column, edges) if len(part)]
+        return np.concatenate([np.full(len(part), np.median(part)) for part in parts])
+
+    device_ms, host_ms, wall_ms = map(medians, series.columns[1:])
     # Beside a neighbour that never rests every launch waits, so the median itself is a stall.
-    usual_ms = min(wall_ms, device_ms + host_ms + _WAKING_MS)
+    usual_ms = np.minimum(wall_ms, device_ms + host_ms + _WAKING_MS)
     lost_ms = series.wall_ms - usual_ms
-    is_stall = lost_ms > max((_STALL_FACTOR - 1) * usual_ms, _STALL_MS)
+    is_stall = lost_ms > np.maximum((_STALL_FACTOR - 1) * usual_ms, _STALL_MS)
     host_was_late = series.host_ms - host_ms > lost_ms / 2
 
     def stalls(chosen: Array) -> Stalls:

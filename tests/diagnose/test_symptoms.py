@@ -88,9 +88,20 @@ def test_two_modes():
     assert set(findings(lambda done: 0.26 if random.random() < 0.4 else 0.2)) == {"two-modes"}
 
 
+@pytest.mark.parametrize("onset", [0.2, 0.8])
+def test_a_large_step_is_not_taken_for_a_neighbours_stalls(onset):
+    assert set(findings(lambda done: 10.0 if done < onset else 50.0)) == {"step"}
+
+
 def test_idle_gaps():
     assert set(findings(interval_ms=33, paced_ms=0.245)) == {"idle-gaps"}
     assert findings(interval_ms=33, paced_ms=0.205) == {}
+
+
+def test_an_idle_gpus_wandering_is_no_second_finding():
+    idle = {"interval_ms": 33, "paced_ms": 0.42}
+    assert set(findings(lambda done: 0.39 + 0.06 * done, **idle)) == {"idle-gaps"}
+    assert set(findings(lambda done: 0.4 if done < 0.7 else 2.0, **idle)) == {"idle-gaps", "step"}
 
 
 def test_busy_threads_are_not_taken_for_a_neighbour_on_the_gpu():

@@ -73,6 +73,7 @@ class TensorRTSession:
         with self.driver.activate():
             return Overheads(
                 enqueue_ms=self._stopwatch.host_ms(self._launch, launches),
+                wait_ms=self._stopwatch.trace(self._launch, launches).wait_ms,
                 upload_ms=median(self._stopwatch.trace(self._upload, _OVERHEAD_SAMPLES).device_ms),
                 download_ms=median(
                     self._stopwatch.trace(self._download, _OVERHEAD_SAMPLES).device_ms

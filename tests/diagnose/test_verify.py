@@ -1,0 +1,26 @@
+from dataclasses import replace
+
+import pytest
+
+from tacticopt.backends.choice import BackendChoice
+from tacticopt.backends.cpu.runtime import CpuSession
+from tacticopt.core.timing import Lane, Overheads
+from tacticopt.diagnose.subjects import Setting, opened
+from tacticopt.diagnose.verify import Questions, verify
+
+
+@pytest.mark.parametrize(("wait_ms", "regressions"), [(0.06, []), (2.4, ["latency"])])
+def test_waiting_for_the_gpus_turn_is_a_slowdown(tuned, monkeypatch, wait_ms, regressions):
+    """The engine's own time is as recorded in both cases."""
+    outcome = tuned.record.outcome
+    confirmation = replace(outcome.confirmation, lanes={outcome.lane: Lane((), (0.2, 0.201, 0.2))})
+    recorded = replace(outcome, confirmation=confirmation, overheads=Overheads(wait_ms=0.01))
+    tuned.add("demo", outcome=recorded)
+    monkeypatch.setattr(CpuSession, "time", lambda self, launches: [0.2] * launches)
+    monkeypatch.setattr(CpuSession, "overheads", lambda self: Overheads(wait_ms=wait_ms))
+    setting = Setting(tuned.store, BackendChoice("cpu"))
+    with opened(["demo"], setting) as (subject,):
+        result = verify(subject, setting, Questions())
+    assert result.regressions == regressions
+    waits = ["2.390 ms of waiting" in finding.evidence for finding in result.findings]
+    assert waits == [True] * len(regressions)
