@@ -38,6 +38,13 @@ class Difference:
     after: object
     effect: str | None
 
+    @property
+    def may_slow(self) -> bool:
+        """A higher clock or limit does not, nor do fewer neighbours or an end to throttling."""
+        if isinstance(self.before, int | float) and isinstance(self.after, int | float):
+            return bool(self.effect) and (self.after > self.before) == (self.name == "neighbours")
+        return bool(self.effect) and (self.name, self.after) != ("throttle", "none")
+
 
 def differences(before: Mapping[str, object], after: Mapping[str, object]) -> list[Difference]:
     """Those that can change latency come first."""

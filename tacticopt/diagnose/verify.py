@@ -138,7 +138,7 @@ def _sets_and_reference(
 
 
 def _slower(ratio: Estimate, waiting_ms: float, changed: list[Difference], label: str) -> Finding:
-    suspects = [f"{d.name} went from {d.before} to {d.after}" for d in changed if d.effect]
+    suspects = [f"{d.name} went from {d.before} to {d.after}" for d in changed if d.may_slow]
     evidence = f"The engine takes {1 / ratio.value:.2f} times as long as when it was tuned"
     if waiting_ms:
         evidence += f", with {format_ms(waiting_ms)} ms of waiting for its turn on the GPU"
@@ -147,7 +147,7 @@ def _slower(ratio: Estimate, waiting_ms: float, changed: list[Difference], label
         return Finding("slower", f"{evidence}; since then {', and '.join(suspects)}.", advice)
     return Finding(
         "slower",
-        f"{evidence}, though nothing that can be read here has changed.",
+        f"{evidence}, though nothing that can be read here has changed for the worse.",
         f"Watch it over time with: tacticopt bench {shlex.quote(label)} --duration 30s",
     )
 

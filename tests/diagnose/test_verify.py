@@ -5,8 +5,16 @@ import pytest
 from tacticopt.backends.choice import BackendChoice
 from tacticopt.backends.cpu.runtime import CpuSession
 from tacticopt.core.timing import Lane, Overheads
+from tacticopt.diagnose.state import differences
 from tacticopt.diagnose.subjects import Setting, opened
 from tacticopt.diagnose.verify import Questions, verify
+
+
+def test_only_changes_for_the_worse_are_suspected():
+    good = {"loaded_clock_mhz": 1980, "neighbours": 0, "throttle": "none"}
+    bad = {"loaded_clock_mhz": 1400, "neighbours": 1, "throttle": "power cap"}
+    assert [each.may_slow for each in differences(good, bad)] == [True] * 3
+    assert [each.may_slow for each in differences(bad, good)] == [False] * 3
 
 
 @pytest.mark.parametrize(("wait_ms", "regressions"), [(0.06, []), (2.4, ["latency"])])
