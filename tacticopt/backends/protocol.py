@@ -1,6 +1,6 @@
 """What a back end is: a runtime half that deployment needs, and a build half that it does not."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -114,17 +114,29 @@ class Runtime(Protocol):
     def environment(self) -> Environment: ...
 
 
-class Builder(Protocol):
+class Offerer(Protocol):
     def offer(self, model: ModelInfo, request: Request) -> Offer: ...
 
+
+class Builder(Offerer, Protocol):
     def inspect(self, source: Source) -> list[str]:
         """Refuse a model that no candidate could build; return notices about one that can."""
 
-    def build(self, source: Source, settings: Settings, folder: Path) -> None:
+    def build(
+        self, source: Source, settings: Settings, folder: Path, timing_cache: bytes = b""
+    ) -> None:
         """Write the runtime's `engine_file`, and any file that goes with it, into `folder`."""
 
     def reference_settings(self, model: ModelInfo) -> Settings:
         """Settings for a strict engine, for when ONNX Runtime cannot give the reference."""
+
+
+@runtime_checkable
+class CacheMerger(Protocol):
+    """What a builder whose offer `has_timing_cache` can do besides."""
+
+    def merge_caches(self, caches: Sequence[bytes]) -> bytes:
+        """Where two have timed a layer, the earlier wins."""
 
 
 class Backend(Protocol):

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, TypeVar
 
 import click
@@ -37,21 +38,47 @@ inputs_option = click.option(
 )
 
 
+_BACKENDS = click.Choice(["auto", "tensorrt", "tensorrt-rtx", "cpu"], case_sensitive=False)
+_cuda_option = click.option(
+    "--cuda",
+    type=click.Choice(["bindings", "pycuda"], case_sensitive=False),
+    help="The library that drives CUDA.  [default: bindings]",
+)
+
+
+def _together(*options: Callable[[F], F]) -> Callable[[F], F]:
+    return lambda command: reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
 def machine_options(command: F) -> F:
-    options = (
-        click.option(
-            "--backend",
-            type=click.Choice(["auto", "tensorrt", "tensorrt-rtx", "cpu"], case_sensitive=False),
-            default="auto",
-            help="auto takes TensorRT, then TensorRT-RTX; the CPU only where there is no GPU.",
-        ),
-        click.option("--device", metavar="N", type=int, default=0, help="The GPU's number."),
-        click.option(
-            "--cuda",
-            type=click.Choice(["bindings", "pycuda"], case_sensitive=False),
-            help="The library that drives CUDA.  [default: bindings]",
-        ),
+    """For a command that uses one device."""
+    backend = click.option(
+        "--backend",
+        type=_BACKENDS,
+        default="auto",
+        help="auto takes TensorRT, then TensorRT-RTX; the CPU only where there is no GPU.",
     )
-    for option in reversed(options):
-        command = option(command)
-    return command
+    device = click.option("--device", metavar="N", type=int, default=0, help="The GPU's number.")
+    return _together(backend, device, _cuda_option)(command)
+
+
+def fleet_options(command: F) -> F:
+    """For a command that builds, on any number of devices. What is not given is None."""
+    return _together(
+        click.option(
+            "--backend", type=_BACKENDS, help="By default TensorRT, or else TensorRT-RTX."
+        ),
+        click.option("--device", metavar="LIST", help="The GPUs to use, like 0,1.  [default: 0]"),
+        _cuda_option,
+        click.option("--cluster", metavar="ADDRESS", help="Build on the GPUs of a Ray cluster."),
+        click.option("--gpu-type", metavar="NAME", help="Use only GPUs of this name, like L4."),
+        click.option(
+            "--require-tensorrt",
+            metavar="VERSION",
+            help="Stop before building unless TensorRT is this version, like 10.16.",
+        ),
+    )(command)
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}

@@ -5,8 +5,9 @@ from typing import Any
 import click
 
 from tacticopt.cli.options import (
+    fleet_options,
+    given,
     json_option,
-    machine_options,
     objective_option,
     plugin_option,
     store_option,
@@ -74,13 +75,20 @@ from tacticopt.cli.output import print_json
     help="Change the tactic sources of every build, like -CUBLAS,+CUDNN.",
 )
 @plugin_option
+@click.option(
+    "--timing-cache",
+    "--timingCacheFile",
+    metavar="FILE",
+    type=click.Path(),
+    help="Build one candidate on this timing cache, and merge the winner's into it.",
+)
 @click.option("--no-cuda-graph", is_flag=True, help="The winner must not use a CUDA graph.")
 @objective_option
 @click.option("--name", help="A name to load the entry by, on hosts without the model.")
 @click.option("--seed", metavar="N", type=int, default=0, help="Seeds proposals and race order.")
 @click.option("--force", is_flag=True, help="Start afresh, whatever is stored.")
 @store_option
-@machine_options
+@fleet_options
 @json_option
 def search(model: str, as_json: bool, no_cuda_graph: bool, **options: Any) -> None:
     """Tune MODEL for this machine and store the fastest accurate engine.
@@ -103,7 +111,8 @@ def search(model: str, as_json: bool, no_cuda_graph: bool, **options: Any) -> No
     from tacticopt.tuning import api
 
     with progress_on_stderr() as progress:
-        result = api.search(model, cuda_graph=not no_cuda_graph, progress=progress, **options)
+        arguments = {**given(options), "cuda_graph": not no_cuda_graph, "progress": progress}
+        result = api.search(model, **arguments)
         for notice in result.record.notices if as_json else ():
             progress.notice(notice)
     store, entry = Store(options["store"]), Entry(result.entry, result.record)

@@ -3,8 +3,9 @@
 import hashlib
 import os
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -55,10 +56,16 @@ def flush_to_disk(path: Path) -> None:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Readers see the old content or the new, whenever the writer dies."""
+    with replacing(path) as draft:
+        draft.write_bytes(data)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A path to write instead. Readers see the old content or the new, whenever the writer dies."""
     draft = path.with_name(f".draft-{uuid.uuid4().hex}")
     try:
-        draft.write_bytes(data)
+        yield draft
         flush_to_disk(draft)
         draft.replace(path)
     finally:

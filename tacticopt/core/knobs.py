@@ -71,7 +71,9 @@ class Offer:
     builds_vary: bool = False
     # Rebuild the best settings now and then, in the place of min-find iterations.
     repeat_best: bool = False
+    # For each device.
     parallel_builds: int = 1
+    has_timing_cache: bool = False
 
     def knob(self, name: str) -> Knob:
         for knob in self.knobs:

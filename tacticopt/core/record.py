@@ -12,7 +12,7 @@ from tacticopt.core.timing import Estimate, Overheads, Race, Verdict
 DEFAULT = "default"
 EXPERT = "expert"
 
-StopReason = Literal["budget", "trials", "exhausted"]
+StopReason = Literal["budget", "trials", "exhausted", "replayed"]
 Standing = Literal["eligible", "inaccurate", "not allowed"]
 Environment = dict[str, str | int | float | None]
 
@@ -70,7 +70,7 @@ class Trial:
     number: int
     settings: Settings
     status: Literal["passed", "rejected", "failed"]
-    # Why it was proposed: a baseline's name, `opening`, `optuna` or `repeat`.
+    # Why it was proposed: a baseline's name, `opening`, `optuna`, `repeat`, or a head start.
     origin: str
     seconds: float = 0.0
     build_s: float | None = None

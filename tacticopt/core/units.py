@@ -13,6 +13,7 @@ _SECONDS = {
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
     **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600.0),
     **dict.fromkeys(("d", "day", "days"), 86400.0),
+    **dict.fromkeys(("w", "week", "weeks"), 7 * 86400.0),
 }
 _BYTES = {"GiB": 1 << 30, "MiB": 1 << 20, "KiB": 1 << 10, "B": 1}
 
@@ -47,6 +48,12 @@ def format_size(size: int) -> str:
     """The exact size in the largest unit that divides it."""
     unit = next(unit for unit, scale in _BYTES.items() if size % scale == 0)
     return f"{size // _BYTES[unit]}{unit}"
+
+
+def format_bytes(size: int) -> str:
+    """Rounded, for people."""
+    unit = next((unit for unit, scale in _BYTES.items() if size >= scale), "B")
+    return f"{size / _BYTES[unit]:.{0 if unit == 'B' else 1}f} {unit}"
 
 
 def format_duration(seconds: float) -> str:

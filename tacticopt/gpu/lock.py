@@ -10,13 +10,13 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from tacticopt.core.text import slug
 
+WhileWaiting = Callable[[], AbstractContextManager[object]]
+
 _SHARED_TEMP = Path("/tmp")
 
 
 @contextmanager
-def holding(
-    lock: BaseFileLock, while_waiting: Callable[[], AbstractContextManager[object]]
-) -> Iterator[None]:
+def holding(lock: BaseFileLock, while_waiting: WhileWaiting) -> Iterator[None]:
     """Take a lock; if someone has it, wait inside the given context."""
     try:
         lock.acquire(timeout=0)

@@ -58,11 +58,16 @@ class Entry:
         return load_sets(self.verified(INPUTS_FILE)), load_sets(self.verified(REFERENCE_FILE))
 
     def timing_inputs(self) -> Arrays:
-        return load_sets(self.timing_inputs_file())[0]
+        return load_sets(self.verified(self.timing_inputs_file.name))[0]
 
+    @property
     def timing_inputs_file(self) -> Path:
         has_own = TIMING_INPUTS_FILE in self.record.files
-        return self.verified(TIMING_INPUTS_FILE if has_own else INPUTS_FILE)
+        return self.folder / (TIMING_INPUTS_FILE if has_own else INPUTS_FILE)
+
+    def verify_all(self) -> None:
+        for name in self.record.files:
+            self.verified(name)
 
     def verify_engine(self) -> None:
         """Check every file that loading reads. An engine is native code: never run a bad one."""

@@ -6,7 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tacticopt.core.errors import InputError, NoMatchingEntryError, TacticoptError
+from tacticopt.core.errors import (
+    CorruptEntryError,
+    InputError,
+    NoMatchingEntryError,
+    TacticoptError,
+)
 from tacticopt.core.record import now
 from tacticopt.core.request import Target
 from tacticopt.store.documents import read_document, write_document
@@ -26,6 +31,7 @@ class Reign:
     generation: str
     since: str
     latency_ms: float
+    fingerprint: str
 
 
 @dataclass(frozen=True)
@@ -58,14 +64,31 @@ class Names:
         folders = (self._kept(read_document(path, Naming).reigns[-1]) for path in paths)
         return [Entry.read(folder) for folder in folders if folder]
 
-    def by_generation(self, depth: int = 1) -> dict[Path, list[str]]:
-        """The names of each generation's folder, now or up to `depth` - 1 moves ago."""
+    def readable_entries(self, name: str) -> list[Entry]:
+        """The same, less those that are damaged."""
+        entries = []
+        for _, naming in self._readable(name):
+            with suppress(CorruptEntryError):
+                if folder := self._kept(naming.reigns[-1]):
+                    entries.append(Entry.read(folder))
+        return entries
+
+    def by_generation(self) -> dict[Path, list[str]]:
+        """The names of each generation's folder."""
         names: dict[Path, list[str]] = {}
         for path, naming in self._readable():
-            kept = [folder for reign in naming.reigns if (folder := self._kept(reign))]
-            for folder in kept[-depth:]:
+            if folder := self._kept(naming.reigns[-1]):
                 names.setdefault(folder, []).append(path.parent.name)
         return names
+
+    def in_use(self) -> list[Path]:
+        """Each name's generation, and the one that `roll_back` would return to."""
+        return [
+            folder
+            for _, naming in self._readable()
+            for place in (-1, *self._earlier(naming.reigns)[-1:])
+            if (folder := self._kept(naming.reigns[place]))
+        ]
 
     def set(self, name: str, entry: Entry) -> None:
         path = self._path(name, entry.record.target)
@@ -75,7 +98,8 @@ class Names:
         with self._store.lock(f"name-{name}"):
             old, slot = self._read(path), entry.folder.parent
             if not self._points_to(old, entry.folder):
-                reign = Reign(slot.name, entry.folder.name, now(), entry.record.outcome.median_ms)
+                latency_ms = entry.record.outcome.median_ms
+                reign = Reign(slot.name, entry.folder.name, now(), latency_ms, entry.fingerprint)
                 withdrawn = tuple(each for each in old.withdrawn if each != entry.fingerprint)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 write_document(path, Naming((*old.reigns, reign), withdrawn))
@@ -83,26 +107,28 @@ class Names:
     def is_withdrawn(self, name: str, entry: Entry) -> bool:
         return entry.fingerprint in self._read(self._path(name, entry.record.target)).withdrawn
 
-    def roll_back(self, name: str, current: Entry) -> Entry:
-        """Point the name at the last different engine that is still stored, and return that."""
-        path = self._path(name, current.record.target)
-        with self._store.lock(f"name-{name}"):
-            naming = read_document(path, Naming)
-            for place in reversed(range(len(naming.reigns) - 1)):
-                folder = self._kept(naming.reigns[place])
-                if folder and (earlier := Entry.read(folder)).fingerprint != current.fingerprint:
-                    earlier.verify_engine()
-                    withdrawn = {*naming.withdrawn, current.fingerprint} - {earlier.fingerprint}
-                    reigns = naming.reigns[: place + 1]
-                    write_document(path, Naming(reigns, tuple(sorted(withdrawn))))
-                    # Whoever loads by the model's path must not be left with the bad engine.
-                    if folder.parent == current.folder.parent:
-                        Slot(folder.parent).point_to(earlier)
-                    return earlier
+    def previous(self, name: str, current: Entry) -> tuple[Entry, tuple[Reign, ...]]:
+        """The last different engine that is still stored, and the history up to it."""
+        reigns = read_document(self._path(name, current.record.target), Naming).reigns
+        for place in self._earlier(reigns)[-1:]:
+            earlier = Entry.read(self._store.root / reigns[place].key / reigns[place].generation)
+            earlier.verify_engine()
+            return earlier, reigns[: place + 1]
         raise NoMatchingEntryError(
             f"{name!r} has no earlier engine on {current.record.target}.",
             "It has had no other, or `tacticopt prune` removed it.",
         )
+
+    def roll_back(self, name: str, current: Entry) -> Entry:
+        path = self._path(name, current.record.target)
+        with self._store.lock(f"name-{name}"):
+            earlier, reigns = self.previous(name, current)
+            withdrawn = {*self._read(path).withdrawn, current.fingerprint} - {earlier.fingerprint}
+            write_document(path, Naming(reigns, tuple(sorted(withdrawn))))
+            # Whoever loads by the model's path must not be left with the bad engine.
+            if earlier.folder.parent == current.folder.parent:
+                Slot(earlier.folder.parent).point_to(earlier)
+        return earlier
 
     def forget_dangling(self) -> None:
         """Remove the names whose engines are gone."""
@@ -112,9 +138,17 @@ class Names:
                     if self._read(path) == naming:
                         path.unlink()
 
-    def _readable(self) -> Iterator[tuple[Path, Naming]]:
+    def _earlier(self, reigns: tuple[Reign, ...]) -> list[int]:
+        """The places of other engines than the last that are still stored."""
+        return [
+            place
+            for place, reign in enumerate(reigns)
+            if reign.fingerprint != reigns[-1].fingerprint and self._kept(reign)
+        ]
+
+    def _readable(self, name: str = "*") -> Iterator[tuple[Path, Naming]]:
         """A damaged name is reported to whoever asks for it, and must not hide the others."""
-        for path in sorted(self._folder.glob("*/*.json")):
+        for path in sorted(self._folder.glob(f"{name}/*.json")):
             if (naming := self._read(path)).reigns:
                 yield path, naming
 

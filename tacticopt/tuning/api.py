@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from tacticopt.backends.choice import CPU_NOTICE, BackendChoice, choose_backend
+from tacticopt.backends.choice import CPU_NOTICE
 from tacticopt.core.errors import disk_errors
 from tacticopt.core.files import StrPath
 from tacticopt.core.request import DEFAULT_TOLERANCE
@@ -15,7 +15,9 @@ from tacticopt.model.shapes import ShapeOptions
 from tacticopt.store.names import check_name
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits
-from tacticopt.tuning.lifecycle import Search, SearchResult
+from tacticopt.tuning.cache_file import CacheFile
+from tacticopt.tuning.lifecycle import Search, SearchResult, Task
+from tacticopt.tuning.machines import DevicesOption, Machines, parse_devices, require_version
 from tacticopt.tuning.options import KnobsOption, Options, existing_file
 from tacticopt.tuning.progress import Progress
 
@@ -27,8 +29,11 @@ def search(
     *,
     store: StrPath | None = None,
     backend: str = "auto",
-    device: int = 0,
+    device: DevicesOption = 0,
     cuda: str | None = None,
+    cluster: str | None = None,
+    gpu_type: str | None = None,
+    require_tensorrt: str | None = None,
     budget: str | float | None = None,
     trials: int | None = None,
     trial_timeout: str | float | None = None,
@@ -44,6 +49,7 @@ def search(
     knobs: KnobsOption = (),
     tactic_sources: str | None = None,
     plugins: Sequence[StrPath] = (),
+    timing_cache: StrPath | None = None,
     cuda_graph: bool = True,
     objective: str = "median",
     name: str | None = None,
@@ -74,12 +80,21 @@ def search(
         cuda_graph=cuda_graph,
         objective=objective,
     )
+    machines = Machines(
+        backend, parse_devices(device), cuda, cluster, (gpu_type,) if gpu_type else ()
+    )
     with disk_errors():
-        path = existing_file(model, "model")
-        choice = BackendChoice(choose_backend(backend), device, cuda)
-        if backend == "auto" and choice.name == "cpu":
-            progress.notice(CPU_NOTICE)
-        return Search(path, choice, Store(store), options, clock, progress, name, seed, force).run()
+        path, opened = existing_file(model, "model"), Store(store)
+        shared = CacheFile(timing_cache, progress) if timing_cache else None
+        with machines.pools(progress) as pools:
+            pool = machines.only(pools)
+            require_version(pool.target, require_tensorrt)
+            if backend == "auto" and pool.target.backend == "cpu":
+                progress.notice(CPU_NOTICE)
+            task = Task.of(path, options, pool, opened)
+            return Search(
+                task, pool, opened, clock, progress, name, seed, force, timing_cache=shared
+            ).run()
 
 
 def _seconds(duration: str | float | None) -> float | None:

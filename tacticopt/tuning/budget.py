@@ -19,11 +19,14 @@ _TIMEOUT_FACTOR = 6
 
 @dataclass(frozen=True)
 class Limits:
-    """Totals over every run of one search."""
+    """Totals over every run of one search, unless they `are_additional` to the earlier runs."""
 
     budget_s: float | None = None
     trials: int | None = None
     trial_timeout_s: float | None = None
+    are_additional: bool = False
+    # This run ends after so long, whatever the others allow.
+    ceiling_s: float | None = None
 
     def __post_init__(self) -> None:
         if self.trials is not None and self.trials < 1:
@@ -32,6 +35,8 @@ class Limits:
     def exceed(self, record: Record) -> bool:
         """Whether these limits leave room beyond the search that made the record."""
         effort = record.effort
+        if self.are_additional:
+            return effort.stopped_by != "exhausted"
         if (self.budget_s is None and self.trials is None) or effort.stopped_by == "exhausted":
             return False
         used_s = effort.budget_s if effort.stopped_by == "budget" else effort.spent_s
@@ -44,13 +49,18 @@ class Budget:
         self.limits = limits
         self._clock = clock
         self._origin = clock()
+        self._earlier_s = 0.0
+        self.trial_limit = limits.trials
 
     @property
     def spent_s(self) -> float:
         return self._clock() - self._origin
 
-    def carry_over(self, seconds: float) -> None:
+    def carry_over(self, seconds: float, trials: int) -> None:
         self._origin -= seconds
+        self._earlier_s = seconds
+        if self.limits.are_additional and self.trial_limit:
+            self.trial_limit += trials
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -61,6 +71,13 @@ class Budget:
             self._origin += self._clock() - started
 
     def total_s(self, trials: Sequence[Trial]) -> float | None:
+        limits, own_s = self.limits, self._own_s(trials)
+        totals = [] if limits.ceiling_s is None else [self._earlier_s + limits.ceiling_s]
+        if own_s is not None:
+            totals.append(own_s + (self._earlier_s if limits.are_additional else 0.0))
+        return min(totals, default=None)
+
+    def _own_s(self, trials: Sequence[Trial]) -> float | None:
         """With neither limit given, enough for a dozen builds like the first."""
         if self.limits.budget_s is not None or self.limits.trials is not None:
             return self.limits.budget_s
@@ -72,7 +89,7 @@ class Budget:
         return (self.total_s(trials) or math.inf) - self.spent_s
 
     def trials_left(self, trials: Sequence[Trial]) -> float:
-        return (self.limits.trials or math.inf) - len(trials)
+        return (self.trial_limit or math.inf) - len(trials)
 
     def timeout_s(self, trials: Sequence[Trial]) -> float:
         """How long a step may take before it counts as hung."""

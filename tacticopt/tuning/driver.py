@@ -3,7 +3,6 @@
 import math
 from contextlib import suppress
 
-from tacticopt.backends.protocol import Builder
 from tacticopt.core.errors import NoAccurateEngineError, TacticoptError
 from tacticopt.core.knobs import format_settings
 from tacticopt.core.record import Effort, Outcome, Record, StopReason, Trial, now
@@ -14,6 +13,7 @@ from tacticopt.store.entry import Entry
 from tacticopt.tuning.budget import expected_trial_s
 from tacticopt.tuning.examiner import Examiner
 from tacticopt.tuning.finals import Finals
+from tacticopt.tuning.head_start import REPLAY, HeadStart
 from tacticopt.tuning.options import Resolved
 from tacticopt.tuning.proposer import Proposal, Proposer
 from tacticopt.tuning.space import Space
@@ -23,25 +23,30 @@ from tacticopt.tuning.workshop import Workshop
 
 
 def tune(
-    shop: Workshop, builder: Builder, resolved: Resolved, seed: int, earlier: Record | None
+    shop: Workshop, resolved: Resolved, seed: int, earlier: Entry | None, head_start: HeadStart
 ) -> Entry:
-    """Run or resume the search in the workshop's slot. `earlier` is the record to go on from."""
-    try:
-        with quiet_optuna():
-            shop.progress.stage("Checking the model and computing its reference outputs")
-            examiner = Examiner(shop, builder, resolved.inputs)
-            for notice in (*resolved.offer.notices, *examiner.notices):
-                shop.progress.notice(notice)
-            space = Space(resolved.offer, resolved.request)
-            return _Driver(shop, space, examiner, seed, earlier).run()
-    finally:
-        shop.stop_workers()
+    """Run or resume the search in the workshop's slot, going on from `earlier`; return a draft."""
+    with quiet_optuna():
+        shop.progress.stage("Checking the model and computing its reference outputs")
+        examiner = Examiner(shop, resolved.inputs)
+        for notice in (*resolved.offer.notices, *examiner.notices):
+            shop.progress.notice(notice)
+        space = Space(resolved.offer, resolved.request)
+        record = earlier.record if earlier else None
+        return _Driver(shop, space, examiner, seed, record, head_start).run()
 
 
 class _Driver:
     def __init__(
-        self, shop: Workshop, space: Space, examiner: Examiner, seed: int, earlier: Record | None
+        self,
+        shop: Workshop,
+        space: Space,
+        examiner: Examiner,
+        seed: int,
+        earlier: Record | None,
+        head_start: HeadStart,
     ) -> None:
+        self._head_start = head_start
         self._shop = shop
         self._budget = shop.budget
         self._space = space
@@ -49,7 +54,7 @@ class _Driver:
         self._seed = seed
         self._study = Study(shop.slot.study, space)
         self._trials = self._study.trials
-        self._proposer = Proposer(space, seed)
+        self._proposer = Proposer(space, seed, head_start)
         # After --force the study is new, and the stored winner's number means another trial.
         winners = (
             [t for t in earlier.trials if t.number == earlier.outcome.trial] if earlier else []
@@ -61,7 +66,7 @@ class _Driver:
 
     def run(self) -> Entry:
         shop = self._shop
-        self._budget.carry_over(self._study.spent_s)
+        self._budget.carry_over(self._study.spent_s, len(self._trials))
         if self._trials:
             shop.progress.notice(
                 f"Going on from {counted(len(self._trials), 'finished trial')} "
@@ -71,9 +76,8 @@ class _Driver:
             stopped_by = self._try_candidates()
             if not self._space.ranking(shop.on_disk(self._trials)):
                 raise _no_engine_error(self._trials, self._space)
-            # An idle worker would count as a neighbour on the GPU.
-            shop.stop_workers(keep=1)
-            entry = self._publish(self._finals.run(self._trials), stopped_by)
+            shop.crew.stop_idle()
+            entry = self._draft(self._finals.run(self._trials), stopped_by)
         finally:
             with suppress(TacticoptError):
                 self._study.save_spent(self._budget.spent_s)
@@ -87,10 +91,10 @@ class _Driver:
         while True:
             on_disk = shop.on_disk(trials)
             shop.keep_only(self._finals.worth_keeping(on_disk))
-            proposals, stopped_by = self._next_wave(shop.on_disk(trials))
-            if not proposals:
-                return stopped_by
-            with shop.device():
+            with shop.crew.devices(shop.pool.stations):
+                proposals, stopped_by = self._next_wave(shop.on_disk(trials))
+                if not proposals:
+                    return stopped_by
                 what = "; ".join(self._describe(proposal) for proposal in proposals)
                 shop.progress.stage(
                     f"Building {what}", self._budget.spent_s, self._budget.total_s(trials)
@@ -112,7 +116,14 @@ class _Driver:
         seconds = self._seconds_for_trials(on_disk)
         has_engine = bool(self._space.ranking(on_disk))
         proposals: list[Proposal] = []
-        while len(proposals) < self._space.offer.parallel_builds:
+        head_start = self._head_start
+        if head_start.replays and all(trial.origin == REPLAY for trial in self._trials):
+            if not self._trials:
+                settings = self._space.nearest(head_start.settings)
+                return [Proposal(settings, REPLAY, head_start.cache)], "replayed"
+            if has_engine:
+                return [], "replayed"
+        while len(proposals) < self._space.offer.parallel_builds * len(self._shop.pool.stations):
             proposal = self._proposer.propose(self._trials, on_disk, proposals)
             if proposal is None:
                 return proposals, "exhausted"
@@ -129,18 +140,22 @@ class _Driver:
     def _describe(self, proposal: Proposal) -> str:
         if proposal.origin in self._space.baselines:
             return f"the {proposal.origin} baseline"
+        if proposal.origin == REPLAY:
+            return "the earlier winner again"
+        if proposal.cache:
+            return "on the given timing cache"
         start = self._space.start
         changes = {name: value for name, value in proposal.settings.items() if value != start[name]}
         return format_settings(changes) or "the starting settings"
 
-    def _publish(self, outcome: Outcome, stopped_by: StopReason) -> Entry:
-        shop, runtime, source = self._shop, self._shop.runtime, self._shop.source
+    def _draft(self, outcome: Outcome, stopped_by: StopReason) -> Entry:
+        shop, facts, source = self._shop, self._shop.pool.facts, self._shop.source
         winner = next(trial for trial in self._trials if trial.number == outcome.trial)
         assert winner.accuracy
         budget = self._budget
         effort = Effort(
             budget.total_s(self._trials),
-            budget.limits.trials,
+            budget.trial_limit,
             budget.spent_s,
             stopped_by,
             self._seed,
@@ -150,10 +165,10 @@ class _Driver:
             model=source.model,
             model_path=str(source.path),
             request=source.request,
-            target=runtime.target,
-            environment=runtime.environment(),
-            engine_file=runtime.engine_file,
-            cache_file=runtime.cache_file,
+            target=facts.target,
+            environment=shop.pool.ask(lambda station: station.environment()),
+            engine_file=facts.engine_file,
+            cache_file=facts.cache_file,
             plugins=source.plugins,
             outcome=outcome,
             accuracy=winner.accuracy,
@@ -163,12 +178,15 @@ class _Driver:
             notices=(*self._shortfalls(outcome, effort), *caveats(outcome.confirmation)),
         )
         files = [*shop.folder(winner.number).iterdir(), *self._examiner.save_for_entry()]
-        return shop.slot.publish(shop.slot.draft(record, files))
+        return shop.slot.draft(record, files)
 
     def _shortfalls(self, outcome: Outcome, effort: Effort) -> list[str]:
         notes = []
+        is_replay = effort.stopped_by == "replayed"
+        if is_replay:
+            notes.append("It replays the winner for this graph's earlier weights, with no search.")
         for name, settings in self._space.baselines.items():
-            if name not in outcome.baselines:
+            if name not in outcome.baselines and not is_replay:
                 failures = [t.failure for t in self._trials if t.settings == settings and t.failure]
                 why = f"it failed. {failures[-1]}" if failures else "the budget ran out first."
                 notes.append(f"There is no {name} baseline to compare with: {why}")

@@ -1,10 +1,8 @@
 """The inputs that candidates run on, the reference, and the verdict on their outputs."""
 
 import shutil
-import time
 from pathlib import Path
 
-from tacticopt.backends.protocol import Builder
 from tacticopt.core.arrays import load_sets, save_sets
 from tacticopt.core.record import Accuracy, Evidence
 from tacticopt.core.tensors import Arrays
@@ -19,7 +17,7 @@ _KEPT_BYTES = 64 << 20
 
 
 class Examiner:
-    def __init__(self, shop: Workshop, builder: Builder, given_inputs: list[Arrays]) -> None:
+    def __init__(self, shop: Workshop, given_inputs: list[Arrays]) -> None:
         """Refuses, before any trial, a model that cannot be built or judged."""
         self._shop = shop
         source, timeout_s = shop.source, shop.budget.timeout_s([])
@@ -27,23 +25,23 @@ class Examiner:
         self._gate = Gate(model.outputs, request.gates, request.tolerance)
         self._inputs = given_inputs or make_inputs(model.inputs, request.shapes)
         self._timing_inputs = timing_inputs(self._inputs, model.inputs, request.shapes)
-        save_sets(shop.setup.inputs, self._inputs)
-        save_sets(shop.setup.timing_inputs, [self._timing_inputs])
+        save_sets(shop.materials.inputs, self._inputs)
+        save_sets(shop.materials.timing_inputs, [self._timing_inputs])
 
-        with shop.device():
-            inspection = shop.worker().submit(Jobs.inspect, source)
-            custom_operators = source.plugins if shop.runtime.target.backend == "cpu" else ()
+        with shop.crew.first_device():
+            inspection = shop.crew.submit(Jobs.inspect, source)
+            custom_operators = source.plugins if shop.pool.target.backend == "cpu" else ()
             reference = compute_reference(
                 source.path, self._inputs, not given_inputs, custom_operators
             )
-            self.notices = list(inspection(time.monotonic() + timeout_s))
+            self.notices = list(inspection(timeout_s))
             origin = ONNX_RUNTIME
             if reference is None:
                 origin = "a strict FP32 engine"
                 self.notices.append(
                     f"ONNX Runtime cannot run this model, so the reference is {origin}."
                 )
-                reference = self._strict_outputs(builder, timeout_s)
+                reference = self._strict_outputs(timeout_s)
         self._reference = reference
         self.notices += check_reference(reference)
         self.evidence = Evidence(origin, not given_inputs, len(self._inputs))
@@ -72,14 +70,14 @@ class Examiner:
             save_sets(paths[-1], arrays)
         return paths
 
-    def _strict_outputs(self, builder: Builder, timeout_s: float) -> list[Arrays]:
+    def _strict_outputs(self, timeout_s: float) -> list[Arrays]:
         shop = self._shop
         folder, outputs = shop.slot.work / "strict", shop.slot.work / "strict.npz"
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        settings = builder.reference_settings(shop.source.model)
+        settings = shop.pool.ask(lambda station: station.reference_settings(shop.source.model))
         shop.progress.stage("Building a strict engine for the reference")
-        shop.worker().call(Jobs.build, BuildJob(settings, folder), timeout_s)
-        shop.worker().call(Jobs.run, RunJob(shop.plan(folder, settings), outputs), timeout_s)
+        shop.crew.call(Jobs.build, BuildJob(settings, folder), timeout_s)
+        shop.crew.call(Jobs.run, RunJob(shop.plan(folder, settings), outputs), timeout_s)
         shutil.rmtree(folder)
         return load_sets(outputs)

@@ -12,6 +12,7 @@ from tacticopt.core.timing import Race
 from tacticopt.core.units import counted
 from tacticopt.measure.race import LOADS, RacePlan, leader, sampling_seconds
 from tacticopt.measure.statistics import estimate, speedup, verdict
+from tacticopt.tuning.crew import Crew
 from tacticopt.tuning.jobs import Jobs, RaceJob
 from tacticopt.tuning.space import Contender, Space
 from tacticopt.tuning.workshop import Workshop
@@ -38,7 +39,7 @@ class Finals:
         self._champion = champion
         self._plan = RacePlan(
             objective=shop.source.request.objective,
-            side_by_side=shop.runtime.idles_quietly,
+            side_by_side=shop.pool.facts.idles_quietly,
             seed=seed,
         )
 
@@ -92,9 +93,7 @@ class Finals:
             winner = min(better, key=lambda each: ratios[each.name].value)
             eligible = [each for each in eligible if each != winner]
 
-        with shop.device():
-            timeout_s = shop.budget.timeout_s(all_trials)
-            costs = shop.worker().call(Jobs.costs, self._plan_of(winner), timeout_s)
+        costs = shop.crew.call(Jobs.costs, self._plan_of(winner), shop.budget.timeout_s(all_trials))
         latency = estimate(figures[winner.name])
         return Outcome(
             trial=winner.trial.number,
@@ -185,23 +184,26 @@ class Finals:
         plans = {name: self._plan_of(contender) for name, contender in field.items()}
         self._plan = replace(self._plan, seconds=seconds, seed=self._plan.seed + 1)
         timeout_s = shop.budget.timeout_s(trials) + 10 * LOADS * self._load_seconds(field.values())
-        with shop.device():
-            try:
-                return shop.worker().call(Jobs.race, RaceJob(plans, self._plan), timeout_s)
-            except BackendError:
-                # Most likely they do not fit in memory together.
-                self._plan = replace(self._plan, side_by_side=False)
-            try:
-                return shop.worker().call(Jobs.race, RaceJob(plans, self._plan), timeout_s)
-            except BackendError as error:
-                raise BackendError(
-                    f"The final race failed twice. {error.cause}",
-                    "The trials are kept. Run the same command to try again, or add --force.",
-                ) from error
+        try:
+            return race_on(shop.crew, RaceJob(plans, self._plan), timeout_s)
+        except BackendError as error:
+            raise BackendError(
+                f"The final race failed twice. {error.cause}",
+                "The trials are kept. Run the same command to try again, or add --force.",
+            ) from error
 
     def _plan_of(self, contender: Contender) -> Plan:
         folder = self._shop.folder(contender.trial.number)
         return self._shop.plan(folder, self._space.settings_of(contender))
+
+
+def race_on(crew: Crew, job: RaceJob, timeout_s: float) -> Race:
+    try:
+        return crew.call(Jobs.race, job, timeout_s)
+    except BackendError:
+        # Most likely the engines do not fit in memory together.
+        apart = replace(job, race=replace(job.race, side_by_side=False))
+        return crew.call(Jobs.race, apart, timeout_s)
 
 
 def _by_name(contenders: Iterable[Contender]) -> dict[str, Contender]:

@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from tacticopt.backends.protocol import Backend, Plan, Source
+from tacticopt.backends.protocol import Backend, CacheMerger, Plan, Source
 from tacticopt.backends.timers import loaded_timer, timer_of
 from tacticopt.core.arrays import load_sets, save_sets
 from tacticopt.core.files import sha256_folder
@@ -22,29 +22,44 @@ from tacticopt.tuning.space import GRAPH, PLAIN
 
 
 @dataclass(frozen=True)
-class Setup:
-    backend_class: str
-    backend_fields: dict[str, Any]
+class Materials:
     source: Source
     inputs: Path
     timing_inputs: Path
 
+
+@dataclass(frozen=True)
+class Setup:
+    backend_class: str
+    backend_fields: dict[str, Any]
+    materials: Materials
+
     @classmethod
-    def of(cls, backend: Backend, source: Source, inputs: Path, timing_inputs: Path) -> "Setup":
+    def of(cls, backend: Backend, materials: Materials) -> "Setup":
         name = f"{type(backend).__module__}:{type(backend).__name__}"
-        return cls(name, to_json(backend), source, inputs, timing_inputs)
+        return cls(name, to_json(backend), materials)
 
 
 @dataclass(frozen=True)
 class BuildJob:
     settings: Settings
     folder: Path
+    # A timing cache to replay.
+    cache: Path | None = None
+
+
+@dataclass(frozen=True)
+class MergeJob:
+    caches: tuple[Path, ...]
+    merged: Path
 
 
 @dataclass(frozen=True)
 class RunJob:
     plan: Plan
     outputs: Path
+    # A stored engine's folder never changes, so its cache is not saved.
+    is_stored: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,36 +93,43 @@ class Jobs:
     def __init__(self, setup: Setup) -> None:
         module, _, name = setup.backend_class.partition(":")
         backend: Backend = from_json(getattr(import_module(module), name), setup.backend_fields)
-        self._setup = setup
-        self._objective = setup.source.request.objective
+        self._materials = setup.materials
+        self._objective = setup.materials.source.request.objective
         self._runtime = backend.runtime()
         self._builder = backend.builder(self._runtime)
 
     @cached_property
     def _timing_inputs(self) -> Arrays:
-        return load_sets(self._setup.timing_inputs)[0]
+        return load_sets(self._materials.timing_inputs)[0]
 
     def inspect(self, source: Source) -> tuple[str, ...]:
         return tuple(self._builder.inspect(source))
 
     def build(self, job: BuildJob) -> Step:
         started = time.monotonic()
-        self._builder.build(self._setup.source, job.settings, job.folder)
+        cache = job.cache.read_bytes() if job.cache else b""
+        self._builder.build(self._materials.source, job.settings, job.folder, cache)
         return Step(time.monotonic() - started, sha256_folder(job.folder))
+
+    def merge(self, job: MergeJob) -> int:
+        assert isinstance(self._builder, CacheMerger)
+        caches = [path.read_bytes() for path in job.caches]
+        return job.merged.write_bytes(self._builder.merge_caches(caches))
 
     def run(self, job: RunJob) -> Step:
         """Save the engine's outputs for the driver to judge."""
         started = time.monotonic()
         outputs = []
         with closing(self._runtime.open(job.plan)) as session:
-            for arrays in load_sets(self._setup.inputs):
+            for arrays in load_sets(self._materials.inputs):
                 if job.plan.settings.get(CUDA_GRAPH):
                     # The second call with the same shapes is the one that goes through the graph.
                     session.run(arrays)
                 outputs.append(session.run(arrays))
-            # The optimum shape last, so that its kernels are in the cache.
-            session.prepare(self._timing_inputs)
-            session.save_cache()
+            if not job.is_stored:
+                # The optimum shape last, so that its kernels are in the cache.
+                session.prepare(self._timing_inputs)
+                session.save_cache()
         save_sets(job.outputs, outputs)
         return Step(time.monotonic() - started, sha256_folder(job.plan.engine.parent))
 

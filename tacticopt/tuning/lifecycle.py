@@ -1,25 +1,33 @@
 """One search from the store's side: find its key, then answer at once, or lock and tune."""
 
-from contextlib import suppress
-from dataclasses import dataclass, replace
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from tacticopt.backends.protocol import Backend, Source
+from tacticopt.backends.protocol import Source
 from tacticopt.core.errors import InputError, TacticoptError
+from tacticopt.core.files import sha256_file, sha256_model
 from tacticopt.core.knobs import Settings
 from tacticopt.core.record import Record
 from tacticopt.core.tensors import ModelInfo
 from tacticopt.gpu.lock import holding
-from tacticopt.store.entry import Entry
+from tacticopt.store.entry import INPUTS_FILE, Entry
 from tacticopt.store.keys import Key
 from tacticopt.store.names import Names
 from tacticopt.store.slot import Slot
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget
-from tacticopt.tuning.options import Options, resolve
+from tacticopt.tuning.cache_file import CacheFile
+from tacticopt.tuning.crew import Crew
+from tacticopt.tuning.head_start import HeadStart
+from tacticopt.tuning.jobs import Materials
+from tacticopt.tuning.options import Options, Resolved, resolve
 from tacticopt.tuning.progress import Progress
-from tacticopt.tuning.workshop import Workshop, waiting_for
+from tacticopt.tuning.stations import Pool
+from tacticopt.tuning.workshop import THE_DEVICE, Workshop, waiting_for
 
 
 @dataclass(frozen=True)
@@ -44,26 +52,44 @@ class SearchResult:
 
 
 @dataclass(frozen=True)
-class Search:
+class Task:
+    """A model with its options, as they stand for one pool."""
+
     path: Path
-    backend: Backend
+    key: Key
+    resolved: Resolved
+
+    @classmethod
+    def of(cls, path: Path, options: Options, pool: Pool, store: Store) -> "Task":
+        model = replace(store.recall_model(path) or _read_model(path), file_name=path.name)
+        resolved = resolve(options, model, pool)
+        return cls(path, Key(model, resolved.request, pool.target), resolved)
+
+    def source(self, scratch: Path) -> Source:
+        return Source(self.path, self.key.model, self.key.request, self.resolved.plugins, scratch)
+
+
+@dataclass(frozen=True)
+class Search:
+    task: Task
+    pool: Pool
     store: Store
-    options: Options
     budget: Budget
     progress: Progress
     name: str | None = None
     seed: int = 0
     force: bool = False
+    head_start: HeadStart = field(default_factory=HeadStart)
+    timing_cache: CacheFile | None = None
+    # Judges a winner that would replace a stored engine. By default each one does.
+    admit: Callable[[Entry], bool] | None = None
 
     def run(self) -> SearchResult:
-        model = self.store.recall_model(self.path) or _read_model(self.path)
-        model = replace(model, file_name=self.path.name)
-        runtime = self.backend.runtime()
-        builder = self.backend.builder(runtime)
-        resolved = resolve(self.options, model, builder)
+        key, resolved = self.task.key, self.task.resolved
         for notice in resolved.notices:
             self.progress.notice(notice)
-        key = Key(model, resolved.request, runtime.target)
+        if self.timing_cache and not self._shared_cache:
+            self.progress.notice(f"--timing-cache has no effect: {key.target} times no tactics.")
         # Asked before the lock too, so that a read-only store can answer.
         if entry := self._finished(self.store.slot(key)):
             return self._result("cached", entry)
@@ -72,19 +98,62 @@ class Search:
             slot = self.store.slot(key)
             if entry := self._finished(slot):
                 return self._result("cached", entry)
-            # Optuna and ONNX Runtime take a second to import, which a cached answer is spared.
-            from tacticopt.tuning.driver import tune
+            return self._result("tuned", self._tune(slot))
 
-            slot.begin(afresh=self.force)
-            source = Source(self.path, model, resolved.request, resolved.plugins, slot.work)
-            shop = Workshop(self.backend, runtime, source, slot, self.budget, self.progress)
+    @contextmanager
+    def crew_for(self, entry: Entry) -> Iterator[tuple[Crew, Path]]:
+        """Workers that run engines on an entry's own inputs, and a scratch folder."""
+        waiting = waiting_for(THE_DEVICE, self.budget, self.progress)
+        with tempfile.TemporaryDirectory() as name:
+            scratch = Path(name)
+            materials = Materials(
+                self.task.source(scratch), entry.folder / INPUTS_FILE, entry.timing_inputs_file
+            )
+            crew = Crew(self.pool, materials, scratch, waiting)
             try:
-                entry = tune(shop, builder, resolved, self.seed, _earlier_record(slot))
-            except InputError:
-                slot.discard_if_untried()
-                raise
+                yield crew, scratch
+            finally:
+                crew.stop()
+
+    @property
+    def _shared_cache(self) -> CacheFile | None:
+        return self.timing_cache if self.task.resolved.offer.has_timing_cache else None
+
+    def _tune(self, slot: Slot) -> Entry:
+        # Optuna and ONNX Runtime take a second to import, which a cached answer is spared.
+        from tacticopt.tuning.driver import tune
+
+        earlier, head_start = _current(slot), self.head_start
+        slot.begin(afresh=self.force)
+        shop = Workshop(self.pool, self.task.source(slot.work), slot, self.budget, self.progress)
+        try:
+            if shared := self._shared_cache:
+                head_start = replace(head_start, given=shared.read(shop.crew, slot.work))
+            draft = tune(shop, self.task.resolved, self.seed, earlier, head_start)
+            self._check_unchanged(slot)
+        except InputError:
+            slot.discard_if_untried()
+            raise
+        finally:
+            shop.crew.stop()
+        if earlier and self.admit and not self.admit(draft):
             slot.finish()
-            return self._result("tuned", entry)
+            return earlier
+        entry = slot.publish(draft)
+        slot.finish()
+        if earlier and not self.admit:
+            names = Names(self.store)
+            for name in names.by_generation().get(earlier.folder, []):
+                names.set(name, entry)
+        return entry
+
+    def _check_unchanged(self, slot: Slot) -> None:
+        path, model = self.task.path, self.task.key.model
+        if sha256_model(sha256_file(path), path.parent, model.weight_files) != model.sha256:
+            # Any of the trials may be of the new content.
+            slot.begin(afresh=True)
+            slot.finish()
+            raise InputError(f"{path} changed while it was being tuned.", "Run the command again.")
 
     def _finished(self, slot: Slot) -> Entry | None:
         if self.force or not slot.has_entry or slot.is_unfinished:
@@ -98,6 +167,9 @@ class Search:
     def _result(self, status: Literal["tuned", "cached"], entry: Entry) -> SearchResult:
         if self.name:
             Names(self.store).set(self.name, entry)
+        if (shared := self._shared_cache) and entry.cache:
+            with self.crew_for(entry) as (crew, scratch):
+                shared.add(entry.cache, crew, scratch)
         return SearchResult(status, entry.folder, entry.engine, entry.record)
 
 
@@ -107,8 +179,8 @@ def _read_model(path: Path) -> ModelInfo:
     return read_model(path)
 
 
-def _earlier_record(slot: Slot) -> Record | None:
+def _current(slot: Slot) -> Entry | None:
     # A damaged entry is about to be replaced, and has nothing to hand on.
     with suppress(TacticoptError):
-        return slot.current().record if slot.has_entry else None
+        return slot.current() if slot.has_entry else None
     return None

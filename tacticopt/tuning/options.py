@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import cast, get_args
 
-from tacticopt.backends.protocol import Builder
+from tacticopt.backends.protocol import Offerer
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.files import StrPath, sha256_file
 from tacticopt.core.knobs import CUDA_GRAPH, PRECISION, Offer, Value
@@ -46,7 +46,7 @@ class Resolved:
     notices: list[str]
 
 
-def resolve(options: Options, model: ModelInfo, builder: Builder) -> Resolved:
+def resolve(options: Options, model: ModelInfo, builder: Offerer) -> Resolved:
     if not 0 <= options.tolerance < math.inf:
         raise InputError(f"The tolerance cannot be {options.tolerance}.", "Give one like 1e-2.")
     if options.objective not in get_args(Objective):

@@ -4,12 +4,14 @@ import itertools
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 
 from tacticopt.core.knobs import Settings, Value
 from tacticopt.core.record import Trial
+from tacticopt.tuning.head_start import GIVEN_CACHE, INHERITED, ON_A_CACHE, HeadStart
 from tacticopt.tuning.space import Space
 
 _DRAWS = 16
@@ -21,11 +23,13 @@ _HOPELESSLY_SLOW = 1.25
 class Proposal:
     settings: Settings
     origin: str
+    cache: Path | None = None
 
 
 class Proposer:
-    def __init__(self, space: Space, seed: int) -> None:
+    def __init__(self, space: Space, seed: int, head_start: HeadStart) -> None:
         self._space = space
+        self._head_start = head_start
         self._seed = seed
         self._family = space.accuracy_knob.name
 
@@ -33,10 +37,13 @@ class Proposer:
         self, trials: Sequence[Trial], on_disk: Sequence[Trial], pending: Sequence[Proposal] = ()
     ) -> Proposal | None:
         """None when nothing is left to try. `on_disk` are the trials whose engines still exist."""
-        waiting = [proposal.settings for proposal in pending]
+        waiting = [each.settings for each in pending if each.origin not in ON_A_CACHE]
         for proposal in self._essentials(trials, on_disk):
             if proposal.settings not in waiting:
                 return proposal
+        origins = [*(trial.origin for trial in trials), *(each.origin for each in pending)]
+        if self._head_start.given and GIVEN_CACHE not in origins:
+            return Proposal(self._space.start, GIVEN_CACHE, self._head_start.given)
         families = self._live_families(trials)
         if not families:
             return None
@@ -65,9 +72,10 @@ class Proposer:
         if ranking and not space.ranking(list(on_disk)):
             yield Proposal(ranking[0].trial.settings, "repeat")
         # The likeliest winner goes first, so that the smallest budget stores a good engine.
-        if not trials and space.start not in space.baselines.values():
-            yield Proposal(space.start, "opening")
-        yield from sorted(missing, key=lambda proposal: proposal.settings != space.start)
+        first = space.nearest(self._head_start.settings)
+        if not trials and first not in space.baselines.values():
+            yield Proposal(first, INHERITED if self._head_start.settings else "opening")
+        yield from sorted(missing, key=lambda proposal: proposal.settings != first)
 
     def _live_families(self, trials: Sequence[Trial]) -> list[Value]:
         """The values of the knob that decides accuracy which may still give the winner."""

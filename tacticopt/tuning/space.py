@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from tacticopt.core.knobs import CUDA_GRAPH, Knob, Offer, Settings, Value
 from tacticopt.core.record import DEFAULT, EXPERT, Standing, Trial
 from tacticopt.core.request import Request
+from tacticopt.tuning.head_start import ON_A_CACHE
 
 PLAIN = "plain"
 GRAPH = "graph"
@@ -56,6 +57,14 @@ class Space:
             for knob in self.knobs
         }
 
+    def nearest(self, settings: Settings) -> Settings:
+        """Another search's settings, as far as this one has and allows them."""
+        return self.start | {
+            knob.name: settings[knob.name]
+            for knob in self.knobs
+            if settings.get(knob.name) in (*knob.values, *knob.fallbacks)
+        }
+
     def allows(self, settings: Settings) -> bool:
         return all(
             value in self._restricted[name]
@@ -84,7 +93,8 @@ class Space:
         found = {}
         for name, settings in self.baselines.items():
             for trial in trials:
-                if trial.settings == settings and trial.screening_ms and trial.same_as is None:
+                is_own = trial.same_as is None and trial.origin not in ON_A_CACHE
+                if trial.settings == settings and trial.screening_ms and is_own:
                     has_graph = name == EXPERT and GRAPH in trial.screening_ms
                     found[name] = Contender(trial, GRAPH if has_graph else PLAIN)
                     break

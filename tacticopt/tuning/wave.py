@@ -1,7 +1,7 @@
 """Trying candidates: build, check accuracy, screen.
 
-Candidates go in waves. Where builds leave the GPU alone, a wave has several, each in its own
-worker; they all finish before any is timed.
+Candidates go in waves: one for each device, or several where builds leave the GPU alone. Each has
+its own worker, and they all finish before any is timed.
 """
 
 import shutil
@@ -17,9 +17,10 @@ from tacticopt.core.knobs import CUDA_GRAPH
 from tacticopt.core.record import Trial
 from tacticopt.tuning.examiner import Examiner
 from tacticopt.tuning.jobs import BuildJob, Jobs, RunJob, Step
+from tacticopt.tuning.processes import WorkerTimeoutError
 from tacticopt.tuning.proposer import Proposal
-from tacticopt.tuning.remote import Worker, WorkerTimeoutError
 from tacticopt.tuning.space import Space
+from tacticopt.tuning.stations import Worker
 from tacticopt.tuning.study import Study
 from tacticopt.tuning.workshop import Workshop
 
@@ -28,6 +29,7 @@ from tacticopt.tuning.workshop import Workshop
 class _Attempt:
     trial: Trial
     worker: Worker
+    cache: Path | None
     is_over: bool = False
 
 
@@ -47,8 +49,12 @@ class Wave:
         self._timeout_s = shop.budget.timeout_s(study.trials)
         self._was_cut = False
         attempts = [
-            _Attempt(Trial(study.ask(p.settings), p.settings, "failed", p.origin), shop.worker(i))
-            for i, p in enumerate(proposals)
+            _Attempt(
+                Trial(study.ask(proposal.settings), proposal.settings, "failed", proposal.origin),
+                shop.crew.worker(index),
+                proposal.cache,
+            )
+            for index, proposal in enumerate(proposals)
         ]
         try:
             self._build(attempts)
@@ -68,7 +74,8 @@ class Wave:
             folder = self._shop.folder(attempt.trial.number)
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
-            return attempt.worker.submit(Jobs.build, BuildJob(attempt.trial.settings, folder))
+            job = BuildJob(attempt.trial.settings, folder, attempt.cache)
+            return attempt.worker.submit(Jobs.build, job)
 
         for attempt, step in self._together(attempts, start):
             attempt.trial = replace(attempt.trial, build_s=step.seconds)
@@ -95,7 +102,7 @@ class Wave:
     def _is_same_engine(self, earlier: Trial, trial: Trial) -> bool:
         at_load = [knob.name for knob in self._space.knobs if knob.stage == "load"]
         # A cache is no part of the engine, and RTX writes its own only once it has run.
-        files = trial.files.keys() - {self._shop.runtime.cache_file}
+        files = trial.files.keys() - {self._shop.pool.facts.cache_file}
         return all(earlier.files.get(name) == trial.files[name] for name in files) and all(
             earlier.settings[name] == trial.settings[name] for name in at_load
         )
@@ -126,7 +133,7 @@ class Wave:
     def _screen(self, attempt: _Attempt) -> None:
         with self._failures_of(attempt):
             # Cheap beside the build that it completes, so the budget does not cut it short.
-            screening = attempt.worker.call(Jobs.screen, self._plan(attempt), self._timeout_s)
+            screening = self._shop.crew.call(Jobs.screen, self._plan(attempt), self._timeout_s)
             trial = attempt.trial
             attempt.trial = replace(
                 trial,

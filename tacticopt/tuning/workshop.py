@@ -1,25 +1,25 @@
-"""What the parts of one search share: its workers, its device, and the engines on disk."""
+"""What the parts of one search share: its crew, its budget, and the engines on disk."""
 
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from tacticopt.backends.protocol import Backend, Plan, Runtime, Source
+from tacticopt.backends.protocol import Plan, Source
 from tacticopt.core.files import sha256_folder
 from tacticopt.core.knobs import Settings
 from tacticopt.core.record import Trial
-from tacticopt.gpu.lock import device_lock, holding
+from tacticopt.gpu.lock import WhileWaiting
 from tacticopt.store.slot import Slot
 from tacticopt.tuning.budget import Budget
-from tacticopt.tuning.jobs import Setup
+from tacticopt.tuning.crew import Crew
+from tacticopt.tuning.jobs import Materials
 from tacticopt.tuning.progress import Progress
-from tacticopt.tuning.remote import Worker
+from tacticopt.tuning.stations import Pool
+
+THE_DEVICE = "another tacticopt process to finish with the device"
 
 
-def waiting_for(
-    what: str, budget: Budget, progress: Progress
-) -> Callable[[], AbstractContextManager[None]]:
+def waiting_for(what: str, budget: Budget, progress: Progress) -> WhileWaiting:
     """Waiting for a lock is announced, and costs no budget."""
 
     def wait() -> AbstractContextManager[None]:
@@ -31,47 +31,24 @@ def waiting_for(
 
 class Workshop:
     def __init__(
-        self,
-        backend: Backend,
-        runtime: Runtime,
-        source: Source,
-        slot: Slot,
-        budget: Budget,
-        progress: Progress,
+        self, pool: Pool, source: Source, slot: Slot, budget: Budget, progress: Progress
     ) -> None:
-        self.runtime = runtime
+        self.pool = pool
         self.source = source
         self.slot = slot
         self.budget = budget
         self.progress = progress
-        self.setup = Setup.of(backend, source, slot.work / "all.npz", slot.work / "timing.npz")
-        self._workers: dict[int, Worker] = {}
+        self.materials = Materials(source, slot.work / "all.npz", slot.work / "timing.npz")
+        self.crew = Crew(pool, self.materials, slot.work, waiting_for(THE_DEVICE, budget, progress))
         self._whole: dict[int, bool] = {}
-        self._device_lock = device_lock(runtime.device_id)
-
-    def worker(self, index: int = 0) -> Worker:
-        if index not in self._workers:
-            self._workers[index] = Worker(self.setup, self.slot.work / f"worker-{index}.log")
-        return self._workers[index]
-
-    def stop_workers(self, keep: int = 0) -> None:
-        for index, worker in self._workers.items():
-            if index >= keep:
-                worker.stop()
-
-    @contextmanager
-    def device(self) -> Iterator[None]:
-        other = "another tacticopt process to finish with the device"
-        with holding(self._device_lock, waiting_for(other, self.budget, self.progress)):
-            yield
 
     def folder(self, number: int) -> Path:
         return self.slot.candidates / f"trial-{number:04}"
 
     def plan(self, folder: Path, settings: Settings) -> Plan:
-        runtime, source = self.runtime, self.source
-        cache = folder / runtime.cache_file if runtime.cache_file else None
-        engine = folder / runtime.engine_file
+        facts, source = self.pool.facts, self.source
+        cache = folder / facts.cache_file if facts.cache_file else None
+        engine = folder / facts.engine_file
         return Plan(engine, cache, settings, source.model.outputs, source.plugins)
 
     def on_disk(self, trials: list[Trial]) -> list[Trial]:

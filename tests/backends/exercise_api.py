@@ -49,6 +49,9 @@ def exercise(module, backend, folder):
                 "cache": config.cache and config.cache.fake.given.decode(),
             }
 
+    if offer.has_timing_cache:
+        assert builder.merge_caches([b"ptrt one", b"ptrt two"]) == b"ptrt one two"
+
     runs = (
         source(cases.open_batch, dims=["batch=1:2:4"]),
         source(cases.shape_tensor_input),

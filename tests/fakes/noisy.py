@@ -9,6 +9,7 @@ import json
 import os
 import signal
 import time
+from collections import ChainMap
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
@@ -38,6 +39,7 @@ def pick_tactics(averaging, min_find, random):
 def true_ms(engine, cuda_graph):
     plan = json.loads(Path(engine).read_text())
     kernels = COSTS_MS[np.arange(20), plan["tactics"]].sum() * SPEED[plan["precision"]]
+    kernels *= plan["handicap"]
     return float(kernels + (0 if cuda_graph else LAUNCH_MS))
 
 
@@ -52,6 +54,10 @@ class NoisyBackend:
     deterministic: bool = False
     can_capture: bool = True
     fits_at_once: int = 99
+    device: int = 0
+    version: str = "0.0"
+    # Engines that are built now are so many times slower.
+    handicap: float = 1.0
 
     def runtime(self):
         jobs.time = SimpleNamespace(monotonic=self.now)
@@ -95,6 +101,7 @@ class NoisyBuilder:
             has_expert=True,
             builds_vary=not backend.deterministic,
             repeat_best=not backend.has_min_find,
+            has_timing_cache=not backend.deterministic,
             parallel_builds=3 if backend.deterministic else 1,
         )
 
@@ -104,9 +111,15 @@ class NoisyBuilder:
     def reference_settings(self, model):
         return {"precision": "fp32"}
 
-    def build(self, source, settings, folder):
+    def merge_caches(self, caches):
+        if not all(cache.startswith(b"{") for cache in caches):
+            raise BackendError("It refuses the timing cache.")
+        return json.dumps(dict(ChainMap(*map(json.loads, caches)))).encode()
+
+    def build(self, source, settings, folder, timing_cache=b""):
         backend = self.backend
-        backend.note("builds", json.dumps({**settings, "pid": os.getpid()}))
+        facts = {"pid": os.getpid(), "device": backend.device, "replays": bool(timing_cache)}
+        backend.note("builds", json.dumps({**settings, **facts}))
         number = len(backend.builds)
         _suffer(backend.faults.get(str(number)) or backend.faults.get("all"))
         backend.spend(BUILD_S)
@@ -115,9 +128,12 @@ class NoisyBuilder:
             settings.get("min_timing_iterations", 1),
             np.random.default_rng(0 if backend.deterministic else number),
         )
-        plan = {"model": str(source.path), "precision": settings["precision"]}
-        (folder / "model.engine").write_text(json.dumps({**plan, "tactics": tactics.tolist()}))
-        (folder / "timing.cache").write_text(f"of build {number}")
+        timings = {"tactics": tactics.tolist(), "build": number} | json.loads(timing_cache or "{}")
+        # The weights travel with the engine, as they do with a real one.
+        plan = {"model": source.path.read_bytes().hex(), "precision": settings["precision"]}
+        plan |= {"tactics": timings["tactics"], "handicap": backend.handicap}
+        (folder / "model.engine").write_text(json.dumps(plan))
+        (folder / "timing.cache").write_text(json.dumps(timings))
 
 
 def _suffer(fault):
@@ -137,14 +153,14 @@ def _suffer(fault):
 
 
 class NoisyRuntime:
-    target = Target("tensorrt", "0.0", "Noisy GPU", 10, "Linux", "x86_64", "9.0")
-    device_id = "noisy"
     engine_file = "model.engine"
     cache_file = "timing.cache"
     idles_quietly = True
 
     def __init__(self, backend):
         self.backend = backend
+        self.target = Target("tensorrt", backend.version, "Noisy GPU", 10, "Linux", "x86_64", "9.0")
+        self.device_id = f"noisy-{backend.device}"
         self.random = np.random.default_rng(1)
         self.loaded = 0
 
@@ -168,10 +184,11 @@ class NoisySession:
         self.is_graph = bool(plan.settings.get("cuda_graph")) and self.backend.can_capture
         self.level = true_ms(plan.engine, self.is_graph) * runtime.random.lognormal(0, 0.004)
         self.spent_s = 0.1
+        self.backend.note("loads", self.backend.device)
         runtime.loaded += 1
 
     def run(self, inputs):
-        session = onnxruntime.InferenceSession(self.plan["model"])
+        session = onnxruntime.InferenceSession(bytes.fromhex(self.plan["model"]))
         error = self.backend.errors.get(self.plan["precision"], 0.0)
         names = [output.name for output in session.get_outputs()]
         outputs = session.run(names, inputs)

@@ -176,7 +176,13 @@ class IBuilderConfig:
         return 0
 
     def create_timing_cache(self, blob):
-        return self.module.plain("ITimingCache", given=blob, serialize=lambda: blob + b"timings")
+        parts = [blob]
+        return self.module.plain(
+            "ITimingCache",
+            given=blob,
+            serialize=lambda: b"ptrt" + b"".join(part[4:] for part in parts),
+            combine=lambda other, ignore_mismatch: not parts.append(other.fake.given),
+        )
 
     def set_timing_cache(self, cache, ignore_mismatch):
         self.cache = cache

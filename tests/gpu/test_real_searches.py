@@ -62,6 +62,22 @@ def test_search_then_load_with_either_driver(tacticopt, model, tmp_path, sources
             np.testing.assert_allclose(output["y"], reference(path, {"x": x})["y"], atol=2e-2)
 
 
+def test_timing_caches_merge_and_other_files_are_refused(model, tmp_path, runtime, sources):
+    if runtime.library.is_rtx:
+        pytest.skip("TensorRT-RTX has no timing cache")
+    builder, caches = BackendChoice("tensorrt").builder(runtime), []
+    for name in ("plain", "unnamed_dims"):
+        source = source_of(model(name), builder, tmp_path, tactic_sources=sources)
+        builder.build(source, {"precision": "fp16"}, tmp_path)
+        caches.append((tmp_path / runtime.cache_file).read_bytes())
+    merged = builder.merge_caches(caches)
+    assert max(map(len, caches)) < len(merged) < sum(map(len, caches))
+    assert len(builder.merge_caches([merged, *caches])) == len(merged)
+    for junk in (b"my notes", merged[: len(merged) // 2]):
+        with pytest.raises(library.BackendError, match="damaged"):
+            builder.merge_caches([junk])
+
+
 @pytest.mark.parametrize("name", [case.__name__ for case in cases.VALID])
 def test_an_awkward_model_runs_right_as_the_expert_builds_it(
     name, model, tmp_path, runtime, sources

@@ -3,9 +3,11 @@ import pytest
 from tacticopt.store.store import Store
 from tacticopt.tuning import jobs
 from tacticopt.tuning.budget import Budget, Limits
-from tacticopt.tuning.lifecycle import Search
+from tacticopt.tuning.cache_file import CacheFile
+from tacticopt.tuning.lifecycle import Search, Task
 from tacticopt.tuning.options import Options
 from tacticopt.tuning.progress import Progress
+from tacticopt.tuning.stations import LocalStation, pools_of
 from tests.fakes.noisy import NoisyBackend
 
 
@@ -38,10 +40,13 @@ def search(tmp_path, model):
     path = model("plain")
 
     def run(backend, budget=None, trials=None, timeout=None, progress=None, force=False, **options):
-        clock = Budget(Limits(budget, trials, timeout), backend.now)
-        store = Store(tmp_path / "store")
-        return Search(
-            path, backend, store, Options(**options), clock, progress or Recorder(), force=force
-        ).run()
+        backends = backend if isinstance(backend, list) else [backend]
+        (pool,) = pools_of(map(LocalStation, backends))
+        clock = Budget(Limits(budget, trials, timeout), backends[0].now)
+        store, progress = Store(tmp_path / "store"), progress or Recorder()
+        shared = options.pop("timing_cache", None)
+        task = Task.of(path, Options(**options), pool, store)
+        cache = shared and CacheFile(shared, progress)
+        return Search(task, pool, store, clock, progress, force=force, timing_cache=cache).run()
 
     return run

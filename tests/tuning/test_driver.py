@@ -1,5 +1,6 @@
 """The whole driver, with real worker processes, against a builder whose truth is known."""
 
+import json
 import math
 
 import numpy as np
@@ -68,8 +69,8 @@ def test_the_reported_figure_is_not_from_the_samples_that_chose_the_winner(noisy
 
 def test_the_winner_is_stored_with_the_cache_of_its_own_build(noisy, search):
     result = search(noisy(), trials=6)
-    expected = f"of build {result.record.outcome.trial + 1}"
-    assert (result.entry / "timing.cache").read_text() == expected
+    cache = json.loads((result.entry / "timing.cache").read_text())
+    assert cache["build"] == result.record.outcome.trial + 1
 
 
 def test_an_inaccurate_precision_costs_one_build_and_cannot_win(noisy, search):

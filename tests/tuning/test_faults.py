@@ -86,7 +86,7 @@ def test_waiting_for_the_device_costs_no_budget(noisy, search):
                 waiting.set()
 
     def occupy():
-        with device_lock("noisy"):
+        with device_lock("noisy-0"):
             held.set()
             waiting.wait(60)
             time.sleep(0.2)
@@ -109,7 +109,8 @@ import sys
 from pathlib import Path
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits
-from tacticopt.tuning.lifecycle import Search
+from tacticopt.tuning.lifecycle import Search, Task
+from tacticopt.tuning.stations import LocalStation, Pool
 from tacticopt.tuning.options import Options
 from tacticopt.tuning.progress import Progress
 from tests.fakes.noisy import NoisyBackend
@@ -117,7 +118,8 @@ from tests.fakes.noisy import NoisyBackend
 model, folder = sys.argv[1:]
 backend = NoisyBackend(folder, faults={"3": "hang"})
 budget = Budget(Limits(trials=4))
-Search(Path(model), backend, Store(Path(folder, "store")), Options(), budget, Progress()).run()
+store, pool = Store(Path(folder, "store")), Pool([LocalStation(backend)])
+Search(Task.of(Path(model), Options(), pool, store), pool, store, budget, Progress()).run()
 """
 
 

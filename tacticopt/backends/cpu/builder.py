@@ -79,7 +79,9 @@ class CpuBuilder:
             ) from error
         return []
 
-    def build(self, source: Source, settings: Settings, folder: Path) -> None:
+    def build(
+        self, source: Source, settings: Settings, folder: Path, timing_cache: bytes = b""
+    ) -> None:
         options = _options(str(settings["graph_optimization"]))
         options.optimized_model_filepath = str(folder / CpuRuntime.engine_file)
         if source.model.weight_files or source.model.size_bytes > _LARGEST_SINGLE_FILE:

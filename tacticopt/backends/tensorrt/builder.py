@@ -1,6 +1,6 @@
 """Parsing a model and building one candidate from it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,7 @@ from tacticopt.backends.tensorrt.configure import Configurator
 from tacticopt.backends.tensorrt.knobs import MERGE_PROJECTIONS, make_offer, precision_knob
 from tacticopt.backends.tensorrt.library import Library, deprecations_accepted
 from tacticopt.backends.tensorrt.runtime import ENGINE_FILE, TIMING_CACHE_FILE
+from tacticopt.backends.tensorrt.timing_cache import attach_cache, merge_caches
 from tacticopt.core.errors import BackendError, InputError, MachineError
 from tacticopt.core.knobs import PRECISION, Offer, Settings
 from tacticopt.core.request import Request
@@ -37,7 +38,7 @@ class TensorRTBuilder:
 
     def inspect(self, source: Source) -> list[str]:
         with self._device(), deprecations_accepted():
-            builder = self._new_builder(source)
+            builder = self._new_builder(source.plugins)
             try:
                 network = self._parse(builder, source.path)
             except BackendError as error:
@@ -59,23 +60,24 @@ class TensorRTBuilder:
         library = self._library
         path = self._model_for(source, settings)
         with self._device(), deprecations_accepted():
-            builder = self._new_builder(source)
+            builder = self._new_builder(source.plugins)
             network = self._parse(builder, path)
             config = builder.create_builder_config()
             Configurator(library, config).apply(settings, source.request)
             profile = self._profile(builder, network, source)
             if profile is not None and config.add_optimization_profile(profile) < 0:
                 raise library.failure("refuses the shapes")
-            if not library.is_rtx:
-                cache = config.create_timing_cache(timing_cache)
-                if cache is None or not config.set_timing_cache(cache, False):
-                    raise library.failure("refuses the timing cache")
+            cache = None if library.is_rtx else attach_cache(library, config, timing_cache)
             plan = builder.build_serialized_network(network, config)
             if plan is None:
                 raise library.failure("could not build the engine")
             (folder / ENGINE_FILE).write_bytes(plan)
-            if not library.is_rtx:
+            if cache is not None:
                 (folder / TIMING_CACHE_FILE).write_bytes(config.get_timing_cache().serialize())
+
+    def merge_caches(self, caches: Sequence[bytes]) -> bytes:
+        with self._device(), deprecations_accepted():
+            return merge_caches(self._library, self._new_builder(()), caches)
 
     def reference_settings(self, model: ModelInfo) -> Settings:
         knob = precision_knob(self._library, self._capability, model)
@@ -84,10 +86,10 @@ class TensorRTBuilder:
     def _device(self) -> AbstractContextManager[None]:
         return self._driver.activate() if self._driver else nullcontext()
 
-    def _new_builder(self, source: Source) -> Any:
+    def _new_builder(self, plugins: Sequence[str]) -> Any:
         library = self._library
         logger = library.logger
-        library.load_plugins(source.plugins)
+        library.load_plugins(plugins)
         library.forget_complaints()
         try:
             return library.trt.Builder(logger)

@@ -42,9 +42,7 @@ class Configurator:
             self._set("num_compute_capabilities", 1)
             config.set_compute_capability(current, 0)
             self._confirm("compute capability", current, config.get_compute_capability(0))
-        left_out = knobs.sources_left_out(
-            self._library, str(settings.get(knobs.TACTIC_SOURCES.name, "default"))
-        )
+        left_out = knobs.SOURCES_LEFT_OUT[str(settings.get(knobs.TACTIC_SOURCES.name, "default"))]
         self._set_tactic_sources(request.tactic_sources | dict.fromkeys(left_out, False))
         # Keeps tactic names and layer origins in the plan for `profile`; it costs no speed.
         self._set("profiling_verbosity", trt.ProfilingVerbosity.DETAILED)

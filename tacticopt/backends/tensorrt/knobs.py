@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tacticopt.backends.host import usable_cores
-from tacticopt.backends.tensorrt.library import Library
+from tacticopt.backends.tensorrt.library import LIBRARY_SOURCES, Library
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.knobs import CUDA_GRAPH, PRECISION, Knob, Offer
 from tacticopt.core.request import Request
@@ -101,6 +101,13 @@ GRAPH = Knob(
     stage="launch",
 )
 
+SOURCES_LEFT_OUT: dict[str, tuple[str, ...]] = {
+    "default": (),
+    "no-edge-mask": ("EDGE_MASK_CONVOLUTIONS",),
+    "no-jit": ("JIT_CONVOLUTIONS",),
+    "no-libraries": LIBRARY_SOURCES,
+}
+
 _AMPERE = (8, 0)
 _LARGEST_PARALLEL_MODEL = 1 << 30
 _NO_MIN_FIND = "TensorRT removed min-find iterations in 10.0"
@@ -149,6 +156,7 @@ def make_offer(
         has_expert=True,
         builds_vary=not library.is_rtx,
         repeat_best=repeat_best,
+        has_timing_cache=not library.is_rtx,
         parallel_builds=max(1, min(4, usable_cores() // 4)) if builds_at_once else 1,
     )
 
@@ -183,15 +191,6 @@ def precision_knob(library: Library, capability: tuple[int, int], model: ModelIn
     )
 
 
-def sources_left_out(library: Library, value: str) -> tuple[str, ...]:
-    return {
-        "default": (),
-        "no-edge-mask": ("EDGE_MASK_CONVOLUTIONS",),
-        "no-jit": ("JIT_CONVOLUTIONS",),
-        "no-libraries": library.library_sources,
-    }[value]
-
-
 def _tactic_sources_knob(library: Library, model: ModelInfo, request: Request) -> Knob:
     for name in request.tactic_sources:
         if name not in library.tactic_sources:
@@ -202,10 +201,10 @@ def _tactic_sources_knob(library: Library, model: ModelInfo, request: Request) -
     has_convolutions = not {"Conv", "ConvTranspose"}.isdisjoint(model.operators)
 
     def matters(value: str) -> bool:
-        names = sources_left_out(library, value)
-        is_free = bool(names) and request.tactic_sources.keys().isdisjoint(names)
-        exists = set(names) <= set(library.tactic_sources)
-        return is_free and exists and (has_convolutions or value == "no-libraries")
+        names = SOURCES_LEFT_OUT[value]
+        is_free = request.tactic_sources.keys().isdisjoint(names)
+        is_used = bool(library.library_sources) if value == "no-libraries" else has_convolutions
+        return is_free and is_used and set(names) <= set(library.tactic_sources)
 
     values = [value for value in TACTIC_SOURCES.values[1:] if matters(str(value))]
     return replace(TACTIC_SOURCES, values=("default", *values))

@@ -27,7 +27,7 @@ _DTYPES = {
     "UINT8": "uint8",
     "BOOL": "bool",
 }
-_LIBRARY_SOURCES = ("CUBLAS", "CUBLAS_LT", "CUDNN")
+LIBRARY_SOURCES = ("CUBLAS", "CUBLAS_LT", "CUDNN")
 
 
 @cache
@@ -77,7 +77,7 @@ class Library:
     @property
     def library_sources(self) -> tuple[str, ...]:
         """cuBLAS and cuDNN, where the builder uses them unasked. From 8.6 its core does not."""
-        return _LIBRARY_SOURCES if not self.is_rtx and self.release < (8, 6) else ()
+        return LIBRARY_SOURCES if not self.is_rtx and self.release < (8, 6) else ()
 
     @property
     def has_tactic_heuristic(self) -> bool:

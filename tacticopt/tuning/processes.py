@@ -28,8 +28,13 @@ _POLL_S = 0.2
 class WorkerTimeoutError(BackendError):
     """A job was still running at its deadline."""
 
+    def __init__(self) -> None:
+        super().__init__(
+            "The worker hung and was stopped.", "If it only needs longer, raise --trial-timeout."
+        )
 
-class Worker:
+
+class WorkerProcess:
     """Starts on its first job, and again after any failure, which may have poisoned CUDA."""
 
     def __init__(self, setup: Setup, log: Path) -> None:
@@ -38,11 +43,11 @@ class Worker:
         self._process: subprocess.Popen[str] | None = None
         self._answers: queue.Queue[str | None] = queue.Queue()
 
-    def call(self, job: Callable[[Jobs, A], R], argument: A, timeout_s: float) -> R:
-        return self.submit(job, argument)(time.monotonic() + timeout_s)
+    @property
+    def has_answer(self) -> bool:
+        return not self._answers.empty()
 
     def submit(self, job: Callable[[Jobs, A], R], argument: A) -> Callable[[float], R]:
-        """Start a job, and return a function that waits for its result until a deadline."""
         if self._process is None or self._process.poll() is not None:
             self._start()
         self._send({"job": job.__name__, "argument": to_json(argument)})
@@ -95,10 +100,7 @@ class Worker:
             except queue.Empty:
                 if time.monotonic() >= deadline:
                     self.stop()
-                    raise WorkerTimeoutError(
-                        "The worker hung and was stopped.",
-                        "If it only needs longer, raise --trial-timeout.",
-                    ) from None
+                    raise WorkerTimeoutError from None
         if line is None:
             cause = self._cause_of_death()
             self.stop()

@@ -1,0 +1,72 @@
+"""A timing cache file that is shared with trtexec and Polygraphy."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tacticopt.core.errors import BackendError, InputError
+from tacticopt.core.files import StrPath, write_atomically
+from tacticopt.tuning.crew import Crew
+from tacticopt.tuning.jobs import Jobs, MergeJob
+from tacticopt.tuning.progress import Progress
+
+_TIMEOUT_S = 120.0
+
+
+class CacheFile:
+    def __init__(self, path: StrPath, progress: Progress) -> None:
+        self._path = Path(path).expanduser().absolute()
+        self._progress = progress
+        self._is_foreign = False
+        if self._path.is_dir() or not self._path.parent.is_dir():
+            raise InputError(
+                f"--timing-cache {path} cannot be written.", "Name a file in a folder that exists."
+            )
+
+    def read(self, crew: Crew, scratch: Path) -> Path | None:
+        """A copy to build on, if the file has timings that hold here."""
+        with self._locked():
+            copy = self._copy(scratch)
+        return self._merged(crew, [copy], scratch) if copy else None
+
+    def add(self, cache: Path, crew: Crew, scratch: Path) -> None:
+        """Where both have timed a layer, `cache` wins, so that a build on the file replays it."""
+        if self._is_foreign:
+            return
+        # The device first: nobody who holds the file may have to wait for it.
+        with crew.first_device(), self._locked():
+            copy = self._copy(scratch)
+            if merged := self._merged(crew, [cache, copy], scratch) if copy else cache:
+                write_atomically(self._path.resolve(), merged.read_bytes())
+
+    def _copy(self, scratch: Path) -> Path | None:
+        if not self._path.exists() or not self._path.stat().st_size:
+            return None
+        (copy := scratch / "given.cache").write_bytes(self._path.read_bytes())
+        return copy
+
+    def _merged(self, crew: Crew, caches: list[Path], scratch: Path) -> Path | None:
+        try:
+            crew.call(Jobs.merge, MergeJob(tuple(caches), scratch / "merged.cache"), _TIMEOUT_S)
+        except BackendError as error:
+            self._is_foreign = True
+            self._progress.notice(f"{self._path} is neither used nor changed. {error.cause}")
+            return None
+        return scratch / "merged.cache"
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """As trtexec and Polygraphy do. filelock's flock would not exclude their lockf."""
+        lock = self._path.with_name(f"{self._path.name}.lock")
+        if sys.platform == "win32":
+            from filelock import FileLock
+
+            with FileLock(lock):
+                yield
+        else:
+            import fcntl
+
+            with lock.open("ab") as file:
+                fcntl.lockf(file, fcntl.LOCK_EX)
+                yield

@@ -1,0 +1,1 @@
+"""Stations on the nodes of a Ray cluster. The nodes need no file system in common."""
