@@ -1,5 +1,6 @@
 """What the commands that take or print an entry have in common."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,14 @@ def entry_to_read(store: Store, reference: str, choice: BackendChoice) -> Entry:
         if len(entries) == 1:
             raise
         raise ambiguity(entries) from None
+
+
+def entries_of_backend(store: Store, references: Sequence[str], backend: str) -> list[Entry]:
+    """Each entry once, for whichever machines."""
+    found = {e.folder: e for reference in references for e in find_entries(store, reference)}
+    if entries := [e for e in found.values() if backend in ("auto", e.record.target.backend)]:
+        return entries
+    raise NoMatchingEntryError(f"No entry there was tuned with {backend}.", "Leave out --backend.")
 
 
 def entry_json(store: Store, entry: Entry) -> dict[str, Any]:

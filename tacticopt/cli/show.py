@@ -14,25 +14,32 @@ from tacticopt.cli.output import print_json
 def show(
     reference: str, store: str | None, backend: str, device: int, cuda: str | None, as_json: bool
 ) -> None:
-    """Show an entry's result and every trial. ENTRY is a name, a model's path or a folder.
+    """Show an entry's result, its trtexec command and every trial.
+
+    ENTRY is a name, a model's path or a folder.
 
     \b
     Example:
       tacticopt show resnet50.onnx
     """
     from tacticopt.backends.choice import BackendChoice
+    from tacticopt.backends.tensorrt.trtexec import trtexec_for
     from tacticopt.cli.entries import entry_json, entry_to_read, how_to_load
-    from tacticopt.report.console import make_console
+    from tacticopt.report.console import make_console, print_row
     from tacticopt.report.summary import print_summary
     from tacticopt.report.trials import print_trials
     from tacticopt.store.store import Store
 
     opened = Store(store)
     entry = entry_to_read(opened, reference, BackendChoice(backend, device, cuda))
+    trtexec = trtexec_for(entry.record)
     if as_json:
-        print_json({**entry_json(opened, entry), "record": entry.record})
+        print_json({**entry_json(opened, entry), "trtexec": trtexec, "record": entry.record})
         return
     console = make_console()
     print_summary(console, entry, "stored", how_to_load(opened, entry, reference))
+    if trtexec:
+        print_row(console, "trtexec", trtexec.command, wrap=False)
+        print_row(console, "", " ".join(trtexec.notes), "dim")
     console.print()
     print_trials(console, entry.record.trials)

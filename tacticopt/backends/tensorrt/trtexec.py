@@ -1,0 +1,69 @@
+"""A record's winning settings as a trtexec command."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tacticopt.backends.tensorrt import knobs
+from tacticopt.core.commands import spell_shapes, spell_sources
+from tacticopt.core.knobs import CUDA_GRAPH, PRECISION
+from tacticopt.core.record import Record
+from tacticopt.core.units import parse_size
+
+_COUNTS = {
+    knobs.AVERAGING.name: "--avgTiming",
+    knobs.MIN_FIND.name: "--minTiming",
+    knobs.OPTIMIZATION_LEVEL.name: "--builderOptimizationLevel",
+    knobs.AUX_STREAMS.name: "--maxAuxStreams",
+}
+_STRONGLY_TYPED = (11, 0)
+_STATIC_PLUGINS = (8, 6)
+
+
+@dataclass(frozen=True)
+class Trtexec:
+    command: str
+    notes: tuple[str, ...]
+
+
+def trtexec_for(record: Record) -> Trtexec | None:
+    """None where the engine is not classic TensorRT's."""
+    if record.target.backend != "tensorrt":
+        return None
+    release = tuple(int(part) for part in record.target.version.split(".")[:2])
+    notes = ["To replay the winner's tactics, put its timing cache here first: `tacticopt export`."]
+    precision = str(record.outcome.settings[PRECISION])
+    is_lowered = precision in ("fp16", "bf16") and precision != record.model.precision
+    if release >= _STRONGLY_TYPED and is_lowered:
+        notes.append(f"This TensorRT takes precision from the model: convert it to {precision}.")
+    return Trtexec(shlex.join(["trtexec", *_flags(record, release)]), tuple(notes))
+
+
+def _flags(record: Record, release: tuple[int, ...]) -> Iterator[str]:
+    settings, shapes = record.outcome.settings, record.request.shapes
+    yield f"--onnx={record.model_path}"
+    for corner in ("min", "opt", "max") if shapes else ():
+        yield f"--{corner}Shapes={spell_shapes({n: getattr(s, corner) for n, s in shapes.items()})}"
+    if (precision := str(settings[PRECISION])) == "fp32":
+        yield "--noTF32"
+    elif precision != "tf32" and release < _STRONGLY_TYPED:
+        yield from (f"--{part}" for part in precision.split("+"))
+    for knob, flag in _COUNTS.items():
+        if settings.get(knob, "auto") != "auto":
+            yield f"{flag}={settings[knob]}"
+    if (workspace := str(settings.get(knobs.WORKSPACE.name, "default"))) != "default":
+        # A bare number of MiB is the one spelling that every version reads alike.
+        yield f"--memPoolSize=workspace:{parse_size(workspace) / (1 << 20):.10g}"
+    if (tiling := settings.get(knobs.TILING.name, "none")) != "none":
+        yield f"--tilingOptimizationLevel={knobs.TILING.values.index(tiling)}"
+    if settings.get(knobs.TACTIC_HEURISTIC.name):
+        yield "--heuristic"
+    left_out = knobs.SOURCES_LEFT_OUT[str(settings.get(knobs.TACTIC_SOURCES.name, "default"))]
+    if sources := record.request.tactic_sources | dict.fromkeys(left_out, False):
+        yield f"--tacticSources={spell_sources(sources)}"
+    flag = "--staticPlugins" if release >= _STATIC_PLUGINS else "--plugins"
+    yield from (f"{flag}={plugin}" for plugin in record.plugins)
+    # trtexec 11 launches a graph unless told not to.
+    if bool(settings.get(CUDA_GRAPH)) != (release >= _STRONGLY_TYPED):
+        yield "--useCudaGraph" if settings.get(CUDA_GRAPH) else "--noCudaGraph"
+    yield from (f"--timingCacheFile={record.cache_file}", f"--saveEngine={record.engine_file}")

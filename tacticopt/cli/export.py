@@ -1,0 +1,93 @@
+"""`tacticopt export`."""
+
+from pathlib import Path
+
+import click
+
+from tacticopt.cli.options import json_option, machine_options, store_option
+from tacticopt.cli.output import notify, print_json
+
+
+@click.command()
+@click.argument("references", metavar="ENTRY...", nargs=-1, required=True)
+@click.option(
+    "--output",
+    "-o",
+    metavar="PATH",
+    type=click.Path(path_type=Path),
+    required=True,
+    help="A folder or an engine's path; a Triton repository; or an archive's path.",
+)
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["plain", "triton", "archive"], case_sensitive=False),
+    help="What to write.  [default: archive for a .zip, otherwise plain]",
+)
+@click.option("--name", help="The model's name in Triton.  [default: the entry's]")
+@click.option("--force", is_flag=True, help="Replace an existing engine, cache or archive.")
+@store_option
+@machine_options
+@json_option
+def export(
+    references: tuple[str, ...],
+    output: Path,
+    form: str | None,
+    name: str | None,
+    force: bool,
+    store: str | None,
+    backend: str,
+    device: int,
+    cuda: str | None,
+    as_json: bool,
+) -> None:
+    """Write entries out: as plain files, for Triton, or as an archive for another store.
+
+    \b
+    Examples:
+      tacticopt export detector --output detector.engine
+      tacticopt export detector --format triton --output model_repository
+      tacticopt export detector classifier --output engines.zip
+    """
+    from tacticopt.backends.choice import BackendChoice
+    from tacticopt.cli.entries import entries_of_backend, entry_to_read
+    from tacticopt.core.errors import InputError
+    from tacticopt.core.text import printable
+    from tacticopt.deploy.plain import export_plain
+    from tacticopt.deploy.triton import export_triton
+    from tacticopt.store.archive import write_archive
+    from tacticopt.store.keys import label
+    from tacticopt.store.names import Names, check_name
+    from tacticopt.store.store import Store
+
+    opened, output = Store(store), output.expanduser()
+    form = form or ("archive" if output.suffix.lower() == ".zip" else "plain")
+    if output.name.lower().endswith((".tar", ".tar.gz", ".tgz")):
+        raise InputError("An archive is a zip file.", "End its name with .zip.")
+    if form == "plain":
+        if len(references) > 1:
+            raise InputError("Plain files hold one entry.", "Export each, or write a .zip.")
+        entries = [entry_to_read(opened, references[0], BackendChoice(backend, device, cuda))]
+    else:
+        entries = entries_of_backend(opened, references, backend)
+    if form == "plain":
+        files = export_plain(entries[0], output, force)
+    elif form == "triton":
+        named = Names(opened).by_generation().get(entries[0].folder, [])
+        given = [reference for reference in references if reference in named]
+        name = name or [*given, *named, label(entries[0].record.model.file_name)][0]
+        check_name(name)
+        if len({entry.record.model.file_name for entry in entries}) > 1 < len(references):
+            raise InputError("These are entries of different models.", "Export one at a time.")
+        files = export_triton(entries, output, name, notify)
+    else:
+        if output.is_dir() or (output.exists() and not force):
+            raise InputError(f"{output} exists.", "Add --force to replace a file.")
+        output.parent.mkdir(parents=True, exist_ok=True)
+        write_archive(entries, opened, output)
+        files = [output]
+    if as_json:
+        paths = [file.absolute() for file in files]
+        print_json({"format": form, "files": paths, "entries": [e.folder for e in entries]})
+    else:
+        click.echo(printable("\n".join(map(str, files))))

@@ -1,0 +1,34 @@
+"""`tacticopt import`."""
+
+import click
+
+from tacticopt.cli.options import json_option, store_option
+from tacticopt.cli.output import print_json
+
+
+@click.command("import")
+@click.argument("archive", type=click.Path(exists=True, dir_okay=False))
+@store_option
+@json_option
+def import_entries(archive: str, store: str | None, as_json: bool) -> None:
+    """Merge an ARCHIVE from `tacticopt export` into the store, names included.
+
+    An engine is native code: import only what you trust.
+
+    \b
+    Example:
+      tacticopt import engines.zip --store /srv/engines
+    """
+    from pathlib import Path
+
+    from tacticopt.report.console import make_console, print_table
+    from tacticopt.store.archive import import_archive
+    from tacticopt.store.store import Store
+
+    opened = Store(store)
+    imported = import_archive(Path(archive), opened)
+    if as_json:
+        print_json({"store": opened.root, "entries": imported})
+    else:
+        rows = ((each.status, each.model, ", ".join(each.names), each.target) for each in imported)
+        print_table(make_console(), ("Status", "Model", "Name", "Target"), rows)

@@ -1,0 +1,32 @@
+"""An entry's engine and cache as plain files, for any runtime."""
+
+import filecmp
+import shutil
+from pathlib import Path
+
+from tacticopt.core.errors import InputError
+from tacticopt.core.files import replacing
+from tacticopt.store.entry import Entry
+
+ENGINE_SUFFIXES = (".engine", ".plan", ".trt", ".onnx")
+
+
+def export_plain(entry: Entry, output: Path, force: bool = False) -> list[Path]:
+    """`output` is a folder, or the engine's own path, beside which the cache then goes."""
+    entry.verify_engine()
+    is_file = output.suffix.lower() in ENGINE_SUFFIXES and not output.is_dir()
+    folder = output.parent if is_file else output
+    # Weights keep their name, by which the model finds them.
+    places = {name: folder / name for name in entry.engine_files}
+    if is_file:
+        places[entry.record.engine_file] = output
+    if cache := entry.record.cache_file:
+        places[cache] = folder / (f"{output.stem}.{cache}" if is_file else cache)
+    for name, place in places.items():
+        if place.exists() and not (force or filecmp.cmp(entry.folder / name, place, False)):
+            raise InputError(f"{place} exists.", "Add --force to replace it, or change --output.")
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, place in places.items():
+        with replacing(place) as draft:
+            shutil.copyfile(entry.folder / name, draft)
+    return sorted(places.values())

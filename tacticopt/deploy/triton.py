@@ -1,0 +1,98 @@
+"""A model of a Triton repository: a new version folder, with a plan per compute capability."""
+
+import re
+import shutil
+import uuid
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tacticopt.core.errors import InputError
+from tacticopt.core.files import write_atomically
+from tacticopt.deploy.triton_config import triton_config
+from tacticopt.store.entry import Entry
+
+_CONFIG_FILE = "config.pbtxt"
+_PROPOSED_FILE = "config.proposed.pbtxt"
+_FILE = r'"([\w][\w.-]*)"'
+
+
+def export_triton(
+    entries: Sequence[Entry], repository: Path, name: str, notify: Callable[[str], None]
+) -> list[Path]:
+    """An existing config is never changed, and the plans take the names that it expects."""
+    entries = _servable(entries, notify)
+    folder = repository / name
+    existing = folder / _CONFIG_FILE
+    old = existing.read_text(encoding="utf-8", errors="replace") if existing.exists() else None
+    files = {id(entry): _file_name(entry, old, len(entries) == 1) for entry in entries}
+    plans = {entry.record.target.compute_capability or "": files[id(entry)] for entry in entries}
+    for entry in entries:
+        entry.verify_engine()
+    configs = {triton_config(entry, name, plans) for entry in entries}
+    if len(configs) > 1:
+        raise InputError(
+            f"The entries of {name} differ in their inputs, shapes or CUDA graph, and Triton takes "
+            "one configuration for all GPUs.",
+            "Export each entry's folder to a repository of its own.",
+        )
+    config = configs.pop()
+
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = folder / f".draft-{uuid.uuid4().hex}"
+    draft.mkdir()
+    try:
+        for entry in entries:
+            for file in entry.engine_files:
+                own = files[id(entry)] if file == entry.record.engine_file else file
+                shutil.copyfile(entry.folder / file, draft / own)
+        # The config first: Triton may be polling, and loads a version as soon as it sees one.
+        written = [] if old == config else [existing if old is None else folder / _PROPOSED_FILE]
+        for path in written:
+            write_atomically(path, config.encode())
+        numbers = [int(path.name) for path in folder.iterdir() if path.name.isdecimal()]
+        version = draft.rename(folder / str(max(numbers, default=0) + 1))
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    if old not in (None, config):
+        notify(
+            f"{existing} is left as it is. {_PROPOSED_FILE} has the settings as they were timed."
+        )
+    if plugins := entries[0].record.plugins:
+        notify(f"Triton must load the plugins too: {', '.join(plugins)}")
+    return [*written, *sorted(version.iterdir())]
+
+
+def _servable(entries: Sequence[Entry], notify: Callable[[str], None]) -> list[Entry]:
+    """One server has one TensorRT and one plan for each compute capability: the newest."""
+    usable = [entry for entry in entries if entry.record.target.backend != "tensorrt-rtx"]
+    if not usable:
+        raise InputError(
+            "Triton's TensorRT back end cannot load TensorRT-RTX engines.",
+            "Search with --backend tensorrt, in the version that your Triton image has.",
+        )
+    usable.sort(key=lambda e: (e.record.target.backend != "cpu", e.record.created), reverse=True)
+    chosen: dict[str | None, Entry] = {}
+    for entry in usable:
+        if _server_of(entry) == _server_of(usable[0]):
+            chosen.setdefault(entry.record.target.compute_capability, entry)
+    for entry in entries:
+        if not any(entry is other for other in chosen.values()):
+            notify(f"Left out, as the same server cannot hold it: {entry.folder}")
+    return [chosen[capability] for capability in sorted(chosen, key=str)]
+
+
+def _server_of(entry: Entry) -> tuple[str, ...]:
+    target = entry.record.target
+    return target.backend, target.version, target.os, target.architecture, entry.record.model.sha256
+
+
+def _file_name(entry: Entry, config: str | None, is_alone: bool) -> str:
+    capability = entry.record.target.compute_capability
+    default = "model.plan" if capability else "model.onnx"
+    text = re.sub(r"(?m)#.*$", "", config or "")
+    mapped = dict(re.findall(rf'key\s*:\s*"(\d+\.\d+)"[\s,;]*value\s*:\s*{_FILE}', text))
+    if capability in mapped:
+        return str(mapped[capability])
+    if is_alone and ((config is not None and not mapped) or not capability):
+        return str(next(iter(re.findall(rf"default_model_filename\s*:\s*{_FILE}", text)), default))
+    return f"model-sm{re.sub(r'[^0-9]', '', str(capability))}.plan"

@@ -1,0 +1,161 @@
+"""Entries for any number of machines in one zip file, and merging such a file into a store.
+
+No path in an archive is trusted. Where an entry goes follows from its record's key alone.
+"""
+
+import re
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from tacticopt.core.errors import CorruptEntryError, InputError, MachineError
+from tacticopt.core.files import replacing
+from tacticopt.core.record import Record
+from tacticopt.core.request import Target
+from tacticopt.store.documents import document_bytes, parse_document
+from tacticopt.store.entry import RECORD_FILE, Entry
+from tacticopt.store.names import Names, check_name
+from tacticopt.store.slot import Slot
+from tacticopt.store.store import Store
+
+T = TypeVar("T")
+Status = Literal["added", "replaced", "unchanged"]
+
+IMPORTING = ".import-"
+_INDEX_FILE = "archive.json"
+_PLAIN_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,99}", re.ASCII)
+_CHECKSUM = re.compile(r"[0-9a-f]{64}(-\d+)?")
+_LARGEST_DOCUMENT = 256 << 20
+_COPY_AGAIN = "Copy it again, or make it anew with `tacticopt export`."
+
+
+class _DamagedError(Exception):
+    """Says what is wrong with an archive."""
+
+
+@dataclass(frozen=True)
+class _Member:
+    folder: str
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Index:
+    entries: tuple[_Member, ...]
+
+
+@dataclass(frozen=True)
+class Imported:
+    status: Status
+    entry: Path
+    model: str
+    target: Target
+    names: tuple[str, ...]
+
+
+def write_archive(entries: Sequence[Entry], store: Store, path: Path) -> None:
+    names = Names(store).by_generation()
+    members = []
+    with replacing(path) as draft, zipfile.ZipFile(draft, "w", strict_timestamps=False) as archive:
+        for entry in entries:
+            entry.verify_all()
+            folder = f"{entry.key.folder_name}/{entry.folder.name}"
+            members.append(_Member(folder, tuple(names.get(entry.folder, ()))))
+            for name in (RECORD_FILE, *entry.record.files):
+                archive.write(entry.folder / name, f"{folder}/{name}")
+        archive.writestr(_INDEX_FILE, document_bytes(_Index(tuple(members))))
+
+
+def import_archive(path: Path, store: Store) -> list[Imported]:
+    """The whole archive is checked before the store is changed."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            index = _document(archive, _INDEX_FILE, _Index)
+            store.root.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=IMPORTING, dir=store.root) as scratch:
+                unpacked = [
+                    (_unpack(archive, member, Path(scratch, str(number))), member.names)
+                    for number, member in enumerate(index.entries)
+                ]
+                return [_adopt(entry, names, store) for entry, names in unpacked]
+    except _DamagedError as error:
+        raise InputError(f"{path} is damaged: {error}", _COPY_AGAIN) from error
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise InputError(f"{path} is not a whole archive: {error}.", _COPY_AGAIN) from error
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> zipfile.ZipInfo:
+    try:
+        return archive.getinfo(name)
+    except KeyError:
+        raise _DamagedError(f"it has no {name}.") from None
+
+
+def _document(archive: zipfile.ZipFile, name: str, kind: type[T]) -> T:
+    if _member(archive, name).file_size > _LARGEST_DOCUMENT:
+        raise _DamagedError(f"{name} is too large.")
+    try:
+        return parse_document(archive.read(name), kind, name)
+    except CorruptEntryError as error:
+        raise _DamagedError(error.cause) from error
+
+
+def _unpack(archive: zipfile.ZipFile, member: _Member, folder: Path) -> Entry:
+    record = _document(archive, f"{member.folder}/{RECORD_FILE}", Record)
+    for name in member.names:
+        check_name(name)
+    listed = {record.engine_file, record.cache_file or record.engine_file} <= set(record.files)
+    is_plain = all(map(_PLAIN_NAME.fullmatch, record.files)) and RECORD_FILE not in record.files
+    if not (listed and is_plain and _CHECKSUM.fullmatch(record.model.file_sha256)):
+        raise _DamagedError(f"the record in {member.folder} names files outside its entry.")
+    files = {name: _member(archive, f"{member.folder}/{name}") for name in record.files}
+    folder.mkdir()
+    needed = sum(info.file_size for info in files.values())
+    if needed > shutil.disk_usage(folder).free:
+        raise MachineError(
+            f"{member.folder} takes {needed >> 20} MiB, which the store's disk does not have.",
+            "Free some space, for example with `tacticopt prune`.",
+        )
+    for name, info in files.items():
+        with archive.open(info) as packed, (folder / name).open("wb") as file:
+            shutil.copyfileobj(packed, file)
+    entry = Entry(folder, record)
+    try:
+        entry.verify_all()
+    except CorruptEntryError as error:
+        raise _DamagedError(f"a file in {member.folder} does not match its checksum.") from error
+    return entry
+
+
+def _adopt(unpacked: Entry, names: tuple[str, ...], store: Store) -> Imported:
+    record = unpacked.record
+    with store.lock(unpacked.key.id):
+        slot = store.slot(unpacked.key)
+        status: Status = "replaced" if slot.has_entry else "added"
+        entry = _current_if_equal(slot, record)
+        if entry:
+            status = "unchanged"
+        else:
+            was_unfinished = slot.is_unfinished
+            files = [unpacked.folder / name for name in record.files]
+            entry = slot.publish(slot.draft(record, files))
+            if not was_unfinished:
+                slot.finish()
+        for name in names:
+            Names(store).set(name, entry)
+    return Imported(status, entry.folder, record.model.file_name, record.target, names)
+
+
+def _current_if_equal(slot: Slot, record: Record) -> Entry | None:
+    """A damaged one is replaced, which makes an archive a backup."""
+    with suppress(CorruptEntryError):
+        if slot.has_entry and (current := slot.current()).record == record:
+            current.verify_all()
+            return current
+    return None

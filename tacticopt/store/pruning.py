@@ -1,0 +1,150 @@
+"""Removing old entries, and never one that is being written or, unless asked, has a name."""
+
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from filelock import Timeout
+
+from tacticopt.core.errors import TacticoptError
+from tacticopt.store.archive import IMPORTING
+from tacticopt.store.entry import Entry
+from tacticopt.store.keys import id_in
+from tacticopt.store.names import Names
+from tacticopt.store.slot import Slot
+from tacticopt.store.store import Store
+
+_TRASH = ".trash-"
+# An import that has been silent for so long was killed.
+_ABANDONED_S = 86400.0
+
+
+@dataclass(frozen=True)
+class Policy:
+    older_than_s: float | None = None
+    max_bytes: int | None = None
+    includes_named: bool = False
+    dry_run: bool = False
+
+
+@dataclass(frozen=True)
+class Removal:
+    path: Path
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class Pruned:
+    removed: tuple[Removal, ...]
+    # Those that the policy called for, but that are being written or have a name.
+    in_use: tuple[Path, ...]
+    size_bytes: int
+
+
+def prune(store: Store, policy: Policy) -> Pruned:
+    """The oldest first. A key goes whole, or loses generations that are no longer current."""
+    if not policy.dry_run:
+        _sweep(store)
+    sizes = _Sizes(store)
+    removed: list[Removal] = []
+    in_use: list[Path] = []
+    for created, folder, slot in sorted(_units(store), key=lambda unit: unit[0]):
+        is_old = policy.older_than_s is not None and time.time() - created > policy.older_than_s
+        is_too_much = policy.max_bytes is not None and sizes.total > policy.max_bytes
+        if not (is_old or is_too_much) or any(done.path == slot.folder for done in removed):
+            continue
+        if _remove(folder, created, slot, store, policy):
+            removed.append(Removal(folder, sizes.release(folder, slot)))
+        else:
+            in_use.append(folder)
+    if removed and not policy.dry_run:
+        Names(store).forget_dangling()
+    return Pruned(tuple(removed), tuple(in_use), sizes.total)
+
+
+def _units(store: Store) -> Iterator[tuple[float, Path, Slot]]:
+    for slot in store.slots():
+        # Another prune may be at work.
+        with suppress(FileNotFoundError):
+            yield from ((_created(folder, slot), folder, slot) for folder in _superseded(slot))
+            yield _created(slot.folder, slot), slot.folder, slot
+
+
+def _superseded(slot: Slot) -> list[Path]:
+    with suppress(TacticoptError):
+        current = slot.pointer().generation
+        return [folder for folder in slot.generations() if folder.name != current]
+    return []
+
+
+def _created(folder: Path, slot: Slot) -> float:
+    """By the record, since copying a store resets its files' times."""
+    with suppress(TacticoptError, ValueError):
+        stamp = (
+            slot.pointer().created if folder == slot.folder else Entry.read(folder).record.created
+        )
+        return datetime.fromisoformat(stamp).timestamp()
+    return folder.stat().st_mtime
+
+
+def _remove(folder: Path, created: float, slot: Slot, store: Store, policy: Policy) -> bool:
+    try:
+        with store.lock(id_in(slot.folder.name)).acquire(timeout=0):
+            # Asked under the lock, since a search may have ended meanwhile.
+            named = [] if policy.includes_named else Names(store).in_use()
+            if any(folder in (generation, generation.parent) for generation in named):
+                return False
+            is_there = folder.exists() and folder in (slot.folder, *_superseded(slot))
+            if not is_there or _created(folder, slot) != created:
+                return False
+            if not policy.dry_run:
+                # Renamed first, so that nobody finds half of it.
+                shutil.rmtree(folder.rename(store.root / f"{_TRASH}{uuid.uuid4().hex}"), True)
+    except Timeout:
+        return False
+    return True
+
+
+def _sweep(store: Store) -> None:
+    """What a killed prune or import left."""
+    for folder in store.root.glob(f"{_TRASH}*"):
+        shutil.rmtree(folder, ignore_errors=True)
+    for folder in store.root.glob(f"{IMPORTING}*"):
+        with suppress(FileNotFoundError):
+            if time.time() - folder.stat().st_mtime > _ABANDONED_S:
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+class _Sizes:
+    """A winner is linked into two folders, and frees its space only as it leaves both."""
+
+    def __init__(self, store: Store) -> None:
+        self._slots = {slot: _files_in(slot.folder) for slot in store.slots()}
+        self.total = sum(map(_size, self._slots.values()))
+
+    def release(self, folder: Path, slot: Slot) -> int:
+        before = self._slots.get(slot, {})
+        after = {path: file for path, file in before.items() if folder not in path.parents}
+        self._slots[slot], freed = after, _size(before) - _size(after)
+        self.total -= freed
+        return freed
+
+
+def _files_in(folder: Path) -> dict[Path, os.stat_result]:
+    files = {}
+    for parent, _, names in os.walk(folder):
+        for path in (Path(parent, name) for name in names):
+            # A search may be at work there.
+            with suppress(FileNotFoundError):
+                files[path] = path.stat()
+    return files
+
+
+def _size(files: dict[Path, os.stat_result]) -> int:
+    return sum({file.st_ino: file.st_size for file in files.values()}.values())

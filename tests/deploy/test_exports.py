@@ -1,0 +1,160 @@
+"""Triton's configuration is read back with Triton's own schema."""
+
+import shlex
+from dataclasses import replace
+
+import pytest
+from google.protobuf import text_format
+
+from tacticopt import InputError
+from tacticopt.backends.tensorrt.trtexec import trtexec_for
+from tacticopt.core.tensors import ShapeRange
+from tacticopt.deploy.plain import export_plain
+from tacticopt.deploy.triton import export_triton
+from tacticopt.deploy.triton_config import _quoted
+from tacticopt.store.entry import Entry
+from tests.store.test_store import TARGET
+
+schema = pytest.importorskip("tritonclient.grpc.model_config_pb2")
+
+HOPPER = replace(TARGET, device="NVIDIA H100", compute_capability="9.0")
+
+
+@pytest.fixture
+def on_gpu(tuned):
+    def add(target=TARGET, graph=True, **changes):
+        outcome = replace(tuned.record.outcome, settings={"precision": "fp16", "cuda_graph": graph})
+        return tuned.add(target=target, outcome=outcome, **changes)
+
+    return add
+
+
+@pytest.fixture
+def export(tmp_path):
+    def run(*entries):
+        run.notices = []
+        export_triton(entries, tmp_path / "repository", "demo", run.notices.append)
+        return text_format.Parse((run.folder / "config.pbtxt").read_text(), schema.ModelConfig())
+
+    run.folder = tmp_path / "repository" / "demo"
+    return run
+
+
+def test_a_plan_for_each_capability_as_it_was_timed(export, on_gpu):
+    config = export(on_gpu(), on_gpu(HOPPER))
+    assert (config.name, config.platform, config.max_batch_size) == ("demo", "tensorrt_plan", 8)
+    assert [(t.name, t.dims, t.data_type) for t in (*config.input, *config.output)] == [
+        ("x", [16], schema.TYPE_FP32),
+        ("y", [16], schema.TYPE_FP32),
+    ]
+    assert config.instance_group[0].profile == ["0"]
+    assert config.optimization.cuda.graphs
+    assert [spec.batch_size for spec in config.optimization.cuda.graph_spec] == [4]
+    assert set(config.cc_model_filenames) == {"8.9", "9.0"}
+    assert set(config.cc_model_filenames.values()) == {p.name for p in export.folder.glob("1/*")}
+
+
+def test_a_range_that_does_not_start_at_one_is_not_batched(export, on_gpu, tuned):
+    request = replace(tuned.record.request, shapes={"x": ShapeRange((2, 16), (4, 16), (8, 16))})
+    config = export(on_gpu(graph=False, request=request))
+    assert (config.max_batch_size, config.input[0].dims) == (0, [-1, 16])
+    assert not config.optimization.cuda.graphs
+
+
+@pytest.mark.parametrize(("version", "dtype"), [("8.6.1", "TYPE_INT32"), ("10.0.1", "TYPE_INT64")])
+def test_types_are_the_engines_own(export, on_gpu, tuned, version, dtype):
+    model = tuned.record.model
+    model = replace(model, inputs=(replace(model.inputs[0], dtype="int64"),))
+    config = export(on_gpu(replace(TARGET, version=version), model=model))
+    assert config.input[0].data_type == getattr(schema, dtype)
+
+
+def test_a_name_from_a_model_stays_text():
+    name = 'x" } output { name: "é\\\n'
+    assert text_format.Parse(f"name: {_quoted(name)}", schema.ModelConfig()).name == name
+
+
+@pytest.mark.parametrize(
+    ("config", "plan"),
+    [
+        ("max_batch_size: 2", "model.plan"),
+        ('default_model_filename: "net.plan"', "net.plan"),
+        ('cc_model_filenames [{key: "8.9", value: "ada.plan"}]', "ada.plan"),
+    ],
+)
+def test_an_existing_config_stays_and_finds_the_new_version(export, on_gpu, config, plan):
+    (export.folder / "7").mkdir(parents=True)
+    (export.folder / "config.pbtxt").write_text(config)
+    export(on_gpu())
+    assert (export.folder / "config.pbtxt").read_text() == config
+    assert [path.name for path in export.folder.glob("8/*")] == [plan]
+    assert "config.proposed.pbtxt" in export.notices[0]
+
+
+def test_one_server_gets_the_newest_tensorrt_alone(export, on_gpu):
+    old = on_gpu(replace(HOPPER, version="8.6.1"), created="2001-01-01T00:00:00+00:00")
+    assert set(export(old, on_gpu()).cc_model_filenames) == {"8.9"}
+    assert str(old.folder) in export.notices[0]
+
+
+def test_what_triton_cannot_serve_is_refused_before_anything_is_written(export, on_gpu):
+    with pytest.raises(InputError, match="RTX"):
+        export(on_gpu(replace(TARGET, backend="tensorrt-rtx")))
+    with pytest.raises(InputError, match="differ"):
+        export(on_gpu(), on_gpu(HOPPER, graph=False))
+    assert not export.folder.exists()
+
+
+def test_the_processors_entry_goes_to_the_onnx_runtime_back_end(export, tuned):
+    config = export(Entry.read(tuned.entry))
+    assert config.platform == "onnxruntime_onnx"
+    assert (export.folder / "1" / config.default_model_filename).exists()
+
+
+def test_plain_files_replace_nothing_unasked(tuned, tmp_path):
+    entry = replace(Entry.read(tuned.entry), record=replace(tuned.record, cache_file="inputs.npz"))
+    output = tmp_path / "out" / "net.engine"
+    for _ in range(2):
+        assert [p.name for p in export_plain(entry, output)] == ["net.engine", "net.inputs.npz"]
+    output.write_text("mine")
+    with pytest.raises(InputError, match="--force"):
+        export_plain(entry, output)
+    export_plain(entry, output, force=True)
+    assert output.read_bytes() == tuned.engine.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("version", "settings", "flags"),
+    [
+        (
+            "8.5.3.1",
+            {"min_timing_iterations": 4, "workspace": "1GiB", "tactic_heuristic": True},
+            "--fp16 --avgTiming=1 --minTiming=4 --memPoolSize=workspace:1024 --heuristic "
+            "--useCudaGraph",
+        ),
+        (
+            "10.16.1.11",
+            {"precision": "fp32", "aux_streams": 0, "tiling": "full", "tactic_sources": "no-jit"},
+            "--noTF32 --avgTiming=1 --maxAuxStreams=0 --tilingOptimizationLevel=3 "
+            "--tacticSources=-JIT_CONVOLUTIONS --useCudaGraph",
+        ),
+        ("11.1.0.1", {"cuda_graph": False, "aux_streams": "auto"}, "--avgTiming=1 --noCudaGraph"),
+    ],
+)
+def test_the_trtexec_command_speaks_its_versions_flags(tuned, version, settings, flags):
+    settings = {"precision": "fp16", "avg_timing_iterations": 1, "cuda_graph": True, **settings}
+    outcome, target = (
+        replace(tuned.record.outcome, settings=settings),
+        replace(TARGET, version=version),
+    )
+    found = trtexec_for(
+        replace(tuned.record, outcome=outcome, target=target, model_path="a b.onnx")
+    )
+    shapes = ["--minShapes=x:1x16", "--optShapes=x:4x16", "--maxShapes=x:8x16"]
+    assert shlex.split(found.command)[:-2] == [
+        "trtexec",
+        "--onnx=a b.onnx",
+        *shapes,
+        *flags.split(),
+    ]
+    assert any("convert it to fp16" in note for note in found.notes) == version.startswith("11")
