@@ -3,7 +3,8 @@
 Usage: python scripts/benchmark_search.py MODEL.onnx [OPTIONS OF tacticopt search ...]
 
 Prints the closing screen, the time of a cached answer, the error of the engine as a new process
-loads it with each CUDA driver, and (classic TensorRT) a rebuild with and without the timing cache.
+loads it with each CUDA driver and as plain TensorRT runs its export, and (classic TensorRT) a
+rebuild with and without the timing cache. The model must have fixed shapes.
 """
 
 import json
@@ -14,8 +15,11 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
-from tacticopt.backends.choice import BackendChoice
+import numpy as np
+
+from tacticopt.backends.choice import GPU_MODULES, BackendChoice
 from tacticopt.backends.protocol import Source
+from tacticopt.model.accuracy import Gate
 from tacticopt.store.entry import Entry
 
 LOAD_AND_COMPARE = """
@@ -36,6 +40,25 @@ accuracy = gate.judge(compute_reference(Path(model), inputs, made_up=True), outp
 print(f"New process, --cuda {cuda}: {accuracy}")
 sys.exit(not accuracy.passed)
 """
+WITHOUT_TACTICOPT = """
+import runpy, sys
+sys.modules["tacticopt"] = None
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def run_export(entry: Entry, folder: Path) -> None:
+    record, (inputs, reference) = entry.record, entry.checked_sets()
+    engine, given, found = (folder / name for name in ("model.plan", "in.npz", "out.npz"))
+    export = [sys.executable, "-m", "tacticopt", "export", entry.folder, "--output", engine]
+    subprocess.run(export, check=True, stdout=subprocess.DEVNULL)
+    np.savez(given, **inputs[0])
+    bare = Path(__file__).with_name("bare_tensorrt.py")
+    words = [bare, GPU_MODULES[record.target.backend], engine, given, found]
+    subprocess.run([sys.executable, "-c", WITHOUT_TACTICOPT, *words], check=True, cwd=folder)
+    gate = Gate(record.model.outputs, record.request.gates, record.request.tolerance)
+    print(f"Exported, under plain TensorRT: {gate.judge(reference[:1], [dict(np.load(found))])}")
 
 
 def time_rebuilds(entry: Entry) -> None:
@@ -77,8 +100,11 @@ def main(model: str, *options: str) -> None:
 
         for cuda in ("bindings", "pycuda") if find_spec("pycuda") else ("bindings",):
             subprocess.run([sys.executable, "-c", LOAD_AND_COMPARE, model, store, cuda], check=True)
+        entry = Entry.read(Path(answer["entry"]))
         if answer["backend"] == "tensorrt":
-            time_rebuilds(Entry.read(Path(answer["entry"])))
+            time_rebuilds(entry)
+        if answer["backend"] != "cpu":
+            run_export(entry, Path(scratch))
 
 
 if __name__ == "__main__":
