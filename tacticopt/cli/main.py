@@ -10,10 +10,15 @@ import click
 
 from tacticopt.cli.bench import bench
 from tacticopt.cli.doctor import doctor
+from tacticopt.cli.export import export
+from tacticopt.cli.importing import import_entries
 from tacticopt.cli.listing import list_entries
 from tacticopt.cli.output import fail
 from tacticopt.cli.path import path
 from tacticopt.cli.profile import profile
+from tacticopt.cli.prune import prune
+from tacticopt.cli.rebuild import rebuild
+from tacticopt.cli.rollback import rollback
 from tacticopt.cli.search import search
 from tacticopt.cli.show import show
 from tacticopt.cli.verify import verify
@@ -35,7 +40,10 @@ def cli() -> None:
     """
 
 
-for command in (search, list_entries, show, path, bench, profile, verify, doctor):
+_TUNING = (search, list_entries, show, path, prune)
+_DIAGNOSING = (bench, profile, verify, doctor)
+_SHIPPING = (export, import_entries, rebuild, rollback)
+for command in (*_TUNING, *_DIAGNOSING, *_SHIPPING):
     cli.add_command(command)
 
 
@@ -53,7 +61,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         fail(error.format_message(), "", _USAGE, as_json, is_shown=True)
     except click.Abort:
         resumes = "Finished trials are kept: run the command again, without --force, to resume."
-        fail("Interrupted.", resumes if "search" in words[:1] else "", _INTERRUPTED, as_json)
+        has_trials = words[:1] in (["search"], ["rebuild"])
+        fail("Interrupted.", resumes if has_trials else "", _INTERRUPTED, as_json)
     except TacticoptError as error:
         fail(error.cause, error.cure, error.exit_status, as_json)
     sys.exit(status or 0)

@@ -18,18 +18,19 @@ from tacticopt.tuning.progress import Progress
 
 
 class PlainProgress(Progress):
-    def __init__(self, console: Console) -> None:
+    def __init__(self, console: Console, label: str = "") -> None:
         self._console = console
+        self._label = text(label and f"[{label}] ", "dim")
         self._first: Settings | None = None
 
     def notice(self, message: str) -> None:
-        print_line(self._console, text("Note: ", "yellow"), message)
+        print_line(self._console, self._label, text("Note: ", "yellow"), message)
 
     def stage(self, message: str, spent_s: float = 0.0, budget_s: float | None = None) -> None:
-        print_line(self._console, f"{message}...")
+        print_line(self._console, self._label, f"{message}...")
 
     def trial(self, trial: Trial) -> None:
-        print_line(self._console, trial_line(trial, self._first))
+        print_line(self._console, self._label, trial_line(trial, self._first))
         self._first = self._first or trial.settings
 
 

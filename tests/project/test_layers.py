@@ -15,7 +15,8 @@ MAY_IMPORT = {
     "tuning": {"backends", *BASE},
     "diagnose": {"backends", *BASE},
     "report": {"measure", "store"},
-    "cli": {"backends", "deploy", "diagnose", "report", "tuning", *BASE},
+    "nightly": {"backends", "report", "tuning", *BASE},
+    "cli": {"backends", "deploy", "diagnose", "nightly", "report", "tuning", *BASE},
 }
 PACKAGES = sorted(path.parent.name for path in ROOT.glob("tacticopt/*/__init__.py"))
 

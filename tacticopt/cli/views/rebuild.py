@@ -1,0 +1,31 @@
+"""A night's results."""
+
+from pathlib import Path
+
+from rich.console import Console
+
+from tacticopt.core.units import format_duration
+from tacticopt.nightly.reports import explanation, headline, latencies
+from tacticopt.nightly.results import Night
+from tacticopt.report.console import print_line, print_row, short_path, text
+
+_STYLES = {"promoted": "bold green", "stale": "yellow", "held": "bold red", "failed": "bold red"}
+
+
+def print_night(console: Console, night: Night, reports: Path | None) -> None:
+    for result in night.models:
+        console.print()
+        place = f" on {result.target}" if result.target else ""
+        print_line(console, text(result.name, "bold"), place)
+        print_row(
+            console, result.status.capitalize(), explanation(result), _STYLES.get(result.status, "")
+        )
+        if result.entry:
+            print_row(
+                console, "Serves", f"{short_path(result.entry)}, {latencies(result)}", wrap=False
+            )
+    console.print()
+    where = f" Reports are in {short_path(reports)}." if reports else ""
+    print_line(
+        console, text(headline(night), "bold"), f", in {format_duration(night.seconds)}.{where}"
+    )

@@ -1,0 +1,195 @@
+"""The manifest: which models a nightly job keeps tuned, and with which options."""
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tacticopt.core.errors import InputError, suggest
+from tacticopt.core.files import StrPath
+from tacticopt.model.shapes import ShapeOptions
+from tacticopt.nightly import values
+from tacticopt.store.names import check_name
+from tacticopt.tuning.budget import Limits
+from tacticopt.tuning.machines import Machines
+from tacticopt.tuning.options import Options, existing_file
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+Readers = Mapping[str, Callable[[Any], Any]]
+
+_SHAPES: Readers = {
+    "shapes": values.shapes,
+    "min_shapes": values.shapes,
+    "opt_shapes": values.shapes,
+    "max_shapes": values.shapes,
+    "dims": values.dims,
+}
+_OPTIONS: Readers = {
+    "inputs": values.text,
+    "precision": values.comma_list,
+    "tolerance": values.number,
+    "gates": values.assignments,
+    "knobs": values.assignments,
+    "tactic_sources": values.comma_list,
+    "plugins": values.texts,
+    "cuda_graph": values.truth,
+    "objective": values.word,
+}
+_LIMITS: Readers = {
+    "budget": values.duration,
+    "trials": values.integer,
+    "trial_timeout": values.duration,
+}
+_MACHINES: Readers = {
+    "backend": values.word,
+    "devices": values.devices,
+    "cuda": values.word,
+    "cluster": values.text,
+    "gpu_types": values.texts,
+}
+_OWN: Readers = {
+    "seed": values.integer,
+    "force": values.truth,
+    "timing_cache": values.text,
+    "require_tensorrt": values.version,
+    "min_gain": values.share,
+    "max_slowdown": values.share,
+    "allow_made_up_inputs": values.truth,
+}
+SHARED_KEYS: Readers = {**_SHAPES, **_OPTIONS, **_LIMITS, **_MACHINES, **_OWN}
+_MODEL_KEYS: Readers = {"path": values.text, "name": values.text, **SHARED_KEYS}
+_TOP_KEYS: Readers = {
+    "store": values.text,
+    "budget": values.duration,
+    "defaults": values.table,
+    "models": values.tables,
+}
+# The command line's spellings, where they differ, with no case and no punctuation.
+_ALIASES = {
+    "dim": "dims",
+    "gate": "gates",
+    "set": "knobs",
+    "plugin": "plugins",
+    "device": "devices",
+    "gputype": "gpu_types",
+    "timingcachefile": "timing_cache",
+}
+
+
+@dataclass(frozen=True)
+class Order:
+    """One model of a manifest."""
+
+    name: str
+    path: Path
+    options: Options
+    limits: Limits
+    machines: Machines
+    seed: int = 0
+    force: bool = False
+    timing_cache: Path | None = None
+    require_tensorrt: str | None = None
+    min_gain: float = 0.03
+    max_slowdown: float = 0.05
+    allow_made_up_inputs: bool = False
+
+
+@dataclass(frozen=True)
+class Manifest:
+    path: Path
+    orders: tuple[Order, ...]
+    store: Path | None
+    budget_s: float | None
+
+
+def read_manifest(given: StrPath, overrides: Mapping[str, Any]) -> Manifest:
+    """`overrides` go for every model. Paths are relative to the manifest."""
+    path = existing_file(given, "manifest")
+    top = _read_keys(_parse(path), _TOP_KEYS, {"model": "models"}, path.name)
+    defaults = _read_keys(
+        top.get("defaults", {}), SHARED_KEYS, _ALIASES, f"{path.name}, [defaults]"
+    )
+    forced = _read_keys(overrides, SHARED_KEYS, _ALIASES, "The command line")
+    if not top.get("models"):
+        raise InputError(f"{path.name} lists no models.", 'Add: [[models]]\npath = "model.onnx"')
+    orders: dict[str, Order] = {}
+    for number, table in enumerate(top["models"], 1):
+        where = f"{path.name}, model {number}"
+        own = _read_keys(table, _MODEL_KEYS, {**_ALIASES, "model": "path"}, where)
+        try:
+            order = _order(defaults | own | forced, path.parent)
+        except InputError as error:
+            raise InputError(f"{where}: {error.cause}", error.cure) from error
+        if orders.setdefault(order.name.lower(), order) is not order:
+            raise InputError(f"{where}: the name {order.name!r} is taken.", "Give it its own name.")
+    store = _beside(path.parent, top["store"]) if "store" in top else None
+    return Manifest(path, tuple(orders.values()), store, top.get("budget"))
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    data = path.read_bytes()
+    try:
+        # As Windows' editors and its shell write them.
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return tomllib.loads(text)
+    except UnicodeError as error:
+        raise InputError(f"{path.name} is not UTF-8 text.", "Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        cure = "Put text in quotes, and a path with backslashes in single ones."
+        raise InputError(f"{path.name} is not valid TOML: {error}.", cure) from error
+
+
+def _read_keys(
+    table: Mapping[str, Any], readers: Readers, aliases: Mapping[str, str], where: str
+) -> dict[str, Any]:
+    known = {**{_bare(key): key for key in readers}, **aliases}
+    found: dict[str, Any] = {}
+    for spelled, value in table.items():
+        is_negated = _bare(spelled) == "nocudagraph"
+        key = known.get("cudagraph" if is_negated else _bare(spelled))
+        if key is None:
+            is_option = readers is _TOP_KEYS and _bare(spelled) in map(_bare, SHARED_KEYS)
+            cure = "Put it under [defaults]." if is_option else suggest(spelled, readers)
+            raise InputError(f"{where} has the unknown key {spelled!r}.", cure)
+        if key in found:
+            raise InputError(f"{where} gives {key!r} twice.", "Drop one.")
+        try:
+            found[key] = not readers[key](value) if is_negated else readers[key](value)
+        except InputError as error:
+            raise InputError(f"{where}, {spelled}: {error.cause}", error.cure) from error
+    return found
+
+
+def _bare(key: str) -> str:
+    return "".join(filter(str.isalnum, key.lower()))
+
+
+def _order(keys: dict[str, Any], folder: Path) -> Order:
+    def those(readers: Readers) -> dict[str, Any]:
+        return {key: keys[key] for key in readers if key in keys}
+
+    if "path" not in keys:
+        raise InputError("it has no path.", 'Add: path = "model.onnx"')
+    for key in keys.keys() & {"path", "inputs", "timing_cache"}:
+        keys[key] = _beside(folder, keys[key])
+    keys["plugins"] = [_beside(folder, plugin) for plugin in keys.get("plugins", ())]
+    check_name(name := keys.get("name", keys["path"].stem))
+    return Order(
+        name,
+        keys["path"],
+        Options(ShapeOptions(**those(_SHAPES)), **those(_OPTIONS)),
+        Limits(keys.get("budget"), keys.get("trials"), keys.get("trial_timeout")),
+        Machines(**those(_MACHINES)),
+        **those(_OWN),
+    )
+
+
+def _beside(folder: Path, text: str) -> Path:
+    path = folder / Path(text).expanduser()
+    # A manifest from Windows, on another system.
+    return folder / text.replace("\\", "/") if "\\" in text and not path.exists() else path

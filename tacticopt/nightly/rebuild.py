@@ -1,0 +1,200 @@
+"""A whole manifest: its models in turn on each pool, the pools side by side, within one budget."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from datetime import date
+from functools import partial
+
+from tacticopt.core.errors import MachineError, TacticoptError, disk_errors
+from tacticopt.core.record import now
+from tacticopt.core.request import Target
+from tacticopt.nightly.manifest import Manifest, Order
+from tacticopt.nightly.results import ModelResult, Night
+from tacticopt.nightly.upkeep import Upkeep, seconds_to_improve
+from tacticopt.store.entry import Entry
+from tacticopt.store.store import Store
+from tacticopt.tuning.machines import Machines
+from tacticopt.tuning.progress import Progress
+from tacticopt.tuning.stations import Pool
+
+_log = logging.getLogger("tacticopt")
+_JOIN_S = 0.2
+
+
+@dataclass(frozen=True)
+class Rebuild:
+    manifest: Manifest
+    store: Store
+    # Given the label that tells one model and pool from the others.
+    progress_of: Callable[[str], Progress]
+    dry_run: bool = False
+    improve: bool = False
+    clock: Callable[[], float] = time.monotonic
+
+    def run(self) -> Night:
+        started, origin, orders = now(), self.clock(), self.manifest.orders
+        groups: dict[Machines, list[Order]] = {}
+        for order in orders:
+            groups.setdefault(replace(order.machines, gpu_types=()), []).append(order)
+        results: list[ModelResult] = []
+        orders_left = len(orders)
+        for machines, group in groups.items():
+            deadline = None
+            if budget_s := self.manifest.budget_s:
+                left_s = origin + budget_s - self.clock()
+                deadline = self.clock() + left_s * len(group) / orders_left
+            results += self._on_machines(machines, group, deadline)
+            orders_left -= len(group)
+        places = {order.name: place for place, order in enumerate(orders)}
+        return Night(
+            self.manifest.path,
+            self.store.root,
+            started,
+            self.clock() - origin,
+            self.dry_run,
+            changed=any(result.changed for result in results),
+            exit_status=max(result.exit_status for result in results),
+            models=tuple(sorted(results, key=lambda r: (places[r.name], str(r.target)))),
+        )
+
+    def _on_machines(
+        self, machines: Machines, orders: Sequence[Order], deadline: float | None
+    ) -> list[ModelResult]:
+        with ExitStack() as opened:
+            try:
+                pools = opened.enter_context(machines.pools(self.progress_of("")))
+                if machines.backend != "cpu" and pools[0].target.backend == "cpu":
+                    raise MachineError(
+                        "This machine has no NVIDIA GPU.",
+                        "Start a container with --gpus all. To tune for the processor, say so "
+                        'with --backend cpu, or backend = "cpu" in the manifest.',
+                    )
+            except TacticoptError as error:
+                return [_failure(order, None, error) for order in orders]
+            results = [_failure(o, None, e) for o in orders for e in o.machines.missing(pools)]
+
+            def work_on(pool: Pool) -> None:
+                own = [order for order in orders if order.machines.wants(pool.target)]
+                label = f" on {pool.target.device}" if len(pools) > 1 else ""
+                results.extend(_Shift(self, pool, own, deadline, label).run())
+
+            _side_by_side([partial(work_on, pool) for pool in pools])
+            return results
+
+
+class _Shift:
+    """The models of one pool."""
+
+    def __init__(
+        self, job: Rebuild, pool: Pool, orders: Sequence[Order], deadline: float | None, label: str
+    ) -> None:
+        self._job = job
+        self._pool = pool
+        self._orders = orders
+        self._deadline = deadline
+        self._label = label
+
+    def run(self) -> list[ModelResult]:
+        results = {order.name: self._attempt(order, Upkeep.forecast) for order in self._orders}
+        if self._job.dry_run:
+            return list(results.values())
+        # The quick checks first, so that the builds share what time is really left.
+        for status in ("unchanged", "stale"):
+            due = [order for order in self._orders if results[order.name].status == status]
+            for done, order in enumerate(due):
+                refresh = partial(Upkeep.refresh, seconds=self._share(len(due) - done))
+                results[order.name] = self._attempt(order, refresh)
+        if self._job.improve:
+            self._improve(results)
+        return list(results.values())
+
+    def _improve(self, results: dict[str, ModelResult]) -> None:
+        due = [
+            (order, Entry.read(result.entry).record)
+            for order in self._orders
+            if (result := results[order.name]).entry and _may_improve(result, self._deadline)
+        ]
+        # A budget too small for all serves other models first each night.
+        turn = date.today().toordinal() % max(1, len(due))
+        for done, (order, record) in enumerate(due[turn:] + due[:turn]):
+            seconds, needed_s = self._share(len(due) - done), seconds_to_improve(record)
+            if seconds is not None and (self._share(1) or 0.0) < needed_s:
+                continue
+            seconds = None if seconds is None else max(seconds, needed_s)
+            later = self._attempt(
+                replace(order, force=False), partial(Upkeep.improve, seconds=seconds)
+            )
+            results[order.name] = _combined(results[order.name], later)
+
+    def _share(self, models: int) -> float | None:
+        return None if self._deadline is None else (self._deadline - self._job.clock()) / models
+
+    def _attempt(self, order: Order, step: Callable[[Upkeep], ModelResult]) -> ModelResult:
+        """Each step looks at the model anew: hours may have passed since the last."""
+        job, started = self._job, self._job.clock()
+        progress = job.progress_of(order.name + self._label)
+        try:
+            with disk_errors():
+                result = step(Upkeep(order, self._pool, job.store, progress, job.clock))
+        except TacticoptError as error:
+            result = _failure(order, self._pool.target, error)
+        except Exception as error:
+            # Even a defect of ours must not cost the other models their night.
+            _log.exception("%s failed", order.name)
+            result = _failure(order, self._pool.target, MachineError(f"Unexpected: {error!r}"))
+        return replace(result, seconds=job.clock() - started)
+
+
+def _may_improve(result: ModelResult, deadline: float | None) -> bool:
+    """With no total budget, a model that was searched tonight has had its own."""
+    if result.status == "kept":
+        return result.speedup is not None and deadline is not None
+    return result.status == "unchanged" or (result.status == "promoted" and deadline is not None)
+
+
+def _combined(first: ModelResult, later: ModelResult) -> ModelResult:
+    seconds = first.seconds + later.seconds
+    if first.status == "promoted" and later.status == "kept":
+        return replace(first, detail=f"{first.detail} {later.detail}", seconds=seconds)
+    return replace(
+        later,
+        reason=first.reason,
+        why=first.why,
+        changed=first.changed or later.changed,
+        entry=later.entry or first.entry,
+        latency_ms=later.latency_ms or first.latency_ms,
+        previous_entry=first.previous_entry,
+        previous_ms=first.previous_ms,
+        seconds=seconds,
+    )
+
+
+def _failure(order: Order, target: Target | None, error: TacticoptError) -> ModelResult:
+    return ModelResult(
+        order.name, order.path, target, "failed", detail=str(error), exit_status=error.exit_status
+    )
+
+
+def _side_by_side(works: Sequence[Callable[[], None]]) -> None:
+    """The first runs here, where an interrupt reaches it. The others end with the process."""
+    errors: list[BaseException] = []
+
+    def guarded(work: Callable[[], None]) -> None:
+        try:
+            work()
+        except BaseException as error:
+            errors.append(error)
+
+    threads = [threading.Thread(target=guarded, args=(work,), daemon=True) for work in works[1:]]
+    for thread in threads:
+        thread.start()
+    works[0]()
+    for thread in threads:
+        while thread.is_alive():
+            thread.join(_JOIN_S)
+    if errors:
+        raise errors[0]

@@ -1,0 +1,138 @@
+"""Whether a challenger may take a name from its champion."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tacticopt.backends.stored import stored_plan
+from tacticopt.core.arrays import load_sets
+from tacticopt.core.knobs import PRECISION
+from tacticopt.core.record import Accuracy, Record
+from tacticopt.core.timing import Estimate
+from tacticopt.measure.race import RacePlan
+from tacticopt.measure.statistics import speedup, verdict
+from tacticopt.model.accuracy import Gate
+from tacticopt.nightly.manifest import Order
+from tacticopt.nightly.staleness import is_same_job
+from tacticopt.report.summary import format_ratio
+from tacticopt.store.entry import Entry
+from tacticopt.store.names import Names
+from tacticopt.tuning.finals import race_on
+from tacticopt.tuning.jobs import Jobs, RaceJob, RunJob
+from tacticopt.tuning.lifecycle import Search
+
+_FULL_PRECISIONS = (None, "fp32", "tf32")
+_LOADS_OF_A_RACE = 32
+
+
+@dataclass(frozen=True)
+class Ruling:
+    # `kept` leaves a champion that is as good; `held` leaves one for want of a fit successor.
+    status: Literal["promoted", "kept", "held"]
+    detail: str
+    # The challenger against the champion, if they raced.
+    speedup: Estimate | None = None
+    is_too_slow: bool = False
+
+
+class Referee:
+    def __init__(self, order: Order, search: Search, champion: Entry | None) -> None:
+        self._order = order
+        self._search = search
+        self._champion = champion
+
+    def rule_on(self, challenger: Entry) -> Ruling:
+        order, champion = self._order, self._champion
+        if Names(self._search.store).is_withdrawn(order.name, challenger):
+            return Ruling("kept", "This very engine was rolled back, so it is not promoted again.")
+        if champion and champion.fingerprint == challenger.fingerprint:
+            if champion.key.id == challenger.key.id:
+                return Ruling("kept", "The search found nothing faster.")
+            return Ruling("promoted", "The engine is the same.")
+        ruling = self._by_speed(champion, challenger) if champion else None
+        if ruling and ruling.status != "promoted":
+            return ruling
+        if is_unproven(challenger.record) and not order.allow_made_up_inputs:
+            return Ruling(
+                "held",
+                f"The winner is {challenger.record.outcome.settings[PRECISION]}, and was checked "
+                "only on made-up inputs. Give the model real `inputs`, or set "
+                "`allow_made_up_inputs = true`.",
+                ruling.speedup if ruling else None,
+            )
+        return ruling or Ruling("promoted", "It passed the accuracy gate.")
+
+    def accuracy(self, entry: Entry, examples: Entry) -> Accuracy:
+        """`entry` as it runs now, by the inputs, reference and gate of `examples`."""
+        record = examples.record
+        _, reference = examples.checked_sets()
+        plan = stored_plan(entry.folder, entry.record, self._search.task.resolved.plugins)
+        with self._search.crew_for(examples) as (crew, scratch):
+            job = RunJob(plan, scratch / "outputs.npz", is_stored=True)
+            crew.call(Jobs.run, job, self._search.budget.timeout_s(entry.record.trials))
+            outputs = load_sets(job.outputs)
+        gate = Gate(record.model.outputs, record.request.gates, record.request.tolerance)
+        return gate.judge(reference, outputs)
+
+    def _by_speed(self, champion: Entry, challenger: Entry) -> Ruling | None:
+        """None where the two do different work, so that their times say nothing."""
+        order, old, new = self._order, champion.record, challenger.record
+        if old.model.sha256 == new.model.sha256:
+            if not self._still_serves(champion, challenger):
+                return None
+            ratio = self._race(champion, challenger)
+            figure = f"The challenger raced at {format_ratio(ratio)} of the champion's speed"
+            if verdict(ratio, order.min_gain) == "faster":
+                return Ruling("promoted", f"{figure}.", ratio)
+            return Ruling("kept", f"{figure}, and needs {1 + order.min_gain:g}x.", ratio)
+        if old.model.graph_sha256 != new.model.graph_sha256:
+            return None
+        if not is_same_job(old.request, new.request):
+            return None
+        ratio = self._race(champion, challenger)
+        figure = f"It raced at {format_ratio(ratio)} of the previous engine's speed."
+        if verdict(ratio, order.max_slowdown) == "slower":
+            cure = "If that is acceptable, raise `max_slowdown`."
+            return Ruling("held", f"{figure} {cure}", ratio, is_too_slow=True)
+        return Ruling("promoted", figure, ratio)
+
+    def _still_serves(self, champion: Entry, challenger: Entry) -> bool:
+        """Whether the champion would be a valid answer to the options as they are now."""
+        old, new, settings = (
+            champion.record.request,
+            challenger.record.request,
+            champion.record.outcome.settings,
+        )
+        if old == new:
+            return True
+        fixed = [(each.shapes, each.plugins_sha256, each.tactic_sources) for each in (old, new)]
+        is_allowed = all(settings.get(knob) in values for knob, values in new.knobs.items())
+        return fixed[0] == fixed[1] and is_allowed and self.accuracy(champion, challenger).passed
+
+    def _race(self, champion: Entry, challenger: Entry) -> Estimate:
+        search, record = self._search, challenger.record
+        search.progress.stage("Racing the challenger against the champion")
+        plans = {
+            lane: stored_plan(entry.folder, entry.record, search.task.resolved.plugins)
+            for lane, entry in (("champion", champion), ("challenger", challenger))
+        }
+        side_by_side = search.pool.facts.idles_quietly
+        plan = RacePlan(record.request.objective, side_by_side=side_by_side, seed=search.seed)
+        timeout_s = search.budget.timeout_s(record.trials) + 10 * race_seconds(record)
+        with search.crew_for(challenger) as (crew, _):
+            race = race_on(crew, RaceJob(plans, plan), timeout_s)
+        return speedup(*(lane.figures for lane in race.lanes.values()))
+
+
+def is_unproven(record: Record) -> bool:
+    """Whether the search lowered the precision with nothing but made-up inputs to go on."""
+    model = record.model
+    own = (model.precision, model.quantized, f"{model.quantized}+{model.precision}")
+    is_reduced = record.outcome.settings.get(PRECISION) not in (*_FULL_PRECISIONS, *own)
+    return is_reduced and record.evidence.made_up_inputs
+
+
+def race_seconds(record: Record) -> float:
+    """About the longest that two engines like this one race for."""
+    confirmation = record.outcome.confirmation
+    timing_s = confirmation.timing_s / (confirmation.loads * len(confirmation.lanes))
+    return _LOADS_OF_A_RACE * (timing_s + max(trial.load_s or 0.0 for trial in record.trials))

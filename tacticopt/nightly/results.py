@@ -1,0 +1,45 @@
+"""What a nightly run did. docs/nightly.md describes its JSON."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from tacticopt.core.request import Target
+from tacticopt.core.timing import Estimate
+from tacticopt.nightly.staleness import Reason
+
+Status = Literal["unchanged", "stale", "promoted", "kept", "held", "failed"]
+
+
+@dataclass(frozen=True)
+class ModelResult:
+    name: str
+    model: Path
+    target: Target | None
+    status: Status
+    reason: Reason | None = None
+    why: str = ""
+    detail: str = ""
+    # Whether the name now stands for another engine.
+    changed: bool = False
+    # What the name points to now, and did before.
+    entry: Path | None = None
+    latency_ms: float | None = None
+    previous_entry: Path | None = None
+    previous_ms: float | None = None
+    # The challenger against the champion, if they raced.
+    speedup: Estimate | None = None
+    seconds: float = 0.0
+    exit_status: int = 0
+
+
+@dataclass(frozen=True)
+class Night:
+    manifest: Path
+    store: Path
+    started: str
+    seconds: float
+    dry_run: bool
+    changed: bool
+    exit_status: int
+    models: tuple[ModelResult, ...]

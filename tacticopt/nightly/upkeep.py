@@ -1,0 +1,171 @@
+"""One model on one pool: check it, or rebuild it and see whether the name moves."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from tacticopt.core.record import Record
+from tacticopt.gpu.lock import holding
+from tacticopt.nightly.manifest import Order
+from tacticopt.nightly.referee import Referee, Ruling, race_seconds
+from tacticopt.nightly.results import ModelResult, Status
+from tacticopt.nightly.staleness import Assessment, assess
+from tacticopt.store.entry import Entry
+from tacticopt.store.names import Names
+from tacticopt.store.store import Store
+from tacticopt.tuning.budget import Budget, Limits, expected_trial_s
+from tacticopt.tuning.cache_file import CacheFile
+from tacticopt.tuning.head_start import HeadStart
+from tacticopt.tuning.lifecycle import Search, Task
+from tacticopt.tuning.machines import require_version
+from tacticopt.tuning.options import existing_file
+from tacticopt.tuning.progress import Progress
+from tacticopt.tuning.stations import Pool
+from tacticopt.tuning.workshop import waiting_for
+
+_SHORTEST_S = 1.0
+
+
+class Upkeep:
+    def __init__(
+        self, order: Order, pool: Pool, store: Store, progress: Progress, clock: Callable[[], float]
+    ) -> None:
+        require_version(pool.target, order.require_tensorrt)
+        self._order = order
+        self._store = store
+        self._clock = clock
+        task = Task.of(existing_file(order.path, "model"), order.options, pool, store)
+        cache = CacheFile(order.timing_cache, progress) if order.timing_cache else None
+        self._search = Search(
+            task,
+            pool,
+            store,
+            Budget(order.limits, clock),
+            progress,
+            seed=order.seed,
+            timing_cache=cache,
+        )
+        self.found = assess(order.name, task.key, store, order.force)
+
+    def forecast(self) -> ModelResult:
+        found, order = self.found, self._order
+        if found.reason == "unchanged":
+            return self._result("unchanged", "It would get a quick check.")
+        if found.built:
+            plan = "Its engine is built already, and would be judged for promotion."
+        elif found.reason == "new weights" and found.champion:
+            plan = "It would be built once, with the winning settings and timing cache."
+        else:
+            plan = f"It would be searched{', from the old winner on' if found.ancestor else ''}."
+        is_lowered = self._search.task.resolved.offer.has_expert
+        if is_lowered and not (order.options.inputs or order.allow_made_up_inputs):
+            plan += " With no `inputs`, a winner of reduced precision would be held back."
+        return self._result("stale", plan)
+
+    def refresh(self, seconds: float | None) -> ModelResult:
+        """`seconds` is this model's share of the total budget."""
+        found, started = self.found, self._clock()
+        if found.reason == "unchanged":
+            assert found.champion
+            self._search.progress.stage("Checking the stored engine")
+            accuracy = self._referee().accuracy(found.champion, found.champion)
+            if accuracy.passed:
+                return self._result("unchanged", f"It loads and is accurate: {accuracy}.")
+            why = f"The stored engine is no longer accurate: {accuracy}."
+            found = self.found = Assessment("damaged", why, None, found.champion, None)
+        limits = replace(self._order.limits, ceiling_s=self._less_a_race(seconds))
+        if found.built:
+            entry, ruling = found.built, self._rule_on_stored(found.built)
+        else:
+            replays = found.reason == "new weights" and found.champion is not None
+            entry, ruling = self._search_for(limits, replays, found.reason in ("damaged", "forced"))
+        if ruling.is_too_slow and entry.record.effort.stopped_by == "replayed":
+            self._search.progress.notice("The replay is slower than its original, so it searches.")
+            left = self._less_a_race(None if seconds is None else seconds + started - self._clock())
+            entry, ruling = self._search_for(replace(limits, are_additional=True, ceiling_s=left))
+        return self._ruled(entry, ruling)
+
+    def improve(self, seconds: float | None) -> ModelResult:
+        """Search on for so long; with None, for the model's own budget or trials once more."""
+        limits = replace(self._order.limits, are_additional=True)
+        if seconds is not None:
+            limits = replace(limits, budget_s=self._less_a_race(seconds), trials=None)
+        return self._ruled(*self._search_for(limits))
+
+    def _search_for(
+        self, limits: Limits, replays: bool = False, force: bool = False
+    ) -> tuple[Entry, Ruling]:
+        ancestor, rulings = self.found.ancestor, []
+        head_start = HeadStart(ancestor.record.outcome.settings if ancestor else {})
+        if replays and ancestor:
+            has_cache = self._search.task.resolved.offer.has_timing_cache
+            head_start = replace(
+                head_start, replays=True, cache=ancestor.cache if has_cache else None
+            )
+
+        def admit(draft: Entry) -> bool:
+            rulings.append(self._referee().rule_on(draft))
+            return rulings[-1].status == "promoted" or self.found.reason == "damaged"
+
+        search = replace(
+            self._search, budget=Budget(limits, self._clock), force=force, head_start=head_start
+        )
+        result = replace(search, admit=admit).run()
+        entry = Entry(result.entry, result.record)
+        return entry, rulings[-1] if rulings else self._rule_on_stored(entry)
+
+    def _rule_on_stored(self, entry: Entry) -> Ruling:
+        with self._guarded(entry):
+            return self._referee().rule_on(entry)
+
+    def _ruled(self, entry: Entry, ruling: Ruling) -> ModelResult:
+        champion = self.found.champion
+        result = replace(self._result(ruling.status, ruling.detail), speedup=ruling.speedup)
+        if ruling.status != "promoted":
+            return replace(result, exit_status=int(ruling.status == "held"))
+        with self._guarded(entry):
+            Names(self._store).set(self._order.name, entry)
+        changed = champion is None or champion.fingerprint != entry.fingerprint
+        latency_ms = entry.record.outcome.median_ms
+        return replace(result, changed=changed, entry=entry.folder, latency_ms=latency_ms)
+
+    @contextmanager
+    def _guarded(self, entry: Entry) -> Iterator[None]:
+        """Until it has its name, only the key's lock keeps `prune` from an entry."""
+        search = self._search
+        wait = waiting_for("the same search in another process", search.budget, search.progress)
+        with holding(self._store.lock(entry.key.id), wait):
+            entry.verify_engine()
+            yield
+
+    def _referee(self) -> Referee:
+        return Referee(self._order, self._search, self.found.champion)
+
+    def _less_a_race(self, seconds: float | None) -> float | None:
+        champion = self.found.champion
+        if seconds is None:
+            return None
+        return max(_SHORTEST_S, seconds - (race_seconds(champion.record) if champion else 0.0))
+
+    def _result(self, status: Status, detail: str) -> ModelResult:
+        order, found, champion = self._order, self.found, self.found.champion
+        folder = champion.folder if champion else None
+        latency_ms = champion.record.outcome.median_ms if champion else None
+        return ModelResult(
+            order.name,
+            order.path,
+            self._search.pool.target,
+            status,
+            found.reason,
+            found.why,
+            detail,
+            entry=folder,
+            latency_ms=latency_ms,
+            previous_entry=folder,
+            previous_ms=latency_ms,
+        )
+
+
+def seconds_to_improve(record: Record) -> float:
+    """The least that buys one more trial, with its races."""
+    return expected_trial_s(record.trials) + 3 * race_seconds(record)

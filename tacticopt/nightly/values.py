@@ -1,0 +1,96 @@
+"""A manifest's values: the command line's text, or TOML's own way to say the same."""
+
+from typing import Any
+
+from tacticopt.core.errors import InputError
+from tacticopt.core.knobs import format_value
+from tacticopt.core.units import parse_duration, parse_percentage
+from tacticopt.tuning.machines import parse_devices
+
+
+def _expect(value: Any, kinds: tuple[type, ...], what: str) -> Any:
+    if type(value) not in kinds:
+        raise InputError(f"{value!r} is not {what}.", f"Give {what}.")
+    return value
+
+
+def text(value: Any) -> str:
+    return str(_expect(value, (str,), "text in quotes")).strip()
+
+
+def word(value: Any) -> str:
+    return text(value).lower()
+
+
+def version(value: Any) -> str:
+    """Never a float, since TOML reads 10.10 as 10.1."""
+    return str(_expect(value, (str, int), 'a version in quotes, like "10.16"'))
+
+
+def truth(value: Any) -> bool:
+    return bool(_expect(value, (bool,), "true or false, without quotes"))
+
+
+def integer(value: Any) -> int:
+    return int(_expect(value, (int,), "a whole number, without quotes"))
+
+
+def number(value: Any) -> float:
+    return float(_expect(value, (int, float), "a number, without quotes"))
+
+
+def duration(value: Any) -> float:
+    return parse_duration(_expect(value, (str, int, float), 'a duration, like "10m"'))
+
+
+def share(value: Any) -> float:
+    if type(value) in (int, float) and 0 <= value < 1:
+        return float(value)
+    return parse_percentage(_expect(value, (str,), 'a percentage in quotes, like "3%"'))
+
+
+def devices(value: Any) -> tuple[int, ...]:
+    return parse_devices(_expect(value, (str, int, list), "a list of GPUs, like [0, 1]"))
+
+
+def texts(value: Any) -> tuple[str, ...]:
+    return tuple(map(text, value if isinstance(value, list) else [value]))
+
+
+def comma_list(value: Any) -> str:
+    return ",".join(texts(value))
+
+
+def shapes(value: Any) -> str:
+    if isinstance(value, dict):
+        return ",".join(f"'{name}':{_joined(sizes, 'x')}" for name, sizes in value.items())
+    return comma_list(value)
+
+
+def assignments(value: Any, joiner: str = ",") -> tuple[str, ...]:
+    """`NAME=VALUE` items, or a table of them."""
+    if isinstance(value, dict):
+        return tuple(f"{name}={_joined(item, joiner)}" for name, item in value.items())
+    return texts(value)
+
+
+def dims(value: Any) -> tuple[str, ...]:
+    return assignments(value, ":")
+
+
+def table(value: Any) -> dict[str, Any]:
+    return dict(_expect(value, (dict,), "a [table]"))
+
+
+def tables(value: Any) -> list[dict[str, Any]]:
+    """`[[models]]` repeated, or `[models.NAME]` for each."""
+    if isinstance(value, dict) and all(isinstance(each, dict) for each in value.values()):
+        return [{"name": name, **each} for name, each in value.items()]
+    return [table(each) for each in _expect(value, (list,), "a [[models]] table for each model")]
+
+
+def _joined(value: Any, joiner: str) -> str:
+    items = value if isinstance(value, list) else [value]
+    return joiner.join(
+        format_value(_expect(item, (str, int, bool), "text or a whole number")) for item in items
+    )

@@ -1,0 +1,75 @@
+"""From a manifest to a serving store and back, through the real commands on the CPU."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from tacticopt.gpu.presence import has_nvidia_gpu
+from tests import cases
+
+# Times on a shared processor must not decide a test.
+MANIFEST = '[[models]]\npath = "net.onnx"\ntrials = 1\nmax_slowdown = "100000%"\n'
+CPU = ("--backend", "cpu")
+
+
+def test_two_nights_an_export_an_import_and_a_rollback(tacticopt, tmp_path):
+    def train(seed):
+        onnx.save(cases.plain(np.random.default_rng(seed)), tmp_path / "net.onnx")
+
+    def answers(path):
+        return onnxruntime.InferenceSession(str(path)).run(None, {"x": np.ones((4, 16), "f")})[0]
+
+    (tmp_path / "tacticopt.toml").write_text(MANIFEST)
+    train(0)
+    first = answers(tmp_path / "net.onnx")
+    assert "1 promoted" in tacticopt("rebuild", *CPU).stdout
+    assert tacticopt("rebuild", *CPU, "--json").json["changed"] is False
+    tacticopt("export", "net", "--output", "first.zip")
+    train(1)
+    assert "weights have changed" in tacticopt("rebuild", *CPU, "--dry-run").stdout
+    assert tacticopt("rebuild", *CPU, "--json").json["changed"] is True
+    assert "1 promoted" in (tmp_path / "engines/reports/summary.md").read_text()
+    tacticopt("export", "net", "--output", "second.zip")
+    assert "--force" in tacticopt("export", "net", "--output", "second.zip", status=2).stderr
+
+    serving = ("--store", "serving")
+    for archive in ("first.zip", "second.zip"):
+        assert "added" in tacticopt("import", archive, *serving).stdout
+    (file,) = tacticopt("export", "net", "-o", "plain", *serving, "--json").json["files"]
+    np.testing.assert_allclose(answers(file), answers(tmp_path / "net.onnx"), atol=1e-6)
+    assert tacticopt("prune", "--max-size", "1B", *serving, "--json").json["removed"] == []
+    tacticopt("rollback", "net", *serving)
+    np.testing.assert_allclose(
+        answers(tacticopt("path", "net", *serving).stdout.strip()), first, atol=1e-6
+    )
+    assert "no earlier engine" in tacticopt("rollback", "net", *serving, status=1).stderr
+    assert "Removed" in tacticopt("prune", "--max-size", "1B", *serving).stdout
+    assert "config.pbtxt" in tacticopt("export", "net", "--format", "triton", "-o", "t").stdout
+
+
+@pytest.mark.skipif(has_nvidia_gpu(), reason="needs a machine with no GPU")
+def test_a_container_without_its_gpu_fails(tacticopt, tmp_path, model):
+    (tmp_path / "tacticopt.toml").write_text(f"[[models]]\npath = '{model('plain')}'")
+    assert "no NVIDIA GPU" in tacticopt("rebuild", "--reports", "out", status=3).stdout
+    assert 'errors="1"' in (tmp_path / "out/junit.xml").read_text()
+    assert not (tmp_path / "engines").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "cure"),
+    [
+        (("search", "MODEL", *CPU, "--require-tensorrt", "10.16"), 3, "is required"),
+        (("search", "MODEL", *CPU, "--require-tensorrt", "latest"), 2, "like 10.16"),
+        (("search", "MODEL", *CPU, "--device", "0,1"), 2, "one number"),
+        (("search", "MODEL", *CPU, "--timing-cache", "no/where"), 2, "folder that exists"),
+        (("rebuild",), 2, "no manifest"),
+        (("prune",), 2, "--older-than"),
+        (("rollback", "dem"), 1, "Did you mean 'demo'"),
+        (("import", "MODEL"), 2, "not a whole archive"),
+        (("export", "demo", "-o", "all.tar.gz"), 2, ".zip"),
+    ],
+)
+def test_a_mistake_is_told_its_cure(tacticopt, tuned, words, status, cure):
+    words = [tuned.model if word == "MODEL" else word for word in words]
+    assert cure in tacticopt(*words, "--store", "store", status=status).stderr

@@ -1,0 +1,59 @@
+from contextlib import contextmanager
+
+import numpy as np
+import onnx
+import pytest
+
+from tacticopt.nightly.manifest import read_manifest
+from tacticopt.nightly.rebuild import Rebuild
+from tacticopt.store.names import Names
+from tacticopt.store.store import Store
+from tacticopt.tuning.machines import Machines
+from tacticopt.tuning.stations import LocalStation, pools_of
+from tests import cases
+from tests.tuning.conftest import Recorder, noisy  # noqa: F401
+
+
+class Site:
+    """A folder with a manifest, its models and its store."""
+
+    def __init__(self, folder, monkeypatch):
+        self.folder = folder
+        self.monkeypatch = monkeypatch
+        self.store = Store(folder / "store")
+        self.train("a", seed=0)
+        self.configure()
+
+    def train(self, name, seed, case=cases.plain):
+        onnx.save(case(np.random.default_rng(seed)), self.folder / f"{name}.onnx")
+
+    def configure(self, *lines, top="", models=("a",), allow="true", trials="trials = 3"):
+        listed = [f'[[models]]\npath = "{name}.onnx"' for name in models]
+        defaults = ["[defaults]", trials, f"allow_made_up_inputs = {allow}", *lines]
+        (self.folder / "tacticopt.toml").write_text("\n".join([top, *defaults, *listed]))
+
+    def night(self, *backends, force=False, **how):
+        @contextmanager
+        def pools(machines, progress):
+            yield pools_of(map(LocalStation, backends))
+
+        self.monkeypatch.setattr(Machines, "pools", pools)
+        manifest = read_manifest(self.folder / "tacticopt.toml", {"force": force})
+        before = len(backends[0].builds)
+        job = Rebuild(manifest, self.store, lambda label: Recorder(), clock=backends[0].now, **how)
+        night = job.run()
+        self.builds = backends[0].builds[before:]
+        return night
+
+    def one(self, *backends, **how):
+        (result,) = self.night(*backends, **how).models
+        return result
+
+    def serving(self, name="a"):
+        (entry,) = Names(self.store).entries(name)
+        return entry
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    return Site(tmp_path, monkeypatch)

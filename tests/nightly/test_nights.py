@@ -1,0 +1,83 @@
+"""A manifest as a whole: budgets, failures, several GPU types, and the reports."""
+
+import json
+from xml.etree import ElementTree
+
+import pytest
+
+from tacticopt.nightly.reports import write_reports
+from tacticopt.store.names import Names
+from tests.fakes.noisy import BUILD_S
+
+
+def test_a_dry_run_says_why_and_changes_nothing(site, noisy):
+    assert site.one(noisy(), dry_run=True).reason == "new model"
+    assert not site.store.root.exists()
+    site.one(noisy())
+    site.train("a", seed=1)
+    files = sorted(site.store.root.rglob("*"))
+    result = site.one(noisy(), dry_run=True, improve=True)
+    assert (result.status, result.reason, site.builds) == ("stale", "new weights", [])
+    assert sorted(site.store.root.rglob("*")) == files
+
+
+def test_models_share_the_total_budget_and_improve_spends_the_rest(site, noisy):
+    site.train("b", seed=1)
+    site.configure(top='budget = "5m"', models=("a", "b"), trials="")
+    night = site.night(noisy())
+    assert 300 - 3 * BUILD_S < night.seconds <= 300
+    assert [result.seconds for result in night.models] == pytest.approx([150, 150], abs=2 * BUILD_S)
+    assert site.night(noisy()).seconds < 5
+    night = site.night(noisy(), improve=True)
+    assert 300 - 3 * BUILD_S < night.seconds <= 300
+    assert all(result.seconds > 100 for result in night.models)
+
+
+def test_a_large_total_is_a_limit_and_not_a_goal(site, noisy):
+    site.configure(top='budget = "8h"', trials='budget = "2m"')
+    assert site.night(noisy()).seconds <= 120
+
+
+def test_one_failing_model_stops_no_other_and_the_reports_agree(site, noisy, tmp_path):
+    (site.folder / "cut.onnx").write_bytes(b"\x08")
+    site.configure(models=("cut", "missing", "a"))
+    night = site.night(noisy(version="<1|\x1b>"))
+    assert [(r.status, r.exit_status) for r in night.models] == [("failed", 2)] * 2 + [
+        ("promoted", 0)
+    ]
+    write_reports(night, tmp_path)
+    saved = json.loads((tmp_path / "result.json").read_text())
+    assert (saved["changed"], saved["exit_status"]) == (True, 2)
+    suite = ElementTree.parse(tmp_path / "junit.xml").find("testsuite")
+    assert [suite.get(count) for count in ("tests", "failures", "errors")] == ["3", "0", "2"]
+    assert "not a whole ONNX model" in suite.find("testcase/error").get("message")
+    summary = (tmp_path / "summary.md").read_text()
+    assert "2 failed, 1 promoted" in summary
+    assert r"\<1\|\\x1b\>" in summary
+
+
+def test_a_manifest_fans_out_over_kinds_of_gpu(site, noisy):
+    night = site.night(noisy(), noisy(device=1), noisy(device=2, version="1.0"))
+    assert [(r.target.version, r.status) for r in night.models] == [
+        ("0.0", "promoted"),
+        ("1.0", "promoted"),
+    ]
+    assert {build["device"] for build in site.builds} == {0, 1, 2}
+    assert len(Names(site.store).entries("a")) == 2
+
+
+def test_a_kind_of_gpu_that_is_asked_for_must_be_there(site, noisy):
+    site.configure('gpu_types = ["noisy", "Nois"]')
+    night = site.night(noisy())
+    assert sorted((r.status, r.exit_status) for r in night.models) == [
+        ("failed", 3),
+        ("promoted", 0),
+    ]
+
+
+def test_another_tensorrt_than_the_servers_builds_nothing(site, noisy):
+    site.configure('require_tensorrt = "10.1"')
+    result = site.one(noisy(version="10.16.1.11"))
+    assert (result.status, result.exit_status, site.builds) == ("failed", 3, [])
+    assert "==10.1.*" in result.detail
+    assert site.one(noisy(version="10.1.0.27")).status == "promoted"
