@@ -7,7 +7,7 @@ from tacticopt.cli.output import print_json
 
 
 @click.command("import")
-@click.argument("archive", type=click.Path(exists=True, dir_okay=False))
+@click.argument("archive", type=click.Path())
 @store_option
 @json_option
 def import_entries(archive: str, store: str | None, as_json: bool) -> None:
@@ -19,14 +19,13 @@ def import_entries(archive: str, store: str | None, as_json: bool) -> None:
     Example:
       tacticopt import engines.zip --store /srv/engines
     """
-    from pathlib import Path
-
+    from tacticopt.core.files import existing_file
     from tacticopt.report.console import make_console, print_table
     from tacticopt.store.archive import import_archive
     from tacticopt.store.store import Store
 
     opened = Store(store)
-    imported = import_archive(Path(archive), opened)
+    imported = import_archive(existing_file(archive, "archive"), opened)
     if as_json:
         print_json({"store": opened.root, "entries": imported})
     else:

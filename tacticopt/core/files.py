@@ -1,4 +1,4 @@
-"""Checksums and writes that survive a crash."""
+"""Finding a user's file, checksums, and writes that survive a crash."""
 
 import hashlib
 import os
@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.serial import digest
 
 StrPath = str | os.PathLike[str]
@@ -16,6 +17,20 @@ StrPath = str | os.PathLike[str]
 _BLOCK_BYTES = 4 << 20
 _PIECE_BYTES = 256 << 10
 _MOST_THREADS = 16
+
+
+def existing_file(given: StrPath, what: str) -> Path:
+    # Links stay unresolved: a model's weights lie beside the link, not beside its target.
+    path = Path(given).expanduser().absolute()
+    if path.is_dir():
+        raise InputError(f"{given} is a folder, not the {what}.", "Give the file itself.")
+    if not path.is_file():
+        siblings = (
+            [file.name for file in path.parent.glob(f"*{path.suffix}")] if path.suffix else []
+        )
+        cure = suggest(path.name, siblings) if siblings else "Check the path."
+        raise InputError(f"There is no {what} at {given}.", cure)
+    return path
 
 
 def sha256_file(path: Path) -> str:

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from tacticopt.core.errors import InputError, suggest
-from tacticopt.core.files import StrPath
+from tacticopt.core.files import StrPath, existing_file
 from tacticopt.model.shapes import ShapeOptions
 from tacticopt.nightly import values
 from tacticopt.store.names import check_name
 from tacticopt.tuning.budget import Limits
 from tacticopt.tuning.machines import Machines
-from tacticopt.tuning.options import Options, existing_file
+from tacticopt.tuning.options import Options
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from tacticopt.core.files import existing_file
 from tacticopt.core.record import Record
 from tacticopt.gpu.lock import holding
 from tacticopt.nightly.manifest import Order
@@ -18,7 +19,6 @@ from tacticopt.tuning.cache_file import CacheFile
 from tacticopt.tuning.head_start import HeadStart
 from tacticopt.tuning.lifecycle import Search, Task
 from tacticopt.tuning.machines import require_version
-from tacticopt.tuning.options import existing_file
 from tacticopt.tuning.progress import Progress
 from tacticopt.tuning.stations import Pool
 from tacticopt.tuning.workshop import waiting_for

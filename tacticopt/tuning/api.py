@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tacticopt.backends.choice import CPU_NOTICE
 from tacticopt.core.errors import disk_errors
-from tacticopt.core.files import StrPath
+from tacticopt.core.files import StrPath, existing_file
 from tacticopt.core.request import DEFAULT_TOLERANCE
 from tacticopt.core.units import parse_duration
 from tacticopt.model.accuracy import GatesOption
@@ -18,7 +18,7 @@ from tacticopt.tuning.budget import Budget, Limits
 from tacticopt.tuning.cache_file import CacheFile
 from tacticopt.tuning.lifecycle import Search, SearchResult, Task
 from tacticopt.tuning.machines import DevicesOption, Machines, parse_devices, require_version
-from tacticopt.tuning.options import KnobsOption, Options, existing_file
+from tacticopt.tuning.options import KnobsOption, Options
 from tacticopt.tuning.progress import Progress
 
 __all__ = ["SearchResult", "search"]

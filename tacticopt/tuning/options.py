@@ -4,12 +4,11 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import cast, get_args
 
 from tacticopt.backends.protocol import Offerer
 from tacticopt.core.errors import InputError, suggest
-from tacticopt.core.files import StrPath, sha256_file
+from tacticopt.core.files import StrPath, existing_file, sha256_file
 from tacticopt.core.knobs import CUDA_GRAPH, PRECISION, Offer, Value
 from tacticopt.core.request import DEFAULT_TOLERANCE, Objective, Request
 from tacticopt.core.tensors import Arrays, ModelInfo
@@ -70,20 +69,6 @@ def resolve(options: Options, model: ModelInfo, builder: Offerer) -> Resolved:
     offer = builder.offer(model, request)
     request = replace(request, knobs=_restrictions(options, offer, notices))
     return Resolved(request, offer, inputs, tuple(map(str, plugins)), notices)
-
-
-def existing_file(given: StrPath, what: str) -> Path:
-    # Links stay unresolved: a model's weights lie beside the link, not beside its target.
-    path = Path(given).expanduser().absolute()
-    if path.is_dir():
-        raise InputError(f"{given} is a folder, not a {what}.", "Give the file itself.")
-    if not path.is_file():
-        siblings = (
-            [file.name for file in path.parent.glob(f"*{path.suffix}")] if path.suffix else []
-        )
-        cure = suggest(path.name, siblings) if siblings else "Check the path."
-        raise InputError(f"There is no {what} at {given}.", cure)
-    return path
 
 
 def parse_tactic_sources(text: str) -> dict[str, bool]:
