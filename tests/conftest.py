@@ -112,8 +112,7 @@ def tuned(_searched_once, tmp_path):
         """Store the same files again, under a changed record."""
         record = replace(entry.record, **changes)
         slot = store.slot(Key(record.model, record.request, record.target))
-        added = slot.publish(slot.draft(record, [entry.folder / file for file in record.files]))
-        slot.finish()
+        added = slot.add(record, [entry.folder / file for file in record.files])
         if name:
             Names(store).set(name, added)
         return added

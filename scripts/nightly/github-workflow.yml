@@ -17,8 +17,6 @@ jobs:
   rebuild:
     runs-on: ${{ vars.GPU_RUNNER }}
     timeout-minutes: 360
-    env:
-      TACTICOPT_STORE: engines
     steps:
       - uses: actions/checkout@v5
         with:
@@ -37,7 +35,7 @@ jobs:
 
       - name: Rebuild
         timeout-minutes: 330
-        run: tacticopt rebuild tacticopt.toml --improve --budget 4h --reports reports
+        run: tacticopt rebuild tacticopt.toml --store engines --improve --budget 4h --reports reports
 
       - name: Summarize
         id: summary
@@ -54,11 +52,11 @@ jobs:
         if: ${{ !cancelled() && steps.summary.outputs.promoted != '' }}
         env:
           NAMES: ${{ steps.summary.outputs.promoted }}
-        run: echo "$NAMES" | xargs tacticopt export --output reports/engines.zip
+        run: echo "$NAMES" | xargs tacticopt export --store engines --output reports/engines.zip
 
       - name: Prune
         if: ${{ !cancelled() }}
-        run: tacticopt prune --max-size 8GiB
+        run: tacticopt prune --store engines --max-size 8GiB
 
       # Also after a failure: the other models' engines and the finished trials are worth keeping.
       - name: Save the store

@@ -1,5 +1,6 @@
 """What the commands that take or print an entry have in common."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,16 @@ def entries_of_backend(store: Store, references: Sequence[str], backend: str) ->
     if entries := [e for e in found.values() if backend in ("auto", e.record.target.backend)]:
         return entries
     raise NoMatchingEntryError(f"No entry there was tuned with {backend}.", "Leave out --backend.")
+
+
+def names_asked_for(store: Store, references: Sequence[str]) -> dict[Path, list[str]]:
+    """By entry. A name stands for itself alone, or shipping `staging` could move `production`."""
+    known, asked = Names(store).by_generation(), defaultdict(set)
+    for reference in references:
+        for entry in find_entries(store, reference):
+            own = known.get(entry.folder, [])
+            asked[entry.folder].update([reference] if reference in own else own)
+    return {folder: sorted(names) for folder, names in asked.items()}
 
 
 def entry_json(store: Store, entry: Entry) -> dict[str, Any]:

@@ -50,20 +50,25 @@ def export(
       tacticopt export detector classifier --output engines.zip
     """
     from tacticopt.backends.choice import BackendChoice
-    from tacticopt.cli.entries import entries_of_backend, entry_to_read
+    from tacticopt.cli.entries import entries_of_backend, entry_to_read, names_asked_for
     from tacticopt.core.errors import InputError
     from tacticopt.core.text import printable
-    from tacticopt.deploy.plain import export_plain
+    from tacticopt.deploy.plain import ENGINE_SUFFIXES, export_plain
     from tacticopt.deploy.triton import export_triton
     from tacticopt.store.archive import write_archive
     from tacticopt.store.keys import label
-    from tacticopt.store.names import Names, check_name
+    from tacticopt.store.names import check_name
     from tacticopt.store.store import Store
 
     opened, output = Store(store), output.expanduser()
     form = form or ("archive" if output.suffix.lower() == ".zip" else "plain")
     if output.name.lower().endswith((".tar", ".tar.gz", ".tgz")):
         raise InputError("An archive is a zip file.", "End its name with .zip.")
+    is_one_file = form == "archive" or (
+        form == "plain" and output.suffix.lower() in ENGINE_SUFFIXES
+    )
+    if file := next((p for p in (output, *output.parents)[is_one_file:] if p.is_file()), None):
+        raise InputError(f"{file} is a file, where a folder is needed.", "Change --output.")
     if form == "plain":
         if len(references) > 1:
             raise InputError("Plain files hold one entry.", "Export each, or write a .zip.")
@@ -73,9 +78,8 @@ def export(
     if form == "plain":
         files = export_plain(entries[0], output, force)
     elif form == "triton":
-        named = Names(opened).by_generation().get(entries[0].folder, [])
-        given = [reference for reference in references if reference in named]
-        name = name or [*given, *named, label(entries[0].record.model.file_name)][0]
+        named = names_asked_for(opened, references).get(entries[0].folder, [])
+        name = name or [*named, label(entries[0].record.model.file_name)][0]
         check_name(name)
         if len({entry.record.model.file_name for entry in entries}) > 1 < len(references):
             raise InputError("These are entries of different models.", "Export one at a time.")
@@ -84,7 +88,7 @@ def export(
         if output.is_dir() or (output.exists() and not force):
             raise InputError(f"{output} exists.", "Add --force to replace a file.")
         output.parent.mkdir(parents=True, exist_ok=True)
-        write_archive(entries, opened, output)
+        write_archive(entries, names_asked_for(opened, references), output)
         files = [output]
     if as_json:
         paths = [file.absolute() for file in files]

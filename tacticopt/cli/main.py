@@ -27,6 +27,10 @@ from tacticopt.core.version import __version__
 
 _USAGE = 2
 _INTERRUPTED = 130
+_RESUMING = {
+    "search": "Finished trials are kept: run the command again, without --force, to resume.",
+    "rebuild": "Finished trials are kept: run it again to resume, with --improve for --force.",
+}
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -60,9 +64,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         error.show()
         fail(error.format_message(), "", _USAGE, as_json, is_shown=True)
     except click.Abort:
-        resumes = "Finished trials are kept: run the command again, without --force, to resume."
-        has_trials = words[:1] in (["search"], ["rebuild"])
-        fail("Interrupted.", resumes if has_trials else "", _INTERRUPTED, as_json)
+        fail("Interrupted.", _RESUMING.get("".join(words[:1]), ""), _INTERRUPTED, as_json)
     except TacticoptError as error:
         fail(error.cause, error.cure, error.exit_status, as_json)
     sys.exit(status or 0)

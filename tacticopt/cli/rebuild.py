@@ -49,20 +49,20 @@ def rebuild(
     from tacticopt.cli.progress import PlainProgress
     from tacticopt.cli.views.rebuild import print_night
     from tacticopt.core.units import parse_duration
-    from tacticopt.nightly.manifest import read_manifest
+    from tacticopt.nightly.manifest import read_manifest, store_of
     from tacticopt.nightly.rebuild import Rebuild
     from tacticopt.nightly.reports import clear_reports, write_reports
     from tacticopt.report.console import make_console
     from tacticopt.store.store import Store
 
-    listed = read_manifest(manifest, given(overrides))
-    if budget is not None:
-        listed = replace(listed, budget_s=parse_duration(budget))
-    opened = Store(store or listed.store)
+    opened = Store(store or store_of(manifest))
     # A dry run writes nothing unasked.
     folder = reports or (None if dry_run else opened.root / "reports")
     if folder:
         clear_reports(folder)
+    listed = read_manifest(manifest, given(overrides))
+    if budget is not None:
+        listed = replace(listed, budget_s=parse_duration(budget))
     progress_of = partial(PlainProgress, make_console(stderr=True))
     night = Rebuild(listed, opened, progress_of, dry_run, improve).run()
     if folder:

@@ -21,38 +21,34 @@ def rollback(
     cuda: str | None,
     as_json: bool,
 ) -> None:
-    """Point NAME at its previous engine. No rebuild promotes the withdrawn one again.
+    """Point NAME at its previous engine. No rebuild brings back what was withdrawn.
 
     \b
     Example:
       tacticopt rollback detector
     """
-    from tacticopt.backends.choice import BackendChoice
-    from tacticopt.cli.entries import entry_to_read
+    from tacticopt.backends.choice import BackendChoice, choose_backend
     from tacticopt.core.errors import NoMatchingEntryError, suggest
     from tacticopt.report.console import make_console, print_line, short_path
     from tacticopt.store.names import Names
     from tacticopt.store.store import Store
 
-    opened = Store(store)
-    names = Names(opened)
-    current = names.entries(name)
-    if not current:
+    names = Names(opened := Store(store))
+    if not (namings := names.namings(name)):
         cure = suggest(name, names.all()) if names.all() else "Check --store."
         raise NoMatchingEntryError(f"The store {opened.root} has no name {name!r}.", cure)
-    if not everywhere:
-        current = [entry_to_read(opened, name, BackendChoice(backend, device, cuda))]
+    if len(namings) > 1 and not everywhere:
+        here = BackendChoice(choose_backend(backend), device, cuda).runtime().target
+        if not (namings := [naming for naming in namings if naming.target == here]):
+            raise NoMatchingEntryError(f"{name!r} has no engine for {here}.", "Add --all.")
     # All or none, so that GPU types are not left with different weights.
-    for entry in current:
-        names.previous(name, entry)
-    moves = [(entry, names.roll_back(name, entry)) for entry in current]
+    for naming in namings:
+        names.previous(name, naming)
+    entries = [names.roll_back(name, naming.target) for naming in namings]
     if as_json:
-        listed = [
-            {"target": new.record.target, "entry": new.folder, "withdrawn": old.folder}
-            for old, new in moves
-        ]
+        listed = [{"target": entry.record.target, "entry": entry.folder} for entry in entries]
         print_json({"name": name, "entries": listed})
         return
-    for _, new in moves:
-        where = f"{short_path(new.folder)}, tuned {new.record.created[:10]}"
-        print_line(make_console(), f"{name} on {new.record.target} is again {where}")
+    for entry in entries:
+        where = f"{short_path(entry.folder)}, tuned {entry.record.created[:10]}"
+        print_line(make_console(), f"{name} on {entry.record.target} is again {where}")

@@ -16,7 +16,11 @@ def export_plain(entry: Entry, output: Path, force: bool = False) -> list[Path]:
     entry.verify_engine()
     is_file = output.suffix.lower() in ENGINE_SUFFIXES and not output.is_dir()
     folder = output.parent if is_file else output
-    # Weights keep their name, by which the model finds them.
+    if is_file and len(entry.engine_files) > 1:
+        raise InputError(
+            "This engine finds its weights by a fixed name, so it needs a folder of its own.",
+            f"Give --output {output.with_suffix('')}",
+        )
     places = {name: folder / name for name in entry.engine_files}
     if is_file:
         places[entry.record.engine_file] = output

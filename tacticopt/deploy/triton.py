@@ -24,8 +24,8 @@ def export_triton(
     folder = repository / name
     existing = folder / _CONFIG_FILE
     old = existing.read_text(encoding="utf-8", errors="replace") if existing.exists() else None
-    files = {id(entry): _file_name(entry, old, len(entries) == 1) for entry in entries}
-    plans = {entry.record.target.compute_capability or "": files[id(entry)] for entry in entries}
+    capabilities = [entry.record.target.compute_capability or "" for entry in entries]
+    plans = _file_names(capabilities, old)
     for entry in entries:
         entry.verify_engine()
     configs = {triton_config(entry, name, plans) for entry in entries}
@@ -41,9 +41,9 @@ def export_triton(
     draft = folder / f".draft-{uuid.uuid4().hex}"
     draft.mkdir()
     try:
-        for entry in entries:
+        for entry, plan in zip(entries, plans.values(), strict=True):
             for file in entry.engine_files:
-                own = files[id(entry)] if file == entry.record.engine_file else file
+                own = plan if file == entry.record.engine_file else file
                 shutil.copyfile(entry.folder / file, draft / own)
         # The config first: Triton may be polling, and loads a version as soon as it sees one.
         written = [] if old == config else [existing if old is None else folder / _PROPOSED_FILE]
@@ -86,13 +86,22 @@ def _server_of(entry: Entry) -> tuple[str, ...]:
     return target.backend, target.version, target.os, target.architecture, entry.record.model.sha256
 
 
-def _file_name(entry: Entry, config: str | None, is_alone: bool) -> str:
-    capability = entry.record.target.compute_capability
-    default = "model.plan" if capability else "model.onnx"
-    text = re.sub(r"(?m)#.*$", "", config or "")
+def _file_names(capabilities: Sequence[str], config: str | None) -> dict[str, str]:
+    """By compute capability; the processor's is empty."""
+    default = "model.plan" if capabilities[0] else "model.onnx"
+    if config is None:
+        return {
+            c: f"model-sm{re.sub(r'[^0-9]', '', c)}.plan" if c else default for c in capabilities
+        }
+    text = re.sub(r"(?m)#.*$", "", config)
     mapped = dict(re.findall(rf'key\s*:\s*"(\d+\.\d+)"[\s,;]*value\s*:\s*{_FILE}', text))
-    if capability in mapped:
-        return str(mapped[capability])
-    if is_alone and ((config is not None and not mapped) or not capability):
-        return str(next(iter(re.findall(rf"default_model_filename\s*:\s*{_FILE}", text)), default))
-    return f"model-sm{re.sub(r'[^0-9]', '', str(capability))}.plan"
+    default = next(iter(re.findall(rf"default_model_filename\s*:\s*{_FILE}", text)), default)
+    plans = {capability: mapped.get(capability, default) for capability in capabilities}
+    # Triton serves the newest version, and would fail on a GPU that it has no plan for.
+    if not mapped.keys() <= plans.keys() or len(set(plans.values())) < len(plans):
+        raise InputError(
+            f"The existing {_CONFIG_FILE} has plans for {', '.join(mapped) or 'one kind of GPU'}, "
+            f"and the entries are for {', '.join(capabilities) or 'the processor'}.",
+            "Mend its cc_model_filenames, or move it away so that a new one is written.",
+        )
+    return plans

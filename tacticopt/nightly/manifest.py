@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -103,7 +104,6 @@ class Order:
 class Manifest:
     path: Path
     orders: tuple[Order, ...]
-    store: Path | None
     budget_s: float | None
 
 
@@ -127,8 +127,26 @@ def read_manifest(given: StrPath, overrides: Mapping[str, Any]) -> Manifest:
             raise InputError(f"{where}: {error.cause}", error.cure) from error
         if orders.setdefault(order.name.lower(), order) is not order:
             raise InputError(f"{where}: the name {order.name!r} is taken.", "Give it its own name.")
-    store = _beside(path.parent, top["store"]) if "store" in top else None
-    return Manifest(path, tuple(orders.values()), store, top.get("budget"))
+    return Manifest(path, tuple(orders.values()), top.get("budget"))
+
+
+def store_of(given: StrPath) -> Path | None:
+    """The store that a manifest names, whatever else is wrong with it."""
+    path = existing_file(given, "manifest")
+    try:
+        top = _parse(path)
+    except InputError:
+        lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+        with suppress(StopIteration, tomllib.TOMLDecodeError):
+            top = tomllib.loads(next(x for x in lines if _bare(x.partition("=")[0]) == "store"))
+            return _store_in(top, path)
+        return None
+    return _store_in(top, path)
+
+
+def _store_in(top: Mapping[str, Any], path: Path) -> Path | None:
+    named = (value for key, value in top.items() if _bare(key) == "store")
+    return next((_beside(path.parent, v.strip()) for v in named if isinstance(v, str)), None)
 
 
 def _parse(path: Path) -> dict[str, Any]:

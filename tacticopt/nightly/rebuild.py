@@ -13,6 +13,7 @@ from tacticopt.core.errors import MachineError, TacticoptError, disk_errors
 from tacticopt.core.record import now
 from tacticopt.core.request import Target
 from tacticopt.nightly.manifest import Manifest, Order
+from tacticopt.nightly.referee import MOVED
 from tacticopt.nightly.results import ModelResult, Night
 from tacticopt.nightly.upkeep import Upkeep, seconds_to_improve
 from tacticopt.store.entry import Entry
@@ -152,7 +153,7 @@ class _Shift:
 def _may_improve(result: ModelResult, deadline: float | None) -> bool:
     """With no total budget, a model that was searched tonight has had its own."""
     if result.status == "kept":
-        return result.speedup is not None and deadline is not None
+        return result.speedup is not None and deadline is not None and result.detail != MOVED
     return result.status == "unchanged" or (result.status == "promoted" and deadline is not None)
 
 

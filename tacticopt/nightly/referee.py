@@ -12,13 +12,15 @@ from tacticopt.measure.race import RacePlan
 from tacticopt.measure.statistics import speedup, verdict
 from tacticopt.model.accuracy import Gate
 from tacticopt.nightly.manifest import Order
-from tacticopt.nightly.staleness import is_same_job
+from tacticopt.nightly.staleness import Assessment, could_answer, is_held_to_it, passes
 from tacticopt.report.summary import format_ratio
 from tacticopt.store.entry import Entry
 from tacticopt.store.names import Names
 from tacticopt.tuning.finals import race_on
 from tacticopt.tuning.jobs import Jobs, RaceJob, RunJob
 from tacticopt.tuning.lifecycle import Search
+
+MOVED = "The name was moved meanwhile, and is left so."
 
 _FULL_PRECISIONS = (None, "fp32", "tf32")
 _LOADS_OF_A_RACE = 32
@@ -32,20 +34,26 @@ class Ruling:
     # The challenger against the champion, if they raced.
     speedup: Estimate | None = None
     is_too_slow: bool = False
+    # A kept champion's accuracy on the challenger's inputs.
+    accuracy: Accuracy | None = None
 
 
 class Referee:
-    def __init__(self, order: Order, search: Search, champion: Entry | None) -> None:
+    def __init__(self, order: Order, search: Search, found: Assessment) -> None:
         self._order = order
         self._search = search
-        self._champion = champion
+        self._found = found
 
     def rule_on(self, challenger: Entry) -> Ruling:
-        order, champion = self._order, self._champion
-        if Names(self._search.store).is_withdrawn(order.name, challenger):
-            return Ruling("kept", "This very engine was rolled back, so it is not promoted again.")
+        order, naming, champion = self._order, self._found.naming, self._found.champion
+        if Names(self._search.store).naming(order.name, naming.target) != naming:
+            return Ruling("kept", MOVED)
+        if naming.withdraws(challenger):
+            is_sound = champion and self.accuracy(champion, challenger).passed
+            detail = "This very engine was rolled back, so it is not promoted again."
+            return Ruling("kept" if is_sound else "held", detail)
         if champion and champion.fingerprint == challenger.fingerprint:
-            if champion.key.id == challenger.key.id:
+            if champion.key.id == challenger.key.id and passes(champion.verify_all):
                 return Ruling("kept", "The search found nothing faster.")
             return Ruling("promoted", "The engine is the same.")
         ruling = self._by_speed(champion, challenger) if champion else None
@@ -77,16 +85,19 @@ class Referee:
         """None where the two do different work, so that their times say nothing."""
         order, old, new = self._order, champion.record, challenger.record
         if old.model.sha256 == new.model.sha256:
-            if not self._still_serves(champion, challenger):
+            if not could_answer(old, new.request):
+                return None
+            if not (accuracy := self.accuracy(champion, challenger)).passed:
                 return None
             ratio = self._race(champion, challenger)
             figure = f"The challenger raced at {format_ratio(ratio)} of the champion's speed"
             if verdict(ratio, order.min_gain) == "faster":
                 return Ruling("promoted", f"{figure}.", ratio)
-            return Ruling("kept", f"{figure}, and needs {1 + order.min_gain:g}x.", ratio)
+            detail = f"{figure}, and needs {1 + order.min_gain:g}x."
+            return Ruling("kept", detail, ratio, accuracy=accuracy)
         if old.model.graph_sha256 != new.model.graph_sha256:
             return None
-        if not is_same_job(old.request, new.request):
+        if not is_held_to_it(old, new.request):
             return None
         ratio = self._race(champion, challenger)
         figure = f"It raced at {format_ratio(ratio)} of the previous engine's speed."
@@ -94,19 +105,6 @@ class Referee:
             cure = "If that is acceptable, raise `max_slowdown`."
             return Ruling("held", f"{figure} {cure}", ratio, is_too_slow=True)
         return Ruling("promoted", figure, ratio)
-
-    def _still_serves(self, champion: Entry, challenger: Entry) -> bool:
-        """Whether the champion would be a valid answer to the options as they are now."""
-        old, new, settings = (
-            champion.record.request,
-            challenger.record.request,
-            champion.record.outcome.settings,
-        )
-        if old == new:
-            return True
-        fixed = [(each.shapes, each.plugins_sha256, each.tactic_sources) for each in (old, new)]
-        is_allowed = all(settings.get(knob) in values for knob, values in new.knobs.items())
-        return fixed[0] == fixed[1] and is_allowed and self.accuracy(champion, challenger).passed
 
     def _race(self, champion: Entry, challenger: Entry) -> Estimate:
         search, record = self._search, challenger.record

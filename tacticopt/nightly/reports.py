@@ -18,14 +18,14 @@ _JUNIT_TAGS = {1: "failure", 2: "error", 3: "error"}
 
 
 def clear_reports(folder: Path) -> None:
-    """So that a run that is killed does not leave last night's green behind."""
-    folder.mkdir(parents=True, exist_ok=True)
+    """So that a run that ends early does not leave last night's green behind."""
     for name in FILES:
         (folder / name).unlink(missing_ok=True)
 
 
 def write_reports(night: Night, folder: Path) -> None:
     texts = json.dumps(to_json(night), indent=2) + "\n", _junit(night), _markdown(night)
+    folder.mkdir(parents=True, exist_ok=True)
     for name, text in zip(FILES, texts, strict=True):
         write_atomically(folder / name, text.encode())
 

@@ -1,18 +1,21 @@
 """Whether a name still stands for its model on one target, and if not, why."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from tacticopt.core.errors import CorruptEntryError
+from tacticopt.core.record import Record
 from tacticopt.core.request import Request, Target
 from tacticopt.store.entry import Entry
 from tacticopt.store.keys import Key
-from tacticopt.store.names import Names
+from tacticopt.store.names import Names, Naming
 from tacticopt.store.store import Store
 
 Reason = Literal[
     "unchanged",
+    "rolled back",
     "new model",
     "new target",
     "new graph",
@@ -28,36 +31,66 @@ Reason = Literal[
 class Assessment:
     reason: Reason
     why: str
-    # What the name points to on this target, if that is whole.
+    naming: Naming
+    # What the name points to on this target, if its engine is whole.
     champion: Entry | None
     # The nearest earlier winner, on whichever target.
     ancestor: Entry | None
     # An entry that the store already has for the model and its options.
-    built: Entry | None
+    built: Entry | None = None
 
 
 def assess(name: str, key: Key, store: Store, force: bool) -> Assessment:
     """Reads the store and changes nothing."""
-    named = Names(store).readable_entries(name)
+    names = Names(store)
+    naming, everywhere = names.naming(name, key.target), names.namings(name)
+    named = []
+    for folder in filter(None, map(names.folder_of, everywhere)):
+        with suppress(CorruptEntryError):
+            named.append(Entry.read(folder))
     own = next((entry for entry in named if entry.record.target == key.target), None)
-    ancestor = own or max(named, key=lambda e: _nearness(e, key.target), default=None)
-    champion = None
-    with suppress(CorruptEntryError):
-        champion = _whole(own) if own else None
+    ancestor = own or max(named, key=lambda entry: _nearness(entry, key.target), default=None)
+    champion = own if own and passes(own.verify_engine) else None
+    parties = naming, champion, ancestor
+
+    # A new GPU or TensorRT must not bring back weights that were withdrawn on the old.
+    if any(key.model.sha256 in n.withdrawn for n in ([naming] if naming.reigns else everywhere)):
+        why = "This version of the model was rolled back. `tacticopt search --name` restores it."
+        return Assessment("rolled back", why, *parties)
     slot = store.slot(key)
     try:
-        current = slot.current() if slot.has_entry else None
-        built = champion if current == champion else current and _whole(current)
+        if built := slot.current() if slot.has_entry else None:
+            built.verify_all()
     except CorruptEntryError as error:
-        return Assessment("damaged", error.cause, champion, ancestor, None)
+        return Assessment("damaged", error.cause, *parties)
     if force:
-        return Assessment("forced", "A new search was asked for.", champion, ancestor, None)
-    return Assessment(*_difference(key, ancestor, champion, built), champion, ancestor, built)
+        return Assessment("forced", "A new search was asked for.", *parties)
+    reason, why = _difference(key, ancestor, champion, built)
+    return Assessment(reason, why, *parties, built)
 
 
-def is_same_job(old: Request, new: Request) -> bool:
-    """New weights often come with new inputs to check them on."""
-    return replace(old, inputs_sha256=None) == replace(new, inputs_sha256=None)
+def passes(check: Callable[[], None]) -> bool:
+    with suppress(CorruptEntryError):
+        check()
+        return True
+    return False
+
+
+def could_answer(record: Record, request: Request) -> bool:
+    """Whether nothing in a request rules out an engine like the record's, as far as that tells."""
+    old, settings = record.request, record.outcome.settings
+    fixed = [
+        (each.shapes, each.plugins_sha256, each.tactic_sources, each.objective)
+        for each in (old, request)
+    ]
+    is_allowed = all(settings.get(knob) in values for knob, values in request.knobs.items())
+    return fixed[0] == fixed[1] and is_allowed
+
+
+def is_held_to_it(record: Record, request: Request) -> bool:
+    """Whether new weights should be as fast as these. A stricter gate may fairly cost speed."""
+    is_as_lenient = record.accuracy.worst.error <= request.tolerance
+    return could_answer(record, request) and is_as_lenient and record.request.gates == request.gates
 
 
 def _difference(
@@ -71,7 +104,7 @@ def _difference(
     if old.model.sha256 != key.model.sha256:
         if old.model.graph_sha256 != key.model.graph_sha256:
             return "new graph", "The model's graph has changed."
-        if is_same_job(old.request, key.request):
+        if is_held_to_it(old, key.request):
             return "new weights", "The weights have changed, in the same graph."
     if old.request != key.request:
         was, now = old.request.canonical(), key.request.canonical()
@@ -81,11 +114,6 @@ def _difference(
     if champion and champion == built:
         return "unchanged", "Nothing has changed."
     return "new challenger", "The name does not point to the model's current entry."
-
-
-def _whole(entry: Entry) -> Entry:
-    entry.verify_all()
-    return entry
 
 
 def _nearness(entry: Entry, target: Target) -> tuple[int, str]:

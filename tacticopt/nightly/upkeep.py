@@ -5,14 +5,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tacticopt.core.files import existing_file
-from tacticopt.core.record import Record
+from tacticopt.core.record import Accuracy, Record
 from tacticopt.gpu.lock import holding
 from tacticopt.nightly.manifest import Order
-from tacticopt.nightly.referee import Referee, Ruling, race_seconds
+from tacticopt.nightly.referee import MOVED, Referee, Ruling, race_seconds
 from tacticopt.nightly.results import ModelResult, Status
-from tacticopt.nightly.staleness import Assessment, assess
-from tacticopt.store.entry import Entry
+from tacticopt.nightly.staleness import assess, passes
+from tacticopt.store.entry import CHECK_FILES, Entry
 from tacticopt.store.names import Names
+from tacticopt.store.slot import Slot
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits, expected_trial_s
 from tacticopt.tuning.cache_file import CacheFile
@@ -49,7 +50,7 @@ class Upkeep:
 
     def forecast(self) -> ModelResult:
         found, order = self.found, self._order
-        if found.reason == "unchanged":
+        if found.reason in ("unchanged", "rolled back"):
             return self._result("unchanged", "It would get a quick check.")
         if found.built:
             plan = "Its engine is built already, and would be judged for promotion."
@@ -65,14 +66,14 @@ class Upkeep:
     def refresh(self, seconds: float | None) -> ModelResult:
         """`seconds` is this model's share of the total budget."""
         found, started = self.found, self._clock()
-        if found.reason == "unchanged":
-            assert found.champion
-            self._search.progress.stage("Checking the stored engine")
-            accuracy = self._referee().accuracy(found.champion, found.champion)
-            if accuracy.passed:
-                return self._result("unchanged", f"It loads and is accurate: {accuracy}.")
-            why = f"The stored engine is no longer accurate: {accuracy}."
-            found = self.found = Assessment("damaged", why, None, found.champion, None)
+        if found.reason in ("unchanged", "rolled back"):
+            is_sound, detail = self._quick_check()
+            if is_sound:
+                return self._result("unchanged" if found.reason == "unchanged" else "kept", detail)
+            if found.reason == "rolled back":
+                return replace(self._result("held", detail), exit_status=1)
+            found = replace(found, reason="damaged", why=detail, champion=None, built=None)
+            self.found = found
         limits = replace(self._order.limits, ceiling_s=self._less_a_race(seconds))
         if found.built:
             entry, ruling = found.built, self._rule_on_stored(found.built)
@@ -118,13 +119,29 @@ class Upkeep:
         with self._guarded(entry):
             return self._referee().rule_on(entry)
 
-    def _ruled(self, entry: Entry, ruling: Ruling) -> ModelResult:
+    def _quick_check(self) -> tuple[bool, str]:
         champion = self.found.champion
+        if champion is None:
+            return False, "The name has no whole engine here."
+        self._search.progress.stage("Checking the stored engine")
+        accuracy = self._referee().accuracy(champion, champion)
+        verdict = "loads and is accurate" if accuracy.passed else "is no longer accurate"
+        return accuracy.passed, f"The stored engine {verdict}: {accuracy}."
+
+    def _ruled(self, entry: Entry, ruling: Ruling) -> ModelResult:
+        champion, naming = self.found.champion, self.found.naming
         result = replace(self._result(ruling.status, ruling.detail), speedup=ruling.speedup)
-        if ruling.status != "promoted":
+        is_filed = champion and champion.key.id == entry.key.id and passes(champion.verify_all)
+        refiles = champion and ruling.accuracy and not is_filed
+        if ruling.status != "promoted" and not refiles:
             return replace(result, exit_status=int(ruling.status == "held"))
         with self._guarded(entry):
-            Names(self._store).set(self._order.name, entry)
+            if champion and ruling.accuracy:
+                entry = _refiled(champion, entry, ruling.accuracy)
+            # What is broken is nothing to roll back to.
+            sound = naming if champion else replace(naming, reigns=naming.reigns[:-1])
+            if not Names(self._store).swap(self._order.name, naming, sound.leading_to(entry)):
+                return replace(result, status="kept", detail=MOVED)
         changed = champion is None or champion.fingerprint != entry.fingerprint
         latency_ms = entry.record.outcome.median_ms
         return replace(result, changed=changed, entry=entry.folder, latency_ms=latency_ms)
@@ -139,7 +156,7 @@ class Upkeep:
             yield
 
     def _referee(self) -> Referee:
-        return Referee(self._order, self._search, self.found.champion)
+        return Referee(self._order, self._search, self.found)
 
     def _less_a_race(self, seconds: float | None) -> float | None:
         champion = self.found.champion
@@ -164,6 +181,22 @@ class Upkeep:
             previous_entry=folder,
             previous_ms=latency_ms,
         )
+
+
+def _refiled(champion: Entry, challenger: Entry, accuracy: Accuracy) -> Entry:
+    """The champion's engine in the challenger's place, so that the next night finds it there."""
+    old, slot = champion.record, Slot(challenger.folder.parent)
+    record = replace(
+        challenger.record,
+        outcome=old.outcome,
+        trials=old.trials,
+        environment=old.environment,
+        notices=old.notices,
+        accuracy=accuracy,
+    )
+    files = [challenger.folder / name for name in challenger.record.files if name in CHECK_FILES]
+    files += [champion.folder / name for name in old.files if name not in CHECK_FILES]
+    return slot.add(record, files)
 
 
 def seconds_to_improve(record: Record) -> float:

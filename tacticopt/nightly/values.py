@@ -1,5 +1,6 @@
 """A manifest's values: the command line's text, or TOML's own way to say the same."""
 
+from contextlib import suppress
 from typing import Any
 
 from tacticopt.core.errors import InputError
@@ -32,11 +33,14 @@ def truth(value: Any) -> bool:
 
 
 def integer(value: Any) -> int:
-    return int(_expect(value, (int,), "a whole number, without quotes"))
+    is_spelled = isinstance(value, str) and value.strip().isdecimal()
+    return int(value if is_spelled else _expect(value, (int,), "a whole number"))
 
 
 def number(value: Any) -> float:
-    return float(_expect(value, (int, float), "a number, without quotes"))
+    with suppress(ValueError):
+        value = float(value) if isinstance(value, str) else value
+    return float(_expect(value, (int, float), "a number"))
 
 
 def duration(value: Any) -> float:

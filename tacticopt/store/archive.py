@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,8 +59,10 @@ class Imported:
     names: tuple[str, ...]
 
 
-def write_archive(entries: Sequence[Entry], store: Store, path: Path) -> None:
-    names = Names(store).by_generation()
+def write_archive(
+    entries: Sequence[Entry], names: Mapping[Path, Sequence[str]], path: Path
+) -> None:
+    """`names` are by the entries' folders."""
     members = []
     with replacing(path) as draft, zipfile.ZipFile(draft, "w", strict_timestamps=False) as archive:
         for entry in entries:
@@ -142,11 +144,7 @@ def _adopt(unpacked: Entry, names: tuple[str, ...], store: Store) -> Imported:
         if entry:
             status = "unchanged"
         else:
-            was_unfinished = slot.is_unfinished
-            files = [unpacked.folder / name for name in record.files]
-            entry = slot.publish(slot.draft(record, files))
-            if not was_unfinished:
-                slot.finish()
+            entry = slot.add(record, [unpacked.folder / name for name in record.files])
         for name in names:
             Names(store).set(name, entry)
     return Imported(status, entry.folder, record.model.file_name, record.target, names)

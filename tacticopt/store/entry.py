@@ -17,7 +17,7 @@ RECORD_FILE = "record.json"
 INPUTS_FILE = "inputs.npz"
 REFERENCE_FILE = "reference.npz"
 TIMING_INPUTS_FILE = "timing-inputs.npz"
-_CHECK_FILES = (INPUTS_FILE, REFERENCE_FILE, TIMING_INPUTS_FILE)
+CHECK_FILES = (INPUTS_FILE, REFERENCE_FILE, TIMING_INPUTS_FILE)
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Entry:
     @property
     def engine_files(self) -> list[str]:
         """The names of the engine's file and of any weights that lie beside it."""
-        others = (*_CHECK_FILES, self.record.cache_file)
+        others = (*CHECK_FILES, self.record.cache_file)
         return [name for name in self.record.files if name not in others]
 
     @property
@@ -72,7 +72,7 @@ class Entry:
     def verify_engine(self) -> None:
         """Check every file that loading reads. An engine is native code: never run a bad one."""
         for name in self.record.files:
-            if name not in _CHECK_FILES:
+            if name not in CHECK_FILES:
                 self.verified(name)
 
     def verified(self, name: str) -> Path:

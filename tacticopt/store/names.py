@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tacticopt.core.errors import (
@@ -32,14 +32,26 @@ class Reign:
     since: str
     latency_ms: float
     fingerprint: str
+    model_sha256: str
 
 
 @dataclass(frozen=True)
 class Naming:
+    target: Target
     # The oldest first. The name points to the last.
     reigns: tuple[Reign, ...] = ()
-    # The fingerprints of engines that were rolled back, which no rebuild promotes again.
+    # The engines' fingerprints and the models' hashes that were rolled back.
     withdrawn: tuple[str, ...] = ()
+
+    def withdraws(self, entry: Entry) -> bool:
+        return not {entry.fingerprint, entry.record.model.sha256}.isdisjoint(self.withdrawn)
+
+    def leading_to(self, entry: Entry) -> "Naming":
+        record, folder = entry.record, entry.folder
+        marks = entry.fingerprint, record.model.sha256
+        reign = Reign(folder.parent.name, folder.name, now(), record.outcome.median_ms, *marks)
+        withdrawn = tuple(mark for mark in self.withdrawn if mark not in marks)
+        return replace(self, reigns=(*self.reigns, reign), withdrawn=withdrawn)
 
 
 def check_name(name: str) -> None:
@@ -58,111 +70,122 @@ class Names:
     def all(self) -> list[str]:
         return sorted({path.parent.name for path in self._folder.glob("*/*.json")})
 
-    def entries(self, name: str) -> list[Entry]:
+    def namings(self, name: str) -> list[Naming]:
         """One for each target."""
         paths = sorted((self._folder / name).glob("*.json")) if _NAME.fullmatch(name) else []
-        folders = (self._kept(read_document(path, Naming).reigns[-1]) for path in paths)
-        return [Entry.read(folder) for folder in folders if folder]
+        return [_read(path) for path in paths]
 
-    def readable_entries(self, name: str) -> list[Entry]:
-        """The same, less those that are damaged."""
-        entries = []
-        for _, naming in self._readable(name):
-            with suppress(CorruptEntryError):
-                if folder := self._kept(naming.reigns[-1]):
-                    entries.append(Entry.read(folder))
-        return entries
+    def naming(self, name: str, target: Target) -> Naming:
+        path = self._path(name, target)
+        return _read(path) if path.exists() else Naming(target)
+
+    def folder_of(self, naming: Naming, place: int = -1) -> Path | None:
+        """None where there is no such reign, or its generation is gone."""
+        if not naming.reigns:
+            return None
+        folder = self._store.root / naming.reigns[place].key / naming.reigns[place].generation
+        return folder if (folder / RECORD_FILE).exists() else None
+
+    def entries(self, name: str) -> list[Entry]:
+        return [Entry.read(folder) for folder in map(self.folder_of, self.namings(name)) if folder]
 
     def by_generation(self) -> dict[Path, list[str]]:
         """The names of each generation's folder."""
         names: dict[Path, list[str]] = {}
-        for path, naming in self._readable():
-            if folder := self._kept(naming.reigns[-1]):
-                names.setdefault(folder, []).append(path.parent.name)
+        for name, naming in self._readable():
+            if folder := self.folder_of(naming):
+                names.setdefault(folder, []).append(name)
         return names
 
     def in_use(self) -> list[Path]:
         """Each name's generation, and the one that `roll_back` would return to."""
         return [
             folder
-            for _, naming in self._readable()
-            for place in (-1, *self._earlier(naming.reigns)[-1:])
-            if (folder := self._kept(naming.reigns[place]))
+            for name in self.all()
+            for naming in self.namings(name)
+            for place in (-1, *self._earlier(naming)[:1])
+            if (folder := self.folder_of(naming, place))
         ]
 
     def set(self, name: str, entry: Entry) -> None:
-        path = self._path(name, entry.record.target)
-        # Asked before the lock too, so that a read-only store can answer.
-        if self._points_to(self._read(path), entry.folder):
-            return
+        """As the user has asked, whatever came before."""
+        while True:
+            try:
+                old = self.naming(name, entry.record.target)
+            except CorruptEntryError:
+                self._path(name, entry.record.target).unlink(missing_ok=True)
+                continue
+            # Asked before any lock, so that a read-only store can answer.
+            if self.folder_of(old) == entry.folder or self.swap(name, old, old.leading_to(entry)):
+                return
+
+    def swap(self, name: str, old: Naming, new: Naming) -> bool:
+        """Change a name, unless someone else has since `old` was read."""
+        path = self._path(name, old.target)
         with self._store.lock(f"name-{name}"):
-            old, slot = self._read(path), entry.folder.parent
-            if not self._points_to(old, entry.folder):
-                latency_ms = entry.record.outcome.median_ms
-                reign = Reign(slot.name, entry.folder.name, now(), latency_ms, entry.fingerprint)
-                withdrawn = tuple(each for each in old.withdrawn if each != entry.fingerprint)
-                path.parent.mkdir(parents=True, exist_ok=True)
-                write_document(path, Naming((*old.reigns, reign), withdrawn))
+            if self.naming(name, old.target) != old:
+                return False
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if new.reigns:
+                write_document(path, new)
+            else:
+                path.unlink()
+        return True
 
-    def is_withdrawn(self, name: str, entry: Entry) -> bool:
-        return entry.fingerprint in self._read(self._path(name, entry.record.target)).withdrawn
-
-    def previous(self, name: str, current: Entry) -> tuple[Entry, tuple[Reign, ...]]:
-        """The last different engine that is still stored, and the history up to it."""
-        reigns = read_document(self._path(name, current.record.target), Naming).reigns
-        for place in self._earlier(reigns)[-1:]:
-            earlier = Entry.read(self._store.root / reigns[place].key / reigns[place].generation)
-            earlier.verify_engine()
-            return earlier, reigns[: place + 1]
+    def previous(self, name: str, naming: Naming) -> tuple[Entry, Naming]:
+        """The last different engine that is stored and whole, and the naming that returns to it."""
+        for place in self._earlier(naming):
+            with suppress(CorruptEntryError):
+                reign, last = naming.reigns[place], naming.reigns[-1]
+                entry = Entry.read(self._store.root / reign.key / reign.generation)
+                entry.verify_engine()
+                withdrawn = {*naming.withdrawn, last.fingerprint, last.model_sha256}
+                withdrawn -= {reign.fingerprint, reign.model_sha256}
+                reigns = naming.reigns[: place + 1]
+                return entry, Naming(naming.target, reigns, tuple(sorted(withdrawn)))
         raise NoMatchingEntryError(
-            f"{name!r} has no earlier engine on {current.record.target}.",
-            "It has had no other, or `tacticopt prune` removed it.",
+            f"{name!r} has no earlier engine on {naming.target}.",
+            "It has had no other, or that is damaged, or `tacticopt prune` removed it.",
         )
 
-    def roll_back(self, name: str, current: Entry) -> Entry:
-        path = self._path(name, current.record.target)
-        with self._store.lock(f"name-{name}"):
-            earlier, reigns = self.previous(name, current)
-            withdrawn = {*self._read(path).withdrawn, current.fingerprint} - {earlier.fingerprint}
-            write_document(path, Naming(reigns, tuple(sorted(withdrawn))))
-            # Whoever loads by the model's path must not be left with the bad engine.
-            if earlier.folder.parent == current.folder.parent:
-                Slot(earlier.folder.parent).point_to(earlier)
-        return earlier
+    def roll_back(self, name: str, target: Target) -> Entry:
+        while True:
+            old = self.naming(name, target)
+            entry, new = self.previous(name, old)
+            if self.swap(name, old, new):
+                break
+        # Whoever loads by the model's path must not be left with the bad engine.
+        if old.reigns[-1].key == new.reigns[-1].key:
+            Slot(entry.folder.parent).point_to(entry)
+        return entry
 
     def forget_dangling(self) -> None:
         """Remove the names whose engines are gone."""
-        for path, naming in self._readable():
-            if not self._kept(naming.reigns[-1]):
-                with self._store.lock(f"name-{path.parent.name}"):
-                    if self._read(path) == naming:
-                        path.unlink()
+        for name, naming in self._readable():
+            if not self.folder_of(naming):
+                self.swap(name, naming, Naming(naming.target))
 
-    def _earlier(self, reigns: tuple[Reign, ...]) -> list[int]:
-        """The places of other engines than the last that are still stored."""
+    def _earlier(self, naming: Naming) -> list[int]:
+        """The places of other engines than the last that are still stored, the newest first."""
         return [
             place
-            for place, reign in enumerate(reigns)
-            if reign.fingerprint != reigns[-1].fingerprint and self._kept(reign)
+            for place, reign in reversed(list(enumerate(naming.reigns)))
+            if reign.fingerprint != naming.reigns[-1].fingerprint and self.folder_of(naming, place)
         ]
 
-    def _readable(self, name: str = "*") -> Iterator[tuple[Path, Naming]]:
+    def _readable(self) -> Iterator[tuple[str, Naming]]:
         """A damaged name is reported to whoever asks for it, and must not hide the others."""
-        for path in sorted(self._folder.glob(f"{name}/*.json")):
-            if (naming := self._read(path)).reigns:
-                yield path, naming
-
-    def _read(self, path: Path) -> Naming:
-        with suppress(TacticoptError):
-            return read_document(path, Naming)
-        return Naming()
-
-    def _points_to(self, naming: Naming, folder: Path) -> bool:
-        return bool(naming.reigns) and self._kept(naming.reigns[-1]) == folder
-
-    def _kept(self, reign: Reign) -> Path | None:
-        folder = self._store.root / reign.key / reign.generation
-        return folder if (folder / RECORD_FILE).exists() else None
+        for path in sorted(self._folder.glob("*/*.json")):
+            with suppress(TacticoptError):
+                yield path.parent.name, _read(path)
 
     def _path(self, name: str, target: Target) -> Path:
         return self._folder / name / f"{target_tag(target)}.json"
+
+
+def _read(path: Path) -> Naming:
+    try:
+        return read_document(path, Naming)
+    except CorruptEntryError as error:
+        cure = "Restore it from a backup, or repeat the search with --name, which starts it anew."
+        raise CorruptEntryError(error.cause, cure) from error

@@ -5,7 +5,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -95,7 +95,7 @@ def _created(folder: Path, slot: Slot) -> float:
 
 def _remove(folder: Path, created: float, slot: Slot, store: Store, policy: Policy) -> bool:
     try:
-        with store.lock(id_in(slot.folder.name)).acquire(timeout=0):
+        with _unless_busy(slot, store, policy):
             # Asked under the lock, since a search may have ended meanwhile.
             named = [] if policy.includes_named else Names(store).in_use()
             if any(folder in (generation, generation.parent) for generation in named):
@@ -109,6 +109,16 @@ def _remove(folder: Path, created: float, slot: Slot, store: Store, policy: Poli
     except Timeout:
         return False
     return True
+
+
+def _unless_busy(slot: Slot, store: Store, policy: Policy) -> AbstractContextManager[object]:
+    try:
+        return store.lock(id_in(slot.folder.name)).acquire(timeout=0)
+    except OSError as error:
+        # A dry run may look at a store that it cannot write.
+        if isinstance(error, Timeout) or not policy.dry_run:
+            raise
+        return nullcontext()
 
 
 def _sweep(store: Store) -> None:

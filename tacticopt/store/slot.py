@@ -105,6 +105,14 @@ class Slot:
         self.point_to(entry)
         return entry
 
+    def add(self, record: Record, files: Iterable[Path]) -> Entry:
+        """Publish a generation that no search here has made."""
+        was_unfinished = self.is_unfinished
+        entry = self.publish(self.draft(record, files))
+        if not was_unfinished:
+            self.finish()
+        return entry
+
     def point_to(self, entry: Entry) -> None:
         record = entry.record
         pointer = Pointer(

@@ -144,7 +144,8 @@ class Search:
         if earlier and not self.admit:
             names = Names(self.store)
             for name in names.by_generation().get(earlier.folder, []):
-                names.set(name, entry)
+                if not (naming := names.naming(name, entry.record.target)).withdraws(entry):
+                    names.swap(name, naming, naming.leading_to(entry))
         return entry
 
     def _check_unchanged(self, slot: Slot) -> None:

@@ -48,6 +48,22 @@ def test_two_nights_an_export_an_import_and_a_rollback(tacticopt, tmp_path):
     assert "config.pbtxt" in tacticopt("export", "net", "--format", "triton", "-o", "t").stdout
 
 
+def test_an_archive_carries_only_the_name_that_was_asked_for(tacticopt, tuned):
+    tuned.add("production", created="2001-01-01T00:00:00+00:00")
+    tacticopt("search", tuned.model, *CPU, "--dim=batch=1:4:8", "--name=staging", "--store=store")
+    tacticopt("export", "staging", "-o", "staging.zip", "--store", "store")
+    assert tacticopt("import", "staging.zip", "--json").json["entries"][0]["names"] == ["staging"]
+
+
+@pytest.mark.parametrize("mistake", ["trails = 2", "trials = two"])
+def test_a_broken_manifest_leaves_no_green_report(tacticopt, tmp_path, mistake):
+    (tmp_path / "tacticopt.toml").write_text(f'store = "mine"\n{MANIFEST}{mistake}')
+    (tmp_path / "mine/reports").mkdir(parents=True)
+    (tmp_path / "mine/reports/junit.xml").write_text("all passed")
+    tacticopt("rebuild", status=2)
+    assert list((tmp_path / "mine/reports").iterdir()) == []
+
+
 @pytest.mark.skipif(has_nvidia_gpu(), reason="needs a machine with no GPU")
 def test_a_container_without_its_gpu_fails(tacticopt, tmp_path, model):
     (tmp_path / "tacticopt.toml").write_text(f"[[models]]\npath = '{model('plain')}'")
@@ -67,6 +83,7 @@ def test_a_container_without_its_gpu_fails(tacticopt, tmp_path, model):
         (("prune",), 2, "--older-than"),
         (("rollback", "dem"), 1, "Did you mean 'demo'"),
         (("import", "MODEL"), 2, "not a whole archive"),
+        (("export", "demo", "-o", "MODEL", "--format", "triton"), 2, "is a file"),
         (("export", "demo", "-o", "all.tar.gz"), 2, ".zip"),
     ],
 )

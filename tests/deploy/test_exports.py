@@ -13,6 +13,7 @@ from tacticopt.deploy.plain import export_plain
 from tacticopt.deploy.triton import export_triton
 from tacticopt.deploy.triton_config import _quoted
 from tacticopt.store.entry import Entry
+from tacticopt.store.slot import Slot
 from tests.store.test_store import TARGET
 
 schema = pytest.importorskip("tritonclient.grpc.model_config_pb2")
@@ -89,6 +90,23 @@ def test_an_existing_config_stays_and_finds_the_new_version(export, on_gpu, conf
     assert (export.folder / "config.pbtxt").read_text() == config
     assert [path.name for path in export.folder.glob("8/*")] == [plan]
     assert "config.proposed.pbtxt" in export.notices[0]
+
+
+@pytest.mark.parametrize("config", ["", 'cc_model_filenames {key: "7.5" value: "t4.plan"}'])
+def test_no_version_is_written_that_the_existing_config_cannot_serve(export, on_gpu, config):
+    export.folder.mkdir(parents=True)
+    (export.folder / "config.pbtxt").write_text(config)
+    with pytest.raises(InputError, match="cc_model_filenames"):
+        export(on_gpu(), on_gpu(HOPPER))
+    assert [path.name for path in export.folder.iterdir()] == ["config.pbtxt"]
+
+
+def test_an_engine_with_weights_beside_it_needs_its_own_folder(tuned, tmp_path):
+    (weights := tmp_path / "model.weights").write_text("weights")
+    entry = Slot(tuned.entry.parent).add(tuned.record, [tuned.engine, weights])
+    with pytest.raises(InputError, match="folder of its own"):
+        export_plain(entry, tmp_path / "out" / "net.onnx")
+    assert len(export_plain(entry, tmp_path / "out")) == 2
 
 
 def test_one_server_gets_the_newest_tensorrt_alone(export, on_gpu):

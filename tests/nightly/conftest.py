@@ -32,7 +32,7 @@ class Site:
         defaults = ["[defaults]", trials, f"allow_made_up_inputs = {allow}", *lines]
         (self.folder / "tacticopt.toml").write_text("\n".join([top, *defaults, *listed]))
 
-    def night(self, *backends, force=False, **how):
+    def night(self, *backends, force=False, progress=None, **how):
         @contextmanager
         def pools(machines, progress):
             yield pools_of(map(LocalStation, backends))
@@ -40,7 +40,9 @@ class Site:
         self.monkeypatch.setattr(Machines, "pools", pools)
         manifest = read_manifest(self.folder / "tacticopt.toml", {"force": force})
         before = len(backends[0].builds)
-        job = Rebuild(manifest, self.store, lambda label: Recorder(), clock=backends[0].now, **how)
+        job = Rebuild(
+            manifest, self.store, lambda label: progress or Recorder(), clock=backends[0].now, **how
+        )
         night = job.run()
         self.builds = backends[0].builds[before:]
         return night
@@ -48,6 +50,9 @@ class Site:
     def one(self, *backends, **how):
         (result,) = self.night(*backends, **how).models
         return result
+
+    def roll_back(self):
+        return Names(self.store).roll_back("a", self.serving().record.target)
 
     def serving(self, name="a"):
         (entry,) = Names(self.store).entries(name)

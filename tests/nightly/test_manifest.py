@@ -6,7 +6,7 @@ import pytest
 import tacticopt
 from tacticopt import InputError
 from tacticopt.model.shape_grammar import parse_dims, parse_shapes
-from tacticopt.nightly.manifest import SHARED_KEYS, read_manifest
+from tacticopt.nightly.manifest import SHARED_KEYS, read_manifest, store_of
 from tests.conftest import ROOT
 
 MANIFEST = """
@@ -42,7 +42,7 @@ def read(tmp_path):
 def test_defaults_own_options_and_the_command_line_in_that_order(read, tmp_path):
     manifest = read(MANIFEST, device="0,1")
     a, b = manifest.orders
-    assert (manifest.store, manifest.budget_s) == (tmp_path / "my engines", 5400)
+    assert (store_of(manifest.path), manifest.budget_s) == (tmp_path / "my engines", 5400)
     assert (a.path, a.limits.budget_s, a.min_gain) == (tmp_path / "modèles/a b.onnx", 600, 0.05)
     assert parse_dims(a.options.shapes.dims) == {"batch": (1, 8, 32)}
     assert parse_shapes(a.options.shapes.shapes) == {"x:0": (1, 3)}
@@ -63,6 +63,11 @@ def test_models_may_be_tables_by_name(read):
     assert by_name[0].options == replace(by_name[0].options, cuda_graph=False)
 
 
+def test_numbers_may_be_text_as_on_the_command_line(read):
+    spelled = read('[[models]]\npath = "x.onnx"\ntrials = "3"\ntolerance = "1e-3"')
+    assert spelled == read('[[models]]\npath = "x.onnx"\ntrials = 3\ntolerance = 0.001')
+
+
 def test_every_option_of_a_search_has_a_key():
     own = {"model", "store", "name", "progress"}
     arguments = set(inspect.signature(tacticopt.search).parameters) - own
@@ -81,7 +86,7 @@ def test_the_example_reads():
         ('precision = "fp16"', r"under \[defaults\]"),
         ('[[models]]\nname = "a"', "model 1: it has no path"),
         ('[[models]]\npath = "a"\ntolerence = 1', "Did you mean 'tolerance'"),
-        ('[[models]]\npath = "a"\ntrials = "3"', "model 1, trials: '3' is not a whole number"),
+        ('[[models]]\npath = "a"\ntrials = "x"', "model 1, trials: 'x' is not a whole number"),
         ('[[models]]\npath = "a"\ntrials = 0', "cannot have 0 trials"),
         ('[[models]]\npath = "a"\nmin_gain = 3', '"3%"'),
         ('[[models]]\npath = "a"\nrequire_tensorrt = 10.10', "in quotes"),

@@ -5,7 +5,9 @@ import pytest
 
 from tacticopt.store.lookup import find_entries
 from tacticopt.store.names import Names
+from tacticopt.store.pruning import Policy, prune
 from tests import cases
+from tests.tuning.conftest import Recorder
 
 
 def outcome(result):
@@ -96,6 +98,15 @@ def test_under_new_options_the_champion_stays_only_while_it_is_valid(site, noisy
     result = site.one(noisy(handicap=1.2))
     assert (result.reason, result.status) == ("new options", status)
     assert "tolerance" in result.why
+    assert result.changed == (status == "promoted")
+    assert site.one(noisy()).status == "unchanged"
+
+
+def test_new_weights_are_compared_even_when_options_change_with_them(site, noisy):
+    site.one(noisy())
+    site.train("a", seed=1)
+    site.configure("tolerance = 0.02")
+    assert outcome(site.one(noisy(handicap=2))) == ("new weights", "held", False, 1)
 
 
 def test_reduced_precision_needs_real_inputs_or_permission(site, noisy):
@@ -122,18 +133,73 @@ def test_what_was_rolled_back_is_not_promoted_again(site, noisy, change):
     if not improve:
         site.train("a", seed=1)
     assert site.one(noisy(handicap=0.8), improve=improve).changed
-    assert Names(site.store).roll_back("a", site.serving()) == old
+    assert site.roll_back() == old
     result = site.one(noisy(handicap=2), improve=improve)
     assert (result.status, result.changed, site.serving()) == ("kept", False, old)
-    assert "rolled back" in result.detail
+    assert "rolled back" in result.why + result.detail
 
 
-@pytest.mark.parametrize("file", ["model.engine", "record.json", "reference.npz"])
+def test_withdrawn_weights_stay_out_whatever_else_changes(site, noisy):
+    site.one(noisy())
+    site.train("a", seed=1)
+    site.one(noisy())
+    old = site.roll_back()
+    prune(site.store, Policy(max_bytes=0))
+    site.configure("tolerance = 0.02")
+    assert outcome(site.one(noisy(), force=True)) == ("rolled back", "kept", False, 0)
+    assert outcome(site.one(noisy(version="1.0"))) == ("rolled back", "held", False, 1)
+    assert (site.builds, site.serving()) == ([], old)
+    old.engine.write_text("damaged")
+    assert site.one(noisy()).status == "held"
+    site.train("a", seed=2)
+    assert site.one(noisy()).status == "promoted"
+
+
+@pytest.mark.parametrize("moment", ["Building", "Racing the challenger"])
+def test_a_rollback_during_a_night_stands(site, noisy, moment):
+    site.one(noisy())
+    site.train("a", seed=1)
+    site.one(noisy())
+    restored = []
+
+    class Operator(Recorder):
+        def stage(self, message, spent_s=0.0, budget_s=None):
+            if message.startswith(moment) and not restored:
+                restored.append(site.roll_back())
+
+    result = site.one(noisy(handicap=0.8), improve=True, progress=Operator())
+    assert (result.status, result.changed, [site.serving()]) == ("kept", False, restored)
+
+
+@pytest.mark.parametrize("file", ["model.engine", "record.json"])
 def test_a_damaged_entry_is_built_again(site, noisy, file):
+    site.one(noisy())
+    first = site.serving()
+    site.train("a", seed=1)
     site.one(noisy())
     (site.serving().folder / file).write_text("{}")
     assert outcome(site.one(noisy(handicap=1.2))) == ("damaged", "promoted", True, 0)
     site.serving().verify_all()
+    prune(site.store, Policy(max_bytes=0))
+    assert site.roll_back() == first
+
+
+def test_a_sound_engine_whose_inputs_are_gone_keeps_its_name(site, noisy):
+    site.one(noisy())
+    old = site.serving()
+    (old.folder / "inputs.npz").unlink()
+    assert outcome(site.one(noisy(handicap=2))) == ("damaged", "kept", False, 0)
+    assert site.serving().fingerprint == old.fingerprint
+    assert site.one(noisy()).status == "unchanged"
+
+
+def test_an_engine_that_has_turned_inaccurate_wins_no_race(site, noisy):
+    site.train("b", seed=0)
+    site.configure(models=("a", "b"))
+    site.night(noisy())
+    night = site.night(noisy(errors={"fp16": 0.5}))
+    assert [result.status for result in night.models] == ["promoted"] * 2
+    assert site.serving("b").record.outcome.settings["precision"] == "tf32"
 
 
 def test_the_quick_check_runs_the_engine(site, noisy):

@@ -22,7 +22,8 @@ def other(tmp_path):
 @pytest.fixture
 def archive(tuned, tmp_path):
     tuned.add("demo", target=TARGET)
-    write_archive(Names(tuned.store).entries("demo"), tuned.store, tmp_path / "engines.zip")
+    names = Names(tuned.store)
+    write_archive(names.entries("demo"), names.by_generation(), tmp_path / "engines.zip")
     return tmp_path / "engines.zip"
 
 
@@ -58,7 +59,7 @@ def test_what_an_import_replaces_stays_for_rollback(archive, tuned):
     assert statuses == {"cpu": "replaced", "tensorrt": "unchanged"}
     names = Names(tuned.store)
     current = next(e for e in names.entries("demo") if e.record.target.backend == "cpu")
-    assert (current.record, names.roll_back("demo", current)) == (tuned.record, local)
+    assert (current.record, names.roll_back("demo", current.record.target)) == (tuned.record, local)
 
 
 def test_an_import_mends_a_damaged_entry(archive, tuned):

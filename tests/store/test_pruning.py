@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from tacticopt import NoMatchingEntryError
+from tacticopt import CorruptEntryError, NoMatchingEntryError
 from tacticopt.store.names import Names
 from tacticopt.store.pruning import Policy, prune
 
@@ -49,11 +49,27 @@ def test_a_name_keeps_its_engine_and_one_to_roll_back_to(tuned, add):
     first, second, third = (add(year, "served") for year in (2001, 2002, 2003))
     assert removed(tuned, older_than_s=MONTH) == [first.folder.parent]
     names = Names(tuned.store)
-    assert names.roll_back("served", third) == second
+    assert names.roll_back("served", third.record.target) == second
     with pytest.raises(NoMatchingEntryError, match="no earlier engine"):
-        names.roll_back("served", second)
+        names.roll_back("served", second.record.target)
     assert len(removed(tuned, older_than_s=MONTH, includes_named=True)) == 2
     assert names.all() == ["demo"]
+
+
+def test_nothing_goes_while_a_name_cannot_be_read(tuned, add):
+    entry = add(2001, "served")
+    next(tuned.store.root.glob("names/served/*")).write_text("{")
+    with pytest.raises(CorruptEntryError, match="--name"):
+        removed(tuned, older_than_s=MONTH)
+    Names(tuned.store).set("served", entry)
+    assert removed(tuned, older_than_s=MONTH) == []
+
+
+def test_a_rollback_needs_no_whole_record_and_passes_over_damage(tuned, add):
+    first, second, third = (add(year, "served") for year in (2001, 2002, 2003))
+    (third.folder / "record.json").write_text("{")
+    second.engine.unlink()
+    assert Names(tuned.store).roll_back("served", first.record.target) == first
 
 
 def test_an_entry_that_is_being_written_is_never_removed(tuned, add):
