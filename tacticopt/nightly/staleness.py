@@ -60,7 +60,10 @@ def assess(name: str, key: Key, store: Store, force: bool) -> Assessment:
     slot = store.slot(key)
     try:
         if built := slot.current() if slot.has_entry else None:
-            built.verify_all()
+            # The champion's engine was hashed above, and on most nights it is this one.
+            if built != champion:
+                built.verify_engine()
+            built.verify_check_files()
     except CorruptEntryError as error:
         return Assessment("damaged", error.cause, *parties)
     if force:

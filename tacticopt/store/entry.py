@@ -66,8 +66,13 @@ class Entry:
         return self.folder / (TIMING_INPUTS_FILE if has_own else INPUTS_FILE)
 
     def verify_all(self) -> None:
+        self.verify_engine()
+        self.verify_check_files()
+
+    def verify_check_files(self) -> None:
         for name in self.record.files:
-            self.verified(name)
+            if name in CHECK_FILES:
+                self.verified(name)
 
     def verify_engine(self) -> None:
         """Check every file that loading reads. An engine is native code: never run a bad one."""
