@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from tacticopt.cli import options as shared
-from tacticopt.cli.output import check_output_file, notify, print_json
+from tacticopt.cli.output import notify, print_json
 from tacticopt.core.errors import InputError
 from tacticopt.core.units import format_duration, parse_duration
 
@@ -52,6 +52,7 @@ def bench(
     """
     from tacticopt.cli.subjects import setting_of
     from tacticopt.cli.views.bench import bench_json, print_bench
+    from tacticopt.core.files import check_output_file
     from tacticopt.diagnose import bench as benching
     from tacticopt.diagnose.samples import export_samples
     from tacticopt.diagnose.subjects import opened
@@ -65,7 +66,7 @@ def bench(
             "Drop --interval and --flush-l2, or choose another --objective.",
         )
     if samples:
-        check_output_file(samples, "--samples")
+        check_output_file(samples, f"--samples {samples}")
     plan = benching.BenchPlan(
         objective,
         duration_s=parse_duration(duration) if duration else None,

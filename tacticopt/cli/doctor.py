@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from tacticopt.cli import options as shared
-from tacticopt.cli.output import check_output_file, notify, print_json
+from tacticopt.cli.output import notify, print_json
 from tacticopt.core.errors import MachineError
 
 
@@ -37,6 +37,7 @@ def doctor(
     """
     from tacticopt.backends.choice import BackendChoice
     from tacticopt.cli.views.doctor import print_checkup, print_comparison
+    from tacticopt.core.files import check_output_file
     from tacticopt.diagnose.doctor import checkup_json, examine, read_state, save_state
     from tacticopt.diagnose.state import differences
     from tacticopt.report.console import make_console
@@ -45,7 +46,7 @@ def doctor(
     if len(states) > 2 or (compare and not states):
         raise click.UsageError("--compare takes one saved state or two.")
     if save:
-        check_output_file(save, "--save")
+        check_output_file(save, f"--save {save}")
     sides = [(str(path), read_state(path)) for path in states]
     checkup = None
     if len(sides) < 2 or save:

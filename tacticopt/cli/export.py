@@ -73,11 +73,9 @@ def export(
         if len(references) > 1:
             raise InputError("Plain files hold one entry.", "Export each, or write a .zip.")
         entries = [entry_to_read(opened, references[0], BackendChoice(backend, device, cuda))]
-    else:
-        entries = entries_of_backend(opened, references, backend)
-    if form == "plain":
         files = export_plain(entries[0], output, force)
     elif form == "triton":
+        entries = entries_of_backend(opened, references, backend)
         named = names_asked_for(opened, references).get(entries[0].folder, [])
         name = name or [*named, label(entries[0].record.model.file_name)][0]
         check_name(name)
@@ -85,6 +83,7 @@ def export(
             raise InputError("These are entries of different models.", "Export one at a time.")
         files = export_triton(entries, output, name, notify)
     else:
+        entries = entries_of_backend(opened, references, backend)
         if output.is_dir() or (output.exists() and not force):
             raise InputError(f"{output} exists.", "Add --force to replace a file.")
         output.parent.mkdir(parents=True, exist_ok=True)

@@ -2,12 +2,10 @@
 
 import json
 import sys
-from pathlib import Path
 from typing import NoReturn
 
 import click
 
-from tacticopt.core.errors import InputError
 from tacticopt.core.serial import to_json
 from tacticopt.core.text import printable
 
@@ -18,14 +16,6 @@ def print_json(value: object) -> None:
 
 def notify(message: str) -> None:
     click.echo(printable(message), err=True)
-
-
-def check_output_file(path: Path, option: str) -> None:
-    """Before the work, so that none is done for a file that cannot be written."""
-    if path.is_dir() or not path.absolute().parent.is_dir():
-        raise InputError(
-            f"{option} {path} cannot be written.", "Name a file in a folder that exists."
-        )
 
 
 def fail(cause: str, cure: str, status: int, as_json: bool, is_shown: bool = False) -> NoReturn:

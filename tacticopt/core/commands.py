@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from tacticopt.core.knobs import format_value
 from tacticopt.core.record import Record
 from tacticopt.core.request import DEFAULT_TOLERANCE
-from tacticopt.core.tensors import Shape, format_shape
+from tacticopt.core.tensors import ShapeRange, format_shape
 
 
 def search_command(record: Record, *more: str) -> str:
@@ -17,7 +17,7 @@ def search_command(record: Record, *more: str) -> str:
     else:
         corners = {f"--{corner}-shapes": corner for corner in ("min", "opt", "max")}
     for option, corner in corners.items() if request.shapes else ():
-        words += [option, spell_shapes({n: getattr(s, corner) for n, s in request.shapes.items()})]
+        words += [option, spell_shapes(request.shapes, corner)]
     if request.inputs_sha256:
         words += ["--inputs", "YOUR_INPUTS"]
     if request.tolerance != DEFAULT_TOLERANCE:
@@ -35,10 +35,10 @@ def search_command(record: Record, *more: str) -> str:
     return shlex.join([*words, *more])
 
 
-def spell_shapes(shapes: Mapping[str, Shape]) -> str:
+def spell_shapes(ranges: Mapping[str, ShapeRange], corner: str) -> str:
     """In trtexec's grammar, which wants quotes around a name with a colon."""
-    names = {name: f"'{name}'" if ":" in name else name for name in shapes}
-    return ",".join(f"{names[name]}:{format_shape(shape)}" for name, shape in shapes.items())
+    quoted = {f"'{name}'" if ":" in name else name: shapes for name, shapes in ranges.items()}
+    return ",".join(f"{name}:{format_shape(getattr(s, corner))}" for name, s in quoted.items())
 
 
 def spell_sources(changes: Mapping[str, bool]) -> str:

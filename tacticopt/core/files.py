@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.serial import digest
+from tacticopt.core.tensors import ModelInfo
 
 StrPath = str | os.PathLike[str]
 
@@ -31,6 +32,12 @@ def existing_file(given: StrPath, what: str) -> Path:
         cure = suggest(path.name, siblings) if siblings else "Check the path."
         raise InputError(f"There is no {what} at {given}.", cure)
     return path
+
+
+def check_output_file(path: Path, as_given: str) -> None:
+    """Before the work, so that none is done for a file that cannot be written."""
+    if path.is_dir() or not path.absolute().parent.is_dir():
+        raise InputError(f"{as_given} cannot be written.", "Name a file in a folder that exists.")
 
 
 def sha256_file(path: Path) -> str:
@@ -59,6 +66,11 @@ def sha256_model(file_sha256: str, folder: Path, weight_files: Iterable[str]) ->
     """The identity of a model: its own file and every weight file that it names."""
     weights = {name: sha256_file(folder / name) for name in weight_files}
     return digest([file_sha256, weights]) if weights else file_sha256
+
+
+def is_file_of(model: ModelInfo, path: Path) -> bool:
+    """Whether the file, with the weights beside it, has this very model's content."""
+    return sha256_model(sha256_file(path), path.parent, model.weight_files) == model.sha256
 
 
 def sha256_folder(folder: Path) -> dict[str, str]:

@@ -6,7 +6,6 @@ import platform
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from datetime import datetime, timezone
 from importlib import metadata
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from tacticopt.backends.choice import BackendChoice, choose_backend
 from tacticopt.backends.host import host_environment
 from tacticopt.core.errors import InputError, MachineError
 from tacticopt.core.files import write_atomically
-from tacticopt.core.record import Environment
+from tacticopt.core.record import Environment, now
 from tacticopt.core.serial import to_json
 from tacticopt.diagnose.findings import Finding
 from tacticopt.diagnose.state import state_under_load
@@ -76,8 +75,7 @@ def examine(choice: BackendChoice, store: Path) -> Checkup:
         if not any(finding.kind == "broken" for finding in findings):
             findings.append(Finding("broken", error.cause, error.cure))
     host = {"os": platform.system(), "architecture": platform.machine(), **host_environment()}
-    taken = datetime.now(timezone.utc).isoformat(timespec="seconds")
-    return Checkup(taken, backend, dict(stack), host, gpu, (*findings, *hazards(gpu)))
+    return Checkup(now(), backend, dict(stack), host, gpu, (*findings, *hazards(gpu)))
 
 
 def clashes(stack: dict[str, str | None], driver_cuda: tuple[int, int] | None) -> Iterator[Finding]:
@@ -164,7 +162,7 @@ def _gpu_state(choice: BackendChoice) -> Environment:
     device = open_driver(choice.cuda, choice.device).device
     telemetry = Telemetry(device)
     reading = telemetry.read(holds_gpu=False)
-    now = state_under_load([reading])
+    state = state_under_load([reading])
     return {
         "gpu": device.name,
         "compute_capability": "{}.{}".format(*device.compute_capability),
@@ -174,8 +172,8 @@ def _gpu_state(choice: BackendChoice) -> Environment:
         "clock_mhz": reading.clock_mhz,
         "temperature_c": reading.temperature_c,
         "power_w": reading.power_w,
-        "throttle": now["throttle"],
-        "neighbours": now["neighbours"],
+        "throttle": state["throttle"],
+        "neighbours": state["neighbours"],
     }
 
 

@@ -13,7 +13,7 @@ from tacticopt.backends.protocol import Plan, Runtime, Session
 from tacticopt.backends.stored import stored_plan
 from tacticopt.core.arrays import check_shapes
 from tacticopt.core.errors import BackendError, InputError, MachineError, NoMatchingEntryError
-from tacticopt.core.files import sha256_file, sha256_model
+from tacticopt.core.files import is_file_of
 from tacticopt.core.knobs import CUDA_GRAPH
 from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec
 from tacticopt.gpu.lock import device_lock, holding
@@ -89,10 +89,7 @@ class Subject:
             has_files = all(
                 f.is_file() for f in (path, *(path.parent / n for n in model.weight_files))
             )
-            if (
-                has_files
-                and sha256_model(sha256_file(path), path.parent, model.weight_files) == model.sha256
-            ):
+            if has_files and is_file_of(model, path):
                 return path
         if given:
             raise InputError(

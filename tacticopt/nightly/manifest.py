@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -137,14 +136,10 @@ def store_of(given: StrPath) -> Path | None:
         top = _parse(path)
     except InputError:
         lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-        with suppress(StopIteration, tomllib.TOMLDecodeError):
+        try:
             top = tomllib.loads(next(x for x in lines if _bare(x.partition("=")[0]) == "store"))
-            return _store_in(top, path)
-        return None
-    return _store_in(top, path)
-
-
-def _store_in(top: Mapping[str, Any], path: Path) -> Path | None:
+        except (StopIteration, tomllib.TOMLDecodeError):
+            return None
     named = (value for key, value in top.items() if _bare(key) == "store")
     return next((_beside(path.parent, v.strip()) for v in named if isinstance(v, str)), None)
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from tacticopt.core.files import existing_file
 from tacticopt.core.record import Accuracy, Record
-from tacticopt.gpu.lock import holding
 from tacticopt.nightly.manifest import Order
 from tacticopt.nightly.referee import MOVED, Referee, Ruling, race_seconds
 from tacticopt.nightly.results import ModelResult, Status
@@ -22,7 +21,6 @@ from tacticopt.tuning.lifecycle import Search, Task
 from tacticopt.tuning.machines import require_version
 from tacticopt.tuning.progress import Progress
 from tacticopt.tuning.stations import Pool
-from tacticopt.tuning.workshop import waiting_for
 
 _SHORTEST_S = 1.0
 
@@ -108,10 +106,11 @@ class Upkeep:
             rulings.append(self._referee().rule_on(draft))
             return rulings[-1].status == "promoted" or self.found.reason == "damaged"
 
+        budget = Budget(limits, self._clock)
         search = replace(
-            self._search, budget=Budget(limits, self._clock), force=force, head_start=head_start
+            self._search, budget=budget, force=force, head_start=head_start, admit=admit
         )
-        result = replace(search, admit=admit).run()
+        result = search.run()
         entry = Entry(result.entry, result.record)
         return entry, rulings[-1] if rulings else self._rule_on_stored(entry)
 
@@ -131,8 +130,7 @@ class Upkeep:
     def _ruled(self, entry: Entry, ruling: Ruling) -> ModelResult:
         champion, naming = self.found.champion, self.found.naming
         result = replace(self._result(ruling.status, ruling.detail), speedup=ruling.speedup)
-        is_filed = champion and champion.key.id == entry.key.id and passes(champion.verify_all)
-        refiles = champion and ruling.accuracy and not is_filed
+        refiles = champion and ruling.accuracy and not _is_filed_with(champion, entry)
         if ruling.status != "promoted" and not refiles:
             return replace(result, exit_status=int(ruling.status == "held"))
         with self._guarded(entry):
@@ -149,9 +147,7 @@ class Upkeep:
     @contextmanager
     def _guarded(self, entry: Entry) -> Iterator[None]:
         """Until it has its name, only the key's lock keeps `prune` from an entry."""
-        search = self._search
-        wait = waiting_for("the same search in another process", search.budget, search.progress)
-        with holding(self._store.lock(entry.key.id), wait):
+        with self._search.holding_key():
             entry.verify_engine()
             yield
 
@@ -181,6 +177,10 @@ class Upkeep:
             previous_entry=folder,
             previous_ms=latency_ms,
         )
+
+
+def _is_filed_with(champion: Entry, challenger: Entry) -> bool:
+    return champion.key.id == challenger.key.id and passes(champion.verify_all)
 
 
 def _refiled(champion: Entry, challenger: Entry, accuracy: Accuracy) -> Entry:

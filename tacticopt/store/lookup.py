@@ -49,11 +49,12 @@ def search_options(store: Store, reference: StrPath) -> list[str]:
 
 def _model_miss(store: Store, text: str, path: Path) -> NoMatchingEntryError:
     namesakes = store.slots(folder_pattern(name=label(path.name)))
-    why, command = "", shlex.join(["tacticopt", "search", text, *search_options(store, text)])
+    options = search_options(store, text)
+    why, command = "", shlex.join(["tacticopt", "search", text, *options])
     if finished := [slot for slot in namesakes if slot.has_entry]:
         why = " It has one for a model of that name, but the graph or the weights differ."
         record = max(finished, key=lambda slot: slot.pointer().created).current().record
-        command = search_command(replace(record, model_path=text), *search_options(store, text))
+        command = search_command(replace(record, model_path=text), *options)
     elif namesakes:
         why = " A search for a model of that name is unfinished."
     return NoMatchingEntryError(

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tacticopt.core.errors import BackendError, InputError
-from tacticopt.core.files import StrPath, write_atomically
+from tacticopt.core.errors import BackendError
+from tacticopt.core.files import StrPath, check_output_file, write_atomically
 from tacticopt.tuning.crew import Crew
 from tacticopt.tuning.jobs import Jobs, MergeJob
 from tacticopt.tuning.progress import Progress
@@ -19,10 +19,7 @@ class CacheFile:
         self._path = Path(path).expanduser().absolute()
         self._progress = progress
         self._is_foreign = False
-        if self._path.is_dir() or not self._path.parent.is_dir():
-            raise InputError(
-                f"--timing-cache {path} cannot be written.", "Name a file in a folder that exists."
-            )
+        check_output_file(self._path, f"--timing-cache {path}")
 
     def read(self, crew: Crew, scratch: Path) -> Path | None:
         """A copy to build on, if the file has timings that hold here."""

@@ -2,14 +2,14 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 from tacticopt.backends.protocol import Source
 from tacticopt.core.errors import InputError, TacticoptError
-from tacticopt.core.files import sha256_file, sha256_model
+from tacticopt.core.files import is_file_of
 from tacticopt.core.knobs import Settings
 from tacticopt.core.record import Record
 from tacticopt.core.tensors import ModelInfo
@@ -93,12 +93,16 @@ class Search:
         # Asked before the lock too, so that a read-only store can answer.
         if entry := self._finished(self.store.slot(key)):
             return self._result("cached", entry)
-        wait = waiting_for("the same search in another process", self.budget, self.progress)
-        with holding(self.store.lock(key.id), wait):
+        with self.holding_key():
             slot = self.store.slot(key)
             if entry := self._finished(slot):
                 return self._result("cached", entry)
             return self._result("tuned", self._tune(slot))
+
+    def holding_key(self) -> AbstractContextManager[None]:
+        """Keeps other searches of this key, and `prune`, away from its entries."""
+        wait = waiting_for("the same search in another process", self.budget, self.progress)
+        return holding(self.store.lock(self.task.key.id), wait)
 
     @contextmanager
     def crew_for(self, entry: Entry) -> Iterator[tuple[Crew, Path]]:
@@ -149,8 +153,8 @@ class Search:
         return entry
 
     def _check_unchanged(self, slot: Slot) -> None:
-        path, model = self.task.path, self.task.key.model
-        if sha256_model(sha256_file(path), path.parent, model.weight_files) != model.sha256:
+        path = self.task.path
+        if not is_file_of(self.task.key.model, path):
             # Any of the trials may be of the new content.
             slot.begin(afresh=True)
             slot.finish()

@@ -43,7 +43,7 @@ def _flags(record: Record, release: tuple[int, ...]) -> Iterator[str]:
     settings, shapes = record.outcome.settings, record.request.shapes
     yield f"--onnx={record.model_path}"
     for corner in ("min", "opt", "max") if shapes else ():
-        yield f"--{corner}Shapes={spell_shapes({n: getattr(s, corner) for n, s in shapes.items()})}"
+        yield f"--{corner}Shapes={spell_shapes(shapes, corner)}"
     if (precision := str(settings[PRECISION])) == "fp32":
         yield "--noTF32"
     elif precision != "tf32" and release < _STRONGLY_TYPED:

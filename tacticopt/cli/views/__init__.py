@@ -1,1 +1,1 @@
-"""How the diagnostic commands show their results on a terminal."""
+"""How commands show their results on a terminal."""
