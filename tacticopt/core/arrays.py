@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -83,14 +85,14 @@ def check_shapes(
                 )
 
 
-def save_sets(path: Path, sets: Sequence[Arrays]) -> None:
+def save_sets(path: Path | IO[bytes], sets: Sequence[Arrays]) -> None:
     """One .npz for several sets. Arrays go by position, since tensor names are not file names."""
     index = np.array(json.dumps([list(arrays) for arrays in sets]))
-    with path.open("wb") as file:
+    with path.open("wb") if isinstance(path, Path) else nullcontext(path) as file:
         np.savez(file, *(array for arrays in sets for array in arrays.values()), names=index)
 
 
-def load_sets(path: Path) -> list[Arrays]:
+def load_sets(path: Path | IO[bytes]) -> list[Arrays]:
     with np.load(path, allow_pickle=False) as saved:
         arrays = (saved[f"arr_{position}"] for position in range(len(saved.files) - 1))
         return [{name: next(arrays) for name in names} for names in json.loads(str(saved["names"]))]

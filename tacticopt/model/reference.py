@@ -1,39 +1,52 @@
 """Reference outputs: the model as written, computed by ONNX Runtime with no optimization."""
 
+import io
+import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 
-from tacticopt.core.errors import InputError
+from tacticopt.core.arrays import load_sets, save_sets
+from tacticopt.core.children import Child, how_it_ended, ran_out_of_memory
+from tacticopt.core.errors import InputError, MachineError
 from tacticopt.core.tensors import Arrays
+from tacticopt.model import reference_process
 
 ONNX_RUNTIME = f"ONNX Runtime {onnxruntime.__version__}"
-_FATAL_ONLY = 4
 
 
 def compute_reference(
     path: Path, sets: Sequence[Arrays], made_up: bool, plugins: Sequence[str] = ()
 ) -> list[Arrays] | None:
-    """The outputs for each input set, or None if ONNX Runtime cannot open this model."""
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = _FATAL_ONLY
+    """The outputs for each input set, or None if ONNX Runtime cannot open this model.
+
+    In a process of its own, which may crash, can be interrupted, and gives its memory back.
+    """
+    save_sets(inputs := io.BytesIO(), sets)
+    arguments = [str(each.absolute()) for each in (path, *map(Path, plugins))]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    child = Child(reference_process.__name__, arguments, **pipes)
     try:
-        for plugin in plugins:
-            options.register_custom_ops_library(plugin)
-        session = onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
-    except Exception:  # its errors share no base class
-        return None
-    names = [output.name for output in session.get_outputs()]
-    try:
-        return [dict(zip(names, session.run(names, arrays), strict=True)) for arrays in sets]
-    except Exception as error:
+        outputs, _ = child.process.communicate(inputs.getvalue())
+    finally:
+        child.stop()
+    status = child.process.returncode
+    if status == 0:
+        return load_sets(io.BytesIO(outputs))
+    if status == reference_process.CANNOT_RUN:
         raise InputError(
-            f"{path.name} does not run on {'made-up' if made_up else 'these'} inputs: {error}",
+            f"{path.name} does not run on {'made-up' if made_up else 'these'} inputs: "
+            + outputs.decode(errors="replace").strip(),
             "Check the shape options, and give inputs that the model accepts with --inputs.",
-        ) from error
+        )
+    if ran_out_of_memory(status):
+        raise MachineError(
+            f"The process that computes the reference outputs {how_it_ended(status)}.",
+            "Free some memory, or use smaller shapes.",
+        )
+    return None
 
 
 def check_reference(reference: Sequence[Arrays]) -> list[str]:

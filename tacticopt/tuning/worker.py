@@ -3,23 +3,20 @@
 import json
 import os
 import queue
-import signal
 import sys
 import threading
 import traceback
+from contextlib import suppress
 from typing import Any, get_type_hints
 
+from tacticopt.core.children import become_child
 from tacticopt.core.errors import TacticoptError, disk_errors
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.tuning.jobs import Jobs, Setup
 
 
 def main() -> None:
-    # The driver decides what an interrupt means, and ends its workers itself.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    answers = os.fdopen(os.dup(1), "w", encoding="utf-8")
-    # Native libraries print to standard output, which must not mix with the answers.
-    os.dup2(2, 1)
+    answers = os.fdopen(become_child(), "w", encoding="utf-8")
     lines: queue.Queue[str] = queue.Queue()
     threading.Thread(target=_listen, args=(lines,), daemon=True).start()
     setup = from_json(Setup, json.loads(lines.get()))
@@ -34,7 +31,9 @@ def main() -> None:
         except TacticoptError as error:
             answer = {"error": type(error).__name__, "cause": error.cause, "cure": error.cure}
         except Exception as error:
-            traceback.print_exc()
+            # The log may lie on a full disk.
+            with suppress(OSError):
+                traceback.print_exc()
             cause = "out of memory" if isinstance(error, MemoryError) else repr(error)
             answer = {"error": "BackendError", "cause": cause, "cure": ""}
         print(json.dumps(answer), file=answers, flush=True)
