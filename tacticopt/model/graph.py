@@ -5,11 +5,19 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import count
 
+import numpy as np
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 # Shape inference reads small constants (axes, target shapes) and has no use for larger ones.
 _SMALL_ELEMENTS = 1024
+# A Constant node's other attributes, each with the field that holds it and its type.
+_LITERALS = {
+    "value_float": ("f", "float32"),
+    "value_floats": ("floats", "float32"),
+    "value_int": ("i", "int64"),
+    "value_ints": ("ints", "int64"),
+}
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
@@ -50,9 +58,10 @@ def constants(graph: GraphProto) -> dict[str, TensorProto]:
             attribute = node.attribute[0]
             if attribute.name == "value":
                 found[node.output[0]] = attribute.t
-            elif attribute.name == "value_float":
-                scalar = onnx.helper.make_tensor("", TensorProto.FLOAT, [], [attribute.f])
-                found[node.output[0]] = scalar
+            elif attribute.name in _LITERALS:
+                field, dtype = _LITERALS[attribute.name]
+                literal = np.array(getattr(attribute, field), dtype)
+                found[node.output[0]] = onnx.numpy_helper.from_array(literal)
         elif node.op_type == "Identity" and node.input[0] in found:
             found[node.output[0]] = found[node.input[0]]
     return found
@@ -71,6 +80,16 @@ def strip_weights(model: ModelProto) -> None:
     for tensor in all_tensors(model.graph):
         if not is_small(tensor):
             empty(tensor)
+
+
+def inferred_types(stripped: ModelProto) -> dict[str, ValueInfoProto]:
+    """Each tensor's type and shape, as far as ONNX can work them out."""
+    try:
+        graph = onnx.shape_inference.infer_shapes(stripped).graph
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        graph = stripped.graph
+    values = (v for g in all_graphs(graph) for v in (*g.input, *g.value_info, *g.output))
+    return {value.name: value for value in values if value.type.ByteSize()}
 
 
 def drop_unread(graph: GraphProto, operators: Collection[str] = ()) -> None:

@@ -3,35 +3,35 @@
 import hashlib
 import math
 from collections import Counter
+from functools import cache, partial
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto
+from google.protobuf.message import DecodeError
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import sha256_file, sha256_model
 from tacticopt.core.tensors import Dim, ModelInfo, TensorSpec
+from tacticopt.core.units import format_bytes
+from tacticopt.model.formats import HEAD_BYTES, not_onnx, refuse_other_formats
 from tacticopt.model.graph import (
+    Flow,
     all_graphs,
     all_nodes,
     all_tensors,
     constants,
     empty,
+    inferred_types,
     strip_weights,
 )
 from tacticopt.model.projections import has_projections
 from tacticopt.model.roles import Roles
+from tacticopt.model.structure import check_depth, normalized
 from tacticopt.model.weights import weight_files
 
-_EXPORT = "Export the model to ONNX first, for example with torch.onnx.export."
-_OTHER_FORMATS = (
-    (b"version https://git-lfs", "a Git LFS pointer, not the model itself", "Run: git lfs pull"),
-    (b"PK\x03\x04", "a zip archive, such as a PyTorch checkpoint", _EXPORT),
-    (b"\x80\x02", "a Python pickle, such as a PyTorch checkpoint", _EXPORT),
-    (b"ftrt", "a TensorRT engine", "Give the ONNX model that it was built from."),
-    (b"ptrt", "a TensorRT engine", "Give the ONNX model that it was built from."),
-)
+# All that one protocol buffer can hold.
+_LARGEST_FILE = 2 << 30
 _IO_TYPES = frozenset(
     {"bool", "float16", "float32", "float64"}
     | {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
@@ -45,32 +45,32 @@ _FLOAT_NAMES: dict[int, str] = {
 _NAMELESS = ("", "?", "-1", "None", "none")
 
 
-def parse_model(data: bytes, path: Path) -> ModelProto:
-    for signature, what, cure in _OTHER_FORMATS:
-        if data.startswith(signature):
-            raise InputError(f"{path} is {what}.", cure)
+def decode_model(data: bytes, path: Path) -> ModelProto:
+    """The model exactly as its file has it."""
+    refuse_other_formats(data[:HEAD_BYTES], path)
     try:
         model = onnx.load_model_from_string(data)
-    except DecodeError:
+    except (DecodeError, UnicodeError):
+        check_depth(data, path.name)
         model = ModelProto()
-    if not (model.graph.node and model.graph.output and model.opset_import):
-        raise InputError(
-            f"{path} is not a whole ONNX model ({len(data)} bytes).",
-            "If it was copied or downloaded, do that again. " + _EXPORT,
-        )
+    if not (model.graph.output and model.opset_import):
+        raise not_onnx(path, len(data))
     return model
 
 
+def parse_model(data: bytes, path: Path) -> ModelProto:
+    """The model with no local functions and its nodes in order, whoever exported it."""
+    return normalized(decode_model(data, path), path.name)
+
+
 def read_model(path: Path) -> ModelInfo:
-    data = path.read_bytes()
-    model = parse_model(data, path)
+    model = parse_model(_read_whole(path), path)
     file_sha256 = sha256_file(path)
     weights = weight_files(model, path)
-    size_bytes = len(data) + sum((path.parent / name).stat().st_size for name in weights)
-    del data
+    size_bytes = sum((path.parent / name).stat().st_size for name in (path.name, *weights))
     strip_weights(model)
     graph = model.graph
-    roles = Roles(graph)
+    roles = Roles(graph, cache(partial(inferred_types, model)))
     # Old exporters list the weights among the inputs.
     stored = {tensor.name for tensor in graph.initializer}
     inputs = tuple(_input_spec(value, roles) for value in graph.input if value.name not in stored)
@@ -95,6 +95,18 @@ def read_model(path: Path) -> ModelInfo:
     )
 
 
+def _read_whole(path: Path) -> bytes:
+    """A checkpoint of many gigabytes is refused by its first bytes."""
+    with path.open("rb") as file:
+        refuse_other_formats(file.read(HEAD_BYTES), path)
+    if (size := path.stat().st_size) >= _LARGEST_FILE:
+        raise InputError(
+            f"{path} has {format_bytes(size)}, and an ONNX file holds less than 2 GiB.",
+            "Save the model with save_as_external_data=True, and give its small .onnx file.",
+        )
+    return path.read_bytes()
+
+
 def _input_spec(value: ValueInfoProto, roles: Roles) -> TensorSpec:
     dtype, dims = _dtype(value), _dims(value)
     if not value.type.tensor_type.HasField("shape"):
@@ -113,13 +125,25 @@ def _dtype(value: ValueInfoProto) -> str:
     element = value.type.tensor_type.elem_type
     known = element in onnx.helper.get_all_tensor_dtypes()
     name = onnx.helper.tensor_dtype_to_np_dtype(element).name if known else "unknown"
+    if not value.type.ByteSize():
+        raise InputError(
+            f"{value.name!r} does not declare its type.",
+            "Declare it with onnx.helper.make_tensor_value_info.",
+        )
     if name not in _IO_TYPES:
         raise InputError(
-            f"{value.name!r} has the type {onnx.helper.printable_type(value.type) or 'none'}, "
+            f"{value.name!r} has the type {_type_name(value)}, "
             "which cannot pass in or out of an engine as a NumPy array.",
             "Export the model with float, integer or boolean tensors as inputs and outputs.",
         )
     return str(name)
+
+
+def _type_name(value: ValueInfoProto) -> str:
+    kind, element = value.type.WhichOneof("value"), value.type.tensor_type.elem_type
+    if kind == "tensor_type" and element in TensorProto.DataType.values():
+        return str(TensorProto.DataType.Name(element)).lower()
+    return str(kind or "none").removesuffix("_type")
 
 
 def _dims(value: ValueInfoProto) -> tuple[Dim, ...]:
@@ -127,7 +151,7 @@ def _dims(value: ValueInfoProto) -> tuple[Dim, ...]:
         dim.dim_value
         if dim.dim_value > 0
         else None
-        if dim.dim_param in _NAMELESS
+        if dim.dim_param in _NAMELESS or not isinstance(dim.dim_param, str)
         else dim.dim_param
         for dim in value.type.tensor_type.shape.dim
     )
@@ -151,15 +175,25 @@ def _graph_sha256(model: ModelProto) -> str:
 
 
 def _precision(graph: GraphProto) -> str:
-    """The type that most of the weights have; failing weights, that of the inputs."""
+    """The type in which most of the weights are used; failing weights, that of the inputs."""
+    flow = Flow(graph)
     elements: Counter[str] = Counter()
-    for tensor in all_tensors(graph):
-        if tensor.data_type in _FLOAT_NAMES and tensor.dims:
-            elements[_FLOAT_NAMES[tensor.data_type]] += math.prod(tensor.dims)
+    for inner in all_graphs(graph):
+        for name, tensor in constants(inner).items():
+            readers = [node for node, _ in flow.readers([name]) if node.op_type != "Identity"]
+            kinds = {_cast_type(node) or tensor.data_type for node in readers}
+            if tensor.data_type in _FLOAT_NAMES and tensor.dims:
+                for kind in kinds & _FLOAT_NAMES.keys():
+                    elements[_FLOAT_NAMES[kind]] += math.prod(tensor.dims)
     if not elements:
         types = (value.type.tensor_type.elem_type for value in graph.input)
         elements.update(_FLOAT_NAMES[kind] for kind in types if kind in _FLOAT_NAMES)
     return max(elements, key=elements.__getitem__, default="fp32")
+
+
+def _cast_type(node: NodeProto) -> int | None:
+    """Weights may be stored in FP16 only to halve the file."""
+    return next((a.i for a in node.attribute if node.op_type == "Cast" and a.name == "to"), None)
 
 
 def _quantized(graph: GraphProto) -> str | None:

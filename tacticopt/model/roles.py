@@ -1,6 +1,9 @@
 """What a graph does with its inputs and outputs, which decides how they are made and judged."""
 
-from onnx import GraphProto, NodeProto
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, numpy_helper
 
 from tacticopt.core.tensors import Selection
 from tacticopt.model.graph import Flow, all_graphs, all_nodes, carries_values, constants
@@ -8,9 +11,18 @@ from tacticopt.model.graph import Flow, all_graphs, all_nodes, carries_values, c
 # Operators that hand the values of their first input on, rearranged or converted.
 _MOVERS = frozenset(
     {"Cast", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze"}
-    | {"Tile", "Transpose", "Unsqueeze"}
+    | {"Pad", "Tile", "Transpose", "Unsqueeze"}
 )
-_ARITHMETIC = frozenset({"Add", "Concat", "Div", "Max", "Min", "Mul", "Sub", "Where"})
+_ARITHMETIC = frozenset(
+    {"Abs", "Add", "Ceil", "Clip", "Concat", "Div", "Floor", "Max", "Min", "Mod", "Mul"}
+    | {"ReduceMax", "ReduceMin", "Round", "Sub", "Where"}
+)
+# Sizes pass through these too, but what comes out is no longer an id.
+_SIZE_ARITHMETIC = frozenset(
+    {"CumSum", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Neg", "Not", "Pow"}
+    | {"ReduceProd", "ReduceSum", "Sqrt"}
+)
+_LOOKUPS = frozenset({"Gather", "GatherElements"})
 # The inputs whose values decide the shape of an operator's output.
 _SHAPE_INPUTS = {
     "ConstantOfShape": (0,),
@@ -28,7 +40,11 @@ _SHAPE_INPUTS = {
 
 
 class Roles:
-    def __init__(self, graph: GraphProto) -> None:
+    def __init__(
+        self, graph: GraphProto, inferred: Callable[[], Mapping[str, ValueInfoProto]] = dict
+    ) -> None:
+        """`inferred` is asked only about a table that is computed."""
+        self._inferred = inferred
         self._flow = Flow(graph)
         self._constants = {
             name: tensor for inner in all_graphs(graph) for name, tensor in constants(inner).items()
@@ -44,22 +60,66 @@ class Roles:
         }
 
     def table_rows(self, name: str) -> int | None:
-        """The size of the smallest table that an integer input indexes."""
-        sizes = []
-        for node, position in self._flow.readers(self._flow.reach([name], _keeps_values)):
-            if node.op_type == "Gather" and position == 1 and node.input[0] in self._constants:
-                axis = next((a.i for a in node.attribute if a.name == "axis"), 0)
-                sizes.append(self._constants[node.input[0]].dims[axis])
-        return min(sizes, default=None)
+        """How many ids, from 0 up, stay inside every table that an integer input indexes."""
+        counts = []
+        # Each tensor that the ids reach, as scale * id + shift. None where the shift is unknown.
+        reached: dict[str, tuple[int, int | None]] = {name: (1, 0)}
+        frontier = [name]
+        while frontier:
+            scale, shift = reached[tensor := frontier.pop()]
+            for node, position in self._flow.readers([tensor]):
+                if node.op_type in _LOOKUPS and position == 1 and (rows := self._rows(node)):
+                    # A shift by the table's whole size is how exporters wrap negative ids.
+                    counts.append(1 if shift is None else (rows - 1 - shift % rows) // scale + 1)
+                elif _keeps_values(node, position):
+                    fresh = [output for output in node.output if output not in reached]
+                    reached |= dict.fromkeys(fresh, self._moved(node, position, scale, shift))
+                    frontier += fresh
+        return min(counts, default=None)
 
     def holds_shape(self, name: str) -> bool:
         return any(
             position in _SHAPE_INPUTS.get(node.op_type, ())
-            for node, position in self._flow.readers(self._flow.reach([name], _keeps_values))
+            for node, position in self._flow.readers(self._flow.reach([name], _keeps_sizes))
         )
 
     def selection(self, name: str) -> Selection | None:
         return next((kind for kind, names in self._picked.items() if name in names), None)
+
+    def _rows(self, lookup: NodeProto) -> int | None:
+        table = lookup.input[0]
+        if table in self._constants:
+            dims = list(self._constants[table].dims)
+        else:
+            declared = self._inferred().get(table, ValueInfoProto())
+            dims = [dim.dim_value for dim in declared.type.tensor_type.shape.dim]
+        axis = next((a.i for a in lookup.attribute if a.name == "axis"), 0)
+        return dims[axis] if -len(dims) <= axis < len(dims) and dims[axis] > 0 else None
+
+    def _moved(
+        self, node: NodeProto, position: int, scale: int, shift: int | None
+    ) -> tuple[int, int | None]:
+        if node.op_type not in ("Add", "Mul") or len(node.input) != 2 or shift is None:
+            return scale, shift
+        operand = self._largest(node.input[1 - position])
+        if node.op_type == "Add":
+            return scale, None if operand is None else shift + max(0, operand)
+        # A factor that is not a constant is a mask.
+        factor = max(1, operand or 1)
+        return scale * factor, shift * factor
+
+    def _largest(self, name: str) -> int | None:
+        tensor = self._constants.get(name)
+        if tensor is not None and tensor.data_location != TensorProto.EXTERNAL:
+            # A large constant has been emptied, and a damaged one is for the back end to refuse.
+            with suppress(KeyError, OverflowError, TypeError, ValueError):
+                return int(numpy_helper.to_array(tensor).max())
+        return None
+
+
+def _keeps_sizes(node: NodeProto, position: int) -> bool:
+    leaves_a_branch = node.op_type == "If" and position == -1
+    return leaves_a_branch or node.op_type in _SIZE_ARITHMETIC or _keeps_values(node, position)
 
 
 def _keeps_values(node: NodeProto, position: int) -> bool:

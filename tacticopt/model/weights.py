@@ -1,14 +1,25 @@
 """Weights that lie in files beside the model."""
 
+import math
+import os
 import uuid
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
+import numpy as np
 import onnx
 from onnx import ModelProto, TensorProto, numpy_helper
 
 from tacticopt.core.errors import InputError
 from tacticopt.core.tensors import Array
+from tacticopt.model.formats import LFS_POINTER
 from tacticopt.model.graph import all_tensors
+
+# Types that lie in a file as NumPy holds them. Narrower ones are packed.
+_PLAIN_TYPES: dict[int, np.dtype[Any]] = {
+    onnx.helper.np_dtype_to_tensor_dtype(np.dtype(code)): np.dtype(f"<{code}")
+    for code in ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "?")
+}
 
 
 def is_external(tensor: TensorProto) -> bool:
@@ -20,7 +31,7 @@ def weight_files(model: ModelProto, path: Path) -> tuple[str, ...]:
     needed: dict[str, int] = {}
     for tensor in filter(is_external, all_tensors(model.graph)):
         location, offset, length = _placement(tensor)
-        needed[location] = max(needed.get(location, 0), offset + (length or 0))
+        needed[location] = max(needed.get(location, 0), offset + (length or _stored_bytes(tensor)))
     for location, size in needed.items():
         # Read as a Windows path, which knows both separators and both kinds of root.
         spelled = PureWindowsPath(location)
@@ -30,15 +41,20 @@ def weight_files(model: ModelProto, path: Path) -> tuple[str, ...]:
                 "Save the model again with its weights beside it.",
             )
         file = path.parent / location
-        if not file.is_file():
+        if not os.path.isfile(file):  # noqa: PTH113, as Path raises on a name that is too long
             raise InputError(
                 f"{path.name} keeps its weights in {location}, which is not in {path.parent}.",
                 "Copy that file to the model's folder.",
             )
+        with file.open("rb") as opened:
+            if opened.read(len(LFS_POINTER)) == LFS_POINTER:
+                raise InputError(
+                    f"{file} is a Git LFS pointer, not the weights themselves.", "Run: git lfs pull"
+                )
         if file.stat().st_size < size:
             raise InputError(
                 f"{file} has {file.stat().st_size} bytes, but {path.name} reads {size} from it.",
-                "Copy it again; if it came from Git, run: git lfs pull",
+                "Copy or download it again.",
             )
     return tuple(sorted(needed))
 
@@ -48,12 +64,15 @@ def read_bytes(tensor: TensorProto, folder: Path) -> bytes:
     location, offset, length = _placement(tensor)
     with (folder / location).open("rb") as file:
         file.seek(offset)
-        return file.read(-1 if length is None else length)
+        return file.read(length or _stored_bytes(tensor) or -1)
 
 
 def read_array(tensor: TensorProto, folder: Path) -> Array:
     if is_external(tensor):
         data = read_bytes(tensor, folder)
+        if tensor.data_type in _PLAIN_TYPES:
+            # Not by way of a message, which would copy it twice and holds only 2 GiB.
+            return np.frombuffer(data, _PLAIN_TYPES[tensor.data_type]).reshape(tensor.dims)
         tensor = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=data)
     return numpy_helper.to_array(tensor)
 
@@ -87,13 +106,23 @@ class WeightWriter:
         self._destination.write_bytes(model.SerializeToString())
 
 
+def _stored_bytes(tensor: TensorProto) -> int:
+    """For a tensor whose length is left out; 0 if its type does not tell."""
+    dtype = _PLAIN_TYPES.get(tensor.data_type)
+    return 0 if dtype is None else math.prod(tensor.dims) * dtype.itemsize
+
+
 def _placement(tensor: TensorProto) -> tuple[str, int, int | None]:
     fields = {entry.key: entry.value for entry in tensor.external_data}
-    try:
-        length = int(fields["length"]) if "length" in fields else None
-        return fields["location"], int(fields.get("offset", 0)), length
-    except (KeyError, ValueError) as error:
-        raise InputError(
-            f"The model does not say properly where the weights of {tensor.name!r} are.",
-            "Export it again.",
-        ) from error
+    location, *numbers = (fields.get(key, "") for key in ("location", "offset", "length"))
+    if isinstance(location, str) and location and all(map(_is_count, numbers)):
+        offset, length = (int(number) if number else None for number in numbers)
+        return location, offset or 0, length
+    raise InputError(
+        f"The model does not say properly where the weights of {tensor.name!r} are.",
+        "Export it again.",
+    )
+
+
+def _is_count(text: str | bytes) -> bool:
+    return isinstance(text, str) and (not text or text.isdecimal())

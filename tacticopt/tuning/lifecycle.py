@@ -14,6 +14,7 @@ from tacticopt.core.knobs import Settings
 from tacticopt.core.record import Record
 from tacticopt.core.tensors import ModelInfo
 from tacticopt.gpu.lock import holding
+from tacticopt.model.limits import check_input_sizes
 from tacticopt.store.entry import INPUTS_FILE, Entry
 from tacticopt.store.keys import Key
 from tacticopt.store.names import Names
@@ -63,6 +64,7 @@ class Task:
     def of(cls, path: Path, options: Options, pool: Pool, store: Store) -> "Task":
         model = replace(store.recall_model(path) or _read_model(path), file_name=path.name)
         resolved = resolve(options, model, pool)
+        check_input_sizes(model.inputs, resolved.request.shapes)
         return cls(path, Key(model, resolved.request, pool.target), resolved)
 
     def source(self, scratch: Path) -> Source:

@@ -1,0 +1,101 @@
+"""Checking how a graph is wired, and bringing it into the one form that the rewrites expect."""
+
+from collections import defaultdict
+from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
+
+import onnx.inliner
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto
+
+from tacticopt.core.errors import InputError
+from tacticopt.model.graph import subgraphs
+
+# Protocol buffers stop parsing at 100 nested messages, of which each subgraph takes three.
+DEEPEST_SUBGRAPH = 30
+_TOO_DEEP = f"its branches and loops nest more than {DEEPEST_SUBGRAPH} deep."
+_FEWER_LEVELS = "Export it with fewer levels, for example by tracing instead of scripting."
+_EXPORT_AGAIN = "Export it again. If a tool has edited it since, check that tool's output."
+
+
+def normalized(model: ModelProto, file_name: str) -> ModelProto:
+    """With local functions spelled out, and every node after those that it reads."""
+    try:
+        if model.functions:
+            model = _inlined(model)
+        for name, reader in _arrange(model.graph, 0).items():
+            raise InputError(f"{reader} reads {name!r}, which nothing makes.", _EXPORT_AGAIN)
+    except InputError as error:
+        raise InputError(f"{file_name} is not a usable model: {error.cause}", error.cure) from error
+    return model
+
+
+def check_depth(data: bytes, file_name: str) -> None:
+    """For a file that did not parse, since the parser does not say whether this is why."""
+    with suppress(DecodeError):
+        graphs = _fields([data], ModelProto.GRAPH_FIELD_NUMBER)
+        for _ in range(DEEPEST_SUBGRAPH + 1):
+            nodes = _fields(graphs, GraphProto.NODE_FIELD_NUMBER)
+            attributes = _fields(nodes, NodeProto.ATTRIBUTE_FIELD_NUMBER)
+            graphs = _fields(attributes, AttributeProto.G_FIELD_NUMBER)
+        if graphs:
+            raise InputError(f"{file_name} is not a usable model: {_TOO_DEEP}", _FEWER_LEVELS)
+
+
+def describe(node: NodeProto) -> str:
+    domain = f" of the domain {node.domain}" if node.domain else ""
+    return f"node {node.name or next(iter(node.output), '')!r}, operator {node.op_type}{domain}"
+
+
+def _fields(messages: list[bytes], number: int) -> list[bytes]:
+    fields = (field for data in messages for field in UnknownFieldSet(Empty.FromString(data)))
+    return [f.data for f in fields if f.field_number == number and isinstance(f.data, bytes)]
+
+
+def _inlined(model: ModelProto) -> ModelProto:
+    try:
+        return onnx.inliner.inline_local_functions(model)
+    except (onnx.checker.ValidationError, RuntimeError, ValueError) as error:
+        raise InputError(f"its functions cannot be expanded: {error}", _EXPORT_AGAIN) from error
+
+
+def _arrange(graph: GraphProto, depth: int) -> dict[str, str]:
+    """Sort the nodes if they need it. Returns what the graph reads from outside, and who does."""
+    if depth > DEEPEST_SUBGRAPH:
+        raise InputError(_TOO_DEEP, _FEWER_LEVELS)
+    given = {each.name for each in (*graph.input, *graph.initializer)}
+    given |= {sparse.values.name for sparse in graph.sparse_initializer}
+    nodes = list(graph.node)
+    makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    _check_text(*given, *makers)
+    outside = {v.name: "an output" for v in graph.output if v.name not in makers}
+    needs: dict[int, list[int]] = defaultdict(list)
+    for index, node in enumerate(nodes):
+        _check_text(node.name, node.op_type, node.domain)
+        if not node.output or (node.op_type in ("Gather", "Identity") and not node.input):
+            raise InputError(f"{describe(node)}, lacks its inputs or outputs.", _EXPORT_AGAIN)
+        reads = dict.fromkeys(filter(None, node.input), "")
+        for inner in subgraphs(node):
+            reads |= _arrange(inner, depth + 1)
+        needs[index] = [makers[name] for name in reads if name in makers and name not in given]
+        for name, reader in reads.items():
+            if name not in makers and name not in given:
+                outside[name] = reader or f"{describe(node)},"
+    if any(maker >= index for index, earlier in needs.items() for maker in earlier):
+        try:
+            order = TopologicalSorter(needs).static_order()
+            places = {id(nodes[index]): place for place, index in enumerate(order)}
+        except CycleError as error:
+            node = nodes[error.args[1][0]]
+            raise InputError(f"{describe(node)}, depends on itself.", _EXPORT_AGAIN) from error
+        graph.node.sort(key=lambda node: places[id(node)])
+    return {name: reader for name, reader in outside.items() if name not in given}
+
+
+def _check_text(*names: str | bytes) -> None:
+    """Protocol buffers hand out a string that is not UTF-8 as bytes."""
+    for name in names:
+        if isinstance(name, bytes):
+            raise InputError(f"the name {name[:80]!r} is not UTF-8.", _EXPORT_AGAIN)
