@@ -34,7 +34,10 @@ shapes_option = click.option(
     "--shapes", metavar="SPEC", help="Input shapes, like input:8x3x224x224.  [default: the optimum]"
 )
 inputs_option = click.option(
-    "--inputs", metavar="PATH", type=click.Path(), help="An .npz or .npy file, or a folder of them."
+    "--inputs",
+    metavar="PATH",
+    type=click.Path(),
+    help="An .npz, .npy or Polygraphy .json file, a folder of them, or raw NAME:FILE pairs.",
 )
 
 

@@ -2,10 +2,12 @@
 
 import math
 import re
+from contextlib import suppress
+from datetime import timedelta
 
 from tacticopt.core.errors import InputError
 
-_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+_NUMBER = r"(\d{1,20}(?:\.\d*)?|\.\d+)"
 _SECONDS = {
     **dict.fromkeys(("us", "µs"), 1e-6),
     "ms": 1e-3,
@@ -18,12 +20,15 @@ _SECONDS = {
 _BYTES = {"GiB": 1 << 30, "MiB": 1 << 20, "KiB": 1 << 10, "B": 1}
 
 
-def parse_duration(duration: str | float) -> float:
+def parse_duration(duration: str | float | timedelta) -> float:
     """Seconds in `90s`, `1h30m` or `33ms`. A bare number counts seconds."""
     text = str(duration).strip().lower()
     seconds = math.nan
     if not isinstance(duration, str) or re.fullmatch(_NUMBER, text):
-        seconds = float(duration)
+        with suppress(TypeError):
+            seconds = (
+                duration.total_seconds() if isinstance(duration, timedelta) else float(duration)
+            )
     elif re.fullmatch(rf"(?:{_NUMBER}\s*[a-zµ]+\s*)+", text):
         parts = re.findall(rf"{_NUMBER}\s*([a-zµ]+)", text)
         seconds = sum(float(number) * _SECONDS.get(unit, math.nan) for number, unit in parts)

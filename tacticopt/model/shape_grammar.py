@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from operator import index
 
 from tacticopt.core.errors import InputError
 from tacticopt.core.tensors import Shape
@@ -9,42 +11,72 @@ from tacticopt.core.tensors import Shape
 ShapesOption = str | Mapping[str, Sequence[int]] | None
 DimsOption = Iterable[str] | Mapping[str, int | Sequence[int]]
 
-_SHAPE = re.compile(r"\s*-?\d+(?:\s*[xX]\s*-?\d+)*\s*")
+_SIZE = r"\s*-?\d{1,18}\s*"
+_SHAPE = re.compile(rf"{_SIZE}(?:[xX\u00d7]{_SIZE})*")
+# As Polygraphy and NumPy print one.
+_LISTED_SHAPE = re.compile(rf"\s*[\[(](?:{_SIZE},)*(?:{_SIZE})?[\])]\s*")
+# Each opening quote with its closing one. Word processors curl them.
+_QUOTES = {"'": "'", '"': '"', "\u2018": "\u2019", "\u201c": "\u201d"}
+_QUOTED = "|".join(f"{opening}[^{closing}]*{closing}" for opening, closing in _QUOTES.items())
+# Up to a comma that is neither in a quoted name or value, nor in a list of sizes.
+_ITEM = re.compile(rf"(?:\s*(?:{_QUOTED}))?(?::\s*(?:{_QUOTED}|[\[(][-\d\s,]*[\])])|[^,])*")
+
+
+def split_items(text: str) -> list[str]:
+    """`name:value` items between commas. Windows' shell hands on single quotes around them all."""
+    bare = unquote(text)
+    text = bare if _QUOTES.keys().isdisjoint(bare) else text
+    return [item.strip() for item in _ITEM.findall(text) if item.strip()]
 
 
 def parse_shapes(option: ShapesOption) -> dict[str, Shape]:
     """`input:1x3x224x224,mask:1x128`. The last colon splits, since names may hold colons."""
     if not isinstance(option, str):
-        return {name: tuple(map(int, shape)) for name, shape in (option or {}).items()}
+        return {name: _given_shape(name, shape) for name, shape in (option or {}).items()}
     shapes: dict[str, Shape] = {}
-    for item in filter(str.strip, option.split(",")):
-        name, colon, sizes = _unquote(item).rpartition(":")
-        is_scalar = sizes.strip().lower() == "scalar"
-        if not colon or not _unquote(name) or not (is_scalar or _SHAPE.fullmatch(sizes)):
+    for item in split_items(option):
+        quoted, _, sizes = unquote(item).rpartition(":")
+        name, shape = unquote(quoted), _shape(unquote(sizes))
+        if not name or shape is None:
             raise InputError(
-                f"{item.strip()!r} is not an input's name with a shape.",
+                f"{item!r} is not an input's name with a shape.",
                 "Write it like input:1x3x224x224, with commas between inputs.",
             )
-        if _unquote(name) in shapes:
-            raise InputError(f"The shape of {_unquote(name)!r} is given twice.", "Drop one.")
-        shapes[_unquote(name)] = () if is_scalar else tuple(map(int, re.split("[xX]", sizes)))
+        if name in shapes:
+            raise InputError(f"The shape of {name!r} is given twice.", "Drop one.")
+        shapes[name] = shape
     return shapes
+
+
+def _shape(text: str) -> Shape | None:
+    if text.lower() == "scalar" or _SHAPE.fullmatch(text) or _LISTED_SHAPE.fullmatch(text):
+        return tuple(map(int, re.findall(r"-?\d+", text)))
+    return None
+
+
+def _given_shape(name: str, given: Sequence[int] | str) -> Shape:
+    with suppress(TypeError):
+        shape = _shape(given.strip()) if isinstance(given, str) else tuple(map(index, given))
+        if shape is not None:
+            return shape
+    raise InputError(f"{given!r} is not a shape for {name!r}.", "Write it like (1, 3, 224, 224).")
 
 
 def parse_dims(option: DimsOption) -> dict[str, tuple[int, int, int]]:
     """`batch=8` or `batch=1:8:32`, each as minimum, optimum and maximum."""
     if isinstance(option, Mapping):
         items = [
-            f"{name}={sizes if isinstance(sizes, int) else ':'.join(map(str, sizes))}"
+            f"{name}={sizes if not isinstance(sizes, list | tuple) else ':'.join(map(str, sizes))}"
             for name, sizes in option.items()
         ]
     else:
         items = [option] if isinstance(option, str) else list(option)
     dims = {}
-    for item in items:
+    # `batch=8,tokens=128`, though a name such as `Max(1, s0)` may hold a comma too.
+    for item in (each for text in items for each in re.findall(r"(?s)([^=]*=[^,]*|.+|^$),?", text)):
         name, _, text = item.rpartition("=")
-        sizes = [int(size) if size.strip().isdecimal() else 0 for size in text.split(":")]
-        if not _unquote(name) or len(sizes) not in (1, 3) or min(sizes) < 1:
+        sizes = [int(size) if re.fullmatch(_SIZE, size) else 0 for size in text.split(":")]
+        if not unquote(name) or len(sizes) not in (1, 3) or min(sizes) < 1:
             raise InputError(
                 f"--dim {item!r} is not a dimension's name with sizes of 1 or more.",
                 "Write it like batch=8, or batch=1:8:32 for minimum, optimum and maximum.",
@@ -52,11 +84,11 @@ def parse_dims(option: DimsOption) -> dict[str, tuple[int, int, int]]:
         low, best, high = sizes * 3 if len(sizes) == 1 else sizes
         if not low <= best <= high:
             raise InputError(f"--dim {item} is out of order.", "Write it as NAME=MIN:OPT:MAX.")
-        dims[_unquote(name)] = low, best, high
+        dims[unquote(name)] = low, best, high
     return dims
 
 
-def _unquote(text: str) -> str:
+def unquote(text: str) -> str:
     text = text.strip()
-    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+    is_quoted = len(text) > 1 and _QUOTES.get(text[0]) == text[-1]
     return text[1:-1] if is_quoted else text

@@ -1,5 +1,6 @@
 """A manifest's values: the command line's text, or TOML's own way to say the same."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -16,7 +17,12 @@ def _expect(value: Any, kinds: tuple[type, ...], what: str) -> Any:
 
 
 def text(value: Any) -> str:
-    return str(_expect(value, (str,), "text in quotes")).strip()
+    # TOML reads the \n of "models\new.onnx" as a line break.
+    if re.search(r"[^,\s][\0\b\t\n\f\r]\w", str(_expect(value, (str,), "text in quotes")).strip()):
+        raise InputError(
+            f"{value!r} holds a control character.", "Put a path with backslashes in single quotes."
+        )
+    return str(value).strip()
 
 
 def word(value: Any) -> str:
