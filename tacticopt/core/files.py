@@ -5,7 +5,7 @@ import os
 import uuid
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -82,6 +82,16 @@ def flush_to_disk(path: Path) -> None:
         os.fsync(file.fileno())
 
 
+def flush_folder(folder: Path) -> None:
+    """So that a power cut cannot keep a later rename and lose this one. Not all systems can."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     with replacing(path) as draft:
         draft.write_bytes(data)
@@ -95,5 +105,8 @@ def replacing(path: Path) -> Iterator[Path]:
         yield draft
         flush_to_disk(draft)
         draft.replace(path)
+        flush_folder(path.parent)
     finally:
-        draft.unlink(missing_ok=True)
+        # On a read-only disk this fails too, and would hide the first error.
+        with suppress(OSError):
+            draft.unlink()

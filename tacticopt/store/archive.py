@@ -5,19 +5,23 @@ No path in an archive is trusted. Where an entry goes follows from its record's 
 
 import re
 import shutil
-import tempfile
+import uuid
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from errno import EINVAL
 from pathlib import Path
 from typing import Literal, TypeVar
+
+from filelock import Timeout
 
 from tacticopt.core.errors import CorruptEntryError, InputError, MachineError
 from tacticopt.core.files import replacing
 from tacticopt.core.record import Record
 from tacticopt.core.request import Target
+from tacticopt.core.units import format_bytes
 from tacticopt.store.documents import document_bytes, parse_document
 from tacticopt.store.entry import RECORD_FILE, Entry
 from tacticopt.store.names import Names, check_name
@@ -32,6 +36,7 @@ _INDEX_FILE = "archive.json"
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,99}", re.ASCII)
 _CHECKSUM = re.compile(r"[0-9a-f]{64}(-\d+)?")
 _LARGEST_DOCUMENT = 256 << 20
+_LARGEST_ARCHIVE = 512 << 30
 _COPY_AGAIN = "Copy it again, or make it anew with `tacticopt export`."
 
 
@@ -79,17 +84,57 @@ def import_archive(path: Path, store: Store) -> list[Imported]:
     try:
         with zipfile.ZipFile(path) as archive:
             index = _document(archive, _INDEX_FILE, _Index)
-            store.root.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=IMPORTING, dir=store.root) as scratch:
+            _check_size(archive, index, path)
+            sweep_imports(store)
+            with _scratch(store) as scratch:
                 unpacked = [
-                    (_unpack(archive, member, Path(scratch, str(number))), member.names)
+                    (_unpack(archive, member, scratch / str(number)), member.names)
                     for number, member in enumerate(index.entries)
                 ]
                 return [_adopt(entry, names, store) for entry, names in unpacked]
     except _DamagedError as error:
         raise InputError(f"{path} is damaged: {error}", _COPY_AGAIN) from error
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, UnicodeError) as error:
+        # A damaged listing makes zipfile seek before the start, or take the wrong decompressor.
+        if isinstance(error, OSError) and (error.filename or error.errno not in (None, EINVAL)):
+            raise
         raise InputError(f"{path} is not a whole archive: {error}.", _COPY_AGAIN) from error
+
+
+def sweep_imports(store: Store) -> None:
+    """What killed imports left. One that is under way holds its lock."""
+    for folder in store.root.glob(f"{IMPORTING}*"):
+        with suppress(Timeout), _clearing(store, folder):
+            pass
+
+
+def _scratch(store: Store) -> AbstractContextManager[Path]:
+    return _clearing(store, store.root / f"{IMPORTING}{uuid.uuid4().hex}")
+
+
+@contextmanager
+def _clearing(store: Store, folder: Path) -> Iterator[Path]:
+    lock = store.lock(folder.name)
+    lock.acquire(timeout=0)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        lock.release()
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+
+
+def _check_size(archive: zipfile.ZipFile, index: _Index, path: Path) -> None:
+    """By the archive's own listing, beyond which zipfile unpacks nothing."""
+    if len({member.folder for member in index.entries}) < len(index.entries):
+        raise _DamagedError("it lists an entry twice.")
+    if (size := sum(info.file_size for info in archive.infolist())) > _LARGEST_ARCHIVE:
+        raise InputError(
+            f"{path} unpacks to {format_bytes(size)}, "
+            f"and the limit is {format_bytes(_LARGEST_ARCHIVE)}.",
+            "Export its entries to several archives.",
+        )
 
 
 def _member(archive: zipfile.ZipFile, name: str) -> zipfile.ZipInfo:
@@ -117,7 +162,7 @@ def _unpack(archive: zipfile.ZipFile, member: _Member, folder: Path) -> Entry:
     if not (listed and is_plain and _CHECKSUM.fullmatch(record.model.file_sha256)):
         raise _DamagedError(f"the record in {member.folder} names files outside its entry.")
     files = {name: _member(archive, f"{member.folder}/{name}") for name in record.files}
-    folder.mkdir()
+    folder.mkdir(parents=True)
     needed = sum(info.file_size for info in files.values())
     if needed > shutil.disk_usage(folder).free:
         raise MachineError(

@@ -35,13 +35,16 @@ def read_document(path: Path, kind: type[T]) -> T:
 def parse_document(data: bytes, kind: type[T], path: str) -> T:
     try:
         content = json.loads(data)
-        if content.pop("checksum") != digest_json(content):
-            raise ValueError("its checksum does not match")
+        is_whole = content.pop("checksum", None) == digest_json(content)
+        # First, since a newer format may work out its checksum in another way.
         if content["format"] > FORMAT:
-            raise MachineError(
-                f"{path} has format {content['format']}; this tacticopt reads up to {FORMAT}.",
-                "Upgrade tacticopt.",
+            raise (MachineError if is_whole else CorruptEntryError)(
+                f"{path} {'' if is_whole else 'is damaged or '}has format {content['format']}; "
+                f"this tacticopt reads up to {FORMAT}.",
+                "Upgrade tacticopt." + ("" if is_whole else f" Failing that: {REPLACE_CURE}"),
             )
+        if not is_whole:
+            raise ValueError("its checksum does not match")
         return from_json(kind, content)
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise CorruptEntryError(f"{path} is damaged: {error}.", REPLACE_CURE) from error

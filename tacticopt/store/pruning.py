@@ -13,7 +13,7 @@ from pathlib import Path
 from filelock import Timeout
 
 from tacticopt.core.errors import TacticoptError
-from tacticopt.store.archive import IMPORTING
+from tacticopt.store.archive import sweep_imports
 from tacticopt.store.entry import Entry
 from tacticopt.store.keys import id_in
 from tacticopt.store.names import Names
@@ -21,8 +21,6 @@ from tacticopt.store.slot import Slot
 from tacticopt.store.store import Store
 
 _TRASH = ".trash-"
-# An import that has been silent for so long was killed.
-_ABANDONED_S = 86400.0
 
 
 @dataclass(frozen=True)
@@ -125,10 +123,7 @@ def _sweep(store: Store) -> None:
     """What a killed prune or import left."""
     for folder in store.root.glob(f"{_TRASH}*"):
         shutil.rmtree(folder, ignore_errors=True)
-    for folder in store.root.glob(f"{IMPORTING}*"):
-        with suppress(FileNotFoundError):
-            if time.time() - folder.stat().st_mtime > _ABANDONED_S:
-                shutil.rmtree(folder, ignore_errors=True)
+    sweep_imports(store)
 
 
 class _Sizes:

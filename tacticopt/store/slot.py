@@ -2,11 +2,12 @@
 
 import os
 import shutil
+import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tacticopt.core.files import flush_to_disk, sha256_folder
+from tacticopt.core.files import flush_folder, flush_to_disk, sha256_folder
 from tacticopt.core.knobs import Settings
 from tacticopt.core.record import Record
 from tacticopt.core.request import Target
@@ -16,6 +17,7 @@ from tacticopt.store.entry import RECORD_FILE, Entry
 
 POINTER_FILE = "current.json"
 _GENERATION = "gen-"
+_TRASH = ".trash-"
 
 
 @dataclass(frozen=True)
@@ -69,13 +71,21 @@ class Slot:
         """Starting afresh forgets the trials. The current generation serves meanwhile."""
         self.work.mkdir(parents=True, exist_ok=True)
         if afresh:
-            for path in self.folder.glob(f"{self.study.name}*"):
+            # The study before its journal, without which it would be damaged.
+            for path in sorted(self.folder.glob(f"{self.study.name}*")):
                 path.unlink()
-            shutil.rmtree(self.candidates, ignore_errors=True)
+            self._discard(self.candidates)
         self.candidates.mkdir(exist_ok=True)
 
     def finish(self) -> None:
-        shutil.rmtree(self.work)
+        self._discard(self.work)
+
+    def _discard(self, folder: Path) -> None:
+        """Renamed first: a resumed search must not find a converted model without its weights."""
+        if folder.exists():
+            folder.rename(self.folder / f"{_TRASH}{uuid.uuid4().hex}")
+        for trash in self.folder.glob(f"{_TRASH}*"):
+            shutil.rmtree(trash, ignore_errors=True)
 
     def discard_if_untried(self) -> None:
         """A model that was refused before any trial leaves nothing behind."""
@@ -85,33 +95,24 @@ class Slot:
     def generations(self) -> list[Path]:
         return sorted(self.folder.glob(f"{_GENERATION}*"))
 
-    def draft(self, record: Record, files: Iterable[Path]) -> Entry:
-        """A whole generation that nobody can find yet."""
-        folder = self.work / "generation"
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        for file in files:
-            _link_or_copy(file, folder / file.name)
-            flush_to_disk(folder / file.name)
-        record = replace(record, files=sha256_folder(folder))
-        write_document(folder / RECORD_FILE, record)
-        return Entry(folder, record)
-
-    def publish(self, draft: Entry) -> Entry:
+    def next_generation(self) -> Path:
         numbers = (path.name.removeprefix(_GENERATION) for path in self.generations())
         latest = max((int(number) for number in numbers if number.isdecimal()), default=0)
-        folder = draft.folder.rename(self.folder / f"{_GENERATION}{latest + 1:04}")
-        entry = Entry(folder, draft.record)
+        return self.folder / f"{_GENERATION}{latest + 1:04}"
+
+    def draft(self, record: Record, files: Iterable[Path]) -> Entry:
+        """A whole generation that nobody can find yet."""
+        return _assemble(self.work / "generation", record, files)
+
+    def publish(self, draft: Entry) -> Entry:
+        entry = Entry(draft.folder.rename(self.next_generation()), draft.record)
+        flush_folder(self.folder)
         self.point_to(entry)
         return entry
 
     def add(self, record: Record, files: Iterable[Path]) -> Entry:
-        """Publish a generation that no search here has made."""
-        was_unfinished = self.is_unfinished
-        entry = self.publish(self.draft(record, files))
-        if not was_unfinished:
-            self.finish()
-        return entry
+        """Publish a generation that no search here has made, nor would resume if this is cut."""
+        return self.publish(_assemble(self.folder / ".incoming", record, files))
 
     def point_to(self, entry: Entry) -> None:
         record = entry.record
@@ -125,6 +126,17 @@ class Slot:
             latency_ms=record.outcome.median_ms,
         )
         write_document(self.folder / POINTER_FILE, pointer)
+
+
+def _assemble(folder: Path, record: Record, files: Iterable[Path]) -> Entry:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    for file in files:
+        _link_or_copy(file, folder / file.name)
+        flush_to_disk(folder / file.name)
+    record = replace(record, files=sha256_folder(folder))
+    write_document(folder / RECORD_FILE, record)
+    return Entry(folder, record)
 
 
 def _link_or_copy(source: Path, destination: Path) -> None:

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -16,6 +16,7 @@ from tacticopt.core.tensors import ModelInfo
 from tacticopt.gpu.lock import holding
 from tacticopt.model.limits import check_input_sizes
 from tacticopt.store.entry import INPUTS_FILE, Entry
+from tacticopt.store.handover import complete_handover, hand_over
 from tacticopt.store.keys import Key
 from tacticopt.store.names import Names
 from tacticopt.store.slot import Slot
@@ -101,10 +102,13 @@ class Search:
                 return self._result("cached", entry)
             return self._result("tuned", self._tune(slot))
 
-    def holding_key(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def holding_key(self) -> Iterator[None]:
         """Keeps other searches of this key, and `prune`, away from its entries."""
         wait = waiting_for("the same search in another process", self.budget, self.progress)
-        return holding(self.store.lock(self.task.key.id), wait)
+        with holding(self.store.lock(self.task.key.id), wait):
+            complete_handover(self.store, self.store.slot(self.task.key))
+            yield
 
     @contextmanager
     def crew_for(self, entry: Entry) -> Iterator[tuple[Crew, Path]]:
@@ -145,14 +149,7 @@ class Search:
         if earlier and self.admit and not self.admit(draft):
             slot.finish()
             return earlier
-        entry = slot.publish(draft)
-        slot.finish()
-        if earlier and not self.admit:
-            names = Names(self.store)
-            for name in names.by_generation().get(earlier.folder, []):
-                if not (naming := names.naming(name, entry.record.target)).withdraws(entry):
-                    names.swap(name, naming, naming.leading_to(entry))
-        return entry
+        return hand_over(self.store, slot, draft, moves_names=not self.admit)
 
     def _check_unchanged(self, slot: Slot) -> None:
         path = self.task.path

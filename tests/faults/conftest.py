@@ -1,0 +1,39 @@
+import sys
+import time
+
+import psutil
+
+from tacticopt.store.entry import Entry
+from tacticopt.store.inventory import take_inventory
+from tacticopt.store.names import Names
+from tests.tuning.conftest import noisy, search  # noqa: F401
+
+# Signals, mounts and limits as Linux has them.
+collect_ignore_glob = [] if sys.platform == "linux" else ["test_*.py"]
+
+
+def wait_until(condition):
+    for _ in range(6000):
+        if condition():
+            return
+        time.sleep(0.02)
+    raise AssertionError("it never happened")
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def check_whole(store):
+    """Every pointer, generation and name reads, and every file is what its record says."""
+    assert "damaged" not in [item.status for item in take_inventory(store)]
+    for slot in store.slots():
+        assert not slot.has_entry or slot.current().folder in slot.generations()
+        for generation in slot.generations():
+            Entry.read(generation).verify_all()
+    names = Names(store)
+    for name in names.all():
+        assert len(names.entries(name)) == len(names.namings(name))
