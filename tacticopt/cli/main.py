@@ -1,8 +1,7 @@
 """The `tacticopt` command. Commands import the library only as they run, to keep --help quick."""
 
-import signal
+import io
 import sys
-import threading
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -12,6 +11,7 @@ from tacticopt.cli.bench import bench
 from tacticopt.cli.doctor import doctor
 from tacticopt.cli.export import export
 from tacticopt.cli.importing import import_entries
+from tacticopt.cli.interrupts import INTERRUPTED, prompt_interrupts
 from tacticopt.cli.listing import list_entries
 from tacticopt.cli.output import fail
 from tacticopt.cli.path import path
@@ -22,11 +22,10 @@ from tacticopt.cli.rollback import rollback
 from tacticopt.cli.search import search
 from tacticopt.cli.show import show
 from tacticopt.cli.verify import verify
-from tacticopt.core.errors import TacticoptError, disk_errors
+from tacticopt.core.errors import MachineError, TacticoptError, disk_errors
 from tacticopt.core.version import __version__
 
 _USAGE = 2
-_INTERRUPTED = 130
 _RESUMING = {
     "search": "Finished trials are kept: run the command again, without --force, to resume.",
     "rebuild": "Finished trials are kept: run it again to resume, with --improve for --force.",
@@ -55,16 +54,25 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Every failure ends here as a message and an exit status."""
     words = list(sys.argv[1:] if arguments is None else arguments)
     as_json = "--json" in words
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        # A name from a model may not fit the terminal's encoding.
+        if isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
+            stream.reconfigure(errors="backslashreplace")
+
+    def interrupted() -> NoReturn:
+        fail("Interrupted.", _RESUMING.get("".join(words[:1]), ""), INTERRUPTED, as_json)
+
     try:
-        with disk_errors():
+        with prompt_interrupts(interrupted), disk_errors():
             status = cli.main(words, prog_name="tacticopt", standalone_mode=False)
     except click.ClickException as error:
         error.show()
         fail(error.format_message(), "", _USAGE, as_json, is_shown=True)
-    except click.Abort:
-        fail("Interrupted.", _RESUMING.get("".join(words[:1]), ""), _INTERRUPTED, as_json)
+    except (click.Abort, KeyboardInterrupt):
+        interrupted()
     except TacticoptError as error:
         fail(error.cause, error.cure, error.exit_status, as_json)
+    except MemoryError:
+        cure = "Free some, or use smaller shapes or fewer inputs. Finished trials are kept."
+        fail("Memory ran out.", cure, MachineError.exit_status, as_json)
     sys.exit(status or 0)
