@@ -11,6 +11,8 @@ Settings = dict[str, Value]
 
 CUDA_GRAPH = "cuda_graph"
 PRECISION = "precision"
+# A build route's value where TensorRT is left to its own.
+UNSET = "default"
 
 _TRUTHS = {
     **dict.fromkeys(("true", "on", "yes", "1"), True),
@@ -31,16 +33,24 @@ class Knob:
     leads: tuple[Value, ...] = ()
     # Safe, slow values, tried only while nothing has passed the accuracy gate.
     fallbacks: tuple[Value, ...] = ()
+    # Values that are tried only if the user names them.
+    on_request: tuple[Value, ...] = ()
     # What `--set` takes beyond the values above: whole numbers between two bounds, or sizes.
     bounds: tuple[int, int] | None = None
     takes_sizes: bool = False
     # When the value takes effect. Only `build` knobs shape the engine's file.
     stage: Literal["build", "load", "launch"] = "build"
+    # It decides which layers the engine has, so it is settled before their tactics.
+    is_structural: bool = False
+
+    @property
+    def named_values(self) -> tuple[Value, ...]:
+        return (*self.values, *self.fallbacks, *self.on_request)
 
     def parse(self, given: object) -> Value:
         """The value that a user's spelling stands for."""
         text = format_value(given).strip().lower()
-        known = {format_value(value).lower(): value for value in (*self.values, *self.fallbacks)}
+        known = {format_value(value).lower(): value for value in self.named_values}
         if isinstance(self.default, bool) and text in _TRUTHS:
             return _TRUTHS[text]
         if text in known:
@@ -54,6 +64,20 @@ class Knob:
                 return int(text)
             cure += f" Any whole number from {low} to {high} will do."
         raise InputError(f"{self.name} cannot be {given!r}.", cure)
+
+
+@dataclass(frozen=True)
+class Route:
+    """One of the compiler's own knobs. Its name starts with a dash."""
+
+    name: str
+    values: tuple[str, ...]
+    default: str
+
+    @property
+    def knob(self) -> Knob:
+        values = tuple(UNSET if value == self.default else value for value in self.values)
+        return Knob(self.name, "A build route", values, UNSET)
 
 
 @dataclass(frozen=True)
@@ -74,6 +98,14 @@ class Offer:
     # For each device.
     parallel_builds: int = 1
     has_timing_cache: bool = False
+    # A build can keep chosen nodes in FP32, and take given tactics.
+    mixes_precisions: bool = False
+    steers_tactics: bool = False
+    # The kinds of node that can be quantized, by type.
+    quantizable: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    has_routes: bool = False
+    # The knob whose leads save device memory. Without one, memory is not measured.
+    memory_knob: str | None = None
 
     def knob(self, name: str) -> Knob:
         for knob in self.knobs:
@@ -88,9 +120,19 @@ class Offer:
         raise InputError(f"There is no knob {name!r}.", suggest(name, names))
 
 
+def is_route(knob: str) -> bool:
+    return knob.startswith("-")
+
+
 def format_value(value: object) -> str:
     return ("on" if value else "off") if isinstance(value, bool) else str(value)
 
 
+def without_unset(settings: Settings) -> Settings:
+    """There are many routes, and few are ever set."""
+    return {name: value for name, value in settings.items() if not is_route(name) or value != UNSET}
+
+
 def format_settings(settings: Settings) -> str:
-    return " ".join(f"{name}={format_value(value)}" for name, value in settings.items())
+    shown = without_unset(settings).items()
+    return " ".join(f"{name}={format_value(value)}" for name, value in shown)

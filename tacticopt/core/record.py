@@ -5,6 +5,7 @@ from datetime import datetime, timezone
 from typing import Literal
 
 from tacticopt.core.knobs import Settings
+from tacticopt.core.recipe import NO_RECIPE, Recipe
 from tacticopt.core.request import Request, Target
 from tacticopt.core.tensors import ModelInfo
 from tacticopt.core.timing import Estimate, Overheads, Race, Verdict
@@ -63,6 +64,10 @@ class Evidence:
     reference: str
     made_up_inputs: bool
     input_sets: int
+    # Sets besides, made or resized for the served shapes and the ends of the range.
+    resized_sets: int = 0
+    # For an 8-bit winner, other sets of the user's, which calibrated it and did not judge it.
+    calibration_sets: int = 0
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,7 @@ class Trial:
     number: int
     settings: Settings
     status: Literal["passed", "rejected", "failed"]
-    # Why it was proposed: a baseline's name, `opening`, `optuna`, `repeat`, or a head start.
+    # Why it was proposed: a baseline's name, a stage of the search, or a head start.
     origin: str
     seconds: float = 0.0
     build_s: float | None = None
@@ -82,6 +87,22 @@ class Trial:
     files: dict[str, str] = field(default_factory=dict)
     # The earlier trial that gave the very same engine, whose results these are.
     same_as: int | None = None
+    recipe: Recipe = NO_RECIPE
+    # Layers that did not get the recipe's tactic.
+    unheeded: tuple[str, ...] = ()
+    engine_bytes: int | None = None
+    memory_bytes: int | None = None
+    # The limit on those two that rejected it, in words.
+    excess: str | None = None
+
+    @property
+    def is_accurate(self) -> bool:
+        return self.status != "failed" and self.accuracy is not None and self.accuracy.passed
+
+    @property
+    def fault(self) -> str:
+        """Why it did not pass."""
+        return self.failure or (self.is_accurate and self.excess) or str(self.accuracy)
 
 
 @dataclass(frozen=True)
@@ -102,6 +123,9 @@ class Effort:
     spent_s: float
     stopped_by: StopReason
     seed: int
+    # The parts of `spent_s` in the library's own builds, and in timed launches.
+    building_s: float = 0.0
+    timing_s: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -123,6 +147,8 @@ class Outcome:
     gains: dict[str, float]
     race: Race | None
     confirmation: Race
+    # The median at each of the request's served shapes.
+    served_ms: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -144,3 +170,7 @@ class Record:
     notices: tuple[str, ...]
     # SHA-256 of every other file in the record's folder.
     files: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def winner(self) -> Trial:
+        return next(trial for trial in self.trials if trial.number == self.outcome.trial)

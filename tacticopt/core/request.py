@@ -5,11 +5,19 @@ from typing import Any, Literal
 
 from tacticopt.core.knobs import Value
 from tacticopt.core.serial import to_json
-from tacticopt.core.tensors import ShapeRange
+from tacticopt.core.tensors import Shape, ShapeRange
 
 Objective = Literal["median", "p99", "throughput"]
 DEFAULT_TOLERANCE = 1e-2
 BACKEND_TITLES = {"tensorrt": "TensorRT", "tensorrt-rtx": "TensorRT-RTX", "cpu": "ONNX Runtime"}
+
+
+@dataclass(frozen=True)
+class Served:
+    """Shapes that an application runs, with their share of its calls."""
+
+    shapes: dict[str, Shape]
+    weight: float
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,15 @@ class Request:
     tactic_sources: dict[str, bool] = field(default_factory=dict)
     plugins_sha256: tuple[str, ...] = ()
     objective: Objective = "median"
+    # The smallest first. Without any, an engine is timed at the optimum of `shapes`.
+    served: tuple[Served, ...] = ()
+    max_memory: int | None = None
+    max_engine_size: int | None = None
+
+    @property
+    def weights(self) -> list[float]:
+        """Of each shape that engines are timed at."""
+        return [each.weight for each in self.served] or [1.0]
 
     def canonical(self) -> dict[str, Any]:
         """Defaults are left out, so that a new option changes no old key."""

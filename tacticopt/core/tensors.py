@@ -76,6 +76,10 @@ class ModelInfo:
     quantized: str | None = None
     # Whether an attention block projects one tensor several times, which could be done at once.
     has_projections: bool = False
+    # Whether a strided convolution reads a picture of few channels.
+    has_stem: bool = False
+    # Whether a weight is read through an Identity.
+    has_aliases: bool = False
 
 
 def format_shape(dims: tuple[Dim, ...]) -> str:

@@ -17,33 +17,27 @@ from tacticopt.core.tensors import (
 )
 
 _SETS = 3
+_LARGE_SET = 1 << 20
 _LARGEST_INPUT_BYTES = 16 << 30
 
 
 def make_inputs(
-    specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange], sets: int = _SETS
+    specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange], sets: int | None = None
 ) -> list[Arrays]:
     """Sets at the optimum shapes. They never vary, so that a resumed search judges alike."""
     random = np.random.default_rng(0)
     return [
         {spec.name: _make(spec, ranges, index, random).astype(spec.dtype) for spec in specs}
-        for index in range(sets)
+        for index in range(sets or _sets_needed(specs, ranges))
     ]
 
 
-def timing_inputs(
-    sets: Sequence[Arrays], specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange]
-) -> Arrays:
-    """The first set that has the optimum shapes, or a made-up one if none has."""
-    for arrays in sets:
-        if all(_is_optimum(spec, arrays[spec.name], ranges) for spec in specs):
-            return arrays
-    return make_inputs(specs, ranges, sets=1)[0]
-
-
-def _is_optimum(spec: TensorSpec, array: Array, ranges: dict[str, ShapeRange]) -> bool:
-    found = tuple(array.ravel().tolist()) if spec.holds_shape else array.shape
-    return spec.name not in ranges or found == ranges[spec.name].opt
+def _sets_needed(specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange]) -> int:
+    """One large batch of noise says as much as several, whose reference takes long."""
+    shapes = [accepted_range(spec, ranges).opt for spec in specs]
+    is_noise = all(s.dtype.startswith("float") and "mask" not in s.name.lower() for s in specs)
+    is_batch = all(len(shape) > 1 and shape[0] >= _SETS for shape in shapes)
+    return 1 if is_noise and is_batch and sum(map(math.prod, shapes)) > _LARGE_SET else _SETS
 
 
 def _make(

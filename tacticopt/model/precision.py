@@ -5,6 +5,7 @@ unknown operators keep FP32. Inputs and outputs keep their names and types.
 """
 
 from collections import ChainMap
+from collections.abc import Collection
 from pathlib import Path
 
 import ml_dtypes
@@ -25,7 +26,7 @@ from tacticopt.model.graph import (
     strip_weights,
     subgraphs,
 )
-from tacticopt.model.reading import parse_model
+from tacticopt.model.labels import read_labelled
 from tacticopt.model.weights import WeightWriter, read_array
 
 _TYPES: dict[str, int] = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
@@ -50,11 +51,14 @@ _FIRST_INPUT_ONLY = frozenset({"Dropout", "Resize", "Upsample"})
 _HARMLESS = frozenset({"Cast", "CastLike", "If", "Loop", "Scan"})
 
 
-def convert_model(source: Path, destination: Path, precision: str) -> None:
+def convert_model(
+    source: Path, destination: Path, precision: str, fp32_nodes: Collection[str] = ()
+) -> None:
     """Write the model at `precision` to `destination`, with its weights in a file beside it."""
-    model = parse_model(source.read_bytes(), source)
+    model = read_labelled(source)
     writer = WeightWriter(destination)
-    _Converter(model, _TYPES[precision], source.parent, writer).convert(model.graph, None)
+    converter = _Converter(model, _TYPES[precision], source.parent, writer)
+    converter.convert(model.graph, None, frozenset(fp32_nodes))
     drop_unread(model.graph)
     writer.save(model, source.parent)
 
@@ -91,7 +95,7 @@ class _Converter:
         self._low = low
         self._folder = folder
         self._writer = writer
-        self._floats = _float_tensors(model)
+        self._floats = float_tensors(model)
         stored = {tensor.name for tensor in model.graph.initializer}
         # A loop body's own inputs count as data too.
         sources = {v.name for graph in all_graphs(model.graph) for v in graph.input} - stored
@@ -99,16 +103,19 @@ class _Converter:
         self._wide: set[str] = set()
         self._fresh = FreshNames(model.graph)
 
-    def convert(self, graph: GraphProto, outer: _Scope | None) -> None:
+    def convert(self, graph: GraphProto, outer: _Scope | None, kept: Collection[str]) -> None:
         scope = _Scope(graph, outer)
         results = {value.name for value in graph.output}
         for node in graph.node:
             for inner in subgraphs(node):
-                self.convert(inner, scope)
-            if self._should_lower(node):
+                # A branch or a loop is kept or lowered as a whole.
+                within = {each.name for each in inner.node} if node.name in kept else set()
+                self.convert(inner, scope, within)
+            is_lowerable = self._should_lower(node)
+            if is_lowerable and node.name not in kept:
                 self._lower(node, scope, results)
                 continue
-            if node.op_type not in _HARMLESS:
+            if not is_lowerable and node.op_type not in _HARMLESS:
                 self._wide.update(node.output)
             for position, name in enumerate(node.input):
                 # A shape can be read from either version, and a cast just for that costs time.
@@ -178,7 +185,7 @@ class _Converter:
         return result
 
 
-def _float_tensors(model: ModelProto) -> set[str]:
+def float_tensors(model: ModelProto) -> set[str]:
     """The names of the tensors that are known to be FP32."""
     skeleton = ModelProto()
     skeleton.CopyFrom(model)

@@ -14,6 +14,7 @@ import onnx
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from tacticopt.model.graph import FreshNames, constants, drop_unread, is_small
+from tacticopt.model.nodes import opset_of
 from tacticopt.model.weights import WeightWriter, is_external
 
 # From batch, tokens, heads, size. It is its own inverse.
@@ -46,7 +47,7 @@ def has_projections(model: ModelProto) -> bool:
 def merge_projections(source: Path, destination: Path) -> None:
     model = onnx.load_model_from_string(source.read_bytes())
     graph, fresh = model.graph, FreshNames(model.graph)
-    opset = next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+    opset = opset_of(model)
     groups = {branch.result: group for group in _groups(model) for branch in group}
     # A weight's own node reads no data, so it can go first, where every merged block sees it.
     stored = constants(graph)

@@ -14,6 +14,7 @@ from tacticopt.core.errors import InputError
 from tacticopt.core.files import sha256_file, sha256_model
 from tacticopt.core.tensors import Dim, ModelInfo, TensorSpec
 from tacticopt.core.units import format_bytes
+from tacticopt.model.aliases import has_aliases
 from tacticopt.model.formats import HEAD_BYTES, not_onnx, refuse_other_formats
 from tacticopt.model.graph import (
     Flow,
@@ -27,6 +28,7 @@ from tacticopt.model.graph import (
 )
 from tacticopt.model.projections import has_projections
 from tacticopt.model.roles import Roles
+from tacticopt.model.stems import has_stem
 from tacticopt.model.structure import check_depth, normalized
 from tacticopt.model.weights import weight_files
 
@@ -92,6 +94,8 @@ def read_model(path: Path) -> ModelInfo:
         precision=_precision(graph),
         quantized=_quantized(graph),
         has_projections=has_projections(model),
+        has_stem=has_stem(model),
+        has_aliases=has_aliases(model),
     )
 
 

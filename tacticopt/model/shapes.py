@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tacticopt.core.errors import InputError, suggest
@@ -10,9 +10,9 @@ from tacticopt.core.tensors import Arrays, Shape, ShapeRange, TensorSpec, format
 from tacticopt.model.shape_grammar import DimsOption, ShapesOption, parse_dims, parse_shapes
 
 # Minimum, optimum and maximum of one dimension.
-_Sizes = tuple[int, int, int]
+Sizes = tuple[int, int, int]
 # A dimension: its name, or the input and axis of one that has none.
-_Symbol = str | tuple[str, int]
+Symbol = str | tuple[str, int]
 
 _NOT_A_BATCH = re.compile(r"seq|len|time|token|frame|step|num_|point|voxel|node|edge|height|width")
 
@@ -27,21 +27,19 @@ class ShapeOptions:
 
 
 def resolve_shapes(
-    inputs: Sequence[TensorSpec], options: ShapeOptions, samples: Sequence[Arrays] = ()
+    inputs: Sequence[TensorSpec],
+    options: ShapeOptions,
+    samples: Sequence[Arrays] = (),
+    served: Mapping[Symbol, Sizes] | None = None,
 ) -> tuple[dict[str, ShapeRange], list[str]]:
     """A range for each input that needs one, and notices about what had to be assumed.
 
     A dimension takes its sizes from the first of: a shape option that names its input, `--dim`,
-    another input's option that shares its name, the sample inputs, and 1 if it is the batch.
+    another input's option that shares its name, the `served` sizes, the sample inputs, and 1 if it
+    is the batch.
     """
     given = given_ranges(inputs, options)
-    sizes: dict[_Symbol, _Sizes] = {}
-    for spec in inputs:
-        if spec.name in given and not spec.holds_shape:
-            columns = zip(*_corners(given[spec.name]), strict=True)
-            sizes |= {s: c for s, c in zip(_symbols(spec), columns, strict=True) if s is not None}
-    sizes |= _given_dims(inputs, options, sizes)
-
+    sizes = {**(served or {}), **given_sizes(inputs, options)}
     notices = []
     unsized = [spec for spec in inputs if spec.is_open and spec.name not in given]
     if from_samples := {s: c for s, c in _sample_sizes(unsized, samples).items() if s not in sizes}:
@@ -50,14 +48,16 @@ def resolve_shapes(
     if batches := [symbol for symbol in _batch_symbols(inputs) if symbol not in sizes]:
         sizes |= dict.fromkeys(batches, (1, 1, 1))
     if missing := [
-        spec for spec in unsized if not sizes.keys() >= set(filter(None, _symbols(spec)))
+        spec for spec in unsized if not sizes.keys() >= set(filter(None, symbols_of(spec)))
     ]:
         raise _open_dimension_error(missing, sizes)
 
     ranges = {}
     for spec in inputs:
-        if spec.holds_shape:
-            ranges[spec.name] = given.get(spec.name) or _sample_values(spec, samples)
+        if spec.holds_shape and sizes.keys() >= set(value_symbols(spec)):
+            ranges[spec.name] = ShapeRange(*zip(*map(sizes.get, value_symbols(spec)), strict=True))
+        elif spec.holds_shape:
+            ranges[spec.name] = _sample_values(spec, samples)
         elif spec.is_open:
             ranges[spec.name] = given.get(spec.name) or _range_from(spec, sizes)
     if batches:
@@ -66,7 +66,23 @@ def resolve_shapes(
     return ranges, notices
 
 
-def _symbols(spec: TensorSpec) -> list[_Symbol | None]:
+def given_sizes(inputs: Sequence[TensorSpec], options: ShapeOptions) -> dict[Symbol, Sizes]:
+    given = given_ranges(inputs, options)
+    sizes: dict[Symbol, Sizes] = {}
+    for spec in inputs:
+        if spec.name in given:
+            columns = zip(*_corners(given[spec.name]), strict=True)
+            own = value_symbols(spec) if spec.holds_shape else symbols_of(spec)
+            sizes |= {s: c for s, c in zip(own, columns, strict=True) if s is not None}
+    return sizes | _given_dims(inputs, options, sizes)
+
+
+def value_symbols(spec: TensorSpec) -> list[Symbol]:
+    """For the numbers in an input that holds a shape. Counted back, unlike its axes."""
+    return [(spec.name, place) for place in range(-_value_count(spec), 0)]
+
+
+def symbols_of(spec: TensorSpec) -> list[Symbol | None]:
     return [
         None if isinstance(dim, int) else dim or (spec.name, axis)
         for axis, dim in enumerate(spec.dims)
@@ -138,10 +154,10 @@ def _check_range(spec: TensorSpec, shapes: ShapeRange) -> None:
 
 
 def _given_dims(
-    inputs: Sequence[TensorSpec], options: ShapeOptions, from_shapes: dict[_Symbol, _Sizes]
-) -> dict[_Symbol, _Sizes]:
+    inputs: Sequence[TensorSpec], options: ShapeOptions, from_shapes: dict[Symbol, Sizes]
+) -> dict[Symbol, Sizes]:
     names = list(dict.fromkeys(d for spec in inputs for d in spec.dims if isinstance(d, str)))
-    dims: dict[_Symbol, _Sizes] = {}
+    dims: dict[Symbol, Sizes] = {}
     for name, sizes in parse_dims(options.dims).items():
         if name not in names:
             cure = suggest(name, names) if names else "It names none; use --shapes for open ones."
@@ -152,8 +168,8 @@ def _given_dims(
     return dims
 
 
-def _sample_sizes(specs: Sequence[TensorSpec], samples: Sequence[Arrays]) -> dict[_Symbol, _Sizes]:
-    seen: dict[_Symbol, list[int]] = {}
+def _sample_sizes(specs: Sequence[TensorSpec], samples: Sequence[Arrays]) -> dict[Symbol, Sizes]:
+    seen: dict[Symbol, list[int]] = {}
     for arrays in samples:
         for spec in specs:
             shape = arrays[spec.name].shape
@@ -163,7 +179,7 @@ def _sample_sizes(specs: Sequence[TensorSpec], samples: Sequence[Arrays]) -> dic
                     f"but --inputs has it as {format_shape(shape)}.",
                     "Save it with every dimension, the batch too.",
                 )
-            for symbol, size in zip(_symbols(spec), shape, strict=True):
+            for symbol, size in zip(symbols_of(spec), shape, strict=True):
                 if symbol is not None:
                     seen.setdefault(symbol, []).append(size)
     return {symbol: (min(sizes), sizes[0], max(sizes)) for symbol, sizes in seen.items()}
@@ -185,12 +201,12 @@ def _value_count(spec: TensorSpec) -> int:
     return next((dim for dim in spec.dims if isinstance(dim, int)), 1)
 
 
-def _batch_symbols(inputs: Sequence[TensorSpec]) -> list[_Symbol]:
+def _batch_symbols(inputs: Sequence[TensorSpec]) -> list[Symbol]:
     """Dimensions called batch, and those that only ever lead a tensor and could be one."""
-    axes: dict[_Symbol, set[int]] = {}
+    axes: dict[Symbol, set[int]] = {}
     leads_a_tensor = set()
     for spec in inputs:
-        for axis, symbol in enumerate(_symbols(spec)):
+        for axis, symbol in enumerate(symbols_of(spec)):
             if symbol is not None:
                 axes.setdefault(symbol, set()).add(axis)
                 if len(spec.dims) > 1:
@@ -204,7 +220,7 @@ def _batch_symbols(inputs: Sequence[TensorSpec]) -> list[_Symbol]:
     ]
 
 
-def _range_from(spec: TensorSpec, sizes: dict[_Symbol, _Sizes]) -> ShapeRange:
+def _range_from(spec: TensorSpec, sizes: dict[Symbol, Sizes]) -> ShapeRange:
     columns = [
         (dim, dim, dim) if isinstance(dim, int) else sizes[dim or (spec.name, axis)]
         for axis, dim in enumerate(spec.dims)
@@ -212,10 +228,10 @@ def _range_from(spec: TensorSpec, sizes: dict[_Symbol, _Sizes]) -> ShapeRange:
     return ShapeRange(*zip(*columns, strict=True))
 
 
-def _open_dimension_error(specs: Sequence[TensorSpec], sizes: dict[_Symbol, _Sizes]) -> InputError:
-    examples: dict[_Symbol, _Sizes] = {}
+def _open_dimension_error(specs: Sequence[TensorSpec], sizes: dict[Symbol, Sizes]) -> InputError:
+    examples: dict[Symbol, Sizes] = {}
     for spec in specs:
-        for axis, symbol in enumerate(_symbols(spec)):
+        for axis, symbol in enumerate(symbols_of(spec)):
             if symbol is not None and symbol not in sizes:
                 size = 128 if len(spec.dims) != 4 else 3 if axis == 1 else 224
                 examples[symbol] = size, size, size
@@ -228,7 +244,7 @@ def _open_dimension_error(specs: Sequence[TensorSpec], sizes: dict[_Symbol, _Siz
 
 
 def _option_for(
-    specs: Sequence[TensorSpec], sizes: dict[_Symbol, _Sizes], symbols: Sequence[_Symbol]
+    specs: Sequence[TensorSpec], sizes: dict[Symbol, Sizes], symbols: Sequence[Symbol]
 ) -> str:
     """The option that would give these symbols their sizes."""
     if all(isinstance(symbol, str) for symbol in symbols):

@@ -4,7 +4,7 @@ import pytest
 from tacticopt import InputError
 from tacticopt.core.tensors import ShapeRange, TensorSpec
 from tacticopt.model.input_files import fit_inputs, inputs_sha256, read_inputs
-from tacticopt.model.made_up import make_inputs, timing_inputs
+from tacticopt.model.made_up import make_inputs
 from tacticopt.model.reading import read_model
 from tacticopt.model.reference import check_reference
 
@@ -28,13 +28,6 @@ def test_a_made_up_switch_takes_both_ways_and_pixels_span_their_range(model):
     assert {bool(arrays["flag"]) for arrays in sets} == {True, False}
     image = make_inputs(read_model(model("uint8_image")).inputs, {})[0]["image"]
     assert (image.dtype, image.min() < 5, image.max() > 250) == (np.uint8, True, True)
-
-
-def test_timing_uses_the_optimum_shape():
-    specs, ranges = [TensorSpec("x", "float32", (None,))], {"x": ShapeRange((1,), (4,), (9,))}
-    small, best = {"x": np.ones(1)}, {"x": np.ones(4)}
-    assert timing_inputs([small, best], specs, ranges) is best
-    assert timing_inputs([small], specs, ranges)["x"].shape == (4,)
 
 
 def test_every_way_of_saving_gives_the_same_set(tmp_path):

@@ -1,0 +1,72 @@
+"""The ways to split a range of shapes into optimization profiles, and to choose among them.
+
+The first profile always takes the whole range, so a runtime that knows only it runs every shape.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tacticopt.core.knobs import Settings
+from tacticopt.core.request import Request
+from tacticopt.core.tensors import Shape, ShapeRange
+
+PROFILES = "profiles"
+WIDE = "wide"
+EXACT = "exact"
+STEPS = "steps"
+
+Profile = dict[str, ShapeRange]
+
+# Each costs a build of its own, and a context at run time.
+_MOST_PROFILES = 8
+
+
+def layouts(request: Request) -> tuple[str, ...]:
+    """Every different way for this request, the likeliest first after `wide`."""
+    count = min(len(request.served), _MOST_PROFILES - 1)
+    names = [WIDE, EXACT, STEPS] if count else [WIDE]
+    names += [f"{WIDE}@{number}" for number in range(1, len(request.served) + 1)]
+    names += [f"{EXACT}-{heaviest}" for heaviest in range(count - 1, 0, -1)]
+    distinct: dict[str, str] = {}
+    for name in names:
+        distinct.setdefault(repr(profiles_of(request, {PROFILES: name})), name)
+    return tuple(distinct.values())
+
+
+def profiles_of(request: Request, settings: Settings) -> list[Profile]:
+    layout, whole = str(settings.get(PROFILES, WIDE)), request.shapes
+    if layout == WIDE:
+        return [whole]
+    if layout.startswith(f"{WIDE}@"):
+        return [_tuned_for(whole, request.served[int(layout.partition("@")[2]) - 1].shapes)]
+    count = int(layout.partition("-")[2] or _MOST_PROFILES - 1)
+    heaviest = sorted(request.served, key=lambda each: -each.weight)[:count]
+    points = [each.shapes for each in request.served if each in heaviest]
+    if layout == STEPS:
+        own = [{n: ShapeRange(whole[n].min, s, s) for n, s in point.items()} for point in points]
+    else:
+        own = [{n: ShapeRange(s, s, s) for n, s in point.items()} for point in points]
+    # What falls to the first profile is mostly larger than what the others take.
+    rest = [each.shapes for each in request.served if each not in heaviest]
+    first = _tuned_for(whole, (rest or points)[-1])
+    return [first, *(profile for profile in own if profile != first)]
+
+
+def choose_profile(profiles: Sequence[Profile], shapes: Mapping[str, Shape]) -> int:
+    """The narrowest that takes the shapes. If none does, the first, which will say why."""
+    fitting = [
+        index
+        for index, profile in enumerate(profiles)
+        if all(accepted.contains(shapes[name]) for name, accepted in profile.items())
+    ]
+    return min(fitting, key=lambda index: _breadth(profiles[index]), default=0)
+
+
+def _tuned_for(whole: Profile, shapes: Mapping[str, Shape]) -> Profile:
+    return {name: replace(accepted, opt=shapes[name]) for name, accepted in whole.items()}
+
+
+def _breadth(profile: Profile) -> int:
+    spans = (zip(each.min, each.max, strict=True) for each in profile.values())
+    return math.prod(high - low + 1 for span in spans for low, high in span)

@@ -1,0 +1,60 @@
+"""Symmetric rounding to INT8 and FP8, as TensorRT does it."""
+
+import ml_dtypes
+import numpy as np
+from onnx import NodeProto
+
+from tacticopt.core.tensors import Array
+from tacticopt.model.nodes import attributes
+
+DTYPES = {"int8": np.dtype(np.int8), "fp8": np.dtype(ml_dtypes.float8_e4m3fn)}
+_LARGEST = {"int8": 127.0, "fp8": 448.0}
+# A scale may be stored as FP16, and must stay above zero.
+_SMALLEST_SCALE = 2.0**-24
+
+
+def scale_for(limit: Array | float, kind: str) -> Array:
+    return np.asarray(np.maximum(np.asarray(limit, np.float32) / _LARGEST[kind], _SMALLEST_SCALE))
+
+
+def rounded(values: Array, scale: Array, kind: str) -> Array:
+    steps = np.clip(values / scale, -_LARGEST[kind], _LARGEST[kind])
+    kept = np.rint(steps) if kind == "int8" else steps.astype(DTYPES[kind]).astype(np.float32)
+    return np.asarray(kept * scale)
+
+
+def balanced(rows: Array, means: Array) -> Array:
+    """Whole steps for rows of weights, rounded so that their errors cancel on the mean input.
+
+    Where rounding to the nearest leaves a sum, the nearest ties go the other way until it is gone.
+    """
+    nearest = np.rint(rows)
+    errors = nearest - rows
+    flips, sums = -np.sign(errors), (errors * means).sum(axis=1, keepdims=True)
+    helps = (flips * means * sums < 0) & (np.abs(nearest + flips) <= _LARGEST["int8"])
+    costs = np.divide(
+        1 - 2 * np.abs(errors), np.abs(means), np.full_like(rows, np.inf), where=helps
+    )
+    order = costs.argsort(axis=1)
+    effects = np.take_along_axis(flips * means * helps, order, axis=1).cumsum(axis=1)
+    counts = np.abs(np.hstack([sums, sums + effects])).argmin(axis=1, keepdims=True)
+    return np.asarray(nearest + flips * (order.argsort(axis=1) < counts))
+
+
+def noise(values: Array, scale: Array, kind: str) -> float:
+    """The power of the rounding error against that of the values."""
+    power = float(np.square(values, dtype=np.float64).sum())
+    error = float(np.square(rounded(values, scale, kind) - values, dtype=np.float64).sum())
+    return error / power if power else 0.0
+
+
+def output_axis(node: NodeProto) -> int:
+    """The axis of a node's weight that runs over its output channels."""
+    return 0 if node.op_type == "Conv" or attributes(node).get("transB") else 1
+
+
+def weight_scale(node: NodeProto, weight: Array, kind: str) -> Array:
+    """INT8 gets one for each output channel. FP8 has range to spare, and one keeps it fusable."""
+    others = tuple(axis for axis in range(weight.ndim) if axis != output_axis(node))
+    peaks = np.abs(weight).max(axis=others, keepdims=True)
+    return scale_for(peaks if kind == "int8" else peaks.max(), kind)

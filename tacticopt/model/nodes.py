@@ -1,0 +1,13 @@
+"""Reading what a node and its model declare."""
+
+from typing import Any
+
+from onnx import ModelProto, NodeProto, helper
+
+
+def attributes(node: NodeProto) -> dict[str, Any]:
+    return {each.name: helper.get_attribute_value(each) for each in node.attribute}
+
+
+def opset_of(model: ModelProto) -> int:
+    return max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)

@@ -1,0 +1,60 @@
+"""Small models for the rewrites and the stages that use them."""
+
+import numpy as np
+import onnx
+
+from tests.cases import constant, model, node, value, weight
+
+
+def save(built, folder, name="network"):
+    onnx.save(built, path := folder / f"{name}.onnx")
+    return path
+
+
+def fragile_chain(length=12, fragile=7):
+    """One product cancels nearly all of its terms, so that FP16 fails well inside its range."""
+    rng = np.random.default_rng(0)
+    nodes, weights = [], []
+    for index in range(length):
+        matrix = np.linalg.qr(rng.normal(size=(32, 32)))[0]
+        if index == fragile:
+            # Weights of about 300 round to quarters in FP16. Their large parts cancel.
+            matrix = np.concatenate([matrix / 2 + 300, matrix / 2 - 300])
+            nodes.append(node("Concat", [f"t{index}"] * 2, "twice", axis=1))
+        source = "twice" if index == fragile else f"t{index}"
+        nodes.append(node("MatMul", [source, f"w{index}"], f"t{index + 1}"))
+        weights.append(constant(f"w{index}", matrix.astype("f")))
+    return model(nodes, [value("t0", [8, 32])], [value(f"t{length}", [8, 32])], weights)
+
+
+def residual_network(batch=4, outlier=1.0):
+    """A stem, two residual blocks and a head. `outlier` scales one channel of a block's middle."""
+    rng = np.random.default_rng(0)
+    pads = {"pads": [1] * 4}
+    nodes = [node("Conv", ["image", "w", "b"], "stem", strides=[2, 2], **pads)]
+    nodes += [node("Relu", ["stem"], "a0")]
+    weights = [weight(rng, "w", (16, 3, 3, 3), std=0.3), constant("b", np.full(16, 0.1, "f"))]
+    for block in range(2):
+        names = [f"{word}{block}" for word in ("a", "bias", "up", "middle", "down", "sum")]
+        source, bias, up, middle, down, total = names
+        scales = np.r_[outlier if block else 1.0, np.ones(15)].astype("f")
+        first, second = rng.normal(0, 0.08, (2, 16, 16, 3, 3)).astype("f")
+        weights += [constant(f"w_{up}", first * scales[:, None, None, None])]
+        weights += [constant(f"w_{down}", second / scales[:, None, None])]
+        nodes += [
+            node("Identity", ["b"], bias),
+            node("Conv", [source, f"w_{up}", bias], up, **pads),
+            node("Relu", [up], middle),
+            node("Conv", [middle, f"w_{down}"], down, **pads),
+            node("Add", [down, source], total),
+            node("Relu", [total], f"a{block + 1}"),
+        ]
+    nodes += [node("GlobalAveragePool", ["a2"], "pooled"), node("Flatten", ["pooled"], "flat")]
+    nodes += [node("Gemm", ["flat", "w_head"], "logits", transB=1)]
+    weights += [weight(rng, "w_head", (24, 16), std=0.3)]
+    image, logits = value("image", [batch, 3, 16, 16]), value("logits", [batch, 24])
+    return model(nodes, [image], [logits], weights)
+
+
+def pictures(count, seed=0):
+    return np.random.default_rng(seed).normal(size=(count, 3, 16, 16)).astype("f")
