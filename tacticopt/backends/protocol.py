@@ -1,13 +1,16 @@
 """What a back end is: a runtime half that deployment needs, and a build half that it does not."""
 
+import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
-from tacticopt.core.knobs import Offer, Settings
+from tacticopt.core.knobs import Offer, Route, Settings
+from tacticopt.core.recipe import CALIBRATION_FILE, NO_RECIPE, Calibration, Recipe, Tactic
 from tacticopt.core.record import Environment
 from tacticopt.core.request import Request, Target
+from tacticopt.core.serial import from_json
 from tacticopt.core.tensors import (
     Array,
     Arrays,
@@ -23,6 +26,8 @@ from tacticopt.gpu.driver import CallerStream, Driver
 DeviceInputs = dict[str, DeviceView | Array]
 # Makes a device array of the application's own kind, and returns it with its address.
 Allocate = Callable[[Shape, str], tuple[Any, int]]
+# For each layer, the tactic that the builder chose and then its runners-up.
+Survey = dict[str, tuple[Tactic, ...]]
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,25 @@ class Source:
     # Shared by the candidates, for converted models.
     scratch: Path
 
+    @property
+    def calibration(self) -> Path:
+        """Where the ranges for 8-bit builds are, once there is need of them."""
+        return self.scratch / CALIBRATION_FILE
+
+    def read_calibration(self) -> Calibration:
+        return from_json(Calibration, json.loads(self.calibration.read_bytes()))
+
+
+@dataclass(frozen=True)
+class Built:
+    """What a build has to tell."""
+
+    # In the library's own parser and builder.
+    seconds: float = 0.0
+    survey: Survey = field(default_factory=dict)
+    # Layers that did not get the recipe's tactic.
+    unheeded: tuple[str, ...] = ()
+
 
 class Session(Protocol):
     """One load of an engine. Not safe from several threads."""
@@ -59,7 +83,7 @@ class Session(Protocol):
     def run(self, inputs: Arrays) -> Arrays:
         """One inference, on inputs that have the model's names and types."""
 
-    def prepare(self, inputs: Arrays) -> bool:
+    def prepare(self, inputs: Arrays, plainly: bool = False) -> bool:
         """Put inputs in place for timing, and say whether launches go through a CUDA graph."""
 
     def time(self, launches: int) -> list[float]:
@@ -78,6 +102,9 @@ class Session(Protocol):
 
     def interface(self) -> tuple[tuple[TensorSpec, ...], dict[str, ShapeRange]]:
         """The inputs and their ranges as the engine itself states them."""
+
+    def memory_bytes(self) -> int | None:
+        """What the engine takes of the device's memory when all of it is in use, if known."""
 
     def save_cache(self) -> None:
         """Write what makes the next load quicker, if there is such a thing, to the plan's cache."""
@@ -123,8 +150,13 @@ class Builder(Offerer, Protocol):
         """Refuse a model that no candidate could build; return notices about one that can."""
 
     def build(
-        self, source: Source, settings: Settings, folder: Path, timing_cache: bytes = b""
-    ) -> None:
+        self,
+        source: Source,
+        settings: Settings,
+        folder: Path,
+        timing_cache: bytes = b"",
+        recipe: Recipe = NO_RECIPE,
+    ) -> Built:
         """Write the runtime's `engine_file`, and any file that goes with it, into `folder`."""
 
     def reference_settings(self, model: ModelInfo) -> Settings:
@@ -137,6 +169,14 @@ class CacheMerger(Protocol):
 
     def merge_caches(self, caches: Sequence[bytes]) -> bytes:
         """Where two have timed a layer, the earlier wins."""
+
+
+@runtime_checkable
+class RouteLister(Protocol):
+    """What a builder whose offer `has_routes` can do besides."""
+
+    def routes(self, request: Request) -> tuple[Route, ...]:
+        """The compiler's own knobs to search, which only a running builder can list."""
 
 
 class Backend(Protocol):

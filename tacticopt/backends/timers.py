@@ -1,21 +1,49 @@
 """A plan as the measurement core sees it: something to load, and then to ask for times."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from statistics import fmean
 
 from tacticopt.backends.protocol import Plan, Runtime, Session
 from tacticopt.core.request import Objective
 from tacticopt.core.tensors import Arrays
 
+# The input sets to time an engine on, each with its weight.
+Workload = Sequence[tuple[Arrays, float]]
 
-def timer_of(session: Session, objective: Objective) -> Callable[[int], list[float]]:
-    return session.time_queued if objective == "throughput" else session.time
+# After a change of shape, the first launches pay for uploading a graph and filling the caches.
+_SETTLING_LAUNCHES = 2
+
+
+def heaviest(workload: Workload) -> Arrays:
+    return max(workload, key=lambda part: part[1])[0]
+
+
+def timer_of(
+    session: Session, workload: Workload, objective: Objective, plainly: bool = False
+) -> Callable[[int], list[float]]:
+    """With several sets, a sample is the weighted mean of one launch on each."""
+    timer = session.time_queued if objective == "throughput" else session.time
+    for arrays, _ in workload:
+        session.prepare(arrays, plainly)
+    if len(workload) == 1:
+        return timer
+
+    def time_mix(launches: int) -> list[float]:
+        columns = []
+        for arrays, weight in workload:
+            session.prepare(arrays, plainly)
+            samples = timer(_SETTLING_LAUNCHES + launches)[_SETTLING_LAUNCHES:]
+            columns.append([weight * sample for sample in samples])
+        mean_weight = fmean(weight for _, weight in workload)
+        return [fmean(row) / mean_weight for row in zip(*columns, strict=True)]
+
+    return time_mix
 
 
 @contextmanager
 def loaded_timer(
-    runtime: Runtime, plan: Plan, inputs: Arrays, objective: Objective
+    runtime: Runtime, plan: Plan, workload: Workload, objective: Objective
 ) -> Iterator[Callable[[int], list[float]]]:
     with closing(runtime.open(plan)) as session:
-        session.prepare(inputs)
-        yield timer_of(session, objective)
+        yield timer_of(session, workload, objective)

@@ -9,6 +9,7 @@ import json
 import sys
 import tempfile
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from tacticopt import InputError
@@ -16,6 +17,8 @@ from tacticopt.backends.protocol import Plan
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.backends.tensorrt.runtime import TensorRTRuntime
+from tacticopt.core.recipe import Recipe
+from tacticopt.core.serial import to_json
 from tacticopt.model.made_up import make_inputs
 from tests import cases
 from tests.backends.sources import source_of
@@ -54,20 +57,24 @@ def exercise(module, backend, folder):
 
     runs = (
         source(cases.open_batch, dims=["batch=1:2:4"]),
+        source(cases.open_batch, serve=["batch=1", "batch=3"]),
         source(cases.shape_tensor_input),
         source(cases.nonzero_output),
     )
     for each in runs:
         builder.inspect(each)
-        builder.build(each, defaults, folder)
+        builder.build(
+            each, {**defaults, "profiles": "exact" if each.request.served else "wide"}, folder
+        )
         settings = {"cuda_graph": True, "specialization": "eager"}
         (folder / "cache").write_bytes(b"")
         with closing(
             runtime.open(Plan(folder / "model.engine", folder / "cache", settings))
         ) as session:
             specs, ranges = session.interface()
-            assert ranges == each.request.shapes
-            inputs = make_inputs(specs, ranges)[0]
+            assert each.request.served or ranges == each.request.shapes
+            inputs = make_inputs(specs, each.request.shapes)[0]
+            assert session.memory_bytes() > 1 << 20
             session.run(inputs)
             session.save_cache()
             assert [layer.precision for layer in session.layers(2)][-1] == "fp16"
@@ -85,10 +92,39 @@ def exercise(module, backend, folder):
         "notices": offer.notices,
         "repeat_best": offer.repeat_best,
         "configs": configs,
+        "steered": offer.steers_tactics and _steer(builder, convolution, defaults, folder, trt),
+        "in_fp32": _keep_in_fp32(builder, source(cases.fp16_overflow), folder, trt),
+        "routes": offer.has_routes and _route(builder, convolution, defaults, folder, trt),
         "used": sorted(trt.used),
         "loads_plugins": hasattr(trt.real.IPluginRegistry, "load_library")
         and hasattr(trt.real, "get_plugin_registry"),
     }
+
+
+def _steer(builder, source, settings, folder, trt):
+    survey = builder.build(source, settings, folder, recipe=Recipe(tactics={})).survey
+    wanted = {layer: tactics[1] for layer, tactics in survey.items()}
+    wanted["gone"] = replace(next(iter(wanted.values())), place=f"0x{0:032}")
+    built = builder.build(source, settings, folder, b"ptrt", Recipe(tactics=wanted))
+    return {
+        "ranked": sorted({" ".join(t.kernel for t in tactics) for tactics in survey.values()}),
+        "forced": sorted(
+            set(json.loads((folder / "model.engine").read_text())["kernels"].values())
+        ),
+        "unheeded": built.unheeded,
+        "by_cache": "EDITABLE_TIMING_CACHE" in trt.configs[-1].flags,
+    }
+
+
+def _keep_in_fp32(builder, source, folder, trt):
+    builder.build(source, {"precision": "fp16"}, folder, recipe=Recipe(("huge_node",)))
+    layers = (layer.fake for layer in trt.networks[-1].layers)
+    return [layer.name for layer in layers if layer.precision is not None]
+
+
+def _route(builder, source, settings, folder, trt):
+    builder.build(source, {**settings, "-fuse": "off", "-other": "default"}, folder)
+    return [trt.configs[-1].build_route, to_json(builder.routes(source.request))]
 
 
 if __name__ == "__main__":

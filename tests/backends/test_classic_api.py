@@ -80,6 +80,28 @@ def test_precision_is_a_flag_or_a_converted_graph(version, flags, model):
     assert configs["precision=fp32"]["flags"] == []
 
 
+@pytest.mark.parametrize("version", bindings.REQUIREMENTS)
+def test_runners_up_are_listed_forced_and_checked(version):
+    assert report(version)["steered"] == {
+        "ranked": ["kernel_1 kernel_3 kernel_2"],
+        "forced": ["kernel_3"],
+        "unheeded": ["gone"],
+        "by_cache": version != "8.6",
+    }
+
+
+@pytest.mark.parametrize("version", bindings.REQUIREMENTS)
+def test_a_weakly_typed_network_holds_a_nodes_layers_to_fp32_but_not_its_weights(version):
+    expected = [] if version == "11.4" else ["huge_node", "(huge_node)"]
+    assert report(version)["in_fp32"] == expected
+
+
+@pytest.mark.parametrize("version", bindings.REQUIREMENTS)
+def test_routes_are_listed_and_set_where_they_exist(version):
+    listed = [{"name": "-fuse", "values": ["on", "off"], "default": "on"}]
+    assert report(version)["routes"] == (version == "11.4" and ["-fuse=off", listed])
+
+
 def test_no_name_in_the_source_escapes_these_checks():
     if not is_installed("tensorrt-rtx"):
         skip_outside_ci("needs TensorRT-RTX")

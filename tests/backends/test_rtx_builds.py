@@ -5,9 +5,11 @@ import pytest
 from tacticopt import BackendError, InputError
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.configure import Configurator
+from tacticopt.core.recipe import Recipe
 from tacticopt.core.request import Request
 from tests import cases
 from tests.backends.sources import source_of
+from tests.networks import residual_network, save
 
 # RTX lacks the operators of the first two, and asks the GPU about the third.
 UNBUILDABLE = ("nonzero_output", "nms_output", "qdq_int8")
@@ -105,3 +107,19 @@ def test_a_plugin_that_does_not_load_is_named(rtx, tmp_path):
     (tmp_path / "plugin.so").write_text("not a library")
     with pytest.raises(InputError, match=r"plugin\.so"):
         rtx.load_plugins([str(tmp_path / "plugin.so")])
+
+
+def test_every_layout_of_profiles_builds(builder, build, model, tmp_path):
+    source = source_of(model("open_batch"), builder, tmp_path, serve=["batch=1@3", "batch=8"])
+    values = builder.offer(source.model, source.request).knob("profiles").values
+    assert len({build(source, precision="fp16", profiles=v) for v in values}) == len(values) > 3
+
+
+def test_nodes_kept_in_fp32_and_a_folded_stem_build(builder, tmp_path):
+    source = source_of(save(residual_network(), tmp_path), builder, tmp_path)
+    plans = set()
+    for fold, kept in ((False, ()), (True, ()), (True, ("stem_node", "sum0_node"))):
+        settings = {"precision": "fp16", "fold_stem": fold}
+        builder.build(source, settings, tmp_path, recipe=Recipe(kept))
+        plans.add((tmp_path / "model.engine").read_bytes())
+    assert len(plans) == 3

@@ -126,3 +126,33 @@ def test_a_plan_that_does_not_load_gives_tensorrts_reason(runtime, built):
     plan.engine.write_bytes(b"junk")
     with pytest.raises(BackendError, match="Magic tag does not match"):
         runtime.open(plan)
+
+
+def test_each_call_takes_the_narrowest_profile_and_keeps_its_graph(runtime, model, tmp_path):
+    builder = TensorRTBuilder(runtime.library, runtime.driver)
+    serve = ["batch=1", "batch=4", "batch=8"]
+    source = source_of(model("open_batch"), builder, tmp_path, serve=serve)
+    settings = {"precision": "tf32", "cuda_graph": True, "profiles": "exact"}
+    builder.build(source, settings, tmp_path)
+    plan = Plan(tmp_path / "model.engine", None, settings, source.model.outputs)
+    with closing(runtime.open(plan)) as session:
+        for batch in (4, 1, 3, 8) * 2:
+            inputs = {"x": np.random.default_rng(batch).normal(size=(batch, 16)).astype("f")}
+            assert_right(source, inputs, session.run(inputs))
+    contexts = runtime.library.trt.contexts
+    assert [(each.profile, each.shapes["x"][0]) for each in contexts] == [
+        (0, 3),
+        (2, 4),
+        (1, 1),
+        (3, 8),
+    ]
+    assert runtime.driver.graph_launches == 4
+
+
+def test_a_graph_can_be_set_aside_to_time_plain_launches(runtime, built):
+    source, plan = built("plain")
+    inputs = make_inputs(source.model.inputs, {})[0]
+    with closing(runtime.open(plan)) as session:
+        assert [session.prepare(inputs), session.prepare(inputs, plainly=True)] == [True, False]
+        session.time(3)
+        assert runtime.driver.graph_launches == 0

@@ -13,8 +13,11 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from tacticopt.core.serial import from_json, to_json
+from tacticopt.core.tensors import ModelInfo
 from tacticopt.model.reading import read_model
 from tests.fakes.driver import memory_at
+from tests.fakes.tactics import choose_tactics
 
 _TYPES = {
     "float32": "FLOAT",
@@ -26,6 +29,11 @@ _TYPES = {
 }
 _NARROWED = {"float64": "float32", "int64": "int32"}
 _CONSTRUCTED = ("Builder", "OnnxParser", "Runtime")
+_ROUTES = [
+    {"option": "-fuse", "allowed_values": "-fuse=[on | off]", "default_value": "on", "help": ""},
+    {"option": "-depth", "allowed_values": "-depth=int32_t", "default_value": "3", "help": ""},
+    {"help": "A heading"},
+]
 
 
 class Strict:
@@ -60,6 +68,8 @@ class StandIn:
         self.fails_to_profile_graphs = hasattr(real, "IRuntimeCache")
         self.configs = []
         self.runtime_configs = []
+        self.networks = []
+        self.contexts = []
 
     def __getattr__(self, name):
         value = getattr(self.real, name)
@@ -80,6 +90,7 @@ class StandIn:
 class Builder:
     def __init__(self, module, logger):
         self.module = module
+        self.logger = logger
 
     def create_network(self, flags):
         return self.module.make("INetworkDefinition", flags)
@@ -98,13 +109,52 @@ class Builder:
         )
 
     def build_serialized_network(self, network, config):
-        return json.dumps({"path": network.fake.path, "shapes": config.fake.shapes}).encode()
+        # An engine holds its weights, so it outlives the file that it was built from.
+        path, model = Path(network.fake.path), onnx.load(network.fake.path)
+        layers = [node.name for node in model.graph.node]
+        plan = {
+            "path": str(path),
+            "model": model.SerializeToString().hex(),
+            "info": to_json(read_model(path)),
+            "profiles": config.fake.profiles,
+            "kernels": choose_tactics(self.module, self.logger, config.fake, layers),
+        }
+        return json.dumps(plan).encode()
 
 
 class INetworkDefinition:
     def __init__(self, module, flags):
         self.module = module
         self.flags = flags
+        self.layers = []
+        module.networks.append(self)
+
+    @property
+    def num_layers(self):
+        return len(self.layers)
+
+    def get_layer(self, index):
+        return self.layers[index]
+
+    def add(self, name, kind, inputs, output):
+        module, types = self.module, self.module.real.DataType
+
+        def tensor(name):
+            return module.plain("ITensor", name=name, dtype=types.FLOAT)
+
+        layer = module.plain(
+            "ILayer",
+            name=name,
+            type=getattr(module.real.LayerType, kind),
+            precision=None,
+            output_type=None,
+            num_inputs=len(inputs),
+            num_outputs=1,
+            get_input=lambda index: tensor(inputs[index]),
+            get_output=lambda index: tensor(output),
+            set_output_type=lambda index, dtype: setattr(layer.fake, "output_type", dtype),
+        )
+        self.layers.append(layer)
 
     def get_input(self, index):
         spec = self.inputs[index]
@@ -121,7 +171,16 @@ class OnnxParser:
         self.network.path = path
         self.network.inputs = read_model(Path(path)).inputs
         self.network.num_inputs = len(self.network.inputs)
-        nodes = onnx.load(path, load_external_data=False).graph.node
+        graph = onnx.load(path, load_external_data=False).graph
+        nodes, stored = graph.node, {tensor.name for tensor in graph.initializer}
+        # As the real parser does, it makes several layers of a node, and names only one.
+        for node in nodes:
+            inputs = [f"({name} of {node.name})" if name in stored else name for name in node.input]
+            for name in set(inputs) - set(node.input):
+                self.network.add(name, "CONSTANT", [], name)
+            kind = "CONVOLUTION" if node.op_type == "Conv" else "ELEMENTWISE"
+            self.network.add(node.name, kind, inputs, f"({node.name})")
+            self.network.add(f"({node.name})", "SHUFFLE", [f"({node.name})"], node.output[0])
         self.unknown = [index for index, node in enumerate(nodes) if node.domain]
         self.num_errors = len(self.unknown)
         return not self.unknown
@@ -139,7 +198,8 @@ class IBuilderConfig:
         self.flags = {"TF32"}
         self.pools = {}
         self.sources = sum(1 << int(s) for s in module.real.TacticSource.__members__.values())
-        self.shapes = {}
+        self.profiles = []
+        self.all_build_routes = json.dumps({"tuner_options": _ROUTES})
         self.capabilities = {}
         self.avg_timing_iterations = 1
         self.cache = None
@@ -172,14 +232,16 @@ class IBuilderConfig:
         return self.capabilities[index]
 
     def add_optimization_profile(self, profile):
-        self.shapes = profile.fake.shapes
-        return 0
+        self.profiles.append(profile.fake.shapes)
+        return len(self.profiles) - 1
 
     def create_timing_cache(self, blob):
-        parts = [blob]
+        parts, edits = [blob], {}
         return self.module.plain(
             "ITimingCache",
             given=blob,
+            edits=edits,
+            update=lambda key, value: edits.update({str(key): value.tacticHash}),
             serialize=lambda: b"ptrt" + b"".join(part[4:] for part in parts),
             combine=lambda other, ignore_mismatch: not parts.append(other.fake.given),
         )
@@ -210,8 +272,10 @@ class ICudaEngine:
         self.module = module
         self.trt = module.real
         self.plan = plan
-        self.model = read_model(Path(plan["path"]))
-        self.session = onnxruntime.InferenceSession(plan["path"])
+        self.model = from_json(ModelInfo, plan["info"])
+        self.session = onnxruntime.InferenceSession(bytes.fromhex(plan["model"]))
+        self.num_optimization_profiles = max(1, len(plan["profiles"]))
+        self.device_memory_size = self.device_memory_size_v2 = 1 << 20
         self.specs = {spec.name: spec for spec in (*self.model.inputs, *self.model.outputs)}
         self.num_io_tensors = len(self.specs)
 
@@ -236,24 +300,24 @@ class ICudaEngine:
         return -1
 
     def get_tensor_profile_shape(self, name, profile_index):
-        return self.plan["shapes"][name]
+        return self.plan["profiles"][profile_index][name]
 
     def get_tensor_profile_values(self, profile_index, name):
-        return self.plan["shapes"][name]
+        return self.plan["profiles"][profile_index][name]
 
     get_profile_shape_input = get_tensor_profile_values
 
     def create_engine_inspector(self):
         layers = [
-            {"Name": name, "TacticName": "kernel", "Outputs": [{"Format/Datatype": "Half"}]}
-            for name in self.layer_names()
+            {"Name": name, "TacticName": kernel, "Outputs": [{"Format/Datatype": "Half"}]}
+            for name, kernel in self.plan["kernels"].items()
         ]
         return self.module.plain(
             "EngineInspector", get_engine_information=lambda form: json.dumps({"Layers": layers})
         )
 
     def layer_names(self):
-        return [node.name for node in onnx.load(self.plan["path"]).graph.node]
+        return list(self.plan["kernels"])
 
     def create_runtime_config(self):
         cache = SimpleNamespace(given=None, serialize=lambda: b"kernels")
@@ -280,8 +344,19 @@ class IExecutionContext:
         self.allocators = {}
         self.profiler = None
         self.enqueue_emits_profile = True
+        self.profile = 0
+        module.contexts.append(self)
+
+    def set_optimization_profile_async(self, index, stream):
+        self.profile = index
+        return True
 
     def set_input_shape(self, name, shape):
+        profiles = self.engine.plan["profiles"]
+        if profiles and not self.engine.specs[name].holds_shape and shape:
+            low, _, high = profiles[self.profile][name]
+            if not all(a <= size <= b for a, size, b in zip(low, shape, high, strict=True)):
+                return False
         self.shapes[name] = shape
         return True
 

@@ -1,12 +1,14 @@
 """The processor's knobs, and saving a model as ONNX Runtime optimizes it."""
 
+import time
 from pathlib import Path
 from typing import Any
 
 from tacticopt.backends.cpu.runtime import CpuRuntime, onnx_runtime, open_model
-from tacticopt.backends.protocol import Source
+from tacticopt.backends.protocol import Built, Source
 from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.knobs import CUDA_GRAPH, PRECISION, Knob, Offer, Settings
+from tacticopt.core.recipe import NO_RECIPE, Recipe
 from tacticopt.core.request import Request
 from tacticopt.core.tensors import ModelInfo
 
@@ -80,15 +82,22 @@ class CpuBuilder:
         return []
 
     def build(
-        self, source: Source, settings: Settings, folder: Path, timing_cache: bytes = b""
-    ) -> None:
+        self,
+        source: Source,
+        settings: Settings,
+        folder: Path,
+        timing_cache: bytes = b"",
+        recipe: Recipe = NO_RECIPE,
+    ) -> Built:
         options = _options(str(settings["graph_optimization"]))
         options.optimized_model_filepath = str(folder / CpuRuntime.engine_file)
         if source.model.weight_files or source.model.size_bytes > _LARGEST_SINGLE_FILE:
             setting = "session.optimized_model_external_initializers_"
             options.add_session_config_entry(f"{setting}file_name", "model.weights")
             options.add_session_config_entry(f"{setting}min_size_in_bytes", "1024")
+        started = time.monotonic()
         open_model(source.path, options, source.plugins)
+        return Built(time.monotonic() - started)
 
     def reference_settings(self, model: ModelInfo) -> Settings:
         return {"graph_optimization": "none"}

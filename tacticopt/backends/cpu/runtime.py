@@ -65,7 +65,7 @@ class CpuSession:
         with reporting("run the model"):
             return dict(zip(self._names, self._session.run(self._names, inputs), strict=True))
 
-    def prepare(self, inputs: Arrays) -> bool:
+    def prepare(self, inputs: Arrays, plainly: bool = False) -> bool:
         self._prepared = inputs
         return False
 
@@ -106,6 +106,9 @@ class CpuSession:
             dtype = {"float": "float32", "double": "float64"}.get(element, element)
             specs.append(TensorSpec(declared.name, dtype, tuple(declared.shape)))
         return tuple(specs), {}
+
+    def memory_bytes(self) -> None:
+        """ONNX Runtime does not tell."""
 
     def save_cache(self) -> None:
         """The optimized model is all that ONNX Runtime can keep."""

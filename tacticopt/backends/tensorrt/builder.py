@@ -1,21 +1,26 @@
 """Parsing a model and building one candidate from it."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+import time
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from filelock import FileLock
-
-from tacticopt.backends.protocol import Source
+from tacticopt.backends.protocol import Built, Source
 from tacticopt.backends.tensorrt.configure import Configurator
-from tacticopt.backends.tensorrt.knobs import MERGE_PROJECTIONS, make_offer, precision_knob
+from tacticopt.backends.tensorrt.knobs import make_offer, precision_knob
+from tacticopt.backends.tensorrt.layer_types import keep_in_fp32
 from tacticopt.backends.tensorrt.library import Library, deprecations_accepted
+from tacticopt.backends.tensorrt.rewrites import model_for
+from tacticopt.backends.tensorrt.routes import read_routes
 from tacticopt.backends.tensorrt.runtime import ENGINE_FILE, TIMING_CACHE_FILE
+from tacticopt.backends.tensorrt.tactics import steering
 from tacticopt.backends.tensorrt.timing_cache import attach_cache, merge_caches
 from tacticopt.core.errors import BackendError, InputError, MachineError
-from tacticopt.core.knobs import PRECISION, Offer, Settings
+from tacticopt.core.knobs import PRECISION, Offer, Route, Settings
+from tacticopt.core.profiles import Profile, profiles_of
+from tacticopt.core.recipe import NO_RECIPE, Recipe
 from tacticopt.core.request import Request
 from tacticopt.core.tensors import ModelInfo, accepted_range
 from tacticopt.gpu.driver import Driver
@@ -47,33 +52,59 @@ class TensorRTBuilder:
                     "If that is a custom operator, give its library with --plugin. Otherwise "
                     "export the model without it, or use a TensorRT that has it.",
                 ) from error
-            self._profile(builder, network, source)
+            self._profile(builder, network, source, source.request.shapes)
         tensors = (*source.model.inputs, *source.model.outputs)
         if wide := [repr(spec.name) for spec in tensors if spec.dtype == "float64"]:
             return [f"TensorRT has no float64, so {', '.join(wide)} will be computed as float32."]
         return []
 
     def build(
-        self, source: Source, settings: Settings, folder: Path, timing_cache: bytes = b""
-    ) -> None:
-        """A search leaves `timing_cache` empty: a full one replays its first build's choices."""
+        self,
+        source: Source,
+        settings: Settings,
+        folder: Path,
+        timing_cache: bytes = b"",
+        recipe: Recipe = NO_RECIPE,
+    ) -> Built:
+        """A full `timing_cache` replays the choices of the build that filled it."""
         library = self._library
-        path = self._model_for(source, settings)
-        with self._device(), deprecations_accepted():
+        with ExitStack() as stack:
+            own = stack.enter_context(TemporaryDirectory(dir=source.scratch))
+            kinds = library.quantizable(self._capability)
+            path = model_for(source, settings, recipe, library.strongly_typed, kinds, Path(own))
+            started = time.monotonic()
+            stack.enter_context(self._device())
+            stack.enter_context(deprecations_accepted())
             builder = self._new_builder(source.plugins)
             network = self._parse(builder, path)
             config = builder.create_builder_config()
             Configurator(library, config).apply(settings, source.request)
-            profile = self._profile(builder, network, source)
-            if profile is not None and config.add_optimization_profile(profile) < 0:
-                raise library.failure("refuses the shapes")
+            if recipe.fp32_nodes and not library.strongly_typed:
+                keep_in_fp32(library.trt, network, config, path, recipe.fp32_nodes)
+            for ranges in profiles_of(source.request, settings):
+                profile = self._profile(builder, network, source, ranges)
+                if profile is not None and config.add_optimization_profile(profile) < 0:
+                    raise library.failure("refuses the shapes")
+            helm = None if recipe.tactics is None else steering(library, recipe.tactics)
+            if helm and not helm.takes_a_cache:
+                timing_cache = b""
             cache = None if library.is_rtx else attach_cache(library, config, timing_cache)
+            if helm:
+                helm.attach(network, config, cache)
+                stack.enter_context(library.listening(helm.read))
             plan = builder.build_serialized_network(network, config)
             if plan is None:
                 raise library.failure("could not build the engine")
+            seconds = time.monotonic() - started
             (folder / ENGINE_FILE).write_bytes(plan)
             if cache is not None:
                 (folder / TIMING_CACHE_FILE).write_bytes(config.get_timing_cache().serialize())
+            return Built(seconds, *helm.findings(plan)) if helm else Built(seconds)
+
+    def routes(self, request: Request) -> tuple[Route, ...]:
+        with self._device():
+            config = self._new_builder(()).create_builder_config()
+            return read_routes(config.all_build_routes, request.knobs)
 
     def merge_caches(self, caches: Sequence[bytes]) -> bytes:
         with self._device(), deprecations_accepted():
@@ -100,22 +131,6 @@ class TensorRTBuilder:
                 f"pip install --force-reinstall {tensorrt_requirement(library.backend)}",
             ) from error
 
-    def _model_for(self, source: Source, settings: Settings) -> Path:
-        """The model's own file, or a rewritten copy where a setting must come from the graph."""
-        path, precision = source.path, str(settings[PRECISION])
-        is_lower = precision in ("fp16", "bf16") and precision != source.model.precision
-        if is_lower and self._library.strongly_typed:
-            from tacticopt.model.precision import convert_model
-
-            lower = partial(convert_model, path, precision=precision)
-            path = _written_once(source.scratch / f"{precision}.onnx", lower)
-        if settings.get(MERGE_PROJECTIONS.name):
-            from tacticopt.model.projections import merge_projections
-
-            merge = partial(merge_projections, path)
-            path = _written_once(source.scratch / f"{precision}-merged.onnx", merge)
-        return path
-
     def _parse(self, builder: Any, path: Path) -> Any:
         library = self._library
         network = library.create_network(builder)
@@ -129,8 +144,7 @@ class TensorRTBuilder:
             f"{library.title} cannot parse {_describe_node(path, error.node())}: {error.desc()}"
         )
 
-    def _profile(self, builder: Any, network: Any, source: Source) -> Any:
-        ranges = source.request.shapes
+    def _profile(self, builder: Any, network: Any, source: Source, ranges: Profile) -> Any:
         # TensorRT 8 cannot size a data-dependent tensor without a profile, even of fixed shapes.
         needs_profile = ranges or not _SIZED_BY_DATA.isdisjoint(source.model.operators)
         profile = builder.create_optimization_profile() if needs_profile else None
@@ -150,16 +164,6 @@ class TensorRTBuilder:
             elif not spec.holds_shape:
                 profile.set_shape(spec.name, shapes.min, shapes.opt, shapes.max)
         return profile
-
-
-def _written_once(path: Path, write: Callable[[Path], None]) -> Path:
-    """Several workers may ask at once."""
-    with FileLock(path.with_suffix(".lock")):
-        if not path.exists():
-            draft = path.with_suffix(".draft")
-            write(draft)
-            draft.replace(path)
-    return path
 
 
 def _describe_node(path: Path, index: int) -> str:

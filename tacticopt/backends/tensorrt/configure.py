@@ -4,6 +4,7 @@ from typing import Any
 
 from tacticopt.backends.tensorrt import knobs
 from tacticopt.backends.tensorrt.library import Library
+from tacticopt.backends.tensorrt.routes import spell_route
 from tacticopt.core.knobs import PRECISION, Settings
 from tacticopt.core.request import Request
 from tacticopt.core.units import parse_size
@@ -44,6 +45,8 @@ class Configurator:
             self._confirm("compute capability", current, config.get_compute_capability(0))
         left_out = knobs.SOURCES_LEFT_OUT[str(settings.get(knobs.TACTIC_SOURCES.name, "default"))]
         self._set_tactic_sources(request.tactic_sources | dict.fromkeys(left_out, False))
+        if route := spell_route(settings):
+            self._set("build_route", route)
         # Keeps tactic names and layer origins in the plan for `profile`; it costs no speed.
         self._set("profiling_verbosity", trt.ProfilingVerbosity.DETAILED)
 

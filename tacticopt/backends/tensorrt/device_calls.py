@@ -7,7 +7,7 @@ import numpy as np
 
 from tacticopt.backends.protocol import Allocate, DeviceInputs
 from tacticopt.backends.tensorrt.buffers import Buffer
-from tacticopt.backends.tensorrt.execution import Execution
+from tacticopt.backends.tensorrt.loaded import LoadedEngine
 from tacticopt.core.errors import InputError
 from tacticopt.core.tensors import Array, DeviceView, TensorSpec
 from tacticopt.gpu.driver import CallerStream, Relay
@@ -17,15 +17,16 @@ _MOST_CHECKED = 4096
 
 
 class DeviceCalls:
-    def __init__(self, execution: Execution, relay: Relay, outputs: Sequence[TensorSpec]) -> None:
-        self._execution = execution
+    def __init__(self, loaded: LoadedEngine, relay: Relay, outputs: Sequence[TensorSpec]) -> None:
+        self._loaded = loaded
+        self._stream = loaded.stream
         self._relay = relay
         self._reachable = {0}
-        by_name = {buffer.name: buffer for buffer in execution.outputs}
-        self._outputs = [(by_name[spec.name], spec.dtype) for spec in outputs]
+        names = [buffer.name for buffer in loaded.first.outputs]
+        self._outputs = [(spec.name, names.index(spec.name), spec.dtype) for spec in outputs]
 
     def run(self, inputs: DeviceInputs, stream: CallerStream, allocate: Allocate) -> dict[str, Any]:
-        execution, relay = self._execution, self._relay
+        execution, relay = self._loaded.execution_for(inputs), self._relay
         relay.enter(stream)
         try:
             shapes, places = [], []
@@ -46,7 +47,10 @@ class DeviceCalls:
                 execution.enqueue(addresses, stream.handle)
             # Copied, so that one graph serves whatever becomes of the results. The host makes the
             # new arrays while the GPU works.
-            return {b.name: self._deliver(b, dtype, allocate) for b, dtype in self._outputs}
+            return {
+                name: self._deliver(execution.outputs[position], dtype, allocate)
+                for name, position, dtype in self._outputs
+            }
         finally:
             relay.mark()
 
@@ -76,8 +80,8 @@ class DeviceCalls:
                 return buffer.address
         self._wait()
         buffer.stage(self._fetch(given) if isinstance(given, DeviceView) else given)
-        buffer.upload(self._execution.stream)
-        self._execution.stream.synchronize()
+        buffer.upload(self._stream)
+        self._stream.synchronize()
         return buffer.address
 
     def _deliver(self, buffer: Buffer, dtype: str, allocate: Allocate) -> Any:
@@ -87,7 +91,7 @@ class DeviceCalls:
         if dtype == buffer.dtype_name and not buffer.on_host:
             self._relay.copy(address, buffer.address, buffer.size)
             return result
-        stream = self._execution.stream
+        stream = self._stream
         self._wait()
         buffer.download(stream)
         stream.synchronize()
@@ -105,8 +109,8 @@ class DeviceCalls:
         reaches = [(size - 1) * stride for size, stride in zip(view.shape, strides, strict=True)]
         before = -sum(reach for reach in reaches if reach < 0)
         span = np.empty(sum(map(abs, reaches)) + array.itemsize, np.uint8)
-        self._execution.stream.download(span, view.address - before)
-        self._execution.stream.synchronize()
+        self._stream.download(span, view.address - before)
+        self._stream.synchronize()
         return np.ndarray(view.shape, view.dtype, span, before, strides)
 
     def _wait(self) -> None:

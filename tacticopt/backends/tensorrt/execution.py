@@ -1,20 +1,15 @@
-"""A deserialized engine with its context and buffers: binding inputs, and launching on them.
+"""An engine's context for one profile, with its buffers: binding inputs, and launching on them.
 
 Everything here is used inside `with driver.activate():`.
 """
 
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
-from mmap import ACCESS_READ, mmap
 from typing import Any
 
-from tacticopt.backends.protocol import Plan
 from tacticopt.backends.tensorrt.buffers import Buffer, output_allocator
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.core.errors import InputError
-from tacticopt.core.knobs import CUDA_GRAPH
 from tacticopt.core.tensors import Shape
-from tacticopt.gpu.driver import Driver, Graph
+from tacticopt.gpu.driver import Driver, Graph, Stream
 
 # Where each input lies, in the engine's order.
 Addresses = tuple[int, ...]
@@ -24,17 +19,26 @@ _REMEMBERED_ADDRESSES = 16
 
 
 class Execution:
-    def __init__(self, library: Library, driver: Driver, plan: Plan) -> None:
+    def __init__(
+        self,
+        library: Library,
+        driver: Driver,
+        stream: Stream,
+        engine: Any,
+        context: Any,
+        wants_graph: bool,
+    ) -> None:
         self._library = library
-        self._driver = driver
-        self._plan = plan
-        self.wants_graph = bool(plan.settings.get(CUDA_GRAPH))
+        self.stream = stream
+        self.engine = engine
+        self.context = context
+        self.wants_graph = wants_graph
         self.inputs: list[Buffer] = []
         self.outputs: list[Buffer] = []
-        self.engine: Any = None
-        self.context: Any = None
-        self.runtime_cache: Any = None
-        self._runtime_config: Any = None
+        for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
+            is_input = engine.get_tensor_mode(name) == library.trt.TensorIOMode.INPUT
+            (self.inputs if is_input else self.outputs).append(self._buffer(driver, name))
+        self._shape_inputs = [each for each in self.inputs if each.on_host]
         self._can_capture = True
         # The inputs' shapes, and the values of those that hold shapes.
         self._bound: tuple[list[Shape], list[bytes]] | None = None
@@ -42,12 +46,6 @@ class Execution:
         # The least recently used first. None stands for addresses that have come only once.
         self._graphs: dict[Addresses, Graph | None] = {}
         self._allocators: dict[str, Any] = {}
-        self._resources = ExitStack()
-        try:
-            self._load()
-        except BaseException:
-            self.close()
-            raise
 
     def is_bound(self, shapes: list[Shape]) -> bool:
         return self._bound == (shapes, self._held_shapes())
@@ -117,12 +115,9 @@ class Execution:
 
     def close(self) -> None:
         self.drop_graphs()
-        # In this order: each holds a bare pointer to the next.
-        self.context = None
-        self._runtime_config = None
-        self.runtime_cache = None
-        self.engine = None
-        self._resources.close()
+        self.context = self.engine = None
+        for buffer in (*self.inputs, *self.outputs):
+            buffer.close()
 
     def _held_shapes(self) -> list[bytes]:
         return [b.host.tobytes() for b in self._shape_inputs] if self._shape_inputs else []
@@ -136,57 +131,13 @@ class Execution:
     def _enqueue(self, stream_handle: int) -> bool:
         return bool(self.context.execute_async_v3(stream_handle))
 
-    def _load(self) -> None:
-        library, trt = self._library, self._library.trt
-        logger = library.logger
-        library.load_plugins(self._plan.plugins)
-        library.forget_complaints()
-        self.stream = self._resources.enter_context(closing(self._driver.stream()))
-        self.engine = engine = self._deserialize(trt.Runtime(logger))
-        if engine is None:
-            raise library.failure(
-                f"cannot load {self._plan.engine}",
-                "An engine runs only on the TensorRT version, GPU and OS that built it.",
+    def _buffer(self, driver: Driver, name: str) -> Buffer:
+        library, trt, engine = self._library, self._library.trt, self.engine
+        dtype = library.numpy_dtype(engine.get_tensor_dtype(name), name)
+        if engine.get_tensor_vectorized_dim(name) != -1:
+            raise InputError(
+                f"The engine's tensor {name!r} has a vectorized memory layout.",
+                "Build it with linear inputs and outputs, which is TensorRT's default.",
             )
-        self.context = self._create_context()
-        if self.context is None:
-            raise library.failure("cannot create an execution context", "Is the GPU's memory full?")
-        for index in range(engine.num_io_tensors):
-            name = engine.get_tensor_name(index)
-            dtype = library.numpy_dtype(engine.get_tensor_dtype(name), name)
-            if engine.get_tensor_vectorized_dim(name) != -1:
-                raise InputError(
-                    f"The engine's tensor {name!r} has a vectorized memory layout.",
-                    "Build it with linear inputs and outputs, which is TensorRT's default.",
-                )
-            on_host = engine.get_tensor_location(name) == trt.TensorLocation.HOST
-            is_input = engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT
-            buffer = Buffer(self._driver, name, dtype, on_host)
-            self._resources.callback(buffer.close)
-            (self.inputs if is_input else self.outputs).append(buffer)
-        self._shape_inputs: Sequence[Buffer] = [each for each in self.inputs if each.on_host]
-
-    def _deserialize(self, runtime: Any) -> Any:
-        plan = self._plan
-        if plan.engine.stat().st_size <= plan.offset:
-            return None
-        # Mapped, not read: a race loads the same large file dozens of times.
-        with plan.engine.open("rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as data:
-            return runtime.deserialize_cuda_engine(data[plan.offset :] if plan.offset else data)
-
-    def _create_context(self) -> Any:
-        engine, trt = self.engine, self._library.trt
-        if not self._library.is_rtx:
-            return engine.create_execution_context()
-        # RTX compiles its kernels here, which takes seconds unless the cache has them.
-        self._runtime_config = runtime_config = engine.create_runtime_config()
-        self.runtime_cache = runtime_cache = runtime_config.create_runtime_cache()
-        if self._plan.cache and self._plan.cache.exists():
-            runtime_cache.deserialize(self._plan.cache.read_bytes())
-        runtime_config.set_runtime_cache(runtime_cache)
-        if strategy := self._plan.settings.get("specialization"):
-            wanted = getattr(trt.DynamicShapesKernelSpecializationStrategy, str(strategy).upper())
-            runtime_config.dynamic_shapes_kernel_specialization_strategy = wanted
-            if runtime_config.dynamic_shapes_kernel_specialization_strategy != wanted:
-                raise self._library.failure(f"did not take specialization = {strategy}")
-        return engine.create_execution_context(runtime_config)
+        on_host = engine.get_tensor_location(name) == trt.TensorLocation.HOST
+        return Buffer(driver, name, dtype, on_host)

@@ -6,8 +6,10 @@ from tacticopt.backends.host import usable_cores
 from tacticopt.backends.tensorrt.library import LIBRARY_SOURCES, Library
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.knobs import CUDA_GRAPH, PRECISION, Knob, Offer
+from tacticopt.core.profiles import PROFILES, WIDE, layouts
 from tacticopt.core.request import Request
 from tacticopt.core.tensors import ModelInfo
+from tacticopt.core.units import format_size
 
 AVERAGING = Knob(
     "avg_timing_iterations",
@@ -83,6 +85,23 @@ MERGE_PROJECTIONS = Knob(
     (False, True),
     default=False,
     leads=(True,),
+    is_structural=True,
+)
+FOLD_STEM = Knob(
+    "fold_stem",
+    "Turn the stride of a convolution on a picture into channels",
+    (False, True),
+    default=False,
+    leads=(True,),
+    is_structural=True,
+)
+DROP_ALIASES = Knob(
+    "drop_aliases",
+    "Read a shared weight itself, not an Identity of it",
+    (False, True),
+    default=False,
+    leads=(True,),
+    is_structural=True,
 )
 SPECIALIZATION = Knob(
     "specialization",
@@ -117,6 +136,12 @@ def make_offer(
     library: Library, capability: tuple[int, int], model: ModelInfo, request: Request
 ) -> Offer:
     sources = _tactic_sources_knob(library, model, request)
+    ways = layouts(request)
+    # RTX runs a profile of several shapes as slowly as the wide one.
+    likeliest = ways[1 : 2 if library.is_rtx else 3]
+    profiles = Knob(
+        PROFILES, "How the shapes are split", ways, WIDE, leads=likeliest, is_structural=True
+    )
     has_ranges = any(shapes.min != shapes.max for shapes in request.shapes.values())
     rtx_times_nothing = library.is_rtx and "TensorRT-RTX does not time or search tactics"
     not_rtx = not library.is_rtx and "only TensorRT-RTX has it"
@@ -127,13 +152,15 @@ def make_offer(
     # In the order in which their leads are tried, each with any reason for leaving it out.
     candidates: list[tuple[Knob, str | bool]] = [
         (precision_knob(library, capability, model), False),
+        (profiles, len(profiles.values) < 2 and "it needs a range of shapes, and --serve"),
         (TARGET_ARCHITECTURE, not_rtx),
+        (DROP_ALIASES, _why_no_dropping(library, model)),
+        (FOLD_STEM, not model.has_stem and "no strided convolution reads a picture of fixed size"),
         (MERGE_PROJECTIONS, _why_no_merging(library, model)),
         (SPECIALIZATION, not_rtx or (not has_ranges and "every input has a single shape")),
         (OPTIMIZATION_LEVEL, rtx_times_nothing or lacks("builder_optimization_level")),
         (MIN_FIND, rtx_times_nothing or (bool(lacks(MIN_FIND.name)) and _NO_MIN_FIND)),
-        # On RTX a limit saves memory and changes no speed, so it may be set but is not searched.
-        (replace(WORKSPACE, values=("default",), leads=()) if library.is_rtx else WORKSPACE, False),
+        (_workspace_knob(library, request), False),
         (AVERAGING, rtx_times_nothing),
         (AUX_STREAMS, lacks("max_aux_streams")),
         (TILING, rtx_times_nothing or lacks("tiling_optimization_level")),
@@ -157,6 +184,11 @@ def make_offer(
         builds_vary=not library.is_rtx,
         repeat_best=repeat_best,
         has_timing_cache=not library.is_rtx,
+        mixes_precisions=model.precision == "fp32" and not model.quantized,
+        steers_tactics=not library.is_rtx,
+        quantizable=_quantizable(library, capability, model),
+        has_routes=library.has_setting("all_build_routes") and not library.is_rtx,
+        memory_knob=WORKSPACE.name,
         parallel_builds=max(1, min(4, usable_cores() // 4)) if builds_at_once else 1,
     )
 
@@ -188,7 +220,34 @@ def precision_knob(library: Library, capability: tuple[int, int], model: ModelIn
         expert,
         leads=tuple(values),
         fallbacks=fallbacks,
+        on_request=tuple(
+            value
+            for kind in _quantizable(library, capability, model)
+            for value in (f"{kind}+fp16", kind)
+        ),
+        is_structural=True,
     )
+
+
+def _quantizable(
+    library: Library, capability: tuple[int, int], model: ModelInfo
+) -> dict[str, tuple[str, ...]]:
+    if model.quantized or model.precision != "fp32":
+        return {}
+    present = {"product"} if {"Gemm", "MatMul"}.intersection(model.operators) else set()
+    present |= {"convolution"} if "Conv" in model.operators else set()
+    by_type = library.quantizable(capability)
+    return {name: kinds for name, kinds in by_type.items() if present.intersection(kinds)}
+
+
+def _workspace_knob(library: Library, request: Request) -> Knob:
+    if request.max_memory is not None:
+        # Shares of the limit, since the weights and the activations need the rest.
+        sizes = tuple(format_size(max(1, request.max_memory // n >> 20) << 20) for n in (4, 32))
+        leads = tuple(dict.fromkeys(sizes))
+        return replace(WORKSPACE, values=("default", *leads), leads=leads)
+    # On RTX a limit saves memory and changes no speed, so it may be set but is not searched.
+    return replace(WORKSPACE, values=("default",), leads=()) if library.is_rtx else WORKSPACE
 
 
 def _tactic_sources_knob(library: Library, model: ModelInfo, request: Request) -> Knob:
@@ -214,6 +273,12 @@ def _why_no_merging(library: Library, model: ModelInfo) -> str | bool:
     if not library.is_rtx:
         return "it is known to help on TensorRT-RTX only"
     return not model.has_projections and "the model has no attention block that can be merged"
+
+
+def _why_no_dropping(library: Library, model: ModelInfo) -> str | bool:
+    if library.is_rtx:
+        return "TensorRT-RTX does that itself"
+    return not model.has_aliases and "the model reads no weight through an Identity"
 
 
 def _why_no_heuristic(library: Library, capability: tuple[int, int]) -> str | bool:

@@ -33,23 +33,35 @@ def layer_recorder(trt: Any) -> Any:
 
 
 def describe_layers(trt: Any, engine: Any, times: Mapping[str, Sequence[float]]) -> list[Layer]:
-    text = engine.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.JSON)
-    return join_layers(text, times)
+    return join_layers(_inspect(trt, engine), times)
+
+
+def kernels_of(trt: Any, engine: Any) -> dict[str, str | None]:
+    return {name: item.get("TacticName") for name, item in _details(_inspect(trt, engine)).items()}
 
 
 def join_layers(inspector_json: str, times: Mapping[str, Sequence[float]]) -> list[Layer]:
-    try:
-        listed = json.loads(inspector_json, strict=False)["Layers"]
-    except (KeyError, TypeError, ValueError):
-        listed = []
-    # An engine built without detailed verbosity lists bare names.
-    details = {item["Name"]: item for item in listed if isinstance(item, dict)}
+    details = _details(inspector_json)
     launches = min(map(len, times.values()))
     # A layer in a loop reports several times a launch.
     return [
         _layer(name, median(samples) * len(samples) / launches, details.get(name, {}))
         for name, samples in times.items()
     ]
+
+
+def _inspect(trt: Any, engine: Any) -> str:
+    inspector = engine.create_engine_inspector()
+    return str(inspector.get_engine_information(trt.LayerInformationFormat.JSON))
+
+
+def _details(inspector_json: str) -> dict[str, Any]:
+    try:
+        listed = json.loads(inspector_json, strict=False)["Layers"]
+    except (KeyError, TypeError, ValueError):
+        listed = []
+    # An engine built without detailed verbosity lists bare names.
+    return {item["Name"]: item for item in listed if isinstance(item, dict)}
 
 
 def _layer(name: str, milliseconds: float, details: Mapping[str, Any]) -> Layer:

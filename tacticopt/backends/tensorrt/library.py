@@ -7,17 +7,21 @@ import ctypes
 import importlib
 import warnings
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, get_args
 
 from tacticopt.core.errors import BackendError, InputError, MachineError
+from tacticopt.core.recipe import SiteKind
 from tacticopt.core.request import BACKEND_TITLES
 from tacticopt.core.tensors import ShapeRange
 from tacticopt.gpu.presence import tensorrt_requirement
 
 _OLDEST = (8, 5)
+# Compute capabilities.
+_FIRST_WITH_INT8 = (6, 1)
+_FIRST_WITH_FP8 = (8, 9)
 _DTYPES = {
     "FLOAT": "float32",
     "HALF": "float16",
@@ -58,6 +62,7 @@ class Library:
         # RTX lists the FP16 flag for a while yet, but ignores it.
         self.strongly_typed = self.is_rtx or not self.has_flag("FP16")
         self._complaints: deque[str] = deque(maxlen=64)
+        self._listeners: list[Callable[[str], None]] = []
         self._plugins: set[str] = set()
 
     @property
@@ -90,9 +95,38 @@ class Library:
         """RTX cannot read its layers' events once they have been captured."""
         return not self.is_rtx
 
+    @property
+    def edits_timing_cache(self) -> bool:
+        return not self.is_rtx and self.has_flag("EDITABLE_TIMING_CACHE")
+
+    def quantizable(self, capability: tuple[int, int]) -> dict[str, tuple[str, ...]]:
+        """By 8-bit type, the kinds of node that have kernels for it."""
+        kinds: dict[str, tuple[str, ...]] = {}
+        if capability >= _FIRST_WITH_INT8:
+            # RTX fails to build INT8 convolutions.
+            kinds["int8"] = ("product",) if self.is_rtx else get_args(SiteKind)
+        # 8.6 has the name of FP8, and no kernels.
+        if capability >= _FIRST_WITH_FP8 and (self.is_rtx or self.release >= (10, 0)):
+            kinds["fp8"] = ("product",)
+        return kinds
+
+    def context_bytes(self, engine: Any) -> int:
+        if hasattr(self.trt.ICudaEngine, "device_memory_size_v2"):
+            return int(engine.device_memory_size_v2)
+        return int(engine.device_memory_size)
+
+    @contextmanager
+    def listening(self, listener: Callable[[str], None]) -> Iterator[None]:
+        """To every line of the log, however verbose."""
+        self._listeners.append(listener)
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)
+
     @cached_property
     def logger(self) -> Any:
-        trt, complaints = self.trt, self._complaints
+        trt, complaints, listeners = self.trt, self._complaints, self._listeners
         severities = trt.ILogger.Severity
         errors = (severities.INTERNAL_ERROR, severities.ERROR)
 
@@ -100,6 +134,9 @@ class Library:
             def log(self, severity: Any, message: str) -> None:
                 if severity in errors:
                     complaints.append(message.strip())
+                for listener in listeners:
+                    for line in message.splitlines():
+                        listener(line)
 
         logger = Logger()
         if hasattr(trt, "init_libnvinfer_plugins"):
@@ -138,16 +175,18 @@ class Library:
         flag = flags.STRONGLY_TYPED if self.strongly_typed else flags.EXPLICIT_BATCH
         return builder.create_network(1 << int(flag))
 
-    def profile_range(self, engine: Any, name: str, holds_shape: bool) -> ShapeRange:
-        """An input's range in an engine's first optimization profile."""
+    def profile_range(
+        self, engine: Any, name: str, holds_shape: bool, index: int = 0
+    ) -> ShapeRange:
+        """An input's range in one of an engine's optimization profiles."""
         if not holds_shape:
-            corners = engine.get_tensor_profile_shape(name, 0)
+            corners = engine.get_tensor_profile_shape(name, index)
         elif hasattr(self.trt.ICudaEngine, "get_tensor_profile_values"):
             # The index really comes first, whatever the keywords' names say.
-            corners = engine.get_tensor_profile_values(0, name)
+            corners = engine.get_tensor_profile_values(index, name)
         else:
             with deprecations_accepted():
-                corners = engine.get_profile_shape_input(0, name)
+                corners = engine.get_profile_shape_input(index, name)
         return ShapeRange(*map(tuple, corners))
 
     def numpy_dtype(self, dtype: Any, tensor: str) -> str:

@@ -5,9 +5,10 @@ from typing import Any
 
 from tacticopt.backends.protocol import Allocate, DeviceInputs, Plan
 from tacticopt.backends.tensorrt.device_calls import DeviceCalls
-from tacticopt.backends.tensorrt.execution import Addresses, Execution
+from tacticopt.backends.tensorrt.execution import Addresses
 from tacticopt.backends.tensorrt.layers import describe_layers, layer_recorder
 from tacticopt.backends.tensorrt.library import Library
+from tacticopt.backends.tensorrt.loaded import LoadedEngine
 from tacticopt.backends.tensorrt.stopwatch import Stopwatch
 from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec
 from tacticopt.core.timing import Layer, Overheads, Trace
@@ -23,8 +24,10 @@ class TensorRTSession:
         self._library = library
         self._plan = plan
         with driver.activate():
-            self._execution = Execution(library, driver, plan)
-        self._stream = self._execution.stream
+            self._loaded = LoadedEngine(library, driver, plan)
+        # The one that the latest NumPy inputs went to.
+        self._execution = self._loaded.first
+        self._stream = self._loaded.stream
         self._stopwatch = Stopwatch(driver, self._stream)
         self._device_calls: DeviceCalls | None = None
         self._addresses: Addresses = ()
@@ -48,13 +51,16 @@ class TensorRTSession:
         with self.driver.activate():
             if self._device_calls is None:
                 relay = self.driver.relay()
-                self._device_calls = DeviceCalls(self._execution, relay, self._plan.outputs)
+                self._device_calls = DeviceCalls(self._loaded, relay, self._plan.outputs)
             return self._device_calls.run(inputs, stream, allocate)
 
-    def prepare(self, inputs: Arrays) -> bool:
+    def prepare(self, inputs: Arrays, plainly: bool = False) -> bool:
         with self.driver.activate():
             self._stage(inputs)
-            self._warm_and_capture()
+            if plainly:
+                self._graph = None
+            else:
+                self._warm_and_capture()
         return self._graph is not None
 
     def time(self, launches: int) -> list[float]:
@@ -95,7 +101,7 @@ class TensorRTSession:
             return describe_layers(library.trt, execution.engine, recorder.times)
 
     def interface(self) -> tuple[tuple[TensorSpec, ...], dict[str, ShapeRange]]:
-        engine = self._execution.engine
+        engine = self._loaded.engine
         specs, ranges = [], {}
         for buffer in self._execution.inputs:
             name = buffer.name
@@ -105,9 +111,12 @@ class TensorRTSession:
                 ranges[name] = self._library.profile_range(engine, name, buffer.on_host)
         return tuple(specs), ranges
 
+    def memory_bytes(self) -> int:
+        return self._loaded.memory_bytes
+
     def save_cache(self) -> None:
-        if self._execution.runtime_cache is not None and self._plan.cache:
-            self._plan.cache.write_bytes(self._execution.runtime_cache.serialize())
+        if self._loaded.runtime_cache is not None and self._plan.cache:
+            self._plan.cache.write_bytes(self._loaded.runtime_cache.serialize())
 
     def close(self) -> None:
         with self.driver.activate():
@@ -117,7 +126,7 @@ class TensorRTSession:
                     calls.close()
             finally:
                 self._stopwatch.close()
-                self._execution.close()
+                self._loaded.close()
 
     def _profile(self, launches: int, under_graph: bool) -> None:
         execution = self._execution
@@ -132,9 +141,9 @@ class TensorRTSession:
                 execution.context.report_to_profiler()
 
     def _stage(self, inputs: Arrays) -> None:
-        execution = self._execution
         if self._device_calls:
             self._device_calls.drain()
+        self._execution = execution = self._loaded.execution_for(inputs)
         for buffer in execution.inputs:
             buffer.stage(inputs[buffer.name])
         shapes = [buffer.shape for buffer in execution.inputs]

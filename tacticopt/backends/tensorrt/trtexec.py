@@ -5,8 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tacticopt.backends.tensorrt import knobs
+from tacticopt.backends.tensorrt.routes import spell_route
 from tacticopt.core.commands import spell_shapes, spell_sources
 from tacticopt.core.knobs import CUDA_GRAPH, PRECISION
+from tacticopt.core.profiles import profiles_of
+from tacticopt.core.recipe import eight_bit_type
 from tacticopt.core.record import Record
 from tacticopt.core.units import parse_size
 
@@ -36,14 +39,29 @@ def trtexec_for(record: Record) -> Trtexec | None:
     is_lowered = precision in ("fp16", "bf16") and precision != record.model.precision
     if release >= _STRONGLY_TYPED and is_lowered:
         notes.append(f"This TensorRT takes precision from the model: convert it to {precision}.")
+    if beyond := _beyond_flags(record):
+        notes.append(f"No flag gives the rest of this engine: {', '.join(beyond)}.")
     return Trtexec(shlex.join(["trtexec", *_flags(record, release)]), tuple(notes))
 
 
+def _beyond_flags(record: Record) -> list[str]:
+    settings = record.outcome.settings
+    rewrites = [k.name for k in (knobs.DROP_ALIASES, knobs.FOLD_STEM) if settings.get(k.name)]
+    is_quantized = eight_bit_type(settings[PRECISION]) and not record.model.quantized
+    return [*rewrites, *["its Q/DQ pairs"] * bool(is_quantized), *record.winner.recipe.in_short()]
+
+
 def _flags(record: Record, release: tuple[int, ...]) -> Iterator[str]:
-    settings, shapes = record.outcome.settings, record.request.shapes
+    settings = record.outcome.settings
     yield f"--onnx={record.model_path}"
-    for corner in ("min", "opt", "max") if shapes else ():
-        yield f"--{corner}Shapes={spell_shapes(shapes, corner)}"
+    profiles = profiles_of(record.request, settings)
+    for index, shapes in enumerate(profiles):
+        if len(profiles) > 1:
+            yield f"--profile={index}"
+        for corner in ("min", "opt", "max") if shapes else ():
+            yield f"--{corner}Shapes={spell_shapes(shapes, corner)}"
+    if route := spell_route(settings):
+        yield f"--setBuildRoute={route}"
     if (precision := str(settings[PRECISION])) == "fp32":
         yield "--noTF32"
     elif precision != "tf32" and release < _STRONGLY_TYPED:

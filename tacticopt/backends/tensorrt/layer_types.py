@@ -1,0 +1,63 @@
+"""Telling a weakly typed network which type some of its layers compute in.
+
+As a preference: TensorRT fails a build that must obey where a layer has no kernel of that type.
+"""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+
+def keep_in_fp32(trt: Any, network: Any, config: Any, path: Path, nodes: Collection[str]) -> None:
+    from tacticopt.model.labels import read_labelled
+
+    graph = read_labelled(path).graph
+    named = {name for node in graph.node for name in node.output}
+    results = [name for node in graph.node if node.name in nodes for name in node.output]
+    for layer in _layers_behind(network, results, named):
+        floats = [
+            index
+            for index in range(layer.num_outputs)
+            if layer.get_output(index).dtype == trt.DataType.FLOAT
+        ]
+        if floats:
+            layer.precision = trt.DataType.FLOAT
+        for index in floats:
+            layer.set_output_type(index, trt.DataType.FLOAT)
+    config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
+
+
+def prefer_fp16(trt: Any, network: Any, config: Any, names: Collection[str]) -> None:
+    """For convolutions, whose many FP32 kernels are then not timed."""
+    for layer in _layers(network):
+        if layer.name in names and layer.type == trt.LayerType.CONVOLUTION:
+            layer.precision = trt.DataType.HALF
+    config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
+
+
+def _layers(network: Any) -> list[Any]:
+    return [network.get_layer(index) for index in range(network.num_layers)]
+
+
+def _layers_behind(network: Any, results: list[str], named: Collection[str]) -> Iterator[Any]:
+    """The parser makes several layers of a node, and gives only the last its output's name.
+
+    Those that only lay out weights are left alone, since they are folded into their readers.
+    """
+    layers = _layers(network)
+    data = {network.get_input(index).name for index in range(network.num_inputs)}
+    makers: dict[str, int] = {}
+    for index, layer in enumerate(layers):
+        if data.intersection(_read_by(layer)):
+            written = [layer.get_output(place).name for place in range(layer.num_outputs)]
+            makers |= dict.fromkeys(written, index)
+            data.update(written)
+    while results:
+        if (found := makers.pop(results.pop(), None)) is not None:
+            yield layers[found]
+            results += [name for name in _read_by(layers[found]) if name not in named]
+
+
+def _read_by(layer: Any) -> list[str]:
+    tensors = (layer.get_input(place) for place in range(layer.num_inputs))
+    return [tensor.name for tensor in tensors if tensor is not None]

@@ -1,0 +1,159 @@
+"""Learning which tactics a build chose from, and making a build take given ones."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from tacticopt.backends.protocol import Survey
+from tacticopt.backends.tensorrt.layer_types import prefer_fp16
+from tacticopt.backends.tensorrt.layers import kernels_of
+from tacticopt.backends.tensorrt.library import Library
+from tacticopt.backends.tensorrt.tactic_logs import Contest, EditableLog, RunnerLog, tactic_id
+from tacticopt.core.recipe import Tactic
+
+_MOST_RUNNERS_UP = 12
+# Timed alone, a kernel can mislead by tens of percent, but not by more.
+_IN_CONTENTION = 1.5
+
+
+class Steering(Protocol):
+    """One build's tactics."""
+
+    # False where a layer that is found in a cache would hide its runners-up.
+    takes_a_cache: bool
+
+    def read(self, line: str) -> None:
+        """Take a line of the build's log."""
+
+    def attach(self, network: Any, config: Any, cache: Any) -> None: ...
+
+    def findings(self, plan: Any) -> tuple[Survey, tuple[str, ...]]:
+        """What it chose from, and the layers that did not get the tactic asked for."""
+
+
+def steering(library: Library, wanted: Mapping[str, Tactic]) -> Steering:
+    return (_ByCache if library.edits_timing_cache else _BySelector)(library, wanted)
+
+
+class _BySelector:
+    # TensorRT times everything anew for a selector, and hands the cache on as it was.
+    takes_a_cache = True
+
+    def __init__(self, library: Library, wanted: Mapping[str, Tactic]) -> None:
+        self._library = library
+        self._wanted = wanted
+        self._log = RunnerLog()
+        self._chosen: dict[str, Tactic] = {}
+
+    def read(self, line: str) -> None:
+        self._log.read(line)
+
+    def attach(self, network: Any, config: Any, cache: Any) -> None:
+        trt, select, report = self._library.trt, self._select, self._report
+        if self._wanted:
+            self._spare_timing(network, config)
+
+        class Selector(trt.IAlgorithmSelector):  # type: ignore[name-defined,misc]
+            def select_algorithms(self, site: Any, choices: Sequence[Any]) -> list[int]:
+                return select(site, choices)
+
+            def report_algorithms(self, sites: Sequence[Any], choices: Sequence[Any]) -> None:
+                report(sites, choices)
+
+        config.algorithm_selector = Selector()
+
+    def findings(self, plan: Any) -> tuple[Survey, tuple[str, ...]]:
+        contests: dict[str, list[Contest]] = {}
+        for contest in self._log.contests:
+            contests.setdefault(contest.layer, []).append(contest)
+        survey = {}
+        for layer, chosen in self._chosen.items():
+            own = [each for each in contests.get(layer, ()) if chosen.id in each.times_ms]
+            best = min(own, key=lambda each: each.times_ms[chosen.id], default=Contest())
+            survey[layer] = _ranked(best, chosen.id, chosen.place)
+        unheeded = (
+            layer
+            for layer, tactic in self._wanted.items()
+            if layer not in self._chosen or self._chosen[layer].id != tactic.id
+        )
+        return survey, tuple(unheeded)
+
+    def _spare_timing(self, network: Any, config: Any) -> None:
+        """A selector is asked only after the timing, so that is cut to what cannot be skipped."""
+        library = self._library
+        config.avg_timing_iterations = 1
+        if library.has_setting("min_timing_iterations"):
+            config.min_timing_iterations = 1
+        if not library.strongly_typed:
+            halves = (name for name, each in self._wanted.items() if _is_half(each.place))
+            prefer_fp16(library.trt, network, config, {n.split(" + ")[0] for n in halves})
+
+    def _select(self, site: Any, choices: Sequence[Any]) -> list[int]:
+        """The formats are pinned too, since one number may stand for a tactic in several."""
+        if tactic := self._wanted.get(site.name):
+            number = int(tactic.id, 16)
+            numbers = (number, number - (1 << 64))
+            if own := [
+                index
+                for index, choice in enumerate(choices)
+                if choice.algorithm_variant.tactic in numbers
+                and _formats(site, choice) == tactic.place
+            ]:
+                return own
+        return list(range(len(choices)))
+
+    def _report(self, sites: Sequence[Any], choices: Sequence[Any]) -> None:
+        for site, choice in zip(sites, choices, strict=True):
+            number = choice.algorithm_variant.tactic
+            self._chosen[site.name] = Tactic(tactic_id(number), _formats(site, choice))
+
+
+class _ByCache:
+    def __init__(self, library: Library, wanted: Mapping[str, Tactic]) -> None:
+        self._library = library
+        self._wanted = wanted
+        self._log = EditableLog()
+        self.takes_a_cache = bool(wanted)
+
+    def read(self, line: str) -> None:
+        self._log.read(line)
+
+    def attach(self, network: Any, config: Any, cache: Any) -> None:
+        trt = self._library.trt
+        config.set_flag(trt.BuilderFlag.EDITABLE_TIMING_CACHE)
+        for tactic in self._wanted.values():
+            # A key that the cache lacks is refused, which shows in the engine.
+            value = trt.TimingCacheValue(int(tactic.id, 16), 1.0)
+            cache.update(trt.TimingCacheKey.parse(tactic.place), value)
+
+    def findings(self, plan: Any) -> tuple[Survey, tuple[str, ...]]:
+        library, trt = self._library, self._library.trt
+        engine = trt.Runtime(library.logger).deserialize_cuda_engine(plan)
+        if engine is None:
+            raise library.failure("cannot load the engine that it has built")
+        kernels = kernels_of(trt, engine)
+        survey = {}
+        for contest in self._log.contests:
+            # An operation is timed for several formats, and gives its name to the layer's start.
+            kernel = contest.kernels.get(contest.chosen)
+            layers = [n for n in kernels if n.startswith(contest.layer) and kernels[n] == kernel]
+            if layers:
+                survey[min(layers, key=len)] = _ranked(contest, contest.chosen, contest.key)
+        unheeded = (name for name, each in self._wanted.items() if kernels.get(name) != each.kernel)
+        return survey, tuple(unheeded)
+
+
+def _formats(site: Any, choice: Any) -> str:
+    tensors = map(choice.get_algorithm_io_info, range(site.num_inputs + site.num_outputs))
+    return " ".join(f"{each.dtype.name}{each.strides}".replace(" ", "") for each in tensors)
+
+
+def _is_half(formats: str) -> bool:
+    return all(each.startswith("HALF") for each in formats.split())
+
+
+def _ranked(contest: Contest, chosen: str, place: str) -> tuple[Tactic, ...]:
+    times = contest.times_ms
+    limit = _IN_CONTENTION * times.get(chosen, 0.0)
+    others = sorted((t for t in times if t != chosen and times[t] <= limit), key=times.__getitem__)
+    ranked = (chosen, *others[:_MOST_RUNNERS_UP])
+    return tuple(Tactic(each, place, contest.kernels.get(each, "")) for each in ranked)
