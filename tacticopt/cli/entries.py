@@ -57,6 +57,13 @@ def entry_json(store: Store, entry: Entry) -> dict[str, Any]:
         "backend": record.target.backend,
         "target": record.target,
         "settings": outcome.settings,
+        "recipe": record.winner.recipe,
+        "engine_bytes": record.winner.engine_bytes,
+        "memory_bytes": record.winner.memory_bytes,
+        "served": [
+            {"shapes": each.shapes, "weight": each.weight, "latency_ms": ms}
+            for each, ms in zip(record.request.served, outcome.served_ms, strict=False)
+        ],
         "objective": record.request.objective,
         "latency_ms": outcome.median_ms,
         "objective_ms": outcome.latency_ms,

@@ -40,12 +40,22 @@ from tacticopt.cli.output import print_json
     help="Size a named dimension in every input; NAME=N fixes it.",
 )
 @click.option(
+    "--serve",
+    metavar="SPEC@WEIGHT",
+    multiple=True,
+    help="A shape that you run and its share of the calls, like batch=1@70. Repeat it.",
+)
+@click.option(
     "--inputs",
     metavar="PATH",
     type=click.Path(),
     help="Real inputs for the accuracy gate: an .npz or .npy file, or a folder of them.",
 )
-@click.option("--precision", metavar="LIST", help="The precisions allowed: fp32,tf32,fp16,bf16.")
+@click.option(
+    "--precision",
+    metavar="LIST",
+    help="The precisions allowed, of fp32,tf32,fp16,bf16,int8,fp8.  [default: all but 8 bits]",
+)
 @click.option(
     "--tolerance",
     metavar="X",
@@ -68,6 +78,16 @@ from tacticopt.cli.output import print_json
     multiple=True,
     help="Try only these values of a knob, like avg_timing_iterations=8,16.",
 )
+@click.option(
+    "--build-route",
+    "--tuneBuildRoutes",
+    "build_routes",
+    metavar="EXPRESSION",
+    multiple=True,
+    help="Search only these routes of TensorRT 11.1 and later, like '-knob=[a|b] -other=c'.",
+)
+@click.option("--max-memory", metavar="SIZE", help="The most GPU memory that the engine may need.")
+@click.option("--max-engine-size", metavar="SIZE", help="The largest engine file that will do.")
 @click.option(
     "--tactic-sources",
     "--tacticSources",
@@ -100,7 +120,8 @@ def search(model: str, as_json: bool, no_cuda_graph: bool, **options: Any) -> No
     Examples:
       tacticopt search resnet50.onnx --budget 10m
       tacticopt search bert.onnx --dim batch=1:8:32 --dim sequence=128 --name bert
-      tacticopt search yolo.onnx --inputs frames/ --precision fp16,tf32
+      tacticopt search yolo.onnx --inputs frames/ --precision fp16,int8
+      tacticopt search resnet50.onnx --serve batch=1@70 --serve batch=32@30 --max-memory 1GiB
     """
     from tacticopt.cli.entries import entry_json, how_to_load
     from tacticopt.cli.progress import progress_on_stderr

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tacticopt.core.errors import InputError
 from tacticopt.core.knobs import CUDA_GRAPH
+from tacticopt.core.profiles import profiles_of
 from tacticopt.core.record import Record
 from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec
 from tacticopt.store.entry import Entry
@@ -82,13 +83,17 @@ def _data_type(dtype: str, record: Record) -> str:
 def _for_tensorrt(
     record: Record, plans: Mapping[str, str], batch: ShapeRange | None
 ) -> Iterator[str]:
-    yield 'instance_group { kind: KIND_GPU count: 1 profile: "0" }'
+    # Triton takes the profile whose optimum is nearest to a request's shapes.
+    profiles = profiles_of(record.request, record.outcome.settings)
+    listed = " ".join(f'profile: "{index}"' for index in range(len(profiles)))
+    yield f"instance_group {{ kind: KIND_GPU count: 1 {listed} }}"
     for capability, file in plans.items():
         yield f"cc_model_filenames {{ key: {_quoted(capability)} value: {_quoted(file)} }}"
     if record.outcome.settings.get(CUDA_GRAPH):
         # With no shapes given, Triton captures the profile's optimum, which is what was timed.
-        graph = f"graph_spec {{ batch_size: {batch.opt[0] if batch else 0} }}"
-        yield f"optimization {{ cuda {{ graphs: true {graph} }} }}"
+        sizes = {next(iter(each.values())).opt[0] for each in profiles} if batch else {0}
+        graphs = " ".join(f"graph_spec {{ batch_size: {size} }}" for size in sorted(sizes))
+        yield f"optimization {{ cuda {{ graphs: true {graphs} }} }}"
 
 
 def _for_onnx_runtime(record: Record, plans: Mapping[str, str]) -> Iterator[str]:

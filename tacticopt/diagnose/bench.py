@@ -67,7 +67,7 @@ def race_subjects(subjects: Sequence[Subject], plan: BenchPlan) -> Race:
     """Lanes are named by position, since an engine may race against itself."""
     runtime = subjects[0].runtime
     loaders = {
-        lane_name(index): partial(loaded_timer, s.runtime, s.plan, s.inputs, plan.objective)
+        lane_name(index): partial(loaded_timer, s.runtime, s.plan, s.workload, plan.objective)
         for index, s in enumerate(subjects)
     }
     race_plan = RacePlan(
@@ -102,7 +102,8 @@ def bench(subjects: Sequence[Subject], plan: BenchPlan) -> Bench:
         pooled = [sample for load in lane.samples for sample in load]
         summary = summarize(seen.series.device_ms if seen.series and plan.duration_s else pooled)
         ratio = speedup(first, lane.figures) if index else None
-        paced_ms = summary.median_ms if plan.interval_ms else None
+        # The other observations are of one shape, so a mix's time would look like a symptom.
+        paced_ms = summary.median_ms if plan.interval_ms and len(subject.workload) == 1 else None
         engines.append(
             Timed(
                 label=subject.label,

@@ -4,6 +4,7 @@ An engine does not show its inner tensors, so the model is built again, with the
 some of them as outputs. That can undo a fusion, and hide an error that lies in one.
 """
 
+import shutil
 import tempfile
 from collections.abc import Sequence
 from contextlib import closing
@@ -13,7 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from tacticopt.backends.protocol import Builder, Plan, Runtime, Source
+from tacticopt.core.errors import InputError
 from tacticopt.core.knobs import CUDA_GRAPH, PRECISION, Settings
+from tacticopt.core.recipe import CALIBRATION_FILE, NO_RECIPE, Recipe, eight_bit_type
 from tacticopt.core.record import OutputError, Record
 from tacticopt.core.tensors import Arrays, TensorSpec
 from tacticopt.diagnose.findings import Finding
@@ -46,7 +49,7 @@ class Departure:
             return Finding(
                 "overflow",
                 f"{where}: it reaches {self.peak:.3g}, and FP16 ends at {_FP16_MAX:.0f}.",
-                f"Search again with these --inputs, which rules FP16 out, or rescale it. {extract}",
+                f"Search again with these --inputs, to keep it in FP32, or rescale it. {extract}",
             )
         how = self.detail if self.error == np.inf else f"has an error of {self.error:.2g}"
         return Finding("departure", f"{where}: it {how}.", f"Try a wider precision. {extract}")
@@ -60,12 +63,16 @@ class Locator:
     builder: Builder
     plugins: tuple[str, ...]
     notify: Notify
+    # That of an entry which was quantized by its search.
+    calibration: Path | None = None
 
     @classmethod
     def of(cls, subject: Subject, anatomy: Anatomy, setting: Setting) -> "Locator":
-        record, runtime = subject.require_entry().record, subject.runtime
+        entry, runtime = subject.require_entry(), subject.runtime
+        record = entry.record
+        ranges = entry.verified(CALIBRATION_FILE) if CALIBRATION_FILE in record.files else None
         builder = replace(setting.choice, name=runtime.target.backend).builder(runtime)
-        return cls(anatomy, record, runtime, builder, subject.plan.plugins, setting.notify)
+        return cls(anatomy, record, runtime, builder, subject.plan.plugins, setting.notify, ranges)
 
     def locate(
         self, sets: Sequence[Arrays], tolerance: float, precision: str | None = None
@@ -75,6 +82,11 @@ class Locator:
         if precision:
             knob = self.builder.offer(self.record.model, self.record.request).knob(PRECISION)
             settings[PRECISION] = knob.parse(precision)
+            if eight_bit_type(precision) and not (self.calibration or self.record.model.quantized):
+                raise InputError(
+                    f"This entry was not calibrated, so {precision} cannot be built from it.",
+                    f"Search with --precision {precision} and a --tolerance that it passes.",
+                )
         anatomy = self.anatomy
         suspects = anatomy.upstream(spec.name for spec in self.record.model.outputs)
         cleared: set[str] = set()
@@ -114,12 +126,20 @@ class Locator:
             self.anatomy.save_with_outputs(outputs, path)
             model = replace(self.record.model, outputs=specs)
             source = Source(path, model, self.record.request, self.plugins, Path(scratch))
-            self.builder.build(source, settings, folder)
+            if self.calibration:
+                shutil.copyfile(self.calibration, source.calibration)
+            self.builder.build(source, settings, folder, recipe=self._recipe(settings))
             plan = Plan(folder / self.runtime.engine_file, None, settings, specs, self.plugins)
             with closing(self.runtime.open(plan)) as session:
                 found = [session.run(arrays) for arrays in sets]
         errors = Gate(specs, {}, tolerance).judge(reference, found).outputs
         return {error.output: (error, _peak(error.output, reference)) for error in errors}
+
+    def _recipe(self, settings: Settings) -> Recipe:
+        """Without its tactics, since exposed tensors split the layers that they are for."""
+        winner = self.record.winner
+        is_own = settings.get(PRECISION) == winner.settings.get(PRECISION)
+        return winner.recipe.for_accuracy if is_own else NO_RECIPE
 
     def _departure(self, error: OutputError, peak: float, settings: Settings) -> Departure:
         index = self.anatomy.producer(error.output)

@@ -11,7 +11,8 @@ from tacticopt.backends.choice import BackendChoice, choose_backend
 from tacticopt.backends.matching import match_machine
 from tacticopt.backends.protocol import Plan, Runtime, Session
 from tacticopt.backends.stored import stored_plan
-from tacticopt.core.arrays import check_shapes
+from tacticopt.backends.timers import Workload, heaviest
+from tacticopt.core.arrays import check_names, check_shapes
 from tacticopt.core.errors import BackendError, InputError, MachineError, NoMatchingEntryError
 from tacticopt.core.files import is_file_of
 from tacticopt.core.knobs import CUDA_GRAPH
@@ -49,9 +50,14 @@ class Subject:
     label: str
     runtime: Runtime
     plan: Plan
-    # What it is timed on.
-    inputs: Arrays
+    # What it is raced on.
+    workload: Workload
     entry: Entry | None = None
+
+    @property
+    def inputs(self) -> Arrays:
+        """What everything else is measured on."""
+        return heaviest(self.workload)
 
     @contextmanager
     def loaded(self, cuda_graph: bool | None = None) -> Iterator[tuple[Session, bool]]:
@@ -127,7 +133,7 @@ def opened(references: Sequence[str], setting: Setting) -> Iterator[list[Subject
                 "Choose one with --backend, or measure each by itself.",
             )
         with holding(device_lock(devices.pop()), announce):
-            yield [_with_inputs(subject, setting) for subject in found]
+            yield _on_one_mix([_with_inputs(subject, setting) for subject in found], setting)
 
 
 def header_bytes(path: Path) -> int:
@@ -167,7 +173,7 @@ def _find(reference: str, setting: Setting, spare_cache: Path) -> Subject:
         plan = stored_plan(entry.folder, entry.record, setting.plugins or None)
     if setting.cuda_graph is not None:
         plan = _launched(plan, setting.cuda_graph)
-    return Subject(reference, runtime, replace(plan, flush_l2=setting.flush_l2), {}, entry)
+    return Subject(reference, runtime, replace(plan, flush_l2=setting.flush_l2), (), entry)
 
 
 def _refuse_engine_on_cpu(reference: str, setting: Setting) -> None:
@@ -189,9 +195,9 @@ def _launched(plan: Plan, cuda_graph: bool) -> Plan:
 def _with_inputs(subject: Subject, setting: Setting) -> Subject:
     if entry := subject.entry:
         specs, ranges = entry.record.model.inputs, entry.record.request.shapes
-        is_as_tuned = not (setting.inputs or setting.shapes)
-        inputs = entry.timing_inputs() if is_as_tuned else _choose_inputs(specs, ranges, setting)
-        return replace(subject, inputs=inputs)
+        if not (setting.inputs or setting.shapes):
+            return replace(subject, workload=entry.workload())
+        return replace(subject, workload=[(_choose_inputs(specs, ranges, setting), 1.0)])
     try:
         session = subject.runtime.open(subject.plan)
     except BackendError as error:
@@ -203,7 +209,36 @@ def _with_inputs(subject: Subject, setting: Setting) -> Subject:
         # So that RTX compiles its kernels once, and not in each of a race's loads.
         session.prepare(inputs)
         session.save_cache()
-    return replace(subject, inputs=inputs)
+    return replace(subject, workload=[(inputs, 1.0)])
+
+
+def _on_one_mix(subjects: list[Subject], setting: Setting) -> list[Subject]:
+    """A time for a mix of shapes says nothing beside one for a single shape."""
+    mixed = next((subject for subject in subjects if len(subject.workload) > 1), None)
+    if mixed is None:
+        return subjects
+    mix = mixed.workload
+    for subject in subjects:
+        if subject.entry:
+            specs, ranges = subject.entry.record.model.inputs, subject.entry.record.request.shapes
+        else:
+            with closing(subject.runtime.open(subject.plan)) as session:
+                specs, ranges = session.interface()
+        try:
+            for arrays, _ in mix:
+                check_names(arrays, specs)
+                if ranges or subject.entry:
+                    check_shapes(arrays, specs, ranges)
+        except InputError as error:
+            raise InputError(
+                f"{subject.label} cannot run the shapes that {mixed.label} serves. {error.cause}",
+                "Compare them at one shape, with --shapes.",
+            ) from error
+    setting.notify(
+        f"Races go by the weighted mix of shapes that {mixed.label} serves, and all else by its "
+        "heaviest. For one shape, add --shapes."
+    )
+    return [replace(subject, workload=mix) for subject in subjects]
 
 
 def _choose_inputs(

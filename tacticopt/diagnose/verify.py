@@ -71,7 +71,7 @@ def verify(subject: Subject, setting: Setting, questions: Questions) -> Verifica
     accuracy = Gate(record.model.outputs, record.request.gates, tolerance).judge(reference, outputs)
 
     recorded = record.outcome.confirmation.lanes[record.outcome.lane].figures
-    as_tuned = replace(subject, inputs=entry.timing_inputs())
+    as_tuned = replace(subject, workload=entry.workload())
     # A slowdown must show twice, so that one bad moment fails nobody's pipeline.
     for seed in range(2):
         race = race_subjects([as_tuned], BenchPlan(record.request.objective, seed=seed))

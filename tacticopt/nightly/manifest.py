@@ -39,6 +39,10 @@ _OPTIONS: Readers = {
     "plugins": values.texts,
     "cuda_graph": values.truth,
     "objective": values.word,
+    "serve": values.served,
+    "build_routes": values.texts,
+    "max_memory": values.size,
+    "max_engine_size": values.size,
 }
 _LIMITS: Readers = {
     "budget": values.duration,
@@ -75,6 +79,7 @@ _ALIASES = {
     "gate": "gates",
     "set": "knobs",
     "plugin": "plugins",
+    "buildroute": "build_routes",
     "device": "devices",
     "gputype": "gpu_types",
     "timingcachefile": "timing_cache",

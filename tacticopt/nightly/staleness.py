@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tacticopt.core.errors import CorruptEntryError
+from tacticopt.core.knobs import is_route
 from tacticopt.core.record import Record
 from tacticopt.core.request import Request, Target
 from tacticopt.store.entry import Entry
 from tacticopt.store.keys import Key
 from tacticopt.store.names import Names, Naming
 from tacticopt.store.store import Store
+from tacticopt.tuning.ceilings import keeps_within
 
 Reason = Literal[
     "unchanged",
@@ -83,11 +85,13 @@ def could_answer(record: Record, request: Request) -> bool:
     """Whether nothing in a request rules out an engine like the record's, as far as that tells."""
     old, settings = record.request, record.outcome.settings
     fixed = [
-        (each.shapes, each.plugins_sha256, each.tactic_sources, each.objective)
+        (each.shapes, each.plugins_sha256, each.tactic_sources, each.objective, each.served)
         for each in (old, request)
     ]
-    is_allowed = all(settings.get(knob) in values for knob, values in request.knobs.items())
-    return fixed[0] == fixed[1] and is_allowed
+    # A route that is not set has its default, which only a running builder knows.
+    asked = {k: values for k, values in request.knobs.items() if k in settings or not is_route(k)}
+    is_allowed = all(settings.get(knob) in values for knob, values in asked.items())
+    return fixed[0] == fixed[1] and is_allowed and keeps_within(record.winner, request)
 
 
 def is_held_to_it(record: Record, request: Request) -> bool:

@@ -96,6 +96,11 @@ class Upkeep:
     ) -> tuple[Entry, Ruling]:
         ancestor, rulings = self.found.ancestor, []
         head_start = HeadStart(ancestor.record.outcome.settings if ancestor else {})
+        if (
+            ancestor
+            and ancestor.record.model.graph_sha256 == self._search.task.key.model.graph_sha256
+        ):
+            head_start = replace(head_start, recipe=ancestor.record.winner.recipe)
         if replays and ancestor:
             has_cache = self._search.task.resolved.offer.has_timing_cache
             head_start = replace(

@@ -6,7 +6,7 @@ from typing import Any
 
 from tacticopt.core.errors import InputError
 from tacticopt.core.knobs import format_value
-from tacticopt.core.units import parse_duration, parse_percentage
+from tacticopt.core.units import parse_duration, parse_percentage, parse_size
 from tacticopt.tuning.machines import parse_devices
 
 
@@ -53,6 +53,10 @@ def duration(value: Any) -> float:
     return parse_duration(_expect(value, (str, int, float), 'a duration, like "10m"'))
 
 
+def size(value: Any) -> int:
+    return parse_size(str(_expect(value, (str, int), 'a size, like "512MiB"')))
+
+
 def share(value: Any) -> float:
     if type(value) in (int, float) and 0 <= value < 1:
         return float(value)
@@ -86,6 +90,13 @@ def assignments(value: Any, joiner: str = ",") -> tuple[str, ...]:
 
 def dims(value: Any) -> tuple[str, ...]:
     return assignments(value, ":")
+
+
+def served(value: Any) -> tuple[str, ...]:
+    """`SPEC@WEIGHT` items, or a table of weights."""
+    if isinstance(value, dict):
+        return tuple(f"{spec}@{number(weight)}" for spec, weight in value.items())
+    return texts(value)
 
 
 def table(value: Any) -> dict[str, Any]:

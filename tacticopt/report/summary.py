@@ -5,14 +5,21 @@ from functools import partial
 
 from rich.console import Console
 
+from tacticopt.core.commands import spell_point
 from tacticopt.core.knobs import format_settings
-from tacticopt.core.record import DEFAULT, EXPERT, Baseline, Record
+from tacticopt.core.record import DEFAULT, EXPERT, Baseline, Record, Trial
 from tacticopt.core.timing import Estimate
-from tacticopt.core.units import counted, format_duration, format_ms
+from tacticopt.core.units import counted, format_bytes, format_duration, format_ms
 from tacticopt.report.console import print_line, print_row, short_path, text
 from tacticopt.store.entry import Entry
 
-_CAUSES = {"precision": "precision", "cuda_graph": "CUDA graph", "build_settings": "build settings"}
+_CAUSES = {
+    "precision": "precision",
+    "cuda_graph": "CUDA graph",
+    "build_settings": "build settings",
+    "tactics": "tactics",
+}
+_NODES_NAMED = 8
 FIGURE_NAMES = {"median": "median", "p99": "99th percentile", "throughput": "mean, launches queued"}
 
 RELATIONS = {
@@ -33,9 +40,20 @@ def print_summary(console: Console, entry: Entry, status: str, load_call: str) -
     console.print()
     row("Winner", _winner(record), "bold")
     row("Settings", format_settings(outcome.settings))
+    recipe = record.winner.recipe
+    for label, nodes in (("In FP32", recipe.fp32_nodes), ("Not 8-bit", recipe.unquantized)):
+        if nodes:
+            row(label, _named(nodes))
+    if recipe.tactics:
+        row(
+            "Tactics",
+            f"chosen inside the running engine, for {counted(len(recipe.tactics), 'layer')}",
+        )
     for name, shapes in record.request.shapes.items():
         row("Input", f"{name} {shapes}")
     row("Latency", _latency(record), "bold green")
+    for served, ms in zip(record.request.served, outcome.served_ms, strict=False):
+        row("", f"{format_ms(ms)} ms at {spell_point(served.shapes)}, {served.weight:.0%} of calls")
     if overheads := _overheads(record):
         row("", overheads)
     for name in (DEFAULT, EXPERT):
@@ -46,6 +64,8 @@ def print_summary(console: Console, entry: Entry, status: str, load_call: str) -
         row("Gain from", ", ".join(f"{_CAUSES[cause]} {gain:.2f}x" for cause, gain in gains))
     row("Accuracy", str(record.accuracy))
     row("", _evidence(record))
+    if size := _size(record.winner):
+        row("Size", size)
     for notice in record.notices:
         row("Note", notice, "yellow")
     console.print()
@@ -79,9 +99,21 @@ def _winner(record: Record) -> str:
     return f"trial {outcome.trial}"
 
 
+def _named(nodes: tuple[str, ...]) -> str:
+    more = len(nodes) - _NODES_NAMED
+    return ", ".join(nodes[:_NODES_NAMED]) + (f" and {more} more, in --json" if more > 0 else "")
+
+
+def _size(winner: Trial) -> str:
+    sizes = {"on disk": winner.engine_bytes, "of GPU memory": winner.memory_bytes}
+    return ", ".join(f"{format_bytes(size)} {where}" for where, size in sizes.items() if size)
+
+
 def _latency(record: Record) -> str:
     loads = record.outcome.confirmation.loads
     figure = FIGURE_NAMES[record.request.objective]
+    if len(record.request.served) > 1:
+        figure += " of the weighted mix"
     return f"{format_latency(record.outcome.latency_ms)}: {figure}, 95% interval over {loads} loads"
 
 
@@ -106,7 +138,11 @@ def _comparison(baseline: Baseline, is_winner: bool) -> str:
 
 def _evidence(record: Record) -> str:
     evidence = record.evidence
+    resized = f", and {evidence.resized_sets} at other shapes" if evidence.resized_sets else ""
     if evidence.made_up_inputs:
         sets = counted(evidence.input_sets, "made-up input set")
-        return f"against {evidence.reference} on {sets}; give real ones with --inputs"
-    return f"against {evidence.reference} on {counted(evidence.input_sets, 'input set')} of yours"
+        return f"against {evidence.reference} on {sets}{resized}; give real ones with --inputs"
+    sets = f"{counted(evidence.input_sets, 'input set')} of yours{resized}"
+    others = evidence.calibration_sets
+    calibrated = f"; calibrated on {counted(others, 'other')}" if others else ""
+    return f"against {evidence.reference} on {sets}{calibrated}"

@@ -21,13 +21,15 @@ def trial_line(trial: Trial, first: Settings | None) -> Text:
     if trial.same_as is not None:
         remark = f"  (the same engine as trial {trial.same_as})"
     elif trial.status != "passed":
-        remark = f"  ({trial.failure or trial.accuracy})"
+        remark = f"  ({trial.fault})"
+    elif trial.unheeded:
+        remark = f"  ({len(trial.unheeded)} not heeded)"
     return Text.assemble(
-        text(f"trial {trial.number:<3} {trial.origin:<8}"),
+        text(f"trial {trial.number:<3} {trial.origin:<11}"),
         text(f"{trial.status:<9}", _STYLES[trial.status]),
         text(f"{latency:>11}", "bold"),
         text(f"{format_duration(trial.seconds):>7}  ", "dim"),
-        text(format_settings(changes) or "as the first"),
+        text(", ".join([format_settings(changes) or "as the first", *trial.recipe.in_short()])),
         text(remark, "dim"),
     )
 

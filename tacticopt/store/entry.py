@@ -6,6 +6,7 @@ from pathlib import Path
 from tacticopt.core.arrays import load_sets
 from tacticopt.core.errors import CorruptEntryError
 from tacticopt.core.files import sha256_file
+from tacticopt.core.recipe import CALIBRATION_FILE
 from tacticopt.core.record import Record
 from tacticopt.core.serial import digest
 from tacticopt.core.tensors import Arrays
@@ -44,7 +45,7 @@ class Entry:
     @property
     def engine_files(self) -> list[str]:
         """The names of the engine's file and of any weights that lie beside it."""
-        others = (*CHECK_FILES, self.record.cache_file)
+        others = (*CHECK_FILES, CALIBRATION_FILE, self.record.cache_file)
         return [name for name in self.record.files if name not in others]
 
     @property
@@ -57,8 +58,14 @@ class Entry:
         """The inputs that the engine passed the gate on, and the reference outputs for them."""
         return load_sets(self.verified(INPUTS_FILE)), load_sets(self.verified(REFERENCE_FILE))
 
+    def workload(self) -> list[tuple[Arrays, float]]:
+        """The inputs that the engine was timed on, each set with its weight."""
+        sets = load_sets(self.verified(self.timing_inputs_file.name))
+        return list(zip(sets, self.record.request.weights, strict=False))
+
     def timing_inputs(self) -> Arrays:
-        return load_sets(self.verified(self.timing_inputs_file.name))[0]
+        """The set of the greatest weight."""
+        return max(self.workload(), key=lambda part: part[1])[0]
 
     @property
     def timing_inputs_file(self) -> Path:

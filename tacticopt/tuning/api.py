@@ -10,6 +10,7 @@ from tacticopt.core.request import DEFAULT_TOLERANCE
 from tacticopt.core.units import parse_duration
 from tacticopt.model.accuracy import GatesOption
 from tacticopt.model.input_files import InputsOption
+from tacticopt.model.serving import ServeOption
 from tacticopt.model.shape_grammar import DimsOption, ShapesOption
 from tacticopt.model.shapes import ShapeOptions
 from tacticopt.store.names import check_name
@@ -18,8 +19,9 @@ from tacticopt.tuning.budget import Budget, Limits
 from tacticopt.tuning.cache_file import CacheFile
 from tacticopt.tuning.lifecycle import Search, SearchResult, Task
 from tacticopt.tuning.machines import DevicesOption, Machines, parse_devices, require_version
-from tacticopt.tuning.options import KnobsOption, Options
+from tacticopt.tuning.options import Options
 from tacticopt.tuning.progress import Progress
+from tacticopt.tuning.restrictions import KnobsOption
 
 __all__ = ["SearchResult", "search"]
 
@@ -42,11 +44,15 @@ def search(
     opt_shapes: ShapesOption = None,
     max_shapes: ShapesOption = None,
     dims: DimsOption = (),
+    serve: ServeOption = (),
     inputs: InputsOption | None = None,
     precision: str | Sequence[str] | None = None,
     tolerance: float = DEFAULT_TOLERANCE,
     gates: GatesOption = (),
     knobs: KnobsOption = (),
+    build_routes: str | Sequence[str] = (),
+    max_memory: str | int | None = None,
+    max_engine_size: str | int | None = None,
     tactic_sources: str | None = None,
     plugins: Sequence[StrPath] = (),
     timing_cache: StrPath | None = None,
@@ -60,8 +66,9 @@ def search(
     """Tune a model for this machine and store the winner, or return the stored one.
 
     Each argument is the `tacticopt search` option of that name and takes the same text (`dims`
-    is `--dim`, `gates` is `--gate`, `knobs` is `--set`). Python values work too: seconds for
-    durations, dicts for shapes, dims, gates and knobs, and dicts of arrays for `inputs`.
+    is `--dim`, `gates` is `--gate`, `knobs` is `--set`, `build_routes` is `--build-route`). Python
+    values work too: seconds for durations, bytes for sizes, dicts for shapes, dims, gates, knobs
+    and the weights of `serve`, and dicts of arrays for `inputs`.
     """
     limits = Limits(_seconds(budget), trials, _seconds(trial_timeout))
     clock = Budget(limits)
@@ -79,6 +86,10 @@ def search(
         plugins=[plugins] if isinstance(plugins, str | os.PathLike) else plugins,
         cuda_graph=cuda_graph,
         objective=objective,
+        serve=serve,
+        build_routes=build_routes,
+        max_memory=max_memory,
+        max_engine_size=max_engine_size,
     )
     machines = Machines(
         backend, parse_devices(device), cuda, cluster, (gpu_type,) if gpu_type else ()

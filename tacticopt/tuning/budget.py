@@ -44,6 +44,14 @@ class Limits:
         return has_time and (self.trials is None or self.trials > len(record.trials))
 
 
+@dataclass
+class TimeUse:
+    """The parts of a search that no tuner could do without."""
+
+    building_s: float = 0.0
+    timing_s: float = 0.0
+
+
 class Budget:
     def __init__(self, limits: Limits, clock: Callable[[], float] = time.monotonic) -> None:
         self.limits = limits

@@ -2,24 +2,39 @@
 
 import math
 from contextlib import suppress
+from dataclasses import replace
 
-from tacticopt.core.errors import NoAccurateEngineError, TacticoptError
-from tacticopt.core.knobs import format_settings
+from tacticopt.core.errors import InputError, TacticoptError
+from tacticopt.core.knobs import PRECISION, format_settings, without_unset
+from tacticopt.core.recipe import eight_bit_type
 from tacticopt.core.record import Effort, Outcome, Record, StopReason, Trial, now
+from tacticopt.core.request import Request
 from tacticopt.core.units import counted, format_duration
 from tacticopt.measure.disturbance import caveats
-from tacticopt.measure.race import LOADS
+from tacticopt.model.held_out import calibration_sets
 from tacticopt.store.entry import Entry
+from tacticopt.tuning.analysis import Analysis
 from tacticopt.tuning.budget import expected_trial_s
 from tacticopt.tuning.examiner import Examiner
 from tacticopt.tuning.finals import Finals
-from tacticopt.tuning.head_start import REPLAY, HeadStart
+from tacticopt.tuning.head_start import HeadStart
+from tacticopt.tuning.jobs import Jobs
 from tacticopt.tuning.options import Resolved
-from tacticopt.tuning.proposer import Proposal, Proposer
+from tacticopt.tuning.origins import REPLAY, RUNNERS_UP, SPLICE, SURVEY
+from tacticopt.tuning.proposal import History, Proposal
+from tacticopt.tuning.proposer import Proposer
+from tacticopt.tuning.shortfalls import no_engine_error, shortfalls
 from tacticopt.tuning.space import Space
 from tacticopt.tuning.study import Study, quiet_optuna
 from tacticopt.tuning.wave import Wave
 from tacticopt.tuning.workshop import Workshop
+
+_PURPOSES = {
+    REPLAY: "the earlier winner again",
+    SURVEY: "the leader again, to learn each layer's runners-up",
+    RUNNERS_UP: "with each hot layer's next tactic",
+    SPLICE: "with the tactics that ran best",
+}
 
 
 def tune(
@@ -31,9 +46,37 @@ def tune(
         examiner = Examiner(shop, resolved.inputs)
         for notice in (*resolved.offer.notices, *examiner.notices):
             shop.progress.notice(notice)
-        space = Space(resolved.offer, resolved.request)
+        calibrating = calibration_sets(resolved.inputs)
+        analysis = Analysis(shop.source, examiner.sets, calibrating, shop.progress)
+        offer, request = resolved.offer, _with_usable_precisions(resolved, analysis, shop)
+        timeout_s = shop.budget.timeout_s([])
+        routes = shop.crew.call(Jobs.routes, request, timeout_s) if offer.has_routes else ()
+        space = Space(offer, request, routes)
+        proposer = Proposer(space, analysis, seed, head_start)
         record = earlier.record if earlier else None
-        return _Driver(shop, space, examiner, seed, record, head_start).run()
+        return _Driver(shop, space, examiner, proposer, seed, record, head_start).run()
+
+
+def _with_usable_precisions(resolved: Resolved, analysis: Analysis, shop: Workshop) -> Request:
+    """Calibrates if 8 bits are allowed, since only that shows whether a layer can take them."""
+    request, quantizable = resolved.request, resolved.offer.quantizable
+    allowed = request.knobs.get(PRECISION, ())
+    futile = [
+        value
+        for value in allowed
+        if (kinds := quantizable.get(eight_bit_type(value) or ""))
+        and not analysis.calibration.of_kinds(kinds).sites
+    ]
+    if not futile:
+        return request
+    why = (
+        f"Nothing in this model can be quantized to {', '.join(map(str, futile))}: that takes "
+        "layers with constant weights, in a model that ONNX Runtime runs."
+    )
+    if not (usable := tuple(value for value in allowed if value not in futile)):
+        raise InputError(why, "Allow a wider --precision too.")
+    shop.progress.notice(why)
+    return replace(request, knobs=request.knobs | {PRECISION: usable})
 
 
 class _Driver:
@@ -42,6 +85,7 @@ class _Driver:
         shop: Workshop,
         space: Space,
         examiner: Examiner,
+        proposer: Proposer,
         seed: int,
         earlier: Record | None,
         head_start: HeadStart,
@@ -54,7 +98,7 @@ class _Driver:
         self._seed = seed
         self._study = Study(shop.slot.study, space)
         self._trials = self._study.trials
-        self._proposer = Proposer(space, seed, head_start)
+        self._proposer = proposer
         # After --force the study is new, and the stored winner's number means another trial.
         winners = (
             [t for t in earlier.trials if t.number == earlier.outcome.trial] if earlier else []
@@ -62,7 +106,7 @@ class _Driver:
         champion = next(
             (t.number for t in self._trials for w in winners if t.files == w.files), None
         )
-        self._finals = Finals(shop, space, seed, champion)
+        self._finals = Finals(shop, space, seed, champion, self._study.use)
 
     def run(self) -> Entry:
         shop = self._shop
@@ -75,7 +119,7 @@ class _Driver:
         try:
             stopped_by = self._try_candidates()
             if not self._space.ranking(shop.on_disk(self._trials)):
-                raise _no_engine_error(self._trials, self._space)
+                raise no_engine_error(self._space, self._trials)
             shop.crew.stop_idle()
             entry = self._draft(self._finals.run(self._trials), stopped_by)
         finally:
@@ -90,7 +134,7 @@ class _Driver:
         wave = Wave(shop, self._study, self._space, self._examiner)
         while True:
             on_disk = shop.on_disk(trials)
-            shop.keep_only(self._finals.worth_keeping(on_disk))
+            shop.keep_only(self._finals.worth_keeping(on_disk) | self._foundations(on_disk))
             with shop.crew.devices(shop.pool.stations):
                 proposals, stopped_by = self._next_wave(shop.on_disk(trials))
                 if not proposals:
@@ -103,6 +147,17 @@ class _Driver:
             self._study.save_spent(self._budget.spent_s)
             if not is_whole:
                 return "budget"
+
+    def _foundations(self, on_disk: list[Trial]) -> set[int]:
+        """The trials whose timing caches the stages may build on."""
+        if not self._space.offer.has_timing_cache:
+            return set()
+        knob = self._space.accuracy_knob.name
+        mendable = [t for t in on_disk if t.recipe.tactics is None and t.status != "failed"]
+        latest = {t.settings[knob]: t for t in mendable}
+        surveys = [trial for trial in on_disk if trial.origin == SURVEY][-1:]
+        in_repair = [t for t in latest.values() if _may_be_mended(t)]
+        return {trial.number for trial in (*surveys, *in_repair)}
 
     def _seconds_for_trials(self, on_disk: list[Trial]) -> float:
         """No limit holds until there is an engine to store."""
@@ -119,12 +174,16 @@ class _Driver:
         head_start = self._head_start
         if head_start.replays and all(trial.origin == REPLAY for trial in self._trials):
             if not self._trials:
-                settings = self._space.nearest(head_start.settings)
-                return [Proposal(settings, REPLAY, head_start.cache)], "replayed"
+                return [head_start.proposal(self._space, REPLAY)], "replayed"
             if has_engine:
                 return [], "replayed"
+        builds_left = min(
+            seconds / (expected_trial_s(self._trials) or 1.0),
+            self._budget.trials_left(self._trials),
+        )
+        history = History(self._space, self._trials, self._study.notes, builds_left)
         while len(proposals) < self._space.offer.parallel_builds * len(self._shop.pool.stations):
-            proposal = self._proposer.propose(self._trials, on_disk, proposals)
+            proposal = self._proposer.propose(history, on_disk, proposals)
             if proposal is None:
                 return proposals, "exhausted"
             is_baseline = proposal.origin in self._space.baselines
@@ -140,13 +199,14 @@ class _Driver:
     def _describe(self, proposal: Proposal) -> str:
         if proposal.origin in self._space.baselines:
             return f"the {proposal.origin} baseline"
-        if proposal.origin == REPLAY:
-            return "the earlier winner again"
+        if proposal.origin in _PURPOSES:
+            return _PURPOSES[proposal.origin]
         if proposal.cache:
             return "on the given timing cache"
         start = self._space.start
         changes = {name: value for name, value in proposal.settings.items() if value != start[name]}
-        return format_settings(changes) or "the starting settings"
+        settings = format_settings(changes) or "the starting settings"
+        return ", ".join([settings, *proposal.recipe.in_short()])
 
     def _draft(self, outcome: Outcome, stopped_by: StopReason) -> Entry:
         shop, facts, source = self._shop, self._shop.pool.facts, self._shop.source
@@ -159,7 +219,10 @@ class _Driver:
             budget.spent_s,
             stopped_by,
             self._seed,
+            self._study.use.building_s,
+            self._study.use.timing_s,
         )
+        missed = shortfalls(self._space, self._trials, outcome, effort)
         record = Record(
             created=now(),
             model=source.model,
@@ -172,55 +235,18 @@ class _Driver:
             plugins=source.plugins,
             outcome=outcome,
             accuracy=winner.accuracy,
-            evidence=self._examiner.evidence,
+            evidence=self._examiner.evidence(winner.settings),
             effort=effort,
-            trials=tuple(self._trials),
-            notices=(*self._shortfalls(outcome, effort), *caveats(outcome.confirmation)),
+            trials=tuple(replace(t, settings=without_unset(t.settings)) for t in self._trials),
+            notices=(*missed, *caveats(outcome.confirmation)),
         )
-        files = [*shop.folder(winner.number).iterdir(), *self._examiner.save_for_entry()]
+        files = [
+            *shop.folder(winner.number).iterdir(),
+            *self._examiner.save_for_entry(winner.settings),
+        ]
         return shop.slot.draft(record, files)
 
-    def _shortfalls(self, outcome: Outcome, effort: Effort) -> list[str]:
-        notes = []
-        is_replay = effort.stopped_by == "replayed"
-        if is_replay:
-            notes.append("It replays the winner for this graph's earlier weights, with no search.")
-        for name, settings in self._space.baselines.items():
-            if name not in outcome.baselines and not is_replay:
-                failures = [t.failure for t in self._trials if t.settings == settings and t.failure]
-                why = f"it failed. {failures[-1]}" if failures else "the budget ran out first."
-                notes.append(f"There is no {name} baseline to compare with: {why}")
-        searched = sum(trial.origin not in self._space.baselines for trial in self._trials)
-        if effort.budget_s and effort.stopped_by == "budget" and not searched:
-            enough = effort.spent_s + 10 * expected_trial_s(self._trials)
-            notes.append(
-                f"The budget of {format_duration(effort.budget_s)} was too small to search. "
-                "The stored engine is accurate; to look for a faster one, run again with "
-                f"--budget {format_duration(10 * math.ceil(enough / 10))}."
-            )
-        if outcome.confirmation.loads < LOADS:
-            notes.append(
-                f"Time allowed {outcome.confirmation.loads} loads of each engine, not {LOADS}, "
-                "so the intervals are wide. A larger --budget narrows them."
-            )
-        return notes
 
-
-def _no_engine_error(trials: list[Trial], space: Space) -> NoAccurateEngineError:
-    """One line for each different reason."""
-    knob = space.accuracy_knob.name
-    reasons = {
-        (trial.settings[knob], trial.failure): (
-            f"  {knob}={trial.settings[knob]}: {trial.failure or trial.accuracy}"
-        )
-        for trial in trials
-        if trial.status != "passed"
-    }
-    errors = [t.accuracy.worst.error for t in trials if t.accuracy and space.allows(t.settings)]
-    cure = "Mend the cause above, then run again with --force."
-    if errors:
-        cure = "Allow a wider --precision, give real --inputs, or choose another --gate."
-        if math.isfinite(min(errors)):
-            cure += f" If the error is acceptable, add --tolerance {1.5 * min(errors):.1e}."
-    headline = "No allowed candidate was accurate enough:" if errors else "Every candidate failed:"
-    return NoAccurateEngineError("\n".join([headline, *reasons.values()]), cure)
+def _may_be_mended(trial: Trial) -> bool:
+    is_eight_bit = eight_bit_type(trial.settings.get(PRECISION))
+    return bool(not trial.is_accurate or trial.recipe.fp32_nodes or is_eight_bit)

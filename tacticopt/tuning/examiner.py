@@ -1,14 +1,21 @@
 """The inputs that candidates run on, the reference, and the verdict on their outputs."""
 
 import shutil
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from tacticopt.core.arrays import load_sets, save_sets
+from tacticopt.core.errors import InputError
+from tacticopt.core.knobs import PRECISION, Settings
+from tacticopt.core.recipe import eight_bit_type
 from tacticopt.core.record import Accuracy, Evidence
-from tacticopt.core.tensors import Arrays
+from tacticopt.core.tensors import Arrays, format_shape
 from tacticopt.model.accuracy import Gate
-from tacticopt.model.made_up import make_inputs, timing_inputs
+from tacticopt.model.held_out import first_held_out
+from tacticopt.model.made_up import make_inputs
 from tacticopt.model.reference import ONNX_RUNTIME, check_reference, compute_reference
+from tacticopt.model.resizing import find_set, points_to_check, points_to_time, set_at
 from tacticopt.store.entry import INPUTS_FILE, REFERENCE_FILE, TIMING_INPUTS_FILE
 from tacticopt.tuning.jobs import BuildJob, Jobs, RunJob
 from tacticopt.tuning.workshop import Workshop
@@ -21,54 +28,95 @@ class Examiner:
         """Refuses, before any trial, a model that cannot be built or judged."""
         self._shop = shop
         source, timeout_s = shop.source, shop.budget.timeout_s([])
-        model, request = source.model, source.request
-        self._gate = Gate(model.outputs, request.gates, request.tolerance)
-        self._inputs = given_inputs or make_inputs(model.inputs, request.shapes)
-        self._timing_inputs = timing_inputs(self._inputs, model.inputs, request.shapes)
-        save_sets(shop.materials.inputs, self._inputs)
-        save_sets(shop.materials.timing_inputs, [self._timing_inputs])
+        specs, request = source.model.inputs, source.request
+        self._gate = Gate(source.model.outputs, request.gates, request.tolerance)
+        self._given = given_inputs
+        self._own = own = given_inputs or make_inputs(specs, request.shapes)
+        # The last set is one that 8-bit builds are not calibrated on.
+        like = given_inputs[-1] if given_inputs else None
+        lacking = [p for p in points_to_check(request) if find_set(p, own, specs) is None]
+        self.sets = [*own, *(set_at(point, specs, like) for point in lacking)]
+        self._timing_sets = [find_set(p, self.sets, specs) or {} for p in points_to_time(request)]
+        save_sets(shop.materials.timing_inputs, self._timing_sets)
+        self.notices: list[str] = []
 
         with shop.crew.first_device():
             inspection = shop.crew.submit(Jobs.inspect, source)
-            custom_operators = source.plugins if shop.pool.target.backend == "cpu" else ()
-            reference = compute_reference(
-                source.path, self._inputs, not given_inputs, custom_operators
-            )
-            self.notices = list(inspection(timeout_s))
-            origin = ONNX_RUNTIME
+            reference = self._host_reference()
+            save_sets(shop.materials.inputs, self.sets)
+            self.notices += inspection(timeout_s)
+            self._origin = ONNX_RUNTIME
             if reference is None:
-                origin = "a strict FP32 engine"
+                self._origin = "a strict FP32 engine"
                 self.notices.append(
-                    f"ONNX Runtime cannot run this model, so the reference is {origin}."
+                    f"ONNX Runtime cannot run this model, so the reference is {self._origin}."
                 )
                 reference = self._strict_outputs(timeout_s)
         self._reference = reference
         self.notices += check_reference(reference)
-        self.evidence = Evidence(origin, not given_inputs, len(self._inputs))
 
-    def judge(self, outputs: Path) -> Accuracy:
-        accuracy = self._gate.judge(self._reference, load_sets(outputs))
+    def judge(self, outputs: Path, settings: Settings) -> Accuracy:
+        first = self._first_judging(settings)
+        accuracy = self._gate.judge(self._reference[first:], load_sets(outputs)[first:])
         outputs.unlink()
         return accuracy
 
-    def save_for_entry(self) -> list[Path]:
+    def evidence(self, settings: Settings) -> Evidence:
+        first, own = self._first_judging(settings), len(self._own)
+        return Evidence(self._origin, not self._given, own - first, len(self.sets) - own, first)
+
+    def save_for_entry(self, settings: Settings) -> list[Path]:
         """The first sets and their reference, so that an entry can be checked without its model."""
+        first = self._first_judging(settings)
+        inputs, reference = self.sets[first:], self._reference[first:]
         size = kept = 0
-        for sets in zip(self._inputs, self._reference, strict=True):
+        for sets in zip(inputs, reference, strict=True):
             size += sum(array.nbytes for arrays in sets for array in arrays.values())
             if kept and size > _KEPT_BYTES:
                 break
             kept += 1
-        contents = {INPUTS_FILE: self._inputs[:kept], REFERENCE_FILE: self._reference[:kept]}
-        if self._timing_inputs is not self._inputs[0]:
-            contents[TIMING_INPUTS_FILE] = [self._timing_inputs]
+        contents = {INPUTS_FILE: inputs[:kept], REFERENCE_FILE: reference[:kept]}
+        if len(self._timing_sets) > 1 or self._timing_sets[0] is not inputs[0]:
+            contents[TIMING_INPUTS_FILE] = self._timing_sets
         paths = []
         for name, arrays in contents.items():
             paths.append(self._shop.slot.work / name)
             # An earlier generation may hold a link to a file left here.
             paths[-1].unlink(missing_ok=True)
             save_sets(paths[-1], arrays)
-        return paths
+        return [*paths, self._shop.source.calibration] if first else paths
+
+    def _first_judging(self, settings: Settings) -> int:
+        """The sets before it have calibrated an engine of these settings, and would flatter it."""
+        is_ours = eight_bit_type(settings.get(PRECISION)) and not self._shop.source.model.quantized
+        return first_held_out(self._given) if is_ours else 0
+
+    def _host_reference(self) -> list[Arrays] | None:
+        """A resized set may break a rule of the model that nothing states, and is then dropped."""
+        with suppress(InputError):
+            return self._computed(self.sets)
+        resized, self.sets = self.sets[len(self._own) :], list(self._own)
+        reference = self._computed(self.sets)
+        for arrays in resized:
+            try:
+                outputs = self._computed([arrays])
+            except InputError:
+                if any(arrays is timed for timed in self._timing_sets):
+                    raise
+                shapes = ", ".join(f"{n} {format_shape(a.shape)}" for n, a in arrays.items())
+                self.notices.append(
+                    f"The model does not run on resized inputs of {shapes}, so accuracy is not "
+                    "checked there. Add a set of those shapes to --inputs."
+                )
+            else:
+                self.sets.append(arrays)
+                reference = reference and outputs and reference + outputs
+        return reference
+
+    def _computed(self, sets: Sequence[Arrays]) -> list[Arrays] | None:
+        source = self._shop.source
+        custom_operators = source.plugins if self._shop.pool.target.backend == "cpu" else ()
+        return compute_reference(source.path, sets, not self._given, custom_operators)
 
     def _strict_outputs(self, timeout_s: float) -> list[Arrays]:
         shop = self._shop

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from tacticopt.backends.protocol import Plan
 from tacticopt.core.errors import BackendError
 from tacticopt.core.knobs import CUDA_GRAPH, PRECISION
@@ -12,12 +14,14 @@ from tacticopt.core.timing import Race
 from tacticopt.core.units import counted
 from tacticopt.measure.race import LOADS, RacePlan, leader, sampling_seconds
 from tacticopt.measure.statistics import estimate, speedup, verdict
+from tacticopt.tuning.budget import TimeUse
 from tacticopt.tuning.crew import Crew
 from tacticopt.tuning.jobs import Jobs, RaceJob
 from tacticopt.tuning.space import Contender, Space
 from tacticopt.tuning.workshop import Workshop
 
 BUILD_SETTINGS = "build_settings"
+TACTICS = "tactics"
 
 _FINALISTS = 4
 # Screening is one load, so it can be wrong by a few percent, but not by this much.
@@ -32,11 +36,14 @@ _SHORTEST_RACE_S = 1.0
 
 
 class Finals:
-    def __init__(self, shop: Workshop, space: Space, seed: int, champion: int | None) -> None:
+    def __init__(
+        self, shop: Workshop, space: Space, seed: int, champion: int | None, use: TimeUse
+    ) -> None:
         """`champion` is the trial that an earlier run of this search stored. It always races."""
         self._shop = shop
         self._space = space
         self._champion = champion
+        self._use = use
         self._plan = RacePlan(
             objective=shop.source.request.objective,
             side_by_side=shop.pool.facts.idles_quietly,
@@ -67,17 +74,13 @@ class Finals:
         available = self._available_s(all_trials)
         counts = range(_FINALISTS, 0, -1)
         count = next((n for n in counts if sum(self._seconds(trials, n)) <= available), 1)
-        rivals = _by_name([*self._finalists(trials, count), *eligible])
+        rivals = self._rivals(trials, count)
         winner, race = next(iter(rivals.values())), None
         if len(rivals) > 1:
-            racing_s, confirming_s = self._seconds(trials, count)
-            seconds = max(available - confirming_s, available / 4)
-            # When time is short, a baseline far behind meets the winner only in the confirmation.
-            limit = _IN_CONTENTION * winner.screening_ms if racing_s > seconds else math.inf
-            entrants = (*rivals.values(), *baselines.values())
-            field = _by_name(each for each in entrants if each.screening_ms <= limit)
-            race = self._race(f"Racing {counted(len(field), 'engine')}", field, seconds, all_trials)
-            winner = rivals[leader(race, [name for name in rivals if name in field])]
+            seconds = max(available - self._seconds(trials, count)[1], available / 4)
+            title = f"Racing {counted(len(rivals), 'engine')}"
+            race = self._race(title, rivals, seconds, all_trials)
+            winner = rivals[leader(race)]
 
         while True:
             steps = self._steps_to(winner, trials)
@@ -94,14 +97,15 @@ class Finals:
             eligible = [each for each in eligible if each != winner]
 
         costs = shop.crew.call(Jobs.costs, self._plan_of(winner), shop.budget.timeout_s(all_trials))
-        latency = estimate(figures[winner.name])
+        latency, request = estimate(figures[winner.name]), shop.source.request
+        median_ms = float(np.average(costs.medians_ms, weights=request.weights))
         return Outcome(
             trial=winner.trial.number,
             lane=winner.name,
             baseline=next((name for name, each in baselines.items() if each == winner), None),
             settings=space.settings_of(winner),
             latency_ms=latency,
-            median_ms=latency.value if self._plan.objective == "median" else costs.median_ms,
+            median_ms=latency.value if self._plan.objective == "median" else median_ms,
             overheads=costs.overheads,
             baselines={
                 name: Baseline(
@@ -117,7 +121,16 @@ class Finals:
             gains=_gains({cause: ratios[each.name].value for cause, each in steps.items()}),
             race=race,
             confirmation=confirmation,
+            served_ms=costs.medians_ms if request.served else (),
         )
+
+    def _rivals(self, trials: list[Trial], count: int) -> dict[str, Contender]:
+        """A baseline that is far behind meets the winner only in the confirmation."""
+        space, finalists = self._space, self._finalists(trials, count)
+        limit = _IN_CONTENTION * finalists[0].screening_ms
+        baselines = space.baseline_contenders(trials).values()
+        near = (b for b in baselines if space.standing(b) == "eligible" and b.screening_ms <= limit)
+        return _by_name([*finalists, *near])
 
     def _finalists(self, trials: list[Trial], count: int) -> list[Contender]:
         ranking = self._space.ranking(trials)
@@ -146,13 +159,32 @@ class Finals:
                 trial
                 for trial in trials
                 if trial.settings[PRECISION] == precision
+                and trial.recipe.for_accuracy == winner.trial.recipe.for_accuracy
                 and winner.launch in trial.screening_ms
                 and trial.same_as is None
             )
             steps[PRECISION], here = here, Contender(first, winner.launch)
+        unspliced = self._before_splicing(winner, trials)
+        if here not in (unspliced, winner):
+            steps[BUILD_SETTINGS], here = here, unspliced
         if here != winner:
-            steps[BUILD_SETTINGS] = here
+            steps[TACTICS] = here
         return steps
+
+    def _before_splicing(self, winner: Contender, trials: list[Trial]) -> Contender:
+        """The fastest engine of the winner's settings in which TensorRT chose the tactics."""
+        own = winner.trial
+        alike = (
+            Contender(trial, winner.launch)
+            for trial in trials
+            if trial.settings == own.settings
+            and trial.recipe.for_accuracy == own.recipe.for_accuracy
+            and not trial.recipe.tactics
+            and winner.launch in trial.screening_ms
+            and trial.same_as is None
+        )
+        fastest = min(alike, key=lambda each: each.screening_ms, default=winner)
+        return fastest if own.recipe.tactics else winner
 
     def _seconds(self, trials: list[Trial], count: int) -> tuple[float, float]:
         """Estimates for the race and for the confirmation."""
@@ -160,7 +192,7 @@ class Finals:
         baselines = self._space.baseline_contenders(trials).values()
         steps = self._steps_to(finalists[0], trials).values()
         return (
-            LOADS * self._load_seconds([*finalists, *baselines]),
+            LOADS * self._load_seconds(self._rivals(trials, count).values()),
             LOADS * self._load_seconds([finalists[0], *baselines, *steps]),
         )
 
@@ -185,12 +217,14 @@ class Finals:
         self._plan = replace(self._plan, seconds=seconds, seed=self._plan.seed + 1)
         timeout_s = shop.budget.timeout_s(trials) + 10 * LOADS * self._load_seconds(field.values())
         try:
-            return race_on(shop.crew, RaceJob(plans, self._plan), timeout_s)
+            race = race_on(shop.crew, RaceJob(plans, self._plan), timeout_s)
         except BackendError as error:
             raise BackendError(
                 f"The final race failed twice. {error.cause}",
                 "The trials are kept. Run the same command to try again, or add --force.",
             ) from error
+        self._use.timing_s += race.timing_s
+        return race
 
     def _plan_of(self, contender: Contender) -> Plan:
         folder = self._shop.folder(contender.trial.number)

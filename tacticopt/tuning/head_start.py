@@ -4,13 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tacticopt.core.knobs import Settings
-
-# The origins of the trials that come of it.
-INHERITED = "inherited"
-REPLAY = "replay"
-GIVEN_CACHE = "given cache"
-# Their tactics were chosen by another build, so they stand for no baseline.
-ON_A_CACHE = (REPLAY, GIVEN_CACHE)
+from tacticopt.core.recipe import NO_RECIPE, Recipe
+from tacticopt.tuning.origins import REPLAY
+from tacticopt.tuning.proposal import Proposal
+from tacticopt.tuning.space import Space
 
 
 @dataclass(frozen=True)
@@ -22,3 +19,14 @@ class HeadStart:
     cache: Path | None = None
     # The user's timing cache, on which one candidate is built.
     given: Path | None = None
+    # The winner's too, if it is of the same graph.
+    recipe: Recipe = NO_RECIPE
+
+    def proposal(self, space: Space, origin: str) -> Proposal:
+        """The earlier winner, as far as this search allows it."""
+        settings, family = space.nearest(self.settings), space.accuracy_knob.name
+        recipe = self.recipe if settings[family] == self.settings.get(family) else NO_RECIPE
+        # Tactics hold for one GPU and one TensorRT, which only a replay is sure to have.
+        if origin == REPLAY:
+            return Proposal(settings, origin, self.cache, recipe)
+        return Proposal(settings, origin, recipe=recipe.for_accuracy)

@@ -1,24 +1,31 @@
 """What a worker process does. Each job takes one value and returns one, both fit for JSON."""
 
 import time
+from collections import defaultdict
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from importlib import import_module
 from pathlib import Path
+from statistics import median
 from typing import Any
 
-from tacticopt.backends.protocol import Backend, CacheMerger, Plan, Source
-from tacticopt.backends.timers import loaded_timer, timer_of
+from tacticopt.backends.protocol import Backend, Built, CacheMerger, Plan, RouteLister, Source
+from tacticopt.backends.timers import Workload, heaviest, loaded_timer, timer_of
 from tacticopt.core.arrays import load_sets, save_sets
 from tacticopt.core.files import sha256_folder
-from tacticopt.core.knobs import CUDA_GRAPH, Settings
+from tacticopt.core.knobs import CUDA_GRAPH, Route, Settings
+from tacticopt.core.recipe import NO_RECIPE, Recipe
+from tacticopt.core.request import Request
 from tacticopt.core.serial import from_json, to_json
-from tacticopt.core.tensors import Arrays
 from tacticopt.core.timing import Overheads, Race
 from tacticopt.measure.race import RacePlan, run_race
-from tacticopt.measure.sampling import screen
+from tacticopt.measure.sampling import launches_within, screen, warm_up
 from tacticopt.tuning.space import GRAPH, PLAIN
+
+# Two loads of one engine differ, and so do their layers.
+_PROFILED_LOADS = 3
+_PROFILING_MS = 100.0
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,7 @@ class BuildJob:
     folder: Path
     # A timing cache to replay.
     cache: Path | None = None
+    recipe: Recipe = NO_RECIPE
 
 
 @dataclass(frozen=True)
@@ -74,6 +82,8 @@ class Step:
 
     seconds: float
     files: dict[str, str]
+    built: Built = field(default_factory=Built)
+    memory_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -81,11 +91,20 @@ class Screening:
     seconds: float
     load_s: float
     by_launch_ms: dict[str, float]
+    timing_s: float
+
+
+@dataclass(frozen=True)
+class LayerTimes:
+    seconds: float
+    by_layer_ms: dict[str, float]
+    timing_s: float
 
 
 @dataclass(frozen=True)
 class Costs:
-    median_ms: float
+    # At each shape of the workload.
+    medians_ms: tuple[float, ...]
     overheads: Overheads
 
 
@@ -99,17 +118,23 @@ class Jobs:
         self._builder = backend.builder(self._runtime)
 
     @cached_property
-    def _timing_inputs(self) -> Arrays:
-        return load_sets(self._materials.timing_inputs)[0]
+    def _workload(self) -> Workload:
+        weights = self._materials.source.request.weights
+        return list(zip(load_sets(self._materials.timing_inputs), weights, strict=False))
 
     def inspect(self, source: Source) -> tuple[str, ...]:
         return tuple(self._builder.inspect(source))
 
+    def routes(self, request: Request) -> tuple[Route, ...]:
+        assert isinstance(self._builder, RouteLister)
+        return self._builder.routes(request)
+
     def build(self, job: BuildJob) -> Step:
         started = time.monotonic()
         cache = job.cache.read_bytes() if job.cache else b""
-        self._builder.build(self._materials.source, job.settings, job.folder, cache)
-        return Step(time.monotonic() - started, sha256_folder(job.folder))
+        source = self._materials.source
+        built = self._builder.build(source, job.settings, job.folder, cache, job.recipe)
+        return Step(time.monotonic() - started, sha256_folder(job.folder), built)
 
     def merge(self, job: MergeJob) -> int:
         assert isinstance(self._builder, CacheMerger)
@@ -120,42 +145,62 @@ class Jobs:
         """Save the engine's outputs for the driver to judge."""
         started = time.monotonic()
         outputs = []
+        # A cache that the build has not written holds kernels, which this first load compiles.
+        compiles = job.plan.cache is not None and not job.plan.cache.exists()
         with closing(self._runtime.open(job.plan)) as session:
+            compiled = Built(time.monotonic() - started if compiles else 0.0)
             for arrays in load_sets(self._materials.inputs):
                 if job.plan.settings.get(CUDA_GRAPH):
                     # The second call with the same shapes is the one that goes through the graph.
                     session.run(arrays)
                 outputs.append(session.run(arrays))
             if not job.is_stored:
-                # The optimum shape last, so that its kernels are in the cache.
-                session.prepare(self._timing_inputs)
+                # So that the kernels for the timed shapes are in the cache.
+                for arrays, _ in self._workload:
+                    session.prepare(arrays)
                 session.save_cache()
+            memory_bytes = session.memory_bytes()
         save_sets(job.outputs, outputs)
-        return Step(time.monotonic() - started, sha256_folder(job.plan.engine.parent))
+        files = sha256_folder(job.plan.engine.parent)
+        return Step(time.monotonic() - started, files, compiled, memory_bytes)
 
     def screen(self, plan: Plan) -> Screening:
-        started = time.monotonic()
-        times, load_s = {}, 0.0
-        for launch in (PLAIN, GRAPH) if plan.settings.get(CUDA_GRAPH) else (PLAIN,):
-            variant = replace(plan, settings={**plan.settings, CUDA_GRAPH: launch == GRAPH})
-            loading = time.monotonic()
-            with closing(self._runtime.open(variant)) as session:
-                is_graph = session.prepare(self._timing_inputs)
-                loaded = time.monotonic()
-                if is_graph == (launch == GRAPH):
-                    times[launch] = screen(timer_of(session, self._objective), self._objective)
-                screened = time.monotonic()
-            load_s = time.monotonic() - loading - (screened - loaded)
-        return Screening(time.monotonic() - started, load_s, times)
+        started, workload = time.monotonic(), self._workload
+        times = {}
+        with closing(self._runtime.open(plan)) as session:
+            is_graph = min(session.prepare(arrays) for arrays, _ in workload)
+            loaded = time.monotonic()
+            for launch in (PLAIN, GRAPH) if is_graph else (PLAIN,):
+                timer = timer_of(session, workload, self._objective, plainly=launch == PLAIN)
+                times[launch] = screen(timer, self._objective)
+            timing_s = time.monotonic() - loaded
+        seconds = time.monotonic() - started
+        return Screening(seconds, seconds - timing_s, times, timing_s)
+
+    def layers(self, plan: Plan) -> LayerTimes:
+        started, timing_s = time.monotonic(), 0.0
+        loads: list[dict[str, float]] = [defaultdict(float) for _ in range(_PROFILED_LOADS)]
+        for times in loads:
+            for arrays, weight in self._workload:
+                with closing(self._runtime.open(plan)) as session:
+                    session.prepare(arrays)
+                    loaded = time.monotonic()
+                    launches = launches_within(_PROFILING_MS, warm_up(session.time), most=100)
+                    for layer in session.layers(max(3, launches)):
+                        times[layer.name] += weight * layer.ms
+                    timing_s += time.monotonic() - loaded
+        medians = {name: median(times[name] for times in loads) for name in list(loads[0])}
+        return LayerTimes(time.monotonic() - started, medians, timing_s)
 
     def race(self, job: RaceJob) -> Race:
         loaders = {
-            name: partial(loaded_timer, self._runtime, plan, self._timing_inputs, self._objective)
+            name: partial(loaded_timer, self._runtime, plan, self._workload, self._objective)
             for name, plan in job.plans.items()
         }
         return run_race(loaders, job.race, self._runtime.conditions, time.monotonic)
 
     def costs(self, plan: Plan) -> Costs:
         with closing(self._runtime.open(plan)) as session:
-            session.prepare(self._timing_inputs)
-            return Costs(screen(session.time), session.overheads())
+            medians = [screen(timer_of(session, [part], "median")) for part in self._workload]
+            session.prepare(heaviest(self._workload))
+            return Costs(tuple(medians), session.overheads())

@@ -2,23 +2,28 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast, get_args
 
 from tacticopt.backends.protocol import Offerer
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.files import StrPath, existing_file, sha256_file
-from tacticopt.core.knobs import CUDA_GRAPH, PRECISION, Offer, Value
+from tacticopt.core.knobs import Offer
 from tacticopt.core.request import DEFAULT_TOLERANCE, Objective, Request
 from tacticopt.core.tensors import Arrays, ModelInfo
+from tacticopt.core.units import parse_size
 from tacticopt.model.accuracy import GatesOption, parse_gates
+from tacticopt.model.held_out import calibration_sets
 from tacticopt.model.input_files import InputsOption, fit_inputs, inputs_sha256, read_inputs
+from tacticopt.model.serving import Mix, ServeOption
 from tacticopt.model.shapes import ShapeOptions, resolve_shapes
-
-KnobsOption = Iterable[str] | Mapping[str, Value | Sequence[Value]]
-
-_PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "int8+fp16", "fp8", "fp8+fp16")
+from tacticopt.tuning.restrictions import (
+    KnobsOption,
+    parse_routes,
+    restrict_knobs,
+    without_uncalibrated,
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,11 @@ class Options:
     plugins: Sequence[StrPath] = ()
     cuda_graph: bool = True
     objective: str = "median"
+    serve: ServeOption = ()
+    build_routes: str | Sequence[str] = ()
+    # Text such as `512MiB`, or bytes.
+    max_memory: str | int | None = None
+    max_engine_size: str | int | None = None
 
 
 @dataclass(frozen=True)
@@ -54,7 +64,8 @@ def resolve(options: Options, model: ModelInfo, builder: Offerer) -> Resolved:
             suggest(options.objective, get_args(Objective)),
         )
     samples = [] if options.inputs is None else read_inputs(options.inputs, model.inputs)
-    ranges, notices = resolve_shapes(model.inputs, options.shapes, samples)
+    mix = Mix(options.serve, model.inputs)
+    ranges, notices = resolve_shapes(model.inputs, options.shapes, samples, mix.span)
     inputs = fit_inputs(samples, model.inputs, ranges)
     plugins = [existing_file(plugin, "plugin library") for plugin in options.plugins]
     request = Request(
@@ -65,9 +76,17 @@ def resolve(options: Options, model: ModelInfo, builder: Offerer) -> Resolved:
         tactic_sources=parse_tactic_sources(options.tactic_sources or ""),
         plugins_sha256=tuple(sorted(map(sha256_file, plugins))),
         objective=cast(Objective, options.objective),
+        served=mix.within(ranges),
+        max_memory=_ceiling("--max-memory", options.max_memory),
+        max_engine_size=_ceiling("--max-engine-size", options.max_engine_size),
     )
     offer = builder.offer(model, request)
-    request = replace(request, knobs=_restrictions(options, offer, notices))
+    if request.max_memory and not offer.memory_knob:
+        notices.append("--max-memory has no effect: it is a limit on a GPU's memory.")
+        request = replace(request, max_memory=None)
+    knobs = restrict_knobs(options.knobs, options.precision, options.cuda_graph, offer, notices)
+    knobs = without_uncalibrated(knobs, offer, lambda: bool(calibration_sets(inputs)), notices)
+    request = replace(request, knobs=knobs | parse_routes(options.build_routes, offer))
     return Resolved(request, offer, inputs, tuple(map(str, plugins)), notices)
 
 
@@ -84,61 +103,8 @@ def parse_tactic_sources(text: str) -> dict[str, bool]:
     return dict(sorted(changes.items()))
 
 
-def _restrictions(
-    options: Options, offer: Offer, notices: list[str]
-) -> dict[str, tuple[Value, ...]]:
-    """The values that the user allows, for each knob that they spoke of."""
-    allowed: dict[str, set[Value]] = {}
-    for name, values in _knob_items(options.knobs):
-        knob = offer.knob(name.strip().lower().replace("-", "_"))
-        allowed.setdefault(knob.name, set()).update(map(knob.parse, values))
-    shorthands: dict[str, set[Value]] = {}
-    if options.precision:
-        shorthands[PRECISION] = _precisions(options.precision, offer, notices)
-    if not options.cuda_graph and CUDA_GRAPH not in offer.absent:
-        shorthands[CUDA_GRAPH] = {False}
-    for name, chosen in shorthands.items():
-        if chosen and allowed.setdefault(name, chosen) != chosen:
-            raise InputError(f"--set {name} contradicts another option.", "Drop one of the two.")
-    return {name: _in_order(allowed[name]) for name in sorted(allowed)}
-
-
-def _knob_items(option: KnobsOption) -> Iterable[tuple[str, Sequence[Value]]]:
-    if isinstance(option, Mapping):
-        items = [(n, [v] if isinstance(v, bool | int | str) else v) for n, v in option.items()]
-    else:
-        texts = [option] if isinstance(option, str) else option
-        splits = (text.partition("=") for text in texts)
-        items = [(name, list(filter(str.strip, values.split(",")))) for name, _, values in splits]
-    for name, values in items:
-        if not values:
-            raise InputError(f"--set {name} gives no value.", "Write it like --set workspace=1GiB.")
-    return items
-
-
-def _precisions(option: str | Sequence[str], offer: Offer, notices: list[str]) -> set[Value]:
-    """A list of what is allowed: one command can serve machines that lack some of it."""
-    words = option.split(",") if isinstance(option, str) else option
-    asked = [word.strip().lower() for word in words if word.strip()]
-    for word in asked:
-        if word not in _PRECISIONS:
-            raise InputError(f"There is no precision {word!r}.", suggest(word, _PRECISIONS[:4]))
-    if PRECISION in offer.absent:
-        notices.append(f"--precision has no effect: {offer.absent[PRECISION]}.")
-        return set()
-    knob = offer.knob(PRECISION)
-    offered = [str(value) for value in (*knob.values, *knob.fallbacks)]
-    missing = ", ".join(word for word in asked if word not in offered)
-    if not set(asked) & set(offered):
-        raise InputError(
-            f"This model cannot be built in {missing or 'no precision'} here.",
-            f"Choose from: {', '.join(offered)}.",
-        )
-    if missing:
-        notices.append(f"This model cannot be built in {missing} here, so that is left out.")
-    return {word for word in asked if word in offered}
-
-
-def _in_order(values: set[Value]) -> tuple[Value, ...]:
-    """One order however they were typed, since they go into the key."""
-    return tuple(sorted(values, key=lambda value: (len(str(value)), str(value))))
+def _ceiling(option: str, given: str | int | None) -> int | None:
+    size = parse_size(given) if isinstance(given, str) else given
+    if size is not None and size < 1:
+        raise InputError(f"{option} cannot be {given!r}.", "Write it like 512MiB or 2GiB.")
+    return None if size is None else int(size)

@@ -1,164 +1,133 @@
-"""What to build next: the baselines, a short list of likely winners, then Optuna's ideas."""
+"""What to build next: the stages of a search, in the order of what each is likely to gain."""
 
-import itertools
-import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 
-import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution
-
-from tacticopt.core.knobs import Settings, Value
+from tacticopt.core.knobs import Knob, Settings, Value
+from tacticopt.core.recipe import NO_RECIPE
 from tacticopt.core.record import Trial
-from tacticopt.tuning.head_start import GIVEN_CACHE, INHERITED, ON_A_CACHE, HeadStart
+from tacticopt.tuning.analysis import Analysis
+from tacticopt.tuning.ceilings import may_save_enough
+from tacticopt.tuning.exploring import combine_gains, explore
+from tacticopt.tuning.families import live_families
+from tacticopt.tuning.head_start import HeadStart
+from tacticopt.tuning.origins import GIVEN_CACHE, INHERITED, ON_A_CACHE, OPENING, OPTUNA, REPEAT
+from tacticopt.tuning.proposal import History, Proposal
+from tacticopt.tuning.repairs import repairs
+from tacticopt.tuning.route_screening import promising_routes, screen_routes
 from tacticopt.tuning.space import Space
-
-_DRAWS = 16
-# A precision whose best is this much behind the leader's is not worth another build.
-_HOPELESSLY_SLOW = 1.25
-
-
-@dataclass(frozen=True)
-class Proposal:
-    settings: Settings
-    origin: str
-    cache: Path | None = None
+from tacticopt.tuning.splicing import BUILDS_FOR_A_SPLICE, splicing
 
 
 class Proposer:
-    def __init__(self, space: Space, seed: int, head_start: HeadStart) -> None:
+    def __init__(self, space: Space, analysis: Analysis, seed: int, head_start: HeadStart) -> None:
         self._space = space
+        self._analysis = analysis
         self._head_start = head_start
         self._seed = seed
         self._family = space.accuracy_knob.name
 
     def propose(
-        self, trials: Sequence[Trial], on_disk: Sequence[Trial], pending: Sequence[Proposal] = ()
+        self, history: History, on_disk: Sequence[Trial], pending: Sequence[Proposal] = ()
     ) -> Proposal | None:
         """None when nothing is left to try. `on_disk` are the trials whose engines still exist."""
-        waiting = [each.settings for each in pending if each.origin not in ON_A_CACHE]
-        for proposal in self._essentials(trials, on_disk):
-            if proposal.settings not in waiting:
-                return proposal
-        origins = [*(trial.origin for trial in trials), *(each.origin for each in pending)]
+        waiting = [each for each in pending if each.origin not in ON_A_CACHE]
+
+        def first_new(proposals: Iterator[Proposal]) -> Proposal | None:
+            return next((each for each in proposals if not any(map(each.repeats, waiting))), None)
+
+        if essential := first_new(self._essentials(history.trials, on_disk)):
+            return essential
+        origins = [*(trial.origin for trial in history.trials), *(each.origin for each in pending)]
         if self._head_start.given and GIVEN_CACHE not in origins:
             return Proposal(self._space.start, GIVEN_CACHE, self._head_start.given)
-        families = self._live_families(trials)
+        families = live_families(history)
+        tried = [trial.settings for trial in history.comparable] + [p.settings for p in waiting]
+        if staged := first_new(self._stages(history, families, tried)):
+            return staged
         if not families:
             return None
-        tried = [trial.settings for trial in trials] + waiting
-        ranking = self._space.ranking(list(trials))
-        best = ranking[0].trial.settings if ranking else self._space.start
-        for settings in self._opening(best, families, tried):
-            if settings not in tried:
-                return Proposal(settings, "opening")
-        if self._space.offer.repeat_best and ranking and trials[-1].origin != "repeat":
-            return Proposal(best, "repeat")
-        return self._explore(trials, families, tried)
+        if self._space.offer.repeat_best and history.ranking and origins[-1] != REPEAT:
+            return history.proposal(history.best_settings, REPEAT)
+        choices = {knob.name: list(knob.values) for knob in self._space.knobs}
+        choices |= {self._family: families, **promising_routes(history)}
+        settings = explore(history, choices, tried, self._seed)
+        return history.proposal(settings, OPTUNA) if settings else None
 
     def _essentials(self, trials: Sequence[Trial], on_disk: Sequence[Trial]) -> Iterator[Proposal]:
         """What the race cannot do without: one engine that may win, and the baselines."""
         space = self._space
         built = space.baseline_contenders(list(on_disk))
+        failures = [t.settings for t in trials if t.status == "failed" and t.recipe == NO_RECIPE]
         missing = [
             Proposal(settings, name)
             for name, settings in space.baselines.items()
             # A crash may have been bad luck, so a baseline gets a second try.
-            if name not in built
-            and sum(t.settings == settings and t.status == "failed" for t in trials) < 2
+            if name not in built and failures.count(settings) < 2
         ]
         ranking = space.ranking(list(trials))
         if ranking and not space.ranking(list(on_disk)):
-            yield Proposal(ranking[0].trial.settings, "repeat")
+            yield Proposal(ranking[0].trial.settings, REPEAT, recipe=ranking[0].trial.recipe)
         # The likeliest winner goes first, so that the smallest budget stores a good engine.
-        first = space.nearest(self._head_start.settings)
-        if not trials and first not in space.baselines.values():
-            yield Proposal(first, INHERITED if self._head_start.settings else "opening")
-        yield from sorted(missing, key=lambda proposal: proposal.settings != first)
+        origin = INHERITED if self._head_start.settings else OPENING
+        first = self._head_start.proposal(space, origin)
+        if not trials and not any(map(first.repeats, missing)):
+            yield first
+        yield from sorted(missing, key=lambda proposal: not proposal.repeats(first))
 
-    def _live_families(self, trials: Sequence[Trial]) -> list[Value]:
-        """The values of the knob that decides accuracy which may still give the winner."""
-        knob, space = self._space.accuracy_knob, self._space
-        best: dict[Value, float] = {}
-        for contender in space.ranking(list(trials)):
-            best.setdefault(contender.trial.settings[knob.name], contender.screening_ms)
-        leader = min(best.values(), default=0.0)
-        live = [
-            value
-            for value in knob.values
-            if (best[value] <= _HOPELESSLY_SLOW * leader if value in best else True)
-            and (value in best or not self._is_ruled_out(value, trials))
-        ]
-        fallbacks = [v for v in knob.fallbacks if v in best or not self._is_ruled_out(v, trials)]
-        return live if live and not best.keys() & set(fallbacks) else live + fallbacks
+    def _stages(
+        self, history: History, families: list[Value], tried: list[Settings]
+    ) -> Iterator[Proposal]:
+        space = self._space
+        allowed = [settings for settings in tried if space.allows(settings)]
+        others = [knob for knob in space.knobs if knob.name != self._family]
+        yield from self._precisions(history, families, allowed)
+        yield from repairs(history, self._analysis)
+        yield from self._within_memory(history, tried)
+        yield from self._leads(history, families, allowed, [k for k in others if k.is_structural])
+        if space.routes_were_asked_for:
+            yield from screen_routes(history)
+        # The other knobs change little but the draw of tactics, so they yield to that stage.
+        yield from splicing(history, may_begin=history.builds_left < BUILDS_FOR_A_SPLICE + 2)
+        yield from self._leads(history, families, allowed, others)
+        if not space.offer.builds_vary and history.ranking:
+            # Leads that were built side by side have not met. With noisy builds, luck would pick.
+            combined = combine_gains(history)
+            yield from [history.proposal(combined, OPENING)] if combined not in tried else []
+        yield from splicing(history, may_begin=True)
+        yield from screen_routes(history)
 
-    def _is_ruled_out(self, value: Value, trials: Sequence[Trial]) -> bool:
-        own = [trial for trial in trials if trial.settings[self._family] == value]
-        misses = [t.accuracy for t in own if t.accuracy and t.status == "rejected"]
-        # Another build may scrape past a near miss, but never past a wide one.
-        if len(misses) >= 2 or any(m.worst.error > 2 * m.tolerance for m in misses):
-            return True
-        return sum(trial.status == "failed" for trial in own) >= 3
-
-    def _opening(
-        self, best: Settings, families: list[Value], tried: list[Settings]
-    ) -> Iterator[Settings]:
-        """One lead at a time, each on top of the best settings so far."""
+    def _precisions(
+        self, history: History, families: list[Value], allowed: list[Settings]
+    ) -> Iterator[Proposal]:
         knob = self._space.accuracy_knob
-        allowed = [settings for settings in tried if self._space.allows(settings)]
         for family in families:
             is_due = family in (*knob.leads, *knob.fallbacks)
             if is_due and all(settings[knob.name] != family for settings in allowed):
-                yield {**self._space.start, knob.name: family}
-        family = best[knob.name] if best[knob.name] in families else families[0]
-        siblings = [settings for settings in allowed if settings[knob.name] == family]
-        for other in self._space.knobs:
-            for lead in other.leads if other is not knob else ():
-                if all(settings[other.name] != lead for settings in siblings):
-                    yield {**best, knob.name: family, other.name: lead}
+                yield history.proposal({**self._space.start, knob.name: family}, OPENING)
 
-    def _explore(
-        self, trials: Sequence[Trial], families: list[Value], tried: list[Settings]
-    ) -> Proposal | None:
-        choices = {knob.name: list(knob.values) for knob in self._space.knobs}
-        choices[self._family] = families
-        # Every draw of a search differs, and the same search draws the same again.
-        seed = random.Random(f"{self._seed} {len(tried)}").getrandbits(32)
-        for settings in self._draws(trials, choices, seed):
-            if self._space.offer.builds_vary or settings not in tried:
-                return Proposal(settings, "optuna")
-        everything = (
-            dict(zip(choices, row, strict=True)) for row in itertools.product(*choices.values())
-        )
-        untried = [settings for settings in everything if settings not in tried]
-        return Proposal(random.Random(seed).choice(untried), "optuna") if untried else None
+    def _within_memory(self, history: History, tried: list[Settings]) -> Iterator[Proposal]:
+        """Less scratch memory for the engines that lead but for needing too much."""
+        space = self._space
+        leader_ms = history.ranking[0].screening_ms if history.ranking else float("inf")
+        savers = [knob for knob in space.knobs if knob.name == space.offer.memory_knob]
+        for trial in history.comparable:
+            could_lead = trial.is_accurate and history.screening_ms(trial) < leader_ms
+            if could_lead and may_save_enough(trial, space.request):
+                smaller = ({**trial.settings, k.name: lead} for k in savers for lead in k.leads)
+                untried = (each for each in smaller if each not in tried and space.allows(each))
+                yield from (history.proposal(settings, OPENING) for settings in untried)
 
-    def _draws(
-        self, trials: Sequence[Trial], choices: dict[str, list[Value]], seed: int
-    ) -> Iterator[Settings]:
-        """TPE's suggestions, from a scratch study.
-
-        The lasting study's choices cannot shrink as precisions are ruled out, and the draws that
-        are turned down would litter it.
-        """
-        space: dict[str, BaseDistribution] = {
-            name: CategoricalDistribution(values) for name, values in choices.items()
-        }
-        study = optuna.create_study(
-            sampler=optuna.samplers.TPESampler(n_startup_trials=0, n_ei_candidates=8, seed=seed)
-        )
-        times = {t.number: self._space.contender(t).screening_ms for t in trials if t.screening_ms}
-        penalty = 2 * max(times.values(), default=1.0)
-        for trial in trials:
-            if all(trial.settings.get(name) in values for name, values in choices.items()):
-                value = times[trial.number] if trial.status == "passed" else penalty
-                study.add_trial(
-                    optuna.trial.create_trial(
-                        params=dict(trial.settings), distributions=space, value=value
-                    )
-                )
-        for _ in range(_DRAWS):
-            draw = study.ask(space)
-            study.tell(draw, state=optuna.trial.TrialState.FAIL)
-            yield {name: draw.params[name] for name in choices}
+    def _leads(
+        self, history: History, families: list[Value], allowed: list[Settings], knobs: list[Knob]
+    ) -> Iterator[Proposal]:
+        """One lead at a time, each on top of the best settings so far."""
+        if not families:
+            return
+        best = history.best_settings
+        family = best[self._family] if best[self._family] in families else families[0]
+        siblings = [settings for settings in allowed if settings[self._family] == family]
+        for knob in knobs:
+            for lead in knob.leads:
+                if all(settings[knob.name] != lead for settings in siblings):
+                    settings = {**best, self._family: family, knob.name: lead}
+                    yield history.proposal(settings, OPENING)

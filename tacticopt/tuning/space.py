@@ -1,11 +1,23 @@
 """The settings that one search may try: the back end's offer, narrowed by the request."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tacticopt.core.knobs import CUDA_GRAPH, Knob, Offer, Settings, Value
+from tacticopt.core.knobs import (
+    CUDA_GRAPH,
+    Knob,
+    Offer,
+    Route,
+    Settings,
+    Value,
+    is_route,
+    without_unset,
+)
+from tacticopt.core.profiles import profiles_of
+from tacticopt.core.recipe import NO_RECIPE
 from tacticopt.core.record import DEFAULT, EXPERT, Standing, Trial
 from tacticopt.core.request import Request
-from tacticopt.tuning.head_start import ON_A_CACHE
+from tacticopt.tuning.origins import ON_A_CACHE
 
 PLAIN = "plain"
 GRAPH = "graph"
@@ -30,14 +42,14 @@ class Contender:
 
 
 class Space:
-    def __init__(self, offer: Offer, request: Request) -> None:
+    def __init__(self, offer: Offer, request: Request, routes: Sequence[Route] = ()) -> None:
         self.offer = offer
-        self._restricted = request.knobs
-        self.knobs = tuple(
-            _narrowed(knob, request.knobs.get(knob.name))
-            for knob in offer.knobs
-            if knob.stage != "launch"
-        )
+        self.request = request
+        self.routes = tuple(route.knob for route in routes)
+        self.routes_were_asked_for = any(map(is_route, request.knobs))
+        self._restricted = request.knobs | {knob.name: knob.values for knob in self.routes}
+        own = (knob for knob in offer.knobs if knob.stage != "launch")
+        self.knobs = (*(_narrowed(k, request.knobs.get(k.name)) for k in own), *self.routes)
         self.has_graphs = any(knob.name == CUDA_GRAPH for knob in offer.knobs)
         self.accuracy_knob = next(k for k in self.knobs if k.name == offer.accuracy_knob)
         self.baselines: dict[str, Settings] = {}
@@ -72,6 +84,13 @@ class Space:
             if name in self._restricted
         )
 
+    def structure(self, settings: Settings) -> Settings:
+        return {knob.name: settings[knob.name] for knob in self.knobs if knob.is_structural}
+
+    def steers_tactics(self, settings: Settings) -> bool:
+        """With several profiles each layer has a tactic for each, under names that vary."""
+        return self.offer.steers_tactics and len(profiles_of(self.request, settings)) == 1
+
     def can_win(self, trial: Trial) -> bool:
         return trial.status == "passed" and self.allows(trial.settings)
 
@@ -94,7 +113,8 @@ class Space:
         for name, settings in self.baselines.items():
             for trial in trials:
                 is_own = trial.same_as is None and trial.origin not in ON_A_CACHE
-                if trial.settings == settings and trial.screening_ms and is_own:
+                is_plain = (trial.settings, trial.recipe) == (settings, NO_RECIPE)
+                if is_plain and trial.screening_ms and is_own:
                     has_graph = name == EXPERT and GRAPH in trial.screening_ms
                     found[name] = Contender(trial, GRAPH if has_graph else PLAIN)
                     break
@@ -102,12 +122,13 @@ class Space:
 
     def settings_of(self, contender: Contender) -> Settings:
         launch = {CUDA_GRAPH: contender.launch == GRAPH} if self.has_graphs else {}
-        return {**contender.trial.settings, **launch}
+        return without_unset({**contender.trial.settings, **launch})
 
     def standing(self, contender: Contender) -> Standing:
-        if contender.trial.status != "passed":
+        if not contender.trial.is_accurate:
             return "inaccurate"
-        return "eligible" if self.allows(self.settings_of(contender)) else "not allowed"
+        is_allowed = self.allows(self.settings_of(contender)) and not contender.trial.excess
+        return "eligible" if is_allowed else "not allowed"
 
 
 def _expert_value(knob: Knob) -> Value:

@@ -15,10 +15,14 @@ from tacticopt.core.errors import MachineError
 from tacticopt.core.knobs import Settings
 from tacticopt.core.record import Trial
 from tacticopt.core.serial import from_json, to_json
+from tacticopt.tuning.budget import TimeUse
+from tacticopt.tuning.proposal import Notes
 from tacticopt.tuning.space import Space
 
 _TRIAL = "tacticopt"
+_NOTES = "tacticopt notes"
 _SPENT = "spent_s"
+_USE = "time use"
 
 
 @contextmanager
@@ -54,6 +58,7 @@ class Study:
                 self._study.tell(stale.number, state=TrialState.FAIL)
             stored = self._study.get_trials(deepcopy=False)
             self.spent_s: float = self._study.user_attrs.get(_SPENT, 0.0)
+            self.use = from_json(TimeUse, self._study.user_attrs.get(_USE, {}))
         self._open: dict[int, optuna.Trial] = {}
         self._distributions: dict[str, BaseDistribution] = {
             knob.name: CategoricalDistribution((*knob.values, *knob.fallbacks))
@@ -68,6 +73,11 @@ class Study:
             for old in stored
             if (data := old.user_attrs.get(_TRIAL))
         ]
+        self.notes = {
+            old.number: from_json(Notes, data)
+            for old in stored
+            if (data := old.user_attrs.get(_NOTES))
+        }
 
     def ask(self, settings: Settings) -> int:
         # A baseline may use values that the user ruled out, which Optuna has no place for.
@@ -83,9 +93,12 @@ class Study:
         self._open[trial.number] = trial
         return trial.number
 
-    def tell(self, trial: Trial) -> None:
+    def tell(self, trial: Trial, notes: Notes | None = None) -> None:
         asked = self._open.pop(trial.number)
         with self._guarded():
+            if notes:
+                asked.set_user_attr(_NOTES, to_json(notes))
+                self.notes[trial.number] = notes
             asked.set_user_attr(_TRIAL, to_json(trial))
             if trial.status == "passed":
                 self._study.tell(asked, self._space.contender(trial).screening_ms)
@@ -103,6 +116,7 @@ class Study:
     def save_spent(self, seconds: float) -> None:
         with self._guarded():
             self._study.set_user_attr(_SPENT, seconds)
+            self._study.set_user_attr(_USE, to_json(self.use))
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

@@ -7,7 +7,7 @@ its own worker, and they all finish before any is timed.
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,10 +15,12 @@ from tacticopt.backends.protocol import Plan
 from tacticopt.core.errors import BackendError
 from tacticopt.core.knobs import CUDA_GRAPH
 from tacticopt.core.record import Trial
+from tacticopt.tuning.ceilings import excess_of
 from tacticopt.tuning.examiner import Examiner
 from tacticopt.tuning.jobs import BuildJob, Jobs, RunJob, Step
+from tacticopt.tuning.origins import ON_TACTICS, REPEAT
 from tacticopt.tuning.processes import WorkerTimeoutError
-from tacticopt.tuning.proposer import Proposal
+from tacticopt.tuning.proposal import Notes, Proposal
 from tacticopt.tuning.space import Space
 from tacticopt.tuning.stations import Worker
 from tacticopt.tuning.study import Study
@@ -30,6 +32,7 @@ class _Attempt:
     trial: Trial
     worker: Worker
     cache: Path | None
+    notes: Notes | None = None
     is_over: bool = False
 
 
@@ -48,14 +51,7 @@ class Wave:
         self._cutoff = time.monotonic() + seconds
         self._timeout_s = shop.budget.timeout_s(study.trials)
         self._was_cut = False
-        attempts = [
-            _Attempt(
-                Trial(study.ask(proposal.settings), proposal.settings, "failed", proposal.origin),
-                shop.crew.worker(index),
-                proposal.cache,
-            )
-            for index, proposal in enumerate(proposals)
-        ]
+        attempts = [self._begin(proposal, index) for index, proposal in enumerate(proposals)]
         try:
             self._build(attempts)
             copies = self._set_aside_copies(attempts)
@@ -69,16 +65,37 @@ class Wave:
             study.abandon_open_trials()
         return not self._was_cut
 
+    def _begin(self, proposal: Proposal, index: int) -> _Attempt:
+        shop, settings, cache = self._shop, proposal.settings, proposal.cache
+        if proposal.builds_on is not None and self._space.offer.has_timing_cache:
+            earlier = shop.plan(shop.folder(proposal.builds_on), settings).cache
+            cache = earlier if earlier and earlier.exists() else None
+        number = self._study.ask(settings)
+        trial = Trial(number, settings, "failed", proposal.origin, recipe=proposal.recipe)
+        return _Attempt(trial, shop.crew.worker(index), cache)
+
     def _build(self, attempts: Sequence[_Attempt]) -> None:
         def start(attempt: _Attempt) -> Callable[[float], Step]:
             folder = self._shop.folder(attempt.trial.number)
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
-            job = BuildJob(attempt.trial.settings, folder, attempt.cache)
+            job = BuildJob(attempt.trial.settings, folder, attempt.cache, attempt.trial.recipe)
             return attempt.worker.submit(Jobs.build, job)
 
         for attempt, step in self._together(attempts, start):
-            attempt.trial = replace(attempt.trial, build_s=step.seconds)
+            folder, cache = (
+                self._shop.folder(attempt.trial.number),
+                self._shop.pool.facts.cache_file,
+            )
+            attempt.trial = replace(
+                attempt.trial,
+                build_s=step.seconds,
+                unheeded=step.built.unheeded,
+                engine_bytes=sum((folder / n).stat().st_size for n in step.files if n != cache),
+            )
+            if attempt.trial.origin in ON_TACTICS:
+                # Later builds only repeat the first survey, or see less of it.
+                attempt.notes = Notes({} if attempt.trial.recipe.tactics else step.built.survey)
 
     def _set_aside_copies(self, attempts: Sequence[_Attempt]) -> list[tuple[_Attempt, int]]:
         """Engines that are byte for byte an earlier one, each with that one's number."""
@@ -92,7 +109,7 @@ class Wave:
             twins = (t for t in known if t.same_as is None and self._is_same_engine(t, trial))
             twin = next((t for t in twins if space.allows(t.settings)), None)
             # The race needs a baseline, or a lost engine's stand-in, on disk whatever it equals.
-            if twin and trial.origin not in (*space.baselines, "repeat"):
+            if twin and trial.origin not in (*space.baselines, REPEAT, *ON_TACTICS):
                 attempt.is_over = True
                 copies.append((attempt, twin.number))
             else:
@@ -115,6 +132,7 @@ class Wave:
                 number=own.number,
                 settings=own.settings,
                 origin=own.origin,
+                recipe=own.recipe,
                 seconds=own.seconds,
                 build_s=own.build_s,
                 same_as=number,
@@ -126,23 +144,37 @@ class Wave:
             job = RunJob(self._plan(attempt), self._outputs(attempt))
             return attempt.worker.submit(Jobs.run, job)
 
-        for attempt, _ in self._together(attempts, start):
-            accuracy = self._examiner.judge(self._outputs(attempt))
-            attempt.trial = replace(attempt.trial, accuracy=accuracy)
+        for attempt, step in self._together(attempts, start):
+            accuracy = self._examiner.judge(self._outputs(attempt), attempt.trial.settings)
+            trial = replace(attempt.trial, accuracy=accuracy, memory_bytes=step.memory_bytes)
+            attempt.trial = replace(trial, excess=excess_of(trial, self._space.request))
 
     def _screen(self, attempt: _Attempt) -> None:
         with self._failures_of(attempt):
             # Cheap beside the build that it completes, so the budget does not cut it short.
             screening = self._shop.crew.call(Jobs.screen, self._plan(attempt), self._timeout_s)
+            self._study.use.timing_s += screening.timing_s
+            self._profile(attempt)
             trial = attempt.trial
+            is_fit = trial.accuracy and trial.accuracy.passed and not trial.excess
             attempt.trial = replace(
                 trial,
-                status="passed" if trial.accuracy and trial.accuracy.passed else "rejected",
+                status="passed" if is_fit else "rejected",
                 seconds=trial.seconds + screening.seconds,
                 load_s=screening.load_s,
                 screening_ms=screening.by_launch_ms,
             )
             self._finish(attempt)
+
+    def _profile(self, attempt: _Attempt) -> None:
+        if attempt.notes is None:
+            return
+        # An engine that cannot be profiled is still a candidate.
+        with suppress(BackendError):
+            times = self._shop.crew.call(Jobs.layers, self._plan(attempt), self._timeout_s)
+            self._study.use.timing_s += times.timing_s
+            attempt.notes = replace(attempt.notes, layers_ms=times.by_layer_ms)
+            attempt.trial = replace(attempt.trial, seconds=attempt.trial.seconds + times.seconds)
 
     def _together(
         self, attempts: Sequence[_Attempt], start: Callable[[_Attempt], Callable[[float], Step]]
@@ -150,6 +182,7 @@ class Wave:
         """Run one step of several attempts at once, and yield those that come through it."""
         waits = [start(attempt) for attempt in attempts]
         deadline = min(self._cutoff, time.monotonic() + self._timeout_s)
+        building_s = 0.0
         for attempt, wait in zip(attempts, waits, strict=True):
             step = None
             with self._failures_of(attempt, may_be_cut=deadline == self._cutoff):
@@ -157,7 +190,9 @@ class Wave:
             if step:
                 seconds = attempt.trial.seconds + step.seconds
                 attempt.trial = replace(attempt.trial, seconds=seconds, files=step.files)
+                building_s = max(building_s, step.built.seconds)
                 yield attempt, step
+        self._study.use.building_s += building_s
 
     @contextmanager
     def _failures_of(self, attempt: _Attempt, may_be_cut: bool = False) -> Iterator[None]:
@@ -176,7 +211,7 @@ class Wave:
 
     def _finish(self, attempt: _Attempt) -> None:
         attempt.is_over = True
-        self._study.tell(attempt.trial)
+        self._study.tell(attempt.trial, attempt.notes)
         self._shop.progress.trial(attempt.trial)
 
     def _plan(self, attempt: _Attempt) -> Plan:

@@ -29,9 +29,9 @@ class FaultyBackend(NoisyBackend):
 
 
 class _Builder(NoisyBuilder):
-    def build(self, source, settings, folder, timing_cache=b""):
+    def build(self, source, settings, folder, timing_cache=b"", recipe=None):
         _check_context()
-        super().build(source, settings, folder, timing_cache)
+        built = super().build(source, settings, folder, timing_cache)
         if self.backend.fault == "native hang":
             # PyDLL keeps the interpreter's lock, as native code may.
             sleep = ctypes.PyDLL(None).sleep
@@ -40,6 +40,7 @@ class _Builder(NoisyBuilder):
         elif self.backend.fault == "real exhaustion":
             resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
             np.ones(4 << 30, np.uint8)
+        return built
 
 
 class _Runtime(NoisyRuntime):

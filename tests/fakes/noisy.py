@@ -17,6 +17,7 @@ from types import SimpleNamespace
 import numpy as np
 import onnxruntime
 
+from tacticopt.backends.protocol import Built
 from tacticopt.backends.tensorrt import knobs
 from tacticopt.core.errors import BackendError
 from tacticopt.core.knobs import Knob, Offer
@@ -116,7 +117,7 @@ class NoisyBuilder:
             raise BackendError("It refuses the timing cache.")
         return json.dumps(dict(ChainMap(*map(json.loads, caches)))).encode()
 
-    def build(self, source, settings, folder, timing_cache=b""):
+    def build(self, source, settings, folder, timing_cache=b"", recipe=None):
         backend = self.backend
         facts = {"pid": os.getpid(), "device": backend.device, "replays": bool(timing_cache)}
         backend.note("builds", json.dumps({**settings, **facts}))
@@ -134,6 +135,7 @@ class NoisyBuilder:
         plan |= {"tactics": timings["tactics"], "handicap": backend.handicap}
         (folder / "model.engine").write_text(json.dumps(plan))
         (folder / "timing.cache").write_text(json.dumps(timings))
+        return Built(BUILD_S)
 
 
 def _suffer(fault):
@@ -181,8 +183,9 @@ class NoisySession:
         self.runtime = runtime
         self.backend = runtime.backend
         self.plan = json.loads(plan.engine.read_text())
-        self.is_graph = bool(plan.settings.get("cuda_graph")) and self.backend.can_capture
-        self.level = true_ms(plan.engine, self.is_graph) * runtime.random.lognormal(0, 0.004)
+        self.has_graph = bool(plan.settings.get("cuda_graph")) and self.backend.can_capture
+        self.luck = runtime.random.lognormal(0, 0.004)
+        self.kernels_ms = true_ms(plan.engine, cuda_graph=True)
         self.spent_s = 0.1
         self.backend.note("loads", self.backend.device)
         runtime.loaded += 1
@@ -194,8 +197,10 @@ class NoisySession:
         outputs = session.run(names, inputs)
         return {name: output * (1 + error) for name, output in zip(names, outputs, strict=True)}
 
-    def prepare(self, inputs):
-        return self.is_graph
+    def prepare(self, inputs, plainly=False):
+        is_graph = self.has_graph and not plainly
+        self.level = (self.kernels_ms + (0 if is_graph else LAUNCH_MS)) * self.luck
+        return is_graph
 
     def time(self, launches):
         samples = self.level * self.runtime.random.lognormal(0, 0.003, launches)
@@ -207,6 +212,9 @@ class NoisySession:
 
     def overheads(self):
         return Overheads(0.005, 0.02, 0.01)
+
+    def memory_bytes(self):
+        """It has no device."""
 
     def save_cache(self):
         """Its cache is written by the build."""

@@ -4,6 +4,7 @@ from tacticopt.store.store import Store
 from tacticopt.tuning import jobs
 from tacticopt.tuning.budget import Budget, Limits
 from tacticopt.tuning.cache_file import CacheFile
+from tacticopt.tuning.head_start import HeadStart
 from tacticopt.tuning.lifecycle import Search, Task
 from tacticopt.tuning.options import Options
 from tacticopt.tuning.progress import Progress
@@ -37,16 +38,17 @@ def noisy(tmp_path, monkeypatch):
 
 @pytest.fixture
 def search(tmp_path, model):
-    path = model("plain")
-
     def run(backend, budget=None, trials=None, timeout=None, progress=None, force=False, **options):
         backends = backend if isinstance(backend, list) else [backend]
         (pool,) = pools_of(map(LocalStation, backends))
         clock = Budget(Limits(budget, trials, timeout), backends[0].now)
         store, progress = Store(tmp_path / "store"), progress or Recorder()
+        path = options.pop("path", None) or model("plain")
+        head_start = options.pop("head_start", HeadStart())
         shared = options.pop("timing_cache", None)
         task = Task.of(path, Options(**options), pool, store)
         cache = shared and CacheFile(shared, progress)
-        return Search(task, pool, store, clock, progress, force=force, timing_cache=cache).run()
+        more = {"force": force, "timing_cache": cache, "head_start": head_start}
+        return Search(task, pool, store, clock, progress, **more).run()
 
     return run

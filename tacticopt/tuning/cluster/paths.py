@@ -25,7 +25,7 @@ def reads(argument: object, materials: Materials) -> Iterator[Path]:
     yield from (source.scratch, materials.inputs, materials.timing_inputs)
     yield from map(Path, source.plugins)
     if isinstance(argument, Source | BuildJob):
-        yield source.path
+        yield from (source.path, source.calibration)
         yield from (source.path.parent / name for name in source.model.weight_files)
     match argument:
         case BuildJob(_, folder, cache):

@@ -1,0 +1,72 @@
+"""Combinations of knobs, for when each lead has been tried by itself."""
+
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution
+
+from tacticopt.core.knobs import Settings, Value
+from tacticopt.tuning.proposal import History
+
+_DRAWS = 16
+_CLEAR_GAIN = 1.005
+
+
+def combine_gains(history: History) -> Settings:
+    """The best settings, with every change of one knob that has gained somewhere."""
+    space, passed = history.space, [t for t in history.comparable if history.space.can_win(t)]
+    gains: list[tuple[float, str, Value]] = []
+    for before, after in itertools.permutations(passed, 2):
+        changed = [name for name, value in after.settings.items() if value != before.settings[name]]
+        gain = history.screening_ms(before) / history.screening_ms(after)
+        if len(changed) == 1 and changed != [space.accuracy_knob.name] and gain > _CLEAR_GAIN:
+            gains.append((gain, changed[0], after.settings[changed[0]]))
+    start, best = space.start, history.best_settings
+    ranked = sorted(gains, key=lambda each: each[0])
+    return best | {name: value for _, name, value in ranked if best[name] == start[name]}
+
+
+def explore(
+    history: History, choices: dict[str, list[Value]], tried: Sequence[Settings], seed: int
+) -> Settings | None:
+    """Optuna's idea. None if builds do not vary, and every combination has been tried."""
+    # Every draw of a search differs, and the same search draws the same again.
+    seed = random.Random(f"{seed} {len(tried)}").getrandbits(32)
+    for settings in _draws(history, choices, seed):
+        if history.space.offer.builds_vary or settings not in tried:
+            return settings
+    everything = (
+        dict(zip(choices, row, strict=True)) for row in itertools.product(*choices.values())
+    )
+    untried = [settings for settings in everything if settings not in tried]
+    return random.Random(seed).choice(untried) if untried else None
+
+
+def _draws(history: History, choices: dict[str, list[Value]], seed: int) -> Iterator[Settings]:
+    """TPE's suggestions, from a scratch study.
+
+    The lasting study's choices cannot shrink as precisions are ruled out, and the draws that
+    are turned down would litter it.
+    """
+    space: dict[str, BaseDistribution] = {
+        name: CategoricalDistribution(values) for name, values in choices.items()
+    }
+    study = optuna.create_study(
+        sampler=optuna.samplers.TPESampler(n_startup_trials=0, n_ei_candidates=8, seed=seed)
+    )
+    times = {t.number: history.screening_ms(t) for t in history.trials if t.screening_ms}
+    penalty = 2 * max(times.values(), default=1.0)
+    for trial in history.comparable:
+        if all(trial.settings.get(name) in values for name, values in choices.items()):
+            value = times[trial.number] if trial.status == "passed" else penalty
+            study.add_trial(
+                optuna.trial.create_trial(
+                    params=dict(trial.settings), distributions=space, value=value
+                )
+            )
+    for _ in range(_DRAWS):
+        draw = study.ask(space)
+        study.tell(draw, state=optuna.trial.TrialState.FAIL)
+        yield {name: draw.params[name] for name in choices}

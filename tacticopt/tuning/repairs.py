@@ -1,0 +1,147 @@
+"""Making a fast precision accurate, by exempting as few nodes from it as will do.
+
+Each search below is written as if a build took no time. A recipe that has no trial yet ends it, and
+becomes the proposal; the next call retraces its steps through the history, and gets one further.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from tacticopt.core.knobs import Value
+from tacticopt.core.recipe import NO_RECIPE, Recipe, Site, eight_bit_type
+from tacticopt.core.record import DEFAULT, Trial
+from tacticopt.tuning.analysis import Analysis
+from tacticopt.tuning.origins import LEAVE_OUT, MIXED
+from tacticopt.tuning.proposal import History, Proposal
+
+_MOST_PROBES = 16
+# Exempting nodes costs speed, so a precision must start out at least this far ahead.
+_WORTH_REPAIRING = 1.03
+_CLEAR_GAIN = 1.01
+_GALLOP = 4
+# Often slower in 8 bits: thin layers cannot fill a tensor core, and the others may not fuse.
+_DOUBTFUL_KINDS = ("stem", "depthwise", "product", "residual")
+
+
+class _UntriedError(Exception):
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+
+
+def repairs(history: History, analysis: Analysis) -> Iterator[Proposal]:
+    """The next probe for each allowed precision that has been tried, and needs one."""
+    space = history.space
+    for family in space.accuracy_knob.values:
+        trials = [trial for trial in history.of_family(family) if trial.status != "failed"]
+        probes = [t for t in history.of_family(family) if t.origin in (MIXED, LEAVE_OUT)]
+        if not trials or len(probes) >= _MOST_PROBES:
+            continue
+        repair, origin = _Repair(history, analysis, family, trials[0]), MIXED
+        try:
+            if (kind := eight_bit_type(family)) in space.offer.quantizable:
+                origin = LEAVE_OUT
+                repair.leave_out(kind)
+            elif family in ("fp16", "bf16") and space.offer.mixes_precisions:
+                repair.keep_in_fp32()
+        except _UntriedError as untried:
+            settings = space.nearest(trials[0].settings)
+            yield Proposal(settings, origin, recipe=untried.recipe, builds_on=trials[-1].number)
+
+
+class _Repair:
+    def __init__(self, history: History, analysis: Analysis, family: Value, first: Trial) -> None:
+        self._history = history
+        self._analysis = analysis
+        self._family = family
+        self._first = first
+        self._trials = history.of_family(family)
+
+    def keep_in_fp32(self) -> None:
+        """Ranges first. Then groups are lowered while the gate allows it, and halved where not."""
+        if any(trial.is_accurate and trial.origin != MIXED for trial in self._trials):
+            return
+        plain = self._probe(NO_RECIPE)
+        suspects = self._analysis.beyond_fp16 if self._family == "fp16" else []
+        needed: list[str] = []
+        doubtful = deque([suspects])
+        if not suspects or not self._keeping(suspects).is_accurate:
+            # Keeping more can only approach the default baseline.
+            if any(t.origin == DEFAULT and not t.is_accurate for t in self._history.trials):
+                return
+            needed, cleared = list(suspects), set(suspects)
+            doubtful = deque([[n for n in self._analysis.float_nodes if n not in cleared]])
+        if not self._may_win(plain):
+            return
+        # Throughout, the gate is passed with the needed and the doubtful nodes in FP32.
+        while doubtful:
+            group = doubtful.popleft()
+            if not self._keeping([*needed, *(n for each in doubtful for n in each)]).is_accurate:
+                if len(group) > 1:
+                    doubtful += group[: len(group) // 2], group[len(group) // 2 :]
+                else:
+                    needed += group
+
+    def leave_out(self, kind: str) -> None:
+        """First for accuracy, and then whole kinds of node for speed."""
+        kinds = self._history.space.offer.quantizable[kind]
+        sites = _noisiest_first(self._analysis.calibration.of_kinds(kinds).sites, kind)
+        best = self._first if self._first.is_accurate else self._fewest_left_out(sites)
+        for doubtful in _DOUBTFUL_KINDS if best else ():
+            assert best
+            own = {site.node for site in sites if site.kind == doubtful}
+            nodes = own.union(best.recipe.unquantized)
+            if any(site.node not in nodes for site in sites):
+                trial = self._leaving(nodes)
+                if trial.is_accurate and _CLEAR_GAIN * self._ms(trial) < self._ms(best):
+                    best = trial
+
+    def _fewest_left_out(self, sites: Sequence[Site]) -> Trial | None:
+        """Ever more of the first sites until the gate is passed, and then a bisection back."""
+
+        def without(count: int) -> Trial:
+            return self._leaving(site.node for site in sites[:count])
+
+        too_few, count = 0, 0
+        while not (trial := without(count)).is_accurate:
+            if count >= len(sites) - 1 or not self._may_win(trial):
+                return None
+            too_few, count = count, min(max(1, _GALLOP * count), len(sites) - 1)
+        while count - too_few > max(1, count // _GALLOP):
+            middle = (too_few + count) // 2
+            too_few, count = (too_few, middle) if without(middle).is_accurate else (middle, count)
+        return without(count)
+
+    def _may_win(self, trial: Trial) -> bool:
+        history = self._history
+        others = (c for c in history.ranking if history.family_of(c.trial.settings) != self._family)
+        rival = next(others, None)
+        if trial.status == "failed":
+            return False
+        return rival is None or _WORTH_REPAIRING * self._ms(trial) < rival.screening_ms
+
+    def _ms(self, trial: Trial) -> float:
+        return self._history.screening_ms(trial)
+
+    def _keeping(self, nodes: Iterable[str]) -> Trial:
+        kept = set(nodes)
+        ordered = tuple(node for node in self._analysis.float_nodes if node in kept)
+        return self._probe(replace(NO_RECIPE, fp32_nodes=ordered))
+
+    def _leaving(self, nodes: Iterable[str]) -> Trial:
+        left_out = set(nodes)
+        sites = self._analysis.calibration.sites
+        ordered = tuple(site.node for site in sites if site.node in left_out)
+        return self._probe(replace(NO_RECIPE, unquantized=ordered))
+
+    def _probe(self, recipe: Recipe) -> Trial:
+        own = [trial for trial in self._trials if trial.recipe == recipe]
+        if not own:
+            raise _UntriedError(recipe)
+        return next((trial for trial in own if trial.status != "failed"), own[0])
+
+
+def _noisiest_first(sites: Sequence[Site], kind: str) -> list[Site]:
+    """By the noise that a site adds for the work that it speeds up."""
+    work = {site.node: site.work for site in sites}
+    return sorted(sites, key=lambda s: -s.noise[kind] / max(1.0, work.get(s.partner or s.node, 0)))

@@ -1,0 +1,52 @@
+"""Build routes: each value alone on one base, and then together those that gained."""
+
+from collections.abc import Iterator
+
+from tacticopt.core.knobs import Settings, Value
+from tacticopt.tuning.origins import ROUTE
+from tacticopt.tuning.proposal import History, Proposal
+
+_CLEAR_GAIN = 1.01
+
+
+def screen_routes(history: History) -> Iterator[Proposal]:
+    if not (history.space.routes and history.ranking):
+        return
+    base = _base(history)
+    tried = [trial.settings for trial in history.comparable]
+    untried = [settings for settings in (base, *_singles(history, base)) if settings not in tried]
+    if not untried:
+        best = {name: values[0] for name, values in promising_routes(history).items()}
+        untried = [base | best] if base | best not in tried else []
+    yield from (history.proposal(settings, ROUTE) for settings in untried)
+
+
+def promising_routes(history: History) -> dict[str, list[Value]]:
+    """For each route its values that gained, the best first, and then the base's."""
+    if not history.space.routes:
+        return {}
+    base = _base(history)
+
+    def time_of(settings: Settings) -> float | None:
+        own = (t for t in history.comparable if t.settings == settings and t.status == "passed")
+        return min(map(history.screening_ms, own), default=None)
+
+    limit = (time_of(base) or float("inf")) / _CLEAR_GAIN
+    found = {}
+    for knob in history.space.routes:
+        times = {value: time_of(base | {knob.name: value}) or limit for value in knob.values}
+        gaining = sorted((v for v in times if times[v] < limit), key=times.__getitem__)
+        found[knob.name] = [*gaining, base[knob.name]]
+    return found
+
+
+def _base(history: History) -> Settings:
+    """The best settings as screening began, with no route changed."""
+    first = next((trial.settings for trial in history.trials if trial.origin == ROUTE), None)
+    start = history.space.start
+    return (first or history.best_settings) | {k.name: start[k.name] for k in history.space.routes}
+
+
+def _singles(history: History, base: Settings) -> Iterator[Settings]:
+    for knob in history.space.routes:
+        yield from (base | {knob.name: v} for v in knob.values if v != base[knob.name])

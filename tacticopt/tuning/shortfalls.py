@@ -1,0 +1,82 @@
+"""Telling the user what a search could not do, and what to do about it."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from tacticopt.core.errors import NoAccurateEngineError
+from tacticopt.core.recipe import NO_RECIPE, eight_bit_type
+from tacticopt.core.record import Effort, Outcome, Trial
+from tacticopt.core.units import counted, format_duration
+from tacticopt.measure.race import LOADS
+from tacticopt.tuning.budget import expected_trial_s
+from tacticopt.tuning.origins import REPLAY
+from tacticopt.tuning.space import Space
+
+
+def shortfalls(
+    space: Space, trials: Sequence[Trial], outcome: Outcome, effort: Effort
+) -> Iterator[str]:
+    is_replay = effort.stopped_by == "replayed"
+    if is_replay:
+        yield "It replays the winner for this graph's earlier weights, with no search."
+    for trial in trials:
+        if trial.origin == REPLAY and trial.unheeded:
+            yield (
+                f"In the replay, {counted(len(trial.unheeded), 'layer')} did not get the stored "
+                f"tactic, such as {trial.unheeded[0]!r}. A search with --force chooses anew."
+            )
+    for name, settings in space.baselines.items():
+        if name not in outcome.baselines and not is_replay:
+            own = (t for t in trials if (t.settings, t.recipe) == (settings, NO_RECIPE))
+            failures = [trial.failure for trial in own if trial.failure]
+            why = f"it failed. {failures[-1]}" if failures else "the budget ran out first."
+            yield f"There is no {name} baseline to compare with: {why}"
+    yield from _eight_bits_that_missed(space, trials)
+    searched = sum(trial.origin not in space.baselines for trial in trials)
+    if effort.budget_s and effort.stopped_by == "budget" and not searched:
+        enough = effort.spent_s + 10 * expected_trial_s(trials)
+        yield (
+            f"The budget of {format_duration(effort.budget_s)} was too small to search. "
+            "The stored engine is accurate; to look for a faster one, run again with "
+            f"--budget {format_duration(10 * math.ceil(enough / 10))}."
+        )
+    if outcome.confirmation.loads < LOADS:
+        yield (
+            f"Time allowed {outcome.confirmation.loads} loads of each engine, not {LOADS}, "
+            "so the intervals are wide. A larger --budget narrows them."
+        )
+
+
+def no_engine_error(space: Space, trials: Sequence[Trial]) -> NoAccurateEngineError:
+    """One line for each different reason."""
+    knob = space.accuracy_knob.name
+    reasons = {
+        (trial.settings[knob], trial.failure): f"  {knob}={trial.settings[knob]}: {trial.fault}"
+        for trial in sorted(trials, key=_error_of, reverse=True)
+        if trial.status != "passed"
+    }
+    allowed = [trial for trial in trials if trial.accuracy and space.allows(trial.settings)]
+    headline, cure = "Every candidate failed:", "Mend the cause above, then run again with --force."
+    if any(trial.is_accurate for trial in allowed):
+        headline = "No accurate candidate kept within the limits:"
+        cure = "Raise the limit, or allow smaller shapes or a narrower --precision."
+    elif allowed:
+        headline = "No allowed candidate was accurate enough:"
+        cure = "Allow a wider --precision, give real --inputs, or choose another --gate."
+        if math.isfinite(least := min(map(_error_of, allowed))):
+            cure += f" If the error is acceptable, add --tolerance {1.5 * least:.1e}."
+    return NoAccurateEngineError("\n".join([headline, *reasons.values()]), cure)
+
+
+def _eight_bits_that_missed(space: Space, trials: Sequence[Trial]) -> Iterator[str]:
+    """The user asked for these by name, and would wonder."""
+    knob = space.accuracy_knob
+    for value in knob.values:
+        own = [trial for trial in trials if trial.settings[knob.name] == value]
+        is_ours = eight_bit_type(value) in space.offer.quantizable
+        if is_ours and own and not any(trial.status == "passed" for trial in own):
+            yield f"No {value} candidate passed. The nearest: {min(own, key=_error_of).fault}"
+
+
+def _error_of(trial: Trial) -> float:
+    return trial.accuracy.worst.error if trial.accuracy else math.inf

@@ -1,0 +1,88 @@
+"""Choosing tactics by how they run inside the engine, where the builder timed each alone.
+
+A survey build lists each layer's runners-up. Probe k forces the k-th on every hot layer at once,
+and is profiled. A splice then takes each layer's best. All are candidates, so the race decides.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from statistics import median
+
+from tacticopt.backends.protocol import Survey
+from tacticopt.core.recipe import Tactic
+from tacticopt.core.record import Trial
+from tacticopt.tuning.origins import ON_TACTICS, RUNNERS_UP, SPLICE, SURVEY
+from tacticopt.tuning.proposal import History, Proposal
+
+_PROBES_A_SPLICE = 3
+_MOST_PROBES = 6
+# The survey, the probes and the splice.
+BUILDS_FOR_A_SPLICE = _PROBES_A_SPLICE + 2
+_FEWEST_BUILDS = 3
+_HOT_SHARE = 0.005
+# The best of several noisy times looks better than it is, so a newcomer must gain this much.
+_CLEAR_GAIN = 1.02
+
+
+def splicing(history: History, may_begin: bool) -> Iterator[Proposal]:
+    space = history.space
+    if not (history.ranking and space.steers_tactics(history.best_settings)):
+        return
+    leader = history.ranking[0].trial
+    own = [
+        trial
+        for trial in history.trials
+        if trial.origin in ON_TACTICS
+        and space.structure(trial.settings) == space.structure(leader.settings)
+        and trial.recipe.for_accuracy == leader.recipe.for_accuracy
+    ]
+    if not own:
+        if may_begin and history.builds_left >= _FEWEST_BUILDS:
+            recipe = replace(leader.recipe, tactics={})
+            yield Proposal(leader.settings, SURVEY, recipe=recipe, builds_on=leader.number)
+    elif step := _next_step(history, own):
+        recipe = replace(own[0].recipe, tactics=step[1])
+        yield Proposal(own[0].settings, step[0], recipe=recipe, builds_on=own[0].number)
+
+
+def _next_step(history: History, own: Sequence[Trial]) -> tuple[str, dict[str, Tactic]] | None:
+    if own[0].status == "failed" or (notes := history.notes.get(own[0].number)) is None:
+        return None
+    survey, total_ms = notes.survey, sum(notes.layers_ms.values())
+    hot = [layer for layer in survey if notes.layers_ms.get(layer, 0.0) > _HOT_SHARE * total_ms]
+    times = _times(history, own, survey)
+    best = {layer: _fastest(tactics, times[layer]) for layer, tactics in survey.items()}
+    rank = sum(trial.origin == RUNNERS_UP for trial in own) + 1
+    runners_up = {layer: survey[layer][rank] for layer in hot if rank < len(survey[layer])}
+    # The last build is kept for the splice.
+    can_probe = bool(runners_up) and rank <= _MOST_PROBES and history.builds_left >= 2
+    is_due = own[-1].origin == RUNNERS_UP and not (can_probe and (rank - 1) % _PROBES_A_SPLICE)
+    built = [_chosen(survey), *(trial.recipe.tactics for trial in own)]
+    if is_due and best not in built:
+        return SPLICE, best
+    return (RUNNERS_UP, best | runners_up) if can_probe else None
+
+
+def _times(
+    history: History, own: Sequence[Trial], survey: Survey
+) -> dict[str, dict[str, list[float]]]:
+    """By layer and tactic. An engine that failed the gate may owe its times to a wrong kernel."""
+    times: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for trial in own:
+        if trial.is_accurate and (notes := history.notes.get(trial.number)):
+            for layer, tactic in (trial.recipe.tactics or _chosen(survey)).items():
+                if layer in notes.layers_ms and layer not in trial.unheeded:
+                    times[layer][tactic.id].append(notes.layers_ms[layer])
+    return times
+
+
+def _chosen(survey: Survey) -> dict[str, Tactic]:
+    return {layer: tactics[0] for layer, tactics in survey.items()}
+
+
+def _fastest(tactics: Sequence[Tactic], times: dict[str, list[float]]) -> Tactic:
+    def cost(tactic: Tactic) -> float:
+        return median(times[tactic.id]) * (1.0 if tactic == tactics[0] else _CLEAR_GAIN)
+
+    return min((tactic for tactic in tactics if tactic.id in times), key=cost, default=tactics[0])

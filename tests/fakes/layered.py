@@ -1,0 +1,176 @@
+"""The noisy back end, with all that the later stages of a search act on.
+
+Its engines are the real rewrites of the model, computed by ONNX's own evaluator, in which FP16
+overflows and 8 bits round as they do on a GPU. Their times follow from what was rewritten.
+"""
+
+import json
+import math
+import tempfile
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx.reference import ReferenceEvaluator
+
+from tacticopt.backends.protocol import Built
+from tacticopt.backends.tensorrt import knobs
+from tacticopt.backends.tensorrt.rewrites import model_for
+from tacticopt.backends.tensorrt.routes import read_routes, spell_route
+from tacticopt.core.knobs import Knob, Offer
+from tacticopt.core.profiles import choose_profile, layouts, profiles_of
+from tacticopt.core.recipe import NO_RECIPE, Tactic
+from tacticopt.core.serial import from_json, to_json
+from tacticopt.core.tensors import ShapeRange
+from tacticopt.core.timing import Layer
+from tests.fakes.noisy import (
+    BUILD_S,
+    COSTS_MS,
+    LAUNCH_MS,
+    NoisyBackend,
+    NoisyBuilder,
+    NoisyRuntime,
+    NoisySession,
+)
+
+# What each tactic costs when it is timed alone, which is not quite its cost in the engine.
+ALONE_MS = COSTS_MS * np.random.default_rng(1).lognormal(0, 0.15, COSTS_MS.shape)
+QUANTIZABLE = {"int8": ("stem", "depthwise", "convolution", "product", "residual")}
+# By the type of a node's first input. A stem is quantized for nothing.
+NODE_COSTS = {"fp32": 2.0, "fp16": 1.0, "int8": 0.5, "int8 stem": 1.5}
+ROUTE_GAINS = {"-fuse=on": 0.9, "-tile=big": 0.95, "-tile=odd": 1.2}
+ROUTES = [("-fuse", "on|off", "off"), ("-tile", "small|big|odd", "small"), ("-idle", "a|b", "a")]
+MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class LayeredBackend(NoisyBackend):
+    steers_tactics: bool = False
+    has_routes: bool = False
+    # Layers that do not take the tactic that they are given.
+    stubborn: tuple[str, ...] = ()
+    # An engine is wrong at this batch size.
+    broken_batch: dict[str, int] = field(default_factory=dict)
+
+    def runtime(self):
+        super().runtime()
+        return _Runtime(self)
+
+    def builder(self, runtime):
+        return _Builder(self)
+
+
+class _Builder(NoisyBuilder):
+    def offer(self, model, request):
+        precision = replace(
+            super().offer(model, request).knob("precision"),
+            on_request=("int8+fp16", "int8"),
+            is_structural=True,
+        )
+        ways = layouts(request)
+        profiles = Knob("profiles", "", ways, "wide", leads=ways[1:3], is_structural=True)
+        workspace = replace(knobs.WORKSPACE, values=("default", "16MiB"), leads=("16MiB",))
+        return Offer(
+            (precision, profiles, workspace, knobs.GRAPH),
+            accuracy_knob="precision",
+            has_expert=True,
+            has_timing_cache=True,
+            mixes_precisions=True,
+            steers_tactics=self.backend.steers_tactics,
+            quantizable=QUANTIZABLE,
+            has_routes=self.backend.has_routes,
+            memory_knob="workspace",
+        )
+
+    def routes(self, request):
+        options = [
+            {"option": name, "allowed_values": f"{name}=[{values}]", "default_value": default}
+            for name, values, default in ROUTES
+        ]
+        return read_routes(json.dumps({"tuner_options": options}), request.knobs)
+
+    def build(self, source, settings, folder, timing_cache=b"", recipe=NO_RECIPE):
+        backend = self.backend
+        backend.note("builds", json.dumps({**settings, "replays": bool(timing_cache)}))
+        backend.spend(BUILD_S)
+        with tempfile.TemporaryDirectory() as own:
+            model = onnx.load(model_for(source, settings, recipe, True, QUANTIZABLE, Path(own)))
+        ranked = ALONE_MS.argsort(axis=1)
+        survey = {
+            f"layer {n}": tuple(Tactic(str(t), "here") for t in row) for n, row in enumerate(ranked)
+        }
+        wanted = {n: t for n, t in (recipe.tactics or {}).items() if n not in backend.stubborn}
+        plan = {
+            "model": model.SerializeToString().hex(),
+            "precision": "fp16",
+            "handicap": _cost(model) * math.prod(_route_gains(settings)),
+            "tactics": [int(wanted.get(name, own[0]).id) for name, own in survey.items()],
+            "profiles": to_json(profiles_of(source.request, settings)),
+            "settings": {name: settings[name] for name in ("precision", "workspace")},
+        }
+        (folder / "model.engine").write_text(json.dumps(plan))
+        (folder / "timing.cache").write_text("{}")
+        unheeded = tuple(name for name in recipe.tactics or () if name in backend.stubborn)
+        return Built(BUILD_S, survey if recipe.tactics is not None else {}, unheeded)
+
+
+def _route_gains(settings):
+    return [ROUTE_GAINS.get(word, 1.0) for word in spell_route(settings).split()]
+
+
+def _cost(model):
+    graph = onnx.shape_inference.infer_shapes(model).graph
+    halves = {v.name for v in graph.value_info if v.type.tensor_type.elem_type == 10}
+    quantized = {n.output[0] for n in graph.node if n.op_type == "DequantizeLinear"}
+
+    def kind(node):
+        if node.input[0] in quantized:
+            return "int8 stem" if node.name.startswith("stem") else "int8"
+        return "fp16" if node.input[0] in halves else "fp32"
+
+    heavy = [node for node in graph.node if node.op_type in ("Concat", "Conv", "Gemm", "MatMul")]
+    return float(np.mean([NODE_COSTS[kind(node)] for node in heavy]))
+
+
+class _Runtime(NoisyRuntime):
+    def open(self, plan):
+        return _Session(self, plan)
+
+
+class _Session(NoisySession):
+    def __init__(self, runtime, plan):
+        super().__init__(runtime, plan)
+        self.model = onnx.load_from_string(bytes.fromhex(self.plan["model"]))
+        self.profiles = [from_json(dict[str, ShapeRange], p) for p in self.plan["profiles"]]
+
+    def run(self, inputs):
+        evaluator = ReferenceEvaluator(onnx.version_converter.convert_version(self.model, 21))
+        with np.errstate(all="ignore"):
+            outputs = evaluator.run(None, inputs)
+        broken = self.backend.broken_batch.get(self.plan["settings"]["precision"])
+        factor = 2 if len(next(iter(inputs.values()))) == broken else 1
+        return {n: factor * o for n, o in zip(evaluator.output_names, outputs, strict=True)}
+
+    def prepare(self, inputs, plainly=False):
+        is_graph = self.has_graph and not plainly
+        shapes = {name: array.shape for name, array in inputs.items()}
+        profile = self.profiles[choose_profile(self.profiles, shapes)]
+        # Kernels suit the optimum, and a range of shapes costs something by itself.
+        batch = len(next(iter(inputs.values())))
+        misfit = math.prod(
+            (1 + 0.2 * abs(math.log(batch / r.opt[0]))) * (1 if r.min == r.max else 1.1)
+            for r in profile.values()
+        )
+        kernels_ms = self.kernels_ms * math.sqrt(batch) * misfit
+        self.level = (kernels_ms + (0 if is_graph else LAUNCH_MS)) * self.luck
+        return is_graph
+
+    def layers(self, launches):
+        noise = self.runtime.random.lognormal(0, 0.005, len(COSTS_MS))
+        costs = COSTS_MS[np.arange(len(COSTS_MS)), self.plan["tactics"]] * noise
+        return [Layer(f"layer {n}", float(ms)) for n, ms in enumerate(costs)]
+
+    def memory_bytes(self):
+        scratch = 100 if self.plan["settings"]["workspace"] == "default" else 16
+        return len(self.profiles) * scratch * MIB

@@ -1,0 +1,103 @@
+"""What the later stages of a search ask of real TensorRT, on a real GPU."""
+
+import json
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+import tacticopt as library
+from tacticopt.backends.choice import BackendChoice
+from tacticopt.backends.protocol import Plan
+from tacticopt.core.recipe import Recipe
+from tacticopt.core.serial import to_json
+from tacticopt.model.accuracy import Gate
+from tacticopt.model.calibration import calibrate
+from tacticopt.model.made_up import make_inputs
+from tests.backends.sources import source_of
+from tests.gpu.test_real_searches import reference, runtime, sources  # noqa: F401
+from tests.networks import pictures, residual_network, save
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def built(runtime, sources, tmp_path):  # noqa: F811
+    """Builds and runs an engine, and returns what the build told, its accuracy and its layers."""
+    builder = BackendChoice(runtime.target.backend).builder(runtime)
+
+    def build(path, settings, recipe, sets=None):
+        source = source_of(path, builder, tmp_path, tactic_sources=sources)
+        if sets:
+            source.calibration.write_text(json.dumps(to_json(calibrate(path, sets))))
+        told = builder.build(source, settings, tmp_path, recipe=recipe)
+        sets = sets or make_inputs(source.model.inputs, source.request.shapes)
+        plan = Plan(tmp_path / runtime.engine_file, None, settings, source.model.outputs)
+        with closing(runtime.open(plan)) as session:
+            outputs = [session.run(arrays) for arrays in sets]
+            session.prepare(sets[0])
+            layers = session.layers(3)
+        expected = [reference(path, arrays) for arrays in sets]
+        return told, Gate(source.model.outputs, {}, 1e-2).judge(expected, outputs), layers
+
+    return build
+
+
+@pytest.fixture
+def _classic(runtime):  # noqa: F811
+    if runtime.library.is_rtx:
+        pytest.skip("TensorRT-RTX has neither tactics to choose nor INT8 convolutions")
+
+
+def test_a_search_mends_an_overflow(model, tmp_path, runtime):  # noqa: F811
+    if not runtime.library.strongly_typed:
+        pytest.skip("for layers this small, a weakly typed TensorRT may choose FP32 by itself")
+    record = library.search(
+        model("fp16_overflow"), store=tmp_path, precision="fp16", trials=7
+    ).record
+    assert record.outcome.baselines["expert"].standing == "inaccurate"
+    assert record.winner.recipe.fp32_nodes == ("huge_node", "tamed_node")
+    assert record.accuracy.passed
+
+
+def test_nodes_that_are_kept_in_fp32_run_so(built, model, runtime):  # noqa: F811
+    recipe = Recipe(("huge_node", "tamed_node"))
+    _, accuracy, layers = built(model("fp16_overflow"), {"precision": "fp16"}, recipe)
+    assert accuracy.passed, accuracy
+    if not runtime.library.strongly_typed:
+        own = [each for each in layers if each.name.startswith(recipe.fp32_nodes)]
+        assert {layer.precision for layer in own} in ({"fp32"}, {"tf32"}, {"fp32", "tf32"})
+
+
+@pytest.mark.usefixtures("_classic")
+def test_runners_up_are_found_and_forced(built, tmp_path):
+    path, settings = save(residual_network(), tmp_path), {"precision": "fp16", "drop_aliases": True}
+    surveyed, _, before = built(path, settings, Recipe(tactics={}))
+    wanted = {layer: tactics[:2][-1] for layer, tactics in surveyed.survey.items()}
+    forced, accuracy, after = built(path, settings, Recipe(tactics=wanted))
+    print(f"The survey took {surveyed.seconds:.1f} s, and the forced build {forced.seconds:.1f} s")
+    assert accuracy.passed, accuracy
+    assert forced.unheeded == ()
+    tactics = {layer.name: layer.tactic for layer in before}
+    assert sum(tactics.get(layer.name, layer.tactic) != layer.tactic for layer in after) >= 4
+
+
+@pytest.mark.usefixtures("_classic")
+def test_int8_convolutions_fuse_with_their_residuals(built, tmp_path):
+    path, sets = save(residual_network(), tmp_path), [{"image": pictures(4, n)} for n in range(4)]
+    recipe = Recipe(unquantized=("logits_node",))
+    _, accuracy, layers = built(path, {"precision": "int8+fp16"}, recipe, sets)
+    assert accuracy.worst.error < 0.02
+    assert [each.precision for each in layers if "down0" in each.name and "sum0" in each.name] == [
+        "int8"
+    ]
+
+
+def test_load_runs_each_shape_on_its_profile(model, tmp_path, sources):  # noqa: F811
+    path, serve = model("open_batch"), ["batch=1", "batch=4", "batch=8"]
+    options = {"knobs": ["profiles=exact"], "precision": "fp16", "tactic_sources": sources}
+    library.search(path, store=tmp_path, serve=serve, trials=1, max_memory="1GiB", **options)
+    with library.load(path, tmp_path) as engine:
+        for batch in (4, 1, 3, 8) * 3:
+            x = {"x": np.random.default_rng(batch).normal(size=(batch, 16)).astype("f")}
+            np.testing.assert_allclose(engine(x)["y"], reference(path, x)["y"], atol=2e-2)
