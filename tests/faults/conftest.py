@@ -1,11 +1,16 @@
+import os
+import signal
+import subprocess
 import sys
 import time
+from contextlib import contextmanager, suppress
 
 import psutil
 
 from tacticopt.store.entry import Entry
 from tacticopt.store.inventory import take_inventory
 from tacticopt.store.names import Names
+from tests.conftest import python_environment
 from tests.tuning.conftest import noisy, search  # noqa: F401
 
 # Signals, mounts and limits as Linux has them.
@@ -25,6 +30,26 @@ def is_running(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+@contextmanager
+def started(*arguments, cwd):
+    """In a process group of its own, as a terminal or a service manager has it."""
+    with subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env=python_environment(),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def check_whole(store):

@@ -33,7 +33,7 @@ def flips(path, count):
 
 @pytest.fixture
 def entry(tmp_path, noisy, monkeypatch):
-    """An entry with a timing cache, called `a`, on a GPU that notes each engine that it is given."""
+    """An entry with a timing cache, called `a`, on a GPU that notes each engine it is given."""
     Site(tmp_path, monkeypatch)
     entry = Entry.read(victim.first_search(tmp_path).entry)
     monkeypatch.setattr("tacticopt.backends.matching._obstacle", lambda *_: None)

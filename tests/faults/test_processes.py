@@ -3,10 +3,8 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -19,9 +17,8 @@ import tacticopt
 from tacticopt.model.reference import compute_reference
 from tests import cases
 from tests.cases import BOOL, INT64, constant, node, value
-from tests.conftest import python_environment
 from tests.fakes.faulty import FaultyBackend
-from tests.faults.conftest import is_running, wait_until
+from tests.faults.conftest import is_running, started, wait_until
 
 # The real command, on a back end whose third build hangs in native code.
 HANGING = """
@@ -55,26 +52,6 @@ def converting(*_, **__):
 api.search = globals()[sys.argv[1]]
 main(["search", "model.onnx", "--json"])
 """
-
-
-@contextmanager
-def started(*arguments, cwd):
-    """In a process group of its own, as a terminal or a service manager has it."""
-    with subprocess.Popen(
-        [sys.executable, *map(str, arguments)],
-        cwd=cwd,
-        env=python_environment(),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
-        try:
-            yield process
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
 
 
 def check_interrupted(process):
