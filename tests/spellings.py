@@ -1,6 +1,7 @@
 """Ordinary models as different exporters spell them. Each docstring gives the right behaviour."""
 
 import numpy as np
+import onnx
 from onnx import TensorProto, helper
 
 from tacticopt.backends.protocol import Source
@@ -237,6 +238,32 @@ def recent_opset(rng):
     return result
 
 
+def newest_versions(rng):
+    """What the onnx package writes by default, often before ONNX Runtime reads it."""
+    result = dense(rng)
+    result.ir_version = onnx.IR_VERSION + 1
+    result.opset_import[0].version = onnx.defs.onnx_opset_version()
+    return result
+
+
+def newest_versions_linked(rng):
+    """The same from a model cache."""
+    return newest_versions(rng)
+
+
+def opset_6(rng):
+    """Early exports broadcast by attribute, in operators that ONNX Runtime has dropped."""
+    stored = [weight(rng, "w", (16, 16)), weight(rng, "b", (16,))]
+    return model(
+        [node("Gemm", ["x", "w", "b"], "hidden", broadcast=1), node("Tanh", ["hidden"], "y")],
+        [value("x", [4, 16]), value("w", [16, 16]), value("b", [16])],
+        [value("y", [4, 16])],
+        stored,
+        opset=6,
+        ir_version=3,
+    )
+
+
 ALL = [
     case
     for name, case in list(globals().items())
@@ -255,11 +282,12 @@ NOT_ON_RTX = {"scanned_rows"}
 def write(case, folder):
     """As `cases.write`, with the weights laid out as the case says."""
     path = cases.write(case, folder)
-    if case not in (weights_in_a_subfolder, linked_weights):
+    is_linked = case in (linked_weights, newest_versions_linked)
+    if not is_linked and case is not weights_in_a_subfolder:
         return path
     proto = case(np.random.default_rng(0))
     (tensor,) = proto.graph.initializer
-    location = "weights/w" if case is weights_in_a_subfolder else "linked.onnx_data"
+    location = "linked.onnx_data" if is_linked else "weights/w"
     files = {folder / location: tensor.raw_data}
     tensor.ClearField("raw_data")
     tensor.data_location = TensorProto.EXTERNAL
@@ -268,7 +296,7 @@ def write(case, folder):
     for number, (file, content) in enumerate(files.items()):
         file.unlink(missing_ok=True)
         file.parent.mkdir(exist_ok=True)
-        if case is linked_weights:
+        if is_linked:
             (blob := folder.parent / "blobs" / f"{number:040}").parent.mkdir(exist_ok=True)
             file.symlink_to(blob)
         file.write_bytes(content)

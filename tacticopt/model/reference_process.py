@@ -3,6 +3,8 @@
 import io
 import os
 import sys
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import onnxruntime
 from tacticopt.core.arrays import load_sets, save_sets
 from tacticopt.core.children import become_child
 from tacticopt.core.tensors import Arrays
+from tacticopt.model.sessions import open_given_model
 
 # Exit statuses. After the second, what went out is ONNX Runtime's message.
 CANNOT_OPEN = 10
@@ -41,7 +44,10 @@ def _open(model: str, plugins: tuple[str, ...]) -> Any:
     options.log_severity_level = _FATAL_ONLY
     for plugin in plugins:
         options.register_custom_ops_library(plugin)
-    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    session = partial(
+        onnxruntime.InferenceSession, sess_options=options, providers=["CPUExecutionProvider"]
+    )
+    return open_given_model(Path(model), options, session)
 
 
 def _run(session: Any, arrays: Arrays) -> Arrays:

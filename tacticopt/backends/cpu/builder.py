@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from tacticopt.backends.cpu.runtime import CpuRuntime, onnx_runtime, open_model
+from tacticopt.backends.cpu.runtime import CpuRuntime, onnx_runtime, opening
 from tacticopt.backends.protocol import Source
 from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.knobs import CUDA_GRAPH, PRECISION, Knob, Offer, Settings
 from tacticopt.core.request import Request
 from tacticopt.core.tensors import ModelInfo
+from tacticopt.model.sessions import open_given_model
 
 _LEVELS = {
     "all": "ORT_ENABLE_ALL",
@@ -70,11 +71,13 @@ class CpuBuilder:
 
     def inspect(self, source: Source) -> list[str]:
         try:
-            open_model(source.path, _options("none"), source.plugins)
+            _open(source, _options("none"))
         except BackendError as error:
             raise InputError(
                 error.cause,
-                "Export the model with standard operators and an opset that ONNX Runtime reads, "
+                "Export the model with an older opset, or run: pip install -U onnx onnxruntime"
+                if "opset" in error.cause.lower()
+                else "Export the model with standard operators, "
                 "or give the library of its custom operators with --plugin.",
             ) from error
         return []
@@ -88,10 +91,15 @@ class CpuBuilder:
             setting = "session.optimized_model_external_initializers_"
             options.add_session_config_entry(f"{setting}file_name", "model.weights")
             options.add_session_config_entry(f"{setting}min_size_in_bytes", "1024")
-        open_model(source.path, options, source.plugins)
+        _open(source, options)
 
     def reference_settings(self, model: ModelInfo) -> Settings:
         return {"graph_optimization": "none"}
+
+
+def _open(source: Source, options: Any) -> None:
+    with opening(source.path, options, source.plugins) as new_session:
+        open_given_model(source.path, options, new_session)
 
 
 def _options(level: str) -> Any:

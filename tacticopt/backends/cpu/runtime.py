@@ -1,11 +1,12 @@
 """Loading, running and timing a model that ONNX Runtime has optimized."""
 
 import platform
+import re
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec
 from tacticopt.core.timing import Conditions, Layer, Overheads, Trace
 
 _FATAL_ONLY = 4
+# The C++ file and function that ONNX Runtime puts before its reason.
+_SOURCE_LINE = re.compile(r"/onnxruntime_src/\S+:\d+ [^()]*\([^()]*\)(?: const)?")
 # Writing this much pushes a model out of the caches of all but the largest processors.
 _CACHE_BYTES = 64 << 20
 
@@ -42,15 +45,25 @@ def reporting(action: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # ONNX Runtime's errors share no base class
-        raise BackendError(f"ONNX Runtime cannot {action}: {error}") from error
+        reason = _SOURCE_LINE.sub("", str(error)).strip()
+        raise BackendError(f"ONNX Runtime cannot {action}: {reason}") from error
 
 
 def open_model(path: Path, options: Any, plugins: Sequence[str]) -> Any:
+    with opening(path, options, plugins) as new_session:
+        return new_session(path)
+
+
+@contextmanager
+def opening(
+    path: Path, options: Any, plugins: Sequence[str]
+) -> Iterator[Callable[[Path | bytes], Any]]:
     options.log_severity_level = _FATAL_ONLY
     with reporting(f"load {path.name}"):
         for plugin in plugins:
             options.register_custom_ops_library(plugin)
-        return onnx_runtime().InferenceSession(str(path), options, ["CPUExecutionProvider"])
+        session = onnx_runtime().InferenceSession
+        yield partial(session, sess_options=options, providers=["CPUExecutionProvider"])
 
 
 class CpuSession:

@@ -1,0 +1,47 @@
+"""Versions, links and functions that a reader does not take as they are."""
+
+import numpy as np
+import onnx
+import pytest
+
+import tacticopt
+from tacticopt.model.restating import restate
+from tests import cases, spellings
+from tests.cases import node, value
+
+
+def test_no_operator_changes_its_meaning(tmp_path):
+    """Softmax took all later axes together until opset 13, and was then left alone for years."""
+    proto = cases.model([node("Softmax", ["x"], "y")], [value("x", [2, 3])], [value("y", [2, 3])])
+    for given, lowest in ((12, 11), (17, 13)):
+        proto.opset_import[0].version = given
+        onnx.save(proto, tmp_path / "m.onnx")
+        older = onnx.load_from_string(restate(tmp_path / "m.onnx").data)
+        assert (older.opset_import[0].version, older.graph) == (lowest, proto.graph)
+
+
+def test_an_old_opset_computes_what_it_says(tmp_path):
+    path = spellings.write(spellings.opset_6, tmp_path)
+    w, b = map(onnx.numpy_helper.to_array, onnx.load(path).graph.initializer)
+    x = np.linspace(-1, 1, 64, dtype="f").reshape(4, 16)
+    result = tacticopt.search(path, store=tmp_path / "store", backend="cpu", trials=1)
+    with tacticopt.load(result.entry) as engine:
+        np.testing.assert_allclose(engine({"x": x})["y"], np.tanh(x @ w + b), atol=1e-5)
+
+
+def test_an_opset_that_nobody_here_knows_is_refused_by_its_number(tmp_path):
+    proto = cases.dense(np.random.default_rng(0))
+    proto.opset_import[0].version = 99
+    onnx.save(proto, tmp_path / "m.onnx")
+    with pytest.raises(tacticopt.InputError, match=r"(?s)Opset 99.*pip install -U") as caught:
+        tacticopt.search(tmp_path / "m.onnx", store=tmp_path / "store", backend="cpu")
+    assert "onnxruntime::" not in caught.value.cause
+
+
+def test_weights_may_be_a_link_to_anywhere(tmp_path):
+    """As DVC and Bazel leave them, beside a model that is a real file."""
+    (tmp_path / "models").mkdir()
+    path = cases.write(cases.external_data, tmp_path / "models")
+    path.with_suffix(".data").symlink_to(path.with_suffix(".data").rename(tmp_path / "cached"))
+    result = tacticopt.search(path, store=tmp_path / "store", backend="cpu", trials=1)
+    assert result.record.evidence.reference.startswith("ONNX Runtime")
