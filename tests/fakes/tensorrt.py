@@ -126,6 +126,9 @@ class OnnxParser:
         self.num_errors = len(self.unknown)
         return not self.unknown
 
+    def parse(self, model, path):
+        return self.parse_from_file(path)
+
     def get_error(self, index):
         return self.module.plain(
             "ParserError", node=lambda: self.unknown[index], desc=lambda: "no importer"

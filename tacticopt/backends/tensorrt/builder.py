@@ -12,6 +12,7 @@ from tacticopt.backends.protocol import Source
 from tacticopt.backends.tensorrt.configure import Configurator
 from tacticopt.backends.tensorrt.knobs import MERGE_PROJECTIONS, make_offer, precision_knob
 from tacticopt.backends.tensorrt.library import Library, deprecations_accepted
+from tacticopt.backends.tensorrt.operators import SIZED_BY_DATA, check_kernels
 from tacticopt.backends.tensorrt.runtime import ENGINE_FILE, TIMING_CACHE_FILE
 from tacticopt.backends.tensorrt.timing_cache import attach_cache, merge_caches
 from tacticopt.core.errors import BackendError, InputError, MachineError
@@ -23,7 +24,6 @@ from tacticopt.gpu.presence import tensorrt_requirement
 
 # The oldest architecture that RTX builds for when it is not told which.
 _PORTABLE_CAPABILITY = (8, 0)
-_SIZED_BY_DATA = frozenset({"NonMaxSuppression", "NonZero"})
 
 
 class TensorRTBuilder:
@@ -39,6 +39,7 @@ class TensorRTBuilder:
     def inspect(self, source: Source) -> list[str]:
         with self._device(), deprecations_accepted():
             builder = self._new_builder(source.plugins)
+            check_kernels(self._library, builder, source)
             try:
                 network = self._parse(builder, source.path)
             except BackendError as error:
@@ -122,17 +123,26 @@ class TensorRTBuilder:
         parser = library.trt.OnnxParser(network, library.logger)
         if parser.parse_from_file(str(path)):
             return network
+        # TensorRT 8 knows no local functions, and none reads an opset below 7.
+        from tacticopt.model.restating import restate
+
+        data, folder = restate(path)
+        network = library.create_network(builder)
+        parser = library.trt.OnnxParser(network, library.logger)
+        if parser.parse(data, str(folder / path.name)):
+            library.forget_complaints()
+            return network
         if not parser.num_errors:
             raise library.failure("cannot parse the model")
         error = parser.get_error(0)
         raise BackendError(
-            f"{library.title} cannot parse {_describe_node(path, error.node())}: {error.desc()}"
+            f"{library.title} cannot parse {_describe_node(data, error.node())}: {error.desc()}"
         )
 
     def _profile(self, builder: Any, network: Any, source: Source) -> Any:
         ranges = source.request.shapes
         # TensorRT 8 cannot size a data-dependent tensor without a profile, even of fixed shapes.
-        needs_profile = ranges or not _SIZED_BY_DATA.isdisjoint(source.model.operators)
+        needs_profile = ranges or not SIZED_BY_DATA.isdisjoint(source.model.operators)
         profile = builder.create_optimization_profile() if needs_profile else None
         for index in range(network.num_inputs):
             tensor = network.get_input(index)
@@ -162,11 +172,11 @@ def _written_once(path: Path, write: Callable[[Path], None]) -> Path:
     return path
 
 
-def _describe_node(path: Path, index: int) -> str:
+def _describe_node(data: bytes, index: int) -> str:
     """Parsers before 10.0 give only the failing node's position."""
-    from tacticopt.model.reading import parse_model
+    import onnx
 
-    nodes = parse_model(path.read_bytes(), path).graph.node
+    nodes = onnx.load_model_from_string(data).graph.node
     if not 0 <= index < len(nodes):
         return "the model"
     node = nodes[index]

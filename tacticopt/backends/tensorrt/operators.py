@@ -1,0 +1,43 @@
+"""Operators that TensorRT-RTX parses, and then has no kernel for."""
+
+from typing import Any
+
+from tacticopt.backends.protocol import Source
+from tacticopt.backends.tensorrt.library import Library
+from tacticopt.core.errors import InputError
+
+SIZED_BY_DATA = frozenset({"NonMaxSuppression", "NonZero"})
+
+
+def check_kernels(library: Library, builder: Any, source: Source) -> None:
+    """Otherwise every candidate would fail in turn."""
+    doubtful = SIZED_BY_DATA.intersection(source.model.operators) if library.is_rtx else ()
+    if not (missing := {name for name in doubtful if _lacks(library, builder, name)}):
+        return
+    from tacticopt.model.graph import Flow, all_nodes, carries_values
+    from tacticopt.model.reading import parse_model
+    from tacticopt.model.structure import describe
+
+    graph = parse_model(source.path.read_bytes(), source.path).graph
+    # One that reads only constants and shapes may yet be folded away.
+    data = Flow(graph).reach((spec.name for spec in source.model.inputs), carries_values)
+    for node in all_nodes(graph):
+        if node.op_type in missing and node.output[0] in data:
+            raise InputError(
+                f"{library.title} has no kernel for {describe(node)}.",
+                "Use --backend tensorrt, export the model without that step, "
+                "or replace it with a plugin's operator and give its library with --plugin.",
+            )
+
+
+def _lacks(library: Library, builder: Any, operator: str) -> bool:
+    """Asked of the builder, with a network of that one layer."""
+    trt, network = library.trt, library.create_network(builder)
+    values = network.add_input("values", trt.float32, (1, 4, 4))
+    if operator == "NonZero":
+        layer = network.add_non_zero(values)
+    else:
+        layer = network.add_nms(values, values, network.add_input("most", trt.int32, ()))
+    network.mark_output(layer.get_output(0))
+    plan = builder.build_serialized_network(network, builder.create_builder_config())
+    return plan is None and "no runners" in library.failure("").cause
