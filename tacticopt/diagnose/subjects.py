@@ -74,7 +74,7 @@ class Subject:
         if not setting.inputs:
             return entry.checked_sets()[0]
         specs = entry.record.model.inputs
-        return fit_inputs(read_inputs(setting.inputs, specs), specs, entry.record.request.shapes)
+        return fit_inputs(_given_sets(specs, setting), specs, entry.record.request.shapes)
 
     def model_path(self, given: str | None) -> Path | None:
         """The ONNX model behind the engine, if it can be found. An entry's must be the very one."""
@@ -206,10 +206,15 @@ def _with_inputs(subject: Subject, setting: Setting) -> Subject:
     return replace(subject, inputs=inputs)
 
 
+def _given_sets(specs: Sequence[TensorSpec], setting: Setting) -> list[Arrays]:
+    ranges = given_ranges(specs, ShapeOptions(setting.shapes))
+    return read_inputs(setting.inputs, specs, ranges) if setting.inputs else []
+
+
 def _choose_inputs(
     specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange], setting: Setting
 ) -> Arrays:
-    samples = read_inputs(setting.inputs, specs) if setting.inputs else []
+    samples = _given_sets(specs, setting)
     options = ShapeOptions(setting.shapes)
     if not ranges:
         # A plain ONNX file states no ranges, and takes whatever it is given.

@@ -14,7 +14,7 @@ from tacticopt.core.request import DEFAULT_TOLERANCE, Objective, Request
 from tacticopt.core.tensors import Arrays, ModelInfo
 from tacticopt.model.accuracy import GatesOption, parse_gates
 from tacticopt.model.input_files import InputsOption, fit_inputs, inputs_sha256, read_inputs
-from tacticopt.model.shapes import ShapeOptions, resolve_shapes
+from tacticopt.model.shapes import ShapeOptions, given_ranges, resolve_shapes
 
 KnobsOption = Iterable[str] | Mapping[str, Value | Sequence[Value]]
 
@@ -53,7 +53,8 @@ def resolve(options: Options, model: ModelInfo, builder: Offerer) -> Resolved:
             f"There is no objective {options.objective!r}.",
             suggest(options.objective, get_args(Objective)),
         )
-    samples = [] if options.inputs is None else read_inputs(options.inputs, model.inputs)
+    given = given_ranges(model.inputs, options.shapes)
+    samples = [] if options.inputs is None else read_inputs(options.inputs, model.inputs, given)
     ranges, notices = resolve_shapes(model.inputs, options.shapes, samples)
     inputs = fit_inputs(samples, model.inputs, ranges)
     plugins = [existing_file(plugin, "plugin library") for plugin in options.plugins]
