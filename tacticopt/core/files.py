@@ -22,7 +22,7 @@ _MOST_THREADS = 16
 
 def existing_file(given: StrPath, what: str) -> Path:
     # Links stay unresolved: a model's weights lie beside the link, not beside its target.
-    path = Path(given).expanduser().absolute()
+    path = path_from(Path(), os.fspath(given)).absolute()
     if path.is_dir():
         raise InputError(f"{given} is a folder, not the {what}.", "Give the file itself.")
     if not path.is_file():
@@ -32,6 +32,14 @@ def existing_file(given: StrPath, what: str) -> Path:
         cure = suggest(path.name, siblings) if siblings else "Check the path."
         raise InputError(f"There is no {what} at {given}.", cure)
     return path
+
+
+def path_from(folder: Path, text: str) -> Path:
+    """A path as someone wrote it down, perhaps on Windows."""
+    # os.path, since Path raises on an unknown user and on a name that is too long.
+    path = folder / os.path.expanduser(text)  # noqa: PTH111
+    is_foreign = "\\" in text and not os.path.exists(path)  # noqa: PTH110
+    return folder / text.replace("\\", "/") if is_foreign else path
 
 
 def check_output_file(path: Path, as_given: str) -> None:

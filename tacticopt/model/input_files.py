@@ -5,13 +5,14 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from numpy.typing import ArrayLike
 
 from tacticopt.core.arrays import check_names, check_shapes, conform
 from tacticopt.core.errors import InputError
-from tacticopt.core.files import StrPath
+from tacticopt.core.files import StrPath, path_from
 from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec, accepted_range
 from tacticopt.model.input_formats import (
     HOW_TO_SAVE,
@@ -23,7 +24,16 @@ from tacticopt.model.input_formats import (
 )
 from tacticopt.model.shape_grammar import split_items, unquote
 
-InputsOption = StrPath | Mapping[str, ArrayLike] | Sequence[Mapping[str, ArrayLike]]
+
+@dataclass(frozen=True)
+class NamedFiles:
+    """trtexec's `name:file,name:file`, and the folder that its paths start from."""
+
+    text: str
+    folder: Path = Path()
+
+
+InputsOption = StrPath | NamedFiles | Mapping[str, ArrayLike] | Sequence[Mapping[str, ArrayLike]]
 
 
 def read_inputs(
@@ -33,6 +43,8 @@ def read_inputs(
 
     Raw files, which state no shape, have the optimum of `ranges`.
     """
+    if isinstance(source, NamedFiles):
+        return [_read_named(source, specs, ranges or {})]
     if isinstance(source, Mapping):
         return [conform(source, specs)]
     if isinstance(source, Sequence) and not isinstance(source, str):
@@ -52,7 +64,7 @@ def read_inputs(
     if os.path.exists(path):  # noqa: PTH110, as Path raises on a name that is too long
         return _read_folder(path, specs) if path.is_dir() else _read_file(path, specs)
     if are_named_files(text):
-        return [_read_named(text, specs, ranges or {})]
+        return [_read_named(NamedFiles(text), specs, ranges or {})]
     raise InputError(f"--inputs {path} does not exist.", "Check the path.")
 
 
@@ -132,13 +144,15 @@ def _read_test_data(files: Sequence[Path], specs: Sequence[TensorSpec]) -> Array
     return _conform_at(files[0].parent, arrays, specs)
 
 
-def _read_named(text: str, specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange]) -> Arrays:
+def _read_named(
+    named: NamedFiles, specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange]
+) -> Arrays:
     files: dict[str, Path] = {}
-    for item in split_items(text):
+    for item in split_items(named.text):
         name, file = _name_and_file(item, [spec.name for spec in specs])
         if name in files:
             raise InputError(f"--inputs gives {name!r} twice.", "Drop one.")
-        files[name] = Path(os.path.expanduser(file))  # noqa: PTH111
+        files[name] = path_from(named.folder, file)
     check_names(files, specs)
     shapes = {
         spec.name: accepted_range(spec, ranges).opt

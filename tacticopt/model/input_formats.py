@@ -65,7 +65,7 @@ def load_named(path: Path, spec: TensorSpec, shape: Shape | None) -> Array:
     size, dtype = path.stat().st_size, np.dtype(spec.dtype)
     if shape is None:
         shape = _shape_from_size(path, spec)
-    elif spec.dtype in _NARROWED and 2 * size == math.prod(shape) * dtype.itemsize:
+    elif 2 * size == math.prod(shape) * dtype.itemsize and _may_be_narrow(path, spec):
         dtype = np.dtype(_NARROWED[spec.dtype])
     if size != (needed := math.prod(shape) * dtype.itemsize):
         raise InputError(
@@ -75,6 +75,14 @@ def load_named(path: Path, spec: TensorSpec, shape: Shape | None) -> Array:
         )
     check_tensor_bytes(str(path), shape, dtype)
     return np.fromfile(path, dtype).reshape(shape)
+
+
+def _may_be_narrow(path: Path, spec: TensorSpec) -> bool:
+    """Half as many int64 values have the same size, and a zero in every other place."""
+    if spec.dtype != "int64":
+        return spec.dtype in _NARROWED
+    words = np.fromfile(path, np.int32)
+    return len(words) % 2 == 1 or bool(words[1::2].any()) or not words.any()
 
 
 def _head(path: Path) -> bytes:

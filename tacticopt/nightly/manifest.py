@@ -1,5 +1,6 @@
 """The manifest: which models a nightly job keeps tuned, and with which options."""
 
+import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -7,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from tacticopt.core.errors import InputError, suggest
-from tacticopt.core.files import StrPath, existing_file
+from tacticopt.core.files import StrPath, existing_file, path_from
+from tacticopt.core.text import slug
+from tacticopt.model.input_files import NamedFiles, are_named_files
 from tacticopt.model.shapes import ShapeOptions
 from tacticopt.nightly import values
 from tacticopt.store.names import check_name
@@ -141,7 +144,7 @@ def store_of(given: StrPath) -> Path | None:
         except (StopIteration, tomllib.TOMLDecodeError):
             return None
     named = (value for key, value in top.items() if _bare(key) == "store")
-    return next((_beside(path.parent, v.strip()) for v in named if isinstance(v, str)), None)
+    return next((path_from(path.parent, v.strip()) for v in named if isinstance(v, str)), None)
 
 
 def _parse(path: Path) -> dict[str, Any]:
@@ -188,12 +191,13 @@ def _order(keys: dict[str, Any], folder: Path) -> Order:
 
     if "path" not in keys:
         raise InputError("it has no path.", 'Add: path = "model.onnx"')
-    for key in keys.keys() & {"path", "inputs", "timing_cache"}:
-        keys[key] = _beside(folder, keys[key])
-    keys["plugins"] = [_beside(folder, plugin) for plugin in keys.get("plugins", ())]
-    check_name(name := keys.get("name", keys["path"].stem))
+    for key in keys.keys() & {"path", "timing_cache"}:
+        keys[key] = path_from(folder, keys[key])
+    if "inputs" in keys:
+        keys["inputs"] = _inputs(folder, keys["inputs"])
+    keys["plugins"] = [path_from(folder, plugin) for plugin in keys.get("plugins", ())]
     return Order(
-        name,
+        _name(keys),
         keys["path"],
         Options(ShapeOptions(**those(_SHAPES)), **those(_OPTIONS)),
         Limits(keys.get("budget"), keys.get("trials"), keys.get("trial_timeout")),
@@ -202,7 +206,17 @@ def _order(keys: dict[str, Any], folder: Path) -> Order:
     )
 
 
-def _beside(folder: Path, text: str) -> Path:
-    path = folder / Path(text).expanduser()
-    # A manifest from Windows, on another system.
-    return folder / text.replace("\\", "/") if "\\" in text and not path.exists() else path
+def _name(keys: dict[str, Any]) -> str:
+    name: str = keys.get("name", keys["path"].stem)
+    try:
+        check_name(name)
+    except InputError as error:
+        example = f'Give it one like: name = "{slug(name).lstrip("_")}"'
+        raise InputError(error.cause, f"{error.cure} {example}") from error
+    return name
+
+
+def _inputs(folder: Path, text: str) -> Path | NamedFiles:
+    path = path_from(folder, text)
+    is_path = os.path.exists(path) or not are_named_files(text)  # noqa: PTH110
+    return path if is_path else NamedFiles(text, folder)

@@ -6,6 +6,7 @@ import json
 import pickle
 import random
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from tacticopt import InputError
 from tacticopt.core.tensors import ShapeRange, TensorSpec
 from tacticopt.model.input_files import read_inputs
 from tacticopt.model.shape_grammar import parse_dims, parse_shapes
+from tacticopt.nightly.manifest import read_manifest
+from tacticopt.store.entry import Entry
 
 IMAGE, IDS = "serving/image:0", "ids"
 SPECS = [TensorSpec(IMAGE, "float32", ("batch", 3)), TensorSpec(IDS, "int64", (2,))]
@@ -111,6 +114,35 @@ def test_a_raw_file_with_two_open_dimensions_needs_its_shape(tmp_path):
         read_inputs("x:a b.bin", specs)
     (arrays,) = read_inputs("x:a b.bin", specs, {"x": ShapeRange((1, 1), (3, 2), (9, 9))})
     assert arrays["x"].tolist() == [[0, 1], [2, 3], [4, 5]]
+
+
+def test_raw_files_take_their_shape_from_each_commands_option(tacticopt, model, tmp_path):
+    np.linspace(-1, 1, 2 * 3 * 8 * 12, dtype="f").tofile(tmp_path / "x.bin")
+    words = ("--inputs", "x:x.bin", "--shapes", "x:2x3x8x12", "--backend", "cpu", "--json")
+    path = model("unnamed_dims")
+    entry = Entry.read(Path(tacticopt("search", path, "--trials", 1, *words).json["entry"]))
+    assert entry.timing_inputs()["x"][1, 2, 7, 11] == 1
+    tacticopt("profile", entry.folder, *words)
+
+
+def test_half_as_many_wide_ids_are_not_taken_for_narrow_ones(tmp_path):
+    np.array([5, 6], "i8").tofile(tmp_path / "ids.bin")
+    with pytest.raises(InputError, match=r"has 16 bytes.*takes 32"):
+        read_inputs("ids:ids.bin", [TensorSpec("ids", "int64", (4,))])
+
+
+def test_a_manifests_raw_files_lie_beside_it(tmp_path):
+    (folder := tmp_path / "nuit d'été" / "data").mkdir(parents=True)
+    raw(folder)
+    lines = [
+        "[[models]]",
+        'path = "m.onnx"',
+        f"inputs = '{IMAGE}:data/a b.bin,ids:\"data\\é,1.dat\"'",
+    ]
+    (folder.parent / "m.toml").write_text("\n".join(lines), encoding="utf-8")
+    (order,) = read_manifest(folder.parent / "m.toml", {}).orders
+    (arrays,) = read_inputs(order.options.inputs, SPECS)
+    assert (arrays[IMAGE].tolist(), arrays[IDS].tolist()) == (SET[IMAGE].tolist(), [7, -1])
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,7 @@ def test_the_example_reads():
         ('[[models]]\npath = "a"\nset = { threads = [1.5] }', "whole number"),
         ('[[models]]\npath = "a"\ndim = "b=1"\ndims = "b=2"', "twice"),
         ('[[models]]\npath = "x/a.onnx"\n[[models]]\npath = "y/A.onnx"', "is taken"),
-        ('[[models]]\npath = "a b.onnx"', "cannot be an entry's name"),
+        ('[[models]]\npath = "a b.onnx"', 'cannot be an entry\'s name.*name = "a-b"'),
         ('models = ["a.onnx"]', "table"),
     ],
 )
