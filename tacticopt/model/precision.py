@@ -64,10 +64,13 @@ def lower_array(array: Array, element_type: int) -> Array:
     dtype = helper.tensor_dtype_to_np_dtype(element_type)
     limits = ml_dtypes.finfo(dtype)
     largest, smallest = float(limits.max), float(limits.smallest_subnormal)
-    clamped = np.where(np.isfinite(array), np.clip(array, -largest, largest), array)
     if array.size == 1 and 0 < abs(array.item()) < smallest:
-        clamped = np.copysign(smallest, array)
-    return np.asarray(clamped).astype(dtype)
+        array = np.asarray(np.copysign(smallest, array))
+    # Straight into the result, since one table may be most of a model.
+    lowered = np.empty(array.shape, dtype)
+    np.clip(array, -largest, largest, out=lowered, casting="unsafe")
+    np.copyto(lowered, array, casting="unsafe", where=np.isinf(array))
+    return lowered
 
 
 class _Scope:
