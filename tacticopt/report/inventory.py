@@ -8,6 +8,7 @@ from rich.console import Console
 from tacticopt.core.knobs import PRECISION
 from tacticopt.core.units import format_ms
 from tacticopt.report.console import print_line, print_table
+from tacticopt.report.long_table import LONG_TABLE_ROWS, print_long_table
 from tacticopt.store.inventory import Item
 
 
@@ -16,7 +17,8 @@ def print_inventory(console: Console, root: Path, items: Sequence[Item]) -> None
         print_line(console, f"{root} has no entries. Make one with: tacticopt search MODEL.onnx")
         return
     headings = ("Entry", "Name", "Target", "Shapes", "Precision", ">Latency", "Tuned")
-    print_table(console, headings, map(_row, items))
+    printer = print_long_table if len(items) > LONG_TABLE_ROWS else print_table
+    printer(console, headings, map(_row, items))
 
 
 def _row(item: Item) -> tuple[object, ...]:
