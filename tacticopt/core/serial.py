@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 def to_json(value: object) -> Any:
     """Plain lists, dicts and scalars; NaN and infinity become null."""
+    if value is None or isinstance(value, str | int):
+        return value
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
     if isinstance(value, list | tuple):
@@ -51,12 +53,19 @@ def _field_types(kind: type) -> dict[str, Any]:
     return get_type_hints(kind)
 
 
+@cache
+def _parts(kind: Any) -> tuple[Any, tuple[Any, ...]]:
+    return get_origin(kind), get_args(kind)
+
+
 def _read(kind: Any, data: Any) -> Any:
+    if kind is str or kind is int:
+        return data
     if kind is float:
         return math.inf if data is None else float(data)
     if kind is Path:
         return Path(data)
-    origin, arguments = get_origin(kind), get_args(kind)
+    origin, arguments = _parts(kind)
     if origin in (Union, types.UnionType):
         options = [option for option in arguments if option is not types.NoneType]
         return _read(options[0], data) if data is not None and len(options) == 1 else data
