@@ -12,6 +12,7 @@ from tacticopt.core.arrays import load_sets, save_sets
 from tacticopt.core.children import Child, how_it_ended, ran_out_of_memory
 from tacticopt.core.errors import InputError, MachineError
 from tacticopt.core.tensors import Arrays
+from tacticopt.core.text import without_source_lines
 from tacticopt.model import reference_process
 
 ONNX_RUNTIME = f"ONNX Runtime {onnxruntime.__version__}"
@@ -38,8 +39,9 @@ def compute_reference(
     if status == reference_process.CANNOT_RUN:
         raise InputError(
             f"{path.name} does not run on {'made-up' if made_up else 'these'} inputs: "
-            + outputs.decode(errors="replace").strip(),
-            "Check the shape options, and give inputs that the model accepts with --inputs.",
+            + without_source_lines(outputs.decode(errors="replace")),
+            "Check the shape options, since tracing may fix a size that is declared open. "
+            "Give inputs that the model accepts with --inputs.",
         )
     if ran_out_of_memory(status):
         raise MachineError(

@@ -16,7 +16,7 @@ import tacticopt
 from tacticopt import InputError
 from tacticopt.model.reading import read_model
 from tests import cases, spellings
-from tests.cases import node, value
+from tests.cases import constant, node, value
 
 DENSE = cases.dense(np.random.default_rng(0))
 
@@ -108,9 +108,8 @@ def test_a_changed_byte_gives_a_model_or_our_error(case, tmp_path):
     for _ in range(400):
         data = bytearray(whole)
         # The nodes come before the weights, and the inputs after them.
-        data[chance.randrange(-min(250, len(data)), min(400, len(data)))] ^= 1 << chance.randrange(
-            8
-        )
+        position = chance.randrange(-min(250, len(data)), min(400, len(data)))
+        data[position] ^= 1 << chance.randrange(8)
         path.write_bytes(data)
         try:
             read_model(path)
@@ -168,3 +167,12 @@ def test_a_shape_of_terabytes_is_refused_before_anything_is_made(model, tmp_path
             model("open_batch"), store=tmp_path / "s", backend="cpu", dims=["batch=1:1:9000000000"]
         )
     assert not (tmp_path / "s").exists()
+
+
+def test_a_size_that_tracing_fixed_is_refused_in_onnx_runtimes_own_words(tmp_path):
+    ends = [value("x", ["batch", 4])], [value("y", [8])]
+    proto = cases.model([node("Reshape", ["x", "to"], "y")], *ends, [constant("to", [8], "i8")])
+    onnx.save(proto, tmp_path / "m.onnx")
+    with pytest.raises(InputError, match=r"(?s)y_node.*cannot be reshaped.*tracing") as caught:
+        tacticopt.search(tmp_path / "m.onnx", store=tmp_path / "s", backend="cpu")
+    assert "onnxruntime::" not in caught.value.cause

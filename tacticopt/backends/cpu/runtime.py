@@ -1,7 +1,6 @@
 """Loading, running and timing a model that ONNX Runtime has optimized."""
 
 import platform
-import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -20,11 +19,10 @@ from tacticopt.core.knobs import Settings
 from tacticopt.core.record import Environment
 from tacticopt.core.request import Target
 from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec
+from tacticopt.core.text import without_source_lines
 from tacticopt.core.timing import Conditions, Layer, Overheads, Trace
 
 _FATAL_ONLY = 4
-# The C++ file and function that ONNX Runtime puts before its reason.
-_SOURCE_LINE = re.compile(r"/onnxruntime_src/\S+:\d+ [^()]*\([^()]*\)(?: const)?")
 # Writing this much pushes a model out of the caches of all but the largest processors.
 _CACHE_BYTES = 64 << 20
 
@@ -45,7 +43,7 @@ def reporting(action: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # ONNX Runtime's errors share no base class
-        reason = _SOURCE_LINE.sub("", str(error)).strip()
+        reason = without_source_lines(str(error))
         raise BackendError(f"ONNX Runtime cannot {action}: {reason}") from error
 
 
