@@ -27,14 +27,16 @@ def convert(name: str, array: Array, dtype: DTypeLike) -> Array:
     if array.dtype == wanted:
         return array
     kinds = array.dtype.kind + wanted.kind
-    if kinds == "ff" or set(kinds) <= set("iub"):
-        with np.errstate(over="ignore"):
+    # Integers never become floats: those are mostly pixels that were never scaled.
+    if kinds == "ff" or (kinds[0] in "fiub" and kinds[1] in "iub"):
+        with np.errstate(over="ignore", invalid="ignore"):
             converted = array.astype(wanted)
         kept = np.isinf(converted) == np.isinf(array) if kinds == "ff" else converted == array
         if np.all(kept):
             return converted
         raise InputError(
-            f"Input {name!r} has values that do not fit {wanted.name}.", "Scale or clip them first."
+            f"Input {name!r} has values that do not fit {wanted.name}.",
+            "Scale, round or clip them first.",
         )
     raise InputError(
         f"Input {name!r} is {array.dtype.name}, but the model takes {wanted.name}.",

@@ -12,6 +12,8 @@ from tacticopt.core.text import printable
         (np.array([0.1, np.inf]), "float32"),
         (np.array([7], "i4"), "int64"),
         (np.array([0, 1]), "bool"),
+        # A mask from np.ones.
+        (np.ones(2), "int64"),
     ],
 )
 def test_safe_conversions(array, dtype):
@@ -27,6 +29,8 @@ def test_safe_conversions(array, dtype):
         (np.array([-1]), "uint8"),
         (np.array([2]), "bool"),
         (np.array([0.5]), "int64"),
+        (np.array([np.nan]), "int64"),
+        (np.array([1e30]), "int32"),
         # Pixels that were never scaled.
         (np.array([255], "u1"), "float32"),
         (np.array(["a"]), "float32"),
