@@ -1,6 +1,7 @@
 """The manifest: which models a nightly job keeps tuned, and with which options."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -33,7 +34,7 @@ _SHAPES: Readers = {
     "dims": values.dims,
 }
 _OPTIONS: Readers = {
-    "inputs": values.text,
+    "inputs": values.path,
     "precision": values.comma_list,
     "tolerance": values.number,
     "gates": values.assignments,
@@ -58,16 +59,16 @@ _MACHINES: Readers = {
 _OWN: Readers = {
     "seed": values.integer,
     "force": values.truth,
-    "timing_cache": values.text,
+    "timing_cache": values.path,
     "require_tensorrt": values.version,
     "min_gain": values.share,
     "max_slowdown": values.share,
     "allow_made_up_inputs": values.truth,
 }
 SHARED_KEYS: Readers = {**_SHAPES, **_OPTIONS, **_LIMITS, **_MACHINES, **_OWN}
-_MODEL_KEYS: Readers = {"path": values.text, "name": values.text, **SHARED_KEYS}
+_MODEL_KEYS: Readers = {"path": values.path, "name": values.text, **SHARED_KEYS}
 _TOP_KEYS: Readers = {
-    "store": values.text,
+    "store": values.path,
     "budget": values.duration,
     "defaults": values.table,
     "models": values.tables,
@@ -144,7 +145,8 @@ def store_of(given: StrPath) -> Path | None:
         except (StopIteration, tomllib.TOMLDecodeError):
             return None
     named = (value for key, value in top.items() if _bare(key) == "store")
-    return next((path_from(path.parent, v.strip()) for v in named if isinstance(v, str)), None)
+    texts = (value.strip() for value in named if isinstance(value, str))
+    return next((path_from(path.parent, text) for text in texts if text), None)
 
 
 def _parse(path: Path) -> dict[str, Any]:
@@ -152,12 +154,17 @@ def _parse(path: Path) -> dict[str, Any]:
     try:
         # As Windows' editors and its shell write them.
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        return tomllib.loads(text)
+        # Old Macs end a line with CR alone.
+        return tomllib.loads(text := re.sub(r"\r\n?", "\n", text))
     except UnicodeError as error:
         raise InputError(f"{path.name} is not UTF-8 text.", "Save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
         cure = "Put text in quotes, and a path with backslashes in single ones."
-        raise InputError(f"{path.name} is not valid TOML: {error}.", cure) from error
+        # The line itself, where a no-break space from a web page shows.
+        place = re.search(r"at line (\d+)", str(error))
+        lines = text.split("\n")
+        line = f": {lines[int(place[1]) - 1][:200]!r}" if place else ""
+        raise InputError(f"{path.name} is not valid TOML: {error}{line}.", cure) from error
 
 
 def _read_keys(

@@ -25,6 +25,13 @@ def text(value: Any) -> str:
     return str(value).strip()
 
 
+def path(value: Any) -> str:
+    """An empty one would stand for the manifest's own folder."""
+    if not (given := text(value)):
+        raise InputError("it is empty.", "Give a path, or leave the key out.")
+    return given
+
+
 def word(value: Any) -> str:
     return text(value).lower()
 

@@ -83,6 +83,8 @@ def test_the_example_reads():
     [
         ("", "lists no models"),
         ("[[models]]\npath = a.onnx", "not valid TOML.*line 2"),
+        ('[[models]]\rpath\xa0= "a"', r"line 2.*path\\xa0="),
+        ('[[models]]\npath = "a"\ninputs = " "', "inputs: it is empty"),
         ('precision = "fp16"', r"under \[defaults\]"),
         ('[[models]]\nname = "a"', "model 1: it has no path"),
         ('[[models]]\npath = "a"\ntolerence = 1', "Did you mean 'tolerance'"),
