@@ -1,6 +1,7 @@
 """Each exporter's spelling, on the processor and through the real TensorRT-RTX."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -13,6 +14,7 @@ from tacticopt.model.precision import convert_model
 from tacticopt.model.reading import read_model
 from tacticopt.store.entry import Entry
 from tests import cases, spellings
+from tests.backends.sources import source_of
 from tests.cases import INT64, constant, node, value
 
 
@@ -42,6 +44,18 @@ def test_rtx_builds_it_and_fp16_is_another_engine(case, rtx, tmp_path):
         builder.build(source, {"precision": precision}, tmp_path)
         plans.add((tmp_path / "model.engine").read_bytes())
     assert len(plans) == 2
+
+
+def test_a_model_of_the_onnx_package_gives_its_published_output(rtx, tmp_path):
+    """SqueezeNet at IR 3 and opset 9, whose weights are computed by ConstantOfShape."""
+    path = Path(onnx.__file__).parent / "backend/test/data/light/light_squeezenet.onnx"
+    result = tacticopt.search(path, store=tmp_path, backend="cpu", trials=1, budget=1)
+    published = onnx.load_tensor(path.with_name("light_squeezenet_output_0.pb"))
+    with tacticopt.load(result.entry) as engine:
+        (output,) = engine(Entry.read(result.entry).timing_inputs()).values()
+    np.testing.assert_allclose(output, onnx.numpy_helper.to_array(published), rtol=1e-3)
+    builder = TensorRTBuilder(rtx, None)
+    assert builder.inspect(source_of(path, builder, tmp_path)) == []
 
 
 @pytest.mark.parametrize("name", ["table_in_halves", "tied_table", "offset_ids", "local_functions"])
