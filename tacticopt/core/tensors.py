@@ -1,11 +1,15 @@
 """What is known about a model and its tensors, with no need of the onnx package."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from numpy.typing import NDArray
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
-Array = NDArray[Any]
+    Array = NDArray[Any]
+else:
+    # Looking into the store needs no NumPy, whose import would be a fifth of a long `list`.
+    Array = Any
 Arrays = dict[str, Array]
 Shape = tuple[int, ...]
 # A size, the name of an open dimension, or None for an open one without a name.
