@@ -16,8 +16,6 @@ def list_entries(store: str | None, as_json: bool) -> None:
     Example:
       tacticopt list --store /srv/engines
     """
-    from tacticopt.report.console import make_console
-    from tacticopt.report.inventory import print_inventory
     from tacticopt.store.inventory import take_inventory
     from tacticopt.store.store import Store
 
@@ -26,4 +24,7 @@ def list_entries(store: str | None, as_json: bool) -> None:
     if as_json:
         print_json({"store": opened.root, "entries": items})
     else:
+        from tacticopt.report.console import make_console
+        from tacticopt.report.inventory import print_inventory
+
         print_inventory(make_console(), opened.root, items)

@@ -49,8 +49,9 @@ def digest_json(data: object) -> str:
 
 
 @cache
-def _field_types(kind: type) -> dict[str, Any]:
-    return get_type_hints(kind)
+def _field_types(kind: Any) -> dict[str, Any] | None:
+    is_dataclass = isinstance(kind, type) and dataclasses.is_dataclass(kind)
+    return get_type_hints(kind) if is_dataclass else None
 
 
 @cache
@@ -76,7 +77,6 @@ def _read(kind: Any, data: Any) -> Any:
         return tuple(_read(arguments[0], item) for item in data)
     if origin is dict:
         return {key: _read(arguments[1], item) for key, item in data.items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        hints = _field_types(cast(type, kind))
+    if (hints := _field_types(kind)) is not None:
         return kind(**{key: _read(hints[key], item) for key, item in data.items() if key in hints})
     return data

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from tacticopt.core.arrays import load_sets
 from tacticopt.core.errors import CorruptEntryError
 from tacticopt.core.files import sha256_file
 from tacticopt.core.record import Record
@@ -89,3 +88,10 @@ class Entry:
                 f"{path} is damaged: its checksum does not match.", REPLACE_CURE
             )
         return path
+
+
+def load_sets(path: Path) -> list[Arrays]:
+    """Imports NumPy only now, which listing the store is spared."""
+    from tacticopt.core import arrays
+
+    return arrays.load_sets(path)

@@ -83,7 +83,9 @@ class Names:
         """None where there is no such reign, or its generation is gone."""
         if not naming.reigns:
             return None
-        folder = self._store.root / naming.reigns[place].key / naming.reigns[place].generation
+        folder = self._store.root.joinpath(
+            naming.reigns[place].key, naming.reigns[place].generation
+        )
         return folder if (folder / RECORD_FILE).exists() else None
 
     def entries(self, name: str) -> list[Entry]:
@@ -175,7 +177,7 @@ class Names:
 
     def _readable(self) -> Iterator[tuple[str, Naming]]:
         """A damaged name is reported to whoever asks for it, and must not hide the others."""
-        for path in sorted(self._folder.glob("*/*.json")):
+        for path in sorted(self._folder.glob("*/*.json"), key=lambda path: path.parts):
             with suppress(TacticoptError):
                 yield path.parent.name, _read(path)
 

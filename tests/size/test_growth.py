@@ -21,6 +21,7 @@ from tacticopt.store import documents
 from tacticopt.store.inventory import take_inventory
 from tests import cases
 from tests.cases import constant, node, value
+from tests.conftest import run_python
 
 
 def calls(work, *arguments):
@@ -103,3 +104,9 @@ def test_a_long_table_looks_like_a_short_one():
         printer(console, ("A", ">Time", "C"), [("名前", 1, ""), ("[b]\x1b", "1.5 ms", "c")])
         outputs.append(console.file.getvalue())
     assert outputs[0] == outputs[1]
+
+
+def test_a_list_imports_no_numpy(tuned):
+    done = run_python("-X", "importtime", "-m", "tacticopt", "list", "--store", tuned.store.root)
+    assert "tacticopt.store.inventory" in done.stderr
+    assert "numpy" not in done.stderr
