@@ -119,7 +119,8 @@ before, started = peak(), time.perf_counter()
 step(*arguments)
 print(time.perf_counter() - started, peak() - before)
 """
-    seconds, growth = subprocess.check_output([sys.executable, "-c", code, model]).split()
+    # TensorRT prints there too.
+    *_, seconds, growth = subprocess.check_output([sys.executable, "-c", code, model]).split()
     for converted in model.parent.glob("half.*"):
         converted.unlink()
     return float(seconds), int(growth)
