@@ -1,5 +1,7 @@
 """The manifest: which models a nightly job keeps tuned, and with which options."""
 
+import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -7,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from tacticopt.core.errors import InputError, suggest
-from tacticopt.core.files import StrPath, existing_file
+from tacticopt.core.files import StrPath, existing_file, path_from
+from tacticopt.core.text import slug
+from tacticopt.model.input_files import NamedFiles, are_named_files
 from tacticopt.model.shapes import ShapeOptions
 from tacticopt.nightly import values
 from tacticopt.store.names import check_name
@@ -30,7 +34,7 @@ _SHAPES: Readers = {
     "dims": values.dims,
 }
 _OPTIONS: Readers = {
-    "inputs": values.text,
+    "inputs": values.path,
     "precision": values.comma_list,
     "tolerance": values.number,
     "gates": values.assignments,
@@ -59,16 +63,16 @@ _MACHINES: Readers = {
 _OWN: Readers = {
     "seed": values.integer,
     "force": values.truth,
-    "timing_cache": values.text,
+    "timing_cache": values.path,
     "require_tensorrt": values.version,
     "min_gain": values.share,
     "max_slowdown": values.share,
     "allow_made_up_inputs": values.truth,
 }
 SHARED_KEYS: Readers = {**_SHAPES, **_OPTIONS, **_LIMITS, **_MACHINES, **_OWN}
-_MODEL_KEYS: Readers = {"path": values.text, "name": values.text, **SHARED_KEYS}
+_MODEL_KEYS: Readers = {"path": values.path, "name": values.text, **SHARED_KEYS}
 _TOP_KEYS: Readers = {
-    "store": values.text,
+    "store": values.path,
     "budget": values.duration,
     "defaults": values.table,
     "models": values.tables,
@@ -146,7 +150,8 @@ def store_of(given: StrPath) -> Path | None:
         except (StopIteration, tomllib.TOMLDecodeError):
             return None
     named = (value for key, value in top.items() if _bare(key) == "store")
-    return next((_beside(path.parent, v.strip()) for v in named if isinstance(v, str)), None)
+    texts = (value.strip() for value in named if isinstance(value, str))
+    return next((path_from(path.parent, text) for text in texts if text), None)
 
 
 def _parse(path: Path) -> dict[str, Any]:
@@ -154,12 +159,17 @@ def _parse(path: Path) -> dict[str, Any]:
     try:
         # As Windows' editors and its shell write them.
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        return tomllib.loads(text)
+        # Old Macs end a line with CR alone.
+        return tomllib.loads(text := re.sub(r"\r\n?", "\n", text))
     except UnicodeError as error:
         raise InputError(f"{path.name} is not UTF-8 text.", "Save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
         cure = "Put text in quotes, and a path with backslashes in single ones."
-        raise InputError(f"{path.name} is not valid TOML: {error}.", cure) from error
+        # The line itself, where a no-break space from a web page shows.
+        place = re.search(r"at line (\d+)", str(error))
+        lines = text.split("\n")
+        line = f": {lines[int(place[1]) - 1][:200]!r}" if place else ""
+        raise InputError(f"{path.name} is not valid TOML: {error}{line}.", cure) from error
 
 
 def _read_keys(
@@ -193,12 +203,13 @@ def _order(keys: dict[str, Any], folder: Path) -> Order:
 
     if "path" not in keys:
         raise InputError("it has no path.", 'Add: path = "model.onnx"')
-    for key in keys.keys() & {"path", "inputs", "timing_cache"}:
-        keys[key] = _beside(folder, keys[key])
-    keys["plugins"] = [_beside(folder, plugin) for plugin in keys.get("plugins", ())]
-    check_name(name := keys.get("name", keys["path"].stem))
+    for key in keys.keys() & {"path", "timing_cache"}:
+        keys[key] = path_from(folder, keys[key])
+    if "inputs" in keys:
+        keys["inputs"] = _inputs(folder, keys["inputs"])
+    keys["plugins"] = [path_from(folder, plugin) for plugin in keys.get("plugins", ())]
     return Order(
-        name,
+        _name(keys),
         keys["path"],
         Options(ShapeOptions(**those(_SHAPES)), **those(_OPTIONS)),
         Limits(keys.get("budget"), keys.get("trials"), keys.get("trial_timeout")),
@@ -207,7 +218,17 @@ def _order(keys: dict[str, Any], folder: Path) -> Order:
     )
 
 
-def _beside(folder: Path, text: str) -> Path:
-    path = folder / Path(text).expanduser()
-    # A manifest from Windows, on another system.
-    return folder / text.replace("\\", "/") if "\\" in text and not path.exists() else path
+def _name(keys: dict[str, Any]) -> str:
+    name: str = keys.get("name", keys["path"].stem)
+    try:
+        check_name(name)
+    except InputError as error:
+        example = f'Give it one like: name = "{slug(name).lstrip("_")}"'
+        raise InputError(error.cause, f"{error.cure} {example}") from error
+    return name
+
+
+def _inputs(folder: Path, text: str) -> Path | NamedFiles:
+    path = path_from(folder, text)
+    is_path = os.path.exists(path) or not are_named_files(text)  # noqa: PTH110
+    return path if is_path else NamedFiles(text, folder)

@@ -17,7 +17,7 @@ from tacticopt.model.accuracy import GatesOption, parse_gates
 from tacticopt.model.held_out import calibration_sets
 from tacticopt.model.input_files import InputsOption, fit_inputs, inputs_sha256, read_inputs
 from tacticopt.model.serving import Mix, ServeOption
-from tacticopt.model.shapes import ShapeOptions, resolve_shapes
+from tacticopt.model.shapes import ShapeOptions, given_ranges, resolve_shapes
 from tacticopt.tuning.restrictions import (
     KnobsOption,
     parse_routes,
@@ -63,7 +63,8 @@ def resolve(options: Options, model: ModelInfo, builder: Offerer) -> Resolved:
             f"There is no objective {options.objective!r}.",
             suggest(options.objective, get_args(Objective)),
         )
-    samples = [] if options.inputs is None else read_inputs(options.inputs, model.inputs)
+    given = given_ranges(model.inputs, options.shapes)
+    samples = [] if options.inputs is None else read_inputs(options.inputs, model.inputs, given)
     mix = Mix(options.serve, model.inputs)
     ranges, notices = resolve_shapes(model.inputs, options.shapes, samples, mix.span)
     inputs = fit_inputs(samples, model.inputs, ranges)

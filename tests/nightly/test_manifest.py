@@ -83,6 +83,8 @@ def test_the_example_reads():
     [
         ("", "lists no models"),
         ("[[models]]\npath = a.onnx", "not valid TOML.*line 2"),
+        ('[[models]]\rpath\xa0= "a"', r"line 2.*path\\xa0="),
+        ('[[models]]\npath = "a"\ninputs = " "', "inputs: it is empty"),
         ('precision = "fp16"', r"under \[defaults\]"),
         ('[[models]]\nname = "a"', "model 1: it has no path"),
         ('[[models]]\npath = "a"\ntolerence = 1', "Did you mean 'tolerance'"),
@@ -93,7 +95,7 @@ def test_the_example_reads():
         ('[[models]]\npath = "a"\nset = { threads = [1.5] }', "whole number"),
         ('[[models]]\npath = "a"\ndim = "b=1"\ndims = "b=2"', "twice"),
         ('[[models]]\npath = "x/a.onnx"\n[[models]]\npath = "y/A.onnx"', "is taken"),
-        ('[[models]]\npath = "a b.onnx"', "cannot be an entry's name"),
+        ('[[models]]\npath = "a b.onnx"', 'cannot be an entry\'s name.*name = "a-b"'),
         ('models = ["a.onnx"]', "table"),
     ],
 )
