@@ -3,15 +3,17 @@
 Usage: python scripts/benchmark_expert.py FOLDER [CASE ...] [OPTIONS]
 
 Models that FOLDER lacks are exported into it, which needs what export_models.py does. Each search
-is a command of its own, so the races here load its engines into a process that chose none of them.
+is a command of its own, and each race has a fresh process.
 """
 
 import argparse
 import json
+import multiprocessing
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -180,7 +182,9 @@ def main() -> None:
     plain: dict[str, list[float]] = {}
     for name in names:
         entry, share = search(name, arguments)
-        figures = race(entry, arguments.expert_builds)
+        # It ends before the next search, which would take it for a neighbour.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            figures = fresh.submit(race, entry, arguments.expert_builds).result()
         for title, figure in () if CASES[name].options else (*figures.items(), ("share", share)):
             plain.setdefault(title, []).append(figure)
     print("\nGeometric means of the searches with no options")

@@ -8,7 +8,7 @@ from tacticopt.core.knobs import Settings
 from tacticopt.core.recipe import NO_RECIPE, Recipe
 from tacticopt.core.request import Request, Target
 from tacticopt.core.tensors import ModelInfo
-from tacticopt.core.timing import Estimate, Overheads, Race, Verdict
+from tacticopt.core.timing import Estimate, Layer, Overheads, Race, Verdict
 
 DEFAULT = "default"
 EXPERT = "expert"
@@ -149,6 +149,8 @@ class Outcome:
     confirmation: Race
     # The median at each of the request's served shapes.
     served_ms: tuple[float, ...] = ()
+    # Of the winner, and of the expert baseline or else the default, by their lanes.
+    layers: dict[str, tuple[Layer, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,8 @@ class Race:
     disturbed_rounds: int = 0
     # Time spent launching and timing, loading aside.
     timing_s: float = 0.0
+    # For each load, its rounds of either kind.
+    disturbances: tuple[int, ...] = ()
 
     @property
     def loads(self) -> int:

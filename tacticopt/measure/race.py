@@ -99,6 +99,7 @@ class _Track:
         self._conditions: list[Conditions] = []
         self._repeated = 0
         self._disturbed = 0
+        self._disturbances: list[int] = []
         self._timing_s = 0.0
 
     def run_load(self) -> None:
@@ -111,13 +112,21 @@ class _Track:
                 last_reading = self._run_rounds(timers)
                 self._timing_s += self._clock() - started
         self._conditions.append(last_reading)
+        self._disturbances.append(self._repeated + self._disturbed - sum(self._disturbances))
 
     def result(self) -> Race:
         lanes = {
             name: Lane(tuple(loads), tuple(figure(load, self._plan.objective) for load in loads))
             for name, loads in self._samples.items()
         }
-        return Race(lanes, tuple(self._conditions), self._repeated, self._disturbed, self._timing_s)
+        return Race(
+            lanes,
+            tuple(self._conditions),
+            self._repeated,
+            self._disturbed,
+            self._timing_s,
+            tuple(self._disturbances),
+        )
 
     def _run_rounds(self, timers: Mapping[str, Timer]) -> Conditions:
         latencies = {name: warm_up(timer) for name, timer in timers.items()}

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tacticopt.core.errors import InputError
 from tacticopt.core.tensors import (
     Array,
     Arrays,
@@ -13,18 +12,18 @@ from tacticopt.core.tensors import (
     ShapeRange,
     TensorSpec,
     accepted_range,
-    format_shape,
 )
+from tacticopt.model.limits import check_input_sizes
 
 _SETS = 3
 _LARGE_SET = 1 << 20
-_LARGEST_INPUT_BYTES = 16 << 30
 
 
 def make_inputs(
     specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange], sets: int | None = None
 ) -> list[Arrays]:
     """Sets at the optimum shapes. They never vary, so that a resumed search judges alike."""
+    check_input_sizes(specs, ranges)
     random = np.random.default_rng(0)
     return [
         {spec.name: _make(spec, ranges, index, random).astype(spec.dtype) for spec in specs}
@@ -44,11 +43,6 @@ def _make(
     spec: TensorSpec, ranges: dict[str, ShapeRange], index: int, random: np.random.Generator
 ) -> Array:
     shape = accepted_range(spec, ranges).opt
-    if math.prod(shape) * np.dtype(spec.dtype).itemsize > _LARGEST_INPUT_BYTES:
-        raise InputError(
-            f"Input {spec.name!r} at {format_shape(shape)} is larger than 16 GiB.",
-            "Check the shape options for a typing error.",
-        )
     name = spec.name.lower()
     if spec.holds_shape:
         return np.reshape(ranges[spec.name].opt, shape)

@@ -45,6 +45,8 @@ _LIGHT = frozenset(
     Swish Tanh Tile Transpose Trilu Unsqueeze Upsample Where
     """.split()  # noqa: SIM905
 )
+# TensorRT's parser takes these in FP16 but not in BF16.
+_NOT_IN_BF16 = frozenset({"HardSwish"})
 # Their other float inputs are parameters, which must stay FP32.
 _FIRST_INPUT_ONLY = frozenset({"Dropout", "Resize", "Upsample"})
 # Values that these hand on are no larger than the model's own inputs.
@@ -138,6 +140,8 @@ class _Converter:
 
     def _should_lower(self, node: NodeProto) -> bool:
         if node.domain not in ("", "ai.onnx") or node.op_type not in _HEAVY | _LIGHT:
+            return False
+        if self._low == TensorProto.BFLOAT16 and node.op_type in _NOT_IN_BF16:
             return False
         if node.output[0] not in self._data or node.output[0] not in self._floats:
             return False

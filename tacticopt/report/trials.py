@@ -25,7 +25,7 @@ def trial_line(trial: Trial, first: Settings | None) -> Text:
     elif trial.unheeded:
         remark = f"  ({len(trial.unheeded)} not heeded)"
     return Text.assemble(
-        text(f"trial {trial.number:<3} {trial.origin:<11}"),
+        text(f"trial {trial.number:<3} {trial.origin:<12}"),
         text(f"{trial.status:<9}", _STYLES[trial.status]),
         text(f"{latency:>11}", "bold"),
         text(f"{format_duration(trial.seconds):>7}  ", "dim"),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -10,13 +11,13 @@ from tacticopt.backends.protocol import Plan
 from tacticopt.core.errors import BackendError
 from tacticopt.core.knobs import CUDA_GRAPH, PRECISION
 from tacticopt.core.record import DEFAULT, Baseline, Outcome, Trial
-from tacticopt.core.timing import Race
+from tacticopt.core.timing import Layer, Race
 from tacticopt.core.units import counted
 from tacticopt.measure.race import LOADS, RacePlan, leader, sampling_seconds
 from tacticopt.measure.statistics import estimate, speedup, verdict
 from tacticopt.tuning.budget import TimeUse
 from tacticopt.tuning.crew import Crew
-from tacticopt.tuning.jobs import Jobs, RaceJob
+from tacticopt.tuning.jobs import Jobs, ProfileJob, RaceJob
 from tacticopt.tuning.space import Contender, Space
 from tacticopt.tuning.workshop import Workshop
 
@@ -122,7 +123,21 @@ class Finals:
             race=race,
             confirmation=confirmation,
             served_ms=costs.medians_ms if request.served else (),
+            layers=self._layers([winner, *list(baselines.values())[:1]], all_trials),
         )
+
+    def _layers(
+        self, contenders: list[Contender], trials: Sequence[Trial]
+    ) -> dict[str, tuple[Layer, ...]]:
+        """For the report, which must do without a GPU. No search is lost for want of them."""
+        found, shop = {}, self._shop
+        for name, contender in _by_name(contenders).items():
+            with suppress(BackendError):
+                job = ProfileJob(self._plan_of(contender))
+                times = shop.crew.call(Jobs.layers, job, shop.budget.timeout_s(trials))
+                found[name] = times.layers
+                self._use.timing_s += times.timing_s
+        return found
 
     def _rivals(self, trials: list[Trial], count: int) -> dict[str, Contender]:
         """A baseline that is far behind meets the winner only in the confirmation."""
@@ -203,9 +218,9 @@ class Finals:
         )
 
     def _available_s(self, trials: Sequence[Trial]) -> float:
-        """What is left for racing, less one more load and the storing of the winner."""
+        """What is left for racing, less the loads that follow and the storing of the winner."""
         slowest_load = max(trial.load_s or 0.0 for trial in trials)
-        remaining = self._shop.budget.remaining_s(trials) - _STORING_S - 3 * slowest_load
+        remaining = self._shop.budget.remaining_s(trials) - _STORING_S - 5 * slowest_load
         return max(remaining, _SHORTEST_RACE_S)
 
     def _race(

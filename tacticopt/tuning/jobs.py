@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from importlib import import_module
 from pathlib import Path
@@ -18,13 +18,11 @@ from tacticopt.core.knobs import CUDA_GRAPH, Route, Settings
 from tacticopt.core.recipe import NO_RECIPE, Recipe
 from tacticopt.core.request import Request
 from tacticopt.core.serial import from_json, to_json
-from tacticopt.core.timing import Overheads, Race
+from tacticopt.core.timing import Layer, Overheads, Race
 from tacticopt.measure.race import RacePlan, run_race
 from tacticopt.measure.sampling import launches_within, screen, warm_up
 from tacticopt.tuning.space import GRAPH, PLAIN
 
-# Two loads of one engine differ, and so do their layers.
-_PROFILED_LOADS = 3
 _PROFILING_MS = 100.0
 
 
@@ -71,6 +69,12 @@ class RunJob:
 
 
 @dataclass(frozen=True)
+class ProfileJob:
+    plan: Plan
+    loads: int = 1
+
+
+@dataclass(frozen=True)
 class RaceJob:
     plans: dict[str, Plan]
     race: RacePlan
@@ -97,7 +101,7 @@ class Screening:
 @dataclass(frozen=True)
 class LayerTimes:
     seconds: float
-    by_layer_ms: dict[str, float]
+    layers: tuple[Layer, ...]
     timing_s: float
 
 
@@ -177,20 +181,23 @@ class Jobs:
         seconds = time.monotonic() - started
         return Screening(seconds, seconds - timing_s, times, timing_s)
 
-    def layers(self, plan: Plan) -> LayerTimes:
+    def layers(self, job: ProfileJob) -> LayerTimes:
+        """Each layer's median over the loads, weighted over the workload."""
         started, timing_s = time.monotonic(), 0.0
-        loads: list[dict[str, float]] = [defaultdict(float) for _ in range(_PROFILED_LOADS)]
+        loads: list[dict[str, float]] = [defaultdict(float) for _ in range(job.loads)]
+        found: dict[str, Layer] = {}
         for times in loads:
             for arrays, weight in self._workload:
-                with closing(self._runtime.open(plan)) as session:
+                with closing(self._runtime.open(job.plan)) as session:
                     session.prepare(arrays)
                     loaded = time.monotonic()
                     launches = launches_within(_PROFILING_MS, warm_up(session.time), most=100)
                     for layer in session.layers(max(3, launches)):
                         times[layer.name] += weight * layer.ms
+                        found[layer.name] = layer
                     timing_s += time.monotonic() - loaded
-        medians = {name: median(times[name] for times in loads) for name in list(loads[0])}
-        return LayerTimes(time.monotonic() - started, medians, timing_s)
+        layers = (replace(each, ms=median(t[name] for t in loads)) for name, each in found.items())
+        return LayerTimes(time.monotonic() - started, tuple(layers), timing_s)
 
     def race(self, job: RaceJob) -> Race:
         loaders = {

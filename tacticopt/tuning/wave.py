@@ -17,7 +17,7 @@ from tacticopt.core.knobs import CUDA_GRAPH
 from tacticopt.core.record import Trial
 from tacticopt.tuning.ceilings import excess_of
 from tacticopt.tuning.examiner import Examiner
-from tacticopt.tuning.jobs import BuildJob, Jobs, RunJob, Step
+from tacticopt.tuning.jobs import BuildJob, Jobs, ProfileJob, RunJob, Step
 from tacticopt.tuning.origins import ON_TACTICS, REPEAT
 from tacticopt.tuning.processes import WorkerTimeoutError
 from tacticopt.tuning.proposal import Notes, Proposal
@@ -25,6 +25,9 @@ from tacticopt.tuning.space import Space
 from tacticopt.tuning.stations import Worker
 from tacticopt.tuning.study import Study
 from tacticopt.tuning.workshop import Workshop
+
+# Two loads of one engine differ, and so do their layers.
+_PROFILED_LOADS = 3
 
 
 @dataclass
@@ -171,9 +174,10 @@ class Wave:
             return
         # An engine that cannot be profiled is still a candidate.
         with suppress(BackendError):
-            times = self._shop.crew.call(Jobs.layers, self._plan(attempt), self._timeout_s)
+            job = ProfileJob(self._plan(attempt), _PROFILED_LOADS)
+            times = self._shop.crew.call(Jobs.layers, job, self._timeout_s)
             self._study.use.timing_s += times.timing_s
-            attempt.notes = replace(attempt.notes, layers_ms=times.by_layer_ms)
+            attempt.notes = replace(attempt.notes, layers_ms={x.name: x.ms for x in times.layers})
             attempt.trial = replace(attempt.trial, seconds=attempt.trial.seconds + times.seconds)
 
     def _together(

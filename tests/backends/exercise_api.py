@@ -102,15 +102,16 @@ def exercise(module, backend, folder):
 
 
 def _steer(builder, source, settings, folder, trt):
-    survey = builder.build(source, settings, folder, recipe=Recipe(tactics={})).survey
+    survey = builder.build(source, settings, folder, b"ptrt full", Recipe(tactics={})).survey
     wanted = {layer: tactics[1] for layer, tactics in survey.items()}
     wanted["gone"] = replace(next(iter(wanted.values())), place=f"0x{0:032}")
-    built = builder.build(source, settings, folder, b"ptrt", Recipe(tactics=wanted))
+    built = builder.build(source, settings, folder, b"ptrt full", Recipe(tactics=wanted))
     return {
         "ranked": sorted({" ".join(t.kernel for t in tactics) for tactics in survey.values()}),
         "forced": sorted(
             set(json.loads((folder / "model.engine").read_text())["kernels"].values())
         ),
+        "cache": (folder / "timing.cache").read_text(),
         "unheeded": built.unheeded,
         "by_cache": "EDITABLE_TIMING_CACHE" in trt.configs[-1].flags,
     }

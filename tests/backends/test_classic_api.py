@@ -85,6 +85,7 @@ def test_runners_up_are_listed_forced_and_checked(version):
     assert report(version)["steered"] == {
         "ranked": ["kernel_1 kernel_3 kernel_2"],
         "forced": ["kernel_3"],
+        "cache": "ptrt full",
         "unheeded": ["gone"],
         "by_cache": version != "8.6",
     }

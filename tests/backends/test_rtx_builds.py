@@ -123,3 +123,11 @@ def test_nodes_kept_in_fp32_and_a_folded_stem_build(builder, tmp_path):
         builder.build(source, settings, tmp_path, recipe=Recipe(kept))
         plans.add((tmp_path / "model.engine").read_bytes())
     assert len(plans) == 3
+
+
+def test_an_activation_that_the_parser_refuses_in_bf16_stays_fp32(builder, build, tmp_path):
+    network = residual_network()
+    for node in network.graph.node:
+        node.op_type = "HardSwish" if node.op_type == "Relu" else node.op_type
+    source = source_of(save(network, tmp_path), builder, tmp_path)
+    assert build(source, precision="bf16") != build(source, precision="tf32")

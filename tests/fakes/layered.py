@@ -23,7 +23,6 @@ from tacticopt.core.profiles import choose_profile, layouts, profiles_of
 from tacticopt.core.recipe import NO_RECIPE, Tactic
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.core.tensors import ShapeRange
-from tacticopt.core.timing import Layer
 from tests.fakes.noisy import (
     BUILD_S,
     COSTS_MS,
@@ -165,11 +164,6 @@ class _Session(NoisySession):
         kernels_ms = self.kernels_ms * math.sqrt(batch) * misfit
         self.level = (kernels_ms + (0 if is_graph else LAUNCH_MS)) * self.luck
         return is_graph
-
-    def layers(self, launches):
-        noise = self.runtime.random.lognormal(0, 0.005, len(COSTS_MS))
-        costs = COSTS_MS[np.arange(len(COSTS_MS)), self.plan["tactics"]] * noise
-        return [Layer(f"layer {n}", float(ms)) for n, ms in enumerate(costs)]
 
     def memory_bytes(self):
         scratch = 100 if self.plan["settings"]["workspace"] == "default" else 16

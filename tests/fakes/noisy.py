@@ -22,7 +22,7 @@ from tacticopt.backends.tensorrt import knobs
 from tacticopt.core.errors import BackendError
 from tacticopt.core.knobs import Knob, Offer
 from tacticopt.core.request import Target
-from tacticopt.core.timing import Conditions, Overheads
+from tacticopt.core.timing import Conditions, Layer, Overheads
 from tacticopt.tuning import jobs
 
 # 20 layers with 6 tactics each, whose true costs lie up to 25% apart.
@@ -212,6 +212,13 @@ class NoisySession:
 
     def overheads(self):
         return Overheads(0.005, 0.02, 0.01)
+
+    def layers(self, launches):
+        noise = self.runtime.random.lognormal(0, 0.005, len(COSTS_MS))
+        return [
+            Layer(f"layer {n}", float(COSTS_MS[n, tactic] * noise[n]), tactic=f"kernel {tactic}")
+            for n, tactic in enumerate(self.plan["tactics"])
+        ]
 
     def memory_bytes(self):
         """It has no device."""

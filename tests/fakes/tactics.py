@@ -13,13 +13,15 @@ def choose_tactics(module, logger, config, layers):
         logger.log(module.real.ILogger.Severity.VERBOSE, text)
 
     if "EDITABLE_TIMING_CACHE" in config.flags:
-        numbers = [_from_cache(layer, config.cache.fake.edits, log) for layer in layers]
+        numbers = [_from_cache(layer, config.cache.fake, log) for layer in layers]
     elif selector := getattr(config, "algorithm_selector", None):
         sites = [
             module.plain("IAlgorithmContext", name=layer, num_inputs=1, num_outputs=1)
             for layer in layers
         ]
-        chosen = [_from_selector(module, selector, site, log) for site in sites]
+        # A layer that the cache has is not timed, and offers nothing but the cached tactic.
+        times = dict(list(TIMES_MS.items())[:1]) if config.cache.fake.given else TIMES_MS
+        chosen = [_from_selector(module, selector, site, times, log) for site in sites]
         selector.report_algorithms(sites, chosen)
         numbers = [each.algorithm_variant.tactic % (1 << 64) for each in chosen]
     else:
@@ -31,7 +33,7 @@ def _kernel(number):
     return f"kernel_{number % 16}"
 
 
-def _from_selector(module, selector, site, log):
+def _from_selector(module, selector, site, times, log):
     offered = []
     # The same numbers stand for slower kernels in FP32.
     for dtype, factor in (("FLOAT", 2), ("HALF", 1)):
@@ -40,7 +42,7 @@ def _from_selector(module, selector, site, log):
         tensor = module.plain(
             "IAlgorithmIOInfo", dtype=getattr(module.real.DataType, dtype), strides=(8, 1)
         )
-        for number, ms in TIMES_MS.items():
+        for number, ms in times.items():
             log(f"{site.name} Set Tactic Name: {_kernel(number)} Tactic: {number:#018x}")
             log(f"Tactic: {number:#018x} Time: {factor * ms}")
             signed = number - (number >> 63 << 64)
@@ -54,11 +56,11 @@ def _from_selector(module, selector, site, log):
     return min((offered[index] for index in allowed), key=lambda pair: pair[0])[1]
 
 
-def _from_cache(layer, edits, log):
+def _from_cache(layer, cache, log):
     key = f"0x{hashlib.md5(layer.encode()).hexdigest()}"
-    if key in edits:
-        return edits[key]
     best = min(TIMES_MS, key=TIMES_MS.get)
+    if cache.given:
+        return cache.edits.get(key, best)
     rows = (
         f"{row:>8}, {ms:>10}, {ms / TIMES_MS[best]:>10.5f}, 1.0, {_kernel(number)}, {number:#x}, "
         for row, (number, ms) in enumerate(TIMES_MS.items())

@@ -87,9 +87,8 @@ class TensorRTBuilder:
                 if profile is not None and config.add_optimization_profile(profile) < 0:
                     raise library.failure("refuses the shapes")
             helm = None if recipe.tactics is None else steering(library, recipe.tactics)
-            if helm and not helm.takes_a_cache:
-                timing_cache = b""
-            cache = None if library.is_rtx else attach_cache(library, config, timing_cache)
+            given = b"" if helm and not helm.takes_a_cache else timing_cache
+            cache = None if library.is_rtx else attach_cache(library, config, given)
             if helm:
                 helm.attach(network, config, cache)
                 stack.enter_context(library.listening(helm.read))
@@ -99,7 +98,11 @@ class TensorRTBuilder:
             seconds = time.monotonic() - started
             (folder / ENGINE_FILE).write_bytes(plan)
             if cache is not None:
-                (folder / TIMING_CACHE_FILE).write_bytes(config.get_timing_cache().serialize())
+                # The timings of a like build serve other tools better than none.
+                kept = timing_cache if helm and not helm.fills_a_cache else b""
+                (folder / TIMING_CACHE_FILE).write_bytes(
+                    kept or config.get_timing_cache().serialize()
+                )
             return Built(seconds, *helm.findings(plan)) if helm else Built(seconds)
 
     def routes(self, request: Request) -> tuple[Route, ...]:

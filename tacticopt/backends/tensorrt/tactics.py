@@ -18,8 +18,9 @@ _IN_CONTENTION = 1.5
 class Steering(Protocol):
     """One build's tactics."""
 
-    # False where a layer that is found in a cache would hide its runners-up.
+    # A layer that is found in a timing cache offers only the cached tactic.
     takes_a_cache: bool
+    fills_a_cache: bool
 
     def read(self, line: str) -> None:
         """Take a line of the build's log."""
@@ -35,8 +36,7 @@ def steering(library: Library, wanted: Mapping[str, Tactic]) -> Steering:
 
 
 class _BySelector:
-    # TensorRT times everything anew for a selector, and hands the cache on as it was.
-    takes_a_cache = True
+    takes_a_cache = fills_a_cache = False
 
     def __init__(self, library: Library, wanted: Mapping[str, Tactic]) -> None:
         self._library = library
@@ -108,6 +108,8 @@ class _BySelector:
 
 
 class _ByCache:
+    fills_a_cache = True
+
     def __init__(self, library: Library, wanted: Mapping[str, Tactic]) -> None:
         self._library = library
         self._wanted = wanted

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tacticopt.backends.protocol import Plan, Source
-from tacticopt.tuning.jobs import BuildJob, Materials, MergeJob, RaceJob, RunJob
+from tacticopt.tuning.jobs import BuildJob, Materials, MergeJob, ProfileJob, RaceJob, RunJob
 
 # Tells whether a file has changed. A folder has none.
 Stamp = tuple[int, int] | None
@@ -34,7 +34,7 @@ def reads(argument: object, materials: Materials) -> Iterator[Path]:
             yield from caches
         case Plan() as plan:
             yield from _files_of(plan)
-        case RunJob(plan):
+        case RunJob(plan) | ProfileJob(plan):
             yield from _files_of(plan)
         case RaceJob(plans):
             yield from (path for plan in plans.values() for path in _files_of(plan))
