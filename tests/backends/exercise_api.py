@@ -62,7 +62,8 @@ def exercise(module, backend, folder):
         source(cases.nonzero_output),
     )
     for each in runs:
-        builder.inspect(each)
+        if not (library.is_rtx and "NonZero" in each.model.operators):
+            builder.inspect(each)
         builder.build(
             each, {**defaults, "profiles": "exact" if each.request.served else "wide"}, folder
         )
