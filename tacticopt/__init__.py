@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tacticopt.deploy.engine import Engine
     from tacticopt.deploy.loading import load
     from tacticopt.tuning.api import SearchResult, search
+    from tacticopt.tuning.progress import Progress
 
 __all__ = [
     "BackendError",
@@ -27,6 +28,7 @@ __all__ = [
     "MachineError",
     "NoAccurateEngineError",
     "NoMatchingEntryError",
+    "Progress",
     "SearchResult",
     "TacticoptError",
     "__version__",
@@ -38,6 +40,7 @@ __all__ = [
 _HOMES = {
     "Engine": "tacticopt.deploy.engine",
     "load": "tacticopt.deploy.loading",
+    "Progress": "tacticopt.tuning.progress",
     "SearchResult": "tacticopt.tuning.api",
     "search": "tacticopt.tuning.api",
 }

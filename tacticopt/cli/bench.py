@@ -6,13 +6,16 @@ from typing import Any
 import click
 
 from tacticopt.cli import options as shared
+from tacticopt.cli.completion import complete_entry
 from tacticopt.cli.output import notify, print_json
 from tacticopt.core.errors import InputError
 from tacticopt.core.units import format_duration, parse_duration
 
 
 @click.command()
-@click.argument("references", metavar="A [B ...]", nargs=-1, required=True)
+@click.argument(
+    "references", metavar="A [B ...]", nargs=-1, required=True, shell_complete=complete_entry
+)
 @click.option("--duration", metavar="TIME", help="Watch each engine this long for steps and drift.")
 @click.option("--interval", metavar="TIME", help="Launch at a frame rate: once every 33ms, say.")
 @click.option("--flush-l2", is_flag=True, help="Empty the L2 cache before every timed launch.")

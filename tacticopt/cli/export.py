@@ -4,12 +4,15 @@ from pathlib import Path
 
 import click
 
+from tacticopt.cli.completion import complete_entry
 from tacticopt.cli.options import json_option, machine_options, store_option
 from tacticopt.cli.output import notify, print_json
 
 
 @click.command()
-@click.argument("references", metavar="ENTRY...", nargs=-1, required=True)
+@click.argument(
+    "references", metavar="ENTRY...", nargs=-1, required=True, shell_complete=complete_entry
+)
 @click.option(
     "--output",
     "-o",

@@ -8,6 +8,7 @@ from typing import NoReturn
 import click
 
 from tacticopt.cli.bench import bench
+from tacticopt.cli.completion import completion
 from tacticopt.cli.doctor import doctor
 from tacticopt.cli.export import export
 from tacticopt.cli.importing import import_entries
@@ -46,7 +47,7 @@ def cli() -> None:
 _TUNING = (search, list_entries, show, path, prune)
 _DIAGNOSING = (bench, profile, verify, doctor)
 _SHIPPING = (export, import_entries, rebuild, rollback)
-for command in (*_TUNING, *_DIAGNOSING, *_SHIPPING):
+for command in (*_TUNING, *_DIAGNOSING, *_SHIPPING, completion):
     cli.add_command(command)
 
 

@@ -6,12 +6,13 @@ from typing import Any
 import click
 
 from tacticopt.cli import options as shared
+from tacticopt.cli.completion import complete_entry
 from tacticopt.cli.output import notify, print_json
 
 
 @click.command()
-@click.argument("first", metavar="A")
-@click.argument("second", metavar="[B]", required=False)
+@click.argument("first", metavar="A", shell_complete=complete_entry)
+@click.argument("second", metavar="[B]", required=False, shell_complete=complete_entry)
 @click.option(
     "--top",
     metavar="N",

@@ -2,12 +2,13 @@
 
 import click
 
+from tacticopt.cli.completion import complete_name
 from tacticopt.cli.options import json_option, machine_options, store_option
 from tacticopt.cli.output import print_json
 
 
 @click.command()
-@click.argument("name")
+@click.argument("name", shell_complete=complete_name)
 @click.option("--all", "everywhere", is_flag=True, help="For every GPU type, not just this one.")
 @store_option
 @machine_options

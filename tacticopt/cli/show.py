@@ -2,12 +2,13 @@
 
 import click
 
+from tacticopt.cli.completion import complete_entry
 from tacticopt.cli.options import json_option, machine_options, store_option
 from tacticopt.cli.output import print_json
 
 
 @click.command()
-@click.argument("reference", metavar="ENTRY")
+@click.argument("reference", metavar="ENTRY", shell_complete=complete_entry)
 @store_option
 @machine_options
 @json_option

@@ -5,11 +5,12 @@ from typing import Any
 import click
 
 from tacticopt.cli import options as shared
+from tacticopt.cli.completion import complete_entry
 from tacticopt.cli.output import print_json
 
 
 @click.command()
-@click.argument("reference", metavar="ENTRY")
+@click.argument("reference", metavar="ENTRY", shell_complete=complete_entry)
 @click.option("--locate", is_flag=True, help="Find the first tensor that departs; this rebuilds.")
 @click.option("--precision", help="Locate in this precision, such as a rejected one, instead.")
 @click.option(

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +14,15 @@ from tests.conftest import ROOT
 
 pytestmark = [pytest.mark.downloads, pytest.mark.xdist_group("install")]
 
-SHIPPED = ("tacticopt", "scripts", "examples", "pyproject.toml", "README.md", ".gitignore")
+SHIPPED = (
+    "tacticopt",
+    "scripts",
+    "examples",
+    "pyproject.toml",
+    "README.md",
+    "LICENSE",
+    ".gitignore",
+)
 
 
 def run(*command, cwd):
@@ -61,6 +70,7 @@ def test_it_runs_outside_the_checkout(fresh, origin, tmp_path):
     run(python, "-m", "pip", "install", "--no-deps", "--force-reinstall", requirement, cwd=tmp_path)
     home = run(python, "-c", "import tacticopt; print(tacticopt.__file__)", cwd=tmp_path)
     assert "site-packages" in home
+    assert Path(home.strip()).with_name("py.typed").exists()
 
     model = fresh.clone / "examples" / "classifier.onnx"
     search = ("search", model, "--backend", "cpu", "--trials", 1, "--json")
