@@ -39,12 +39,15 @@ def test_two_nights_an_export_an_import_and_a_rollback(tacticopt, tmp_path):
     (file,) = tacticopt("export", "net", "-o", "plain", *serving, "--json").json["files"]
     np.testing.assert_allclose(answers(file), answers(tmp_path / "net.onnx"), atol=1e-6)
     assert tacticopt("prune", "--max-size", "1B", *serving, "--json").json["removed"] == []
-    tacticopt("rollback", "net", *serving)
+    tacticopt("rollback", "net", "--all", *serving)
     np.testing.assert_allclose(
         answers(tacticopt("path", "net", *serving).stdout.strip()), first, atol=1e-6
     )
     assert "no earlier engine" in tacticopt("rollback", "net", *serving, status=1).stderr
     assert "Removed" in tacticopt("prune", "--max-size", "1B", *serving).stdout
+    tacticopt("prune", "--max-size", "1B", "--include-named", *serving)
+    assert tacticopt("list", *serving, "--json").json["entries"] == []
+    assert "Going on from" in tacticopt("rebuild", *CPU, "--improve").stderr
     assert "config.pbtxt" in tacticopt("export", "net", "--format", "triton", "-o", "t").stdout
 
 
@@ -79,6 +82,10 @@ def test_a_container_without_its_gpu_fails(tacticopt, tmp_path, model):
         (("search", "MODEL", *CPU, "--require-tensorrt", "latest"), 2, "like 10.16"),
         (("search", "MODEL", *CPU, "--device", "0,1"), 2, "one number"),
         (("search", "MODEL", *CPU, "--timing-cache", "no/where"), 2, "folder that exists"),
+        (("search", "MODEL", *CPU, "--gpu-type", "L4"), 3, "no device of the type 'L4'"),
+        (("search", "MODEL", *CPU, "--trial-timeout", "soon"), 2, "like 90s"),
+        (("search", "MODEL", *CPU, "--max-engine-size", "0"), 2, "like 512MiB"),
+        (("search", "MODEL", *CPU, "--build-route=-a=[b|c]"), 2, "TensorRT 11.1"),
         (("rebuild",), 2, "no manifest"),
         (("prune",), 2, "--older-than"),
         (("rollback", "dem"), 1, "Did you mean 'demo'"),

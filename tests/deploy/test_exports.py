@@ -8,6 +8,8 @@ from google.protobuf import text_format
 
 from tacticopt import InputError
 from tacticopt.backends.tensorrt.trtexec import trtexec_for
+from tacticopt.core.recipe import Recipe
+from tacticopt.core.request import Served
 from tacticopt.core.tensors import ShapeRange
 from tacticopt.deploy.plain import export_plain
 from tacticopt.deploy.triton import export_triton
@@ -176,3 +178,28 @@ def test_the_trtexec_command_speaks_its_versions_flags(tuned, version, settings,
         *flags.split(),
     ]
     assert any("convert it to fp16" in note for note in found.notes) == version.startswith("11")
+
+
+@pytest.fixture
+def with_profiles(tuned):
+    served = tuple(Served({"x": (size, 16)}, 0.5) for size in (1, 4))
+    settings = {"precision": "fp16", "cuda_graph": True, "profiles": "exact", "-fuse": "on"}
+    return tuned.add(
+        target=replace(TARGET, version="11.4.0.1"),
+        request=replace(tuned.record.request, served=served),
+        outcome=replace(tuned.record.outcome, settings={**settings, "fold_stem": True}),
+        trials=(replace(tuned.record.winner, recipe=Recipe(fp32_nodes=("a", "b"))),),
+    )
+
+
+def test_triton_gets_every_profile_and_a_graph_for_each(export, with_profiles):
+    config = export(with_profiles)
+    assert config.instance_group[0].profile == ["0", "1", "2"]
+    assert [each.batch_size for each in config.optimization.cuda.graph_spec] == [1, 4]
+
+
+def test_trtexec_gets_profiles_and_routes_and_a_note_on_the_rest(with_profiles):
+    found = trtexec_for(with_profiles.record)
+    assert "--profile=1 --minShapes=x:1x16 --optShapes=x:1x16 --maxShapes=x:1x16" in found.command
+    assert "--setBuildRoute=-fuse=on" in found.command
+    assert found.notes[-1].endswith("fold_stem, 2 nodes in FP32.")

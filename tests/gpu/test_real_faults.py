@@ -1,6 +1,5 @@
 """Exporters' spellings and real faults, with real TensorRT on a real GPU."""
 
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,9 +7,6 @@ import pytest
 
 import tacticopt as library
 from tacticopt.backends.choice import BackendChoice
-from tacticopt.backends.protocol import Plan
-from tacticopt.model.accuracy import Gate
-from tacticopt.model.made_up import make_inputs
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits
 from tacticopt.tuning.lifecycle import Search, Task
@@ -19,7 +15,7 @@ from tacticopt.tuning.progress import Progress
 from tacticopt.tuning.stations import LocalStation, Pool
 from tests import spellings
 from tests.backends.sources import source_of
-from tests.gpu.test_real_searches import reference, runtime, sources  # noqa: F401
+from tests.gpu.test_real_searches import check_build, runtime, sources  # noqa: F401
 
 pytestmark = pytest.mark.gpu
 
@@ -77,19 +73,7 @@ def test_a_missing_operator_is_refused_with_its_node(builder, runtime, model, tm
 def test_a_spelling_runs_right_in_fp16(case, builder, tmp_path, runtime, sources):  # noqa: F811
     source = spellings.source_of(case, builder, tmp_path, tactic_sources=sources)
     settings = {"precision": "fp16", "cuda_graph": True}
-    try:
-        builder.build(source, settings, tmp_path)
-    except library.BackendError as error:
-        if sources and "ForeignNode" in error.cause:
-            pytest.skip("TensorRT 8 needs a working cuBLAS for this graph")
-        raise
-    inputs = make_inputs(source.model.inputs, source.request.shapes)
-    plan = Plan(tmp_path / runtime.engine_file, None, settings, source.model.outputs)
-    with closing(runtime.open(plan)) as session:
-        outputs = [session.run(arrays) for arrays in inputs]
-    expected = [reference(source.path, arrays) for arrays in inputs]
-    accuracy = Gate(source.model.outputs, {}, 1e-2).judge(expected, outputs)
-    assert accuracy.passed, accuracy
+    check_build(builder, runtime, source, settings, tmp_path)
 
 
 @dataclass(frozen=True)

@@ -90,15 +90,19 @@ def test_an_awkward_model_runs_right_as_the_expert_builds_it(
     # One overflows on purpose, and the others have thresholds that FP16 may fairly cross.
     is_delicate = name in ("fp16_overflow", *NOT_ON_RTX)
     settings = {"precision": "fp32" if is_delicate else knob.expert, "cuda_graph": True}
+    check_build(builder, runtime, source, settings, tmp_path)
+
+
+def check_build(builder, runtime, source, settings, folder):
     try:
-        builder.build(source, settings, tmp_path)
+        builder.build(source, settings, folder)
     except library.BackendError as error:
-        if sources and "ForeignNode" in error.cause:
+        if source.request.tactic_sources and "ForeignNode" in error.cause:
             pytest.skip("TensorRT 8 needs a working cuBLAS for this graph")
         raise
 
     inputs = make_inputs(source.model.inputs, source.request.shapes)
-    plan = Plan(tmp_path / runtime.engine_file, None, settings, source.model.outputs)
+    plan = Plan(folder / runtime.engine_file, None, settings, source.model.outputs)
     with closing(runtime.open(plan)) as session:
         outputs = [session.run(arrays) for arrays in inputs]
         session.prepare(inputs[0])

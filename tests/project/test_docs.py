@@ -1,14 +1,17 @@
 """The manual agrees with the program."""
 
+import inspect
 import re
 import shlex
 
 import pytest
 
+import tacticopt
 from tacticopt.backends.cpu.builder import cpu_knobs
 from tacticopt.backends.tensorrt import knobs
 from tacticopt.cli.main import cli
 from tacticopt.core.knobs import Knob, format_value
+from tacticopt.nightly.manifest import SHARED_KEYS
 from tests.conftest import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "engines/README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -50,3 +53,28 @@ def test_a_knob_is_listed_with_its_values(knob):
     table = TEXTS[ROOT / "docs/searching.md"]
     (cell,) = re.findall(rf"(?m)^\| `{knob.name}` \|(.*?)\|", table)
     assert {format_value(value) for value in knob.values} <= set(re.findall(r"[\w-]+", cell))
+
+
+def test_every_option_is_typed_in_a_test():
+    tests = " ".join(path.read_text(encoding="utf-8") for path in ROOT.glob("tests/**/*.py"))
+    options = {p.opts[0] for c in cli.commands.values() for p in c.params if p.opts[0][0] == "-"}
+    assert options <= set(re.findall(r"--[a-z0-9-]+", tests))
+
+
+@pytest.mark.parametrize("name", cli.commands)
+def test_a_commands_help_has_valid_examples(name):
+    command = cli.commands[name]
+    examples = re.findall(rf"(?<!`)tacticopt {name}\b([^>)\n]*)", command.help)
+    assert examples
+    for words in examples:
+        assert not command.make_context(name, shlex.split(words)).args
+
+
+def test_python_and_the_manifest_have_every_option_of_search():
+    keywords = set(inspect.signature(tacticopt.search).parameters)
+    options = {p.name for p in cli.commands["search"].params} - {"as_json", "no_cuda_graph"}
+    assert keywords == options | {"cuda_graph", "progress"}
+    renamed = {"device", "gpu_type", "model", "name", "progress", "store"}
+    assert keywords - renamed <= set(SHARED_KEYS)
+    page = TEXTS[ROOT / "docs/python.md"]
+    assert [name for name in tacticopt.__all__ if name not in page] == ["__version__"]

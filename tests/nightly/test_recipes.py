@@ -1,0 +1,51 @@
+"""Nights for winners that are more than their settings."""
+
+import numpy as np
+import pytest
+
+from tests import cases
+from tests.fakes.layered import MIB, LayeredBackend
+from tests.networks import pictures, residual_network, save
+
+
+@pytest.fixture
+def layered(tmp_path, noisy):
+    return lambda **traits: LayeredBackend(str(tmp_path), **traits)
+
+
+def test_new_weights_get_the_same_nodes_and_tactics_in_one_build(site, layered):
+    site.train("a", seed=0, case=cases.fp16_overflow)
+    site.configure(trials="trials = 12")
+    site.one(layered(steers_tactics=True))
+    recipe = site.serving().record.winner.recipe
+    assert recipe.fp32_nodes
+    assert recipe.tactics
+    site.train("a", seed=1, case=cases.fp16_overflow)
+    assert site.one(layered(steers_tactics=True)).status == "promoted"
+    assert (len(site.builds), site.serving().record.winner.recipe) == (1, recipe)
+
+
+def test_new_weights_are_calibrated_anew(site, layered):
+    np.save(site.folder / "pictures.npy", pictures(16))
+    options = ('precision = "fp16,int8"', 'inputs = "pictures.npy"', "tolerance = 0.05")
+    site.configure(*options, trials="trials = 4")
+    calibrations = []
+    for outlier in (1.0, 2.0):
+        save(residual_network(outlier=outlier), site.folder, "a")
+        assert site.one(layered()).status == "promoted"
+        assert site.serving().record.outcome.settings["precision"] == "int8+fp16"
+        calibrations.append(site.serving().record.files["calibration.json"])
+    assert len(site.builds) == 1
+    assert len(set(calibrations)) == 2
+    assert site.one(layered()).status == "unchanged"
+
+
+def test_a_new_limit_unseats_a_faster_champion_that_breaks_it(site, layered):
+    site.train("a", seed=0, case=cases.open_batch)
+    mix = 'serve = { "batch=1" = 2, "batch=8" = 1 }'
+    site.configure(mix)
+    site.one(layered())
+    assert site.serving().record.winner.memory_bytes == 300 * MIB
+    site.configure(mix, 'max-memory = "150MiB"')
+    assert site.one(layered()).status == "promoted"
+    assert site.serving().record.winner.memory_bytes <= 150 * MIB
