@@ -43,7 +43,7 @@ class Recipe:
         parts = (
             (self.fp32_nodes, "node", "in FP32"),
             (self.unquantized, "node", "not quantized"),
-            (self.tactics, "tactic", "forced"),
+            (self.tactics, "tactic", "pinned"),
         )
         return [f"{counted(len(items), noun)} {how}" for items, noun, how in parts if items]
 

@@ -31,9 +31,10 @@ def export_triton(
     configs = {triton_config(entry, name, plans) for entry in entries}
     if len(configs) > 1:
         raise InputError(
-            f"The entries of {name} differ in their inputs, shapes or CUDA graph, and Triton takes "
-            "one configuration for all GPUs.",
-            "Export each entry's folder to a repository of its own.",
+            f"The entries of {name} differ in their inputs, shapes, profiles or CUDA graph, and "
+            "Triton takes one configuration for all GPUs.",
+            "Export each entry's folder to a repository of its own, or search with --set to make "
+            "them alike.",
         )
     config = configs.pop()
 

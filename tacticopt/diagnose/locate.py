@@ -82,7 +82,8 @@ class Locator:
         if precision:
             knob = self.builder.offer(self.record.model, self.record.request).knob(PRECISION)
             settings[PRECISION] = knob.parse(precision)
-            if eight_bit_type(precision) and not (self.calibration or self.record.model.quantized):
+            has_ranges = self.calibration or self.record.model.quantized
+            if eight_bit_type(settings[PRECISION]) and not has_ranges:
                 raise InputError(
                     f"This entry was not calibrated, so {precision} cannot be built from it.",
                     f"Search with --precision {precision} and a --tolerance that it passes.",

@@ -59,10 +59,11 @@ def calibrate(path: Path, sets: Sequence[Arrays]) -> Calibration | None:
             + weight_noise.get(name, {}).get(kind, 0.0)
             for kind in (EIGHT_BITS if np.isfinite(seen.peak) else ())
         }
+        has_channels = (
+            (place.partner or name) in ranks and seen.means is not None and seen.means.ndim == 1
+        )
         means, peaks = (
-            tuple(values.tolist())
-            if values is not None and (place.partner or name) in ranks
-            else ()
+            tuple(values.tolist()) if values is not None and has_channels else ()
             for values in (seen.means, seen.peaks)
         )
         work = seen.size * uses.get(name, 0.0)

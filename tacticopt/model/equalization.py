@@ -63,7 +63,9 @@ def equalizing_factors(graph: GraphProto, peaks: Mapping[str, Array]) -> dict[st
         readers = [
             (node, position)
             for node, position in flow.readers(sorted(stream.tensors))
-            if node.output[0] not in stream.tensors and carries_values(node, position)
+            # A convolution may write into the very stream that it reads.
+            if (node.op_type == "Conv" or node.output[0] not in stream.tensors)
+            and carries_values(node, position)
         ]
         shares = [
             peaks[n] / peaks[n].max() for n in stream.tensors if n in peaks and peaks[n].any()

@@ -29,6 +29,8 @@ def quantize_model(source: Path, destination: Path, kind: str, sites: Sequence[S
     inputs = [n.input[by_node[n.name].position] for n in model.graph.node if n.name in by_node]
     is_narrow = kind == "fp8" or not is_wide.issuperset(inputs)
     model = _at_least(model, _NARROW_FLOATS if is_narrow else _PER_CHANNEL)
+    # Raising the opset may rename tensors.
+    is_wide = float_tensors(model)
     writer = _Writer(model.graph, source.parent, kind)
     factors = equalizing_factors(
         model.graph, _peaks(model.graph, by_node) if kind == "int8" else {}

@@ -87,6 +87,10 @@ class Referee:
         if old.model.sha256 == new.model.sha256:
             if not could_answer(old, new.request):
                 return None
+            # An 8-bit entry keeps only half of its inputs, too few to clear another engine on.
+            are_new = old.request.inputs_sha256 != new.request.inputs_sha256
+            if are_new and new.evidence.calibration_sets:
+                return None
             if not (accuracy := self.accuracy(champion, challenger)).passed:
                 return None
             ratio = self._race(champion, challenger)

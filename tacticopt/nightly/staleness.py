@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tacticopt.core.errors import CorruptEntryError
-from tacticopt.core.knobs import is_route
+from tacticopt.core.knobs import PRECISION, is_route
 from tacticopt.core.record import Record
 from tacticopt.core.request import Request, Target
 from tacticopt.store.entry import Entry
@@ -89,8 +89,13 @@ def could_answer(record: Record, request: Request) -> bool:
         for each in (old, request)
     ]
     # A route that is not set has its default, which only a running builder knows.
-    asked = {k: values for k, values in request.knobs.items() if k in settings or not is_route(k)}
-    is_allowed = all(settings.get(knob) in values for knob, values in asked.items())
+    is_allowed = all(
+        settings.get(knob) in values or (is_route(knob) and old.knobs.get(knob) == values)
+        for knob, values in request.knobs.items()
+    )
+    if record.evidence.calibration_sets:
+        # Eight bits must be asked for, and other inputs may hold those that calibrated it.
+        is_allowed &= PRECISION in request.knobs and old.inputs_sha256 == request.inputs_sha256
     return fixed[0] == fixed[1] and is_allowed and keeps_within(record.winner, request)
 
 

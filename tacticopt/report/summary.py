@@ -47,7 +47,7 @@ def print_summary(console: Console, entry: Entry, status: str, load_call: str) -
     if recipe.tactics:
         row(
             "Tactics",
-            f"chosen inside the running engine, for {counted(len(recipe.tactics), 'layer')}",
+            f"pinned for {counted(len(recipe.tactics), 'layer')}, and replayed by rebuilds",
         )
     for name, shapes in record.request.shapes.items():
         row("Input", f"{name} {shapes}")

@@ -126,7 +126,9 @@ class _Driver:
             with suppress(TacticoptError):
                 self._study.save_spent(self._budget.spent_s)
         baselines = entry.record.outcome.baselines.values()
-        shop.keep_only({entry.record.outcome.trial, *(baseline.trial for baseline in baselines)})
+        raced = {entry.record.outcome.trial, *(baseline.trial for baseline in baselines)}
+        # A longer search would go on with the tactics, on their survey's timing cache.
+        shop.keep_only(raced | {t.number for t in self._trials if t.origin == SURVEY})
         return entry
 
     def _try_candidates(self) -> StopReason:

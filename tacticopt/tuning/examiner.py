@@ -34,7 +34,9 @@ class Examiner:
         self._own = own = given_inputs or make_inputs(specs, request.shapes)
         # The last set is one that 8-bit builds are not calibrated on.
         like = given_inputs[-1] if given_inputs else None
-        lacking = [p for p in points_to_check(request) if find_set(p, own, specs) is None]
+        may_calibrate = any(map(eight_bit_type, request.knobs.get(PRECISION, ())))
+        judging = own[first_held_out(given_inputs) :] if may_calibrate else own
+        lacking = [p for p in points_to_check(request) if find_set(p, judging, specs) is None]
         self.sets = [*own, *(set_at(point, specs, like) for point in lacking)]
         self._timing_sets = [find_set(p, self.sets, specs) or {} for p in points_to_time(request)]
         save_sets(shop.materials.timing_inputs, self._timing_sets)

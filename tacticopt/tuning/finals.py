@@ -18,6 +18,7 @@ from tacticopt.measure.statistics import estimate, speedup, verdict
 from tacticopt.tuning.budget import TimeUse
 from tacticopt.tuning.crew import Crew
 from tacticopt.tuning.jobs import Jobs, ProfileJob, RaceJob
+from tacticopt.tuning.origins import SURVEY
 from tacticopt.tuning.space import Contender, Space
 from tacticopt.tuning.workshop import Workshop
 
@@ -194,12 +195,12 @@ class Finals:
             for trial in trials
             if trial.settings == own.settings
             and trial.recipe.for_accuracy == own.recipe.for_accuracy
-            and not trial.recipe.tactics
+            and not _is_steered(trial)
             and winner.launch in trial.screening_ms
             and trial.same_as is None
         )
         fastest = min(alike, key=lambda each: each.screening_ms, default=winner)
-        return fastest if own.recipe.tactics else winner
+        return fastest if _is_steered(own) else winner
 
     def _seconds(self, trials: list[Trial], count: int) -> tuple[float, float]:
         """Estimates for the race and for the confirmation."""
@@ -253,6 +254,10 @@ def race_on(crew: Crew, job: RaceJob, timeout_s: float) -> Race:
         # Most likely the engines do not fit in memory together.
         apart = replace(job, race=replace(job.race, side_by_side=False))
         return crew.call(Jobs.race, apart, timeout_s)
+
+
+def _is_steered(trial: Trial) -> bool:
+    return bool(trial.recipe.tactics) and trial.origin != SURVEY
 
 
 def _by_name(contenders: Iterable[Contender]) -> dict[str, Contender]:

@@ -27,6 +27,6 @@ class HeadStart:
         settings, family = space.nearest(self.settings), space.accuracy_knob.name
         recipe = self.recipe if settings[family] == self.settings.get(family) else NO_RECIPE
         # Tactics hold for one GPU and one TensorRT, which only a replay is sure to have.
-        if origin == REPLAY:
-            return Proposal(settings, origin, self.cache, recipe)
-        return Proposal(settings, origin, recipe=recipe.for_accuracy)
+        if origin != REPLAY or not recipe.tactics:
+            recipe = recipe.for_accuracy
+        return Proposal(settings, origin, self.cache if origin == REPLAY else None, recipe)

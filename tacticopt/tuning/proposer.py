@@ -1,6 +1,7 @@
 """What to build next: the stages of a search, in the order of what each is likely to gain."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from tacticopt.core.knobs import Knob, Settings, Value
 from tacticopt.core.recipe import NO_RECIPE
@@ -37,6 +38,9 @@ class Proposer:
 
         if essential := first_new(self._essentials(history.trials, on_disk)):
             return essential
+        if history.ranking and not self._space.ranking(list(on_disk)):
+            # Every engine that passed is lost, and builds no longer give one.
+            return None
         origins = [*(trial.origin for trial in history.trials), *(each.origin for each in pending)]
         if self._head_start.given and GIVEN_CACHE not in origins:
             return Proposal(self._space.start, GIVEN_CACHE, self._head_start.given)
@@ -65,8 +69,12 @@ class Proposer:
             if name not in built and failures.count(settings) < 2
         ]
         ranking = space.ranking(list(trials))
-        if ranking and not space.ranking(list(on_disk)):
-            yield Proposal(ranking[0].trial.settings, REPEAT, recipe=ranking[0].trial.recipe)
+        if not space.ranking(list(on_disk)):
+            lost = (
+                Proposal(each.trial.settings, REPEAT, recipe=each.trial.recipe) for each in ranking
+            )
+            misses = [t for t in trials if t.origin == REPEAT and t.status != "passed"]
+            yield from islice((each for each in lost if sum(map(each.repeats, misses)) < 2), 1)
         # The likeliest winner goes first, so that the smallest budget stores a good engine.
         origin = INHERITED if self._head_start.settings else OPENING
         first = self._head_start.proposal(space, origin)

@@ -6,10 +6,9 @@ becomes the proposal; the next call retraces its steps through the history, and 
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 
-from tacticopt.core.knobs import Value
-from tacticopt.core.recipe import NO_RECIPE, Recipe, Site, eight_bit_type
+from tacticopt.core.knobs import PRECISION, Settings, Value
+from tacticopt.core.recipe import NO_RECIPE, Calibration, Recipe, Site, eight_bit_type
 from tacticopt.core.record import DEFAULT, Trial
 from tacticopt.tuning.analysis import Analysis
 from tacticopt.tuning.origins import LEAVE_OUT, MIXED
@@ -59,7 +58,9 @@ class _Repair:
 
     def keep_in_fp32(self) -> None:
         """Ranges first. Then groups are lowered while the gate allows it, and halved where not."""
-        if any(trial.is_accurate and trial.origin != MIXED for trial in self._trials):
+        # The first may have come with an earlier winner's recipe.
+        unmended = (t for t in self._trials if t is self._first or not t.recipe.fp32_nodes)
+        if any(trial.is_accurate for trial in unmended):
             return
         plain = self._probe(NO_RECIPE)
         suspects = self._analysis.beyond_fp16 if self._family == "fp16" else []
@@ -67,7 +68,8 @@ class _Repair:
         doubtful = deque([suspects])
         if not suspects or not self._keeping(suspects).is_accurate:
             # Keeping more can only approach the default baseline.
-            if any(t.origin == DEFAULT and not t.is_accurate for t in self._history.trials):
+            judged = (t for t in self._history.trials if t.status != "failed")
+            if any(trial.origin == DEFAULT and not trial.is_accurate for trial in judged):
                 return
             needed, cleared = list(suspects), set(suspects)
             doubtful = deque([[n for n in self._analysis.float_nodes if n not in cleared]])
@@ -91,7 +93,7 @@ class _Repair:
             assert best
             own = {site.node for site in sites if site.kind == doubtful}
             nodes = own.union(best.recipe.unquantized)
-            if any(site.node not in nodes for site in sites):
+            if Calibration(tuple(sites)).without(nodes):
                 trial = self._leaving(nodes)
                 if trial.is_accurate and _CLEAR_GAIN * self._ms(trial) < self._ms(best):
                     best = trial
@@ -102,11 +104,13 @@ class _Repair:
         def without(count: int) -> Trial:
             return self._leaving(site.node for site in sites[:count])
 
+        # Something must stay in 8 bits, and a residual does not without its convolution.
+        most = max((index for index, site in enumerate(sites) if not site.partner), default=0)
         too_few, count = 0, 0
         while not (trial := without(count)).is_accurate:
-            if count >= len(sites) - 1 or not self._may_win(trial):
+            if count >= most or not self._may_win(trial):
                 return None
-            too_few, count = count, min(max(1, _GALLOP * count), len(sites) - 1)
+            too_few, count = count, min(max(1, _GALLOP * count), most)
         while count - too_few > max(1, count // _GALLOP):
             middle = (too_few + count) // 2
             too_few, count = (too_few, middle) if without(middle).is_accurate else (middle, count)
@@ -126,13 +130,16 @@ class _Repair:
     def _keeping(self, nodes: Iterable[str]) -> Trial:
         kept = set(nodes)
         ordered = tuple(node for node in self._analysis.float_nodes if node in kept)
-        return self._probe(replace(NO_RECIPE, fp32_nodes=ordered))
+        return self._probe(Recipe(fp32_nodes=ordered))
 
     def _leaving(self, nodes: Iterable[str]) -> Trial:
         left_out = set(nodes)
         sites = self._analysis.calibration.sites
         ordered = tuple(site.node for site in sites if site.node in left_out)
-        return self._probe(replace(NO_RECIPE, unquantized=ordered))
+        # What FP16 cannot hold by itself, it cannot hold between 8-bit layers.
+        floats: Settings = {PRECISION: str(self._family).rpartition("+")[2]}
+        kept = self._history.recipe_for(floats).fp32_nodes if "+" in str(self._family) else ()
+        return self._probe(Recipe(kept, ordered))
 
     def _probe(self, recipe: Recipe) -> Trial:
         own = [trial for trial in self._trials if trial.recipe == recipe]

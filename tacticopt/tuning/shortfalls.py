@@ -55,7 +55,7 @@ def no_engine_error(space: Space, trials: Sequence[Trial]) -> NoAccurateEngineEr
         for trial in sorted(trials, key=_error_of, reverse=True)
         if trial.status != "passed"
     }
-    allowed = [trial for trial in trials if trial.accuracy and space.allows(trial.settings)]
+    allowed = [t for t in trials if t.status == "rejected" and space.allows(t.settings)]
     headline, cure = "Every candidate failed:", "Mend the cause above, then run again with --force."
     if any(trial.is_accurate for trial in allowed):
         headline = "No accurate candidate kept within the limits:"

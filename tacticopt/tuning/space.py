@@ -127,7 +127,8 @@ class Space:
     def standing(self, contender: Contender) -> Standing:
         if not contender.trial.is_accurate:
             return "inaccurate"
-        is_allowed = self.allows(self.settings_of(contender)) and not contender.trial.excess
+        settings = contender.trial.settings | self.settings_of(contender)
+        is_allowed = self.allows(settings) and not contender.trial.excess
         return "eligible" if is_allowed else "not allowed"
 
 

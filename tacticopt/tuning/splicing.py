@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import median
 
-from tacticopt.backends.protocol import Survey
 from tacticopt.core.recipe import Tactic
 from tacticopt.core.record import Trial
 from tacticopt.tuning.origins import ON_TACTICS, RUNNERS_UP, SPLICE, SURVEY
@@ -51,34 +50,27 @@ def _next_step(history: History, own: Sequence[Trial]) -> tuple[str, dict[str, T
         return None
     survey, total_ms = notes.survey, sum(notes.layers_ms.values())
     hot = [layer for layer in survey if notes.layers_ms.get(layer, 0.0) > _HOT_SHARE * total_ms]
-    times = _times(history, own, survey)
+    times = _times(history, own)
     best = {layer: _fastest(tactics, times[layer]) for layer, tactics in survey.items()}
     rank = sum(trial.origin == RUNNERS_UP for trial in own) + 1
     runners_up = {layer: survey[layer][rank] for layer in hot if rank < len(survey[layer])}
     # The last build is kept for the splice.
     can_probe = bool(runners_up) and rank <= _MOST_PROBES and history.builds_left >= 2
     is_due = own[-1].origin == RUNNERS_UP and not (can_probe and (rank - 1) % _PROBES_A_SPLICE)
-    built = [_chosen(survey), *(trial.recipe.tactics for trial in own)]
-    if is_due and best not in built:
+    if is_due and all(best != trial.recipe.tactics for trial in own):
         return SPLICE, best
     return (RUNNERS_UP, best | runners_up) if can_probe else None
 
 
-def _times(
-    history: History, own: Sequence[Trial], survey: Survey
-) -> dict[str, dict[str, list[float]]]:
+def _times(history: History, own: Sequence[Trial]) -> dict[str, dict[str, list[float]]]:
     """By layer and tactic. An engine that failed the gate may owe its times to a wrong kernel."""
     times: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for trial in own:
         if trial.is_accurate and (notes := history.notes.get(trial.number)):
-            for layer, tactic in (trial.recipe.tactics or _chosen(survey)).items():
+            for layer, tactic in (trial.recipe.tactics or {}).items():
                 if layer in notes.layers_ms and layer not in trial.unheeded:
                     times[layer][tactic.id].append(notes.layers_ms[layer])
     return times
-
-
-def _chosen(survey: Survey) -> dict[str, Tactic]:
-    return {layer: tactics[0] for layer, tactics in survey.items()}
 
 
 def _fastest(tactics: Sequence[Tactic], times: dict[str, list[float]]) -> Tactic:

@@ -18,7 +18,7 @@ from tacticopt.core.record import Trial
 from tacticopt.tuning.ceilings import excess_of
 from tacticopt.tuning.examiner import Examiner
 from tacticopt.tuning.jobs import BuildJob, Jobs, ProfileJob, RunJob, Step
-from tacticopt.tuning.origins import ON_TACTICS, REPEAT
+from tacticopt.tuning.origins import ON_TACTICS, REPEAT, SURVEY
 from tacticopt.tuning.processes import WorkerTimeoutError
 from tacticopt.tuning.proposal import Notes, Proposal
 from tacticopt.tuning.space import Space
@@ -97,8 +97,13 @@ class Wave:
                 engine_bytes=sum((folder / n).stat().st_size for n in step.files if n != cache),
             )
             if attempt.trial.origin in ON_TACTICS:
-                # Later builds only repeat the first survey, or see less of it.
-                attempt.notes = Notes({} if attempt.trial.recipe.tactics else step.built.survey)
+                attempt.notes = Notes()
+            if attempt.trial.origin == SURVEY:
+                attempt.notes = Notes(survey := step.built.survey)
+                # Should this build win, nothing else would tell a rebuild what it chose.
+                chosen = {layer: tactics[0] for layer, tactics in survey.items()}
+                recipe = replace(attempt.trial.recipe, tactics=chosen)
+                attempt.trial = replace(attempt.trial, recipe=recipe)
 
     def _set_aside_copies(self, attempts: Sequence[_Attempt]) -> list[tuple[_Attempt, int]]:
         """Engines that are byte for byte an earlier one, each with that one's number."""

@@ -24,7 +24,7 @@ class HalfPrecision:
     engine_file = "model.onnx"
     builds = 0
 
-    def build(self, source, settings, folder):
+    def build(self, source, settings, folder, recipe):
         self.builds += 1
         convert_model(source.path, folder / self.engine_file, settings["precision"])
 

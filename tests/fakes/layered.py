@@ -31,6 +31,7 @@ from tests.fakes.noisy import (
     NoisyBuilder,
     NoisyRuntime,
     NoisySession,
+    suffer,
 )
 
 # What each tactic costs when it is timed alone, which is not quite its cost in the engine.
@@ -49,6 +50,7 @@ class LayeredBackend(NoisyBackend):
     has_routes: bool = False
     # Layers that do not take the tactic that they are given.
     stubborn: tuple[str, ...] = ()
+    parallel_builds: int = 1
     # An engine is wrong at this batch size.
     broken_batch: dict[str, int] = field(default_factory=dict)
 
@@ -80,6 +82,7 @@ class _Builder(NoisyBuilder):
             quantizable=QUANTIZABLE,
             has_routes=self.backend.has_routes,
             memory_knob="workspace",
+            parallel_builds=self.backend.parallel_builds,
         )
 
     def routes(self, request):
@@ -92,6 +95,7 @@ class _Builder(NoisyBuilder):
     def build(self, source, settings, folder, timing_cache=b"", recipe=NO_RECIPE):
         backend = self.backend
         backend.note("builds", json.dumps({**settings, "replays": bool(timing_cache)}))
+        suffer(backend.faults.get(str(len(backend.builds))))
         backend.spend(BUILD_S)
         with tempfile.TemporaryDirectory() as own:
             model = onnx.load(model_for(source, settings, recipe, True, QUANTIZABLE, Path(own)))

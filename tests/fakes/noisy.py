@@ -122,7 +122,7 @@ class NoisyBuilder:
         facts = {"pid": os.getpid(), "device": backend.device, "replays": bool(timing_cache)}
         backend.note("builds", json.dumps({**settings, **facts}))
         number = len(backend.builds)
-        _suffer(backend.faults.get(str(number)) or backend.faults.get("all"))
+        suffer(backend.faults.get(str(number)) or backend.faults.get("all"))
         backend.spend(BUILD_S)
         tactics = pick_tactics(
             settings.get("avg_timing_iterations", 1),
@@ -138,7 +138,7 @@ class NoisyBuilder:
         return Built(BUILD_S)
 
 
-def _suffer(fault):
+def suffer(fault):
     if fault == "segfault":
         faulthandler.disable()
         os.kill(os.getpid(), signal.SIGSEGV)

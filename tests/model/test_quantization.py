@@ -13,7 +13,7 @@ from tacticopt.model.labels import rewrite_file
 from tacticopt.model.precision import convert_model
 from tacticopt.model.quantization import quantize_model
 from tacticopt.model.stems import fold_stems
-from tests.cases import model, node, value, weight
+from tests.cases import constant, model, node, value, weight
 from tests.networks import pictures, residual_network, save
 
 SETS = [{"image": pictures(4, seed)} for seed in range(8)]
@@ -112,3 +112,31 @@ def test_no_sample_both_calibrates_and_judges():
     stack = np.arange(6.0)[:, None]
     (kept,) = calibration_sets([{"x": stack[:4]}, {"x": stack[2:]}])
     assert kept["x"].ravel().tolist() == [0, 1, 0, 1]
+
+
+def test_what_every_set_shares_is_no_sample():
+    sets = [{"table": np.ones((9, 9)), "x": np.full((2, 1), n)} for n in range(4)]
+    assert [each["x"][0, 0] for each in calibration_sets(sets)] == [0, 1]
+
+
+@pytest.mark.parametrize("case", ["own residual", "old upsample", "wider operand"])
+def test_an_awkward_graph_stays_near_its_original(tmp_path, case):
+    rng = np.random.default_rng(0)
+    loud = rng.normal(0, 0.3, (16, 3, 1, 1)) * rng.lognormal(0, 1, (16, 1, 1, 1))
+    weights = [constant("a", loud), weight(rng, "b", (16, 16, 1, 1), std=0.1)]
+    nodes = [node("Conv", ["image", "a"], "first"), node("Relu", ["first"], "x")]
+    if case == "own residual":
+        nodes += [node("Conv", ["x", "b"], "inner"), node("Add", ["inner", "x"], "sum")]
+        nodes += [node("Conv", ["sum", "b"], "y")]
+    elif case == "old upsample":
+        weights += [constant("twice", [1, 1, 2, 2])]
+        nodes += [node("Upsample", ["x", "twice"], "large"), node("Conv", ["large", "b"], "y")]
+    else:
+        nodes += [node("Unsqueeze", ["x"], "wide", axes=[0]), node("Conv", ["x", "b"], "inner")]
+        nodes += [node("Add", ["inner", "wide"], "y")]
+    dims = [None] * (5 if case == "wider operand" else 4)
+    built = model(nodes, [value("image", [4, 3, 16, 16])], [value("y", dims)], weights, opset=9)
+    path = save(built, tmp_path)
+    onnx.checker.check_model(result := quantized(path), full_check=True)
+    assert all(np.ndim(site.means) == 1 for site in calibrate(path, SETS).sites)
+    assert error(result, path) < 0.06

@@ -49,3 +49,27 @@ def test_a_new_limit_unseats_a_faster_champion_that_breaks_it(site, layered):
     site.configure(mix, 'max-memory = "150MiB"')
     assert site.one(layered()).status == "promoted"
     assert site.serving().record.winner.memory_bytes <= 150 * MIB
+
+
+@pytest.mark.parametrize("change", ["no longer allowed", "halves swapped"])
+def test_an_eight_bit_champion_does_not_outlive_its_terms(site, layered, change):
+    np.save(site.folder / "pictures.npy", stack := pictures(16))
+    options = ['inputs = "pictures.npy"', "tolerance = 0.05", 'precision = "fp16,int8"']
+    save(residual_network(), site.folder, "a")
+    site.configure(*options)
+    site.one(layered())
+    champion = site.serving()
+    assert champion.record.evidence.calibration_sets
+    if change == "no longer allowed":
+        site.configure(*options[:2])
+    else:
+        np.save(site.folder / "pictures.npy", np.roll(stack, 8, axis=0))
+    assert site.one(layered()).status == "promoted"
+    assert site.serving().fingerprint != champion.fingerprint
+
+
+def test_a_champion_without_a_route_that_is_now_asked_for_gives_way(site, layered):
+    site.one(layered(has_routes=True))
+    site.configure('build_route = "-tile=odd"')
+    site.one(layered(has_routes=True))
+    assert site.serving().record.outcome.settings["-tile"] == "odd"

@@ -7,7 +7,9 @@ from tacticopt.tuning.space import Space
 
 
 def test_leads_that_gained_side_by_side_are_combined_on_the_leader():
-    switches = [Knob(name, "", (False, True), False) for name in ("good", "better", "bad")]
+    switches = [
+        Knob(name, "", (False, True), False, leads=(True,)) for name in ("good", "better", "bad")
+    ]
     space = Space(Offer((Knob("type", "", ("a", "b"), "a"), *switches), "type"), Request())
     accuracy = Accuracy(1.0, (OutputError("y", "l2", 0.0),))
     times = [({}, 1.0), ({"good": True}, 0.97), ({"bad": True}, 1.1), ({"type": "b"}, 0.9)]

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tacticopt import CorruptEntryError
+from tacticopt import CorruptEntryError, NoAccurateEngineError
 from tests.tuning.conftest import Recorder
 
 
@@ -76,3 +76,9 @@ def test_a_damaged_engine_is_never_answered_as_cached(noisy, search):
     with pytest.raises(CorruptEntryError, match="--force"):
         search(backend, trials=2)
     assert search(backend, trials=2, force=True).status == "tuned"
+
+
+def test_lost_engines_that_cannot_be_built_again_end_the_search(search, noisy):
+    shutil.rmtree(search(noisy(), trials=2).entry.parent / "candidates")
+    with pytest.raises(NoAccurateEngineError, match="Every candidate failed"):
+        search(noisy(faults={"all": "refusal"}), trials=3, progress=Recorder(interrupt_after=20))

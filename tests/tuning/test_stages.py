@@ -10,6 +10,7 @@ from tacticopt.core.recipe import NO_RECIPE
 from tacticopt.model.shapes import ShapeOptions
 from tacticopt.store.entry import Entry
 from tacticopt.tuning.head_start import HeadStart
+from tests.cases import constant, node
 from tests.fakes.layered import ALONE_MS, MIB, LayeredBackend
 from tests.fakes.noisy import BUILD_S, COSTS_MS
 from tests.networks import fragile_chain, pictures, residual_network, save
@@ -235,3 +236,46 @@ def test_the_record_says_where_the_time_went(search, layered):
     effort = search(layered(), trials=3).record.effort
     assert effort.building_s == 3 * BUILD_S
     assert effort.building_s + effort.timing_s <= effort.spent_s
+
+
+@pytest.mark.parametrize("traits", [{"parallel_builds": 2}, {"faults": {"2": "refusal"}}], ids=str)
+def test_bisection_outlasts_other_builds_beside_it_and_a_crash(search, layered, tmp_path, traits):
+    result = search(layered(**traits), trials=30, path=save(fragile_chain(), tmp_path))
+    assert result.record.winner.recipe.fp32_nodes == ("t8_node",)
+
+
+def test_eight_bits_are_judged_at_an_end_that_only_calibration_had(search, layered, tmp_path):
+    inputs = [{"image": pictures(count, seed)} for seed, count in enumerate([1, 8, 4, 4])]
+    options = {"inputs": inputs, "precision": "fp16,int8", "tolerance": 0.1}
+    path, backend = (
+        save(residual_network("batch"), tmp_path),
+        layered(broken_batch={"int8+fp16": 1}),
+    )
+    assert search(backend, trials=3, path=path, **options).settings["precision"] == "fp16"
+
+
+def test_eight_bits_keep_in_fp32_what_fp16_had_to(search, layered, tmp_path):
+    network = residual_network()
+    network.graph.node[-1].output[0] = "raw"
+    steps = (("Add", "raw", "two", "moved"), ("Mul", "moved", "big", "huge"))
+    steps += (("Div", "huge", "big", "y"),)
+    network.graph.node.extend(node(op, [a, b], result) for op, a, b, result in steps)
+    network.graph.initializer.extend([constant("two", 2), constant("big", 6e4)])
+    network.graph.output[0].name = "y"
+    options = {"inputs": {"image": pictures(16)}, "precision": "fp16,int8", "tolerance": 0.05}
+    result = search(layered(), trials=10, path=save(network, tmp_path), **options)
+    assert result.settings["precision"] == "int8+fp16"
+    assert "huge_node" in result.record.winner.recipe.fp32_nodes
+
+
+def test_a_longer_search_goes_on_splicing_on_the_surveys_cache(search, layered):
+    backend = layered(steers_tactics=True)
+    survey = search(backend, trials=5).record.trials[2]
+    assert (survey.origin, len(survey.recipe.tactics)) == ("survey", len(COSTS_MS))
+    builds = zip(origins(search(backend, trials=7)), backend.builds, strict=True)
+    assert [build["replays"] for origin, build in builds if origin == "runners-up"] == [True] * 2
+
+
+def test_a_baseline_without_the_route_that_was_asked_for_cannot_win(search, layered):
+    result = search(layered(has_routes=True), trials=3, build_routes="-tile=odd")
+    assert result.settings["-tile"] == "odd"

@@ -59,7 +59,8 @@ def _steps(
         lower = partial(convert_model, precision=floats, fp32_nodes=recipe.fp32_nodes)
         steps.append((floats, lower, not recipe.fp32_nodes))
     if (kind := eight_bit_type(precision)) and not model.quantized:
-        sites = source.read_calibration().of_kinds(quantizable[kind]).without(recipe.unquantized)
+        left_out = {*recipe.unquantized, *recipe.fp32_nodes}
+        sites = source.read_calibration().of_kinds(quantizable[kind]).without(left_out)
         steps.append((kind, partial(quantize_model, kind=kind, sites=sites), False))
     if settings.get(knobs.MERGE_PROJECTIONS.name):
         steps.append(("merged", merge_projections, True))
