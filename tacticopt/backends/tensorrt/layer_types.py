@@ -1,4 +1,4 @@
-"""Telling a weakly typed network which type some of its layers compute in.
+"""Holding chosen ONNX nodes to FP32 in a weakly typed network.
 
 As a preference: TensorRT fails a build that must obey where a layer has no kernel of that type.
 """
@@ -27,24 +27,12 @@ def keep_in_fp32(trt: Any, network: Any, config: Any, path: Path, nodes: Collect
     config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
 
 
-def prefer_fp16(trt: Any, network: Any, config: Any, names: Collection[str]) -> None:
-    """For convolutions, whose many FP32 kernels are then not timed."""
-    for layer in _layers(network):
-        if layer.name in names and layer.type == trt.LayerType.CONVOLUTION:
-            layer.precision = trt.DataType.HALF
-    config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
-
-
-def _layers(network: Any) -> list[Any]:
-    return [network.get_layer(index) for index in range(network.num_layers)]
-
-
 def _layers_behind(network: Any, results: list[str], named: Collection[str]) -> Iterator[Any]:
     """The parser makes several layers of a node, and gives only the last its output's name.
 
     Those that only lay out weights are left alone, since they are folded into their readers.
     """
-    layers = _layers(network)
+    layers = [network.get_layer(index) for index in range(network.num_layers)]
     data = {network.get_input(index).name for index in range(network.num_inputs)}
     makers: dict[str, int] = {}
     for index, layer in enumerate(layers):

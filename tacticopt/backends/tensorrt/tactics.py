@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from tacticopt.backends.protocol import Survey
-from tacticopt.backends.tensorrt.layer_types import prefer_fp16
 from tacticopt.backends.tensorrt.layers import kernels_of
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.backends.tensorrt.tactic_logs import Contest, EditableLog, RunnerLog, tactic_id
@@ -25,7 +24,7 @@ class Steering(Protocol):
     def read(self, line: str) -> None:
         """Take a line of the build's log."""
 
-    def attach(self, network: Any, config: Any, cache: Any) -> None: ...
+    def attach(self, config: Any, cache: Any) -> None: ...
 
     def findings(self, plan: Any) -> tuple[Survey, tuple[str, ...]]:
         """What it chose from, and the layers that did not get the tactic asked for."""
@@ -47,10 +46,8 @@ class _BySelector:
     def read(self, line: str) -> None:
         self._log.read(line)
 
-    def attach(self, network: Any, config: Any, cache: Any) -> None:
+    def attach(self, config: Any, cache: Any) -> None:
         trt, select, report = self._library.trt, self._select, self._report
-        if self._wanted:
-            self._spare_timing(network, config)
 
         class Selector(trt.IAlgorithmSelector):  # type: ignore[name-defined,misc]
             def select_algorithms(self, site: Any, choices: Sequence[Any]) -> list[int]:
@@ -76,16 +73,6 @@ class _BySelector:
             if layer not in self._chosen or self._chosen[layer].id != tactic.id
         )
         return survey, tuple(unheeded)
-
-    def _spare_timing(self, network: Any, config: Any) -> None:
-        """A selector is asked only after the timing, so that is cut to what cannot be skipped."""
-        library = self._library
-        config.avg_timing_iterations = 1
-        if library.has_setting("min_timing_iterations"):
-            config.min_timing_iterations = 1
-        if not library.strongly_typed:
-            halves = (name for name, each in self._wanted.items() if _is_half(each.place))
-            prefer_fp16(library.trt, network, config, {n.split(" + ")[0] for n in halves})
 
     def _select(self, site: Any, choices: Sequence[Any]) -> list[int]:
         """The formats are pinned too, since one number may stand for a tactic in several."""
@@ -119,7 +106,7 @@ class _ByCache:
     def read(self, line: str) -> None:
         self._log.read(line)
 
-    def attach(self, network: Any, config: Any, cache: Any) -> None:
+    def attach(self, config: Any, cache: Any) -> None:
         trt = self._library.trt
         config.set_flag(trt.BuilderFlag.EDITABLE_TIMING_CACHE)
         for tactic in self._wanted.values():
@@ -147,10 +134,6 @@ class _ByCache:
 def _formats(site: Any, choice: Any) -> str:
     tensors = map(choice.get_algorithm_io_info, range(site.num_inputs + site.num_outputs))
     return " ".join(f"{each.dtype.name}{each.strides}".replace(" ", "") for each in tensors)
-
-
-def _is_half(formats: str) -> bool:
-    return all(each.startswith("HALF") for each in formats.split())
 
 
 def _ranked(contest: Contest, chosen: str, place: str) -> tuple[Tactic, ...]:
