@@ -276,7 +276,8 @@ OPTIONS = {
     "computed_size_input": {"shapes": "count:3"},
 }
 # Its parser fails on them.
-NOT_ON_RTX = {"scanned_rows"}
+# Its parser takes no Scan without a state.
+NOT_ON_TENSORRT = {"scanned_rows"}
 
 
 def write(case, folder):

@@ -84,6 +84,8 @@ class ModelInfo:
     has_stem: bool = False
     # Whether a weight is read through an Identity.
     has_aliases: bool = False
+    # Whether it has spellings that older parsers misread.
+    has_shorthands: bool = False
 
 
 def format_shape(dims: tuple[Dim, ...]) -> str:

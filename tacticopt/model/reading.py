@@ -28,6 +28,7 @@ from tacticopt.model.graph import (
 )
 from tacticopt.model.projections import has_projections
 from tacticopt.model.roles import Roles
+from tacticopt.model.shorthands import has_shorthands
 from tacticopt.model.stems import has_stem
 from tacticopt.model.structure import check_depth, normalized
 from tacticopt.model.weights import weight_files
@@ -96,6 +97,7 @@ def read_model(path: Path) -> ModelInfo:
         has_projections=has_projections(model),
         has_stem=has_stem(model),
         has_aliases=has_aliases(model),
+        has_shorthands=has_shorthands(model),
     )
 
 

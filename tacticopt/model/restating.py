@@ -10,6 +10,7 @@ from onnx import ModelProto
 
 from tacticopt.model.graph import all_nodes, all_tensors
 from tacticopt.model.reading import parse_model
+from tacticopt.model.shorthands import spell_out
 from tacticopt.model.weights import is_external
 
 _OLDEST_OPSET = 7
@@ -25,8 +26,9 @@ class Restated(NamedTuple):
 
 
 def restate(path: Path) -> Restated:
-    """With no local functions, sorted nodes, widely read versions, and no links to its weights."""
+    """With no local functions or shorthands, sorted nodes, widely read versions, and no links."""
     model = parse_model(path.read_bytes(), path)
+    spell_out(model)
     with suppress(onnx.defs.SchemaError, onnx.version_converter.ConvertError, RuntimeError):
         model = _with_oldest_versions(model)
     folder = _follow_links(model, path.parent)

@@ -20,7 +20,7 @@ from tacticopt.backends.tensorrt.runtime import TensorRTRuntime
 from tacticopt.core.recipe import Recipe
 from tacticopt.core.serial import to_json
 from tacticopt.model.made_up import make_inputs
-from tests import cases
+from tests import cases, spellings
 from tests.backends.sources import source_of
 from tests.fakes.driver import HostDriver
 from tests.fakes.tensorrt import StandIn
@@ -95,6 +95,7 @@ def exercise(module, backend, folder):
         "configs": configs,
         "steered": offer.steers_tactics and _steer(builder, convolution, defaults, folder, trt),
         "in_fp32": _keep_in_fp32(builder, source(cases.fp16_overflow), folder, trt),
+        "restates": _restates(builder, folder, trt),
         "routes": offer.has_routes and _route(builder, convolution, defaults, folder, trt),
         "used": sorted(trt.used),
         "loads_plugins": hasattr(trt.real.IPluginRegistry, "load_library")
@@ -122,6 +123,11 @@ def _keep_in_fp32(builder, source, folder, trt):
     builder.build(source, {"precision": "fp16"}, folder, recipe=Recipe(("huge_node",)))
     layers = (layer.fake for layer in trt.networks[-1].layers)
     return [layer.name for layer in layers if layer.precision is not None]
+
+
+def _restates(builder, folder, trt):
+    builder.inspect(spellings.source_of(spellings.weights_in_nodes, builder, folder))
+    return trt.networks[-1].is_restated
 
 
 def _route(builder, source, settings, folder, trt):

@@ -103,6 +103,11 @@ def test_routes_are_listed_and_set_where_they_exist(version):
     assert report(version)["routes"] == (version == "11.4" and ["-fuse=off", listed])
 
 
+@pytest.mark.parametrize("version", bindings.REQUIREMENTS)
+def test_a_parser_that_would_misread_a_shorthand_never_sees_it(version):
+    assert report(version)["restates"] == (version == "8.6")
+
+
 def test_no_name_in_the_source_escapes_these_checks():
     if not is_installed("tensorrt-rtx"):
         skip_outside_ci("needs TensorRT-RTX")

@@ -127,6 +127,7 @@ class INetworkDefinition:
         self.module = module
         self.flags = flags
         self.layers = []
+        self.is_restated = False
         module.networks.append(self)
 
     @property
@@ -136,7 +137,7 @@ class INetworkDefinition:
     def get_layer(self, index):
         return self.layers[index]
 
-    def add(self, name, kind, inputs, output):
+    def add(self, name, inputs, output):
         module, types = self.module, self.module.real.DataType
 
         def tensor(name):
@@ -145,7 +146,6 @@ class INetworkDefinition:
         layer = module.plain(
             "ILayer",
             name=name,
-            type=getattr(module.real.LayerType, kind),
             precision=None,
             output_type=None,
             num_inputs=len(inputs),
@@ -177,15 +177,15 @@ class OnnxParser:
         for node in nodes:
             inputs = [f"({name} of {node.name})" if name in stored else name for name in node.input]
             for name in set(inputs) - set(node.input):
-                self.network.add(name, "CONSTANT", [], name)
-            kind = "CONVOLUTION" if node.op_type == "Conv" else "ELEMENTWISE"
-            self.network.add(node.name, kind, inputs, f"({node.name})")
-            self.network.add(f"({node.name})", "SHUFFLE", [f"({node.name})"], node.output[0])
+                self.network.add(name, [], name)
+            self.network.add(node.name, inputs, f"({node.name})")
+            self.network.add(f"({node.name})", [f"({node.name})"], node.output[0])
         self.unknown = [index for index, node in enumerate(nodes) if node.domain]
         self.num_errors = len(self.unknown)
         return not self.unknown
 
     def parse(self, model, path):
+        self.network.is_restated = True
         return self.parse_from_file(path)
 
     def get_error(self, index):

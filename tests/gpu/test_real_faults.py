@@ -54,9 +54,9 @@ def builder(runtime):  # noqa: F811
 
 
 @pytest.mark.parametrize("case", spellings.ALL)
-def test_a_spelling_is_parsed(case, builder, runtime, tmp_path):  # noqa: F811
-    if runtime.library.is_rtx and case.__name__ in spellings.NOT_ON_RTX:
-        pytest.skip("TensorRT-RTX cannot parse it")
+def test_a_spelling_is_parsed(case, builder, tmp_path):
+    if case.__name__ in spellings.NOT_ON_TENSORRT:
+        pytest.skip("TensorRT cannot parse it")
     assert builder.inspect(spellings.source_of(case, builder, tmp_path)) == []
 
 

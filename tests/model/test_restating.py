@@ -2,10 +2,13 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import tacticopt
+from tacticopt.model.reading import read_model
 from tacticopt.model.restating import restate
+from tacticopt.model.shorthands import has_shorthands
 from tests import cases, spellings
 from tests.cases import node, value
 
@@ -45,3 +48,22 @@ def test_weights_may_be_a_link_to_anywhere(tmp_path):
     path.with_suffix(".data").symlink_to(path.with_suffix(".data").rename(tmp_path / "cached"))
     result = tacticopt.search(path, store=tmp_path / "store", backend="cpu", trials=1)
     assert result.record.evidence.reference.startswith("ONNX Runtime")
+
+
+@pytest.mark.parametrize("part", [{"end": 1}, {"start": 1}, {"start": -2, "end": -1}, {"start": 9}])
+def test_shorthands_are_spelled_out_inside_branches_too(tmp_path, part):
+    def branch(name):
+        nodes = [node("Shape", ["x"], f"{name}_part", **part)]
+        nodes += [node("Constant", [], f"{name}_more", value_ints=[7, 8])]
+        nodes += [node("Concat", [f"{name}_part", f"{name}_more"], name, axis=0)]
+        return onnx.helper.make_graph(nodes, name, [], [value(name, [None], cases.INT64)])
+
+    nodes = [node("Constant", [], "one", value_int=1), node("Cast", ["one"], "yes", to=cases.BOOL)]
+    nodes += [node("If", ["yes"], "y", then_branch=branch("a"), else_branch=branch("b"))]
+    proto = cases.model(nodes, [value("x", [2, 3, 4])], [value("y", [None], cases.INT64)])
+    onnx.save(proto, tmp_path / "m.onnx")
+    assert read_model(tmp_path / "m.onnx").has_shorthands
+    plain = restate(tmp_path / "m.onnx").data
+    assert not has_shorthands(onnx.load_from_string(plain))
+    (found,) = onnxruntime.InferenceSession(plain).run(None, {"x": np.zeros((2, 3, 4), "f")})
+    assert found.tolist() == [*[2, 3, 4][part.get("start") : part.get("end")], 7, 8]

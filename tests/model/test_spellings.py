@@ -34,7 +34,7 @@ def test_it_is_searched_and_loads_without_its_files(case, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "case", [c for c in spellings.ALL if c.__name__ not in spellings.NOT_ON_RTX]
+    "case", [c for c in spellings.ALL if c.__name__ not in spellings.NOT_ON_TENSORRT]
 )
 def test_rtx_builds_it_and_fp16_is_another_engine(case, rtx, tmp_path):
     builder, plans = TensorRTBuilder(rtx, None), set()

@@ -46,7 +46,7 @@ class TensorRTBuilder:
             builder = self._new_builder(source.plugins)
             check_kernels(self._library, builder, source)
             try:
-                network = self._parse(builder, source.path)
+                network = self._parse(builder, source.path, source.model)
             except BackendError as error:
                 raise InputError(
                     error.cause,
@@ -77,7 +77,7 @@ class TensorRTBuilder:
             stack.enter_context(self._device())
             stack.enter_context(deprecations_accepted())
             builder = self._new_builder(source.plugins)
-            network = self._parse(builder, path)
+            network = self._parse(builder, path, source.model)
             config = builder.create_builder_config()
             Configurator(library, config).apply(settings, source.request)
             if recipe.fp32_nodes and not library.strongly_typed:
@@ -90,7 +90,7 @@ class TensorRTBuilder:
             given = b"" if helm and not helm.takes_a_cache else timing_cache
             cache = None if library.is_rtx else attach_cache(library, config, given)
             if helm:
-                helm.attach(network, config, cache)
+                helm.attach(config, cache)
                 stack.enter_context(library.listening(helm.read))
             plan = builder.build_serialized_network(network, config)
             if plan is None:
@@ -135,11 +135,12 @@ class TensorRTBuilder:
                 f"pip install --force-reinstall {tensorrt_requirement(library.backend)}",
             ) from error
 
-    def _parse(self, builder: Any, path: Path) -> Any:
+    def _parse(self, builder: Any, path: Path, model: ModelInfo) -> Any:
         library = self._library
         network = library.create_network(builder)
         parser = library.trt.OnnxParser(network, library.logger)
-        if parser.parse_from_file(str(path)):
+        would_misread = model.has_shorthands and library.misreads_shorthands
+        if not would_misread and parser.parse_from_file(str(path)):
             return network
         # TensorRT 8 knows no local functions, and none reads an opset below 7.
         from tacticopt.model.restating import restate

@@ -91,6 +91,10 @@ class Library:
         return self.has_flag("ENABLE_TACTIC_HEURISTIC") and not superseded
 
     @property
+    def misreads_shorthands(self) -> bool:
+        return not self.is_rtx and self.release < (10, 0)
+
+    @property
     def profiles_graphs(self) -> bool:
         """RTX cannot read its layers' events once they have been captured."""
         return not self.is_rtx

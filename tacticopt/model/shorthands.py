@@ -1,0 +1,54 @@
+"""Spells out two shorthands that TensorRT 8 misreads without a word.
+
+It takes a Constant's `value_int` and `value_ints` for floats, and ignores a Shape's `start` and
+`end`. PyTorch's newer exporter writes both.
+"""
+
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
+
+from tacticopt.model.graph import FreshNames, all_graphs, all_nodes
+from tacticopt.model.nodes import attributes
+
+_INTEGERS = frozenset({"value_int", "value_ints"})
+_BEYOND_ANY_RANK = 64
+
+
+def has_shorthands(model: ModelProto) -> bool:
+    return any(map(_is_shorthand, all_nodes(model.graph)))
+
+
+def spell_out(model: ModelProto) -> None:
+    fresh = FreshNames(model.graph)
+    # Innermost first, since a graph's nodes are copied as they are written back.
+    for graph in reversed(list(all_graphs(model.graph))):
+        if any(map(_is_shorthand, graph.node)):
+            spelled = GraphProto(node=[n for node in graph.node for n in _spelled(node, fresh)])
+            graph.ClearField("node")
+            graph.node.extend(spelled.node)
+
+
+def _is_shorthand(node: NodeProto) -> bool:
+    if node.op_type == "Constant":
+        return any(each.name in _INTEGERS for each in node.attribute)
+    return node.op_type == "Shape" and not node.domain and bool(node.attribute)
+
+
+def _spelled(node: NodeProto, fresh: FreshNames) -> list[NodeProto]:
+    if not _is_shorthand(node):
+        return [node]
+    given, result = attributes(node), node.output[0]
+    if node.op_type == "Constant":
+        return [_constant(result, next(iter(given.values())), node.name)]
+    whole, start, end = (fresh(result, part) for part in ("whole", "start", "end"))
+    return [
+        helper.make_node("Shape", node.input, [whole]),
+        _constant(start, [given.get("start", 0)]),
+        _constant(end, [given.get("end", _BEYOND_ANY_RANK)]),
+        helper.make_node("Slice", [whole, start, end], [result], node.name),
+    ]
+
+
+def _constant(result: str, values: object, name: str = "") -> NodeProto:
+    tensor = numpy_helper.from_array(np.array(values, np.int64))
+    return helper.make_node("Constant", [], [result], name, value=tensor)
