@@ -11,6 +11,7 @@ from tacticopt.cli.bench import bench
 from tacticopt.cli.completion import completion
 from tacticopt.cli.doctor import doctor
 from tacticopt.cli.export import export
+from tacticopt.cli.foreign_flags import advice_for
 from tacticopt.cli.importing import import_entries
 from tacticopt.cli.interrupts import INTERRUPTED, prompt_interrupts
 from tacticopt.cli.listing import list_entries
@@ -67,6 +68,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         with prompt_interrupts(interrupted), disk_errors():
             status = cli.main(words, prog_name="tacticopt", standalone_mode=False)
     except click.ClickException as error:
+        if isinstance(error, click.NoSuchOption) and (cure := advice_for(error.option_name)):
+            fail(f"{error.option_name} is another tool's flag.", cure, _USAGE, as_json)
         error.show()
         fail(error.format_message(), "", _USAGE, as_json, is_shown=True)
     except (click.Abort, KeyboardInterrupt):

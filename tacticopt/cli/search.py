@@ -49,7 +49,7 @@ from tacticopt.cli.output import print_json
     "--inputs",
     metavar="PATH",
     type=click.Path(),
-    help="Real inputs for the accuracy gate: an .npz or .npy file, or a folder of them.",
+    help="Real inputs to judge accuracy on: .npz, .npy or .json, a folder, or NAME:FILE pairs.",
 )
 @click.option(
     "--precision",

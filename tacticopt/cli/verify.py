@@ -40,7 +40,7 @@ def verify(
     as_json: bool,
     **options: Any,
 ) -> int:
-    """Check an entry's accuracy and latency against its record; exit with 1 on a regression.
+    """Check an entry's accuracy and latency against its record. Exits with 1 on a regression.
 
     \b
     Examples:

@@ -57,6 +57,11 @@ class Mix:
         )
 
     def _read(self, text: str) -> tuple[dict[Symbol, int], float]:
+        if not any(each.is_open or each.holds_shape for each in self._inputs):
+            raise InputError(
+                "--serve has nothing to choose: every shape of this model is fixed.",
+                "Leave it out, or export the model with open dimensions.",
+            )
         spec, weight = text, 1.0
         # A name may hold the sign too, but then a shape follows it.
         if "@" in text and not {":", "="} & set(tail := text.rpartition("@")[2]):
@@ -75,7 +80,7 @@ class Mix:
         if not sizes:
             raise InputError(
                 f"--serve {text!r} sizes no open dimension.",
-                f"{_EXAMPLE} A model whose shapes are all fixed needs none.",
+                _EXAMPLE,
             )
         if any(low != high for low, _, high in sizes.values()):
             raise InputError(f"--serve {text!r} gives a range, not one size.", _EXAMPLE)

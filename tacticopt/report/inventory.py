@@ -18,7 +18,10 @@ def print_inventory(console: Console, root: Path, items: Sequence[Item]) -> None
         return
     headings = ("Entry", "Name", "Target", "Shapes", "Precision", ">Latency", "Tuned")
     printer = print_long_table if len(items) > LONG_TABLE_ROWS else print_table
-    printer(console, headings, map(_row, items))
+    rows = list(map(_row, items))
+    # Empty columns would only make a narrow terminal fold the others.
+    kept = [index for index in range(len(headings)) if any(row[index] for row in rows)]
+    printer(console, [headings[i] for i in kept], ([row[i] for i in kept] for row in rows))
 
 
 def _row(item: Item) -> tuple[object, ...]:

@@ -1,5 +1,6 @@
 """Real TensorRT-RTX, which parses and builds with no GPU."""
 
+import onnx
 import pytest
 
 from tacticopt import BackendError, InputError
@@ -131,3 +132,11 @@ def test_an_activation_that_the_parser_refuses_in_bf16_stays_fp32(builder, build
         node.op_type = "HardSwish" if node.op_type == "Relu" else node.op_type
     source = source_of(save(network, tmp_path), builder, tmp_path)
     assert build(source, precision="bf16") != build(source, precision="tf32")
+
+
+def test_a_model_quantized_for_a_processor_is_told_to_come_as_floats(builder, tmp_path):
+    nodes = [onnx.helper.make_node("DynamicQuantizeLinear", ["x"], ["q", "scale", "zero"])]
+    nodes += [cases.node("DequantizeLinear", ["q", "scale", "zero"], "y")]
+    proto = cases.model(nodes, [cases.value("x", [2, 4])], [cases.value("y", [2, 4])])
+    with pytest.raises(InputError, match="Give the float model"):
+        builder.inspect(source_of(save(proto, tmp_path), builder, tmp_path))

@@ -95,3 +95,8 @@ def test_a_real_set_is_cut_or_repeated_to_another_shape():
     assert resized["ids"].tolist() == [[1, 2], [4, 5], [1, 2]]
     assert find_set(point, [real, resized], TEXT) is resized
     assert set_at(point, TEXT, None)["mask@0"].tolist() == [[1, 1]] * 3
+
+
+def test_a_model_of_fixed_shapes_has_none_to_serve():
+    with pytest.raises(InputError, match="every shape of this model is fixed"):
+        Mix(["batch=4"], [TensorSpec("x", "float32", (1, 3))])

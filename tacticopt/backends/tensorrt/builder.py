@@ -12,7 +12,7 @@ from tacticopt.backends.tensorrt.configure import Configurator
 from tacticopt.backends.tensorrt.knobs import make_offer, precision_knob
 from tacticopt.backends.tensorrt.layer_types import keep_in_fp32
 from tacticopt.backends.tensorrt.library import Library, deprecations_accepted
-from tacticopt.backends.tensorrt.operators import SIZED_BY_DATA, check_kernels
+from tacticopt.backends.tensorrt.operators import SIZED_BY_DATA, check_kernels, cure_for_unparsed
 from tacticopt.backends.tensorrt.rewrites import model_for
 from tacticopt.backends.tensorrt.routes import read_routes
 from tacticopt.backends.tensorrt.runtime import ENGINE_FILE, TIMING_CACHE_FILE
@@ -48,11 +48,7 @@ class TensorRTBuilder:
             try:
                 network = self._parse(builder, source.path, source.model)
             except BackendError as error:
-                raise InputError(
-                    error.cause,
-                    "If that is a custom operator, give its library with --plugin. Otherwise "
-                    "export the model without it, or use a TensorRT that has it.",
-                ) from error
+                raise InputError(error.cause, cure_for_unparsed(source.model)) from error
             self._profile(builder, network, source, source.request.shapes)
         tensors = (*source.model.inputs, *source.model.outputs)
         if wide := [repr(spec.name) for spec in tensors if spec.dtype == "float64"]:

@@ -1,12 +1,27 @@
-"""Operators that TensorRT-RTX parses, and then has no kernel for."""
+"""Operators that TensorRT lacks, some of which RTX parses and then has no kernel for."""
 
 from typing import Any
 
 from tacticopt.backends.protocol import Source
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.core.errors import InputError
+from tacticopt.core.tensors import ModelInfo
 
 SIZED_BY_DATA = frozenset({"NonMaxSuppression", "NonZero"})
+# What ONNX Runtime's quantizer writes for a processor.
+_INTEGER_OPERATORS = ("ConvInteger", "DynamicQuantize", "MatMulInteger", "QLinear")
+
+
+def cure_for_unparsed(model: ModelInfo) -> str:
+    if any(name.startswith(_INTEGER_OPERATORS) for name in model.operators):
+        return (
+            "This model was quantized for another runtime. Give the float model, "
+            "and for 8 bits add --precision fp16,int8 with --inputs."
+        )
+    return (
+        "If that is a custom operator, give its library with --plugin. Otherwise "
+        "export the model without it, or use a TensorRT that has it."
+    )
 
 
 def check_kernels(library: Library, builder: Any, source: Source) -> None:
