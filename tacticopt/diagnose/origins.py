@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from tacticopt.core.layers import with_named_nodes
 from tacticopt.core.timing import Layer
 from tacticopt.model.surgery import Anatomy
 
@@ -19,7 +20,7 @@ _FUSED_DEPTH = 3
 def attach_nodes(layers: Sequence[Layer], anatomy: Anatomy | None) -> list[Layer]:
     """Without the model, the engine's own word has to do."""
     if anatomy is None:
-        return [replace(layer, nodes=layer.nodes or _fused_names(layer.name)) for layer in layers]
+        return with_named_nodes(layers)
     by_tensor = {name: i for i, node in enumerate(anatomy.nodes) for name in node.output}
     known = by_tensor | {anatomy.label(index): index for index in range(len(anatomy.nodes))}
     attached = []
@@ -29,10 +30,6 @@ def attach_nodes(layers: Sequence[Layer], anatomy: Anatomy | None) -> list[Layer
         nodes = (anatomy.label(i) for i in sorted(indices) if anatomy.computes_on_data(i))
         attached.append(replace(layer, nodes=tuple(nodes)))
     return attached
-
-
-def _fused_names(name: str) -> tuple[str, ...]:
-    return tuple(name.split(" + ")) if " + " in name and not name.startswith("Reformat") else ()
 
 
 def _indices(layer: Layer, known: dict[str, int]) -> Iterator[int]:

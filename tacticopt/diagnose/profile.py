@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tacticopt.core.layers import Counterparts, pair_layers
 from tacticopt.core.timing import Layer
 from tacticopt.core.units import format_ms
 from tacticopt.diagnose.findings import Finding
@@ -31,33 +32,6 @@ class Profile:
 
     def share(self, layer: Layer) -> float:
         return layer.ms / self.total_ms if self.total_ms else 0.0
-
-
-@dataclass(frozen=True)
-class Counterparts:
-    """The layers of two engines that cover the same nodes."""
-
-    nodes: tuple[str, ...]
-    a: tuple[Layer, ...]
-    b: tuple[Layer, ...]
-
-    @property
-    def a_ms(self) -> float:
-        return sum(layer.ms for layer in self.a)
-
-    @property
-    def b_ms(self) -> float:
-        return sum(layer.ms for layer in self.b)
-
-    @property
-    def changes(self) -> tuple[str, ...]:
-        if [layer.nodes for layer in self.a] != [layer.nodes for layer in self.b]:
-            return ("fusion",)
-        return tuple(
-            what
-            for what in ("precision", "tactic")
-            if [getattr(each, what) for each in self.a] != [getattr(each, what) for each in self.b]
-        )
 
 
 def profile(subject: Subject, anatomy: Anatomy | None) -> Profile:
@@ -96,19 +70,4 @@ def layer_findings(layers: Sequence[Layer]) -> Iterator[Finding]:
 
 
 def compare(a: Profile, b: Profile) -> list[Counterparts]:
-    """Engines fuse differently, so layers are grouped until both sides cover the same nodes."""
-    groups: list[set[str]] = []
-    for layer in (*a.layers, *b.layers):
-        keys = set(_keys(layer))
-        touching = [group for group in groups if group & keys]
-        groups = [group for group in groups if not group & keys] + [keys.union(*touching)]
-    pairs = []
-    for group in groups:
-        left, right = (tuple(each for each in p.layers if _keys(each)[0] in group) for p in (a, b))
-        nodes = dict.fromkeys(key for layer in (*left, *right) for key in _keys(layer))
-        pairs.append(Counterparts(tuple(nodes), left, right))
-    return sorted(pairs, key=lambda pair: -abs(pair.b_ms - pair.a_ms))
-
-
-def _keys(layer: Layer) -> tuple[str, ...]:
-    return layer.nodes or (layer.name,)
+    return pair_layers(a.layers, b.layers)
