@@ -12,6 +12,8 @@ from tacticopt.core.timing import Estimate, Layer, Overheads, Race, Verdict
 
 DEFAULT = "default"
 EXPERT = "expert"
+# The origins of trials whose tactics another build chose.
+ON_A_CACHE = ("replay", "given cache")
 
 StopReason = Literal["budget", "trials", "exhausted", "replayed"]
 Standing = Literal["eligible", "inaccurate", "not allowed"]

@@ -1,5 +1,7 @@
 """Why a trial was built, where it is no baseline."""
 
+from tacticopt.core.record import ON_A_CACHE
+
 OPENING = "opening"
 MIXED = "mixed"
 LEAVE_OUT = "leave-out"
@@ -11,9 +13,6 @@ REPEAT = "repeat"
 OPTUNA = "optuna"
 # From a head start.
 INHERITED = "inherited"
-REPLAY = "replay"
-GIVEN_CACHE = "given cache"
+REPLAY, GIVEN_CACHE = ON_A_CACHE
 
-# Their tactics were chosen by another build, so they stand for no baseline.
-ON_A_CACHE = (REPLAY, GIVEN_CACHE)
 ON_TACTICS = (SURVEY, RUNNERS_UP, SPLICE)

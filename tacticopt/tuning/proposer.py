@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from tacticopt.core.knobs import Knob, Settings, Value
 from tacticopt.core.recipe import NO_RECIPE
-from tacticopt.core.record import Trial
+from tacticopt.core.record import ON_A_CACHE, Trial
 from tacticopt.tuning.analysis import Analysis
 from tacticopt.tuning.ceilings import may_save_enough
 from tacticopt.tuning.exploring import combine_gains, explore
 from tacticopt.tuning.families import live_families
 from tacticopt.tuning.head_start import HeadStart
-from tacticopt.tuning.origins import GIVEN_CACHE, INHERITED, ON_A_CACHE, OPENING, OPTUNA, REPEAT
+from tacticopt.tuning.origins import GIVEN_CACHE, INHERITED, OPENING, OPTUNA, REPEAT
 from tacticopt.tuning.proposal import History, Proposal
 from tacticopt.tuning.repairs import repairs
 from tacticopt.tuning.route_screening import promising_routes, screen_routes

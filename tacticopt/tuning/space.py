@@ -15,9 +15,8 @@ from tacticopt.core.knobs import (
 )
 from tacticopt.core.profiles import profiles_of
 from tacticopt.core.recipe import NO_RECIPE
-from tacticopt.core.record import DEFAULT, EXPERT, Standing, Trial
+from tacticopt.core.record import DEFAULT, EXPERT, ON_A_CACHE, Standing, Trial
 from tacticopt.core.request import Request
-from tacticopt.tuning.origins import ON_A_CACHE
 
 PLAIN = "plain"
 GRAPH = "graph"
