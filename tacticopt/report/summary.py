@@ -13,7 +13,7 @@ from tacticopt.core.units import counted, format_bytes, format_duration, format_
 from tacticopt.report.console import print_line, print_row, short_path, text
 from tacticopt.store.entry import Entry
 
-_CAUSES = {
+CAUSES = {
     "precision": "precision",
     "cuda_graph": "CUDA graph",
     "build_settings": "build settings",
@@ -54,17 +54,17 @@ def print_summary(console: Console, entry: Entry, status: str, load_call: str) -
     row("Latency", _latency(record), "bold green")
     for served, ms in zip(record.request.served, outcome.served_ms, strict=False):
         row("", f"{format_ms(ms)} ms at {spell_point(served.shapes)}, {served.weight:.0%} of calls")
-    if overheads := _overheads(record):
+    if overheads := describe_overheads(record):
         row("", overheads)
     for name in (DEFAULT, EXPERT):
         if name in outcome.baselines:
             row(f"vs {name}", _comparison(outcome.baselines[name], name == outcome.baseline))
     if outcome.gains:
         gains = sorted(outcome.gains.items(), key=lambda gain: -gain[1])
-        row("Gain from", ", ".join(f"{_CAUSES[cause]} {gain:.2f}x" for cause, gain in gains))
+        row("Gain from", ", ".join(f"{CAUSES[cause]} {gain:.2f}x" for cause, gain in gains))
     row("Accuracy", str(record.accuracy))
-    row("", _evidence(record))
-    if size := _size(record.winner):
+    row("", describe_evidence(record))
+    if size := describe_size(record.winner):
         row("Size", size)
     for notice in record.notices:
         row("Note", notice, "yellow")
@@ -104,7 +104,7 @@ def _named(nodes: tuple[str, ...]) -> str:
     return ", ".join(nodes[:_NODES_NAMED]) + (f" and {more} more, in --json" if more > 0 else "")
 
 
-def _size(winner: Trial) -> str:
+def describe_size(winner: Trial) -> str:
     sizes = {"on disk": winner.engine_bytes, "of GPU memory": winner.memory_bytes}
     return ", ".join(f"{format_bytes(size)} {where}" for where, size in sizes.items() if size)
 
@@ -117,7 +117,7 @@ def _latency(record: Record) -> str:
     return f"{format_latency(record.outcome.latency_ms)}: {figure}, 95% interval over {loads} loads"
 
 
-def _overheads(record: Record) -> str | None:
+def describe_overheads(record: Record) -> str | None:
     costs = record.outcome.overheads
     if costs.enqueue_ms is None or costs.upload_ms is None or costs.download_ms is None:
         return None
@@ -136,7 +136,7 @@ def _comparison(baseline: Baseline, is_winner: bool) -> str:
     return f"{format_ratio(baseline.speedup)}: {relation} its {latency} ms{standing}"
 
 
-def _evidence(record: Record) -> str:
+def describe_evidence(record: Record) -> str:
     evidence = record.evidence
     resized = f", and {evidence.resized_sets} at other shapes" if evidence.resized_sets else ""
     if evidence.made_up_inputs:
