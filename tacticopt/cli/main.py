@@ -18,6 +18,7 @@ from tacticopt.cli.path import path
 from tacticopt.cli.profile import profile
 from tacticopt.cli.prune import prune
 from tacticopt.cli.rebuild import rebuild
+from tacticopt.cli.report import report
 from tacticopt.cli.rollback import rollback
 from tacticopt.cli.search import search
 from tacticopt.cli.show import show
@@ -44,7 +45,7 @@ def cli() -> None:
 
 
 _TUNING = (search, list_entries, show, path, prune)
-_DIAGNOSING = (bench, profile, verify, doctor)
+_DIAGNOSING = (bench, profile, verify, doctor, report)
 _SHIPPING = (export, import_entries, rebuild, rollback)
 for command in (*_TUNING, *_DIAGNOSING, *_SHIPPING):
     cli.add_command(command)

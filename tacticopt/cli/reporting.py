@@ -1,0 +1,97 @@
+"""From what a user gives `report` to all that the report shows."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from tacticopt.backends.choice import BackendChoice
+from tacticopt.cli.entries import entry_to_read
+from tacticopt.cli.instructions import instructions_for
+from tacticopt.core.errors import InputError, TacticoptError, suggest
+from tacticopt.core.files import path_from
+from tacticopt.core.serial import from_json
+from tacticopt.nightly.reports import FILES, explanation, headline, latencies
+from tacticopt.nightly.results import ModelResult, Night
+from tacticopt.report.html.subjects import NightRow, NightSubject, Subject
+from tacticopt.store.entry import RECORD_FILE, Entry
+from tacticopt.store.names import Names
+from tacticopt.store.store import Store
+
+_RESULT_FILE = FILES[0]
+
+
+def find_subject(
+    store: Store, reference: str | None, choice: BackendChoice
+) -> Subject | NightSubject:
+    if reference is None:
+        return _night_subject(store, _last_result(store))
+    path, names = path_from(Path(), reference).absolute(), Names(store)
+    if reference in names.all():
+        return _subject(store, entry_to_read(store, reference, choice), [reference])
+    if (path / _RESULT_FILE).is_file():
+        return _night_subject(store, path / _RESULT_FILE)
+    if path.is_file() and path.name == RECORD_FILE:
+        reference = str(path.parent)
+    elif path.is_file() and path.suffix == ".json":
+        return _night_subject(store, path)
+    entry = entry_to_read(store, reference, choice)
+    return _subject(store, entry, names.by_generation().get(entry.folder, []), reference)
+
+
+def _subject(store: Store, entry: Entry, names: Sequence[str], reference: str = "") -> Subject:
+    reigns = {name: Names(store).naming(name, entry.record.target).reigns for name in names}
+    return Subject(
+        names[0] if names else entry.record.model.file_name,
+        entry,
+        instructions_for(store, entry, reference or str(entry.folder)),
+        {name: own for name, own in reigns.items() if own},
+    )
+
+
+def _last_result(store: Store) -> Path:
+    if (path := store.root / "reports" / _RESULT_FILE).is_file():
+        return path
+    names = Names(store).all()
+    raise InputError(
+        f"The store {store.root} has no result of a rebuild.",
+        "Give an entry, or the folder that `rebuild --reports` wrote. "
+        + (suggest("", names) if names else "`tacticopt list` shows the entries; check --store."),
+    )
+
+
+def _night_subject(store: Store, path: Path) -> NightSubject:
+    try:
+        night = from_json(Night, json.loads(path.read_bytes()))
+        said = [(result, latencies(result), explanation(result)) for result in night.models]
+        summary = headline(night), str(night.started), night.seconds, str(night.manifest)
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{path} is not the result of a rebuild, or is damaged.",
+            f"Give the {_RESULT_FILE} that `tacticopt rebuild` wrote, or an entry.",
+        ) from error
+    # A store that was moved since, or restored elsewhere, usually took its reports along.
+    roots = (night.store, store.root, path.parent.parent)
+    rows = (
+        NightRow(r.name, str(r.target or ""), r.status, latency, why, *_served(r, roots))
+        for r, latency, why in said
+    )
+    return NightSubject(*summary, night.dry_run, tuple(rows))
+
+
+def _served(result: ModelResult, roots: Sequence[Path]) -> tuple[Subject | None, str]:
+    """One model's loss costs the others nothing."""
+    if result.entry is None:
+        return None, "The run gave no engine for this model."
+    problem = f"Its entry, {result.entry}, is gone. If the store has moved, give it as --store."
+    for root in roots:
+        if (folder := root.joinpath(*result.entry.parts[-2:])).is_dir():
+            try:
+                store, entry = Store(root), Entry.read(folder)
+            except TacticoptError as error:
+                return None, error.cause
+            with suppress(TacticoptError):
+                return _subject(store, entry, [result.name]), ""
+            # The name's file is damaged, which costs only its history.
+            return _subject(store, entry, []), ""
+    return None, problem

@@ -1,0 +1,1 @@
+"""The HTML report. Only `page` and `charts` need Jinja and Matplotlib."""

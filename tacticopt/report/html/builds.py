@@ -1,0 +1,70 @@
+"""A search's trials as measurements: their screening times, and builds that should be alike."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tacticopt.core.knobs import Settings, format_settings, without_unset
+from tacticopt.core.recipe import Recipe
+from tacticopt.core.record import ON_A_CACHE, Record, Trial
+from tacticopt.core.serial import digest
+from tacticopt.report.html.runners import launch_of
+
+
+@dataclass(frozen=True)
+class Build:
+    trial: Trial
+    # Launched as the winner is, where it can be. None if it was never timed.
+    ms: float | None
+    # Its settings where they differ from the winner's, and its recipe.
+    difference: str
+
+    @property
+    def error(self) -> float | None:
+        accuracy = self.trial.accuracy
+        return accuracy.worst.error if accuracy and accuracy.outputs else None
+
+    @property
+    def engine(self) -> int:
+        """The first trial that gave this very engine."""
+        return self.trial.number if self.trial.same_as is None else self.trial.same_as
+
+
+@dataclass(frozen=True)
+class Twins:
+    """Builds of one set of settings and one recipe."""
+
+    settings: Settings
+    recipe: Recipe
+    builds: tuple[Build, ...]
+
+    @property
+    def times(self) -> dict[int, float]:
+        """By engine, since one that came out twice was timed once."""
+        return {build.engine: build.ms for build in self.builds if build.ms}
+
+    @property
+    def spread(self) -> float:
+        return max(self.times.values()) / min(self.times.values()) - 1
+
+
+def builds_of(record: Record) -> list[Build]:
+    launch, winner = launch_of(record.outcome.settings), record.winner.settings
+    builds = []
+    for trial in sorted(record.trials, key=lambda trial: trial.number):
+        ms = trial.screening_ms.get(launch) or min(trial.screening_ms.values(), default=None)
+        changes = {k: v for k, v in trial.settings.items() if winner.get(k) != v}
+        unset = [f"{knob} unset" for knob in without_unset(winner) if knob not in trial.settings]
+        parts = filter(None, [format_settings(changes), *unset, *trial.recipe.in_short()])
+        builds.append(Build(trial, ms, ", ".join(parts)))
+    return builds
+
+
+def twins_of(builds: Iterable[Build]) -> list[Twins]:
+    """Every timed build that chose its own tactics is in one group, most of them alone."""
+    groups: dict[str, list[Build]] = defaultdict(list)
+    for build in builds:
+        trial = build.trial
+        if build.ms and trial.origin not in ON_A_CACHE and trial.recipe.tactics is None:
+            groups[digest([without_unset(trial.settings), trial.recipe])].append(build)
+    return [Twins(g[0].trial.settings, g[0].trial.recipe, tuple(g)) for g in groups.values()]

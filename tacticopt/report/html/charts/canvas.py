@@ -1,0 +1,112 @@
+"""What all charts share. They are as wide as a phone, and stand side by side on a desk."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import wraps
+from io import StringIO
+from typing import Any, ParamSpec
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from tacticopt.core.text import printable
+
+P = ParamSpec("P")
+
+_ROLES = "ink muted grid paper winner expert default good warn bad band"
+# Stand-ins, which become the style sheet's variables, so that a chart follows the colour scheme.
+COLOURS = {role: f"#0102{number:02x}" for number, role in enumerate(_ROLES.split())}
+
+# In points, which are the SVG's units.
+WIDTH = 380
+_POINTS_PER_INCH = 72
+_TOP, _RIGHT, _BOTTOM = 26, 16, 40
+_ROW = 40
+_STYLE: dict[str, Any] = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "tacticopt",
+    "text.parse_math": False,
+    "font.size": 11.5,
+    "text.color": COLOURS["ink"],
+    "axes.titlesize": 11.5,
+    "axes.titlelocation": "left",
+    "axes.titlepad": 5,
+    "axes.labelcolor": COLOURS["muted"],
+    "axes.edgecolor": COLOURS["grid"],
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "axes.formatter.limits": (-9, 9),
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.spines.left": False,
+    "grid.color": COLOURS["grid"],
+    "grid.linewidth": 0.6,
+    "xtick.color": COLOURS["grid"],
+    "xtick.labelcolor": COLOURS["muted"],
+    "ytick.labelcolor": COLOURS["muted"],
+    "ytick.left": False,
+    "legend.frameon": False,
+    "legend.handletextpad": 0.1,
+    "legend.columnspacing": 0.8,
+    "legend.borderaxespad": 0.1,
+}
+
+
+@dataclass(frozen=True)
+class Drawing:
+    svg: str
+    tips: dict[str, str]
+
+
+@dataclass
+class Canvas:
+    figure: Figure = field(default_factory=Figure)
+    tips: dict[str, str] = field(default_factory=dict)
+
+    def panels(self, count: int, height: int, left: int = 58, gap: int = 26) -> list[Axes]:
+        """One above the other. The margins are fixed, as a layout engine doubles the time."""
+        total = _TOP + count * height + (count - 1) * gap + _BOTTOM
+        self.figure.set_size_inches(WIDTH / _POINTS_PER_INCH, total / _POINTS_PER_INCH)
+        boxes = (
+            (left, total - _TOP - height - place * (height + gap), WIDTH - left - _RIGHT, height)
+            for place in range(count)
+        )
+        panels = [
+            self.figure.add_axes((x / WIDTH, y / total, w / WIDTH, h / total))
+            for x, y, w, h in boxes
+        ]
+        for axes in panels:
+            axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+            axes.yaxis.set_major_locator(MaxNLocator(max(3, height // 40), steps=[1, 2, 5, 10]))
+        return panels
+
+    def rows(self, labels: Sequence[tuple[str, str]], unit: str) -> Axes:
+        """Row N lies at y = N, under a name on the left and a figure on the right."""
+        (axes,) = self.panels(1, _ROW * len(labels), left=_RIGHT)
+        axes.set(ylim=(len(labels) - 0.6, -0.4), yticks=[], xlabel=unit)
+        place = axes.get_yaxis_transform()
+        for row, (name, figure) in enumerate(labels):
+            axes.text(0, row - 0.3, printable(name), transform=place)
+            axes.text(1, row - 0.3, figure, transform=place, ha="right")
+        return axes
+
+    def tip(self, text: str) -> str:
+        """The `gid` for an artist that shows this text under the pointer."""
+        gid = f"tip-{len(self.tips)}"
+        self.tips[gid] = text
+        return gid
+
+
+def chart(draw: Callable[P, Canvas]) -> Callable[P, Drawing]:
+    """Draws in the report's style, whatever the user's matplotlibrc says."""
+
+    @wraps(draw)
+    def drawn(*arguments: P.args, **keywords: P.kwargs) -> Drawing:
+        with matplotlib.style.context(_STYLE, after_reset=True):
+            canvas, svg = draw(*arguments, **keywords), StringIO()
+            canvas.figure.savefig(svg, format="svg", transparent=True)
+        return Drawing(svg.getvalue(), canvas.tips)
+
+    return drawn

@@ -1,0 +1,37 @@
+"""The report's file, which replaces nothing unasked but an earlier report."""
+
+from pathlib import Path
+
+from tacticopt.core.errors import InputError, MachineError
+from tacticopt.core.files import check_output_file, write_atomically
+
+SIGNATURE = '<meta name="generator" content="tacticopt report">'
+_HEAD_BYTES = 256
+
+
+def check_destination(path: Path, force: bool) -> None:
+    check_output_file(path, f"--output {path}")
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is not a plain file.", "Name another with --output.")
+    if path.exists() and not force and not _is_replaceable(path):
+        raise InputError(
+            f"{path} exists, and is not a report.",
+            "Name another file with --output, or replace this one with --force.",
+        )
+
+
+def write_page(path: Path, page: str) -> None:
+    try:
+        # Resolved, so that a link stays one.
+        write_atomically(path.resolve(), page.encode())
+    except OSError as error:
+        raise MachineError(
+            f"{path} cannot be written: {error.strerror or error}.",
+            "Free some space, mend the permissions, or name another file with --output.",
+        ) from error
+
+
+def _is_replaceable(path: Path) -> bool:
+    with path.open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+    return not head or SIGNATURE.encode() in head

@@ -1,0 +1,96 @@
+"""From a subject to one HTML page, which has no script and refers to no other file."""
+
+import math
+from datetime import datetime
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from tacticopt.core import units
+from tacticopt.core.commands import spell_point
+from tacticopt.core.knobs import format_value
+from tacticopt.core.record import now
+from tacticopt.core.text import printable
+from tacticopt.core.version import __version__
+from tacticopt.measure.statistics import verdict
+from tacticopt.report import summary
+from tacticopt.report.html.builds import builds_of, twins_of
+from tacticopt.report.html.charts import results, samples, search
+from tacticopt.report.html.charts.svg import Inliner
+from tacticopt.report.html.destination import SIGNATURE
+from tacticopt.report.html.effects import FEWEST_PAIRS, knobs_of
+from tacticopt.report.html.history import moves_of
+from tacticopt.report.html.layers import layers_of
+from tacticopt.report.html.runners import runners_of, steps_of
+from tacticopt.report.html.subjects import NightSubject, Subject
+
+
+def render(subject: Subject | NightSubject) -> str:
+    if isinstance(subject, NightSubject):
+        return _environment().get_template("night.html").render(night=subject)
+    return _environment().get_template("entry.html").render(subject=subject)
+
+
+def _findings(subject: Subject) -> dict[str, Any]:
+    """What the sections of one entry show."""
+    record, folder = subject.entry.record, subject.entry.folder
+    runners, builds = runners_of(record.outcome), builds_of(record)
+    return {
+        "record": record,
+        "outcome": record.outcome,
+        "runners": runners,
+        "rivals": [runner for runner in runners if runner.roles],
+        "steps": steps_of(record.outcome),
+        "builds": builds,
+        "twins": [group for group in twins_of(builds) if len(group.builds) > 1],
+        "knobs": knobs_of(builds),
+        "layers": layers_of(record.outcome, runners),
+        "histories": {name: moves_of(reigns, folder) for name, reigns in subject.reigns.items()},
+        "instructions": subject.instructions,
+    }
+
+
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_as_text,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        ms=units.format_ms,
+        bytes=units.format_bytes,
+        duration=units.format_duration,
+        counted=units.counted,
+        ratio=summary.format_ratio,
+        latency=summary.format_latency,
+        evidence=summary.describe_evidence,
+        overheads=summary.describe_overheads,
+        size=summary.describe_size,
+        value=format_value,
+        shapes=spell_point,
+        verdict=verdict,
+        error=lambda error: f"{error:.2g}" if math.isfinite(error) else "∞",
+        percent=lambda share, sign="": f"{share:{sign}.1%}",
+        time=lambda time: f"{time[:16].replace('T', ' ')} UTC",
+    )
+    environment.globals.update(
+        findings=_findings,
+        inline=Inliner(),
+        charts={"results": results, "samples": samples, "search": search},
+        signature=Markup(SIGNATURE),
+        version=__version__,
+        now=datetime.fromisoformat(now()),
+        FEWEST_PAIRS=FEWEST_PAIRS,
+        FIGURE_NAMES=summary.FIGURE_NAMES,
+        RELATIONS=summary.RELATIONS,
+    )
+    return environment
+
+
+def _as_text(value: object) -> object:
+    """Escaping leaves control characters, with which a name could reverse the text around it."""
+    return value if isinstance(value, Markup) else printable(str(value))

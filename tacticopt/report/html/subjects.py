@@ -1,0 +1,48 @@
+"""What a report is about, with all that the packages above this one have to tell it."""
+
+from dataclasses import dataclass, field
+
+from tacticopt.store.entry import Entry
+from tacticopt.store.names import Reign
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """Something to type, under a heading."""
+
+    title: str
+    code: str
+    remark: str = ""
+
+
+@dataclass(frozen=True)
+class Subject:
+    title: str
+    entry: Entry
+    instructions: tuple[Instruction, ...] = ()
+    # By name, on the entry's target.
+    reigns: dict[str, tuple[Reign, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class NightRow:
+    """One model on one target."""
+
+    name: str
+    target: str
+    status: str
+    latency: str
+    explanation: str
+    subject: Subject | None
+    # Why there is no subject.
+    absence: str = ""
+
+
+@dataclass(frozen=True)
+class NightSubject:
+    headline: str
+    started: str
+    seconds: float
+    manifest: str
+    dry_run: bool
+    rows: tuple[NightRow, ...]
