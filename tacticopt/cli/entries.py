@@ -86,7 +86,8 @@ def how_to_load(store: Store, entry: Entry, reference: str) -> str:
     """A `load` call that finds this very entry: by its name, as given, or else by its folder."""
     target = entry.record.target
     root = None if store.root == Path(DEFAULT_STORE).absolute() else short_path(store.root)
-    for candidate in (*Names(store).by_generation().get(entry.folder, []), reference):
+    names = Names(store).by_generation().get(entry.folder, [])
+    for candidate in (*([] if reference in names else names), reference):
         found = find_entries(store, candidate)
         if [other.folder for other in found if other.record.target == target] == [entry.folder]:
             is_alone = all(other.record.target.backend == target.backend for other in found)
