@@ -11,6 +11,7 @@ from tacticopt.cli.instructions import instructions_for
 from tacticopt.core.errors import InputError, TacticoptError, suggest
 from tacticopt.core.files import path_from
 from tacticopt.core.serial import from_json
+from tacticopt.core.units import format_duration
 from tacticopt.nightly.reports import FILES, explanation, headline, latencies
 from tacticopt.nightly.results import ModelResult, Night
 from tacticopt.report.html.subjects import NightRow, NightSubject, Subject
@@ -28,7 +29,7 @@ def find_subject(
         return _night_subject(store, _last_result(store))
     path, names = path_from(Path(), reference).absolute(), Names(store)
     if reference in names.all():
-        return _subject(store, entry_to_read(store, reference, choice), [reference])
+        return _subject(store, entry_to_read(store, reference, choice), [reference], reference)
     if (path / _RESULT_FILE).is_file():
         return _night_subject(store, path / _RESULT_FILE)
     if path.is_file() and path.name == RECORD_FILE:
@@ -39,12 +40,12 @@ def find_subject(
     return _subject(store, entry, names.by_generation().get(entry.folder, []), reference)
 
 
-def _subject(store: Store, entry: Entry, names: Sequence[str], reference: str = "") -> Subject:
+def _subject(store: Store, entry: Entry, names: Sequence[str], reference: str) -> Subject:
     reigns = {name: Names(store).naming(name, entry.record.target).reigns for name in names}
     return Subject(
         names[0] if names else entry.record.model.file_name,
         entry,
-        instructions_for(store, entry, reference or str(entry.folder)),
+        instructions_for(store, entry, reference),
         {name: own for name, own in reigns.items() if own},
     )
 
@@ -64,8 +65,8 @@ def _night_subject(store: Store, path: Path) -> NightSubject:
     try:
         night = from_json(Night, json.loads(path.read_bytes()))
         said = [(result, latencies(result), explanation(result)) for result in night.models]
-        summary = headline(night), str(night.started), night.seconds, str(night.manifest)
-    except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+        summary = headline(night), str(night.started), format_duration(night.seconds)
+    except (ArithmeticError, AttributeError, RecursionError, TypeError, ValueError) as error:
         raise InputError(
             f"{path} is not the result of a rebuild, or is damaged.",
             f"Give the {_RESULT_FILE} that `tacticopt rebuild` wrote, or an entry.",
@@ -76,7 +77,7 @@ def _night_subject(store: Store, path: Path) -> NightSubject:
         NightRow(r.name, str(r.target or ""), r.status, latency, why, *_served(r, roots))
         for r, latency, why in said
     )
-    return NightSubject(*summary, night.dry_run, tuple(rows))
+    return NightSubject(*summary, str(night.manifest), night.dry_run, tuple(rows))
 
 
 def _served(result: ModelResult, roots: Sequence[Path]) -> tuple[Subject | None, str]:
@@ -84,6 +85,7 @@ def _served(result: ModelResult, roots: Sequence[Path]) -> tuple[Subject | None,
     if result.entry is None:
         return None, "The run gave no engine for this model."
     problem = f"Its entry, {result.entry}, is gone. If the store has moved, give it as --store."
+    name = str(result.name)
     for root in roots:
         if (folder := root.joinpath(*result.entry.parts[-2:])).is_dir():
             try:
@@ -91,7 +93,7 @@ def _served(result: ModelResult, roots: Sequence[Path]) -> tuple[Subject | None,
             except TacticoptError as error:
                 return None, error.cause
             with suppress(TacticoptError):
-                return _subject(store, entry, [result.name]), ""
-            # The name's file is damaged, which costs only its history.
-            return _subject(store, entry, []), ""
+                return _subject(store, entry, [name], name), ""
+            # The name is gone or damaged, which costs only its history.
+            return _subject(store, entry, [], str(folder)), ""
     return None, problem

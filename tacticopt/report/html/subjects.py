@@ -42,7 +42,7 @@ class NightRow:
 class NightSubject:
     headline: str
     started: str
-    seconds: float
+    duration: str
     manifest: str
     dry_run: bool
     rows: tuple[NightRow, ...]

@@ -1,5 +1,6 @@
 """What all charts share. They are as wide as a phone, and stand side by side on a desk."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import wraps
@@ -9,6 +10,8 @@ from typing import Any, ParamSpec
 import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.textpath import text_to_path
 from matplotlib.ticker import MaxNLocator
 
 from tacticopt.core.text import printable
@@ -88,7 +91,7 @@ class Canvas:
         axes.set(ylim=(len(labels) - 0.6, -0.4), yticks=[], xlabel=unit)
         place = axes.get_yaxis_transform()
         for row, (name, figure) in enumerate(labels):
-            axes.text(0, row - 0.3, printable(name), transform=place)
+            axes.text(0, row - 0.3, _fitted(name, figure), transform=place)
             axes.text(1, row - 0.3, figure, transform=place, ha="right")
         return axes
 
@@ -99,12 +102,26 @@ class Canvas:
         return gid
 
 
+def _fitted(name: str, figure: str) -> str:
+    """As much of the name's end as the row has room for beside the figure."""
+
+    def width(text: str) -> float:
+        return text_to_path.get_text_width_height_descent(text, FontProperties(), False)[0]
+
+    name = " ".join(printable(name).split())
+    while width(f"{name}   {figure}") > WIDTH - 2 * _RIGHT:
+        name = f"…{name[max(2, len(name) // 10) :]}"
+    return name
+
+
 def chart(draw: Callable[P, Canvas]) -> Callable[P, Drawing]:
     """Draws in the report's style, whatever the user's matplotlibrc says."""
 
     @wraps(draw)
     def drawn(*arguments: P.args, **keywords: P.kwargs) -> Drawing:
-        with matplotlib.style.context(_STYLE, after_reset=True):
+        with matplotlib.style.context(_STYLE, after_reset=True), warnings.catch_warnings():
+            # The browser draws the text, with its own fonts.
+            warnings.filterwarnings("ignore", "Glyph .* missing")
             canvas, svg = draw(*arguments, **keywords), StringIO()
             canvas.figure.savefig(svg, format="svg", transparent=True)
         return Drawing(svg.getvalue(), canvas.tips)

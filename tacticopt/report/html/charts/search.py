@@ -23,7 +23,6 @@ _MARKS: dict[str, dict[str, Any]] = {
 }
 _VERDICTS = {"faster": "good", "slower": "bad"}
 _MOST_DECADES_NAMED = 4
-_LONGEST_LABEL = 40
 
 
 @chart
@@ -106,8 +105,7 @@ def effects(found: Sequence[Effect]) -> Canvas:
 
 
 def _change(effect: Effect) -> str:
-    label = f"{effect.knob}: {format_value(effect.old)} → {format_value(effect.new)}"
-    return label if len(label) <= _LONGEST_LABEL else f"…{label[1 - _LONGEST_LABEL :]}"
+    return f"{effect.knob}: {format_value(effect.old)} → {format_value(effect.new)}"
 
 
 def _kind(build: Build, winner: int) -> str:
