@@ -8,10 +8,12 @@ import onnx
 import pytest
 from google.protobuf import text_format
 
+from tacticopt.core.text import printable
 from tacticopt.model.shape_grammar import parse_shapes
 from tests import cases
 from tests.cases import node, value
 from tests.conftest import run_python, skip_outside_ci
+from tests.report.pages import Page
 
 INPUT = '../in:0 é$(touch x)"[red]\x1b[2J'
 OUTPUT = "<b>&|out\\\x07]]>[/]\u202e名"
@@ -79,6 +81,15 @@ def test_in_a_nights_reports(run):
     assert "<b>&|out\\\\x07]]>" in error.text
     row = (run.folder / "reports/summary.md").read_text(encoding="utf-8").splitlines()[-1]
     assert r"\<b\>\&\|out" in row
+
+
+def test_in_the_html_report(run):
+    page = Page((run.folder / run("report", "odd", "--json").json["report"]).read_text("utf-8"))
+    assert all(printable(name) in page.text for name in (FILE, INPUT, OUTPUT))
+    assert printable(OUTPUT) in page.sections["layers"]
+    assert page.source.replace("\n", "").isprintable()
+    assert "<b>&" not in page.source
+    assert "é" not in page.tags
 
 
 def test_in_a_printed_command(run):
