@@ -66,3 +66,5 @@ def test_it_runs_outside_the_checkout(fresh, origin, tmp_path):
     search = ("search", model, "--backend", "cpu", "--trials", 1, "--json")
     assert json.loads(run(fresh.programs / "tacticopt", *search, cwd=tmp_path))["status"] == "tuned"
     assert json.loads(run(python, "-m", "tacticopt", *search, cwd=tmp_path))["status"] == "cached"
+    run(python, "-m", "tacticopt", "report", model, cwd=tmp_path)
+    assert "<svg" in (tmp_path / "classifier-report.html").read_text(encoding="utf-8")
