@@ -11,7 +11,8 @@ from tacticopt.core.record import Accuracy, OutputError
 from tacticopt.core.text import printable
 from tacticopt.core.timing import Layer, Race
 from tacticopt.measure.statistics import estimate
-from tacticopt.report.html.runners import steps_of
+from tacticopt.report.html.caveats import caveats_of
+from tacticopt.report.html.runners import runners_of, steps_of
 from tacticopt.report.summary import format_ratio
 from tests.report.pages import page_of
 from tests.report.records import HOSTILE, REIGNS, confirmation, full_record, trial
@@ -70,9 +71,9 @@ def test_each_gain_gets_the_interval_of_its_two_engines(page):
         ("trials", "'y' has NaN"),
         ("trials", "workspace=1KiB No room"),
         ("trials", "averaging=16 too big"),
-        ("knobs", "cuda_graph: off → on 9 1.25x (1.25 to 1.25) faster"),
-        ("knobs", "precision: fp16 → int8 Rejected in 1 of 1 pair"),
-        ("knobs", "-fuse: default → on 1 1.13x too few to say"),
+        ("knobs", "cuda_graph: off → on 9 pairs 1.25x (1.25 to 1.25) faster"),
+        ("knobs", "precision: fp16 → int8 1 pair; rejected in 1"),
+        ("knobs", "-fuse: default → on 1 pair 1.13x too few to say"),
         ("knobs", "never alone between two timed builds: workspace."),
         ("layers", "conv + relu hmma 75.0% 0.6000 fp16 gemm wide_tile"),
         ("layers", "2 of 3 groups of layers changed against the expert"),
@@ -87,6 +88,14 @@ def test_each_gain_gets_the_interval_of_its_two_engines(page):
 )
 def test_it_says(page, section, words):
     assert words in page.sections[section]
+
+
+def test_loads_that_lie_far_apart_are_a_caveat():
+    race, lane = RECORD.outcome.confirmation, RECORD.outcome.lane
+    uneven = replace(race.lanes[lane], figures=(0.8,) * 7 + (1.2,))
+    record = with_outcome(confirmation=replace(race, lanes=race.lanes | {lane: uneven}))
+    (*_, last) = caveats_of(record, runners_of(record.outcome)[0])
+    assert "slowest load took 50% longer" in last
 
 
 def test_every_trial_that_ran_is_a_point_in_both_charts(page):
@@ -144,7 +153,13 @@ LACKS = {
     ),
     "far apart": (
         replace(
-            RECORD, trials=(trial(0, 900.0, 1e30), trial(1, 1, math.inf), trial(9, 0.8, 1e-12))
+            RECORD,
+            trials=(
+                trial(0, 900.0, 1e30, settings={"averaging": 1}),
+                trial(1, 1, math.inf),
+                trial(2, 1),
+                trial(9, 0.8, 1e-12),
+            ),
         ),
         ["1e+30", "∞"],
     ),

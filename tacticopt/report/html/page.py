@@ -16,6 +16,7 @@ from tacticopt.core.version import __version__
 from tacticopt.measure.statistics import verdict
 from tacticopt.report import summary
 from tacticopt.report.html.builds import builds_of, twins_of
+from tacticopt.report.html.caveats import caveats_of
 from tacticopt.report.html.charts import results, samples, search
 from tacticopt.report.html.charts.svg import Inliner
 from tacticopt.report.html.destination import SIGNATURE
@@ -41,6 +42,7 @@ def _findings(subject: Subject) -> dict[str, Any]:
         "outcome": record.outcome,
         "runners": runners,
         "rivals": [runner for runner in runners if runner.roles],
+        "caveats": list(caveats_of(record, runners[0])),
         "steps": steps_of(record.outcome),
         "builds": builds,
         "twins": [group for group in twins_of(builds) if len(group.builds) > 1],

@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from tacticopt.core.knobs import format_value
@@ -23,6 +24,7 @@ _MARKS: dict[str, dict[str, Any]] = {
 }
 _VERDICTS = {"faster": "good", "slower": "bad"}
 _MOST_DECADES_NAMED = 4
+_WIDEST_LINEAR = 5
 
 
 @chart
@@ -101,11 +103,22 @@ def effects(found: Sequence[Effect]) -> Canvas:
         if effect.verdict:
             axes.plot([ratio.low, ratio.high], [row, row], color=colour, linewidth=2.5)
         axes.plot(ratio.value, row, "o", color=colour, mfc=colour if effect.verdict else "none")
+    low, high = axes.dataLim.intervalx
+    if high > _WIDEST_LINEAR * low:
+        axes.set_xscale("log")
+        _name_decades(axes.xaxis, high / low)
     return canvas
 
 
 def _change(effect: Effect) -> str:
     return f"{effect.knob}: {format_value(effect.old)} → {format_value(effect.new)}"
+
+
+def _name_decades(axis: Axis, span: float) -> None:
+    """In plain numbers, as Matplotlib's own are formulas."""
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if span < 100 else (1,), numticks=8))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_locator(NullLocator())
 
 
 def _kind(build: Build, winner: int) -> str:
@@ -129,11 +142,9 @@ def _finish(axes: Axes, builds: Sequence[Build], winner: int) -> None:
         axes.legend(loc="lower right", bbox_to_anchor=(1.04, 1), ncols=len(kinds))
     times = [build.ms for build in builds if build.ms] or [1.0]
     low, high = min(times), max(times)
-    if high > 5 * low:
+    if high > _WIDEST_LINEAR * low:
         axes.set(yscale="log", ylim=(low / 1.3, high * 1.5))
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_minor_locator(NullLocator())
+        _name_decades(axes.yaxis, high / low)
     else:
         margin = max(0.07 * (high - low), 0.01 * high)
         axes.set_ylim(low - margin, high + 2 * margin)

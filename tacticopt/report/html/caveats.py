@@ -1,0 +1,21 @@
+"""What a reader must know before relying on a record's figures."""
+
+from collections.abc import Iterator
+
+from tacticopt.core.record import Record
+from tacticopt.report.html.runners import Runner
+
+# Loads of one engine on a quiet machine lie a few percent apart.
+_UNSTEADY = 0.1
+
+
+def caveats_of(record: Record, winner: Runner) -> Iterator[str]:
+    yield from record.notices
+    if record.evidence.made_up_inputs:
+        yield "Accuracy was checked on made-up inputs, which may not show what real ones do."
+    # A tail rests on a few samples, and differs that much by itself.
+    if winner.spread > _UNSTEADY and record.request.objective != "p99":
+        yield (
+            f"The winner's slowest load took {winner.spread:.0%} longer than its fastest. "
+            "The intervals allow for that; `tacticopt bench` looks for the cause."
+        )
