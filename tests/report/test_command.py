@@ -79,7 +79,7 @@ def test_a_search_that_spliced_tactics(report, search, noisy, tmp_path):
     forced = len(result.record.winner.recipe.tactics)
     assert f"{forced} tactics forced" in sections["gain"]
     assert re.search(r"tactics 1\.\d+x \(1\.\d+ to 1\.\d+\) faster", sections["gain"])
-    assert re.search(r"expert: kernel \d winner: kernel \d tactic", sections["layers"])
+    assert re.search(r"expert: kernel \d winner: kernel \d", sections["layers"])
 
 
 def test_it_replaces_only_reports_unless_forced(report, tuned, tmp_path):

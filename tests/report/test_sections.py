@@ -12,6 +12,7 @@ from tacticopt.core.text import printable
 from tacticopt.core.timing import Layer, Race
 from tacticopt.measure.statistics import estimate
 from tacticopt.report.html.caveats import caveats_of
+from tacticopt.report.html.layers import layers_of
 from tacticopt.report.html.runners import runners_of, steps_of
 from tacticopt.report.summary import format_ratio
 from tests.report.pages import page_of
@@ -77,8 +78,9 @@ def test_each_gain_gets_the_interval_of_its_two_engines(page):
         ("knobs", "never alone between two timed builds: workspace."),
         ("layers", "conv + relu hmma 75.0% 0.6000 fp16 gemm wide_tile"),
         ("layers", "2 of 3 groups of layers changed against the expert"),
-        ("layers", "expert: fp16 narrow_tile winner: fp16 wide_tile tactic 0.2500 0.1500 -0.1000"),
-        ("layers", "fusion 0.7000 0.6000"),
+        ("layers", "expert: fp16 narrow_tile winner: fp16 wide_tile 0.2500 0.1500 -0.1000"),
+        ("layers", "Another tactic: 1 group, -0.1000 ms"),
+        ("layers", "conv, relu expert: fp16 sgemm in 2 layers winner: fp16 hmma 0.7000 0.6000"),
         (
             "history",
             "2026-01-03 02:00 UTC this entry a new engine for the same model 0.8000 -20.0%",
@@ -96,6 +98,20 @@ def test_loads_that_lie_far_apart_are_a_caveat():
     record = with_outcome(confirmation=replace(race, lanes=race.lanes | {lane: uneven}))
     (*_, last) = caveats_of(record, runners_of(record.outcome)[0])
     assert "slowest load took 50% longer" in last
+
+
+def test_a_changed_tactic_comes_before_larger_changes():
+    layers = {
+        "trial 0 graph": (Layer("copy", 0.5), Layer("a", 0.1, tactic="x"), Layer("b", 0.1)),
+        "trial 9 graph": (Layer("fold", 0.3), Layer("a", 0.1, tactic="y"), Layer("b", 0.2)),
+    }
+    outcome = with_outcome(layers=layers).outcome
+    changed = layers_of(outcome, runners_of(outcome)).changed
+    assert [(kind, pair.nodes) for kind, (pair,) in changed.items()] == [
+        ("Another tactic", ("a",)),
+        ("Only in the winner", ("fold",)),
+        ("Only in the baseline", ("copy",)),
+    ]
 
 
 def test_every_trial_that_ran_is_a_point_in_both_charts(page):

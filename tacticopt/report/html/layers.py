@@ -8,6 +8,14 @@ from tacticopt.core.record import Outcome
 from tacticopt.core.timing import Layer
 from tacticopt.report.html.runners import Runner
 
+_CHANGES = {
+    "tactic": "Another tactic",
+    "precision": "Another precision",
+    "fusion": "Fused otherwise",
+    "added": "Only in the winner",
+    "removed": "Only in the baseline",
+}
+
 
 @dataclass(frozen=True)
 class Layers:
@@ -22,8 +30,14 @@ class Layers:
         return sum(layer.ms for layer in self.ranked)
 
     @property
-    def changed(self) -> list[Counterparts]:
-        return [pair for pair in self.pairs if pair.changes]
+    def changed(self) -> dict[str, list[Counterparts]]:
+        """By the kind of change. Dozens of removed copies must not bury a changed tactic."""
+        kinds: dict[str, list[Counterparts]] = {kind: [] for kind in _CHANGES}
+        for pair in self.pairs:
+            if pair.changes:
+                kind = "added" if not pair.a else "removed" if not pair.b else pair.changes[0]
+                kinds[kind].append(pair)
+        return {_CHANGES[kind]: pairs for kind, pairs in kinds.items() if pairs}
 
     @property
     def names_tactics(self) -> bool:
