@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from tacticopt.cli.completion import complete_entry
 from tacticopt.cli.options import json_option, machine_options, store_option
 from tacticopt.cli.output import print_json
 from tacticopt.core.errors import MachineError
@@ -13,7 +14,7 @@ _LIBRARIES = ("jinja2", "matplotlib")
 
 
 @click.command()
-@click.argument("reference", metavar="[ENTRY]", required=False)
+@click.argument("reference", metavar="[ENTRY]", required=False, shell_complete=complete_entry)
 @click.option(
     "--output",
     metavar="FILE",
