@@ -9,21 +9,17 @@ import numpy as np
 
 from tacticopt.backends.protocol import Plan
 from tacticopt.core.errors import BackendError
-from tacticopt.core.knobs import CUDA_GRAPH, PRECISION
-from tacticopt.core.record import DEFAULT, Baseline, Outcome, Trial
+from tacticopt.core.record import Baseline, Outcome, Trial
 from tacticopt.core.timing import Layer, Race
 from tacticopt.core.units import counted
 from tacticopt.measure.race import LOADS, RacePlan, leader, sampling_seconds
 from tacticopt.measure.statistics import estimate, speedup, verdict
 from tacticopt.tuning.budget import TimeUse
 from tacticopt.tuning.crew import Crew
+from tacticopt.tuning.gains import gains_of, steps_to
 from tacticopt.tuning.jobs import Jobs, ProfileJob, RaceJob
-from tacticopt.tuning.origins import SURVEY
 from tacticopt.tuning.space import Contender, Space
 from tacticopt.tuning.workshop import Workshop
-
-BUILD_SETTINGS = "build_settings"
-TACTICS = "tactics"
 
 _FINALISTS = 4
 # Screening is one load, so it can be wrong by a few percent, but not by this much.
@@ -55,7 +51,9 @@ class Finals:
     def worth_keeping(self, trials: list[Trial]) -> set[int]:
         """The trials whose engines the finals may need."""
         finalists = self._finalists(trials, _FINALISTS)
-        steps = [step for each in finalists for step in self._steps_to(each, trials).values()]
+        steps = [
+            step for each in finalists for step in steps_to(self._space, each, trials).values()
+        ]
         baselines = self._space.baseline_contenders(trials).values()
         return {contender.trial.number for contender in (*finalists, *steps, *baselines)}
 
@@ -85,7 +83,7 @@ class Finals:
             winner = rivals[leader(race)]
 
         while True:
-            steps = self._steps_to(winner, trials)
+            steps = steps_to(self._space, winner, trials)
             field = _by_name([winner, *baselines.values(), *steps.values()])
             seconds = self._available_s(all_trials)
             confirmation = self._race("Confirming on fresh samples", field, seconds, all_trials)
@@ -120,7 +118,7 @@ class Finals:
                 )
                 for name, each in baselines.items()
             },
-            gains=_gains({cause: ratios[each.name].value for cause, each in steps.items()}),
+            gains=gains_of({cause: ratios[each.name].value for cause, each in steps.items()}),
             race=race,
             confirmation=confirmation,
             served_ms=costs.medians_ms if request.served else (),
@@ -158,55 +156,11 @@ class Finals:
             or contender.trial.number == self._champion
         ]
 
-    def _steps_to(self, winner: Contender, trials: list[Trial]) -> dict[str, Contender]:
-        """The way from the default baseline to the winner, one change at a time.
-
-        Each cause maps to the engine from before its change.
-        """
-        here = self._space.baseline_contenders(trials).get(DEFAULT)
-        if here is None:
-            return {}
-        steps = {}
-        if here.launch != winner.launch and winner.launch in here.trial.screening_ms:
-            steps[CUDA_GRAPH], here = here, Contender(here.trial, winner.launch)
-        precision = winner.trial.settings.get(PRECISION)
-        if here.trial.settings.get(PRECISION) != precision:
-            first = next(
-                trial
-                for trial in trials
-                if trial.settings[PRECISION] == precision
-                and trial.recipe.for_accuracy == winner.trial.recipe.for_accuracy
-                and winner.launch in trial.screening_ms
-                and trial.same_as is None
-            )
-            steps[PRECISION], here = here, Contender(first, winner.launch)
-        unspliced = self._before_splicing(winner, trials)
-        if here not in (unspliced, winner):
-            steps[BUILD_SETTINGS], here = here, unspliced
-        if here != winner:
-            steps[TACTICS] = here
-        return steps
-
-    def _before_splicing(self, winner: Contender, trials: list[Trial]) -> Contender:
-        """The fastest engine of the winner's settings in which TensorRT chose the tactics."""
-        own = winner.trial
-        alike = (
-            Contender(trial, winner.launch)
-            for trial in trials
-            if trial.settings == own.settings
-            and trial.recipe.for_accuracy == own.recipe.for_accuracy
-            and not _is_steered(trial)
-            and winner.launch in trial.screening_ms
-            and trial.same_as is None
-        )
-        fastest = min(alike, key=lambda each: each.screening_ms, default=winner)
-        return fastest if _is_steered(own) else winner
-
     def _seconds(self, trials: list[Trial], count: int) -> tuple[float, float]:
         """Estimates for the race and for the confirmation."""
         finalists = self._finalists(trials, count)
         baselines = self._space.baseline_contenders(trials).values()
-        steps = self._steps_to(finalists[0], trials).values()
+        steps = steps_to(self._space, finalists[0], trials).values()
         return (
             LOADS * self._load_seconds(self._rivals(trials, count).values()),
             LOADS * self._load_seconds([finalists[0], *baselines, *steps]),
@@ -256,18 +210,5 @@ def race_on(crew: Crew, job: RaceJob, timeout_s: float) -> Race:
         return crew.call(Jobs.race, apart, timeout_s)
 
 
-def _is_steered(trial: Trial) -> bool:
-    return bool(trial.recipe.tactics) and trial.origin != SURVEY
-
-
 def _by_name(contenders: Iterable[Contender]) -> dict[str, Contender]:
     return {contender.name: contender for contender in contenders}
-
-
-def _gains(speedups: dict[str, float]) -> dict[str, float]:
-    """From the winner's speed-up over each step's engine, to what each step itself gave."""
-    afterwards = [*list(speedups.values())[1:], 1.0]
-    return {
-        cause: over / rest
-        for (cause, over), rest in zip(speedups.items(), afterwards, strict=False)
-    }

@@ -76,8 +76,8 @@ def test_its_search_command_finds_the_same_entry(report, tuned, tacticopt):
 def test_a_search_that_spliced_tactics(report, search, noisy, tmp_path):
     result = search(LayeredBackend(str(tmp_path), steers_tactics=True), trials=7)
     sections = page(report(result.entry)).sections
-    forced = len(result.record.winner.recipe.tactics)
-    assert f"{forced} tactics forced" in sections["gain"]
+    pinned = len(result.record.winner.recipe.tactics)
+    assert f"{pinned} tactics pinned" in sections["gain"]
     assert re.search(r"tactics 1\.\d+x \(1\.\d+ to 1\.\d+\) faster", sections["gain"])
     assert re.search(r"expert: kernel \d winner: kernel \d", sections["layers"])
 

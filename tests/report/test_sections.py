@@ -57,7 +57,7 @@ def test_each_gain_gets_the_interval_of_its_two_engines(page):
     [
         ("result", "2 caveats"),
         ("gain", "1 node kept in FP32 softmax 1 node not quantized stem"),
-        ("gain", "1 tactic forced Layer Tactic conv hmma"),
+        ("gain", "1 tactic pinned Layer Tactic conv hmma"),
         ("gain", "x:1x16 75.0% 0.5000 x:8x16 25.0% 1.700"),
         ("trust", "The GPU was throttled."),
         ("trust", "checked on made-up inputs"),

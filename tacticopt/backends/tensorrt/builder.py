@@ -9,9 +9,9 @@ from typing import Any
 
 from tacticopt.backends.protocol import Built, Source
 from tacticopt.backends.tensorrt.configure import Configurator
-from tacticopt.backends.tensorrt.knobs import make_offer, precision_knob
 from tacticopt.backends.tensorrt.layer_types import keep_in_fp32
 from tacticopt.backends.tensorrt.library import Library, deprecations_accepted
+from tacticopt.backends.tensorrt.offers import make_offer, precision_knob
 from tacticopt.backends.tensorrt.operators import SIZED_BY_DATA, check_kernels, cure_for_unparsed
 from tacticopt.backends.tensorrt.rewrites import model_for
 from tacticopt.backends.tensorrt.routes import read_routes

@@ -1,0 +1,188 @@
+"""Which knobs are offered for a model, each only where it exists and has an effect."""
+
+from dataclasses import replace
+
+from tacticopt.backends.host import usable_cores
+from tacticopt.backends.tensorrt.knobs import (
+    AUX_STREAMS,
+    AVERAGING,
+    DROP_ALIASES,
+    FOLD_STEM,
+    GRAPH,
+    MERGE_PROJECTIONS,
+    MIN_FIND,
+    OPTIMIZATION_LEVEL,
+    SOURCES_LEFT_OUT,
+    SPECIALIZATION,
+    TACTIC_HEURISTIC,
+    TACTIC_SOURCES,
+    TARGET_ARCHITECTURE,
+    TILING,
+    WORKSPACE,
+)
+from tacticopt.backends.tensorrt.library import Library
+from tacticopt.core.errors import InputError, suggest
+from tacticopt.core.knobs import PRECISION, Knob, Offer
+from tacticopt.core.profiles import PROFILES, WIDE, layouts
+from tacticopt.core.request import Request
+from tacticopt.core.tensors import ModelInfo
+from tacticopt.core.units import format_size
+
+_AMPERE = (8, 0)
+_LARGEST_PARALLEL_MODEL = 1 << 30
+_NO_MIN_FIND = "TensorRT removed min-find iterations in 10.0"
+
+
+def make_offer(
+    library: Library, capability: tuple[int, int], model: ModelInfo, request: Request
+) -> Offer:
+    sources = _tactic_sources_knob(library, model, request)
+    ways = layouts(request)
+    # RTX runs a profile of several shapes as slowly as the wide one.
+    likeliest = ways[1 : 2 if library.is_rtx else 3]
+    profiles = Knob(
+        PROFILES, "How the shapes are split", ways, WIDE, leads=likeliest, is_structural=True
+    )
+    has_ranges = any(shapes.min != shapes.max for shapes in request.shapes.values())
+    rtx_times_nothing = library.is_rtx and "TensorRT-RTX does not time or search tactics"
+    not_rtx = not library.is_rtx and "only TensorRT-RTX has it"
+
+    def lacks(setting: str) -> str | bool:
+        return not library.has_setting(setting) and f"{library.title} does not have it"
+
+    # In the order in which their leads are tried, each with any reason for leaving it out.
+    candidates: list[tuple[Knob, str | bool]] = [
+        (precision_knob(library, capability, model), False),
+        (profiles, len(profiles.values) < 2 and "it needs a range of shapes, and --serve"),
+        (TARGET_ARCHITECTURE, not_rtx),
+        (DROP_ALIASES, _why_no_dropping(library, model)),
+        (FOLD_STEM, not model.has_stem and "no strided convolution reads a picture of fixed size"),
+        (MERGE_PROJECTIONS, _why_no_merging(library, model)),
+        (SPECIALIZATION, not_rtx or (not has_ranges and "every input has a single shape")),
+        (OPTIMIZATION_LEVEL, rtx_times_nothing or lacks("builder_optimization_level")),
+        (MIN_FIND, rtx_times_nothing or (bool(lacks(MIN_FIND.name)) and _NO_MIN_FIND)),
+        (_workspace_knob(library, request), False),
+        (AVERAGING, rtx_times_nothing),
+        (AUX_STREAMS, lacks("max_aux_streams")),
+        (TILING, rtx_times_nothing or lacks("tiling_optimization_level")),
+        (TACTIC_HEURISTIC, _why_no_heuristic(library, capability)),
+        (sources, rtx_times_nothing or (len(sources.values) < 2 and "no source is left to vary")),
+        (GRAPH, False),
+    ]
+    repeat_best = not library.is_rtx and not library.has_setting(MIN_FIND.name)
+    notices = []
+    if repeat_best:
+        notices.append(f"{_NO_MIN_FIND}, so the best settings are built repeatedly instead.")
+    elif library.is_rtx:
+        notices.append(f"{rtx_times_nothing}, so averaging and min-find iterations do not apply.")
+    builds_at_once = library.is_rtx and model.size_bytes <= _LARGEST_PARALLEL_MODEL
+    return Offer(
+        knobs=tuple(knob for knob, reason in candidates if not reason),
+        accuracy_knob=PRECISION,
+        absent={knob.name: str(reason) for knob, reason in candidates if reason},
+        notices=tuple(notices),
+        has_expert=True,
+        builds_vary=not library.is_rtx,
+        repeat_best=repeat_best,
+        has_timing_cache=not library.is_rtx,
+        mixes_precisions=model.precision == "fp32" and not model.quantized,
+        steers_tactics=not library.is_rtx,
+        quantizable=_quantizable(library, capability, model),
+        has_routes=library.has_setting("all_build_routes") and not library.is_rtx,
+        memory_knob=WORKSPACE.name,
+        parallel_builds=max(1, min(4, usable_cores() // 4)) if builds_at_once else 1,
+    )
+
+
+def precision_knob(library: Library, capability: tuple[int, int], model: ModelInfo) -> Knob:
+    is_ampere = capability >= _AMPERE
+    fallbacks: tuple[str, ...] = ()
+    if model.quantized:
+        # Casts between a Q/DQ pair and its layer would undo the quantization, so no graph pass.
+        with_half = not library.strongly_typed or model.precision == "fp16"
+        values = [model.quantized] if model.precision == "fp32" else []
+        values += [f"{model.quantized}+fp16"] if with_half or not values else []
+        default, expert = values[0], values[-1]
+    elif model.precision in ("fp16", "bf16"):
+        values, default, expert = [model.precision], model.precision, model.precision
+    else:
+        has_bf16 = is_ampere and (library.strongly_typed or library.has_flag("BF16"))
+        default, expert = "tf32" if is_ampere else "fp32", "fp16"
+        values = ["fp16", *(["bf16"] if has_bf16 else []), default]
+        fallbacks = ("fp32",) if is_ampere else ()
+        if model.precision == "fp64" and library.strongly_typed:
+            # The graph pass lowers FP32 alone, and must not lend its label to an unchanged model.
+            values, expert = [default], default
+    return Knob(
+        PRECISION,
+        "The type that layers compute in",
+        tuple(values),
+        default,
+        expert,
+        leads=tuple(values),
+        fallbacks=fallbacks,
+        on_request=tuple(
+            value
+            for kind in _quantizable(library, capability, model)
+            for value in (f"{kind}+fp16", kind)
+        ),
+        is_structural=True,
+    )
+
+
+def _quantizable(
+    library: Library, capability: tuple[int, int], model: ModelInfo
+) -> dict[str, tuple[str, ...]]:
+    if model.quantized or model.precision != "fp32":
+        return {}
+    present = {"product"} if {"Gemm", "MatMul"}.intersection(model.operators) else set()
+    present |= {"convolution"} if "Conv" in model.operators else set()
+    by_type = library.quantizable(capability)
+    return {name: kinds for name, kinds in by_type.items() if present.intersection(kinds)}
+
+
+def _workspace_knob(library: Library, request: Request) -> Knob:
+    if request.max_memory is not None:
+        # Shares of the limit, since the weights and the activations need the rest.
+        sizes = tuple(format_size(max(1, request.max_memory // n >> 20) << 20) for n in (4, 32))
+        leads = tuple(dict.fromkeys(sizes))
+        return replace(WORKSPACE, values=("default", *leads), leads=leads)
+    # On RTX a limit saves memory and changes no speed, so it may be set but is not searched.
+    return replace(WORKSPACE, values=("default",), leads=()) if library.is_rtx else WORKSPACE
+
+
+def _tactic_sources_knob(library: Library, model: ModelInfo, request: Request) -> Knob:
+    for name in request.tactic_sources:
+        if name not in library.tactic_sources:
+            raise InputError(
+                f"{library.title} has no tactic source {name}.",
+                suggest(name, library.tactic_sources),
+            )
+    has_convolutions = not {"Conv", "ConvTranspose"}.isdisjoint(model.operators)
+
+    def matters(value: str) -> bool:
+        names = SOURCES_LEFT_OUT[value]
+        is_free = request.tactic_sources.keys().isdisjoint(names)
+        is_used = bool(library.library_sources) if value == "no-libraries" else has_convolutions
+        return is_free and is_used and set(names) <= set(library.tactic_sources)
+
+    values = [value for value in TACTIC_SOURCES.values[1:] if matters(str(value))]
+    return replace(TACTIC_SOURCES, values=("default", *values))
+
+
+def _why_no_merging(library: Library, model: ModelInfo) -> str | bool:
+    if not library.is_rtx:
+        return "it is known to help on TensorRT-RTX only"
+    return not model.has_projections and "the model has no attention block that can be merged"
+
+
+def _why_no_dropping(library: Library, model: ModelInfo) -> str | bool:
+    if library.is_rtx:
+        return "TensorRT-RTX does that itself"
+    return not model.has_aliases and "the model reads no weight through an Identity"
+
+
+def _why_no_heuristic(library: Library, capability: tuple[int, int]) -> str | bool:
+    if not library.has_tactic_heuristic:
+        return "only TensorRT 8.5 has it"
+    return capability < _AMPERE and "it needs an Ampere or later GPU"
