@@ -73,11 +73,12 @@ def seeded_moments(work, moments):
     return chosen + chance.sample(rest, count - len(chosen))
 
 
-def kill_and_rerun(work, folder, fatal):
+def kill_and_rerun(work, folder, fatal, moment):
     store, backend = Store(folder / "store"), NoisyBackend(str(folder))
     old = Names(store).entries("a")
     assert run_victim(work, folder, fatal) == -signal.SIGKILL
     children = json.loads((folder / "children").read_text())
+    assert children or moment != "worker"
     wait_until(lambda: not any(map(is_running, children)))
 
     check_whole(store)
@@ -108,6 +109,7 @@ def kill_and_rerun(work, folder, fatal):
 )
 def test_a_kill_loses_nothing(work, number, scene, noisy, tmp_path):
     before, moments = scene(work)
+    assert work == "importing" or "worker" in moments
     fatal = seeded_moments(work, moments)[number]
     print("killed before:", moments[fatal])
-    kill_and_rerun(work, shutil.copytree(before, tmp_path / "site"), fatal)
+    kill_and_rerun(work, shutil.copytree(before, tmp_path / "site"), fatal, moments[fatal])

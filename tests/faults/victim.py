@@ -5,6 +5,7 @@ each wait for a worker. Counting them makes a kill repeatable on a machine of an
 """
 
 import json
+import multiprocessing
 import os
 import signal
 import sys
@@ -23,6 +24,7 @@ from tacticopt.tuning.options import Options
 from tacticopt.tuning.processes import WorkerProcess
 from tacticopt.tuning.progress import Progress
 from tacticopt.tuning.stations import LocalStation, Pool
+from tests.fakes.inline import inline_pools
 from tests.fakes.noisy import NoisyBackend
 from tests.nightly.conftest import Site
 
@@ -39,11 +41,19 @@ class Witness(Progress):
         self.backend.note("finished", json.dumps([trial.number, trial.files]))
 
 
+def pools_of(backends, patch):
+    """Real workers for a process that will be killed. A rerun of its work needs none."""
+    pools = inline_pools(backends, patch)
+    is_victim = multiprocessing.parent_process() is not None
+    return [Pool(list(map(LocalStation, backends)))] if is_victim else pools
+
+
 def search(folder, trials=3, **options):
     backend, store = NoisyBackend(str(folder)), Store(folder / "store")
-    pool, budget = Pool([LocalStation(backend)]), Budget(Limits(trials=trials), backend.now)
-    task = Task.of(folder / "a.onnx", Options(), pool, store)
-    return Search(task, pool, store, budget, Witness(folder), **options).run()
+    with pytest.MonkeyPatch.context() as patch:
+        (pool,), budget = pools_of([backend], patch), Budget(Limits(trials=trials), backend.now)
+        task = Task.of(folder / "a.onnx", Options(), pool, store)
+        return Search(task, pool, store, budget, Witness(folder), **options).run()
 
 
 def first_search(folder):
@@ -56,7 +66,7 @@ def forced_search(folder):
 
 def night(folder):
     with pytest.MonkeyPatch.context() as patch:
-        site = Site(folder, patch)
+        site = Site(folder, patch, pools_of)
         site.train("a", seed=1)
         return site.one(NoisyBackend(str(folder)), progress=Witness(folder))
 

@@ -9,15 +9,16 @@ from tacticopt.nightly.rebuild import Rebuild
 from tacticopt.store.names import Names
 from tacticopt.store.store import Store
 from tacticopt.tuning.machines import Machines
-from tacticopt.tuning.stations import LocalStation, pools_of
 from tests import cases
+from tests.fakes.inline import inline_pools
 from tests.tuning.conftest import Recorder, noisy  # noqa: F401
 
 
 class Site:
     """A folder with a manifest, its models and its store."""
 
-    def __init__(self, folder, monkeypatch):
+    def __init__(self, folder, monkeypatch, pools_of=inline_pools):
+        self.pools_of = pools_of
         self.folder = folder
         self.monkeypatch = monkeypatch
         self.store = Store(folder / "store")
@@ -35,7 +36,7 @@ class Site:
     def night(self, *backends, force=False, progress=None, **how):
         @contextmanager
         def pools(machines, progress):
-            yield pools_of(map(LocalStation, backends))
+            yield self.pools_of(backends, self.monkeypatch)
 
         self.monkeypatch.setattr(Machines, "pools", pools)
         manifest = read_manifest(self.folder / "tacticopt.toml", {"force": force})

@@ -8,7 +8,7 @@ from tacticopt.tuning.head_start import HeadStart
 from tacticopt.tuning.lifecycle import Search, Task
 from tacticopt.tuning.options import Options
 from tacticopt.tuning.progress import Progress
-from tacticopt.tuning.stations import LocalStation, pools_of
+from tests.fakes.inline import inline_pools
 from tests.fakes.noisy import NoisyBackend
 
 
@@ -37,10 +37,10 @@ def noisy(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def search(tmp_path, model):
+def search(tmp_path, model, monkeypatch):
     def run(backend, budget=None, trials=None, timeout=None, progress=None, force=False, **options):
         backends = backend if isinstance(backend, list) else [backend]
-        (pool,) = pools_of(map(LocalStation, backends))
+        (pool,) = inline_pools(backends, monkeypatch)
         clock = Budget(Limits(budget, trials, timeout), backends[0].now)
         store, progress = Store(tmp_path / "store"), progress or Recorder()
         path = options.pop("path", None) or model("plain")

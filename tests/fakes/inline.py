@@ -1,0 +1,53 @@
+"""Work without child processes, whose starts would be most of a test of the driver's logic.
+
+Tests of faults, of parallel builds and of the real commands keep the real processes.
+"""
+
+import json
+from typing import get_type_hints
+
+from tacticopt.core.errors import TacticoptError
+from tacticopt.core.serial import from_json, to_json
+from tacticopt.model import activations, reference_process
+from tacticopt.tuning import examiner
+from tacticopt.tuning.jobs import Jobs, Setup
+from tacticopt.tuning.stations import LocalStation, pools_of
+from tacticopt.tuning.worker import _do
+
+
+def inline_pools(backends, monkeypatch):
+    needs_processes = any(backend.faults or backend.deterministic for backend in backends)
+    for module in (examiner, activations):
+        monkeypatch.setattr(module, "compute_reference", _reference)
+    return pools_of(map(LocalStation if needs_processes else _Station, backends))
+
+
+def _reference(path, sets, made_up, plugins=()):
+    session = reference_process._open(str(path), plugins)
+    return [reference_process._run(session, arrays) for arrays in sets]
+
+
+class _Station(LocalStation):
+    def worker(self, materials, log):
+        return _Worker(Setup.of(self._backend, materials))
+
+
+class _Worker:
+    def __init__(self, setup):
+        self._setup, self._jobs = setup, None
+
+    def submit(self, job, argument):
+        def result(deadline):
+            self._jobs = self._jobs or Jobs(self._setup)
+            try:
+                # Through JSON both ways, as to a real worker.
+                answer = _do(self._jobs, job.__name__, json.loads(json.dumps(to_json(argument))))
+            except TacticoptError:
+                self.stop()
+                raise
+            return from_json(get_type_hints(job)["return"], json.loads(json.dumps(answer)))
+
+        return result
+
+    def stop(self):
+        self._jobs = None
