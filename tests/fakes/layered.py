@@ -8,6 +8,7 @@ import json
 import math
 import tempfile
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -136,6 +137,15 @@ def _cost(model):
     return float(np.mean([NODE_COSTS[kind(node)] for node in heavy]))
 
 
+@lru_cache(maxsize=8)
+def _evaluator(model):
+    parsed = onnx.load_from_string(bytes.fromhex(model))
+    # It has no DequantizeLinear older than opset 19.
+    if any(node.op_type == "DequantizeLinear" for node in parsed.graph.node):
+        parsed = onnx.version_converter.convert_version(parsed, 21)
+    return ReferenceEvaluator(parsed)
+
+
 class _Runtime(NoisyRuntime):
     def open(self, plan):
         return _Session(self, plan)
@@ -144,11 +154,10 @@ class _Runtime(NoisyRuntime):
 class _Session(NoisySession):
     def __init__(self, runtime, plan):
         super().__init__(runtime, plan)
-        self.model = onnx.load_from_string(bytes.fromhex(self.plan["model"]))
         self.profiles = [from_json(dict[str, ShapeRange], p) for p in self.plan["profiles"]]
 
     def run(self, inputs):
-        evaluator = ReferenceEvaluator(onnx.version_converter.convert_version(self.model, 21))
+        evaluator = _evaluator(self.plan["model"])
         with np.errstate(all="ignore"):
             outputs = evaluator.run(None, inputs)
         broken = self.backend.broken_batch.get(self.plan["settings"]["precision"])
