@@ -77,6 +77,9 @@ def export(
             raise InputError("Plain files hold one entry.", "Export each, or write a .zip.")
         entries = [entry_to_read(opened, references[0], BackendChoice(backend, device, cuda))]
         files = export_plain(entries[0], output, force)
+        is_misnamed = output in files and output.suffix.lower() != ".onnx"
+        if entries[0].record.target.backend == "cpu" and is_misnamed:
+            notify(f"Despite its name, {output} is an ONNX model that was tuned for the processor.")
     elif form == "triton":
         entries = entries_of_backend(opened, references, backend)
         named = names_asked_for(opened, references).get(entries[0].folder, [])

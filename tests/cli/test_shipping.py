@@ -100,3 +100,9 @@ def test_a_container_without_its_gpu_fails(tacticopt, tmp_path, model):
 def test_a_mistake_is_told_its_cure(tacticopt, tuned, words, status, cure):
     words = [tuned.model if word == "MODEL" else word for word in words]
     assert cure in tacticopt(*words, "--store", "store", status=status).stderr
+
+
+@pytest.mark.parametrize(("output", "is_told"), [("a.engine", True), ("a.onnx", False)])
+def test_a_cpu_entry_does_not_pass_for_a_tensorrt_engine(tacticopt, tuned, output, is_told):
+    said = tacticopt("export", "demo", "-o", output, "--store", "store").stderr
+    assert ("is an ONNX model" in said) == is_told
