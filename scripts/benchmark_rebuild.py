@@ -64,10 +64,9 @@ def main() -> None:
             sys.exit("The entry was searched with other options.")
         replay, *_ = Entry.read(Path(rebuild(manifest)["entry"])).record.trials
         rebuild(manifest)
-    winner = next(trial for trial in record.trials if trial.number == record.outcome.trial)
     for title, fresh in (
         ("the first search's first build", record.trials[0]),
-        ("its winner's", winner),
+        ("its winner's", record.winner),
     ):
         print(
             f"The build took {replay.build_s:.1f} s, and {title} {fresh.build_s:.1f} s: "

@@ -1,22 +1,14 @@
 """A plan as the measurement core sees it: something to load, and then to ask for times."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from statistics import fmean
 
 from tacticopt.backends.protocol import Plan, Runtime, Session
-from tacticopt.core.request import Objective
-from tacticopt.core.tensors import Arrays
-
-# The input sets to time an engine on, each with its weight.
-Workload = Sequence[tuple[Arrays, float]]
+from tacticopt.core.request import Objective, Workload
 
 # After a change of shape, the first launches pay for uploading a graph and filling the caches.
 _SETTLING_LAUNCHES = 2
-
-
-def heaviest(workload: Workload) -> Arrays:
-    return max(workload, key=lambda part: part[1])[0]
 
 
 def timer_of(

@@ -12,12 +12,18 @@ from tacticopt.core.timing import Estimate, Layer, Overheads, Race, Verdict
 
 DEFAULT = "default"
 EXPERT = "expert"
-# The origins of trials whose tactics another build chose.
-ON_A_CACHE = ("replay", "given cache")
+# The ways to launch an engine.
+PLAIN = "plain"
+GRAPH = "graph"
 
 StopReason = Literal["budget", "trials", "exhausted", "replayed"]
 Standing = Literal["eligible", "inaccurate", "not allowed"]
 Environment = dict[str, str | int | float | None]
+
+
+def lane_of(trial: int, launch: str) -> str:
+    """What a race calls a trial's engine, launched one way."""
+    return f"trial {trial} {launch}"
 
 
 def now() -> str:

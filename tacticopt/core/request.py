@@ -1,15 +1,22 @@
 """What was asked for, and of which machine. With the model, these make an entry's key."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from tacticopt.core.knobs import Value
 from tacticopt.core.serial import to_json
-from tacticopt.core.tensors import Shape, ShapeRange
+from tacticopt.core.tensors import Arrays, Shape, ShapeRange
 
 Objective = Literal["median", "p99", "throughput"]
 DEFAULT_TOLERANCE = 1e-2
 BACKEND_TITLES = {"tensorrt": "TensorRT", "tensorrt-rtx": "TensorRT-RTX", "cpu": "ONNX Runtime"}
+# The input sets to time an engine on, each with its weight.
+Workload = Sequence[tuple[Arrays, float]]
+
+
+def heaviest(workload: Workload) -> Arrays:
+    return max(workload, key=lambda part: part[1])[0]
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,10 @@ class Request:
     def weights(self) -> list[float]:
         """Of each shape that engines are timed at."""
         return [each.weight for each in self.served] or [1.0]
+
+    def workload(self, sets: Sequence[Arrays]) -> Workload:
+        """`sets` begins with one for each of those shapes."""
+        return list(zip(sets, self.weights, strict=False))
 
     def canonical(self) -> dict[str, Any]:
         """Defaults are left out, so that a new option changes no old key."""

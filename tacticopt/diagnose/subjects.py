@@ -11,11 +11,11 @@ from tacticopt.backends.choice import BackendChoice, choose_backend
 from tacticopt.backends.matching import match_machine
 from tacticopt.backends.protocol import Plan, Runtime, Session
 from tacticopt.backends.stored import stored_plan
-from tacticopt.backends.timers import Workload, heaviest
 from tacticopt.core.arrays import check_names, check_shapes
 from tacticopt.core.errors import BackendError, InputError, MachineError, NoMatchingEntryError
 from tacticopt.core.files import is_file_of
 from tacticopt.core.knobs import CUDA_GRAPH
+from tacticopt.core.request import Workload, heaviest
 from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec
 from tacticopt.gpu.lock import device_lock, holding
 from tacticopt.model.input_files import fit_inputs, read_inputs

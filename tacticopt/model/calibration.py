@@ -12,9 +12,9 @@ from tacticopt.core.recipe import EIGHT_BITS, Calibration, Site, SiteKind
 from tacticopt.core.tensors import Array, Arrays
 from tacticopt.model.activations import watch
 from tacticopt.model.eight_bits import noise, output_axis, scale_for, weight_scale
-from tacticopt.model.graph import Flow, carries_values, constants
+from tacticopt.model.graph import constants, data_tensors
 from tacticopt.model.labels import read_labelled
-from tacticopt.model.nodes import attributes
+from tacticopt.model.nodes import DEFAULT_DOMAINS, attributes
 from tacticopt.model.weights import read_array
 
 # With fewer input channels a convolution cannot fill an 8-bit tensor core.
@@ -75,12 +75,11 @@ def calibrate(path: Path, sets: Sequence[Arrays]) -> Calibration | None:
 def _places(model: ModelProto) -> Iterator[_Place]:
     graph = model.graph
     stored = constants(graph)
-    inputs = {value.name for value in graph.input} - stored.keys()
-    data = Flow(graph).reach(inputs, carries_values)
+    data = data_tensors(graph)
     # Each convolution's result, before and after a normalization that TensorRT folds into it.
     convolved: dict[str, tuple[int, str]] = {}
     for index, node in enumerate(graph.node):
-        if node.domain not in ("", "ai.onnx") or not node.input or node.input[0] not in data:
+        if node.domain not in DEFAULT_DOMAINS or not node.input or node.input[0] not in data:
             continue
         weight = stored.get(node.input[1]) if len(node.input) > 1 else None
         has_weight = weight is not None and weight.data_type == TensorProto.FLOAT

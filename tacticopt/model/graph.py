@@ -92,6 +92,13 @@ def inferred_types(stripped: ModelProto) -> dict[str, ValueInfoProto]:
     return {value.name: value for value in values if value.type.ByteSize()}
 
 
+def replace_nodes(graph: GraphProto, nodes: Iterable[NodeProto]) -> None:
+    """By way of copies, since they may be the graph's own."""
+    copies = GraphProto(node=nodes)
+    graph.ClearField("node")
+    graph.node.extend(copies.node)
+
+
 def drop_unread(graph: GraphProto, operators: Collection[str] = ()) -> None:
     """Remove the constants, and the nodes of these operators, that a rewrite left unread."""
     read = {value.name for inner in all_graphs(graph) for value in inner.output}
@@ -155,6 +162,12 @@ class Flow:
                     reached |= fresh
                     frontier.extend(fresh)
         return reached
+
+
+def data_tensors(graph: GraphProto) -> set[str]:
+    """Those that depend on the values of the graph's inputs."""
+    inputs = {value.name for value in graph.input} - constants(graph).keys()
+    return Flow(graph).reach(inputs, carries_values)
 
 
 def carries_values(node: NodeProto, position: int) -> bool:

@@ -27,6 +27,7 @@ from tacticopt.model.graph import (
     subgraphs,
 )
 from tacticopt.model.labels import read_labelled
+from tacticopt.model.nodes import DEFAULT_DOMAINS
 from tacticopt.model.weights import WeightWriter, read_array
 
 _TYPES: dict[str, int] = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
@@ -139,7 +140,7 @@ class _Converter:
             getattr(graph, field).extend(getattr(rewritten, field))
 
     def _should_lower(self, node: NodeProto) -> bool:
-        if node.domain not in ("", "ai.onnx") or node.op_type not in _HEAVY | _LIGHT:
+        if node.domain not in DEFAULT_DOMAINS or node.op_type not in _HEAVY | _LIGHT:
             return False
         if self._low == TensorProto.BFLOAT16 and node.op_type in _NOT_IN_BF16:
             return False

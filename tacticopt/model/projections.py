@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
-from tacticopt.model.graph import FreshNames, constants, drop_unread, is_small
+from tacticopt.model.graph import FreshNames, constants, drop_unread, is_small, replace_nodes
 from tacticopt.model.nodes import opset_of
 from tacticopt.model.weights import WeightWriter, is_external
 
@@ -60,9 +60,7 @@ def merge_projections(source: Path, destination: Path) -> None:
             merged.update(branch.result for branch in groups[result])
         elif result not in groups and result not in stored:
             nodes.append(node)
-    rewritten = GraphProto(node=nodes)
-    graph.ClearField("node")
-    graph.node.extend(rewritten.node)
+    replace_nodes(graph, nodes)
     drop_unread(graph, ("MatMul", "Add", "Reshape"))
     WeightWriter(destination).save(model, source.parent)
 

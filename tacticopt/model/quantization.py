@@ -11,7 +11,7 @@ from tacticopt.core.recipe import Site
 from tacticopt.core.tensors import Array
 from tacticopt.model.eight_bits import DTYPES, balanced, output_axis, scale_for, weight_scale
 from tacticopt.model.equalization import Factors, equalizing_factors
-from tacticopt.model.graph import FreshNames, constants, drop_unread
+from tacticopt.model.graph import FreshNames, constants, drop_unread, replace_nodes
 from tacticopt.model.labels import read_labelled
 from tacticopt.model.nodes import attributes, opset_of
 from tacticopt.model.precision import float_tensors
@@ -28,9 +28,9 @@ def quantize_model(source: Path, destination: Path, kind: str, sites: Sequence[S
     is_wide, by_node = float_tensors(model), {site.node: site for site in sites}
     inputs = [n.input[by_node[n.name].position] for n in model.graph.node if n.name in by_node]
     is_narrow = kind == "fp8" or not is_wide.issuperset(inputs)
-    model = _at_least(model, _NARROW_FLOATS if is_narrow else _PER_CHANNEL)
-    # Raising the opset may rename tensors.
-    is_wide = float_tensors(model)
+    if (raised := _at_least(model, _NARROW_FLOATS if is_narrow else _PER_CHANNEL)) is not model:
+        # Raising the opset may rename tensors.
+        model, is_wide = raised, float_tensors(raised)
     writer = _Writer(model.graph, source.parent, kind)
     factors = equalizing_factors(
         model.graph, _peaks(model.graph, by_node) if kind == "int8" else {}
@@ -42,9 +42,7 @@ def quantize_model(source: Path, destination: Path, kind: str, sites: Sequence[S
             own = factors.get(node.name, Factors())
             writer.quantize(node, site, own, node.input[site.position] in is_wide)
         writer.nodes.append(node)
-    rewritten = GraphProto(node=writer.nodes)
-    model.graph.ClearField("node")
-    model.graph.node.extend(rewritten.node)
+    replace_nodes(model.graph, writer.nodes)
     drop_unread(model.graph)
     WeightWriter(destination).save(model, source.parent)
 

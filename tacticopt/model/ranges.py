@@ -8,7 +8,7 @@ from onnx import ModelProto, NodeProto
 
 from tacticopt.core.tensors import Arrays
 from tacticopt.model.activations import watch
-from tacticopt.model.graph import Flow, carries_values, constants
+from tacticopt.model.graph import carries_values, data_tensors
 from tacticopt.model.labels import read_labelled
 from tacticopt.model.precision import float_tensors
 
@@ -39,8 +39,7 @@ def beyond_fp16(path: Path, sets: Sequence[Arrays]) -> list[str]:
 
 def _float_data(model: ModelProto) -> dict[str, list[str]]:
     graph = model.graph
-    inputs = {value.name for value in graph.input} - constants(graph).keys()
-    data = Flow(graph).reach(inputs, carries_values) & float_tensors(model)
+    data = data_tensors(graph) & float_tensors(model)
 
     def touched(node: NodeProto) -> list[str]:
         read = (name for at, name in enumerate(node.input) if carries_values(node, at))

@@ -9,6 +9,7 @@ import onnx.version_converter
 from onnx import ModelProto
 
 from tacticopt.model.graph import all_nodes, all_tensors
+from tacticopt.model.nodes import DEFAULT_DOMAINS
 from tacticopt.model.reading import parse_model
 from tacticopt.model.shorthands import spell_out
 from tacticopt.model.weights import is_external
@@ -16,7 +17,6 @@ from tacticopt.model.weights import is_external
 _OLDEST_OPSET = 7
 # From here on, weights need not be listed among the inputs.
 _OLDEST_IR = 4
-_DEFAULT_DOMAINS = ("", "ai.onnx")
 
 
 class Restated(NamedTuple):
@@ -37,11 +37,11 @@ def restate(path: Path) -> Restated:
 
 def _with_oldest_versions(model: ModelProto) -> ModelProto:
     """The onnx package stamps each model with its own newest, which runtimes read months later."""
-    opsets = [opset for opset in model.opset_import if opset.domain in _DEFAULT_DOMAINS]
+    opsets = [opset for opset in model.opset_import if opset.domain in DEFAULT_DOMAINS]
     # What an operator means in an opset that onnx does not know, nobody here can tell.
     if not opsets or (given := opsets[0].version) > onnx.defs.onnx_opset_version():
         return model
-    operators = {n.op_type for n in all_nodes(model.graph) if n.domain in _DEFAULT_DOMAINS}
+    operators = {n.op_type for n in all_nodes(model.graph) if n.domain in DEFAULT_DOMAINS}
     last_changes = [onnx.defs.get_schema(name, given).since_version for name in operators]
     version = max([_OLDEST_OPSET, *last_changes])
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])

@@ -5,9 +5,9 @@ It takes a Constant's `value_int` and `value_ints` for floats, and ignores a Sha
 """
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, helper, numpy_helper
 
-from tacticopt.model.graph import FreshNames, all_graphs, all_nodes
+from tacticopt.model.graph import FreshNames, all_graphs, all_nodes, replace_nodes
 from tacticopt.model.nodes import attributes
 
 _INTEGERS = frozenset({"value_int", "value_ints"})
@@ -23,9 +23,7 @@ def spell_out(model: ModelProto) -> None:
     # Innermost first, since a graph's nodes are copied as they are written back.
     for graph in reversed(list(all_graphs(model.graph))):
         if any(map(_is_shorthand, graph.node)):
-            spelled = GraphProto(node=[n for node in graph.node for n in _spelled(node, fresh)])
-            graph.ClearField("node")
-            graph.node.extend(spelled.node)
+            replace_nodes(graph, [n for node in graph.node for n in _spelled(node, fresh)])
 
 
 def _is_shorthand(node: NodeProto) -> bool:

@@ -7,6 +7,7 @@ from tacticopt.core.errors import CorruptEntryError
 from tacticopt.core.files import sha256_file
 from tacticopt.core.recipe import CALIBRATION_FILE
 from tacticopt.core.record import Record
+from tacticopt.core.request import Workload, heaviest
 from tacticopt.core.serial import digest
 from tacticopt.core.tensors import Arrays
 from tacticopt.store.documents import REPLACE_CURE, read_document
@@ -57,14 +58,12 @@ class Entry:
         """The inputs that the engine passed the gate on, and the reference outputs for them."""
         return load_sets(self.verified(INPUTS_FILE)), load_sets(self.verified(REFERENCE_FILE))
 
-    def workload(self) -> list[tuple[Arrays, float]]:
+    def workload(self) -> Workload:
         """The inputs that the engine was timed on, each set with its weight."""
-        sets = load_sets(self.verified(self.timing_inputs_file.name))
-        return list(zip(sets, self.record.request.weights, strict=False))
+        return self.record.request.workload(load_sets(self.verified(self.timing_inputs_file.name)))
 
     def timing_inputs(self) -> Arrays:
-        """The set of the greatest weight."""
-        return max(self.workload(), key=lambda part: part[1])[0]
+        return heaviest(self.workload())
 
     @property
     def timing_inputs_file(self) -> Path:

@@ -10,6 +10,7 @@ from tacticopt.core.recipe import Calibration
 from tacticopt.core.serial import to_json
 from tacticopt.core.tensors import Arrays
 from tacticopt.model.calibration import calibrate
+from tacticopt.model.held_out import calibration_sets
 from tacticopt.model.ranges import beyond_fp16, float_nodes
 from tacticopt.tuning.progress import Progress
 
@@ -19,12 +20,12 @@ class Analysis:
         self,
         source: Source,
         sets: Sequence[Arrays],
-        calibration_sets: Sequence[Arrays],
+        given_inputs: Sequence[Arrays],
         progress: Progress,
     ) -> None:
         self._source = source
         self._sets = sets
-        self._calibration_sets = calibration_sets
+        self._given_inputs = given_inputs
         self._progress = progress
 
     @cached_property
@@ -42,6 +43,6 @@ class Analysis:
         source = self._source
         if not source.calibration.exists():
             self._progress.stage("Calibrating for 8 bits")
-            found = calibrate(source.path, self._calibration_sets) or Calibration()
+            found = calibrate(source.path, calibration_sets(self._given_inputs)) or Calibration()
             write_atomically(source.calibration, json.dumps(to_json(found)).encode())
         return source.read_calibration()

@@ -4,14 +4,14 @@ import math
 from contextlib import suppress
 from dataclasses import replace
 
-from tacticopt.core.errors import InputError, TacticoptError
+from tacticopt.core.errors import TacticoptError
 from tacticopt.core.knobs import PRECISION, format_settings, without_unset
+from tacticopt.core.origins import REPLAY, RUNNERS_UP, SPLICE, SURVEY
 from tacticopt.core.recipe import eight_bit_type
 from tacticopt.core.record import Effort, Outcome, Record, StopReason, Trial, now
 from tacticopt.core.request import Request
 from tacticopt.core.units import counted, format_duration
 from tacticopt.measure.disturbance import caveats
-from tacticopt.model.held_out import calibration_sets
 from tacticopt.store.entry import Entry
 from tacticopt.tuning.analysis import Analysis
 from tacticopt.tuning.budget import expected_trial_s
@@ -20,9 +20,9 @@ from tacticopt.tuning.finals import Finals
 from tacticopt.tuning.head_start import HeadStart
 from tacticopt.tuning.jobs import Jobs
 from tacticopt.tuning.options import Resolved
-from tacticopt.tuning.origins import REPLAY, RUNNERS_UP, SPLICE, SURVEY
 from tacticopt.tuning.proposal import History, Proposal
 from tacticopt.tuning.proposer import Proposer
+from tacticopt.tuning.restrictions import without_precisions
 from tacticopt.tuning.shortfalls import no_engine_error, shortfalls
 from tacticopt.tuning.space import Space
 from tacticopt.tuning.study import Study, quiet_optuna
@@ -46,8 +46,7 @@ def tune(
         examiner = Examiner(shop, resolved.inputs)
         for notice in (*resolved.offer.notices, *examiner.notices):
             shop.progress.notice(notice)
-        calibrating = calibration_sets(resolved.inputs)
-        analysis = Analysis(shop.source, examiner.sets, calibrating, shop.progress)
+        analysis = Analysis(shop.source, examiner.sets, resolved.inputs, shop.progress)
         offer, request = resolved.offer, _with_usable_precisions(resolved, analysis, shop)
         timeout_s = shop.budget.timeout_s([])
         routes = shop.crew.call(Jobs.routes, request, timeout_s) if offer.has_routes else ()
@@ -73,10 +72,9 @@ def _with_usable_precisions(resolved: Resolved, analysis: Analysis, shop: Worksh
         f"Nothing in this model can be quantized to {', '.join(map(str, futile))}: that takes "
         "layers with constant weights, in a model that ONNX Runtime runs."
     )
-    if not (usable := tuple(value for value in allowed if value not in futile)):
-        raise InputError(why, "Allow a wider --precision too.")
+    knobs = without_precisions(request.knobs, futile, why, "Allow a wider --precision too.")
     shop.progress.notice(why)
-    return replace(request, knobs=request.knobs | {PRECISION: usable})
+    return replace(request, knobs=knobs)
 
 
 class _Driver:

@@ -1,8 +1,8 @@
 """Where a winner's speed-up came from: the engines between it and the default baseline."""
 
 from tacticopt.core.knobs import CUDA_GRAPH, PRECISION
+from tacticopt.core.origins import SURVEY
 from tacticopt.core.record import DEFAULT, Trial
-from tacticopt.tuning.origins import SURVEY
 from tacticopt.tuning.space import Contender, Space
 
 BUILD_SETTINGS = "build_settings"

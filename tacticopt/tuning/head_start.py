@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tacticopt.core.knobs import Settings
+from tacticopt.core.origins import REPLAY
 from tacticopt.core.recipe import NO_RECIPE, Recipe
-from tacticopt.tuning.origins import REPLAY
 from tacticopt.tuning.proposal import Proposal
 from tacticopt.tuning.space import Space
 

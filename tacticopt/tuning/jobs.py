@@ -11,17 +11,17 @@ from statistics import median
 from typing import Any
 
 from tacticopt.backends.protocol import Backend, Built, CacheMerger, Plan, RouteLister, Source
-from tacticopt.backends.timers import Workload, heaviest, loaded_timer, timer_of
+from tacticopt.backends.timers import loaded_timer, timer_of
 from tacticopt.core.arrays import load_sets, save_sets
 from tacticopt.core.files import sha256_folder
 from tacticopt.core.knobs import CUDA_GRAPH, Route, Settings
 from tacticopt.core.recipe import NO_RECIPE, Recipe
-from tacticopt.core.request import Request
+from tacticopt.core.record import GRAPH, PLAIN
+from tacticopt.core.request import Request, Workload, heaviest
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.core.timing import Layer, Overheads, Race
 from tacticopt.measure.race import RacePlan, run_race
 from tacticopt.measure.sampling import launches_within, screen, warm_up
-from tacticopt.tuning.space import GRAPH, PLAIN
 
 _PROFILING_MS = 100.0
 
@@ -123,8 +123,7 @@ class Jobs:
 
     @cached_property
     def _workload(self) -> Workload:
-        weights = self._materials.source.request.weights
-        return list(zip(load_sets(self._materials.timing_inputs), weights, strict=False))
+        return self._materials.source.request.workload(load_sets(self._materials.timing_inputs))
 
     def inspect(self, source: Source) -> tuple[str, ...]:
         return tuple(self._builder.inspect(source))

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from tacticopt.core.knobs import Knob, Settings, Value
+from tacticopt.core.origins import GIVEN_CACHE, INHERITED, ON_A_CACHE, OPENING, OPTUNA, REPEAT
 from tacticopt.core.recipe import NO_RECIPE
-from tacticopt.core.record import ON_A_CACHE, Trial
+from tacticopt.core.record import Trial
 from tacticopt.tuning.analysis import Analysis
 from tacticopt.tuning.ceilings import may_save_enough
 from tacticopt.tuning.exploring import combine_gains, explore
 from tacticopt.tuning.families import live_families
 from tacticopt.tuning.head_start import HeadStart
-from tacticopt.tuning.origins import GIVEN_CACHE, INHERITED, OPENING, OPTUNA, REPEAT
 from tacticopt.tuning.proposal import History, Proposal
 from tacticopt.tuning.repairs import repairs
 from tacticopt.tuning.route_screening import promising_routes, screen_routes
@@ -36,7 +36,7 @@ class Proposer:
         def first_new(proposals: Iterator[Proposal]) -> Proposal | None:
             return next((each for each in proposals if not any(map(each.repeats, waiting))), None)
 
-        if essential := first_new(self._essentials(history.trials, on_disk)):
+        if essential := first_new(self._essentials(history, on_disk)):
             return essential
         if history.ranking and not self._space.ranking(list(on_disk)):
             # Every engine that passed is lost, and builds no longer give one.
@@ -57,9 +57,9 @@ class Proposer:
         settings = explore(history, choices, tried, self._seed)
         return history.proposal(settings, OPTUNA) if settings else None
 
-    def _essentials(self, trials: Sequence[Trial], on_disk: Sequence[Trial]) -> Iterator[Proposal]:
+    def _essentials(self, history: History, on_disk: Sequence[Trial]) -> Iterator[Proposal]:
         """What the race cannot do without: one engine that may win, and the baselines."""
-        space = self._space
+        space, trials, ranking = self._space, history.trials, history.ranking
         built = space.baseline_contenders(list(on_disk))
         failures = [t.settings for t in trials if t.status == "failed" and t.recipe == NO_RECIPE]
         missing = [
@@ -68,7 +68,6 @@ class Proposer:
             # A crash may have been bad luck, so a baseline gets a second try.
             if name not in built and failures.count(settings) < 2
         ]
-        ranking = space.ranking(list(trials))
         if not space.ranking(list(on_disk)):
             lost = (
                 Proposal(each.trial.settings, REPEAT, recipe=each.trial.recipe) for each in ranking

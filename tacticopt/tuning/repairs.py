@@ -8,10 +8,10 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
 from tacticopt.core.knobs import PRECISION, Settings, Value
+from tacticopt.core.origins import LEAVE_OUT, MIXED
 from tacticopt.core.recipe import NO_RECIPE, Calibration, Recipe, Site, eight_bit_type
 from tacticopt.core.record import DEFAULT, Trial
 from tacticopt.tuning.analysis import Analysis
-from tacticopt.tuning.origins import LEAVE_OUT, MIXED
 from tacticopt.tuning.proposal import History, Proposal
 
 _MOST_PROBES = 16
@@ -89,8 +89,9 @@ class _Repair:
         kinds = self._history.space.offer.quantizable[kind]
         sites = _noisiest_first(self._analysis.calibration.of_kinds(kinds).sites, kind)
         best = self._first if self._first.is_accurate else self._fewest_left_out(sites)
-        for doubtful in _DOUBTFUL_KINDS if best else ():
-            assert best
+        if best is None:
+            return
+        for doubtful in _DOUBTFUL_KINDS:
             own = {site.node for site in sites if site.kind == doubtful}
             nodes = own.union(best.recipe.unquantized)
             if Calibration(tuple(sites)).without(nodes):

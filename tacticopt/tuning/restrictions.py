@@ -48,9 +48,18 @@ def without_uncalibrated(
         f"{', '.join(narrow)} needs real --inputs of two or more different batches: "
         "the first half calibrates, and the rest judges accuracy."
     )
-    if not (others := tuple(value for value in asked if value not in narrow)):
-        raise InputError(why, "Give a folder of them, or a stack of more samples than one batch.")
+    cure = "Give a folder of them, or a stack of more samples than one batch."
+    allowed = without_precisions(allowed, narrow, why, cure)
     notices.append(f"{why} So it is left out.")
+    return allowed
+
+
+def without_precisions(
+    allowed: Restrictions, unusable: Sequence[Value], why: str, cure: str
+) -> Restrictions:
+    """Refuses if none would be left."""
+    if not (others := tuple(value for value in allowed[PRECISION] if value not in unusable)):
+        raise InputError(why, cure)
     return allowed | {PRECISION: others}
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tacticopt.core.knobs import Settings, Value
-from tacticopt.tuning.origins import ROUTE
+from tacticopt.core.origins import ROUTE
 from tacticopt.tuning.proposal import History, Proposal
 
 _CLEAR_GAIN = 1.01

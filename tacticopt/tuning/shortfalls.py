@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 
 from tacticopt.core.errors import NoAccurateEngineError
+from tacticopt.core.origins import REPLAY
 from tacticopt.core.recipe import NO_RECIPE, eight_bit_type
 from tacticopt.core.record import Effort, Outcome, Trial
 from tacticopt.core.units import counted, format_duration
 from tacticopt.measure.race import LOADS
 from tacticopt.tuning.budget import expected_trial_s
-from tacticopt.tuning.origins import REPLAY
 from tacticopt.tuning.space import Space
 
 

@@ -13,13 +13,12 @@ from tacticopt.core.knobs import (
     is_route,
     without_unset,
 )
+from tacticopt.core.origins import ON_A_CACHE
 from tacticopt.core.profiles import profiles_of
 from tacticopt.core.recipe import NO_RECIPE
-from tacticopt.core.record import DEFAULT, EXPERT, ON_A_CACHE, Standing, Trial
+from tacticopt.core.record import DEFAULT, EXPERT, GRAPH, PLAIN, Standing, Trial, lane_of
 from tacticopt.core.request import Request
 
-PLAIN = "plain"
-GRAPH = "graph"
 # A graph spares the host as well, so a plain launch must be clearly quicker to be chosen.
 _PLAIN_MUST_GAIN = 1.02
 
@@ -33,7 +32,7 @@ class Contender:
 
     @property
     def name(self) -> str:
-        return f"trial {self.trial.number} {self.launch}"
+        return lane_of(self.trial.number, self.launch)
 
     @property
     def screening_ms(self) -> float:

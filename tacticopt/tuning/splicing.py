@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import median
 
+from tacticopt.core.origins import ON_TACTICS, RUNNERS_UP, SPLICE, SURVEY
 from tacticopt.core.recipe import Tactic
 from tacticopt.core.record import Trial
-from tacticopt.tuning.origins import ON_TACTICS, RUNNERS_UP, SPLICE, SURVEY
 from tacticopt.tuning.proposal import History, Proposal
 
 _PROBES_A_SPLICE = 3

@@ -14,11 +14,11 @@ from pathlib import Path
 from tacticopt.backends.protocol import Plan
 from tacticopt.core.errors import BackendError
 from tacticopt.core.knobs import CUDA_GRAPH
+from tacticopt.core.origins import ON_TACTICS, REPEAT, SURVEY
 from tacticopt.core.record import Trial
 from tacticopt.tuning.ceilings import excess_of
 from tacticopt.tuning.examiner import Examiner
 from tacticopt.tuning.jobs import BuildJob, Jobs, ProfileJob, RunJob, Step
-from tacticopt.tuning.origins import ON_TACTICS, REPEAT, SURVEY
 from tacticopt.tuning.processes import WorkerTimeoutError
 from tacticopt.tuning.proposal import Notes, Proposal
 from tacticopt.tuning.space import Space

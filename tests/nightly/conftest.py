@@ -11,7 +11,7 @@ from tacticopt.store.store import Store
 from tacticopt.tuning.machines import Machines
 from tests import cases
 from tests.fakes.inline import inline_pools
-from tests.tuning.conftest import Recorder, noisy  # noqa: F401
+from tests.tuning.conftest import Recorder, layered, noisy  # noqa: F401
 
 
 class Site:

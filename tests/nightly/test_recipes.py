@@ -4,13 +4,8 @@ import numpy as np
 import pytest
 
 from tests import cases
-from tests.fakes.layered import MIB, LayeredBackend
+from tests.fakes.layered import MIB
 from tests.networks import pictures, residual_network, save
-
-
-@pytest.fixture
-def layered(tmp_path, noisy):
-    return lambda **traits: LayeredBackend(str(tmp_path), **traits)
 
 
 def test_new_weights_get_the_same_nodes_and_tactics_in_one_build(site, layered):

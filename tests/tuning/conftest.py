@@ -9,6 +9,7 @@ from tacticopt.tuning.lifecycle import Search, Task
 from tacticopt.tuning.options import Options
 from tacticopt.tuning.progress import Progress
 from tests.fakes.inline import inline_pools
+from tests.fakes.layered import LayeredBackend
 from tests.fakes.noisy import NoisyBackend
 
 
@@ -34,6 +35,11 @@ def noisy(tmp_path, monkeypatch):
     # The back end swaps this for its own clock.
     monkeypatch.setattr(jobs, "time", jobs.time)
     return lambda **traits: NoisyBackend(str(tmp_path), **traits)
+
+
+@pytest.fixture
+def layered(tmp_path, noisy):
+    return lambda **traits: LayeredBackend(str(tmp_path), **traits)
 
 
 @pytest.fixture

@@ -11,17 +11,12 @@ from tacticopt.model.shapes import ShapeOptions
 from tacticopt.store.entry import Entry
 from tacticopt.tuning.head_start import HeadStart
 from tests.cases import constant, node
-from tests.fakes.layered import ALONE_MS, MIB, LayeredBackend
+from tests.fakes.layered import ALONE_MS, MIB
 from tests.fakes.noisy import BUILD_S, COSTS_MS
 from tests.networks import fragile_chain, pictures, residual_network, save
 from tests.tuning.conftest import Recorder
 
 MIX = ["batch=1@2", "batch=8@1", "batch=32@1"]
-
-
-@pytest.fixture
-def layered(tmp_path, noisy):
-    return lambda **traits: LayeredBackend(str(tmp_path), **traits)
 
 
 def origins(result):

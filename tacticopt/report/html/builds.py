@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tacticopt.core.knobs import Settings, format_settings, without_unset
+from tacticopt.core.origins import ON_A_CACHE
 from tacticopt.core.recipe import Recipe
-from tacticopt.core.record import ON_A_CACHE, Record, Trial
+from tacticopt.core.record import Record, Trial
 from tacticopt.core.serial import digest
 from tacticopt.report.html.runners import launch_of
 

@@ -4,14 +4,13 @@ import math
 from dataclasses import dataclass
 
 from tacticopt.core.knobs import CUDA_GRAPH, Settings
-from tacticopt.core.record import DEFAULT, EXPERT, Outcome
+from tacticopt.core.record import DEFAULT, EXPERT, GRAPH, PLAIN, Outcome, lane_of
 from tacticopt.core.timing import Estimate, Lane
 from tacticopt.measure.statistics import estimate, speedup
 from tacticopt.measure.summary import Summary, summarize
 from tacticopt.report.summary import CAUSES
 
 WINNER = "winner"
-GRAPH, PLAIN = "graph", "plain"
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ def runners_of(outcome: Outcome) -> list[Runner]:
     roles: dict[str, tuple[str, ...]] = {outcome.lane: (WINNER,)}
     for name in (EXPERT, DEFAULT):
         if baseline := outcome.baselines.get(name):
-            lane = f"trial {baseline.trial} {launch_of(baseline.settings)}"
+            lane = lane_of(baseline.trial, launch_of(baseline.settings))
             roles[lane] = (*roles.get(lane, ()), name)
     lanes = outcome.confirmation.lanes
     return [Runner(n, roles.get(n, ()), lanes[n]) for n in {**roles, **lanes} if n in lanes]

@@ -1,7 +1,5 @@
 """Why a trial was built, where it is no baseline."""
 
-from tacticopt.core.record import ON_A_CACHE
-
 OPENING = "opening"
 MIXED = "mixed"
 LEAVE_OUT = "leave-out"
@@ -13,6 +11,9 @@ REPEAT = "repeat"
 OPTUNA = "optuna"
 # From a head start.
 INHERITED = "inherited"
-REPLAY, GIVEN_CACHE = ON_A_CACHE
+REPLAY = "replay"
+GIVEN_CACHE = "given cache"
 
+# Another build chose their tactics.
+ON_A_CACHE = (REPLAY, GIVEN_CACHE)
 ON_TACTICS = (SURVEY, RUNNERS_UP, SPLICE)
