@@ -275,7 +275,6 @@ OPTIONS = {
     "float_shape_arithmetic": {"shapes": "x:4099x16"},
     "computed_size_input": {"shapes": "count:3"},
 }
-# Its parser fails on them.
 # Its parser takes no Scan without a state.
 NOT_ON_TENSORRT = {"scanned_rows"}
 
