@@ -10,24 +10,22 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from tacticopt.core.tensors import Array
+from tacticopt.model.element_types import float_tensors, tied_tensors
 from tacticopt.model.graph import (
     Flow,
     FreshNames,
     all_graphs,
-    all_nodes,
     carries_values,
     constants,
     drop_unread,
     is_small,
-    strip_weights,
     subgraphs,
 )
 from tacticopt.model.labels import read_labelled
-from tacticopt.model.nodes import DEFAULT_DOMAINS
+from tacticopt.model.nodes import DEFAULT_DOMAINS, opset_of
 from tacticopt.model.weights import WeightWriter, read_array
 
 _TYPES: dict[str, int] = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
@@ -102,6 +100,7 @@ class _Converter:
         self._folder = folder
         self._writer = writer
         self._floats = float_tensors(model)
+        self._opset = opset_of(model)
         stored = {tensor.name for tensor in model.graph.initializer}
         # A loop body's own inputs count as data too.
         sources = {v.name for graph in all_graphs(model.graph) for v in graph.input} - stored
@@ -146,6 +145,9 @@ class _Converter:
             return False
         if node.output[0] not in self._data or node.output[0] not in self._floats:
             return False
+        for group in tied_tensors(node, self._opset):
+            if 0 < sum(name in self._floats for name in group) < len(group):
+                return False
         data = [name for name in node.input if name in self._data and name in self._floats]
         return node.op_type in _HEAVY or not data or not self._wide.issuperset(data)
 
@@ -191,37 +193,3 @@ class _Converter:
         name = self._fresh(result, "cast")
         scope.nodes.append(helper.make_node("Cast", [source], [result], name, to=element_type))
         return result
-
-
-def float_tensors(model: ModelProto) -> set[str]:
-    """The names of the tensors that are known to be FP32."""
-    skeleton = ModelProto()
-    skeleton.CopyFrom(model)
-    strip_weights(skeleton)
-    floats: set[str] = set()
-    others: set[str] = set()
-    inferred = onnx.shape_inference.infer_shapes(skeleton)
-    for graph in all_graphs(inferred.graph):
-        values = (*graph.input, *graph.value_info, *graph.output)
-        types = {value.name: value.type.tensor_type.elem_type for value in values}
-        types |= {name: tensor.data_type for name, tensor in constants(graph).items()}
-        for name, element_type in types.items():
-            if element_type != TensorProto.UNDEFINED:
-                (floats if element_type == TensorProto.FLOAT else others).add(name)
-    # Inference gives up after an operator that it does not know. The listed operators have one
-    # type for their operands and first result, so one FP32 among them settles the rest.
-    for node in all_nodes(model.graph):
-        if node.op_type in _HEAVY | _LIGHT:
-            tied = _same_type(node)
-            if floats.intersection(tied):
-                floats.update(name for name in tied if name not in others)
-    return floats
-
-
-def _same_type(node: NodeProto) -> list[str]:
-    if node.op_type == "Where":
-        return [*node.input[1:], node.output[0]]
-    shares = node.op_type in _HEAVY or node.op_type in ("Add", "Concat", "Div", "Mul", "Sub", "Sum")
-    operands = node.input if shares and node.op_type != "Attention" else node.input[:1]
-    results = node.output if node.op_type == "Split" else node.output[:1]
-    return [name for name in (*operands, *results) if name]

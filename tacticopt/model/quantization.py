@@ -10,11 +10,11 @@ from tacticopt.core.errors import BackendError
 from tacticopt.core.recipe import Site
 from tacticopt.core.tensors import Array
 from tacticopt.model.eight_bits import DTYPES, balanced, output_axis, scale_for, weight_scale
+from tacticopt.model.element_types import float_tensors
 from tacticopt.model.equalization import Factors, equalizing_factors
 from tacticopt.model.graph import FreshNames, constants, drop_unread, replace_nodes
 from tacticopt.model.labels import read_labelled
 from tacticopt.model.nodes import attributes, opset_of
-from tacticopt.model.precision import float_tensors
 from tacticopt.model.weights import WeightWriter, read_array
 
 # The first opsets with a scale for each channel, and with FP8 and FP16 scales.

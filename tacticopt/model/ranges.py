@@ -8,9 +8,9 @@ from onnx import ModelProto, NodeProto
 
 from tacticopt.core.tensors import Arrays
 from tacticopt.model.activations import watch
+from tacticopt.model.element_types import float_tensors
 from tacticopt.model.graph import carries_values, data_tensors
 from tacticopt.model.labels import read_labelled
-from tacticopt.model.precision import float_tensors
 
 # Half of FP16's largest number, since other inputs will go further than the samples did.
 _TOO_LARGE = float(np.finfo(np.float16).max) / 2

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
 from tacticopt.model.graph import all_nodes, all_tensors
@@ -132,6 +132,67 @@ def test_conversion_goes_on_after_an_unknown_operator(tmp_path):
     nodes = {each.name: each for each in all_nodes(converted(saved(tmp_path, proto)).graph)}
     assert nodes["y_node"].input == ["hidden/fp32"]
     assert nodes["z_node"].input == ["y/low", "w/low"]
+
+
+def untyped_loop():
+    steps = [node("Max", ["state", "x"], "next"), node("Identity", ["go"], "go_on")]
+    turn, go, state, go_on, after = (
+        onnx.ValueInfoProto(name=name) for name in ("turn", "go", "state", "go_on", "next")
+    )
+    body = helper.make_graph(steps, "body", [turn, go, state], [go_on, after])
+    return node("Loop", ["turns", "always", "made"], "y", body=body)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        [node("Max", ["x", "made"], "y")],
+        [node("PRelu", ["x", "made"], "y")],
+        [node("Relu", ["made"], "a"), node("Relu", ["a"], "b"), node("Min", ["x", "b"], "y")],
+        [
+            node("CastLike", ["turns", "made"], "like"),
+            node("Mul", ["like", "made"], "scaled"),
+            node("Sub", ["scaled", "x"], "y"),
+        ],
+        [untyped_loop()],
+    ],
+    ids=lambda nodes: nodes[-1].op_type,
+)
+def test_what_a_plugin_makes_is_lowered_with_the_other_operands(nodes, tmp_path):
+    proto = cases.model(
+        [node("Mystery", ["x"], "made", domain="plugins"), *nodes],
+        [value("x", [4, 16])],
+        [value("y", [4, 16])],
+        [constant("turns", 3, np.int64), constant("always", 1, bool)],
+    )
+    proto.opset_import.append(helper.make_opsetid("plugins", 1))
+    after = converted(saved(tmp_path, proto))
+    # Only now does ONNX learn the type of the plugin's result.
+    for each in (proto, after):
+        each.graph.node[0].op_type, each.graph.node[0].domain = "Neg", ""
+    onnx.checker.check_model(after, full_check=True)
+    assert 0 < worst_error(saved(tmp_path, proto), after) < 5e-3
+
+
+def test_two_branches_may_use_one_name_for_two_types(tmp_path):
+    def branch(operand, element_type):
+        steps = [
+            node("Cast", [operand], "copy", to=element_type),
+            node("Add", ["copy", operand], "sum"),
+            node("Cast", ["sum"], "out", to=cases.FLOAT),
+        ]
+        return helper.make_graph(steps, operand, [], [value("out", [4])])
+
+    whole, real = branch("counts", cases.INT64), branch("x", cases.FLOAT)
+    proto = cases.model(
+        [node("If", ["flag"], "y", then_branch=whole, else_branch=real)],
+        [value("flag", [], cases.BOOL), value("x", [4]), value("counts", [4], cases.INT64)],
+        [value("y", [4])],
+    )
+    after = converted(saved(tmp_path, proto))
+    onnx.checker.check_model(after, full_check=True)
+    inputs = {"flag": np.array(True), "x": np.ones(4, "f"), "counts": np.full(4, 2049)}
+    assert ReferenceEvaluator(after).run(None, inputs)[0].tolist() == [4098] * 4
 
 
 def test_large_weights_go_to_a_file_beside_the_model(tmp_path):

@@ -1,0 +1,69 @@
+"""Which tensors are FP32, also behind a plugin, where ONNX's own inference gives up."""
+
+from collections import defaultdict
+from functools import cache
+
+import onnx
+from onnx import ModelProto, NodeProto, TensorProto
+from onnx.defs import OpSchema
+
+from tacticopt.model.graph import all_graphs, all_nodes, constants, strip_weights
+from tacticopt.model.nodes import DEFAULT_DOMAINS, opset_of
+
+
+def float_tensors(model: ModelProto) -> set[str]:
+    """The names of the tensors that are known to be FP32."""
+    floats, others = _inferred(model)
+    opset = opset_of(model)
+    ties: dict[str, list[list[str]]] = defaultdict(list)
+    for node in all_nodes(model.graph):
+        for group in tied_tensors(node, opset):
+            for name in group:
+                ties[name].append(group)
+    # Two branches or loops may each have a tensor of one name, and of different types.
+    floats -= others
+    frontier = list(floats)
+    while frontier:
+        for group in ties.pop(frontier.pop(), ()):
+            found = set(group) - floats - others
+            floats |= found
+            frontier += found
+            # Its other members have nothing to add, and a Concat may have thousands.
+            group.clear()
+    return floats
+
+
+def tied_tensors(node: NodeProto, opset: int) -> list[list[str]]:
+    """A node's inputs and outputs, in groups that the standard requires to have one type."""
+    if node.domain not in DEFAULT_DOMAINS or not (schema := _schema(node.op_type, opset)):
+        return []
+    groups: dict[str, list[str]] = defaultdict(list)
+    for names, declared in ((node.input, schema.inputs), (node.output, schema.outputs)):
+        for position, name in enumerate(names if declared else ()):
+            # The last one declared may stand for any number.
+            parameter = declared[min(position, len(declared) - 1)]
+            if name and parameter.is_homogeneous:
+                groups[parameter.type_str].append(name)
+    return list(groups.values())
+
+
+@cache
+def _schema(operator: str, opset: int) -> OpSchema | None:
+    return onnx.defs.get_schema(operator, opset) if onnx.defs.has(operator, opset) else None
+
+
+def _inferred(model: ModelProto) -> tuple[set[str], set[str]]:
+    """The names that are FP32, and those that have another type."""
+    skeleton = ModelProto()
+    skeleton.CopyFrom(model)
+    strip_weights(skeleton)
+    floats: set[str] = set()
+    others: set[str] = set()
+    for graph in all_graphs(onnx.shape_inference.infer_shapes(skeleton).graph):
+        values = (*graph.input, *graph.value_info, *graph.output)
+        types = {value.name: value.type.tensor_type.elem_type for value in values}
+        types |= {name: tensor.data_type for name, tensor in constants(graph).items()}
+        for name, element_type in types.items():
+            if element_type != TensorProto.UNDEFINED:
+                (floats if element_type == TensorProto.FLOAT else others).add(name)
+    return floats, others
