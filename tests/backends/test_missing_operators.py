@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tacticopt import InputError
+from tacticopt import BackendError, InputError
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tests import cases, spellings
 from tests.backends.sources import source_of
@@ -33,6 +33,20 @@ def constant_nonzero(rng):
     return cases.model(nodes, [value("x", [1, 4])], [value("y", [1, 4])], [ones])
 
 
+def nonzero_of_a_shape(rng):
+    result = constant_nonzero(rng)
+    result.graph.node.insert(0, node("Shape", ["x"], "size"))
+    result.graph.node.insert(1, node("ConstantOfShape", ["size"], "ones", value=constant("", [1])))
+    del result.graph.initializer[:]
+    return result
+
+
+def unread_nonzero(rng):
+    result = cases.dense(rng)
+    result.graph.node.append(node("NonZero", ["x"], "unread"))
+    return result
+
+
 @pytest.fixture
 def inspect(rtx, tmp_path):
     builder = TensorRTBuilder(rtx, None)
@@ -54,5 +68,19 @@ def test_it_is_refused_with_its_own_node(inspect, case, words):
         inspect(case)
 
 
-def test_one_that_reads_no_data_is_left_to_the_builder(inspect):
-    assert inspect(constant_nonzero) == []
+@pytest.mark.parametrize("case", [constant_nonzero, nonzero_of_a_shape])
+def test_one_that_reads_no_data_is_refused_since_it_would_not_build(case, rtx, tmp_path):
+    builder = TensorRTBuilder(rtx, None)
+    source = source_of(cases.write(case, tmp_path), builder, tmp_path)
+    with pytest.raises(InputError, match="no kernel for node 'range_node'"):
+        builder.inspect(source)
+    with pytest.raises(BackendError, match="range_node has no runners"):
+        builder.build(source, {"precision": "tf32"}, tmp_path)
+
+
+def test_one_that_no_output_needs_is_accepted_since_it_builds(rtx, tmp_path):
+    builder = TensorRTBuilder(rtx, None)
+    source = source_of(cases.write(unread_nonzero, tmp_path), builder, tmp_path)
+    assert builder.inspect(source) == []
+    builder.build(source, {"precision": "tf32"}, tmp_path)
+    assert (tmp_path / "model.engine").stat().st_size

@@ -29,15 +29,15 @@ def check_kernels(library: Library, builder: Any, source: Source) -> None:
     doubtful = SIZED_BY_DATA.intersection(source.model.operators) if library.is_rtx else ()
     if not (missing := {name for name in doubtful if _lacks(library, builder, name)}):
         return
-    from tacticopt.model.graph import Flow, all_nodes, carries_values
+    from tacticopt.model.graph import Flow, all_nodes
     from tacticopt.model.reading import parse_model
     from tacticopt.model.structure import describe
 
     graph = parse_model(source.path.read_bytes(), source.path).graph
-    # One that reads only constants and shapes may yet be folded away.
-    data = Flow(graph).reach((spec.name for spec in source.model.inputs), carries_values)
+    flow, outputs = Flow(graph), {value.name for value in graph.output}
     for node in all_nodes(graph):
-        if node.op_type in missing and node.output[0] in data:
+        # The builder drops one that no output needs. It folds none away, even of a constant.
+        if node.op_type in missing and outputs & flow.reach(node.output, lambda *_: True):
             raise InputError(
                 f"{library.title} has no kernel for {describe(node)}.",
                 "Use --backend tensorrt, export the model without that step, "
