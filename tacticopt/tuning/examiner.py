@@ -21,6 +21,7 @@ from tacticopt.tuning.jobs import BuildJob, Jobs, RunJob
 from tacticopt.tuning.workshop import Workshop
 
 _KEPT_BYTES = 64 << 20
+_RANDOM_OPERATORS = ("Bernoulli", "Multinomial", "Random")
 
 
 class Examiner:
@@ -56,6 +57,8 @@ class Examiner:
                 reference = self._strict_outputs(timeout_s)
         self._reference = reference
         self.notices += check_reference(reference)
+        if self._origin == ONNX_RUNTIME:
+            self._check_repeatable()
 
     def judge(self, outputs: Path, settings: Settings) -> Accuracy:
         first = self._first_judging(settings)
@@ -114,6 +117,20 @@ class Examiner:
                 self.sets.append(arrays)
                 reference = reference and outputs and reference + outputs
         return reference
+
+    def _check_repeatable(self) -> None:
+        """No candidate can pass a gate that the model itself fails."""
+        model = self._shop.source.model
+        drawing = [name for name in model.operators if name.startswith(_RANDOM_OPERATORS)]
+        if not drawing or not (again := self._computed(self.sets)):
+            return
+        if not (accuracy := self._gate.judge(self._reference, again)).passed:
+            raise InputError(
+                f"{model.file_name} draws random numbers ({', '.join(drawing)}), and a second run "
+                f"fails the accuracy gate against the first: {accuracy}.",
+                "Export it with the noise as an input, give --inputs that turn the noise off, "
+                "or judge it with a --gate module:function that allows for the noise.",
+            )
 
     def _computed(self, sets: Sequence[Arrays]) -> list[Arrays] | None:
         source = self._shop.source
