@@ -122,12 +122,15 @@ class Examiner:
         """No candidate can pass a gate that the model itself fails."""
         model = self._shop.source.model
         drawing = [name for name in model.operators if name.startswith(_RANDOM_OPERATORS)]
-        if not drawing or not (again := self._computed(self.sets)):
+        # Every fresh session repeats a seed's draws, so only a second pass shows other ones.
+        keeps_seeds = self._shop.pool.target.backend == "cpu"
+        if not drawing or not (again := self._computed(self.sets * (1 if keeps_seeds else 2))):
             return
-        if not (accuracy := self._gate.judge(self._reference, again)).passed:
+        if not (accuracy := self._gate.judge(self._reference, again[-len(self.sets) :])).passed:
             raise InputError(
                 f"{model.file_name} draws random numbers ({', '.join(drawing)}), and a second run "
-                f"fails the accuracy gate against the first: {accuracy}.",
+                f"fails the accuracy gate against the first: {accuracy}."
+                + ("" if keeps_seeds else " TensorRT ignores a seed in the model."),
                 "Export it with the noise as an input, give --inputs that turn the noise off, "
                 "or judge it with a --gate module:function that allows for the noise.",
             )

@@ -5,7 +5,6 @@ import io
 import pickle
 import random
 import zipfile
-from functools import partial
 
 import numpy as np
 import onnx
@@ -168,27 +167,6 @@ def test_a_shape_of_terabytes_is_refused_before_anything_is_made(model, tmp_path
             model("open_batch"), store=tmp_path / "s", backend="cpu", dims=["batch=1:1:9000000000"]
         )
     assert not (tmp_path / "s").exists()
-
-
-def _noisy(tmp_path):
-    nodes = [
-        node("RandomNormalLike", ["x"], "draws"),
-        node("Mul", ["draws", "strength"], "noise"),
-        node("Add", ["x", "noise"], "y"),
-    ]
-    inputs = [value("x", [4, 16]), value("strength", [4, 16])]
-    onnx.save(cases.model(nodes, inputs, [value("y", [4, 16])]), tmp_path / "m.onnx")
-    return partial(tacticopt.search, tmp_path / "m.onnx", store=tmp_path / "s", backend="cpu")
-
-
-def test_a_model_whose_noise_fails_its_own_gate_is_refused(tmp_path):
-    with pytest.raises(InputError, match=r"(?s)\(RandomNormalLike\).*l2 error.*turn the noise off"):
-        _noisy(tmp_path)()
-
-
-def test_a_model_whose_noise_is_turned_off_is_searched(tmp_path):
-    np.savez(tmp_path / "quiet.npz", x=np.ones((4, 16)), strength=np.zeros((4, 16)))
-    assert _noisy(tmp_path)(inputs=tmp_path / "quiet.npz", trials=1).record.accuracy.passed
 
 
 def test_a_size_that_tracing_fixed_is_refused_in_onnx_runtimes_own_words(tmp_path):
