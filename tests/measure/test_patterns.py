@@ -13,7 +13,7 @@ SEEDS = range(20)
 @pytest.mark.parametrize("count", [30, 100, 3000])
 @pytest.mark.parametrize("noise", [0.003, 0.03])
 def test_a_quiet_run_has_no_pattern(noise, count):
-    for seed in range(100 if count < 1000 else 30):
+    for seed in range(100):
         random = np.random.default_rng(seed)
         # With the odd slow launch that any machine has.
         series = series_of(lambda _, r=random: 1 + 3 * (r.random() < 0.002), seed, count, noise)
