@@ -87,3 +87,8 @@ class Calibration:
 def eight_bit_type(precision: object) -> str | None:
     """`int8` for `int8+fp16`."""
     return kind if (kind := str(precision).partition("+")[0]) in EIGHT_BITS else None
+
+
+def float_type(precision: object) -> str | None:
+    """`fp16` for `int8+fp16` and for `fp16`, and None for `int8`."""
+    return None if (kind := str(precision).rpartition("+")[2]) in EIGHT_BITS else kind

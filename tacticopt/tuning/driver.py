@@ -98,12 +98,8 @@ class _Driver:
         self._trials = self._study.trials
         self._proposer = proposer
         # After --force the study is new, and the stored winner's number means another trial.
-        winners = (
-            [t for t in earlier.trials if t.number == earlier.outcome.trial] if earlier else []
-        )
-        champion = next(
-            (t.number for t in self._trials for w in winners if t.files == w.files), None
-        )
+        stored = earlier.winner.files if earlier else None
+        champion = next((t.number for t in self._trials if t.files == stored), None)
         self._finals = Finals(shop, space, seed, champion, self._study.use)
 
     def run(self) -> Entry:

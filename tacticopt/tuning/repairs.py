@@ -7,9 +7,9 @@ becomes the proposal; the next call retraces its steps through the history, and 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
-from tacticopt.core.knobs import PRECISION, Settings, Value
+from tacticopt.core.knobs import PRECISION, Value
 from tacticopt.core.origins import LEAVE_OUT, MIXED
-from tacticopt.core.recipe import NO_RECIPE, Calibration, Recipe, Site, eight_bit_type
+from tacticopt.core.recipe import NO_RECIPE, Calibration, Recipe, Site, eight_bit_type, float_type
 from tacticopt.core.record import DEFAULT, Trial
 from tacticopt.tuning.analysis import Analysis
 from tacticopt.tuning.proposal import History, Proposal
@@ -138,8 +138,8 @@ class _Repair:
         sites = self._analysis.calibration.sites
         ordered = tuple(site.node for site in sites if site.node in left_out)
         # What FP16 cannot hold by itself, it cannot hold between 8-bit layers.
-        floats: Settings = {PRECISION: str(self._family).rpartition("+")[2]}
-        kept = self._history.recipe_for(floats).fp32_nodes if "+" in str(self._family) else ()
+        floats = float_type(self._family)
+        kept = self._history.recipe_for({PRECISION: floats}).fp32_nodes if floats else ()
         return self._probe(Recipe(kept, ordered))
 
     def _probe(self, recipe: Recipe) -> Trial:

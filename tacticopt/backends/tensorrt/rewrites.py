@@ -9,7 +9,7 @@ from filelock import FileLock
 from tacticopt.backends.protocol import Source
 from tacticopt.backends.tensorrt import knobs
 from tacticopt.core.knobs import PRECISION, Settings
-from tacticopt.core.recipe import Recipe, eight_bit_type
+from tacticopt.core.recipe import Recipe, eight_bit_type, float_type
 
 Rewrite = Callable[[Path, Path], None]
 
@@ -52,7 +52,7 @@ def _steps(
         steps.append(("direct", partial(rewrite_file, lambda m, _: drop_aliases(m)), True))
     if settings.get(knobs.FOLD_STEM.name):
         steps.append(("folded", partial(rewrite_file, fold_stems), True))
-    floats = precision.rpartition("+")[2]
+    floats = float_type(precision)
     # Casts between a model's own Q/DQ pair and its layer would undo the quantization.
     is_lowerable = model.precision == "fp32" and not model.quantized
     if strongly_typed and is_lowerable and floats in ("fp16", "bf16"):
