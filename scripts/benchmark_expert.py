@@ -54,7 +54,7 @@ CASES = {
     "vit-s": Case("vit-s", 9),
     "shapes": Case("resnet50-open", 4, tuple(f"--serve=batch={size}" for size in (1, 8, 32))),
     "resnet18": Case("resnet18", 9),
-    "int8": Case("resnet50-b32", 4, ("--precision", "fp16,int8"), has_pictures=True),
+    "int8": Case("resnet50-b32", 8, ("--precision", "fp16,int8"), has_pictures=True),
 }
 # Classic TensorRT takes minutes for each, so ResNet-18 stands in for the five.
 USUAL = {"tensorrt": ["resnet18", "int8"], "tensorrt-rtx": list(CASES)[:6]}

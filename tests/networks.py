@@ -27,9 +27,9 @@ def fragile_chain(length=12, fragile=7):
     return model(nodes, [value("t0", [8, 32])], [value(f"t{length}", [8, 32])], weights)
 
 
-def residual_network(batch=4, outlier=1.0):
+def residual_network(batch=4, outlier=1.0, seed=0):
     """A stem, two residual blocks and a head. `outlier` scales one channel of a block's middle."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     pads = {"pads": [1] * 4}
     nodes = [node("Conv", ["image", "w", "b"], "stem", strides=[2, 2], **pads)]
     nodes += [node("Relu", ["stem"], "a0")]

@@ -15,7 +15,7 @@ from tacticopt.tuning.progress import Progress
 from tacticopt.tuning.stations import LocalStation, Pool
 from tests import spellings
 from tests.backends.sources import source_of
-from tests.gpu.test_real_searches import check_build, runtime, sources  # noqa: F401
+from tests.gpu.test_real_searches import check_build
 
 pytestmark = pytest.mark.gpu
 
@@ -43,16 +43,6 @@ WORTH_RUNNING = (
 )
 
 
-@pytest.fixture(scope="module")
-def builder(runtime):  # noqa: F811
-    builder = BackendChoice(runtime.target.backend).builder(runtime)
-    with runtime.driver.activate():
-        # While one is alive, TensorRT keeps its kernel library loaded.
-        _alive = builder._new_builder(())
-    yield builder
-    del _alive
-
-
 @pytest.mark.parametrize("case", spellings.ALL)
 def test_a_spelling_is_parsed(case, builder, tmp_path):
     if case.__name__ in spellings.NOT_ON_TENSORRT:
@@ -60,7 +50,7 @@ def test_a_spelling_is_parsed(case, builder, tmp_path):
     assert builder.inspect(spellings.source_of(case, builder, tmp_path)) == []
 
 
-def test_a_missing_operator_is_refused_with_its_node(builder, runtime, model, tmp_path):  # noqa: F811
+def test_a_missing_operator_is_refused_with_its_node(builder, runtime, model, tmp_path):
     lacking = {"unknown_operator": "'y_node', operator Mystery"}
     if runtime.library.is_rtx:
         lacking["nonzero_output"] = "'indices_node', operator NonZero"
@@ -70,7 +60,7 @@ def test_a_missing_operator_is_refused_with_its_node(builder, runtime, model, tm
 
 
 @pytest.mark.parametrize("case", WORTH_RUNNING)
-def test_a_spelling_runs_right_in_fp16(case, builder, tmp_path, runtime, sources):  # noqa: F811
+def test_a_spelling_runs_right_in_fp16(case, builder, tmp_path, runtime, sources):
     source = spellings.source_of(case, builder, tmp_path, tactic_sources=sources)
     settings = {"precision": "fp16", "cuda_graph": True}
     check_build(builder, runtime, source, settings, tmp_path)
@@ -101,7 +91,7 @@ class PoisonedOnce(BackendChoice):
         return real
 
 
-def test_a_poisoned_context_costs_one_trial(model, tmp_path, runtime, sources):  # noqa: F811
+def test_a_poisoned_context_costs_one_trial(model, tmp_path, runtime, sources):
     backend = PoisonedOnce(runtime.target.backend, marker=str(tmp_path / "marker"))
     pool, store = Pool([LocalStation(backend)]), Store(tmp_path / "store")
     task = Task.of(model("plain"), Options(tactic_sources=sources), pool, store)

@@ -9,7 +9,6 @@ import onnxruntime
 import pytest
 
 import tacticopt as library
-from tacticopt.backends.choice import BackendChoice, choose_backend
 from tacticopt.backends.protocol import Plan
 from tacticopt.model.accuracy import Gate
 from tacticopt.model.made_up import make_inputs
@@ -18,20 +17,8 @@ from tests.backends.sources import source_of
 
 pytestmark = pytest.mark.gpu
 
-# So that TensorRT 8 can be tested where cuBLAS and cuDNN are not installed.
-NO_LIBRARIES = "-CUBLAS,-CUBLAS_LT,-CUDNN"
 DRIVERS = ["bindings", "pycuda"] if find_spec("pycuda") else ["bindings"]
 NOT_ON_RTX = {"nonzero_output", "nms_output"}
-
-
-@pytest.fixture(scope="module")
-def runtime():
-    return BackendChoice(choose_backend("auto")).runtime()
-
-
-@pytest.fixture(scope="module")
-def sources(runtime):
-    return NO_LIBRARIES if runtime.library.library_sources else None
 
 
 def reference(path, inputs):
@@ -62,10 +49,10 @@ def test_search_then_load_with_either_driver(tacticopt, model, tmp_path, sources
             np.testing.assert_allclose(output["y"], reference(path, {"x": x})["y"], atol=2e-2)
 
 
-def test_timing_caches_merge_and_other_files_are_refused(model, tmp_path, runtime, sources):
+def test_timing_caches_merge_and_junk_is_refused(builder, model, tmp_path, runtime, sources):
     if runtime.library.is_rtx:
         pytest.skip("TensorRT-RTX has no timing cache")
-    builder, caches = BackendChoice("tensorrt").builder(runtime), []
+    caches = []
     for name in ("plain", "unnamed_dims"):
         source = source_of(model(name), builder, tmp_path, tactic_sources=sources)
         builder.build(source, {"precision": "fp16"}, tmp_path)
@@ -80,11 +67,10 @@ def test_timing_caches_merge_and_other_files_are_refused(model, tmp_path, runtim
 
 @pytest.mark.parametrize("name", [case.__name__ for case in cases.VALID])
 def test_an_awkward_model_runs_right_as_the_expert_builds_it(
-    name, model, tmp_path, runtime, sources
+    name, builder, model, tmp_path, runtime, sources
 ):
     if runtime.library.is_rtx and name in NOT_ON_RTX:
         pytest.skip("TensorRT-RTX lacks the operator")
-    builder = BackendChoice(runtime.target.backend).builder(runtime)
     source = source_of(model(name), builder, tmp_path, tactic_sources=sources)
     knob = builder.offer(source.model, source.request).knob("precision")
     # One overflows on purpose, and the others have thresholds that FP16 may fairly cross.

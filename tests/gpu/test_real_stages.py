@@ -14,17 +14,24 @@ from tacticopt.core.serial import to_json
 from tacticopt.model.accuracy import Gate
 from tacticopt.model.calibration import calibrate
 from tacticopt.model.made_up import make_inputs
+from tacticopt.store.entry import Entry
+from tacticopt.store.store import Store
+from tacticopt.tuning.budget import Budget, Limits
+from tacticopt.tuning.head_start import HeadStart
+from tacticopt.tuning.lifecycle import Search, Task
+from tacticopt.tuning.options import Options
+from tacticopt.tuning.progress import Progress
+from tacticopt.tuning.stations import LocalStation, Pool
 from tests.backends.sources import source_of
-from tests.gpu.test_real_searches import reference, runtime, sources  # noqa: F401
+from tests.gpu.test_real_searches import reference
 from tests.networks import pictures, residual_network, save
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
-def built(runtime, sources, tmp_path):  # noqa: F811
+def built(builder, runtime, sources, tmp_path):
     """Builds and runs an engine, and returns what the build told, its accuracy and its layers."""
-    builder = BackendChoice(runtime.target.backend).builder(runtime)
 
     def build(path, settings, recipe, sets=None):
         source = source_of(path, builder, tmp_path, tactic_sources=sources)
@@ -44,12 +51,12 @@ def built(runtime, sources, tmp_path):  # noqa: F811
 
 
 @pytest.fixture
-def _classic(runtime):  # noqa: F811
+def _classic(runtime):
     if runtime.library.is_rtx:
         pytest.skip("TensorRT-RTX has neither tactics to choose nor INT8 convolutions")
 
 
-def test_a_search_mends_an_overflow(model, tmp_path, runtime):  # noqa: F811
+def test_a_search_mends_an_overflow(model, tmp_path, runtime):
     if not runtime.library.strongly_typed:
         pytest.skip("for layers this small, a weakly typed TensorRT may choose FP32 by itself")
     record = library.search(
@@ -63,7 +70,7 @@ def test_a_search_mends_an_overflow(model, tmp_path, runtime):  # noqa: F811
     assert record.accuracy.passed
 
 
-def test_nodes_that_are_kept_in_fp32_run_so(built, model, runtime):  # noqa: F811
+def test_nodes_that_are_kept_in_fp32_run_so(built, model, runtime):
     if runtime.library.strongly_typed:
         pytest.skip("the graph says so")
     recipe = Recipe(("huge_node", "tamed_node"))
@@ -87,6 +94,25 @@ def test_runners_up_are_found_and_forced(built, tmp_path):
 
 
 @pytest.mark.usefixtures("_classic")
+def test_a_search_forces_tactics_and_a_replay_keeps_them_for_new_weights(tmp_path, sources):
+    def search(seed, head_start):
+        path = save(residual_network(seed=seed), tmp_path, f"weights-{seed}")
+        task = Task.of(path, Options(precision="fp16", tactic_sources=sources, knobs=knobs), *where)
+        budget = Budget(Limits(trials=5))
+        return Search(task, *where, budget, Progress(), head_start=head_start).run()
+
+    knobs = ["drop_aliases=false", "fold_stem=false"]
+    where = Pool([LocalStation(BackendChoice("tensorrt"))]), Store(tmp_path / "store")
+    first = search(0, HeadStart())
+    survey, probe, *_ = first.record.trials[2:]
+    assert (survey.origin, probe.origin) == ("survey", "runners-up")
+    assert survey.recipe.tactics != probe.recipe.tactics
+    earlier = HeadStart(probe.settings, True, Entry.read(first.entry).cache, recipe=probe.recipe)
+    (replay,) = search(1, earlier).record.trials
+    assert (replay.status, replay.recipe, replay.unheeded) == ("passed", probe.recipe, ())
+
+
+@pytest.mark.usefixtures("_classic")
 def test_int8_convolutions_fuse_with_their_residuals(built, tmp_path):
     path, sets = save(residual_network(), tmp_path), [{"image": pictures(4, n)} for n in range(4)]
     recipe = Recipe(unquantized=("logits_node",))
@@ -97,7 +123,7 @@ def test_int8_convolutions_fuse_with_their_residuals(built, tmp_path):
     ]
 
 
-def test_load_runs_each_shape_on_its_profile(model, tmp_path, sources):  # noqa: F811
+def test_load_runs_each_shape_on_its_profile(model, tmp_path, sources):
     path, serve = model("open_batch"), ["batch=1", "batch=4", "batch=8"]
     options = {"knobs": ["profiles=exact"], "precision": "fp16", "tactic_sources": sources}
     library.search(path, store=tmp_path, serve=serve, trials=1, max_memory="1GiB", **options)

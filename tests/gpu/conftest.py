@@ -1,0 +1,26 @@
+import pytest
+
+from tacticopt.backends.choice import BackendChoice, choose_backend
+
+# So that TensorRT 8 can be tested where cuBLAS and cuDNN are not installed.
+NO_LIBRARIES = "-CUBLAS,-CUBLAS_LT,-CUDNN"
+
+
+@pytest.fixture(scope="session")
+def runtime():
+    return BackendChoice(choose_backend("auto")).runtime()
+
+
+@pytest.fixture(scope="session")
+def sources(runtime):
+    return NO_LIBRARIES if runtime.library.library_sources else None
+
+
+@pytest.fixture(scope="session")
+def builder(runtime):
+    builder = BackendChoice(runtime.target.backend).builder(runtime)
+    with runtime.driver.activate():
+        # While one is alive, TensorRT keeps its kernel library loaded.
+        _alive = builder._new_builder(())
+    yield builder
+    del _alive
