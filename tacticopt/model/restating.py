@@ -8,8 +8,8 @@ from typing import NamedTuple
 import onnx.version_converter
 from onnx import ModelProto
 
-from tacticopt.model.graph import all_nodes, all_tensors
-from tacticopt.model.nodes import DEFAULT_DOMAINS
+from tacticopt.model.graph import all_graphs, all_nodes, all_tensors, inferred_types, strip_weights
+from tacticopt.model.nodes import DEFAULT_DOMAINS, attributes
 from tacticopt.model.reading import parse_model
 from tacticopt.model.shorthands import spell_out
 from tacticopt.model.weights import is_external
@@ -29,10 +29,30 @@ def restate(path: Path) -> Restated:
     """With no local functions or shorthands, sorted nodes, widely read versions, and no links."""
     model = parse_model(path.read_bytes(), path)
     spell_out(model)
+    _state_kernel_shapes(model)
     with suppress(onnx.defs.SchemaError, onnx.version_converter.ConvertError, RuntimeError):
         model = _with_oldest_versions(model)
     folder = _follow_links(model, path.parent)
     return Restated(model.SerializeToString(), folder)
+
+
+def _state_kernel_shapes(model: ModelProto) -> None:
+    """TensorRT 8 needs this optional attribute once a weight or bias comes from another node."""
+    convolutions = (node for node in all_nodes(model.graph) if node.op_type == "Conv")
+    if not (silent := [node for node in convolutions if "kernel_shape" not in attributes(node)]):
+        return
+    outline = ModelProto()
+    outline.CopyFrom(model)
+    strip_weights(outline)
+    shapes = {
+        name: [dim.dim_value for dim in value.type.tensor_type.shape.dim]
+        for name, value in inferred_types(outline).items()
+    }
+    shapes |= {t.name: list(t.dims) for each in all_graphs(model.graph) for t in each.initializer}
+    for node in silent:
+        kernel = shapes.get(node.input[1], [])[2:] if len(node.input) > 1 else []
+        if kernel and all(kernel):
+            node.attribute.append(onnx.helper.make_attribute("kernel_shape", kernel))
 
 
 def _with_oldest_versions(model: ModelProto) -> ModelProto:

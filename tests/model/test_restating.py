@@ -6,11 +6,12 @@ import onnxruntime
 import pytest
 
 import tacticopt
+from tacticopt.model.nodes import attributes
 from tacticopt.model.reading import read_model
 from tacticopt.model.restating import restate
 from tacticopt.model.shorthands import has_shorthands
 from tests import cases, spellings
-from tests.cases import node, value
+from tests.cases import node, value, weight
 
 
 def test_no_operator_changes_its_meaning(tmp_path):
@@ -67,3 +68,17 @@ def test_shorthands_are_spelled_out_inside_branches_too(tmp_path, part):
     assert not has_shorthands(onnx.load_from_string(plain))
     (found,) = onnxruntime.InferenceSession(plain).run(None, {"x": np.zeros((2, 3, 4), "f")})
     assert found.tolist() == [*[2, 3, 4][part.get("start") : part.get("end")], 7, 8]
+
+
+def test_kernel_shapes_are_stated_wherever_the_weights_come_from(tmp_path):
+    rng = np.random.default_rng(0)
+    nodes = [node("Conv", ["x", "stored"], "a"), node("Mul", ["raw", "raw"], "computed")]
+    nodes += [node("Conv", ["a", "computed"], "b"), node("Conv", ["b", "given"], "y")]
+    inputs = [value("x", [1, 32, 9, 9]), value("given", [4, 32, "height", "width"])]
+    weights = [weight(rng, "stored", (32, 32, 3, 1)), weight(rng, "raw", (32, 32, 2, 5))]
+    proto = cases.model(nodes, inputs, [value("y", [1, 4, None, None])], weights)
+    onnx.save(proto, tmp_path / "m.onnx")
+    graph = onnx.load_from_string(restate(tmp_path / "m.onnx").data).graph
+    stated = [attributes(each).get("kernel_shape") for each in graph.node if each.op_type == "Conv"]
+    assert stated == [[3, 1], [2, 5], None]
+    assert graph.initializer == proto.graph.initializer
