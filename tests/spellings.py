@@ -145,6 +145,15 @@ def counted_loop(rng):
     )
 
 
+def elementwise_loop(rng):
+    """TensorRT 8 builds this loop without cuBLAS."""
+    result = counted_loop(rng)
+    body = result.graph.node[0].attribute[0].g
+    body.node[0].CopyFrom(node("Mul", ["state", "w"], "product"))
+    result.graph.initializer[0].CopyFrom(weight(rng, "w", (4, 16), std=1.0))
+    return result
+
+
 def scanned_rows(rng):
     """A Scan stacks what its body gives for each row."""
     body = _body(

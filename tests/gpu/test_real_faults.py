@@ -36,6 +36,7 @@ STRAY_WRITE = b"""
 WORTH_RUNNING = (
     spellings.padding_mask,
     spellings.counted_loop,
+    spellings.elementwise_loop,
     spellings.local_functions,
     spellings.float_shape_arithmetic,
     spellings.computed_size_input,

@@ -1,5 +1,6 @@
 """Real TensorRT on a real GPU, with whichever flavour is installed."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from importlib.util import find_spec
@@ -83,7 +84,7 @@ def check_build(builder, runtime, source, settings, folder):
     try:
         builder.build(source, settings, folder)
     except library.BackendError as error:
-        if source.request.tactic_sources and "ForeignNode" in error.cause:
+        if source.request.tactic_sources and re.search("ForeignNode|cuBLAS", error.cause):
             pytest.skip("TensorRT 8 needs a working cuBLAS for this graph")
         raise
 
