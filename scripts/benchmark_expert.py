@@ -54,7 +54,7 @@ CASES = {
     "vit-s": Case("vit-s", 9),
     "shapes": Case("resnet50-open", 4, tuple(f"--serve=batch={size}" for size in (1, 8, 32))),
     "resnet18": Case("resnet18", 9),
-    "int8": Case("resnet50-b32", 8, ("--precision", "fp16,int8"), has_pictures=True),
+    "int8": Case("resnet50-b32", 9, ("--precision", "fp16,int8"), has_pictures=True),
 }
 # Classic TensorRT takes minutes for each, so ResNet-18 stands in for the five.
 USUAL = {"tensorrt": ["resnet18", "int8"], "tensorrt-rtx": list(CASES)[:6]}
@@ -187,7 +187,8 @@ def main() -> None:
             figures = fresh.submit(race, entry, arguments.expert_builds).result()
         for title, figure in () if CASES[name].options else (*figures.items(), ("share", share)):
             plain.setdefault(title, []).append(figure)
-    print("\nGeometric means of the searches with no options")
+    if plain:
+        print("\nGeometric means of the searches with no options")
     for title, values in plain.items():
         mean = geometric_mean(values)
         print(f"  time outside: {mean:.0%}" if title == "share" else f"  {title}: {mean:.3f}x")

@@ -70,6 +70,8 @@ class Site:
     peaks: tuple[float, ...] = ()
     # For a residual addition, the convolution that it fuses with.
     partner: str | None = None
+    # The input's elements.
+    size: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,9 @@ def balanced(rows: Array, means: Array) -> Array:
     order = costs.argsort(axis=1)
     effects = np.take_along_axis(flips * means * helps, order, axis=1).cumsum(axis=1)
     counts = np.abs(np.hstack([sums, sums + effects])).argmin(axis=1, keepdims=True)
-    return np.asarray(nearest + flips * (order.argsort(axis=1) < counts))
+    is_flipped = np.empty(rows.shape, bool)
+    np.put_along_axis(is_flipped, order, np.arange(rows.shape[1]) < counts, axis=1)
+    return np.asarray(nearest + flips * is_flipped)
 
 
 def noise(values: Array, scale: Array, kind: str) -> float:

@@ -19,6 +19,9 @@ _MOST_PROBES = 16
 _WORTH_REPAIRING = 1.03
 _CLEAR_GAIN = 1.01
 _GALLOP = 4
+# A gap among 8-bit convolutions is fed in floats. On an H100 each element of that took as long as
+# 8 bits save on 750 to 2,400 multiplications.
+_WORK_OF_CONVERTING = 1000
 # Often slower in 8 bits: thin layers cannot fill a tensor core, and the others may not fuse.
 _DOUBTFUL_KINDS = ("stem", "depthwise", "product", "residual")
 
@@ -150,6 +153,15 @@ class _Repair:
 
 
 def _noisiest_first(sites: Sequence[Site], kind: str) -> list[Site]:
-    """By the noise that a site adds for the work that it speeds up."""
+    """By the noise that a site adds for the time that it saves."""
     work = {site.node: site.work for site in sites}
-    return sorted(sites, key=lambda s: -s.noise[kind] / max(1.0, work.get(s.partner or s.node, 0)))
+    # A residual goes with its convolution.
+    residuals = {site.partner: site.size for site in sites if site.partner}
+
+    def saving(site: Site) -> float:
+        # A stem's input is in floats anyway, and so is a product's.
+        converted = 0.0 if site.kind in ("stem", "product") else site.size
+        converted += residuals.get(site.node, 0.0)
+        return max(1.0, work.get(site.partner or site.node, 0) + _WORK_OF_CONVERTING * converted)
+
+    return sorted(sites, key=lambda site: -site.noise[kind] / saving(site))

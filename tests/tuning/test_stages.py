@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from tacticopt import InputError, NoAccurateEngineError
-from tacticopt.core.recipe import NO_RECIPE
+from tacticopt.core.recipe import NO_RECIPE, Site
 from tacticopt.model.shapes import ShapeOptions
 from tacticopt.store.entry import Entry
 from tacticopt.tuning.head_start import HeadStart
+from tacticopt.tuning.repairs import _noisiest_first
 from tests.cases import constant, node
 from tests.fakes.layered import ALONE_MS, MIB
 from tests.fakes.noisy import BUILD_S, COSTS_MS
@@ -72,6 +73,21 @@ def test_eight_bits_leave_out_the_noisy_layer_and_the_slow_one(search, layered, 
     np.testing.assert_array_equal(checked, inputs["image"][16:])
     assert "calibration.json" in record.files
     assert entry.engine_files == ["model.engine"]
+
+
+def test_of_equally_noisy_layers_those_with_small_tensors_are_left_out_first():
+    def site(name, kind, size, work=0.0, partner=None):
+        return Site(name, kind, 0, 1.0, {"int8": 1e-4}, work, partner=partner, size=size)
+
+    sites = [
+        site("early", "convolution", 6e6, 4e8),
+        site("fused", "convolution", 8e5, 1.6e9),
+        site("sum", "residual", 3e6, partner="fused"),
+        site("late", "convolution", 8e5, 3.6e9),
+        site("head", "product", 8e5, 6e7),
+    ]
+    order = [each.node for each in _noisiest_first(sites, "int8")]
+    assert order == ["head", "late", "sum", "fused", "early"]
 
 
 def test_eight_bits_are_judged_on_inputs_that_did_not_calibrate_them(search, layered, tmp_path):
