@@ -66,12 +66,31 @@ def capture_graph(stream_handle: int, enqueue: Callable[[], bool]) -> Graph | No
     if failed:
         return None
     try:
-        if not enqueued:
+        if not enqueued or _reports_to_host(graph):
             return None
         failed, executable = cu.cuGraphInstantiate(graph, 0)
         return None if failed else _Graph(executable, stream)
     finally:
         cu.cuGraphDestroy(graph)
+
+
+def _reports_to_host(graph: Any) -> bool:
+    """TensorRT fetches an If's condition to choose a branch, and a graph would keep that choice."""
+    count = _checked(cu.cuGraphGetNodes(graph))
+    nodes = cu.cuGraphGetNodes(graph, count)[1] if count else ()
+    copying = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEMCPY
+    copies = (node for node in nodes if _checked(cu.cuGraphNodeGetType(node)) == copying)
+    return any(_ends_on_host(_checked(cu.cuGraphMemcpyNodeGetParams(node))) for node in copies)
+
+
+def _ends_on_host(copy: Any) -> bool:
+    kind = copy.dstMemoryType
+    if kind == cu.CUmemorytype.CU_MEMORYTYPE_UNIFIED:
+        attribute = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+        is_pageable, kind = cu.cuPointerGetAttribute(attribute, int(copy.dstDevice))
+        if is_pageable:
+            return True
+    return bool(kind == cu.CUmemorytype.CU_MEMORYTYPE_HOST)
 
 
 class _Stream:

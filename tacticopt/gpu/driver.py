@@ -57,7 +57,10 @@ class Stream(Protocol):
     def fill(self, address: int, size: int, byte: int) -> None: ...
 
     def capture(self, enqueue: Callable[[], bool]) -> Graph | None:
-        """Record what `enqueue` does, or return None if it fails or cannot be recorded."""
+        """Record what `enqueue` does, or return None if it fails or cannot be recorded.
+
+        Work that copies to the host cannot: what the host does with the copy would be left out.
+        """
 
     def synchronize(self) -> None: ...
 

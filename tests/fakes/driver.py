@@ -127,6 +127,7 @@ class HostStream:
         self.enqueue(lambda: np.copyto(memory_at(address, host.nbytes), host.view(np.uint8)))
 
     def download(self, host, address):
+        self._has_downloaded = True
         self.enqueue(lambda: np.copyto(host.view(np.uint8), memory_at(address, host.nbytes)))
 
     def fill(self, address, size, byte):
@@ -134,8 +135,9 @@ class HostStream:
 
     def capture(self, enqueue):
         self.recording = recorded = []
+        self._has_downloaded = False
         try:
-            if not enqueue():
+            if not enqueue() or self._has_downloaded:
                 return None
         finally:
             self.recording = None

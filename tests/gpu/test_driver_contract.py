@@ -100,6 +100,30 @@ def test_a_refused_capture_leaves_the_stream_usable(stream, memory, read):
     assert set(read().tolist()) == {3}
 
 
+def test_work_that_the_host_reads_back_is_not_captured(driver, stream, memory):
+    with closing(driver.pin(SIZE)) as pinned:
+        assert stream.capture(lambda: not stream.download(pinned.array, memory.address)) is None
+        stream.capture(lambda: not stream.upload(memory.address, pinned.array)).close()
+
+
+@pytest.mark.gpu
+def test_a_copy_of_no_stated_direction_is_judged_by_its_destination():
+    from cuda.bindings import driver as cu
+
+    driver, pageable = opened("bindings"), np.zeros(8, np.uint8)
+    with driver.activate(), closing(driver.stream()) as stream:
+
+        def copy_to(address):
+            return stream.capture(
+                lambda: not cu.cuMemcpyAsync(address, memory.address, 8, stream.handle)[0]
+            )
+
+        with closing(driver.allocate(16)) as memory, closing(driver.pin(8)) as pinned:
+            assert copy_to(pageable.ctypes.data) is None
+            assert copy_to(pinned.array.ctypes.data) is None
+            copy_to(memory.address + 8).close()
+
+
 def test_another_thread_can_use_what_this_one_made(driver, stream, memory, read):
     def fill():
         with driver.activate():

@@ -80,6 +80,15 @@ def test_an_awkward_model_runs_right_as_the_expert_builds_it(
     check_build(builder, runtime, source, settings, tmp_path)
 
 
+def test_an_engine_without_branches_is_captured(builder, model, tmp_path, runtime, sources):
+    source = source_of(model("plain"), builder, tmp_path, tactic_sources=sources)
+    settings = {"precision": "fp16", "cuda_graph": True}
+    builder.build(source, settings, tmp_path)
+    plan = Plan(tmp_path / runtime.engine_file, None, settings, source.model.outputs)
+    with closing(runtime.open(plan)) as session:
+        assert session.prepare(make_inputs(source.model.inputs, source.request.shapes)[0])
+
+
 def check_build(builder, runtime, source, settings, folder):
     try:
         builder.build(source, settings, folder)
