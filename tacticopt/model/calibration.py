@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,8 +67,10 @@ def calibrate(path: Path, sets: Sequence[Arrays]) -> Calibration | None:
             for values in (seen.means, seen.peaks)
         )
         work = seen.size * uses.get(name, 0.0)
-        site = Site(name, place.kind, place.position, seen.peak, noises, work, means, peaks)
-        sites.append(replace(site, partner=place.partner, size=seen.size))
+        kind, position, partner = place.kind, place.position, place.partner
+        sites.append(
+            Site(name, kind, position, seen.peak, noises, work, means, peaks, partner, seen.size)
+        )
     return Calibration(tuple(site for site in sites if site.noise))
 
 

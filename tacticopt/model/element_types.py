@@ -7,7 +7,7 @@ import onnx
 from onnx import ModelProto, NodeProto, TensorProto
 from onnx.defs import OpSchema
 
-from tacticopt.model.graph import all_graphs, all_nodes, constants, strip_weights
+from tacticopt.model.graph import all_graphs, all_nodes, constants, stripped_copy
 from tacticopt.model.nodes import DEFAULT_DOMAINS, opset_of
 
 
@@ -54,12 +54,9 @@ def _schema(operator: str, opset: int) -> OpSchema | None:
 
 def _inferred(model: ModelProto) -> tuple[set[str], set[str]]:
     """The names that are FP32, and those that have another type."""
-    skeleton = ModelProto()
-    skeleton.CopyFrom(model)
-    strip_weights(skeleton)
     floats: set[str] = set()
     others: set[str] = set()
-    for graph in all_graphs(onnx.shape_inference.infer_shapes(skeleton).graph):
+    for graph in all_graphs(onnx.shape_inference.infer_shapes(stripped_copy(model)).graph):
         values = (*graph.input, *graph.value_info, *graph.output)
         types = {value.name: value.type.tensor_type.elem_type for value in values}
         types |= {name: tensor.data_type for name, tensor in constants(graph).items()}

@@ -82,6 +82,13 @@ def strip_weights(model: ModelProto) -> None:
             empty(tensor)
 
 
+def stripped_copy(model: ModelProto) -> ModelProto:
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    strip_weights(copy)
+    return copy
+
+
 def inferred_types(stripped: ModelProto) -> dict[str, ValueInfoProto]:
     """Each tensor's type and shape, as far as ONNX can work them out."""
     try:

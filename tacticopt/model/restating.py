@@ -8,7 +8,7 @@ from typing import NamedTuple
 import onnx.version_converter
 from onnx import ModelProto
 
-from tacticopt.model.graph import all_graphs, all_nodes, all_tensors, inferred_types, strip_weights
+from tacticopt.model.graph import all_graphs, all_nodes, all_tensors, inferred_types, stripped_copy
 from tacticopt.model.nodes import DEFAULT_DOMAINS, attributes
 from tacticopt.model.reading import parse_model
 from tacticopt.model.shorthands import spell_out
@@ -41,12 +41,9 @@ def _state_kernel_shapes(model: ModelProto) -> None:
     convolutions = (node for node in all_nodes(model.graph) if node.op_type == "Conv")
     if not (silent := [node for node in convolutions if "kernel_shape" not in attributes(node)]):
         return
-    outline = ModelProto()
-    outline.CopyFrom(model)
-    strip_weights(outline)
     shapes = {
         name: [dim.dim_value for dim in value.type.tensor_type.shape.dim]
-        for name, value in inferred_types(outline).items()
+        for name, value in inferred_types(stripped_copy(model)).items()
     }
     shapes |= {t.name: list(t.dims) for each in all_graphs(model.graph) for t in each.initializer}
     for node in silent:

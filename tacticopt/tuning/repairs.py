@@ -19,8 +19,8 @@ _MOST_PROBES = 16
 _WORTH_REPAIRING = 1.03
 _CLEAR_GAIN = 1.01
 _GALLOP = 4
-# A gap among 8-bit convolutions is fed in floats. On an H100 each element of that took as long as
-# 8 bits save on 750 to 2,400 multiplications.
+# A gap among 8-bit convolutions is fed in floats. Each element of that costs what 8 bits save on
+# about so many multiplications: a rough estimate, from ResNet-50's latencies on an H100.
 _WORK_OF_CONVERTING = 1000
 # Often slower in 8 bits: thin layers cannot fill a tensor core, and the others may not fuse.
 _DOUBTFUL_KINDS = ("stem", "depthwise", "product", "residual")
