@@ -13,7 +13,7 @@ from tacticopt.core.errors import MachineError, TacticoptError, disk_errors
 from tacticopt.core.record import now
 from tacticopt.core.request import Target
 from tacticopt.nightly.manifest import Manifest, Order
-from tacticopt.nightly.referee import MOVED
+from tacticopt.nightly.referee import MOVED, race_seconds
 from tacticopt.nightly.results import ModelResult, Night
 from tacticopt.nightly.upkeep import Upkeep, seconds_to_improve
 from tacticopt.store.entry import Entry
@@ -35,6 +35,7 @@ class Rebuild:
     dry_run: bool = False
     improve: bool = False
     clock: Callable[[], float] = time.monotonic
+    today: Callable[[], date] = date.today
 
     def run(self) -> Night:
         started, origin, orders = now(), self.clock(), self.manifest.orders
@@ -120,12 +121,16 @@ class _Shift:
             if (result := results[order.name]).entry and _may_improve(result, self._deadline)
         ]
         # A budget too small for all serves other models first each night.
-        turn = date.today().toordinal() % max(1, len(due))
+        turn = self._job.today().toordinal() % max(1, len(due))
         for done, (order, record) in enumerate(due[turn:] + due[:turn]):
-            seconds, needed_s = self._share(len(due) - done), seconds_to_improve(record)
-            if seconds is not None and (self._share(1) or 0.0) < needed_s:
-                continue
-            seconds = None if seconds is None else max(seconds, needed_s)
+            seconds, needed_s = self._share(1), seconds_to_improve(record)
+            if seconds is not None:
+                if seconds < needed_s:
+                    continue
+                # Most of these searches find no challenger, so the promotion race is held back
+                # from the night's remaining time, and not from every model's share.
+                share_s = max(seconds / (len(due) - done), needed_s)
+                seconds = min(share_s, seconds - race_seconds(record))
             later = self._attempt(
                 replace(order, force=False), partial(Upkeep.improve, seconds=seconds)
             )

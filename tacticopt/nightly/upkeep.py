@@ -88,7 +88,7 @@ class Upkeep:
         """Search on for so long; with None, for the model's own budget or trials once more."""
         limits = replace(self._order.limits, are_additional=True)
         if seconds is not None:
-            limits = replace(limits, budget_s=self._less_a_race(seconds), trials=None)
+            limits = replace(limits, budget_s=seconds, trials=None)
         return self._ruled(*self._search_for(limits))
 
     def _search_for(

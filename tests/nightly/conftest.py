@@ -1,4 +1,5 @@
 from contextlib import contextmanager
+from datetime import date
 
 import numpy as np
 import onnx
@@ -33,7 +34,7 @@ class Site:
         defaults = ["[defaults]", trials, f"allow_made_up_inputs = {allow}", *lines]
         (self.folder / "tacticopt.toml").write_text("\n".join([top, *defaults, *listed]))
 
-    def night(self, *backends, force=False, progress=None, **how):
+    def night(self, *backends, force=False, progress=None, day=1, **how):
         @contextmanager
         def pools(machines, progress):
             yield self.pools_of(backends, self.monkeypatch)
@@ -41,10 +42,8 @@ class Site:
         self.monkeypatch.setattr(Machines, "pools", pools)
         manifest = read_manifest(self.folder / "tacticopt.toml", {"force": force})
         before = len(backends[0].builds)
-        job = Rebuild(
-            manifest, self.store, lambda label: progress or Recorder(), clock=backends[0].now, **how
-        )
-        night = job.run()
+        how |= {"clock": backends[0].now, "today": lambda: date(2026, 1, day)}
+        night = Rebuild(manifest, self.store, lambda label: progress or Recorder(), **how).run()
         self.builds = backends[0].builds[before:]
         return night
 

@@ -21,16 +21,28 @@ def test_a_dry_run_says_why_and_changes_nothing(site, noisy):
     assert sorted(site.store.root.rglob("*")) == files
 
 
-def test_models_share_the_total_budget_and_improve_spends_the_rest(site, noisy):
+@pytest.mark.parametrize("day", [1, 2])
+def test_models_share_the_total_budget_and_improve_spends_the_rest(site, noisy, day):
     site.train("b", seed=1)
     site.configure(top='budget = "5m"', models=("a", "b"), trials="")
     night = site.night(noisy())
     assert 300 - 3 * BUILD_S < night.seconds <= 300
     assert [result.seconds for result in night.models] == pytest.approx([150, 150], abs=2 * BUILD_S)
     assert site.night(noisy()).seconds < 5
-    night = site.night(noisy(), improve=True)
+    night = site.night(noisy(), improve=True, day=day)
     assert 300 - 3 * BUILD_S < night.seconds <= 300
     assert all(result.seconds > 100 for result in night.models)
+
+
+def test_a_budget_too_small_for_all_improves_another_model_each_day(site, noisy):
+    site.train("b", seed=1)
+    site.configure(models=("a", "b"))
+    site.night(noisy())
+    site.configure(top='budget = "80s"', models=("a", "b"))
+    nights = [site.night(noisy(), improve=True, day=day) for day in (1, 2)]
+    improved = [[r.name for r in night.models if r.seconds > BUILD_S] for night in nights]
+    assert sorted(improved) == [["a"], ["b"]]
+    assert all(night.seconds <= 80 for night in nights)
 
 
 def test_a_large_total_is_a_limit_and_not_a_goal(site, noisy):
