@@ -12,16 +12,16 @@ from pathlib import Path
 
 import numpy as np
 
+from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.choice import BackendChoice, choose_backend
 from tacticopt.backends.protocol import Plan, Source
 from tacticopt.core.recipe import Recipe
 from tacticopt.core.serial import to_json
-from tacticopt.model.accuracy import Gate
-from tacticopt.model.calibration import calibrate
-from tacticopt.model.held_out import calibration_sets, first_held_out
+from tacticopt.data.split import calibration_sets, first_held_out
 from tacticopt.model.reading import read_model
-from tacticopt.model.reference import compute_reference
-from tacticopt.tuning.options import Options, resolve
+from tacticopt.quantization.calibration import calibrate
+from tacticopt.reference.outputs import compute_reference
+from tacticopt.tuning.request import Options, resolve
 
 
 def main() -> None:

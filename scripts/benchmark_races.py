@@ -22,7 +22,7 @@ from tacticopt.diagnose.subjects import Setting, Subject, opened
 from tacticopt.measure.statistics import estimate, speedup, verdict
 from tacticopt.model.reading import read_model
 from tacticopt.store.store import Store
-from tacticopt.tuning.options import parse_tactic_sources
+from tacticopt.tuning.request import parse_tactic_sources
 
 LAYERS = (30, 29)
 USUAL_WARM_UP, USUAL_LAUNCHES = 20, 200

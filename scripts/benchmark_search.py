@@ -17,9 +17,9 @@ from pathlib import Path
 
 import numpy as np
 
+from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.choice import GPU_MODULES, BackendChoice
 from tacticopt.backends.protocol import Source
-from tacticopt.model.accuracy import Gate
 from tacticopt.store.entry import Entry
 
 LOAD_AND_COMPARE = """
@@ -27,8 +27,8 @@ import sys
 from pathlib import Path
 import tacticopt
 from tacticopt.core.arrays import load_sets
-from tacticopt.model.accuracy import Gate
-from tacticopt.model.reference import compute_reference
+from tacticopt.accuracy.gate import Gate
+from tacticopt.reference.outputs import compute_reference
 
 model, store, cuda = sys.argv[1:]
 with tacticopt.load(model, store, cuda=cuda) as engine:

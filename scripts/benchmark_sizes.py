@@ -33,7 +33,7 @@ from tacticopt.store.store import Store
 TACTICOPT = [sys.executable, "-m", "tacticopt"]
 READ = "from tacticopt.model.reading import read_model as step; arguments = [model]"
 CONVERT = (
-    "from tacticopt.model.precision import convert_model as step; "
+    "from tacticopt.rewrites.mixed_precision import convert_model as step; "
     "arguments = [model, model.with_name('half.onnx'), 'fp16']"
 )
 BUILD = """

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 
-from tacticopt.gpu.driver import open_driver
+from tacticopt.gpu.choice import open_driver
 
 BYTES = 1 << 30
 

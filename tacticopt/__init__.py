@@ -15,10 +15,10 @@ from tacticopt.core.errors import (
 from tacticopt.core.version import __version__
 
 if TYPE_CHECKING:
+    from tacticopt.core.progress import Progress
     from tacticopt.deploy.engine import Engine
     from tacticopt.deploy.loading import load
     from tacticopt.tuning.api import SearchResult, search
-    from tacticopt.tuning.progress import Progress
 
 __all__ = [
     "BackendError",
@@ -40,7 +40,7 @@ __all__ = [
 _HOMES = {
     "Engine": "tacticopt.deploy.engine",
     "load": "tacticopt.deploy.loading",
-    "Progress": "tacticopt.tuning.progress",
+    "Progress": "tacticopt.core.progress",
     "SearchResult": "tacticopt.tuning.api",
     "search": "tacticopt.tuning.api",
 }

@@ -5,9 +5,9 @@ import onnx
 from onnx import TensorProto, helper
 
 from tacticopt.backends.protocol import Source
+from tacticopt.data.shapes import ShapeOptions
 from tacticopt.model.reading import read_model
-from tacticopt.model.shapes import ShapeOptions
-from tacticopt.tuning.options import Options, resolve
+from tacticopt.tuning.request import Options, resolve
 from tests import cases
 from tests.cases import BOOL, FLOAT, INT64, constant, dense, model, node, value, weight
 

@@ -35,7 +35,7 @@ class BackendChoice:
             return CpuRuntime()
         from tacticopt.backends.tensorrt.library import import_library
         from tacticopt.backends.tensorrt.runtime import TensorRTRuntime
-        from tacticopt.gpu.driver import open_driver
+        from tacticopt.gpu.choice import open_driver
 
         driver = open_driver(self.cuda, self.device)
         return TensorRTRuntime(import_library(self.name, GPU_MODULES[self.name]), driver)

@@ -64,8 +64,8 @@ def profile(
     from tacticopt.cli.views.profile import print_profiles, profiles_json
     from tacticopt.diagnose import profile as profiling
     from tacticopt.diagnose.extract import SLOWEST, WRONG, check_destination, extract
+    from tacticopt.diagnose.subgraphs import SubgraphExtractor
     from tacticopt.diagnose.subjects import opened
-    from tacticopt.model.surgery import Anatomy
     from tacticopt.report.console import make_console
 
     if stretch and not folder:
@@ -79,7 +79,7 @@ def profile(
         paths = [subject.model_path(model) for subject in subjects]
         if folder:
             paths[0] = paths[0] or subjects[0].require_model(model)
-        anatomies = {path: Anatomy(path) for path in dict.fromkeys(paths) if path}
+        anatomies = {path: SubgraphExtractor(path) for path in dict.fromkeys(paths) if path}
         if None in paths:
             notify("Give the ONNX file with --model to trace every layer to its nodes.")
         profiles = [
@@ -87,8 +87,10 @@ def profile(
             for subject, path in zip(subjects, paths, strict=True)
         ]
         if folder and paths[0]:
-            anatomy, which = anatomies[paths[0]], stretch or SLOWEST
-            excerpt = extract(subjects[0], profiles[0], anatomy, setting, which, folder, precision)
+            extractor, which = anatomies[paths[0]], stretch or SLOWEST
+            excerpt = extract(
+                subjects[0], profiles[0], extractor, setting, which, folder, precision
+            )
     if as_json:
         print_json(profiles_json(profiles, excerpt))
     else:

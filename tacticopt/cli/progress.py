@@ -10,11 +10,11 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from tacticopt.core.knobs import Settings
+from tacticopt.core.progress import Progress
 from tacticopt.core.record import Trial
 from tacticopt.core.units import format_duration
 from tacticopt.report.console import make_console, print_line, text
 from tacticopt.report.trials import trial_line
-from tacticopt.tuning.progress import Progress
 
 
 class PlainProgress(Progress):

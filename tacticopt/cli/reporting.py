@@ -41,12 +41,12 @@ def find_subject(
 
 
 def _subject(store: Store, entry: Entry, names: Sequence[str], reference: str) -> Subject:
-    reigns = {name: Names(store).naming(name, entry.record.target).reigns for name in names}
+    versions = {name: Names(store).naming(name, entry.record.target).reigns for name in names}
     return Subject(
         names[0] if names else entry.record.model.file_name,
         entry,
         instructions_for(store, entry, reference),
-        {name: own for name, own in reigns.items() if own},
+        {name: own for name, own in versions.items() if own},
     )
 
 

@@ -9,7 +9,7 @@ SPLICE = "splice"
 ROUTE = "route"
 REPEAT = "repeat"
 OPTUNA = "optuna"
-# From a head start.
+# From a warm start.
 INHERITED = "inherited"
 REPLAY = "replay"
 GIVEN_CACHE = "given cache"

@@ -83,7 +83,7 @@ class Trial:
     number: int
     settings: Settings
     status: Literal["passed", "rejected", "failed"]
-    # Why it was proposed: a baseline's name, a stage of the search, or a head start.
+    # Why it was proposed: a baseline's name, a stage of the search, or a warm start.
     origin: str
     seconds: float = 0.0
     build_s: float | None = None

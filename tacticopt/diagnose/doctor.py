@@ -18,7 +18,7 @@ from tacticopt.core.serial import to_json
 from tacticopt.diagnose.findings import Finding
 from tacticopt.diagnose.state import state_under_load
 from tacticopt.gpu import jetson
-from tacticopt.gpu.driver import open_driver
+from tacticopt.gpu.choice import open_driver
 from tacticopt.gpu.presence import driver_cuda_version, has_nvidia_gpu
 from tacticopt.gpu.telemetry import Telemetry
 

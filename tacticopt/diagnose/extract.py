@@ -13,8 +13,8 @@ from tacticopt.core.knobs import format_settings
 from tacticopt.core.tensors import Arrays
 from tacticopt.diagnose.locate import Locator
 from tacticopt.diagnose.profile import Profile
+from tacticopt.diagnose.subgraphs import SubgraphExtractor
 from tacticopt.diagnose.subjects import Setting, Subject
-from tacticopt.model.surgery import Anatomy
 
 SLOWEST = "slowest"
 WRONG = "wrong"
@@ -34,17 +34,17 @@ def check_destination(folder: Path) -> None:
 def extract(
     subject: Subject,
     profile: Profile,
-    anatomy: Anatomy,
+    extractor: SubgraphExtractor,
     setting: Setting,
     stretch: str,
     folder: Path,
     precision: str | None = None,
 ) -> Excerpt:
     """`stretch` is `slowest`, `wrong`, a node's name, or `FIRST..LAST`."""
-    labels = {anatomy.label(index): index for index in range(len(anatomy.nodes))}
+    labels = {extractor.label(index): index for index in range(len(extractor.nodes))}
     inputs = subject.inputs
     if stretch == WRONG:
-        chosen, inputs, why = _wrong_stretch(subject, anatomy, setting, precision)
+        chosen, inputs, why = _wrong_stretch(subject, extractor, setting, precision)
     elif stretch == SLOWEST:
         mapped = [layer for layer in profile.layers if layer.nodes]
         if not mapped:
@@ -65,35 +65,36 @@ def extract(
         chosen, why = [labels[name] for name in names], "Chosen by name."
 
     folder.mkdir(parents=True, exist_ok=True)
-    feeds, outputs = anatomy.extract(chosen, inputs, folder / "model.onnx")
+    feeds, outputs = extractor.extract(chosen, inputs, folder / "model.onnx")
     for name, arrays in (("inputs.npz", feeds), ("reference.npz", outputs)):
         _save_named(folder / name, arrays)
     for position, array in enumerate(feeds.values()):
         (folder / f"input-{position}.bin").write_bytes(array.tobytes())
-    nodes = tuple(anatomy.label(index) for index in sorted(chosen))
+    nodes = tuple(extractor.label(index) for index in sorted(chosen))
     note = _note(subject, nodes, why, list(feeds), precision)
     (folder / "README.txt").write_text(note, encoding="utf-8")
     return Excerpt(folder, nodes)
 
 
 def _wrong_stretch(
-    subject: Subject, anatomy: Anatomy, setting: Setting, precision: str | None
+    subject: Subject, extractor: SubgraphExtractor, setting: Setting, precision: str | None
 ) -> tuple[list[int], Arrays, str]:
     sets = subject.input_sets(setting)
     tolerance = subject.require_entry().record.request.tolerance
-    departure = Locator.of(subject, anatomy, setting).locate(sets, tolerance, precision)
+    departure = Locator.of(subject, extractor, setting).locate(sets, tolerance, precision)
     if departure is None:
         raise TacticoptError(
             "No tensor departs from the reference on these inputs, so there is nothing to extract.",
             "Give the inputs that go wrong with --inputs, or a rejected --precision.",
         )
     peaks = [
-        np.abs(a[departure.tensor]).max(initial=0) for a in anatomy.values([departure.tensor], sets)
+        np.abs(a[departure.tensor]).max(initial=0)
+        for a in extractor.values([departure.tensor], sets)
     ]
-    producer = anatomy.producer(departure.tensor)
+    producer = extractor.producer(departure.tensor)
     assert producer is not None
     # With its readers, or the tensor would be an output, which an engine may keep in FP32.
-    chosen = [producer, *anatomy.readers(departure.tensor)]
+    chosen = [producer, *extractor.readers(departure.tensor)]
     return chosen, sets[int(np.argmax(peaks))], departure.finding.evidence
 
 

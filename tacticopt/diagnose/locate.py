@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.protocol import Builder, Plan, Runtime, Source
 from tacticopt.core.errors import InputError
 from tacticopt.core.knobs import CUDA_GRAPH, PRECISION, Settings
@@ -20,9 +21,8 @@ from tacticopt.core.recipe import CALIBRATION_FILE, NO_RECIPE, Recipe, eight_bit
 from tacticopt.core.record import OutputError, Record
 from tacticopt.core.tensors import Arrays, TensorSpec
 from tacticopt.diagnose.findings import Finding
+from tacticopt.diagnose.subgraphs import SubgraphExtractor, declare
 from tacticopt.diagnose.subjects import Notify, Setting, Subject
-from tacticopt.model.accuracy import Gate
-from tacticopt.model.surgery import Anatomy, declare
 
 # Outputs added to one build. Fewer keep more of the engine's fusions, and take more builds.
 _EXPOSED = 48
@@ -57,7 +57,7 @@ class Departure:
 
 @dataclass(frozen=True)
 class Locator:
-    anatomy: Anatomy
+    extractor: SubgraphExtractor
     record: Record
     runtime: Runtime
     builder: Builder
@@ -67,12 +67,14 @@ class Locator:
     calibration: Path | None = None
 
     @classmethod
-    def of(cls, subject: Subject, anatomy: Anatomy, setting: Setting) -> "Locator":
+    def of(cls, subject: Subject, extractor: SubgraphExtractor, setting: Setting) -> "Locator":
         entry, runtime = subject.require_entry(), subject.runtime
         record = entry.record
         ranges = entry.verified(CALIBRATION_FILE) if CALIBRATION_FILE in record.files else None
         builder = replace(setting.choice, name=runtime.target.backend).builder(runtime)
-        return cls(anatomy, record, runtime, builder, subject.plan.plugins, setting.notify, ranges)
+        return cls(
+            extractor, record, runtime, builder, subject.plan.plugins, setting.notify, ranges
+        )
 
     def locate(
         self, sets: Sequence[Arrays], tolerance: float, precision: str | None = None
@@ -88,8 +90,8 @@ class Locator:
                     f"This entry was not calibrated, so {precision} cannot be built from it.",
                     f"Search with --precision {precision} and a --tolerance that it passes.",
                 )
-        anatomy = self.anatomy
-        suspects = anatomy.upstream(spec.name for spec in self.record.model.outputs)
+        extractor = self.extractor
+        suspects = extractor.upstream(spec.name for spec in self.record.model.outputs)
         cleared: set[str] = set()
         first = None
         while suspects:
@@ -102,10 +104,10 @@ class Locator:
             )
             if wrong:
                 first = self._departure(*errors[wrong], settings)
-                suspects = anatomy.upstream([wrong])
+                suspects = extractor.upstream([wrong])
             # What a right tensor was computed from is taken to be right too.
             right = [name for name, (error, _) in errors.items() if error.error <= tolerance]
-            cleared.update(exposed, anatomy.upstream(name for name in right if name in suspects))
+            cleared.update(exposed, extractor.upstream(name for name in right if name in suspects))
             suspects = [name for name in suspects if name not in cleared]
         return first
 
@@ -113,7 +115,7 @@ class Locator:
         self, names: Sequence[str], sets: Sequence[Arrays], settings: Settings, tolerance: float
     ) -> dict[str, tuple[OutputError, float]]:
         """For each float tensor among `names`, in order: its error, and its reference's peak."""
-        reference = self.anatomy.values(names, sets)
+        reference = self.extractor.values(names, sets)
         floats = {
             n: a for n in names if (a := reference[0].get(n)) is not None and a.dtype.kind == "f"
         }
@@ -124,7 +126,7 @@ class Locator:
             path, folder = Path(scratch, "exposed.onnx"), Path(scratch, "engine")
             folder.mkdir()
             outputs = [declare(name, array, with_shape=False) for name, array in floats.items()]
-            self.anatomy.save_with_outputs(outputs, path)
+            self.extractor.save_with_outputs(outputs, path)
             model = replace(self.record.model, outputs=specs)
             source = Source(path, model, self.record.request, self.plugins, Path(scratch))
             if self.calibration:
@@ -143,13 +145,13 @@ class Locator:
         return winner.recipe.for_accuracy if is_own else NO_RECIPE
 
     def _departure(self, error: OutputError, peak: float, settings: Settings) -> Departure:
-        index = self.anatomy.producer(error.output)
+        index = self.extractor.producer(error.output)
         assert index is not None
         precision = settings.get(PRECISION)
         return Departure(
             tensor=error.output,
-            node=self.anatomy.label(index),
-            operator=self.anatomy.nodes[index].op_type,
+            node=self.extractor.label(index),
+            operator=self.extractor.nodes[index].op_type,
             error=error.error,
             detail=error.detail,
             peak=peak,

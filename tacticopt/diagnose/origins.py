@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tacticopt.core.layers import with_named_nodes
 from tacticopt.core.timing import Layer
-from tacticopt.model.surgery import Anatomy
+from tacticopt.diagnose.subgraphs import SubgraphExtractor
 
 # TensorRT 8 tells only by a layer's name: `conv + relu`, `PWN(a, b)`, `{ForeignNode[a...z]}`.
 _JOINERS = re.compile(r" \+ | \|\| |PWN\(|, |\)")
@@ -17,17 +17,17 @@ _DECORATION = re.compile(r"^node_of_|^fused |(_nchwc|_token_\d+|_myl\d+_\d+|/\w+
 _FUSED_DEPTH = 3
 
 
-def attach_nodes(layers: Sequence[Layer], anatomy: Anatomy | None) -> list[Layer]:
+def attach_nodes(layers: Sequence[Layer], extractor: SubgraphExtractor | None) -> list[Layer]:
     """Without the model, the engine's own word has to do."""
-    if anatomy is None:
+    if extractor is None:
         return with_named_nodes(layers)
-    by_tensor = {name: i for i, node in enumerate(anatomy.nodes) for name in node.output}
-    known = by_tensor | {anatomy.label(index): index for index in range(len(anatomy.nodes))}
+    by_tensor = {name: i for i, node in enumerate(extractor.nodes) for name in node.output}
+    known = by_tensor | {extractor.label(index): index for index in range(len(extractor.nodes))}
     attached = []
     for layer in layers:
         indices = set(_indices(layer, known))
-        indices |= _fused_producers(layer, indices, anatomy)
-        nodes = (anatomy.label(i) for i in sorted(indices) if anatomy.computes_on_data(i))
+        indices |= _fused_producers(layer, indices, extractor)
+        nodes = (extractor.label(i) for i in sorted(indices) if extractor.computes_on_data(i))
         attached.append(replace(layer, nodes=tuple(nodes)))
     return attached
 
@@ -48,7 +48,7 @@ def _indices(layer: Layer, known: dict[str, int]) -> Iterator[int]:
         yield from find(layer.name)
 
 
-def _fused_producers(layer: Layer, indices: set[int], anatomy: Anatomy) -> set[int]:
+def _fused_producers(layer: Layer, indices: set[int], extractor: SubgraphExtractor) -> set[int]:
     """ONNX Runtime names a fused node after its last output; the operator lies a little before."""
     operator = (layer.kind or "").removeprefix("Fused")
     if len(indices) != 1 or operator not in ("Conv", "Gemm", "MatMul"):
@@ -58,8 +58,10 @@ def _fused_producers(layer: Layer, indices: set[int], anatomy: Anatomy) -> set[i
     for _ in range(_FUSED_DEPTH + 1):
         # Of two ways back, the node computed last is the one that was fused.
         for path in sorted(paths, key=lambda path: -path[-1]):
-            if anatomy.nodes[path[-1]].op_type in wanted:
+            if extractor.nodes[path[-1]].op_type in wanted:
                 return set(path)
-        producers = ((p, anatomy.producer(n)) for p in paths for n in anatomy.nodes[p[-1]].input)
+        producers = (
+            (p, extractor.producer(n)) for p in paths for n in extractor.nodes[p[-1]].input
+        )
         paths = [[*path, index] for path, index in producers if index is not None]
     return set()

@@ -8,9 +8,9 @@ from tacticopt.core.timing import Layer
 from tacticopt.core.units import format_ms
 from tacticopt.diagnose.findings import Finding
 from tacticopt.diagnose.origins import attach_nodes
+from tacticopt.diagnose.subgraphs import SubgraphExtractor
 from tacticopt.diagnose.subjects import Subject
 from tacticopt.measure.sampling import launches_within, screen
-from tacticopt.model.surgery import Anatomy
 
 _PROFILING_MS = 300.0
 _DOMINANT = 0.5
@@ -34,11 +34,11 @@ class Profile:
         return layer.ms / self.total_ms if self.total_ms else 0.0
 
 
-def profile(subject: Subject, anatomy: Anatomy | None) -> Profile:
+def profile(subject: Subject, extractor: SubgraphExtractor | None) -> Profile:
     with subject.loaded() as (session, _):
         latency_ms = screen(session.time)
         layers = session.layers(max(3, launches_within(_PROFILING_MS, latency_ms, most=50)))
-    layers = attach_nodes(layers, anatomy)
+    layers = attach_nodes(layers, extractor)
     return Profile(subject.label, latency_ms, tuple(layers), tuple(layer_findings(layers)))
 
 

@@ -17,10 +17,10 @@ from tacticopt.core.files import is_file_of
 from tacticopt.core.knobs import CUDA_GRAPH
 from tacticopt.core.request import Workload, heaviest
 from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec
+from tacticopt.data.files import fit_inputs, read_inputs
+from tacticopt.data.shapes import ShapeOptions, given_ranges, resolve_shapes
+from tacticopt.data.synthetic import make_inputs
 from tacticopt.gpu.lock import device_lock, holding
-from tacticopt.model.input_files import fit_inputs, read_inputs
-from tacticopt.model.made_up import make_inputs
-from tacticopt.model.shapes import ShapeOptions, given_ranges, resolve_shapes
 from tacticopt.store.entry import Entry
 from tacticopt.store.lookup import find_entries
 from tacticopt.store.store import Store

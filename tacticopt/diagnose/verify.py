@@ -4,6 +4,7 @@ import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tacticopt.accuracy.gate import Gate
 from tacticopt.core.errors import InputError
 from tacticopt.core.record import Accuracy
 from tacticopt.core.tensors import Arrays
@@ -13,11 +14,10 @@ from tacticopt.diagnose.bench import BenchPlan, lane_name, race_subjects
 from tacticopt.diagnose.findings import Finding
 from tacticopt.diagnose.locate import Departure, Locator
 from tacticopt.diagnose.state import Difference, differences, state_under_load
+from tacticopt.diagnose.subgraphs import SubgraphExtractor
 from tacticopt.diagnose.subjects import Setting, Subject
 from tacticopt.measure.statistics import estimate, unpaired_speedup, verdict
-from tacticopt.model.accuracy import Gate
-from tacticopt.model.reference import compute_reference
-from tacticopt.model.surgery import Anatomy
+from tacticopt.reference.outputs import compute_reference
 
 # Two occasions differ by more than two loads do, and on a processor by far more.
 _GPU_MARGIN = 0.10
@@ -88,7 +88,9 @@ def verify(subject: Subject, setting: Setting, questions: Questions) -> Verifica
     if verdict(ratio, margin) == "slower":
         findings.append(_slower(ratio, waiting_ms, changed, subject.label))
     if questions.locate or questions.precision:
-        locator = Locator.of(subject, Anatomy(subject.require_model(questions.model)), setting)
+        locator = Locator.of(
+            subject, SubgraphExtractor(subject.require_model(questions.model)), setting
+        )
         departure = locator.locate(sets, tolerance, questions.precision)
         if departure:
             findings.append(departure.finding)

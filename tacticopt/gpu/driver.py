@@ -6,14 +6,10 @@ Everything but `device` and `activate` is used inside `with driver.activate():`.
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import NamedTuple, Protocol
 
-from tacticopt.core.errors import InputError, MachineError, suggest
+from tacticopt.core.errors import InputError
 from tacticopt.core.tensors import Array
-from tacticopt.gpu.presence import bindings_requirement
-
-DRIVERS = ("bindings", "pycuda")
 
 
 @dataclass(frozen=True)
@@ -130,35 +126,6 @@ class Driver(Protocol):
     def event(self, stream: Stream) -> Event: ...
 
     def relay(self) -> Relay: ...
-
-
-def open_driver(name: str | None, ordinal: int | None) -> Driver:
-    """The named driver; with no name, cuda-bindings unless only PyCUDA is installed.
-
-    With no ordinal, the device is that of the current context, or else the first.
-    """
-    if name is None:
-        name = "pycuda" if not has_bindings() and find_spec("pycuda") else "bindings"
-    if name not in DRIVERS:
-        raise InputError(f"There is no CUDA driver {name!r}.", suggest(name, DRIVERS))
-    try:
-        if name == "pycuda":
-            from tacticopt.gpu.pycuda_driver import PyCudaDriver
-
-            return PyCudaDriver(ordinal)
-        from tacticopt.gpu.bindings_driver import BindingsDriver
-
-        return BindingsDriver(ordinal)
-    except ImportError as error:
-        package = "pycuda" if name == "pycuda" else bindings_requirement()
-        raise MachineError(
-            f"The CUDA library for --cuda {name} cannot be imported: {error}.",
-            f"Install it with: pip install '{package}'",
-        ) from error
-
-
-def has_bindings() -> bool:
-    return bool(find_spec("cuda") and find_spec("cuda.bindings"))
 
 
 def check_ordinal(ordinal: int, count: int) -> None:

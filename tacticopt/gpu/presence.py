@@ -7,6 +7,7 @@ import ctypes
 import os
 import sys
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 from tacticopt.core.errors import MachineError
@@ -75,3 +76,7 @@ def driver_failure(error: object) -> MachineError:
     return MachineError(
         f"CUDA does not start: {error}", f"{cure}\nTo use the processor instead, add --backend cpu."
     )
+
+
+def has_bindings() -> bool:
+    return bool(find_spec("cuda") and find_spec("cuda.bindings"))

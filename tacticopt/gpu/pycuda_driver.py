@@ -21,9 +21,8 @@ from tacticopt.gpu.driver import (
     Relay,
     Stream,
     check_ordinal,
-    has_bindings,
 )
-from tacticopt.gpu.presence import bindings_requirement, driver_failure
+from tacticopt.gpu.presence import bindings_requirement, driver_failure, has_bindings
 
 _NON_BLOCKING = 1
 

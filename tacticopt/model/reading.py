@@ -14,7 +14,6 @@ from tacticopt.core.errors import InputError
 from tacticopt.core.files import sha256_file, sha256_model
 from tacticopt.core.tensors import Dim, ModelInfo, TensorSpec
 from tacticopt.core.units import format_bytes
-from tacticopt.model.aliases import has_aliases
 from tacticopt.model.formats import HEAD_BYTES, not_onnx, refuse_other_formats
 from tacticopt.model.graph import (
     Flow,
@@ -26,12 +25,13 @@ from tacticopt.model.graph import (
     inferred_types,
     strip_weights,
 )
-from tacticopt.model.projections import has_projections
+from tacticopt.model.normalize import check_depth, normalized
 from tacticopt.model.roles import Roles
-from tacticopt.model.shorthands import has_shorthands
-from tacticopt.model.stems import has_stem
-from tacticopt.model.structure import check_depth, normalized
+from tacticopt.model.trt8_workarounds import has_shorthands
 from tacticopt.model.weights import weight_files
+from tacticopt.rewrites.fuse_qkv import has_projections
+from tacticopt.rewrites.identity_elimination import has_aliases
+from tacticopt.rewrites.space_to_depth import has_stem
 
 # All that one protocol buffer can hold.
 _LARGEST_FILE = 2 << 30

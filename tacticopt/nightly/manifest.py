@@ -11,13 +11,13 @@ from typing import Any
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.files import StrPath, existing_file, path_from
 from tacticopt.core.text import slug
-from tacticopt.model.input_files import NamedFiles, are_named_files
-from tacticopt.model.shapes import ShapeOptions
+from tacticopt.data.files import NamedFiles, are_named_files
+from tacticopt.data.shapes import ShapeOptions
 from tacticopt.nightly import values
 from tacticopt.store.names import check_name
 from tacticopt.tuning.budget import Limits
-from tacticopt.tuning.machines import Machines
-from tacticopt.tuning.options import Options
+from tacticopt.tuning.request import Options
+from tacticopt.workers.machines import Machines
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -91,7 +91,7 @@ _ALIASES = {
 
 
 @dataclass(frozen=True)
-class Order:
+class ModelConfig:
     """One model of a manifest."""
 
     name: str
@@ -111,7 +111,7 @@ class Order:
 @dataclass(frozen=True)
 class Manifest:
     path: Path
-    orders: tuple[Order, ...]
+    configs: tuple[ModelConfig, ...]
     budget_s: float | None
 
 
@@ -125,17 +125,19 @@ def read_manifest(given: StrPath, overrides: Mapping[str, Any]) -> Manifest:
     forced = _read_keys(overrides, SHARED_KEYS, _ALIASES, "The command line")
     if not top.get("models"):
         raise InputError(f"{path.name} lists no models.", 'Add: [[models]]\npath = "model.onnx"')
-    orders: dict[str, Order] = {}
+    configs: dict[str, ModelConfig] = {}
     for number, table in enumerate(top["models"], 1):
         where = f"{path.name}, model {number}"
         own = _read_keys(table, _MODEL_KEYS, {**_ALIASES, "model": "path"}, where)
         try:
-            order = _order(defaults | own | forced, path.parent)
+            config = _config(defaults | own | forced, path.parent)
         except InputError as error:
             raise InputError(f"{where}: {error.cause}", error.cure) from error
-        if orders.setdefault(order.name.lower(), order) is not order:
-            raise InputError(f"{where}: the name {order.name!r} is taken.", "Give it its own name.")
-    return Manifest(path, tuple(orders.values()), top.get("budget"))
+        if configs.setdefault(config.name.lower(), config) is not config:
+            raise InputError(
+                f"{where}: the name {config.name!r} is taken.", "Give it its own name."
+            )
+    return Manifest(path, tuple(configs.values()), top.get("budget"))
 
 
 def store_of(given: StrPath) -> Path | None:
@@ -197,7 +199,7 @@ def _bare(key: str) -> str:
     return "".join(filter(str.isalnum, key.lower()))
 
 
-def _order(keys: dict[str, Any], folder: Path) -> Order:
+def _config(keys: dict[str, Any], folder: Path) -> ModelConfig:
     def those(readers: Readers) -> dict[str, Any]:
         return {key: keys[key] for key in readers if key in keys}
 
@@ -208,7 +210,7 @@ def _order(keys: dict[str, Any], folder: Path) -> Order:
     if "inputs" in keys:
         keys["inputs"] = _inputs(folder, keys["inputs"])
     keys["plugins"] = [path_from(folder, plugin) for plugin in keys.get("plugins", ())]
-    return Order(
+    return ModelConfig(
         _name(keys),
         keys["path"],
         Options(ShapeOptions(**those(_SHAPES)), **those(_OPTIONS)),

@@ -10,17 +10,17 @@ from datetime import date
 from functools import partial
 
 from tacticopt.core.errors import MachineError, TacticoptError, disk_errors
+from tacticopt.core.progress import Progress
 from tacticopt.core.record import now
 from tacticopt.core.request import Target
-from tacticopt.nightly.manifest import Manifest, Order
-from tacticopt.nightly.referee import MOVED, race_seconds
+from tacticopt.nightly.manifest import Manifest, ModelConfig
+from tacticopt.nightly.model_job import ModelJob, seconds_to_improve
+from tacticopt.nightly.promotion import MOVED, race_seconds
 from tacticopt.nightly.results import ModelResult, Night
-from tacticopt.nightly.upkeep import Upkeep, seconds_to_improve
 from tacticopt.store.entry import Entry
 from tacticopt.store.store import Store
-from tacticopt.tuning.machines import Machines
-from tacticopt.tuning.progress import Progress
-from tacticopt.tuning.stations import Pool
+from tacticopt.workers.executors import DevicePool
+from tacticopt.workers.machines import Machines
 
 _log = logging.getLogger("tacticopt")
 _JOIN_S = 0.2
@@ -38,20 +38,20 @@ class Rebuild:
     today: Callable[[], date] = date.today
 
     def run(self) -> Night:
-        started, origin, orders = now(), self.clock(), self.manifest.orders
-        groups: dict[Machines, list[Order]] = {}
-        for order in orders:
-            groups.setdefault(replace(order.machines, gpu_types=()), []).append(order)
+        started, origin, configs = now(), self.clock(), self.manifest.configs
+        groups: dict[Machines, list[ModelConfig]] = {}
+        for config in configs:
+            groups.setdefault(replace(config.machines, gpu_types=()), []).append(config)
         results: list[ModelResult] = []
-        orders_left = len(orders)
+        configs_left = len(configs)
         for machines, group in groups.items():
             deadline = None
             if budget_s := self.manifest.budget_s:
                 left_s = origin + budget_s - self.clock()
-                deadline = self.clock() + left_s * len(group) / orders_left
+                deadline = self.clock() + left_s * len(group) / configs_left
             results += self._on_machines(machines, group, deadline)
-            orders_left -= len(group)
-        places = {order.name: place for place, order in enumerate(orders)}
+            configs_left -= len(group)
+        places = {config.name: place for place, config in enumerate(configs)}
         return Night(
             self.manifest.path,
             self.store.root,
@@ -64,7 +64,7 @@ class Rebuild:
         )
 
     def _on_machines(
-        self, machines: Machines, orders: Sequence[Order], deadline: float | None
+        self, machines: Machines, configs: Sequence[ModelConfig], deadline: float | None
     ) -> list[ModelResult]:
         with ExitStack() as opened:
             try:
@@ -76,53 +76,60 @@ class Rebuild:
                         'with --backend cpu, or backend = "cpu" in the manifest.',
                     )
             except TacticoptError as error:
-                return [_failure(order, None, error) for order in orders]
-            results = [_failure(o, None, e) for o in orders for e in o.machines.missing(pools)]
+                return [_failure(config, None, error) for config in configs]
+            results = [_failure(o, None, e) for o in configs for e in o.machines.missing(pools)]
 
-            def work_on(pool: Pool) -> None:
-                own = [order for order in orders if order.machines.wants(pool.target)]
+            def work_on(pool: DevicePool) -> None:
+                own = [config for config in configs if config.machines.wants(pool.target)]
                 label = f" on {pool.target.device}" if len(pools) > 1 else ""
-                results.extend(_Shift(self, pool, own, deadline, label).run())
+                results.extend(_PoolQueue(self, pool, own, deadline, label).run())
 
             _side_by_side([partial(work_on, pool) for pool in pools])
             return results
 
 
-class _Shift:
+class _PoolQueue:
     """The models of one pool."""
 
     def __init__(
-        self, job: Rebuild, pool: Pool, orders: Sequence[Order], deadline: float | None, label: str
+        self,
+        job: Rebuild,
+        pool: DevicePool,
+        configs: Sequence[ModelConfig],
+        deadline: float | None,
+        label: str,
     ) -> None:
         self._job = job
         self._pool = pool
-        self._orders = orders
+        self._configs = configs
         self._deadline = deadline
         self._label = label
 
     def run(self) -> list[ModelResult]:
-        results = {order.name: self._attempt(order, Upkeep.forecast) for order in self._orders}
+        results = {
+            config.name: self._attempt(config, ModelJob.forecast) for config in self._configs
+        }
         if self._job.dry_run:
             return list(results.values())
         # The quick checks first, so that the builds share what time is really left.
         for status in ("unchanged", "stale"):
-            due = [order for order in self._orders if results[order.name].status == status]
-            for done, order in enumerate(due):
-                refresh = partial(Upkeep.refresh, seconds=self._share(len(due) - done))
-                results[order.name] = self._attempt(order, refresh)
+            due = [config for config in self._configs if results[config.name].status == status]
+            for done, config in enumerate(due):
+                refresh = partial(ModelJob.refresh, seconds=self._share(len(due) - done))
+                results[config.name] = self._attempt(config, refresh)
         if self._job.improve:
             self._improve(results)
         return list(results.values())
 
     def _improve(self, results: dict[str, ModelResult]) -> None:
         due = [
-            (order, Entry.read(result.entry).record)
-            for order in self._orders
-            if (result := results[order.name]).entry and _may_improve(result, self._deadline)
+            (config, Entry.read(result.entry).record)
+            for config in self._configs
+            if (result := results[config.name]).entry and _may_improve(result, self._deadline)
         ]
         # A budget too small for all serves other models first each night.
         turn = self._job.today().toordinal() % max(1, len(due))
-        for done, (order, record) in enumerate(due[turn:] + due[:turn]):
+        for done, (config, record) in enumerate(due[turn:] + due[:turn]):
             seconds, needed_s = self._share(1), seconds_to_improve(record)
             if seconds is not None:
                 if seconds < needed_s:
@@ -132,26 +139,26 @@ class _Shift:
                 share_s = max(seconds / (len(due) - done), needed_s)
                 seconds = min(share_s, seconds - race_seconds(record))
             later = self._attempt(
-                replace(order, force=False), partial(Upkeep.improve, seconds=seconds)
+                replace(config, force=False), partial(ModelJob.improve, seconds=seconds)
             )
-            results[order.name] = _combined(results[order.name], later)
+            results[config.name] = _combined(results[config.name], later)
 
     def _share(self, models: int) -> float | None:
         return None if self._deadline is None else (self._deadline - self._job.clock()) / models
 
-    def _attempt(self, order: Order, step: Callable[[Upkeep], ModelResult]) -> ModelResult:
+    def _attempt(self, config: ModelConfig, step: Callable[[ModelJob], ModelResult]) -> ModelResult:
         """Each step looks at the model anew: hours may have passed since the last."""
         job, started = self._job, self._job.clock()
-        progress = job.progress_of(order.name + self._label)
+        progress = job.progress_of(config.name + self._label)
         try:
             with disk_errors():
-                result = step(Upkeep(order, self._pool, job.store, progress, job.clock))
+                result = step(ModelJob(config, self._pool, job.store, progress, job.clock))
         except TacticoptError as error:
-            result = _failure(order, self._pool.target, error)
+            result = _failure(config, self._pool.target, error)
         except Exception as error:
             # Even a defect of ours must not cost the other models their night.
-            _log.exception("%s failed", order.name)
-            result = _failure(order, self._pool.target, MachineError(f"Unexpected: {error!r}"))
+            _log.exception("%s failed", config.name)
+            result = _failure(config, self._pool.target, MachineError(f"Unexpected: {error!r}"))
         return replace(result, seconds=job.clock() - started)
 
 
@@ -179,9 +186,9 @@ def _combined(first: ModelResult, later: ModelResult) -> ModelResult:
     )
 
 
-def _failure(order: Order, target: Target | None, error: TacticoptError) -> ModelResult:
+def _failure(config: ModelConfig, target: Target | None, error: TacticoptError) -> ModelResult:
     return ModelResult(
-        order.name, order.path, target, "failed", detail=str(error), exit_status=error.exit_status
+        config.name, config.path, target, "failed", detail=str(error), exit_status=error.exit_status
     )
 
 

@@ -13,7 +13,7 @@ from tacticopt.store.entry import Entry
 from tacticopt.store.keys import Key
 from tacticopt.store.names import Names, Naming
 from tacticopt.store.store import Store
-from tacticopt.tuning.ceilings import keeps_within
+from tacticopt.tuning.constraints import keeps_within
 
 Reason = Literal[
     "unchanged",

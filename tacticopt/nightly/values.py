@@ -7,7 +7,7 @@ from typing import Any
 from tacticopt.core.errors import InputError
 from tacticopt.core.knobs import format_value
 from tacticopt.core.units import parse_duration, parse_percentage, parse_size
-from tacticopt.tuning.machines import parse_devices
+from tacticopt.workers.machines import parse_devices
 
 
 def _expect(value: Any, kinds: tuple[type, ...], what: str) -> Any:

@@ -24,8 +24,8 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 
 
 @dataclass(frozen=True)
-class Reign:
-    """One engine's time under a name."""
+class NameVersion:
+    """One version of a name: the generation that the name pointed to, and since when."""
 
     key: str
     generation: str
@@ -38,8 +38,8 @@ class Reign:
 @dataclass(frozen=True)
 class Naming:
     target: Target
-    # The oldest first. The name points to the last.
-    reigns: tuple[Reign, ...] = ()
+    # The name's version history, the oldest first. The name points to the last.
+    reigns: tuple[NameVersion, ...] = ()
     # The engines' fingerprints and the models' hashes that were rolled back.
     withdrawn: tuple[str, ...] = ()
 
@@ -49,9 +49,11 @@ class Naming:
     def leading_to(self, entry: Entry) -> "Naming":
         record, folder = entry.record, entry.folder
         marks = entry.fingerprint, record.model.sha256
-        reign = Reign(folder.parent.name, folder.name, now(), record.outcome.median_ms, *marks)
+        version = NameVersion(
+            folder.parent.name, folder.name, now(), record.outcome.median_ms, *marks
+        )
         withdrawn = tuple(mark for mark in self.withdrawn if mark not in marks)
-        return replace(self, reigns=(*self.reigns, reign), withdrawn=withdrawn)
+        return replace(self, reigns=(*self.reigns, version), withdrawn=withdrawn)
 
 
 def check_name(name: str) -> None:
@@ -80,7 +82,7 @@ class Names:
         return _read(path) if path.exists() else Naming(target)
 
     def folder_of(self, naming: Naming, place: int = -1) -> Path | None:
-        """None where there is no such reign, or its generation is gone."""
+        """None where there is no such version, or its generation is gone."""
         if not naming.reigns:
             return None
         folder = self._store.root.joinpath(
@@ -138,11 +140,11 @@ class Names:
         """The last different engine that is stored and whole, and the naming that returns to it."""
         for place in self._earlier(naming):
             with suppress(CorruptEntryError):
-                reign, last = naming.reigns[place], naming.reigns[-1]
-                entry = Entry.read(self._store.root / reign.key / reign.generation)
+                version, last = naming.reigns[place], naming.reigns[-1]
+                entry = Entry.read(self._store.root / version.key / version.generation)
                 entry.verify_engine()
                 withdrawn = {*naming.withdrawn, last.fingerprint, last.model_sha256}
-                withdrawn -= {reign.fingerprint, reign.model_sha256}
+                withdrawn -= {version.fingerprint, version.model_sha256}
                 reigns = naming.reigns[: place + 1]
                 return entry, Naming(naming.target, reigns, tuple(sorted(withdrawn)))
         raise NoMatchingEntryError(
@@ -171,8 +173,9 @@ class Names:
         """The places of other engines than the last that are still stored, the newest first."""
         return [
             place
-            for place, reign in reversed(list(enumerate(naming.reigns)))
-            if reign.fingerprint != naming.reigns[-1].fingerprint and self.folder_of(naming, place)
+            for place, version in reversed(list(enumerate(naming.reigns)))
+            if version.fingerprint != naming.reigns[-1].fingerprint
+            and self.folder_of(naming, place)
         ]
 
     def _readable(self) -> Iterator[tuple[str, Naming]]:

@@ -6,13 +6,13 @@ from functools import cached_property
 
 from tacticopt.backends.protocol import Source
 from tacticopt.core.files import write_atomically
+from tacticopt.core.progress import Progress
 from tacticopt.core.recipe import Calibration
 from tacticopt.core.serial import to_json
 from tacticopt.core.tensors import Arrays
-from tacticopt.model.calibration import calibrate
-from tacticopt.model.held_out import calibration_sets
-from tacticopt.model.ranges import beyond_fp16, float_nodes
-from tacticopt.tuning.progress import Progress
+from tacticopt.data.split import calibration_sets
+from tacticopt.quantization.calibration import calibrate
+from tacticopt.reference.fp16_range import beyond_fp16, float_nodes
 
 
 class Analysis:

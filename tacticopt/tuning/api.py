@@ -3,25 +3,25 @@
 import os
 from collections.abc import Sequence
 
+from tacticopt.accuracy.gate import GatesOption
 from tacticopt.backends.choice import CPU_NOTICE
 from tacticopt.core.errors import disk_errors
 from tacticopt.core.files import StrPath, existing_file
+from tacticopt.core.progress import Progress
 from tacticopt.core.request import DEFAULT_TOLERANCE
 from tacticopt.core.units import parse_duration
-from tacticopt.model.accuracy import GatesOption
-from tacticopt.model.input_files import InputsOption
-from tacticopt.model.serving import ServeOption
-from tacticopt.model.shape_grammar import DimsOption, ShapesOption
-from tacticopt.model.shapes import ShapeOptions
+from tacticopt.data.files import InputsOption
+from tacticopt.data.served_shapes import ServeOption
+from tacticopt.data.shape_grammar import DimsOption, ShapesOption
+from tacticopt.data.shapes import ShapeOptions
 from tacticopt.store.names import check_name
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits
 from tacticopt.tuning.cache_file import CacheFile
 from tacticopt.tuning.lifecycle import Search, SearchResult, Task
-from tacticopt.tuning.machines import DevicesOption, Machines, parse_devices, require_version
-from tacticopt.tuning.options import Options
-from tacticopt.tuning.progress import Progress
+from tacticopt.tuning.request import Options
 from tacticopt.tuning.restrictions import KnobsOption
+from tacticopt.workers.machines import DevicesOption, Machines, parse_devices, require_version
 
 __all__ = ["SearchResult", "search"]
 

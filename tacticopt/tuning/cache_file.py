@@ -7,9 +7,9 @@ from pathlib import Path
 
 from tacticopt.core.errors import BackendError
 from tacticopt.core.files import StrPath, check_output_file, write_atomically
-from tacticopt.tuning.crew import Crew
-from tacticopt.tuning.jobs import Jobs, MergeJob
-from tacticopt.tuning.progress import Progress
+from tacticopt.core.progress import Progress
+from tacticopt.workers.group import WorkerGroup
+from tacticopt.workers.jobs import Jobs, MergeJob
 
 _TIMEOUT_S = 120.0
 
@@ -21,20 +21,20 @@ class CacheFile:
         self._is_foreign = False
         check_output_file(self._path, f"--timing-cache {path}")
 
-    def read(self, crew: Crew, scratch: Path) -> Path | None:
+    def read(self, workers: WorkerGroup, scratch: Path) -> Path | None:
         """A copy to build on, if the file has timings that hold here."""
         with self._locked():
             copy = self._copy(scratch)
-        return self._merged(crew, [copy], scratch) if copy else None
+        return self._merged(workers, [copy], scratch) if copy else None
 
-    def add(self, cache: Path, crew: Crew, scratch: Path) -> None:
+    def add(self, cache: Path, workers: WorkerGroup, scratch: Path) -> None:
         """Where both have timed a layer, `cache` wins, so that a build on the file replays it."""
         if self._is_foreign:
             return
         # The device first: nobody who holds the file may have to wait for it.
-        with crew.first_device(), self._locked():
+        with workers.first_device(), self._locked():
             copy = self._copy(scratch)
-            if merged := self._merged(crew, [cache, copy], scratch) if copy else cache:
+            if merged := self._merged(workers, [cache, copy], scratch) if copy else cache:
                 write_atomically(self._path.resolve(), merged.read_bytes())
 
     def _copy(self, scratch: Path) -> Path | None:
@@ -43,9 +43,9 @@ class CacheFile:
         (copy := scratch / "given.cache").write_bytes(self._path.read_bytes())
         return copy
 
-    def _merged(self, crew: Crew, caches: list[Path], scratch: Path) -> Path | None:
+    def _merged(self, workers: WorkerGroup, caches: list[Path], scratch: Path) -> Path | None:
         try:
-            crew.call(Jobs.merge, MergeJob(tuple(caches), scratch / "merged.cache"), _TIMEOUT_S)
+            workers.call(Jobs.merge, MergeJob(tuple(caches), scratch / "merged.cache"), _TIMEOUT_S)
         except BackendError as error:
             self._is_foreign = True
             self._progress.notice(f"{self._path} is neither used nor changed. {error.cause}")

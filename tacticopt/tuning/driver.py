@@ -15,19 +15,19 @@ from tacticopt.measure.disturbance import caveats
 from tacticopt.store.entry import Entry
 from tacticopt.tuning.analysis import Analysis
 from tacticopt.tuning.budget import expected_trial_s
-from tacticopt.tuning.examiner import Examiner
+from tacticopt.tuning.candidates import Workshop
 from tacticopt.tuning.finals import Finals
-from tacticopt.tuning.head_start import HeadStart
-from tacticopt.tuning.jobs import Jobs
-from tacticopt.tuning.options import Resolved
+from tacticopt.tuning.notices import no_engine_error, shortfalls
 from tacticopt.tuning.proposal import History, Proposal
 from tacticopt.tuning.proposer import Proposer
+from tacticopt.tuning.request import Resolved
 from tacticopt.tuning.restrictions import without_precisions
-from tacticopt.tuning.shortfalls import no_engine_error, shortfalls
 from tacticopt.tuning.space import Space
 from tacticopt.tuning.study import Study, quiet_optuna
-from tacticopt.tuning.wave import Wave
-from tacticopt.tuning.workshop import Workshop
+from tacticopt.tuning.trials import TrialRunner
+from tacticopt.tuning.validation import Validator
+from tacticopt.tuning.warm_start import WarmStart
+from tacticopt.workers.jobs import Jobs
 
 _PURPOSES = {
     REPLAY: "the earlier winner again",
@@ -38,22 +38,22 @@ _PURPOSES = {
 
 
 def tune(
-    shop: Workshop, resolved: Resolved, seed: int, earlier: Entry | None, head_start: HeadStart
+    shop: Workshop, resolved: Resolved, seed: int, earlier: Entry | None, warm_start: WarmStart
 ) -> Entry:
     """Run or resume the search in the workshop's slot, going on from `earlier`; return a draft."""
     with quiet_optuna():
         shop.progress.stage("Checking the model and computing its reference outputs")
-        examiner = Examiner(shop, resolved.inputs)
-        for notice in (*resolved.offer.notices, *examiner.notices):
+        validator = Validator(shop, resolved.inputs)
+        for notice in (*resolved.offer.notices, *validator.notices):
             shop.progress.notice(notice)
-        analysis = Analysis(shop.source, examiner.sets, resolved.inputs, shop.progress)
+        analysis = Analysis(shop.source, validator.sets, resolved.inputs, shop.progress)
         offer, request = resolved.offer, _with_usable_precisions(resolved, analysis, shop)
         timeout_s = shop.budget.timeout_s([])
-        routes = shop.crew.call(Jobs.routes, request, timeout_s) if offer.has_routes else ()
+        routes = shop.workers.call(Jobs.routes, request, timeout_s) if offer.has_routes else ()
         space = Space(offer, request, routes)
-        proposer = Proposer(space, analysis, seed, head_start)
+        proposer = Proposer(space, analysis, seed, warm_start)
         record = earlier.record if earlier else None
-        return _Driver(shop, space, examiner, proposer, seed, record, head_start).run()
+        return _Driver(shop, space, validator, proposer, seed, record, warm_start).run()
 
 
 def _with_usable_precisions(resolved: Resolved, analysis: Analysis, shop: Workshop) -> Request:
@@ -82,17 +82,17 @@ class _Driver:
         self,
         shop: Workshop,
         space: Space,
-        examiner: Examiner,
+        validator: Validator,
         proposer: Proposer,
         seed: int,
         earlier: Record | None,
-        head_start: HeadStart,
+        warm_start: WarmStart,
     ) -> None:
-        self._head_start = head_start
+        self._warm_start = warm_start
         self._shop = shop
         self._budget = shop.budget
         self._space = space
-        self._examiner = examiner
+        self._validator = validator
         self._seed = seed
         self._study = Study(shop.slot.study, space)
         self._trials = self._study.trials
@@ -114,7 +114,7 @@ class _Driver:
             stopped_by = self._try_candidates()
             if not self._space.ranking(shop.on_disk(self._trials)):
                 raise no_engine_error(self._space, self._trials)
-            shop.crew.stop_idle()
+            shop.workers.stop_idle()
             entry = self._draft(self._finals.run(self._trials), stopped_by)
         finally:
             with suppress(TacticoptError):
@@ -127,19 +127,19 @@ class _Driver:
 
     def _try_candidates(self) -> StopReason:
         shop, trials = self._shop, self._trials
-        wave = Wave(shop, self._study, self._space, self._examiner)
+        runner = TrialRunner(shop, self._study, self._space, self._validator)
         while True:
             on_disk = shop.on_disk(trials)
             shop.keep_only(self._finals.worth_keeping(on_disk) | self._foundations(on_disk))
-            with shop.crew.devices(shop.pool.stations):
-                proposals, stopped_by = self._next_wave(shop.on_disk(trials))
+            with shop.workers.devices(shop.pool.executors):
+                proposals, stopped_by = self._next_round(shop.on_disk(trials))
                 if not proposals:
                     return stopped_by
                 what = "; ".join(self._describe(proposal) for proposal in proposals)
                 shop.progress.stage(
                     f"Building {what}", self._budget.spent_s, self._budget.total_s(trials)
                 )
-                is_whole = wave.run(proposals, self._seconds_for_trials(on_disk))
+                is_whole = runner.run(proposals, self._seconds_for_trials(on_disk))
             self._study.save_spent(self._budget.spent_s)
             if not is_whole:
                 return "budget"
@@ -162,15 +162,15 @@ class _Driver:
         reserve = self._finals.reserve_s(on_disk, self._budget.total_s(self._trials))
         return self._budget.remaining_s(self._trials) - reserve
 
-    def _next_wave(self, on_disk: list[Trial]) -> tuple[list[Proposal], StopReason]:
+    def _next_round(self, on_disk: list[Trial]) -> tuple[list[Proposal], StopReason]:
         """The next proposals, and why there are no more than these."""
         seconds = self._seconds_for_trials(on_disk)
         has_engine = bool(self._space.ranking(on_disk))
         proposals: list[Proposal] = []
-        head_start = self._head_start
-        if head_start.replays and all(trial.origin == REPLAY for trial in self._trials):
+        warm_start = self._warm_start
+        if warm_start.replays and all(trial.origin == REPLAY for trial in self._trials):
             if not self._trials:
-                return [head_start.proposal(self._space, REPLAY)], "replayed"
+                return [warm_start.proposal(self._space, REPLAY)], "replayed"
             if has_engine:
                 return [], "replayed"
         builds_left = min(
@@ -178,7 +178,7 @@ class _Driver:
             self._budget.trials_left(self._trials),
         )
         history = History(self._space, self._trials, self._study.notes, builds_left)
-        while len(proposals) < self._space.offer.parallel_builds * len(self._shop.pool.stations):
+        while len(proposals) < self._space.offer.parallel_builds * len(self._shop.pool.executors):
             proposal = self._proposer.propose(history, on_disk, proposals)
             if proposal is None:
                 return proposals, "exhausted"
@@ -225,20 +225,20 @@ class _Driver:
             model_path=str(source.path),
             request=source.request,
             target=facts.target,
-            environment=shop.pool.ask(lambda station: station.environment()),
+            environment=shop.pool.ask(lambda executor: executor.environment()),
             engine_file=facts.engine_file,
             cache_file=facts.cache_file,
             plugins=source.plugins,
             outcome=outcome,
             accuracy=winner.accuracy,
-            evidence=self._examiner.evidence(winner.settings),
+            evidence=self._validator.evidence(winner.settings),
             effort=effort,
             trials=tuple(replace(t, settings=without_unset(t.settings)) for t in self._trials),
             notices=(*missed, *caveats(outcome.confirmation)),
         )
         files = [
             *shop.folder(winner.number).iterdir(),
-            *self._examiner.save_for_entry(winner.settings),
+            *self._validator.save_for_entry(winner.settings),
         ]
         return shop.slot.draft(record, files)
 

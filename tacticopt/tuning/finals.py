@@ -14,12 +14,12 @@ from tacticopt.core.timing import Layer, Race
 from tacticopt.core.units import counted
 from tacticopt.measure.race import LOADS, RacePlan, leader, sampling_seconds
 from tacticopt.measure.statistics import estimate, speedup, verdict
+from tacticopt.tuning.attribution import gains_of, steps_to
 from tacticopt.tuning.budget import TimeUse
-from tacticopt.tuning.crew import Crew
-from tacticopt.tuning.gains import gains_of, steps_to
-from tacticopt.tuning.jobs import Jobs, ProfileJob, RaceJob
+from tacticopt.tuning.candidates import Workshop
 from tacticopt.tuning.space import Contender, Space
-from tacticopt.tuning.workshop import Workshop
+from tacticopt.workers.group import WorkerGroup
+from tacticopt.workers.jobs import Jobs, ProfileJob, RaceJob
 
 _FINALISTS = 4
 # Screening is one load, so it can be wrong by a few percent, but not by this much.
@@ -96,7 +96,9 @@ class Finals:
             winner = min(better, key=lambda each: ratios[each.name].value)
             eligible = [each for each in eligible if each != winner]
 
-        costs = shop.crew.call(Jobs.costs, self._plan_of(winner), shop.budget.timeout_s(all_trials))
+        costs = shop.workers.call(
+            Jobs.costs, self._plan_of(winner), shop.budget.timeout_s(all_trials)
+        )
         latency, request = estimate(figures[winner.name]), shop.source.request
         median_ms = float(np.average(costs.medians_ms, weights=request.weights))
         return Outcome(
@@ -133,7 +135,7 @@ class Finals:
         for name, contender in _by_name(contenders).items():
             with suppress(BackendError):
                 job = ProfileJob(self._plan_of(contender))
-                times = shop.crew.call(Jobs.layers, job, shop.budget.timeout_s(trials))
+                times = shop.workers.call(Jobs.layers, job, shop.budget.timeout_s(trials))
                 found[name] = times.layers
                 self._use.timing_s += times.timing_s
         return found
@@ -187,7 +189,7 @@ class Finals:
         self._plan = replace(self._plan, seconds=seconds, seed=self._plan.seed + 1)
         timeout_s = shop.budget.timeout_s(trials) + 10 * LOADS * self._load_seconds(field.values())
         try:
-            race = race_on(shop.crew, RaceJob(plans, self._plan), timeout_s)
+            race = race_on(shop.workers, RaceJob(plans, self._plan), timeout_s)
         except BackendError as error:
             raise BackendError(
                 f"The final race failed twice. {error.cause}",
@@ -201,13 +203,13 @@ class Finals:
         return self._shop.plan(folder, self._space.settings_of(contender))
 
 
-def race_on(crew: Crew, job: RaceJob, timeout_s: float) -> Race:
+def race_on(workers: WorkerGroup, job: RaceJob, timeout_s: float) -> Race:
     try:
-        return crew.call(Jobs.race, job, timeout_s)
+        return workers.call(Jobs.race, job, timeout_s)
     except BackendError:
         # Most likely the engines do not fit in memory together.
         apart = replace(job, race=replace(job.race, side_by_side=False))
-        return crew.call(Jobs.race, apart, timeout_s)
+        return workers.call(Jobs.race, apart, timeout_s)
 
 
 def _by_name(contenders: Iterable[Contender]) -> dict[str, Contender]:

@@ -11,25 +11,25 @@ from tacticopt.backends.protocol import Source
 from tacticopt.core.errors import InputError, TacticoptError
 from tacticopt.core.files import is_file_of
 from tacticopt.core.knobs import Settings
+from tacticopt.core.progress import Progress
 from tacticopt.core.record import Record
 from tacticopt.core.tensors import ModelInfo
+from tacticopt.data.limits import check_input_sizes
 from tacticopt.gpu.lock import holding
-from tacticopt.model.limits import check_input_sizes
 from tacticopt.store.entry import INPUTS_FILE, Entry
-from tacticopt.store.handover import complete_handover, hand_over
 from tacticopt.store.keys import Key
 from tacticopt.store.names import Names
+from tacticopt.store.publish import complete_publishing, publish_winner
 from tacticopt.store.slot import Slot
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget
 from tacticopt.tuning.cache_file import CacheFile
-from tacticopt.tuning.crew import Crew
-from tacticopt.tuning.head_start import HeadStart
-from tacticopt.tuning.jobs import Materials
-from tacticopt.tuning.options import Options, Resolved, resolve
-from tacticopt.tuning.progress import Progress
-from tacticopt.tuning.stations import Pool
-from tacticopt.tuning.workshop import THE_DEVICE, Workshop, waiting_for
+from tacticopt.tuning.candidates import THE_DEVICE, Workshop, waiting_for
+from tacticopt.tuning.request import Options, Resolved, resolve
+from tacticopt.tuning.warm_start import WarmStart
+from tacticopt.workers.executors import DevicePool
+from tacticopt.workers.group import WorkerGroup
+from tacticopt.workers.jobs import JobInputs
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Task:
     resolved: Resolved
 
     @classmethod
-    def of(cls, path: Path, options: Options, pool: Pool, store: Store) -> "Task":
+    def of(cls, path: Path, options: Options, pool: DevicePool, store: Store) -> "Task":
         model = replace(store.recall_model(path) or _read_model(path), file_name=path.name)
         resolved = resolve(options, model, pool)
         check_input_sizes(model.inputs, resolved.request.shapes)
@@ -75,14 +75,14 @@ class Task:
 @dataclass(frozen=True)
 class Search:
     task: Task
-    pool: Pool
+    pool: DevicePool
     store: Store
     budget: Budget
     progress: Progress
     name: str | None = None
     seed: int = 0
     force: bool = False
-    head_start: HeadStart = field(default_factory=HeadStart)
+    warm_start: WarmStart = field(default_factory=WarmStart)
     timing_cache: CacheFile | None = None
     # Judges a winner that would replace a stored engine. By default each one does.
     admit: Callable[[Entry], bool] | None = None
@@ -107,23 +107,23 @@ class Search:
         """Keeps other searches of this key, and `prune`, away from its entries."""
         wait = waiting_for("the same search in another process", self.budget, self.progress)
         with holding(self.store.lock(self.task.key.id), wait):
-            complete_handover(self.store, self.store.slot(self.task.key))
+            complete_publishing(self.store, self.store.slot(self.task.key))
             yield
 
     @contextmanager
-    def crew_for(self, entry: Entry) -> Iterator[tuple[Crew, Path]]:
+    def workers_for(self, entry: Entry) -> Iterator[tuple[WorkerGroup, Path]]:
         """Workers that run engines on an entry's own inputs, and a scratch folder."""
         waiting = waiting_for(THE_DEVICE, self.budget, self.progress)
         with tempfile.TemporaryDirectory() as name:
             scratch = Path(name)
-            materials = Materials(
+            job_inputs = JobInputs(
                 self.task.source(scratch), entry.folder / INPUTS_FILE, entry.timing_inputs_file
             )
-            crew = Crew(self.pool, materials, scratch, waiting)
+            workers = WorkerGroup(self.pool, job_inputs, scratch, waiting)
             try:
-                yield crew, scratch
+                yield workers, scratch
             finally:
-                crew.stop()
+                workers.stop()
 
     @property
     def _shared_cache(self) -> CacheFile | None:
@@ -133,23 +133,23 @@ class Search:
         # Optuna and ONNX Runtime take a second to import, which a cached answer is spared.
         from tacticopt.tuning.driver import tune
 
-        earlier, head_start = _current(slot), self.head_start
+        earlier, warm_start = _current(slot), self.warm_start
         slot.begin(afresh=self.force)
         shop = Workshop(self.pool, self.task.source(slot.work), slot, self.budget, self.progress)
         try:
             if shared := self._shared_cache:
-                head_start = replace(head_start, given=shared.read(shop.crew, slot.work))
-            draft = tune(shop, self.task.resolved, self.seed, earlier, head_start)
+                warm_start = replace(warm_start, given=shared.read(shop.workers, slot.work))
+            draft = tune(shop, self.task.resolved, self.seed, earlier, warm_start)
             self._check_unchanged(slot)
         except InputError:
             slot.discard_if_untried()
             raise
         finally:
-            shop.crew.stop()
+            shop.workers.stop()
         if earlier and self.admit and not self.admit(draft):
             slot.finish()
             return earlier
-        return hand_over(self.store, slot, draft, moves_names=not self.admit)
+        return publish_winner(self.store, slot, draft, moves_names=not self.admit)
 
     def _check_unchanged(self, slot: Slot) -> None:
         path = self.task.path
@@ -172,8 +172,8 @@ class Search:
         if self.name:
             Names(self.store).set(self.name, entry)
         if (shared := self._shared_cache) and entry.cache:
-            with self.crew_for(entry) as (crew, scratch):
-                shared.add(entry.cache, crew, scratch)
+            with self.workers_for(entry) as (workers, scratch):
+                shared.add(entry.cache, workers, scratch)
         return SearchResult(status, entry.folder, entry.engine, entry.record)
 
 

@@ -8,22 +8,22 @@ from tacticopt.core.origins import GIVEN_CACHE, INHERITED, ON_A_CACHE, OPENING, 
 from tacticopt.core.recipe import NO_RECIPE
 from tacticopt.core.record import Trial
 from tacticopt.tuning.analysis import Analysis
-from tacticopt.tuning.ceilings import may_save_enough
-from tacticopt.tuning.exploring import combine_gains, explore
-from tacticopt.tuning.families import live_families
-from tacticopt.tuning.head_start import HeadStart
+from tacticopt.tuning.constraints import may_save_enough
 from tacticopt.tuning.proposal import History, Proposal
-from tacticopt.tuning.repairs import repairs
-from tacticopt.tuning.route_screening import promising_routes, screen_routes
 from tacticopt.tuning.space import Space
-from tacticopt.tuning.splicing import BUILDS_FOR_A_SPLICE, splicing
+from tacticopt.tuning.stages.build_routes import promising_routes, screen_routes
+from tacticopt.tuning.stages.precision_fallback import repairs
+from tacticopt.tuning.stages.precisions import live_families
+from tacticopt.tuning.stages.sampling import combine_gains, explore
+from tacticopt.tuning.stages.tactics import BUILDS_FOR_A_SPLICE, splicing
+from tacticopt.tuning.warm_start import WarmStart
 
 
 class Proposer:
-    def __init__(self, space: Space, analysis: Analysis, seed: int, head_start: HeadStart) -> None:
+    def __init__(self, space: Space, analysis: Analysis, seed: int, warm_start: WarmStart) -> None:
         self._space = space
         self._analysis = analysis
-        self._head_start = head_start
+        self._warm_start = warm_start
         self._seed = seed
         self._family = space.accuracy_knob.name
 
@@ -42,8 +42,8 @@ class Proposer:
             # Every engine that passed is lost, and builds no longer give one.
             return None
         origins = [*(trial.origin for trial in history.trials), *(each.origin for each in pending)]
-        if self._head_start.given and GIVEN_CACHE not in origins:
-            return Proposal(self._space.start, GIVEN_CACHE, self._head_start.given)
+        if self._warm_start.given and GIVEN_CACHE not in origins:
+            return Proposal(self._space.start, GIVEN_CACHE, self._warm_start.given)
         families = live_families(history)
         tried = [trial.settings for trial in history.comparable] + [p.settings for p in waiting]
         if staged := first_new(self._stages(history, families, tried)):
@@ -75,8 +75,8 @@ class Proposer:
             misses = [t for t in trials if t.origin == REPEAT and t.status != "passed"]
             yield from islice((each for each in lost if sum(map(each.repeats, misses)) < 2), 1)
         # The likeliest winner goes first, so that the smallest budget stores a good engine.
-        origin = INHERITED if self._head_start.settings else OPENING
-        first = self._head_start.proposal(space, origin)
+        origin = INHERITED if self._warm_start.settings else OPENING
+        first = self._warm_start.proposal(space, origin)
         if not trials and not any(map(first.repeats, missing)):
             yield first
         yield from sorted(missing, key=lambda proposal: not proposal.repeats(first))

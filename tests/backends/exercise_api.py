@@ -19,7 +19,7 @@ from tacticopt.backends.tensorrt.library import Library
 from tacticopt.backends.tensorrt.runtime import TensorRTRuntime
 from tacticopt.core.recipe import Recipe
 from tacticopt.core.serial import to_json
-from tacticopt.model.made_up import make_inputs
+from tacticopt.data.synthetic import make_inputs
 from tests import cases, spellings
 from tests.backends.sources import source_of
 from tests.fakes.driver import HostDriver

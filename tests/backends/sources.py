@@ -1,7 +1,7 @@
 from tacticopt.backends.protocol import Source
+from tacticopt.data.shapes import ShapeOptions
 from tacticopt.model.reading import read_model
-from tacticopt.model.shapes import ShapeOptions
-from tacticopt.tuning.options import Options, resolve
+from tacticopt.tuning.request import Options, resolve
 from tests.cases import SHAPES
 
 

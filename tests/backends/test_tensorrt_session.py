@@ -11,7 +11,7 @@ from tacticopt.backends.protocol import Plan
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.backends.tensorrt.runtime import TensorRTRuntime
-from tacticopt.model.made_up import make_inputs
+from tacticopt.data.synthetic import make_inputs
 from tests import cases
 from tests.backends.sources import source_of
 from tests.fakes.driver import HostDriver

@@ -20,8 +20,8 @@ from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.backends.tensorrt.runtime import TensorRTRuntime
 from tacticopt.core.serial import to_json
+from tacticopt.data.synthetic import make_inputs
 from tacticopt.deploy.engine import Engine
-from tacticopt.model.made_up import make_inputs
 from tests import cases
 from tests.backends.sources import source_of
 from tests.conftest import run_python

@@ -6,13 +6,13 @@ import pytest
 
 from tacticopt.backends.tensorrt.layers import join_layers
 from tacticopt.core.timing import Layer
+from tacticopt.data.shapes import ShapeOptions, resolve_shapes
+from tacticopt.data.synthetic import make_inputs
 from tacticopt.diagnose.origins import attach_nodes
 from tacticopt.diagnose.profile import Profile, compare, layer_findings
+from tacticopt.diagnose.subgraphs import SubgraphExtractor
 from tacticopt.diagnose.subjects import header_bytes
-from tacticopt.model.made_up import make_inputs
 from tacticopt.model.reading import read_model
-from tacticopt.model.shapes import ShapeOptions, resolve_shapes
-from tacticopt.model.surgery import Anatomy
 from tests import cases
 
 
@@ -55,7 +55,7 @@ def test_both_ways_in_which_tensorrt_describes_a_layer():
     ],
 )
 def test_layers_are_traced_to_their_nodes(model, layer, nodes):
-    (attached,) = attach_nodes([layer], Anatomy(model("fp16_overflow")))
+    (attached,) = attach_nodes([layer], SubgraphExtractor(model("fp16_overflow")))
     assert attached.nodes == tuple(f"{name}_node" for name in nodes.split())
 
 
@@ -93,11 +93,13 @@ def test_an_excerpt_stands_alone_and_computes_what_the_model_did(
     model, tmp_path, name, ends, operators
 ):
     path = model(name)
-    specs, anatomy = read_model(path).inputs, Anatomy(path)
+    specs, extractor = read_model(path).inputs, SubgraphExtractor(path)
     inputs = make_inputs(specs, resolve_shapes(specs, ShapeOptions(cases.SHAPES.get(name)))[0])[0]
-    chosen = [i for i in range(len(anatomy.nodes)) if anatomy.label(i) in ends]
-    feeds, expected = anatomy.extract(chosen, inputs, tmp_path / "excerpt.onnx")
-    assert [node.op_type for node in Anatomy(tmp_path / "excerpt.onnx").nodes] == operators
+    chosen = [i for i in range(len(extractor.nodes)) if extractor.label(i) in ends]
+    feeds, expected = extractor.extract(chosen, inputs, tmp_path / "excerpt.onnx")
+    assert [
+        node.op_type for node in SubgraphExtractor(tmp_path / "excerpt.onnx").nodes
+    ] == operators
     outputs = onnxruntime.InferenceSession(str(tmp_path / "excerpt.onnx")).run(
         list(expected), feeds
     )

@@ -9,12 +9,12 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from tacticopt.core.request import Request
+from tacticopt.data.synthetic import make_inputs
 from tacticopt.diagnose import locate
 from tacticopt.diagnose.locate import Locator
-from tacticopt.model.made_up import make_inputs
-from tacticopt.model.precision import convert_model
+from tacticopt.diagnose.subgraphs import SubgraphExtractor
 from tacticopt.model.reading import read_model
-from tacticopt.model.surgery import Anatomy
+from tacticopt.rewrites.mixed_precision import convert_model
 from tests import cases
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -43,7 +43,9 @@ def find(tuned):
         model, backend = read_model(path), HalfPrecision()
         outcome = replace(tuned.record.outcome, settings={"precision": "fp16"})
         record = replace(tuned.record, model=model, request=Request(), outcome=outcome)
-        locator = Locator(Anatomy(path), record, backend, backend, (), lambda message: None)
+        locator = Locator(
+            SubgraphExtractor(path), record, backend, backend, (), lambda message: None
+        )
         return locator.locate(make_inputs(model.inputs, {}), 1e-2), backend.builds
 
     return run

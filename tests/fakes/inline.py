@@ -8,28 +8,28 @@ from typing import get_type_hints
 
 from tacticopt.core.errors import TacticoptError
 from tacticopt.core.serial import from_json, to_json
-from tacticopt.model import activations, reference_process
-from tacticopt.tuning import examiner
-from tacticopt.tuning.jobs import Jobs, Setup
-from tacticopt.tuning.stations import LocalStation, pools_of
-from tacticopt.tuning.worker import _do
+from tacticopt.reference import activations, process
+from tacticopt.tuning import validation
+from tacticopt.workers.executors import LocalExecutor, pools_of
+from tacticopt.workers.jobs import Jobs, Setup
+from tacticopt.workers.worker import _do
 
 
 def inline_pools(backends, monkeypatch):
     needs_processes = any(backend.faults or backend.deterministic for backend in backends)
-    for module in (examiner, activations):
+    for module in (validation, activations):
         monkeypatch.setattr(module, "compute_reference", _reference)
-    return pools_of(map(LocalStation if needs_processes else _Station, backends))
+    return pools_of(map(LocalExecutor if needs_processes else _Executor, backends))
 
 
 def _reference(path, sets, made_up, plugins=()):
-    session = reference_process._open(str(path), plugins)
-    return [reference_process._run(session, arrays) for arrays in sets]
+    session = process._open(str(path), plugins)
+    return [process._run(session, arrays) for arrays in sets]
 
 
-class _Station(LocalStation):
-    def worker(self, materials, log):
-        return _Worker(Setup.of(self._backend, materials))
+class _Executor(LocalExecutor):
+    def worker(self, job_inputs, log):
+        return _Worker(Setup.of(self._backend, job_inputs))
 
 
 class _Worker:

@@ -17,13 +17,13 @@ from onnx.reference import ReferenceEvaluator
 
 from tacticopt.backends.protocol import Built
 from tacticopt.backends.tensorrt import knobs
-from tacticopt.backends.tensorrt.rewrites import model_for
 from tacticopt.backends.tensorrt.routes import read_routes, spell_route
 from tacticopt.core.knobs import Knob, Offer
 from tacticopt.core.profiles import choose_profile, layouts, profiles_of
 from tacticopt.core.recipe import NO_RECIPE, Tactic
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.core.tensors import ShapeRange
+from tacticopt.rewrites.pipeline import model_for
 from tests.fakes.noisy import (
     BUILD_S,
     COSTS_MS,

@@ -23,7 +23,7 @@ from tacticopt.core.errors import BackendError
 from tacticopt.core.knobs import Knob, Offer
 from tacticopt.core.request import Target
 from tacticopt.core.timing import Conditions, Layer, Overheads
-from tacticopt.tuning import jobs
+from tacticopt.workers import jobs
 
 # 20 layers with 6 tactics each, whose true costs lie up to 25% apart.
 COSTS_MS = 0.01 * (1 + 0.25 * np.random.default_rng(0).random((20, 6)))

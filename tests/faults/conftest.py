@@ -11,7 +11,6 @@ from tacticopt.store.entry import Entry
 from tacticopt.store.inventory import take_inventory
 from tacticopt.store.names import Names
 from tests.conftest import python_environment
-from tests.tuning.conftest import noisy, search  # noqa: F401
 
 # Signals, mounts and limits as Linux has them.
 collect_ignore_glob = [] if sys.platform == "linux" else ["test_*.py"]

@@ -18,7 +18,7 @@ from tacticopt.store.store import Store
 from tests import cases
 from tests.conftest import python_environment
 from tests.faults.conftest import check_whole
-from tests.tuning.conftest import Recorder
+from tests.searching import Recorder
 
 UNSHARE = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
 

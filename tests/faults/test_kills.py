@@ -12,7 +12,7 @@ import pytest
 from tacticopt.store.archive import write_archive
 from tacticopt.store.names import Names
 from tacticopt.store.store import Store
-from tacticopt.tuning import jobs
+from tacticopt.workers import jobs
 from tests.fakes.noisy import NoisyBackend
 from tests.faults import victim
 from tests.faults.conftest import check_whole, is_running, wait_until

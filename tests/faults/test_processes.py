@@ -14,7 +14,7 @@ import pytest
 from onnx import helper
 
 import tacticopt
-from tacticopt.model.reference import compute_reference
+from tacticopt.reference.outputs import compute_reference
 from tests import cases
 from tests.cases import BOOL, INT64, constant, node, value
 from tests.fakes.faulty import FaultyBackend
@@ -24,7 +24,7 @@ from tests.faults.conftest import is_running, started, wait_until
 HANGING = """
 import sys
 from tacticopt.cli.main import main
-from tacticopt.tuning import machines
+from tacticopt.workers import machines
 from tests.fakes.faulty import FaultyBackend
 machines.BackendChoice = lambda *_: FaultyBackend(sys.argv[1], faults={"3": "native hang"})
 main(sys.argv[2:])

@@ -16,14 +16,14 @@ import pytest
 import sqlalchemy
 
 import tacticopt.tuning.driver  # noqa: F401, so that each victim is forked with it imported
+from tacticopt.core.progress import Progress
 from tacticopt.store.archive import import_archive
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits
 from tacticopt.tuning.lifecycle import Search, Task
-from tacticopt.tuning.options import Options
-from tacticopt.tuning.processes import WorkerProcess
-from tacticopt.tuning.progress import Progress
-from tacticopt.tuning.stations import LocalStation, Pool
+from tacticopt.tuning.request import Options
+from tacticopt.workers.executors import DevicePool, LocalExecutor
+from tacticopt.workers.processes import WorkerProcess
 from tests.fakes.inline import inline_pools
 from tests.fakes.noisy import NoisyBackend
 from tests.nightly.conftest import Site
@@ -45,7 +45,7 @@ def pools_of(backends, patch):
     """Real workers for a process that will be killed. A rerun of its work needs none."""
     pools = inline_pools(backends, patch)
     is_victim = multiprocessing.parent_process() is not None
-    return [Pool(list(map(LocalStation, backends)))] if is_victim else pools
+    return [DevicePool(list(map(LocalExecutor, backends)))] if is_victim else pools
 
 
 def search(folder, trials=3, **options):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tacticopt import InputError
-from tacticopt.gpu.driver import open_driver
+from tacticopt.gpu.choice import open_driver
 from tests.fakes.driver import HostDriver
 
 REAL = [pytest.param(name, marks=pytest.mark.gpu) for name in ("bindings", "pycuda")]

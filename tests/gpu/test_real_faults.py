@@ -7,12 +7,12 @@ import pytest
 
 import tacticopt as library
 from tacticopt.backends.choice import BackendChoice
+from tacticopt.core.progress import Progress
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits
 from tacticopt.tuning.lifecycle import Search, Task
-from tacticopt.tuning.options import Options
-from tacticopt.tuning.progress import Progress
-from tacticopt.tuning.stations import LocalStation, Pool
+from tacticopt.tuning.request import Options
+from tacticopt.workers.executors import DevicePool, LocalExecutor
 from tests import spellings
 from tests.backends.sources import source_of
 from tests.gpu.test_real_searches import check_build
@@ -94,7 +94,7 @@ class PoisonedOnce(BackendChoice):
 
 def test_a_poisoned_context_costs_one_trial(model, tmp_path, runtime, sources):
     backend = PoisonedOnce(runtime.target.backend, marker=str(tmp_path / "marker"))
-    pool, store = Pool([LocalStation(backend)]), Store(tmp_path / "store")
+    pool, store = DevicePool([LocalExecutor(backend)]), Store(tmp_path / "store")
     task = Task.of(model("plain"), Options(tactic_sources=sources), pool, store)
     record = Search(task, pool, store, Budget(Limits(trials=2)), Progress()).run().record
     assert (tmp_path / "marker").read_text() == "CUDA_ERROR_ILLEGAL_ADDRESS"

@@ -10,9 +10,9 @@ import onnxruntime
 import pytest
 
 import tacticopt as library
+from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.protocol import Plan
-from tacticopt.model.accuracy import Gate
-from tacticopt.model.made_up import make_inputs
+from tacticopt.data.synthetic import make_inputs
 from tests import cases
 from tests.backends.sources import source_of
 

@@ -7,21 +7,21 @@ import numpy as np
 import pytest
 
 import tacticopt as library
+from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.choice import BackendChoice
 from tacticopt.backends.protocol import Plan
+from tacticopt.core.progress import Progress
 from tacticopt.core.recipe import Recipe
 from tacticopt.core.serial import to_json
-from tacticopt.model.accuracy import Gate
-from tacticopt.model.calibration import calibrate
-from tacticopt.model.made_up import make_inputs
+from tacticopt.data.synthetic import make_inputs
+from tacticopt.quantization.calibration import calibrate
 from tacticopt.store.entry import Entry
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits
-from tacticopt.tuning.head_start import HeadStart
 from tacticopt.tuning.lifecycle import Search, Task
-from tacticopt.tuning.options import Options
-from tacticopt.tuning.progress import Progress
-from tacticopt.tuning.stations import LocalStation, Pool
+from tacticopt.tuning.request import Options
+from tacticopt.tuning.warm_start import WarmStart
+from tacticopt.workers.executors import DevicePool, LocalExecutor
 from tests.backends.sources import source_of
 from tests.gpu.test_real_searches import reference
 from tests.networks import pictures, residual_network, save
@@ -95,19 +95,19 @@ def test_runners_up_are_found_and_forced(built, tmp_path):
 
 @pytest.mark.usefixtures("_classic")
 def test_a_search_forces_tactics_and_a_replay_keeps_them_for_new_weights(tmp_path, sources):
-    def search(seed, head_start):
+    def search(seed, warm_start):
         path = save(residual_network(seed=seed), tmp_path, f"weights-{seed}")
         task = Task.of(path, Options(precision="fp16", tactic_sources=sources, knobs=knobs), *where)
         budget = Budget(Limits(trials=5))
-        return Search(task, *where, budget, Progress(), head_start=head_start).run()
+        return Search(task, *where, budget, Progress(), warm_start=warm_start).run()
 
     knobs = ["drop_aliases=false", "fold_stem=false"]
-    where = Pool([LocalStation(BackendChoice("tensorrt"))]), Store(tmp_path / "store")
-    first = search(0, HeadStart())
+    where = DevicePool([LocalExecutor(BackendChoice("tensorrt"))]), Store(tmp_path / "store")
+    first = search(0, WarmStart())
     survey, probe, *_ = first.record.trials[2:]
     assert (survey.origin, probe.origin) == ("survey", "runners-up")
     assert survey.recipe.tactics != probe.recipe.tactics
-    earlier = HeadStart(probe.settings, True, Entry.read(first.entry).cache, recipe=probe.recipe)
+    earlier = WarmStart(probe.settings, True, Entry.read(first.entry).cache, recipe=probe.recipe)
     (replay,) = search(1, earlier).record.trials
     assert (replay.status, replay.recipe, replay.unheeded) == ("passed", probe.recipe, ())
 

@@ -10,8 +10,8 @@ from onnx import helper
 
 import tacticopt
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
-from tacticopt.model.precision import convert_model
 from tacticopt.model.reading import read_model
+from tacticopt.rewrites.mixed_precision import convert_model
 from tacticopt.store.entry import Entry
 from tests import cases, spellings
 from tests.backends.sources import source_of

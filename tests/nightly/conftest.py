@@ -9,10 +9,10 @@ from tacticopt.nightly.manifest import read_manifest
 from tacticopt.nightly.rebuild import Rebuild
 from tacticopt.store.names import Names
 from tacticopt.store.store import Store
-from tacticopt.tuning.machines import Machines
+from tacticopt.workers.machines import Machines
 from tests import cases
 from tests.fakes.inline import inline_pools
-from tests.tuning.conftest import Recorder, layered, noisy  # noqa: F401
+from tests.searching import Recorder
 
 
 class Site:

@@ -5,7 +5,7 @@ import pytest
 
 import tacticopt
 from tacticopt import InputError
-from tacticopt.model.shape_grammar import parse_dims, parse_shapes
+from tacticopt.data.shape_grammar import parse_dims, parse_shapes
 from tacticopt.nightly.manifest import SHARED_KEYS, read_manifest, store_of
 from tests.conftest import ROOT
 
@@ -41,7 +41,7 @@ def read(tmp_path):
 
 def test_defaults_own_options_and_the_command_line_in_that_order(read, tmp_path):
     manifest = read(MANIFEST, device="0,1")
-    a, b = manifest.orders
+    a, b = manifest.configs
     assert (store_of(manifest.path), manifest.budget_s) == (tmp_path / "my engines", 5400)
     assert (a.path, a.limits.budget_s, a.min_gain) == (tmp_path / "modèles/a b.onnx", 600, 0.05)
     assert parse_dims(a.options.shapes.dims) == {"batch": (1, 8, 32)}
@@ -58,8 +58,8 @@ def test_as_windows_saves_it(read, encoding):
 
 
 def test_models_may_be_tables_by_name(read):
-    by_name = read('[models.b]\npath = "x.onnx"\nno-cuda-graph = true').orders
-    assert by_name == read('[[models]]\npath = "x.onnx"\nname = "b"\ncuda_graph = false').orders
+    by_name = read('[models.b]\npath = "x.onnx"\nno-cuda-graph = true').configs
+    assert by_name == read('[[models]]\npath = "x.onnx"\nname = "b"\ncuda_graph = false').configs
     assert by_name[0].options == replace(by_name[0].options, cuda_graph=False)
 
 
@@ -75,7 +75,7 @@ def test_every_option_of_a_search_has_a_key():
 
 
 def test_the_example_reads():
-    assert len(read_manifest(ROOT / "examples/tacticopt.toml", {}).orders) == 1
+    assert len(read_manifest(ROOT / "examples/tacticopt.toml", {}).configs) == 1
 
 
 @pytest.mark.parametrize(

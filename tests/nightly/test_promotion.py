@@ -7,7 +7,7 @@ from tacticopt.store.lookup import find_entries
 from tacticopt.store.names import Names
 from tacticopt.store.pruning import Policy, prune
 from tests import cases
-from tests.tuning.conftest import Recorder
+from tests.searching import Recorder
 
 
 def outcome(result):

@@ -20,7 +20,7 @@ from tacticopt.core.request import Request, Served, Target
 from tacticopt.core.tensors import ModelInfo, ShapeRange
 from tacticopt.core.timing import Conditions, Lane, Layer, Overheads, Race
 from tacticopt.measure.statistics import estimate, speedup, verdict
-from tacticopt.store.names import Reign
+from tacticopt.store.names import NameVersion
 
 HOSTILE = (
     '</svg></title></pre>"\'><script>window.hit=1</script><img src=x onerror="window.hit=1">'
@@ -130,8 +130,8 @@ def full_record(odd=""):
     )
 
 
-REIGNS = (
-    Reign("key", "gen-0001", "2026-01-01T02:00:00+00:00", 1.0, "first", "old weights"),
-    Reign("key", "gen-0002", "2026-01-03T02:00:00+00:00", 0.8, "second", "old weights"),
-    Reign("other", "gen-0001", "2026-02-09T02:00:00+00:00", 0.84, "third", "new weights"),
+VERSIONS = (
+    NameVersion("key", "gen-0001", "2026-01-01T02:00:00+00:00", 1.0, "first", "old weights"),
+    NameVersion("key", "gen-0002", "2026-01-03T02:00:00+00:00", 0.8, "second", "old weights"),
+    NameVersion("other", "gen-0001", "2026-02-09T02:00:00+00:00", 0.84, "third", "new weights"),
 )

@@ -13,7 +13,7 @@ from tacticopt.store.documents import write_document
 from tacticopt.store.entry import RECORD_FILE, Entry
 from tacticopt.store.store import Store
 from tests.conftest import skip_outside_ci
-from tests.report.records import HOSTILE, REIGNS, full_record
+from tests.report.records import HOSTILE, VERSIONS, full_record
 
 pytestmark = pytest.mark.xdist_group("browser")
 
@@ -45,7 +45,7 @@ def reports(tmp_path_factory):
         entry = Entry(folder, full_record(odd))
         write_document(folder / RECORD_FILE, entry.record)
         instructions = instructions_for(Store(folder), entry, str(folder))
-        return Subject(f"net{odd}", entry, instructions, {"net": REIGNS})
+        return Subject(f"net{odd}", entry, instructions, {"net": VERSIONS})
 
     rows = [NightRow(HOSTILE, HOSTILE, "promoted", "0.8 ms", HOSTILE, subject(HOSTILE))]
     rows += [NightRow("b", "", status, "", "Why.", None, HOSTILE) for status in ("stale", "held")]

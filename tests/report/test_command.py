@@ -18,7 +18,6 @@ from tests.conftest import python_environment, run_python
 from tests.fakes.layered import LayeredBackend
 from tests.nightly.conftest import site  # noqa: F401
 from tests.report.pages import Page
-from tests.tuning.conftest import noisy, search  # noqa: F401
 
 # The fixtures imported above are used by their names.
 # ruff: noqa: F811

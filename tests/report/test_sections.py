@@ -16,7 +16,7 @@ from tacticopt.report.html.layers import layers_of
 from tacticopt.report.html.runners import runners_of, steps_of
 from tacticopt.report.summary import format_ratio
 from tests.report.pages import page_of
-from tests.report.records import HOSTILE, REIGNS, confirmation, full_record, trial
+from tests.report.records import HOSTILE, VERSIONS, confirmation, full_record, trial
 
 RECORD = full_record()
 # A warning from Matplotlib would reach the user's terminal.
@@ -29,7 +29,7 @@ def with_outcome(**changes):
 
 @pytest.fixture(scope="module")
 def page():
-    return page_of(RECORD, reigns={"demo": REIGNS})
+    return page_of(RECORD, versions={"demo": VERSIONS})
 
 
 def test_the_questions_come_in_their_order(page):
@@ -130,7 +130,7 @@ def test_it_is_small_and_refers_to_nothing_but_itself(page):
 
 
 def test_hostile_names_are_text_in_tables_and_charts(page):
-    odd = page_of(full_record(HOSTILE), reigns={"demo": REIGNS})
+    odd = page_of(full_record(HOSTILE), versions={"demo": VERSIONS})
     assert set(odd.tags) == set(page.tags)
     assert set(odd.attributes) <= set(page.attributes)
     for section in ("result", "gain", "trust", "trials", "knobs", "use"):
@@ -185,7 +185,7 @@ LACKS = {
 @pytest.mark.parametrize("lack", LACKS)
 def test_a_lacking_record_gets_a_whole_report(lack):
     record, phrases = LACKS[lack]
-    page = page_of(record, reigns={"demo": REIGNS[:1]})
+    page = page_of(record, versions={"demo": VERSIONS[:1]})
     assert [phrase for phrase in phrases if phrase not in page.text] == []
     assert "It has stood for one engine, of 1.000 ms" in page.sections["history"]
     assert not re.search(r"\bnan\b", page.source)

@@ -9,7 +9,7 @@ import pytest
 
 from tacticopt import NoAccurateEngineError
 from tests.fakes.noisy import BUILD_S, COSTS_MS, LAUNCH_MS, SPEED, pick_tactics, true_ms
-from tests.tuning.conftest import Recorder
+from tests.searching import Recorder
 
 
 def values(result, knob):

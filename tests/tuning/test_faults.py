@@ -12,7 +12,7 @@ import pytest
 from tacticopt import MachineError, NoAccurateEngineError
 from tacticopt.gpu.lock import device_lock
 from tests.conftest import python_environment
-from tests.tuning.conftest import Recorder
+from tests.searching import Recorder
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 
@@ -33,7 +33,7 @@ def test_a_failed_build_costs_one_trial(noisy, search, fault, words):
 
 
 def test_a_hang_costs_one_trial(noisy, search, monkeypatch):
-    # Only the wave that hangs gets a short timeout, so a slow machine cannot fail the others.
+    # Only the round that hangs gets a short timeout, so a slow machine cannot fail the others.
     monkeypatch.setattr(
         "tacticopt.tuning.budget.Budget.timeout_s", lambda _, trials: 1 if len(trials) == 2 else 600
     )
@@ -45,14 +45,14 @@ def test_a_hang_costs_one_trial(noisy, search, monkeypatch):
 def test_a_build_that_outlasts_the_budget_is_cut_and_not_held_against_it(
     noisy, search, monkeypatch
 ):
-    from tacticopt.tuning.wave import Wave
+    from tacticopt.tuning.trials import TrialRunner
 
-    run = Wave.run
+    run = TrialRunner.run
     backend = noisy(faults={"3": "hang"})
     monkeypatch.setattr(
-        Wave,
+        TrialRunner,
         "run",
-        lambda wave, proposals, s: run(wave, proposals, 1 if len(backend.builds) == 2 else s),
+        lambda runner, proposals, s: run(runner, proposals, 1 if len(backend.builds) == 2 else s),
     )
     record = search(backend, budget=1000).record
     assert [trial.status for trial in record.trials] == ["passed", "passed"]
@@ -110,15 +110,15 @@ from pathlib import Path
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits
 from tacticopt.tuning.lifecycle import Search, Task
-from tacticopt.tuning.stations import LocalStation, Pool
-from tacticopt.tuning.options import Options
-from tacticopt.tuning.progress import Progress
+from tacticopt.workers.executors import LocalExecutor, DevicePool
+from tacticopt.tuning.request import Options
+from tacticopt.core.progress import Progress
 from tests.fakes.noisy import NoisyBackend
 
 model, folder = sys.argv[1:]
 backend = NoisyBackend(folder, faults={"3": "hang"})
 budget = Budget(Limits(trials=4))
-store, pool = Store(Path(folder, "store")), Pool([LocalStation(backend)])
+store, pool = Store(Path(folder, "store")), DevicePool([LocalExecutor(backend)])
 Search(Task.of(Path(model), Options(), pool, store), pool, store, budget, Progress()).run()
 """
 

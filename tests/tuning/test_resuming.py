@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from tacticopt import CorruptEntryError, NoAccurateEngineError
-from tests.tuning.conftest import Recorder
+from tests.searching import Recorder
 
 
 def test_the_same_search_again_builds_nothing(noisy, search):

@@ -11,7 +11,7 @@ from tacticopt.core.knobs import CUDA_GRAPH, PRECISION, Knob, Offer, Settings
 from tacticopt.core.recipe import NO_RECIPE, Recipe
 from tacticopt.core.request import Request
 from tacticopt.core.tensors import ModelInfo
-from tacticopt.model.sessions import open_given_model
+from tacticopt.reference.ort_session import open_given_model
 
 _LEVELS = {
     "all": "ORT_ENABLE_ALL",

@@ -13,7 +13,6 @@ from tacticopt.backends.tensorrt.layer_types import keep_in_fp32
 from tacticopt.backends.tensorrt.library import Library, deprecations_accepted
 from tacticopt.backends.tensorrt.offers import make_offer, precision_knob
 from tacticopt.backends.tensorrt.operators import SIZED_BY_DATA, check_kernels, cure_for_unparsed
-from tacticopt.backends.tensorrt.rewrites import model_for
 from tacticopt.backends.tensorrt.routes import read_routes
 from tacticopt.backends.tensorrt.runtime import ENGINE_FILE, TIMING_CACHE_FILE
 from tacticopt.backends.tensorrt.tactics import steering
@@ -26,6 +25,7 @@ from tacticopt.core.request import Request
 from tacticopt.core.tensors import ModelInfo, accepted_range
 from tacticopt.gpu.driver import Driver
 from tacticopt.gpu.presence import tensorrt_requirement
+from tacticopt.rewrites.pipeline import model_for
 
 # The oldest architecture that RTX builds for when it is not told which.
 _PORTABLE_CAPABILITY = (8, 0)
@@ -139,9 +139,9 @@ class TensorRTBuilder:
         if not would_misread and parser.parse_from_file(str(path)):
             return network
         # TensorRT 8 knows no local functions, and none reads an opset below 7.
-        from tacticopt.model.restating import restate
+        from tacticopt.model.compatibility import make_compatible
 
-        data, folder = restate(path)
+        data, folder = make_compatible(path)
         network = library.create_network(builder)
         parser = library.trt.OnnxParser(network, library.logger)
         if parser.parse(data, str(folder / path.name)):

@@ -26,7 +26,7 @@ class DeviceCalls:
         self._outputs = [(spec.name, names.index(spec.name), spec.dtype) for spec in outputs]
 
     def run(self, inputs: DeviceInputs, stream: CallerStream, allocate: Allocate) -> dict[str, Any]:
-        execution, relay = self._loaded.execution_for(inputs), self._relay
+        execution, relay = self._loaded.context_for(inputs), self._relay
         relay.enter(stream)
         try:
             shapes, places = [], []

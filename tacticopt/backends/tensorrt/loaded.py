@@ -8,7 +8,7 @@ from mmap import ACCESS_READ, mmap
 from typing import Any
 
 from tacticopt.backends.protocol import Plan
-from tacticopt.backends.tensorrt.execution import Execution
+from tacticopt.backends.tensorrt.context import ExecutionContext
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.core.knobs import CUDA_GRAPH
 from tacticopt.core.profiles import Profile, choose_profile
@@ -27,7 +27,7 @@ class LoadedEngine:
         self.runtime_cache: Any = None
         self._runtime_config: Any = None
         # A context of its own for each, since switching one's profile costs many launches.
-        self._executions: dict[int, Execution] = {}
+        self._contexts: dict[int, ExecutionContext] = {}
         self._choices: dict[tuple[Shape, ...], int] = {}
         self.stream = driver.stream()
         try:
@@ -42,7 +42,7 @@ class LoadedEngine:
         contexts = len(self._profiles) * self._library.context_bytes(self.engine)
         return self._plan.engine.stat().st_size - self._plan.offset + contexts
 
-    def execution_for(self, inputs: Mapping[str, DeviceView | Array]) -> Execution:
+    def context_for(self, inputs: Mapping[str, DeviceView | Array]) -> ExecutionContext:
         if len(self._profiles) == 1:
             return self.first
         shapes = tuple(self._extent(name, inputs[name]) for name in self._profiles[0])
@@ -51,12 +51,12 @@ class LoadedEngine:
                 self._choices.clear()
             named = dict(zip(self._profiles[0], shapes, strict=True))
             index = self._choices[shapes] = choose_profile(self._profiles, named)
-        return self._executions.get(index) or self._start(index)
+        return self._contexts.get(index) or self._start(index)
 
     def close(self) -> None:
         # In this order: each holds a bare pointer to the next.
-        while self._executions:
-            self._executions.popitem()[1].close()
+        while self._contexts:
+            self._contexts.popitem()[1].close()
         self._runtime_config = None
         self.runtime_cache = None
         self.engine = None
@@ -114,7 +114,7 @@ class LoadedEngine:
             if runtime_config.dynamic_shapes_kernel_specialization_strategy != wanted:
                 raise self._library.failure(f"did not take specialization = {strategy}")
 
-    def _start(self, index: int) -> Execution:
+    def _start(self, index: int) -> ExecutionContext:
         library, engine = self._library, self.engine
         context = engine.create_execution_context(*filter(None, [self._runtime_config]))
         if context is None:
@@ -124,6 +124,8 @@ class LoadedEngine:
                 raise library.failure(f"cannot use optimization profile {index}")
             self.stream.synchronize()
         wants_graph = bool(self._plan.settings.get(CUDA_GRAPH))
-        execution = Execution(library, self._driver, self.stream, engine, context, wants_graph)
-        self._executions[index] = execution
+        execution = ExecutionContext(
+            library, self._driver, self.stream, engine, context, wants_graph
+        )
+        self._contexts[index] = execution
         return execution

@@ -30,8 +30,8 @@ def check_kernels(library: Library, builder: Any, source: Source) -> None:
     if not (missing := {name for name in doubtful if _lacks(library, builder, name)}):
         return
     from tacticopt.model.graph import Flow, all_nodes
+    from tacticopt.model.normalize import describe
     from tacticopt.model.reading import parse_model
-    from tacticopt.model.structure import describe
 
     graph = parse_model(source.path.read_bytes(), source.path).graph
     flow, outputs = Flow(graph), {value.name for value in graph.output}

@@ -4,8 +4,8 @@ from statistics import median
 from typing import Any
 
 from tacticopt.backends.protocol import Allocate, DeviceInputs, Plan
+from tacticopt.backends.tensorrt.context import Addresses
 from tacticopt.backends.tensorrt.device_calls import DeviceCalls
-from tacticopt.backends.tensorrt.execution import Addresses
 from tacticopt.backends.tensorrt.layers import describe_layers, layer_recorder
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.backends.tensorrt.loaded import LoadedEngine
@@ -143,7 +143,7 @@ class TensorRTSession:
     def _stage(self, inputs: Arrays) -> None:
         if self._device_calls:
             self._device_calls.drain()
-        self._execution = execution = self._loaded.execution_for(inputs)
+        self._execution = execution = self._loaded.context_for(inputs)
         for buffer in execution.inputs:
             buffer.stage(inputs[buffer.name])
         shapes = [buffer.shape for buffer in execution.inputs]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from tacticopt.store.names import Reign
+from tacticopt.store.names import NameVersion
 
 
 @dataclass(frozen=True)
@@ -20,24 +20,24 @@ class Move:
     is_this_entry: bool
 
 
-def moves_of(reigns: Sequence[Reign], folder: Path) -> list[Move]:
+def moves_of(versions: Sequence[NameVersion], folder: Path) -> list[Move]:
     return [
         Move(
-            datetime.fromisoformat(reign.since),
-            reign.latency_ms,
-            reign.latency_ms / last.latency_ms - 1 if last else None,
-            _cause(last, reign),
-            (reign.key, reign.generation) == (folder.parent.name, folder.name),
+            datetime.fromisoformat(version.since),
+            version.latency_ms,
+            version.latency_ms / last.latency_ms - 1 if last else None,
+            _cause(last, version),
+            (version.key, version.generation) == (folder.parent.name, folder.name),
         )
-        for last, reign in zip((None, *reigns), reigns, strict=False)
+        for last, version in zip((None, *versions), versions, strict=False)
     ]
 
 
-def _cause(last: Reign | None, reign: Reign) -> str:
+def _cause(last: NameVersion | None, version: NameVersion) -> str:
     if last is None:
         return "the first engine"
-    if reign.model_sha256 != last.model_sha256:
+    if version.model_sha256 != last.model_sha256:
         return "a changed model"
-    if reign.fingerprint == last.fingerprint:
+    if version.fingerprint == last.fingerprint:
         return "the same engine, filed anew"
-    return "other options" if reign.key != last.key else "a new engine for the same model"
+    return "other options" if version.key != last.key else "a new engine for the same model"

@@ -48,7 +48,9 @@ def _findings(subject: Subject) -> dict[str, Any]:
         "twins": [group for group in twins_of(builds) if len(group.builds) > 1],
         "knobs": knobs_of(builds),
         "layers": layers_of(record.outcome, runners),
-        "histories": {name: moves_of(reigns, folder) for name, reigns in subject.reigns.items()},
+        "histories": {
+            name: moves_of(versions, folder) for name, versions in subject.versions.items()
+        },
         "instructions": subject.instructions,
     }
 

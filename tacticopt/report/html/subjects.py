@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from tacticopt.store.entry import Entry
-from tacticopt.store.names import Reign
+from tacticopt.store.names import NameVersion
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Subject:
     entry: Entry
     instructions: tuple[Instruction, ...] = ()
     # By name, on the entry's target.
-    reigns: dict[str, tuple[Reign, ...]] = field(default_factory=dict)
+    versions: dict[str, tuple[NameVersion, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

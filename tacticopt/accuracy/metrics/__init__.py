@@ -1,0 +1,1 @@
+"""Accuracy metrics, one for each kind of `--gate`."""

@@ -1,0 +1,143 @@
+"""An engine's context for one profile, with its buffers: binding inputs, and launching on them.
+
+Everything here is used inside `with driver.activate():`.
+"""
+
+from typing import Any
+
+from tacticopt.backends.tensorrt.buffers import Buffer, output_allocator
+from tacticopt.backends.tensorrt.library import Library
+from tacticopt.core.errors import InputError
+from tacticopt.core.tensors import Shape
+from tacticopt.gpu.driver import Driver, Graph, Stream
+
+# Where each input lies, in the engine's order.
+Addresses = tuple[int, ...]
+
+# A graph holds its inputs' addresses, and a caching allocator hands out the same few in turn.
+_REMEMBERED_ADDRESSES = 16
+
+
+class ExecutionContext:
+    def __init__(
+        self,
+        library: Library,
+        driver: Driver,
+        stream: Stream,
+        engine: Any,
+        context: Any,
+        wants_graph: bool,
+    ) -> None:
+        self._library = library
+        self.stream = stream
+        self.engine = engine
+        self.context = context
+        self.wants_graph = wants_graph
+        self.inputs: list[Buffer] = []
+        self.outputs: list[Buffer] = []
+        for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
+            is_input = engine.get_tensor_mode(name) == library.trt.TensorIOMode.INPUT
+            (self.inputs if is_input else self.outputs).append(self._buffer(driver, name))
+        self._shape_inputs = [each for each in self.inputs if each.on_host]
+        self._can_capture = True
+        # The inputs' shapes, and the values of those that hold shapes.
+        self._bound: tuple[list[Shape], list[bytes]] | None = None
+        self._addresses: Addresses = ()
+        # The least recently used first. None stands for addresses that have come only once.
+        self._graphs: dict[Addresses, Graph | None] = {}
+        self._allocators: dict[str, Any] = {}
+
+    def is_bound(self, shapes: list[Shape]) -> bool:
+        return self._bound == (shapes, self._held_shapes())
+
+    def bind(self, shapes: list[Shape], addresses: Addresses) -> None:
+        """Size the context and the outputs for inputs of these shapes."""
+        library, context = self._library, self.context
+        self._bound = None
+        self.drop_graphs()
+        for buffer, shape in zip(self.inputs, shapes, strict=True):
+            is_open = -1 in tuple(self.engine.get_tensor_shape(buffer.name))
+            if is_open and not context.set_input_shape(buffer.name, shape):
+                raise library.failure(f"refuses the shape of {buffer.name!r}")
+        self._point_at(addresses)
+        for buffer in self.outputs:
+            try:
+                shape = tuple(context.get_tensor_shape(buffer.name))
+            except ValueError as error:  # a rank of -1, which is how TensorRT says no
+                raise library.failure("cannot run these input shapes together") from error
+            if -1 not in shape:
+                buffer.resize(shape)
+                context.set_tensor_address(buffer.name, buffer.address)
+            elif buffer.name not in self._allocators:
+                self._allocators[buffer.name] = output_allocator(library.trt, buffer)
+                context.set_output_allocator(buffer.name, self._allocators[buffer.name])
+                # Sizing an output makes the host wait for the GPU, which no graph can hold.
+                self._can_capture = False
+        self._bound = (shapes, self._held_shapes())
+
+    def is_due_for_capture(self, addresses: Addresses) -> bool:
+        """Inputs must come twice to be captured: a capture costs many launches."""
+        is_seen_once = addresses in self._graphs and self._graphs[addresses] is None
+        return is_seen_once and self.wants_graph and self._can_capture
+
+    def capture(self, addresses: Addresses) -> None:
+        self._point_at(addresses)
+        self._graphs[addresses] = self.stream.capture(lambda: self._enqueue(self.stream.handle))
+        if self._graphs[addresses] is None:
+            self._can_capture = False
+            self.clear_error()
+
+    def clear_error(self) -> None:
+        """CUDA's last error lingers, and may fail the next enqueue as it is cleared."""
+        self._enqueue(self.stream.handle)
+        self.stream.synchronize()
+        self._library.forget_complaints()
+
+    def graph_for(self, addresses: Addresses) -> Graph | None:
+        """The graph that was captured for these addresses, if any. Notes that they have come."""
+        graphs = self._graphs
+        graph = graphs[addresses] = graphs.pop(addresses, None)
+        if len(graphs) > _REMEMBERED_ADDRESSES and (oldest := graphs.pop(next(iter(graphs)))):
+            oldest.close()
+        return graph
+
+    def enqueue(self, addresses: Addresses, stream_handle: int) -> None:
+        self._point_at(addresses)
+        if not self._enqueue(stream_handle):
+            # Whatever went wrong, the next call must not take this binding for a tried one.
+            self._bound = None
+            raise self._library.failure("could not run the engine")
+
+    def drop_graphs(self) -> None:
+        while self._graphs:
+            if graph := self._graphs.popitem()[1]:
+                graph.close()
+
+    def close(self) -> None:
+        self.drop_graphs()
+        self.context = self.engine = None
+        for buffer in (*self.inputs, *self.outputs):
+            buffer.close()
+
+    def _held_shapes(self) -> list[bytes]:
+        return [b.host.tobytes() for b in self._shape_inputs] if self._shape_inputs else []
+
+    def _point_at(self, addresses: Addresses) -> None:
+        if addresses != self._addresses:
+            for buffer, address in zip(self.inputs, addresses, strict=True):
+                self.context.set_tensor_address(buffer.name, address)
+            self._addresses = addresses
+
+    def _enqueue(self, stream_handle: int) -> bool:
+        return bool(self.context.execute_async_v3(stream_handle))
+
+    def _buffer(self, driver: Driver, name: str) -> Buffer:
+        library, trt, engine = self._library, self._library.trt, self.engine
+        dtype = library.numpy_dtype(engine.get_tensor_dtype(name), name)
+        if engine.get_tensor_vectorized_dim(name) != -1:
+            raise InputError(
+                f"The engine's tensor {name!r} has a vectorized memory layout.",
+                "Build it with linear inputs and outputs, which is TensorRT's default.",
+            )
+        on_host = engine.get_tensor_location(name) == trt.TensorLocation.HOST
+        return Buffer(driver, name, dtype, on_host)

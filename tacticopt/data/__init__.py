@@ -1,0 +1,1 @@
+"""Input shapes and datasets: from files, from arrays, or synthetic."""

@@ -1,0 +1,173 @@
+"""One file of saved inputs, as NumPy, Polygraphy, ONNX's test data or trtexec has it."""
+
+import base64
+import io
+import json
+import math
+import zipfile
+import zlib
+from pathlib import Path
+from tokenize import TokenError
+from typing import IO, Any
+
+import numpy as np
+
+from tacticopt.core.errors import InputError
+from tacticopt.core.tensors import Array, Arrays, Shape, TensorSpec, format_shape
+from tacticopt.data.limits import check_tensor_bytes
+from tacticopt.model.formats import LFS_POINTER
+
+# What NumPy calls an array that was saved without a name.
+NAMELESS = "arr_0"
+SUFFIXES = (".npz", ".npy", ".json", ".pb")
+HOW_TO_SAVE = "Save each set with np.savez('set.npz', **{'input name': array})."
+RAW_EXAMPLE = "--inputs NAME:FILE,NAME:FILE"
+
+_NPY = b"\x93NUMPY"
+# A damaged archive can name any compression, and NumPy reads a header as Python.
+_DAMAGE = (
+    *(EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error),
+    *(SyntaxError, TokenError, TypeError, ValueError),
+)
+# TensorRT has narrower types for these, so a file that was made for trtexec may have them.
+_NARROWED = {"int64": "int32", "float64": "float32"}
+
+
+def load_file(path: Path) -> list[Arrays]:
+    """The file's sets, under the names that it gives them."""
+    head = _head(path)
+    if path.suffix.lower() == ".json":
+        return _polygraphy_sets(path)
+    if path.suffix.lower() == ".pb":
+        return [_onnx_tensor(path)]
+    if head and not head.startswith((_NPY, b"PK")) and path.suffix.lower() not in SUFFIXES:
+        raise InputError(
+            f"{path} is no .npz, .npy or Polygraphy .json file (pickles are never read).",
+            f"{HOW_TO_SAVE} For raw bytes, name their input as trtexec does: {RAW_EXAMPLE}",
+        )
+    try:
+        with path.open("rb") as file:
+            return [_numpy_arrays(file, str(path))]
+    except _DAMAGE as error:
+        raise InputError(
+            f"{path} is not a whole .npz or .npy file of plain arrays (pickles are never read).",
+            HOW_TO_SAVE,
+        ) from error
+
+
+def load_named(path: Path, spec: TensorSpec, shape: Shape | None) -> Array:
+    """One input's own file: an .npy, or else bytes with no header, as trtexec reads them."""
+    if _head(path).startswith(_NPY) or path.suffix.lower() in SUFFIXES:
+        arrays = [array for each in load_file(path) for array in each.values()]
+        if len(arrays) != 1:
+            raise InputError(f"{path} holds {len(arrays)} arrays.", "Give it without a name.")
+        return arrays[0]
+    size, dtype = path.stat().st_size, np.dtype(spec.dtype)
+    if shape is None:
+        shape = _shape_from_size(path, spec)
+    elif 2 * size == math.prod(shape) * dtype.itemsize and _may_be_narrow(path, spec):
+        dtype = np.dtype(_NARROWED[spec.dtype])
+    if size != (needed := math.prod(shape) * dtype.itemsize):
+        raise InputError(
+            f"{path} has {size} bytes, but {spec.name!r} as {format_shape(shape)} {dtype} "
+            f"takes {needed}.",
+            f"Write it with array.astype(np.{dtype}).tofile(...), and check --shapes.",
+        )
+    check_tensor_bytes(str(path), shape, dtype)
+    return np.fromfile(path, dtype).reshape(shape)
+
+
+def _may_be_narrow(path: Path, spec: TensorSpec) -> bool:
+    """Half as many int64 values have the same size, and a zero in every other place."""
+    if spec.dtype != "int64":
+        return spec.dtype in _NARROWED
+    words = np.fromfile(path, np.int32)
+    return len(words) % 2 == 1 or bool(words[1::2].any()) or not words.any()
+
+
+def _head(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            head = file.read(len(LFS_POINTER))
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.", "Check the path.") from error
+    if head == LFS_POINTER:
+        raise InputError(f"{path} is a Git LFS pointer, not the inputs.", "Run: git lfs pull")
+    return head
+
+
+def _shape_from_size(path: Path, spec: TensorSpec) -> Shape:
+    fixed = [dim for dim in spec.dims if isinstance(dim, int)]
+    if len(spec.dims) - len(fixed) > 1:
+        raise InputError(
+            f"{path} has no header, and {spec.name!r} is {format_shape(spec.dims)}.",
+            "Give its shape with --shapes, or save it as .npy.",
+        )
+    count = max(1, path.stat().st_size // (math.prod(fixed) * np.dtype(spec.dtype).itemsize))
+    return tuple(dim if isinstance(dim, int) else count for dim in spec.dims)
+
+
+def _numpy_arrays(file: IO[bytes], label: str) -> Arrays:
+    is_archive = file.read(2) == b"PK"
+    file.seek(0)
+    if not is_archive:
+        return {NAMELESS: _numpy_array(file, label)}
+    arrays = {}
+    with zipfile.ZipFile(file) as archive:
+        for member in archive.namelist():
+            with archive.open(member) as packed:
+                arrays[member.removesuffix(".npy")] = _numpy_array(packed, label)
+    return arrays
+
+
+def _numpy_array(file: IO[bytes], label: str) -> Array:
+    """NumPy would set aside whatever the header asks for."""
+    npy: Any = np.lib.format
+    is_first_version = npy.read_magic(file) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    shape, _, dtype = read_header(file)
+    check_tensor_bytes(f"An array in {label}", shape, dtype)
+    file.seek(0)
+    return np.asarray(npy.read_array(file, allow_pickle=False))
+
+
+def _polygraphy_sets(path: Path) -> list[Arrays]:
+    """A list with a dict for each iteration."""
+    try:
+        content = json.loads(path.read_bytes())
+        sets = [content] if isinstance(content, dict) else content
+        found = [{name: _from_json(each, path) for name, each in s.items()} for s in sets]
+    except (*_DAMAGE, AttributeError, KeyError) as error:
+        why = f"it is not whole JSON: {error}" if isinstance(error, json.JSONDecodeError) else ""
+        raise InputError(
+            f"{path} does not hold Polygraphy's inputs: {why or 'its arrays cannot be read'} "
+            "(pickles are never read).",
+            f"Write it with `polygraphy run --save-inputs`. Or: {HOW_TO_SAVE}",
+        ) from error
+    if not found:
+        raise InputError(f"{path} holds no input set.", HOW_TO_SAVE)
+    return found
+
+
+def _from_json(value: Any, path: Path) -> Array:
+    if not isinstance(value, dict):
+        return np.asarray(value)
+    text = value["array"]
+    # Old releases wrote the bytes as Latin-1 text, and an .npz instead of an .npy.
+    is_plain = text.startswith((_NPY.decode("latin-1"), "PK\x03\x04"))
+    data = text.encode("latin-1") if is_plain else base64.b64decode(text, validate=True)
+    (array,) = _numpy_arrays(io.BytesIO(data), str(path)).values()
+    return array
+
+
+def _onnx_tensor(path: Path) -> Arrays:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        tensor = onnx.TensorProto.FromString(path.read_bytes())
+        if tensor.external_data:
+            raise ValueError("its data lies elsewhere")
+        return {tensor.name or NAMELESS: onnx.numpy_helper.to_array(tensor)}
+    except (DecodeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is not a whole ONNX tensor.", HOW_TO_SAVE) from error

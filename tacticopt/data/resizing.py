@@ -1,0 +1,63 @@
+"""Input sets at other shapes than the given ones: those that are served, and a range's ends."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tacticopt.core.request import Request
+from tacticopt.core.tensors import Array, Arrays, Shape, ShapeRange, TensorSpec
+from tacticopt.data.synthetic import make_inputs
+
+Point = Mapping[str, Shape]
+
+
+def points_to_time(request: Request) -> list[Point]:
+    optimum = {name: shapes.opt for name, shapes in request.shapes.items()}
+    return [each.shapes for each in request.served] or [optimum]
+
+
+def points_to_check(request: Request) -> list[Point]:
+    """Kernels differ by shape, so an engine can be right at its optimum and wrong at an end."""
+    ranges = request.shapes
+    points = points_to_time(request)
+    points += [{name: getattr(r, end) for name, r in ranges.items()} for end in ("min", "max")]
+    if request.served:
+        # Where the served shapes have profiles of their own, this reaches the one for the rest.
+        points.append({name: _middle(shapes) for name, shapes in ranges.items()})
+    return [point for index, point in enumerate(points) if point not in points[:index]]
+
+
+def find_set(point: Point, sets: Sequence[Arrays], specs: Sequence[TensorSpec]) -> Arrays | None:
+    """The first that has these shapes."""
+    sized = [spec for spec in specs if spec.name in point]
+    fitting = (a for a in sets if all(_extent(s, a[s.name]) == point[s.name] for s in sized))
+    return next(fitting, None)
+
+
+def set_at(point: Point, specs: Sequence[TensorSpec], like: Arrays | None) -> Arrays:
+    """A real set cut or repeated to these shapes, or with none to go by a made-up one."""
+    if like is None:
+        return make_inputs(specs, {name: ShapeRange(s, s, s) for name, s in point.items()}, 1)[0]
+    resized = dict(like)
+    for spec in specs:
+        if spec.name in point:
+            resized[spec.name] = _resized(spec, like[spec.name], point[spec.name])
+    return resized
+
+
+def _extent(spec: TensorSpec, array: Array) -> Shape:
+    return tuple(array.ravel().tolist()) if spec.holds_shape else array.shape
+
+
+def _resized(spec: TensorSpec, array: Array, shape: Shape) -> Array:
+    if spec.holds_shape:
+        return np.array(shape, array.dtype).reshape(array.shape)
+    if not array.size:
+        return np.zeros(shape, array.dtype)
+    for axis, size in enumerate(shape):
+        array = array.take(range(size), axis, mode="wrap")
+    return array
+
+
+def _middle(shapes: ShapeRange) -> Shape:
+    return tuple((low + high) // 2 for low, high in zip(shapes.min, shapes.max, strict=True))

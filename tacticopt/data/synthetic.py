@@ -1,0 +1,71 @@
+"""Inputs for when the user gives none: random, but valid for what the graph does with them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tacticopt.core.tensors import (
+    Array,
+    Arrays,
+    Shape,
+    ShapeRange,
+    TensorSpec,
+    accepted_range,
+)
+from tacticopt.data.limits import check_input_sizes
+
+_SETS = 3
+_LARGE_SET = 1 << 20
+
+
+def make_inputs(
+    specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange], sets: int | None = None
+) -> list[Arrays]:
+    """Sets at the optimum shapes. They never vary, so that a resumed search judges alike."""
+    check_input_sizes(specs, ranges)
+    random = np.random.default_rng(0)
+    return [
+        {spec.name: _make(spec, ranges, index, random).astype(spec.dtype) for spec in specs}
+        for index in range(sets or _sets_needed(specs, ranges))
+    ]
+
+
+def _sets_needed(specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange]) -> int:
+    """One large batch of noise says as much as several, whose reference takes long."""
+    shapes = [accepted_range(spec, ranges).opt for spec in specs]
+    is_noise = all(s.dtype.startswith("float") and "mask" not in s.name.lower() for s in specs)
+    is_batch = all(len(shape) > 1 and shape[0] >= _SETS for shape in shapes)
+    return 1 if is_noise and is_batch and sum(map(math.prod, shapes)) > _LARGE_SET else _SETS
+
+
+def _make(
+    spec: TensorSpec, ranges: dict[str, ShapeRange], index: int, random: np.random.Generator
+) -> Array:
+    shape = accepted_range(spec, ranges).opt
+    name = spec.name.lower()
+    if spec.holds_shape:
+        return np.reshape(ranges[spec.name].opt, shape)
+    if spec.dtype == "bool" and math.prod(shape) == 1:
+        # A switch takes both of its ways.
+        return np.full(shape, index % 2 == 0)
+    if spec.dtype == "bool" and "pad" in name:
+        return ~_mask(shape, index)
+    if spec.dtype == "bool" or ("mask" in name and shape):
+        return _mask(shape, index)
+    if spec.dtype.startswith("float"):
+        return np.asarray(random.standard_normal(shape, dtype=np.float32))
+    limits = np.iinfo(spec.dtype)
+    if spec.table_rows:
+        return np.asarray(random.integers(0, min(spec.table_rows, limits.max + 1), shape))
+    if limits.bits == 8:
+        return np.asarray(random.integers(limits.min, limits.max + 1, shape))
+    # A count, a length or an index: 1 is safe for a lone number, 0 and 1 for many.
+    return np.asarray(random.integers(0, 2, shape)) if len(shape) > 1 else np.ones(shape)
+
+
+def _mask(shape: Shape, index: int) -> Array:
+    """Keeps everything in the first set, and less of each row's end in later ones."""
+    length = shape[-1]
+    kept = max(1, length - index * length // 4)
+    return np.broadcast_to(np.arange(length) < kept, shape).copy()

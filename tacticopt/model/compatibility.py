@@ -1,0 +1,80 @@
+"""The same model in its plainest spelling, for a reader that has refused the file as it is."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx.version_converter
+from onnx import ModelProto
+
+from tacticopt.model.graph import all_graphs, all_nodes, all_tensors, inferred_types, stripped_copy
+from tacticopt.model.nodes import DEFAULT_DOMAINS, attributes
+from tacticopt.model.reading import parse_model
+from tacticopt.model.trt8_workarounds import spell_out
+from tacticopt.model.weights import is_external
+
+_OLDEST_OPSET = 7
+# From here on, weights need not be listed among the inputs.
+_OLDEST_IR = 4
+
+
+class CompatibleModel(NamedTuple):
+    data: bytes
+    # Where its weights' locations start from.
+    folder: Path
+
+
+def make_compatible(path: Path) -> CompatibleModel:
+    """With no local functions or shorthands, sorted nodes, widely read versions, and no links."""
+    model = parse_model(path.read_bytes(), path)
+    spell_out(model)
+    _state_kernel_shapes(model)
+    with suppress(onnx.defs.SchemaError, onnx.version_converter.ConvertError, RuntimeError):
+        model = _with_oldest_versions(model)
+    folder = _follow_links(model, path.parent)
+    return CompatibleModel(model.SerializeToString(), folder)
+
+
+def _state_kernel_shapes(model: ModelProto) -> None:
+    """TensorRT 8 needs this optional attribute once a weight or bias comes from another node."""
+    convolutions = (node for node in all_nodes(model.graph) if node.op_type == "Conv")
+    if not (silent := [node for node in convolutions if "kernel_shape" not in attributes(node)]):
+        return
+    shapes = {
+        name: [dim.dim_value for dim in value.type.tensor_type.shape.dim]
+        for name, value in inferred_types(stripped_copy(model)).items()
+    }
+    shapes |= {t.name: list(t.dims) for each in all_graphs(model.graph) for t in each.initializer}
+    for node in silent:
+        kernel = shapes.get(node.input[1], [])[2:] if len(node.input) > 1 else []
+        if kernel and all(kernel):
+            node.attribute.append(onnx.helper.make_attribute("kernel_shape", kernel))
+
+
+def _with_oldest_versions(model: ModelProto) -> ModelProto:
+    """The onnx package stamps each model with its own newest, which runtimes read months later."""
+    opsets = [opset for opset in model.opset_import if opset.domain in DEFAULT_DOMAINS]
+    # What an operator means in an opset that onnx does not know, nobody here can tell.
+    if not opsets or (given := opsets[0].version) > onnx.defs.onnx_opset_version():
+        return model
+    operators = {n.op_type for n in all_nodes(model.graph) if n.domain in DEFAULT_DOMAINS}
+    last_changes = [onnx.defs.get_schema(name, given).since_version for name in operators]
+    version = max([_OLDEST_OPSET, *last_changes])
+    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
+    model.ir_version = max(_OLDEST_IR, min(model.ir_version, needed))
+    if given < version:
+        return onnx.version_converter.convert_version(model, version)
+    for opset in opsets:
+        opset.version = version
+    return model
+
+
+def _follow_links(model: ModelProto, folder: Path) -> Path:
+    tensors = filter(is_external, all_tensors(model.graph))
+    entries = [each for t in tensors for each in t.external_data if each.key == "location"]
+    files = {name: (folder / name).resolve() for name in {entry.value for entry in entries}}
+    common = Path(os.path.commonpath([file.parent for file in files.values()] or [folder]))
+    for entry in entries:
+        entry.value = files[entry.value].relative_to(common).as_posix()
+    return common

@@ -1,0 +1,216 @@
+"""One model on one pool: check it, or rebuild it and see whether the name moves."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from tacticopt.core.files import existing_file
+from tacticopt.core.progress import Progress
+from tacticopt.core.record import Accuracy, Record
+from tacticopt.nightly.manifest import ModelConfig
+from tacticopt.nightly.promotion import MOVED, Decision, PromotionCheck, race_seconds
+from tacticopt.nightly.results import ModelResult, Status
+from tacticopt.nightly.staleness import assess, passes
+from tacticopt.store.entry import CHECK_FILES, Entry
+from tacticopt.store.names import Names
+from tacticopt.store.slot import Slot
+from tacticopt.store.store import Store
+from tacticopt.tuning.budget import Budget, Limits, expected_trial_s
+from tacticopt.tuning.cache_file import CacheFile
+from tacticopt.tuning.lifecycle import Search, Task
+from tacticopt.tuning.warm_start import WarmStart
+from tacticopt.workers.executors import DevicePool
+from tacticopt.workers.machines import require_version
+
+_SHORTEST_S = 1.0
+
+
+class ModelJob:
+    def __init__(
+        self,
+        config: ModelConfig,
+        pool: DevicePool,
+        store: Store,
+        progress: Progress,
+        clock: Callable[[], float],
+    ) -> None:
+        require_version(pool.target, config.require_tensorrt)
+        self._config = config
+        self._store = store
+        self._clock = clock
+        task = Task.of(existing_file(config.path, "model"), config.options, pool, store)
+        cache = CacheFile(config.timing_cache, progress) if config.timing_cache else None
+        self._search = Search(
+            task,
+            pool,
+            store,
+            Budget(config.limits, clock),
+            progress,
+            seed=config.seed,
+            timing_cache=cache,
+        )
+        self.found = assess(config.name, task.key, store, config.force)
+
+    def forecast(self) -> ModelResult:
+        found, config = self.found, self._config
+        if found.reason in ("unchanged", "rolled back"):
+            return self._result("unchanged", "It would get a quick check.")
+        if found.built:
+            plan = "Its engine is built already, and would be judged for promotion."
+        elif found.reason == "new weights" and found.champion:
+            plan = "It would be built once, with the winning settings and timing cache."
+        else:
+            plan = f"It would be searched{', from the old winner on' if found.ancestor else ''}."
+        is_lowered = self._search.task.resolved.offer.has_expert
+        if is_lowered and not (config.options.inputs or config.allow_made_up_inputs):
+            plan += " With no `inputs`, a winner of reduced precision would be held back."
+        return self._result("stale", plan)
+
+    def refresh(self, seconds: float | None) -> ModelResult:
+        """`seconds` is this model's share of the total budget."""
+        found, started = self.found, self._clock()
+        if found.reason in ("unchanged", "rolled back"):
+            is_sound, detail = self._quick_check()
+            if is_sound:
+                return self._result("unchanged" if found.reason == "unchanged" else "kept", detail)
+            if found.reason == "rolled back":
+                return replace(self._result("held", detail), exit_status=1)
+            found = replace(found, reason="damaged", why=detail, champion=None, built=None)
+            self.found = found
+        limits = replace(self._config.limits, ceiling_s=self._less_a_race(seconds))
+        if found.built:
+            entry, decision = found.built, self._decide_on_stored(found.built)
+        else:
+            replays = found.reason == "new weights" and found.champion is not None
+            entry, decision = self._search_for(
+                limits, replays, found.reason in ("damaged", "forced")
+            )
+        if decision.is_too_slow and entry.record.effort.stopped_by == "replayed":
+            self._search.progress.notice("The replay is slower than its original, so it searches.")
+            left = self._less_a_race(None if seconds is None else seconds + started - self._clock())
+            entry, decision = self._search_for(replace(limits, are_additional=True, ceiling_s=left))
+        return self._carry_out(entry, decision)
+
+    def improve(self, seconds: float | None) -> ModelResult:
+        """Search on for so long; with None, for the model's own budget or trials once more."""
+        limits = replace(self._config.limits, are_additional=True)
+        if seconds is not None:
+            limits = replace(limits, budget_s=seconds, trials=None)
+        return self._carry_out(*self._search_for(limits))
+
+    def _search_for(
+        self, limits: Limits, replays: bool = False, force: bool = False
+    ) -> tuple[Entry, Decision]:
+        ancestor, decisions = self.found.ancestor, []
+        warm_start = WarmStart(ancestor.record.outcome.settings if ancestor else {})
+        if (
+            ancestor
+            and ancestor.record.model.graph_sha256 == self._search.task.key.model.graph_sha256
+        ):
+            warm_start = replace(warm_start, recipe=ancestor.record.winner.recipe)
+        if replays and ancestor:
+            has_cache = self._search.task.resolved.offer.has_timing_cache
+            warm_start = replace(
+                warm_start, replays=True, cache=ancestor.cache if has_cache else None
+            )
+
+        def admit(draft: Entry) -> bool:
+            decisions.append(self._promotion_check().decide(draft))
+            return decisions[-1].status == "promoted" or self.found.reason == "damaged"
+
+        budget = Budget(limits, self._clock)
+        search = replace(
+            self._search, budget=budget, force=force, warm_start=warm_start, admit=admit
+        )
+        result = search.run()
+        entry = Entry(result.entry, result.record)
+        return entry, decisions[-1] if decisions else self._decide_on_stored(entry)
+
+    def _decide_on_stored(self, entry: Entry) -> Decision:
+        with self._guarded(entry):
+            return self._promotion_check().decide(entry)
+
+    def _quick_check(self) -> tuple[bool, str]:
+        champion = self.found.champion
+        if champion is None:
+            return False, "The name has no whole engine here."
+        self._search.progress.stage("Checking the stored engine")
+        accuracy = self._promotion_check().accuracy(champion, champion)
+        verdict = "loads and is accurate" if accuracy.passed else "is no longer accurate"
+        return accuracy.passed, f"The stored engine {verdict}: {accuracy}."
+
+    def _carry_out(self, entry: Entry, decision: Decision) -> ModelResult:
+        champion, naming = self.found.champion, self.found.naming
+        result = replace(self._result(decision.status, decision.detail), speedup=decision.speedup)
+        refiles = champion and decision.accuracy and not _is_filed_with(champion, entry)
+        if decision.status != "promoted" and not refiles:
+            return replace(result, exit_status=int(decision.status == "held"))
+        with self._guarded(entry):
+            if champion and decision.accuracy:
+                entry = _refiled(champion, entry, decision.accuracy)
+            # What is broken is nothing to roll back to.
+            sound = naming if champion else replace(naming, reigns=naming.reigns[:-1])
+            if not Names(self._store).swap(self._config.name, naming, sound.leading_to(entry)):
+                return replace(result, status="kept", detail=MOVED)
+        changed = champion is None or champion.fingerprint != entry.fingerprint
+        latency_ms = entry.record.outcome.median_ms
+        return replace(result, changed=changed, entry=entry.folder, latency_ms=latency_ms)
+
+    @contextmanager
+    def _guarded(self, entry: Entry) -> Iterator[None]:
+        """Until it has its name, only the key's lock keeps `prune` from an entry."""
+        with self._search.holding_key():
+            entry.verify_engine()
+            yield
+
+    def _promotion_check(self) -> PromotionCheck:
+        return PromotionCheck(self._config, self._search, self.found)
+
+    def _less_a_race(self, seconds: float | None) -> float | None:
+        champion = self.found.champion
+        if seconds is None:
+            return None
+        return max(_SHORTEST_S, seconds - (race_seconds(champion.record) if champion else 0.0))
+
+    def _result(self, status: Status, detail: str) -> ModelResult:
+        config, found, champion = self._config, self.found, self.found.champion
+        folder = champion.folder if champion else None
+        latency_ms = champion.record.outcome.median_ms if champion else None
+        return ModelResult(
+            config.name,
+            config.path,
+            self._search.pool.target,
+            status,
+            found.reason,
+            found.why,
+            detail,
+            entry=folder,
+            latency_ms=latency_ms,
+            previous_entry=folder,
+            previous_ms=latency_ms,
+        )
+
+
+def _is_filed_with(champion: Entry, challenger: Entry) -> bool:
+    return champion.key.id == challenger.key.id and passes(champion.verify_all)
+
+
+def _refiled(champion: Entry, challenger: Entry, accuracy: Accuracy) -> Entry:
+    """The champion's engine in the challenger's place, so that the next night finds it there."""
+    old, slot = champion.record, Slot(challenger.folder.parent)
+    record = replace(
+        challenger.record,
+        outcome=old.outcome,
+        trials=old.trials,
+        environment=old.environment,
+        notices=old.notices,
+        accuracy=accuracy,
+    )
+    files = [challenger.folder / name for name in challenger.record.files if name in CHECK_FILES]
+    files += [champion.folder / name for name in old.files if name not in CHECK_FILES]
+    return slot.add(record, files)
+
+
+def seconds_to_improve(record: Record) -> float:
+    """The least that buys one more trial, with its races."""
+    return expected_trial_s(record.trials) + 3 * race_seconds(record)

@@ -1,0 +1,131 @@
+"""Writes symmetric Q/DQ pairs into a model, where TensorRT fuses them into 8-bit kernels."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper, version_converter
+
+from tacticopt.core.errors import BackendError
+from tacticopt.core.recipe import Site
+from tacticopt.core.tensors import Array
+from tacticopt.model.element_types import float_tensors
+from tacticopt.model.graph import FreshNames, constants, drop_unread, replace_nodes
+from tacticopt.model.node_names import read_with_node_names
+from tacticopt.model.nodes import attributes, opset_of
+from tacticopt.model.weights import WeightWriter, read_array
+from tacticopt.quantization.cross_layer_equalization import Factors, equalizing_factors
+from tacticopt.quantization.rounding import DTYPES, balanced, output_axis, scale_for, weight_scale
+
+# The first opsets with a scale for each channel, and with FP8 and FP16 scales.
+_PER_CHANNEL = 13
+_NARROW_FLOATS = 19
+
+
+def quantize_model(source: Path, destination: Path, kind: str, sites: Sequence[Site]) -> None:
+    """`source` is the calibrated model, or a rewrite of it in FP16."""
+    model = read_with_node_names(source)
+    is_wide, by_node = float_tensors(model), {site.node: site for site in sites}
+    inputs = [n.input[by_node[n.name].position] for n in model.graph.node if n.name in by_node]
+    is_narrow = kind == "fp8" or not is_wide.issuperset(inputs)
+    if (raised := _at_least(model, _NARROW_FLOATS if is_narrow else _PER_CHANNEL)) is not model:
+        # Raising the opset may rename tensors.
+        model, is_wide = raised, float_tensors(raised)
+    writer = _Writer(model.graph, source.parent, kind)
+    factors = equalizing_factors(
+        model.graph, _peaks(model.graph, by_node) if kind == "int8" else {}
+    )
+    for node in model.graph.node:
+        if node.name in factors:
+            writer.equalize(node, factors[node.name])
+        if site := by_node.get(node.name):
+            own = factors.get(node.name, Factors())
+            writer.quantize(node, site, own, node.input[site.position] in is_wide)
+        writer.nodes.append(node)
+    replace_nodes(model.graph, writer.nodes)
+    drop_unread(model.graph)
+    WeightWriter(destination).save(model, source.parent)
+
+
+class _Writer:
+    def __init__(self, graph: GraphProto, folder: Path, kind: str) -> None:
+        self.nodes: list[NodeProto] = []
+        self._graph = graph
+        self._folder = folder
+        self._kind = kind
+        self._stored = constants(graph)
+        self._fresh = FreshNames(graph)
+
+    def equalize(self, node: NodeProto, factors: Factors) -> None:
+        weight = self._read(node.input[1])
+        scaled = factors.scaled_weight(node, weight.astype(np.float32))
+        node.input[1] = self._constant(node.name, "weight", scaled.astype(weight.dtype))
+        if factors.written is not None and any(node.input[2:]):
+            bias = self._read(node.input[2]) * factors.written
+            node.input[2] = self._constant(node.name, "bias", bias.astype(weight.dtype))
+
+    def quantize(self, node: NodeProto, site: Site, factors: Factors, is_wide: bool) -> None:
+        dtype = np.float32 if is_wide else np.float16
+        scale = scale_for(site.peak, self._kind)
+        node.input[site.position] = self._pair(node.input[site.position], scale.astype(dtype))
+        if site.kind == "residual":
+            return
+        weight = self._read(node.input[1]).astype(np.float32)
+        scale = weight_scale(node, weight, self._kind).astype(dtype)
+        if site.means and self._kind == "int8":
+            means = np.array(site.means) * (1.0 if factors.read is None else factors.read)
+            rounded = _rounded_for(node, weight / scale, means) * scale
+            node.input[1] = self._constant(node.name, "weight", rounded.astype(dtype))
+        axis = {"axis": output_axis(node)} if scale.ndim else {}
+        node.input[1] = self._pair(node.input[1], scale.ravel() if axis else scale, **axis)
+
+    def _read(self, name: str) -> Array:
+        return read_array(self._stored[name], self._folder)
+
+    def _pair(self, tensor: str, scale: Array, **axis: int) -> str:
+        """Each reader gets a pair of its own, which is the form that TensorRT 8 fuses."""
+        zero = np.zeros(scale.shape, DTYPES[self._kind])
+        operands = [self._constant(tensor, "scale", scale), self._constant(tensor, "zero", zero)]
+        for operator, suffix in (("QuantizeLinear", "q"), ("DequantizeLinear", "dq")):
+            source, tensor = tensor, self._fresh(tensor, suffix)
+            self.nodes.append(
+                helper.make_node(operator, [source, *operands], [tensor], tensor, **axis)  # type: ignore[arg-type]
+            )
+        return tensor
+
+    def _constant(self, stem: str, suffix: str, array: Array) -> str:
+        name = self._fresh(stem, suffix)
+        self._graph.initializer.append(numpy_helper.from_array(np.asarray(array), name))
+        self._stored[name] = self._graph.initializer[-1]
+        return name
+
+
+def _peaks(graph: GraphProto, sites: dict[str, Site]) -> dict[str, Array]:
+    measured = (node for node in graph.node if node.name in sites and sites[node.name].peaks)
+    return {n.input[sites[n.name].position]: np.array(sites[n.name].peaks) for n in measured}
+
+
+def _rounded_for(node: NodeProto, steps: Array, means: Array) -> Array:
+    """Rounding to the nearest shifts each output's mean, and that adds up over the layers."""
+    rows = np.moveaxis(steps, output_axis(node), 0)
+    outputs, width = rows.shape[:2]
+    groups = attributes(node).get("group", 1)
+    # A folded stem sees each of the calibrated channels several times over.
+    seen = np.resize(means.astype(np.float32), (groups, width))
+    seen = seen.repeat(outputs // groups, axis=0).repeat(rows[0, 0].size, axis=1)
+    whole = balanced(rows.reshape(outputs, -1), seen)
+    return np.moveaxis(whole.reshape(rows.shape), 0, output_axis(node))
+
+
+def _at_least(model: ModelProto, opset: int) -> ModelProto:
+    # From version 4 on, weights need not be listed among the inputs; from 9 on, FP8 exists.
+    model.ir_version = max(model.ir_version, 9 if opset >= _NARROW_FLOATS else 4)
+    if opset_of(model) >= opset:
+        return model
+    try:
+        return version_converter.convert_version(model, opset)
+    except (RuntimeError, version_converter.ConvertError) as error:
+        raise BackendError(
+            f"The model cannot be raised to opset {opset}, which quantizing needs: {error}",
+            f"Export it with opset {opset} or later.",
+        ) from error

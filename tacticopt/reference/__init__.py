@@ -1,0 +1,1 @@
+"""ONNX Runtime on the host: reference outputs and activation statistics."""

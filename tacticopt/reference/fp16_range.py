@@ -1,0 +1,48 @@
+"""Which nodes a lower precision reaches, and which of them FP16 is too narrow for."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from onnx import ModelProto, NodeProto
+
+from tacticopt.core.tensors import Arrays
+from tacticopt.model.element_types import float_tensors
+from tacticopt.model.graph import carries_values, data_tensors
+from tacticopt.model.node_names import read_with_node_names
+from tacticopt.reference.activations import watch
+
+# Half of FP16's largest number, since other inputs will go further than the samples did.
+_TOO_LARGE = float(np.finfo(np.float16).max) / 2
+_TOO_SMALL = float(np.finfo(np.float16).smallest_normal)
+
+
+def float_nodes(path: Path) -> list[str]:
+    """Those that read or write floats which come of the inputs, in the graph's order."""
+    return list(_float_data(read_with_node_names(path)))
+
+
+def beyond_fp16(path: Path, sets: Sequence[Arrays]) -> list[str]:
+    """The nodes that write or read a tensor which is too large, or too small throughout."""
+    model = read_with_node_names(path)
+    by_node = _float_data(model)
+    tensors = list(dict.fromkeys(name for names in by_node.values() for name in names))
+    activity = (tensors and watch(model, path.parent, tensors, sets)) or {}
+    # What is infinite in FP32, such as a mask's bias, loses nothing.
+    beyond = {
+        name
+        for name, seen in activity.items()
+        if _TOO_LARGE < seen.peak < np.inf or 0 < seen.peak < _TOO_SMALL
+    }
+    return [node for node, names in by_node.items() if beyond.intersection(names)]
+
+
+def _float_data(model: ModelProto) -> dict[str, list[str]]:
+    graph = model.graph
+    data = data_tensors(graph) & float_tensors(model)
+
+    def touched(node: NodeProto) -> list[str]:
+        read = (name for at, name in enumerate(node.input) if carries_values(node, at))
+        return [name for name in (*read, *node.output) if name in data]
+
+    return {node.name: names for node in graph.node if (names := touched(node))}

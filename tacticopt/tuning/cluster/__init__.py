@@ -1,1 +1,0 @@
-"""Stations on the nodes of a Ray cluster. The nodes need no file system in common."""

@@ -1,0 +1,111 @@
+"""From the options as typed to a canonical request."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import cast, get_args
+
+from tacticopt.accuracy.gate import GatesOption, parse_gates
+from tacticopt.backends.protocol import Offerer
+from tacticopt.core.errors import InputError, suggest
+from tacticopt.core.files import StrPath, existing_file, sha256_file
+from tacticopt.core.knobs import Offer
+from tacticopt.core.request import DEFAULT_TOLERANCE, Objective, Request
+from tacticopt.core.tensors import Arrays, ModelInfo
+from tacticopt.core.units import parse_size
+from tacticopt.data.files import InputsOption, fit_inputs, inputs_sha256, read_inputs
+from tacticopt.data.served_shapes import ServeOption, ShapeMix
+from tacticopt.data.shapes import ShapeOptions, given_ranges, resolve_shapes
+from tacticopt.data.split import calibration_sets
+from tacticopt.tuning.restrictions import (
+    KnobsOption,
+    parse_routes,
+    restrict_knobs,
+    without_uncalibrated,
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    shapes: ShapeOptions = field(default_factory=ShapeOptions)
+    inputs: InputsOption | None = None
+    precision: str | Sequence[str] | None = None
+    tolerance: float = DEFAULT_TOLERANCE
+    gates: GatesOption = ()
+    knobs: KnobsOption = ()
+    tactic_sources: str | None = None
+    plugins: Sequence[StrPath] = ()
+    cuda_graph: bool = True
+    objective: str = "median"
+    serve: ServeOption = ()
+    build_routes: str | Sequence[str] = ()
+    # Text such as `512MiB`, or bytes.
+    max_memory: str | int | None = None
+    max_engine_size: str | int | None = None
+
+
+@dataclass(frozen=True)
+class Resolved:
+    request: Request
+    offer: Offer
+    # The user's input sets, if there are any.
+    inputs: list[Arrays]
+    plugins: tuple[str, ...]
+    notices: list[str]
+
+
+def resolve(options: Options, model: ModelInfo, builder: Offerer) -> Resolved:
+    if not 0 <= options.tolerance < math.inf:
+        raise InputError(f"The tolerance cannot be {options.tolerance}.", "Give one like 1e-2.")
+    if options.objective not in get_args(Objective):
+        raise InputError(
+            f"There is no objective {options.objective!r}.",
+            suggest(options.objective, get_args(Objective)),
+        )
+    given = given_ranges(model.inputs, options.shapes)
+    samples = [] if options.inputs is None else read_inputs(options.inputs, model.inputs, given)
+    mix = ShapeMix(options.serve, model.inputs)
+    ranges, notices = resolve_shapes(model.inputs, options.shapes, samples, mix.span)
+    inputs = fit_inputs(samples, model.inputs, ranges)
+    plugins = [existing_file(plugin, "plugin library") for plugin in options.plugins]
+    request = Request(
+        shapes=ranges,
+        inputs_sha256=inputs_sha256(inputs) if inputs else None,
+        tolerance=float(options.tolerance),
+        gates=parse_gates(options.gates, model.outputs),
+        tactic_sources=parse_tactic_sources(options.tactic_sources or ""),
+        plugins_sha256=tuple(sorted(map(sha256_file, plugins))),
+        objective=cast(Objective, options.objective),
+        served=mix.within(ranges),
+        max_memory=_ceiling("--max-memory", options.max_memory),
+        max_engine_size=_ceiling("--max-engine-size", options.max_engine_size),
+    )
+    offer = builder.offer(model, request)
+    if request.max_memory and not offer.memory_knob:
+        notices.append("--max-memory has no effect: it is a limit on a GPU's memory.")
+        request = replace(request, max_memory=None)
+    knobs = restrict_knobs(options.knobs, options.precision, options.cuda_graph, offer, notices)
+    knobs = without_uncalibrated(knobs, offer, lambda: bool(calibration_sets(inputs)), notices)
+    request = replace(request, knobs=knobs | parse_routes(options.build_routes, offer))
+    return Resolved(request, offer, inputs, tuple(map(str, plugins)), notices)
+
+
+def parse_tactic_sources(text: str) -> dict[str, bool]:
+    """trtexec's `-CUBLAS,+CUDNN`: changes to TensorRT's default set."""
+    changes = {}
+    for item in filter(None, map(str.strip, text.upper().split(","))):
+        if not re.fullmatch(r"[+-]\w+", item):
+            raise InputError(
+                f"{item!r} does not turn a tactic source on or off.",
+                "Write it like --tactic-sources=-CUBLAS,+CUDNN.",
+            )
+        changes[item[1:]] = item[0] == "+"
+    return dict(sorted(changes.items()))
+
+
+def _ceiling(option: str, given: str | int | None) -> int | None:
+    size = parse_size(given) if isinstance(given, str) else given
+    if size is not None and size < 1:
+        raise InputError(f"{option} cannot be {given!r}.", "Write it like 512MiB or 2GiB.")
+    return None if size is None else int(size)

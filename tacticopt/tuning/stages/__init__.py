@@ -1,0 +1,1 @@
+"""The stages of a search. Each proposes candidates from the trials so far."""

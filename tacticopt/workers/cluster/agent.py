@@ -1,0 +1,123 @@
+"""The actor on a node: a local executor and its workers, over copies of the driver's files.
+
+Every path in its arguments and answers is the driver's.
+"""
+
+import math
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path, PurePath
+from typing import Any
+
+from filelock import Timeout
+
+from tacticopt.backends.choice import BackendChoice, choose_backend
+from tacticopt.core.version import __version__
+from tacticopt.gpu.lock import device_lock
+from tacticopt.workers.cluster.paths import CHUNK_BYTES, Stamp, relocated, stamp_of
+from tacticopt.workers.executors import Facts, LocalExecutor
+from tacticopt.workers.jobs import JobInputs, Jobs
+from tacticopt.workers.processes import WorkerProcess
+
+_PATIENCE_S = 0.5
+_POLL_S = 0.005
+
+
+class Agent:
+    """No method waits for long, so that the driver can stop a job at any time."""
+
+    def __init__(self) -> None:
+        self._root = Path(tempfile.mkdtemp(prefix="tacticopt-"))
+        self._workers: dict[str, WorkerProcess] = {}
+        self._waits: dict[str, Callable[[float], Any]] = {}
+        # What the driver has too.
+        self._shared: dict[Path, Stamp] = {}
+        self._lock = ExitStack()
+
+    def version(self) -> str:
+        return __version__
+
+    def open(self, backend: str, cuda: str | None) -> Facts:
+        # Ray shows an actor only the GPU that it was given.
+        self._executor = LocalExecutor(BackendChoice(choose_backend(backend), 0, cuda))
+        return self._executor.facts
+
+    def ask(self, question: str, *arguments: object) -> Any:
+        return getattr(self._executor, question)(*arguments)
+
+    def try_lock(self) -> bool:
+        try:
+            self._lock.enter_context(device_lock(self._executor.device_id).acquire(timeout=0))
+        except Timeout:
+            return False
+        return True
+
+    def unlock(self) -> None:
+        self._lock.close()
+
+    def start(self, worker: str, job_inputs: JobInputs, job: str, argument: object) -> None:
+        if worker not in self._workers:
+            own = relocated(job_inputs, self._here)
+            self._workers[worker] = self._executor.worker(own, self._root / f"{worker}.log")
+        submit = self._workers[worker].submit
+        self._waits[worker] = submit(getattr(Jobs, job), relocated(argument, self._here))
+
+    def finish(self, worker: str) -> list[Any]:
+        """The job's result alone in a list, or an empty one while it runs."""
+        deadline = time.monotonic() + _PATIENCE_S
+        while not self._workers[worker].has_answer:
+            if time.monotonic() > deadline:
+                return []
+            time.sleep(_POLL_S)
+        return [self._waits.pop(worker)(math.inf)]
+
+    def stop(self, worker: str) -> None:
+        if process := self._workers.pop(worker, None):
+            process.stop()
+
+    def make_folder(self, path: Path) -> None:
+        self._here(path).mkdir(parents=True, exist_ok=True)
+
+    def write(self, path: Path, offset: int, data: bytes) -> None:
+        copy = self._here(path)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        with copy.open("ab" if offset else "wb") as file:
+            file.write(data)
+        self._shared[copy] = stamp_of(copy)
+
+    def news(self, places: list[Path]) -> dict[Path, int]:
+        """The sizes of the files there that the driver does not have."""
+        sizes = {}
+        for place in places:
+            copy = self._here(place)
+            for file in copy.iterdir() if copy.is_dir() else [copy]:
+                if self._shared.get(file) != (stamp := stamp_of(file)):
+                    self._shared[file] = stamp
+                    sizes[place if file == copy else place / file.name] = file.stat().st_size
+        return sizes
+
+    def read(self, path: Path, offset: int) -> bytes:
+        with self._here(path).open("rb") as file:
+            file.seek(offset)
+            return file.read(CHUNK_BYTES)
+
+    def remove(self, paths: list[Path]) -> None:
+        for copy in map(self._here, paths):
+            self._shared.pop(copy, None)
+            if copy.is_dir():
+                shutil.rmtree(copy)
+            else:
+                copy.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        for worker in list(self._workers):
+            self.stop(worker)
+        self.unlock()
+        shutil.rmtree(self._root, ignore_errors=True)
+
+    def _here(self, path: Path) -> Path:
+        return self._root.joinpath("files", *PurePath(os.path.normpath(path)).parts[1:])

@@ -1,0 +1,130 @@
+"""Where workers run. An executor is one device, and a pool is several that are alike."""
+
+import platform
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from tacticopt.backends.protocol import Backend
+from tacticopt.core.errors import BackendError, MachineError
+from tacticopt.core.knobs import Offer, Settings
+from tacticopt.core.record import Environment
+from tacticopt.core.request import Request, Target
+from tacticopt.core.tensors import ModelInfo
+from tacticopt.gpu.lock import WhileWaiting, device_lock, holding
+from tacticopt.workers.jobs import JobInputs, Jobs, Setup
+from tacticopt.workers.processes import WorkerProcess
+
+A = TypeVar("A")
+R = TypeVar("R")
+
+
+class ExecutorLostError(BackendError):
+    """The machine that a worker ran on is gone."""
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a driver must know of a device that it may never open itself."""
+
+    target: Target
+    # The machine and the device. Two executors that share it share a lock.
+    identity: str
+    engine_file: str
+    cache_file: str | None
+    idles_quietly: bool
+
+
+class Worker(Protocol):
+    def submit(self, job: Callable[[Jobs, A], R], argument: A) -> Callable[[float], R]:
+        """Start a job, and return a function that waits for its result until a deadline."""
+
+    def stop(self) -> None: ...
+
+
+class Executor(Protocol):
+    facts: Facts
+    is_lost: bool
+
+    def worker(self, job_inputs: JobInputs, log: Path) -> Worker: ...
+
+    def hold(self, while_waiting: WhileWaiting) -> AbstractContextManager[None]:
+        """Take the device's lock on its own machine."""
+
+    def offer(self, model: ModelInfo, request: Request) -> Offer: ...
+
+    def reference_settings(self, model: ModelInfo) -> Settings: ...
+
+    def environment(self) -> Environment: ...
+
+
+class LocalExecutor:
+    is_lost = False
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._runtime = runtime = backend.runtime()
+        self._builder = backend.builder(runtime)
+        self.device_id = runtime.device_id
+        self.facts = Facts(
+            runtime.target,
+            f"{platform.node()} {runtime.device_id}",
+            runtime.engine_file,
+            runtime.cache_file,
+            runtime.idles_quietly,
+        )
+
+    def worker(self, job_inputs: JobInputs, log: Path) -> WorkerProcess:
+        return WorkerProcess(Setup.of(self._backend, job_inputs), log)
+
+    def hold(self, while_waiting: WhileWaiting) -> AbstractContextManager[None]:
+        return holding(device_lock(self.device_id), while_waiting)
+
+    def offer(self, model: ModelInfo, request: Request) -> Offer:
+        return self._builder.offer(model, request)
+
+    def reference_settings(self, model: ModelInfo) -> Settings:
+        return self._builder.reference_settings(model)
+
+    def environment(self) -> Environment:
+        return self._runtime.environment()
+
+
+class DevicePool:
+    """Executors of one target, on any of which an engine from another runs."""
+
+    def __init__(self, executors: Sequence[Executor]) -> None:
+        self._executors = executors
+        self.facts = executors[0].facts
+        self.target = self.facts.target
+
+    @property
+    def executors(self) -> list[Executor]:
+        """Those that are left. The first does all the timing, since no two GPUs are quite alike."""
+        if left := [executor for executor in self._executors if not executor.is_lost]:
+            return left
+        raise MachineError(
+            f"Every machine with {self.target} was lost.",
+            "Finished trials are kept. Mend the cluster, and run the command again.",
+        )
+
+    def ask(self, question: Callable[[Executor], R]) -> R:
+        """Of the first executor, and of the next if that one is lost."""
+        while True:
+            executor = self.executors[0]
+            try:
+                return question(executor)
+            except ExecutorLostError:
+                assert executor.is_lost
+
+    def offer(self, model: ModelInfo, request: Request) -> Offer:
+        return self.ask(lambda executor: executor.offer(model, request))
+
+
+def pools_of(executors: Iterable[Executor]) -> list[DevicePool]:
+    by_target: dict[Target, list[Executor]] = {}
+    for executor in executors:
+        by_target.setdefault(executor.facts.target, []).append(executor)
+    return [DevicePool(alike) for alike in by_target.values()]

@@ -1,0 +1,80 @@
+"""The workers of one piece of work, spread over a pool, and the locks on their devices."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from tacticopt.gpu.lock import WhileWaiting
+from tacticopt.workers.executors import DevicePool, Executor, Worker
+from tacticopt.workers.jobs import JobInputs, Jobs
+
+A = TypeVar("A")
+R = TypeVar("R")
+
+
+class WorkerGroup:
+    def __init__(
+        self, pool: DevicePool, job_inputs: JobInputs, logs: Path, while_waiting: WhileWaiting
+    ) -> None:
+        self._pool = pool
+        self._job_inputs = job_inputs
+        self._logs = logs
+        self._while_waiting = while_waiting
+        self._workers: dict[tuple[Executor, int], Worker] = {}
+        self._held: set[str] = set()
+
+    def worker(self, index: int) -> Worker:
+        """Every executor gets a worker before any gets a second."""
+        executors = self._pool.executors
+        seat, place = divmod(index, len(executors))
+        return self._worker_at(executors[place], seat)
+
+    def submit(self, job: Callable[[Jobs, A], R], argument: A) -> Callable[[float], R]:
+        """Start a job on the first executor. The result waits for it, for so many seconds."""
+        started = self._pool.executors[0]
+        wait = self._worker_at(started, 0).submit(job, argument)
+
+        def result_from(executor: Executor, timeout_s: float) -> R:
+            with self.devices([executor]):
+                own = wait if executor is started else self.worker(0).submit(job, argument)
+                return own(time.monotonic() + timeout_s)
+
+        return lambda timeout_s: self._pool.ask(lambda executor: result_from(executor, timeout_s))
+
+    def call(self, job: Callable[[Jobs, A], R], argument: A, timeout_s: float) -> R:
+        """On the first executor, with its device to ourselves; on the next if that one is lost."""
+        with self.first_device():
+            return self.submit(job, argument)(timeout_s)
+
+    def first_device(self) -> AbstractContextManager[None]:
+        return self.devices(self._pool.executors[:1])
+
+    @contextmanager
+    def devices(self, executors: Sequence[Executor]) -> Iterator[None]:
+        with ExitStack() as locks:
+            # In one order for everyone, so that two searches cannot each wait for the other.
+            for executor in sorted(executors, key=lambda each: each.facts.identity):
+                if (identity := executor.facts.identity) not in self._held:
+                    locks.enter_context(executor.hold(self._while_waiting))
+                    self._held.add(identity)
+                    locks.callback(self._held.remove, identity)
+            yield
+
+    def stop_idle(self) -> None:
+        """All but the first, to which they would count as neighbours."""
+        first = self.worker(0)
+        for worker in self._workers.values():
+            if worker is not first:
+                worker.stop()
+
+    def stop(self) -> None:
+        for worker in self._workers.values():
+            worker.stop()
+
+    def _worker_at(self, executor: Executor, seat: int) -> Worker:
+        if (executor, seat) not in self._workers:
+            log = self._logs / f"worker-{len(self._workers)}.log"
+            self._workers[executor, seat] = executor.worker(self._job_inputs, log)
+        return self._workers[executor, seat]

@@ -1,0 +1,212 @@
+"""What a worker process does. Each job takes one value and returns one, both fit for JSON."""
+
+import time
+from collections import defaultdict
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from importlib import import_module
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from tacticopt.backends.protocol import Backend, Built, CacheMerger, Plan, RouteLister, Source
+from tacticopt.backends.timers import loaded_timer, timer_of
+from tacticopt.core.arrays import load_sets, save_sets
+from tacticopt.core.files import sha256_folder
+from tacticopt.core.knobs import CUDA_GRAPH, Route, Settings
+from tacticopt.core.recipe import NO_RECIPE, Recipe
+from tacticopt.core.record import GRAPH, PLAIN
+from tacticopt.core.request import Request, Workload, heaviest
+from tacticopt.core.serial import from_json, to_json
+from tacticopt.core.timing import Layer, Overheads, Race
+from tacticopt.measure.race import RacePlan, run_race
+from tacticopt.measure.sampling import launches_within, screen, warm_up
+
+_PROFILING_MS = 100.0
+
+
+@dataclass(frozen=True)
+class JobInputs:
+    source: Source
+    inputs: Path
+    timing_inputs: Path
+
+
+@dataclass(frozen=True)
+class Setup:
+    backend_class: str
+    backend_fields: dict[str, Any]
+    job_inputs: JobInputs
+
+    @classmethod
+    def of(cls, backend: Backend, job_inputs: JobInputs) -> "Setup":
+        name = f"{type(backend).__module__}:{type(backend).__name__}"
+        return cls(name, to_json(backend), job_inputs)
+
+
+@dataclass(frozen=True)
+class BuildJob:
+    settings: Settings
+    folder: Path
+    # A timing cache to replay.
+    cache: Path | None = None
+    recipe: Recipe = NO_RECIPE
+
+
+@dataclass(frozen=True)
+class MergeJob:
+    caches: tuple[Path, ...]
+    merged: Path
+
+
+@dataclass(frozen=True)
+class RunJob:
+    plan: Plan
+    outputs: Path
+    # A stored engine's folder never changes, so its cache is not saved.
+    is_stored: bool = False
+
+
+@dataclass(frozen=True)
+class ProfileJob:
+    plan: Plan
+    loads: int = 1
+
+
+@dataclass(frozen=True)
+class RaceJob:
+    plans: dict[str, Plan]
+    race: RacePlan
+
+
+@dataclass(frozen=True)
+class Step:
+    """A finished step of a trial: how long it took, and the checksums of its files since."""
+
+    seconds: float
+    files: dict[str, str]
+    built: Built = field(default_factory=Built)
+    memory_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Screening:
+    seconds: float
+    load_s: float
+    by_launch_ms: dict[str, float]
+    timing_s: float
+
+
+@dataclass(frozen=True)
+class LayerTimes:
+    seconds: float
+    layers: tuple[Layer, ...]
+    timing_s: float
+
+
+@dataclass(frozen=True)
+class Costs:
+    # At each shape of the workload.
+    medians_ms: tuple[float, ...]
+    overheads: Overheads
+
+
+class Jobs:
+    def __init__(self, setup: Setup) -> None:
+        module, _, name = setup.backend_class.partition(":")
+        backend: Backend = from_json(getattr(import_module(module), name), setup.backend_fields)
+        self._job_inputs = setup.job_inputs
+        self._objective = setup.job_inputs.source.request.objective
+        self._runtime = backend.runtime()
+        self._builder = backend.builder(self._runtime)
+
+    @cached_property
+    def _workload(self) -> Workload:
+        return self._job_inputs.source.request.workload(load_sets(self._job_inputs.timing_inputs))
+
+    def inspect(self, source: Source) -> tuple[str, ...]:
+        return tuple(self._builder.inspect(source))
+
+    def routes(self, request: Request) -> tuple[Route, ...]:
+        assert isinstance(self._builder, RouteLister)
+        return self._builder.routes(request)
+
+    def build(self, job: BuildJob) -> Step:
+        started = time.monotonic()
+        cache = job.cache.read_bytes() if job.cache else b""
+        source = self._job_inputs.source
+        built = self._builder.build(source, job.settings, job.folder, cache, job.recipe)
+        return Step(time.monotonic() - started, sha256_folder(job.folder), built)
+
+    def merge(self, job: MergeJob) -> int:
+        assert isinstance(self._builder, CacheMerger)
+        caches = [path.read_bytes() for path in job.caches]
+        return job.merged.write_bytes(self._builder.merge_caches(caches))
+
+    def run(self, job: RunJob) -> Step:
+        """Save the engine's outputs for the driver to judge."""
+        started = time.monotonic()
+        outputs = []
+        # A cache that the build has not written holds kernels, which this first load compiles.
+        compiles = job.plan.cache is not None and not job.plan.cache.exists()
+        with closing(self._runtime.open(job.plan)) as session:
+            compiled = Built(time.monotonic() - started if compiles else 0.0)
+            for arrays in load_sets(self._job_inputs.inputs):
+                if job.plan.settings.get(CUDA_GRAPH):
+                    # The second call with the same shapes is the one that goes through the graph.
+                    session.run(arrays)
+                outputs.append(session.run(arrays))
+            if not job.is_stored:
+                # So that the kernels for the timed shapes are in the cache.
+                for arrays, _ in self._workload:
+                    session.prepare(arrays)
+                session.save_cache()
+            memory_bytes = session.memory_bytes()
+        save_sets(job.outputs, outputs)
+        files = sha256_folder(job.plan.engine.parent)
+        return Step(time.monotonic() - started, files, compiled, memory_bytes)
+
+    def screen(self, plan: Plan) -> Screening:
+        started, workload = time.monotonic(), self._workload
+        times = {}
+        with closing(self._runtime.open(plan)) as session:
+            is_graph = min(session.prepare(arrays) for arrays, _ in workload)
+            loaded = time.monotonic()
+            for launch in (PLAIN, GRAPH) if is_graph else (PLAIN,):
+                timer = timer_of(session, workload, self._objective, plainly=launch == PLAIN)
+                times[launch] = screen(timer, self._objective)
+            timing_s = time.monotonic() - loaded
+        seconds = time.monotonic() - started
+        return Screening(seconds, seconds - timing_s, times, timing_s)
+
+    def layers(self, job: ProfileJob) -> LayerTimes:
+        """Each layer's median over the loads, weighted over the workload."""
+        started, timing_s = time.monotonic(), 0.0
+        loads: list[dict[str, float]] = [defaultdict(float) for _ in range(job.loads)]
+        found: dict[str, Layer] = {}
+        for times in loads:
+            for arrays, weight in self._workload:
+                with closing(self._runtime.open(job.plan)) as session:
+                    session.prepare(arrays)
+                    loaded = time.monotonic()
+                    launches = launches_within(_PROFILING_MS, warm_up(session.time), most=100)
+                    for layer in session.layers(max(3, launches)):
+                        times[layer.name] += weight * layer.ms
+                        found[layer.name] = layer
+                    timing_s += time.monotonic() - loaded
+        layers = (replace(each, ms=median(t[name] for t in loads)) for name, each in found.items())
+        return LayerTimes(time.monotonic() - started, tuple(layers), timing_s)
+
+    def race(self, job: RaceJob) -> Race:
+        loaders = {
+            name: partial(loaded_timer, self._runtime, plan, self._workload, self._objective)
+            for name, plan in job.plans.items()
+        }
+        return run_race(loaders, job.race, self._runtime.conditions, time.monotonic)
+
+    def costs(self, plan: Plan) -> Costs:
+        with closing(self._runtime.open(plan)) as session:
+            medians = [screen(timer_of(session, [part], "median")) for part in self._workload]
+            session.prepare(heaviest(self._workload))
+            return Costs(tuple(medians), session.overheads())

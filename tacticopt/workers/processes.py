@@ -1,0 +1,124 @@
+"""The driver's handle on a worker process, which may crash or hang at any time."""
+
+import errno
+import json
+import os
+import queue
+import shutil
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, TypeVar, get_type_hints
+
+from tacticopt.core import errors
+from tacticopt.core.children import Child, how_it_ended
+from tacticopt.core.errors import BackendError, disk_errors
+from tacticopt.core.serial import from_json, to_json
+from tacticopt.workers.jobs import Jobs, Setup
+
+A = TypeVar("A")
+R = TypeVar("R")
+
+_POLL_S = 0.2
+# A write that ran out of space leaves less than this.
+_FULL_BYTES = 256 << 10
+
+
+class WorkerTimeoutError(BackendError):
+    """A job was still running at its deadline."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "The worker hung and was stopped.", "If it only needs longer, raise --trial-timeout."
+        )
+
+
+class WorkerProcess:
+    """Starts on its first job, and again after any failure, which may have poisoned CUDA."""
+
+    def __init__(self, setup: Setup, log: Path) -> None:
+        self._setup = setup
+        self._log = log
+        self._child: Child | None = None
+        self._answers: queue.Queue[str | None] = queue.Queue()
+
+    @property
+    def has_answer(self) -> bool:
+        return not self._answers.empty()
+
+    def submit(self, job: Callable[[Jobs, A], R], argument: A) -> Callable[[float], R]:
+        if self._child is None or self._child.process.poll() is not None:
+            self._start()
+        self._send({"job": job.__name__, "argument": to_json(argument)})
+        result_type: type[R] = get_type_hints(job)["return"]
+        return lambda deadline: from_json(result_type, self._receive(deadline))
+
+    def stop(self) -> None:
+        child, self._child = self._child, None
+        if child:
+            child.stop()
+
+    def _start(self) -> None:
+        self.stop()
+        with self._log.open("wb") as log:
+            self._child = Child(
+                "tacticopt.workers.worker",
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                encoding="utf-8",
+                cwd=self._log.parent,
+            )
+        self._answers = queue.Queue()
+        pipe = (self._child.process.stdout, self._answers)
+        threading.Thread(target=_forward, args=pipe, daemon=True).start()
+        self._send(to_json(self._setup))
+
+    def _send(self, message: object) -> None:
+        assert self._child
+        # A worker that has died shows itself when its answer is awaited.
+        with suppress(OSError):
+            print(json.dumps(message), file=self._child.process.stdin, flush=True)
+
+    def _receive(self, deadline: float) -> Any:
+        while True:
+            try:
+                # In short waits, since on Windows a long one is deaf to Ctrl-C.
+                line = self._answers.get(timeout=min(_POLL_S, max(0, deadline - time.monotonic())))
+                break
+            except queue.Empty:
+                if time.monotonic() >= deadline:
+                    self.stop()
+                    raise WorkerTimeoutError from None
+        answer = json.loads(line) if line else self._last_answer()
+        if "error" in answer:
+            self.stop()
+            self._blame_a_full_disk()
+            raise getattr(errors, answer["error"], BackendError)(answer["cause"], answer["cure"])
+        return answer["result"]
+
+    def _last_answer(self) -> dict[str, str]:
+        assert self._child
+        how = how_it_ended(self._child.process.wait())
+        last_words = self._log.read_text(errors="replace").strip().splitlines()[-1:]
+        cause = ". It last said: ".join([f"The worker {how}", *last_words]).rstrip(".") + "."
+        return {"error": "BackendError", "cause": cause, "cure": ""}
+
+    def _blame_a_full_disk(self) -> None:
+        """Native libraries word it in their own ways, and it must not count against a candidate."""
+        with disk_errors():
+            usage = shutil.disk_usage(self._log.parent)
+            # Some network file systems report nothing but zeros.
+            if usage.total and usage.free < _FULL_BYTES:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self._log.parent))
+
+
+def _forward(pipe: IO[str], answers: queue.Queue[str | None]) -> None:
+    with pipe:
+        for line in pipe:
+            if line.endswith("\n"):
+                answers.put(line)
+    answers.put(None)

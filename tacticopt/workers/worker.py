@@ -1,0 +1,56 @@
+"""A worker process: `python -m tacticopt.workers.worker`, one JSON line a job and one an answer."""
+
+import json
+import os
+import queue
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from typing import Any, get_type_hints
+
+from tacticopt.core.children import become_child
+from tacticopt.core.errors import TacticoptError, disk_errors
+from tacticopt.core.serial import from_json, to_json
+from tacticopt.workers.jobs import Jobs, Setup
+
+
+def main() -> None:
+    answers = os.fdopen(become_child(), "w", encoding="utf-8")
+    lines: queue.Queue[str] = queue.Queue()
+    threading.Thread(target=_listen, args=(lines,), daemon=True).start()
+    setup = from_json(Setup, json.loads(lines.get()))
+    jobs = None
+    while True:
+        message = json.loads(lines.get())
+        answer: dict[str, Any]
+        try:
+            with disk_errors():
+                jobs = jobs or Jobs(setup)
+                answer = {"result": _do(jobs, message["job"], message["argument"])}
+        except TacticoptError as error:
+            answer = {"error": type(error).__name__, "cause": error.cause, "cure": error.cure}
+        except Exception as error:
+            # The log may lie on a full disk.
+            with suppress(OSError):
+                traceback.print_exc()
+            cause = "out of memory" if isinstance(error, MemoryError) else repr(error)
+            answer = {"error": "BackendError", "cause": cause, "cure": ""}
+        print(json.dumps(answer), file=answers, flush=True)
+
+
+def _do(jobs: Jobs, name: str, argument: object) -> Any:
+    job = getattr(jobs, name)
+    argument_type = next(iter(get_type_hints(job).values()))
+    return to_json(job(from_json(argument_type, argument)))
+
+
+def _listen(lines: queue.Queue[str]) -> None:
+    """The pipe closes however the driver ends, and a worker must not outlive it."""
+    for line in sys.stdin:
+        lines.put(line)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

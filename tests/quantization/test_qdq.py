@@ -1,0 +1,142 @@
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+from tacticopt.data.split import calibration_sets
+from tacticopt.model.node_names import rewrite_file
+from tacticopt.quantization import qdq
+from tacticopt.quantization.calibration import calibrate
+from tacticopt.quantization.cross_layer_equalization import equalizing_factors
+from tacticopt.quantization.qdq import quantize_model
+from tacticopt.quantization.rounding import balanced
+from tacticopt.rewrites.mixed_precision import convert_model
+from tacticopt.rewrites.space_to_depth import fold_stems
+from tests.cases import constant, model, node, value, weight
+from tests.networks import pictures, residual_network, save
+
+SETS = [{"image": pictures(4, seed)} for seed in range(8)]
+
+
+def run(path, arrays=SETS[0]):
+    raised = onnx.version_converter.convert_version(onnx.load(path), 21)
+    return ReferenceEvaluator(raised).run(None, arrays)[0]
+
+
+def error(path, original):
+    return np.linalg.norm(run(path) - run(original)) / np.linalg.norm(run(original))
+
+
+def quantized(path, kind="int8", source=None, left_out=()):
+    result = path.with_name(f"{kind}.onnx")
+    quantize_model(source or path, result, kind, calibrate(path, SETS).without(left_out))
+    return result
+
+
+def test_each_kind_of_site_is_found_with_its_range(tmp_path):
+    sites = {site.node: site for site in calibrate(save(residual_network(), tmp_path), SETS).sites}
+    kinds = {name: sites[f"{name}_node"].kind for name in ("stem", "up0", "sum0", "logits")}
+    assert kinds == {"stem": "stem", "up0": "convolution", "sum0": "residual", "logits": "product"}
+    assert (sites["sum0_node"].position, sites["sum0_node"].partner) == (1, "down0_node")
+    assert sites["stem_node"].peak == max(np.abs(each["image"]).max() for each in SETS)
+    assert sites["up0_node"].work == 4 * 8 * 8 * 16 * 16 * 9
+
+
+def test_pairs_are_symmetric_and_leave_one_operand_of_a_sum_to_fuse(tmp_path):
+    graph = onnx.load(quantized(save(residual_network(), tmp_path), left_out=["down1_node"])).graph
+    stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    pairs = [each for each in graph.node if each.op_type == "DequantizeLinear"]
+    assert not any(stored[each.input[2]].any() for each in pairs)
+    results = {each.output[0] for each in pairs}
+    read = {each.name: [name in results for name in each.input[:2]] for each in graph.node}
+    assert read["up1_node"] == [True, True]
+    assert read["sum0_node"] == [False, True]
+    assert read["down1_node"] == read["sum1_node"] == [False, False]
+
+
+@pytest.mark.parametrize(("kind", "bound"), [("int8", 0.02), ("fp8", 0.1)])
+@pytest.mark.parametrize("first", ["as given", "fp16", "folded"])
+def test_a_quantized_model_is_valid_and_near_its_original(tmp_path, kind, bound, first):
+    path, source = save(residual_network(), tmp_path), tmp_path / "first.onnx"
+    if first == "fp16":
+        convert_model(path, source, "fp16")
+    else:
+        rewrite_file(fold_stems if first == "folded" else lambda *_: None, path, source)
+    result = quantized(path, kind, source)
+    onnx.checker.check_model(result, full_check=True)
+    assert 1e-3 < error(result, path) < bound
+
+
+def test_equalizing_saves_the_channels_beside_a_loud_one(tmp_path, monkeypatch):
+    path = save(residual_network(outlier=40), tmp_path)
+    equalized = error(quantized(path, left_out=["logits_node"]), path)
+    monkeypatch.setattr(qdq, "equalizing_factors", lambda graph, peaks: {})
+    assert equalized < 0.5 * error(quantized(path, left_out=["logits_node"]), path)
+
+
+@pytest.mark.parametrize(
+    ("middle", "outputs", "is_scaled"),
+    [("Relu", ["y"], True), ("Sigmoid", ["y"], False), ("Relu", ["y", "middle"], False)],
+)
+def test_only_a_stream_that_nothing_else_reads_is_scaled(middle, outputs, is_scaled):
+    rng = np.random.default_rng(0)
+    nodes = [node("Conv", ["x", "a"], "up"), node(middle, ["up"], "middle")]
+    nodes += [node("Conv", ["middle", "b"], "y", group=2)]
+    weights = [weight(rng, "a", (4, 4, 1, 1)), weight(rng, "b", (6, 2, 1, 1))]
+    built = model(nodes, [value("x", [1, 4, 2, 2])], [value(n, None) for n in outputs], weights)
+    factors = equalizing_factors(built.graph, {"middle": np.array([16.0, 4.0, 1.0, 0.0])})
+    assert bool(factors) == is_scaled
+    if is_scaled:
+        np.testing.assert_allclose(factors["up_node"].written, [1, 2, 4, 50**0.5])
+        x = {"x": rng.normal(size=(1, 4, 2, 2)).astype("f")}
+        before = ReferenceEvaluator(built).run(None, x)[0]
+        for tensor, each in zip(built.graph.initializer, built.graph.node[::2], strict=True):
+            scaled = factors[each.name].scaled_weight(each, numpy_helper.to_array(tensor))
+            tensor.raw_data = scaled.astype("f").tobytes()
+        np.testing.assert_allclose(ReferenceEvaluator(built).run(None, x)[0], before, atol=1e-6)
+
+
+def test_balanced_rounding_cancels_on_the_mean_input():
+    rng = np.random.default_rng(0)
+    rows, means = rng.uniform(-127, 127, (50, 300)), rng.uniform(0, 1, 300)
+    whole = balanced(rows, means)
+    assert np.array_equal(whole, np.rint(whole).clip(-127, 127))
+    assert (
+        np.abs((whole - rows) @ means).max() <= 0.5 < np.abs((np.rint(rows) - rows) @ means).mean()
+    )
+    assert np.std(whole - rows) < 1.02 * np.std(np.rint(rows) - rows)
+
+
+def test_no_sample_both_calibrates_and_judges():
+    stack = np.arange(6.0)[:, None]
+    (kept,) = calibration_sets([{"x": stack[:4]}, {"x": stack[2:]}])
+    assert kept["x"].ravel().tolist() == [0, 1, 0, 1]
+
+
+def test_what_every_set_shares_is_no_sample():
+    sets = [{"table": np.ones((9, 9)), "x": np.full((2, 1), n)} for n in range(4)]
+    assert [each["x"][0, 0] for each in calibration_sets(sets)] == [0, 1]
+
+
+@pytest.mark.parametrize("case", ["own residual", "old upsample", "wider operand"])
+def test_an_awkward_graph_stays_near_its_original(tmp_path, case):
+    rng = np.random.default_rng(0)
+    loud = rng.normal(0, 0.3, (16, 3, 1, 1)) * rng.lognormal(0, 1, (16, 1, 1, 1))
+    weights = [constant("a", loud), weight(rng, "b", (16, 16, 1, 1), std=0.1)]
+    nodes = [node("Conv", ["image", "a"], "first"), node("Relu", ["first"], "x")]
+    if case == "own residual":
+        nodes += [node("Conv", ["x", "b"], "inner"), node("Add", ["inner", "x"], "sum")]
+        nodes += [node("Conv", ["sum", "b"], "y")]
+    elif case == "old upsample":
+        weights += [constant("twice", [1, 1, 2, 2])]
+        nodes += [node("Upsample", ["x", "twice"], "large"), node("Conv", ["large", "b"], "y")]
+    else:
+        nodes += [node("Unsqueeze", ["x"], "wide", axes=[0]), node("Conv", ["x", "b"], "inner")]
+        nodes += [node("Add", ["inner", "wide"], "y")]
+    dims = [None] * (5 if case == "wider operand" else 4)
+    built = model(nodes, [value("image", [4, 3, 16, 16])], [value("y", dims)], weights, opset=9)
+    path = save(built, tmp_path)
+    onnx.checker.check_model(result := quantized(path), full_check=True)
+    assert all(np.ndim(site.means) == 1 for site in calibrate(path, SETS).sites)
+    assert error(result, path) < 0.06

@@ -1,0 +1,45 @@
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from tacticopt.model.reading import read_model
+from tacticopt.rewrites.fuse_qkv import merge_projections
+from tests import cases
+
+
+def run(path, x):
+    return onnxruntime.InferenceSession(str(path)).run(None, {"x": x})[0]
+
+
+def saved(tmp_path, **how):
+    onnx.save(cases.attention(np.random.default_rng(0), **how), tmp_path / "attention.onnx")
+    return tmp_path / "attention.onnx"
+
+
+@pytest.mark.parametrize("rows", [(0, 0), (1, -1), "from the input"])
+def test_one_multiplication_gives_the_same_result_at_any_shape(tmp_path, rows):
+    path, merged = saved(tmp_path, rows=rows), tmp_path / "merged.onnx"
+    assert read_model(path).has_projections
+    merge_projections(path, merged)
+    onnx.checker.check_model(merged, full_check=True)
+    counts = [[n.op_type for n in onnx.load(p).graph.node].count("MatMul") for p in (path, merged)]
+    assert counts == [5, 3]
+    for shape in ((1, 5, 16), (3, 2, 16)):
+        x = np.random.default_rng(0).normal(size=shape).astype("f")
+        np.testing.assert_allclose(run(merged, x), run(path, x), atol=1e-5)
+
+
+def test_a_branch_that_is_shaped_in_another_way_stays_apart(tmp_path):
+    """With one batch row the two shapes agree, so the accuracy gate might not notice."""
+    model = cases.attention(np.random.default_rng(0))
+    model.graph.initializer.append(cases.constant("other", [1, -1, 2, 8], np.int64))
+    next(n for n in model.graph.node if n.output[0] == "q.heads").input[1] = "other"
+    onnx.save(model, tmp_path / "odd.onnx")
+    merge_projections(tmp_path / "odd.onnx", tmp_path / "merged.onnx")
+    (split,) = (n for n in onnx.load(tmp_path / "merged.onnx").graph.node if n.op_type == "Split")
+    assert len(split.output) == 2
+
+
+def test_a_model_without_attention_is_offered_nothing(model):
+    assert not read_model(model("token_ids")).has_projections
