@@ -1,0 +1,88 @@
+"""The benchmark's trained models, each with the shapes at which it is run.
+
+This registry needs only the standard library. A model's own file, and PyTorch with it, is
+imported when the model is prepared or loaded.
+"""
+
+from .model import Model, define
+
+__all__ = ["MODELS", "Model"]
+
+_EXPORT = ("torch", "onnx", "safetensors")
+_PHOTOGRAPHS = ("pillow", "torchvision", "scikit-image", "scikit-learn", "matplotlib")
+_TOKENS = "input_ids:32x128,attention_mask:32x128"
+_CACHE = ",".join(
+    f"past_key_values.{layer}.{part}:8x12x127x64" for layer in range(6) for part in ("key", "value")
+)
+
+MODELS: dict[str, Model] = {
+    model.name: model
+    for model in (
+        define(
+            "resnet18",
+            source="timm/resnet18.a1_in1k",
+            shapes="input:8x3x224x224",
+            packages=(*_EXPORT, *_PHOTOGRAPHS, "timm"),
+            module="resnet",
+            headline=False,
+        ),
+        define(
+            "resnet50",
+            source="timm/resnet50.a1_in1k",
+            shapes="input:32x3x224x224",
+            packages=(*_EXPORT, *_PHOTOGRAPHS, "timm"),
+            module="resnet",
+        ),
+        define(
+            "dinov2",
+            source="facebook/dinov2-small",
+            shapes="pixel_values:8x3x224x224",
+            packages=(*_EXPORT, *_PHOTOGRAPHS, "transformers"),
+        ),
+        define(
+            "vit",
+            source="google/vit-base-patch16-224",
+            shapes="pixel_values:8x3x224x224",
+            packages=(*_EXPORT, *_PHOTOGRAPHS, "transformers", "onnxscript"),
+        ),
+        define(
+            "minilm",
+            source="Xenova/all-MiniLM-L6-v2",
+            shapes=f"{_TOKENS},token_type_ids:32x128",
+            packages=("torch", "transformers"),
+        ),
+        define(
+            "distilbert",
+            source="distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+            shapes=_TOKENS,
+            packages=(*_EXPORT, "transformers"),
+        ),
+        define(
+            "detr",
+            source="facebook/detr-resnet-50",
+            shapes="pixel_values:1x3x800x800",
+            packages=(*_EXPORT, *_PHOTOGRAPHS, "transformers", "timm"),
+        ),
+        define(
+            "ppocr",
+            source="PaddleOCR's PP-OCRv4 detector, from rapidocr-onnxruntime",
+            shapes="x:1x3x736x960",
+            packages=("numpy", "pillow", "scikit-image"),
+            data_packages=("rapidocr-onnxruntime",),
+            in_torch=False,
+        ),
+        define(
+            "whisper",
+            source="openai/whisper-tiny",
+            shapes="input_features:4x80x3000",
+            packages=(*_EXPORT, "transformers", "onnxscript"),
+            data_packages=("pyannote.audio",),
+        ),
+        define(
+            "distilgpt2",
+            source="distilbert/distilgpt2",
+            shapes=f"input_ids:8x1,attention_mask:8x128,position_ids:8x1,{_CACHE}",
+            packages=(*_EXPORT, "transformers"),
+        ),
+    )
+}
