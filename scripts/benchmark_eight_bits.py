@@ -5,7 +5,6 @@ FOLDER has `resnet18-trained` and `pictures` from export_models.py.
 """
 
 import argparse
-import json
 import tempfile
 from contextlib import closing
 from pathlib import Path
@@ -14,9 +13,9 @@ import numpy as np
 
 from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.choice import BackendChoice, choose_backend
-from tacticopt.backends.protocol import Plan, Source
+from tacticopt.backends.protocol import Plan
 from tacticopt.core.recipe import Recipe
-from tacticopt.core.serial import to_json
+from tacticopt.core.source import Source
 from tacticopt.data.split import calibration_sets, first_held_out
 from tacticopt.model.reading import read_model
 from tacticopt.quantization.calibration import calibrate
@@ -34,14 +33,15 @@ def main() -> None:
     builder, model = choice.builder(runtime := choice.runtime()), read_model(path)
     pictures, sources = arguments.folder / "pictures.npy", arguments.tactic_sources
     resolved = resolve(Options(inputs=pictures, tactic_sources=sources), model, builder)
-    held_out = resolved.inputs[first_held_out(resolved.inputs) :]
+    sets = [batch.inputs for batch in resolved.dataset]
+    held_out = sets[first_held_out(sets) :]
     reference = compute_reference(path, held_out, made_up=False)
-    calibration = calibrate(path, calibration_sets(resolved.inputs))
+    calibration = calibrate(path, list(calibration_sets(sets)))
     head = tuple(site.node for site in calibration.sites if site.kind == "product")
     with tempfile.TemporaryDirectory() as name:
         scratch, settings = Path(name), {"precision": "int8+fp16"}
-        source = Source(path, model, resolved.request, (), scratch)
-        source.calibration.write_text(json.dumps(to_json(calibration)))
+        ranges = calibration.write(scratch / "calibration.json")
+        source = Source(path, model, resolved.request, (), scratch, ranges)
         builder.build(source, settings, scratch, recipe=Recipe(unquantized=head))
         plan = Plan(scratch / runtime.engine_file, None, settings, model.outputs)
         with closing(runtime.open(plan)) as session:

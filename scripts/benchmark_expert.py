@@ -21,13 +21,14 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from tacticopt.backends.choice import BackendChoice, choose_backend
-from tacticopt.backends.protocol import Plan, Source
+from tacticopt.backends.protocol import Plan
 from tacticopt.backends.stored import stored_plan
 from tacticopt.backends.timers import loaded_timer
 from tacticopt.core.knobs import PRECISION, Settings, format_settings
 from tacticopt.core.profiles import PROFILES, WIDE
 from tacticopt.core.recipe import NO_RECIPE, Recipe
 from tacticopt.core.record import EXPERT
+from tacticopt.core.source import Source
 from tacticopt.measure.race import RacePlan, run_race
 from tacticopt.measure.statistics import estimate, speedup, verdict
 from tacticopt.report.summary import format_latency, format_ratio

@@ -15,8 +15,8 @@ from statistics import fmean
 from staging import neighbour, tiny_model
 
 from tacticopt.backends.choice import BackendChoice, choose_backend
-from tacticopt.backends.protocol import Source
 from tacticopt.core.request import Request
+from tacticopt.core.source import Source
 from tacticopt.diagnose.bench import BenchPlan, race_subjects
 from tacticopt.diagnose.subjects import Setting, Subject, opened
 from tacticopt.measure.statistics import estimate, speedup, verdict

@@ -19,14 +19,14 @@ import numpy as np
 
 from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.choice import GPU_MODULES, BackendChoice
-from tacticopt.backends.protocol import Source
+from tacticopt.core.source import Source
 from tacticopt.store.entry import Entry
 
 LOAD_AND_COMPARE = """
 import sys
 from pathlib import Path
 import tacticopt
-from tacticopt.core.arrays import load_sets
+from tacticopt.core.saved_sets import load_sets
 from tacticopt.accuracy.gate import Gate
 from tacticopt.reference.outputs import compute_reference
 

@@ -37,7 +37,7 @@ CONVERT = (
     "arguments = [model, model.with_name('half.onnx'), 'fp16']"
 )
 BUILD = """
-from tacticopt.backends.protocol import Source
+from tacticopt.core.source import Source
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import import_library
 from tacticopt.core.request import Request

@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from tacticopt.backends.protocol import Source
+from tacticopt.core.source import Source
 from tacticopt.data.shapes import ShapeOptions
-from tacticopt.model.reading import read_model
+from tacticopt.rewrites.matching import describe_model
 from tacticopt.tuning.request import Options, resolve
 from tests import cases
 from tests.cases import BOOL, FLOAT, INT64, constant, dense, model, node, value, weight
@@ -316,7 +316,7 @@ def source_of(case, builder, folder, **options):
     """What a search would build the case from."""
     (folder / "models").mkdir(exist_ok=True)
     path = write(case, folder / "models")
-    info, shapes = read_model(path), ShapeOptions(**OPTIONS.get(case.__name__, {}))
+    info, shapes = describe_model(path), ShapeOptions(**OPTIONS.get(case.__name__, {}))
     return Source(
         path, info, resolve(Options(shapes, **options), info, builder).request, (), folder
     )

@@ -1,16 +1,15 @@
 """What a back end is: a runtime half that deployment needs, and a build half that it does not."""
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from tacticopt.core.knobs import Offer, Route, Settings
-from tacticopt.core.recipe import CALIBRATION_FILE, NO_RECIPE, Calibration, Recipe, Tactic
+from tacticopt.core.recipe import NO_RECIPE, Recipe, Tactic
 from tacticopt.core.record import Environment
 from tacticopt.core.request import Request, Target
-from tacticopt.core.serial import from_json
+from tacticopt.core.source import Source
 from tacticopt.core.tensors import (
     Array,
     Arrays,
@@ -47,26 +46,6 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Source:
-    """What every candidate of one search is built from."""
-
-    path: Path
-    model: ModelInfo
-    request: Request
-    plugins: tuple[str, ...]
-    # Shared by the candidates, for converted models.
-    scratch: Path
-
-    @property
-    def calibration(self) -> Path:
-        """Where the ranges for 8-bit builds are, once there is need of them."""
-        return self.scratch / CALIBRATION_FILE
-
-    def read_calibration(self) -> Calibration:
-        return from_json(Calibration, json.loads(self.calibration.read_bytes()))
-
-
-@dataclass(frozen=True)
 class Built:
     """What a build has to tell."""
 
@@ -79,6 +58,12 @@ class Built:
 
 class Session(Protocol):
     """One load of an engine. Not safe from several threads."""
+
+    def new_context(self) -> "Session":
+        """A session on the same weights, with its own stream, buffers and CUDA graphs.
+
+        Another thread may use it at the same time. The weights are freed with the last session.
+        """
 
     def run(self, inputs: Arrays) -> Arrays:
         """One inference, on inputs that have the model's names and types."""

@@ -2,11 +2,16 @@
 
 from collections.abc import Callable
 from functools import reduce
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
-F = TypeVar("F", bound=Callable[..., Any])
+from tacticopt.core.options import OPTIONS, Option, keywords_in
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+_BY_KEYWORD = {option.keyword: option for option in OPTIONS}
+_TYPES = {"integer": int, "number": float, "path": click.Path(), "paths": click.Path()}
 
 store_option = click.option(
     "--store",
@@ -16,16 +21,6 @@ store_option = click.option(
 )
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON object on stdout."
-)
-plugin_option = click.option(
-    "--plugin", "plugins", metavar="LIB", type=click.Path(), multiple=True, help="Load a plugin."
-)
-objective_option = click.option(
-    "--objective",
-    type=click.Choice(["median", "p99", "throughput"], case_sensitive=False),
-    default="median",
-    show_default=True,
-    help="What the race ranks by.",
 )
 model_option = click.option(
     "--model", metavar="FILE", type=click.Path(), help="The ONNX model, if it has moved."
@@ -41,46 +36,46 @@ inputs_option = click.option(
 )
 
 
-_BACKENDS = click.Choice(["auto", "tensorrt", "tensorrt-rtx", "cpu"], case_sensitive=False)
-_cuda_option = click.option(
-    "--cuda",
-    type=click.Choice(["bindings", "pycuda"], case_sensitive=False),
-    help="The library that drives CUDA.  [default: bindings]",
-)
+def flags_for(*keywords: str) -> Decorator:
+    """These options of `OPTIONS`. One that is not given is None, so that its user decides."""
+    return _together(*(_flag(_BY_KEYWORD[keyword]) for keyword in keywords))
 
 
-def _together(*options: Callable[[F], F]) -> Callable[[F], F]:
+def _flag(option: Option, default: object = None) -> Decorator:
+    names, text = (*option.flags, option.keyword), option.help
+    if option.kind == "switch":
+        return click.option(*names, flag_value=not option.default, default=None, help=text)
+    if option.default not in (None, ()):
+        text += f"  [default: {option.default}]"
+    return click.option(
+        *names,
+        type=click.Choice(option.choices, False) if option.choices else _TYPES.get(option.kind),
+        multiple=option.is_repeatable,
+        metavar=option.metavar,
+        default=default,
+        help=text,
+    )
+
+
+def _together(*options: Decorator) -> Decorator:
     return lambda command: reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
-def machine_options(command: F) -> F:
-    """For a command that uses one device."""
-    backend = click.option(
+plugin_option = _flag(_BY_KEYWORD["plugins"])
+objective_option = _flag(_BY_KEYWORD["objective"], default="median")
+# For a command that builds, on any number of devices.
+fleet_options = flags_for(*keywords_in("machines"), "require_tensorrt")
+# For a command that uses one device.
+machine_options = _together(
+    click.option(
         "--backend",
-        type=_BACKENDS,
+        type=click.Choice(_BY_KEYWORD["backend"].choices, case_sensitive=False),
         default="auto",
         help="auto takes TensorRT, then TensorRT-RTX; the CPU only where there is no GPU.",
-    )
-    device = click.option("--device", metavar="N", type=int, default=0, help="The GPU's number.")
-    return _together(backend, device, _cuda_option)(command)
-
-
-def fleet_options(command: F) -> F:
-    """For a command that builds, on any number of devices. What is not given is None."""
-    return _together(
-        click.option(
-            "--backend", type=_BACKENDS, help="By default TensorRT, or else TensorRT-RTX."
-        ),
-        click.option("--device", metavar="LIST", help="The GPUs to use, like 0,1.  [default: 0]"),
-        _cuda_option,
-        click.option("--cluster", metavar="ADDRESS", help="Build on the GPUs of a Ray cluster."),
-        click.option("--gpu-type", metavar="NAME", help="Use only GPUs of this name, like L4."),
-        click.option(
-            "--require-tensorrt",
-            metavar="VERSION",
-            help="Stop before building unless TensorRT is this version, like 10.16.",
-        ),
-    )(command)
+    ),
+    click.option("--device", metavar="N", type=int, default=0, help="The GPU's number."),
+    flags_for("cuda"),
+)
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:

@@ -1,10 +1,6 @@
-"""Checking, converting and saving the arrays that go into an engine and come out of it."""
+"""Checking and converting the arrays that go into an engine."""
 
-import json
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
-from pathlib import Path
-from typing import IO
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -85,16 +81,3 @@ def check_shapes(
                     f"but the engine takes {accepted}.",
                     f"Change the array{wider if spec.name in ranges else ''}.",
                 )
-
-
-def save_sets(path: Path | IO[bytes], sets: Sequence[Arrays]) -> None:
-    """One .npz for several sets. Arrays go by position, since tensor names are not file names."""
-    index = np.array(json.dumps([list(arrays) for arrays in sets]))
-    with path.open("wb") if isinstance(path, Path) else nullcontext(path) as file:
-        np.savez(file, *(array for arrays in sets for array in arrays.values()), names=index)
-
-
-def load_sets(path: Path | IO[bytes]) -> list[Arrays]:
-    with np.load(path, allow_pickle=False) as saved:
-        arrays = (saved[f"arr_{position}"] for position in range(len(saved.files) - 1))
-        return [{name: next(arrays) for name in names} for names in json.loads(str(saved["names"]))]

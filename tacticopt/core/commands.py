@@ -1,46 +1,73 @@
 """A record as the `tacticopt search` command that asks for the same."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 from tacticopt.core.knobs import format_value, is_route
+from tacticopt.core.options import OPTIONS, Option
 from tacticopt.core.record import Record
-from tacticopt.core.request import DEFAULT_TOLERANCE
+from tacticopt.core.request import Request
 from tacticopt.core.tensors import Shape, ShapeRange, format_shape
 from tacticopt.core.units import format_size
 
 
 def search_command(record: Record, *more: str) -> str:
-    request = record.request
-    words = ["tacticopt", "search", record.model_path]
-    if all(shapes.min == shapes.max for shapes in request.shapes.values()):
-        corners = {"--shapes": "opt"}
-    else:
-        corners = {f"--{corner}-shapes": corner for corner in ("min", "opt", "max")}
-    for option, corner in corners.items() if request.shapes else ():
-        words += [option, spell_shapes(request.shapes, corner)]
-    for served in request.served:
-        words += ["--serve", f"{spell_point(served.shapes)}@{served.weight:g}"]
-    if request.inputs_sha256:
-        words += ["--inputs", "YOUR_INPUTS"]
-    if request.tolerance != DEFAULT_TOLERANCE:
-        words += ["--tolerance", repr(request.tolerance)]
-    for output, kind in request.gates.items():
-        words += ["--gate", f"{output}={kind}"]
-    for knob, values in request.knobs.items():
-        if is_route(knob):
-            words.append(f"--build-route={knob}=[{'|'.join(map(str, values))}]")
-        else:
-            words += ["--set", f"{knob}={','.join(map(format_value, values))}"]
-    ceilings = {"--max-memory": request.max_memory, "--max-engine-size": request.max_engine_size}
-    words += (f"{option}={format_size(size)}" for option, size in ceilings.items() if size)
-    if request.tactic_sources:
-        words.append(f"--tactic-sources={spell_sources(request.tactic_sources)}")
-    for plugin in record.plugins:
-        words += ["--plugin", plugin]
-    if request.objective != "median":
-        words += ["--objective", request.objective]
+    words, defaults = ["tacticopt", "search", record.model_path], Request()
+    # Where several options fill one field, the first spells it.
+    by_field = {each.request_field: each for each in reversed(OPTIONS) if each.request_field}
+    for option in OPTIONS:
+        field = option.request_field or ""
+        value = getattr(record.request, field, None)
+        if by_field.get(field) is option and value != getattr(defaults, field):
+            words += (
+                _SPELLERS[field](record) if field in _SPELLERS else _spell_scalar(option, value)
+            )
     return shlex.join([*words, *more])
+
+
+def _spell_scalar(option: Option, value: Any) -> list[str]:
+    flag = option.flags[0]
+    if option.kind == "switch":
+        return [flag]
+    return [f"{flag}={format_size(value)}"] if option.kind == "size" else [flag, str(value)]
+
+
+def _spell_ranges(record: Record) -> Iterator[str]:
+    ranges = record.request.shapes
+    if all(shapes.min == shapes.max for shapes in ranges.values()):
+        yield from ("--shapes", spell_shapes(ranges, "opt"))
+    else:
+        for corner in ("min", "opt", "max"):
+            yield from (f"--{corner}-shapes", spell_shapes(ranges, corner))
+
+
+def _spell_knobs(record: Record) -> Iterator[str]:
+    for knob, values in record.request.knobs.items():
+        if is_route(knob):
+            yield f"--build-route={knob}=[{'|'.join(map(str, values))}]"
+        else:
+            yield from ("--set", f"{knob}={','.join(map(format_value, values))}")
+
+
+def _repeated(flag: str, values: Iterable[str]) -> list[str]:
+    return [word for value in values for word in (flag, value)]
+
+
+# For the fields of a request that are more than one number or word.
+_SPELLERS: dict[str, Callable[[Record], Iterable[str]]] = {
+    "shapes": _spell_ranges,
+    "served": lambda record: _repeated(
+        "--serve", (f"{spell_point(s.shapes)}@{s.weight:g}" for s in record.request.served)
+    ),
+    "inputs_sha256": lambda record: ["--inputs", "YOUR_INPUTS"],
+    "gates": lambda record: _repeated("--gate", map("=".join, record.request.gates.items())),
+    "knobs": _spell_knobs,
+    "tactic_sources": lambda record: [
+        f"--tactic-sources={spell_sources(record.request.tactic_sources)}"
+    ],
+    "plugins_sha256": lambda record: _repeated("--plugin", record.plugins),
+}
 
 
 def spell_shapes(ranges: Mapping[str, ShapeRange], corner: str) -> str:

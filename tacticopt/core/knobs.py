@@ -35,6 +35,8 @@ class Knob:
     fallbacks: tuple[Value, ...] = ()
     # Values that are tried only if the user names them.
     on_request: tuple[Value, ...] = ()
+    # Values that cannot beat the first one once that is accurate, so they wait for its failure.
+    second_choices: tuple[Value, ...] = ()
     # What `--set` takes beyond the values above: whole numbers between two bounds, or sizes.
     bounds: tuple[int, int] | None = None
     takes_sizes: bool = False
@@ -42,6 +44,10 @@ class Knob:
     stage: Literal["build", "load", "launch"] = "build"
     # It decides which layers the engine has, so it is settled before their tactics.
     is_structural: bool = False
+    # Its lead is tried in one build with those of the other bundled knobs, as graph rewrites are.
+    is_bundled: bool = False
+    # False where the lead changes the results by more than rounding, as an approximation does.
+    is_exact: bool = True
 
     @property
     def named_values(self) -> tuple[Value, ...]:

@@ -1,9 +1,13 @@
 """What shapes an engine besides its settings, and which no builder flag reaches."""
 
+import json
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
+from tacticopt.core.files import write_atomically
+from tacticopt.core.serial import from_json, to_json
 from tacticopt.core.units import counted
 
 # The precisions that a search may quantize a model to, alone or with FP16 for the other layers.
@@ -27,7 +31,7 @@ class Tactic:
 
 @dataclass(frozen=True)
 class Recipe:
-    # Nodes that stay FP32 in a build of lower precision.
+    # Nodes of the user's model that stay FP32, with any node that a rewrite makes of them.
     fp32_nodes: tuple[str, ...] = ()
     # Nodes that an 8-bit build leaves out.
     unquantized: tuple[str, ...] = ()
@@ -77,6 +81,14 @@ class Site:
 @dataclass(frozen=True)
 class Calibration:
     sites: tuple[Site, ...] = ()
+
+    @classmethod
+    def read(cls, path: Path) -> "Calibration":
+        return from_json(cls, json.loads(path.read_bytes()))
+
+    def write(self, path: Path) -> Path:
+        write_atomically(path, json.dumps(to_json(self)).encode())
+        return path
 
     def of_kinds(self, kinds: Collection[str]) -> "Calibration":
         return Calibration(tuple(site for site in self.sites if site.kind in kinds))

@@ -1,6 +1,6 @@
 """What is known about a model and its tensors, with no need of the onnx package."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
@@ -78,14 +78,15 @@ class ModelInfo:
     # The float type that the model computes in as given, and that of its Q/DQ pairs if any.
     precision: str
     quantized: str | None = None
-    # Whether an attention block projects one tensor several times, which could be done at once.
+    # The entries of `rewrites` for fused QKV, the space-to-depth stem and Identity elimination.
+    # Records of release 0.1.0 have only these.
     has_projections: bool = False
-    # Whether a strided convolution reads a picture of few channels.
     has_stem: bool = False
-    # Whether a weight is read through an Identity.
     has_aliases: bool = False
-    # Whether it has spellings that older parsers misread.
+    # Whether the model needs the TensorRT 8 parser workarounds.
     has_shorthands: bool = False
+    # For each graph rewrite's knob, whether the model has its pattern.
+    rewrites: dict[str, bool] = field(default_factory=dict, hash=False)
 
 
 def format_shape(dims: tuple[Dim, ...]) -> str:

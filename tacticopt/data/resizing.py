@@ -27,11 +27,8 @@ def points_to_check(request: Request) -> list[Point]:
     return [point for index, point in enumerate(points) if point not in points[:index]]
 
 
-def find_set(point: Point, sets: Sequence[Arrays], specs: Sequence[TensorSpec]) -> Arrays | None:
-    """The first that has these shapes."""
-    sized = [spec for spec in specs if spec.name in point]
-    fitting = (a for a in sets if all(_extent(s, a[s.name]) == point[s.name] for s in sized))
-    return next(fitting, None)
+def has_shapes(arrays: Arrays, point: Point, specs: Sequence[TensorSpec]) -> bool:
+    return all(_extent(s, arrays[s.name]) == point[s.name] for s in specs if s.name in point)
 
 
 def set_at(point: Point, specs: Sequence[TensorSpec], like: Arrays | None) -> Arrays:

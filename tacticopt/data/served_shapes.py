@@ -8,6 +8,7 @@ from contextlib import suppress
 from tacticopt.core.errors import InputError
 from tacticopt.core.request import Served
 from tacticopt.core.tensors import Shape, ShapeRange, TensorSpec, format_shape
+from tacticopt.data.shape_grammar import ShapeSyntaxError
 from tacticopt.data.shapes import (
     ShapeOptions,
     Sizes,
@@ -75,7 +76,7 @@ class ShapeMix:
             options = ShapeOptions(dims=[spec]) if are_dims else ShapeOptions(spec)
             sizes = given_sizes(self._inputs, options)
         except InputError as error:
-            cure = _EXAMPLE if error.cure.startswith("Write it") else error.cure
+            cure = _EXAMPLE if isinstance(error, ShapeSyntaxError) else error.cure
             raise InputError(f"--serve: {error.cause.removeprefix('--dim ')}", cure) from error
         if not sizes:
             raise InputError(

@@ -22,6 +22,10 @@ _QUOTED = "|".join(f"{opening}[^{closing}]*{closing}" for opening, closing in _Q
 _ITEM = re.compile(rf"(?:\s*(?:{_QUOTED}))?(?::\s*(?:{_QUOTED}|[\[(][-\d\s,]*[\])])|[^,])*")
 
 
+class ShapeSyntaxError(InputError):
+    """An option is not written in the grammar. Its cure is an example for that option."""
+
+
 def split_items(text: str) -> list[str]:
     """`name:value` items between commas. Windows' shell hands on single quotes around them all."""
     bare = unquote(text)
@@ -38,7 +42,7 @@ def parse_shapes(option: ShapesOption) -> dict[str, Shape]:
         quoted, _, sizes = unquote(item).rpartition(":")
         name, shape = unquote(quoted), _shape(unquote(sizes))
         if not name or shape is None:
-            raise InputError(
+            raise ShapeSyntaxError(
                 f"{item!r} is not an input's name with a shape.",
                 "Write it like input:1x3x224x224, with commas between inputs.",
             )
@@ -59,7 +63,9 @@ def _given_shape(name: str, given: Sequence[int] | str) -> Shape:
         shape = _shape(given.strip()) if isinstance(given, str) else tuple(map(index, given))
         if shape is not None:
             return shape
-    raise InputError(f"{given!r} is not a shape for {name!r}.", "Write it like (1, 3, 224, 224).")
+    raise ShapeSyntaxError(
+        f"{given!r} is not a shape for {name!r}.", "Write it like (1, 3, 224, 224)."
+    )
 
 
 def parse_dims(option: DimsOption) -> dict[str, tuple[int, int, int]]:
@@ -77,13 +83,15 @@ def parse_dims(option: DimsOption) -> dict[str, tuple[int, int, int]]:
         name, _, text = item.rpartition("=")
         sizes = [int(size) if re.fullmatch(_SIZE, size) else 0 for size in text.split(":")]
         if not unquote(name) or len(sizes) not in (1, 3) or min(sizes) < 1:
-            raise InputError(
+            raise ShapeSyntaxError(
                 f"--dim {item!r} is not a dimension's name with sizes of 1 or more.",
                 "Write it like batch=8, or batch=1:8:32 for minimum, optimum and maximum.",
             )
         low, best, high = sizes * 3 if len(sizes) == 1 else sizes
         if not low <= best <= high:
-            raise InputError(f"--dim {item} is out of order.", "Write it as NAME=MIN:OPT:MAX.")
+            raise ShapeSyntaxError(
+                f"--dim {item} is out of order.", "Write it as NAME=MIN:OPT:MAX."
+            )
         dims[unquote(name)] = low, best, high
     return dims
 

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tacticopt.core.errors import InputError, suggest
@@ -29,7 +29,7 @@ class ShapeOptions:
 def resolve_shapes(
     inputs: Sequence[TensorSpec],
     options: ShapeOptions,
-    samples: Sequence[Arrays] = (),
+    samples: Iterable[Arrays] = (),
     served: Mapping[Symbol, Sizes] | None = None,
 ) -> tuple[dict[str, ShapeRange], list[str]]:
     """A range for each input that needs one, and notices about what had to be assumed.
@@ -168,9 +168,9 @@ def _given_dims(
     return dims
 
 
-def _sample_sizes(specs: Sequence[TensorSpec], samples: Sequence[Arrays]) -> dict[Symbol, Sizes]:
+def _sample_sizes(specs: Sequence[TensorSpec], samples: Iterable[Arrays]) -> dict[Symbol, Sizes]:
     seen: dict[Symbol, list[int]] = {}
-    for arrays in samples:
+    for arrays in samples if specs else ():
         for spec in specs:
             shape = arrays[spec.name].shape
             if len(shape) != len(spec.dims):
@@ -185,14 +185,14 @@ def _sample_sizes(specs: Sequence[TensorSpec], samples: Sequence[Arrays]) -> dic
     return {symbol: (min(sizes), sizes[0], max(sizes)) for symbol, sizes in seen.items()}
 
 
-def _sample_values(spec: TensorSpec, samples: Sequence[Arrays]) -> ShapeRange:
-    if not samples:
+def _sample_values(spec: TensorSpec, samples: Iterable[Arrays]) -> ShapeRange:
+    values = [tuple(arrays[spec.name].ravel().tolist()) for arrays in samples]
+    if not values:
         example = shlex.quote(f"{spec.name}:{format_shape((8,) * _value_count(spec))}")
         raise InputError(
             f"The values of input {spec.name!r} decide a shape, so they cannot be made up.",
             f"Add this option, with the values that you will pass: --shapes {example}",
         )
-    values = [tuple(arrays[spec.name].ravel().tolist()) for arrays in samples]
     columns = list(zip(*values, strict=False))
     return ShapeRange(tuple(map(min, columns)), values[0], tuple(map(max, columns)))
 

@@ -1,34 +1,42 @@
-"""Dividing a user's inputs into those that calibrate and those that judge."""
+"""The calibration/validation split of a user's input sets."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 
+from tacticopt.core.saved_sets import Sets
 from tacticopt.core.tensors import Arrays
 
 
-def calibration_sets(sets: Sequence[Arrays]) -> list[Arrays]:
-    """The first half, less every sample that the second half has too."""
+def calibration_sets(sets: Sets) -> Iterator[Arrays]:
+    """The first half of the sets, less every sample that the second half has too."""
     half = first_held_out(sets)
-    # What every set shares, such as a table, is no sample.
-    first = sets[0] if sets else {}
-    names = [n for n in first if any(not np.array_equal(first[n], other[n]) for other in sets)]
-    if not names:
-        return []
-    held_out = {sample for arrays in sets[half:] for sample in _samples(arrays, names)}
-    kept = []
-    for arrays in sets[:half]:
+    if not (names := _varying_inputs(sets)):
+        return
+    held_out = {sample for arrays in islice(sets, half, None) for sample in _samples(arrays, names)}
+    for arrays in islice(sets, half):
         samples = _samples(arrays, names)
         if own := [row for row, sample in enumerate(samples) if sample not in held_out]:
-            # The gaps are filled with the others, since the model may fix its batch.
+            # The gaps are filled with the other rows, since the model may fix its batch size.
             rows = np.resize(own, len(samples))
             stacks = (name for name in names if arrays[name].shape[:1] == rows.shape)
-            kept.append(arrays | {name: arrays[name][rows] for name in stacks})
-    return kept
+            yield arrays | {name: arrays[name][rows] for name in stacks}
 
 
-def first_held_out(sets: Sequence[Arrays]) -> int:
+def first_held_out(sets: Sets) -> int:
     return len(sets) // 2
+
+
+def _varying_inputs(sets: Sets) -> list[str]:
+    """An input that is the same in every set, such as a table, holds no samples."""
+    remaining = iter(sets)
+    first = next(remaining, {})
+    fixed = set(first)
+    for other in remaining:
+        if not (fixed := {name for name in fixed if np.array_equal(first[name], other[name])}):
+            break
+    return [name for name in first if name not in fixed]
 
 
 def _samples(arrays: Arrays, names: Sequence[str]) -> list[int]:

@@ -4,7 +4,6 @@ An engine does not show its inner tensors, so the model is built again, with the
 some of them as outputs. That can undo a fusion, and hide an error that lies in one.
 """
 
-import shutil
 import tempfile
 from collections.abc import Sequence
 from contextlib import closing
@@ -14,11 +13,12 @@ from pathlib import Path
 import numpy as np
 
 from tacticopt.accuracy.gate import Gate
-from tacticopt.backends.protocol import Builder, Plan, Runtime, Source
+from tacticopt.backends.protocol import Builder, Plan, Runtime
 from tacticopt.core.errors import InputError
 from tacticopt.core.knobs import CUDA_GRAPH, PRECISION, Settings
 from tacticopt.core.recipe import CALIBRATION_FILE, NO_RECIPE, Recipe, eight_bit_type
 from tacticopt.core.record import OutputError, Record
+from tacticopt.core.source import Source
 from tacticopt.core.tensors import Arrays, TensorSpec
 from tacticopt.diagnose.findings import Finding
 from tacticopt.diagnose.subgraphs import SubgraphExtractor, declare
@@ -128,9 +128,8 @@ class Locator:
             outputs = [declare(name, array, with_shape=False) for name, array in floats.items()]
             self.extractor.save_with_outputs(outputs, path)
             model = replace(self.record.model, outputs=specs)
-            source = Source(path, model, self.record.request, self.plugins, Path(scratch))
-            if self.calibration:
-                shutil.copyfile(self.calibration, source.calibration)
+            request = self.record.request
+            source = Source(path, model, request, self.plugins, Path(scratch), self.calibration)
             self.builder.build(source, settings, folder, recipe=self._recipe(settings))
             plan = Plan(folder / self.runtime.engine_file, None, settings, specs, self.plugins)
             with closing(self.runtime.open(plan)) as session:

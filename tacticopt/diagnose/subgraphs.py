@@ -11,7 +11,7 @@ from tacticopt.core.errors import InputError
 from tacticopt.core.tensors import Array, Arrays
 from tacticopt.model.graph import Flow, all_nodes, carries_values, subgraphs
 from tacticopt.model.reading import parse_model
-from tacticopt.model.weights import WeightWriter
+from tacticopt.model.weights import save_standalone
 from tacticopt.reference.outputs import compute_reference
 
 
@@ -67,7 +67,7 @@ class SubgraphExtractor:
         model.CopyFrom(self._model)
         model.graph.ClearField("output")
         model.graph.output.extend(outputs)
-        WeightWriter(destination).save(model, self.path.parent)
+        save_standalone(model, self.path.parent, destination)
 
     def extract(
         self, chosen: Collection[int], inputs: Arrays, destination: Path
@@ -101,7 +101,7 @@ class SubgraphExtractor:
             ir_version=max(4, self._model.ir_version),
             functions=self._model.functions,
         )
-        WeightWriter(destination).save(excerpt, self.path.parent)
+        save_standalone(excerpt, self.path.parent, destination)
         return feeds, {name: values[name] for name in results}
 
     def _closed(self, chosen: Collection[int]) -> set[int]:

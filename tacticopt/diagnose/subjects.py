@@ -17,7 +17,8 @@ from tacticopt.core.files import is_file_of
 from tacticopt.core.knobs import CUDA_GRAPH
 from tacticopt.core.request import Workload, heaviest
 from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec
-from tacticopt.data.files import fit_inputs, read_inputs
+from tacticopt.data.dataset import Dataset, InputSets
+from tacticopt.data.readers import open_dataset
 from tacticopt.data.shapes import ShapeOptions, given_ranges, resolve_shapes
 from tacticopt.data.synthetic import make_inputs
 from tacticopt.gpu.lock import device_lock, holding
@@ -77,10 +78,9 @@ class Subject:
     def input_sets(self, setting: Setting) -> list[Arrays]:
         """The user's sets if any were given, and otherwise those that the entry was checked on."""
         entry = self.require_entry()
-        if not setting.inputs:
+        if (dataset := _given_dataset(entry.record.model.inputs, setting)) is None:
             return entry.checked_sets()[0]
-        specs = entry.record.model.inputs
-        return fit_inputs(_given_sets(specs, setting), specs, entry.record.request.shapes)
+        return [batch.inputs for batch in dataset.fitted(entry.record.request.shapes)]
 
     def model_path(self, given: str | None) -> Path | None:
         """The ONNX model behind the engine, if it can be found. An entry's must be the very one."""
@@ -241,23 +241,24 @@ def _on_one_mix(subjects: list[Subject], setting: Setting) -> list[Subject]:
     return [replace(subject, workload=mix) for subject in subjects]
 
 
-def _given_sets(specs: Sequence[TensorSpec], setting: Setting) -> list[Arrays]:
+def _given_dataset(specs: Sequence[TensorSpec], setting: Setting) -> Dataset | None:
     ranges = given_ranges(specs, ShapeOptions(setting.shapes))
-    return read_inputs(setting.inputs, specs, ranges) if setting.inputs else []
+    return open_dataset(setting.inputs, specs, ranges) if setting.inputs else None
 
 
 def _choose_inputs(
     specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange], setting: Setting
 ) -> Arrays:
-    samples = _given_sets(specs, setting)
+    dataset = _given_dataset(specs, setting)
     options = ShapeOptions(setting.shapes)
     if not ranges:
         # A plain ONNX file states no ranges, and takes whatever it is given.
+        samples = () if dataset is None else InputSets(dataset)
         ranges, notices = resolve_shapes(specs, options, samples)
         for notice in notices:
             setting.notify(notice.partition(" For another")[0])
-    if samples:
-        return fit_inputs(samples, specs, ranges)[0]
+    if dataset is not None:
+        return next(iter(dataset.fitted(ranges))).inputs
     inputs = make_inputs(specs, ranges | given_ranges(specs, options), sets=1)[0]
     check_shapes(inputs, specs, ranges)
     return inputs

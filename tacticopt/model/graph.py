@@ -10,7 +10,7 @@ import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 # Shape inference reads small constants (axes, target shapes) and has no use for larger ones.
-_SMALL_ELEMENTS = 1024
+SMALL_ELEMENTS = 1024
 # A Constant node's other attributes, each with the field that holds it and its type.
 _LITERALS = {
     "value_float": ("f", "float32"),
@@ -68,7 +68,7 @@ def constants(graph: GraphProto) -> dict[str, TensorProto]:
 
 
 def is_small(tensor: TensorProto) -> bool:
-    return math.prod(tensor.dims) <= _SMALL_ELEMENTS
+    return math.prod(tensor.dims) <= SMALL_ELEMENTS
 
 
 def empty(tensor: TensorProto) -> None:

@@ -1,13 +1,20 @@
-"""One name for each top-level node, which holds through every rewrite of a model."""
+"""Stable node names: a recipe names the user's nodes, and must hold for every rewritten graph.
 
+Each top-level node gets a unique name. A node that a rewrite makes lists its origins, which are
+the user's nodes whose work it does.
+"""
+
+import json
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterable
 from pathlib import Path
 
-from onnx import ModelProto
+from onnx import GraphProto, ModelProto, NodeProto
 
 from tacticopt.model.reading import parse_model
-from tacticopt.model.weights import WeightWriter
+
+# The key in a node's metadata. Its value is a JSON list of names.
+ORIGINS = "tacticopt.origins"
 
 
 def read_with_node_names(path: Path) -> ModelProto:
@@ -25,9 +32,14 @@ def read_with_node_names(path: Path) -> ModelProto:
     return model
 
 
-def rewrite_file(
-    change: Callable[[ModelProto, Path], None], source: Path, destination: Path
-) -> None:
-    """`change` gets the model, and the folder that holds its weights."""
-    change(model := read_with_node_names(source), source.parent)
-    WeightWriter(destination).save(model, source.parent)
+def origins_of(node: NodeProto) -> list[str]:
+    listed = (json.loads(each.value) for each in node.metadata_props if each.key == ORIGINS)
+    return next(listed, [node.name])
+
+
+def descendants_of(names: Iterable[str], graph: GraphProto) -> set[str]:
+    """The names of this graph's nodes that are one of the named nodes, or do the work of one."""
+    named = set(names)
+    return {
+        node.name for node in graph.node if not named.isdisjoint([node.name, *origins_of(node)])
+    }

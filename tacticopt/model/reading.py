@@ -29,9 +29,6 @@ from tacticopt.model.normalize import check_depth, normalized
 from tacticopt.model.roles import Roles
 from tacticopt.model.trt8_workarounds import has_shorthands
 from tacticopt.model.weights import weight_files
-from tacticopt.rewrites.fuse_qkv import has_projections
-from tacticopt.rewrites.identity_elimination import has_aliases
-from tacticopt.rewrites.space_to_depth import has_stem
 
 # All that one protocol buffer can hold.
 _LARGEST_FILE = 2 << 30
@@ -67,6 +64,12 @@ def parse_model(data: bytes, path: Path) -> ModelProto:
 
 
 def read_model(path: Path) -> ModelInfo:
+    """Without the graph rewrites that apply, which `rewrites.matching.describe_model` adds."""
+    return read_with_graph(path)[0]
+
+
+def read_with_graph(path: Path) -> tuple[ModelInfo, ModelProto]:
+    """The description, and the parsed model without its large weights."""
     model = parse_model(_read_whole(path), path)
     file_sha256 = sha256_file(path)
     weights = weight_files(model, path)
@@ -79,7 +82,7 @@ def read_model(path: Path) -> ModelInfo:
     inputs = tuple(_input_spec(value, roles) for value in graph.input if value.name not in stored)
     if not inputs:
         raise InputError(f"{path} has no inputs.", "Export it with its inputs left variable.")
-    return ModelInfo(
+    info = ModelInfo(
         file_name=path.name,
         sha256=sha256_model(file_sha256, path.parent, weights),
         file_sha256=file_sha256,
@@ -94,11 +97,9 @@ def read_model(path: Path) -> ModelInfo:
         operators=tuple(sorted({node.op_type for node in all_nodes(graph)})),
         precision=_precision(graph),
         quantized=_quantized(graph),
-        has_projections=has_projections(model),
-        has_stem=has_stem(model),
-        has_aliases=has_aliases(model),
         has_shorthands=has_shorthands(model),
     )
+    return info, model
 
 
 def _read_whole(path: Path) -> bytes:

@@ -1,5 +1,6 @@
-"""Weights that lie in files beside the model."""
+"""External data: weights that lie in files beside the model."""
 
+import hashlib
 import math
 import os
 import uuid
@@ -13,7 +14,7 @@ from onnx import ModelProto, TensorProto, numpy_helper
 from tacticopt.core.errors import InputError
 from tacticopt.core.tensors import Array
 from tacticopt.model.formats import LFS_POINTER
-from tacticopt.model.graph import all_tensors
+from tacticopt.model.graph import all_graphs, all_tensors, empty, is_small
 
 # Types that lie in a file as NumPy holds them. Narrower ones are packed.
 _PLAIN_TYPES: dict[int, np.dtype[Any]] = {
@@ -77,33 +78,59 @@ def read_array(tensor: TensorProto, folder: Path) -> Array:
     return numpy_helper.to_array(tensor)
 
 
-class WeightWriter:
-    """Writes a model with its tensors moved into one file beside it, so that none is too large."""
+def save_standalone(model: ModelProto, source_folder: Path, destination: Path) -> None:
+    """Write a model for a user to keep, with its external weights in one file beside it."""
+    # A name that none of the source's own weight files has, should the two folders be one.
+    weights = destination.with_suffix(f".{uuid.uuid4().hex[:8]}.weights")
+    for tensor in filter(is_external, all_tensors(model.graph)):
+        data = read_bytes(tensor, source_folder)
+        with weights.open("ab") as file:
+            file.write(bytes(-file.tell() % 64))
+            _point_at(tensor, weights.name, file.tell(), len(data))
+            file.write(data)
+    destination.write_bytes(model.SerializeToString())
 
-    def __init__(self, destination: Path) -> None:
-        self._destination = destination
-        # A name that no source's own weight file has, since `save` tells them apart by it.
-        self._path = destination.with_suffix(f".{uuid.uuid4().hex[:8]}.weights")
+
+class WeightPool:
+    """A folder of variants of one model, which share their weights.
+
+    Each large tensor is a file named by its content, so no weight is written twice.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._placed: set[str] = set()
 
     def place(self, tensor: TensorProto, data: bytes) -> None:
-        with self._path.open("ab") as file:
-            file.write(bytes(-file.tell() % 64))
-            placement = {"location": self._path.name, "offset": file.tell(), "length": len(data)}
-            file.write(data)
-        tensor.ClearField("raw_data")
-        tensor.data_location = TensorProto.EXTERNAL
-        del tensor.external_data[:]
-        tensor.external_data.extend(
-            onnx.StringStringEntryProto(key=key, value=str(value))
-            for key, value in placement.items()
-        )
+        """Store `data`, and make the tensor refer to it."""
+        path = self._folder / f"{hashlib.sha256(data).hexdigest()[:32]}.weights"
+        if not path.exists() or path.stat().st_size != len(data):
+            # Another worker may be writing or reading the same tensor.
+            draft = path.with_suffix(f".{uuid.uuid4().hex}")
+            draft.write_bytes(data)
+            draft.replace(path)
+        self._placed.add(path.name)
+        _point_at(tensor, path.name, 0, len(data))
 
-    def save(self, model: ModelProto, source_folder: Path) -> None:
-        """Bring along the weights that still lie beside the source, then write the model."""
+    def save(self, model: ModelProto, source_folder: Path, destination: Path) -> None:
+        """Write the model into the pool's folder, with the weights that are not there yet."""
         for tensor in filter(is_external, all_tensors(model.graph)):
-            if _placement(tensor)[0] != self._path.name:
+            if source_folder != self._folder and _placement(tensor)[0] not in self._placed:
                 self.place(tensor, read_bytes(tensor, source_folder))
-        self._destination.write_bytes(model.SerializeToString())
+        for tensor in (each for graph in all_graphs(model.graph) for each in graph.initializer):
+            if not is_external(tensor) and not is_small(tensor):
+                if tensor.HasField("raw_data"):
+                    self.place(tensor, tensor.raw_data)
+                elif tensor.data_type in _PLAIN_TYPES:
+                    self.place(tensor, numpy_helper.to_array(tensor).tobytes())
+        destination.write_bytes(model.SerializeToString())
+
+
+def _point_at(tensor: TensorProto, location: str, offset: int, length: int) -> None:
+    empty(tensor)
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in (("location", location), ("offset", offset), ("length", length)):
+        tensor.external_data.add(key=key, value=str(value))
 
 
 def _stored_bytes(tensor: TensorProto) -> int:

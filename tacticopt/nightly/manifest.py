@@ -10,9 +10,9 @@ from typing import Any
 
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.files import StrPath, existing_file, path_from
+from tacticopt.core.options import OPTIONS, Group, Kind
 from tacticopt.core.text import slug
 from tacticopt.data.files import NamedFiles, are_named_files
-from tacticopt.data.shapes import ShapeOptions
 from tacticopt.nightly import values
 from tacticopt.store.names import check_name
 from tacticopt.tuning.budget import Limits
@@ -26,50 +26,37 @@ else:
 
 Readers = Mapping[str, Callable[[Any], Any]]
 
-_SHAPES: Readers = {
-    "shapes": values.shapes,
-    "min_shapes": values.shapes,
-    "opt_shapes": values.shapes,
-    "max_shapes": values.shapes,
-    "dims": values.dims,
-}
-_OPTIONS: Readers = {
-    "inputs": values.path,
-    "precision": values.comma_list,
-    "tolerance": values.number,
-    "gates": values.assignments,
-    "knobs": values.assignments,
-    "tactic_sources": values.comma_list,
-    "plugins": values.texts,
-    "cuda_graph": values.truth,
-    "objective": values.word,
-    "serve": values.served,
-    "build_routes": values.texts,
-    "max_memory": values.size,
-    "max_engine_size": values.size,
-}
-_LIMITS: Readers = {
-    "budget": values.duration,
-    "trials": values.integer,
-    "trial_timeout": values.duration,
-}
-_MACHINES: Readers = {
-    "backend": values.word,
+_BY_KIND: dict[Kind, Callable[[Any], Any]] = {
+    "text": values.text,
+    "word": values.word,
+    "path": values.path,
+    "paths": values.texts,
+    "texts": values.texts,
+    "list": values.comma_list,
+    "switch": values.truth,
+    "integer": values.integer,
+    "number": values.number,
+    "duration": values.duration,
+    "size": values.size,
+    "version": values.version,
     "devices": values.devices,
-    "cuda": values.word,
-    "cluster": values.text,
-    "gpu_types": values.texts,
+    "shapes": values.shapes,
+    "dims": values.dims,
+    "served": values.served,
+    "assignments": values.assignments,
 }
-_OWN: Readers = {
-    "seed": values.integer,
-    "force": values.truth,
-    "timing_cache": values.path,
-    "require_tensorrt": values.version,
+# Each option of a search under its key in a manifest, with the kind that it has there.
+_OPTIONS = {
+    key: (option, kind)
+    for option in OPTIONS
+    for key, kind in [option.in_manifest or (option.keyword, option.kind)]
+}
+_PROMOTION: Readers = {
     "min_gain": values.share,
     "max_slowdown": values.share,
     "allow_made_up_inputs": values.truth,
 }
-SHARED_KEYS: Readers = {**_SHAPES, **_OPTIONS, **_LIMITS, **_MACHINES, **_OWN}
+SHARED_KEYS: Readers = {key: _BY_KIND[kind] for key, (_, kind) in _OPTIONS.items()} | {**_PROMOTION}
 _MODEL_KEYS: Readers = {"path": values.path, "name": values.text, **SHARED_KEYS}
 _TOP_KEYS: Readers = {
     "store": values.path,
@@ -77,17 +64,15 @@ _TOP_KEYS: Readers = {
     "defaults": values.table,
     "models": values.tables,
 }
-# The command line's spellings, where they differ, with no case and no punctuation.
-_ALIASES = {
-    "dim": "dims",
-    "gate": "gates",
-    "set": "knobs",
-    "plugin": "plugins",
-    "buildroute": "build_routes",
-    "device": "devices",
-    "gputype": "gpu_types",
-    "timingcachefile": "timing_cache",
-}
+
+
+def _bare(key: str) -> str:
+    return "".join(filter(str.isalnum, key.lower()))
+
+
+# A key may be spelled as its flag, in any case and with any punctuation.
+_ALIASES = {_bare(flag): key for key, (option, _) in _OPTIONS.items() for flag in option.flags}
+_NEGATIONS = {_bare(flag) for each in OPTIONS for flag in each.flags if flag.startswith("--no-")}
 
 
 @dataclass(frozen=True)
@@ -180,8 +165,7 @@ def _read_keys(
     known = {**{_bare(key): key for key in readers}, **aliases}
     found: dict[str, Any] = {}
     for spelled, value in table.items():
-        is_negated = _bare(spelled) == "nocudagraph"
-        key = known.get("cudagraph" if is_negated else _bare(spelled))
+        is_negated, key = _bare(spelled) in _NEGATIONS, known.get(_bare(spelled))
         if key is None:
             is_option = readers is _TOP_KEYS and _bare(spelled) in map(_bare, SHARED_KEYS)
             cure = "Put it under [defaults]." if is_option else suggest(spelled, readers)
@@ -195,28 +179,30 @@ def _read_keys(
     return found
 
 
-def _bare(key: str) -> str:
-    return "".join(filter(str.isalnum, key.lower()))
-
-
 def _config(keys: dict[str, Any], folder: Path) -> ModelConfig:
-    def those(readers: Readers) -> dict[str, Any]:
-        return {key: keys[key] for key in readers if key in keys}
+    def those(group: Group) -> dict[str, Any]:
+        return {
+            k: keys[k] for k, (each, _) in _OPTIONS.items() if each.group == group and k in keys
+        }
 
     if "path" not in keys:
         raise InputError("it has no path.", 'Add: path = "model.onnx"')
-    for key in keys.keys() & {"path", "timing_cache"}:
-        keys[key] = path_from(folder, keys[key])
-    if "inputs" in keys:
-        keys["inputs"] = _inputs(folder, keys["inputs"])
-    keys["plugins"] = [path_from(folder, plugin) for plugin in keys.get("plugins", ())]
+    keys["path"] = path_from(folder, keys["path"])
+    for key in keys.keys() & _OPTIONS.keys():
+        if key == "inputs":
+            keys[key] = _inputs(folder, keys[key])
+        elif _OPTIONS[key][1] == "path":
+            keys[key] = path_from(folder, keys[key])
+        elif _OPTIONS[key][1] == "paths":
+            keys[key] = [path_from(folder, each) for each in keys[key]]
     return ModelConfig(
         _name(keys),
         keys["path"],
-        Options(ShapeOptions(**those(_SHAPES)), **those(_OPTIONS)),
+        Options.from_keywords(keys),
         Limits(keys.get("budget"), keys.get("trials"), keys.get("trial_timeout")),
-        Machines(**those(_MACHINES)),
-        **those(_OWN),
+        Machines(**those("machines")),
+        **those("search"),
+        **{key: keys[key] for key in _PROMOTION if key in keys},
     )
 
 

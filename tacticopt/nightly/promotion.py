@@ -5,9 +5,9 @@ from typing import Literal
 
 from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.stored import stored_plan
-from tacticopt.core.arrays import load_sets
 from tacticopt.core.knobs import PRECISION
 from tacticopt.core.record import Accuracy, Record
+from tacticopt.core.saved_sets import load_sets
 from tacticopt.core.timing import Estimate
 from tacticopt.measure.race import RacePlan
 from tacticopt.measure.statistics import speedup, verdict
@@ -18,7 +18,8 @@ from tacticopt.store.entry import Entry
 from tacticopt.store.names import Names
 from tacticopt.tuning.finals import race_on
 from tacticopt.tuning.lifecycle import Search
-from tacticopt.workers.jobs import Jobs, RaceJob, RunJob
+from tacticopt.workers.job_specs import RaceJob, RunJob
+from tacticopt.workers.jobs import Jobs
 
 MOVED = "The name was moved meanwhile, and is left so."
 

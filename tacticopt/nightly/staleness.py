@@ -7,6 +7,7 @@ from typing import Literal
 
 from tacticopt.core.errors import CorruptEntryError
 from tacticopt.core.knobs import PRECISION, is_route
+from tacticopt.core.options import OPTIONS
 from tacticopt.core.record import Record
 from tacticopt.core.request import Request, Target
 from tacticopt.store.entry import Entry
@@ -84,10 +85,8 @@ def passes(check: Callable[[], None]) -> bool:
 def could_answer(record: Record, request: Request) -> bool:
     """Whether nothing in a request rules out an engine like the record's, as far as that tells."""
     old, settings = record.request, record.outcome.settings
-    fixed = [
-        (each.shapes, each.plugins_sha256, each.tactic_sources, each.objective, each.served)
-        for each in (old, request)
-    ]
+    fields = {option.request_field for option in OPTIONS if option.must_match_for_reuse}
+    is_alike = all(getattr(old, name) == getattr(request, name) for name in fields if name)
     # A route that is not set has its default, which only a running builder knows.
     is_allowed = all(
         settings.get(knob) in values or (is_route(knob) and old.knobs.get(knob) == values)
@@ -96,7 +95,7 @@ def could_answer(record: Record, request: Request) -> bool:
     if record.evidence.calibration_sets:
         # Eight bits must be asked for, and other inputs may hold those that calibrated it.
         is_allowed &= PRECISION in request.knobs and old.inputs_sha256 == request.inputs_sha256
-    return fixed[0] == fixed[1] and is_allowed and keeps_within(record.winner, request)
+    return is_alike and is_allowed and keeps_within(record.winner, request)
 
 
 def is_held_to_it(record: Record, request: Request) -> bool:

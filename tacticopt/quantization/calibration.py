@@ -9,7 +9,8 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto
 
 from tacticopt.core.recipe import EIGHT_BITS, Calibration, Site, SiteKind
-from tacticopt.core.tensors import Array, Arrays
+from tacticopt.core.saved_sets import Sets
+from tacticopt.core.tensors import Array
 from tacticopt.model.graph import constants, data_tensors
 from tacticopt.model.node_names import read_with_node_names
 from tacticopt.model.nodes import DEFAULT_DOMAINS, attributes
@@ -32,7 +33,7 @@ class _Place(NamedTuple):
         return str(self.node.input[self.position])
 
 
-def calibrate(path: Path, sets: Sequence[Arrays]) -> Calibration | None:
+def calibrate(path: Path, sets: Sets) -> Calibration | None:
     """None if ONNX Runtime cannot run the model."""
     model = read_with_node_names(path)
     stored, places = constants(model.graph), list(_places(model))

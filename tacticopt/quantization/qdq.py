@@ -1,19 +1,19 @@
 """Writes symmetric Q/DQ pairs into a model, where TensorRT fuses them into 8-bit kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper, version_converter
 
 from tacticopt.core.errors import BackendError
-from tacticopt.core.recipe import Site
+from tacticopt.core.recipe import Calibration, Site
 from tacticopt.core.tensors import Array
 from tacticopt.model.element_types import float_tensors
 from tacticopt.model.graph import FreshNames, constants, drop_unread, replace_nodes
-from tacticopt.model.node_names import read_with_node_names
+from tacticopt.model.node_names import descendants_of, read_with_node_names
 from tacticopt.model.nodes import attributes, opset_of
-from tacticopt.model.weights import WeightWriter, read_array
+from tacticopt.model.weights import WeightPool, read_array
 from tacticopt.quantization.cross_layer_equalization import Factors, equalizing_factors
 from tacticopt.quantization.rounding import DTYPES, balanced, output_axis, scale_for, weight_scale
 
@@ -22,9 +22,16 @@ _PER_CHANNEL = 13
 _NARROW_FLOATS = 19
 
 
-def quantize_model(source: Path, destination: Path, kind: str, sites: Sequence[Site]) -> None:
-    """`source` is the calibrated model, or a rewrite of it in FP16."""
+def quantize_model(
+    source: Path,
+    destination: Path,
+    kind: str,
+    calibration: Calibration,
+    left_out: Iterable[str] = (),
+) -> None:
+    """`source` is the calibrated model, or that model in FP16."""
     model = read_with_node_names(source)
+    sites = calibration.without(descendants_of(left_out, model.graph))
     is_wide, by_node = float_tensors(model), {site.node: site for site in sites}
     inputs = [n.input[by_node[n.name].position] for n in model.graph.node if n.name in by_node]
     is_narrow = kind == "fp8" or not is_wide.issuperset(inputs)
@@ -44,7 +51,7 @@ def quantize_model(source: Path, destination: Path, kind: str, sites: Sequence[S
         writer.nodes.append(node)
     replace_nodes(model.graph, writer.nodes)
     drop_unread(model.graph)
-    WeightWriter(destination).save(model, source.parent)
+    WeightPool(destination.parent).save(model, source.parent, destination)
 
 
 class _Writer:
@@ -110,7 +117,7 @@ def _rounded_for(node: NodeProto, steps: Array, means: Array) -> Array:
     rows = np.moveaxis(steps, output_axis(node), 0)
     outputs, width = rows.shape[:2]
     groups = attributes(node).get("group", 1)
-    # A folded stem sees each of the calibrated channels several times over.
+    # Release 0.1.0 calibrated before the space-to-depth stem, which repeats each channel.
     seen = np.resize(means.astype(np.float32), (groups, width))
     seen = seen.repeat(outputs // groups, axis=0).repeat(rows[0, 0].size, axis=1)
     whole = balanced(rows.reshape(outputs, -1), seen)

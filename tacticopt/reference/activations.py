@@ -11,10 +11,11 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from tacticopt.core.tensors import Array, Arrays
+from tacticopt.core.saved_sets import Sets
+from tacticopt.core.tensors import Array
 from tacticopt.model.graph import FreshNames
 from tacticopt.model.nodes import opset_of
-from tacticopt.model.weights import WeightWriter
+from tacticopt.model.weights import save_standalone
 from tacticopt.reference.outputs import compute_reference
 
 _SAMPLED = 1 << 16
@@ -38,7 +39,7 @@ def watch(
     model: ModelProto,
     folder: Path,
     tensors: Sequence[str],
-    sets: Sequence[Arrays],
+    sets: Sets,
     ranks: dict[str, int] | None = None,
 ) -> dict[str, Activity] | None:
     """None if ONNX Runtime cannot run the model. Those in `ranks` are summed up by channel too.
@@ -57,7 +58,7 @@ def watch(
         probes.expose(
             [name for each in (peaks, samples, sizes, means, tops) for name in each.values()]
         )
-        WeightWriter(path).save(model, folder)
+        save_standalone(model, folder, path)
         found = compute_reference(path, sets, made_up=False)
     if found is None:
         return None

@@ -1,15 +1,14 @@
 """Which nodes a lower precision reaches, and which of them FP16 is too narrow for."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from onnx import ModelProto, NodeProto
 
-from tacticopt.core.tensors import Arrays
+from tacticopt.core.saved_sets import Sets
 from tacticopt.model.element_types import float_tensors
 from tacticopt.model.graph import carries_values, data_tensors
-from tacticopt.model.node_names import read_with_node_names
+from tacticopt.model.node_names import origins_of, read_with_node_names
 from tacticopt.reference.activations import watch
 
 # Half of FP16's largest number, since other inputs will go further than the samples did.
@@ -22,7 +21,7 @@ def float_nodes(path: Path) -> list[str]:
     return list(_float_data(read_with_node_names(path)))
 
 
-def beyond_fp16(path: Path, sets: Sequence[Arrays]) -> list[str]:
+def beyond_fp16(path: Path, sets: Sets) -> list[str]:
     """The nodes that write or read a tensor which is too large, or too small throughout."""
     model = read_with_node_names(path)
     by_node = _float_data(model)
@@ -38,6 +37,7 @@ def beyond_fp16(path: Path, sets: Sequence[Arrays]) -> list[str]:
 
 
 def _float_data(model: ModelProto) -> dict[str, list[str]]:
+    """The FP32 activations that each of the user's nodes reads or writes."""
     graph = model.graph
     data = data_tensors(graph) & float_tensors(model)
 
@@ -45,4 +45,8 @@ def _float_data(model: ModelProto) -> dict[str, list[str]]:
         read = (name for at, name in enumerate(node.input) if carries_values(node, at))
         return [name for name in (*read, *node.output) if name in data]
 
-    return {node.name: names for node in graph.node if (names := touched(node))}
+    by_origin: dict[str, list[str]] = {}
+    for node in graph.node:
+        for origin in origins_of(node) if (names := touched(node)) else ():
+            by_origin.setdefault(origin, []).extend(names)
+    return by_origin

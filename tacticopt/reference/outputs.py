@@ -1,16 +1,17 @@
 """Reference outputs: the model as written, computed by ONNX Runtime with no optimization."""
 
-import io
+import os
 import subprocess
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 
-from tacticopt.core.arrays import load_sets, save_sets
 from tacticopt.core.children import Child, how_it_ended, ran_out_of_memory
 from tacticopt.core.errors import InputError, MachineError
+from tacticopt.core.saved_sets import load_sets, save_sets
 from tacticopt.core.tensors import Arrays
 from tacticopt.core.text import without_source_lines
 from tacticopt.reference import process
@@ -19,27 +20,27 @@ ONNX_RUNTIME = f"ONNX Runtime {onnxruntime.__version__}"
 
 
 def compute_reference(
-    path: Path, sets: Sequence[Arrays], made_up: bool, plugins: Sequence[str] = ()
+    path: Path, sets: Iterable[Arrays], made_up: bool, plugins: Sequence[str] = ()
 ) -> list[Arrays] | None:
-    """The outputs for each input set, or None if ONNX Runtime cannot open this model.
+    """The outputs for each input set, or None if ONNX Runtime cannot open this model."""
+    with tempfile.TemporaryDirectory() as folder:
+        inputs, outputs = Path(folder, "inputs.npz"), Path(folder, "outputs.npz")
+        save_sets(inputs, sets)
+        has_run = write_reference(path, inputs, outputs, made_up, plugins)
+        return load_sets(outputs) if has_run else None
 
-    In a process of its own, which may crash, can be interrupted, and gives its memory back.
-    """
-    save_sets(inputs := io.BytesIO(), sets)
-    arguments = [str(each.absolute()) for each in (path, *map(Path, plugins))]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    child = Child(process.__name__, arguments, **pipes)
-    try:
-        outputs, _ = child.process.communicate(inputs.getvalue())
-    finally:
-        child.stop()
-    status = child.process.returncode
-    if status == 0:
-        return load_sets(io.BytesIO(outputs))
+
+def write_reference(
+    path: Path, inputs: Path, outputs: Path, made_up: bool, plugins: Sequence[str] = ()
+) -> bool:
+    """As `compute_reference`, from one file of sets to another, with one set in memory."""
+    status, message = _run_process(path, inputs, outputs, *map(Path, plugins))
+    if status == process.CANNOT_WRITE:
+        raise OSError(int(message), os.strerror(int(message)), str(outputs))
     if status == process.CANNOT_RUN:
         raise InputError(
             f"{path.name} does not run on {'made-up' if made_up else 'these'} inputs: "
-            + without_source_lines(outputs.decode(errors="replace")),
+            + without_source_lines(message),
             "Check the shape options, since tracing may fix a size that is declared open. "
             "Give inputs that the model accepts with --inputs.",
         )
@@ -48,7 +49,18 @@ def compute_reference(
             f"The process that computes the reference outputs {how_it_ended(status)}.",
             "Free some memory, or use smaller shapes.",
         )
-    return None
+    return status == 0
+
+
+def _run_process(*paths: Path) -> tuple[int, str]:
+    """A separate process may crash, can be interrupted, and gives its memory back."""
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    child = Child(process.__name__, [str(each.absolute()) for each in paths], **pipes)
+    try:
+        message, _ = child.process.communicate()
+    finally:
+        child.stop()
+    return child.process.returncode, message.decode(errors="replace")
 
 
 def check_reference(reference: Sequence[Arrays]) -> list[str]:

@@ -1,6 +1,6 @@
-"""`python -m` this with a model and its plugins: input sets come in, and its outputs go out."""
+"""The process that runs ONNX Runtime. Its arguments are: MODEL INPUTS OUTPUTS [PLUGIN ...]."""
 
-import io
+import errno
 import os
 import sys
 from functools import partial
@@ -10,44 +10,51 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from tacticopt.core.arrays import load_sets, save_sets
 from tacticopt.core.children import become_child
+from tacticopt.core.saved_sets import SavedSets, save_sets
 from tacticopt.core.tensors import Arrays
 from tacticopt.reference.ort_session import open_given_model
 
-# Exit statuses. After the second, what went out is ONNX Runtime's message.
+# Exit statuses. The second comes with ONNX Runtime's message, and the third with an errno.
 CANNOT_OPEN = 10
 CANNOT_RUN = 11
+CANNOT_WRITE = 12
 _FATAL_ONLY = 4
 
 
-def main(model: str, *plugins: str) -> int:
+def run_model(model: Path, inputs: Path, outputs: Path, *plugins: Path) -> tuple[int, str]:
+    """The exit status, and its message."""
+    try:
+        session = _open(model, plugins)
+    except Exception:  # ONNX Runtime's errors share no base class
+        return CANNOT_OPEN, ""
+    try:
+        save_sets(outputs, (_run(session, arrays) for arrays in SavedSets(inputs)))
+    except OSError as error:
+        return CANNOT_WRITE, str(error.errno or errno.EIO)
+    except Exception as error:
+        return CANNOT_RUN, str(error) or repr(error)
+    return 0, ""
+
+
+def main() -> None:
     with os.fdopen(become_child(), "wb") as answer:
-        sets = load_sets(io.BytesIO(sys.stdin.buffer.read()))
-        try:
-            session = _open(model, plugins)
-        except Exception:  # its errors share no base class
-            return CANNOT_OPEN
-        try:
-            outputs = [_run(session, arrays) for arrays in sets]
-        except Exception as error:
-            answer.write((str(error) or repr(error)).encode(errors="replace"))
-            return CANNOT_RUN
-        save_sets(packed := io.BytesIO(), outputs)
-        answer.write(packed.getbuffer())
-    return 0
+        status, message = run_model(*map(Path, sys.argv[1:]))
+        answer.write(message.encode(errors="replace"))
+    # Without waiting for ONNX Runtime to take a large model apart.
+    os._exit(status)
 
 
-def _open(model: str, plugins: tuple[str, ...]) -> Any:
+def _open(model: Path, plugins: tuple[Path, ...]) -> Any:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = _FATAL_ONLY
     for plugin in plugins:
-        options.register_custom_ops_library(plugin)
+        options.register_custom_ops_library(str(plugin))
     session = partial(
         onnxruntime.InferenceSession, sess_options=options, providers=["CPUExecutionProvider"]
     )
-    return open_given_model(Path(model), options, session)
+    return open_given_model(model, options, session)
 
 
 def _run(session: Any, arrays: Arrays) -> Arrays:
@@ -58,5 +65,4 @@ def _run(session: Any, arrays: Arrays) -> Arrays:
 
 
 if __name__ == "__main__":
-    # Without waiting for ONNX Runtime to take a large model apart.
-    os._exit(main(*sys.argv[1:]))
+    main()

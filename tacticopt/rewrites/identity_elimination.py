@@ -1,29 +1,27 @@
-"""Lets nodes read a shared weight itself, in the place of an Identity of it.
+"""Identity elimination: nodes read a shared weight directly, and not through an Identity.
 
-PyTorch stores equal weights once and spells each further use so. TensorRT then copies the weight
-in every inference, and cannot fold it into the layer that reads it.
+PyTorch stores equal weights once, and spells each further use as an Identity. TensorRT then copies
+the weight in every inference, and cannot fold it into the layer that reads it.
 """
 
-from onnx import GraphProto, ModelProto
+import onnx_ir as ir
 
-from tacticopt.model.graph import all_nodes, constants, drop_unread
-
-
-def has_aliases(model: ModelProto) -> bool:
-    return bool(_aliases(model.graph))
+from tacticopt.core.request import Request
+from tacticopt.rewrites.patterns import constant, nodes_of, operand
 
 
-def drop_aliases(model: ModelProto) -> None:
-    aliases = _aliases(model.graph)
-    for node in all_nodes(model.graph):
-        node.input[:] = [aliases.get(name, name) for name in node.input]
-    drop_unread(model.graph)
+def matches(model: ir.Model) -> bool:
+    return bool(_aliases(model))
 
 
-def _aliases(graph: GraphProto) -> dict[str, str]:
-    stored = constants(graph)
-    originals: dict[str, str] = {}
-    for node in graph.node:
-        if node.op_type == "Identity" and node.input[0] in stored:
-            originals[node.output[0]] = originals.get(node.input[0], node.input[0])
-    return originals
+def apply(model: ir.Model, request: Request) -> None:
+    for alias in _aliases(model):
+        alias.outputs[0].replace_all_uses_with(operand(alias, 0))
+
+
+def _aliases(model: ir.Model) -> list[ir.Node]:
+    return [
+        node
+        for node in nodes_of(model, "Identity")
+        if constant(node.inputs[0]) is not None and not node.outputs[0].is_graph_output()
+    ]

@@ -24,9 +24,9 @@ from tacticopt.model.graph import (
     is_small,
     subgraphs,
 )
-from tacticopt.model.node_names import read_with_node_names
+from tacticopt.model.node_names import descendants_of, read_with_node_names
 from tacticopt.model.nodes import DEFAULT_DOMAINS, opset_of
-from tacticopt.model.weights import WeightWriter, read_array
+from tacticopt.model.weights import WeightPool, read_array
 
 _TYPES: dict[str, int] = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 
@@ -55,13 +55,13 @@ _HARMLESS = frozenset({"Cast", "CastLike", "If", "Loop", "Scan"})
 def convert_model(
     source: Path, destination: Path, precision: str, fp32_nodes: Collection[str] = ()
 ) -> None:
-    """Write the model at `precision` to `destination`, with its weights in a file beside it."""
+    """Write the model at `precision` to `destination`, whose folder is a `WeightPool`."""
     model = read_with_node_names(source)
-    writer = WeightWriter(destination)
-    converter = _Converter(model, _TYPES[precision], source.parent, writer)
-    converter.convert(model.graph, None, frozenset(fp32_nodes))
+    pool = WeightPool(destination.parent)
+    converter = _Converter(model, _TYPES[precision], source.parent, pool)
+    converter.convert(model.graph, None, descendants_of(fp32_nodes, model.graph))
     drop_unread(model.graph)
-    writer.save(model, source.parent)
+    pool.save(model, source.parent, destination)
 
 
 def lower_array(array: Array, element_type: int) -> Array:
@@ -95,10 +95,10 @@ class _Scope:
 
 
 class _Converter:
-    def __init__(self, model: ModelProto, low: int, folder: Path, writer: WeightWriter) -> None:
+    def __init__(self, model: ModelProto, low: int, folder: Path, pool: WeightPool) -> None:
         self._low = low
         self._folder = folder
-        self._writer = writer
+        self._pool = pool
         self._floats = float_tensors(model)
         self._opset = opset_of(model)
         stored = {tensor.name for tensor in model.graph.initializer}
@@ -186,7 +186,7 @@ class _Converter:
     def _store(self, name: str, array: Array, scope: _Scope) -> None:
         tensor = numpy_helper.from_array(lower_array(array, self._low), name)
         if not is_small(tensor):
-            self._writer.place(tensor, tensor.raw_data)
+            self._pool.place(tensor, tensor.raw_data)
         scope.graph.initializer.append(tensor)
 
     def _cast(self, source: str, result: str, element_type: int, scope: _Scope) -> str:

@@ -1,17 +1,30 @@
-"""The file that a candidate is parsed from: the model's own, or a rewritten copy."""
+"""The ONNX file that a candidate is built from: graph rewrites, then precision, then Q/DQ.
 
-from collections.abc import Callable, Collection, Mapping
+Each step writes a variant of the graph into one folder, where the variants share their weights.
+onnx is imported only when a variant is written, which a cached search never does.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
 
-from tacticopt.backends.protocol import Source
-from tacticopt.backends.tensorrt import knobs
+from tacticopt.core.errors import BackendError, TacticoptError
 from tacticopt.core.knobs import PRECISION, Settings
-from tacticopt.core.recipe import Recipe, eight_bit_type, float_type
+from tacticopt.core.recipe import Calibration, Recipe, eight_bit_type, float_type
+from tacticopt.core.request import Request
+from tacticopt.core.serial import digest
+from tacticopt.core.source import Source
+from tacticopt.rewrites.registry import RewriteSpec, rewrites_in
 
-Rewrite = Callable[[Path, Path], None]
+
+def rewritten_graph(source: Source, settings: Settings) -> Path:
+    """The model with the settings' graph rewrites, in its own precision."""
+    if not (specs := rewrites_in(settings)):
+        return source.path
+    step = partial(apply_rewrites, specs=specs, request=source.request)
+    return _variant(source, source.path, step, "rewritten", [spec.knob for spec in specs])
 
 
 def model_for(
@@ -20,58 +33,59 @@ def model_for(
     recipe: Recipe,
     strongly_typed: bool,
     quantizable: Mapping[str, Collection[str]],
-    own: Path,
 ) -> Path:
-    """Copies that follow from the settings alone are shared. Those of a recipe go into `own`."""
-    path, label, folder = source.path, "", source.scratch
-    for name, rewrite, is_shared in _steps(source, settings, recipe, strongly_typed, quantizable):
-        label = f"{label}-{name}" if label else name
-        folder = folder if is_shared else own
-        path = _written_once(folder / f"{label}.onnx", partial(rewrite, path))
+    from tacticopt.quantization.qdq import quantize_model
+    from tacticopt.rewrites.mixed_precision import convert_model
+
+    path, model, precision = rewritten_graph(source, settings), source.model, settings[PRECISION]
+    # Casts between a model's own Q/DQ pair and its layer would undo the quantization.
+    is_lowerable = model.precision == "fp32" and not model.quantized
+    if strongly_typed and is_lowerable and (floats := float_type(precision)) in ("fp16", "bf16"):
+        lower = partial(convert_model, precision=str(floats), fp32_nodes=recipe.fp32_nodes)
+        path = _variant(source, path, lower, str(floats), recipe.fp32_nodes)
+    if (kind := eight_bit_type(precision)) and not model.quantized:
+        assert source.calibration, "a build that quantizes is given its calibration"
+        calibration = Calibration.read(source.calibration).of_kinds(quantizable[kind])
+        left_out = (*recipe.unquantized, *recipe.fp32_nodes)
+        quantize = partial(quantize_model, kind=kind, calibration=calibration, left_out=left_out)
+        path = _variant(source, path, quantize, kind, [calibration, left_out])
     return path
 
 
-def _steps(
-    source: Source,
-    settings: Settings,
-    recipe: Recipe,
-    strongly_typed: bool,
-    quantizable: Mapping[str, Collection[str]],
-) -> list[tuple[str, Rewrite, bool]]:
-    # Imported here, since a search that is answered from the store needs no onnx.
-    from tacticopt.model.node_names import rewrite_file
-    from tacticopt.quantization.qdq import quantize_model
-    from tacticopt.rewrites.fuse_qkv import merge_projections
-    from tacticopt.rewrites.identity_elimination import drop_aliases
-    from tacticopt.rewrites.mixed_precision import convert_model
-    from tacticopt.rewrites.space_to_depth import fold_stems
+def apply_rewrites(
+    path: Path, destination: Path, specs: Sequence[RewriteSpec], request: Request
+) -> None:
+    """All on one load of the model."""
+    from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-    model, precision = source.model, str(settings[PRECISION])
-    steps: list[tuple[str, Rewrite, bool]] = []
-    if settings.get(knobs.DROP_ALIASES.name):
-        steps.append(("direct", partial(rewrite_file, lambda m, _: drop_aliases(m)), True))
-    if settings.get(knobs.FOLD_STEM.name):
-        steps.append(("folded", partial(rewrite_file, fold_stems), True))
-    floats = float_type(precision)
-    # Casts between a model's own Q/DQ pair and its layer would undo the quantization.
-    is_lowerable = model.precision == "fp32" and not model.quantized
-    if strongly_typed and is_lowerable and floats in ("fp16", "bf16"):
-        lower = partial(convert_model, precision=floats, fp32_nodes=recipe.fp32_nodes)
-        steps.append((floats, lower, not recipe.fp32_nodes))
-    if (kind := eight_bit_type(precision)) and not model.quantized:
-        left_out = {*recipe.unquantized, *recipe.fp32_nodes}
-        sites = source.read_calibration().of_kinds(quantizable[kind]).without(left_out)
-        steps.append((kind, partial(quantize_model, kind=kind, sites=sites), False))
-    if settings.get(knobs.MERGE_PROJECTIONS.name):
-        steps.append(("merged", merge_projections, True))
-    return steps
+    from tacticopt.model.ir_model import save_ir, to_ir
+    from tacticopt.model.node_names import read_with_node_names
+
+    model = to_ir(read_with_node_names(path), path.parent)
+    for spec in specs:
+        try:
+            spec.load().apply(model, request)
+            model.graph.sort()
+            RemoveUnusedNodesPass()(model)
+        except (OSError, MemoryError, TacticoptError):
+            raise
+        except Exception as error:
+            raise BackendError(
+                f"The graph rewrite {spec.knob} failed on this model: {error!r}",
+                f"Leave it out with --set {spec.knob}=off.",
+            ) from error
+    save_ir(model, path.parent, destination)
 
 
-def _written_once(path: Path, write: Callable[[Path], None]) -> Path:
-    """Several workers may ask at once."""
+def _variant(
+    source: Source, parent: Path, step: Callable[[Path, Path], None], label: str, details: object
+) -> Path:
+    """The result of one step on `parent`, written once however many workers ask."""
+    folder = source.scratch / "graphs"
+    folder.mkdir(exist_ok=True)
+    path = folder / f"{label}-{digest([parent.name, details])[:16]}.onnx"
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
-            draft = path.with_suffix(".draft")
-            write(draft)
+            step(parent, draft := path.with_suffix(".draft"))
             draft.replace(path)
     return path

@@ -98,6 +98,6 @@ class Entry:
 
 def load_sets(path: Path) -> list[Arrays]:
     """Imports NumPy only now, which listing the store is spared."""
-    from tacticopt.core import arrays
+    from tacticopt.core import saved_sets
 
-    return arrays.load_sets(path)
+    return saved_sets.load_sets(path)

@@ -1,48 +1,61 @@
-"""What a search learns of a model by running it on the host. Each part is worked out once."""
+"""Activation ranges and calibration, from running a graph on the host.
 
-import json
-from collections.abc import Sequence
-from functools import cached_property
+Rewrites change which tensors exist, so each is worked out once for each rewritten graph.
+"""
 
-from tacticopt.backends.protocol import Source
-from tacticopt.core.files import write_atomically
+from functools import cache
+from pathlib import Path
+
+from tacticopt.core.knobs import PRECISION, Settings
 from tacticopt.core.progress import Progress
-from tacticopt.core.recipe import Calibration
-from tacticopt.core.serial import to_json
-from tacticopt.core.tensors import Arrays
+from tacticopt.core.recipe import CALIBRATION_FILE, Calibration, eight_bit_type
+from tacticopt.core.saved_sets import SavedSets, Sets, save_sets
+from tacticopt.core.serial import digest
+from tacticopt.core.source import Source
 from tacticopt.data.split import calibration_sets
 from tacticopt.quantization.calibration import calibrate
 from tacticopt.reference.fp16_range import beyond_fp16, float_nodes
+from tacticopt.rewrites.pipeline import rewritten_graph
+from tacticopt.rewrites.registry import rewrites_in
 
 
 class Analysis:
-    def __init__(
-        self,
-        source: Source,
-        sets: Sequence[Arrays],
-        given_inputs: Sequence[Arrays],
-        progress: Progress,
-    ) -> None:
+    def __init__(self, source: Source, sets: Sets, given_inputs: Sets, progress: Progress) -> None:
         self._source = source
         self._sets = sets
         self._given_inputs = given_inputs
         self._progress = progress
+        self._float_nodes = cache(float_nodes)
+        self._beyond_fp16 = cache(self._find_beyond_fp16)
+        self._calibration = cache(Calibration.read)
 
-    @cached_property
-    def float_nodes(self) -> list[str]:
-        return float_nodes(self._source.path)
+    def float_nodes(self, settings: Settings) -> list[str]:
+        return self._float_nodes(rewritten_graph(self._source, settings))
 
-    @cached_property
-    def beyond_fp16(self) -> list[str]:
+    def beyond_fp16(self, settings: Settings) -> list[str]:
+        return self._beyond_fp16(rewritten_graph(self._source, settings))
+
+    def calibration(self, settings: Settings) -> Calibration:
+        """Empty if ONNX Runtime cannot run the model."""
+        return self._calibration(self._calibrated(settings))
+
+    def calibration_file(self, settings: Settings) -> Path | None:
+        """For a build with these settings, if it quantizes."""
+        quantizes = eight_bit_type(settings.get(PRECISION)) and not self._source.model.quantized
+        return self._calibrated(settings) if quantizes else None
+
+    def _find_beyond_fp16(self, graph: Path) -> list[str]:
         self._progress.stage("Looking for tensors beyond FP16's range")
-        return beyond_fp16(self._source.path, self._sets)
+        return beyond_fp16(graph, self._sets)
 
-    @cached_property
-    def calibration(self) -> Calibration:
-        """Written where the builders read it. Empty if ONNX Runtime cannot run the model."""
-        source = self._source
-        if not source.calibration.exists():
+    def _calibrated(self, settings: Settings) -> Path:
+        rewrites = [spec.knob for spec in rewrites_in(settings)]
+        folder = self._source.scratch / f"calibration-{digest(rewrites)[:16]}"
+        if not (path := folder / CALIBRATION_FILE).exists():
             self._progress.stage("Calibrating for 8 bits")
-            found = calibrate(source.path, calibration_sets(self._given_inputs)) or Calibration()
-            write_atomically(source.calibration, json.dumps(to_json(found)).encode())
-        return source.read_calibration()
+            folder.mkdir(exist_ok=True)
+            save_sets(inputs := folder / "inputs.npz", calibration_sets(self._given_inputs))
+            found = calibrate(rewritten_graph(self._source, settings), SavedSets(inputs))
+            inputs.unlink()
+            (found or Calibration()).write(path)
+        return path

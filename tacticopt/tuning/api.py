@@ -10,10 +10,9 @@ from tacticopt.core.files import StrPath, existing_file
 from tacticopt.core.progress import Progress
 from tacticopt.core.request import DEFAULT_TOLERANCE
 from tacticopt.core.units import parse_duration
-from tacticopt.data.files import InputsOption
+from tacticopt.data.readers import InputsOption
 from tacticopt.data.served_shapes import ServeOption
 from tacticopt.data.shape_grammar import DimsOption, ShapesOption
-from tacticopt.data.shapes import ShapeOptions
 from tacticopt.store.names import check_name
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits
@@ -70,27 +69,15 @@ def search(
     values work too: seconds for durations, bytes for sizes, dicts for shapes, dims, gates, knobs
     and the weights of `serve`, and dicts of arrays for `inputs`.
     """
+    arguments = dict(locals())
     limits = Limits(_seconds(budget), trials, _seconds(trial_timeout))
     clock = Budget(limits)
     progress = progress or Progress()
     if name is not None:
         check_name(name)
-    options = Options(
-        shapes=ShapeOptions(shapes, min_shapes, opt_shapes, max_shapes, dims),
-        inputs=inputs,
-        precision=precision,
-        tolerance=tolerance,
-        gates=gates,
-        knobs=knobs,
-        tactic_sources=tactic_sources,
-        plugins=[plugins] if isinstance(plugins, str | os.PathLike) else plugins,
-        cuda_graph=cuda_graph,
-        objective=objective,
-        serve=serve,
-        build_routes=build_routes,
-        max_memory=max_memory,
-        max_engine_size=max_engine_size,
-    )
+    if isinstance(plugins, str | os.PathLike):
+        arguments["plugins"] = [plugins]
+    options = Options.from_keywords(arguments)
     machines = Machines(
         backend, parse_devices(device), cuda, cluster, (gpu_type,) if gpu_type else ()
     )

@@ -9,7 +9,8 @@ from tacticopt.core.errors import BackendError
 from tacticopt.core.files import StrPath, check_output_file, write_atomically
 from tacticopt.core.progress import Progress
 from tacticopt.workers.group import WorkerGroup
-from tacticopt.workers.jobs import Jobs, MergeJob
+from tacticopt.workers.job_specs import MergeJob
+from tacticopt.workers.jobs import Jobs
 
 _TIMEOUT_S = 120.0
 

@@ -1,54 +1,35 @@
-"""What the parts of one search share: its workers, its budget, and the engines on disk."""
+"""The candidates' engines on disk, with a folder for each trial."""
 
 import shutil
-from contextlib import AbstractContextManager
 from pathlib import Path
 
-from tacticopt.backends.protocol import Plan, Source
+from tacticopt.backends.protocol import Plan
 from tacticopt.core.files import sha256_folder
 from tacticopt.core.knobs import Settings
-from tacticopt.core.progress import Progress
 from tacticopt.core.record import Trial
-from tacticopt.gpu.lock import WhileWaiting
-from tacticopt.store.slot import Slot
-from tacticopt.tuning.budget import Budget
-from tacticopt.workers.executors import DevicePool
-from tacticopt.workers.group import WorkerGroup
-from tacticopt.workers.jobs import JobInputs
-
-THE_DEVICE = "another tacticopt process to finish with the device"
+from tacticopt.core.source import Source
+from tacticopt.workers.executors import Facts
 
 
-def waiting_for(what: str, budget: Budget, progress: Progress) -> WhileWaiting:
-    """Waiting for a lock is announced, and costs no budget."""
-
-    def wait() -> AbstractContextManager[None]:
-        progress.stage(f"Waiting for {what}")
-        return budget.paused()
-
-    return wait
-
-
-class Workshop:
-    def __init__(
-        self, pool: DevicePool, source: Source, slot: Slot, budget: Budget, progress: Progress
-    ) -> None:
-        self.pool = pool
-        self.source = source
-        self.slot = slot
-        self.budget = budget
-        self.progress = progress
-        self.job_inputs = JobInputs(source, slot.work / "all.npz", slot.work / "timing.npz")
-        self.workers = WorkerGroup(
-            pool, self.job_inputs, slot.work, waiting_for(THE_DEVICE, budget, progress)
-        )
+class CandidateFiles:
+    def __init__(self, root: Path, source: Source, facts: Facts) -> None:
+        self._root = root
+        self._source = source
+        self._facts = facts
         self._whole: dict[int, bool] = {}
 
     def folder(self, number: int) -> Path:
-        return self.slot.candidates / f"trial-{number:04}"
+        return self._root / f"trial-{number:04}"
+
+    def outputs_file(self, number: int) -> Path:
+        return self._source.scratch / f"outputs-{number}.npz"
+
+    def engine_files(self, trial: Trial) -> list[str]:
+        """A cache is no part of the engine, and RTX writes its own only once it has run."""
+        return [name for name in trial.files if name != self._facts.cache_file]
 
     def plan(self, folder: Path, settings: Settings) -> Plan:
-        facts, source = self.pool.facts, self.source
+        facts, source = self._facts, self._source
         cache = folder / facts.cache_file if facts.cache_file else None
         engine = folder / facts.engine_file
         return Plan(engine, cache, settings, source.model.outputs, source.plugins)
@@ -63,7 +44,7 @@ class Workshop:
 
     def keep_only(self, numbers: set[int]) -> None:
         kept = {self.folder(number) for number in numbers}
-        for folder in self.slot.candidates.iterdir():
+        for folder in self._root.iterdir():
             if folder not in kept:
                 shutil.rmtree(folder)
         self._whole = {

@@ -9,17 +9,19 @@ import numpy as np
 
 from tacticopt.backends.protocol import Plan
 from tacticopt.core.errors import BackendError
+from tacticopt.core.progress import Progress
 from tacticopt.core.record import Baseline, Outcome, Trial
 from tacticopt.core.timing import Layer, Race
 from tacticopt.core.units import counted
 from tacticopt.measure.race import LOADS, RacePlan, leader, sampling_seconds
 from tacticopt.measure.statistics import estimate, speedup, verdict
 from tacticopt.tuning.attribution import gains_of, steps_to
-from tacticopt.tuning.budget import TimeUse
-from tacticopt.tuning.candidates import Workshop
+from tacticopt.tuning.budget import Budget, TimeUse
+from tacticopt.tuning.candidates import CandidateFiles
 from tacticopt.tuning.space import Contender, Space
 from tacticopt.workers.group import WorkerGroup
-from tacticopt.workers.jobs import Jobs, ProfileJob, RaceJob
+from tacticopt.workers.job_specs import ProfileJob, RaceJob, TimingJob
+from tacticopt.workers.jobs import Jobs
 
 _FINALISTS = 4
 # Screening is one load, so it can be wrong by a few percent, but not by this much.
@@ -35,16 +37,27 @@ _SHORTEST_RACE_S = 1.0
 
 class Finals:
     def __init__(
-        self, shop: Workshop, space: Space, seed: int, champion: int | None, use: TimeUse
+        self,
+        workers: WorkerGroup,
+        candidates: CandidateFiles,
+        budget: Budget,
+        progress: Progress,
+        space: Space,
+        seed: int,
+        champion: int | None,
+        use: TimeUse,
     ) -> None:
         """`champion` is the trial that an earlier run of this search stored. It always races."""
-        self._shop = shop
+        self._workers = workers
+        self._candidates = candidates
+        self._budget = budget
+        self._progress = progress
         self._space = space
         self._champion = champion
         self._use = use
         self._plan = RacePlan(
-            objective=shop.source.request.objective,
-            side_by_side=shop.pool.facts.idles_quietly,
+            objective=space.request.objective,
+            side_by_side=workers.facts.idles_quietly,
             seed=seed,
         )
 
@@ -65,8 +78,8 @@ class Finals:
         return min(needed, _LARGEST_SHARE * (budget_s or math.inf))
 
     def run(self, all_trials: list[Trial]) -> Outcome:
-        shop, space = self._shop, self._space
-        trials = shop.on_disk(all_trials)
+        space = self._space
+        trials = self._candidates.on_disk(all_trials)
         baselines = space.baseline_contenders(trials)
         eligible = [each for each in baselines.values() if space.standing(each) == "eligible"]
 
@@ -96,10 +109,10 @@ class Finals:
             winner = min(better, key=lambda each: ratios[each.name].value)
             eligible = [each for each in eligible if each != winner]
 
-        costs = shop.workers.call(
-            Jobs.costs, self._plan_of(winner), shop.budget.timeout_s(all_trials)
+        costs = self._workers.call(
+            Jobs.costs, TimingJob(self._plan_of(winner)), self._budget.timeout_s(all_trials)
         )
-        latency, request = estimate(figures[winner.name]), shop.source.request
+        latency, request = estimate(figures[winner.name]), space.request
         median_ms = float(np.average(costs.medians_ms, weights=request.weights))
         return Outcome(
             trial=winner.trial.number,
@@ -131,11 +144,11 @@ class Finals:
         self, contenders: list[Contender], trials: Sequence[Trial]
     ) -> dict[str, tuple[Layer, ...]]:
         """For the report, which must do without a GPU. No search is lost for want of them."""
-        found, shop = {}, self._shop
+        found = {}
         for name, contender in _by_name(contenders).items():
             with suppress(BackendError):
                 job = ProfileJob(self._plan_of(contender))
-                times = shop.workers.call(Jobs.layers, job, shop.budget.timeout_s(trials))
+                times = self._workers.call(Jobs.layers, job, self._budget.timeout_s(trials))
                 found[name] = times.layers
                 self._use.timing_s += times.timing_s
         return found
@@ -177,19 +190,18 @@ class Finals:
     def _available_s(self, trials: Sequence[Trial]) -> float:
         """What is left for racing, less the loads that follow and the storing of the winner."""
         slowest_load = max(trial.load_s or 0.0 for trial in trials)
-        remaining = self._shop.budget.remaining_s(trials) - _STORING_S - 5 * slowest_load
+        remaining = self._budget.remaining_s(trials) - _STORING_S - 5 * slowest_load
         return max(remaining, _SHORTEST_RACE_S)
 
     def _race(
         self, title: str, field: dict[str, Contender], seconds: float, trials: Sequence[Trial]
     ) -> Race:
-        shop = self._shop
-        shop.progress.stage(title, shop.budget.spent_s, shop.budget.total_s(trials))
+        self._progress.stage(title, self._budget.spent_s, self._budget.total_s(trials))
         plans = {name: self._plan_of(contender) for name, contender in field.items()}
         self._plan = replace(self._plan, seconds=seconds, seed=self._plan.seed + 1)
-        timeout_s = shop.budget.timeout_s(trials) + 10 * LOADS * self._load_seconds(field.values())
+        timeout_s = self._budget.timeout_s(trials) + 10 * LOADS * self._load_seconds(field.values())
         try:
-            race = race_on(shop.workers, RaceJob(plans, self._plan), timeout_s)
+            race = race_on(self._workers, RaceJob(plans, self._plan), timeout_s)
         except BackendError as error:
             raise BackendError(
                 f"The final race failed twice. {error.cause}",
@@ -199,8 +211,8 @@ class Finals:
         return race
 
     def _plan_of(self, contender: Contender) -> Plan:
-        folder = self._shop.folder(contender.trial.number)
-        return self._shop.plan(folder, self._space.settings_of(contender))
+        folder = self._candidates.folder(contender.trial.number)
+        return self._candidates.plan(folder, self._space.settings_of(contender))
 
 
 def race_on(workers: WorkerGroup, job: RaceJob, timeout_s: float) -> Race:

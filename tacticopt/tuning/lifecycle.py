@@ -2,20 +2,20 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from tacticopt.backends.protocol import Source
 from tacticopt.core.errors import InputError, TacticoptError
 from tacticopt.core.files import is_file_of
 from tacticopt.core.knobs import Settings
 from tacticopt.core.progress import Progress
 from tacticopt.core.record import Record
+from tacticopt.core.source import Source
 from tacticopt.core.tensors import ModelInfo
 from tacticopt.data.limits import check_input_sizes
-from tacticopt.gpu.lock import holding
+from tacticopt.gpu.lock import WhileWaiting, holding
 from tacticopt.store.entry import INPUTS_FILE, Entry
 from tacticopt.store.keys import Key
 from tacticopt.store.names import Names
@@ -24,12 +24,13 @@ from tacticopt.store.slot import Slot
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget
 from tacticopt.tuning.cache_file import CacheFile
-from tacticopt.tuning.candidates import THE_DEVICE, Workshop, waiting_for
 from tacticopt.tuning.request import Options, Resolved, resolve
 from tacticopt.tuning.warm_start import WarmStart
 from tacticopt.workers.executors import DevicePool
 from tacticopt.workers.group import WorkerGroup
 from tacticopt.workers.jobs import JobInputs
+
+_THE_DEVICE = "another tacticopt process to finish with the device"
 
 
 @dataclass(frozen=True)
@@ -60,13 +61,34 @@ class Task:
     path: Path
     key: Key
     resolved: Resolved
+    # Whether the model's description is a stored one, which spares a cached search onnx.
+    is_recalled: bool = False
 
     @classmethod
     def of(cls, path: Path, options: Options, pool: DevicePool, store: Store) -> "Task":
-        model = replace(store.recall_model(path) or _read_model(path), file_name=path.name)
-        resolved = resolve(options, model, pool)
-        check_input_sizes(model.inputs, resolved.request.shapes)
-        return cls(path, Key(model, resolved.request, pool.target), resolved)
+        def described_as(model: ModelInfo, is_recalled: bool) -> "Task":
+            model = replace(model, file_name=path.name)
+            resolved = resolve(options, model, pool)
+            check_input_sizes(model.inputs, resolved.request.shapes)
+            return cls(path, Key(model, resolved.request, pool.target), resolved, is_recalled)
+
+        if recalled := store.recall_model(path):
+            # The options may name a rewrite that an earlier release did not look for.
+            with suppress(InputError):
+                return described_as(recalled, True)
+        return described_as(_describe_model(path), False)
+
+    def described_afresh(self, pool: DevicePool) -> "Task":
+        """A stored description lacks the rewrites that were added or widened after it."""
+        if not self.is_recalled:
+            return self
+        model = _describe_model(self.path)
+        if model.sha256 != self.key.model.sha256:
+            raise InputError(
+                f"{self.path} changed while it was being read.", "Run the command again."
+            )
+        offer = pool.offer(model, self.key.request)
+        return Task(self.path, replace(self.key, model=model), replace(self.resolved, offer=offer))
 
     def source(self, scratch: Path) -> Source:
         return Source(self.path, self.key.model, self.key.request, self.resolved.plugins, scratch)
@@ -105,7 +127,7 @@ class Search:
     @contextmanager
     def holding_key(self) -> Iterator[None]:
         """Keeps other searches of this key, and `prune`, away from its entries."""
-        wait = waiting_for("the same search in another process", self.budget, self.progress)
+        wait = self._waiting_for("the same search in another process")
         with holding(self.store.lock(self.task.key.id), wait):
             complete_publishing(self.store, self.store.slot(self.task.key))
             yield
@@ -113,13 +135,12 @@ class Search:
     @contextmanager
     def workers_for(self, entry: Entry) -> Iterator[tuple[WorkerGroup, Path]]:
         """Workers that run engines on an entry's own inputs, and a scratch folder."""
-        waiting = waiting_for(THE_DEVICE, self.budget, self.progress)
         with tempfile.TemporaryDirectory() as name:
             scratch = Path(name)
             job_inputs = JobInputs(
                 self.task.source(scratch), entry.folder / INPUTS_FILE, entry.timing_inputs_file
             )
-            workers = WorkerGroup(self.pool, job_inputs, scratch, waiting)
+            workers = WorkerGroup(self.pool, job_inputs, scratch, self._waiting_for(_THE_DEVICE))
             try:
                 yield workers, scratch
             finally:
@@ -129,23 +150,44 @@ class Search:
     def _shared_cache(self) -> CacheFile | None:
         return self.timing_cache if self.task.resolved.offer.has_timing_cache else None
 
+    def _waiting_for(self, what: str) -> WhileWaiting:
+        """Waiting for a lock is announced, and costs no budget."""
+
+        def wait() -> AbstractContextManager[None]:
+            self.progress.stage(f"Waiting for {what}")
+            return self.budget.paused()
+
+        return wait
+
     def _tune(self, slot: Slot) -> Entry:
         # Optuna and ONNX Runtime take a second to import, which a cached answer is spared.
-        from tacticopt.tuning.driver import tune
+        from tacticopt.tuning.tune import tune
 
-        earlier, warm_start = _current(slot), self.warm_start
+        task = self.task.described_afresh(self.pool)
+        earlier, warm_start, source = _current(slot), self.warm_start, task.source(slot.work)
         slot.begin(afresh=self.force)
-        shop = Workshop(self.pool, self.task.source(slot.work), slot, self.budget, self.progress)
+        job_inputs = JobInputs(source, slot.work / "all.npz", slot.work / "timing.npz")
+        workers = WorkerGroup(self.pool, job_inputs, slot.work, self._waiting_for(_THE_DEVICE))
         try:
             if shared := self._shared_cache:
-                warm_start = replace(warm_start, given=shared.read(shop.workers, slot.work))
-            draft = tune(shop, self.task.resolved, self.seed, earlier, warm_start)
+                warm_start = replace(warm_start, given=shared.read(workers, slot.work))
+            draft = tune(
+                source,
+                task.resolved,
+                slot,
+                workers,
+                self.budget,
+                self.progress,
+                self.seed,
+                earlier.record if earlier else None,
+                warm_start,
+            )
             self._check_unchanged(slot)
         except InputError:
             slot.discard_if_untried()
             raise
         finally:
-            shop.workers.stop()
+            workers.stop()
         if earlier and self.admit and not self.admit(draft):
             slot.finish()
             return earlier
@@ -177,10 +219,10 @@ class Search:
         return SearchResult(status, entry.folder, entry.engine, entry.record)
 
 
-def _read_model(path: Path) -> ModelInfo:
-    from tacticopt.model.reading import read_model
+def _describe_model(path: Path) -> ModelInfo:
+    from tacticopt.rewrites.matching import describe_model
 
-    return read_model(path)
+    return describe_model(path)
 
 
 def _current(slot: Slot) -> Entry | None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tacticopt.backends.protocol import Survey
 from tacticopt.core.knobs import Settings, Value
+from tacticopt.core.origins import ON_A_CACHE
 from tacticopt.core.recipe import NO_RECIPE, Recipe
 from tacticopt.core.record import Trial
 from tacticopt.tuning.space import Contender, Space
@@ -42,6 +43,8 @@ class History:
     notes: Mapping[int, Notes]
     # About how many more the limits allow.
     builds_left: float
+    # Proposals that will be built together with the next one.
+    pending: Sequence[Proposal] = ()
 
     @cached_property
     def ranking(self) -> list[Contender]:
@@ -52,7 +55,7 @@ class History:
         return self.ranking[0].trial.settings if self.ranking else self.space.start
 
     def family_of(self, settings: Settings) -> Value:
-        """Their value of the knob that decides accuracy."""
+        """The value of the knob that decides accuracy, which on a GPU is the precision."""
         return settings[self.space.accuracy_knob.name]
 
     def of_family(self, family: Value) -> list[Trial]:
@@ -72,6 +75,26 @@ class History:
     def comparable(self) -> list[Trial]:
         """The trials that differ from a new one in nothing but their settings."""
         return [trial for trial in self.trials if trial.recipe == self.recipe_for(trial.settings)]
+
+    @cached_property
+    def waiting(self) -> list[Proposal]:
+        """The pending proposals that will give an engine of their own settings."""
+        return [each for each in self.pending if each.origin not in ON_A_CACHE]
+
+    @property
+    def is_graph_settled(self) -> bool:
+        """False while a pending build has other rewrites than the leader, which it may replace."""
+        best = self.space.bundle_of(self.best_settings)
+        return all(self.space.bundle_of(each.settings) == best for each in self.waiting)
+
+    @cached_property
+    def tried(self) -> list[Settings]:
+        """Settings that need no further build."""
+        return [each.settings for each in self.comparable] + [p.settings for p in self.waiting]
+
+    def tried_in(self, family: Value) -> list[Settings]:
+        """Those of one precision that the request allows."""
+        return [s for s in self.tried if self.family_of(s) == family and self.space.allows(s)]
 
     @cached_property
     def _recipes(self) -> dict[Value, Recipe]:

@@ -2,19 +2,21 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import cast, get_args
+from typing import Any, cast, get_args
 
 from tacticopt.accuracy.gate import GatesOption, parse_gates
 from tacticopt.backends.protocol import Offerer
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.files import StrPath, existing_file, sha256_file
 from tacticopt.core.knobs import Offer
+from tacticopt.core.options import keywords_in
 from tacticopt.core.request import DEFAULT_TOLERANCE, Objective, Request
-from tacticopt.core.tensors import Arrays, ModelInfo
+from tacticopt.core.tensors import ModelInfo
 from tacticopt.core.units import parse_size
-from tacticopt.data.files import InputsOption, fit_inputs, inputs_sha256, read_inputs
+from tacticopt.data.dataset import Dataset, InputSets
+from tacticopt.data.readers import InputsOption, open_dataset
 from tacticopt.data.served_shapes import ServeOption, ShapeMix
 from tacticopt.data.shapes import ShapeOptions, given_ranges, resolve_shapes
 from tacticopt.data.split import calibration_sets
@@ -44,13 +46,22 @@ class Options:
     max_memory: str | int | None = None
     max_engine_size: str | int | None = None
 
+    @classmethod
+    def from_keywords(cls, given: Mapping[str, Any]) -> "Options":
+        """From those of a search's keywords that belong here. Any may be left out."""
+        shapes, own = (
+            {keyword: given[keyword] for keyword in keywords_in(group) if keyword in given}
+            for group in ("shapes", "request")
+        )
+        return cls(ShapeOptions(**shapes), **own)
+
 
 @dataclass(frozen=True)
 class Resolved:
     request: Request
     offer: Offer
-    # The user's input sets, if there are any.
-    inputs: list[Arrays]
+    # The user's inputs, in batches that the engine accepts.
+    dataset: Dataset | None
     plugins: tuple[str, ...]
     notices: list[str]
 
@@ -64,14 +75,15 @@ def resolve(options: Options, model: ModelInfo, builder: Offerer) -> Resolved:
             suggest(options.objective, get_args(Objective)),
         )
     given = given_ranges(model.inputs, options.shapes)
-    samples = [] if options.inputs is None else read_inputs(options.inputs, model.inputs, given)
+    dataset = None if options.inputs is None else open_dataset(options.inputs, model.inputs, given)
+    samples = () if dataset is None else InputSets(dataset)
     mix = ShapeMix(options.serve, model.inputs)
     ranges, notices = resolve_shapes(model.inputs, options.shapes, samples, mix.span)
-    inputs = fit_inputs(samples, model.inputs, ranges)
+    dataset = None if dataset is None else dataset.fitted(ranges)
     plugins = [existing_file(plugin, "plugin library") for plugin in options.plugins]
     request = Request(
         shapes=ranges,
-        inputs_sha256=inputs_sha256(inputs) if inputs else None,
+        inputs_sha256=None if dataset is None else dataset.fingerprint(),
         tolerance=float(options.tolerance),
         gates=parse_gates(options.gates, model.outputs),
         tactic_sources=parse_tactic_sources(options.tactic_sources or ""),
@@ -86,9 +98,9 @@ def resolve(options: Options, model: ModelInfo, builder: Offerer) -> Resolved:
         notices.append("--max-memory has no effect: it is a limit on a GPU's memory.")
         request = replace(request, max_memory=None)
     knobs = restrict_knobs(options.knobs, options.precision, options.cuda_graph, offer, notices)
-    knobs = without_uncalibrated(knobs, offer, lambda: bool(calibration_sets(inputs)), notices)
+    knobs = without_uncalibrated(knobs, offer, lambda: _can_calibrate(dataset), notices)
     request = replace(request, knobs=knobs | parse_routes(options.build_routes, offer))
-    return Resolved(request, offer, inputs, tuple(map(str, plugins)), notices)
+    return Resolved(request, offer, dataset, tuple(map(str, plugins)), notices)
 
 
 def parse_tactic_sources(text: str) -> dict[str, bool]:
@@ -102,6 +114,10 @@ def parse_tactic_sources(text: str) -> dict[str, bool]:
             )
         changes[item[1:]] = item[0] == "+"
     return dict(sorted(changes.items()))
+
+
+def _can_calibrate(dataset: Dataset | None) -> bool:
+    return dataset is not None and any(calibration_sets(InputSets(dataset)))
 
 
 def _ceiling(option: str, given: str | int | None) -> int | None:

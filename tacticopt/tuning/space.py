@@ -50,6 +50,7 @@ class Space:
         self.knobs = (*(_narrowed(k, request.knobs.get(k.name)) for k in own), *self.routes)
         self.has_graphs = any(knob.name == CUDA_GRAPH for knob in offer.knobs)
         self.accuracy_knob = next(k for k in self.knobs if k.name == offer.accuracy_knob)
+        self.bundled = tuple(knob for knob in self.knobs if knob.is_bundled)
         self.baselines: dict[str, Settings] = {}
         if offer.has_expert:
             self.baselines[EXPERT] = {knob.name: _expert_value(knob) for knob in self.knobs}
@@ -84,6 +85,23 @@ class Space:
 
     def structure(self, settings: Settings) -> Settings:
         return {knob.name: settings[knob.name] for knob in self.knobs if knob.is_structural}
+
+    def bundle_of(self, settings: Settings) -> Settings:
+        """The values of the bundled knobs, which are mostly graph rewrites."""
+        return {knob.name: settings[knob.name] for knob in self.bundled}
+
+    @property
+    def exact_bundle(self) -> Settings:
+        """Every exact rewrite on, and every inexact one off, as far as the request allows."""
+        start = self.start
+        return {k.name: k.leads[0] if k.is_exact else start[k.name] for k in self.bundled}
+
+    def is_exact(self, settings: Settings) -> bool:
+        """Whether they approximate no more than the request demands."""
+        exact = self.exact_bundle
+        return all(
+            settings[k.name] in (k.default, exact[k.name]) for k in self.bundled if not k.is_exact
+        )
 
     def steers_tactics(self, settings: Settings) -> bool:
         """With several profiles each layer has a tactic for each, under names that vary."""

@@ -15,15 +15,19 @@ from tacticopt.backends.protocol import Plan
 from tacticopt.core.errors import BackendError
 from tacticopt.core.knobs import CUDA_GRAPH
 from tacticopt.core.origins import ON_TACTICS, REPEAT, SURVEY
+from tacticopt.core.progress import Progress
 from tacticopt.core.record import Trial
-from tacticopt.tuning.candidates import Workshop
+from tacticopt.tuning.analysis import Analysis
+from tacticopt.tuning.candidates import CandidateFiles
 from tacticopt.tuning.constraints import excess_of
 from tacticopt.tuning.proposal import Notes, Proposal
 from tacticopt.tuning.space import Space
 from tacticopt.tuning.study import Study
 from tacticopt.tuning.validation import Validator
 from tacticopt.workers.executors import Worker
-from tacticopt.workers.jobs import BuildJob, Jobs, ProfileJob, RunJob, Step
+from tacticopt.workers.group import WorkerGroup
+from tacticopt.workers.job_specs import BuildJob, ProfileJob, RunJob, TimingJob
+from tacticopt.workers.jobs import Jobs, Step
 from tacticopt.workers.processes import WorkerTimeoutError
 
 # Two loads of one engine differ, and so do their layers.
@@ -35,24 +39,36 @@ class _Attempt:
     trial: Trial
     worker: Worker
     cache: Path | None
+    calibration: Path | None = None
     notes: Notes | None = None
     is_over: bool = False
 
 
 class TrialRunner:
-    def __init__(self, shop: Workshop, study: Study, space: Space, validator: Validator) -> None:
-        self._shop = shop
+    def __init__(
+        self,
+        workers: WorkerGroup,
+        candidates: CandidateFiles,
+        study: Study,
+        space: Space,
+        validator: Validator,
+        analysis: Analysis,
+        progress: Progress,
+    ) -> None:
+        self._workers = workers
+        self._candidates = candidates
         self._study = study
         self._space = space
         self._validator = validator
+        self._analysis = analysis
+        self._progress = progress
         self._cutoff = self._timeout_s = 0.0
         self._was_cut = False
 
-    def run(self, proposals: Sequence[Proposal], seconds: float) -> bool:
+    def run(self, proposals: Sequence[Proposal], seconds: float, timeout_s: float) -> bool:
         """Tell the study of each trial. Returns False if `seconds` ran out and cut any short."""
-        shop, study = self._shop, self._study
         self._cutoff = time.monotonic() + seconds
-        self._timeout_s = shop.budget.timeout_s(study.trials)
+        self._timeout_s = timeout_s
         self._was_cut = False
         attempts = [self._begin(proposal, index) for index, proposal in enumerate(proposals)]
         try:
@@ -65,36 +81,37 @@ class TrialRunner:
             for attempt, number in copies:
                 self._finish_copy(attempt, number)
         finally:
-            study.abandon_open_trials()
+            self._study.abandon_open_trials()
         return not self._was_cut
 
     def _begin(self, proposal: Proposal, index: int) -> _Attempt:
-        shop, settings, cache = self._shop, proposal.settings, proposal.cache
+        candidates, settings, cache = self._candidates, proposal.settings, proposal.cache
         if proposal.builds_on is not None and self._space.offer.has_timing_cache:
-            earlier = shop.plan(shop.folder(proposal.builds_on), settings).cache
+            earlier = candidates.plan(candidates.folder(proposal.builds_on), settings).cache
             cache = earlier if earlier and earlier.exists() else None
         number = self._study.ask(settings)
         trial = Trial(number, settings, "failed", proposal.origin, recipe=proposal.recipe)
-        return _Attempt(trial, shop.workers.worker(index), cache)
+        return _Attempt(trial, self._workers.worker(index), cache)
 
     def _build(self, attempts: Sequence[_Attempt]) -> None:
         def start(attempt: _Attempt) -> Callable[[float], Step]:
-            folder = self._shop.folder(attempt.trial.number)
+            trial, folder = attempt.trial, self._candidates.folder(attempt.trial.number)
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
-            job = BuildJob(attempt.trial.settings, folder, attempt.cache, attempt.trial.recipe)
+            job = BuildJob(trial.settings, folder, attempt.cache, trial.recipe, attempt.calibration)
             return attempt.worker.submit(Jobs.build, job)
 
-        for attempt, step in self._together(attempts, start):
-            folder, cache = (
-                self._shop.folder(attempt.trial.number),
-                self._shop.pool.facts.cache_file,
-            )
+        for attempt in attempts:
+            with self._failures_of(attempt):
+                attempt.calibration = self._analysis.calibration_file(attempt.trial.settings)
+        for attempt, step in self._together([a for a in attempts if not a.is_over], start):
+            folder = self._candidates.folder(attempt.trial.number)
+            files = self._candidates.engine_files(attempt.trial)
             attempt.trial = replace(
                 attempt.trial,
                 build_s=step.seconds,
                 unheeded=step.built.unheeded,
-                engine_bytes=sum((folder / n).stat().st_size for n in step.files if n != cache),
+                engine_bytes=sum((folder / name).stat().st_size for name in files),
             )
             if attempt.trial.origin in ON_TACTICS:
                 attempt.notes = Notes()
@@ -126,8 +143,7 @@ class TrialRunner:
 
     def _is_same_engine(self, earlier: Trial, trial: Trial) -> bool:
         at_load = [knob.name for knob in self._space.knobs if knob.stage == "load"]
-        # A cache is no part of the engine, and RTX writes its own only once it has run.
-        files = trial.files.keys() - {self._shop.pool.facts.cache_file}
+        files = self._candidates.engine_files(trial)
         return all(earlier.files.get(name) == trial.files[name] for name in files) and all(
             earlier.settings[name] == trial.settings[name] for name in at_load
         )
@@ -149,18 +165,20 @@ class TrialRunner:
 
     def _check(self, attempts: Sequence[_Attempt]) -> None:
         def start(attempt: _Attempt) -> Callable[[float], Step]:
-            job = RunJob(self._plan(attempt), self._outputs(attempt))
+            job = RunJob(self._plan(attempt), self._candidates.outputs_file(attempt.trial.number))
             return attempt.worker.submit(Jobs.run, job)
 
         for attempt, step in self._together(attempts, start):
-            accuracy = self._validator.judge(self._outputs(attempt), attempt.trial.settings)
+            outputs = self._candidates.outputs_file(attempt.trial.number)
+            accuracy = self._validator.judge(outputs, attempt.trial.settings)
             trial = replace(attempt.trial, accuracy=accuracy, memory_bytes=step.memory_bytes)
             attempt.trial = replace(trial, excess=excess_of(trial, self._space.request))
 
     def _screen(self, attempt: _Attempt) -> None:
         with self._failures_of(attempt):
             # Cheap beside the build that it completes, so the budget does not cut it short.
-            screening = self._shop.workers.call(Jobs.screen, self._plan(attempt), self._timeout_s)
+            job = TimingJob(self._plan(attempt))
+            screening = self._workers.call(Jobs.screen, job, self._timeout_s)
             self._study.use.timing_s += screening.timing_s
             self._profile(attempt)
             trial = attempt.trial
@@ -180,7 +198,7 @@ class TrialRunner:
         # An engine that cannot be profiled is still a candidate.
         with suppress(BackendError):
             job = ProfileJob(self._plan(attempt), _PROFILED_LOADS)
-            times = self._shop.workers.call(Jobs.layers, job, self._timeout_s)
+            times = self._workers.call(Jobs.layers, job, self._timeout_s)
             self._study.use.timing_s += times.timing_s
             attempt.notes = replace(attempt.notes, layers_ms={x.name: x.ms for x in times.layers})
             attempt.trial = replace(attempt.trial, seconds=attempt.trial.seconds + times.seconds)
@@ -221,11 +239,8 @@ class TrialRunner:
     def _finish(self, attempt: _Attempt) -> None:
         attempt.is_over = True
         self._study.tell(attempt.trial, attempt.notes)
-        self._shop.progress.trial(attempt.trial)
+        self._progress.trial(attempt.trial)
 
     def _plan(self, attempt: _Attempt) -> Plan:
         settings = {**attempt.trial.settings, CUDA_GRAPH: self._space.has_graphs}
-        return self._shop.plan(self._shop.folder(attempt.trial.number), settings)
-
-    def _outputs(self, attempt: _Attempt) -> Path:
-        return self._shop.slot.work / f"outputs-{attempt.trial.number}.npz"
+        return self._candidates.plan(self._candidates.folder(attempt.trial.number), settings)

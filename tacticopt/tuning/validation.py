@@ -1,132 +1,155 @@
-"""The inputs that candidates run on, the reference, and the verdict on their outputs."""
+"""The reference outputs of a search, and the accuracy gate's verdict on each candidate."""
 
 import shutil
-from collections.abc import Sequence
-from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 from tacticopt.accuracy.gate import Gate
-from tacticopt.core.arrays import load_sets, save_sets
 from tacticopt.core.errors import InputError
 from tacticopt.core.knobs import PRECISION, Settings
+from tacticopt.core.progress import Progress
 from tacticopt.core.recipe import eight_bit_type
 from tacticopt.core.record import Accuracy, Evidence
-from tacticopt.core.tensors import Arrays, format_shape
-from tacticopt.data.resizing import find_set, points_to_check, points_to_time, set_at
-from tacticopt.data.split import first_held_out
-from tacticopt.data.synthetic import make_inputs
-from tacticopt.reference.outputs import ONNX_RUNTIME, check_reference, compute_reference
+from tacticopt.core.saved_sets import SavedSets, save_sets
+from tacticopt.core.source import Source
+from tacticopt.core.tensors import format_shape
+from tacticopt.data.dataset import Dataset
+from tacticopt.data.validation_sets import ValidationSets
+from tacticopt.reference.outputs import (
+    ONNX_RUNTIME,
+    check_reference,
+    compute_reference,
+    write_reference,
+)
 from tacticopt.store.entry import INPUTS_FILE, REFERENCE_FILE, TIMING_INPUTS_FILE
-from tacticopt.tuning.candidates import Workshop
-from tacticopt.workers.jobs import BuildJob, Jobs, RunJob
+from tacticopt.tuning.candidates import CandidateFiles
+from tacticopt.workers.group import WorkerGroup
+from tacticopt.workers.job_specs import BuildJob, InspectJob, RunJob
+from tacticopt.workers.jobs import Jobs
 
 _KEPT_BYTES = 64 << 20
 _RANDOM_OPERATORS = ("Bernoulli", "Multinomial", "Random")
 
 
 class Validator:
-    def __init__(self, shop: Workshop, given_inputs: list[Arrays]) -> None:
+    def __init__(
+        self,
+        source: Source,
+        dataset: Dataset | None,
+        workers: WorkerGroup,
+        candidates: CandidateFiles,
+        progress: Progress,
+        timeout_s: float,
+    ) -> None:
         """Refuses, before any trial, a model that cannot be built or judged."""
-        self._shop = shop
-        source, timeout_s = shop.source, shop.budget.timeout_s([])
-        specs, request = source.model.inputs, source.request
-        self._gate = Gate(source.model.outputs, request.gates, request.tolerance)
-        self._given = given_inputs
-        self._own = own = given_inputs or make_inputs(specs, request.shapes)
-        # The last set is one that 8-bit builds are not calibrated on.
-        like = given_inputs[-1] if given_inputs else None
-        may_calibrate = any(map(eight_bit_type, request.knobs.get(PRECISION, ())))
-        judging = own[first_held_out(given_inputs) :] if may_calibrate else own
-        lacking = [p for p in points_to_check(request) if find_set(p, judging, specs) is None]
-        self.sets = [*own, *(set_at(point, specs, like) for point in lacking)]
-        self._timing_sets = [find_set(p, self.sets, specs) or {} for p in points_to_time(request)]
-        save_sets(shop.job_inputs.timing_inputs, self._timing_sets)
+        model, request, files = source.model, source.request, workers.job_inputs
+        self._source = source
+        self._gate = Gate(model.outputs, request.gates, request.tolerance)
+        self._is_on_cpu = workers.facts.target.backend == "cpu"
+        self._custom_operators = source.plugins if self._is_on_cpu else ()
+        self.sets = sets = ValidationSets(files.inputs, dataset, model.inputs, request)
+        save_sets(files.timing_inputs, (sets.all[index] for index in sets.timed))
         self.notices: list[str] = []
 
-        with shop.workers.first_device():
-            inspection = shop.workers.submit(Jobs.inspect, source)
-            reference = self._host_reference()
-            save_sets(shop.job_inputs.inputs, self.sets)
+        reference = source.scratch / "all-reference.npz"
+        self._origin = ONNX_RUNTIME
+        with workers.first_device():
+            inspection = workers.submit(Jobs.inspect, InspectJob())
+            has_reference = self._write_host_reference(reference)
             self.notices += inspection(timeout_s)
-            self._origin = ONNX_RUNTIME
-            if reference is None:
+            if not has_reference:
                 self._origin = "a strict FP32 engine"
                 self.notices.append(
                     f"ONNX Runtime cannot run this model, so the reference is {self._origin}."
                 )
-                reference = self._strict_outputs(timeout_s)
-        self._reference = reference
-        self.notices += check_reference(reference)
-        if self._origin == ONNX_RUNTIME:
+                progress.stage("Building a strict engine for the reference")
+                self._write_engine_reference(reference, workers, candidates, timeout_s)
+        self._reference = SavedSets(reference)
+        self.notices += check_reference(self._reference)
+        if has_reference:
             self._check_repeatable()
 
     def judge(self, outputs: Path, settings: Settings) -> Accuracy:
-        first = self._first_judging(settings)
-        accuracy = self._gate.judge(self._reference[first:], load_sets(outputs)[first:])
+        first = self._first_validating(settings)
+        sides = self._reference[first:], SavedSets(outputs)[first:]
+        accuracy = self._gate.judge(*sides, self.sets.labels[first:])
         outputs.unlink()
         return accuracy
 
     def evidence(self, settings: Settings) -> Evidence:
-        first, own = self._first_judging(settings), len(self._own)
-        return Evidence(self._origin, not self._given, own - first, len(self.sets) - own, first)
+        first, sets = self._first_validating(settings), self.sets
+        resized = len(sets.all) - sets.own_count
+        return Evidence(self._origin, sets.is_synthetic, sets.own_count - first, resized, first)
 
     def save_for_entry(self, settings: Settings) -> list[Path]:
         """The first sets and their reference, so that an entry can be checked without its model."""
-        first = self._first_judging(settings)
-        inputs, reference = self.sets[first:], self._reference[first:]
+        first, timed = self._first_validating(settings), self.sets.timed
+        inputs, reference = self.sets.all[first:], self._reference[first:]
         size = kept = 0
-        for sets in zip(inputs, reference, strict=True):
-            size += sum(array.nbytes for arrays in sets for array in arrays.values())
+        for pair in zip(inputs, reference, strict=True):
+            size += sum(array.nbytes for arrays in pair for array in arrays.values())
             if kept and size > _KEPT_BYTES:
                 break
             kept += 1
-        contents = {INPUTS_FILE: inputs[:kept], REFERENCE_FILE: reference[:kept]}
-        if len(self._timing_sets) > 1 or self._timing_sets[0] is not inputs[0]:
-            contents[TIMING_INPUTS_FILE] = self._timing_sets
-        paths = []
-        for name, arrays in contents.items():
-            paths.append(self._shop.slot.work / name)
+        contents = {INPUTS_FILE: iter(inputs[:kept]), REFERENCE_FILE: iter(reference[:kept])}
+        if timed != [first]:
+            contents[TIMING_INPUTS_FILE] = (self.sets.all[index] for index in timed)
+        paths = [self._source.scratch / name for name in contents]
+        for path, sets in zip(paths, contents.values(), strict=True):
             # An earlier generation may hold a link to a file left here.
-            paths[-1].unlink(missing_ok=True)
-            save_sets(paths[-1], arrays)
-        return [*paths, self._shop.source.calibration] if first else paths
+            path.unlink(missing_ok=True)
+            save_sets(path, sets)
+        return paths
 
-    def _first_judging(self, settings: Settings) -> int:
-        """The sets before it have calibrated an engine of these settings, and would flatter it."""
-        is_ours = eight_bit_type(settings.get(PRECISION)) and not self._shop.source.model.quantized
-        return first_held_out(self._given) if is_ours else 0
+    def _first_validating(self, settings: Settings) -> int:
+        """Index of the first validation batch. Earlier batches were used for calibration."""
+        quantizes = eight_bit_type(settings.get(PRECISION)) and not self._source.model.quantized
+        return self.sets.first_held_out if quantizes else 0
 
-    def _host_reference(self) -> list[Arrays] | None:
+    def _write_host_reference(self, destination: Path) -> bool:
         """A resized set may break a rule of the model that nothing states, and is then dropped."""
-        with suppress(InputError):
-            return self._computed(self.sets)
-        resized, self.sets = self.sets[len(self._own) :], list(self._own)
-        reference = self._computed(self.sets)
-        for arrays in resized:
-            try:
-                outputs = self._computed([arrays])
-            except InputError:
-                if any(arrays is timed for timed in self._timing_sets):
-                    raise
-                shapes = ", ".join(f"{n} {format_shape(a.shape)}" for n, a in arrays.items())
-                self.notices.append(
-                    f"The model does not run on resized inputs of {shapes}, so accuracy is not "
-                    "checked there. Add a set of those shapes to --inputs."
-                )
-            else:
-                self.sets.append(arrays)
-                reference = reference and outputs and reference + outputs
-        return reference
+        try:
+            return self._run_on_host(self.sets.all.path, destination)
+        except InputError:
+            resized = range(self.sets.own_count, len(self.sets.all))
+            broken = [n for n in resized if n not in self.sets.timed and not self._runs(n)]
+            if not broken:
+                raise
+        for arrays in map(self.sets.all.__getitem__, broken):
+            shapes = ", ".join(f"{n} {format_shape(a.shape)}" for n, a in arrays.items())
+            self.notices.append(
+                f"The model does not run on resized inputs of {shapes}, so accuracy is not "
+                "checked there. Add a set of those shapes to --inputs."
+            )
+        self.sets.drop(broken)
+        return self._run_on_host(self.sets.all.path, destination)
+
+    def _runs(self, index: int) -> bool:
+        try:
+            compute_reference(
+                self._source.path, [self.sets.all[index]], True, self._custom_operators
+            )
+        except InputError:
+            return False
+        return True
+
+    def _run_on_host(self, inputs: Path, outputs: Path) -> bool:
+        made_up = self.sets.is_synthetic
+        return write_reference(self._source.path, inputs, outputs, made_up, self._custom_operators)
 
     def _check_repeatable(self) -> None:
         """No candidate can pass a gate that the model itself fails."""
-        model = self._shop.source.model
-        drawing = [name for name in model.operators if name.startswith(_RANDOM_OPERATORS)]
-        # Every fresh session repeats a seed's draws, so only a second pass shows other ones.
-        keeps_seeds = self._shop.pool.target.backend == "cpu"
-        if not drawing or not (again := self._computed(self.sets * (1 if keeps_seeds else 2))):
+        model, sets = self._source.model, self.sets.all
+        if not (drawing := [n for n in model.operators if n.startswith(_RANDOM_OPERATORS)]):
             return
-        if not (accuracy := self._gate.judge(self._reference, again[-len(self.sets) :])).passed:
+        # Every fresh session repeats a seed's draws, so only a second pass shows other ones.
+        keeps_seeds = self._is_on_cpu
+        inputs, outputs = (self._source.scratch / f"again-{side}.npz" for side in ("in", "out"))
+        save_sets(inputs, sets if keeps_seeds else chain(sets, sets))
+        if not self._run_on_host(inputs, outputs):
+            return
+        accuracy = self._gate.judge(self._reference, SavedSets(outputs)[-len(sets) :])
+        if not accuracy.passed:
             raise InputError(
                 f"{model.file_name} draws random numbers ({', '.join(drawing)}), and a second run "
                 f"fails the accuracy gate against the first: {accuracy}."
@@ -135,19 +158,13 @@ class Validator:
                 "or judge it with a --gate module:function that allows for the noise.",
             )
 
-    def _computed(self, sets: Sequence[Arrays]) -> list[Arrays] | None:
-        source = self._shop.source
-        custom_operators = source.plugins if self._shop.pool.target.backend == "cpu" else ()
-        return compute_reference(source.path, sets, not self._given, custom_operators)
-
-    def _strict_outputs(self, timeout_s: float) -> list[Arrays]:
-        shop = self._shop
-        folder, outputs = shop.slot.work / "strict", shop.slot.work / "strict.npz"
+    def _write_engine_reference(
+        self, destination: Path, workers: WorkerGroup, candidates: CandidateFiles, timeout_s: float
+    ) -> None:
+        folder = self._source.scratch / "strict"
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        settings = shop.pool.ask(lambda executor: executor.reference_settings(shop.source.model))
-        shop.progress.stage("Building a strict engine for the reference")
-        shop.workers.call(Jobs.build, BuildJob(settings, folder), timeout_s)
-        shop.workers.call(Jobs.run, RunJob(shop.plan(folder, settings), outputs), timeout_s)
+        settings = workers.reference_settings(self._source.model)
+        workers.call(Jobs.build, BuildJob(settings, folder), timeout_s)
+        workers.call(Jobs.run, RunJob(candidates.plan(folder, settings), destination), timeout_s)
         shutil.rmtree(folder)
-        return load_sets(outputs)

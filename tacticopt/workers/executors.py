@@ -14,10 +14,11 @@ from tacticopt.core.record import Environment
 from tacticopt.core.request import Request, Target
 from tacticopt.core.tensors import ModelInfo
 from tacticopt.gpu.lock import WhileWaiting, device_lock, holding
+from tacticopt.workers.job_specs import JobSpec
 from tacticopt.workers.jobs import JobInputs, Jobs, Setup
 from tacticopt.workers.processes import WorkerProcess
 
-A = TypeVar("A")
+A = TypeVar("A", bound=JobSpec)
 R = TypeVar("R")
 
 

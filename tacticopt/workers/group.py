@@ -6,11 +6,15 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
+from tacticopt.core.knobs import Settings
+from tacticopt.core.record import Environment
+from tacticopt.core.tensors import ModelInfo
 from tacticopt.gpu.lock import WhileWaiting
 from tacticopt.workers.executors import DevicePool, Executor, Worker
+from tacticopt.workers.job_specs import JobSpec
 from tacticopt.workers.jobs import JobInputs, Jobs
 
-A = TypeVar("A")
+A = TypeVar("A", bound=JobSpec)
 R = TypeVar("R")
 
 
@@ -19,11 +23,22 @@ class WorkerGroup:
         self, pool: DevicePool, job_inputs: JobInputs, logs: Path, while_waiting: WhileWaiting
     ) -> None:
         self._pool = pool
-        self._job_inputs = job_inputs
+        self.job_inputs = job_inputs
+        self.facts = pool.facts
         self._logs = logs
         self._while_waiting = while_waiting
         self._workers: dict[tuple[Executor, int], Worker] = {}
         self._held: set[str] = set()
+
+    @property
+    def device_count(self) -> int:
+        return len(self._pool.executors)
+
+    def reference_settings(self, model: ModelInfo) -> Settings:
+        return self._pool.ask(lambda executor: executor.reference_settings(model))
+
+    def environment(self) -> Environment:
+        return self._pool.ask(lambda executor: executor.environment())
 
     def worker(self, index: int) -> Worker:
         """Every executor gets a worker before any gets a second."""
@@ -37,7 +52,7 @@ class WorkerGroup:
         wait = self._worker_at(started, 0).submit(job, argument)
 
         def result_from(executor: Executor, timeout_s: float) -> R:
-            with self.devices([executor]):
+            with self._holding([executor]):
                 own = wait if executor is started else self.worker(0).submit(job, argument)
                 return own(time.monotonic() + timeout_s)
 
@@ -49,10 +64,13 @@ class WorkerGroup:
             return self.submit(job, argument)(timeout_s)
 
     def first_device(self) -> AbstractContextManager[None]:
-        return self.devices(self._pool.executors[:1])
+        return self._holding(self._pool.executors[:1])
+
+    def all_devices(self) -> AbstractContextManager[None]:
+        return self._holding(self._pool.executors)
 
     @contextmanager
-    def devices(self, executors: Sequence[Executor]) -> Iterator[None]:
+    def _holding(self, executors: Sequence[Executor]) -> Iterator[None]:
         with ExitStack() as locks:
             # In one order for everyone, so that two searches cannot each wait for the other.
             for executor in sorted(executors, key=lambda each: each.facts.identity):
@@ -76,5 +94,5 @@ class WorkerGroup:
     def _worker_at(self, executor: Executor, seat: int) -> Worker:
         if (executor, seat) not in self._workers:
             log = self._logs / f"worker-{len(self._workers)}.log"
-            self._workers[executor, seat] = executor.worker(self._job_inputs, log)
+            self._workers[executor, seat] = executor.worker(self.job_inputs, log)
         return self._workers[executor, seat]

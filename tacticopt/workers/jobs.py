@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -10,24 +11,37 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from tacticopt.backends.protocol import Backend, Built, CacheMerger, Plan, RouteLister, Source
+from tacticopt.backends.protocol import Backend, Built, CacheMerger, Plan, RouteLister, Session
 from tacticopt.backends.timers import loaded_timer, timer_of
-from tacticopt.core.arrays import load_sets, save_sets
 from tacticopt.core.files import sha256_folder
-from tacticopt.core.knobs import CUDA_GRAPH, Route, Settings
-from tacticopt.core.recipe import NO_RECIPE, Recipe
+from tacticopt.core.knobs import CUDA_GRAPH, Route
 from tacticopt.core.record import GRAPH, PLAIN
-from tacticopt.core.request import Request, Workload, heaviest
+from tacticopt.core.request import Workload, heaviest
+from tacticopt.core.saved_sets import SavedSets, load_sets, save_sets
 from tacticopt.core.serial import from_json, to_json
+from tacticopt.core.source import Source
+from tacticopt.core.tensors import Arrays
 from tacticopt.core.timing import Layer, Overheads, Race
-from tacticopt.measure.race import RacePlan, run_race
+from tacticopt.measure.race import run_race
 from tacticopt.measure.sampling import launches_within, screen, warm_up
+from tacticopt.workers.job_specs import (
+    BuildJob,
+    InspectJob,
+    MergeJob,
+    ProfileJob,
+    RaceJob,
+    RoutesJob,
+    RunJob,
+    TimingJob,
+)
 
 _PROFILING_MS = 100.0
 
 
 @dataclass(frozen=True)
 class JobInputs:
+    """The model and the files of input sets, which every job of a worker shares."""
+
     source: Source
     inputs: Path
     timing_inputs: Path
@@ -43,41 +57,6 @@ class Setup:
     def of(cls, backend: Backend, job_inputs: JobInputs) -> "Setup":
         name = f"{type(backend).__module__}:{type(backend).__name__}"
         return cls(name, to_json(backend), job_inputs)
-
-
-@dataclass(frozen=True)
-class BuildJob:
-    settings: Settings
-    folder: Path
-    # A timing cache to replay.
-    cache: Path | None = None
-    recipe: Recipe = NO_RECIPE
-
-
-@dataclass(frozen=True)
-class MergeJob:
-    caches: tuple[Path, ...]
-    merged: Path
-
-
-@dataclass(frozen=True)
-class RunJob:
-    plan: Plan
-    outputs: Path
-    # A stored engine's folder never changes, so its cache is not saved.
-    is_stored: bool = False
-
-
-@dataclass(frozen=True)
-class ProfileJob:
-    plan: Plan
-    loads: int = 1
-
-
-@dataclass(frozen=True)
-class RaceJob:
-    plans: dict[str, Plan]
-    race: RacePlan
 
 
 @dataclass(frozen=True)
@@ -125,17 +104,17 @@ class Jobs:
     def _workload(self) -> Workload:
         return self._job_inputs.source.request.workload(load_sets(self._job_inputs.timing_inputs))
 
-    def inspect(self, source: Source) -> tuple[str, ...]:
-        return tuple(self._builder.inspect(source))
+    def inspect(self, job: InspectJob) -> tuple[str, ...]:
+        return tuple(self._builder.inspect(self._job_inputs.source))
 
-    def routes(self, request: Request) -> tuple[Route, ...]:
+    def routes(self, job: RoutesJob) -> tuple[Route, ...]:
         assert isinstance(self._builder, RouteLister)
-        return self._builder.routes(request)
+        return self._builder.routes(job.request)
 
     def build(self, job: BuildJob) -> Step:
         started = time.monotonic()
         cache = job.cache.read_bytes() if job.cache else b""
-        source = self._job_inputs.source
+        source = replace(self._job_inputs.source, calibration=job.calibration)
         built = self._builder.build(source, job.settings, job.folder, cache, job.recipe)
         return Step(time.monotonic() - started, sha256_folder(job.folder), built)
 
@@ -147,30 +126,24 @@ class Jobs:
     def run(self, job: RunJob) -> Step:
         """Save the engine's outputs for the driver to judge."""
         started = time.monotonic()
-        outputs = []
         # A cache that the build has not written holds kernels, which this first load compiles.
         compiles = job.plan.cache is not None and not job.plan.cache.exists()
         with closing(self._runtime.open(job.plan)) as session:
             compiled = Built(time.monotonic() - started if compiles else 0.0)
-            for arrays in load_sets(self._job_inputs.inputs):
-                if job.plan.settings.get(CUDA_GRAPH):
-                    # The second call with the same shapes is the one that goes through the graph.
-                    session.run(arrays)
-                outputs.append(session.run(arrays))
+            save_sets(job.outputs, self._outputs(session, job.plan))
             if not job.is_stored:
                 # So that the kernels for the timed shapes are in the cache.
                 for arrays, _ in self._workload:
                     session.prepare(arrays)
                 session.save_cache()
             memory_bytes = session.memory_bytes()
-        save_sets(job.outputs, outputs)
         files = sha256_folder(job.plan.engine.parent)
         return Step(time.monotonic() - started, files, compiled, memory_bytes)
 
-    def screen(self, plan: Plan) -> Screening:
+    def screen(self, job: TimingJob) -> Screening:
         started, workload = time.monotonic(), self._workload
         times = {}
-        with closing(self._runtime.open(plan)) as session:
+        with closing(self._runtime.open(job.plan)) as session:
             is_graph = min(session.prepare(arrays) for arrays, _ in workload)
             loaded = time.monotonic()
             for launch in (PLAIN, GRAPH) if is_graph else (PLAIN,):
@@ -205,8 +178,15 @@ class Jobs:
         }
         return run_race(loaders, job.race, self._runtime.conditions, time.monotonic)
 
-    def costs(self, plan: Plan) -> Costs:
-        with closing(self._runtime.open(plan)) as session:
+    def costs(self, job: TimingJob) -> Costs:
+        with closing(self._runtime.open(job.plan)) as session:
             medians = [screen(timer_of(session, [part], "median")) for part in self._workload]
             session.prepare(heaviest(self._workload))
             return Costs(tuple(medians), session.overheads())
+
+    def _outputs(self, session: Session, plan: Plan) -> Iterator[Arrays]:
+        for arrays in SavedSets(self._job_inputs.inputs):
+            if plan.settings.get(CUDA_GRAPH):
+                # The second call with the same shapes is the one that goes through the graph.
+                session.run(arrays)
+            yield session.run(arrays)

@@ -17,9 +17,10 @@ from tacticopt.core import errors
 from tacticopt.core.children import Child, how_it_ended
 from tacticopt.core.errors import BackendError, disk_errors
 from tacticopt.core.serial import from_json, to_json
+from tacticopt.workers.job_specs import JobSpec
 from tacticopt.workers.jobs import Jobs, Setup
 
-A = TypeVar("A")
+A = TypeVar("A", bound=JobSpec)
 R = TypeVar("R")
 
 _POLL_S = 0.2

@@ -1,13 +1,13 @@
-from tacticopt.backends.protocol import Source
+from tacticopt.core.source import Source
 from tacticopt.data.shapes import ShapeOptions
-from tacticopt.model.reading import read_model
+from tacticopt.rewrites.matching import describe_model
 from tacticopt.tuning.request import Options, resolve
 from tests.cases import SHAPES
 
 
 def source_of(path, builder, scratch, dims=(), **options):
     """What a search would build this case from."""
-    model = read_model(path)
+    model = describe_model(path)
     shapes = ShapeOptions(SHAPES.get(path.stem), dims=dims)
     return Source(
         path, model, resolve(Options(shapes, **options), model, builder).request, (), scratch

@@ -1,6 +1,7 @@
 """Every name and enum that we use, against the real bindings of TensorRT 8.6, 10.16 and 11.4."""
 
 import ast
+from fnmatch import fnmatch
 from functools import cache
 
 import pytest
@@ -68,15 +69,13 @@ def test_every_value_of_every_knob_changes_the_build_and_none_shares_a_cache(ver
     [
         ("8.6", ["FP16", "TF32"], "unnamed_dims.onnx"),
         ("10.16", ["FP16", "TF32"], "unnamed_dims.onnx"),
-        ("11.4", ["TF32"], "fp16.onnx"),
+        ("11.4", ["TF32"], "fp16-*.onnx"),
     ],
 )
 def test_precision_is_a_flag_or_a_converted_graph(version, flags, model):
     configs = report(version)["configs"]
-    assert (configs["precision=fp16"]["flags"], configs["precision=fp16"]["model"]) == (
-        flags,
-        model,
-    )
+    assert configs["precision=fp16"]["flags"] == flags
+    assert fnmatch(configs["precision=fp16"]["model"], model)
     assert configs["precision=fp32"]["flags"] == []
 
 

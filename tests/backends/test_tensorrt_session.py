@@ -156,3 +156,20 @@ def test_a_graph_can_be_set_aside_to_time_plain_launches(runtime, built):
         assert [session.prepare(inputs), session.prepare(inputs, plainly=True)] == [True, False]
         session.time(3)
         assert runtime.driver.graph_launches == 0
+
+
+def test_contexts_share_the_weights_and_nothing_else(runtime, built):
+    source, plan = built("open_batch", ["batch=1:4:8"])
+    first = runtime.open(plan)
+    with closing(first.new_context()) as second:
+        small, large = ({"x": np.full((rows, 16), rows, "f")} for rows in (2, 8))
+        for _ in range(3):
+            assert_right(source, small, first.run(small))
+            assert_right(source, large, second.run(large))
+        # Each kept its own binding, and so its CUDA graph.
+        assert runtime.driver.graph_launches == 4
+        assert first._loaded is second._loaded
+        assert first._stream is not second._stream
+        first.close()
+        assert_right(source, small, second.run(small))
+    assert second._loaded.engine is None

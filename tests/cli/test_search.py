@@ -58,7 +58,7 @@ def test_a_cached_answer_imports_nothing_heavy(tacticopt, tuned):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.json["status"] == "cached"
     assert "numpy" in imported
-    assert not imported & {"onnx", "optuna", "sqlalchemy"}
+    assert not imported & {"onnx", "onnx_ir", "optuna", "sqlalchemy", "sympy"}
 
 
 def test_help_imports_no_library(tacticopt):

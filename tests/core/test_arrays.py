@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from tacticopt import InputError
-from tacticopt.core.arrays import convert, load_sets, save_sets
+from tacticopt.core.arrays import convert
+from tacticopt.core.saved_sets import load_sets, save_sets
 from tacticopt.core.text import printable
 
 

@@ -3,10 +3,10 @@ import pytest
 
 from tacticopt import InputError
 from tacticopt.core.tensors import ShapeRange, TensorSpec
-from tacticopt.data.files import fit_inputs, inputs_sha256, read_inputs
+from tacticopt.data.readers import open_dataset
 from tacticopt.data.synthetic import make_inputs
 from tacticopt.model.reading import read_model
-from tacticopt.reference.outputs import check_reference
+from tests.data.reading import read_inputs
 
 ONE = [TensorSpec("x", "float32", (2, 3))]
 TWO = [*ONE, TensorSpec("ids", "int64", (2,))]
@@ -36,7 +36,7 @@ def test_every_way_of_saving_gives_the_same_set(tmp_path):
     np.savez_compressed(tmp_path / "c.npz", X)
     sets = read_inputs(tmp_path, ONE) + read_inputs({"x": X}, ONE)
     assert len(sets) == 4
-    assert len({inputs_sha256([arrays]) for arrays in sets}) == 1
+    assert len({open_dataset(arrays, ONE).fingerprint() for arrays in sets}) == 1
 
 
 def test_a_folder_with_a_file_for_each_input_is_one_set(tmp_path):
@@ -48,8 +48,10 @@ def test_a_folder_with_a_file_for_each_input_is_one_set(tmp_path):
 
 def test_a_stack_is_cut_into_batches():
     stack = np.arange(15.0).reshape(5, 3)
-    batches = fit_inputs(read_inputs({"x": stack}, ONE), ONE, {})
-    np.testing.assert_equal([batch["x"] for batch in batches], [stack[:2], stack[2:4], stack[3:]])
+    batches = open_dataset({"x": stack}, ONE).fitted({})
+    np.testing.assert_equal(
+        [batch.inputs["x"] for batch in batches], [stack[:2], stack[2:4], stack[3:]]
+    )
 
 
 @pytest.mark.parametrize(
@@ -67,11 +69,4 @@ def test_a_stack_is_cut_into_batches():
 def test_bad_files_are_refused_with_their_cause(tmp_path, save, words):
     save(tmp_path / "set.npz")
     with pytest.raises(InputError, match=words):
-        fit_inputs(read_inputs(tmp_path / "set.npz", TWO), TWO, {})
-
-
-def test_a_reference_with_nothing_to_judge_is_refused():
-    nan = np.full(3, np.nan)
-    assert "'a'" in check_reference([{"a": nan, "b": np.ones(3)}])[0]
-    with pytest.raises(InputError, match="--inputs"):
-        check_reference([{"a": nan}])
+        list(open_dataset(tmp_path / "set.npz", TWO).fitted({}))

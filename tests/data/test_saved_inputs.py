@@ -14,10 +14,10 @@ from onnx import numpy_helper
 
 from tacticopt import InputError
 from tacticopt.core.tensors import ShapeRange, TensorSpec
-from tacticopt.data.files import read_inputs
 from tacticopt.data.shape_grammar import parse_dims, parse_shapes
 from tacticopt.nightly.manifest import read_manifest
 from tacticopt.store.entry import Entry
+from tests.data.reading import read_inputs
 
 IMAGE, IDS = "serving/image:0", "ids"
 SPECS = [TensorSpec(IMAGE, "float32", ("batch", 3)), TensorSpec(IDS, "int64", (2,))]
@@ -140,8 +140,8 @@ def test_a_manifests_raw_files_lie_beside_it(tmp_path):
         f"inputs = '{IMAGE}:data/a b.bin,ids:\"data\\é,1.dat\"'",
     ]
     (folder.parent / "m.toml").write_text("\n".join(lines), encoding="utf-8")
-    (order,) = read_manifest(folder.parent / "m.toml", {}).orders
-    (arrays,) = read_inputs(order.options.inputs, SPECS)
+    (config,) = read_manifest(folder.parent / "m.toml", {}).configs
+    (arrays,) = read_inputs(config.options.inputs, SPECS)
     assert (arrays[IMAGE].tolist(), arrays[IDS].tolist()) == (SET[IMAGE].tolist(), [7, -1])
 
 

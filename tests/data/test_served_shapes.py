@@ -5,7 +5,7 @@ from tacticopt import InputError
 from tacticopt.core.profiles import choose_profile, layouts, profiles_of
 from tacticopt.core.request import Request
 from tacticopt.core.tensors import ShapeRange, TensorSpec
-from tacticopt.data.resizing import find_set, points_to_check, set_at
+from tacticopt.data.resizing import has_shapes, points_to_check, set_at
 from tacticopt.data.served_shapes import ShapeMix
 from tacticopt.data.shapes import ShapeOptions, resolve_shapes
 
@@ -93,7 +93,7 @@ def test_a_real_set_is_cut_or_repeated_to_another_shape():
     point = dict.fromkeys(real, (3, 2))
     resized = set_at(point, TEXT, real)
     assert resized["ids"].tolist() == [[1, 2], [4, 5], [1, 2]]
-    assert find_set(point, [real, resized], TEXT) is resized
+    assert [has_shapes(each, point, TEXT) for each in (real, resized)] == [False, True]
     assert set_at(point, TEXT, None)["mask@0"].tolist() == [[1, 1]] * 3
 
 

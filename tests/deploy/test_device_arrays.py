@@ -236,7 +236,8 @@ import json, sys
 from types import SimpleNamespace
 import numpy as np, pycuda.autoinit, pycuda.driver, pycuda.gpuarray
 from tacticopt.backends.choice import BackendChoice, choose_backend
-from tacticopt.backends.protocol import Plan, Source
+from tacticopt.backends.protocol import Plan
+from tacticopt.core.source import Source
 from tacticopt.core.serial import from_json
 from tacticopt.deploy.engine import Engine
 source, plan, cuda = json.loads(sys.argv[1])

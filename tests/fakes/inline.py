@@ -8,8 +8,7 @@ from typing import get_type_hints
 
 from tacticopt.core.errors import TacticoptError
 from tacticopt.core.serial import from_json, to_json
-from tacticopt.reference import activations, process
-from tacticopt.tuning import validation
+from tacticopt.reference import outputs, process
 from tacticopt.workers.executors import LocalExecutor, pools_of
 from tacticopt.workers.jobs import Jobs, Setup
 from tacticopt.workers.worker import _do
@@ -17,14 +16,8 @@ from tacticopt.workers.worker import _do
 
 def inline_pools(backends, monkeypatch):
     needs_processes = any(backend.faults or backend.deterministic for backend in backends)
-    for module in (validation, activations):
-        monkeypatch.setattr(module, "compute_reference", _reference)
+    monkeypatch.setattr(outputs, "_run_process", process.run_model)
     return pools_of(map(LocalExecutor if needs_processes else _Executor, backends))
-
-
-def _reference(path, sets, made_up, plugins=()):
-    session = process._open(str(path), plugins)
-    return [process._run(session, arrays) for arrays in sets]
 
 
 class _Executor(LocalExecutor):

@@ -6,10 +6,8 @@ overflows and 8 bits round as they do on a GPU. Their times follow from what was
 
 import json
 import math
-import tempfile
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -23,6 +21,7 @@ from tacticopt.core.profiles import choose_profile, layouts, profiles_of
 from tacticopt.core.recipe import NO_RECIPE, Tactic
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.core.tensors import ShapeRange
+from tacticopt.rewrites import registry
 from tacticopt.rewrites.pipeline import model_for
 from tests.fakes.noisy import (
     BUILD_S,
@@ -52,6 +51,8 @@ class LayeredBackend(NoisyBackend):
     # Layers that do not take the tactic that they are given.
     stubborn: tuple[str, ...] = ()
     parallel_builds: int = 1
+    # Offers the graph rewrites that match, each of which multiplies the time by this.
+    rewrite_gains: dict[str, float] = field(default_factory=dict)
     # An engine is wrong at this batch size.
     broken_batch: dict[str, int] = field(default_factory=dict)
 
@@ -73,8 +74,13 @@ class _Builder(NoisyBuilder):
         ways = layouts(request)
         profiles = Knob("profiles", "", ways, "wide", leads=ways[1:3], is_structural=True)
         workspace = replace(knobs.WORKSPACE, values=("default", "16MiB"), leads=("16MiB",))
+        rewrites = [
+            spec.as_knob()
+            for spec in registry.REWRITES
+            if spec.knob in self.backend.rewrite_gains and model.rewrites.get(spec.knob)
+        ]
         return Offer(
-            (precision, profiles, workspace, knobs.GRAPH),
+            (precision, profiles, *rewrites, workspace, knobs.GRAPH),
             accuracy_knob="precision",
             has_expert=True,
             has_timing_cache=True,
@@ -98,17 +104,17 @@ class _Builder(NoisyBuilder):
         backend.note("builds", json.dumps({**settings, "replays": bool(timing_cache)}))
         suffer(backend.faults.get(str(len(backend.builds))))
         backend.spend(BUILD_S)
-        with tempfile.TemporaryDirectory() as own:
-            model = onnx.load(model_for(source, settings, recipe, True, QUANTIZABLE, Path(own)))
+        model = onnx.load(model_for(source, settings, recipe, True, QUANTIZABLE))
         ranked = ALONE_MS.argsort(axis=1)
         survey = {
             f"layer {n}": tuple(Tactic(str(t), "here") for t in row) for n, row in enumerate(ranked)
         }
         wanted = {n: t for n, t in (recipe.tactics or {}).items() if n not in backend.stubborn}
+        gains = [gain for knob, gain in backend.rewrite_gains.items() if settings.get(knob)]
         plan = {
             "model": model.SerializeToString().hex(),
             "precision": "fp16",
-            "handicap": _cost(model) * math.prod(_route_gains(settings)),
+            "handicap": _cost(model) * math.prod([*_route_gains(settings), *gains]),
             "tactics": [int(wanted.get(name, own[0]).id) for name, own in survey.items()],
             "profiles": to_json(profiles_of(source.request, settings)),
             "settings": {name: settings[name] for name in ("precision", "workspace")},

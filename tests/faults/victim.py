@@ -15,7 +15,7 @@ import psutil
 import pytest
 import sqlalchemy
 
-import tacticopt.tuning.driver  # noqa: F401, so that each victim is forked with it imported
+import tacticopt.tuning.tune  # noqa: F401, so that each victim is forked with it imported
 from tacticopt.core.progress import Progress
 from tacticopt.store.archive import import_archive
 from tacticopt.store.store import Store

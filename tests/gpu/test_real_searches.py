@@ -108,3 +108,24 @@ def check_build(builder, runtime, source, settings, folder):
     accuracy = Gate(source.model.outputs, {}, 1e-2).judge(expected, outputs)
     assert accuracy.passed, accuracy
     assert [a.dtype for a in outputs[0].values()] == [a.dtype for a in expected[0].values()]
+
+
+@pytest.mark.parametrize("name", ["plain", "open_batch"])
+def test_contexts_of_one_engine_run_side_by_side(builder, runtime, sources, model, tmp_path, name):
+    source = source_of(model(name), builder, tmp_path, tactic_sources=sources)
+    settings = {"precision": "fp16", "cuda_graph": True}
+    builder.build(source, settings, tmp_path)
+    sets = make_inputs(source.model.inputs, source.request.shapes)
+
+    def keep_running(context, inputs):
+        with closing(context):
+            return {context.run(inputs)["y"].tobytes() for _ in range(300)}
+
+    plan = Plan(tmp_path / runtime.engine_file, None, settings, source.model.outputs)
+    with closing(runtime.open(plan)) as session, ThreadPoolExecutor(len(sets)) as threads:
+        if runtime.library.binds_profiles and source.request.shapes:
+            with pytest.raises(library.BackendError, match="only one context"):
+                session.new_context()
+            return
+        found = list(threads.map(keep_running, [session.new_context() for _ in sets], sets))
+        assert found == [{session.run(inputs)["y"].tobytes()} for inputs in sets]

@@ -1,7 +1,7 @@
 """What the later stages of a search ask of real TensorRT, on a real GPU."""
 
-import json
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +12,6 @@ from tacticopt.backends.choice import BackendChoice
 from tacticopt.backends.protocol import Plan
 from tacticopt.core.progress import Progress
 from tacticopt.core.recipe import Recipe
-from tacticopt.core.serial import to_json
 from tacticopt.data.synthetic import make_inputs
 from tacticopt.quantization.calibration import calibrate
 from tacticopt.store.entry import Entry
@@ -36,7 +35,8 @@ def built(builder, runtime, sources, tmp_path):
     def build(path, settings, recipe, sets=None):
         source = source_of(path, builder, tmp_path, tactic_sources=sources)
         if sets:
-            source.calibration.write_text(json.dumps(to_json(calibrate(path, sets))))
+            ranges = calibrate(path, sets).write(tmp_path / "calibration.json")
+            source = replace(source, calibration=ranges)
         told = builder.build(source, settings, tmp_path, recipe=recipe)
         sets = sets or make_inputs(source.model.inputs, source.request.shapes)
         plan = Plan(tmp_path / runtime.engine_file, None, settings, source.model.outputs)

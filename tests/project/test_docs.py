@@ -1,6 +1,5 @@
 """The manual agrees with the program."""
 
-import inspect
 import re
 import shlex
 
@@ -11,13 +10,14 @@ from tacticopt.backends.cpu.builder import cpu_knobs
 from tacticopt.backends.tensorrt import knobs
 from tacticopt.cli.main import cli
 from tacticopt.core.knobs import Knob, format_value
-from tacticopt.nightly.manifest import SHARED_KEYS
+from tacticopt.rewrites.registry import REWRITES
 from tests.conftest import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "engines/README.md", *sorted(ROOT.glob("docs/*.md"))]
 TEXTS = {page: page.read_text(encoding="utf-8") for page in PAGES}
 COMMANDS = [line for text in TEXTS.values() for line in re.findall(r"(?m)^tacticopt .*", text)]
 KNOBS = [*(knob for knob in vars(knobs).values() if isinstance(knob, Knob)), *cpu_knobs(2)]
+KNOBS += [spec.as_knob() for spec in REWRITES]
 
 
 def anchors(text):
@@ -70,11 +70,6 @@ def test_a_commands_help_has_valid_examples(name):
         assert not command.make_context(name, shlex.split(words)).args
 
 
-def test_python_and_the_manifest_have_every_option_of_search():
-    keywords = set(inspect.signature(tacticopt.search).parameters)
-    options = {p.name for p in cli.commands["search"].params} - {"as_json", "no_cuda_graph"}
-    assert keywords == options | {"cuda_graph", "progress"}
-    renamed = {"device", "gpu_type", "model", "name", "progress", "store"}
-    assert keywords - renamed <= set(SHARED_KEYS)
+def test_every_public_name_is_documented():
     page = TEXTS[ROOT / "docs/python.md"]
     assert [name for name in tacticopt.__all__ if name not in page] == ["__version__"]

@@ -5,16 +5,15 @@ from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from tacticopt.data.split import calibration_sets
-from tacticopt.model.node_names import rewrite_file
 from tacticopt.quantization import qdq
 from tacticopt.quantization.calibration import calibrate
 from tacticopt.quantization.cross_layer_equalization import equalizing_factors
 from tacticopt.quantization.qdq import quantize_model
 from tacticopt.quantization.rounding import balanced
 from tacticopt.rewrites.mixed_precision import convert_model
-from tacticopt.rewrites.space_to_depth import fold_stems
 from tests.cases import constant, model, node, value, weight
 from tests.networks import pictures, residual_network, save
+from tests.rewrites.applying import rewritten
 
 SETS = [{"image": pictures(4, seed)} for seed in range(8)]
 
@@ -29,8 +28,8 @@ def error(path, original):
 
 
 def quantized(path, kind="int8", source=None, left_out=()):
-    result = path.with_name(f"{kind}.onnx")
-    quantize_model(source or path, result, kind, calibrate(path, SETS).without(left_out))
+    result = (source or path).with_name(f"{kind}.onnx")
+    quantize_model(source or path, result, kind, calibrate(path, SETS), left_out)
     return result
 
 
@@ -62,7 +61,7 @@ def test_a_quantized_model_is_valid_and_near_its_original(tmp_path, kind, bound,
     if first == "fp16":
         convert_model(path, source, "fp16")
     else:
-        rewrite_file(fold_stems if first == "folded" else lambda *_: None, path, source)
+        source = rewritten(path, "fold_stem") if first == "folded" else path
     result = quantized(path, kind, source)
     onnx.checker.check_model(result, full_check=True)
     assert 1e-3 < error(result, path) < bound

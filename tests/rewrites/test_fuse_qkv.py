@@ -3,9 +3,9 @@ import onnx
 import onnxruntime
 import pytest
 
-from tacticopt.model.reading import read_model
-from tacticopt.rewrites.fuse_qkv import merge_projections
+from tacticopt.rewrites.matching import describe_model
 from tests import cases
+from tests.rewrites.applying import rewritten
 
 
 def run(path, x):
@@ -19,9 +19,9 @@ def saved(tmp_path, **how):
 
 @pytest.mark.parametrize("rows", [(0, 0), (1, -1), "from the input"])
 def test_one_multiplication_gives_the_same_result_at_any_shape(tmp_path, rows):
-    path, merged = saved(tmp_path, rows=rows), tmp_path / "merged.onnx"
-    assert read_model(path).has_projections
-    merge_projections(path, merged)
+    path = saved(tmp_path, rows=rows)
+    assert describe_model(path).has_projections
+    merged = rewritten(path, "merge_projections")
     onnx.checker.check_model(merged, full_check=True)
     counts = [[n.op_type for n in onnx.load(p).graph.node].count("MatMul") for p in (path, merged)]
     assert counts == [5, 3]
@@ -36,10 +36,10 @@ def test_a_branch_that_is_shaped_in_another_way_stays_apart(tmp_path):
     model.graph.initializer.append(cases.constant("other", [1, -1, 2, 8], np.int64))
     next(n for n in model.graph.node if n.output[0] == "q.heads").input[1] = "other"
     onnx.save(model, tmp_path / "odd.onnx")
-    merge_projections(tmp_path / "odd.onnx", tmp_path / "merged.onnx")
-    (split,) = (n for n in onnx.load(tmp_path / "merged.onnx").graph.node if n.op_type == "Split")
+    merged = rewritten(tmp_path / "odd.onnx", "merge_projections")
+    (split,) = (n for n in onnx.load(merged).graph.node if n.op_type == "Split")
     assert len(split.output) == 2
 
 
 def test_a_model_without_attention_is_offered_nothing(model):
-    assert not read_model(model("token_ids")).has_projections
+    assert not describe_model(model("token_ids")).has_projections

@@ -52,7 +52,9 @@ def test_a_build_that_outlasts_the_budget_is_cut_and_not_held_against_it(
     monkeypatch.setattr(
         TrialRunner,
         "run",
-        lambda runner, proposals, s: run(runner, proposals, 1 if len(backend.builds) == 2 else s),
+        lambda runner, proposals, seconds, timeout_s: run(
+            runner, proposals, 1 if len(backend.builds) == 2 else seconds, timeout_s
+        ),
     )
     record = search(backend, budget=1000).record
     assert [trial.status for trial in record.trials] == ["passed", "passed"]

@@ -1,4 +1,4 @@
-"""Comparing rows that were picked by score (top-k, NMS) as sets.
+"""`--gate detections`: rows that were picked by score (top-k, NMS), compared as sets.
 
 Healthy FP16 swaps rows whose scores nearly tie, and swaps the last row kept for the first one
 dropped. So rows are matched by content, and only those safely above the cut must find a partner.
@@ -10,8 +10,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tacticopt.accuracy.metrics.elementwise import Measured, label_columns, relative_l2, worst
-from tacticopt.core.tensors import Array, Arrays
+from tacticopt.accuracy.metrics.l2 import relative_l2
+from tacticopt.accuracy.metrics.protocol import NEW_NAN, Measured, worst
+from tacticopt.core.record import OutputError
+from tacticopt.core.tensors import Array, Arrays, TensorSpec
 
 # How far above the lowest kept score a row is safe from the cut, in tolerances.
 _SAFE_MARGIN = 5
@@ -27,7 +29,46 @@ class _Image:
     candidate: Array
 
 
-def detections_error(
+class MatchedDetections:
+    """Keeps the rows of every batch, since their scales and label columns depend on them all."""
+
+    def __init__(self, outputs: Sequence[TensorSpec], tolerance: float) -> None:
+        self._outputs = outputs
+        self._tolerance = tolerance
+        self.reference: list[Arrays] = []
+        self.candidate: list[Arrays] = []
+
+    def update(self, reference: Arrays, candidate: Arrays, labels: Arrays | None) -> None:
+        self.reference.append({spec.name: reference[spec.name] for spec in self._outputs})
+        self.candidate.append({spec.name: candidate[spec.name] for spec in self._outputs})
+
+    def result(self) -> tuple[OutputError, ...]:
+        if _count_non_finite(self.candidate) > _count_non_finite(self.reference):
+            measured = math.inf, NEW_NAN
+        else:
+            keeps_k = all(spec.selection == "topk" for spec in self._outputs)
+            sides = _zeroed(self.reference), _zeroed(self.candidate)
+            measured = _detections_error(*sides, keeps_k, self._tolerance)
+        return tuple(OutputError(spec.name, "detections", *measured) for spec in self._outputs)
+
+
+def label_columns(table: Array) -> Array:
+    """Columns of whole numbers, such as a class beside a box."""
+    return np.asarray(np.all(table == np.round(table), axis=0))
+
+
+def _count_non_finite(sets: Sequence[Arrays]) -> int:
+    return sum(int((~np.isfinite(array)).sum()) for arrays in sets for array in arrays.values())
+
+
+def _zeroed(sets: Sequence[Arrays]) -> list[Arrays]:
+    return [
+        {name: np.nan_to_num(array, posinf=0, neginf=0) for name, array in arrays.items()}
+        for arrays in sets
+    ]
+
+
+def _detections_error(
     reference: Sequence[Arrays], candidate: Sequence[Arrays], keeps_k: bool, tolerance: float
 ) -> Measured:
     """The worst of: the share of rows without a partner, and the L2 errors of scores and rows.

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from tacticopt.backends.cpu.runtime import CpuRuntime, onnx_runtime, opening
-from tacticopt.backends.protocol import Built, Source
+from tacticopt.backends.protocol import Built
 from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.knobs import CUDA_GRAPH, PRECISION, Knob, Offer, Settings
 from tacticopt.core.recipe import NO_RECIPE, Recipe
 from tacticopt.core.request import Request
+from tacticopt.core.source import Source
 from tacticopt.core.tensors import ModelInfo
 from tacticopt.reference.ort_session import open_given_model
 

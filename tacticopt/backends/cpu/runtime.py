@@ -1,5 +1,6 @@
 """Loading, running and timing a model that ONNX Runtime has optimized."""
 
+import copy
 import platform
 import tempfile
 import time
@@ -71,6 +72,10 @@ class CpuSession:
         self._names = [output.name for output in self._session.get_outputs()]
         self._prepared: Arrays = {}
         self._filler = np.zeros(_CACHE_BYTES if plan.flush_l2 else 0, np.uint8)
+
+    def new_context(self) -> "CpuSession":
+        """One ONNX Runtime session takes calls from several threads."""
+        return copy.copy(self)
 
     def run(self, inputs: Arrays) -> Arrays:
         with reporting("run the model"):

@@ -4,10 +4,9 @@ import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from tacticopt.backends.protocol import Built, Source
+from tacticopt.backends.protocol import Built
 from tacticopt.backends.tensorrt.configure import Configurator
 from tacticopt.backends.tensorrt.layer_types import keep_in_fp32
 from tacticopt.backends.tensorrt.library import Library, deprecations_accepted
@@ -22,6 +21,7 @@ from tacticopt.core.knobs import PRECISION, Offer, Route, Settings
 from tacticopt.core.profiles import Profile, profiles_of
 from tacticopt.core.recipe import NO_RECIPE, Recipe
 from tacticopt.core.request import Request
+from tacticopt.core.source import Source
 from tacticopt.core.tensors import ModelInfo, accepted_range
 from tacticopt.gpu.driver import Driver
 from tacticopt.gpu.presence import tensorrt_requirement
@@ -65,10 +65,9 @@ class TensorRTBuilder:
     ) -> Built:
         """A full `timing_cache` replays the choices of the build that filled it."""
         library = self._library
+        kinds = library.quantizable(self._capability)
+        path = model_for(source, settings, recipe, library.strongly_typed, kinds)
         with ExitStack() as stack:
-            own = stack.enter_context(TemporaryDirectory(dir=source.scratch))
-            kinds = library.quantizable(self._capability)
-            path = model_for(source, settings, recipe, library.strongly_typed, kinds, Path(own))
             started = time.monotonic()
             stack.enter_context(self._device())
             stack.enter_context(deprecations_accepted())
@@ -82,12 +81,12 @@ class TensorRTBuilder:
                 profile = self._profile(builder, network, source, ranges)
                 if profile is not None and config.add_optimization_profile(profile) < 0:
                     raise library.failure("refuses the shapes")
-            helm = None if recipe.tactics is None else steering(library, recipe.tactics)
-            given = b"" if helm and not helm.takes_a_cache else timing_cache
+            steerer = None if recipe.tactics is None else steering(library, recipe.tactics)
+            given = b"" if steerer and not steerer.takes_a_cache else timing_cache
             cache = None if library.is_rtx else attach_cache(library, config, given)
-            if helm:
-                helm.attach(config, cache)
-                stack.enter_context(library.listening(helm.read))
+            if steerer:
+                steerer.attach(config, cache)
+                stack.enter_context(library.listening(steerer.read))
             plan = builder.build_serialized_network(network, config)
             if plan is None:
                 raise library.failure("could not build the engine")
@@ -95,11 +94,11 @@ class TensorRTBuilder:
             (folder / ENGINE_FILE).write_bytes(plan)
             if cache is not None:
                 # The timings of a like build serve other tools better than none.
-                kept = timing_cache if helm and not helm.fills_a_cache else b""
+                kept = timing_cache if steerer and not steerer.fills_a_cache else b""
                 (folder / TIMING_CACHE_FILE).write_bytes(
                     kept or config.get_timing_cache().serialize()
                 )
-            return Built(seconds, *helm.findings(plan)) if helm else Built(seconds)
+            return Built(seconds, *steerer.findings(plan)) if steerer else Built(seconds)
 
     def routes(self, request: Request) -> tuple[Route, ...]:
         with self._device():

@@ -7,7 +7,7 @@ import numpy as np
 
 from tacticopt.backends.protocol import Allocate, DeviceInputs
 from tacticopt.backends.tensorrt.buffers import Buffer
-from tacticopt.backends.tensorrt.loaded import LoadedEngine
+from tacticopt.backends.tensorrt.stream_contexts import StreamContexts
 from tacticopt.core.errors import InputError
 from tacticopt.core.tensors import Array, DeviceView, TensorSpec
 from tacticopt.gpu.driver import CallerStream, Relay
@@ -17,16 +17,18 @@ _MOST_CHECKED = 4096
 
 
 class DeviceCalls:
-    def __init__(self, loaded: LoadedEngine, relay: Relay, outputs: Sequence[TensorSpec]) -> None:
-        self._loaded = loaded
-        self._stream = loaded.stream
+    def __init__(
+        self, contexts: StreamContexts, relay: Relay, outputs: Sequence[TensorSpec]
+    ) -> None:
+        self._contexts = contexts
+        self._stream = contexts.stream
         self._relay = relay
         self._reachable = {0}
-        names = [buffer.name for buffer in loaded.first.outputs]
+        names = [buffer.name for buffer in contexts.first.outputs]
         self._outputs = [(spec.name, names.index(spec.name), spec.dtype) for spec in outputs]
 
     def run(self, inputs: DeviceInputs, stream: CallerStream, allocate: Allocate) -> dict[str, Any]:
-        execution, relay = self._loaded.context_for(inputs), self._relay
+        execution, relay = self._contexts.context_for(inputs), self._relay
         relay.enter(stream)
         try:
             shapes, places = [], []

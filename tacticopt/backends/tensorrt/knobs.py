@@ -70,30 +70,7 @@ TARGET_ARCHITECTURE = Knob(
     ("portable", "current"),
     default="portable",
     leads=("current",),
-)
-MERGE_PROJECTIONS = Knob(
-    "merge_projections",
-    "Compute an attention block's query, key and value as one",
-    (False, True),
-    default=False,
-    leads=(True,),
-    is_structural=True,
-)
-FOLD_STEM = Knob(
-    "fold_stem",
-    "Turn the stride of a convolution on a picture into channels",
-    (False, True),
-    default=False,
-    leads=(True,),
-    is_structural=True,
-)
-DROP_ALIASES = Knob(
-    "drop_aliases",
-    "Read a shared weight itself, not an Identity of it",
-    (False, True),
-    default=False,
-    leads=(True,),
-    is_structural=True,
+    is_bundled=True,
 )
 SPECIALIZATION = Knob(
     "specialization",

@@ -9,11 +9,12 @@ from typing import Any
 
 
 def keep_in_fp32(trt: Any, network: Any, config: Any, path: Path, nodes: Collection[str]) -> None:
-    from tacticopt.model.node_names import read_with_node_names
+    from tacticopt.model.node_names import descendants_of, read_with_node_names
 
     graph = read_with_node_names(path).graph
     named = {name for node in graph.node for name in node.output}
-    results = [name for node in graph.node if node.name in nodes for name in node.output]
+    kept = descendants_of(nodes, graph)
+    results = [name for node in graph.node if node.name in kept for name in node.output]
     for layer in _layers_behind(network, results, named):
         floats = [
             index

@@ -95,6 +95,11 @@ class Library:
         return not self.is_rtx and self.release < (10, 0)
 
     @property
+    def binds_profiles(self) -> bool:
+        """Before 10.0, contexts share an optimization profile only as a preview feature."""
+        return not self.is_rtx and self.release < (10, 0)
+
+    @property
     def profiles_graphs(self) -> bool:
         """RTX cannot read its layers' events once they have been captured."""
         return not self.is_rtx

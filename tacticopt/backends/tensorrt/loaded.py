@@ -1,72 +1,65 @@
-"""A deserialized engine, with an execution for each optimization profile that has been needed.
+"""A deserialized engine: the weights that all of its execution contexts share.
 
 Everything here is used inside `with driver.activate():`.
 """
 
-from collections.abc import Mapping
+import threading
 from mmap import ACCESS_READ, mmap
 from typing import Any
 
 from tacticopt.backends.protocol import Plan
-from tacticopt.backends.tensorrt.context import ExecutionContext
 from tacticopt.backends.tensorrt.library import Library
-from tacticopt.core.knobs import CUDA_GRAPH
-from tacticopt.core.profiles import Profile, choose_profile
-from tacticopt.core.tensors import Array, DeviceView, Shape
-from tacticopt.gpu.driver import Driver
-
-_REMEMBERED_SHAPES = 1024
 
 
 class LoadedEngine:
-    def __init__(self, library: Library, driver: Driver, plan: Plan) -> None:
+    """Freed when the last session that holds it lets go."""
+
+    def __init__(self, library: Library, plan: Plan) -> None:
         self._library = library
-        self._driver = driver
         self._plan = plan
         self.engine: Any = None
         self.runtime_cache: Any = None
         self._runtime_config: Any = None
-        # A context of its own for each, since switching one's profile costs many launches.
-        self._contexts: dict[int, ExecutionContext] = {}
-        self._choices: dict[tuple[Shape, ...], int] = {}
-        self.stream = driver.stream()
+        self._holders: set[int] = set()
+        self._lock = threading.Lock()
         try:
             self._load()
         except BaseException:
-            self.close()
+            self._free()
             raise
 
     @property
     def memory_bytes(self) -> int:
-        """The weights, and the working memory of a context for every profile."""
-        contexts = len(self._profiles) * self._library.context_bytes(self.engine)
+        """The weights, and the working memory of one context for every profile."""
+        profiles = max(1, int(self.engine.num_optimization_profiles))
+        contexts = profiles * self._library.context_bytes(self.engine)
         return self._plan.engine.stat().st_size - self._plan.offset + contexts
 
-    def context_for(self, inputs: Mapping[str, DeviceView | Array]) -> ExecutionContext:
-        if len(self._profiles) == 1:
-            return self.first
-        shapes = tuple(self._extent(name, inputs[name]) for name in self._profiles[0])
-        if (index := self._choices.get(shapes)) is None:
-            if len(self._choices) > _REMEMBERED_SHAPES:
-                self._choices.clear()
-            named = dict(zip(self._profiles[0], shapes, strict=True))
-            index = self._choices[shapes] = choose_profile(self._profiles, named)
-        return self._contexts.get(index) or self._start(index)
+    def create_context(self) -> Any:
+        with self._lock:
+            context = self.engine.create_execution_context(*filter(None, [self._runtime_config]))
+        if context is None:
+            raise self._library.failure(
+                "cannot create an execution context", "Is the GPU's memory full?"
+            )
+        return context
 
-    def close(self) -> None:
+    def hold(self, holder: object) -> None:
+        with self._lock:
+            self._holders.add(id(holder))
+
+    def release(self, holder: object) -> None:
+        """The holder has closed its contexts."""
+        with self._lock:
+            self._holders.discard(id(holder))
+            if not self._holders:
+                self._free()
+
+    def _free(self) -> None:
         # In this order: each holds a bare pointer to the next.
-        while self._contexts:
-            self._contexts.popitem()[1].close()
         self._runtime_config = None
         self.runtime_cache = None
         self.engine = None
-        self.stream.close()
-
-    def _extent(self, name: str, given: DeviceView | Array) -> Shape:
-        if name not in self._holding_shapes:
-            return tuple(given.shape)
-        # Values on the device would have to be waited for, and the first profile takes any.
-        return () if isinstance(given, DeviceView) else tuple(given.ravel().tolist())
 
     def _load(self) -> None:
         library = self._library
@@ -81,16 +74,6 @@ class LoadedEngine:
             )
         if library.is_rtx:
             self._configure_rtx()
-        self.first = self._start(0)
-        inputs = self.first.inputs
-        self._holding_shapes = {buffer.name for buffer in inputs if buffer.on_host}
-        ranged = [b for b in inputs if b.on_host or len(engine.get_tensor_shape(b.name))]
-        self._profiles: list[Profile] = [{}]
-        if (count := engine.num_optimization_profiles) > 1:
-            self._profiles = [
-                {b.name: library.profile_range(engine, b.name, b.on_host, index) for b in ranged}
-                for index in range(count)
-            ]
 
     def _deserialize(self, runtime: Any) -> Any:
         plan = self._plan
@@ -113,19 +96,3 @@ class LoadedEngine:
             runtime_config.dynamic_shapes_kernel_specialization_strategy = wanted
             if runtime_config.dynamic_shapes_kernel_specialization_strategy != wanted:
                 raise self._library.failure(f"did not take specialization = {strategy}")
-
-    def _start(self, index: int) -> ExecutionContext:
-        library, engine = self._library, self.engine
-        context = engine.create_execution_context(*filter(None, [self._runtime_config]))
-        if context is None:
-            raise library.failure("cannot create an execution context", "Is the GPU's memory full?")
-        if index:
-            if not context.set_optimization_profile_async(index, self.stream.handle):
-                raise library.failure(f"cannot use optimization profile {index}")
-            self.stream.synchronize()
-        wants_graph = bool(self._plan.settings.get(CUDA_GRAPH))
-        execution = ExecutionContext(
-            library, self._driver, self.stream, engine, context, wants_graph
-        )
-        self._contexts[index] = execution
-        return execution

@@ -6,10 +6,7 @@ from tacticopt.backends.host import usable_cores
 from tacticopt.backends.tensorrt.knobs import (
     AUX_STREAMS,
     AVERAGING,
-    DROP_ALIASES,
-    FOLD_STEM,
     GRAPH,
-    MERGE_PROJECTIONS,
     MIN_FIND,
     OPTIMIZATION_LEVEL,
     SOURCES_LEFT_OUT,
@@ -27,6 +24,7 @@ from tacticopt.core.profiles import PROFILES, WIDE, layouts
 from tacticopt.core.request import Request
 from tacticopt.core.tensors import ModelInfo
 from tacticopt.core.units import format_size
+from tacticopt.rewrites import registry
 
 _AMPERE = (8, 0)
 _LARGEST_PARALLEL_MODEL = 1 << 30
@@ -51,13 +49,11 @@ def make_offer(
         return not library.has_setting(setting) and f"{library.title} does not have it"
 
     # In the order in which their leads are tried, each with any reason for leaving it out.
-    candidates: list[tuple[Knob, str | bool]] = [
+    candidates: list[tuple[Knob, str | bool | None]] = [
         (precision_knob(library, capability, model), False),
         (profiles, len(profiles.values) < 2 and "it needs a range of shapes, and --serve"),
         (TARGET_ARCHITECTURE, not_rtx),
-        (DROP_ALIASES, _why_no_dropping(library, model)),
-        (FOLD_STEM, not model.has_stem and "no strided convolution reads a picture of fixed size"),
-        (MERGE_PROJECTIONS, _why_no_merging(library, model)),
+        *((s.as_knob(), s.why_absent(model, request, library.backend)) for s in registry.REWRITES),
         (SPECIALIZATION, not_rtx or (not has_ranges and "every input has a single shape")),
         (OPTIMIZATION_LEVEL, rtx_times_nothing or lacks("builder_optimization_level")),
         (MIN_FIND, rtx_times_nothing or (bool(lacks(MIN_FIND.name)) and _NO_MIN_FIND)),
@@ -121,6 +117,8 @@ def precision_knob(library: Library, capability: tuple[int, int], model: ModelIn
         expert,
         leads=tuple(values),
         fallbacks=fallbacks,
+        # BF16 runs no faster than FP16 and has fewer digits, so only its range can help.
+        second_choices=tuple(values[1:]) if values[0] == "fp16" else (),
         on_request=tuple(
             value
             for kind in _quantizable(library, capability, model)
@@ -168,18 +166,6 @@ def _tactic_sources_knob(library: Library, model: ModelInfo, request: Request) -
 
     values = [value for value in TACTIC_SOURCES.values[1:] if matters(str(value))]
     return replace(TACTIC_SOURCES, values=("default", *values))
-
-
-def _why_no_merging(library: Library, model: ModelInfo) -> str | bool:
-    if not library.is_rtx:
-        return "it is known to help on TensorRT-RTX only"
-    return not model.has_projections and "the model has no attention block that can be merged"
-
-
-def _why_no_dropping(library: Library, model: ModelInfo) -> str | bool:
-    if library.is_rtx:
-        return "TensorRT-RTX does that itself"
-    return not model.has_aliases and "the model reads no weight through an Identity"
 
 
 def _why_no_heuristic(library: Library, capability: tuple[int, int]) -> str | bool:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tacticopt.backends.protocol import Source
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.core.errors import InputError
+from tacticopt.core.source import Source
 from tacticopt.core.tensors import ModelInfo
 
 SIZED_BY_DATA = frozenset({"NonMaxSuppression", "NonZero"})

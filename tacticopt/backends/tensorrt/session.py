@@ -10,6 +10,8 @@ from tacticopt.backends.tensorrt.layers import describe_layers, layer_recorder
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.backends.tensorrt.loaded import LoadedEngine
 from tacticopt.backends.tensorrt.stopwatch import Stopwatch
+from tacticopt.backends.tensorrt.stream_contexts import StreamContexts
+from tacticopt.core.knobs import CUDA_GRAPH
 from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec
 from tacticopt.core.timing import Layer, Overheads, Trace
 from tacticopt.gpu.driver import CallerStream, Driver, Graph
@@ -19,19 +21,36 @@ _OVERHEAD_MS = 300.0
 
 
 class TensorRTSession:
-    def __init__(self, library: Library, driver: Driver, plan: Plan) -> None:
+    def __init__(
+        self, library: Library, driver: Driver, plan: Plan, shared: LoadedEngine | None = None
+    ) -> None:
         self.driver = driver
         self._library = library
         self._plan = plan
         with driver.activate():
-            self._loaded = LoadedEngine(library, driver, plan)
-        # The one that the latest NumPy inputs went to.
-        self._execution = self._loaded.first
-        self._stream = self._loaded.stream
+            self._loaded = shared or LoadedEngine(library, plan)
+            self._loaded.hold(self)
+            try:
+                wants_graph = bool(plan.settings.get(CUDA_GRAPH))
+                self._contexts = StreamContexts(library, driver, self._loaded, wants_graph)
+            except BaseException:
+                self._loaded.release(self)
+                raise
+        # The context that the latest NumPy inputs went to.
+        self._execution = self._contexts.first
+        self._stream = self._contexts.stream
         self._stopwatch = Stopwatch(driver, self._stream)
         self._device_calls: DeviceCalls | None = None
         self._addresses: Addresses = ()
         self._graph: Graph | None = None
+
+    def new_context(self) -> "TensorRTSession":
+        if self._library.binds_profiles and self.interface()[1]:
+            raise self._library.failure(
+                "lets only one context use an optimization profile",
+                "Load the engine again for each context, or use TensorRT 10 or later.",
+            )
+        return TensorRTSession(self._library, self.driver, self._plan, self._loaded)
 
     def run(self, inputs: Arrays) -> Arrays:
         with self.driver.activate():
@@ -51,7 +70,7 @@ class TensorRTSession:
         with self.driver.activate():
             if self._device_calls is None:
                 relay = self.driver.relay()
-                self._device_calls = DeviceCalls(self._loaded, relay, self._plan.outputs)
+                self._device_calls = DeviceCalls(self._contexts, relay, self._plan.outputs)
             return self._device_calls.run(inputs, stream, allocate)
 
     def prepare(self, inputs: Arrays, plainly: bool = False) -> bool:
@@ -126,7 +145,8 @@ class TensorRTSession:
                     calls.close()
             finally:
                 self._stopwatch.close()
-                self._loaded.close()
+                self._contexts.close()
+                self._loaded.release(self)
 
     def _profile(self, launches: int, under_graph: bool) -> None:
         execution = self._execution
@@ -143,7 +163,7 @@ class TensorRTSession:
     def _stage(self, inputs: Arrays) -> None:
         if self._device_calls:
             self._device_calls.drain()
-        self._execution = execution = self._loaded.context_for(inputs)
+        self._execution = execution = self._contexts.context_for(inputs)
         for buffer in execution.inputs:
             buffer.stage(inputs[buffer.name])
         shapes = [buffer.shape for buffer in execution.inputs]

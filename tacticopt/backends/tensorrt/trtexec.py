@@ -12,6 +12,7 @@ from tacticopt.core.profiles import profiles_of
 from tacticopt.core.recipe import eight_bit_type
 from tacticopt.core.record import Record
 from tacticopt.core.units import parse_size
+from tacticopt.rewrites.registry import rewrites_in
 
 _COUNTS = {
     knobs.AVERAGING.name: "--avgTiming",
@@ -46,7 +47,7 @@ def trtexec_for(record: Record) -> Trtexec | None:
 
 def _beyond_flags(record: Record) -> list[str]:
     settings = record.outcome.settings
-    rewrites = [k.name for k in (knobs.DROP_ALIASES, knobs.FOLD_STEM) if settings.get(k.name)]
+    rewrites = [spec.knob for spec in rewrites_in(settings)]
     is_quantized = eight_bit_type(settings[PRECISION]) and not record.model.quantized
     return [*rewrites, *["its Q/DQ pairs"] * bool(is_quantized), *record.winner.recipe.in_short()]
 

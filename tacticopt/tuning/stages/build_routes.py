@@ -1,24 +1,32 @@
 """Build routes: each value alone on one base, and then together those that gained."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from tacticopt.core.knobs import Settings, Value
 from tacticopt.core.origins import ROUTE
+from tacticopt.tuning.analysis import Analysis
 from tacticopt.tuning.proposal import History, Proposal
 
 _CLEAR_GAIN = 1.01
 
 
-def screen_routes(history: History) -> Iterator[Proposal]:
-    if not (history.space.routes and history.ranking):
-        return
-    base = _base(history)
-    tried = [trial.settings for trial in history.comparable]
-    untried = [settings for settings in (base, *_singles(history, base)) if settings not in tried]
-    if not untried:
-        best = {name: values[0] for name, values in promising_routes(history).items()}
-        untried = [base | best] if base | best not in tried else []
-    yield from (history.proposal(settings, ROUTE) for settings in untried)
+@dataclass(frozen=True)
+class BuildRoutes:
+    only_if_asked_for: bool = False
+
+    def propose(self, history: History, analysis: Analysis) -> Iterator[Proposal]:
+        space = history.space
+        is_due = space.routes_were_asked_for or not self.only_if_asked_for
+        if not (is_due and space.routes and history.ranking):
+            return
+        base = _base(history)
+        tried = [trial.settings for trial in history.comparable]
+        untried = [each for each in (base, *_singles(history, base)) if each not in tried]
+        if not untried:
+            best = {name: values[0] for name, values in promising_routes(history).items()}
+            untried = [base | best] if base | best not in tried else []
+        yield from (history.proposal(settings, ROUTE) for settings in untried)
 
 
 def promising_routes(history: History) -> dict[str, list[Value]]:

@@ -6,6 +6,7 @@ becomes the proposal; the next call retraces its steps through the history, and 
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from tacticopt.core.knobs import PRECISION, Value
 from tacticopt.core.origins import LEAVE_OUT, MIXED
@@ -31,24 +32,46 @@ class _UntriedError(Exception):
         self.recipe = recipe
 
 
-def repairs(history: History, analysis: Analysis) -> Iterator[Proposal]:
+@dataclass(frozen=True)
+class PrecisionFallback:
     """The next probe for each allowed precision that has been tried, and needs one."""
+
+    # Stop once the probes outnumber the builds that are left for the other stages.
+    leaves_half: bool = False
+
+    def propose(self, history: History, analysis: Analysis) -> Iterator[Proposal]:
+        space = history.space
+        for family in space.accuracy_knob.values:
+            probes = [t for t in history.of_family(family) if t.origin in (MIXED, LEAVE_OUT)]
+            most = min(_MOST_PROBES, history.builds_left) if self.leaves_half else _MOST_PROBES
+            if len(probes) >= most or not (first := _trial_to_repair(history, family)):
+                continue
+            repair, origin = _Repair(history, analysis, family, first), MIXED
+            try:
+                if (kind := eight_bit_type(family)) in space.offer.quantizable:
+                    origin = LEAVE_OUT
+                    repair.leave_out(kind)
+                elif family in ("fp16", "bf16") and space.offer.mixes_precisions:
+                    repair.keep_in_fp32()
+            except _UntriedError as untried:
+                latest = next(t for t in reversed(repair.trials) if t.status != "failed")
+                settings = space.nearest(first.settings)
+                yield Proposal(settings, origin, recipe=untried.recipe, builds_on=latest.number)
+
+
+def _trial_to_repair(history: History, family: Value) -> Trial | None:
+    """The first with the exact rewrites, which may remove the nodes at fault; else the first."""
     space = history.space
-    for family in space.accuracy_knob.values:
-        trials = [trial for trial in history.of_family(family) if trial.status != "failed"]
-        probes = [t for t in history.of_family(family) if t.origin in (MIXED, LEAVE_OUT)]
-        if not trials or len(probes) >= _MOST_PROBES:
-            continue
-        repair, origin = _Repair(history, analysis, family, trials[0]), MIXED
-        try:
-            if (kind := eight_bit_type(family)) in space.offer.quantizable:
-                origin = LEAVE_OUT
-                repair.leave_out(kind)
-            elif family in ("fp16", "bf16") and space.offer.mixes_precisions:
-                repair.keep_in_fp32()
-        except _UntriedError as untried:
-            settings = space.nearest(trials[0].settings)
-            yield Proposal(settings, origin, recipe=untried.recipe, builds_on=trials[-1].number)
+    waiting = (each for each in history.waiting if history.family_of(each.settings) == family)
+    judged = [
+        trial
+        for trial in history.of_family(family)
+        if trial.status != "failed" and space.is_exact(trial.settings)
+    ]
+    rewritten = [t for t in judged if space.bundle_of(t.settings) == space.exact_bundle]
+    if not rewritten and any(space.bundle_of(p.settings) == space.exact_bundle for p in waiting):
+        return None
+    return next(iter(rewritten or judged), None)
 
 
 class _Repair:
@@ -57,16 +80,25 @@ class _Repair:
         self._analysis = analysis
         self._family = family
         self._first = first
-        self._trials = history.of_family(family)
+        bundle_of = history.space.bundle_of
+        # The trials of the same graph.
+        self.trials = [
+            t
+            for t in history.of_family(family)
+            if bundle_of(t.settings) == bundle_of(first.settings)
+        ]
 
     def keep_in_fp32(self) -> None:
         """Ranges first. Then groups are lowered while the gate allows it, and halved where not."""
         # The first may have come with an earlier winner's recipe.
-        unmended = (t for t in self._trials if t is self._first or not t.recipe.fp32_nodes)
+        family = self._history.of_family(self._family)
+        unmended = (t for t in family if t is self._first or not t.recipe.fp32_nodes)
         if any(trial.is_accurate for trial in unmended):
             return
         plain = self._probe(NO_RECIPE)
-        suspects = self._analysis.beyond_fp16 if self._family == "fp16" else []
+        suspects = (
+            self._analysis.beyond_fp16(self._first.settings) if self._family == "fp16" else []
+        )
         needed: list[str] = []
         doubtful = deque([suspects])
         if not suspects or not self._keeping(suspects).is_accurate:
@@ -75,7 +107,9 @@ class _Repair:
             if any(trial.origin == DEFAULT and not trial.is_accurate for trial in judged):
                 return
             needed, cleared = list(suspects), set(suspects)
-            doubtful = deque([[n for n in self._analysis.float_nodes if n not in cleared]])
+            doubtful = deque(
+                [[n for n in self._analysis.float_nodes(self._first.settings) if n not in cleared]]
+            )
         if not self._may_win(plain):
             return
         # Throughout, the gate is passed with the needed and the doubtful nodes in FP32.
@@ -90,7 +124,9 @@ class _Repair:
     def leave_out(self, kind: str) -> None:
         """First for accuracy, and then whole kinds of node for speed."""
         kinds = self._history.space.offer.quantizable[kind]
-        sites = _noisiest_first(self._analysis.calibration.of_kinds(kinds).sites, kind)
+        sites = _noisiest_first(
+            self._analysis.calibration(self._first.settings).of_kinds(kinds).sites, kind
+        )
         best = self._first if self._first.is_accurate else self._fewest_left_out(sites)
         if best is None:
             return
@@ -133,12 +169,14 @@ class _Repair:
 
     def _keeping(self, nodes: Iterable[str]) -> Trial:
         kept = set(nodes)
-        ordered = tuple(node for node in self._analysis.float_nodes if node in kept)
+        ordered = tuple(
+            node for node in self._analysis.float_nodes(self._first.settings) if node in kept
+        )
         return self._probe(Recipe(fp32_nodes=ordered))
 
     def _leaving(self, nodes: Iterable[str]) -> Trial:
         left_out = set(nodes)
-        sites = self._analysis.calibration.sites
+        sites = self._analysis.calibration(self._first.settings).sites
         ordered = tuple(site.node for site in sites if site.node in left_out)
         # What FP16 cannot hold by itself, it cannot hold between 8-bit layers.
         floats = float_type(self._family)
@@ -146,7 +184,7 @@ class _Repair:
         return self._probe(Recipe(kept, ordered))
 
     def _probe(self, recipe: Recipe) -> Trial:
-        own = [trial for trial in self._trials if trial.recipe == recipe]
+        own = [trial for trial in self.trials if trial.recipe == recipe]
         if not own:
             raise _UntriedError(recipe)
         return next((trial for trial in own if trial.status != "failed"), own[0])

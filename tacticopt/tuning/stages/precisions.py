@@ -1,8 +1,14 @@
-"""Which values of the knob that decides accuracy may still give the winner."""
+"""One build for each precision, and which precisions may still give the winner."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from tacticopt.core.knobs import Value
+from tacticopt.core.origins import OPENING
+from tacticopt.core.record import Trial
+from tacticopt.tuning.analysis import Analysis
 from tacticopt.tuning.constraints import overshoot
-from tacticopt.tuning.proposal import History
+from tacticopt.tuning.proposal import History, Proposal
 
 # A precision whose best is this much behind the leader's is not worth another build.
 _HOPELESSLY_SLOW = 1.25
@@ -10,7 +16,44 @@ _HOPELESSLY_SLOW = 1.25
 _HOPELESSLY_LARGE = 1.25
 
 
+@dataclass(frozen=True)
+class Precisions:
+    def propose(self, history: History, analysis: Analysis) -> Iterator[Proposal]:
+        space, knob = history.space, history.space.accuracy_knob
+        bundle = space.exact_bundle
+        if bundle_has_failed(history):
+            best = history.best_settings
+            bundle |= {each.name: best[each.name] for each in space.bundled if each.is_exact}
+        for family in live_families(history):
+            is_due = family in (*knob.leads, *knob.fallbacks)
+            if is_due and not any(map(space.is_exact, history.tried_in(family))):
+                yield history.proposal({**space.start, **bundle, knob.name: family}, OPENING)
+
+
+def bundle_has_failed(history: History) -> bool:
+    """Whether the exact rewrites together spoiled a precision that works without some of them."""
+    space = history.space
+
+    def is_bundle(trial: Trial) -> bool:
+        return space.bundle_of(trial.settings) == space.exact_bundle
+
+    def spoils(trial: Trial) -> bool:
+        siblings = history.of_family(history.family_of(trial.settings))
+        others = (t for t in siblings if not is_bundle(t) and t.recipe == trial.recipe)
+        if trial.status == "failed":
+            return any(other.status != "failed" for other in others)
+        return not trial.is_accurate and any(other.is_accurate for other in others)
+
+    return any(spoils(trial) for trial in history.trials if is_bundle(trial))
+
+
+def leading_family(history: History, families: list[Value]) -> Value:
+    best = history.family_of(history.best_settings)
+    return best if best in families else families[0]
+
+
 def live_families(history: History) -> list[Value]:
+    """The values of the accuracy knob that are worth another build."""
     knob = history.space.accuracy_knob
     best: dict[Value, float] = {}
     for contender in history.ranking:
@@ -20,16 +63,33 @@ def live_families(history: History) -> list[Value]:
         value
         for value in knob.values
         if (best[value] <= _HOPELESSLY_SLOW * leader if value in best else True)
-        and (value in best or not _is_ruled_out(history, value))
+        and (value in best or not (_is_ruled_out(history, value) or _must_wait(history, value)))
     ]
     fallbacks = [v for v in knob.fallbacks if v in best or not _is_ruled_out(history, v)]
     return live if live and not best.keys() & set(fallbacks) else live + fallbacks
 
 
+def _must_wait(history: History, family: Value) -> bool:
+    """A second choice gets a build only once the first has failed, or needs nodes kept in FP32."""
+    knob = history.space.accuracy_knob
+    first = knob.values[0]
+    if family not in knob.second_choices or first in knob.second_choices:
+        return False
+    own = [trial for trial in history.of_family(first) if history.space.is_exact(trial.settings)]
+    if any(trial.status == "passed" and not trial.recipe.fp32_nodes for trial in own):
+        return True
+    return not own or any(history.family_of(each.settings) == first for each in history.waiting)
+
+
 def _is_ruled_out(history: History, family: Value) -> bool:
-    own = history.of_family(family)
+    """An inexact rewrite takes the blame for its trial, and exact ones may still mend a miss."""
+    space = history.space
+    own = [trial for trial in history.of_family(family) if space.is_exact(trial.settings)]
     misses = [t.accuracy for t in own if t.accuracy and t.status == "rejected"]
     misses = [miss for miss in misses if not miss.passed]
+    has_bundle = any(space.bundle_of(trial.settings) == space.exact_bundle for trial in own)
+    if not has_bundle and not bundle_has_failed(history):
+        misses = []
     # Another build may scrape past a near miss, but never past a wide one.
     if len(misses) >= 2 or any(m.worst.error > 2 * m.tolerance for m in misses):
         return True

@@ -1,4 +1,4 @@
-"""Combinations of knobs, for when each lead has been tried by itself."""
+"""Optuna's TPE sampler, which proposes combinations once every stage has run out."""
 
 import itertools
 import random
@@ -11,23 +11,6 @@ from tacticopt.core.knobs import Settings, Value
 from tacticopt.tuning.proposal import History
 
 _DRAWS = 16
-_CLEAR_GAIN = 1.005
-
-
-def combine_gains(history: History) -> Settings:
-    """The best settings, with every change of one knob that has gained somewhere."""
-    space, passed = history.space, [t for t in history.comparable if history.space.can_win(t)]
-    leading = [k.name for k in space.knobs if k.leads and k is not space.accuracy_knob]
-    gains: list[tuple[float, str, Value]] = []
-    for before, after in itertools.permutations(passed, 2):
-        changed = [name for name, value in after.settings.items() if value != before.settings[name]]
-        gain = history.screening_ms(before) / history.screening_ms(after)
-        is_lead = len(changed) == 1 and changed[0] in leading
-        if is_lead and gain > _CLEAR_GAIN:
-            gains.append((gain, changed[0], after.settings[changed[0]]))
-    start, best = space.start, history.best_settings
-    ranked = sorted(gains, key=lambda each: each[0])
-    return best | {name: value for _, name, value in ranked if best[name] == start[name]}
 
 
 def explore(

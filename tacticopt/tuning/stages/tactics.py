@@ -6,12 +6,13 @@ and is profiled. A splice then takes each layer's best. All are candidates, so t
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from statistics import median
 
 from tacticopt.core.origins import ON_TACTICS, RUNNERS_UP, SPLICE, SURVEY
 from tacticopt.core.recipe import Tactic
 from tacticopt.core.record import Trial
+from tacticopt.tuning.analysis import Analysis
 from tacticopt.tuning.proposal import History, Proposal
 
 _PROBES_A_SPLICE = 3
@@ -24,25 +25,33 @@ _HOT_SHARE = 0.005
 _CLEAR_GAIN = 1.02
 
 
-def splicing(history: History, may_begin: bool) -> Iterator[Proposal]:
-    space = history.space
-    if not (history.ranking and space.steers_tactics(history.best_settings)):
-        return
-    leader = history.ranking[0].trial
-    own = [
-        trial
-        for trial in history.trials
-        if trial.origin in ON_TACTICS
-        and space.structure(trial.settings) == space.structure(leader.settings)
-        and trial.recipe.for_accuracy == leader.recipe.for_accuracy
-    ]
-    if not own:
-        if may_begin and history.builds_left >= _FEWEST_BUILDS:
-            recipe = replace(leader.recipe, tactics={})
-            yield Proposal(leader.settings, SURVEY, recipe=recipe, builds_on=leader.number)
-    elif step := _next_step(history, own):
-        recipe = replace(own[0].recipe, tactics=step[1])
-        yield Proposal(own[0].settings, step[0], recipe=recipe, builds_on=own[0].number)
+@dataclass(frozen=True)
+class Tactics:
+    # Begin only if the budget has little more than one splice left.
+    only_at_last_chance: bool = False
+
+    def propose(self, history: History, analysis: Analysis) -> Iterator[Proposal]:
+        space = history.space
+        if not (history.ranking and space.steers_tactics(history.best_settings)):
+            return
+        leader = history.ranking[0].trial
+        own = [
+            trial
+            for trial in history.trials
+            if trial.origin in ON_TACTICS
+            and space.structure(trial.settings) == space.structure(leader.settings)
+            and trial.recipe.for_accuracy == leader.recipe.for_accuracy
+        ]
+        if not own:
+            may_begin = (
+                history.builds_left < BUILDS_FOR_A_SPLICE + 2 or not self.only_at_last_chance
+            )
+            if may_begin and history.builds_left >= _FEWEST_BUILDS:
+                recipe = replace(leader.recipe, tactics={})
+                yield Proposal(leader.settings, SURVEY, recipe=recipe, builds_on=leader.number)
+        elif step := _next_step(history, own):
+            recipe = replace(own[0].recipe, tactics=step[1])
+            yield Proposal(own[0].settings, step[0], recipe=recipe, builds_on=own[0].number)
 
 
 def _next_step(history: History, own: Sequence[Trial]) -> tuple[str, dict[str, Tactic]] | None:

@@ -16,12 +16,13 @@ from tacticopt.core.record import Environment
 from tacticopt.core.request import Request
 from tacticopt.core.tensors import ModelInfo
 from tacticopt.gpu.lock import WhileWaiting
-from tacticopt.workers.cluster.paths import CHUNK_BYTES, Stamp, reads, stamp_of, writes
+from tacticopt.workers.cluster.paths import CHUNK_BYTES, Stamp, files_to_send, stamp_of
 from tacticopt.workers.executors import ExecutorLostError, Facts
+from tacticopt.workers.job_specs import JobSpec
 from tacticopt.workers.jobs import JobInputs, Jobs
 from tacticopt.workers.processes import WorkerTimeoutError
 
-A = TypeVar("A")
+A = TypeVar("A", bound=JobSpec)
 R = TypeVar("R")
 
 # An agent answers within a second, so one that is silent for this long is gone.
@@ -119,7 +120,7 @@ class RemoteWorker:
     def submit(self, job: Callable[[Jobs, A], R], argument: A) -> Callable[[float], R]:
         executor, failure = self._executor, None
         try:
-            executor.send(reads(argument, self._job_inputs))
+            executor.send(files_to_send(argument, self._job_inputs))
             executor.call("start", self._name, self._job_inputs, job.__name__, argument)
         except BackendError as error:
             # Raised where a job's failures are expected, which is as its result is awaited.
@@ -132,7 +133,7 @@ class RemoteWorker:
                 if time.monotonic() >= deadline:
                     self.stop()
                     raise WorkerTimeoutError
-            executor.fetch(writes(argument))
+            executor.fetch(list(argument.writes()))
             return cast(R, answer[0])
 
         return result

@@ -3,7 +3,7 @@ from tacticopt.core.record import Accuracy, OutputError, Trial
 from tacticopt.core.request import Request
 from tacticopt.tuning.proposal import History
 from tacticopt.tuning.space import Space
-from tacticopt.tuning.stages.sampling import combine_gains
+from tacticopt.tuning.stages.leads import combine_gains
 
 
 def test_leads_that_gained_side_by_side_are_combined_on_the_leader():

@@ -1,0 +1,30 @@
+"""The `Metric` protocol."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from tacticopt.core.record import OutputError
+from tacticopt.core.tensors import Arrays, TensorSpec
+
+# An error, and a note on where in the output it lies.
+Measured = tuple[float, str]
+
+NEW_NAN = "has NaN or Inf where the reference has none"
+
+
+class Metric(Protocol):
+    """One candidate's errors on some outputs, accumulated batch by batch."""
+
+    def update(self, reference: Arrays, candidate: Arrays, labels: Arrays | None) -> None:
+        """Take one batch. All of the model's outputs are in view."""
+
+    def result(self) -> tuple[OutputError, ...]:
+        """One error for each output that the metric was made for. Lower is better."""
+
+
+# Takes the outputs to judge, and the tolerance.
+MetricFactory = Callable[[Sequence[TensorSpec], float], Metric]
+
+
+def worst(measured: Sequence[Measured]) -> Measured:
+    return max(measured, key=lambda each: each[0])

@@ -1,0 +1,16 @@
+"""The metric for each kind of `--gate`."""
+
+from tacticopt.accuracy.metrics.absolute import AbsoluteError
+from tacticopt.accuracy.metrics.cosine import CosineDistance
+from tacticopt.accuracy.metrics.detections import MatchedDetections
+from tacticopt.accuracy.metrics.l2 import RelativeL2
+from tacticopt.accuracy.metrics.protocol import MetricFactory
+from tacticopt.accuracy.metrics.top_k import TopKAgreement
+
+METRICS: dict[str, MetricFactory] = {
+    "l2": RelativeL2,
+    "abs": AbsoluteError,
+    "cosine": CosineDistance,
+    "topk": TopKAgreement,
+    "detections": MatchedDetections,
+}

@@ -1,0 +1,135 @@
+"""The options of a search, as one table.
+
+It gives the command's flags, the manifest's keys, and the command that repeats a stored search.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+# How a value is written. Each front end has one reader for each kind.
+Kind = Literal[
+    "text",
+    "word",
+    "path",
+    "paths",
+    "texts",
+    "list",
+    "switch",
+    "integer",
+    "number",
+    "duration",
+    "size",
+    "version",
+    "devices",
+    "shapes",
+    "dims",
+    "served",
+    "assignments",
+]
+# Which of `ShapeOptions`, `Options`, `Limits` and `Machines` takes it, or the search itself.
+Group = Literal["shapes", "request", "limits", "machines", "search"]
+
+
+@dataclass(frozen=True)
+class Option:
+    # Of `tacticopt.search`.
+    keyword: str
+    # The first is ours, and any other is trtexec's. A `--no-` flag turns a switch off.
+    flags: tuple[str, ...]
+    kind: Kind
+    group: Group
+    help: str
+    metavar: str | None = None
+    default: object = None
+    choices: tuple[str, ...] = ()
+    # The field of `Request` that it fills, which puts it into the store's key.
+    request_field: str | None = None
+    # False if an engine that was built for another value may still serve, after a check of its own.
+    must_match_for_reuse: bool = True
+    # The manifest's key and kind, where they are not the keyword's.
+    in_manifest: tuple[str, Kind] | None = None
+
+    @property
+    def is_repeatable(self) -> bool:
+        return self.kind in ("paths", "texts", "dims", "served", "assignments")
+
+
+# fmt: off
+OPTIONS: tuple[Option, ...] = (
+    Option("budget", ("--budget",), "duration", "limits",
+           "Total time, final race included, like 90s or 10m.  [default: about 12 builds]", "TIME"),
+    Option("trials", ("--trials",), "integer", "limits", "The most candidates to try.", "N"),
+    Option("trial_timeout", ("--trial-timeout",), "duration", "limits",
+           "When a build counts as hung.  [default: 6 times the slowest so far]", "TIME"),
+    Option("shapes", ("--shapes",), "shapes", "shapes",
+           "Input shapes, like input:1x3x224x224,mask:1x128.", "SPEC", request_field="shapes"),
+    Option("min_shapes", ("--min-shapes", "--minShapes"), "shapes", "shapes",
+           "The smallest shapes to accept.", "SPEC", request_field="shapes"),
+    Option("opt_shapes", ("--opt-shapes", "--optShapes"), "shapes", "shapes",
+           "The shapes to tune for.", "SPEC", request_field="shapes"),
+    Option("max_shapes", ("--max-shapes", "--maxShapes"), "shapes", "shapes",
+           "The largest shapes to accept.", "SPEC", request_field="shapes"),
+    Option("dims", ("--dim",), "dims", "shapes",
+           "Size a named dimension in every input; NAME=N fixes it.", "NAME=MIN:OPT:MAX", (),
+           request_field="shapes"),
+    Option("serve", ("--serve",), "served", "request",
+           "A shape that you run and its share of the calls, like batch=1@70. Repeat it.",
+           "SPEC@WEIGHT", (), request_field="served"),
+    Option("inputs", ("--inputs",), "path", "request",
+           "Real inputs to judge accuracy on: .npz, .npy or .json, a folder, or NAME:FILE pairs.",
+           "PATH", request_field="inputs_sha256", must_match_for_reuse=False),
+    Option("precision", ("--precision",), "list", "request",
+           "The precisions allowed, of fp32,tf32,fp16,bf16,int8,fp8.  [default: all but 8 bits]",
+           "LIST", request_field="knobs", must_match_for_reuse=False),
+    Option("tolerance", ("--tolerance",), "number", "request",
+           "The largest error that passes the gate.", "X", 1e-2,
+           request_field="tolerance", must_match_for_reuse=False),
+    Option("gates", ("--gate",), "assignments", "request",
+           "Judge an output by l2, abs, cosine, topk, detections or module:function.",
+           "OUTPUT=KIND", (), request_field="gates", must_match_for_reuse=False),
+    Option("knobs", ("--set",), "assignments", "request",
+           "Try only these values of a knob, like avg_timing_iterations=8,16.", "KNOB=V1,V2", (),
+           request_field="knobs", must_match_for_reuse=False),
+    Option("build_routes", ("--build-route", "--tuneBuildRoutes"), "texts", "request",
+           "Search only these routes of TensorRT 11.1 and later, like '-knob=[a|b] -other=c'.",
+           "EXPRESSION", (), request_field="knobs", must_match_for_reuse=False),
+    Option("max_memory", ("--max-memory",), "size", "request",
+           "The most GPU memory that the engine may need.", "SIZE",
+           request_field="max_memory", must_match_for_reuse=False),
+    Option("max_engine_size", ("--max-engine-size",), "size", "request",
+           "The largest engine file that will do.", "SIZE",
+           request_field="max_engine_size", must_match_for_reuse=False),
+    Option("tactic_sources", ("--tactic-sources", "--tacticSources"), "list", "request",
+           "Change the tactic sources of every build, like -CUBLAS,+CUDNN.", "LIST",
+           request_field="tactic_sources"),
+    Option("plugins", ("--plugin",), "paths", "request", "Load a plugin.", "LIB", (),
+           request_field="plugins_sha256"),
+    Option("timing_cache", ("--timing-cache", "--timingCacheFile"), "path", "search",
+           "Build one candidate on this timing cache, and merge the winner's into it.", "FILE"),
+    Option("cuda_graph", ("--no-cuda-graph",), "switch", "request",
+           "The winner must not use a CUDA graph.", default=True,
+           request_field="knobs", must_match_for_reuse=False),
+    Option("objective", ("--objective",), "word", "request", "What the race ranks by.",
+           default="median", choices=("median", "p99", "throughput"), request_field="objective"),
+    Option("seed", ("--seed",), "integer", "search", "Seeds proposals and race order.", "N", 0),
+    Option("force", ("--force",), "switch", "search", "Start afresh, whatever is stored.",
+           default=False),
+    Option("backend", ("--backend",), "word", "machines",
+           "By default TensorRT, or else TensorRT-RTX.", default="auto",
+           choices=("auto", "tensorrt", "tensorrt-rtx", "cpu")),
+    Option("device", ("--device",), "devices", "machines", "The GPUs to use, like 0,1.", "LIST", 0,
+           in_manifest=("devices", "devices")),
+    Option("cuda", ("--cuda",), "word", "machines",
+           "The library that drives CUDA.  [default: bindings]", choices=("bindings", "pycuda")),
+    Option("cluster", ("--cluster",), "text", "machines",
+           "Build on the GPUs of a Ray cluster.", "ADDRESS"),
+    Option("gpu_type", ("--gpu-type",), "text", "machines",
+           "Use only GPUs of this name, like L4.", "NAME", in_manifest=("gpu_types", "texts")),
+    Option("require_tensorrt", ("--require-tensorrt",), "version", "search",
+           "Stop before building unless TensorRT is this version, like 10.16.", "VERSION"),
+)
+# fmt: on
+
+
+def keywords_in(group: Group) -> list[str]:
+    return [option.keyword for option in OPTIONS if option.group == group]

@@ -1,0 +1,106 @@
+"""The `Dataset` protocol, and its implementation for any source of named arrays."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from tacticopt.core.arrays import check_shapes
+from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec, accepted_range
+
+
+class Batch(NamedTuple):
+    # Under the model's input names, and in its types.
+    inputs: Arrays
+    labels: Arrays | None = None
+
+
+class Dataset(Protocol):
+    def __iter__(self) -> Iterator[Batch]:
+        """The same batches every time, with about one of them in memory."""
+
+    def __len__(self) -> int: ...
+
+    def fingerprint(self) -> str:
+        """A hash of the content, so that moving or repacking the files keeps the stored entry."""
+
+    def fitted(self, ranges: dict[str, ShapeRange]) -> "Dataset":
+        """The same samples, in batches that an engine for these shapes accepts."""
+
+
+@dataclass(frozen=True)
+class InputSets:
+    """A dataset without its labels."""
+
+    dataset: Dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __iter__(self) -> Iterator[Arrays]:
+        return (batch.inputs for batch in self.dataset)
+
+
+class ArrayDataset:
+    def __init__(self, batches: Callable[[], Iterable[Batch]], specs: Sequence[TensorSpec]) -> None:
+        self._batches = batches
+        self._specs = specs
+
+    def __iter__(self) -> Iterator[Batch]:
+        return iter(self._batches())
+
+    def __len__(self) -> int:
+        return self._summary[0]
+
+    def fingerprint(self) -> str:
+        return self._summary[1]
+
+    def fitted(self, ranges: dict[str, ShapeRange]) -> "ArrayDataset":
+        """A stack of more samples than one batch is cut into batches."""
+
+        def batches() -> Iterator[Batch]:
+            for stack in self:
+                for batch in _cut_into_batches(stack, self._specs, ranges):
+                    check_shapes(batch.inputs, self._specs, ranges)
+                    yield batch
+
+        return ArrayDataset(batches, self._specs)
+
+    @cached_property
+    def _summary(self) -> tuple[int, str]:
+        """The number of batches and the fingerprint, from one pass. Stored keys hold this hash."""
+        count, checksum = 0, hashlib.sha256()
+        for batch in self:
+            count += 1
+            for name, array in (*batch.inputs.items(), *(batch.labels or {}).items()):
+                checksum.update(repr((name, array.dtype.name, array.shape)).encode())
+                checksum.update(np.ascontiguousarray(array).data)
+        return count, checksum.hexdigest()
+
+
+def _cut_into_batches(
+    stack: Batch, specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange]
+) -> Iterator[Batch]:
+    arrays = stack.inputs
+    accepted = {spec.name: accepted_range(spec, ranges) for spec in specs}
+    batch_sizes = {
+        name: accepted[name].opt[0]
+        for name, array in arrays.items()
+        if array.ndim == len(accepted[name].max) > 0
+        and len(array) > accepted[name].max[0]
+        and accepted[name].contains((accepted[name].opt[0], *array.shape[1:]))
+    }
+    counts = {math.ceil(len(arrays[name]) / size) for name, size in batch_sizes.items()}
+    if len(counts) != 1:
+        yield stack
+        return
+    samples = min(batch_sizes.values())
+    # The last batch reaches back as far as it must to be full, so that no sample is dropped.
+    for end in range(1, counts.pop() + 1):
+        inputs = {name: arrays[name][: end * size][-size:] for name, size in batch_sizes.items()}
+        labels = {n: each[: end * samples][-samples:] for n, each in (stack.labels or {}).items()}
+        yield Batch(arrays | inputs, labels or None)

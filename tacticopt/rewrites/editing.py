@@ -1,0 +1,100 @@
+"""Putting new nodes in the place of old ones, with unique names and the old nodes' origins."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from tacticopt.core.tensors import Array
+from tacticopt.model.node_names import ORIGINS
+
+_TAKEN = "tacticopt.taken"
+
+
+class Replacement:
+    """The nodes that do the work of `replaced`. They are inserted before the first of those."""
+
+    def __init__(self, *replaced: ir.Node) -> None:
+        self._anchor = replaced[0]
+        assert self._anchor.graph is not None
+        self._graph = graph = self._anchor.graph
+        self._stem = self._anchor.name or self._anchor.op_type
+        self._origins = list(dict.fromkeys(name for node in replaced for name in _origins(node)))
+        if _TAKEN not in graph.meta:
+            graph.meta[_TAKEN] = _names_in(graph)
+        self._taken: set[str | None] = graph.meta[_TAKEN]
+
+    def node(
+        self,
+        operator: str,
+        *inputs: ir.Value | None,
+        outputs: int = 1,
+        heir_of: ir.Node | None = None,
+        **attributes: Any,
+    ) -> ir.Node:
+        """`heir_of` hands its name on, so that profiles and calibrations show the user's name."""
+        name: str | None = self._fresh(operator)
+        results = [ir.Value(name=self._fresh(f"{operator}_output")) for _ in range(outputs)]
+        if heir_of is not None:
+            name, heir_of.name = heir_of.name, name
+        origins = {ORIGINS: json.dumps(self._origins)}
+        made = ir.node(
+            operator, inputs, attributes, outputs=results, name=name, metadata_props=origins
+        )
+        self._graph.insert_before(self._anchor, made)
+        return made
+
+    def add(self, operator: str, *inputs: ir.Value | None, **options: Any) -> ir.Value:
+        """The output of a new node that has one."""
+        return self.node(operator, *inputs, **options).outputs[0]
+
+    def constant(self, array: Array) -> ir.Value:
+        return self._initializer(ir.Tensor(np.asarray(array)))
+
+    def integers(self, values: Sequence[int]) -> ir.Value:
+        return self.constant(np.array(values, np.int64))
+
+    def weight(
+        self, compute: Callable[[], Array], dtype: ir.DataType, shape: Sequence[int]
+    ) -> ir.Value:
+        """A constant that is computed only as it is saved, so that one is in memory at a time."""
+
+        def tensor() -> ir.Tensor[Any]:
+            return ir.Tensor(np.ascontiguousarray(compute(), dtype.numpy()).reshape(shape))
+
+        return self._initializer(ir.LazyTensor(tensor, dtype, ir.Shape(shape)))
+
+    def substitute(self, old: ir.Value, new: ir.Value) -> None:
+        """Every reader of `old` reads `new`, which takes over its name."""
+        old.name, new.name = self._fresh("replaced"), old.name
+        new.type, new.shape = old.type, old.shape
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+    def _initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
+        value = ir.val(
+            self._fresh("constant"), tensor.dtype, tensor.shape.numpy(), const_value=tensor
+        )
+        self._graph.register_initializer(value)
+        return value
+
+    def _fresh(self, suffix: str) -> str:
+        name, count = f"{self._stem}/{suffix}", 0
+        while name in self._taken:
+            name = f"{self._stem}/{suffix}{(count := count + 1)}"
+        self._taken.add(name)
+        return name
+
+
+def _origins(node: ir.Node) -> list[str]:
+    listed = node.metadata_props.get(ORIGINS)
+    return json.loads(listed) if listed else [node.name or ""]
+
+
+def _names_in(graph: ir.Graph) -> set[str | None]:
+    graphs = (graph, *graph.subgraphs())
+    names = {value.name for each in graphs for value in (*each.inputs, *each.initializers.values())}
+    for node in graph.all_nodes():
+        names.update([node.name, *(value.name for value in node.outputs)])
+    return names

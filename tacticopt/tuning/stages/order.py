@@ -1,0 +1,28 @@
+"""The stages, in the order of their likely gains. The first with a proposal gets the next build."""
+
+from tacticopt.tuning.stages.build_routes import BuildRoutes
+from tacticopt.tuning.stages.graph_rewrites import RewritesApart, RewritesTogether
+from tacticopt.tuning.stages.leads import CombinedLeads, Leads
+from tacticopt.tuning.stages.memory import WithinMemory
+from tacticopt.tuning.stages.precision_fallback import PrecisionFallback
+from tacticopt.tuning.stages.precisions import Precisions
+from tacticopt.tuning.stages.protocol import Stage
+from tacticopt.tuning.stages.tactics import Tactics
+
+STAGES: tuple[Stage, ...] = (
+    RewritesTogether(),
+    Precisions(),
+    RewritesApart(only_after_failure=True),
+    PrecisionFallback(leaves_half=True),
+    WithinMemory(),
+    Leads(only_structural=True),
+    BuildRoutes(only_if_asked_for=True),
+    # The other knobs change little but the draw of tactics, so they yield to this stage.
+    Tactics(only_at_last_chance=True),
+    Leads(),
+    PrecisionFallback(),
+    RewritesApart(),
+    CombinedLeads(),
+    Tactics(),
+    BuildRoutes(),
+)

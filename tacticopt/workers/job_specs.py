@@ -1,0 +1,111 @@
+"""The argument of each job. It declares its files, so that a cluster can copy them both ways."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tacticopt.backends.protocol import Plan
+from tacticopt.core.knobs import Settings
+from tacticopt.core.recipe import NO_RECIPE, Recipe
+from tacticopt.core.request import Request
+from tacticopt.core.source import Source
+from tacticopt.measure.race import RacePlan
+
+
+class JobSpec(ABC):
+    @abstractmethod
+    def reads(self, source: Source) -> Iterable[Path]:
+        """Files, and folders that must exist. Every job also gets the input sets and plugins."""
+
+    def writes(self) -> Iterable[Path]:
+        """Files, and folders of files."""
+        return ()
+
+
+@dataclass(frozen=True)
+class InspectJob(JobSpec):
+    def reads(self, source: Source) -> Iterable[Path]:
+        return _model_files(source)
+
+
+@dataclass(frozen=True)
+class RoutesJob(JobSpec):
+    request: Request
+
+    def reads(self, source: Source) -> Iterable[Path]:
+        return ()
+
+
+@dataclass(frozen=True)
+class BuildJob(JobSpec):
+    settings: Settings
+    folder: Path
+    # A timing cache to replay.
+    cache: Path | None = None
+    recipe: Recipe = NO_RECIPE
+    calibration: Path | None = None
+
+    def reads(self, source: Source) -> Iterable[Path]:
+        return filter(None, [*_model_files(source), self.folder, self.cache, self.calibration])
+
+    def writes(self) -> Iterable[Path]:
+        return [self.folder]
+
+
+@dataclass(frozen=True)
+class MergeJob(JobSpec):
+    caches: tuple[Path, ...]
+    merged: Path
+
+    def reads(self, source: Source) -> Iterable[Path]:
+        return self.caches
+
+    def writes(self) -> Iterable[Path]:
+        return [self.merged]
+
+
+@dataclass(frozen=True)
+class TimingJob(JobSpec):
+    plan: Plan
+
+    def reads(self, source: Source) -> Iterable[Path]:
+        return _engine_files(self.plan)
+
+
+@dataclass(frozen=True)
+class ProfileJob(TimingJob):
+    loads: int = 1
+
+
+@dataclass(frozen=True)
+class RunJob(JobSpec):
+    plan: Plan
+    outputs: Path
+    # A stored engine's folder never changes, so its runtime cache is not saved.
+    is_stored: bool = False
+
+    def reads(self, source: Source) -> Iterable[Path]:
+        return _engine_files(self.plan)
+
+    def writes(self) -> Iterable[Path]:
+        return [self.outputs] if self.is_stored else [self.outputs, self.plan.engine.parent]
+
+
+@dataclass(frozen=True)
+class RaceJob(JobSpec):
+    plans: dict[str, Plan]
+    race: RacePlan
+
+    def reads(self, source: Source) -> Iterable[Path]:
+        return [path for plan in self.plans.values() for path in _engine_files(plan)]
+
+
+def _model_files(source: Source) -> list[Path]:
+    return [source.path, *(source.path.parent / name for name in source.model.weight_files)]
+
+
+def _engine_files(plan: Plan) -> Iterator[Path]:
+    yield plan.engine.parent
+    yield from (path for path in plan.engine.parent.iterdir() if path.suffix != ".npz")
+    yield from map(Path, plan.plugins)
