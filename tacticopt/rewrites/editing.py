@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from tacticopt.core.tensors import Array
 from tacticopt.model.node_names import ORIGINS
@@ -85,6 +86,12 @@ class Replacement:
             name = f"{self._stem}/{suffix}{(count := count + 1)}"
         self._taken.add(name)
         return name
+
+
+def tidy(model: ir.Model) -> None:
+    """Sort the nodes, and remove the nodes and weights that nothing reads any more."""
+    model.graph.sort()
+    RemoveUnusedNodesPass()(model)
 
 
 def _origins(node: ir.Node) -> list[str]:

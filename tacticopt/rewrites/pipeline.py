@@ -4,25 +4,25 @@ Each step writes a variant of the graph into one folder, where the variants shar
 onnx is imported only when a variant is written, which a cached search never does.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
 
-from tacticopt.core.errors import BackendError, TacticoptError
 from tacticopt.core.knobs import PRECISION, Settings
 from tacticopt.core.recipe import Calibration, Recipe, eight_bit_type, float_type
-from tacticopt.core.request import Request
 from tacticopt.core.serial import digest
 from tacticopt.core.source import Source
-from tacticopt.rewrites.registry import RewriteSpec, rewrites_in
+from tacticopt.rewrites.registry import rewrites_in
 
 
 def rewritten_graph(source: Source, settings: Settings) -> Path:
     """The model with the settings' graph rewrites, in its own precision."""
     if not (specs := rewrites_in(settings)):
         return source.path
+    from tacticopt.rewrites.applying import apply_rewrites
+
     step = partial(apply_rewrites, specs=specs, request=source.request)
     return _variant(source, source.path, step, "rewritten", [spec.knob for spec in specs])
 
@@ -50,31 +50,6 @@ def model_for(
         quantize = partial(quantize_model, kind=kind, calibration=calibration, left_out=left_out)
         path = _variant(source, path, quantize, kind, [calibration, left_out])
     return path
-
-
-def apply_rewrites(
-    path: Path, destination: Path, specs: Sequence[RewriteSpec], request: Request
-) -> None:
-    """All on one load of the model."""
-    from onnx_ir.passes.common import RemoveUnusedNodesPass
-
-    from tacticopt.model.ir_model import save_ir, to_ir
-    from tacticopt.model.node_names import read_with_node_names
-
-    model = to_ir(read_with_node_names(path), path.parent)
-    for spec in specs:
-        try:
-            spec.load().apply(model, request)
-            model.graph.sort()
-            RemoveUnusedNodesPass()(model)
-        except (OSError, MemoryError, TacticoptError):
-            raise
-        except Exception as error:
-            raise BackendError(
-                f"The graph rewrite {spec.knob} failed on this model: {error!r}",
-                f"Leave it out with --set {spec.knob}=off.",
-            ) from error
-    save_ir(model, path.parent, destination)
 
 
 def _variant(

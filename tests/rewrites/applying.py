@@ -8,7 +8,7 @@ from tacticopt.core.request import Request
 from tacticopt.data.shapes import ShapeOptions, resolve_shapes
 from tacticopt.data.synthetic import make_inputs
 from tacticopt.model.reading import read_model
-from tacticopt.rewrites.pipeline import apply_rewrites
+from tacticopt.rewrites.applying import apply_rewrites
 from tacticopt.rewrites.registry import REWRITES
 
 
