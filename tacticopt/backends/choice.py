@@ -1,4 +1,4 @@
-"""The real back ends, and which of them `auto` stands for."""
+"""The available back ends, and how `auto` chooses one."""
 
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -64,7 +64,7 @@ def is_installed(backend: str) -> bool:
 
 
 def choose_backend(name: str) -> str:
-    """The processor is never chosen on a machine that has a GPU, however broken its software."""
+    """Resolve `auto`. A machine with a GPU never gets the CPU, however broken its software."""
     check_backend_name(name)
     if name != "auto":
         return name

@@ -38,7 +38,7 @@ def host_environment() -> Environment:
 
 
 def others_cpu_seconds() -> float | None:
-    """A running total of the processor time that other processes took on our cores, if known."""
+    """Return the total CPU time that other processes have used on our cores, if known."""
     table = _read("/proc/stat")
     if table is None or not hasattr(os, "sched_getaffinity"):
         return None

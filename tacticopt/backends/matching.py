@@ -1,4 +1,4 @@
-"""Which of several entries is the one for this machine, or why none is."""
+"""Matching stored entries to this machine, with the reasons when no entry fits."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,7 +15,7 @@ from tacticopt.gpu.presence import has_nvidia_gpu, tensorrt_requirement
 
 
 class Stored(Protocol):
-    """An entry, as far as matching needs one."""
+    """The part of a store entry that matching reads."""
 
     @property
     def folder(self) -> Path: ...
@@ -30,12 +30,15 @@ Entry = TypeVar("Entry", bound=Stored)
 def match_machine(
     entries: Sequence[Entry], choice: BackendChoice, options: Callable[[], list[str]] = list
 ) -> tuple[Entry, Runtime]:
-    """`options` go into the command that a miss suggests."""
+    """Return this machine's entry and runtime.
+
+    `options` go into the command suggested on a miss.
+    """
     check_backend_name(choice.name)
     stored = {entry.record.target.backend for entry in entries}
     backends = [name for name in BACKENDS if name in stored and choice.name in (name, "auto")]
     if choice.name == "auto" and len(backends) > 1 and "cpu" in backends:
-        # With a GPU, an engine for it that does not fit is a miss, not a reason to use the CPU.
+        # On a GPU machine, a mismatched GPU engine is an error, not a reason to use the CPU.
         backends = backends[:-1] if has_nvidia_gpu() else ["cpu"]
     reasons = [] if backends else [f"it was tuned with {' and '.join(sorted(stored))} only"]
     for backend in backends:

@@ -1,4 +1,4 @@
-"""What a back end is: a runtime half that deployment needs, and a build half that it does not."""
+"""The back end protocols: a runtime half for deployment, and a build half for the search."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ from tacticopt.core.timing import Conditions, Layer, Overheads, Trace
 from tacticopt.gpu.driver import CallerStream, Driver
 
 DeviceInputs = dict[str, DeviceView | Array]
-# Makes a device array of the application's own kind, and returns it with its address.
+# Allocates an array of the caller's library on the device. Returns the array and its address.
 Allocate = Callable[[Shape, str], tuple[Any, int]]
 # For each layer, the tactic that the builder chose and then its runners-up.
 Survey = dict[str, tuple[Tactic, ...]]
@@ -31,7 +31,7 @@ Survey = dict[str, tuple[Tactic, ...]]
 
 @dataclass(frozen=True)
 class Plan:
-    """A built engine, with all that it takes to load it."""
+    """A built engine, with the files and settings needed to load it."""
 
     engine: Path
     cache: Path | None
@@ -41,23 +41,23 @@ class Plan:
     plugins: tuple[str, ...] = ()
     # Bytes of another tool's header in front of the engine.
     offset: int = 0
-    # Empty the device's cache before each timed launch.
+    # Flush the device's L2 cache before each timed launch.
     flush_l2: bool = False
 
 
 @dataclass(frozen=True)
 class Built:
-    """What a build has to tell."""
+    """The result of a build, apart from its files."""
 
-    # In the library's own parser and builder.
+    # Time spent in the library's parser and builder.
     seconds: float = 0.0
     survey: Survey = field(default_factory=dict)
-    # Layers that did not get the recipe's tactic.
+    # Layers for which the builder ignored the tactic that the recipe forced.
     unheeded: tuple[str, ...] = ()
 
 
 class Session(Protocol):
-    """One load of an engine. Not safe from several threads."""
+    """One load of an engine. Not thread-safe."""
 
     def new_context(self) -> "Session":
         """A session on the same weights, with its own stream, buffers and CUDA graphs.
@@ -72,34 +72,34 @@ class Session(Protocol):
         """Put inputs in place for timing, and say whether launches go through a CUDA graph."""
 
     def time(self, launches: int) -> list[float]:
-        """Milliseconds for each of so many launches, each waited for before the next."""
+        """Return each launch's milliseconds, synchronizing after every launch."""
 
     def time_queued(self, launches: int) -> list[float]:
-        """The same with no waiting in between, as a server under load runs them."""
+        """Like `time`, but with launches queued back to back, as on a server under load."""
 
     def trace(self, launches: int) -> Trace:
-        """As `time`, with the host's view of each launch beside the device's."""
+        """Like `time`, with the host's times for each launch besides the device's."""
 
     def overheads(self) -> Overheads: ...
 
     def layers(self, launches: int) -> list[Layer]:
-        """Each layer's median time over so many launches. Nothing else is timed after it."""
+        """Profile each layer's median time. The session is not timed again afterwards."""
 
     def interface(self) -> tuple[tuple[TensorSpec, ...], dict[str, ShapeRange]]:
-        """The inputs and their ranges as the engine itself states them."""
+        """Return the inputs and their shape ranges as the engine declares them."""
 
     def memory_bytes(self) -> int | None:
-        """What the engine takes of the device's memory when all of it is in use, if known."""
+        """Return the engine's device memory with every profile in use, if known."""
 
     def save_cache(self) -> None:
-        """Write what makes the next load quicker, if there is such a thing, to the plan's cache."""
+        """Write the runtime cache, if there is one, to `Plan.cache`. It speeds up later loads."""
 
     def close(self) -> None: ...
 
 
 @runtime_checkable
 class DeviceSession(Protocol):
-    """What a session on a GPU can do besides."""
+    """The extra interface of a GPU session: inference on device arrays."""
 
     driver: Driver
 
@@ -111,11 +111,11 @@ class DeviceSession(Protocol):
 
 class Runtime(Protocol):
     target: Target
-    # Which device this is, for the machine-wide lock.
+    # Identifies the device for the machine-wide lock.
     device_id: str
     engine_file: str
     cache_file: str | None
-    # Whether a loaded engine that is not running leaves the device to the others.
+    # Whether an idle, loaded engine leaves the device free for other engines.
     idles_quietly: bool
 
     def open(self, plan: Plan) -> Session: ...
@@ -132,7 +132,7 @@ class Offerer(Protocol):
 
 class Builder(Offerer, Protocol):
     def inspect(self, source: Source) -> list[str]:
-        """Refuse a model that no candidate could build; return notices about one that can."""
+        """Refuse a model that no candidate could build. Otherwise return notices about it."""
 
     def build(
         self,
@@ -150,22 +150,25 @@ class Builder(Offerer, Protocol):
 
 @runtime_checkable
 class CacheMerger(Protocol):
-    """What a builder whose offer `has_timing_cache` can do besides."""
+    """The extra interface of a builder whose offer `has_timing_cache`."""
 
     def merge_caches(self, caches: Sequence[bytes]) -> bytes:
-        """Where two have timed a layer, the earlier wins."""
+        """Merge timing caches. Where two caches have timed a layer, the earlier cache wins."""
 
 
 @runtime_checkable
 class RouteLister(Protocol):
-    """What a builder whose offer `has_routes` can do besides."""
+    """The extra interface of a builder whose offer `has_routes`."""
 
     def routes(self, request: Request) -> tuple[Route, ...]:
-        """The compiler's own knobs to search, which only a running builder can list."""
+        """Return the build routes to search, which only a running builder can list."""
 
 
 class Backend(Protocol):
-    """Opens the two halves. A dataclass of plain values, so that a worker can make its own."""
+    """Opens the runtime and the builder.
+
+    A dataclass of plain values, so that workers can copy it.
+    """
 
     def runtime(self) -> Runtime: ...
 

@@ -1,4 +1,4 @@
-"""A plan as the measurement core sees it: something to load, and then to ask for times."""
+"""Adapters from a plan to the timer callables that the `measure` package takes."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -14,7 +14,10 @@ _SETTLING_LAUNCHES = 2
 def timer_of(
     session: Session, workload: Workload, objective: Objective, plainly: bool = False
 ) -> Callable[[int], list[float]]:
-    """With several sets, a sample is the weighted mean of one launch on each."""
+    """Return a timer.
+
+    With several input sets, a sample is the weighted mean of a launch on each.
+    """
     timer = session.time_queued if objective == "throughput" else session.time
     for arrays, _ in workload:
         session.prepare(arrays, plainly)

@@ -18,12 +18,12 @@ from tacticopt.core.tensors import (
 
 
 def convert(name: str, array: Array, dtype: DTypeLike) -> Array:
-    """The array in another type, provided that nothing but float rounding is lost."""
+    """Cast the array, provided that nothing but float rounding is lost."""
     wanted = np.dtype(dtype)
     if array.dtype == wanted:
         return array
     kinds = array.dtype.kind + wanted.kind
-    # Integers never become floats: those are mostly pixels that were never scaled.
+    # Integers are never cast to floats: such inputs are mostly unscaled pixels.
     if kinds == "ff" or (kinds[0] in "fiub" and kinds[1] in "iub"):
         with np.errstate(over="ignore", invalid="ignore"):
             converted = array.astype(wanted)
@@ -41,7 +41,7 @@ def convert(name: str, array: Array, dtype: DTypeLike) -> Array:
 
 
 def conform(arrays: Mapping[str, ArrayLike], specs: Sequence[TensorSpec]) -> Arrays:
-    """Exactly the model's inputs, in its order and types."""
+    """Return exactly the model's inputs, in the model's order and types."""
     check_names(arrays, specs)
     return {s.name: convert(s.name, _as_array(s.name, arrays[s.name]), s.dtype) for s in specs}
 
@@ -50,7 +50,9 @@ def _as_array(name: str, given: ArrayLike) -> Array:
     try:
         return np.asarray(given)
     except (RuntimeError, TypeError, ValueError) as error:
-        raise InputError(f"Input {name!r} is not an array: {error}", "Give a NumPy one.") from error
+        raise InputError(
+            f"Input {name!r} is not an array: {error}", "Give a NumPy array."
+        ) from error
 
 
 def check_names(arrays: Mapping[str, object], specs: Sequence[TensorSpec]) -> None:

@@ -1,4 +1,4 @@
-"""Helper processes, which import what their parent imported and never outlive it."""
+"""Child processes, which share their parent's import path and never outlive the parent."""
 
 import os
 import signal
@@ -14,7 +14,7 @@ _PACKAGE = Path(__file__).parent.parent
 
 
 class Child:
-    """`python -m module`, which must call `become_child`. `options` are Popen's."""
+    """Runs `python -m module`, which must call `become_child`. `options` go to Popen."""
 
     def __init__(self, module: str, arguments: Sequence[str] = (), **options: Any) -> None:
         search_path = [*(Path(entry).absolute() for entry in sys.path if entry), _PACKAGE.parent]
@@ -44,7 +44,10 @@ class Child:
 
 
 def become_child() -> int:
-    """Returns the descriptor to answer on, since native libraries print to standard output."""
+    """Set up a child process.
+
+    Returns a private descriptor for replies, since native libraries print to standard output.
+    """
     # A terminal or a service manager signals the whole group. The parent decides what that means.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -70,9 +73,10 @@ def how_it_ended(status: int) -> str:
 
 
 def _die_when_closed(pipe: int) -> None:
-    """By the kernel's hand: no thread of ours runs while native code holds Python's lock.
+    """Have the kernel send SIGKILL when the parent's end of the pipe closes.
 
-    PR_SET_PDEATHSIG would fire as soon as the thread that started us ends.
+    A watchdog thread could not run while native code holds the GIL, and PR_SET_PDEATHSIG would fire
+    as soon as the thread that started this process ends.
     """
     import fcntl
     import select

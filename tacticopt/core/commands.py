@@ -1,4 +1,4 @@
-"""A record as the `tacticopt search` command that asks for the same."""
+"""The `tacticopt search` command line that repeats a record's request."""
 
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,7 +14,7 @@ from tacticopt.core.units import format_size
 
 def search_command(record: Record, *more: str) -> str:
     words, defaults = ["tacticopt", "search", record.model_path], Request()
-    # Where several options fill one field, the first spells it.
+    # Where several options fill one field, the first option is used.
     by_field = {each.request_field: each for each in reversed(OPTIONS) if each.request_field}
     for option in OPTIONS:
         field = option.request_field or ""
@@ -75,7 +75,7 @@ def spell_shapes(ranges: Mapping[str, ShapeRange], corner: str) -> str:
 
 
 def spell_point(shapes: Mapping[str, Shape]) -> str:
-    """In trtexec's grammar, which wants quotes around a name with a colon."""
+    """Format shapes in trtexec's grammar, which needs quotes around a name with a colon."""
     quoted = {f"'{name}'" if ":" in name else name: shape for name, shape in shapes.items()}
     return ",".join(f"{name}:{format_shape(shape)}" for name, shape in quoted.items())
 

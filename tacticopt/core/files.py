@@ -35,7 +35,7 @@ def existing_file(given: StrPath, what: str) -> Path:
 
 
 def path_from(folder: Path, text: str) -> Path:
-    """A path as someone wrote it down, perhaps on Windows."""
+    """Resolve a user's path against `folder`, accepting `~` and Windows separators."""
     # os.path, since Path raises on an unknown user and on a name that is too long.
     path = folder / os.path.expanduser(text)  # noqa: PTH111
     is_foreign = "\\" in text and not os.path.exists(path)  # noqa: PTH110
@@ -43,15 +43,16 @@ def path_from(folder: Path, text: str) -> Path:
 
 
 def check_output_file(path: Path, as_given: str) -> None:
-    """Before the work, so that none is done for a file that cannot be written."""
+    """Refuse an output path that cannot be written, before any work is spent on it."""
     if path.is_dir() or not path.absolute().parent.is_dir():
         raise InputError(f"{as_given} cannot be written.", "Name a file in a folder that exists.")
 
 
 def sha256_file(path: Path) -> str:
-    """Plain SHA-256 up to one block. Beyond, the SHA-256 of the blocks' own, and their number.
+    """Return a file's checksum: plain SHA-256 up to one block, and a hash list beyond.
 
-    Blocks can be hashed on every core. On one, checking an engine takes longer than loading it.
+    The hash list is the SHA-256 of the blocks' hashes, followed by the number of blocks. Blocks are
+    hashed in parallel, since on one core checking an engine takes longer than loading it.
     """
     starts = range(0, path.stat().st_size, _BLOCK_BYTES)
     if len(starts) <= 1:
@@ -91,7 +92,7 @@ def flush_to_disk(path: Path) -> None:
 
 
 def flush_folder(folder: Path) -> None:
-    """So that a power cut cannot keep a later rename and lose this one. Not all systems can."""
+    """Fsync a folder, where the system can, so that a power cut cannot reorder renames."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -107,7 +108,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A path to write instead. Readers see the old content or the new, whenever the writer dies."""
+    """Yield a temporary path that atomically replaces `path`, so a crash leaves no partial file."""
     draft = path.with_name(f".draft-{uuid.uuid4().hex}")
     try:
         yield draft

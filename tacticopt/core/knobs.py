@@ -11,7 +11,7 @@ Settings = dict[str, Value]
 
 CUDA_GRAPH = "cuda_graph"
 PRECISION = "precision"
-# A build route's value where TensorRT is left to its own.
+# The value of a build route that is left at TensorRT's default.
 UNSET = "default"
 
 _TRUTHS = {
@@ -24,27 +24,27 @@ _TRUTHS = {
 class Knob:
     name: str
     help: str
-    # What a search tries unless told otherwise.
+    # The values that a search tries by default.
     values: tuple[Value, ...]
     default: Value
     # The expert baseline's value, where that is not the default.
     expert: Value | None = None
-    # Likely winners, tried before Optuna takes over.
+    # "Leads" are the likely best values, tried before Optuna takes over.
     leads: tuple[Value, ...] = ()
     # Safe, slow values, tried only while nothing has passed the accuracy gate.
     fallbacks: tuple[Value, ...] = ()
     # Values that are tried only if the user names them.
     on_request: tuple[Value, ...] = ()
-    # Values that cannot beat the first one once that is accurate, so they wait for its failure.
+    # Values that cannot be faster than the first value, and so are tried only if that one fails.
     second_choices: tuple[Value, ...] = ()
-    # What `--set` takes beyond the values above: whole numbers between two bounds, or sizes.
+    # Other values that `--set` accepts: whole numbers between two bounds, or sizes.
     bounds: tuple[int, int] | None = None
     takes_sizes: bool = False
     # When the value takes effect. Only `build` knobs shape the engine's file.
     stage: Literal["build", "load", "launch"] = "build"
-    # It decides which layers the engine has, so it is settled before their tactics.
+    # The knob decides which layers the engine has, so it is settled before their tactics.
     is_structural: bool = False
-    # Its lead is tried in one build with those of the other bundled knobs, as graph rewrites are.
+    # The leads of all bundled knobs, such as the graph rewrites, are tried together in one build.
     is_bundled: bool = False
     # False where the lead changes the results by more than rounding, as an approximation does.
     is_exact: bool = True
@@ -54,7 +54,7 @@ class Knob:
         return (*self.values, *self.fallbacks, *self.on_request)
 
     def parse(self, given: object) -> Value:
-        """The value that a user's spelling stands for."""
+        """Parse a value as the user typed it."""
         text = format_value(given).strip().lower()
         known = {format_value(value).lower(): value for value in self.named_values}
         if isinstance(self.default, bool) and text in _TRUTHS:
@@ -74,7 +74,7 @@ class Knob:
 
 @dataclass(frozen=True)
 class Route:
-    """One of the compiler's own knobs. Its name starts with a dash."""
+    """A build route: one of the TensorRT compiler's own knobs. Its name starts with a dash."""
 
     name: str
     values: tuple[str, ...]
@@ -88,12 +88,12 @@ class Route:
 
 @dataclass(frozen=True)
 class Offer:
-    """What a back end can tune for one model on one machine."""
+    """The knobs and capabilities of a back end, for one model on one machine."""
 
     knobs: tuple[Knob, ...]
     # The knob that decides accuracy: a rejection counts against its value, not against one trial.
     accuracy_knob: str
-    # Knobs that exist elsewhere, each with the reason why not here.
+    # Knobs that are not offered here, each with the reason.
     absent: dict[str, str] = field(default_factory=dict)
     notices: tuple[str, ...] = ()
     has_expert: bool = False
@@ -101,16 +101,16 @@ class Offer:
     builds_vary: bool = False
     # Rebuild the best settings now and then, in the place of min-find iterations.
     repeat_best: bool = False
-    # For each device.
+    # Concurrent builds per device.
     parallel_builds: int = 1
     has_timing_cache: bool = False
-    # A build can keep chosen nodes in FP32, and take given tactics.
+    # Whether a build can keep chosen nodes in FP32, and whether it can force tactics.
     mixes_precisions: bool = False
     steers_tactics: bool = False
     # The kinds of node that can be quantized, by type.
     quantizable: dict[str, tuple[str, ...]] = field(default_factory=dict)
     has_routes: bool = False
-    # The knob whose leads save device memory. Without one, memory is not measured.
+    # The knob whose leads save device memory. Without such a knob, memory is not measured.
     memory_knob: str | None = None
 
     def knob(self, name: str) -> Knob:
@@ -135,7 +135,7 @@ def format_value(value: object) -> str:
 
 
 def without_unset(settings: Settings) -> Settings:
-    """There are many routes, and few are ever set."""
+    """Drop the build routes that are at their default, since there are many and few are set."""
     return {name: value for name, value in settings.items() if not is_route(name) or value != UNSET}
 
 

@@ -1,4 +1,4 @@
-"""Which layers of two engines do the same work."""
+"""Pairing the layers of two engines by the ONNX nodes that they cover."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -34,7 +34,7 @@ class Counterparts:
 
 
 def with_named_nodes(layers: Sequence[Layer]) -> list[Layer]:
-    """TensorRT 8 tells a fused layer's nodes only by its name, as in `conv + relu`."""
+    """Fill in nodes from fused names like `conv + relu`, which are all that TensorRT 8 gives."""
     return [replace(layer, nodes=layer.nodes or _fused_names(layer.name)) for layer in layers]
 
 

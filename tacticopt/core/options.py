@@ -1,6 +1,6 @@
 """The options of a search, as one table.
 
-It gives the command's flags, the manifest's keys, and the command that repeats a stored search.
+The CLI's flags, the manifest's keys and the command that repeats a search all derive from it.
 """
 
 from dataclasses import dataclass
@@ -26,15 +26,15 @@ Kind = Literal[
     "served",
     "assignments",
 ]
-# Which of `ShapeOptions`, `Options`, `Limits` and `Machines` takes it, or the search itself.
+# The option's receiver: `ShapeOptions`, `Options`, `Limits`, `Machines` or the search itself.
 Group = Literal["shapes", "request", "limits", "machines", "search"]
 
 
 @dataclass(frozen=True)
 class Option:
-    # Of `tacticopt.search`.
+    # The keyword argument of `tacticopt.search`.
     keyword: str
-    # The first is ours, and any other is trtexec's. A `--no-` flag turns a switch off.
+    # The first flag is tacticopt's, and any other is trtexec's. `--no-` turns a switch off.
     flags: tuple[str, ...]
     kind: Kind
     group: Group
@@ -42,7 +42,7 @@ class Option:
     metavar: str | None = None
     default: object = None
     choices: tuple[str, ...] = ()
-    # The field of `Request` that it fills, which puts it into the store's key.
+    # The `Request` field that the option fills, which makes it part of the store's key.
     request_field: str | None = None
     # False if an engine that was built for another value may still serve, after a check of its own.
     must_match_for_reuse: bool = True
@@ -97,7 +97,7 @@ OPTIONS: tuple[Option, ...] = (
            "The most GPU memory that the engine may need.", "SIZE",
            request_field="max_memory", must_match_for_reuse=False),
     Option("max_engine_size", ("--max-engine-size",), "size", "request",
-           "The largest engine file that will do.", "SIZE",
+           "The largest engine file allowed.", "SIZE",
            request_field="max_engine_size", must_match_for_reuse=False),
     Option("tactic_sources", ("--tactic-sources", "--tacticSources"), "list", "request",
            "Change the tactic sources of every build, like -CUBLAS,+CUDNN.", "LIST",
@@ -109,7 +109,7 @@ OPTIONS: tuple[Option, ...] = (
     Option("cuda_graph", ("--no-cuda-graph",), "switch", "request",
            "The winner must not use a CUDA graph.", default=True,
            request_field="knobs", must_match_for_reuse=False),
-    Option("objective", ("--objective",), "word", "request", "What the race ranks by.",
+    Option("objective", ("--objective",), "word", "request", "The statistic that ranks engines.",
            default="median", choices=("median", "p99", "throughput"), request_field="objective"),
     Option("seed", ("--seed",), "integer", "search", "Seeds proposals and race order.", "N", 0),
     Option("force", ("--force",), "switch", "search", "Start afresh, whatever is stored.",

@@ -1,6 +1,6 @@
-"""The ways to split a range of shapes into optimization profiles, and to choose among them.
+"""Optimization profiles: layouts that split a range of shapes, and choosing one at run time.
 
-The first profile always takes the whole range, so a runtime that knows only it runs every shape.
+Profile 0 always covers the whole range, so a runtime that never switches profiles runs any shape.
 """
 
 import math
@@ -12,18 +12,21 @@ from tacticopt.core.request import Request
 from tacticopt.core.tensors import Shape, ShapeRange
 
 PROFILES = "profiles"
+# One profile for the whole range. `wide@N` has the Nth smallest served shape as its optimum.
 WIDE = "wide"
+# One more profile for each served shape. `exact-K` covers only the K shapes of most weight.
 EXACT = "exact"
+# Like `exact`, but each profile also accepts every smaller shape.
 STEPS = "steps"
 
 Profile = dict[str, ShapeRange]
 
-# Each costs a build of its own, and a context at run time.
+# Each profile costs a build of its own, and an execution context at run time.
 _MOST_PROFILES = 8
 
 
 def layouts(request: Request) -> tuple[str, ...]:
-    """Every different way for this request, the likeliest first after `wide`."""
+    """Return the distinct profile layouts for a request: `wide`, then the likeliest first."""
     count = min(len(request.served), _MOST_PROFILES - 1)
     names = [WIDE, EXACT, STEPS] if count else [WIDE]
     names += [f"{WIDE}@{number}" for number in range(1, len(request.served) + 1)]
@@ -47,14 +50,17 @@ def profiles_of(request: Request, settings: Settings) -> list[Profile]:
         own = [{n: ShapeRange(whole[n].min, s, s) for n, s in point.items()} for point in points]
     else:
         own = [{n: ShapeRange(s, s, s) for n, s in point.items()} for point in points]
-    # What falls to the first profile is mostly larger than what the others take.
+    # The shapes left to profile 0 are mostly larger than those of the other profiles.
     rest = [each.shapes for each in request.served if each not in heaviest]
     first = _tuned_for(whole, (rest or points)[-1])
     return [first, *(profile for profile in own if profile != first)]
 
 
 def choose_profile(profiles: Sequence[Profile], shapes: Mapping[str, Shape]) -> int:
-    """The narrowest that takes the shapes. If none does, the first, which will say why."""
+    """Return the index of the narrowest profile that accepts the shapes.
+
+    If none does, return 0, whose context then reports the error.
+    """
     fitting = [
         index
         for index, profile in enumerate(profiles)

@@ -1,4 +1,4 @@
-"""How a search tells what it is doing."""
+"""Progress reporting for a search."""
 
 import logging
 
@@ -11,11 +11,11 @@ class Progress:
     """Writes to the `tacticopt` logger. Override the methods to show progress another way."""
 
     def notice(self, message: str) -> None:
-        """Something was assumed or left out that the user should know of."""
+        """Warn that the search assumed something or left something out."""
         _log.warning("%s", message)
 
     def stage(self, message: str, spent_s: float = 0.0, budget_s: float | None = None) -> None:
-        """What the search turns to now."""
+        """Announce the search's next step."""
         _log.info("%s", message)
 
     def trial(self, trial: Trial) -> None:

@@ -1,4 +1,4 @@
-"""What shapes an engine besides its settings, and which no builder flag reaches."""
+"""Per-node build choices that no builder flag expresses, and quantization calibration data."""
 
 import json
 from collections.abc import Collection
@@ -14,6 +14,9 @@ from tacticopt.core.units import counted
 EIGHT_BITS = ("int8", "fp8")
 CALIBRATION_FILE = "calibration.json"
 
+# Kinds of quantizable node. "stem" is an ungrouped Conv with few input channels, as on an image;
+# "depthwise" is a grouped Conv with few channels per group; "convolution" is any other Conv;
+# "product" is a MatMul or Gemm with a constant weight; "residual" is a skip connection's Add.
 SiteKind = Literal["stem", "depthwise", "convolution", "product", "residual"]
 
 
@@ -21,26 +24,26 @@ SiteKind = Literal["stem", "depthwise", "convolution", "product", "residual"]
 class Tactic:
     """One way to compute one layer."""
 
-    # TensorRT's own number for it, in hexadecimal.
+    # TensorRT's number for the tactic, in hexadecimal.
     id: str
-    # What else it takes to ask for it: its implementation and formats, or a timing cache's key.
+    # Also needed to force the tactic: its I/O formats, or its key in the timing cache.
     place: str
-    # The kernel's name, where TensorRT tells.
+    # The kernel's name, where TensorRT reports it.
     kernel: str = ""
 
 
 @dataclass(frozen=True)
 class Recipe:
-    # Nodes of the user's model that stay FP32, with any node that a rewrite makes of them.
+    # Nodes of the user's model that stay FP32, as do the nodes that a rewrite derives from them.
     fp32_nodes: tuple[str, ...] = ()
-    # Nodes that an 8-bit build leaves out.
+    # Nodes that an 8-bit build leaves unquantized.
     unquantized: tuple[str, ...] = ()
-    # By layer. An empty table forces nothing, and asks the builder what it chose from.
+    # Forced tactics by layer. An empty dict forces none, but records each layer's candidates.
     tactics: dict[str, Tactic] | None = None
 
     @property
     def for_accuracy(self) -> "Recipe":
-        """The part that holds whatever the other settings are."""
+        """The recipe without its tactics: the part that is valid for any other settings."""
         return replace(self, tactics=None)
 
     def in_short(self) -> list[str]:
@@ -57,15 +60,15 @@ NO_RECIPE = Recipe()
 
 @dataclass(frozen=True)
 class Site:
-    """A node that can take an 8-bit input, as calibration found it."""
+    """A quantization site: a node input that can be 8-bit, with its calibration statistics."""
 
     node: str
     kind: SiteKind
-    # Which of its inputs.
+    # The index of the quantized input.
     position: int
     # The input's largest magnitude.
     peak: float
-    # The power of the rounding noise against that of the signal, by type.
+    # The quantization noise-to-signal power ratio, for each 8-bit type.
     noise: dict[str, float]
     # Multiplications in one inference.
     work: float
@@ -74,7 +77,7 @@ class Site:
     peaks: tuple[float, ...] = ()
     # For a residual addition, the convolution that it fuses with.
     partner: str | None = None
-    # The input's elements.
+    # The number of elements in the input.
     size: float = 0.0
 
 
@@ -94,7 +97,10 @@ class Calibration:
         return Calibration(tuple(site for site in self.sites if site.kind in kinds))
 
     def without(self, nodes: Collection[str]) -> list[Site]:
-        """A residual addition gains nothing once its convolution is left out."""
+        """Return the sites other than `nodes`, and other than their fused residual additions.
+
+        A residual addition gains nothing once its convolution is unquantized.
+        """
         return [s for s in self.sites if s.node not in nodes and s.partner not in nodes]
 
 

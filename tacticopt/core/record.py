@@ -12,22 +12,23 @@ from tacticopt.core.timing import Estimate, Layer, Overheads, Race, Verdict
 
 DEFAULT = "default"
 EXPERT = "expert"
-# The ways to launch an engine.
+# The ways to launch an engine: a plain enqueue, or a CUDA graph.
 PLAIN = "plain"
 GRAPH = "graph"
 
 StopReason = Literal["budget", "trials", "exhausted", "replayed"]
+# Whether a baseline may win: it may, it fails the accuracy gate, or the request rules it out.
 Standing = Literal["eligible", "inaccurate", "not allowed"]
 Environment = dict[str, str | int | float | None]
 
 
 def lane_of(trial: int, launch: str) -> str:
-    """What a race calls a trial's engine, launched one way."""
+    """Return the name under which a race lists a trial's engine in one launch mode."""
     return f"trial {trial} {launch}"
 
 
 def now() -> str:
-    """The time, as every stored file spells it."""
+    """Return the current UTC time in ISO 8601, as every stored file has it."""
     return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
@@ -67,14 +68,15 @@ class Accuracy:
 
 @dataclass(frozen=True)
 class Evidence:
-    """What the accuracy gate had to go on."""
+    """The reference and the input sets that the accuracy gate used."""
 
     reference: str
+    # Whether the inputs were synthetic, because the user gave none.
     made_up_inputs: bool
     input_sets: int
-    # Sets besides, made or resized for the served shapes and the ends of the range.
+    # Extra sets, generated or resized for the served shapes and the ends of the range.
     resized_sets: int = 0
-    # For an 8-bit winner, other sets of the user's, which calibrated it and did not judge it.
+    # For an 8-bit winner, the user's sets that were used for calibration and not for validation.
     calibration_sets: int = 0
 
 
@@ -83,24 +85,24 @@ class Trial:
     number: int
     settings: Settings
     status: Literal["passed", "rejected", "failed"]
-    # Why it was proposed: a baseline's name, a stage of the search, or a warm start.
+    # Why the trial was proposed: a baseline's name, or a value from `core.origins`.
     origin: str
     seconds: float = 0.0
     build_s: float | None = None
     load_s: float | None = None
-    # Screening figures by launch: `plain`, and `graph` where the engine could be captured.
+    # Quick timings by launch mode: `plain`, and `graph` where the engine could be captured.
     screening_ms: dict[str, float] = field(default_factory=dict)
     accuracy: Accuracy | None = None
     failure: str | None = None
     files: dict[str, str] = field(default_factory=dict)
-    # The earlier trial that gave the very same engine, whose results these are.
+    # The earlier trial that built an identical engine, and whose results this trial copies.
     same_as: int | None = None
     recipe: Recipe = NO_RECIPE
-    # Layers that did not get the recipe's tactic.
+    # Layers for which the builder ignored the tactic that the recipe forced.
     unheeded: tuple[str, ...] = ()
     engine_bytes: int | None = None
     memory_bytes: int | None = None
-    # The limit on those two that rejected it, in words.
+    # The constraint violation, in words: `--max-engine-size` or `--max-memory` was exceeded.
     excess: str | None = None
 
     @property
@@ -109,7 +111,7 @@ class Trial:
 
     @property
     def fault(self) -> str:
-        """Why it did not pass."""
+        """The reason why the trial did not pass."""
         return self.failure or (self.is_accurate and self.excess) or str(self.accuracy)
 
 
@@ -119,7 +121,7 @@ class Baseline:
     settings: Settings
     standing: Standing
     latency_ms: Estimate
-    # The winner against this baseline.
+    # The winner's speed-up over this baseline.
     speedup: Estimate
     verdict: Verdict
 
@@ -138,10 +140,10 @@ class Effort:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What the race chose and the confirmation measured."""
+    """The winner of the race, with its measurements from the confirmation run."""
 
     trial: int
-    # The winner's lane in the races.
+    # The winner's key in `Race.lanes`.
     lane: str
     # The baseline that won, if nothing beat it.
     baseline: str | None
@@ -157,7 +159,7 @@ class Outcome:
     confirmation: Race
     # The median at each of the request's served shapes.
     served_ms: tuple[float, ...] = ()
-    # Of the winner, and of the expert baseline or else the default, by their lanes.
+    # Layer profiles by lane: the winner's, and the expert baseline's or else the default's.
     layers: dict[str, tuple[Layer, ...]] = field(default_factory=dict)
 
 

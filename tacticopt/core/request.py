@@ -1,4 +1,4 @@
-"""What was asked for, and of which machine. With the model, these make an entry's key."""
+"""A search's request and its target machine. With the model, these make an entry's key."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
@@ -39,22 +39,22 @@ class Request:
     tactic_sources: dict[str, bool] = field(default_factory=dict)
     plugins_sha256: tuple[str, ...] = ()
     objective: Objective = "median"
-    # The smallest first. Without any, an engine is timed at the optimum of `shapes`.
+    # Smallest first. Without served shapes, an engine is timed at the optimum of `shapes`.
     served: tuple[Served, ...] = ()
     max_memory: int | None = None
     max_engine_size: int | None = None
 
     @property
     def weights(self) -> list[float]:
-        """Of each shape that engines are timed at."""
+        """The weight of each shape that engines are timed at."""
         return [each.weight for each in self.served] or [1.0]
 
     def workload(self, sets: Sequence[Arrays]) -> Workload:
-        """`sets` begins with one for each of those shapes."""
+        """Pair input sets with weights. `sets` begins with one set for each timed shape."""
         return list(zip(sets, self.weights, strict=False))
 
     def canonical(self) -> dict[str, Any]:
-        """Defaults are left out, so that a new option changes no old key."""
+        """Return the request's JSON without defaults, so that a new option changes no old key."""
         defaults = to_json(Request())
         return {name: value for name, value in to_json(self).items() if value != defaults[name]}
 

@@ -1,6 +1,7 @@
 """Several sets of named arrays in one .npz file, written and read one set at a time.
 
-Arrays go by position, since tensor names are not file names. The member `names` lists each set's.
+Arrays are stored by position, since tensor names are not valid file names. The member `names`
+lists the tensor names of each set.
 """
 
 import json
@@ -38,7 +39,7 @@ def load_sets(path: Path) -> list[Arrays]:
 
 
 class SavedSets(Sequence[Arrays]):
-    """A file's sets, each read as it is asked for. A slice reads nothing."""
+    """A file's sets, read lazily. Slicing reads no set."""
 
     def __init__(self, path: Path, selection: range | None = None) -> None:
         self.path = path

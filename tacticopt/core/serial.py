@@ -43,7 +43,7 @@ def digest(value: object) -> str:
 
 
 def digest_json(data: object) -> str:
-    """The same for what is plain JSON already."""
+    """SHA-256 of data that is plain JSON already."""
     text = json.dumps(data, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()
 
@@ -71,7 +71,7 @@ def _read(kind: Any, data: Any) -> Any:
         options = [option for option in arguments if option is not types.NoneType]
         return _read(options[0], data) if data is not None and len(options) == 1 else data
     if origin is tuple:
-        # A record's thousands of samples, which are most of the time that reading it takes.
+        # Fast path: a record's thousands of samples take most of the time of reading it.
         if arguments[0] is float and None not in data:
             return tuple(map(float, data))
         return tuple(_read(arguments[0], item) for item in data)

@@ -1,4 +1,4 @@
-"""What is known about a model and its tensors, with no need of the onnx package."""
+"""Descriptions of a model and its tensors, which do not need the onnx package."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -12,13 +12,13 @@ else:
     Array = Any
 Arrays = dict[str, Array]
 Shape = tuple[int, ...]
-# A size, the name of an open dimension, or None for an open one without a name.
+# A size, the name of a dynamic ("open") dimension, or None for an unnamed dynamic dimension.
 Dim = int | str | None
 Selection = Literal["topk", "nms"]
 
 
 class DeviceView(NamedTuple):
-    """An array in a GPU's memory, which belongs to someone else."""
+    """A non-owning view of an array in GPU memory."""
 
     address: int
     shape: Shape
@@ -32,9 +32,9 @@ class TensorSpec:
     name: str
     dtype: str
     dims: tuple[Dim, ...]
-    # An input whose values, not just its shape, decide the shapes of other tensors.
+    # A shape tensor: an input whose values decide the shapes of other tensors.
     holds_shape: bool = False
-    # An input that indexes a table of this many rows.
+    # For an input that indexes a table, such as an embedding: the number of rows.
     table_rows: int | None = None
     # An output whose rows were picked by score, so that near-ties may change their order.
     selection: Selection | None = None
@@ -46,7 +46,7 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class ShapeRange:
-    """The shapes that an engine accepts for one input; values, for an input that holds a shape."""
+    """The shapes that an engine accepts for one input, or the values for a shape tensor."""
 
     min: Shape
     opt: Shape
@@ -66,7 +66,7 @@ class ShapeRange:
 @dataclass(frozen=True)
 class ModelInfo:
     file_name: str
-    # Of the ONNX file and its weight files together; of the file alone; of the bare graph.
+    # Hashes of the ONNX file with its external data, of the file alone, and of the bare graph.
     sha256: str
     file_sha256: str
     graph_sha256: str

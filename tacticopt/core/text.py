@@ -4,7 +4,7 @@ import re
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that a tensor's name cannot drive the terminal."""
+    """Escape control characters, so that a tensor's name cannot drive the terminal."""
     if text.isprintable():
         return text
     return "".join(
@@ -14,7 +14,7 @@ def printable(text: str) -> str:
 
 
 def without_source_lines(message: str) -> str:
-    """ONNX Runtime puts a C++ file and a function's whole signature before its reason."""
+    """Strip the C++ file and function signature that ONNX Runtime puts before its reason."""
     return re.sub(r"/onnxruntime_src/\S+:\d+ [^()]*\([^()]*\)(?: const)? ?", "", message).strip()
 
 

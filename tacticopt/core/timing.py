@@ -9,7 +9,7 @@ Verdict = Literal["faster", "slower", "same", "inconclusive"]
 
 @dataclass(frozen=True)
 class Estimate:
-    """A figure with its 95% interval."""
+    """A figure with its 95% confidence interval."""
 
     value: float
     low: float
@@ -18,7 +18,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Conditions:
-    """One reading of a device's telemetry. None stands for what could not be read."""
+    """One reading of a device's telemetry. A field that could not be read is None."""
 
     clock_mhz: int | None = None
     memory_clock_mhz: int | None = None
@@ -30,13 +30,13 @@ class Conditions:
 
 
 class Trace(NamedTuple):
-    """Three views of the same launches."""
+    """The device, host and wall-clock times of the same launches."""
 
-    # Between two events on the device.
+    # The time between two events on the device.
     device_ms: list[float]
-    # For the host to issue the launch.
+    # The time that the host took to enqueue the launch.
     host_ms: list[float]
-    # Until the host saw it finished. A wait for the GPU's turn shows only here.
+    # The time until the host saw the launch finish. Only this includes waiting for the GPU.
     wall_ms: list[float]
 
     @property
@@ -69,9 +69,9 @@ class Layer:
 
 @dataclass(frozen=True)
 class Lane:
-    """One engine's times in a race."""
+    """The timing samples of one competitor in a race: one engine in one launch mode."""
 
-    # One tuple of milliseconds for each load, and the figure that each load counts as.
+    # For each load of the engine, the samples in milliseconds and their summary statistic.
     samples: tuple[tuple[float, ...], ...]
     figures: tuple[float, ...]
 
@@ -79,14 +79,14 @@ class Lane:
 @dataclass(frozen=True)
 class Race:
     lanes: dict[str, Lane]
-    # The reading at the end of each load.
+    # The telemetry reading at the end of each load.
     conditions: tuple[Conditions, ...] = ()
     # Disturbed rounds that were thrown away and run again, and those that had to be kept.
     repeated_rounds: int = 0
     disturbed_rounds: int = 0
     # Time spent launching and timing, loading aside.
     timing_s: float = 0.0
-    # For each load, its rounds of either kind.
+    # For each load, the number of disturbed rounds, whether repeated or kept.
     disturbances: tuple[int, ...] = ()
 
     @property

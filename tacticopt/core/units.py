@@ -56,7 +56,7 @@ def format_size(size: int) -> str:
 
 
 def format_bytes(size: int) -> str:
-    """Rounded, for people."""
+    """Format a size for display, rounded."""
     unit = next((unit for unit, scale in _BYTES.items() if size >= scale), "B")
     return f"{size / _BYTES[unit]:.{0 if unit == 'B' else 1}f} {unit}"
 

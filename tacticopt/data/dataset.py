@@ -14,14 +14,14 @@ from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec, accepted_rang
 
 
 class Batch(NamedTuple):
-    # Under the model's input names, and in its types.
+    # The arrays have the model's input names and types.
     inputs: Arrays
     labels: Arrays | None = None
 
 
 class Dataset(Protocol):
     def __iter__(self) -> Iterator[Batch]:
-        """The same batches every time, with about one of them in memory."""
+        """Yield the same batches every time, holding about one batch in memory."""
 
     def __len__(self) -> int: ...
 

@@ -1,4 +1,4 @@
-"""One file of saved inputs, as NumPy, Polygraphy, ONNX's test data or trtexec has it."""
+"""Reading one file of inputs: NumPy, Polygraphy JSON, ONNX test data or trtexec's raw bytes."""
 
 import base64
 import io
@@ -17,7 +17,7 @@ from tacticopt.core.tensors import Array, Arrays, Shape, TensorSpec, format_shap
 from tacticopt.data.limits import check_tensor_bytes
 from tacticopt.model.formats import LFS_POINTER
 
-# What NumPy calls an array that was saved without a name.
+# NumPy's key for an array that was saved without a name.
 NAMELESS = "arr_0"
 SUFFIXES = (".npz", ".npy", ".json", ".pb")
 HOW_TO_SAVE = "Save each set with np.savez('set.npz', **{'input name': array})."
@@ -29,12 +29,12 @@ _DAMAGE = (
     *(EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error),
     *(SyntaxError, TokenError, TypeError, ValueError),
 )
-# TensorRT has narrower types for these, so a file that was made for trtexec may have them.
+# TensorRT narrows these types, so a file that was made for trtexec may hold the narrow type.
 _NARROWED = {"int64": "int32", "float64": "float32"}
 
 
 def load_file(path: Path) -> list[Arrays]:
-    """The file's sets, under the names that it gives them."""
+    """Return the file's input sets, under the file's own names."""
     head = _head(path)
     if path.suffix.lower() == ".json":
         return _polygraphy_sets(path)
@@ -56,7 +56,7 @@ def load_file(path: Path) -> list[Arrays]:
 
 
 def load_named(path: Path, spec: TensorSpec, shape: Shape | None) -> Array:
-    """One input's own file: an .npy, or else bytes with no header, as trtexec reads them."""
+    """Read one input's file: an .npy, or else raw bytes with no header, as trtexec does."""
     if _head(path).startswith(_NPY) or path.suffix.lower() in SUFFIXES:
         arrays = [array for each in load_file(path) for array in each.values()]
         if len(arrays) != 1:
@@ -78,7 +78,10 @@ def load_named(path: Path, spec: TensorSpec, shape: Shape | None) -> Array:
 
 
 def _may_be_narrow(path: Path, spec: TensorSpec) -> bool:
-    """Half as many int64 values have the same size, and a zero in every other place."""
+    """Whether the file may hold 32-bit values.
+
+    Half as many int64 values have the same size, but a zero in every other 32-bit word.
+    """
     if spec.dtype != "int64":
         return spec.dtype in _NARROWED
     words = np.fromfile(path, np.int32)
@@ -121,7 +124,7 @@ def _numpy_arrays(file: IO[bytes], label: str) -> Arrays:
 
 
 def _numpy_array(file: IO[bytes], label: str) -> Array:
-    """NumPy would set aside whatever the header asks for."""
+    """Read an .npy after checking its size, since NumPy allocates whatever the header says."""
     npy: Any = np.lib.format
     is_first_version = npy.read_magic(file) == (1, 0)
     read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
@@ -132,7 +135,7 @@ def _numpy_array(file: IO[bytes], label: str) -> Array:
 
 
 def _polygraphy_sets(path: Path) -> list[Arrays]:
-    """A list with a dict for each iteration."""
+    """Read Polygraphy's JSON: a list with a dict for each iteration."""
     try:
         content = json.loads(path.read_bytes())
         sets = [content] if isinstance(content, dict) else content

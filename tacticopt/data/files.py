@@ -60,7 +60,7 @@ def read_path(
 def read_named_files(
     source: object, specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange]
 ) -> Dataset | None:
-    """Raw files, which state no shape, have the optimum of `ranges`."""
+    """Read `name:file` pairs. Raw files have no header, and get the optimum shape of `ranges`."""
     if isinstance(source, str | os.PathLike) and are_named_files(os.fspath(source)):
         source = NamedFiles(os.fspath(source))
     if not isinstance(source, NamedFiles):
@@ -104,7 +104,7 @@ def _folder_parts(folder: Path, specs: Sequence[TensorSpec], is_top: bool = True
 
 
 def _file_of_each(files: Sequence[Path], specs: Sequence[TensorSpec]) -> dict[str, Path] | None:
-    """If the files are the inputs' `NAME.npy`, with `_` where a file's name cannot have a sign."""
+    """Map each input to its `NAME.npy`, if all have one. `_` replaces a forbidden character."""
     stems = {file.stem: file for file in files if file.suffix.lower() == ".npy"}
     found = {
         spec.name: file
@@ -122,7 +122,7 @@ def _read_one_file_each(
 
 
 def _read_test_data(files: Sequence[Path], specs: Sequence[TensorSpec]) -> Arrays:
-    """ONNX's `input_0.pb` and so on, which go by position where they have no names."""
+    """Read ONNX's `input_0.pb` and so on. Unnamed tensors are matched by position."""
     arrays: Arrays = {}
     for file in files:
         ((name, array),) = load_file(file)[0].items()
@@ -150,7 +150,7 @@ def _read_named(
 
 
 def _name_and_file(item: str, names: Sequence[str]) -> tuple[str, str]:
-    """Both may hold colons, so the split is after the longest name that the model has."""
+    """Split `name:file` after the longest input name, since both parts may hold colons."""
     splits = [(unquote(item[:at]), item[at + 1 :]) for at, sign in enumerate(item) if sign == ":"]
     if not splits:
         raise InputError(f"{item!r} is not an input's name with a file.", f"Write: {RAW_EXAMPLE}")

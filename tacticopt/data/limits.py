@@ -1,4 +1,4 @@
-"""How large a tensor may be. Far above what models take, so that only a typing error meets it."""
+"""The size limit for a tensor. Far above what models take, so that only a typo reaches it."""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ def check_tensor_bytes(what: str, shape: Shape, dtype: DTypeLike) -> None:
 
 
 def check_input_sizes(specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange]) -> None:
-    """At their largest, for which an engine sets memory aside."""
+    """Check each input at its maximum shape, for which an engine allocates memory."""
     for spec in specs:
         largest = accepted_range(spec, ranges).max
         check_tensor_bytes(f"Input {spec.name!r}", largest, spec.dtype)

@@ -13,7 +13,8 @@ from tacticopt.data.files import NamedFiles, read_named_files, read_path
 from tacticopt.data.in_memory import read_arrays
 
 InputsOption = StrPath | NamedFiles | Mapping[str, ArrayLike] | Sequence[Mapping[str, ArrayLike]]
-# Takes the option, the model's inputs and the shapes given so far. None leaves it to the next.
+# Takes the option, the model's inputs and the shapes given so far. Returns None to pass the option
+# on to the next reader.
 Reader = Callable[[object, Sequence[TensorSpec], dict[str, ShapeRange]], Dataset | None]
 
 READERS: tuple[Reader, ...] = (read_arrays, read_path, read_named_files)

@@ -1,4 +1,4 @@
-"""Input sets at other shapes than the given ones: those that are served, and a range's ends."""
+"""Resizing input sets to the served shapes and to the ends of the shape range."""
 
 from collections.abc import Mapping, Sequence
 
@@ -17,12 +17,16 @@ def points_to_time(request: Request) -> list[Point]:
 
 
 def points_to_check(request: Request) -> list[Point]:
-    """Kernels differ by shape, so an engine can be right at its optimum and wrong at an end."""
+    """Return the shapes at which accuracy is checked.
+
+    Kernels differ by shape, so an engine can be right at its optimum and wrong at an end of its
+    range.
+    """
     ranges = request.shapes
     points = points_to_time(request)
     points += [{name: getattr(r, end) for name, r in ranges.items()} for end in ("min", "max")]
     if request.served:
-        # Where the served shapes have profiles of their own, this reaches the one for the rest.
+        # Where served shapes have their own profiles, this point checks the catch-all profile.
         points.append({name: _middle(shapes) for name, shapes in ranges.items()})
     return [point for index, point in enumerate(points) if point not in points[:index]]
 
@@ -32,7 +36,7 @@ def has_shapes(arrays: Arrays, point: Point, specs: Sequence[TensorSpec]) -> boo
 
 
 def set_at(point: Point, specs: Sequence[TensorSpec], like: Arrays | None) -> Arrays:
-    """A real set cut or repeated to these shapes, or with none to go by a made-up one."""
+    """Crop or tile `like` to these shapes, or make a synthetic set if `like` is None."""
     if like is None:
         return make_inputs(specs, {name: ShapeRange(s, s, s) for name, s in point.items()}, 1)[0]
     resized = dict(like)

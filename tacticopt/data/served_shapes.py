@@ -32,7 +32,7 @@ class ShapeMix:
 
     @property
     def span(self) -> dict[Symbol, Sizes]:
-        """For each dimension its least size, the median by weight, and its greatest."""
+        """Each dimension's minimum, weighted median and maximum size."""
         seen: dict[Symbol, list[tuple[int, float]]] = defaultdict(list)
         for sizes, weight in self._points:
             for symbol, size in sizes.items():
@@ -43,7 +43,7 @@ class ShapeMix:
         }
 
     def within(self, ranges: dict[str, ShapeRange]) -> tuple[Served, ...]:
-        """In one form however they were typed. What an item leaves open is at the optimum."""
+        """Return the served shapes in canonical form. Unspecified dimensions get the optimum."""
         specs = [spec for spec in self._inputs if spec.name in ranges]
         weights: dict[tuple[Shape, ...], float] = defaultdict(float)
         for sizes, weight in self._points:
@@ -64,7 +64,7 @@ class ShapeMix:
                 "Leave it out, or export the model with open dimensions.",
             )
         spec, weight = text, 1.0
-        # A name may hold the sign too, but then a shape follows it.
+        # A name may contain `@` too, but then a shape follows it.
         if "@" in text and not {":", "="} & set(tail := text.rpartition("@")[2]):
             spec, weight = text.rpartition("@")[0], math.nan
             with suppress(ValueError):

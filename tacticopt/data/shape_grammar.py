@@ -13,12 +13,12 @@ DimsOption = Iterable[str] | Mapping[str, int | Sequence[int]]
 
 _SIZE = r"\s*-?\d{1,18}\s*"
 _SHAPE = re.compile(rf"{_SIZE}(?:[xX\u00d7]{_SIZE})*")
-# As Polygraphy and NumPy print one.
+# A shape as Polygraphy and NumPy print it.
 _LISTED_SHAPE = re.compile(rf"\s*[\[(](?:{_SIZE},)*(?:{_SIZE})?[\])]\s*")
 # Each opening quote with its closing one. Word processors curl them.
 _QUOTES = {"'": "'", '"': '"', "\u2018": "\u2019", "\u201c": "\u201d"}
 _QUOTED = "|".join(f"{opening}[^{closing}]*{closing}" for opening, closing in _QUOTES.items())
-# Up to a comma that is neither in a quoted name or value, nor in a list of sizes.
+# One item: the text up to a comma that is outside quotes and outside a list of sizes.
 _ITEM = re.compile(rf"(?:\s*(?:{_QUOTED}))?(?::\s*(?:{_QUOTED}|[\[(][-\d\s,]*[\])])|[^,])*")
 
 
@@ -27,7 +27,7 @@ class ShapeSyntaxError(InputError):
 
 
 def split_items(text: str) -> list[str]:
-    """`name:value` items between commas. Windows' shell hands on single quotes around them all."""
+    """Split `name:value` items at commas. Windows' shell leaves single quotes around the list."""
     bare = unquote(text)
     text = bare if _QUOTES.keys().isdisjoint(bare) else text
     return [item.strip() for item in _ITEM.findall(text) if item.strip()]

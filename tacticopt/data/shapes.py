@@ -1,4 +1,4 @@
-"""Giving every open dimension of a model a range, or saying which option would."""
+"""Resolving a range for each dynamic dimension, or naming the option that is missing."""
 
 import re
 import shlex
@@ -11,7 +11,7 @@ from tacticopt.data.shape_grammar import DimsOption, ShapesOption, parse_dims, p
 
 # Minimum, optimum and maximum of one dimension.
 Sizes = tuple[int, int, int]
-# A dimension: its name, or the input and axis of one that has none.
+# A dimension's key: its name, or its input and axis if it has no name.
 Symbol = str | tuple[str, int]
 
 _NOT_A_BATCH = re.compile(r"seq|len|time|token|frame|step|num_|point|voxel|node|edge|height|width")
@@ -78,7 +78,7 @@ def given_sizes(inputs: Sequence[TensorSpec], options: ShapeOptions) -> dict[Sym
 
 
 def value_symbols(spec: TensorSpec) -> list[Symbol]:
-    """For the numbers in an input that holds a shape. Counted back, unlike its axes."""
+    """Return a symbol for each value of a shape tensor, with negative indexes unlike its axes."""
     return [(spec.name, place) for place in range(-_value_count(spec), 0)]
 
 
@@ -94,14 +94,14 @@ def _corners(shapes: ShapeRange) -> tuple[Shape, Shape, Shape]:
 
 
 def given_ranges(inputs: Sequence[TensorSpec], options: ShapeOptions) -> dict[str, ShapeRange]:
-    served, lows, bests, highs = (
+    plain, lows, bests, highs = (
         _by_input(parse_shapes(option), inputs)
         for option in (options.shapes, options.min_shapes, options.opt_shapes, options.max_shapes)
     )
     ranges = {}
     for spec in inputs:
         name = spec.name
-        if name in served and bests.setdefault(name, served[name]) != served[name]:
+        if name in plain and bests.setdefault(name, plain[name]) != plain[name]:
             raise InputError(
                 f"--shapes and --opt-shapes disagree about {name!r}.",
                 "Engines are timed at their optimum shape, so give only one of the two.",
@@ -160,7 +160,7 @@ def _given_dims(
     dims: dict[Symbol, Sizes] = {}
     for name, sizes in parse_dims(options.dims).items():
         if name not in names:
-            cure = suggest(name, names) if names else "It names none; use --shapes for open ones."
+            cure = suggest(name, names) if names else "The model names no dimension; use --shapes."
             raise InputError(f"The model has no dimension {name!r}.", cure)
         if from_shapes.get(name, sizes) != sizes:
             raise InputError(f"--dim {name} contradicts a shape option.", "Drop one of the two.")
@@ -202,21 +202,21 @@ def _value_count(spec: TensorSpec) -> int:
 
 
 def _batch_symbols(inputs: Sequence[TensorSpec]) -> list[Symbol]:
-    """Dimensions called batch, and those that only ever lead a tensor and could be one."""
+    """Return the dimensions named batch, and the plausible ones that occur only on axis 0."""
     axes: dict[Symbol, set[int]] = {}
-    leads_a_tensor = set()
+    in_multi_axis_input = set()
     for spec in inputs:
         for axis, symbol in enumerate(symbols_of(spec)):
             if symbol is not None:
                 axes.setdefault(symbol, set()).add(axis)
                 if len(spec.dims) > 1:
-                    leads_a_tensor.add(symbol)
+                    in_multi_axis_input.add(symbol)
     names = {symbol: symbol.lower() if isinstance(symbol, str) else "" for symbol in axes}
     return [
         symbol
         for symbol, name in names.items()
         if "batch" in name
-        or (axes[symbol] == {0} and symbol in leads_a_tensor and not _NOT_A_BATCH.search(name))
+        or (axes[symbol] == {0} and symbol in in_multi_axis_input and not _NOT_A_BATCH.search(name))
     ]
 
 

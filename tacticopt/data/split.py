@@ -10,7 +10,7 @@ from tacticopt.core.tensors import Arrays
 
 
 def calibration_sets(sets: Sets) -> Iterator[Arrays]:
-    """The first half of the sets, less every sample that the second half has too."""
+    """Yield the first half of the sets, without the samples that are also in the second half."""
     half = first_held_out(sets)
     if not (names := _varying_inputs(sets)):
         return
@@ -29,7 +29,7 @@ def first_held_out(sets: Sets) -> int:
 
 
 def _varying_inputs(sets: Sets) -> list[str]:
-    """An input that is the same in every set, such as a table, holds no samples."""
+    """Return the inputs that vary between sets. A constant input, like a table, has no samples."""
     remaining = iter(sets)
     first = next(remaining, {})
     fixed = set(first)

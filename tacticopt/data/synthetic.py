@@ -1,4 +1,4 @@
-"""Inputs for when the user gives none: random, but valid for what the graph does with them."""
+"""Synthetic inputs: random, but valid for the way that the graph uses each input."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _LARGE_SET = 1 << 20
 def make_inputs(
     specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange], sets: int | None = None
 ) -> list[Arrays]:
-    """Sets at the optimum shapes. They never vary, so that a resumed search judges alike."""
+    """Make sets at the optimum shapes. The seed is fixed, so a resumed search judges alike."""
     check_input_sizes(specs, ranges)
     random = np.random.default_rng(0)
     return [
@@ -32,7 +32,10 @@ def make_inputs(
 
 
 def _sets_needed(specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange]) -> int:
-    """One large batch of noise says as much as several, whose reference takes long."""
+    """Return the number of sets.
+
+    One large batch of noise tests as much as several, and its reference is quicker to compute.
+    """
     shapes = [accepted_range(spec, ranges).opt for spec in specs]
     is_noise = all(s.dtype.startswith("float") and "mask" not in s.name.lower() for s in specs)
     is_batch = all(len(shape) > 1 and shape[0] >= _SETS for shape in shapes)
@@ -47,7 +50,7 @@ def _make(
     if spec.holds_shape:
         return np.reshape(ranges[spec.name].opt, shape)
     if spec.dtype == "bool" and math.prod(shape) == 1:
-        # A switch takes both of its ways.
+        # A boolean scalar alternates, so that both branches run.
         return np.full(shape, index % 2 == 0)
     if spec.dtype == "bool" and "pad" in name:
         return ~_mask(shape, index)
@@ -65,7 +68,7 @@ def _make(
 
 
 def _mask(shape: Shape, index: int) -> Array:
-    """Keeps everything in the first set, and less of each row's end in later ones."""
+    """Make a padding mask: all ones in the first set, and more trailing zeros in later sets."""
     length = shape[-1]
     kept = max(1, length - index * length // 4)
     return np.broadcast_to(np.arange(length) < kept, shape).copy()

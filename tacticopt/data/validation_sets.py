@@ -16,7 +16,7 @@ from tacticopt.data.synthetic import make_inputs
 
 
 class ValidationSets:
-    """The dataset's batches or synthetic ones, and then resized sets for the shapes they lack."""
+    """The dataset's batches or synthetic ones, followed by resized sets for missing shapes."""
 
     def __init__(
         self, path: Path, dataset: Dataset | None, specs: Sequence[TensorSpec], request: Request
@@ -72,6 +72,6 @@ class ValidationSets:
         for point, indexes in zip(points, found, strict=True):
             if not indexes or indexes[-1] < first_judging:
                 indexes.append(index := index + 1)
-                # From the last batch, which does not calibrate.
+                # Resized from the last batch, which is never used for calibration.
                 yield set_at(point, specs, batch.inputs if dataset else None)
         self._timed = [found[points.index(point)][0] for point in points_to_time(request)]

@@ -1,1 +1,1 @@
-"""ONNX models: reading, shapes, inputs, references, accuracy and precision rewrites."""
+"""Reading, describing, normalizing and writing ONNX graphs and their weights."""

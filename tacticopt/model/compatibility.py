@@ -1,4 +1,4 @@
-"""The same model in its plainest spelling, for a reader that has refused the file as it is."""
+"""A compatibility copy of a model, for a parser or runtime that refuses the original file."""
 
 import os
 from contextlib import suppress
@@ -15,18 +15,22 @@ from tacticopt.model.trt8_workarounds import spell_out
 from tacticopt.model.weights import is_external
 
 _OLDEST_OPSET = 7
-# From here on, weights need not be listed among the inputs.
+# From this IR version on, initializers need not be listed among the inputs.
 _OLDEST_IR = 4
 
 
 class CompatibleModel(NamedTuple):
     data: bytes
-    # Where its weights' locations start from.
+    # The folder to which the external data locations are relative.
     folder: Path
 
 
 def make_compatible(path: Path) -> CompatibleModel:
-    """With no local functions or shorthands, sorted nodes, widely read versions, and no links."""
+    """Return an equivalent model that more parsers accept.
+
+    Local functions are inlined, nodes sorted, the TensorRT 8 workarounds applied, the opset and IR
+    version set to the oldest that fit, and symbolic links to external data resolved.
+    """
     model = parse_model(path.read_bytes(), path)
     spell_out(model)
     _state_kernel_shapes(model)
@@ -37,25 +41,29 @@ def make_compatible(path: Path) -> CompatibleModel:
 
 
 def _state_kernel_shapes(model: ModelProto) -> None:
-    """TensorRT 8 needs this optional attribute once a weight or bias comes from another node."""
+    """Add Conv's optional `kernel_shape`, which TensorRT 8 needs for a computed weight or bias."""
     convolutions = (node for node in all_nodes(model.graph) if node.op_type == "Conv")
-    if not (silent := [node for node in convolutions if "kernel_shape" not in attributes(node)]):
+    if not (lacking := [node for node in convolutions if "kernel_shape" not in attributes(node)]):
         return
     shapes = {
         name: [dim.dim_value for dim in value.type.tensor_type.shape.dim]
         for name, value in inferred_types(stripped_copy(model)).items()
     }
     shapes |= {t.name: list(t.dims) for each in all_graphs(model.graph) for t in each.initializer}
-    for node in silent:
+    for node in lacking:
         kernel = shapes.get(node.input[1], [])[2:] if len(node.input) > 1 else []
         if kernel and all(kernel):
             node.attribute.append(onnx.helper.make_attribute("kernel_shape", kernel))
 
 
 def _with_oldest_versions(model: ModelProto) -> ModelProto:
-    """The onnx package stamps each model with its own newest, which runtimes read months later."""
+    """Use the oldest opset and IR version that keep every operator's meaning.
+
+    The onnx package stamps each model with its newest versions, which runtimes support months
+    later.
+    """
     opsets = [opset for opset in model.opset_import if opset.domain in DEFAULT_DOMAINS]
-    # What an operator means in an opset that onnx does not know, nobody here can tell.
+    # Operator semantics are unknown for an opset that is newer than the onnx package.
     if not opsets or (given := opsets[0].version) > onnx.defs.onnx_opset_version():
         return model
     operators = {n.op_type for n in all_nodes(model.graph) if n.domain in DEFAULT_DOMAINS}

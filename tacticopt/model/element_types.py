@@ -1,4 +1,4 @@
-"""Which tensors are FP32, also behind a plugin, where ONNX's own inference gives up."""
+"""Finding the FP32 tensors, even downstream of a plugin, where ONNX's type inference stops."""
 
 from collections import defaultdict
 from functools import cache
@@ -28,7 +28,7 @@ def float_tensors(model: ModelProto) -> set[str]:
             found = set(group) - floats - others
             floats |= found
             frontier += found
-            # Its other members have nothing to add, and a Concat may have thousands.
+            # Visit each group only once, since a Concat may have thousands of inputs.
             group.clear()
     return floats
 
@@ -40,7 +40,7 @@ def tied_tensors(node: NodeProto, opset: int) -> list[list[str]]:
     groups: dict[str, list[str]] = defaultdict(list)
     for names, declared in ((node.input, schema.inputs), (node.output, schema.outputs)):
         for position, name in enumerate(names if declared else ()):
-            # The last one declared may stand for any number.
+            # The last declared parameter may be variadic.
             parameter = declared[min(position, len(declared) - 1)]
             if name and parameter.is_homogeneous:
                 groups[parameter.type_str].append(name)

@@ -1,4 +1,4 @@
-"""Telling what a file is when it is not an ONNX model."""
+"""Identifying a file that is not an ONNX model, for a useful error message."""
 
 import re
 from pathlib import Path
@@ -17,7 +17,7 @@ _TEXT = "an ONNX model as text", "Save it as binary: onnx.save(onnx.load(PATH), 
 _PICKLE = "a Python pickle, such as a PyTorch checkpoint", _EXPORT
 _CHECKPOINT = "a PyTorch checkpoint", _EXPORT
 
-# What the file begins with. None of these can begin an ONNX model.
+# Magic bytes at the start of the file. None of these can begin an ONNX model.
 _BY_CONTENT = (
     (re.escape(LFS_POINTER), ("a Git LFS pointer, not the model itself", "Run: git lfs pull")),
     (rb"PK\x03\x04.{26}[^\0]{0,255}(data\.pkl|/data/|archive_format)", _CHECKPOINT),
@@ -52,7 +52,7 @@ _BY_SUFFIX = {
 
 
 def refuse_other_formats(head: bytes, path: Path) -> None:
-    # An ONNX model's first field is its IR version, and nothing that follows may mislead.
+    # An ONNX model starts with its IR version. Its later bytes could match a pattern by chance.
     if head.startswith(b"\x08") and head[1:2] < b"\x20" and head[2:3] != b"\0":
         return
     for pattern, (what, cure) in _BY_CONTENT:
@@ -61,7 +61,7 @@ def refuse_other_formats(head: bytes, path: Path) -> None:
 
 
 def not_onnx(path: Path, size: int) -> InputError:
-    """For a file that did not parse."""
+    """Return the error for a file that did not parse."""
     if size and (known := _BY_SUFFIX.get(path.suffix.lower())):
         return InputError(f"{path} is not ONNX. By its name, it is {known[0]}.", known[1])
     return InputError(

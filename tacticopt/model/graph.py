@@ -51,7 +51,7 @@ def all_tensors(graph: GraphProto) -> Iterator[TensorProto]:
 
 
 def constants(graph: GraphProto) -> dict[str, TensorProto]:
-    """One graph's stored tensors by name, however the exporter spelled them."""
+    """Return one graph's constants by name: initializers, Constant nodes and their Identities."""
     found = {tensor.name: tensor for tensor in graph.initializer}
     for node in graph.node:
         if node.op_type == "Constant" and node.attribute:
@@ -100,14 +100,14 @@ def inferred_types(stripped: ModelProto) -> dict[str, ValueInfoProto]:
 
 
 def replace_nodes(graph: GraphProto, nodes: Iterable[NodeProto]) -> None:
-    """By way of copies, since they may be the graph's own."""
+    """Replace the graph's nodes. `nodes` are copied first, since they may be the graph's own."""
     copies = GraphProto(node=nodes)
     graph.ClearField("node")
     graph.node.extend(copies.node)
 
 
 def drop_unread(graph: GraphProto, operators: Collection[str] = ()) -> None:
-    """Remove the constants, and the nodes of these operators, that a rewrite left unread."""
+    """Dead-code elimination: remove unused constants, and unused nodes of these operators."""
     read = {value.name for inner in all_graphs(graph) for value in inner.output}
     removable = {"Constant", "Identity", *operators}
     # Innermost and last first, so that each node's readers have been seen before it.
@@ -141,7 +141,7 @@ class FreshNames:
 
 
 class Flow:
-    """Who reads each tensor."""
+    """An index of each tensor's consumers."""
 
     def __init__(self, graph: GraphProto) -> None:
         self._readers: dict[str, list[tuple[NodeProto, int]]] = defaultdict(list)
@@ -149,7 +149,7 @@ class Flow:
             for position, name in enumerate(node.input):
                 if name:
                     self._readers[name].append((node, position))
-            # What leaves a branch or a loop body reaches the outputs of the node that holds it.
+            # The outputs of a branch or loop body flow to the outputs of the enclosing node.
             for inner in subgraphs(node):
                 for output in inner.output:
                     self._readers[output.name].append((node, -1))
@@ -159,7 +159,7 @@ class Flow:
             yield from self._readers.get(name, ())
 
     def reach(self, starts: Iterable[str], passes: Callable[[NodeProto, int], bool]) -> set[str]:
-        """The starts, and all that they flow into through the node inputs that `passes` admits."""
+        """Return `starts` and all tensors downstream, through the inputs that `passes` admits."""
         reached = set(starts)
         frontier = list(reached)
         while frontier:
@@ -172,7 +172,7 @@ class Flow:
 
 
 def data_tensors(graph: GraphProto) -> set[str]:
-    """Those that depend on the values of the graph's inputs."""
+    """Return the tensors that depend on the values of the graph's inputs."""
     inputs = {value.name for value in graph.input} - constants(graph).keys()
     return Flow(graph).reach(inputs, carries_values)
 

@@ -1,6 +1,6 @@
 """A model as onnx-ir, with its weights left on disk until a rewrite reads them.
 
-onnx-ir's own reader refuses weight files that are links, which model caches are made of.
+onnx-ir's own reader refuses external data behind symbolic links, which model caches use.
 """
 
 import logging
@@ -16,12 +16,12 @@ from tacticopt.model.weights import WeightPool, is_external, read_array, read_by
 # From this version on, weights need not be listed among the inputs.
 _OLDEST_IR = 4
 
-# Its warnings about a model are for whoever wrote that model's exporter.
+# onnx-ir's warnings are meant for the authors of exporters, not for our users.
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
 
 class _ExternalTensor(ir.TensorProtoTensor):
-    """Serializes as the reference that it came as."""
+    """An external data tensor that is read on demand, and serializes as its original reference."""
 
     def __init__(self, proto: TensorProto, folder: Path) -> None:
         super().__init__(proto)
@@ -58,7 +58,7 @@ def to_ir(proto: ModelProto, folder: Path) -> ir.Model:
 
 
 def save_ir(model: ir.Model, source_folder: Path, destination: Path) -> None:
-    """Into a `WeightPool`, one tensor at a time. The model is used up."""
+    """Save into a `WeightPool`, one tensor at a time. `model` is unusable afterwards."""
     pool = WeightPool(destination.parent)
     for name, value in model.graph.initializers.items():
         tensor = value.const_value

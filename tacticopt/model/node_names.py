@@ -18,17 +18,17 @@ ORIGINS = "tacticopt.origins"
 
 
 def read_with_node_names(path: Path) -> ModelProto:
-    """A node whose name is missing or shared is named after its first output."""
+    """Read a model, naming each node with a missing or duplicate name after its first output."""
     model = parse_model(path.read_bytes(), path)
     uses = Counter(node.name for node in model.graph.node)
     taken = {name for name, count in uses.items() if count == 1} | {""}
     for node in model.graph.node:
         if not node.name or uses[node.name] > 1:
-            label = next(filter(None, node.output), node.op_type)
-            while label in taken:
-                label += "'"
-            taken.add(label)
-            node.name = label
+            unique = next(filter(None, node.output), node.op_type)
+            while unique in taken:
+                unique += "'"
+            taken.add(unique)
+            node.name = unique
     return model
 
 
@@ -38,7 +38,7 @@ def origins_of(node: NodeProto) -> list[str]:
 
 
 def descendants_of(names: Iterable[str], graph: GraphProto) -> set[str]:
-    """The names of this graph's nodes that are one of the named nodes, or do the work of one."""
+    """Return the graph's nodes that are in `names`, or that a rewrite derived from such a node."""
     named = set(names)
     return {
         node.name for node in graph.node if not named.isdisjoint([node.name, *origins_of(node)])

@@ -1,4 +1,4 @@
-"""Reading what a node and its model declare."""
+"""Reading a node's attributes and a model's opset."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Checking how a graph is wired, and bringing it into the one form that the rewrites expect."""
+"""Validating a graph's wiring, and normalizing the graph for the rewrites."""
 
 from collections import defaultdict
 from contextlib import suppress
@@ -21,7 +21,7 @@ _EXPORT_AGAIN = "Export it again. If a tool has edited it since, check that tool
 
 
 def normalized(model: ModelProto, file_name: str) -> ModelProto:
-    """With local functions spelled out, and every node after those that it reads."""
+    """Return the model with local functions inlined and nodes sorted topologically."""
     try:
         if model.functions:
             model = _inlined(model)
@@ -33,7 +33,7 @@ def normalized(model: ModelProto, file_name: str) -> ModelProto:
 
 
 def check_depth(data: bytes, file_name: str) -> None:
-    """For a file that did not parse, since the parser does not say whether this is why."""
+    """Raise if a file failed to parse because of deep nesting, which protobuf does not report."""
     with suppress(DecodeError):
         graphs = _fields([data], ModelProto.GRAPH_FIELD_NUMBER)
         for _ in range(DEEPEST_SUBGRAPH + 1):
@@ -62,7 +62,7 @@ def _inlined(model: ModelProto) -> ModelProto:
 
 
 def _arrange(graph: GraphProto, depth: int) -> dict[str, str]:
-    """Sort the nodes if they need it. Returns what the graph reads from outside, and who does."""
+    """Sort the nodes topologically. Returns each outer-scope tensor read, with its consumer."""
     if depth > DEEPEST_SUBGRAPH:
         raise InputError(_TOO_DEEP, _FEWER_LEVELS)
     given = {each.name for each in (*graph.input, *graph.initializer)}
@@ -95,7 +95,7 @@ def _arrange(graph: GraphProto, depth: int) -> dict[str, str]:
 
 
 def _check_text(*names: str | bytes) -> None:
-    """Protocol buffers hand out a string that is not UTF-8 as bytes."""
+    """Refuse names that are not UTF-8, which protobuf returns as bytes."""
     for name in names:
         if isinstance(name, bytes):
             raise InputError(f"the name {name[:80]!r} is not UTF-8.", _EXPORT_AGAIN)

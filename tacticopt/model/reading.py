@@ -30,7 +30,7 @@ from tacticopt.model.roles import Roles
 from tacticopt.model.trt8_workarounds import has_shorthands
 from tacticopt.model.weights import weight_files
 
-# All that one protocol buffer can hold.
+# The size limit of a protocol buffer.
 _LARGEST_FILE = 2 << 30
 _IO_TYPES = frozenset(
     {"bool", "float16", "float32", "float64"}
@@ -59,12 +59,12 @@ def decode_model(data: bytes, path: Path) -> ModelProto:
 
 
 def parse_model(data: bytes, path: Path) -> ModelProto:
-    """The model with no local functions and its nodes in order, whoever exported it."""
+    """Parse and normalize a model: local functions inlined, nodes sorted topologically."""
     return normalized(decode_model(data, path), path.name)
 
 
 def read_model(path: Path) -> ModelInfo:
-    """Without the graph rewrites that apply, which `rewrites.matching.describe_model` adds."""
+    """Describe a model. `rewrites.matching.describe_model` adds the graph rewrites that match."""
     return read_with_graph(path)[0]
 
 
@@ -103,7 +103,7 @@ def read_with_graph(path: Path) -> tuple[ModelInfo, ModelProto]:
 
 
 def _read_whole(path: Path) -> bytes:
-    """A checkpoint of many gigabytes is refused by its first bytes."""
+    """Read the file. A huge checkpoint is refused by its first bytes, before being loaded."""
     with path.open("rb") as file:
         refuse_other_formats(file.read(HEAD_BYTES), path)
     if (size := path.stat().st_size) >= _LARGEST_FILE:
@@ -182,7 +182,7 @@ def _graph_sha256(model: ModelProto) -> str:
 
 
 def _precision(graph: GraphProto) -> str:
-    """The type in which most of the weights are used; failing weights, that of the inputs."""
+    """Return the type in which most weights are used, or the inputs' type if there are none."""
     flow = Flow(graph)
     elements: Counter[str] = Counter()
     for inner in all_graphs(graph):
@@ -199,7 +199,7 @@ def _precision(graph: GraphProto) -> str:
 
 
 def _cast_type(node: NodeProto) -> int | None:
-    """Weights may be stored in FP16 only to halve the file."""
+    """Return a Cast's target type. Weights may be stored in FP16 only to halve the file."""
     return next((a.i for a in node.attribute if node.op_type == "Cast" and a.name == "to"), None)
 
 

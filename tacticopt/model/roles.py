@@ -1,4 +1,7 @@
-"""What a graph does with its inputs and outputs, which decides how they are made and judged."""
+"""The roles of inputs and outputs: table indexes, shape tensors, and TopK or NMS results.
+
+The roles decide how synthetic inputs are generated and how outputs are compared.
+"""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -8,7 +11,7 @@ from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, numpy_helpe
 from tacticopt.core.tensors import Selection
 from tacticopt.model.graph import Flow, all_graphs, all_nodes, carries_values, constants
 
-# Operators that hand the values of their first input on, rearranged or converted.
+# Data movement operators: they pass on their first input's values, rearranged or cast.
 _MOVERS = frozenset(
     {"Cast", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze"}
     | {"Pad", "Tile", "Transpose", "Unsqueeze"}
@@ -17,7 +20,7 @@ _ARITHMETIC = frozenset(
     {"Abs", "Add", "Ceil", "Clip", "Concat", "Div", "Floor", "Max", "Min", "Mod", "Mul"}
     | {"ReduceMax", "ReduceMin", "Round", "Sub", "Where"}
 )
-# Sizes pass through these too, but what comes out is no longer an id.
+# These operators propagate sizes too, but their results are no longer table indexes.
 _SIZE_ARITHMETIC = frozenset(
     {"CumSum", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Neg", "Not", "Pow"}
     | {"ReduceProd", "ReduceSum", "Sqrt"}
@@ -43,7 +46,7 @@ class Roles:
     def __init__(
         self, graph: GraphProto, inferred: Callable[[], Mapping[str, ValueInfoProto]] = dict
     ) -> None:
-        """`inferred` is asked only about a table that is computed."""
+        """`inferred` runs shape inference, and is called only for a table that is no constant."""
         self._inferred = inferred
         self._flow = Flow(graph)
         self._constants = {
@@ -111,7 +114,8 @@ class Roles:
     def _largest(self, name: str) -> int | None:
         tensor = self._constants.get(name)
         if tensor is not None and tensor.data_location != TensorProto.EXTERNAL:
-            # A large constant has been emptied, and a damaged one is for the back end to refuse.
+            # A large constant has been emptied, and a damaged one is left for the back end to
+            # refuse.
             with suppress(KeyError, OverflowError, TypeError, ValueError):
                 return int(numpy_helper.to_array(tensor).max())
         return None

@@ -1,7 +1,7 @@
-"""Spells out two shorthands that TensorRT 8 misreads without a word.
+"""TensorRT 8 workarounds: expand Constant's `value_int(s)` and Shape's `start` and `end`.
 
-It takes a Constant's `value_int` and `value_ints` for floats, and ignores a Shape's `start` and
-`end`. PyTorch's newer exporter writes both.
+TensorRT 8 parses both wrongly, with no error: it reads `value_int` and `value_ints` as floats, and
+ignores `start` and `end`. PyTorch's newer exporter writes both.
 """
 
 import numpy as np
@@ -15,10 +15,12 @@ _BEYOND_ANY_RANK = 64
 
 
 def has_shorthands(model: ModelProto) -> bool:
+    """Whether any node needs a TensorRT 8 workaround."""
     return any(map(_is_shorthand, all_nodes(model.graph)))
 
 
 def spell_out(model: ModelProto) -> None:
+    """Replace those attributes in place, with a tensor Constant and with Shape plus Slice."""
     fresh = FreshNames(model.graph)
     # Innermost first, since a graph's nodes are copied as they are written back.
     for graph in reversed(list(all_graphs(model.graph))):

@@ -16,7 +16,7 @@ from tacticopt.core.tensors import Array
 from tacticopt.model.formats import LFS_POINTER
 from tacticopt.model.graph import all_graphs, all_tensors, empty, is_small
 
-# Types that lie in a file as NumPy holds them. Narrower ones are packed.
+# Types whose file layout is NumPy's. Narrower types are packed.
 _PLAIN_TYPES: dict[int, np.dtype[Any]] = {
     onnx.helper.np_dtype_to_tensor_dtype(np.dtype(code)): np.dtype(f"<{code}")
     for code in ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "?")
@@ -28,7 +28,7 @@ def is_external(tensor: TensorProto) -> bool:
 
 
 def weight_files(model: ModelProto, path: Path) -> tuple[str, ...]:
-    """The files that the model names, each checked to be there and whole."""
+    """Return the model's external data files, after checking that each exists and is complete."""
     needed: dict[str, int] = {}
     for tensor in filter(is_external, all_tensors(model.graph)):
         location, offset, length = _placement(tensor)
@@ -72,7 +72,7 @@ def read_array(tensor: TensorProto, folder: Path) -> Array:
     if is_external(tensor):
         data = read_bytes(tensor, folder)
         if tensor.data_type in _PLAIN_TYPES:
-            # Not by way of a message, which would copy it twice and holds only 2 GiB.
+            # Not through a TensorProto, which would copy the data twice and holds only 2 GiB.
             return np.frombuffer(data, _PLAIN_TYPES[tensor.data_type]).reshape(tensor.dims)
         tensor = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=data)
     return numpy_helper.to_array(tensor)
@@ -80,7 +80,7 @@ def read_array(tensor: TensorProto, folder: Path) -> Array:
 
 def save_standalone(model: ModelProto, source_folder: Path, destination: Path) -> None:
     """Write a model for a user to keep, with its external weights in one file beside it."""
-    # A name that none of the source's own weight files has, should the two folders be one.
+    # A unique name, so that no source weight file is overwritten in a shared folder.
     weights = destination.with_suffix(f".{uuid.uuid4().hex[:8]}.weights")
     for tensor in filter(is_external, all_tensors(model.graph)):
         data = read_bytes(tensor, source_folder)
@@ -134,7 +134,7 @@ def _point_at(tensor: TensorProto, location: str, offset: int, length: int) -> N
 
 
 def _stored_bytes(tensor: TensorProto) -> int:
-    """For a tensor whose length is left out; 0 if its type does not tell."""
+    """Compute a tensor's byte length from its shape. Returns 0 unless its type is a plain one."""
     dtype = _PLAIN_TYPES.get(tensor.data_type)
     return 0 if dtype is None else math.prod(tensor.dims) * dtype.itemsize
 

@@ -1,4 +1,4 @@
-"""Finding the nodes that can compute in 8 bits, and the ranges of their inputs."""
+"""Max calibration: find the quantizable nodes, and measure the ranges of their inputs."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -34,7 +34,7 @@ class _Place(NamedTuple):
 
 
 def calibrate(path: Path, sets: Sets) -> Calibration | None:
-    """None if ONNX Runtime cannot run the model."""
+    """Return each quantization site's statistics, or None if ONNX Runtime cannot run the model."""
     model = read_with_node_names(path)
     stored, places = constants(model.graph), list(_places(model))
     if not places:
@@ -54,7 +54,7 @@ def calibrate(path: Path, sets: Sets) -> Calibration | None:
     sites = []
     for place in places:
         seen, name = activity[place.tensor], place.node.name
-        # The whole range is kept: what is clipped adds up over the layers, where rounding cancels.
+        # No clipping: clipping errors add up over the layers, whereas rounding errors cancel.
         noises = {
             kind: noise(seen.sample, scale_for(seen.peak, kind), kind)
             + weight_noise.get(name, {}).get(kind, 0.0)
@@ -95,7 +95,7 @@ def _places(model: ModelProto) -> Iterator[_Place]:
         elif node.op_type == "BatchNormalization" and node.input[0] in convolved:
             convolved[node.output[0]] = convolved[node.input[0]]
         elif node.op_type == "Add" and node.input[1] in data:
-            # One operand must stay as the convolution left it, for the two to become one kernel.
+            # The convolution's operand stays unquantized, so that Conv and Add fuse.
             fused = [(*convolved[n], at) for at, n in enumerate(node.input) if n in convolved]
             if fused and node.input[0] != node.input[1]:
                 _, partner, position = min(fused)
@@ -103,7 +103,7 @@ def _places(model: ModelProto) -> Iterator[_Place]:
 
 
 def _has_channels(node: NodeProto) -> bool:
-    """On its input's second axis."""
+    """Whether the node's input has its channels on axis 1."""
     return node.op_type in ("Conv", "Gemm") and not attributes(node).get("transA")
 
 
@@ -115,6 +115,6 @@ def _uses(node: NodeProto, dims: Sequence[int]) -> float:
 
 
 def _weight_noise(node: NodeProto, weight: Array) -> dict[str, float]:
-    # Every 16th row tells as much as all of them.
+    # Every 16th row is enough to estimate the noise.
     rows = weight[:: max(1, min(16, len(weight) // 16))]
     return {kind: noise(rows, weight_scale(node, rows, kind), kind) for kind in EIGHT_BITS}

@@ -1,7 +1,7 @@
-"""Evens out the ranges of a tensor's channels, which in 8 bits share one scale.
+"""Cross-layer equalization: rescale channels between convolutions, so one INT8 scale fits all.
 
-Between two convolutions a channel can be scaled at will: up in the weights that write it, down in
-those that read it. ReLU, pooling and residual additions hand the factor on unchanged.
+A channel is scaled up in the weights that produce it, and down in the weights that consume it.
+ReLU, pooling and residual additions pass the factor through unchanged.
 """
 
 from collections import defaultdict
@@ -18,15 +18,15 @@ from tacticopt.quantization.rounding import output_axis
 
 _GLOBAL_POOLS = frozenset({"GlobalAveragePool", "GlobalMaxPool"})
 _HANDING_ON = _GLOBAL_POOLS | {"Add", "AveragePool", "Identity", "LeakyRelu", "MaxPool", "Relu"}
-# A channel that is nearly silent on the samples may not be on other inputs.
+# Caps the gain: a channel that is near zero in calibration may be larger on other inputs.
 _FAINTEST = 0.02
 
 
 @dataclass
 class Factors:
-    """For one node, by channel."""
+    """One node's per-channel equalization factors."""
 
-    # What its input has been multiplied by, and what its output must be.
+    # The factors already applied to the node's input, and the factors to apply to its output.
     read: Array | None = None
     written: Array | None = None
 
@@ -50,10 +50,10 @@ class _Stream:
 
 
 def equalizing_factors(graph: GraphProto, peaks: Mapping[str, Array]) -> dict[str, Factors]:
-    """By node, given the channels' peaks in the tensors that will be quantized.
+    """Return each node's factors, given the per-channel peaks of the tensors to be quantized.
 
-    Half of each channel's shortfall is made up, since the other half would widen the weights.
-    No tensor's own peak rises.
+    A channel's gain is the square root of its gap to the largest channel, since closing the whole
+    gap would widen the weights' range. No tensor's overall peak rises.
     """
     stored, flow = constants(graph), Flow(graph)
     results = {value.name for value in graph.output}
@@ -70,7 +70,7 @@ def equalizing_factors(graph: GraphProto, peaks: Mapping[str, Array]) -> dict[st
         shares = [
             peaks[n] / peaks[n].max() for n in stream.tensors if n in peaks and peaks[n].any()
         ]
-        # An addition may broadcast one channel over many, or a vector over a picture.
+        # An addition may broadcast one channel over many, or a vector over a feature map.
         shapes = {(w.dims[0], len(w.dims)) for w in (stored[n.input[1]] for n in stream.writers)}
         is_closed = results.isdisjoint(stream.tensors) and all(
             position == 0 and node.output[0] in top_level and _is_weighted(node, stored)

@@ -1,4 +1,4 @@
-"""Writes symmetric Q/DQ pairs into a model, where TensorRT fuses them into 8-bit kernels."""
+"""Explicit quantization: insert symmetric Q/DQ pairs, which TensorRT fuses into 8-bit kernels."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,7 +17,7 @@ from tacticopt.model.weights import WeightPool, read_array
 from tacticopt.quantization.cross_layer_equalization import Factors, equalizing_factors
 from tacticopt.quantization.rounding import DTYPES, balanced, output_axis, scale_for, weight_scale
 
-# The first opsets with a scale for each channel, and with FP8 and FP16 scales.
+# The first opsets with per-channel scales, and with FP8 types and FP16 scales.
 _PER_CHANNEL = 13
 _NARROW_FLOATS = 19
 
@@ -29,7 +29,7 @@ def quantize_model(
     calibration: Calibration,
     left_out: Iterable[str] = (),
 ) -> None:
-    """`source` is the calibrated model, or that model in FP16."""
+    """Write a Q/DQ copy of `source`, which is the calibrated model or its FP16 conversion."""
     model = read_with_node_names(source)
     sites = calibration.without(descendants_of(left_out, model.graph))
     is_wide, by_node = float_tensors(model), {site.node: site for site in sites}
@@ -90,7 +90,7 @@ class _Writer:
         return read_array(self._stored[name], self._folder)
 
     def _pair(self, tensor: str, scale: Array, **axis: int) -> str:
-        """Each reader gets a pair of its own, which is the form that TensorRT 8 fuses."""
+        """Add a Q/DQ pair. Each consumer gets its own pair, the form that TensorRT 8 fuses."""
         zero = np.zeros(scale.shape, DTYPES[self._kind])
         operands = [self._constant(tensor, "scale", scale), self._constant(tensor, "zero", zero)]
         for operator, suffix in (("QuantizeLinear", "q"), ("DequantizeLinear", "dq")):
@@ -113,7 +113,10 @@ def _peaks(graph: GraphProto, sites: dict[str, Site]) -> dict[str, Array]:
 
 
 def _rounded_for(node: NodeProto, steps: Array, means: Array) -> Array:
-    """Rounding to the nearest shifts each output's mean, and that adds up over the layers."""
+    """Apply bias-aware rounding to a node's weight.
+
+    Round-to-nearest shifts each output's mean, and the shifts add up over the layers.
+    """
     rows = np.moveaxis(steps, output_axis(node), 0)
     outputs, width = rows.shape[:2]
     groups = attributes(node).get("group", 1)

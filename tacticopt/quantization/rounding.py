@@ -24,9 +24,10 @@ def rounded(values: Array, scale: Array, kind: str) -> Array:
 
 
 def balanced(rows: Array, means: Array) -> Array:
-    """Whole steps for rows of weights, rounded so that their errors cancel on the mean input.
+    """Bias-aware rounding: round each row of weights so that its errors cancel on the mean input.
 
-    Where rounding to the nearest leaves a sum, the nearest ties go the other way until it is gone.
+    Where round-to-nearest leaves a bias, the weights closest to a tie are rounded the other way
+    until the bias is gone.
     """
     nearest = np.rint(rows)
     errors = nearest - rows
@@ -44,7 +45,7 @@ def balanced(rows: Array, means: Array) -> Array:
 
 
 def noise(values: Array, scale: Array, kind: str) -> float:
-    """The power of the rounding error against that of the values."""
+    """Return the quantization noise-to-signal power ratio."""
     power = float(np.square(values, dtype=np.float64).sum())
     error = float(np.square(rounded(values, scale, kind) - values, dtype=np.float64).sum())
     return error / power if power else 0.0
@@ -56,7 +57,10 @@ def output_axis(node: NodeProto) -> int:
 
 
 def weight_scale(node: NodeProto, weight: Array, kind: str) -> Array:
-    """INT8 gets one for each output channel. FP8 has range to spare, and one keeps it fusable."""
+    """Return per-channel scales for INT8, and a per-tensor scale for FP8.
+
+    FP8 has range to spare, and a single scale keeps the layer fusable.
+    """
     others = tuple(axis for axis in range(weight.ndim) if axis != output_axis(node))
     peaks = np.abs(weight).max(axis=others, keepdims=True)
     return scale_for(peaks if kind == "int8" else peaks.max(), kind)

@@ -1,6 +1,6 @@
-"""What a model's inner tensors hold on given inputs.
+"""Activation statistics: the peaks, means and samples of a model's intermediate tensors.
 
-Each tensor is summed up inside the graph, since all of them together would not fit in memory.
+Each tensor is reduced inside the graph, since all the tensors together would not fit in memory.
 """
 
 import tempfile
@@ -24,13 +24,15 @@ _AXES_ARE_AN_INPUT = 18
 
 @dataclass(frozen=True)
 class Activity:
+    """The statistics of one activation tensor over all input sets."""
+
     # The largest magnitude.
     peak: float
-    # Values from random places.
+    # Values sampled at random positions.
     sample: Array
     # The mean number of elements.
     size: float
-    # By channel, where that was asked for.
+    # Per-channel statistics, if they were requested.
     means: Array | None = None
     peaks: Array | None = None
 
@@ -42,9 +44,10 @@ def watch(
     sets: Sets,
     ranks: dict[str, int] | None = None,
 ) -> dict[str, Activity] | None:
-    """None if ONNX Runtime cannot run the model. Those in `ranks` are summed up by channel too.
+    """Collect statistics for `tensors`, or return None if ONNX Runtime cannot run the model.
 
-    `folder` holds the model's weight files. The model itself is used up.
+    The tensors in `ranks` also get per-channel statistics. `folder` holds the model's external
+    data. `model` is modified, and unusable afterwards.
     """
     probes = _Probes(model, max(1, _SAMPLED // len(sets)))
     peaks = {name: probes.peak(name) for name in tensors}
@@ -96,7 +99,7 @@ class _Probes:
         return self._add("Gather", self._flattened(name), places)
 
     def by_channel(self, name: str, rank: int) -> tuple[str, str]:
-        """The means, and the peaks."""
+        """Add per-channel reductions, and return the names of the means and of the peaks."""
         axes = [0, *range(2, rank)]
         # The operand of an addition may have fewer axes than its sum.
         name = self._add("Mul", name, self._constant(np.ones((1,) * rank, np.float32)))
@@ -113,7 +116,7 @@ class _Probes:
         self._graph.output.extend(ValueInfoProto(name=name) for name in names)
 
     def _flattened(self, name: str) -> str:
-        """With a zero at its end, so that even an empty tensor has a value to show."""
+        """Flatten a tensor and append a zero, so that even an empty tensor has a value."""
         if name not in self._flat:
             flat = self._add("Reshape", name, self._any_length)
             self._flat[name] = self._add("Concat", flat, self._zero, axis=0)

@@ -1,4 +1,4 @@
-"""Which nodes a lower precision reaches, and which of them FP16 is too narrow for."""
+"""FP16 range analysis: find the nodes whose activations may overflow or underflow in FP16."""
 
 from pathlib import Path
 
@@ -17,17 +17,17 @@ _TOO_SMALL = float(np.finfo(np.float16).smallest_normal)
 
 
 def float_nodes(path: Path) -> list[str]:
-    """Those that read or write floats which come of the inputs, in the graph's order."""
+    """Return the nodes that read or write input-dependent FP32 tensors, in graph order."""
     return list(_float_data(read_with_node_names(path)))
 
 
 def beyond_fp16(path: Path, sets: Sets) -> list[str]:
-    """The nodes that write or read a tensor which is too large, or too small throughout."""
+    """Return the nodes that touch a tensor whose peak is too large or too small for FP16."""
     model = read_with_node_names(path)
     by_node = _float_data(model)
     tensors = list(dict.fromkeys(name for names in by_node.values() for name in names))
     activity = (tensors and watch(model, path.parent, tensors, sets)) or {}
-    # What is infinite in FP32, such as a mask's bias, loses nothing.
+    # A tensor that is already infinite in FP32, such as a mask's bias, loses nothing.
     beyond = {
         name
         for name, seen in activity.items()

@@ -1,4 +1,4 @@
-"""Opening a user's model in ONNX Runtime, which is strict about its versions and its links."""
+"""Opening a user's model in ONNX Runtime, which refuses some opsets and symbolic links."""
 
 import re
 from collections.abc import Callable
@@ -10,13 +10,13 @@ _ABOUT_THE_SPELLING = re.compile(r"(?i)opset|IR version|NOT_IMPLEMENTED|External
 
 
 def open_given_model(path: Path, options: Any, new_session: Callable[[Path | bytes], Any]) -> Any:
-    """`new_session` must use these `options`."""
+    """Open the model, or else its compatibility copy. `new_session` must use these `options`."""
     try:
         return new_session(path)
     except Exception as error:  # ONNX Runtime's errors share no base class
         if not _ABOUT_THE_SPELLING.search(str(error)):
             raise
-    # Only now, since onnx is slow to import.
+    # Imported late, since onnx is slow to import.
     from tacticopt.model.compatibility import make_compatible
 
     data, folder = make_compatible(path)

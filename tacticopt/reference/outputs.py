@@ -33,7 +33,7 @@ def compute_reference(
 def write_reference(
     path: Path, inputs: Path, outputs: Path, made_up: bool, plugins: Sequence[str] = ()
 ) -> bool:
-    """As `compute_reference`, from one file of sets to another, with one set in memory."""
+    """Like `compute_reference`, but streaming from file to file with one set in memory."""
     status, message = _run_process(path, inputs, outputs, *map(Path, plugins))
     if status == process.CANNOT_WRITE:
         raise OSError(int(message), os.strerror(int(message)), str(outputs))
@@ -53,7 +53,7 @@ def write_reference(
 
 
 def _run_process(*paths: Path) -> tuple[int, str]:
-    """A separate process may crash, can be interrupted, and gives its memory back."""
+    """Run in a child process, which isolates crashes, can be interrupted and frees its memory."""
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     child = Child(process.__name__, [str(each.absolute()) for each in paths], **pipes)
     try:
@@ -64,7 +64,7 @@ def _run_process(*paths: Path) -> tuple[int, str]:
 
 
 def check_reference(reference: Sequence[Arrays]) -> list[str]:
-    """Notices about outputs that give the gate nothing to judge; an error if none does."""
+    """Return notices about empty or non-finite outputs, and raise if every output is so."""
     blank = [
         name
         for name in reference[0]

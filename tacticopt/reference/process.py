@@ -41,7 +41,7 @@ def main() -> None:
     with os.fdopen(become_child(), "wb") as answer:
         status, message = run_model(*map(Path, sys.argv[1:]))
         answer.write(message.encode(errors="replace"))
-    # Without waiting for ONNX Runtime to take a large model apart.
+    # Skip ONNX Runtime's teardown, which is slow for a large model.
     os._exit(status)
 
 
@@ -58,7 +58,7 @@ def _open(model: Path, plugins: tuple[Path, ...]) -> Any:
 
 
 def _run(session: Any, arrays: Arrays) -> Arrays:
-    """Without the sequences and strings that a model's inner tensors may be."""
+    """Run one input set, dropping sequence and string outputs, which inner tensors may be."""
     names = [output.name for output in session.get_outputs()]
     outputs = zip(names, session.run(names, arrays), strict=True)
     return {n: a for n, a in outputs if isinstance(a, np.ndarray) and not a.dtype.hasobject}

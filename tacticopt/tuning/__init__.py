@@ -1,1 +1,1 @@
-"""The search: its driver, worker processes and baselines."""
+"""The search: its request, study, stages, trials and final race."""

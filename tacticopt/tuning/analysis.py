@@ -1,6 +1,6 @@
 """Activation ranges and calibration, from running a graph on the host.
 
-Rewrites change which tensors exist, so each is worked out once for each rewritten graph.
+Rewrites change which tensors exist, so each analysis runs once for each rewritten graph.
 """
 
 from functools import cache
@@ -36,11 +36,11 @@ class Analysis:
         return self._beyond_fp16(rewritten_graph(self._source, settings))
 
     def calibration(self, settings: Settings) -> Calibration:
-        """Empty if ONNX Runtime cannot run the model."""
+        """Return the calibration, which is empty if ONNX Runtime cannot run the model."""
         return self._calibration(self._calibrated(settings))
 
     def calibration_file(self, settings: Settings) -> Path | None:
-        """For a build with these settings, if it quantizes."""
+        """Return the calibration file for these settings, or None if they do not quantize."""
         quantizes = eight_bit_type(settings.get(PRECISION)) and not self._source.model.quantized
         return self._calibrated(settings) if quantizes else None
 

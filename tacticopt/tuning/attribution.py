@@ -1,4 +1,4 @@
-"""Where a winner's speed-up came from: the engines between it and the default baseline."""
+"""Speed-up attribution: the winner's gain over the default baseline, split into factors."""
 
 from tacticopt.core.knobs import CUDA_GRAPH, PRECISION
 from tacticopt.core.origins import SURVEY
@@ -10,7 +10,7 @@ TACTICS = "tactics"
 
 
 def gains_of(speedups: dict[str, float]) -> dict[str, float]:
-    """From the winner's speed-up over each step's engine, to what each step itself gave."""
+    """Turn the winner's speed-up over each step's engine into each step's own factor."""
     afterwards = [*list(speedups.values())[1:], 1.0]
     return {
         cause: over / rest
@@ -19,9 +19,9 @@ def gains_of(speedups: dict[str, float]) -> dict[str, float]:
 
 
 def steps_to(space: Space, winner: Contender, trials: list[Trial]) -> dict[str, Contender]:
-    """The way from the default baseline to the winner, one change at a time.
+    """Return the steps from the default baseline to the winner, one change at a time.
 
-    Each cause maps to the engine from before its change.
+    Each cause of a gain maps to the engine from before that change.
     """
     here = space.baseline_contenders(trials).get(DEFAULT)
     if here is None:

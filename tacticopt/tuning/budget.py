@@ -25,7 +25,7 @@ class Limits:
     trials: int | None = None
     trial_timeout_s: float | None = None
     are_additional: bool = False
-    # This run ends after so long, whatever the others allow.
+    # A hard limit on this run's time, whatever the other limits allow.
     ceiling_s: float | None = None
 
     def __post_init__(self) -> None:
@@ -46,7 +46,7 @@ class Limits:
 
 @dataclass
 class TimeUse:
-    """The parts of a search that no tuner could do without."""
+    """Time spent in builds and in timed launches, which any tuner would have to spend."""
 
     building_s: float = 0.0
     timing_s: float = 0.0
@@ -86,7 +86,7 @@ class Budget:
         return min(totals, default=None)
 
     def _own_s(self, trials: Sequence[Trial]) -> float | None:
-        """With neither limit given, enough for a dozen builds like the first."""
+        """Return the time limit. With no limits given, it allows a dozen builds like the first."""
         if self.limits.budget_s is not None or self.limits.trials is not None:
             return self.limits.budget_s
         first = next((trial.seconds for trial in trials if trial.status != "failed"), None)

@@ -23,16 +23,16 @@ class CacheFile:
         check_output_file(self._path, f"--timing-cache {path}")
 
     def read(self, workers: WorkerGroup, scratch: Path) -> Path | None:
-        """A copy to build on, if the file has timings that hold here."""
+        """Return a copy of the cache to build on, if its timings are valid on this target."""
         with self._locked():
             copy = self._copy(scratch)
         return self._merged(workers, [copy], scratch) if copy else None
 
     def add(self, cache: Path, workers: WorkerGroup, scratch: Path) -> None:
-        """Where both have timed a layer, `cache` wins, so that a build on the file replays it."""
+        """Merge `cache` into the file. `cache` wins conflicts, so that later builds replay it."""
         if self._is_foreign:
             return
-        # The device first: nobody who holds the file may have to wait for it.
+        # Lock the device first, so that no holder of the file lock waits for the device.
         with workers.first_device(), self._locked():
             copy = self._copy(scratch)
             if merged := self._merged(workers, [cache, copy], scratch) if copy else cache:
@@ -55,7 +55,7 @@ class CacheFile:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        """As trtexec and Polygraphy do. filelock's flock would not exclude their lockf."""
+        """Lock with lockf, as trtexec and Polygraphy do. filelock's flock would not block them."""
         lock = self._path.with_name(f"{self._path.name}.lock")
         if sys.platform == "win32":
             from filelock import FileLock

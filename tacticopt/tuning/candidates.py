@@ -25,7 +25,7 @@ class CandidateFiles:
         return self._source.scratch / f"outputs-{number}.npz"
 
     def engine_files(self, trial: Trial) -> list[str]:
-        """A cache is no part of the engine, and RTX writes its own only once it has run."""
+        """Return a trial's files without the cache, which RTX writes only after a run."""
         return [name for name in trial.files if name != self._facts.cache_file]
 
     def plan(self, folder: Path, settings: Settings) -> Plan:
@@ -35,7 +35,7 @@ class CandidateFiles:
         return Plan(engine, cache, settings, source.model.outputs, source.plugins)
 
     def on_disk(self, trials: list[Trial]) -> list[Trial]:
-        """The trials whose engines are still there, and still what was checked."""
+        """Return the trials whose engine files still exist and match their checksums."""
         for trial in trials:
             if trial.number not in self._whole:
                 folder = self.folder(trial.number)

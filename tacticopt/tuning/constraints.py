@@ -1,4 +1,4 @@
-"""`--max-memory` and `--max-engine-size`, which a candidate must keep to as it must the gate."""
+"""The `--max-memory` and `--max-engine-size` constraints, which reject as the gate does."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,7 @@ from tacticopt.core.units import format_bytes
 
 
 def excess_of(trial: Trial, request: Request) -> str | None:
+    """Describe the limits that the trial exceeds, or return None."""
     broken = (
         f"{what} {format_bytes(used)}, above {option} {format_bytes(limit)}"
         for what, option, used, limit in _uses(trial, request)
@@ -17,18 +18,18 @@ def excess_of(trial: Trial, request: Request) -> str | None:
 
 
 def keeps_within(trial: Trial, request: Request) -> bool:
-    """False too for a trial of a release that did not measure what is limited."""
+    """Whether the trial meets every limit. False if an older release did not measure a size."""
     limits = sum(limit is not None for limit in (request.max_memory, request.max_engine_size))
     return len(list(_uses(trial, request))) == limits and not excess_of(trial, request)
 
 
 def overshoot(trial: Trial, request: Request) -> float:
-    """Above 1 for a trial with an excess."""
+    """Return the largest ratio of use to limit, which is above 1 if a limit is exceeded."""
     return max((used / limit for _, _, used, limit in _uses(trial, request)), default=0.0)
 
 
 def may_save_enough(trial: Trial, request: Request) -> bool:
-    """Whether it needs too much memory, and its weights alone do not."""
+    """Whether the engine exceeds `--max-memory` although its weights alone would fit."""
     size, memory, limit = trial.engine_bytes or 0, trial.memory_bytes or 0, request.max_memory
     fits_file = request.max_engine_size is None or size <= request.max_engine_size
     return fits_file and limit is not None and size < limit < memory

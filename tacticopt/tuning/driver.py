@@ -85,21 +85,21 @@ class Driver:
         if not self.space.offer.has_timing_cache:
             return set()
         knob = self.space.accuracy_knob.name
-        mendable = [t for t in on_disk if t.recipe.tactics is None and t.status != "failed"]
-        latest = {t.settings[knob]: t for t in mendable}
+        repairable = [t for t in on_disk if t.recipe.tactics is None and t.status != "failed"]
+        latest = {t.settings[knob]: t for t in repairable}
         surveys = [trial for trial in on_disk if trial.origin == SURVEY][-1:]
         in_repair = [t for t in latest.values() if _may_be_mended(t)]
         return {trial.number for trial in (*surveys, *in_repair)}
 
     def _seconds_for_trials(self, on_disk: list[Trial]) -> float:
-        """No limit holds until there is an engine to store."""
+        """Return the time left for trials, which is unlimited until there is an engine to store."""
         if not self.space.ranking(on_disk):
             return math.inf
         reserve = self.finals.reserve_s(on_disk, self.budget.total_s(self._trials))
         return self.budget.remaining_s(self._trials) - reserve
 
     def _next_round(self, on_disk: list[Trial]) -> tuple[list[Proposal], StopReason]:
-        """The next proposals, and why there are no more than these."""
+        """Return the next round's proposals, and the reason why there are no more."""
         seconds = self._seconds_for_trials(on_disk)
         has_engine = bool(self.space.ranking(on_disk))
         proposals: list[Proposal] = []

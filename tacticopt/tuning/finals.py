@@ -24,14 +24,14 @@ from tacticopt.workers.job_specs import ProfileJob, RaceJob, TimingJob
 from tacticopt.workers.jobs import Jobs
 
 _FINALISTS = 4
-# Screening is one load, so it can be wrong by a few percent, but not by this much.
+# Screening times one load, so it can be wrong by a few percent, but not by this factor.
 _IN_CONTENTION = 1.15
 # The finals take at most this share of a budget, however slowly the engines load.
 _LARGEST_SHARE = 0.5
 # Near-ties take twice the loads, and are common.
 _ALLOWANCE = 1.5
 _STORING_S = 0.5
-# Even an overspent budget gets this, which for a small engine is a whole race.
+# Even an overspent budget gets this much time, which for a small engine is a whole race.
 _SHORTEST_RACE_S = 1.0
 
 
@@ -105,7 +105,8 @@ class Finals:
             better = [each for each in eligible if verdict(ratios[each.name]) == "slower"]
             if not better:
                 break
-            # The race was wrong. Its figures chose the new winner, so that one is measured anew.
+            # A baseline beat the race's winner. These samples chose the baseline, so it needs fresh
+            # ones.
             winner = min(better, key=lambda each: ratios[each.name].value)
             eligible = [each for each in eligible if each != winner]
 
@@ -143,7 +144,7 @@ class Finals:
     def _layers(
         self, contenders: list[Contender], trials: Sequence[Trial]
     ) -> dict[str, tuple[Layer, ...]]:
-        """For the report, which must do without a GPU. No search is lost for want of them."""
+        """Profile layers now, since the report has no GPU. A failure does not fail the search."""
         found = {}
         for name, contender in _by_name(contenders).items():
             with suppress(BackendError):
@@ -154,7 +155,7 @@ class Finals:
         return found
 
     def _rivals(self, trials: list[Trial], count: int) -> dict[str, Contender]:
-        """A baseline that is far behind meets the winner only in the confirmation."""
+        """Return the finalists and the close baselines. Others run only in the confirmation."""
         space, finalists = self._space, self._finalists(trials, count)
         limit = _IN_CONTENTION * finalists[0].screening_ms
         baselines = space.baseline_contenders(trials).values()
@@ -172,7 +173,7 @@ class Finals:
         ]
 
     def _seconds(self, trials: list[Trial], count: int) -> tuple[float, float]:
-        """Estimates for the race and for the confirmation."""
+        """Estimate the durations of the race and of the confirmation."""
         finalists = self._finalists(trials, count)
         baselines = self._space.baseline_contenders(trials).values()
         steps = steps_to(self._space, finalists[0], trials).values()
@@ -188,7 +189,7 @@ class Finals:
         )
 
     def _available_s(self, trials: Sequence[Trial]) -> float:
-        """What is left for racing, less the loads that follow and the storing of the winner."""
+        """Return the time left for racing, less the later loads and the storing of the winner."""
         slowest_load = max(trial.load_s or 0.0 for trial in trials)
         remaining = self._budget.remaining_s(trials) - _STORING_S - 5 * slowest_load
         return max(remaining, _SHORTEST_RACE_S)

@@ -1,4 +1,4 @@
-"""One search from the store's side: find its key, then answer at once, or lock and tune."""
+"""A search's life cycle: compute its key, then return the cached entry, or lock and tune."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -56,12 +56,12 @@ class SearchResult:
 
 @dataclass(frozen=True)
 class Task:
-    """A model with its options, as they stand for one pool."""
+    """A model with its options, resolved for one device pool."""
 
     path: Path
     key: Key
     resolved: Resolved
-    # Whether the model's description is a stored one, which spares a cached search onnx.
+    # Whether the model's description came from the store, so a cached search need not import onnx.
     is_recalled: bool = False
 
     @classmethod
@@ -79,7 +79,7 @@ class Task:
         return described_as(_describe_model(path), False)
 
     def described_afresh(self, pool: DevicePool) -> "Task":
-        """A stored description lacks the rewrites that were added or widened after it."""
+        """Describe the model again: a stored description lacks newer or widened rewrites."""
         if not self.is_recalled:
             return self
         model = _describe_model(self.path)
@@ -106,7 +106,7 @@ class Search:
     force: bool = False
     warm_start: WarmStart = field(default_factory=WarmStart)
     timing_cache: CacheFile | None = None
-    # Judges a winner that would replace a stored engine. By default each one does.
+    # Decides whether a winner replaces the stored engine. By default every winner does.
     admit: Callable[[Entry], bool] | None = None
 
     def run(self) -> SearchResult:
@@ -115,7 +115,7 @@ class Search:
             self.progress.notice(notice)
         if self.timing_cache and not self._shared_cache:
             self.progress.notice(f"--timing-cache has no effect: {key.target} times no tactics.")
-        # Asked before the lock too, so that a read-only store can answer.
+        # Checked before taking the lock too, so that a read-only store can answer.
         if entry := self._finished(self.store.slot(key)):
             return self._result("cached", entry)
         with self.holding_key():
@@ -226,7 +226,7 @@ def _describe_model(path: Path) -> ModelInfo:
 
 
 def _current(slot: Slot) -> Entry | None:
-    # A damaged entry is about to be replaced, and has nothing to hand on.
+    # A damaged entry is about to be replaced, so the search ignores it.
     with suppress(TacticoptError):
         return slot.current() if slot.has_entry else None
     return None

@@ -1,4 +1,4 @@
-"""Telling the user what a search could not do, and what to do about it."""
+"""Notices and errors about a search's shortfalls, each with its remedy."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ def shortfalls(
 ) -> Iterator[str]:
     is_replay = effort.stopped_by == "replayed"
     if is_replay:
-        yield "It replays the winner for this graph's earlier weights, with no search."
+        yield "This engine replays the winner for this graph's earlier weights, with no search."
     for trial in trials:
         if trial.origin == REPLAY and trial.unheeded:
             yield (
@@ -48,7 +48,7 @@ def shortfalls(
 
 
 def no_engine_error(space: Space, trials: Sequence[Trial]) -> NoAccurateEngineError:
-    """One line for each different reason."""
+    """Return the error for a search with no passing engine, with a line for each reason."""
     knob = space.accuracy_knob.name
     reasons = {
         (trial.settings[knob], trial.failure): f"  {knob}={trial.settings[knob]}: {trial.fault}"
@@ -69,7 +69,7 @@ def no_engine_error(space: Space, trials: Sequence[Trial]) -> NoAccurateEngineEr
 
 
 def _eight_bits_that_missed(space: Space, trials: Sequence[Trial]) -> Iterator[str]:
-    """The user asked for these by name, and would wonder."""
+    """Report each 8-bit precision that never passed, since the user asked for it by name."""
     knob = space.accuracy_knob
     for value in knob.values:
         own = [trial for trial in trials if trial.settings[knob.name] == value]

@@ -1,4 +1,4 @@
-"""A candidate that is yet to be built, and what the stages that propose them go by."""
+"""`Proposal`, a candidate to build, and `History`, from which the stages derive proposals."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ class Proposal:
     origin: str
     cache: Path | None = None
     recipe: Recipe = NO_RECIPE
-    # An earlier trial whose timing cache spares this one most of its build.
+    # An earlier trial whose timing cache saves most of this build's time.
     builds_on: int | None = None
 
     def repeats(self, other: "Proposal | Trial") -> bool:
@@ -28,7 +28,7 @@ class Proposal:
 
 @dataclass(frozen=True)
 class Notes:
-    """What a trial with tactics in its recipe found out, which is too much for the record."""
+    """A tactic search trial's survey and layer times, which are too large for the record."""
 
     survey: Survey = field(default_factory=dict)
     layers_ms: dict[str, float] = field(default_factory=dict)
@@ -36,12 +36,12 @@ class Notes:
 
 @dataclass(frozen=True)
 class History:
-    """The stages keep no state, so a resumed search goes on just where it was."""
+    """All the state that the stages read, so a resumed search continues where it stopped."""
 
     space: Space
     trials: Sequence[Trial]
     notes: Mapping[int, Notes]
-    # About how many more the limits allow.
+    # About how many more builds the limits allow.
     builds_left: float
     # Proposals that will be built together with the next one.
     pending: Sequence[Proposal] = ()
@@ -55,7 +55,7 @@ class History:
         return self.ranking[0].trial.settings if self.ranking else self.space.start
 
     def family_of(self, settings: Settings) -> Value:
-        """The value of the knob that decides accuracy, which on a GPU is the precision."""
+        """Return the "family": the accuracy knob's value, which on a GPU is the precision."""
         return settings[self.space.accuracy_knob.name]
 
     def of_family(self, family: Value) -> list[Trial]:
@@ -65,7 +65,7 @@ class History:
         return self.space.contender(trial).screening_ms
 
     def recipe_for(self, settings: Settings) -> Recipe:
-        """What has made their precision accurate at the least cost."""
+        """Return the cheapest recipe that has made the settings' precision accurate."""
         return self._recipes.get(self.family_of(settings), NO_RECIPE)
 
     def proposal(self, settings: Settings, origin: str) -> Proposal:
@@ -73,17 +73,17 @@ class History:
 
     @cached_property
     def comparable(self) -> list[Trial]:
-        """The trials that differ from a new one in nothing but their settings."""
+        """The trials with their precision's current recipe, which differ only in settings."""
         return [trial for trial in self.trials if trial.recipe == self.recipe_for(trial.settings)]
 
     @cached_property
     def waiting(self) -> list[Proposal]:
-        """The pending proposals that will give an engine of their own settings."""
+        """The pending proposals, except those that replay another build's timing cache."""
         return [each for each in self.pending if each.origin not in ON_A_CACHE]
 
     @property
     def is_graph_settled(self) -> bool:
-        """False while a pending build has other rewrites than the leader, which it may replace."""
+        """False while a pending build, which may take the lead, has other graph rewrites."""
         best = self.space.bundle_of(self.best_settings)
         return all(self.space.bundle_of(each.settings) == best for each in self.waiting)
 
@@ -93,13 +93,13 @@ class History:
         return [each.settings for each in self.comparable] + [p.settings for p in self.waiting]
 
     def tried_in(self, family: Value) -> list[Settings]:
-        """Those of one precision that the request allows."""
+        """Return the tried settings of one precision that the request allows."""
         return [s for s in self.tried if self.family_of(s) == family and self.space.allows(s)]
 
     @cached_property
     def _recipes(self) -> dict[Value, Recipe]:
         accurate = [trial for trial in self.trials if trial.is_accurate]
-        # One that is within the limits first, and of those that keep nodes in FP32 the smallest.
+        # Prefer trials within the limits, then the fewest FP32 nodes, then the fastest.
         accurate.sort(
             key=lambda t: (t.status != "passed", len(t.recipe.fp32_nodes), self.screening_ms(t))
         )

@@ -25,7 +25,7 @@ class Proposer:
         self._seed = seed
 
     def propose(self, history: History, on_disk: Sequence[Trial]) -> Proposal | None:
-        """None when nothing is left to try. `on_disk` are the trials whose engines still exist."""
+        """Return the next proposal, if any. `on_disk` are the trials whose engines still exist."""
 
         def first_new(proposals: Iterator[Proposal]) -> Proposal | None:
             return next((p for p in proposals if not any(map(p.repeats, history.waiting))), None)
@@ -33,7 +33,7 @@ class Proposer:
         if essential := first_new(self._essentials(history, on_disk)):
             return essential
         if history.ranking and not self._space.ranking(list(on_disk)):
-            # Every engine that passed is lost, and builds no longer give one.
+            # Every engine that passed is gone from disk, and rebuilding has not replaced one.
             return None
         origins = [*(t.origin for t in history.trials), *(p.origin for p in history.pending)]
         if self.warm_start.given and GIVEN_CACHE not in origins:
@@ -59,7 +59,7 @@ class Proposer:
         return choices | {space.accuracy_knob.name: families, **promising_routes(history)}
 
     def _essentials(self, history: History, on_disk: Sequence[Trial]) -> Iterator[Proposal]:
-        """What the race cannot do without: one engine that may win, and the baselines."""
+        """Propose the builds that the race needs: one engine that may win, and the baselines."""
         space, trials, ranking = self._space, history.trials, history.ranking
         built = space.baseline_contenders(list(on_disk))
         failures = [t.settings for t in trials if t.status == "failed" and t.recipe == NO_RECIPE]

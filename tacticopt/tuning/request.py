@@ -48,7 +48,7 @@ class Options:
 
     @classmethod
     def from_keywords(cls, given: Mapping[str, Any]) -> "Options":
-        """From those of a search's keywords that belong here. Any may be left out."""
+        """Build the options from the keywords of `tacticopt.search`. Any may be missing."""
         shapes, own = (
             {keyword: given[keyword] for keyword in keywords_in(group) if keyword in given}
             for group in ("shapes", "request")

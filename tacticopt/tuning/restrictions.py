@@ -21,17 +21,17 @@ def restrict_knobs(
     offer: Offer,
     notices: list[str],
 ) -> Restrictions:
-    """For each knob that the user spoke of."""
+    """Return the allowed values of each knob that the user restricted."""
     allowed: dict[str, set[Value]] = {}
     for name, values in _knob_items(knobs):
         knob = offer.knob(name.strip().lower().replace("-", "_"))
         allowed.setdefault(knob.name, set()).update(map(knob.parse, values))
-    shorthands: dict[str, set[Value]] = {}
+    implied: dict[str, set[Value]] = {}
     if precision:
-        shorthands[PRECISION] = _precisions(precision, offer, notices)
+        implied[PRECISION] = _precisions(precision, offer, notices)
     if not cuda_graph and CUDA_GRAPH not in offer.absent:
-        shorthands[CUDA_GRAPH] = {False}
-    for name, chosen in shorthands.items():
+        implied[CUDA_GRAPH] = {False}
+    for name, chosen in implied.items():
         if chosen and allowed.setdefault(name, chosen) != chosen:
             raise InputError(f"--set {name} contradicts another option.", "Drop one of the two.")
     return {name: _in_order(allowed[name]) for name in sorted(allowed)}
@@ -57,7 +57,7 @@ def without_uncalibrated(
 def without_precisions(
     allowed: Restrictions, unusable: Sequence[Value], why: str, cure: str
 ) -> Restrictions:
-    """Refuses if none would be left."""
+    """Remove the `unusable` precisions, and raise if no precision is left."""
     if not (others := tuple(value for value in allowed[PRECISION] if value not in unusable)):
         raise InputError(why, cure)
     return allowed | {PRECISION: others}
@@ -96,7 +96,7 @@ def _knob_items(option: KnobsOption) -> Iterable[tuple[str, Sequence[Value]]]:
 
 
 def _precisions(option: str | Sequence[str], offer: Offer, notices: list[str]) -> set[Value]:
-    """A list of what is allowed: one command can serve machines that lack some of it."""
+    """Parse `--precision` as an allow-list, so one command suits machines that lack a type."""
     words = option.split(",") if isinstance(option, str) else option
     asked = [word.strip().lower() for word in words if word.strip()]
     for word in asked:
@@ -115,11 +115,11 @@ def _precisions(option: str | Sequence[str], offer: Offer, notices: list[str]) -
         )
     if missing:
         notices.append(f"This model cannot be built in {missing} here, so that is left out.")
-    # The layers that stay floats are as narrow as they are allowed to be.
+    # Unquantized layers use FP16 if FP16 is allowed too.
     with_half = {w: f"{w}+fp16" for w in asked if w in offer.quantizable and "fp16" in asked}
     return {with_half.get(word, word) for word in asked if word in offered}
 
 
 def _in_order(values: set[Value]) -> tuple[Value, ...]:
-    """One order however they were typed, since they go into the key."""
+    """Sort values canonically, since they are hashed into the store's key."""
     return tuple(sorted(values, key=lambda value: (len(str(value)), str(value))))

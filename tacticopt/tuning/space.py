@@ -19,13 +19,13 @@ from tacticopt.core.recipe import NO_RECIPE
 from tacticopt.core.record import DEFAULT, EXPERT, GRAPH, PLAIN, Standing, Trial, lane_of
 from tacticopt.core.request import Request
 
-# A graph spares the host as well, so a plain launch must be clearly quicker to be chosen.
+# A CUDA graph also saves host time, so a plain launch must be clearly faster to be chosen.
 _PLAIN_MUST_GAIN = 1.02
 
 
 @dataclass(frozen=True)
 class Contender:
-    """A trial's engine, launched one way. The launch is free to change, so it costs no trial."""
+    """A trial's engine in one launch mode, plain or CUDA graph. Changing modes needs no build."""
 
     trial: Trial
     launch: str
@@ -69,7 +69,7 @@ class Space:
         }
 
     def nearest(self, settings: Settings) -> Settings:
-        """Another search's settings, as far as this one has and allows them."""
+        """Adapt another search's settings to the knobs and values that this search allows."""
         return self.start | {
             knob.name: settings[knob.name]
             for knob in self.knobs
@@ -97,14 +97,17 @@ class Space:
         return {k.name: k.leads[0] if k.is_exact else start[k.name] for k in self.bundled}
 
     def is_exact(self, settings: Settings) -> bool:
-        """Whether they approximate no more than the request demands."""
+        """Whether the settings use no inexact rewrite beyond those that the request forces."""
         exact = self.exact_bundle
         return all(
             settings[k.name] in (k.default, exact[k.name]) for k in self.bundled if not k.is_exact
         )
 
     def steers_tactics(self, settings: Settings) -> bool:
-        """With several profiles each layer has a tactic for each, under names that vary."""
+        """Whether tactics can be forced.
+
+        With several profiles, a layer has one tactic per profile, under names that vary.
+        """
         return self.offer.steers_tactics and len(profiles_of(self.request, settings)) == 1
 
     def can_win(self, trial: Trial) -> bool:
@@ -124,7 +127,7 @@ class Space:
         return sorted(contenders, key=lambda contender: contender.screening_ms)
 
     def baseline_contenders(self, trials: list[Trial]) -> dict[str, Contender]:
-        """Each baseline is the first engine built with its settings, however that draw fell."""
+        """Return each baseline's first engine, however lucky or unlucky its tactics were."""
         found = {}
         for name, settings in self.baselines.items():
             for trial in trials:
@@ -153,7 +156,7 @@ def _expert_value(knob: Knob) -> Value:
 
 
 def _narrowed(knob: Knob, allowed: tuple[Value, ...] | None) -> Knob:
-    """Values that the user lists are all worth an early try, the known good ones first."""
+    """Restrict a knob. Every value that the user lists becomes a lead, the known leads first."""
     if allowed is None:
         return knob
     values = tuple(value for value in dict.fromkeys((*knob.leads, *allowed)) if value in allowed)

@@ -1,4 +1,4 @@
-"""The lasting Optuna study, which is what lets a search resume."""
+"""The persistent Optuna study, from which a search resumes."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -51,7 +51,7 @@ class Study:
                 direction="minimize",
                 load_if_exists=True,
             )
-            # What a killed search left half done. A waiting trial has to start before it can fail.
+            # Fail the trials that a killed search left open. A waiting trial must start first.
             for _ in self._study.get_trials(states=[TrialState.WAITING]):
                 self._study.ask()
             for stale in self._study.get_trials(states=[TrialState.RUNNING]):
@@ -131,5 +131,5 @@ class Study:
 
 
 def _known(defaults: Settings, settings: Settings) -> Settings:
-    """A knob that is newer than a trial was at its default then."""
+    """Fill in the defaults of the knobs that were added after a trial was stored."""
     return {name: settings.get(name, default) for name, default in defaults.items()}

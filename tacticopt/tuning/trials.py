@@ -1,7 +1,7 @@
 """Trying candidates: build, check accuracy, screen.
 
-Candidates go in rounds: one for each device, or several where builds leave the GPU alone. Each has
-its own worker, and they all finish before any is timed.
+A round has one candidate for each device, or several where builds do not use the GPU. Each
+candidate has its own worker, and all builds of a round finish before any engine is timed.
 """
 
 import shutil
@@ -30,7 +30,7 @@ from tacticopt.workers.job_specs import BuildJob, ProfileJob, RunJob, TimingJob
 from tacticopt.workers.jobs import Jobs, Step
 from tacticopt.workers.processes import WorkerTimeoutError
 
-# Two loads of one engine differ, and so do their layers.
+# Layer times differ between two loads of the same engine.
 _PROFILED_LOADS = 3
 
 
@@ -117,13 +117,13 @@ class TrialRunner:
                 attempt.notes = Notes()
             if attempt.trial.origin == SURVEY:
                 attempt.notes = Notes(survey := step.built.survey)
-                # Should this build win, nothing else would tell a rebuild what it chose.
+                # Record the chosen tactics, so that a rebuild can replay them if this trial wins.
                 chosen = {layer: tactics[0] for layer, tactics in survey.items()}
                 recipe = replace(attempt.trial.recipe, tactics=chosen)
                 attempt.trial = replace(attempt.trial, recipe=recipe)
 
     def _set_aside_copies(self, attempts: Sequence[_Attempt]) -> list[tuple[_Attempt, int]]:
-        """Engines that are byte for byte an earlier one, each with that one's number."""
+        """Return the attempts that duplicate an earlier trial's engine, with its number."""
         space = self._space
         known = [trial for trial in self._study.trials if trial.screening_ms]
         copies = []
@@ -133,7 +133,7 @@ class TrialRunner:
             trial = attempt.trial
             twins = (t for t in known if t.same_as is None and self._is_same_engine(t, trial))
             twin = next((t for t in twins if space.allows(t.settings)), None)
-            # The race needs a baseline, or a lost engine's stand-in, on disk whatever it equals.
+            # The race needs baselines and rebuilt engines on disk, even if they are duplicates.
             if twin and trial.origin not in (*space.baselines, REPEAT, *ON_TACTICS):
                 attempt.is_over = True
                 copies.append((attempt, twin.number))
@@ -176,7 +176,7 @@ class TrialRunner:
 
     def _screen(self, attempt: _Attempt) -> None:
         with self._failures_of(attempt):
-            # Cheap beside the build that it completes, so the budget does not cut it short.
+            # Screening is cheap beside the build, so the budget does not cut it short.
             job = TimingJob(self._plan(attempt))
             screening = self._workers.call(Jobs.screen, job, self._timeout_s)
             self._study.use.timing_s += screening.timing_s

@@ -81,13 +81,13 @@ def tune(
         ]
         draft = slot.draft(record, files)
     raced = {outcome.trial, *(baseline.trial for baseline in outcome.baselines.values())}
-    # A longer search would go on with the tactics, on their survey's timing cache.
+    # A longer search would continue the tactic search on the survey's timing cache.
     candidates.keep_only(raced | {t.number for t in study.trials if t.origin == SURVEY})
     return draft
 
 
 def _with_usable_precisions(resolved: Resolved, analysis: Analysis, progress: Progress) -> Request:
-    """Calibrates if 8 bits are allowed, since only that shows whether a layer can take them."""
+    """Drop the 8-bit precisions for which calibration finds no quantizable layer."""
     request, quantizable = resolved.request, resolved.offer.quantizable
     allowed = request.knobs.get(PRECISION, ())
     futile = [

@@ -82,7 +82,7 @@ class Validator:
         return Evidence(self._origin, sets.is_synthetic, sets.own_count - first, resized, first)
 
     def save_for_entry(self, settings: Settings) -> list[Path]:
-        """The first sets and their reference, so that an entry can be checked without its model."""
+        """Save the first sets and their reference, to check an entry without its model."""
         first, timed = self._first_validating(settings), self.sets.timed
         inputs, reference = self.sets.all[first:], self._reference[first:]
         size = kept = 0
@@ -107,7 +107,7 @@ class Validator:
         return self.sets.first_held_out if quantizes else 0
 
     def _write_host_reference(self, destination: Path) -> bool:
-        """A resized set may break a rule of the model that nothing states, and is then dropped."""
+        """Compute the reference, dropping resized sets that break an undeclared shape rule."""
         try:
             return self._run_on_host(self.sets.all.path, destination)
         except InputError:
@@ -138,11 +138,11 @@ class Validator:
         return write_reference(self._source.path, inputs, outputs, made_up, self._custom_operators)
 
     def _check_repeatable(self) -> None:
-        """No candidate can pass a gate that the model itself fails."""
+        """Refuse a random model that fails the gate against itself, as every candidate would."""
         model, sets = self._source.model, self.sets.all
         if not (drawing := [n for n in model.operators if n.startswith(_RANDOM_OPERATORS)]):
             return
-        # Every fresh session repeats a seed's draws, so only a second pass shows other ones.
+        # Every new session repeats a seed's random numbers, so only a second pass differs.
         keeps_seeds = self._is_on_cpu
         inputs, outputs = (self._source.scratch / f"again-{side}.npz" for side in ("in", "out"))
         save_sets(inputs, sets if keeps_seeds else chain(sets, sets))

@@ -1,1 +1,1 @@
-"""ONNX Runtime on the processor."""
+"""The CPU back end: ONNX Runtime."""

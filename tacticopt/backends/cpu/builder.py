@@ -1,4 +1,4 @@
-"""The processor's knobs, and saving a model as ONNX Runtime optimizes it."""
+"""The CPU back end's knobs, and its build step: saving ONNX Runtime's optimized model."""
 
 import time
 from pathlib import Path

@@ -124,10 +124,10 @@ class CpuSession:
         return tuple(specs), {}
 
     def memory_bytes(self) -> None:
-        """ONNX Runtime does not tell."""
+        """ONNX Runtime does not report its memory use."""
 
     def save_cache(self) -> None:
-        """The optimized model is all that ONNX Runtime can keep."""
+        """Do nothing: ONNX Runtime has no cache besides the optimized model."""
 
     def close(self) -> None:
         self._session = None
@@ -154,7 +154,7 @@ class CpuRuntime:
     device_id = "cpu"
     engine_file = "model.onnx"
     cache_file: str | None = None
-    # Its worker threads spin for a while after each run.
+    # ONNX Runtime's worker threads spin for a while after each run.
     idles_quietly = False
 
     def __init__(self) -> None:

@@ -49,7 +49,7 @@ class Buffer:
         np.copyto(self.host, converted)
 
     def reserve(self, size: int) -> None:
-        """Grow if need be, which moves the address and loses the content."""
+        """Grow the buffer if needed, which changes its address and loses its content."""
         size = max(size, _SMALLEST_BYTES)
         if size > self._capacity:
             self.close()

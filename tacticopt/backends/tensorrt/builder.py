@@ -93,7 +93,7 @@ class TensorRTBuilder:
             seconds = time.monotonic() - started
             (folder / ENGINE_FILE).write_bytes(plan)
             if cache is not None:
-                # The timings of a like build serve other tools better than none.
+                # Other tools are better served by a similar build's timings than by none.
                 kept = timing_cache if steerer and not steerer.fills_a_cache else b""
                 (folder / TIMING_CACHE_FILE).write_bytes(
                     kept or config.get_timing_cache().serialize()
@@ -137,7 +137,7 @@ class TensorRTBuilder:
         would_misread = model.has_shorthands and library.misreads_shorthands
         if not would_misread and parser.parse_from_file(str(path)):
             return network
-        # TensorRT 8 knows no local functions, and none reads an opset below 7.
+        # TensorRT 8 cannot read local functions, and no version reads an opset below 7.
         from tacticopt.model.compatibility import make_compatible
 
         data, folder = make_compatible(path)
@@ -176,7 +176,7 @@ class TensorRTBuilder:
 
 
 def _describe_node(data: bytes, index: int) -> str:
-    """Parsers before 10.0 give only the failing node's position."""
+    """Describe the failing node, of which parsers before 10.0 give only the index."""
     import onnx
 
     nodes = onnx.load_model_from_string(data).graph.node

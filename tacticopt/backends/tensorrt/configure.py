@@ -1,4 +1,7 @@
-"""Settings into a builder configuration. TensorRT seldom refuses aloud, so each is read back."""
+"""Applying settings to an IBuilderConfig.
+
+Each is read back, since TensorRT ignores most bad values without an error.
+"""
 
 from typing import Any
 

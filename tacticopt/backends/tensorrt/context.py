@@ -1,4 +1,4 @@
-"""An engine's context for one profile, with its buffers: binding inputs, and launching on them.
+"""An execution context for one optimization profile: its buffers, bindings and CUDA graphs.
 
 Everything here is used inside `with driver.activate():`.
 """
@@ -11,10 +11,10 @@ from tacticopt.core.errors import InputError
 from tacticopt.core.tensors import Shape
 from tacticopt.gpu.driver import Driver, Graph, Stream
 
-# Where each input lies, in the engine's order.
+# The address of each input, in the engine's order.
 Addresses = tuple[int, ...]
 
-# A graph holds its inputs' addresses, and a caching allocator hands out the same few in turn.
+# A CUDA graph fixes its inputs' addresses, and a caching allocator reuses the same few.
 _REMEMBERED_ADDRESSES = 16
 
 
@@ -40,10 +40,10 @@ class ExecutionContext:
             (self.inputs if is_input else self.outputs).append(self._buffer(driver, name))
         self._shape_inputs = [each for each in self.inputs if each.on_host]
         self._can_capture = True
-        # The inputs' shapes, and the values of those that hold shapes.
+        # The inputs' shapes, and the values of the shape tensors.
         self._bound: tuple[list[Shape], list[bytes]] | None = None
         self._addresses: Addresses = ()
-        # The least recently used first. None stands for addresses that have come only once.
+        # Least recently used first. None marks addresses that were seen only once.
         self._graphs: dict[Addresses, Graph | None] = {}
         self._allocators: dict[str, Any] = {}
 
@@ -63,7 +63,7 @@ class ExecutionContext:
         for buffer in self.outputs:
             try:
                 shape = tuple(context.get_tensor_shape(buffer.name))
-            except ValueError as error:  # a rank of -1, which is how TensorRT says no
+            except ValueError as error:  # a rank of -1, which is how TensorRT refuses
                 raise library.failure("cannot run these input shapes together") from error
             if -1 not in shape:
                 buffer.resize(shape)
@@ -71,12 +71,12 @@ class ExecutionContext:
             elif buffer.name not in self._allocators:
                 self._allocators[buffer.name] = output_allocator(library.trt, buffer)
                 context.set_output_allocator(buffer.name, self._allocators[buffer.name])
-                # Sizing an output makes the host wait for the GPU, which no graph can hold.
+                # Sizing an output synchronizes with the host, which a CUDA graph cannot capture.
                 self._can_capture = False
         self._bound = (shapes, self._held_shapes())
 
     def is_due_for_capture(self, addresses: Addresses) -> bool:
-        """Inputs must come twice to be captured: a capture costs many launches."""
+        """Capture only addresses seen before, since a capture costs as much as many launches."""
         is_seen_once = addresses in self._graphs and self._graphs[addresses] is None
         return is_seen_once and self.wants_graph and self._can_capture
 
@@ -88,13 +88,13 @@ class ExecutionContext:
             self.clear_error()
 
     def clear_error(self) -> None:
-        """CUDA's last error lingers, and may fail the next enqueue as it is cleared."""
+        """Clear CUDA's lingering last error with a spare enqueue, which that error may fail."""
         self._enqueue(self.stream.handle)
         self.stream.synchronize()
         self._library.forget_complaints()
 
     def graph_for(self, addresses: Addresses) -> Graph | None:
-        """The graph that was captured for these addresses, if any. Notes that they have come."""
+        """Return the CUDA graph for these addresses, if any, and mark the addresses as seen."""
         graphs = self._graphs
         graph = graphs[addresses] = graphs.pop(addresses, None)
         if len(graphs) > _REMEMBERED_ADDRESSES and (oldest := graphs.pop(next(iter(graphs)))):
@@ -104,7 +104,7 @@ class ExecutionContext:
     def enqueue(self, addresses: Addresses, stream_handle: int) -> None:
         self._point_at(addresses)
         if not self._enqueue(stream_handle):
-            # Whatever went wrong, the next call must not take this binding for a tried one.
+            # Whatever went wrong, the next call must bind again and not trust this binding.
             self._bound = None
             raise self._library.failure("could not run the engine")
 

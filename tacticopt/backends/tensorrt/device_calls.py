@@ -1,4 +1,4 @@
-"""Running an engine on the application's own device memory and stream, without waiting for it."""
+"""Asynchronous inference on the application's own device memory and stream."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -47,8 +47,8 @@ class DeviceCalls:
                 relay.launch(graph)
             else:
                 execution.enqueue(addresses, stream.handle)
-            # Copied, so that one graph serves whatever becomes of the results. The host makes the
-            # new arrays while the GPU works.
+            # Outputs are copied, so that one CUDA graph serves every call. The host allocates
+            # the new arrays while the GPU works.
             return {
                 name: self._deliver(execution.outputs[position], dtype, allocate)
                 for name, position, dtype in self._outputs
@@ -57,7 +57,7 @@ class DeviceCalls:
             relay.mark()
 
     def drain(self) -> None:
-        """Wait for the calls so far, which use the context and its buffers."""
+        """Wait for all earlier calls, which use the context and its buffers."""
         self._relay.drain()
 
     def close(self) -> None:
@@ -67,7 +67,7 @@ class DeviceCalls:
             self._relay.close()
 
     def _place(self, buffer: Buffer, given: DeviceView | Array) -> int:
-        """Where the engine is to read an input: where it lies, if TensorRT can take it so."""
+        """Return the address to bind: the input's own if TensorRT can use it, else a copy's."""
         if isinstance(given, DeviceView):
             if given.address not in self._reachable:
                 self._check_reach(buffer.name, given.address)
@@ -103,7 +103,7 @@ class DeviceCalls:
         return result
 
     def _fetch(self, view: DeviceView) -> Array:
-        """An array of any strides, on the host."""
+        """Copy a device array with any strides to the host."""
         array = np.empty(view.shape, view.dtype)
         if not array.size:
             return array
@@ -116,12 +116,12 @@ class DeviceCalls:
         return np.ndarray(view.shape, view.dtype, span, before, strides)
 
     def _wait(self) -> None:
-        """For all that the caller's stream holds."""
+        """Wait for all work that is queued on the caller's stream."""
         self._relay.mark()
         self._relay.drain()
 
     def _check_reach(self, name: str, address: int) -> None:
-        # A kernel that read it would fault, and take the application's whole context with it.
+        # Reading an unreachable address would fault, and kill the application's CUDA context.
         if not self._relay.reaches(address):
             raise InputError(
                 f"Input {name!r} lies on another GPU, or in another CUDA context, than the engine.",

@@ -46,7 +46,7 @@ AUX_STREAMS = Knob(
 )
 TACTIC_SOURCES = Knob(
     "tactic_sources",
-    "A family of kernels to leave out",
+    "Tactic sources to turn off",
     ("default", "no-edge-mask", "no-jit", "no-libraries"),
     default="default",
 )

@@ -1,6 +1,7 @@
-"""Holding chosen ONNX nodes to FP32 in a weakly typed network.
+"""Per-layer precision constraints: keep chosen ONNX nodes in FP32 in a weakly typed network.
 
-As a preference: TensorRT fails a build that must obey where a layer has no kernel of that type.
+The constraints are preferred, not obeyed: with OBEY_PRECISION_CONSTRAINTS the build fails where a
+layer has no kernel of that type.
 """
 
 from collections.abc import Collection, Iterator
@@ -29,9 +30,10 @@ def keep_in_fp32(trt: Any, network: Any, config: Any, path: Path, nodes: Collect
 
 
 def _layers_behind(network: Any, results: list[str], named: Collection[str]) -> Iterator[Any]:
-    """The parser makes several layers of a node, and gives only the last its output's name.
+    """Yield the layers of the nodes that write `results`.
 
-    Those that only lay out weights are left alone, since they are folded into their readers.
+    The parser makes several layers from one node, and gives only the last the node's output name.
+    Layers that only lay out weights are skipped, since they are folded into their consumers.
     """
     layers = [network.get_layer(index) for index in range(network.num_layers)]
     data = {network.get_input(index).name for index in range(network.num_inputs)}

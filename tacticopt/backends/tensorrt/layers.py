@@ -1,4 +1,4 @@
-"""Layer times from TensorRT's profiler, joined with what its inspector says of each layer."""
+"""Layer times from TensorRT's profiler, joined with the engine inspector's layer details."""
 
 import json
 import re

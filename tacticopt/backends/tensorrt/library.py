@@ -1,6 +1,6 @@
 """An imported TensorRT, and the one place that knows how its versions differ.
 
-Capabilities are probed on the bindings' classes, so none of it needs a GPU or a builder.
+Capabilities are probed on the bindings' classes, so no probe needs a GPU or a builder.
 """
 
 import ctypes
@@ -36,7 +36,7 @@ LIBRARY_SOURCES = ("CUBLAS", "CUBLAS_LT", "CUDNN")
 
 @cache
 def import_library(backend: str, module: str) -> "Library":
-    """Cached, because TensorRT takes one logger a process."""
+    """Import TensorRT. Cached, because TensorRT takes only one logger per process."""
     title = BACKEND_TITLES[backend]
     cure = f"pip install --force-reinstall {tensorrt_requirement(backend)}"
     try:
@@ -81,7 +81,10 @@ class Library:
 
     @property
     def library_sources(self) -> tuple[str, ...]:
-        """cuBLAS and cuDNN, where the builder uses them unasked. From 8.6 its core does not."""
+        """The cuBLAS and cuDNN tactic sources, if used by default.
+
+        From 8.6 the core does not use them.
+        """
         return LIBRARY_SOURCES if not self.is_rtx and self.release < (8, 6) else ()
 
     @property
@@ -92,6 +95,7 @@ class Library:
 
     @property
     def misreads_shorthands(self) -> bool:
+        """Whether the parser needs the TensorRT 8 workarounds of `model.trt8_workarounds`."""
         return not self.is_rtx and self.release < (10, 0)
 
     @property
@@ -101,7 +105,7 @@ class Library:
 
     @property
     def profiles_graphs(self) -> bool:
-        """RTX cannot read its layers' events once they have been captured."""
+        """Whether layers can be profiled in a CUDA graph. RTX cannot read captured events."""
         return not self.is_rtx
 
     @property
@@ -109,12 +113,12 @@ class Library:
         return not self.is_rtx and self.has_flag("EDITABLE_TIMING_CACHE")
 
     def quantizable(self, capability: tuple[int, int]) -> dict[str, tuple[str, ...]]:
-        """By 8-bit type, the kinds of node that have kernels for it."""
+        """Return, for each 8-bit type, the kinds of node that have kernels for the type."""
         kinds: dict[str, tuple[str, ...]] = {}
         if capability >= _FIRST_WITH_INT8:
             # RTX fails to build INT8 convolutions.
             kinds["int8"] = ("product",) if self.is_rtx else get_args(SiteKind)
-        # 8.6 has the name of FP8, and no kernels.
+        # 8.6 declares the FP8 type, but has no kernels for it.
         if capability >= _FIRST_WITH_FP8 and (self.is_rtx or self.release >= (10, 0)):
             kinds["fp8"] = ("product",)
         return kinds
@@ -126,7 +130,7 @@ class Library:
 
     @contextmanager
     def listening(self, listener: Callable[[str], None]) -> Iterator[None]:
-        """To every line of the log, however verbose."""
+        """Pass every line of TensorRT's log to `listener`, at any severity."""
         self._listeners.append(listener)
         try:
             yield
@@ -156,7 +160,7 @@ class Library:
         self._complaints.clear()
 
     def failure(self, what: str, cure: str = "") -> BackendError:
-        """TensorRT returns None or False, and gives the reason only to its logger."""
+        """Make an error from the log: TensorRT returns None or False, and only logs the reason."""
         reasons = " ".join(list(dict.fromkeys(self._complaints))[:3])
         self.forget_complaints()
         return BackendError(f"{self.title} {what}{': ' if reasons else '.'}{reasons}", cure)
@@ -173,7 +177,7 @@ class Library:
                     f"The plugin library cannot be loaded: {error}",
                     f"Check that it was built for this machine and for {self.title}.",
                 ) from error
-            # Newer ones wait to be asked for their creators.
+            # Newer plugin libraries export their creators, which the registry must load.
             is_asked = hasattr(handle, "getCreators") or hasattr(handle, "getPluginCreators")
             if is_asked and hasattr(self.trt.IPluginRegistry, "load_library"):
                 self.trt.get_plugin_registry().load_library(path)
@@ -209,7 +213,7 @@ class Library:
 
 @contextmanager
 def deprecations_accepted() -> Iterator[None]:
-    """Deprecated settings still work in the versions that have them, and are ours to search."""
+    """Silence deprecation warnings: deprecated settings still work, and are searched."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         yield

@@ -12,7 +12,7 @@ from tacticopt.backends.tensorrt.library import Library
 
 
 class LoadedEngine:
-    """Freed when the last session that holds it lets go."""
+    """Reference-counted: freed when the last session releases it."""
 
     def __init__(self, library: Library, plan: Plan) -> None:
         self._library = library
@@ -49,7 +49,7 @@ class LoadedEngine:
             self._holders.add(id(holder))
 
     def release(self, holder: object) -> None:
-        """The holder has closed its contexts."""
+        """Drop the reference of a holder that has closed its contexts."""
         with self._lock:
             self._holders.discard(id(holder))
             if not self._holders:

@@ -1,4 +1,4 @@
-"""Which knobs are offered for a model, each only where it exists and has an effect."""
+"""The knobs offered for a model: those that this TensorRT has and that have an effect."""
 
 from dataclasses import replace
 
@@ -36,7 +36,7 @@ def make_offer(
 ) -> Offer:
     sources = _tactic_sources_knob(library, model, request)
     ways = layouts(request)
-    # RTX runs a profile of several shapes as slowly as the wide one.
+    # RTX runs a profile with a range of shapes as slowly as the `wide` profile.
     likeliest = ways[1 : 2 if library.is_rtx else 3]
     profiles = Knob(
         PROFILES, "How the shapes are split", ways, WIDE, leads=likeliest, is_structural=True
@@ -107,7 +107,7 @@ def precision_knob(library: Library, capability: tuple[int, int], model: ModelIn
         values = ["fp16", *(["bf16"] if has_bf16 else []), default]
         fallbacks = ("fp32",) if is_ampere else ()
         if model.precision == "fp64" and library.strongly_typed:
-            # The graph pass lowers FP32 alone, and must not lend its label to an unchanged model.
+            # The graph pass converts only FP32, so it would label an unchanged model as FP16.
             values, expert = [default], default
     return Knob(
         PRECISION,
@@ -141,7 +141,7 @@ def _quantizable(
 
 def _workspace_knob(library: Library, request: Request) -> Knob:
     if request.max_memory is not None:
-        # Shares of the limit, since the weights and the activations need the rest.
+        # Fractions of the limit, since the weights and the activations need the rest.
         sizes = tuple(format_size(max(1, request.max_memory // n >> 20) << 20) for n in (4, 32))
         leads = tuple(dict.fromkeys(sizes))
         return replace(WORKSPACE, values=("default", *leads), leads=leads)

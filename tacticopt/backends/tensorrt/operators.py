@@ -8,7 +8,7 @@ from tacticopt.core.source import Source
 from tacticopt.core.tensors import ModelInfo
 
 SIZED_BY_DATA = frozenset({"NonMaxSuppression", "NonZero"})
-# What ONNX Runtime's quantizer writes for a processor.
+# The operators that ONNX Runtime's quantizer writes for CPUs.
 _INTEGER_OPERATORS = ("ConvInteger", "DynamicQuantize", "MatMulInteger", "QLinear")
 
 
@@ -25,7 +25,7 @@ def cure_for_unparsed(model: ModelInfo) -> str:
 
 
 def check_kernels(library: Library, builder: Any, source: Source) -> None:
-    """Otherwise every candidate would fail in turn."""
+    """Refuse an operator that has no kernel, which would fail every candidate in turn."""
     doubtful = SIZED_BY_DATA.intersection(source.model.operators) if library.is_rtx else ()
     if not (missing := {name for name in doubtful if _lacks(library, builder, name)}):
         return
@@ -36,7 +36,7 @@ def check_kernels(library: Library, builder: Any, source: Source) -> None:
     graph = parse_model(source.path.read_bytes(), source.path).graph
     flow, outputs = Flow(graph), {value.name for value in graph.output}
     for node in all_nodes(graph):
-        # The builder drops one that no output needs. It folds none away, even of a constant.
+        # The builder drops dead nodes, but does not constant-fold these operators.
         if node.op_type in missing and outputs & flow.reach(node.output, lambda *_: True):
             raise InputError(
                 f"{library.title} has no kernel for {describe(node)}.",
@@ -46,7 +46,7 @@ def check_kernels(library: Library, builder: Any, source: Source) -> None:
 
 
 def _lacks(library: Library, builder: Any, operator: str) -> bool:
-    """Asked of the builder, with a network of that one layer."""
+    """Whether the operator has no kernel, found by building a network of that one layer."""
     trt, network = library.trt, library.create_network(builder)
     values = network.add_input("values", trt.float32, (1, 4, 4))
     if operator == "NonZero":

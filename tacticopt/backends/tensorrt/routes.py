@@ -10,7 +10,7 @@ from tacticopt.core.knobs import Route, Settings, Value, is_route, without_unset
 
 
 def read_routes(listing: str, asked: Mapping[str, tuple[Value, ...]]) -> tuple[Route, ...]:
-    """Those that the user asked for, checked; if none, every one whose values are listed."""
+    """Return the requested routes, validated, or by default every route with listed values."""
     options = []
     with suppress(ValueError, KeyError, TypeError):
         options = [each for each in json.loads(listing)["tuner_options"] if "option" in each]
@@ -39,6 +39,6 @@ def spell_route(settings: Settings) -> str:
 
 
 def _choices(allowed: str) -> tuple[str, ...]:
-    """None for a knob that takes any number."""
+    """Parse a route's allowed values. Empty for a route that takes any number."""
     listed = re.search(r"\[(.*?)\]", allowed)
     return () if not listed or "..." in listed[1] else tuple(map(str.strip, listed[1].split("|")))

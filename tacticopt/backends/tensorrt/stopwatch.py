@@ -21,7 +21,7 @@ class Stopwatch:
         self._filler: DeviceMemory | None = None
 
     def trace(self, work: Callable[[], None], launches: int, flush_l2: bool = False) -> Trace:
-        """One sample a launch: a neighbour's time slice then spoils one sample, not a block."""
+        """Time each launch alone, so that another process's time slice spoils only one sample."""
         start, end = self._take_events(2)
         trace = Trace([], [], [])
         for _ in range(launches):
@@ -51,7 +51,7 @@ class Stopwatch:
         return samples
 
     def host_ms(self, work: Callable[[], None], launches: int) -> float:
-        """The median time for which enqueueing keeps the calling thread."""
+        """Return the median time for which enqueueing blocks the calling thread."""
         samples = []
         for _ in range(launches):
             started = time.perf_counter()
@@ -71,7 +71,7 @@ class Stopwatch:
         size = 2 * self._driver.device.l2_bytes
         self._filler = self._filler or self._driver.allocate(size)
         self._stream.fill(self._filler.address, size, 0)
-        # Else the launch would be issued while this runs, and look quicker than a warm one.
+        # Or the launch would be issued during the flush, and look faster than a warm launch.
         self._stream.synchronize()
 
     def _take_events(self, count: int) -> list[Event]:

@@ -1,6 +1,6 @@
 """One stream's execution contexts: one for each optimization profile that has been needed.
 
-Several of these may share an engine, and then run side by side. Everything here is used inside
+Several streams may share an engine, and then run concurrently. Everything here is used inside
 `with driver.activate():`.
 """
 
@@ -55,7 +55,7 @@ class StreamContexts:
     def _extent(self, name: str, given: DeviceView | Array) -> Shape:
         if name not in self._holding_shapes:
             return tuple(given.shape)
-        # Values on the device would have to be waited for, and the first profile takes any.
+        # Reading device values would synchronize, and profile 0 accepts every value.
         return () if isinstance(given, DeviceView) else tuple(given.ravel().tolist())
 
     def _read_profiles(self) -> list[Profile]:

@@ -1,4 +1,4 @@
-"""The times that a builder took of each layer's tactics, which it tells only its verbose log."""
+"""Parsing each layer's tactic timings from the builder's verbose log, their only source."""
 
 import re
 from dataclasses import dataclass, field
@@ -13,18 +13,18 @@ class Contest:
     layer: str = ""
     times_ms: dict[str, float] = field(default_factory=dict)
     kernels: dict[str, str] = field(default_factory=dict)
-    # Only an editable timing cache tells these two.
+    # The cache key and the chosen tactic are logged only with an editable timing cache.
     key: str = ""
     chosen: str = ""
 
 
 def tactic_id(number: int) -> str:
-    """TensorRT hands the same 64 bits out signed in one place and unsigned in another."""
+    """Format a tactic's 64 bits, which TensorRT reports both signed and unsigned."""
     return f"{number % (1 << 64):#018x}"
 
 
 class RunnerLog:
-    """As TensorRT 8.5 to 10 write it."""
+    """Parses the `Timing Runner` log of TensorRT 8.5 to 10."""
 
     _RUNNER = re.compile(r"-+ Timing Runner: (.*) \([^()]*\)$")
     _TIME = re.compile(rf"(?:Tactic Name: (\S+) )?Tactic: (0x[0-9a-f]+) Time: ({_NUMBER})")
@@ -50,7 +50,7 @@ class RunnerLog:
 
 
 class EditableLog:
-    """As TensorRT 10.8 and later write it when the timing cache is editable."""
+    """Parses the log that TensorRT 10.8 and later write when the timing cache is editable."""
 
     _START = re.compile(r"Autotuning op (.*)\(key: (0x[0-9a-f]{32})\)")
     _ROW = re.compile(rf"\s*\d+,\s*({_NUMBER}),[^,]*,[^,]*,\s*([^,]+),\s*(0x[0-9a-f]+),")

@@ -1,4 +1,4 @@
-"""Learning which tactics a build chose from, and making a build take given ones."""
+"""Recording and forcing tactics, with IAlgorithmSelector or the editable timing cache."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
@@ -10,12 +10,12 @@ from tacticopt.backends.tensorrt.tactic_logs import Contest, EditableLog, Runner
 from tacticopt.core.recipe import Tactic
 
 _MOST_RUNNERS_UP = 12
-# Timed alone, a kernel can mislead by tens of percent, but not by more.
+# A kernel's isolated timing can be off by tens of percent, but not by more.
 _IN_CONTENTION = 1.5
 
 
 class Steering(Protocol):
-    """One build's tactics."""
+    """Records and forces the tactics of one build."""
 
     # A layer that is found in a timing cache offers only the cached tactic.
     takes_a_cache: bool
@@ -27,7 +27,7 @@ class Steering(Protocol):
     def attach(self, config: Any, cache: Any) -> None: ...
 
     def findings(self, plan: Any) -> tuple[Survey, tuple[str, ...]]:
-        """What it chose from, and the layers that did not get the tactic asked for."""
+        """Return each layer's ranked tactics, and the layers that ignored a forced tactic."""
 
 
 def steering(library: Library, wanted: Mapping[str, Tactic]) -> Steering:
@@ -75,7 +75,7 @@ class _BySelector:
         return survey, tuple(unheeded)
 
     def _select(self, site: Any, choices: Sequence[Any]) -> list[int]:
-        """The formats are pinned too, since one number may stand for a tactic in several."""
+        """Match the I/O formats too, since one tactic number may occur with several formats."""
         if tactic := self._wanted.get(site.name):
             number = int(tactic.id, 16)
             numbers = (number, number - (1 << 64))
@@ -110,7 +110,7 @@ class _ByCache:
         trt = self._library.trt
         config.set_flag(trt.BuilderFlag.EDITABLE_TIMING_CACHE)
         for tactic in self._wanted.values():
-            # A key that the cache lacks is refused, which shows in the engine.
+            # An unknown key is refused, which `findings` detects in the engine.
             value = trt.TimingCacheValue(int(tactic.id, 16), 1.0)
             cache.update(trt.TimingCacheKey.parse(tactic.place), value)
 
@@ -122,7 +122,7 @@ class _ByCache:
         kernels = kernels_of(trt, engine)
         survey = {}
         for contest in self._log.contests:
-            # An operation is timed for several formats, and gives its name to the layer's start.
+            # An operation is timed for several formats. Its name is a prefix of the layer's.
             kernel = contest.kernels.get(contest.chosen)
             layers = [n for n in kernels if n.startswith(contest.layer) and kernels[n] == kernel]
             if layers:

@@ -9,7 +9,7 @@ _MAGIC_BYTES = 4
 
 
 def attach_cache(library: Library, config: Any, data: bytes) -> Any:
-    """Keep the result: the configuration holds only a bare pointer to it."""
+    """Attach a timing cache. Keep the result alive: the config holds only a bare pointer."""
     cache = _read(config, data)
     if cache is None or not config.set_timing_cache(cache, False):
         raise library.failure(
@@ -19,7 +19,7 @@ def attach_cache(library: Library, config: Any, data: bytes) -> Any:
 
 
 def merge_caches(library: Library, builder: Any, caches: Sequence[bytes]) -> bytes:
-    """Where two have timed a layer, the earlier wins."""
+    """Merge timing caches. Where two caches have timed a layer, the earlier cache wins."""
 
     def union(ordered: Sequence[bytes]) -> tuple[bytes, bool]:
         configs = [builder.create_builder_config() for _ in ordered]
@@ -30,7 +30,7 @@ def merge_caches(library: Library, builder: Any, caches: Sequence[bytes]) -> byt
         return bytes(first.serialize()), all(answers)
 
     merged, is_confirmed = union(caches)
-    # 8.5 answers False even for a cache and its copy. A whole union has one size in either order.
+    # 8.5 returns False even for identical caches. A full merge has the same size in either order.
     if not is_confirmed and len(union(caches[::-1])[0]) != len(merged):
         raise library.failure("cannot merge the timing caches")
     return merged
@@ -43,6 +43,6 @@ def _read(config: Any, data: bytes) -> Any:
     if data[:_MAGIC_BYTES] != empty[:_MAGIC_BYTES]:
         return None
     cache = config.create_timing_cache(data)
-    # What it cannot read, TensorRT may replace with an empty cache and carry on.
+    # TensorRT may silently replace an unreadable cache with an empty one.
     is_lost = cache is not None and len(bytes(cache.serialize())) == len(empty) != len(data)
     return None if is_lost else cache

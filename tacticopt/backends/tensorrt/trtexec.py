@@ -31,7 +31,7 @@ class Trtexec:
 
 
 def trtexec_for(record: Record) -> Trtexec | None:
-    """None where the engine is not classic TensorRT's."""
+    """Return the command and its notes, or None unless the back end is classic TensorRT."""
     if record.target.backend != "tensorrt":
         return None
     release = tuple(int(part) for part in record.target.version.split(".")[:2])

@@ -1,4 +1,4 @@
-"""Build routes: each value alone on one base, and then together those that gained."""
+"""Build routes: try each value alone on the same base, then combine the values that gained."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class BuildRoutes:
 
 
 def promising_routes(history: History) -> dict[str, list[Value]]:
-    """For each route its values that gained, the best first, and then the base's."""
+    """Return each route's values that gained, best first, followed by the base's value."""
     if not history.space.routes:
         return {}
     base = _base(history)
@@ -49,7 +49,7 @@ def promising_routes(history: History) -> dict[str, list[Value]]:
 
 
 def _base(history: History) -> Settings:
-    """The best settings as screening began, with no route changed."""
+    """Return the settings that were best when this stage began, with no route changed."""
     first = next((trial.settings for trial in history.trials if trial.origin == ROUTE), None)
     start = history.space.start
     return (first or history.best_settings) | {k.name: start[k.name] for k in history.space.routes}

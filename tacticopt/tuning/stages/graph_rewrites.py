@@ -11,7 +11,7 @@ from tacticopt.tuning.stages.precisions import bundle_has_failed, leading_family
 
 @dataclass(frozen=True)
 class RewritesTogether:
-    """At the fastest precision that may still pass, and at the leader's."""
+    """Tries all rewrites at once, at the fastest precision that may pass and at the leader's."""
 
     def propose(self, history: History, analysis: Analysis) -> Iterator[Proposal]:
         space, families = history.space, live_families(history)
@@ -39,7 +39,7 @@ class RewritesTogether:
 
 @dataclass(frozen=True)
 class RewritesApart:
-    """Switches each rewrite of the leader's, to find one that hurts or that helps by itself."""
+    """Ablation: toggles each rewrite on the leader, to find any that hurts or helps by itself."""
 
     only_after_failure: bool = False
 

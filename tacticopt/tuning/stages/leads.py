@@ -1,4 +1,4 @@
-"""Each knob's likely winners, one at a time on top of the best settings, and then together."""
+"""Coordinate search: try each knob's likely best values (leads) singly, then combined."""
 
 import itertools
 from collections.abc import Iterator
@@ -33,7 +33,10 @@ class Leads:
 
 @dataclass(frozen=True)
 class CombinedLeads:
-    """Leads that were built side by side have not met. With noisy builds, luck would pick."""
+    """Combines the leads that gained in separate, parallel builds.
+
+    Skipped where builds vary, since noise would decide which leads gained.
+    """
 
     def propose(self, history: History, analysis: Analysis) -> Iterator[Proposal]:
         if history.space.offer.builds_vary or not history.ranking:

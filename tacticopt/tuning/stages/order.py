@@ -17,7 +17,7 @@ STAGES: tuple[Stage, ...] = (
     WithinMemory(),
     Leads(only_structural=True),
     BuildRoutes(only_if_asked_for=True),
-    # The other knobs change little but the draw of tactics, so they yield to this stage.
+    # The other knobs do little but redraw the tactics, so a short budget goes here first.
     Tactics(only_at_last_chance=True),
     Leads(),
     PrecisionFallback(),

@@ -1,7 +1,8 @@
-"""Making a fast precision accurate, by exempting as few nodes from it as will do.
+"""Precision fallback: keep the fewest nodes in FP32, or unquantized, that pass the gate.
 
-Each search below is written as if a build took no time. A recipe that has no trial yet ends it, and
-becomes the proposal; the next call retraces its steps through the history, and gets one further.
+Each search below is written as if a build took no time. The first recipe without a trial raises
+`_UntriedError` and becomes the proposal. The next call replays the same steps from the history, and
+gets one step further.
 """
 
 from collections import deque
@@ -20,8 +21,8 @@ _MOST_PROBES = 16
 _WORTH_REPAIRING = 1.03
 _CLEAR_GAIN = 1.01
 _GALLOP = 4
-# A gap among 8-bit convolutions is fed in floats. Each element of that costs what 8 bits save on
-# about so many multiplications: a rough estimate, from ResNet-50's latencies on an H100.
+# An unquantized node among 8-bit convolutions needs its input in floats. Each element costs the
+# 8-bit saving of about this many multiplications: a rough estimate, from ResNet-50 on an H100.
 _WORK_OF_CONVERTING = 1000
 # Often slower in 8 bits: thin layers cannot fill a tensor core, and the others may not fuse.
 _DOUBTFUL_KINDS = ("stem", "depthwise", "product", "residual")
@@ -34,7 +35,7 @@ class _UntriedError(Exception):
 
 @dataclass(frozen=True)
 class PrecisionFallback:
-    """The next probe for each allowed precision that has been tried, and needs one."""
+    """Proposes the next probe for each allowed precision that has been tried and needs one."""
 
     # Stop once the probes outnumber the builds that are left for the other stages.
     leaves_half: bool = False
@@ -60,7 +61,7 @@ class PrecisionFallback:
 
 
 def _trial_to_repair(history: History, family: Value) -> Trial | None:
-    """The first with the exact rewrites, which may remove the nodes at fault; else the first."""
+    """Prefer the first trial with the exact rewrites, which may remove the nodes at fault."""
     space = history.space
     waiting = (each for each in history.waiting if history.family_of(each.settings) == family)
     judged = [
@@ -89,11 +90,14 @@ class _Repair:
         ]
 
     def keep_in_fp32(self) -> None:
-        """Ranges first. Then groups are lowered while the gate allows it, and halved where not."""
-        # The first may have come with an earlier winner's recipe.
+        """Mixed precision: keep the nodes beyond FP16's range in FP32, then bisect.
+
+        A group of nodes is lowered if the gate allows it, and is otherwise split in half.
+        """
+        # The first trial may have inherited an earlier winner's recipe.
         family = self._history.of_family(self._family)
-        unmended = (t for t in family if t is self._first or not t.recipe.fp32_nodes)
-        if any(trial.is_accurate for trial in unmended):
+        unrepaired = (t for t in family if t is self._first or not t.recipe.fp32_nodes)
+        if any(trial.is_accurate for trial in unrepaired):
             return
         plain = self._probe(NO_RECIPE)
         suspects = (
@@ -102,7 +106,7 @@ class _Repair:
         needed: list[str] = []
         doubtful = deque([suspects])
         if not suspects or not self._keeping(suspects).is_accurate:
-            # Keeping more can only approach the default baseline.
+            # Keeping more nodes in FP32 can at best reach the default baseline's accuracy.
             judged = (t for t in self._history.trials if t.status != "failed")
             if any(trial.origin == DEFAULT and not trial.is_accurate for trial in judged):
                 return
@@ -112,7 +116,7 @@ class _Repair:
             )
         if not self._may_win(plain):
             return
-        # Throughout, the gate is passed with the needed and the doubtful nodes in FP32.
+        # Invariant: the gate passes with the needed and the doubtful nodes in FP32.
         while doubtful:
             group = doubtful.popleft()
             if not self._keeping([*needed, *(n for each in doubtful for n in each)]).is_accurate:
@@ -122,7 +126,7 @@ class _Repair:
                     needed += group
 
     def leave_out(self, kind: str) -> None:
-        """First for accuracy, and then whole kinds of node for speed."""
+        """Partial quantization: exclude nodes for accuracy, then whole kinds of node for speed."""
         kinds = self._history.space.offer.quantizable[kind]
         sites = _noisiest_first(
             self._analysis.calibration(self._first.settings).of_kinds(kinds).sites, kind
@@ -139,12 +143,12 @@ class _Repair:
                     best = trial
 
     def _fewest_left_out(self, sites: Sequence[Site]) -> Trial | None:
-        """Ever more of the first sites until the gate is passed, and then a bisection back."""
+        """Exclude exponentially more of the first sites until the gate passes, then bisect."""
 
         def without(count: int) -> Trial:
             return self._leaving(site.node for site in sites[:count])
 
-        # Something must stay in 8 bits, and a residual does not without its convolution.
+        # One site must stay in 8 bits, and a residual cannot without its convolution.
         most = max((index for index, site in enumerate(sites) if not site.partner), default=0)
         too_few, count = 0, 0
         while not (trial := without(count)).is_accurate:
@@ -178,7 +182,7 @@ class _Repair:
         left_out = set(nodes)
         sites = self._analysis.calibration(self._first.settings).sites
         ordered = tuple(site.node for site in sites if site.node in left_out)
-        # What FP16 cannot hold by itself, it cannot hold between 8-bit layers.
+        # Nodes that needed FP32 in the FP16 engine also need FP32 between 8-bit layers.
         floats = float_type(self._family)
         kept = self._history.recipe_for({PRECISION: floats}).fp32_nodes if floats else ()
         return self._probe(Recipe(kept, ordered))
@@ -191,13 +195,13 @@ class _Repair:
 
 
 def _noisiest_first(sites: Sequence[Site], kind: str) -> list[Site]:
-    """By the noise that a site adds for the time that it saves."""
+    """Sort sites by quantization noise per unit of time saved, highest first."""
     work = {site.node: site.work for site in sites}
     # A residual goes with its convolution.
     residuals = {site.partner: site.size for site in sites if site.partner}
 
     def saving(site: Site) -> float:
-        # A stem's input is in floats anyway, and so is a product's.
+        # The input of a stem convolution or a matrix product is in floats anyway.
         converted = 0.0 if site.kind in ("stem", "product") else site.size
         converted += residuals.get(site.node, 0.0)
         return max(1.0, work.get(site.partner or site.node, 0) + _WORK_OF_CONVERTING * converted)

@@ -12,7 +12,7 @@ from tacticopt.tuning.proposal import History, Proposal
 
 # A precision whose best is this much behind the leader's is not worth another build.
 _HOPELESSLY_SLOW = 1.25
-# Its weights take most of an engine, whatever the other knobs say.
+# A precision this far above a size limit is dropped: weights dominate, whatever the knobs.
 _HOPELESSLY_LARGE = 1.25
 
 
@@ -70,7 +70,7 @@ def live_families(history: History) -> list[Value]:
 
 
 def _must_wait(history: History, family: Value) -> bool:
-    """A second choice gets a build only once the first has failed, or needs nodes kept in FP32."""
+    """Whether a second choice, like BF16, must wait until the first fails or needs FP32 nodes."""
     knob = history.space.accuracy_knob
     first = knob.values[0]
     if family not in knob.second_choices or first in knob.second_choices:
@@ -82,7 +82,11 @@ def _must_wait(history: History, family: Value) -> bool:
 
 
 def _is_ruled_out(history: History, family: Value) -> bool:
-    """An inexact rewrite takes the blame for its trial, and exact ones may still mend a miss."""
+    """Whether a precision has failed too often or too widely to get another build.
+
+    Trials with an inexact rewrite do not count, since the rewrite may be at fault. Accuracy misses
+    count only once the exact rewrites, which may fix them, have been tried.
+    """
     space = history.space
     own = [trial for trial in history.of_family(family) if space.is_exact(trial.settings)]
     misses = [t.accuracy for t in own if t.accuracy and t.status == "rejected"]

@@ -16,8 +16,8 @@ _DRAWS = 16
 def explore(
     history: History, choices: dict[str, list[Value]], tried: Sequence[Settings], seed: int
 ) -> Settings | None:
-    """Optuna's idea. None if builds do not vary, and every combination has been tried."""
-    # Every draw of a search differs, and the same search draws the same again.
+    """Return Optuna's suggestion, or None if builds do not vary and every combination is tried."""
+    # The seed differs for each draw, but is reproducible for the same search.
     seed = random.Random(f"{seed} {len(tried)}").getrandbits(32)
     for settings in _draws(history, choices, seed):
         if history.space.offer.builds_vary or settings not in tried:

@@ -1,7 +1,8 @@
-"""Choosing tactics by how they run inside the engine, where the builder timed each alone.
+"""Tactic search: choose tactics by their time inside the engine, not timed in isolation.
 
-A survey build lists each layer's runners-up. Probe k forces the k-th on every hot layer at once,
-and is profiled. A splice then takes each layer's best. All are candidates, so the race decides.
+A survey build lists each layer's runner-up tactics. Probe k forces the k-th runner-up on every hot
+layer at once, and is profiled. A splice then forces each layer's fastest tactic. All of these
+builds are candidates, so the race decides.
 """
 
 from collections import defaultdict
@@ -72,7 +73,10 @@ def _next_step(history: History, own: Sequence[Trial]) -> tuple[str, dict[str, T
 
 
 def _times(history: History, own: Sequence[Trial]) -> dict[str, dict[str, list[float]]]:
-    """By layer and tactic. An engine that failed the gate may owe its times to a wrong kernel."""
+    """Return times by layer and tactic.
+
+    Inaccurate engines are skipped, since a wrong kernel may explain their times.
+    """
     times: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for trial in own:
         if trial.is_accurate and (notes := history.notes.get(trial.number)):
