@@ -14,7 +14,7 @@ GatesOption = Iterable[str] | Mapping[str, str]
 
 
 def parse_gates(option: GatesOption, outputs: Sequence[TensorSpec]) -> dict[str, str]:
-    """`OUTPUT=KIND` items, checked against the model; a bare kind goes for every output."""
+    """Parse `OUTPUT=KIND` items against the model's outputs. A bare kind applies to them all."""
     names = [spec.name for spec in outputs]
     if isinstance(option, Mapping):
         items = list(option.items())

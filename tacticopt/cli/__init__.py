@@ -1,1 +1,1 @@
-"""One command a file: parse, call the library, print."""
+"""The command line. Each command's file parses arguments, calls the library and prints."""

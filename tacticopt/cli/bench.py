@@ -46,7 +46,7 @@ def bench(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Time entries or engine files and say what slows them. Given several, race them against A.
+    """Time entries or engine files and diagnose slowdowns. Given several, race them against A.
 
     \b
     Examples:

@@ -1,4 +1,4 @@
-"""`tacticopt completion`, and what the shell is offered for an entry."""
+"""`tacticopt completion`, and shell completion of entry names."""
 
 from contextlib import suppress
 
@@ -37,5 +37,5 @@ def complete_name(context: click.Context, _: click.Parameter, typed: str) -> lis
 def complete_entry(
     context: click.Context, own: click.Parameter, typed: str
 ) -> list[CompletionItem]:
-    """A shell takes either words or files, so files are for when no name fits."""
+    """Complete a name, or else a file path: a shell accepts only one kind of completion."""
     return complete_name(context, own, typed) or [CompletionItem(typed, type="file")]

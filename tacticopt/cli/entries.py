@@ -1,4 +1,4 @@
-"""What the commands that take or print an entry have in common."""
+"""Helpers shared by the commands that take or print an entry."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from tacticopt.store.store import DEFAULT_STORE, Store
 
 
 def entry_to_read(store: Store, reference: str, choice: BackendChoice) -> Entry:
-    """The only entry, whichever machine it is for; of several, the one for this machine."""
+    """Resolve a reference to its only entry on any target, or else to this machine's entry."""
     entries = find_entries(store, reference)
     if len(entries) == 1 and choice.name in ("auto", entries[0].record.target.backend):
         return entries[0]
@@ -30,7 +30,7 @@ def entry_to_read(store: Store, reference: str, choice: BackendChoice) -> Entry:
 
 
 def entries_of_backend(store: Store, references: Sequence[str], backend: str) -> list[Entry]:
-    """Each entry once, for whichever machines."""
+    """The distinct entries of this back end that the references resolve to, on any target."""
     found = {e.folder: e for reference in references for e in find_entries(store, reference)}
     if entries := [e for e in found.values() if backend in ("auto", e.record.target.backend)]:
         return entries
@@ -38,7 +38,11 @@ def entries_of_backend(store: Store, references: Sequence[str], backend: str) ->
 
 
 def names_asked_for(store: Store, references: Sequence[str]) -> dict[Path, list[str]]:
-    """By entry. A name stands for itself alone, or shipping `staging` could move `production`."""
+    """The names to export, by entry folder.
+
+    A reference that is a name exports only that name. Otherwise shipping `staging` could move
+    `production`.
+    """
     known, asked = Names(store).by_generation(), defaultdict(set)
     for reference in references:
         for entry in find_entries(store, reference):

@@ -1,4 +1,4 @@
-"""What to type in the place of a flag that trtexec or Polygraphy takes."""
+"""Advice that names the tacticopt equivalent of a trtexec or Polygraphy flag."""
 
 _ADVICE = {
     ("onnx", "loadengine"): "Give the file by itself, with no flag.",

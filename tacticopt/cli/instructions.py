@@ -1,4 +1,4 @@
-"""What to type to load an entry, check it, search for it again and browse its study."""
+"""The commands that a report shows: load an entry, verify it, search again, browse its study."""
 
 import math
 import shlex

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM end a command promptly, wherever it is."""
+"""Signal handling: Ctrl-C and SIGTERM end a command promptly, even inside native code."""
 
 import os
 import signal
@@ -9,16 +9,16 @@ from contextlib import contextmanager, suppress
 
 INTERRUPTED = 130
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
-# For clearing up. Leaving without is safe too, as the store survives a kill.
+# The grace period for cleanup. Exiting without cleanup is safe, as the store survives a kill.
 _GRACE_S = 3.0
 
 
 @contextmanager
 def prompt_interrupts(announce: Callable[[], None]) -> Iterator[None]:
-    """Whatever ends the block after a signal comes out as KeyboardInterrupt.
+    """Turn any exception that ends the block after a signal into KeyboardInterrupt.
 
-    If nothing does in time, since native code is busy or a library has swallowed the exception,
-    this calls `announce` and ends the process.
+    If the block outlasts the grace period, since native code is busy or a library has swallowed the
+    exception, a watchdog thread calls `announce` and ends the process.
     """
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -27,7 +27,7 @@ def prompt_interrupts(announce: Callable[[], None]) -> Iterator[None]:
 
     def on_signal(number: int, frame: object) -> None:
         nonlocal was_signalled
-        # An impatient second one would only break the clearing up.
+        # A second signal would only interrupt the cleanup.
         if not was_signalled:
             was_signalled = True
             raise KeyboardInterrupt
@@ -36,14 +36,14 @@ def prompt_interrupts(announce: Callable[[], None]) -> Iterator[None]:
     listener, alarm = socket.socketpair()
     alarm.setblocking(False)
     earlier_alarm = signal.set_wakeup_fd(alarm.fileno(), warn_on_full_buffer=False)
-    # A shell starts background jobs deaf to Ctrl-C, and means them to stay so.
+    # A shell starts background jobs with SIGINT ignored, and they must keep ignoring it.
     heard = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
     earlier = {number: signal.signal(number, on_signal) for number in heard}
     threading.Thread(target=_watch, args=(listener, is_over, announce), daemon=True).start()
     try:
         yield
     except Exception as error:
-        # An interrupted import, for one, fails with an error of its own.
+        # An interrupted import, for example, raises a different exception.
         if was_signalled:
             raise KeyboardInterrupt from error
         raise

@@ -54,7 +54,7 @@ for command in (*_TUNING, *_DIAGNOSING, *_SHIPPING, completion):
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    """Every failure ends here as a message and an exit status."""
+    """Run the command line, and turn each failure into a message and an exit status."""
     words = list(sys.argv[1:] if arguments is None else arguments)
     as_json = "--json" in words
     for stream in (sys.stdout, sys.stderr):

@@ -37,7 +37,7 @@ inputs_option = click.option(
 
 
 def flags_for(*keywords: str) -> Decorator:
-    """These options of `OPTIONS`. One that is not given is None, so that its user decides."""
+    """Click options for these `OPTIONS` keywords. An omitted option is None, not its default."""
     return _together(*(_flag(_BY_KEYWORD[keyword]) for keyword in keywords))
 
 

@@ -1,4 +1,4 @@
-"""With --json, one object goes to stdout. Everything meant for people goes to stderr."""
+"""Command output: one JSON object on stdout with --json, and messages on stderr."""
 
 import json
 import sys

@@ -15,7 +15,7 @@ from tacticopt.cli.output import print_json
 def path(
     reference: str, store: str | None, backend: str, device: int, cuda: str | None, as_json: bool
 ) -> None:
-    """Print the path of the engine that fits this machine, once its checksum is right.
+    """Print the path of the engine that fits this machine, after verifying its checksum.
 
     \b
     Example:

@@ -26,12 +26,12 @@ from tacticopt.cli.output import notify, print_json
     "folder",
     metavar="DIR",
     type=click.Path(path_type=Path),
-    help="Write a stretch of A's model there, with its inputs.",
+    help="Write a subgraph of A's model to DIR, with its inputs.",
 )
 @click.option(
     "--stretch",
     metavar="WHICH",
-    help="What to extract: slowest, wrong, a node, or FIRST..LAST.  [default: slowest]",
+    help="The subgraph to extract: slowest, wrong, a node, or FIRST..LAST.  [default: slowest]",
 )
 @click.option("--precision", help="With --stretch wrong: look at this precision, not the entry's.")
 @shared.model_option
@@ -79,15 +79,15 @@ def profile(
         paths = [subject.model_path(model) for subject in subjects]
         if folder:
             paths[0] = paths[0] or subjects[0].require_model(model)
-        anatomies = {path: SubgraphExtractor(path) for path in dict.fromkeys(paths) if path}
+        extractors = {path: SubgraphExtractor(path) for path in dict.fromkeys(paths) if path}
         if None in paths:
             notify("Give the ONNX file with --model to trace every layer to its nodes.")
         profiles = [
-            profiling.profile(subject, anatomies[path] if path else None)
+            profiling.profile(subject, extractors[path] if path else None)
             for subject, path in zip(subjects, paths, strict=True)
         ]
         if folder and paths[0]:
-            extractor, which = anatomies[paths[0]], stretch or SLOWEST
+            extractor, which = extractors[paths[0]], stretch or SLOWEST
             excerpt = extract(
                 subjects[0], profiles[0], extractor, setting, which, folder, precision
             )

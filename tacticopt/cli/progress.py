@@ -35,7 +35,7 @@ class PlainProgress(Progress):
 
 
 class LiveProgress(PlainProgress):
-    """Notices and trials scroll by above one line that says what is happening now."""
+    """Prints notices and trials above a live status line."""
 
     def __init__(self, console: Console) -> None:
         super().__init__(console)
@@ -66,7 +66,7 @@ def progress_on_stderr() -> Iterator[Progress]:
         yield PlainProgress(console)
         return
     progress = LiveProgress(console)
-    # Seldom redrawn, because on the CPU back end the drawing competes with what is being timed.
+    # A low refresh rate, because on the CPU back end drawing competes with the timed engine.
     with Live(
         progress, console=console, transient=True, refresh_per_second=4, redirect_stdout=False
     ):

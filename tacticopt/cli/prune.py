@@ -7,8 +7,8 @@ from tacticopt.cli.output import print_json
 
 
 @click.command()
-@click.option("--older-than", metavar="TIME", help="Remove what was tuned before, like 30d.")
-@click.option("--max-size", metavar="SIZE", help="Remove the oldest until this fits, like 20GiB.")
+@click.option("--older-than", metavar="TIME", help="Remove entries older than this, like 30d.")
+@click.option("--max-size", metavar="SIZE", help="Prune, oldest first, to this size, like 20GiB.")
 @click.option("--include-named", is_flag=True, help="Do not spare the engines that have names.")
 @click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
 @store_option
@@ -23,7 +23,7 @@ def prune(
 ) -> None:
     """Remove entries by age or size.
 
-    It spares an entry that is being written, each name's engine, and the one before that.
+    Entries that are being written are spared, as are each name's current and previous engines.
 
     \b
     Example:

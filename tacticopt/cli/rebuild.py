@@ -36,7 +36,7 @@ def rebuild(
 ) -> int:
     """Bring the models of a MANIFEST up to date, and never ship a worse engine.
 
-    Options given here go before the manifest's.
+    Options given here override the manifest's.
 
     \b
     Examples:
@@ -56,7 +56,7 @@ def rebuild(
     from tacticopt.store.store import Store
 
     opened = Store(store or store_of(manifest))
-    # A dry run writes nothing unasked.
+    # A dry run writes reports only if --reports is given.
     folder = reports or (None if dry_run else opened.root / "reports")
     if folder:
         clear_reports(folder)

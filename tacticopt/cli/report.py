@@ -72,7 +72,7 @@ def report(
 
 
 def _require_libraries() -> None:
-    """A host that installed with --no-deps lacks them."""
+    """Check for Jinja and Matplotlib, which a host that installed with --no-deps lacks."""
     for library in _LIBRARIES:
         try:
             import_module(library)

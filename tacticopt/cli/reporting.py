@@ -1,4 +1,4 @@
-"""From what a user gives `report` to all that the report shows."""
+"""Resolves the argument of `tacticopt report` to the entry or nightly run that it shows."""
 
 import json
 from collections.abc import Sequence
@@ -81,7 +81,7 @@ def _night_subject(store: Store, path: Path) -> NightSubject:
 
 
 def _served(result: ModelResult, roots: Sequence[Path]) -> tuple[Subject | None, str]:
-    """One model's loss costs the others nothing."""
+    """A result's entry, or why it is missing. A missing entry must not fail the whole report."""
     if result.entry is None:
         return None, "The run gave no engine for this model."
     problem = f"Its entry, {result.entry}, is gone. If the store has moved, give it as --store."

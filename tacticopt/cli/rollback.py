@@ -22,7 +22,7 @@ def rollback(
     cuda: str | None,
     as_json: bool,
 ) -> None:
-    """Point NAME at its previous engine. No rebuild brings back what was withdrawn.
+    """Point NAME at its previous engine. No rebuild promotes the rolled-back engine again.
 
     \b
     Example:

@@ -1,4 +1,4 @@
-"""From the options that the diagnostic commands share to where and how engines are run."""
+"""Builds a `Setting` from the options that the diagnostic commands share."""
 
 from typing import Any
 

@@ -11,7 +11,7 @@ from tacticopt.cli.output import print_json
 
 @click.command()
 @click.argument("reference", metavar="ENTRY", shell_complete=complete_entry)
-@click.option("--locate", is_flag=True, help="Find the first tensor that departs; this rebuilds.")
+@click.option("--locate", is_flag=True, help="Find the first inaccurate tensor; this rebuilds.")
 @click.option("--precision", help="Locate in this precision, such as a rejected one, instead.")
 @click.option(
     "--tolerance",

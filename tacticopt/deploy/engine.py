@@ -17,12 +17,13 @@ from tacticopt.deploy.libraries import ArrayLibrary, caller_stream, device_libra
 from tacticopt.gpu.driver import CallerStream
 from tacticopt.store.entry import Entry
 
-# What TensorRT narrows a type to where it lacks it. An array that is narrow already needs no copy.
+# The narrower types that TensorRT uses where it lacks these. An array that already has the narrower
+# type needs no copy.
 _NARROWED = {"int64": "int32", "float64": "float32"}
 
 
 class Engine:
-    """Call it with a dict of arrays; it returns one. Calls from several threads take turns."""
+    """A callable from a dict of input arrays to a dict of outputs. Concurrent calls take turns."""
 
     def __init__(self, entry: Entry, session: Session) -> None:
         self.record: Record = entry.record
@@ -33,7 +34,7 @@ class Engine:
         # The names, shapes and types of the last device arrays that passed the checks.
         self._checked: object = None
         self._release = weakref.finalize(self, session.close)
-        # Registered anew, so that it runs before an earlier library takes its CUDA context away.
+        # atexit runs the latest handler first, so this precedes an earlier library's CUDA teardown.
         atexit.register(self._release)
 
     @property
@@ -76,7 +77,7 @@ class Engine:
             return self._run_on_device(self._on_device, inputs, chosen, library, first)
 
     def close(self) -> None:
-        """Free its memory now. Dropping the last reference does the same."""
+        """Free the engine's memory now. Dropping the last reference does the same."""
         with self._turn:
             self._release()
             atexit.unregister(self._release)
@@ -99,7 +100,7 @@ class Engine:
         first: Any,
     ) -> dict[str, Any]:
         views: DeviceInputs = {}
-        # Packed copies must live until the engine's work on them is enqueued.
+        # Contiguous copies must live until the engine's work on them is enqueued.
         packed = []
         for name, array in inputs.items():
             if own := library if array is first else device_library(array):
@@ -115,7 +116,7 @@ class Engine:
             return session.run_on_device(views, stream, allocate)
 
     def _conformed(self, inputs: Mapping[str, Any], views: DeviceInputs) -> DeviceInputs:
-        """The device arrays checked, and with them any others, as the model takes them."""
+        """Validate the device arrays, and convert any host arrays to the model's input types."""
         check_names(inputs, self.inputs)
         for spec in self.inputs:
             view = views.get(spec.name)

@@ -1,4 +1,4 @@
-"""The array libraries whose device arrays an engine takes. None is imported unless it is in use."""
+"""Adapters for PyTorch, CuPy and PyCUDA device arrays. No library is imported unless in use."""
 
 import math
 import sys
@@ -13,12 +13,12 @@ from tacticopt.core.errors import InputError
 from tacticopt.core.tensors import DeviceView, Shape
 from tacticopt.gpu.driver import CallerStream, DeviceMemory, Driver
 
-# In the CUDA array interface, where 0 is not allowed.
+# The default stream's number in the CUDA array interface, where 0 is not allowed.
 _DEFAULT_STREAM = 1
 
 
 class DeviceArray:
-    """A result for a library that tacticopt does not know. Any CUDA library can wrap it."""
+    """An output array for an unknown library, exposed through the CUDA array interface."""
 
     def __init__(self, driver: Driver, shape: Shape, dtype: str, stream: int) -> None:
         self.shape = shape
@@ -41,7 +41,7 @@ def _free(driver: Driver, memory: DeviceMemory) -> None:
 
 
 class ArrayLibrary:
-    """Any library that has the CUDA array interface."""
+    """The generic adapter, for any library that has the CUDA array interface."""
 
     def is_on_device(self, array: Any) -> bool:
         return hasattr(array, "__cuda_array_interface__")
@@ -54,7 +54,7 @@ class ArrayLibrary:
         return nullcontext()
 
     def packed(self, array: Any) -> Any:
-        """The array in C order, if the library can see to that on the device."""
+        """The array made C-contiguous, if the library can do that on the device."""
         return array
 
     def view(self, array: Any) -> DeviceView:
@@ -97,7 +97,7 @@ class _PyCuda(ArrayLibrary):
 class _Torch(ArrayLibrary):
     def __init__(self) -> None:
         self._torch = torch = sys.modules["torch"]
-        # What PyTorch's own compiled kernels use. The public call takes ten times as long.
+        # The private call that PyTorch's compiled kernels use. The public call is ten times slower.
         self._stream_of = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
             lambda device: torch.cuda.current_stream(device).cuda_stream
         )
@@ -162,7 +162,7 @@ _BY_PACKAGE: dict[str, type[ArrayLibrary]] = {"torch": _Torch, "cupy": _CuPy, "p
 
 
 def device_library(array: object) -> ArrayLibrary | None:
-    """None for an array on the host."""
+    """The adapter for a device array's library, or None for a host array."""
     kind: type = type(array)
     library = _library_of(kind)
     return library if library.is_on_device(array) else None
@@ -176,14 +176,14 @@ def _library_of(kind: type) -> ArrayLibrary:
 
 @cache
 def _type_name(dtype: object) -> str:
-    """Cached, since NumPy takes microseconds to spell one."""
+    """A dtype's name. Cached, since NumPy takes microseconds to format a dtype."""
     return str(dtype).removeprefix("torch.")
 
 
 def caller_stream(stream: Any) -> CallerStream:
     if isinstance(stream, int):
         return CallerStream(stream)
-    # PyTorch's, CuPy's and PyCUDA's.
+    # The handle's attribute in PyTorch, CuPy and PyCUDA.
     for attribute in ("cuda_stream", "ptr", "handle"):
         if isinstance(handle := getattr(stream, attribute, None), int):
             return CallerStream(handle, stream)

@@ -36,7 +36,7 @@ def load(
         cuda: `bindings` or `pycuda`; by default the former if it is installed.
         plugins: Plugin libraries, if they are no longer where the search found them.
         build: Whether to search when the model at this path has no entry that fits. A dict
-            says so too, and gives the arguments of `tacticopt.search`.
+            also enables the search, and gives the arguments of `tacticopt.search`.
     """
     if isinstance(plugins, str | os.PathLike):
         plugins = [plugins]

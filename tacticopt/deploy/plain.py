@@ -1,4 +1,4 @@
-"""An entry's engine and cache as plain files, for any runtime."""
+"""Exports an entry's engine and cache as plain files, for any runtime."""
 
 import filecmp
 import shutil
@@ -12,7 +12,7 @@ ENGINE_SUFFIXES = (".engine", ".plan", ".trt", ".onnx")
 
 
 def export_plain(entry: Entry, output: Path, force: bool = False) -> list[Path]:
-    """`output` is a folder, or the engine's own path, beside which the cache then goes."""
+    """Copy the engine and its cache to `output`: a folder, or the engine's own path."""
     entry.verify_engine()
     is_file = output.suffix.lower() in ENGINE_SUFFIXES and not output.is_dir()
     folder = output.parent if is_file else output

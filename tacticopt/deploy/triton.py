@@ -1,4 +1,4 @@
-"""A model of a Triton repository: a new version folder, with a plan per compute capability."""
+"""Exports to a Triton model repository: a new version folder, a plan per compute capability."""
 
 import re
 import shutil
@@ -19,7 +19,7 @@ _FILE = r'"([\w][\w.-]*)"'
 def export_triton(
     entries: Sequence[Entry], repository: Path, name: str, notify: Callable[[str], None]
 ) -> list[Path]:
-    """An existing config is never changed, and the plans take the names that it expects."""
+    """Add a model version. An existing config is kept, and the plans take its file names."""
     entries = _servable(entries, notify)
     folder = repository / name
     existing = folder / _CONFIG_FILE
@@ -64,7 +64,7 @@ def export_triton(
 
 
 def _servable(entries: Sequence[Entry], notify: Callable[[str], None]) -> list[Entry]:
-    """One server has one TensorRT and one plan for each compute capability: the newest."""
+    """The newest entry for each compute capability, within one TensorRT version and model."""
     usable = [entry for entry in entries if entry.record.target.backend != "tensorrt-rtx"]
     if not usable:
         raise InputError(
@@ -88,7 +88,10 @@ def _server_of(entry: Entry) -> tuple[str, ...]:
 
 
 def _file_names(capabilities: Sequence[str], config: str | None) -> dict[str, str]:
-    """By compute capability; the processor's is empty."""
+    """The plan's file name for each compute capability.
+
+    The CPU's capability is the empty string.
+    """
     default = "model.plan" if capabilities[0] else "model.onnx"
     if config is None:
         return {

@@ -1,4 +1,4 @@
-"""A `config.pbtxt` under which Triton runs an engine as it was timed."""
+"""Generates the `config.pbtxt` under which Triton runs an engine as it was timed."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -35,7 +35,7 @@ def triton_config(entry: Entry, name: str, plans: Mapping[str, str]) -> str:
 def _batch_range(
     record: Record, inputs: Sequence[Arrays], outputs: Sequence[Arrays]
 ) -> ShapeRange | None:
-    """Triton may batch only where every tensor leads with one dimension that starts at 1."""
+    """The batch range, if all tensors share a leading dimension whose range starts at 1."""
     model, ranges = record.model, record.request.shapes
     if any(spec.holds_shape or spec.name not in ranges for spec in model.inputs):
         return None
@@ -73,7 +73,7 @@ def _tensor(spec: TensorSpec, record: Record, arrays: Arrays, is_batched: bool) 
 
 
 def _data_type(dtype: str, record: Record) -> str:
-    """The engine's own, which is narrower where TensorRT lacks the model's."""
+    """Triton's name for the engine's type, which is narrower where TensorRT lacks the model's."""
     if record.target.backend != "cpu":
         has_int64 = int(record.target.version.partition(".")[0]) >= _FIRST_WITH_INT64
         dtype = {"float64": "float32", "int64": "int64" if has_int64 else "int32"}.get(dtype, dtype)

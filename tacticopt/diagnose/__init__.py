@@ -1,1 +1,1 @@
-"""What `bench`, `profile`, `verify` and `doctor` do."""
+"""The library behind the commands `bench`, `profile`, `verify` and `doctor`."""

@@ -1,4 +1,4 @@
-"""`bench`: time engines, race them, and say what stands in the way of a good time."""
+"""`bench`: times engines, races them against each other, and diagnoses slowdowns."""
 
 import time
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from tacticopt.measure.series import Series, record_series
 from tacticopt.measure.statistics import estimate, speedup, verdict
 from tacticopt.measure.summary import Summary, summarize
 
-# A lone engine is watched this long even unasked, since stalls do not show in a race's medians.
+# A single engine is watched this long without --duration, since a race's medians hide stalls.
 _GLANCE_S = 1.0
 _QUICK_MS = 30.0
 
@@ -38,13 +38,13 @@ class Timed:
     label: str
     cuda_graph: bool
     shapes: dict[str, tuple[int, ...]]
-    # The objective's figure over fresh loads.
+    # The objective's statistic, with its confidence interval over fresh loads.
     latency_ms: Estimate
-    # Of the long run if there was one, and otherwise of the race's samples.
+    # Summarizes the --duration run if there was one, and otherwise the race's samples.
     summary: Summary
     throughput_per_s: float
     overheads: Overheads
-    # The latency of a plainly launched engine when it is captured as a CUDA graph.
+    # The latency with a CUDA graph, for an engine that was timed without one.
     graph_ms: float | None
     # Against the first engine.
     speedup: Estimate | None
@@ -64,7 +64,7 @@ class Bench:
 
 
 def race_subjects(subjects: Sequence[Subject], plan: BenchPlan) -> Race:
-    """Lanes are named by position, since an engine may race against itself."""
+    """Race the engines. Lanes are named by position, since an engine may race against itself."""
     runtime = subjects[0].runtime
     loaders = {
         lane_name(index): partial(loaded_timer, s.runtime, s.plan, s.workload, plan.objective)
@@ -87,6 +87,7 @@ def race_subjects(subjects: Sequence[Subject], plan: BenchPlan) -> Race:
 
 
 def lane_name(index: int) -> str:
+    """The label of the engine at this position in a race: A, B, C and so on."""
     return chr(ord("A") + index) if index < 26 else str(index + 1)
 
 
@@ -102,7 +103,7 @@ def bench(subjects: Sequence[Subject], plan: BenchPlan) -> Bench:
         pooled = [sample for load in lane.samples for sample in load]
         summary = summarize(seen.series.device_ms if seen.series and plan.duration_s else pooled)
         ratio = speedup(first, lane.figures) if index else None
-        # The other observations are of one shape, so a mix's time would look like a symptom.
+        # The other observations use one shape, so the time of a mix would give a false finding.
         paced_ms = summary.median_ms if plan.interval_ms and len(subject.workload) == 1 else None
         engines.append(
             Timed(

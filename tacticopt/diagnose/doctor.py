@@ -1,4 +1,4 @@
-"""`doctor`: what is installed, what state the device is in, and whether that is fit to tune on."""
+"""`doctor`: checks that the installed packages and the device's state are fit for tuning."""
 
 import json
 import os
@@ -41,7 +41,7 @@ class Checkup:
     taken: str
     # The back end that a search would use, if any works.
     backend: str | None
-    # None stands for what is not installed or cannot be read.
+    # A value is None if the package is not installed or the fact cannot be read.
     stack: Environment
     host: Environment
     gpu: Environment
@@ -53,7 +53,7 @@ class Checkup:
 
 
 def examine(choice: BackendChoice, store: Path) -> Checkup:
-    """A broken stack is a finding here, not an error."""
+    """Check this machine. A broken installation is returned as a finding, not raised."""
     stack = {name: _version(name) for name in _PACKAGES}
     for name in ("tensorrt", "tensorrt-rtx"):
         stack[name] = next(filter(None, (_version(name + suffix) for suffix in _FLAVOURS)), None)
@@ -69,7 +69,7 @@ def examine(choice: BackendChoice, store: Path) -> Checkup:
         target = replace(choice, name=choose_backend(choice.name)).runtime().target
         backend = target.backend
         if backend != "cpu":
-            # What really imports, which on a Jetson no package manager of Python's knows.
+            # The version that really imports. On a Jetson it has no Python package metadata.
             stack[backend] = target.version
     except MachineError as error:
         if not any(finding.kind == "broken" for finding in findings):
@@ -98,7 +98,7 @@ def clashes(stack: dict[str, str | None], driver_cuda: tuple[int, int] | None) -
 
 
 def hazards(gpu: Environment) -> Iterator[Finding]:
-    """What would skew a search or slow an engine now."""
+    """Findings about GPU conditions that would skew a search or slow an engine now."""
     if gpu.get("neighbours"):
         yield Finding(
             "shared-gpu",

@@ -1,4 +1,4 @@
-"""Writing a stretch of a model as a small model with its inputs, ready for a bug report."""
+"""Subgraph extraction: writes part of a model with its inputs, as a small bug reproducer."""
 
 import shlex
 import zipfile
@@ -40,7 +40,7 @@ def extract(
     folder: Path,
     precision: str | None = None,
 ) -> Excerpt:
-    """`stretch` is `slowest`, `wrong`, a node's name, or `FIRST..LAST`."""
+    """Write the subgraph that `stretch` selects: `slowest`, `wrong`, a node, or `FIRST..LAST`."""
     labels = {extractor.label(index): index for index in range(len(extractor.nodes))}
     inputs = subject.inputs
     if stretch == WRONG:
@@ -93,13 +93,13 @@ def _wrong_stretch(
     ]
     producer = extractor.producer(departure.tensor)
     assert producer is not None
-    # With its readers, or the tensor would be an output, which an engine may keep in FP32.
+    # Include the consumers, or the tensor would be an output, which an engine may keep in FP32.
     chosen = [producer, *extractor.readers(departure.tensor)]
     return chosen, sets[int(np.argmax(peaks))], departure.finding.evidence
 
 
 def _save_named(path: Path, arrays: Arrays) -> None:
-    """As np.savez does, which cannot take a tensor that is called `file`."""
+    """Write an .npz file. np.savez cannot take a tensor that is named `file`."""
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

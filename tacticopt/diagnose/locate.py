@@ -1,7 +1,7 @@
-"""Finding the first tensor at which an engine departs from the reference.
+"""Layer-wise accuracy debugging: finds the first tensor that diverges from the reference.
 
-An engine does not show its inner tensors, so the model is built again, with the same settings and
-some of them as outputs. That can undo a fusion, and hide an error that lies in one.
+An engine does not expose its intermediate tensors, so the model is rebuilt with the same settings
+and some of those tensors as outputs. That can undo a fusion, and so hide an error in the fusion.
 """
 
 import tempfile
@@ -31,6 +31,8 @@ _FP16_MAX = 65504.0
 
 @dataclass(frozen=True)
 class Departure:
+    """The first tensor whose error exceeds the tolerance, and the node that produces it."""
+
     tensor: str
     node: str
     operator: str
@@ -63,7 +65,7 @@ class Locator:
     builder: Builder
     plugins: tuple[str, ...]
     notify: Notify
-    # That of an entry which was quantized by its search.
+    # The calibration file, if the entry's search quantized the model.
     calibration: Path | None = None
 
     @classmethod
@@ -79,7 +81,7 @@ class Locator:
     def locate(
         self, sets: Sequence[Arrays], tolerance: float, precision: str | None = None
     ) -> Departure | None:
-        """`precision` asks about another than the entry's own, such as one that was rejected."""
+        """Find the first diverging tensor. `precision` overrides the entry's own."""
         settings = {**self.record.outcome.settings, CUDA_GRAPH: False}
         if precision:
             knob = self.builder.offer(self.record.model, self.record.request).knob(PRECISION)
@@ -105,7 +107,7 @@ class Locator:
             if wrong:
                 first = self._departure(*errors[wrong], settings)
                 suspects = extractor.upstream([wrong])
-            # What a right tensor was computed from is taken to be right too.
+            # The ancestors of an accurate tensor are assumed to be accurate too.
             right = [name for name, (error, _) in errors.items() if error.error <= tolerance]
             cleared.update(exposed, extractor.upstream(name for name in right if name in suspects))
             suspects = [name for name in suspects if name not in cleared]
@@ -138,7 +140,7 @@ class Locator:
         return {error.output: (error, _peak(error.output, reference)) for error in errors}
 
     def _recipe(self, settings: Settings) -> Recipe:
-        """Without its tactics, since exposed tensors split the layers that they are for."""
+        """The winner's recipe without pinned tactics, whose layers the exposed tensors split."""
         winner = self.record.winner
         is_own = settings.get(PRECISION) == winner.settings.get(PRECISION)
         return winner.recipe.for_accuracy if is_own else NO_RECIPE

@@ -1,4 +1,4 @@
-"""Which of a model's nodes each layer of an engine came from."""
+"""Maps each layer of an engine to the ONNX nodes that it came from."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,17 +8,17 @@ from tacticopt.core.layers import with_named_nodes
 from tacticopt.core.timing import Layer
 from tacticopt.diagnose.subgraphs import SubgraphExtractor
 
-# TensorRT 8 tells only by a layer's name: `conv + relu`, `PWN(a, b)`, `{ForeignNode[a...z]}`.
+# TensorRT 8 lists nodes only in a layer's name: `conv + relu`, `PWN(a, b)`, `{ForeignNode[a...z]}`.
 _JOINERS = re.compile(r" \+ | \|\| |PWN\(|, |\)")
 _SPAN = re.compile(r"ForeignNode\[(.+?)\.\.\.(.+?)\]\}")
 _SPAN_OF_ONE = re.compile(r"ForeignNode\[(.+?)\]\}")
-# What runtimes add to a node's or a tensor's name.
+# Prefixes and suffixes that runtimes add to a node's or a tensor's name.
 _DECORATION = re.compile(r"^node_of_|^fused |(_nchwc|_token_\d+|_myl\d+_\d+|/\w+Fusion/?)+$")
 _FUSED_DEPTH = 3
 
 
 def attach_nodes(layers: Sequence[Layer], extractor: SubgraphExtractor | None) -> list[Layer]:
-    """Without the model, the engine's own word has to do."""
+    """Fill in each layer's ONNX nodes. Without the model, use the names that the engine reports."""
     if extractor is None:
         return with_named_nodes(layers)
     by_tensor = {name: i for i, node in enumerate(extractor.nodes) for name in node.output}
@@ -49,14 +49,14 @@ def _indices(layer: Layer, known: dict[str, int]) -> Iterator[int]:
 
 
 def _fused_producers(layer: Layer, indices: set[int], extractor: SubgraphExtractor) -> set[int]:
-    """ONNX Runtime names a fused node after its last output; the operator lies a little before."""
+    """Walk back to a fused Conv, Gemm or MatMul: ONNX Runtime names a fusion by its last output."""
     operator = (layer.kind or "").removeprefix("Fused")
     if len(indices) != 1 or operator not in ("Conv", "Gemm", "MatMul"):
         return set()
     wanted = ("Gemm", "MatMul") if operator == "Gemm" else (operator,)
     paths = [list(indices)]
     for _ in range(_FUSED_DEPTH + 1):
-        # Of two ways back, the node computed last is the one that was fused.
+        # Where two paths lead back, the node computed last is the fused node.
         for path in sorted(paths, key=lambda path: -path[-1]):
             if extractor.nodes[path[-1]].op_type in wanted:
                 return set(path)

@@ -1,4 +1,4 @@
-"""`profile`: where an engine's time goes, and how two engines differ."""
+"""`profile`: per-layer times of an engine, and a layer-by-layer comparison of two engines."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

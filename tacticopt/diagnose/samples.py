@@ -1,4 +1,4 @@
-"""Every sample of a bench as a file, for other tools to plot."""
+"""Exports every sample of `bench` as CSV or JSON, for other tools to plot."""
 
 import csv
 import io
@@ -9,11 +9,13 @@ from pathlib import Path
 from tacticopt.core.files import write_atomically
 from tacticopt.diagnose.bench import Bench, lane_name
 
+# `lane` is the engine's label in the race (A, B, ...). `phase` is `watch` for the time series, or
+# `race`. `load` numbers the race's fresh loads of the engine.
 _COLUMNS = ("lane", "engine", "phase", "load", "at_s", "device_ms", "host_ms", "wall_ms")
 
 
 def export_samples(result: Bench, path: Path) -> None:
-    """One row a launch: JSON if the file's name says so, and otherwise CSV."""
+    """Write one row per launch: as JSON if the suffix is .json, and otherwise as CSV."""
     text = io.StringIO()
     if path.suffix.lower() == ".json":
         json.dump([dict(zip(_COLUMNS, row, strict=True)) for row in _rows(result)], text)

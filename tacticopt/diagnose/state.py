@@ -7,7 +7,7 @@ from statistics import median_low
 from tacticopt.core.record import Environment
 from tacticopt.core.timing import Conditions
 
-# Facts that can change an engine's latency, each with how. Others are listed without comment.
+# Facts that can change an engine's latency, each with the reason. Others are listed without one.
 _EFFECTS = {
     "driver": "drivers differ in launch cost and power management",
     "max_clock_mhz": "compute-bound layers follow the clock",
@@ -27,7 +27,7 @@ _EFFECTS = {
     "tensorrt": "another TensorRT needs its own engine",
     "tensorrt-rtx": "another TensorRT needs its own engine",
 }
-# Readings that wander; a smaller relative change is no difference.
+# Relative tolerances for noisy readings. A smaller change is not reported.
 _SLACK = {"loaded_clock_mhz": 0.03, "clock_mhz": 0.03, "temperature_c": 0.15, "power_w": 0.5}
 
 
@@ -40,14 +40,17 @@ class Difference:
 
     @property
     def may_slow(self) -> bool:
-        """A higher clock or limit does not, nor do fewer neighbours or an end to throttling."""
+        """Whether the change can slow an engine.
+
+        A higher clock or limit cannot, nor can fewer other processes or an end to throttling.
+        """
         if isinstance(self.before, int | float) and isinstance(self.after, int | float):
             return bool(self.effect) and (self.after > self.before) == (self.name == "neighbours")
         return bool(self.effect) and (self.name, self.after) != ("throttle", "none")
 
 
 def differences(before: Mapping[str, object], after: Mapping[str, object]) -> list[Difference]:
-    """Those that can change latency come first."""
+    """The facts that differ between two states. Facts that can change latency come first."""
     found = []
     for name in dict.fromkeys((*before, *after)):
         old, new = before.get(name), after.get(name)

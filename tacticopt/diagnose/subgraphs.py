@@ -1,4 +1,4 @@
-"""Looking inside a model: reading its inner tensors, and cutting a stretch out of it."""
+"""Computes a model's intermediate tensors, and extracts subgraphs as standalone models."""
 
 import tempfile
 from collections.abc import Collection, Iterable, Sequence
@@ -16,7 +16,7 @@ from tacticopt.reference.outputs import compute_reference
 
 
 class SubgraphExtractor:
-    """A model's top-level nodes. A branch or a loop counts as one."""
+    """Indexes a model's top-level nodes. An If or a Loop counts as one node."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -43,12 +43,12 @@ class SubgraphExtractor:
         return not self._data.isdisjoint(self.nodes[index].output)
 
     def upstream(self, tensors: Iterable[str]) -> list[str]:
-        """The tensors, and those that they are computed from, in the order of computing."""
+        """The tensors and their data-dependent ancestors, in topological order."""
         found = self._ancestry(tensors, self._data)
         return [name for index in sorted(found) for name in self.nodes[index].output if name]
 
     def values(self, tensors: Sequence[str], sets: Sequence[Arrays]) -> list[Arrays]:
-        """Inner tensors as ONNX Runtime computes them, for each input set."""
+        """Intermediate tensors as ONNX Runtime computes them, for each input set."""
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "exposed.onnx")
             self.save_with_outputs([ValueInfoProto(name=name) for name in tensors], path)
@@ -84,7 +84,7 @@ class SubgraphExtractor:
         computed = [name for name in given if name in self._producers]
         values = inputs | self.values([*computed, *results], [inputs])[0]
 
-        # Whatever does not depend on the data (weights, shapes) is frozen into the stretch.
+        # Tensors that do not depend on the data (weights, shapes) become constants.
         feeds = {name: values[name] for name in given if name in self._data}
         graph = helper.make_graph(
             [self.nodes[index] for index in sorted(stretch)],
@@ -105,7 +105,7 @@ class SubgraphExtractor:
         return feeds, {name: values[name] for name in results}
 
     def _closed(self, chosen: Collection[int]) -> set[int]:
-        """With every node on a path between two of them, and the nodes that prepare weights."""
+        """The chosen nodes, every node on a path between them, and nodes that prepare weights."""
         outputs = [name for index in chosen for name in self.nodes[index].output]
         below = Flow(self._model.graph).reach(outputs, carries_values)
         stretch = {*chosen, *self._ancestry(outputs, below)}

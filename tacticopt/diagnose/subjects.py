@@ -1,4 +1,4 @@
-"""The engine that a command is asked about: an entry, or a plain file from any tool."""
+"""Opens the engines that a diagnostic command examines: entries, or plain files from any tool."""
 
 import json
 import tempfile
@@ -51,13 +51,13 @@ class Subject:
     label: str
     runtime: Runtime
     plan: Plan
-    # What it is raced on.
+    # The weighted input sets that the engine is raced on.
     workload: Workload
     entry: Entry | None = None
 
     @property
     def inputs(self) -> Arrays:
-        """What everything else is measured on."""
+        """The workload's most heavily weighted input set, used for all but the race."""
         return heaviest(self.workload)
 
     @contextmanager
@@ -76,14 +76,14 @@ class Subject:
         return self.entry
 
     def input_sets(self, setting: Setting) -> list[Arrays]:
-        """The user's sets if any were given, and otherwise those that the entry was checked on."""
+        """The user's input sets if any were given, and otherwise the entry's stored sets."""
         entry = self.require_entry()
         if (dataset := _given_dataset(entry.record.model.inputs, setting)) is None:
             return entry.checked_sets()[0]
         return [batch.inputs for batch in dataset.fitted(entry.record.request.shapes)]
 
     def model_path(self, given: str | None) -> Path | None:
-        """The ONNX model behind the engine, if it can be found. An entry's must be the very one."""
+        """The engine's ONNX model, if it can be found. For an entry, the checksum must match."""
         if given and not Path(given).is_file():
             raise InputError(f"There is no model at {given}.", "Check --model.")
         if self.entry is None:
@@ -115,7 +115,7 @@ class Subject:
 
 @contextmanager
 def opened(references: Sequence[str], setting: Setting) -> Iterator[list[Subject]]:
-    """The subjects, with their device to ourselves for as long as the context lasts."""
+    """Open the referenced engines, and hold their device's lock while the context lasts."""
 
     def announce() -> nullcontext[None]:
         setting.notify("Waiting for another tacticopt process to finish with the device.")
@@ -213,7 +213,7 @@ def _with_inputs(subject: Subject, setting: Setting) -> Subject:
 
 
 def _on_one_mix(subjects: list[Subject], setting: Setting) -> list[Subject]:
-    """A time for a mix of shapes says nothing beside one for a single shape."""
+    """Give all subjects the same mix of shapes: times on different workloads do not compare."""
     mixed = next((subject for subject in subjects if len(subject.workload) > 1), None)
     if mixed is None:
         return subjects
@@ -235,8 +235,8 @@ def _on_one_mix(subjects: list[Subject], setting: Setting) -> list[Subject]:
                 "Compare them at one shape, with --shapes.",
             ) from error
     setting.notify(
-        f"Races go by the weighted mix of shapes that {mixed.label} serves, and all else by its "
-        "heaviest. For one shape, add --shapes."
+        f"Races use the weighted mix of shapes that {mixed.label} serves, and other measurements "
+        "use its most heavily weighted shape. For one shape, add --shapes."
     )
     return [replace(subject, workload=mix) for subject in subjects]
 

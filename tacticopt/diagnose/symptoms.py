@@ -1,4 +1,4 @@
-"""From what was measured to findings. Nothing here touches a device."""
+"""Derives findings from measurements. Nothing here touches a device."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -46,7 +46,7 @@ def diagnose(seen: Observation, race: Race | None = None) -> list[Finding]:
     readings += race.conditions if race else ()
     changes = find_changes(seen.series) if seen.series else []
     late, waiting = find_stalls(seen.series, changes) if seen.series else (_NO_STALLS, _NO_STALLS)
-    # A thread that has lost its core waits too, and that is not the GPU's doing.
+    # A preempted thread waits too, so on a busy host a wait is not blamed on the GPU.
     is_crowded = (seen.busy_cores or 0.0) >= _CROWDED * usable_cores() or _matters(late)
     if not seen.is_gpu or (is_crowded and not any(reading.neighbours for reading in readings)):
         late, waiting = late + waiting, _NO_STALLS
@@ -71,7 +71,11 @@ def unknown_telemetry(reading: Conditions) -> tuple[str, ...]:
 
 
 def _over_time(series: Series, changes: list[Change], seen: Observation) -> Iterator[Finding]:
-    """What idling costs wanders, so a smaller change is no news unless the telemetry moved."""
+    """Findings for steps, drift and bimodal latency.
+
+    The penalty for idling between launches varies, so a change below that penalty is ignored unless
+    the telemetry changed too.
+    """
     idle_cost_ms = _idle_cost_ms(seen)
     bounds = [0.0, *(change.start_s for change in changes), math.inf]
     stretches = [series.between(start, end) for start, end in pairwise(bounds)]
@@ -193,7 +197,7 @@ def _shared_gpu(readings: Sequence[Conditions], stalls: Stalls) -> Iterator[Find
     elif held_up:
         yield Finding(
             "shared-gpu",
-            f"The engine seems to share the GPU, though NVML lists nobody.{held_up}",
+            f"The engine seems to share the GPU, though NVML lists no other process.{held_up}",
             "Look for a display, a video encoder, or a process in another container.",
         )
 

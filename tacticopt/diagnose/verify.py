@@ -1,4 +1,4 @@
-"""`verify`: is an entry still as right and as fast as its record says?"""
+"""`verify`: a regression check of an entry's accuracy and latency against its record."""
 
 import shlex
 from dataclasses import dataclass, replace
@@ -19,10 +19,10 @@ from tacticopt.diagnose.subjects import Setting, Subject
 from tacticopt.measure.statistics import estimate, unpaired_speedup, verdict
 from tacticopt.reference.outputs import compute_reference
 
-# Two occasions differ by more than two loads do, and on a processor by far more.
+# Default slowdown margins. Separate runs differ by more than two loads do, most of all on a CPU.
 _GPU_MARGIN = 0.10
 _CPU_MARGIN = 0.50
-# A host's own delay in seeing a result varies by less; another process's turn is far longer.
+# Shorter waits are host jitter. Another process's GPU time slice is far longer.
 _SHORTEST_WAIT_MS = 0.1
 
 
@@ -41,9 +41,9 @@ class Verification:
     accuracy: Accuracy
     recorded_ms: Estimate
     latency_ms: Estimate
-    # The part of it that each launch waits for the GPU, and did not when it was tuned.
+    # The part of the latency that a launch waits for the GPU, beyond the wait when it was tuned.
     waiting_ms: float
-    # Now against the record, judged with the margin `max_slowdown`.
+    # The current speed against the record's, judged with the margin `max_slowdown`.
     speedup: Estimate
     verdict: Verdict
     max_slowdown: float
@@ -115,7 +115,11 @@ def verify(subject: Subject, setting: Setting, questions: Questions) -> Verifica
 
 
 def _new_waiting(subject: Subject, recorded: Overheads) -> float:
-    """An engine shorter than a time slice runs as fast as ever once it has its turn."""
+    """How much longer a launch waits for the GPU than when the engine was tuned.
+
+    Device time misses this wait: an engine shorter than a time slice runs at full speed once it is
+    scheduled.
+    """
     if recorded.wait_ms is None:
         return 0.0
     with subject.loaded() as (session, _):

@@ -1,4 +1,4 @@
-"""The driver on NVIDIA's cuda-bindings."""
+"""The `Driver` implementation on NVIDIA's cuda-bindings."""
 
 import ctypes
 import uuid
@@ -16,7 +16,7 @@ from tacticopt.gpu.presence import driver_failure
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
-    """cuda-bindings returns a status, then any value."""
+    """Unpack a cuda-bindings result of (status, value), and raise on an error status."""
     if result[0]:
         raise BackendError(f"CUDA reports {result[0].name}.")
     return result[-1]
@@ -54,7 +54,7 @@ class _Graph:
 
 
 def capture_graph(stream_handle: int, enqueue: Callable[[], bool]) -> Graph | None:
-    """Capture on any stream of the current context, whichever library made it."""
+    """Capture a CUDA graph on any stream of the current context, whichever library made it."""
     stream = cu.CUstream(stream_handle)
     # Thread-local, so that the application's other threads may go on using CUDA meanwhile.
     mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
@@ -75,7 +75,11 @@ def capture_graph(stream_handle: int, enqueue: Callable[[], bool]) -> Graph | No
 
 
 def _reports_to_host(graph: Any) -> bool:
-    """TensorRT fetches an If's condition to choose a branch, and a graph would keep that choice."""
+    """Whether the CUDA graph contains a device-to-host copy.
+
+    TensorRT copies an If's condition to the host to choose a branch, and a graph would freeze that
+    choice.
+    """
     count = _checked(cu.cuGraphGetNodes(graph))
     nodes = cu.cuGraphGetNodes(graph, count)[1] if count else ()
     copying = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEMCPY
@@ -144,7 +148,7 @@ class BindingsRelay:
     def enter(self, stream: CallerStream) -> None:
         if stream.handle != self._handle:
             self._handle, self._stream = stream.handle, cu.CUstream(stream.handle)
-        # Even for the same handle, which may by now be a new stream's, or each thread's own.
+        # Wait even on the same handle: it may have been reused, or mean a per-thread stream.
         _checked(cu.cuStreamWaitEvent(self._stream, self._mark, 0))
 
     def copy(self, destination: int, source: int, size: int) -> None:
@@ -168,7 +172,7 @@ class BindingsRelay:
 
 
 class _Activation:
-    """A class, since a generator costs every call of an engine a microsecond more."""
+    """Pushes a CUDA context. A class, since @contextmanager adds a microsecond to every call."""
 
     def __init__(self, context: Any) -> None:
         self._context = context

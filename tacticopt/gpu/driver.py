@@ -1,4 +1,4 @@
-"""The little of CUDA that tacticopt needs, as a Protocol that two libraries fulfil.
+"""Protocols for the part of the CUDA driver API that tacticopt needs.
 
 Everything but `device` and `activate` is used inside `with driver.activate():`.
 """
@@ -53,9 +53,10 @@ class Stream(Protocol):
     def fill(self, address: int, size: int, byte: int) -> None: ...
 
     def capture(self, enqueue: Callable[[], bool]) -> Graph | None:
-        """Record what `enqueue` does, or return None if it fails or cannot be recorded.
+        """Capture `enqueue` as a CUDA graph, or return None if it fails or cannot be captured.
 
-        Work that copies to the host cannot: what the host does with the copy would be left out.
+        Work that copies to the host cannot be captured: the graph would omit the host's use of the
+        copy.
         """
 
     def synchronize(self) -> None: ...
@@ -86,10 +87,10 @@ class CallerStream(NamedTuple):
 
 
 class Relay(Protocol):
-    """Work on the application's streams, kept in the order of the calls whichever each one uses."""
+    """Enqueues work on the application's streams, ordered across streams by a CUDA event."""
 
     def enter(self, stream: CallerStream) -> None:
-        """Turn to a stream, which from here on waits for the last mark."""
+        """Switch to a stream, and make it wait for the event that `mark` last recorded."""
 
     def copy(self, destination: int, source: int, size: int) -> None: ...
 
@@ -98,7 +99,7 @@ class Relay(Protocol):
     def mark(self) -> None: ...
 
     def drain(self) -> None:
-        """Have the host wait for the last mark."""
+        """Block the host until the event that `mark` last recorded has completed."""
 
     def reaches(self, address: int) -> bool:
         """Whether kernels of this context can read the address."""
@@ -113,8 +114,8 @@ class Driver(Protocol):
     def activate(self) -> AbstractContextManager[None]:
         """Make the driver's context current, then restore the caller's.
 
-        That is the context that was current as the driver was opened, if it is on this device, and
-        otherwise the device's primary one.
+        The driver's context is the context that was current when the driver was opened, if that is
+        on this device, and otherwise the device's primary context.
         """
 
     def allocate(self, size: int) -> DeviceMemory: ...

@@ -1,4 +1,4 @@
-"""What a Jetson tells through files, since it has little or no NVML."""
+"""Reads a Jetson's power mode and GPU clock from files, since it has little or no NVML."""
 
 import re
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""One build or measurement at a time on a device, across every user and store of the machine."""
+"""The device lock: one build or measurement at a time on a device, across users and stores."""
 
 import os
 import tempfile

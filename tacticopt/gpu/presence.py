@@ -1,6 +1,6 @@
-"""Whether this machine has an NVIDIA GPU, found out without trusting its driver to work.
+"""Detects an NVIDIA GPU and its driver's version, without relying on the driver to work.
 
-It needs only the standard library, so that set-up scripts can ask before anything is installed.
+Only the standard library is needed, so set-up scripts can call this before anything is installed.
 """
 
 import ctypes

@@ -1,6 +1,7 @@
-"""The driver on PyCUDA, which borrows what it lacks from cuda-bindings.
+"""The `Driver` implementation on PyCUDA.
 
-That is graphs, other libraries' streams, and the UUID.
+PyCUDA lacks CUDA graphs, other libraries' streams and the device UUID, so those come from
+cuda-bindings if it is installed.
 """
 
 from collections.abc import Callable, Iterator
@@ -99,7 +100,7 @@ class _Event:
 
 
 class _Relay:
-    """For a host with no cuda-bindings."""
+    """The `Relay` for a host without cuda-bindings."""
 
     def __init__(self) -> None:
         self._mark = _call(cu.Event, cu.event_flags.DISABLE_TIMING)
@@ -132,7 +133,7 @@ class _Relay:
         _call(self._mark.synchronize)
 
     def reaches(self, address: int) -> bool:
-        """PyCUDA cannot tell."""
+        """Always true, since PyCUDA cannot check an address."""
         return True
 
     def close(self) -> None:

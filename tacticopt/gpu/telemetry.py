@@ -1,4 +1,4 @@
-"""Reads a GPU's state. It reads what there is, and never changes a setting."""
+"""Reads a GPU's state through NVML. A missing reading is None, and no setting is changed."""
 
 import os
 from collections.abc import Collection

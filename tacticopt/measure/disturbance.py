@@ -1,4 +1,4 @@
-"""What telemetry says about whether a measurement can be believed."""
+"""Detects disturbed measurements from GPU telemetry: clocks, throttling and other processes."""
 
 from tacticopt.core.timing import Conditions, Race
 from tacticopt.core.units import counted
@@ -8,10 +8,10 @@ _CLOCK_STEP = 0.02
 
 
 def is_disturbed(before: Conditions, after: Conditions) -> bool:
-    """Whether the device changed under a round. What holds steady slows every lane alike."""
+    """Whether the device's state changed during a round. A steady state slows all lanes alike."""
     if before.neighbours != after.neighbours or slowdowns(before) != slowdowns(after):
         return True
-    # Under a power cap the clock hunts all the time; that is how the card will run in service.
+    # Under a power cap the clock fluctuates all the time, as it will in service.
     if all(POWER_CAP in (reading.throttle or ()) for reading in (before, after)):
         return False
     clocks = (before.clock_mhz, after.clock_mhz), (before.memory_clock_mhz, after.memory_clock_mhz)
@@ -23,7 +23,7 @@ def slowdowns(reading: Conditions) -> set[str]:
 
 
 def caveats(race: Race) -> list[str]:
-    """Sentences that must go with a race's figures."""
+    """Warnings that must be shown with a race's figures."""
     notes = []
     if neighbours := max((reading.neighbours or 0 for reading in race.conditions), default=0):
         others = "1 other process" if neighbours == 1 else f"{neighbours} other processes"

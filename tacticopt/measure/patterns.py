@@ -1,4 +1,4 @@
-"""Steps, drift, two modes and stalls in a series of times.
+"""Change-point detection on a latency series, and tests for drift, bimodality and stalls.
 
 Each test is strict, because a false finding sends someone looking for a fault that is not there.
 """
@@ -21,7 +21,7 @@ _FEWEST_WINDOWS = 8
 _FEWEST_PER_WINDOW = 3
 _SHORTEST_LEVEL = 3
 _MOST_STEPS = 3
-# A bursty neighbour leaves the median alone and shows only in the mean, which is noisier.
+# Another process's bursts leave the median alone and show only in the mean, which is noisier.
 _SMALLEST_CHANGE: dict[Figure, float] = {"median": 1.05, "mean": 1.15}
 _FIGURES: dict[Figure, Callable[[Array], float]] = {
     "median": lambda samples: float(np.median(samples)),
@@ -48,7 +48,7 @@ class Change:
     start_s: float
     before_ms: float
     after_ms: float
-    # Seen only in the time until the host has its answer, and not in the device's own.
+    # The change shows only in the host's wall time, and not in the device time.
     is_round_trip: bool = False
 
 
@@ -66,7 +66,7 @@ class Stalls:
     """Launches that took far longer than usual."""
 
     count: int
-    # Of all the milliseconds spent on launches, the share that was lost in these.
+    # The share of the total wall time that these stalls cost.
     share: float
     longest_ms: float
 
@@ -76,10 +76,10 @@ class Stalls:
 
 
 def find_changes(series: Series) -> list[Change]:
-    """Lasting changes of level, in order of time."""
+    """Change points and drift: lasting changes of the latency level, in order of time."""
     if changes := _level_changes(series):
         return changes
-    # A short engine that waits for its turn on a GPU runs as fast as ever once it has it.
+    # Try wall time too: a short engine's device time hides its wait for a GPU time slice.
     return [
         replace(change, is_round_trip=True)
         for change in _level_changes(replace(series, device_ms=series.wall_ms))
@@ -88,7 +88,7 @@ def find_changes(series: Series) -> list[Change]:
 
 
 def find_modes(series: Series) -> Modes | None:
-    """Two well separated levels that launches keep switching between."""
+    """Detect bimodal latency: two well separated levels that launches keep switching between."""
     logs = np.log(series.device_ms)
     if len(logs) < 10 / _RAREST_MODE:
         return None
@@ -110,9 +110,9 @@ def find_modes(series: Series) -> Modes | None:
 
 
 def find_stalls(series: Series, changes: Sequence[Change] = ()) -> tuple[Stalls, Stalls]:
-    """Those in which the host was late with the launch, and those in which it waited.
+    """Stalls in which the host was late with the launch, and stalls in which the host waited.
 
-    After a step, the new level is the usual one.
+    After a change point, stalls are judged against the new level.
     """
     edges = np.searchsorted(series.at_s, [change.start_s for change in changes])
 
@@ -121,7 +121,7 @@ def find_stalls(series: Series, changes: Sequence[Change] = ()) -> tuple[Stalls,
         return np.concatenate([np.full(len(part), np.median(part)) for part in parts])
 
     device_ms, host_ms, wall_ms = map(medians, series.columns[1:])
-    # Beside a neighbour that never rests every launch waits, so the median itself is a stall.
+    # If another process keeps the GPU busy, every launch waits and the median itself is a stall.
     usual_ms = np.minimum(wall_ms, device_ms + host_ms + _WAKING_MS)
     lost_ms = series.wall_ms - usual_ms
     is_stall = lost_ms > np.maximum((_STALL_FACTOR - 1) * usual_ms, _STALL_MS)
@@ -136,7 +136,7 @@ def find_stalls(series: Series, changes: Sequence[Change] = ()) -> tuple[Stalls,
 
 def _level_changes(series: Series) -> list[Change]:
     count = min(_WINDOWS, len(series.at_s) // _FEWEST_PER_WINDOW)
-    # Equal in time, not in samples: a slow stretch has few of them.
+    # Windows are equal in time, not in samples, since a slow period has few samples.
     starts = np.linspace(series.at_s[0], series.at_s[-1], count, endpoint=False)
     edges = np.unique([*np.searchsorted(series.at_s, starts), len(series.at_s)])
     if len(edges) <= _FEWEST_WINDOWS:
@@ -144,7 +144,7 @@ def _level_changes(series: Series) -> list[Change]:
     changes: list[Change] = []
     for figure, measure in _FIGURES.items():
         raw = np.log([measure(series.device_ms[start:end]) for start, end in pairwise(edges)])
-        # One bad window is a hiccup, not a level.
+        # A median filter of width 3, so that one bad window does not count as a level.
         levels = np.median(
             np.lib.stride_tricks.sliding_window_view(np.pad(raw, 1, "reflect"), 3), 1
         )
@@ -175,13 +175,13 @@ def _steps(series: Series, edges: Array, levels: Array, figure: Figure) -> list[
 
 
 def _smallest_change(series: Series, figure: Figure, samples: int) -> float:
-    """In logarithms: enough to matter, and more than the noise of so many samples could fake."""
+    """The smallest log ratio to report: large enough to matter, and above the sampling noise."""
     jitter = float(np.median(np.abs(np.diff(np.log(series.device_ms)))))
     return max(math.log(_SMALLEST_CHANGE[figure]), _NOISE_MARGIN * jitter / math.sqrt(samples))
 
 
 def _segment(levels: Array) -> list[int]:
-    """The bounds of the fewest flat stretches that explain the windows, or none."""
+    """Piecewise-constant least-squares fit: the bounds of the fewest segments that fit, or []."""
     sums, squares = (np.concatenate([[0.0], np.cumsum(v)]).tolist() for v in (levels, levels**2))
 
     def residue(bounds: tuple[int, ...]) -> float:
@@ -193,7 +193,7 @@ def _segment(levels: Array) -> list[int]:
         )
 
     size = len(levels)
-    # Few windows can be cut to fit any noise.
+    # Allow fewer steps for few windows, which would overfit the noise.
     for steps in range(1, min(_MOST_STEPS, size // _FEWEST_WINDOWS) + 1):
         cuts = ((0, *splits, size) for splits in combinations(range(1, size), steps))
         allowed = (
@@ -215,14 +215,14 @@ def _drift(series: Series, edges: Array, levels: Array, figure: Figure) -> list[
     if abs(trend) < 0.75:
         return []
     progress = (levels - before) / (after - before)
-    # It began in the last window that had not yet moved, before the halfway mark was passed.
+    # The drift starts at the last unmoved window before the halfway mark.
     unmoved = np.flatnonzero(progress[: int((progress > 0.5).argmax())] < 0.05)
     start_s = float(series.at_s[edges[unmoved[-1] if len(unmoved) else 0]])
     return [Change("drift", figure, start_s, math.exp(before), math.exp(after))]
 
 
 def _early_step(series: Series) -> list[Change]:
-    """A quick start too short to fill a window. A slow start is only warm-up."""
+    """Detect a fast start that is too short to fill a window. A slow start is only warm-up."""
     samples = series.device_ms
     if len(samples) < 4 * _HEAD:
         return []
@@ -235,7 +235,7 @@ def _early_step(series: Series) -> list[Change]:
 
 
 def _best_split(values: Array) -> int:
-    """Where to cut a sequence so that the means of its two parts explain the most."""
+    """The least-squares change point: the split whose two means explain the most variance."""
     sizes = np.arange(1, len(values))
     deviations = np.cumsum(values - values.mean())[:-1]
     return int((deviations**2 / (sizes * (len(values) - sizes))).argmax()) + 1

@@ -1,4 +1,7 @@
-"""The race: engines take turns in shuffled rounds, over several fresh loads of each."""
+"""The race: an interleaved benchmark of engines in shuffled rounds, over several fresh loads.
+
+A lane is one engine's place in the race, and holds that engine's samples.
+"""
 
 import math
 import random
@@ -17,14 +20,14 @@ from tacticopt.measure.statistics import estimate, figure, speedup, verdict
 Loader = Callable[[], AbstractContextManager[Timer]]
 
 LOADS = 8
-# The fewest that give an interval worth printing, taken even when time has run out.
+# The fewest loads that give a useful confidence interval. They run even when time has run out.
 FEWEST_LOADS = 3
 _ROUNDS = 6
 _SLOW_ROUNDS = 3
-# Above this, another engine's leavings in the caches are lost in the launch itself.
+# Above this latency, cache pollution by the previous engine is negligible.
 _SLOW_MS = 10.0
 _SETTLING_LAUNCHES = 2
-# Loads differ by more than the median of this many launches a round is uncertain.
+# The most launches in a turn. More would not help: the variance between loads dominates.
 _LONGEST_TURN = 12
 
 
@@ -33,13 +36,13 @@ class RacePlan:
     objective: Objective = "median"
     # Device time for each engine in each load.
     sampling_ms: float = 36.0
-    # False loads one engine at a time, for those that do not fit together or never quite idle.
+    # False loads one engine at a time, for engines that do not fit together or spin when idle.
     side_by_side: bool = True
     # Launch once in so many milliseconds, as an application with a frame rate does.
     interval_ms: float | None = None
-    # The lane that the others must be told from for the race to end early; by default the leader.
+    # The race ends early once every lane has a verdict against this lane (default: the leader).
     measured_against: str | None = None
-    # No load starts that would end after this.
+    # The time limit: no load starts that would end after it.
     seconds: float = math.inf
     seed: int = 0
 
@@ -50,7 +53,7 @@ def run_race(
     watch: Callable[[], Conditions] = Conditions,
     clock: Callable[[], float] = time.monotonic,
 ) -> Race:
-    """Eight loads of each engine, and eight more if those leave the leader in doubt."""
+    """Race eight loads of each engine, and eight more if a verdict is still inconclusive."""
     track = _Track(loaders, plan, watch, clock)
     started = clock()
     for load in range(1, 2 * LOADS + 1):
@@ -64,7 +67,7 @@ def run_race(
 
 
 def leader(race: Race, among: Sequence[str] | None = None) -> str:
-    """The lane with the best estimate. Whether its lead is real takes a verdict."""
+    """The lane with the lowest estimate. Only a verdict says whether its lead is significant."""
     return min(among or race.lanes, key=lambda name: estimate(race.lanes[name].figures).value)
 
 
@@ -83,6 +86,8 @@ def _is_decided(race: Race, measured_against: str | None) -> bool:
 
 
 class _Track:
+    """The state of a running race: each lane's samples, the telemetry and the disturbances."""
+
     def __init__(
         self,
         loaders: Mapping[str, Loader],

@@ -39,7 +39,7 @@ def warm_up(timer: Timer) -> float:
 
 
 def screen(timer: Timer, objective: Objective = "median", sampling_ms: float = 100.0) -> float:
-    """A quick figure from one load: good for choosing finalists, and for no claim."""
+    """Screening: a quick latency from one load, for choosing finalists but not for any claim."""
     fewest = TAIL_SAMPLES if objective == "p99" else 3
     launches = launches_within(sampling_ms, warm_up(timer), most=500)
     return figure(timer(max(fewest, launches)), objective)

@@ -1,4 +1,4 @@
-"""Watching one engine over time, from its first launches on, with the telemetry beside it."""
+"""Records a time series of one engine's latency and the telemetry, from its first launches on."""
 
 import math
 import time
@@ -14,7 +14,7 @@ from tacticopt.measure.sampling import launches_within
 
 _BATCH_MS = 10.0
 _READING_S = 0.05
-# Beyond these a long run is thinned evenly, so that its memory stays bounded.
+# Beyond these counts a long run is decimated, so that its memory stays bounded.
 _MOST_SAMPLES = 2_000_000
 _MOST_READINGS = 5000
 
@@ -46,7 +46,7 @@ def record_series(
     clock: Callable[[], float] = time.perf_counter,
     sleep: Callable[[float], None] = time.sleep,
 ) -> Series:
-    """There is no warm-up: how the first launches differ from the rest is part of the answer."""
+    """Record launches for `seconds`. There is no warm-up, since the first launches matter too."""
     latency_ms = tracer(1).wall_ms[0]
     batches: list[Array] = []
     readings: list[tuple[float, Conditions]] = []

@@ -1,4 +1,4 @@
-"""Intervals and verdicts over per-load figures.
+"""Confidence intervals and verdicts over per-load figures.
 
 Two loads of one engine differ by more than the samples within a load, so the load is the unit.
 Times are multiplicative, so the arithmetic is done on their logarithms.
@@ -19,14 +19,14 @@ MARGIN = 0.01
 
 
 def figure(samples: Sequence[float], objective: Objective = "median") -> float:
-    """The milliseconds that one load's samples count as."""
+    """One load's latency statistic: the median, the 99th percentile, or for throughput the mean."""
     if objective == "throughput":
         return float(np.mean(samples))
     return float(np.percentile(samples, 99 if objective == "p99" else 50))
 
 
 def estimate(figures: Sequence[float]) -> Estimate:
-    """The geometric mean with its Student's t interval; unbounded for a single figure."""
+    """The geometric mean with its Student's t confidence interval; unbounded for one figure."""
     logs = np.log(figures)
     centre = float(logs.mean())
     if len(logs) < 2:
@@ -41,7 +41,7 @@ def speedup(baseline: Sequence[float], challenger: Sequence[float]) -> Estimate:
 
 
 def unpaired_speedup(baseline: Sequence[float], challenger: Sequence[float]) -> Estimate:
-    """The same for figures from different occasions, with Welch's interval."""
+    """The speed-up between figures from separate runs, with Welch's confidence interval."""
     old, new = np.log(baseline), np.log(challenger)
     centre = float(old.mean() - new.mean())
     variances = [float(logs.var(ddof=1)) / len(logs) for logs in (old, new)]
@@ -52,7 +52,7 @@ def unpaired_speedup(baseline: Sequence[float], challenger: Sequence[float]) -> 
 
 
 def verdict(ratio: Estimate, margin: float = MARGIN) -> Verdict:
-    """What a speed-up's interval allows one to claim about the challenger."""
+    """Classify a speed-up by its confidence interval, against an equivalence margin."""
     above, below = 1 + margin, 1 / (1 + margin)
     if ratio.low > above:
         return "faster"
@@ -63,7 +63,7 @@ def verdict(ratio: Estimate, margin: float = MARGIN) -> Verdict:
 
 @cache
 def t_critical(degrees: int) -> float:
-    """Student's two-sided critical value, which is too little to depend on SciPy for."""
+    """The two-sided critical value of Student's t, integrated numerically to avoid SciPy."""
     # With t = sqrt(degrees) * tan(angle), the density is proportional to cos(angle)^(degrees - 1).
     angles = np.linspace(0, math.pi / 2, 20001)
     density = np.cos(angles) ** (degrees - 1)

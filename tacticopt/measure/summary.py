@@ -1,4 +1,4 @@
-"""The usual figures of a set of samples."""
+"""Summary statistics of latency samples."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

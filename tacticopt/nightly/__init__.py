@@ -1,1 +1,1 @@
-"""`tacticopt rebuild`: decide what is stale, rebuild it, and promote only what is no worse."""
+"""`tacticopt rebuild`: finds stale engines, rebuilds them, and promotes no regression."""

@@ -101,7 +101,7 @@ class Manifest:
 
 
 def read_manifest(given: StrPath, overrides: Mapping[str, Any]) -> Manifest:
-    """`overrides` go for every model. Paths are relative to the manifest."""
+    """Parse a manifest. `overrides` apply to every model. Paths are relative to the manifest."""
     path = existing_file(given, "manifest")
     top = _read_keys(_parse(path), _TOP_KEYS, {"model": "models"}, path.name)
     defaults = _read_keys(
@@ -144,7 +144,7 @@ def store_of(given: StrPath) -> Path | None:
 def _parse(path: Path) -> dict[str, Any]:
     data = path.read_bytes()
     try:
-        # As Windows' editors and its shell write them.
+        # Windows editors and shells write UTF-16, or UTF-8 with a BOM.
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
         # Old Macs end a line with CR alone.
         return tomllib.loads(text := re.sub(r"\r\n?", "\n", text))
@@ -152,7 +152,7 @@ def _parse(path: Path) -> dict[str, Any]:
         raise InputError(f"{path.name} is not UTF-8 text.", "Save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
         cure = "Put text in quotes, and a path with backslashes in single ones."
-        # The line itself, where a no-break space from a web page shows.
+        # Quote the line, since its repr reveals a no-break space pasted from a web page.
         place = re.search(r"at line (\d+)", str(error))
         lines = text.split("\n")
         line = f": {lines[int(place[1]) - 1][:200]!r}" if place else ""

@@ -1,4 +1,4 @@
-"""One model on one pool: check it, or rebuild it and see whether the name moves."""
+"""The nightly job for one model: verify its engine, or rebuild and decide on promotion."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -52,6 +52,7 @@ class ModelJob:
         self.found = assess(config.name, task.key, store, config.force)
 
     def forecast(self) -> ModelResult:
+        """Say what `refresh` would do, without doing it. A dry run reports this result."""
         found, config = self.found, self._config
         if found.reason in ("unchanged", "rolled back"):
             return self._result("unchanged", "It would get a quick check.")
@@ -60,14 +61,15 @@ class ModelJob:
         elif found.reason == "new weights" and found.champion:
             plan = "It would be built once, with the winning settings and timing cache."
         else:
-            plan = f"It would be searched{', from the old winner on' if found.ancestor else ''}."
+            start = ", starting from the old winner" if found.ancestor else ""
+            plan = f"It would be searched{start}."
         is_lowered = self._search.task.resolved.offer.has_expert
         if is_lowered and not (config.options.inputs or config.allow_made_up_inputs):
             plan += " With no `inputs`, a winner of reduced precision would be held back."
         return self._result("stale", plan)
 
     def refresh(self, seconds: float | None) -> ModelResult:
-        """`seconds` is this model's share of the total budget."""
+        """Verify or rebuild the engine. `seconds` is this model's share of the total budget."""
         found, started = self.found, self._clock()
         if found.reason in ("unchanged", "rolled back"):
             is_sound, detail = self._quick_check()
@@ -86,13 +88,15 @@ class ModelJob:
                 limits, replays, found.reason in ("damaged", "forced")
             )
         if decision.is_too_slow and entry.record.effort.stopped_by == "replayed":
-            self._search.progress.notice("The replay is slower than its original, so it searches.")
+            self._search.progress.notice(
+                "The replay is slower than its original, so a search follows."
+            )
             left = self._less_a_race(None if seconds is None else seconds + started - self._clock())
             entry, decision = self._search_for(replace(limits, are_additional=True, ceiling_s=left))
         return self._carry_out(entry, decision)
 
     def improve(self, seconds: float | None) -> ModelResult:
-        """Search on for so long; with None, for the model's own budget or trials once more."""
+        """Continue the search for `seconds`, or with None for the model's own budget or trials."""
         limits = replace(self._config.limits, are_additional=True)
         if seconds is not None:
             limits = replace(limits, budget_s=seconds, trials=None)
@@ -133,7 +137,7 @@ class ModelJob:
     def _quick_check(self) -> tuple[bool, str]:
         champion = self.found.champion
         if champion is None:
-            return False, "The name has no whole engine here."
+            return False, "The name has no intact engine here."
         self._search.progress.stage("Checking the stored engine")
         accuracy = self._promotion_check().accuracy(champion, champion)
         verdict = "loads and is accurate" if accuracy.passed else "is no longer accurate"
@@ -148,7 +152,7 @@ class ModelJob:
         with self._guarded(entry):
             if champion and decision.accuracy:
                 entry = _refiled(champion, entry, decision.accuracy)
-            # What is broken is nothing to roll back to.
+            # Drop a damaged champion from the history, so that no rollback returns to it.
             sound = naming if champion else replace(naming, reigns=naming.reigns[:-1])
             if not Names(self._store).swap(self._config.name, naming, sound.leading_to(entry)):
                 return replace(result, status="kept", detail=MOVED)
@@ -158,7 +162,7 @@ class ModelJob:
 
     @contextmanager
     def _guarded(self, entry: Entry) -> Iterator[None]:
-        """Until it has its name, only the key's lock keeps `prune` from an entry."""
+        """Hold the key's lock, which alone keeps `prune` from an entry that has no name yet."""
         with self._search.holding_key():
             entry.verify_engine()
             yield
@@ -167,6 +171,7 @@ class ModelJob:
         return PromotionCheck(self._config, self._search, self.found)
 
     def _less_a_race(self, seconds: float | None) -> float | None:
+        """The seconds that remain after reserving time for the promotion race."""
         champion = self.found.champion
         if seconds is None:
             return None
@@ -196,7 +201,7 @@ def _is_filed_with(champion: Entry, challenger: Entry) -> bool:
 
 
 def _refiled(champion: Entry, challenger: Entry, accuracy: Accuracy) -> Entry:
-    """The champion's engine in the challenger's place, so that the next night finds it there."""
+    """Store the champion's engine under the challenger's key, where the next night looks for it."""
     old, slot = champion.record, Slot(challenger.folder.parent)
     record = replace(
         challenger.record,
@@ -212,5 +217,5 @@ def _refiled(champion: Entry, challenger: Entry, accuracy: Accuracy) -> Entry:
 
 
 def seconds_to_improve(record: Record) -> float:
-    """The least that buys one more trial, with its races."""
+    """The shortest time that allows one more trial, with its races."""
     return expected_trial_s(record.trials) + 3 * race_seconds(record)

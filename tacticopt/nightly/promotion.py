@@ -1,4 +1,4 @@
-"""Whether a challenger may take a name from its champion."""
+"""Champion/challenger promotion: decides whether a new engine replaces a name's current engine."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -21,7 +21,7 @@ from tacticopt.tuning.lifecycle import Search
 from tacticopt.workers.job_specs import RaceJob, RunJob
 from tacticopt.workers.jobs import Jobs
 
-MOVED = "The name was moved meanwhile, and is left so."
+MOVED = "The name was moved meanwhile by another process, and is left as it is."
 
 _FULL_PRECISIONS = (None, "fp32", "tf32")
 _LOADS_OF_A_RACE = 32
@@ -29,7 +29,7 @@ _LOADS_OF_A_RACE = 32
 
 @dataclass(frozen=True)
 class Decision:
-    # `kept` leaves a champion that is as good; `held` leaves one for want of a fit successor.
+    # `kept`: the champion stays, as it is as good. `held`: the challenger is unfit for promotion.
     status: Literal["promoted", "kept", "held"]
     detail: str
     # The challenger against the champion, if they raced.
@@ -68,10 +68,10 @@ class PromotionCheck:
                 "`allow_made_up_inputs = true`.",
                 decision.speedup if decision else None,
             )
-        return decision or Decision("promoted", "It passed the accuracy gate.")
+        return decision or Decision("promoted", "The new engine passed the accuracy gate.")
 
     def accuracy(self, entry: Entry, examples: Entry) -> Accuracy:
-        """`entry` as it runs now, by the inputs, reference and gate of `examples`."""
+        """Run `entry` now, and judge it by the inputs, reference and gate of `examples`."""
         record = examples.record
         _, reference = examples.checked_sets()
         plan = stored_plan(entry.folder, entry.record, self._search.task.resolved.plugins)
@@ -83,12 +83,12 @@ class PromotionCheck:
         return gate.judge(reference, outputs)
 
     def _by_speed(self, champion: Entry, challenger: Entry) -> Decision | None:
-        """None where the two do different work, so that their times say nothing."""
+        """Decide by a race. None if the two engines do different work and cannot be compared."""
         config, old, new = self._config, champion.record, challenger.record
         if old.model.sha256 == new.model.sha256:
             if not could_answer(old, new.request):
                 return None
-            # An 8-bit entry keeps only half of its inputs, too few to clear another engine on.
+            # An 8-bit entry stores only half of its inputs, too few to validate another engine.
             are_new = old.request.inputs_sha256 != new.request.inputs_sha256
             if are_new and new.evidence.calibration_sets:
                 return None
@@ -105,7 +105,7 @@ class PromotionCheck:
         if not is_held_to_it(old, new.request):
             return None
         ratio = self._race(champion, challenger)
-        figure = f"It raced at {format_ratio(ratio)} of the previous engine's speed."
+        figure = f"The new engine raced at {format_ratio(ratio)} of the previous engine's speed."
         if verdict(ratio, config.max_slowdown) == "slower":
             cure = "If that is acceptable, raise `max_slowdown`."
             return Decision("held", f"{figure} {cure}", ratio, is_too_slow=True)
@@ -127,7 +127,7 @@ class PromotionCheck:
 
 
 def is_unproven(record: Record) -> bool:
-    """Whether the search lowered the precision with nothing but made-up inputs to go on."""
+    """Whether the search reduced the precision and validated it only on synthetic inputs."""
     model = record.model
     own = (model.precision, model.quantized, f"{model.quantized}+{model.precision}")
     is_reduced = record.outcome.settings.get(PRECISION) not in (*_FULL_PRECISIONS, *own)
@@ -135,7 +135,7 @@ def is_unproven(record: Record) -> bool:
 
 
 def race_seconds(record: Record) -> float:
-    """About the longest that two engines like this one race for."""
+    """An estimate of the longest race between two engines like this record's."""
     confirmation = record.outcome.confirmation
     timing_s = confirmation.timing_s / (confirmation.loads * len(confirmation.lanes))
     return _LOADS_OF_A_RACE * (timing_s + max(trial.load_s or 0.0 for trial in record.trials))

@@ -1,4 +1,4 @@
-"""A whole manifest: its models in turn on each pool, the pools side by side, within one budget."""
+"""Runs a manifest within one budget: device pools in parallel, and each pool's models in turn."""
 
 import logging
 import threading
@@ -30,7 +30,7 @@ _JOIN_S = 0.2
 class Rebuild:
     manifest: Manifest
     store: Store
-    # Given the label that tells one model and pool from the others.
+    # Makes a `Progress` from the label of a model and pool.
     progress_of: Callable[[str], Progress]
     dry_run: bool = False
     improve: bool = False
@@ -77,7 +77,7 @@ class Rebuild:
                     )
             except TacticoptError as error:
                 return [_failure(config, None, error) for config in configs]
-            results = [_failure(o, None, e) for o in configs for e in o.machines.missing(pools)]
+            results = [_failure(c, None, e) for c in configs for e in c.machines.missing(pools)]
 
             def work_on(pool: DevicePool) -> None:
                 own = [config for config in configs if config.machines.wants(pool.target)]
@@ -127,7 +127,7 @@ class _PoolQueue:
             for config in self._configs
             if (result := results[config.name]).entry and _may_improve(result, self._deadline)
         ]
-        # A budget too small for all serves other models first each night.
+        # Rotate the order daily, so that a budget too small for all models starves none.
         turn = self._job.today().toordinal() % max(1, len(due))
         for done, (config, record) in enumerate(due[turn:] + due[:turn]):
             seconds, needed_s = self._share(1), seconds_to_improve(record)
@@ -147,7 +147,7 @@ class _PoolQueue:
         return None if self._deadline is None else (self._deadline - self._job.clock()) / models
 
     def _attempt(self, config: ModelConfig, step: Callable[[ModelJob], ModelResult]) -> ModelResult:
-        """Each step looks at the model anew: hours may have passed since the last."""
+        """Run a step on a fresh `ModelJob`, since hours may have passed since the last step."""
         job, started = self._job, self._job.clock()
         progress = job.progress_of(config.name + self._label)
         try:
@@ -156,14 +156,14 @@ class _PoolQueue:
         except TacticoptError as error:
             result = _failure(config, self._pool.target, error)
         except Exception as error:
-            # Even a defect of ours must not cost the other models their night.
+            # Even a bug in tacticopt must not stop the other models.
             _log.exception("%s failed", config.name)
             result = _failure(config, self._pool.target, MachineError(f"Unexpected: {error!r}"))
         return replace(result, seconds=job.clock() - started)
 
 
 def _may_improve(result: ModelResult, deadline: float | None) -> bool:
-    """With no total budget, a model that was searched tonight has had its own."""
+    """Whether `--improve` applies. With no total budget, it skips models searched tonight."""
     if result.status == "kept":
         return result.speedup is not None and deadline is not None and result.detail != MOVED
     return result.status == "unchanged" or (result.status == "promoted" and deadline is not None)
@@ -193,7 +193,7 @@ def _failure(config: ModelConfig, target: Target | None, error: TacticoptError) 
 
 
 def _side_by_side(works: Sequence[Callable[[], None]]) -> None:
-    """The first runs here, where an interrupt reaches it. The others end with the process."""
+    """Run in parallel: the first on this thread, where interrupts arrive, the rest on daemons."""
     errors: list[BaseException] = []
 
     def guarded(work: Callable[[], None]) -> None:

@@ -18,7 +18,7 @@ _JUNIT_TAGS = {1: "failure", 2: "error", 3: "error"}
 
 
 def clear_reports(folder: Path) -> None:
-    """So that a run that ends early does not leave last night's green behind."""
+    """Delete the old reports, so that an aborted run does not show last night's success."""
     for name in FILES:
         (folder / name).unlink(missing_ok=True)
 
@@ -93,5 +93,5 @@ def _markdown(night: Night) -> str:
 
 
 def _cell(text: str) -> str:
-    """Names from a model stay text."""
+    """Escape a table cell, so that names from a model are not read as Markdown."""
     return re.sub(r"([\\`*_\[\]<>|~&$])", r"\\\1", " ".join(printable(text).split()))

@@ -1,4 +1,4 @@
-"""What a nightly run did. docs/nightly.md describes its JSON."""
+"""The results of a nightly run. docs/nightly.md describes their JSON."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +8,12 @@ from tacticopt.core.request import Target
 from tacticopt.core.timing import Estimate
 from tacticopt.nightly.staleness import Reason
 
+# unchanged: the engine is up to date.
+# stale: a dry run found the engine out of date.
+# promoted: the name points to the new engine.
+# kept: the current engine (the champion) stays, and the run succeeds.
+# held: promotion is blocked, and the run fails.
+# failed: an error stopped this model's job.
 Status = Literal["unchanged", "stale", "promoted", "kept", "held", "failed"]
 
 
@@ -22,7 +28,7 @@ class ModelResult:
     detail: str = ""
     # Whether the name now stands for another engine.
     changed: bool = False
-    # What the name points to now, and did before.
+    # The name's entry and its latency, now and before the run.
     entry: Path | None = None
     latency_ms: float | None = None
     previous_entry: Path | None = None

@@ -1,4 +1,4 @@
-"""Whether a name still stands for its model on one target, and if not, why."""
+"""The staleness check: whether a name's engine is up to date on one target, and if not, why."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,13 +18,17 @@ from tacticopt.tuning.constraints import keeps_within
 
 Reason = Literal[
     "unchanged",
+    # The model file is a version that `rollback` withdrew.
     "rolled back",
     "new model",
+    # Another GPU or TensorRT version, for example.
     "new target",
     "new graph",
     "new weights",
     "new options",
+    # The store's current entry for the model is not the entry that the name points to.
     "new challenger",
+    # A checksum or the stored engine's accuracy check failed.
     "damaged",
     "forced",
 ]
@@ -35,7 +39,7 @@ class Assessment:
     reason: Reason
     why: str
     naming: Naming
-    # What the name points to on this target, if its engine is whole.
+    # The entry that the name points to on this target, if its engine is intact.
     champion: Entry | None
     # The nearest earlier winner, on whichever target.
     ancestor: Entry | None
@@ -44,7 +48,7 @@ class Assessment:
 
 
 def assess(name: str, key: Key, store: Store, force: bool) -> Assessment:
-    """Reads the store and changes nothing."""
+    """Find why a name needs a rebuild, if it does. This only reads the store."""
     names = Names(store)
     naming, everywhere = names.naming(name, key.target), names.namings(name)
     named = []
@@ -83,7 +87,7 @@ def passes(check: Callable[[], None]) -> bool:
 
 
 def could_answer(record: Record, request: Request) -> bool:
-    """Whether nothing in a request rules out an engine like the record's, as far as that tells."""
+    """Whether the record's engine meets the request's constraints, as far as the record shows."""
     old, settings = record.request, record.outcome.settings
     fields = {option.request_field for option in OPTIONS if option.must_match_for_reuse}
     is_alike = all(getattr(old, name) == getattr(request, name) for name in fields if name)
@@ -93,13 +97,13 @@ def could_answer(record: Record, request: Request) -> bool:
         for knob, values in request.knobs.items()
     )
     if record.evidence.calibration_sets:
-        # Eight bits must be asked for, and other inputs may hold those that calibrated it.
+        # 8 bits must be requested, and other inputs might include the engine's calibration data.
         is_allowed &= PRECISION in request.knobs and old.inputs_sha256 == request.inputs_sha256
     return is_alike and is_allowed and keeps_within(record.winner, request)
 
 
 def is_held_to_it(record: Record, request: Request) -> bool:
-    """Whether new weights should be as fast as these. A stricter gate may fairly cost speed."""
+    """Whether new weights must match this record's speed. A stricter gate may fairly cost speed."""
     is_as_lenient = record.accuracy.worst.error <= request.tolerance
     return could_answer(record, request) and is_as_lenient and record.request.gates == request.gates
 

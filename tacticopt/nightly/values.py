@@ -1,4 +1,4 @@
-"""A manifest's values: the command line's text, or TOML's own way to say the same."""
+"""Parsers for manifest values, which are the command line's text or native TOML values."""
 
 import re
 from contextlib import suppress
@@ -26,7 +26,7 @@ def text(value: Any) -> str:
 
 
 def path(value: Any) -> str:
-    """An empty one would stand for the manifest's own folder."""
+    """A non-empty path. An empty path would mean the manifest's own folder."""
     if not (given := text(value)):
         raise InputError("it is empty.", "Give a path, or leave the key out.")
     return given
@@ -37,7 +37,7 @@ def word(value: Any) -> str:
 
 
 def version(value: Any) -> str:
-    """Never a float, since TOML reads 10.10 as 10.1."""
+    """A version as text or an integer. A float is refused, since TOML reads 10.10 as 10.1."""
     return str(_expect(value, (str, int), 'a version in quotes, like "10.16"'))
 
 

@@ -1,1 +1,1 @@
-"""Views of a record for people."""
+"""Terminal and HTML views of a record."""

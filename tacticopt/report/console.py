@@ -28,13 +28,13 @@ def text(content: object, style: str = "") -> Text:
 
 
 def print_line(console: Console, *parts: Text | str) -> None:
-    """Never broken by us, so that a path or a command can be copied whole."""
+    """Print a line without wrapping, so that a path or a command can be copied whole."""
     pieces = (part if isinstance(part, Text) else text(part) for part in parts)
     console.print(Text.assemble(*pieces), soft_wrap=True)
 
 
 def print_row(console: Console, label: str, value: str, style: str = "", wrap: bool = True) -> None:
-    """A label, and beside it text that wraps under itself."""
+    """Print a label and a value, which wraps with a hanging indent."""
     width = max(min(console.width, _WIDEST) - _LABEL_WIDTH - 2, 30)
     paragraphs = value.splitlines() or [""]
     wrapper = textwrap.TextWrapper(width, break_on_hyphens=False, break_long_words=False)
@@ -60,7 +60,7 @@ def print_table(
 
 
 def short_path(path: Path) -> str:
-    """Relative where it lies under the current folder."""
+    """The path relative to the current folder if it lies under it, and otherwise unchanged."""
     with suppress(ValueError, OSError):
         return str(path.relative_to(Path.cwd()))
     return str(path)

@@ -1,4 +1,4 @@
-"""A table of many rows. Rich takes a millisecond to lay out each, so these are only padded."""
+"""A fast printer for long tables. It only pads cells, as Rich takes a millisecond for each row."""
 
 from collections.abc import Iterable, Sequence
 

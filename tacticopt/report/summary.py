@@ -1,4 +1,4 @@
-"""The closing screen: what won, by how much, whether to trust it, and how to use it."""
+"""A search's terminal summary: the winner, its speed-up, its accuracy, and how to load it."""
 
 import json
 from functools import partial

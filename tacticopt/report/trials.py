@@ -1,4 +1,4 @@
-"""Trials, one to a line."""
+"""Prints trials, one to a line."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Entries for any number of machines in one zip file, and merging such a file into a store.
+"""Export and import of entries, for any number of machines, as one zip file.
 
 No path in an archive is trusted. Where an entry goes follows from its record's key alone.
 """
@@ -67,7 +67,7 @@ class Imported:
 def write_archive(
     entries: Sequence[Entry], names: Mapping[Path, Sequence[str]], path: Path
 ) -> None:
-    """`names` are by the entries' folders."""
+    """Write entries to a zip file. `names` maps an entry's folder to its names."""
     members = []
     with replacing(path) as draft, zipfile.ZipFile(draft, "w", strict_timestamps=False) as archive:
         for entry in entries:
@@ -80,7 +80,7 @@ def write_archive(
 
 
 def import_archive(path: Path, store: Store) -> list[Imported]:
-    """The whole archive is checked before the store is changed."""
+    """Merge an archive into the store, after checking the whole archive."""
     try:
         with zipfile.ZipFile(path) as archive:
             index = _document(archive, _INDEX_FILE, _Index)
@@ -102,7 +102,7 @@ def import_archive(path: Path, store: Store) -> list[Imported]:
 
 
 def sweep_imports(store: Store) -> None:
-    """What killed imports left. One that is under way holds its lock."""
+    """Delete the folders of killed imports. A running import holds its lock, and is skipped."""
     for folder in store.root.glob(f"{IMPORTING}*"):
         with suppress(Timeout), _clearing(store, folder):
             pass
@@ -126,7 +126,7 @@ def _clearing(store: Store, folder: Path) -> Iterator[Path]:
 
 
 def _check_size(archive: zipfile.ZipFile, index: _Index, path: Path) -> None:
-    """By the archive's own listing, beyond which zipfile unpacks nothing."""
+    """Limit the unpacked size by the archive's listing, beyond which zipfile unpacks nothing."""
     if len({member.folder for member in index.entries}) < len(index.entries):
         raise _DamagedError("it lists an entry twice.")
     if (size := sum(info.file_size for info in archive.infolist())) > _LARGEST_ARCHIVE:
@@ -196,7 +196,10 @@ def _adopt(unpacked: Entry, names: tuple[str, ...], store: Store) -> Imported:
 
 
 def _current_if_equal(slot: Slot, record: Record) -> Entry | None:
-    """A damaged one is replaced, which makes an archive a backup."""
+    """The slot's current entry, if it has this record and is intact.
+
+    A damaged entry is replaced, so that an archive serves as a backup.
+    """
     with suppress(CorruptEntryError):
         if slot.has_entry and (current := slot.current()).record == record:
             current.verify_all()

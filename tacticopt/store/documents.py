@@ -36,7 +36,7 @@ def parse_document(data: bytes, kind: type[T], path: str) -> T:
     try:
         content = json.loads(data)
         is_whole = content.pop("checksum", None) == digest_json(content)
-        # First, since a newer format may work out its checksum in another way.
+        # Check the format first, since a newer format may compute its checksum differently.
         if content["format"] > FORMAT:
             raise (MachineError if is_whole else CorruptEntryError)(
                 f"{path} {'' if is_whole else 'is damaged or '}has format {content['format']}; "

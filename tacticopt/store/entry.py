@@ -14,7 +14,7 @@ from tacticopt.store.documents import REPLACE_CURE, read_document
 from tacticopt.store.keys import Key
 
 RECORD_FILE = "record.json"
-# What the engine was checked and timed on, so that it can be again without the model.
+# The data that the engine was checked and timed on, so that `verify` needs no model.
 INPUTS_FILE = "inputs.npz"
 REFERENCE_FILE = "reference.npz"
 TIMING_INPUTS_FILE = "timing-inputs.npz"
@@ -50,7 +50,7 @@ class Entry:
 
     @property
     def fingerprint(self) -> str:
-        """Equal for two entries that load the same bytes in the same way."""
+        """A hash of the engine's files and settings, equal for entries that run the same way."""
         files = {name: self.record.files[name] for name in self.engine_files}
         return digest([files, self.record.outcome.settings])
 
@@ -97,7 +97,7 @@ class Entry:
 
 
 def load_sets(path: Path) -> list[Arrays]:
-    """Imports NumPy only now, which listing the store is spared."""
+    """Load saved input or output sets. The import is lazy, so listing a store needs no NumPy."""
     from tacticopt.core import saved_sets
 
     return saved_sets.load_sets(path)

@@ -1,4 +1,4 @@
-"""Everything in a store, from its pointers alone."""
+"""Lists a store's entries from their `current.json` pointers, without reading any record."""
 
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -20,13 +20,13 @@ class Key:
 
     @property
     def id(self) -> str:
-        """The ONNX file's hash comes first, so that a model's entries are found without onnx."""
+        """The key's id. The ONNX file's hash leads, so a model's entries are found without onnx."""
         whole = digest([self.model.sha256, self.request.canonical(), self.target.canonical()])
         return f"{model_tag(self.model.file_sha256)}-{whole[:_KEY_DIGITS]}"
 
     @property
     def folder_name(self) -> str:
-        """The label in front is for people. The same model under another name shares the key."""
+        """The id after a readable label. The same model under another name shares the key."""
         return f"{label(self.model.file_name)}-{self.id}"
 
 

@@ -1,4 +1,4 @@
-"""From what a user calls an entry (its folder, its name, its model's path) to the entries."""
+"""Resolves a user's reference (an entry's folder, a name or a model's path) to entries."""
 
 import os
 import shlex
@@ -16,7 +16,7 @@ from tacticopt.store.store import Store
 
 
 def find_entries(store: Store, reference: StrPath) -> list[Entry]:
-    """At least one entry, for whichever machines."""
+    """The entries that a reference resolves to, on any target. Raises if there is none."""
     text = os.fspath(reference)
     path = Path(text).expanduser().absolute()
     if entries := Names(store).entries(text):
@@ -42,7 +42,7 @@ def find_entries(store: Store, reference: StrPath) -> list[Entry]:
 
 
 def search_options(store: Store, reference: StrPath) -> list[str]:
-    """What a search needs for its entry to be found by this reference."""
+    """The `search` flags that make a new entry findable by this reference."""
     text = os.fspath(reference)
     return ["--store", str(store.root), *(["--name", text] if text in Names(store).all() else [])]
 

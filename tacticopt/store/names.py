@@ -1,4 +1,4 @@
-"""Names. For each target a name points to one generation, and remembers those before it."""
+"""Names: versioned aliases that point to one generation per target, and can be rolled back."""
 
 import re
 from collections.abc import Iterator
@@ -37,16 +37,19 @@ class NameVersion:
 
 @dataclass(frozen=True)
 class Naming:
+    """A name's stored state on one target: its version history and its rollback blocklist."""
+
     target: Target
     # The name's version history, the oldest first. The name points to the last.
     reigns: tuple[NameVersion, ...] = ()
-    # The engines' fingerprints and the models' hashes that were rolled back.
+    # The blocklist: engine fingerprints and model hashes that were rolled back.
     withdrawn: tuple[str, ...] = ()
 
     def withdraws(self, entry: Entry) -> bool:
         return not {entry.fingerprint, entry.record.model.sha256}.isdisjoint(self.withdrawn)
 
     def leading_to(self, entry: Entry) -> "Naming":
+        """This naming with `entry` as its newest version, and taken off the blocklist."""
         record, folder = entry.record, entry.folder
         marks = entry.fingerprint, record.model.sha256
         version = NameVersion(
@@ -73,7 +76,7 @@ class Names:
         return sorted({path.parent.name for path in self._folder.glob("*/*.json")})
 
     def namings(self, name: str) -> list[Naming]:
-        """One for each target."""
+        """The name's state on each target."""
         paths = sorted((self._folder / name).glob("*.json")) if _NAME.fullmatch(name) else []
         return [_read(path) for path in paths]
 
@@ -82,7 +85,10 @@ class Names:
         return _read(path) if path.exists() else Naming(target)
 
     def folder_of(self, naming: Naming, place: int = -1) -> Path | None:
-        """None where there is no such version, or its generation is gone."""
+        """The folder of a version, by default the current one.
+
+        None if there is none or it is gone.
+        """
         if not naming.reigns:
             return None
         folder = self._store.root.joinpath(
@@ -112,19 +118,19 @@ class Names:
         ]
 
     def set(self, name: str, entry: Entry) -> None:
-        """As the user has asked, whatever came before."""
+        """Point a name at an entry unconditionally, even if the entry was rolled back."""
         while True:
             try:
                 old = self.naming(name, entry.record.target)
             except CorruptEntryError:
                 self._path(name, entry.record.target).unlink(missing_ok=True)
                 continue
-            # Asked before any lock, so that a read-only store can answer.
+            # Compare before locking, so that a read-only store works when nothing changes.
             if self.folder_of(old) == entry.folder or self.swap(name, old, old.leading_to(entry)):
                 return
 
     def swap(self, name: str, old: Naming, new: Naming) -> bool:
-        """Change a name, unless someone else has since `old` was read."""
+        """Compare-and-swap: write `new`, unless the name has changed since `old` was read."""
         path = self._path(name, old.target)
         with self._store.lock(f"name-{name}"):
             if self.naming(name, old.target) != old:
@@ -137,7 +143,7 @@ class Names:
         return True
 
     def previous(self, name: str, naming: Naming) -> tuple[Entry, Naming]:
-        """The last different engine that is stored and whole, and the naming that returns to it."""
+        """The last different intact engine, and the naming that rolls back to it."""
         for place in self._earlier(naming):
             with suppress(CorruptEntryError):
                 version, last = naming.reigns[place], naming.reigns[-1]
@@ -149,7 +155,7 @@ class Names:
                 return entry, Naming(naming.target, reigns, tuple(sorted(withdrawn)))
         raise NoMatchingEntryError(
             f"{name!r} has no earlier engine on {naming.target}.",
-            "It has had no other, or that is damaged, or `tacticopt prune` removed it.",
+            "The name has had no other engine, or that engine is damaged or was pruned.",
         )
 
     def roll_back(self, name: str, target: Target) -> Entry:
@@ -158,7 +164,7 @@ class Names:
             entry, new = self.previous(name, old)
             if self.swap(name, old, new):
                 break
-        # Whoever loads by the model's path must not be left with the bad engine.
+        # Move the key's pointer too, or loading by the model's path would give the bad engine.
         if old.reigns[-1].key == new.reigns[-1].key:
             Slot(entry.folder.parent).point_to(entry)
         return entry
@@ -170,7 +176,7 @@ class Names:
                 self.swap(name, naming, Naming(naming.target))
 
     def _earlier(self, naming: Naming) -> list[int]:
-        """The places of other engines than the last that are still stored, the newest first."""
+        """History indices of stored engines other than the current engine, the newest first."""
         return [
             place
             for place, version in reversed(list(enumerate(naming.reigns)))
@@ -179,7 +185,7 @@ class Names:
         ]
 
     def _readable(self) -> Iterator[tuple[str, Naming]]:
-        """A damaged name is reported to whoever asks for it, and must not hide the others."""
+        """Yield every readable naming. A damaged name fails only the lookups that ask for it."""
         for path in sorted(self._folder.glob("*/*.json"), key=lambda path: path.parts):
             with suppress(TacticoptError):
                 yield path.parent.name, _read(path)

@@ -1,4 +1,4 @@
-"""Removing old entries, and never one that is being written or, unless asked, has a name."""
+"""Removes old entries by age or size. Entries being written stay, as do named ones by default."""
 
 import os
 import shutil
@@ -40,13 +40,13 @@ class Removal:
 @dataclass(frozen=True)
 class Pruned:
     removed: tuple[Removal, ...]
-    # Those that the policy called for, but that are being written or have a name.
+    # Folders that the policy selected, but that are being written or have a name.
     in_use: tuple[Path, ...]
     size_bytes: int
 
 
 def prune(store: Store, policy: Policy) -> Pruned:
-    """The oldest first. A key goes whole, or loses generations that are no longer current."""
+    """Remove whole keys and superseded generations, the oldest first, as the policy asks."""
     if not policy.dry_run:
         _sweep(store)
     sizes = _Sizes(store)
@@ -82,7 +82,7 @@ def _superseded(slot: Slot) -> list[Path]:
 
 
 def _created(folder: Path, slot: Slot) -> float:
-    """By the record, since copying a store resets its files' times."""
+    """The creation time from the record, since copying a store resets its files' times."""
     with suppress(TacticoptError, ValueError):
         stamp = (
             slot.pointer().created if folder == slot.folder else Entry.read(folder).record.created
@@ -94,7 +94,7 @@ def _created(folder: Path, slot: Slot) -> float:
 def _remove(folder: Path, created: float, slot: Slot, store: Store, policy: Policy) -> bool:
     try:
         with _unless_busy(slot, store, policy):
-            # Asked under the lock, since a search may have ended meanwhile.
+            # Checked under the lock, since a search may have ended meanwhile.
             named = [] if policy.includes_named else Names(store).in_use()
             if any(folder in (generation, generation.parent) for generation in named):
                 return False
@@ -102,7 +102,7 @@ def _remove(folder: Path, created: float, slot: Slot, store: Store, policy: Poli
             if not is_there or _created(folder, slot) != created:
                 return False
             if not policy.dry_run:
-                # Renamed first, so that nobody finds half of it.
+                # Renamed first, so that no reader finds a half-deleted folder.
                 shutil.rmtree(folder.rename(store.root / f"{_TRASH}{uuid.uuid4().hex}"), True)
     except Timeout:
         return False
@@ -120,14 +120,14 @@ def _unless_busy(slot: Slot, store: Store, policy: Policy) -> AbstractContextMan
 
 
 def _sweep(store: Store) -> None:
-    """What a killed prune or import left."""
+    """Delete the leftovers of a killed prune or import."""
     for folder in store.root.glob(f"{_TRASH}*"):
         shutil.rmtree(folder, ignore_errors=True)
     sweep_imports(store)
 
 
 class _Sizes:
-    """A winner is linked into two folders, and frees its space only as it leaves both."""
+    """Disk usage by inode: a winner is hard-linked twice, and is freed only with both links."""
 
     def __init__(self, store: Store) -> None:
         self._slots = {slot: _files_in(slot.folder) for slot in store.slots()}

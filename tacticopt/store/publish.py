@@ -1,6 +1,7 @@
-"""Publishing a search's winner, moving names to it and clearing up: one step, however it is cut.
+"""Crash-safe publishing of a search's winner: add its generation, move names, and clean up.
 
-A note of the intent is written first. Whoever next holds the key's lock finishes what it says.
+A write-ahead intent record is saved first. After a crash, the next holder of the key's lock
+completes the recorded steps.
 """
 
 from contextlib import suppress
@@ -13,13 +14,14 @@ from tacticopt.store.names import Names
 from tacticopt.store.slot import Slot
 from tacticopt.store.store import Store
 
+# The write-ahead intent record, in the key's work folder.
 _NOTE_FILE = "handover.json"
 
 
 @dataclass(frozen=True)
 class _Note:
     generation: str
-    # The generations whose names follow.
+    # The generations whose names move to the new generation.
     replaced: tuple[str, ...]
 
 
@@ -32,7 +34,7 @@ def publish_winner(store: Store, slot: Slot, draft: Entry, moves_names: bool) ->
 
 
 def complete_publishing(store: Store, slot: Slot) -> None:
-    """If a search was killed after its winner was published."""
+    """Crash recovery: finish the steps of a search that was killed after publishing its winner."""
     try:
         note, entry = read_document(slot.work / _NOTE_FILE, _Note), slot.current()
     except TacticoptError:
@@ -44,7 +46,7 @@ def complete_publishing(store: Store, slot: Slot) -> None:
 def _serving(slot: Slot) -> tuple[str, ...]:
     with suppress(TacticoptError):
         return (slot.pointer().generation,)
-    # The pointer is damaged. Unless there was a rollback, it led to the last.
+    # The pointer is damaged. Unless there was a rollback, it named the last generation.
     return tuple(folder.name for folder in slot.generations()[-1:])
 
 

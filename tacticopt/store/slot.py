@@ -35,7 +35,7 @@ class Pointer:
 
 @dataclass(frozen=True)
 class Slot:
-    """Whoever changes a slot holds its key's lock. Readers need none."""
+    """A key's folder. Writers must hold the key's lock, and readers need no lock."""
 
     folder: Path
 
@@ -50,7 +50,7 @@ class Slot:
 
     @property
     def work(self) -> Path:
-        """Exists only while a search is under way or unfinished."""
+        """The scratch folder, which exists only while a search is running or unfinished."""
         return self.folder / "work"
 
     @property
@@ -68,10 +68,10 @@ class Slot:
         return Entry.read(self.folder / self.pointer().generation)
 
     def begin(self, afresh: bool) -> None:
-        """Starting afresh forgets the trials. The current generation serves meanwhile."""
+        """Prepare a search. `afresh` deletes the trials; the current generation keeps serving."""
         self.work.mkdir(parents=True, exist_ok=True)
         if afresh:
-            # The study before its journal, without which it would be damaged.
+            # Delete the study before its SQLite journal, without which the study would be damaged.
             for path in sorted(self.folder.glob(f"{self.study.name}*")):
                 path.unlink()
             self._discard(self.candidates)
@@ -81,14 +81,14 @@ class Slot:
         self._discard(self.work)
 
     def _discard(self, folder: Path) -> None:
-        """Renamed first: a resumed search must not find a converted model without its weights."""
+        """Rename, then delete: a resumed search must not find a model without its weights."""
         if folder.exists():
             folder.rename(self.folder / f"{_TRASH}{uuid.uuid4().hex}")
         for trash in self.folder.glob(f"{_TRASH}*"):
             shutil.rmtree(trash, ignore_errors=True)
 
     def discard_if_untried(self) -> None:
-        """A model that was refused before any trial leaves nothing behind."""
+        """Delete the slot if it has no study and no entry, as when its model was refused."""
         if not self.study.exists() and not self.has_entry:
             shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -101,7 +101,7 @@ class Slot:
         return self.folder / f"{_GENERATION}{latest + 1:04}"
 
     def draft(self, record: Record, files: Iterable[Path]) -> Entry:
-        """A whole generation that nobody can find yet."""
+        """Assemble a complete generation in the work folder, where readers do not look."""
         return _assemble(self.work / "generation", record, files)
 
     def publish(self, draft: Entry) -> Entry:
@@ -111,7 +111,7 @@ class Slot:
         return entry
 
     def add(self, record: Record, files: Iterable[Path]) -> Entry:
-        """Publish a generation that no search here has made, nor would resume if this is cut."""
+        """Publish a generation made elsewhere, without marking the slot as an unfinished search."""
         return self.publish(_assemble(self.folder / ".incoming", record, files))
 
     def point_to(self, entry: Entry) -> None:
@@ -140,7 +140,7 @@ def _assemble(folder: Path, record: Record, files: Iterable[Path]) -> Entry:
 
 
 def _link_or_copy(source: Path, destination: Path) -> None:
-    """The winner stays among the candidates too, and a link spares its size."""
+    """Hard-link if possible, since the winner also stays among the candidates."""
     try:
         os.link(source, destination)
     except OSError:

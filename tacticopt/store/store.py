@@ -33,7 +33,7 @@ class Store:
         return [Slot(folder) for folder in sorted(self.root.glob(pattern))]
 
     def lock(self, what: str) -> "BaseFileLock":
-        """`what` is a key's id, or stands for a name."""
+        """The file lock for `what`, such as a key's id or `name-NAME`."""
         from filelock import FileLock
 
         folder = self.root / ".locks"
@@ -41,7 +41,7 @@ class Store:
         return FileLock(folder / f"{what}.lock")
 
     def entries_of_model(self, path: Path) -> Iterator[Entry]:
-        """Current entries of this very content, weights included, found without parsing it."""
+        """Current entries for this model's content and weights, found by hash without parsing."""
         file_sha256 = sha256_file(path)
         contents: dict[tuple[str, ...], str | None] = {}
         for slot in self.slots(folder_pattern(model_tag(file_sha256))):
@@ -59,7 +59,7 @@ class Store:
                 yield entry
 
     def recall_model(self, path: Path) -> ModelInfo | None:
-        """What an earlier search found out about this model, which spares reading it again."""
+        """The model's description from an earlier search, which spares parsing the model again."""
         with suppress(TacticoptError):
             return next((entry.record.model for entry in self.entries_of_model(path)), None)
         return None

@@ -1,4 +1,4 @@
-"""Where workers run. An executor is one device, and a pool is several that are alike."""
+"""Executors and device pools. An executor runs workers on one device; a pool has one target."""
 
 import platform
 from collections.abc import Callable, Iterable, Sequence
@@ -28,10 +28,10 @@ class ExecutorLostError(BackendError):
 
 @dataclass(frozen=True)
 class Facts:
-    """What a driver must know of a device that it may never open itself."""
+    """The facts that the driver process needs about a device, which it may never open itself."""
 
     target: Target
-    # The machine and the device. Two executors that share it share a lock.
+    # Identifies the machine and the device. Executors with the same identity share a lock.
     identity: str
     engine_file: str
     cache_file: str | None
@@ -94,7 +94,7 @@ class LocalExecutor:
 
 
 class DevicePool:
-    """Executors of one target, on any of which an engine from another runs."""
+    """Executors with the same target, so an engine built on any of them runs on all."""
 
     def __init__(self, executors: Sequence[Executor]) -> None:
         self._executors = executors
@@ -103,7 +103,7 @@ class DevicePool:
 
     @property
     def executors(self) -> list[Executor]:
-        """Those that are left. The first does all the timing, since no two GPUs are quite alike."""
+        """The executors not yet lost. The first does all timing, as no two GPUs are quite alike."""
         if left := [executor for executor in self._executors if not executor.is_lost]:
             return left
         raise MachineError(
@@ -112,7 +112,7 @@ class DevicePool:
         )
 
     def ask(self, question: Callable[[Executor], R]) -> R:
-        """Of the first executor, and of the next if that one is lost."""
+        """Call `question` on the first executor, and fail over to the next if it is lost."""
         while True:
             executor = self.executors[0]
             try:

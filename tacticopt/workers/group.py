@@ -1,4 +1,4 @@
-"""The workers of one piece of work, spread over a pool, and the locks on their devices."""
+"""`WorkerGroup`: one task's worker processes across a device pool, and their device locks."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -41,13 +41,13 @@ class WorkerGroup:
         return self._pool.ask(lambda executor: executor.environment())
 
     def worker(self, index: int) -> Worker:
-        """Every executor gets a worker before any gets a second."""
+        """The worker with this index. Workers are assigned to executors round-robin."""
         executors = self._pool.executors
         seat, place = divmod(index, len(executors))
         return self._worker_at(executors[place], seat)
 
     def submit(self, job: Callable[[Jobs, A], R], argument: A) -> Callable[[float], R]:
-        """Start a job on the first executor. The result waits for it, for so many seconds."""
+        """Start a job on the first executor. Returns a function that waits, given a timeout."""
         started = self._pool.executors[0]
         wait = self._worker_at(started, 0).submit(job, argument)
 
@@ -59,7 +59,7 @@ class WorkerGroup:
         return lambda timeout_s: self._pool.ask(lambda executor: result_from(executor, timeout_s))
 
     def call(self, job: Callable[[Jobs, A], R], argument: A, timeout_s: float) -> R:
-        """On the first executor, with its device to ourselves; on the next if that one is lost."""
+        """Run a job on the first executor under its device lock, failing over if it is lost."""
         with self.first_device():
             return self.submit(job, argument)(timeout_s)
 
@@ -72,7 +72,7 @@ class WorkerGroup:
     @contextmanager
     def _holding(self, executors: Sequence[Executor]) -> Iterator[None]:
         with ExitStack() as locks:
-            # In one order for everyone, so that two searches cannot each wait for the other.
+            # A global lock order, so that two searches cannot deadlock.
             for executor in sorted(executors, key=lambda each: each.facts.identity):
                 if (identity := executor.facts.identity) not in self._held:
                     locks.enter_context(executor.hold(self._while_waiting))
@@ -81,7 +81,7 @@ class WorkerGroup:
             yield
 
     def stop_idle(self) -> None:
-        """All but the first, to which they would count as neighbours."""
+        """Stop all workers but the first, whose telemetry would count them as other processes."""
         first = self.worker(0)
         for worker in self._workers.values():
             if worker is not first:

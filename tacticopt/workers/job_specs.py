@@ -1,4 +1,4 @@
-"""The argument of each job. It declares its files, so that a cluster can copy them both ways."""
+"""The arguments of worker jobs. Each declares its files, so a cluster can copy them both ways."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -16,10 +16,10 @@ from tacticopt.measure.race import RacePlan
 class JobSpec(ABC):
     @abstractmethod
     def reads(self, source: Source) -> Iterable[Path]:
-        """Files, and folders that must exist. Every job also gets the input sets and plugins."""
+        """The files and folders that the job needs, besides the input sets and plugins."""
 
     def writes(self) -> Iterable[Path]:
-        """Files, and folders of files."""
+        """The files and folders that the job writes."""
         return ()
 
 

@@ -1,4 +1,4 @@
-"""What a worker process does. Each job takes one value and returns one, both fit for JSON."""
+"""The jobs that a worker process runs. Each takes and returns one JSON-serializable value."""
 
 import time
 from collections import defaultdict
@@ -61,7 +61,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class Step:
-    """A finished step of a trial: how long it took, and the checksums of its files since."""
+    """A finished step of a trial: its duration, and the checksums of its files afterwards."""
 
     seconds: float
     files: dict[str, str]

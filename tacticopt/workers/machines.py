@@ -1,4 +1,4 @@
-"""From the options that choose machines to the pools that they stand for."""
+"""Resolves the options that choose machines (back end, devices, cluster) to device pools."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -22,12 +22,12 @@ class Machines:
     devices: tuple[int, ...] = (0,)
     cuda: str | None = None
     cluster: str | None = None
-    # Words of which each must occur in the name of some device. Other devices are left out.
+    # Each word must occur in some device's name. Devices that match no word are left out.
     gpu_types: tuple[str, ...] = ()
 
     @contextmanager
     def pools(self, progress: Progress) -> Iterator[list[DevicePool]]:
-        """One for each kind of device, whatever `gpu_types` says."""
+        """Yield a pool for each kind of device, without filtering by `gpu_types`."""
         check_backend_name(self.backend)
         if not self.cluster:
             name = choose_backend(self.backend)
@@ -76,7 +76,7 @@ def parse_devices(option: DevicesOption) -> tuple[int, ...]:
 
 
 def require_version(target: Target, wanted: str | None) -> None:
-    """`10.16` stands for every release that begins so."""
+    """Raise unless the target has this TensorRT version. `10.16` matches every 10.16 release."""
     if wanted is None:
         return
     if not re.fullmatch(r"\d+(\.\d+){0,3}", wanted := wanted.strip().removeprefix("v")):
@@ -97,7 +97,7 @@ def require_version(target: Target, wanted: str | None) -> None:
 
 
 def _is_of(target: Target, word: str) -> bool:
-    """Whole words, since an L4 is no L40."""
+    """Whether the device's name contains `word` as a whole word, so L4 does not match L40."""
     return bool(re.search(rf"(?<![^\W_]){re.escape(word)}(?![^\W_])", target.device, re.IGNORECASE))
 
 

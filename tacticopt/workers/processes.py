@@ -38,7 +38,7 @@ class WorkerTimeoutError(BackendError):
 
 
 class WorkerProcess:
-    """Starts on its first job, and again after any failure, which may have poisoned CUDA."""
+    """Starts on its first job, and restarts after any failure, which may have corrupted CUDA."""
 
     def __init__(self, setup: Setup, log: Path) -> None:
         self._setup = setup
@@ -80,14 +80,14 @@ class WorkerProcess:
 
     def _send(self, message: object) -> None:
         assert self._child
-        # A worker that has died shows itself when its answer is awaited.
+        # A dead worker is detected when its answer is awaited.
         with suppress(OSError):
             print(json.dumps(message), file=self._child.process.stdin, flush=True)
 
     def _receive(self, deadline: float) -> Any:
         while True:
             try:
-                # In short waits, since on Windows a long one is deaf to Ctrl-C.
+                # Short waits, since on Windows Ctrl-C cannot interrupt a long wait.
                 line = self._answers.get(timeout=min(_POLL_S, max(0, deadline - time.monotonic())))
                 break
             except queue.Empty:
@@ -109,7 +109,10 @@ class WorkerProcess:
         return {"error": "BackendError", "cause": cause, "cure": ""}
 
     def _blame_a_full_disk(self) -> None:
-        """Native libraries word it in their own ways, and it must not count against a candidate."""
+        """Raise a disk error if the disk is full, so that the candidate is not blamed.
+
+        Free space is checked directly, since each native library words this error differently.
+        """
         with disk_errors():
             usage = shutil.disk_usage(self._log.parent)
             # Some network file systems report nothing but zeros.

@@ -1,4 +1,7 @@
-"""A worker process: `python -m tacticopt.workers.worker`, one JSON line a job and one an answer."""
+"""A worker process's entry point. It reads jobs and writes answers as JSON lines.
+
+It is run as `python -m tacticopt.workers.worker`.
+"""
 
 import json
 import os
@@ -46,7 +49,7 @@ def _do(jobs: Jobs, name: str, argument: object) -> Any:
 
 
 def _listen(lines: queue.Queue[str]) -> None:
-    """The pipe closes however the driver ends, and a worker must not outlive it."""
+    """Queue stdin's lines, and exit when the pipe closes so that no worker outlives its driver."""
     for line in sys.stdin:
         lines.put(line)
     os._exit(0)

@@ -161,7 +161,7 @@ LACKS = {
     ),
     "one trial": (
         replace(with_outcome(baselines={}, gains={}), trials=(trial(9, 0.8, 0.0),), accuracy=EXACT),
-        ["did not time one", "cannot be divided", "No settings were built twice"],
+        ["did not time one", "cannot be attributed", "No settings were built twice"],
     ),
     "one load, a newer cause": (
         with_outcome(confirmation=ONE_LOAD, latency_ms=UNBOUNDED, gains={"magic": 0.9}),

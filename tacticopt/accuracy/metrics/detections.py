@@ -1,7 +1,7 @@
-"""`--gate detections`: rows that were picked by score (top-k, NMS), compared as sets.
+"""`--gate detections`: order-independent comparison of rows selected by score (top-k, NMS).
 
-Healthy FP16 swaps rows whose scores nearly tie, and swaps the last row kept for the first one
-dropped. So rows are matched by content, and only those safely above the cut must find a partner.
+Healthy FP16 swaps rows whose scores nearly tie, and swaps the last row kept for the first row
+dropped. So rows are matched by content, and only rows safely above the score cutoff need a match.
 """
 
 import math
@@ -15,7 +15,7 @@ from tacticopt.accuracy.metrics.protocol import NEW_NAN, Measured, worst
 from tacticopt.core.record import OutputError
 from tacticopt.core.tensors import Array, Arrays, TensorSpec
 
-# How far above the lowest kept score a row is safe from the cut, in tolerances.
+# A row needs a match if its score is this many tolerances above the lowest kept score.
 _SAFE_MARGIN = 5
 # Rows further apart than this, relative to their columns' scale, are different objects.
 _SAME_OBJECT = 0.1
@@ -30,7 +30,7 @@ class _Image:
 
 
 class MatchedDetections:
-    """Keeps the rows of every batch, since their scales and label columns depend on them all."""
+    """Keeps every batch's rows, since column scales and label columns are found over all rows."""
 
     def __init__(self, outputs: Sequence[TensorSpec], tolerance: float) -> None:
         self._outputs = outputs
@@ -53,7 +53,7 @@ class MatchedDetections:
 
 
 def label_columns(table: Array) -> Array:
-    """Columns of whole numbers, such as a class beside a box."""
+    """A mask of the columns that hold only whole numbers, such as a class id beside a box."""
     return np.asarray(np.all(table == np.round(table), axis=0))
 
 
@@ -109,7 +109,7 @@ def _detections_error(
         return 1.0, "no row has a partner"
     kept, partnered = ((side / scales)[:, ~is_label] for side in (kept, partnered))
     if not counts.any():
-        # Every score all but ties with the cut. The nearer half of the matches are no accidents.
+        # Every score nearly ties with the cutoff. Trust only the closer half of the matches.
         distances = np.linalg.norm(partnered - kept, axis=1)
         counts = distances <= np.median(distances)
     errors = [
@@ -122,7 +122,7 @@ def _detections_error(
 
 
 def _tables(outputs: Arrays, keeps_k: bool) -> Iterator[Array]:
-    """A table for each image; nothing if the outputs do not line up as rows."""
+    """Yield a table of rows for each image, or nothing if the outputs do not line up as rows."""
     largest = max(outputs.values(), key=lambda array: (array.ndim, array.size))
     # Fixed-size detectors add the number of rows in use: one integer an image.
     counts = {
@@ -146,7 +146,7 @@ def _tables(outputs: Arrays, keeps_k: bool) -> Iterator[Array]:
 
 
 def _score_column(images: Sequence[_Image], is_label: Array) -> int | None:
-    """The column that falls from row to row most steadily, if any nearly always does."""
+    """Infer the score column: the most steadily decreasing one, if any nearly always decreases."""
     steps = np.concatenate([np.diff(image.reference, axis=0) for image in images])
     if not len(steps):
         return None
@@ -156,7 +156,7 @@ def _score_column(images: Sequence[_Image], is_label: Array) -> int | None:
 
 
 def _match(image: _Image, scales: Array, is_label: Array) -> tuple[list[int], list[int]]:
-    """Each reference row takes the nearest free candidate row that has the same labels."""
+    """Greedy matching: each reference row takes the nearest free candidate row with its labels."""
     rows: list[int] = []
     partners: list[int] = []
     is_free = np.ones(len(image.candidate), dtype=bool)
@@ -179,7 +179,7 @@ def _is_safe(table: Array, image: _Image, score: int | None, tolerance: float) -
 
 
 def _sorted_score_error(images: Sequence[_Image], score: int) -> float:
-    """Holds whatever the order, and even when every row is too near the cut to be required."""
+    """Relative L2 error of the sorted scores. It applies even if no row needs a match."""
     expected, found = [], []
     for image in images:
         ranked = [-np.sort(-table[:, score]) for table in (image.reference, image.candidate)]

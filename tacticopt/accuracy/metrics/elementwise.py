@@ -52,7 +52,7 @@ class Elementwise(ABC):
 
 
 def finite_parts(reference: Array, candidate: Array) -> tuple[Array, Array]:
-    """Both in float64, with zeros wherever the reference itself is not finite."""
+    """Both arrays in float64, with zeros wherever the reference is not finite."""
     keep = np.isfinite(reference)
     return (
         np.where(keep, reference, 0).astype(np.float64),

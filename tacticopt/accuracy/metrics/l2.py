@@ -1,4 +1,4 @@
-"""`--gate l2`, the default: relative L2 error, or for integers the share that differ."""
+"""`--gate l2`, the default: relative L2 error, or for integers the mismatch rate."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,12 +10,12 @@ from tacticopt.accuracy.metrics.protocol import Measured, worst
 from tacticopt.core.record import OutputError
 from tacticopt.core.tensors import Array, Shape, TensorSpec
 
-# Below this many elements an error is too much a matter of luck, so such batches are pooled.
+# The error of fewer elements than this is too noisy, so such batches are pooled.
 _SMALL = 64
 _SCALE_GAP = 10.0
 _MOST_CHANNELS = 2048
 _FEWEST_PER_CHANNEL = 16
-# Faint channels are judged against this floor: their last digits matter to nobody.
+# The smallest scale that a channel's error is divided by: tiny values' last digits do not matter.
 _FAINT = 1e-3
 
 
@@ -49,7 +49,7 @@ def relative_l2(reference: Array, candidate: Array) -> float:
 
 
 def _ratio(noise: float, energy: float, size: float) -> float:
-    """Against the number of elements where the reference has no energy."""
+    """Squared error over the reference's energy, or over the element count if that is zero."""
     return noise / (energy or size or 1)
 
 
@@ -72,7 +72,7 @@ class _WorstRatio:
 
 
 class _ChannelEnergies:
-    """Judges apart the channels that far larger ones would swamp, as boxes do class scores."""
+    """Per-channel error, so that large channels (boxes) cannot mask small ones (class scores)."""
 
     def __init__(self, shape: Shape) -> None:
         self._rank, self._elements = len(shape), 0
@@ -106,7 +106,7 @@ class _ChannelEnergies:
 
 
 def _faint_groups(scales: Array) -> Iterator[Array]:
-    """The channels beneath each tenfold gap in scale, unless they are a few strays."""
+    """Yield the channels below each tenfold gap in scale, if they are at least an eighth of all."""
     order = np.argsort(-scales)
     order = order[scales[order] > 0]
     for gap in np.flatnonzero(scales[order[:-1]] >= _SCALE_GAP * scales[order[1:]]):

@@ -1,4 +1,4 @@
-"""The default metric for rows that top-k or NMS picked: in order if that passes, else as sets."""
+"""The default metric for top-k and NMS outputs: compare in order, and failing that as sets."""
 
 import math
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ class PickedRows:
         return min(in_order, self._as_sets.result(), key=_largest)
 
     def _with_labels_checked(self, found: OutputError) -> OutputError:
-        """A changed class is a small L2 error beside a box's coordinates, so count those rows."""
+        """Count rows whose class changed, which L2 would miss beside large box coordinates."""
         if found.gate != RelativeL2.kind or found.error == math.inf:
             return found
         pairs = zip(self._as_sets.reference, self._as_sets.candidate, strict=True)

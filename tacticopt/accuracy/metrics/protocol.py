@@ -16,7 +16,7 @@ class Metric(Protocol):
     """One candidate's errors on some outputs, accumulated batch by batch."""
 
     def update(self, reference: Arrays, candidate: Arrays, labels: Arrays | None) -> None:
-        """Take one batch. All of the model's outputs are in view."""
+        """Accumulate one batch. The dicts hold all of the model's outputs."""
 
     def result(self) -> tuple[OutputError, ...]:
         """One error for each output that the metric was made for. Lower is better."""

@@ -33,7 +33,7 @@ def import_metric(kind: str) -> MetricFactory:
 
 
 class UserFunction:
-    """The function returns an error, or whether the batch passes. The worst batch counts."""
+    """A user's metric, which returns an error or a pass/fail bool. The worst batch counts."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""A bench's result."""
+"""Terminal and JSON output of `tacticopt bench`."""
 
 from functools import partial
 from typing import Any
@@ -57,7 +57,7 @@ def print_bench(console: Console, result: Bench) -> None:
             print_row(console, "Verdict", f"{engine.verdict}: {relation}, {speed}", "bold")
     shown: set[str] = set()
     for index, engine in enumerate(result.engines):
-        # What is true of the machine is said once, not for each engine.
+        # A finding about the machine is printed once, not for each engine.
         fresh = [finding for finding in engine.findings if finding.evidence not in shown]
         shown.update(finding.evidence for finding in fresh)
         print_findings(console, fresh, lane_name(index) * is_race)
@@ -67,7 +67,7 @@ def print_bench(console: Console, result: Bench) -> None:
     if result.race.disturbed_rounds:
         print_row(console, "Note", caveats(result.race)[-1], "yellow")
     if result.unknown:
-        print_row(console, "Unknown", f"{', '.join(result.unknown)}: NVML does not tell here")
+        print_row(console, "Unknown", f"{', '.join(result.unknown)}: not reported by NVML here")
 
 
 def _print_engine(console: Console, engine: Timed, result: Bench) -> None:

@@ -1,4 +1,4 @@
-"""A machine's state, or the differences between two."""
+"""Terminal output of `tacticopt doctor`: a machine's state, or two states' differences."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""One engine's layers, or two engines' side by side."""
+"""Terminal and JSON output of `tacticopt profile`, for one engine or two side by side."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""A night's results."""
+"""Terminal output of `tacticopt rebuild`."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""A verification's result."""
+"""Terminal and JSON output of `tacticopt verify`."""
 
 from functools import partial
 from typing import Any

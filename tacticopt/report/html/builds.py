@@ -1,4 +1,4 @@
-"""A search's trials as measurements: their screening times, and builds that should be alike."""
+"""A search's trials as measurements: screening times, and repeated builds of the same settings."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ from tacticopt.report.html.runners import launch_of
 @dataclass(frozen=True)
 class Build:
     trial: Trial
-    # Launched as the winner is, where it can be. None if it was never timed.
+    # The screening time, in the winner's launch mode if possible. None if never timed.
     ms: float | None
     # Its settings where they differ from the winner's, and its recipe.
     difference: str
@@ -27,13 +27,13 @@ class Build:
 
     @property
     def engine(self) -> int:
-        """The first trial that gave this very engine."""
+        """The number of the first trial that produced this same engine."""
         return self.trial.number if self.trial.same_as is None else self.trial.same_as
 
 
 @dataclass(frozen=True)
 class Twins:
-    """Builds of one set of settings and one recipe."""
+    """Repeated builds of the same settings and recipe, which show build-to-build variance."""
 
     settings: Settings
     recipe: Recipe
@@ -41,7 +41,7 @@ class Twins:
 
     @property
     def times(self) -> dict[int, float]:
-        """By engine, since one that came out twice was timed once."""
+        """Screening times by engine, since an engine that was built twice was timed once."""
         return {build.engine: build.ms for build in self.builds if build.ms}
 
     @property
@@ -62,7 +62,7 @@ def builds_of(record: Record) -> list[Build]:
 
 
 def twins_of(builds: Iterable[Build]) -> list[Twins]:
-    """Every timed build that chose its own tactics is in one group, most of them alone."""
+    """Group the timed builds that chose their own tactics by settings and recipe."""
     groups: dict[str, list[Build]] = defaultdict(list)
     for build in builds:
         trial = build.trial

@@ -1,4 +1,4 @@
-"""What a reader must know before relying on a record's figures."""
+"""Warnings that the report shows with a record's figures."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ def caveats_of(record: Record, winner: Runner) -> Iterator[str]:
     yield from record.notices
     if record.evidence.made_up_inputs:
         yield "Accuracy was checked on made-up inputs, which may not show what real ones do."
-    # A tail rests on a few samples, and differs that much by itself.
+    # A p99 rests on a few samples, so it varies that much anyway.
     if winner.spread > _UNSTEADY and record.request.objective != "p99":
         yield (
             f"The winner's slowest load took {winner.spread:.0%} longer than its fastest. "

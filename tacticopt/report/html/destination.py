@@ -1,4 +1,4 @@
-"""The report's file, which replaces nothing unasked but an earlier report."""
+"""Writes the report's file. Without --force, only an earlier report is overwritten."""
 
 from pathlib import Path
 
@@ -22,7 +22,7 @@ def check_destination(path: Path, force: bool) -> None:
 
 def write_page(path: Path, page: str) -> None:
     try:
-        # Resolved, so that a link stays one.
+        # Resolved, so that a symlink is written through and not replaced.
         write_atomically(path.resolve(), page.encode())
     except OSError as error:
         raise MachineError(

@@ -1,6 +1,6 @@
-"""What each knob did, judged only by builds that differ in nothing else.
+"""Each knob's effect, from matched pairs of builds that differ only in that knob.
 
-A search has too few trials for a fitted model of importance, and chooses them by their results.
+A search has too few trials for a fitted model of importance, and picks trials by earlier results.
 """
 
 from collections import Counter, defaultdict
@@ -25,7 +25,7 @@ class Effect:
     new: Value
     # The speed-up of the new value over the old, in each pair of different engines.
     ratios: tuple[float, ...]
-    # Pairs in which both values gave one engine.
+    # Pairs in which both values gave the same engine.
     identical: int = 0
     # Pairs in which only the old value passed.
     spoiled: int = 0
@@ -67,14 +67,17 @@ def knobs_of(builds: Sequence[Build]) -> Knobs:
 
 
 def _of_the_graph(builds: Sequence[Build]) -> list[Effect]:
-    """Every engine is screened both ways, so each is a pair by itself."""
+    """The CUDA graph's effect.
+
+    An engine is screened with and without one, so it is its own pair.
+    """
     times = {build.engine: build.trial.screening_ms for build in builds}.values()
     ratios = tuple(ms[PLAIN] / ms[GRAPH] for ms in times if ms.get(PLAIN) and ms.get(GRAPH))
     return [Effect(CUDA_GRAPH, False, True, ratios)] if ratios else []
 
 
 def _effects(knob: str, twins: Sequence[Twins]) -> Iterator[Effect]:
-    """Each value against the one that has the most partners."""
+    """Compare each value of a knob with the most often matched value that it has a pair with."""
     by_the_rest: dict[str, dict[Value, Twins]] = defaultdict(dict)
     for group in twins:
         rest = {k: v for k, v in without_unset(group.settings).items() if k != knob}

@@ -1,4 +1,4 @@
-"""A name's engines over time."""
+"""A name's version history, for the report's History section."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,11 +10,11 @@ from tacticopt.store.names import NameVersion
 
 @dataclass(frozen=True)
 class Move:
-    """The name's move to an engine."""
+    """One change of the engine that a name points to."""
 
     when: datetime
     ms: float
-    # Against the engine before, as a share of its latency.
+    # The relative change in latency from the previous engine.
     change: float | None
     cause: str
     is_this_entry: bool
@@ -39,5 +39,5 @@ def _cause(last: NameVersion | None, version: NameVersion) -> str:
     if version.model_sha256 != last.model_sha256:
         return "a changed model"
     if version.fingerprint == last.fingerprint:
-        return "the same engine, filed anew"
+        return "the same engine, stored again"
     return "other options" if version.key != last.key else "a new engine for the same model"

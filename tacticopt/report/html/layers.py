@@ -11,7 +11,7 @@ from tacticopt.report.html.runners import Runner
 _CHANGES = {
     "tactic": "Another tactic",
     "precision": "Another precision",
-    "fusion": "Fused otherwise",
+    "fusion": "Fused differently",
     "added": "Only in the winner",
     "removed": "Only in the baseline",
 }
@@ -31,7 +31,7 @@ class Layers:
 
     @property
     def changed(self) -> dict[str, list[Counterparts]]:
-        """By the kind of change. Dozens of removed copies must not bury a changed tactic."""
+        """Changed pairs by kind, so that dozens of removed copies do not bury a changed tactic."""
         kinds: dict[str, list[Counterparts]] = {kind: [] for kind in _CHANGES}
         for pair in self.pairs:
             if pair.changes:

@@ -1,4 +1,4 @@
-"""From a subject to one HTML page, which has no script and refers to no other file."""
+"""Renders a report as one self-contained HTML page, with no script and no external file."""
 
 import math
 from datetime import datetime
@@ -34,7 +34,7 @@ def render(subject: Subject | NightSubject) -> str:
 
 
 def _findings(subject: Subject) -> dict[str, Any]:
-    """What the sections of one entry show."""
+    """The template data for one entry's sections."""
     record, folder = subject.entry.record, subject.entry.folder
     runners, builds = runners_of(record.outcome), builds_of(record)
     return {
@@ -96,5 +96,5 @@ def _environment() -> Environment:
 
 
 def _as_text(value: object) -> object:
-    """Escaping leaves control characters, with which a name could reverse the text around it."""
+    """Neutralize control characters, such as bidi overrides, which HTML escaping leaves in."""
     return value if isinstance(value, Markup) else printable(str(value))

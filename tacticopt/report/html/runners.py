@@ -15,6 +15,8 @@ WINNER = "winner"
 
 @dataclass(frozen=True)
 class Runner:
+    """One engine of the confirmation race, with its samples."""
+
     name: str
     # `winner`, a baseline's name, or nothing for an engine that only marks a step.
     roles: tuple[str, ...]
@@ -79,6 +81,6 @@ def steps_of(outcome: Outcome) -> list[Step]:
 
 
 def _lane_at(outcome: Outcome, ms: float) -> Lane | None:
-    """A record does not name a step's engines, but a gain is exactly the ratio of two lanes."""
+    """Find a lane by its latency. A record stores only gains, each the exact ratio of two lanes."""
     lanes = outcome.confirmation.lanes.values()
     return next((lane for lane in lanes if math.isclose(estimate(lane.figures).value, ms)), None)

@@ -1,4 +1,4 @@
-"""What a report is about, with all that the packages above this one have to tell it."""
+"""The input of a report: an entry or a nightly run, with the data that higher packages supply."""
 
 from dataclasses import dataclass, field
 
@@ -8,7 +8,7 @@ from tacticopt.store.names import NameVersion
 
 @dataclass(frozen=True)
 class Instruction:
-    """Something to type, under a heading."""
+    """A command or code snippet under a heading."""
 
     title: str
     code: str
@@ -20,7 +20,7 @@ class Subject:
     title: str
     entry: Entry
     instructions: tuple[Instruction, ...] = ()
-    # By name, on the entry's target.
+    # Each name's version history on the entry's target.
     versions: dict[str, tuple[NameVersion, ...]] = field(default_factory=dict)
 
 

@@ -1,6 +1,7 @@
-"""The actor on a node: a local executor and its workers, over copies of the driver's files.
+"""The Ray actor on a node: a local executor and its workers, on copies of the driver's files.
 
-Every path in its arguments and answers is the driver's.
+The driver is the process that runs the search. Every path in the actor's arguments and results is a
+path on the driver's machine.
 """
 
 import math
@@ -28,13 +29,13 @@ _POLL_S = 0.005
 
 
 class Agent:
-    """No method waits for long, so that the driver can stop a job at any time."""
+    """Runs jobs on one device. No method blocks for long, so the driver can always stop a job."""
 
     def __init__(self) -> None:
         self._root = Path(tempfile.mkdtemp(prefix="tacticopt-"))
         self._workers: dict[str, WorkerProcess] = {}
         self._waits: dict[str, Callable[[float], Any]] = {}
-        # What the driver has too.
+        # The files that are in sync with the driver's.
         self._shared: dict[Path, Stamp] = {}
         self._lock = ExitStack()
 
@@ -67,7 +68,7 @@ class Agent:
         self._waits[worker] = submit(getattr(Jobs, job), relocated(argument, self._here))
 
     def finish(self, worker: str) -> list[Any]:
-        """The job's result alone in a list, or an empty one while it runs."""
+        """Poll a job: return `[result]`, or `[]` while the job is still running."""
         deadline = time.monotonic() + _PATIENCE_S
         while not self._workers[worker].has_answer:
             if time.monotonic() > deadline:
@@ -90,7 +91,7 @@ class Agent:
         self._shared[copy] = stamp_of(copy)
 
     def news(self, places: list[Path]) -> dict[Path, int]:
-        """The sizes of the files there that the driver does not have."""
+        """The sizes of the files in `places` that are new or changed since the last sync."""
         sizes = {}
         for place in places:
             copy = self._here(place)

@@ -23,7 +23,7 @@ _STARTING_S = 60.0
 def cluster_executors(
     address: str, backend: str, cuda: str | None, notify: Callable[[str], None]
 ) -> Iterator[list[RayExecutor]]:
-    """One for each GPU, or for each node if the back end is the processor."""
+    """Yield an executor for each GPU, or for each node on the CPU back end."""
     with ExitStack() as joined:
         if not ray.is_initialized():
             _join(address)
@@ -64,7 +64,7 @@ def _join(address: str) -> None:
 
 
 def _knock(address: str) -> None:
-    """Ray itself retries a closed port for minutes."""
+    """Fail fast if the port is closed, since Ray itself retries for minutes."""
     parts = urlsplit(address if "://" in address else f"//{address}")
     try:
         place = parts.hostname, parts.port
@@ -81,7 +81,7 @@ def _start_agents(on_gpus: bool) -> Iterator[tuple[Any, str]]:
     actor: Any = ray.remote(Agent)
     for node in ray.nodes():
         gpus, cores = (node["Resources"].get(kind, 0) for kind in ("GPU", "CPU"))
-        # A processor is timed only with all of its cores to itself.
+        # A CPU agent reserves all of its node's cores, so that no other task disturbs timing.
         wishes = {"num_gpus": 1, "num_cpus": 0} if on_gpus else {"num_cpus": cores}
         place = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
         for _ in range(int(gpus if on_gpus else bool(cores)) if node["Alive"] else 0):
@@ -90,7 +90,7 @@ def _start_agents(on_gpus: bool) -> Iterator[tuple[Any, str]]:
 
 
 def _open(executor: RayExecutor, backend: str, cuda: str | None) -> str | None:
-    """What stands in the way, if anything."""
+    """Open an agent's device. Returns the reason why it cannot be used, or None."""
     try:
         if (version := executor.call("version")) != __version__:
             return f"It has tacticopt {version}; install {__version__} there."

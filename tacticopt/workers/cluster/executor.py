@@ -37,7 +37,7 @@ class RayExecutor:
         self.node = node
         self.is_lost = False
         self._agent = agent
-        # What the agent has a copy of.
+        # The files that the agent has a copy of.
         self._shared: dict[Path, Stamp] = {}
 
     def call(self, method: str, *arguments: object) -> Any:
@@ -123,7 +123,7 @@ class RemoteWorker:
             executor.send(files_to_send(argument, self._job_inputs))
             executor.call("start", self._name, self._job_inputs, job.__name__, argument)
         except BackendError as error:
-            # Raised where a job's failures are expected, which is as its result is awaited.
+            # Raise it when the result is awaited, where callers handle a job's failures.
             failure = error
 
         def result(deadline: float) -> R:

@@ -10,7 +10,7 @@ from tacticopt.core.source import Source
 from tacticopt.workers.job_specs import JobSpec
 from tacticopt.workers.jobs import JobInputs
 
-# Tells whether a file has changed. A folder has none.
+# A file's size and modification time, to detect changes. None for a folder.
 Stamp = tuple[int, int] | None
 
 CHUNK_BYTES = 32 << 20
@@ -22,7 +22,7 @@ def stamp_of(path: Path) -> Stamp:
 
 
 def files_to_send(job: JobSpec, job_inputs: JobInputs) -> list[Path]:
-    """Files, and folders that must exist. Some may not be there yet."""
+    """The files and folders that a job needs on its node. Some may not exist yet."""
     source = job_inputs.source
     shared = [source.scratch, job_inputs.inputs, job_inputs.timing_inputs]
     return [*shared, *map(Path, source.plugins), *job.reads(source)]

@@ -1,4 +1,7 @@
-"""What all charts share. They are as wide as a phone, and stand side by side on a desk."""
+"""The charts' shared canvas and style.
+
+A chart is phone-wide; wide screens set them side by side.
+"""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -19,7 +22,7 @@ from tacticopt.core.text import printable
 P = ParamSpec("P")
 
 _ROLES = "ink muted grid paper winner expert default good warn bad band"
-# Stand-ins, which become the style sheet's variables, so that a chart follows the colour scheme.
+# Placeholder colours, later replaced by CSS variables so that charts follow the colour scheme.
 COLOURS = {role: f"#0102{number:02x}" for number, role in enumerate(_ROLES.split())}
 
 # In points, which are the SVG's units.
@@ -69,7 +72,7 @@ class Canvas:
     tips: dict[str, str] = field(default_factory=dict)
 
     def panels(self, count: int, height: int, left: int = 58, gap: int = 26) -> list[Axes]:
-        """One above the other. The margins are fixed, as a layout engine doubles the time."""
+        """Vertically stacked axes. Margins are fixed, as a layout engine doubles the time."""
         total = _TOP + count * height + (count - 1) * gap + _BOTTOM
         self.figure.set_size_inches(WIDTH / _POINTS_PER_INCH, total / _POINTS_PER_INCH)
         boxes = (
@@ -103,7 +106,7 @@ class Canvas:
 
 
 def _fitted(name: str, figure: str) -> str:
-    """As much of the name's end as the row has room for beside the figure."""
+    """Truncate a name from the left until it fits in the row beside the figure."""
 
     def width(text: str) -> float:
         return text_to_path.get_text_width_height_descent(text, FontProperties(), False)[0]

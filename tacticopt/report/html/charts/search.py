@@ -15,7 +15,7 @@ from tacticopt.report.html.builds import Build, Twins
 from tacticopt.report.html.charts.canvas import COLOURS, Canvas, chart
 from tacticopt.report.html.effects import Effect
 
-# Shapes tell them apart as well as colours do.
+# Trial statuses differ in marker shape as well as in colour.
 _MARKS: dict[str, dict[str, Any]] = {
     "winner": {"marker": "*", "color": COLOURS["winner"], "markersize": 13, "zorder": 4},
     "passed": {"marker": "o", "color": COLOURS["good"], "markersize": 5.5, "alpha": 0.8},
@@ -29,7 +29,10 @@ _WIDEST_LINEAR = 5
 
 @chart
 def frontier(builds: Sequence[Build], winner: int, tolerance: float) -> Canvas:
-    """Errors are drawn by their logarithm, with a place at either end for zero and infinity."""
+    """Plot latency against error.
+
+    The error axis is logarithmic, with 0 and infinity at its ends.
+    """
     canvas = Canvas()
     (axes,) = canvas.panels(1, 190)
     points = [(build, build.error) for build in builds if build.ms and build.error is not None]
@@ -115,7 +118,7 @@ def _change(effect: Effect) -> str:
 
 
 def _name_decades(axis: Axis, span: float) -> None:
-    """In plain numbers, as Matplotlib's own are formulas."""
+    """Label a log axis with plain numbers, since Matplotlib's default labels are math text."""
     axis.set_major_locator(LogLocator(subs=(1, 2, 5) if span < 100 else (1,), numticks=8))
     axis.set_major_formatter("{x:g}")
     axis.set_minor_locator(NullLocator())

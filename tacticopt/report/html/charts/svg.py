@@ -1,4 +1,4 @@
-"""Matplotlib's SVG, made fit to stand in a page beside others."""
+"""Adapts Matplotlib's SVG for inlining in an HTML page with other charts."""
 
 import re
 from itertools import count
@@ -31,7 +31,7 @@ class Inliner:
             _shrink(element)
             _adopt(element, prefix)
         for parent in list(root.iter()):
-            # Its style sheet would apply to the whole page.
+            # An inline SVG's style sheet would apply to the whole page.
             parent[:] = [child for child in parent if not _is_needless(child)]
         label = printable(description)
         root.attrib = {"viewBox": root.attrib["viewBox"], "role": "img", "aria-label": label}
@@ -55,7 +55,7 @@ def _shrink(element: ElementTree.Element) -> None:
 
 
 def _adopt(element: ElementTree.Element, prefix: str) -> None:
-    """Takes the page's colours and font, and ids of its own."""
+    """Give an element the page's colours and font, and prefix its ids to keep them unique."""
     if style := element.get("style"):
         style = re.sub(r"#[0-9a-f]{6}", lambda colour: _VARIABLES.get(colour[0], "none"), style)
         element.set("style", re.sub(r"font(-size|-family)?: [^;]*;? ?", "", style))
