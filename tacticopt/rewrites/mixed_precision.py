@@ -1,23 +1,21 @@
 """Rewrites a model to compute in FP16 or BF16, for a TensorRT that takes types from the graph.
 
 Only listed operators that depend on input data are lowered, so shape arithmetic, thresholds and
-unknown operators keep FP32. Inputs and outputs keep their names and types.
+unknown operators keep FP32, as do the nodes that `precision.guards` finds. Inputs and outputs keep
+their names and types.
 """
 
 from collections import ChainMap
 from collections.abc import Collection
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from tacticopt.core.tensors import Array
-from tacticopt.model.element_types import float_tensors, tied_tensors
+from tacticopt.model.element_types import tied_tensors
 from tacticopt.model.graph import (
-    Flow,
     FreshNames,
-    all_graphs,
     carries_values,
     constants,
     drop_unread,
@@ -25,31 +23,29 @@ from tacticopt.model.graph import (
     subgraphs,
 )
 from tacticopt.model.node_names import descendants_of, read_with_node_names
-from tacticopt.model.nodes import DEFAULT_DOMAINS, opset_of
+from tacticopt.model.nodes import opset_of
 from tacticopt.model.weights import WeightPool, read_array
+from tacticopt.rewrites.precision.dataflow import HEAVY, MOVES, Dataflow, key, kind, operators
+from tacticopt.rewrites.precision.guards import TYPES, Guards, guard
 
-_TYPES: dict[str, int] = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
-
-# Where the time goes: always lowered.
-_HEAVY = frozenset({"Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
-# Lowered unless all of their data comes from operators that were left in FP32. That keeps the
-# variance of a spelled-out normalization, from its Pow to its Sqrt, out of FP16's narrow range.
-_LIGHT = frozenset(
+# Lowered unless all of their data comes from operators that were left in FP32. What an Exp or a
+# ReduceSum makes may need that range until it has been scaled.
+_LIGHT = (MOVES - {"Cast"}) | operators(
     """
-    Abs Add AveragePool BatchNormalization Clip Concat DepthToSpace Div Dropout Elu Erf Expand
-    Flatten Gather GatherElements Gelu GlobalAveragePool GlobalMaxPool GroupNormalization
-    HardSigmoid HardSwish Identity InstanceNormalization LayerNormalization LeakyRelu LRN Max
-    MaxPool Min Mish Mul Neg Pad PRelu ReduceMax ReduceMean ReduceMin Relu Reshape Resize
-    RMSNormalization Selu Sigmoid Slice Softmax Softplus SpaceToDepth Split Sqrt Squeeze Sub Sum
-    Swish Tanh Tile Transpose Trilu Unsqueeze Upsample Where
-    """.split()  # noqa: SIM905
+    Abs Add AveragePool BatchNormalization Clip Div Elu Erf Gelu GlobalAveragePool GlobalMaxPool
+    GroupNormalization HardSigmoid HardSwish InstanceNormalization LayerNormalization LeakyRelu LRN
+    Max MaxPool Min Mish Mul Neg PRelu ReduceMax ReduceMean ReduceMin Relu Resize RMSNormalization
+    RotaryEmbedding Selu Sigmoid Softmax Softplus Softsign Sqrt Sub Sum Swish Tanh Upsample
+    """
 )
-# TensorRT's parser takes these in FP16 but not in BF16.
-_NOT_IN_BF16 = frozenset({"HardSwish"})
+# These take their input as it comes, so that no cast splits an attention block.
+_FOLLOWERS = operators("Cast IsNaN")
+# TensorRT takes these in FP16 but not in BF16.
+_NOT_IN_BF16 = operators("ConvTranspose HardSwish Mish")
 # Their other float inputs are parameters, which must stay FP32.
-_FIRST_INPUT_ONLY = frozenset({"Dropout", "Resize", "Upsample"})
+_FIRST_INPUT_ONLY = operators("Dropout Resize Upsample")
 # Values that these hand on are no larger than the model's own inputs.
-_HARMLESS = frozenset({"Cast", "CastLike", "If", "Loop", "Scan"})
+_HARMLESS = operators("Cast CastLike If Loop Scan")
 
 
 def convert_model(
@@ -58,24 +54,22 @@ def convert_model(
     """Write the model at `precision` to `destination`, whose folder is a `WeightPool`."""
     model = read_with_node_names(source)
     pool = WeightPool(destination.parent)
-    converter = _Converter(model, _TYPES[precision], source.parent, pool)
+    guards = guard(model, source.parent, precision)
+    converter = _Converter(guards, TYPES[precision], source.parent, pool)
     converter.convert(model.graph, None, descendants_of(fp32_nodes, model.graph))
     drop_unread(model.graph)
     pool.save(model, source.parent, destination)
 
 
-def lower_array(array: Array, element_type: int) -> Array:
-    """Finite values stay finite (mask biases), and a lone epsilon stays above zero."""
-    dtype = helper.tensor_dtype_to_np_dtype(element_type)
-    limits = ml_dtypes.finfo(dtype)
-    largest, smallest = float(limits.max), float(limits.smallest_subnormal)
-    if array.size == 1 and 0 < abs(array.item()) < smallest:
-        array = np.asarray(np.copysign(smallest, array))
-    # Straight into the result, since one table may be most of a model.
-    lowered = np.empty(array.shape, dtype)
-    np.clip(array, -largest, largest, out=lowered, casting="unsafe")
-    np.copyto(lowered, array, casting="unsafe", where=np.isinf(array))
-    return lowered
+def _harmless_powers(flow: Dataflow) -> set[str]:
+    """Those that a layer would round anyway, or whose overflow a Tanh undoes, as in a GELU."""
+    saturated = flow.feeding_only(
+        lambda node, _: kind(node) in ("Erf", "Sigmoid", "Tanh"),
+        lambda node, _: kind(node) in ("Add", "Cast", "Mul"),
+    )
+    rounded = flow.feeding_only(lambda node, _: kind(node) in HEAVY, lambda *_: False)
+    powers = (node for node in flow.nodes if kind(node) == "Pow")
+    return {key(n) for n in powers if flow.floats.issuperset(n.input)} & (saturated | rounded)
 
 
 class _Scope:
@@ -95,18 +89,18 @@ class _Scope:
 
 
 class _Converter:
-    def __init__(self, model: ModelProto, low: int, folder: Path, pool: WeightPool) -> None:
+    def __init__(self, guards: Guards, low: int, folder: Path, pool: WeightPool) -> None:
+        flow = guards.flow
         self._low = low
         self._folder = folder
         self._pool = pool
-        self._floats = float_tensors(model)
-        self._opset = opset_of(model)
-        stored = {tensor.name for tensor in model.graph.initializer}
-        # A loop body's own inputs count as data too.
-        sources = {v.name for graph in all_graphs(model.graph) for v in graph.input} - stored
-        self._data = Flow(model.graph).reach(sources, carries_values)
+        self._guarded = guards.in_fp32
+        self._floats = flow.floats
+        self._data = flow.data
+        self._powers = _harmless_powers(flow)
+        self._opset = opset_of(flow.model)
         self._wide: set[str] = set()
-        self._fresh = FreshNames(model.graph)
+        self._fresh = FreshNames(flow.model.graph)
 
     def convert(self, graph: GraphProto, outer: _Scope | None, kept: Collection[str]) -> None:
         scope = _Scope(graph, outer)
@@ -116,8 +110,9 @@ class _Converter:
                 # A branch or a loop is kept or lowered as a whole.
                 within = {each.name for each in inner.node} if node.name in kept else set()
                 self.convert(inner, scope, within)
-            is_lowerable = self._should_lower(node)
-            if is_lowerable and node.name not in kept:
+            is_lowerable = self._should_lower(node, scope)
+            is_kept = node.name in kept or key(node) in self._guarded or self._lacks_kernel(node)
+            if is_lowerable and not is_kept:
                 self._lower(node, scope, results)
                 continue
             if not is_lowerable and node.op_type not in _HARMLESS:
@@ -138,10 +133,14 @@ class _Converter:
             graph.ClearField(field)
             getattr(graph, field).extend(getattr(rewritten, field))
 
-    def _should_lower(self, node: NodeProto) -> bool:
-        if node.domain not in DEFAULT_DOMAINS or node.op_type not in _HEAVY | _LIGHT:
-            return False
-        if self._low == TensorProto.BFLOAT16 and node.op_type in _NOT_IN_BF16:
+    def _lacks_kernel(self, node: NodeProto) -> bool:
+        return self._low == TensorProto.BFLOAT16 and node.op_type in _NOT_IN_BF16
+
+    def _should_lower(self, node: NodeProto, scope: _Scope) -> bool:
+        if kind(node) in _FOLLOWERS:
+            changes_type = node.op_type == "Cast" and key(node) not in self._floats
+            return not changes_type and any(name in scope.raised for name in node.input)
+        if kind(node) not in HEAVY | _LIGHT and key(node) not in self._powers:
             return False
         if node.output[0] not in self._data or node.output[0] not in self._floats:
             return False
@@ -149,7 +148,7 @@ class _Converter:
             if 0 < sum(name in self._floats for name in group) < len(group):
                 return False
         data = [name for name in node.input if name in self._data and name in self._floats]
-        return node.op_type in _HEAVY or not data or not self._wide.issuperset(data)
+        return node.op_type in HEAVY or not data or not self._wide.issuperset(data)
 
     def _lower(self, node: NodeProto, scope: _Scope, results: set[str]) -> None:
         operands = node.input[:1] if node.op_type in _FIRST_INPUT_ONLY else node.input[:]
@@ -160,7 +159,11 @@ class _Converter:
         for name in produced:
             scope.lowered[name], scope.raised[name] = self._fresh(name, "low"), None
         node.output[:] = [scope.lowered[name] if name in produced else name for name in node.output]
-        scope.nodes.append(node)
+        if node.op_type == "Cast":
+            # From FP32 to FP32, as exporters write around a Softmax.
+            scope.lowered[produced[0]] = node.input[0]
+        else:
+            scope.nodes.append(node)
         for name in produced:
             if name in results:
                 scope.raised[name] = self._cast(scope.lowered[name], name, TensorProto.FLOAT, scope)
@@ -184,7 +187,9 @@ class _Converter:
         return twin
 
     def _store(self, name: str, array: Array, scope: _Scope) -> None:
-        tensor = numpy_helper.from_array(lower_array(array, self._low), name)
+        with np.errstate(over="ignore"):
+            lowered = array.astype(helper.tensor_dtype_to_np_dtype(self._low))
+        tensor = numpy_helper.from_array(lowered, name)
         if not is_small(tensor):
             self._pool.place(tensor, tensor.raw_data)
         scope.graph.initializer.append(tensor)

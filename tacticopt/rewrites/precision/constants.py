@@ -1,0 +1,146 @@
+"""The nodes that a constant beyond the lower type's range needs in FP32, to keep its effect."""
+
+import numpy as np
+from onnx import NodeProto
+
+from tacticopt.model.nodes import attributes
+from tacticopt.rewrites.precision.dataflow import HEAVY, MOVES, Dataflow, key, kind, operators
+from tacticopt.rewrites.precision.known_values import KnownValues
+from tacticopt.rewrites.precision.magnitudes import NORMALIZATIONS, Magnitudes
+
+# How far among the subnormal numbers a factor still has eight bits, and one channel of it six.
+_FACTOR_SLACK, _CHANNEL_SLACK = 4, 16
+_FLOORS = operators("Add Clip Max Sub Sum Where")
+_POLES = operators("Div Log Pow Reciprocal")
+_BATCH_NORM_EPSILON = 1e-5
+# How many standard deviations an activation reaches.
+_TAIL = 4
+# From here on, an operand makes something of a faint factor.
+_LARGE = 100
+
+
+class ExtremeConstants:
+    def __init__(
+        self, flow: Dataflow, values: KnownValues, sizes: Magnitudes, tiny: float, huge: float
+    ) -> None:
+        """The lower type's normal numbers run from `tiny` to `huge`."""
+        self._flow = flow
+        self._values = values
+        self._sizes = sizes
+        self._tiny = tiny
+        self._huge = huge
+        # What no layer has worked on yet may have any size.
+        self._raw = flow.downstream(
+            flow.inputs & flow.floats,
+            lambda node, _: key(node) in flow.floats and kind(node) not in HEAVY | NORMALIZATIONS,
+        )
+        self._raw -= flow.activations
+
+    def needing_fp32(self) -> set[str]:
+        """The keys of their readers, and of the nodes around those whose tensors are as extreme."""
+        flow = self._flow
+        nodes = [node for node in flow.nodes if key(node) in flow.data and kind(node)]
+        readers = [node for node in nodes if self._reads_extreme(node)]
+        kept = {key(node) for node in readers}
+        return kept | self._after(readers) | self._before(readers) | self._floors(nodes)
+
+    def _reads_extreme(self, node: NodeProto) -> bool:
+        operator = kind(node)
+        for position, name in enumerate(node.input):
+            if name in self._flow.data or name not in self._flow.floats:
+                continue
+            low, high = self._sizes[name]
+            is_factor = operator in ("Div", "Mul") or (operator in NORMALIZATIONS and position == 1)
+            is_weight = (operator in HEAVY and position < 2) or operator.startswith("Gather")
+            least = self._tiny / _FACTOR_SLACK if is_factor else self._tiny if is_weight else 0
+            if high > self._huge or 0 < high < least:
+                return True
+            if is_factor and 0 < low < self._tiny / _CHANNEL_SLACK and not self._is_muted(node):
+                return True
+        if operator in ("Clip", "Pad"):
+            given = (each for each in attributes(node).values() if isinstance(each, float))
+            return any(self._huge < abs(each) < np.inf for each in given)
+        return self._least_variance(node) < self._tiny / _CHANNEL_SLACK
+
+    def _is_muted(self, node: NodeProto) -> bool:
+        """Training leaves dead channels, whose gain of nearly 0 vanishes beside their bias."""
+        flow = self._flow
+        if kind(node) in NORMALIZATIONS:
+            return len(flow.operands(node)) > 2
+        operands = flow.data_operands(node)
+        is_ordinary = all(n not in self._raw and self._sizes[n].high < _LARGE for n in operands)
+        readers = {kind(reader) for reader, _ in flow.readers(key(node))}
+        return kind(node) == "Mul" and is_ordinary and readers == {"Add"}
+
+    def _after(self, readers: list[NodeProto]) -> set[str]:
+        """Until something brings the result back into range."""
+        flow = self._flow
+
+        def carries(node: NodeProto, position: int) -> bool:
+            return position >= 0 and self._is_extreme(node.input[position])
+
+        def carries_to_a_layer(node: NodeProto, position: int) -> bool:
+            return kind(node) not in HEAVY and carries(node, position)
+
+        # A factor on a model's input is more likely there to bring that input into range.
+        on_inputs = {
+            key(node) for node in readers if kind(node) in ("Div", "Mul") and key(node) in self._raw
+        }
+        others = (name for node in readers if key(node) not in on_inputs for name in node.output)
+        return flow.downstream(others, carries) | flow.downstream(on_inputs, carries_to_a_layer)
+
+    def _before(self, readers: list[NodeProto]) -> set[str]:
+        """An extreme factor may be there to undo an extreme operand."""
+        flow, sizes = self._flow, self._sizes
+
+        def is_large(node: NodeProto) -> bool:
+            return key(node) in self._raw or sizes[key(node)].high > self._huge / _TAIL
+
+        def is_small(node: NodeProto) -> bool:
+            return 0 < sizes[key(node)].low < self._tiny
+
+        operands = (name for node in readers for name in flow.data_operands(node))
+        magnified = (n for node in readers if self._magnifies(node) for n in flow.operands(node))
+        return flow.upstream(operands, is_large) | flow.upstream(magnified, is_small)
+
+    def _magnifies(self, node: NodeProto) -> bool:
+        if kind(node) == "BatchNormalization":
+            return self._least_variance(node) < self._tiny
+        sizes = [self._sizes[n] for n in self._flow.operands(node) if n not in self._flow.data]
+        if kind(node) == "Div":
+            return any(size.low < self._tiny for size in sizes)
+        return any(size.high > self._huge for size in sizes)
+
+    def _floors(self, nodes: list[NodeProto]) -> set[str]:
+        """From an epsilon to the division or logarithm that it keeps away from zero."""
+        flow = self._flow
+
+        def has_epsilon(node: NodeProto) -> bool:
+            given = [self._sizes[n].high for n in flow.operands(node) if n not in flow.data]
+            given += [each for each in attributes(node).values() if isinstance(each, float)]
+            return any(0 < abs(each) < self._tiny for each in given)
+
+        floors = (key(node) for node in nodes if kind(node) in _FLOORS and has_epsilon(node))
+        floored = flow.downstream(floors, lambda node, _: kind(node) in MOVES | {"Sqrt"})
+        poles = {
+            key(node): name
+            for name in floored
+            for node, position in flow.readers(name)
+            if kind(node) in _POLES and position == (kind(node) == "Div")
+        }
+        # The inverse of an epsilon is huge, until it has been multiplied.
+        inverses = [name for name in poles if len(flow.data_operands(flow.makers[name])) == 1]
+        products = {key(n) for name in inverses for n, _ in flow.readers(name) if kind(n) == "Mul"}
+        return {*poles, *products} | flow.upstream(poles.values(), lambda n: key(n) in floored)
+
+    def _is_extreme(self, name: str) -> bool:
+        high = self._sizes[name].high
+        return high > self._huge or 0 < high < self._tiny
+
+    def _least_variance(self, node: NodeProto) -> float:
+        is_batch_norm = kind(node) == "BatchNormalization" and node.input
+        variance = self._values.get(node.input[-1]) if is_batch_norm else None
+        if variance is None:
+            return np.inf
+        epsilon: float = attributes(node).get("epsilon", _BATCH_NORM_EPSILON)
+        return float(variance.min(initial=np.inf)) + epsilon

@@ -1,0 +1,55 @@
+"""Preparing a model for a lower precision, whether casts or a builder flag will bring it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import ml_dtypes
+from onnx import ModelProto, NodeProto, TensorProto, helper
+
+from tacticopt.rewrites.precision.angles import angle_nodes
+from tacticopt.rewrites.precision.constants import ExtremeConstants
+from tacticopt.rewrites.precision.dataflow import Dataflow, key, kind
+from tacticopt.rewrites.precision.known_values import KnownValues
+from tacticopt.rewrites.precision.magnitudes import Magnitudes
+from tacticopt.rewrites.precision.masks import clamp_masks
+from tacticopt.rewrites.precision.variances import variance_nodes
+
+TYPES: dict[str, int] = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
+# Three masks and the scores can be added up without an overflow.
+_MASK_LIMITS = {"fp16": 2e4, "bf16": 1e37}
+
+
+@dataclass(frozen=True)
+class Guards:
+    flow: Dataflow
+    # The keys of the nodes that must compute in FP32.
+    in_fp32: set[str]
+
+
+def guard(model: ModelProto, folder: Path, precision: str) -> Guards:
+    """Clamps the model's masks in place, and finds the nodes that `precision` would spoil."""
+    flow = Dataflow(model)
+    if casts := [node for node in flow.nodes if _casts_like_fp32(node, flow)]:
+        for node in casts:
+            _state_type(node)
+        flow = Dataflow(model)
+    values = KnownValues(flow, folder)
+    sizes = Magnitudes(flow, values)
+    if clamp_masks(flow, values, sizes, _MASK_LIMITS[precision]):
+        flow = Dataflow(model)
+        values = KnownValues(flow, folder)
+        sizes = Magnitudes(flow, values)
+    limits = ml_dtypes.finfo(helper.tensor_dtype_to_np_dtype(TYPES[precision]))
+    extremes = ExtremeConstants(flow, values, sizes, float(limits.tiny), float(limits.max))
+    return Guards(flow, extremes.needing_fp32() | angle_nodes(flow) | variance_nodes(flow, values))
+
+
+def _casts_like_fp32(node: NodeProto, flow: Dataflow) -> bool:
+    return kind(node) == "CastLike" and key(node) in flow.floats
+
+
+def _state_type(node: NodeProto) -> None:
+    """Otherwise a constant that is cast like an activation would pass for one."""
+    node.op_type = "Cast"
+    del node.input[1:]
+    node.attribute.append(helper.make_attribute("to", TensorProto.FLOAT))

@@ -1,0 +1,148 @@
+"""How large each tensor is: exactly for a constant, and otherwise if the inputs are about 1.
+
+The estimates only tell 1e-8 from 1 from 1e8. They say how far an extreme constant's effect reaches.
+"""
+
+import math
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+from onnx import NodeProto, numpy_helper
+
+from tacticopt.core.tensors import Array
+from tacticopt.model.nodes import attributes
+from tacticopt.rewrites.precision.dataflow import HEAVY, PRODUCTS, Dataflow, key, kind, operators
+from tacticopt.rewrites.precision.known_values import KnownValues
+
+NORMALIZATIONS = operators(
+    """
+    BatchNormalization GroupNormalization InstanceNormalization LayerNormalization RMSNormalization
+    """
+)
+_ABOUT_ONE = operators("Cos Exp HardSigmoid Log LpNormalization Sigmoid Sign Softmax")
+_AT_MOST_ONE = operators("Erf Sin Softsign Tanh")
+_ROOTS = {"Sqrt": 0.5, "Reciprocal": -1.0}
+# A layer's inputs count as about 1 within this factor, or errors would add up with depth.
+_USUAL = 1e4
+_FARTHEST = 1e100
+
+
+class Magnitude(NamedTuple):
+    # Of the smallest channel that is not zero, and of the largest finite value.
+    low: float
+    high: float
+
+    @property
+    def is_uneven(self) -> bool:
+        return self.high > _USUAL * self.low
+
+    def times(self, other: "Magnitude") -> "Magnitude":
+        """Two factors whose channels both lie far apart are taken to undo each other."""
+        paired = other[::-1] if self.is_uneven and other.is_uneven else other
+        return Magnitude(*sorted(min(a * b, _FARTHEST) for a, b in zip(self, paired, strict=True)))
+
+    def power(self, exponent: float) -> "Magnitude":
+        with np.errstate(all="ignore"):
+            ends = np.minimum(np.power(self, exponent), _FARTHEST) if self.low else self
+        return Magnitude(float(min(ends)), float(max(ends)))
+
+
+ONE = Magnitude(1.0, 1.0)
+
+
+def measure(array: Array) -> Magnitude:
+    if not array.size or array.dtype.kind in "OSUc":
+        return ONE
+    # Without a copy, since one table may be most of a model.
+    high = max(float(array.max()), -float(array.min()))
+    if not math.isfinite(high):
+        high = float(np.abs(array[np.isfinite(array)]).max(initial=0))
+    if high and array.size == max(array.shape, default=1):
+        return Magnitude(float(np.nanmin(np.abs(array[array != 0].astype(float)))), high)
+    return Magnitude(high, high)
+
+
+class Magnitudes:
+    def __init__(self, flow: Dataflow, values: KnownValues) -> None:
+        self._flow = flow
+        self._values = values
+        self._found: dict[str, Magnitude] = {}
+        for node in flow.nodes:
+            if key(node) in flow.floats and key(node) not in flow.stored:
+                estimate = self._estimate(node)
+                for name in node.output:
+                    known = values.get(name)
+                    self._found[name] = estimate if known is None else measure(known)
+
+    def __getitem__(self, name: str) -> Magnitude:
+        if name not in self._found:
+            known = self._values.get(name)
+            self._found[name] = ONE if known is None else measure(known)
+        return self._found[name]
+
+    def _estimate(self, node: NodeProto) -> Magnitude:
+        operator, flow = kind(node), self._flow
+        sizes = [self[name] for name in flow.operands(node)]
+        if operator == "Cast" and node.input:
+            return self[node.input[0]]
+        if operator in ("ConstantOfShape", "Pad") and (fill := attributes(node).get("value")):
+            sizes += [measure(np.array(fill) if operator == "Pad" else numpy_helper.to_array(fill))]
+        if not sizes or not operator or operator in _ABOUT_ONE:
+            return ONE
+        if operator in HEAVY:
+            return self._of_layer(node)
+        if operator in NORMALIZATIONS:
+            return _largest(sizes[1:3] or [ONE])
+        if operator in _AT_MOST_ONE:
+            return Magnitude(min(sizes[0].low, 1.0), min(sizes[0].high, 1.0))
+        if operator == "Mul":
+            return reduce(Magnitude.times, sizes)
+        if operator == "Div":
+            low, high = sizes[-1]
+            divisor = Magnitude(high if node.input[-1] in flow.data else low, high)
+            return sizes[0].times(divisor.power(-1))
+        if operator in _ROOTS or operator == "Pow":
+            return sizes[0].power(_ROOTS.get(operator) or self._values.scalar(node.input[-1]) or 1)
+        if operator == "Clip" and (bounds := self._bounds(node)):
+            return Magnitude(min(sizes[0].low, bounds), min(sizes[0].high, bounds))
+        if operator in ("Clip", "Max", "Min", "Resize"):
+            # A bound that lies far out is seldom reached.
+            return _largest([self[name] for name in flow.data_operands(node)] or sizes[:1])
+        return _largest(sizes)
+
+    def _bounds(self, node: NodeProto) -> float:
+        """The farther of a Clip's bounds, or 0 if it is open on one side."""
+        bounds = [*map(self._values.scalar, node.input[1:]), *attributes(node).values()]
+        known = [abs(bound) for bound in bounds if isinstance(bound, float)]
+        return max(known) if len(known) == 2 else 0.0
+
+    def _of_layer(self, node: NodeProto) -> Magnitude:
+        result, factors = ONE, node.input[:2]
+        data = [self[name] for name in factors if name in self._flow.data]
+        for position, name in enumerate(factors):
+            if name in self._flow.data:
+                continue
+            if data and data[0].is_uneven and (rows := self._gain(node, position, True)).is_uneven:
+                data[0] = data[0].times(rows)
+            else:
+                result = result.times(self._gain(node, position, False))
+        for _, high in data:
+            if not 1 / _USUAL < high < _USUAL:
+                result = result.times(Magnitude(high, high))
+        return _largest([result, *(self[name] for name in node.input[2:3] if name)])
+
+    def _gain(self, node: NodeProto, position: int, by_input: bool) -> Magnitude:
+        """What a weight multiplies by, in its weakest and its strongest input or output channel."""
+        weight = self._values.get(node.input[position])
+        if weight is None or weight.ndim < 2 or not weight.size or weight.dtype != np.float32:
+            return self[node.input[position]]
+        axes = list(range(weight.ndim))
+        pair = axes[-2:] if kind(node) in PRODUCTS else axes[:2]
+        outputs_first = kind(node) == "Conv" or not position or attributes(node).get("transB")
+        axis = pair[bool(outputs_first) == by_input]
+        return measure(np.sqrt(np.einsum(weight, axes, weight, axes, [axis], dtype=float)))
+
+
+def _largest(sizes: list[Magnitude]) -> Magnitude:
+    return Magnitude(max(size.low for size in sizes), max(size.high for size in sizes))
