@@ -3,6 +3,7 @@
 Usage: python scripts/benchmark_sizes.py PART [--folder DIR]
   weights  peak memory of each process in a search and an FP16 conversion of a 2.5 GB model
   rtx      that of an FP16 build of it by TensorRT-RTX, which needs no GPU, beside a bare one
+  rewrites bytes written by three graph rewrites of a model with 1 GiB of weights
   nodes    time and memory of reading, converting and searching 2,000 and 20,000 nodes
   store    `list` and `load` among 1,000 entries
   prompt   `--help`, and how soon a search ends after Ctrl-C or SIGTERM
@@ -23,15 +24,21 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
+import onnx
 import psutil
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
+from tacticopt.core.request import Request
+from tacticopt.core.source import Source
+from tacticopt.rewrites.applying import applied_rewrites
+from tacticopt.rewrites.matching import describe_model
+from tacticopt.rewrites.pipeline import rewritten_graph
 from tacticopt.store.keys import Key
 from tacticopt.store.names import Names
 from tacticopt.store.store import Store
 
 TACTICOPT = [sys.executable, "-m", "tacticopt"]
-READ = "from tacticopt.model.reading import read_model as step; arguments = [model]"
+READ = "from tacticopt.rewrites.matching import describe_model as step; arguments = [model]"
 CONVERT = (
     "from tacticopt.rewrites.mixed_precision import convert_model as step; "
     "arguments = [model, model.with_name('half.onnx'), 'fp16']"
@@ -121,7 +128,7 @@ print(time.perf_counter() - started, peak() - before)
 """
     # TensorRT prints there too.
     *_, seconds, growth = subprocess.check_output([sys.executable, "-c", code, model]).split()
-    for converted in model.parent.glob("half.*"):
+    for converted in (*model.parent.glob("half.*"), *model.parent.glob("*.weights")):
         converted.unlink()
     return float(seconds), int(growth)
 
@@ -149,12 +156,45 @@ def weights(folder: Path, options: list[str]) -> None:
 
 def rtx(folder: Path, options: list[str]) -> None:
     size = write_chain(model := folder / "large.onnx", layers=24, width=4096, table_rows=56_000)
-    for label, setup, given in (
-        ("conversion and build", BUILD, model),
-        ("bare build of the converted model", BARE_BUILD, folder / "fp16.onnx"),
+    for label, setup, pattern in (
+        ("conversion and build", BUILD, model.name),
+        ("bare build of the converted model", BARE_BUILD, "graphs/fp16-*.onnx"),
     ):
-        seconds, growth = step_alone(setup, given)
+        seconds, growth = step_alone(setup, next(folder.glob(pattern)))
         print(f"{label}: {seconds:.0f} s, {growth / size:.2f}x the weights")
+
+
+def write_rewritable(path: Path) -> int:
+    """A long chain, and beside it a stem, an aliased weight and a ConvTranspose."""
+    size = write_chain(path, layers=64, width=2048)
+    model, random = onnx.load(path, load_external_data=False), np.random.default_rng(0)
+    graph, doubling = model.graph, {"strides": [2, 2]}
+    for name, shape in (("stem", (8, 3, 2, 2)), ("up", (8, 8, 2, 2))):
+        graph.initializer.append(numpy_helper.from_array(random.random(shape, np.float32), name))
+    graph.node.extend(
+        [
+            helper.make_node("Identity", ["stem"], ["alias"]),
+            helper.make_node("Conv", ["picture", "alias"], ["small"], **doubling),
+            helper.make_node("ConvTranspose", ["small", "up"], ["large"], **doubling),
+        ]
+    )
+    graph.input.append(helper.make_tensor_value_info("picture", TensorProto.FLOAT, [1, 3, 8, 8]))
+    graph.output.append(helper.make_tensor_value_info("large", TensorProto.FLOAT, [1, 8, 8, 8]))
+    path.write_bytes(model.SerializeToString())
+    return size
+
+
+def rewrites(folder: Path, options: list[str]) -> None:
+    size = write_rewritable(model := folder / "large.onnx")
+    source = Source(model, describe_model(model), Request(), (), folder)
+    knobs = ["drop_aliases", "subpixel_conv", "fold_stem"]
+    print(f"weights: {size / (1 << 30):.2f} GiB")
+    for chosen in (knobs, *([knob] for knob in knobs)):
+        before, started = psutil.Process().io_counters().write_chars, time.perf_counter()
+        path = rewritten_graph(source, dict.fromkeys(chosen, True))
+        written = psutil.Process().io_counters().write_chars - before
+        applied, seconds = ", ".join(applied_rewrites(path)), time.perf_counter() - started
+        print(f"{applied}: wrote {written / size:.4f}x the weights in {seconds:.1f} s")
 
 
 def nodes(folder: Path, options: list[str]) -> None:
@@ -224,7 +264,7 @@ def prompt(folder: Path, options: list[str]) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (weights, rtx, nodes, store, prompt)}
+    parts = {part.__name__: part for part in (weights, rtx, rewrites, nodes, store, prompt)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

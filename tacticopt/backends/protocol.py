@@ -117,6 +117,8 @@ class Runtime(Protocol):
     cache_file: str | None
     # Whether an idle, loaded engine leaves the device free for other engines.
     idles_quietly: bool
+    # How many engines are worth loading at the same time.
+    loading_threads: int
 
     def open(self, plan: Plan) -> Session: ...
 

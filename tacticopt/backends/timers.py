@@ -1,7 +1,7 @@
 """Adapters from a plan to the timer callables that the `measure` package takes."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from statistics import fmean
 
 from tacticopt.backends.protocol import Plan, Runtime, Session
@@ -36,9 +36,15 @@ def timer_of(
     return time_mix
 
 
-@contextmanager
 def loaded_timer(
     runtime: Runtime, plan: Plan, workload: Workload, objective: Objective
-) -> Iterator[Callable[[int], list[float]]]:
-    with closing(runtime.open(plan)) as session:
-        yield timer_of(session, workload, objective)
+) -> AbstractContextManager[Callable[[int], list[float]]]:
+    """Loads the engine at once, which any thread may do. Entering captures its CUDA graphs."""
+    session = runtime.open(plan)
+
+    @contextmanager
+    def prepared() -> Iterator[Callable[[int], list[float]]]:
+        with closing(session):
+            yield timer_of(session, workload, objective)
+
+    return prepared()

@@ -7,6 +7,7 @@ import math
 import random
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 
@@ -45,6 +46,8 @@ class RacePlan:
     # The time limit: no load starts that would end after it.
     seconds: float = math.inf
     seed: int = 0
+    # Engines that race side by side are loaded in so many threads, before any is timed.
+    loading_threads: int = 1
 
 
 def run_race(
@@ -112,7 +115,7 @@ class _Track:
         names = self._shuffled(list(self._loaders))
         for group in [names] if self._plan.side_by_side else [[name] for name in names]:
             with ExitStack() as loaded:
-                timers = {name: loaded.enter_context(self._loaders[name]()) for name in group}
+                timers = self._load(group, loaded)
                 started = self._clock()
                 last_reading = self._run_rounds(timers)
                 self._timing_s += self._clock() - started
@@ -132,6 +135,15 @@ class _Track:
             self._timing_s,
             tuple(self._disturbances),
         )
+
+    def _load(self, names: Sequence[str], loaded: ExitStack) -> dict[str, Timer]:
+        if self._plan.loading_threads == 1:
+            return {name: loaded.enter_context(self._loaders[name]()) for name in names}
+        with ThreadPoolExecutor(self._plan.loading_threads) as threads:
+            loads = {name: threads.submit(self._loaders[name]) for name in names}
+        # Those that succeeded are entered first, so that a failure unloads them.
+        ordered = sorted(names, key=lambda name: loads[name].exception() is not None)
+        return {name: loaded.enter_context(loads[name].result()) for name in ordered}
 
     def _run_rounds(self, timers: Mapping[str, Timer]) -> Conditions:
         latencies = {name: warm_up(timer) for name, timer in timers.items()}

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import onnx
+import onnx_ir as ir
+
 from tacticopt.core.errors import BackendError, TacticoptError
 from tacticopt.core.request import Request
 from tacticopt.model.ir_model import save_ir, to_ir
@@ -10,12 +13,18 @@ from tacticopt.model.node_names import read_with_node_names
 from tacticopt.rewrites.editing import tidy
 from tacticopt.rewrites.registry import RewriteSpec
 
+# The key in a rewritten model's metadata.
+_APPLIED = "tacticopt.rewrites"
+
 
 def apply_rewrites(
     path: Path, destination: Path, specs: Sequence[RewriteSpec], request: Request
 ) -> None:
     model = to_ir(read_with_node_names(path), path.parent)
+    tidy(model)
+    applied = []
     for spec in specs:
+        before = _wiring(model)
         try:
             spec.load().apply(model, request)
             tidy(model)
@@ -26,4 +35,20 @@ def apply_rewrites(
                 f"The graph rewrite {spec.knob} failed on this model: {error!r}",
                 f"Leave it out with --set {spec.knob}=off.",
             ) from error
+        if _wiring(model) != before:
+            applied.append(spec.knob)
+    model.metadata_props[_APPLIED] = ",".join(applied)
     save_ir(model, path.parent, destination)
+
+
+def applied_rewrites(path: Path) -> list[str]:
+    """The knobs of the rewrites that changed the graph in a file of `apply_rewrites`."""
+    notes = onnx.load_model_from_string(path.read_bytes()).metadata_props
+    return [
+        knob for each in notes if each.key == _APPLIED for knob in each.value.split(",") if knob
+    ]
+
+
+def _wiring(model: ir.Model) -> list[object]:
+    constants = [id(value.const_value) for value in model.graph.initializers.values()]
+    return [*((node, tuple(node.inputs)) for node in model.graph), *constants]

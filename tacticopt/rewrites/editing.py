@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import RemoveUnusedNodesPass
+from onnx_ir.passes.common import RemoveUnusedNodesPass, ShapeInferencePass
 
 from tacticopt.core.tensors import Array
 from tacticopt.model.node_names import ORIGINS
+from tacticopt.model.nodes import DEFAULT_DOMAINS
 
 _TAKEN = "tacticopt.taken"
+# The first opset in which Split takes its sizes as an input.
+_SIZES_AS_INPUT = 13
 
 
 class Replacement:
@@ -57,6 +60,18 @@ class Replacement:
     def integers(self, values: Sequence[int]) -> ir.Value:
         return self.constant(np.array(values, np.int64))
 
+    def split(self, value: ir.Value, sizes: Sequence[int], axis: int) -> Sequence[ir.Value]:
+        if max(self._graph.opset_imports.get(d, 0) for d in DEFAULT_DOMAINS) < _SIZES_AS_INPUT:
+            return self.node("Split", value, outputs=len(sizes), axis=axis, split=sizes).outputs
+        return self.node(
+            "Split", value, self.integers(sizes), outputs=len(sizes), axis=axis
+        ).outputs
+
+    def copy(self, node: ir.Node, *inputs: ir.Value | None) -> ir.Value:
+        """The same operation as `node`, under its name, on other inputs."""
+        attributes: dict[str, Any] = dict(node.attributes)
+        return self.add(node.op_type, *inputs, heir_of=node, **attributes)
+
     def weight(
         self, compute: Callable[[], Array], dtype: ir.DataType, shape: Sequence[int]
     ) -> ir.Value:
@@ -86,6 +101,21 @@ class Replacement:
             name = f"{self._stem}/{suffix}{(count := count + 1)}"
         self._taken.add(name)
         return name
+
+
+def bypass(node: ir.Node, source: ir.Value) -> None:
+    """Every reader of the node's output reads `source`, which is equal to it."""
+    (result,) = node.outputs
+    if result.is_graph_output():
+        # The output keeps its name, and `source` may be an input or another output.
+        new = Replacement(node)
+        new.substitute(result, new.add("Identity", source))
+    else:
+        result.replace_all_uses_with(source)
+
+
+def infer_shapes(model: ir.Model) -> None:
+    ShapeInferencePass(check_type=False, strict_mode=False)(model)
 
 
 def tidy(model: ir.Model) -> None:

@@ -6,43 +6,17 @@ result in a kernel of its own. Given one bias and one transpose, it needs two ke
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from tacticopt.core.request import Request
 from tacticopt.rewrites.editing import Replacement
-from tacticopt.rewrites.patterns import (
-    attribute,
-    constant,
-    made_by,
-    nodes_of,
-    operand,
-    opset_of,
-    small_constant,
-)
+from tacticopt.rewrites.patterns import made_by, nodes_of, operand, small_constant
+from tacticopt.rewrites.projections import HEADS_FIRST, Projection
 
-# From batch, tokens, heads, size. It is its own inverse.
-_HEADS_FIRST = (0, 2, 1, 3)
-_SPLIT_TAKES_AN_INPUT = 13
 _SHAPE_ARITHMETIC = ("Concat", "Gather", "Shape", "Slice", "Squeeze", "Unsqueeze")
 _DEEPEST_SHAPE = 6
-
-
-@dataclass(frozen=True)
-class _Projection:
-    matmul: ir.Node
-    add: ir.Node
-    reshape: ir.Node
-    transpose: ir.Node
-    weight: ir.TensorProtocol
-    bias: ir.TensorProtocol
-    head_size: int
-
-    @property
-    def heads(self) -> int:
-        return self.weight.shape.numpy()[1] // self.head_size
 
 
 def matches(model: ir.Model) -> bool:
@@ -51,72 +25,48 @@ def matches(model: ir.Model) -> bool:
 
 def apply(model: ir.Model, request: Request) -> None:
     for group in _groups(model):
-        first, heads = group[0], [each.heads for each in group]
-        new = Replacement(*(n for p in group for n in (p.matmul, p.add, p.reshape, p.transpose)))
-        weight = _concatenated(new, [each.weight for each in group])
-        bias = _concatenated(new, [each.bias for each in group])
-        product = new.add("MatMul", first.matmul.inputs[0], weight, heir_of=first.matmul)
-        projected = new.add("Add", product, bias)
-        rows = new.add("Gather", first.reshape.inputs[1], new.integers([0, 1]))
-        target = new.add("Concat", rows, new.integers([sum(heads), first.head_size]), axis=0)
-        by_head = new.add("Transpose", new.add("Reshape", projected, target), perm=_HEADS_FIRST)
-        if opset_of(model) >= _SPLIT_TAKES_AN_INPUT:
-            split = new.node("Split", by_head, new.integers(heads), outputs=len(group), axis=1)
-        else:
-            split = new.node("Split", by_head, outputs=len(group), axis=1, split=heads)
-        for projection, part in zip(group, split.outputs, strict=True):
-            order = tuple(attribute(projection.transpose, "perm"))
-            if order != _HEADS_FIRST:
-                part = new.add("Transpose", part, perm=[_HEADS_FIRST[axis] for axis in order])
-            new.substitute(projection.transpose.outputs[0], part)
+        _fuse(group)
 
 
-def _concatenated(new: Replacement, tensors: Sequence[ir.TensorProtocol]) -> ir.Value:
-    *rows, _ = tensors[0].shape.numpy()
-    shape = (*rows, sum(each.shape.numpy()[-1] for each in tensors))
-    return new.weight(
-        lambda: np.concatenate([each.numpy() for each in tensors], axis=-1), tensors[0].dtype, shape
+def _fuse(group: Sequence[Projection]) -> None:
+    first, heads = group[0], [each.heads for each in group]
+    new = Replacement(*(node for each in group for node in each.nodes))
+    shape = first.weight.shape.numpy()[0], sum(each.width for each in group)
+    weight = new.weight(
+        lambda: np.hstack([p.read_weight() for p in group]), first.weight.dtype, shape
     )
+    projected = new.copy(first.nodes[0], first.source, weight)
+    if any(each.bias for each in group):
+        projected = new.add(
+            "Add", projected, new.constant(np.hstack([p.read_bias() for p in group]))
+        )
+    old_target, sizes = operand(first.reshape, 1), [sum(heads), first.head_size]
+    if (known := small_constant(old_target)) is not None:
+        target = new.integers([*known[:2], *sizes])
+    else:
+        rows = new.add("Gather", old_target, new.integers([0, 1]))
+        target = new.add("Concat", rows, new.integers(sizes), axis=0)
+    by_head = new.add("Transpose", new.add("Reshape", projected, target), perm=HEADS_FIRST)
+    for projection, part in zip(group, new.split(by_head, heads, axis=1), strict=True):
+        if projection.order != HEADS_FIRST:
+            part = new.add("Transpose", part, perm=[HEADS_FIRST[axis] for axis in projection.order])
+        new.substitute(projection.result, part)
 
 
-def _groups(model: ir.Model) -> list[list[_Projection]]:
-    """Projections that read one tensor, and work out their new shape in the same way."""
-    groups: dict[object, list[_Projection]] = defaultdict(list)
+def _groups(model: ir.Model) -> list[list[Projection]]:
+    """Projections that read one tensor, and work out their batch and tokens in the same way."""
+    groups: dict[object, list[Projection]] = defaultdict(list)
     for transpose in nodes_of(model, "Transpose"):
-        if found := _projection_ending_in(transpose):
-            target = _derivation(found.reshape.inputs[1], found.add.outputs[0], _DEEPEST_SHAPE)
-            groups[found.matmul.inputs[0], target].append(found)
+        if found := Projection.ending_in(transpose.outputs[0]):
+            flat, target = found.reshape.inputs
+            known = small_constant(target)
+            # Grouped-query attention has fewer heads for its key and value.
+            rows = _derivation(target, flat, _DEEPEST_SHAPE) if known is None else tuple(known[:2])
+            groups[found.source, rows, found.head_size].append(found)
     return [group for group in groups.values() if len(group) > 1]
 
 
-def _projection_ending_in(transpose: ir.Node) -> _Projection | None:
-    """MatMul by a weight, Add of a bias, Reshape into heads, Transpose."""
-    reshape = made_by(transpose.inputs[0], "Reshape")
-    add = made_by(reshape.inputs[0], "Add") if reshape and len(reshape.inputs) == 2 else None
-    if reshape is None or add is None or len(attribute(transpose, "perm", ())) != 4:
-        return None
-    for product, shift in (add.inputs, add.inputs[::-1]):
-        matmul, bias = made_by(product, "MatMul"), constant(shift)
-        weight = constant(matmul.inputs[1]) if matmul else None
-        if matmul is None or weight is None or bias is None:
-            continue
-        dims, size = weight.shape.numpy(), _last_size(operand(reshape, 1))
-        if len(dims) == 2 and bias.shape.numpy() == dims[1:] and size > 0 == dims[1] % size:
-            return _Projection(matmul, add, reshape, transpose, weight, bias, size)
-    return None
-
-
-def _last_size(target: ir.Value) -> int:
-    """0 if it is not a constant."""
-    if node := made_by(target, "Concat"):
-        target = operand(node, -1)
-    if node := made_by(target, "Unsqueeze"):
-        target = operand(node, 0)
-    values = small_constant(target)
-    return int(values.ravel()[-1]) if values is not None and values.size else 0
-
-
-def _derivation(value: ir.Value | None, own: ir.Value, depth: int) -> object:
+def _derivation(value: ir.Value | None, own: ir.Value | None, depth: int) -> object:
     """How a shape is computed. Exporters repeat that arithmetic for each projection."""
     if (values := small_constant(value)) is not None:
         return tuple(values.ravel().tolist())

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol, cast
 
 from tacticopt.core.knobs import Knob, Settings
 from tacticopt.core.request import Request
-from tacticopt.core.tensors import ModelInfo
+from tacticopt.core.tensors import ModelInfo, accepted_range
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -71,6 +71,19 @@ def _unless_rtx(model: ModelInfo, request: Request, backend: str) -> str | None:
     return None if backend == "tensorrt-rtx" else "it is known to help on TensorRT-RTX only"
 
 
+def _unless_rtx_at_one_shape(model: ModelInfo, request: Request, backend: str) -> str | None:
+    has_range = any(each.min != each.max for each in request.shapes.values())
+    return _unless_rtx(model, request, backend) or ("it needs fixed shapes" if has_range else None)
+
+
+def _unless_picture_is_fixed(model: ModelInfo, request: Request, backend: str) -> str | None:
+    pictures = (
+        accepted_range(spec, request.shapes) for spec in model.inputs if len(spec.dims) == 4
+    )
+    is_fixed = any(each.min[1:] == each.max[1:] for each in pictures)
+    return None if is_fixed else "no input is a picture of fixed height and width"
+
+
 # In the order in which they are applied.
 REWRITES: tuple[RewriteSpec, ...] = (
     RewriteSpec(
@@ -82,11 +95,55 @@ REWRITES: tuple[RewriteSpec, ...] = (
         stored_as="has_aliases",
     ),
     RewriteSpec(
+        "fold_constants",
+        "constant_folding",
+        "Constant folding, with the sizes that the request fixes written into the graph",
+        "shape arithmetic or computed constant",
+    ),
+    RewriteSpec(
+        "fold_scales",
+        "scale_folding",
+        "BatchNorm and scale folding: move constant scales and shifts into the weights",
+        "BatchNorm or constant scale after a layer with weights",
+    ),
+    RewriteSpec(
+        "subpixel_conv",
+        "depth_to_space",
+        "Sub-pixel convolution: ConvTranspose as a 1x1 Conv and DepthToSpace",
+        "ConvTranspose whose kernel is as large as its stride",
+    ),
+    RewriteSpec(
+        "merge_convs",
+        "merge_convolutions",
+        "Horizontal fusion: one convolution for like ones that read the same tensor",
+        "like convolutions that read one tensor",
+    ),
+    RewriteSpec(
+        "simplify_attention",
+        "simplify_attention",
+        "Attention simplification: one scale, one key transpose, no empty mask or inner NaN guard",
+        "attention block that can be simplified",
+    ),
+    RewriteSpec(
+        "prune_tokens",
+        "token_pruning",
+        "Token pruning: compute the last layers only for the token that is read",
+        "layers whose result is read for one token only",
+    ),
+    RewriteSpec(
         "fold_stem",
         "space_to_depth",
         "Space-to-depth stem: turn the first convolution's stride into channels",
-        "strided convolution on a picture of fixed size",
+        "strided convolution on a picture",
+        why_not=_unless_picture_is_fixed,
         stored_as="has_stem",
+    ),
+    RewriteSpec(
+        "sequence_first",
+        "sequence_first",
+        "Sequence-first layout: write Q, K and V where the fused attention kernel reads them",
+        "self-attention block",
+        why_not=_unless_rtx_at_one_shape,
     ),
     RewriteSpec(
         "merge_projections",
@@ -95,6 +152,13 @@ REWRITES: tuple[RewriteSpec, ...] = (
         "attention block with separate query, key and value projections",
         why_not=_unless_rtx,
         stored_as="has_projections",
+    ),
+    RewriteSpec(
+        "tanh_gelu",
+        "tanh_gelu",
+        "Tanh GELU: approximate the erf in GELU by tanh",
+        "GELU in its erf form",
+        exact=False,
     ),
 )
 

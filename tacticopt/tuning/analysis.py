@@ -15,6 +15,7 @@ from tacticopt.core.source import Source
 from tacticopt.data.split import calibration_sets
 from tacticopt.quantization.calibration import calibrate
 from tacticopt.reference.fp16_range import beyond_fp16, float_nodes
+from tacticopt.rewrites.applying import applied_rewrites
 from tacticopt.rewrites.pipeline import rewritten_graph
 from tacticopt.rewrites.registry import rewrites_in
 
@@ -27,6 +28,7 @@ class Analysis:
         self._progress = progress
         self._float_nodes = cache(float_nodes)
         self._beyond_fp16 = cache(self._find_beyond_fp16)
+        self._applied = cache(applied_rewrites)
         self._calibration = cache(Calibration.read)
 
     def float_nodes(self, settings: Settings) -> list[str]:
@@ -34,6 +36,11 @@ class Analysis:
 
     def beyond_fp16(self, settings: Settings) -> list[str]:
         return self._beyond_fp16(rewritten_graph(self._source, settings))
+
+    def idle_rewrites(self, settings: Settings) -> set[str]:
+        """The rewrites in these settings that leave the graph as it is."""
+        wanted = {spec.knob for spec in rewrites_in(settings)}
+        return wanted and wanted - set(self._applied(rewritten_graph(self._source, settings)))
 
     def calibration(self, settings: Settings) -> Calibration:
         """Return the calibration, which is empty if ONNX Runtime cannot run the model."""

@@ -31,6 +31,12 @@ def shortfalls(
             failures = [trial.failure for trial in own if trial.failure]
             why = f"it failed. {failures[-1]}" if failures else "the budget ran out first."
             yield f"There is no {name} baseline to compare with: {why}"
+    for knob in space.bundled:
+        if not knob.is_exact and outcome.settings[knob.name] != knob.default:
+            yield (
+                f"{knob.name} is an approximation, which passed the accuracy gate. "
+                f"To keep the model's own arithmetic, add --set {knob.name}=off."
+            )
     yield from _eight_bits_that_missed(space, trials)
     searched = sum(trial.origin not in space.baselines for trial in trials)
     if effort.budget_s and effort.stopped_by == "budget" and not searched:

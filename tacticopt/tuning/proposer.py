@@ -56,6 +56,12 @@ class Proposer:
             own = [t for t in history.trials if t.settings[knob.name] == knob.leads[0]]
             if not knob.is_exact and own and not any(trial.is_accurate for trial in own):
                 choices[knob.name] = [space.exact_bundle[knob.name]]
+        # Switching off a rewrite that changed nothing would give the same engine again.
+        choices |= (
+            {name: [True] for name in self._analysis.idle_rewrites(history.best_settings)}
+            if history.ranking
+            else {}
+        )
         return choices | {space.accuracy_knob.name: families, **promising_routes(history)}
 
     def _essentials(self, history: History, on_disk: Sequence[Trial]) -> Iterator[Proposal]:

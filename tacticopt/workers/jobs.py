@@ -176,7 +176,8 @@ class Jobs:
             name: partial(loaded_timer, self._runtime, plan, self._workload, self._objective)
             for name, plan in job.plans.items()
         }
-        return run_race(loaders, job.race, self._runtime.conditions, time.monotonic)
+        plan = replace(job.race, loading_threads=self._runtime.loading_threads)
+        return run_race(loaders, plan, self._runtime.conditions, time.monotonic)
 
     def costs(self, job: TimingJob) -> Costs:
         with closing(self._runtime.open(job.plan)) as session:

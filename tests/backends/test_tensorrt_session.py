@@ -173,3 +173,8 @@ def test_contexts_share_the_weights_and_nothing_else(runtime, built):
         first.close()
         assert_right(source, small, second.run(small))
     assert second._loaded.engine is None
+
+
+def test_a_context_sends_no_detailed_nvtx_ranges(runtime, built, rtx):
+    with closing(runtime.open(built("plain")[1])) as session:
+        assert session._execution.context.nvtx_verbosity == rtx.trt.ProfilingVerbosity.NONE

@@ -158,6 +158,7 @@ class NoisyRuntime:
     engine_file = "model.engine"
     cache_file = "timing.cache"
     idles_quietly = True
+    loading_threads = 1
 
     def __init__(self, backend):
         self.backend = backend

@@ -1,4 +1,7 @@
+import threading
 from collections import Counter
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -144,3 +147,26 @@ def test_a_slow_engine_is_not_warmed_up_at_length():
     launches = []
     assert warm_up(lambda n: launches.append(n) or [900.0] * n) == 900
     assert sum(launches) == 2
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_engines_load_in_threads_and_are_all_unloaded(fails):
+    meeting, unloaded = threading.Barrier(3, timeout=60), []
+
+    def load(name):
+        meeting.wait()
+        if fails and name == "b":
+            raise MemoryError
+        return loaded(name)
+
+    @contextmanager
+    def loaded(name):
+        try:
+            yield lambda launches: [1.0] * launches
+        finally:
+            unloaded.append(name)
+
+    loaders = {name: partial(load, name) for name in "abc"}
+    with pytest.raises(MemoryError) if fails else nullcontext():
+        assert run_race(loaders, RacePlan(loading_threads=3)).loads == 8
+    assert sorted(unloaded) == (["a", "c"] if fails else sorted("abc" * 8))

@@ -50,7 +50,7 @@ def test_every_option_is_documented():
 
 @pytest.mark.parametrize("knob", KNOBS, ids=lambda knob: knob.name)
 def test_a_knob_is_listed_with_its_values(knob):
-    table = TEXTS[ROOT / "docs/searching.md"]
+    table = TEXTS[ROOT / "docs/searching.md"] + TEXTS[ROOT / "docs/rewrites.md"]
     (cell,) = re.findall(rf"(?m)^\| `{knob.name}` \|(.*?)\|", table)
     assert {format_value(value) for value in knob.values} <= set(re.findall(r"[\w-]+", cell))
 

@@ -1,5 +1,7 @@
 """Applying graph rewrites to a model, and comparing its outputs before and after."""
 
+from collections import Counter
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -10,6 +12,7 @@ from tacticopt.data.synthetic import make_inputs
 from tacticopt.model.reading import read_model
 from tacticopt.rewrites.applying import apply_rewrites
 from tacticopt.rewrites.registry import REWRITES
+from tests.networks import save
 
 
 def request_for(path, shapes=None, **options):
@@ -31,12 +34,24 @@ def run(path, inputs):
     return onnxruntime.InferenceSession(path, options).run(None, inputs)
 
 
-def assert_same(before, after, request=None, tolerance=1e-5):
-    inputs = make_inputs(read_model(before).inputs, (request or request_for(before)).shapes)[-1]
+def assert_same(before, after, request=None, tolerance=1e-5, inputs=None):
+    inputs = (
+        inputs
+        or make_inputs(read_model(before).inputs, (request or request_for(before)).shapes)[-1]
+    )
     for expected, found in zip(run(before, inputs), run(after, inputs), strict=True):
         assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
         gap = np.linalg.norm(found.astype("d") - expected)
         assert gap <= tolerance * np.linalg.norm(expected.astype("d"))
+
+
+def checked(folder, model, *knobs, tolerance=1e-5, inputs=None, **shapes):
+    """Rewrites a model, compares its outputs, and counts the result's operators."""
+    path = save(model, folder)
+    request = request_for(path, **shapes)
+    result = rewritten(path, *knobs, request=request)
+    assert_same(path, result, request, tolerance, inputs)
+    return Counter(operators(result))
 
 
 def operators(path):

@@ -11,6 +11,7 @@ from tacticopt.core.request import Request
 from tacticopt.core.source import Source
 from tacticopt.model import ir_model
 from tacticopt.model.node_names import origins_of, read_with_node_names
+from tacticopt.rewrites.applying import applied_rewrites
 from tacticopt.rewrites.matching import describe_model
 from tacticopt.rewrites.pipeline import model_for
 from tacticopt.rewrites.registry import REWRITES
@@ -46,16 +47,15 @@ def test_a_rewrite_keeps_the_outputs_the_interface_and_the_origins(spec, corpus)
         assert len({each.name for each in nodes}) == len(nodes)
         given = {each.name for each in read_with_node_names(path).graph.node}
         assert {name for each in nodes for name in origins_of(each)} <= given
-    assert any(
-        not describe_model(rewritten(path, spec.knob, request=request)).rewrites[spec.knob]
-        for path, request, _ in matching
-    )
 
 
-def test_all_rewrites_together_keep_the_outputs_of_any_model(corpus):
+def test_all_rewrites_together_keep_the_outputs_of_any_model_and_each_has_work(corpus):
+    applied = set()
     for path, request, _ in corpus:
         result = rewritten(path, *(spec.knob for spec in REWRITES), request=request)
         assert_same(path, result, request, 2e-3)
+        applied.update(applied_rewrites(result))
+    assert applied == {spec.knob for spec in REWRITES}
 
 
 @each_rewrite

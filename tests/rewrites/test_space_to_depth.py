@@ -5,7 +5,7 @@ from tacticopt.rewrites.matching import describe_model
 from tests import cases
 from tests.cases import node, value, weight
 from tests.networks import save
-from tests.rewrites.applying import assert_same, rewritten
+from tests.rewrites.applying import assert_same, checked, rewritten
 
 
 def stem(size, kernel, stride, pads):
@@ -25,6 +25,23 @@ def test_a_folded_stem_computes_the_same(tmp_path, kernel, stride, pads):
     assert not describe_model(result).has_stem
 
 
-@pytest.mark.parametrize("size", [33, "side"])
-def test_a_picture_that_may_not_be_whole_blocks_is_not_folded(tmp_path, size):
-    assert not describe_model(save(stem(size, 3, 2, [1] * 4), tmp_path)).has_stem
+@pytest.mark.parametrize(
+    ("size", "dims", "is_folded"),
+    [
+        (33, [], False),
+        ("side", ["side=32"], True),
+        ("side", ["side=33"], False),
+        ("side", ["side=16:32:32"], False),
+    ],
+)
+def test_only_a_picture_that_is_sure_to_be_whole_blocks_is_folded(tmp_path, size, dims, is_folded):
+    counts = checked(tmp_path, stem(size, 3, 2, [1] * 4), "fold_stem", dims=dims)
+    assert ("SpaceToDepth" in counts) == is_folded
+
+
+def test_a_channels_last_picture_is_folded_after_its_transpose(tmp_path, g):
+    picture = g("Transpose", g("Sub", g("Mul", 2.0, "x"), g.random(3)), perm=[0, 3, 1, 2])
+    y = g("Conv", picture, g.random(8, 3, 3, 3), strides=[2, 2], pads=[0, 0, 1, 1])
+    assert "SpaceToDepth" in checked(
+        tmp_path, g.model([value("x", [1, 8, 12, 3])], (y, 4)), "fold_stem"
+    )

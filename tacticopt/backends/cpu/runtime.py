@@ -156,6 +156,7 @@ class CpuRuntime:
     cache_file: str | None = None
     # ONNX Runtime's worker threads spin for a while after each run.
     idles_quietly = False
+    loading_threads = 1
 
     def __init__(self) -> None:
         self.target = Target(

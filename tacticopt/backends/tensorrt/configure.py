@@ -50,7 +50,7 @@ class Configurator:
         self._set_tactic_sources(request.tactic_sources | dict.fromkeys(left_out, False))
         if route := spell_route(settings):
             self._set("build_route", route)
-        # Keeps tactic names and layer origins in the plan for `profile`; it costs no speed.
+        # Keeps tactic names and layer origins in the plan, for `profile`.
         self._set("profiling_verbosity", trt.ProfilingVerbosity.DETAILED)
 
     def _set_precision(self, precision: str) -> None:

@@ -42,6 +42,8 @@ class LoadedEngine:
             raise self._library.failure(
                 "cannot create an execution context", "Is the GPU's memory full?"
             )
+        # It inherits the engine's detailed verbosity, which can double the time of an enqueue.
+        context.nvtx_verbosity = self._library.trt.ProfilingVerbosity.NONE
         return context
 
     def hold(self, holder: object) -> None:

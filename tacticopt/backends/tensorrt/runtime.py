@@ -3,7 +3,7 @@
 import platform
 from functools import cached_property
 
-from tacticopt.backends.host import host_environment
+from tacticopt.backends.host import host_environment, usable_cores
 from tacticopt.backends.protocol import Plan
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.backends.tensorrt.session import TensorRTSession
@@ -17,6 +17,7 @@ from tacticopt.gpu.telemetry import Telemetry
 ENGINE_FILE = "model.engine"
 TIMING_CACHE_FILE = "timing.cache"
 RUNTIME_CACHE_FILE = "runtime.cache"
+_MOST_THREADS = 8
 
 
 class TensorRTRuntime:
@@ -29,6 +30,8 @@ class TensorRTRuntime:
         device = driver.device
         self.device_id = device.uuid or device.pci_bus_id
         self.cache_file: str | None = RUNTIME_CACHE_FILE if library.is_rtx else TIMING_CACHE_FILE
+        # RTX spends most of a load on the host, reading its cache of compiled kernels.
+        self.loading_threads = min(_MOST_THREADS, usable_cores()) if library.is_rtx else 1
         self.target = Target(
             backend=library.backend,
             version=library.version,

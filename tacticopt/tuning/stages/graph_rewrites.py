@@ -41,21 +41,32 @@ class RewritesTogether:
 class RewritesApart:
     """Ablation: toggles each rewrite on the leader, to find any that hurts or helps by itself."""
 
-    only_after_failure: bool = False
+    # Unless the rewrites failed or lost together, toggle only the builder's own bundled flags.
+    only_if_in_doubt: bool = False
 
     def propose(self, history: History, analysis: Analysis) -> Iterator[Proposal]:
         space, best = history.space, history.best_settings
-        if not history.ranking or (self.only_after_failure and not bundle_has_failed(history)):
+        if not history.ranking or any(
+            space.bundle_of(each.settings) == space.exact_bundle for each in history.waiting
+        ):
             return
-        if any(space.bundle_of(p.settings) == space.exact_bundle for p in history.waiting):
-            return
-        tried = [space.bundle_of(each) for each in history.tried_in(history.family_of(best))]
+        family, has_failed = history.family_of(best), bundle_has_failed(history)
+        passed = (each.trial.settings for each in history.ranking)
+        rewritten = (
+            settings
+            for settings in passed
+            if history.family_of(settings) == family
+            and any(settings[knob.name] != knob.default for knob in space.bundled)
+        )
+        # Rewrites that failed together are added one by one, and slow ones are taken away.
+        base = best if has_failed else next(rewritten, best)
+        is_in_doubt = has_failed or base is not best
+        tried = [space.bundle_of(each) for each in history.tried_in(family)]
         for knob in space.bundled:
-            for value in knob.values:
-                is_compared = any(
-                    {**bundle, knob.name: value} in tried
-                    for bundle in tried
-                    if bundle[knob.name] != value
-                )
-                if value != best[knob.name] and not is_compared:
-                    yield history.proposal({**best, knob.name: value}, OPENING)
+            if self.only_if_in_doubt and knob.is_structural and not is_in_doubt:
+                continue
+            for value in (each for each in knob.values if each != base[knob.name]):
+                others = (bundle for bundle in tried if bundle[knob.name] != value)
+                is_compared = any({**bundle, knob.name: value} in tried for bundle in others)
+                if not is_compared and knob.name not in analysis.idle_rewrites(base):
+                    yield history.proposal({**base, knob.name: value}, OPENING)

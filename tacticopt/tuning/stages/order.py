@@ -12,7 +12,7 @@ from tacticopt.tuning.stages.tactics import Tactics
 STAGES: tuple[Stage, ...] = (
     RewritesTogether(),
     Precisions(),
-    RewritesApart(only_after_failure=True),
+    RewritesApart(only_if_in_doubt=True),
     PrecisionFallback(leaves_half=True),
     WithinMemory(),
     Leads(only_structural=True),

@@ -28,7 +28,8 @@ def add_rewrite(monkeypatch):
     def add(factor, exact):
         def apply(model, request):
             weight = next(nodes_of(model, "Gemm")).inputs[1]
-            weight.const_value = ir.tensor(weight.const_value.numpy() * factor)
+            if factor != 1:
+                weight.const_value = ir.tensor(weight.const_value.numpy() * factor)
 
         class Spec(RewriteSpec):
             def load(self):
@@ -53,6 +54,7 @@ def test_exact_rewrites_follow_the_baselines_together_and_inexact_ones_next(
     record = search(backend, trials=4, path=network).record
     assert list(map(switched_on, record.trials)) == [set(), set(), set(EXACT), {*EXACT, "new"}]
     assert record.winner.number == 3
+    assert any("new is an approximation" in notice for notice in record.notices)
 
 
 def test_an_inexact_rewrite_takes_the_blame_for_a_miss_and_not_the_precision(
@@ -79,12 +81,23 @@ def test_one_bad_rewrite_does_not_cost_the_others(search, layered, network, add_
     assert (switched_on(record.winner), record.winner.settings["precision"]) == (set(EXACT), "fp16")
 
 
+def test_rewrites_that_lose_together_are_taken_away_one_by_one(search, layered, network):
+    backend = layered(rewrite_gains={"drop_aliases": 1.5, "fold_stem": 0.9})
+    assert switched_on(search(backend, trials=4, path=network).record.winner) == {"fold_stem"}
+
+
+def test_a_rewrite_that_changes_nothing_costs_no_build(search, layered, network, add_rewrite):
+    add_rewrite(1.0, exact=True)
+    record = search(layered(rewrite_gains=EXACT | {"new": 1.0}), trials=30, path=network).record
+    assert [trial.settings["new"] for trial in record.trials].count(False) == 2
+
+
 def test_the_rewritten_graph_is_the_one_that_is_calibrated(search, layered, network):
     options = {"inputs": {"image": pictures(16)}, "precision": "fp16,int8", "tolerance": 0.05}
     result = search(layered(rewrite_gains=EXACT), trials=4, path=network, **options)
     assert (result.settings["precision"], result.settings["fold_stem"]) == ("int8+fp16", True)
     stem = Calibration.read(result.entry / "calibration.json").sites[0]
-    assert (stem.node, len(stem.peaks)) == ("stem_node", 3 * 2 * 2)
+    assert (stem.node, len(stem.peaks)) == ("stem_node", 4 * 2 * 2)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,99 @@
+"""Search each trained model of the zoo, and race its winner against the baselines and PyTorch.
+
+Usage: python scripts/benchmark_zoo.py FOLDER [NAME ...] [OPTIONS]
+
+FOLDER is from prepare_zoo.py. Each search is a command of its own. The races follow in this
+process, which has opened no engine before. With PyTorch installed, `torch.compile` races too.
+"""
+
+import argparse
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import geometric_mean
+
+from racing import builds_until_near, race, search
+from zoo import MODELS
+
+from tacticopt.accuracy.gate import Gate
+from tacticopt.core.record import DEFAULT, EXPERT, Record
+from tacticopt.core.request import DEFAULT_TOLERANCE
+from tacticopt.core.timing import Estimate
+from tacticopt.store.entry import Entry
+
+TORCH = "torch.compile"
+# DETR's empty boxes fail a relative L2 at every precision, so only its speed is reported.
+SPEED_ONLY = {"detr": 0.5}
+
+
+def race_with_torch(name: str, entry: Entry, arguments: argparse.Namespace) -> dict[str, Estimate]:
+    print(f"\n{name}")
+    others = {}
+    if MODELS[name].torch_module and find_spec("torch") and not arguments.no_torch:
+        from torch_rival import TorchRival
+
+        (inputs, *_), (reference, *_) = entry.checked_sets()
+        rival = TorchRival(arguments.folder, name, inputs)
+        outputs = dict(zip(reference, rival.outputs, strict=True))
+        gate = Gate(entry.record.model.outputs, {}, DEFAULT_TOLERANCE)
+        print(f"  {TORCH} has {gate.judge([reference], [outputs])}")
+        others[TORCH] = rival.loaded
+    return race(entry, arguments.expert_builds, others)
+
+
+def expert_is_accurate(record: Record) -> bool:
+    expert = record.outcome.baselines.get(EXPERT)
+    accuracies = (t.accuracy for t in record.trials if expert and t.number == expert.trial)
+    return any(each.worst.error <= DEFAULT_TOLERANCE for each in accuracies)
+
+
+def print_means(
+    records: dict[str, Record], ratios: dict[str, dict[str, Estimate]], shares: dict[str, float]
+) -> None:
+    counted = [name for name in records if MODELS[name].headline and name not in SPEED_ONLY]
+    for rival in (DEFAULT, EXPERT, TORCH):
+        names = [name for name in counted if rival in ratios[name]]
+        if names := [n for n in names if rival != EXPERT or expert_is_accurate(records[n])]:
+            mean = geometric_mean(ratios[name][rival].value for name in names)
+            print(f"Over {rival}: {mean:.3f}x, the geometric mean of {', '.join(names)}")
+    print(f"Time outside: {geometric_mean(shares.values()):.0%}, the geometric mean of all")
+    print(f"Builds until within 3%: at most {max(map(builds_until_near, records.values()))}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MODELS))
+    parser.add_argument("--trials", type=int, default=8)
+    parser.add_argument("--backend", default="auto")
+    parser.add_argument("--tactic-sources", default="")
+    parser.add_argument("--expert-builds", type=int, default=3, help="where builds vary")
+    parser.add_argument("--no-torch", action="store_true")
+    arguments = parser.parse_args()
+    folder = arguments.folder
+    names = arguments.names or [name for name, model in MODELS.items() if model.headline]
+    if unknown := [n for n in names if n not in MODELS or not (folder / n / "model.onnx").exists()]:
+        parser.error(f"{folder} lacks {', '.join(unknown)}. Run prepare_zoo.py first.")
+    entries, shares = {}, {}
+    for name in names:
+        options = ["--shapes", MODELS[name].shapes, "--inputs", folder / name / "inputs"]
+        options += ["--trials", arguments.trials, "--backend", arguments.backend]
+        options += [f"--tactic-sources={arguments.tactic_sources}"]
+        options += ["--tolerance", SPEED_ONLY.get(name, DEFAULT_TOLERANCE)]
+        try:
+            found = search(name, folder / name / "model.onnx", folder / "engines", options)
+        except subprocess.CalledProcessError as error:
+            print(f"\n{name}: the search ended with status {error.returncode}")
+        else:
+            entries[name], shares[name] = found
+    ratios = {name: race_with_torch(name, entry, arguments) for name, entry in entries.items()}
+    if entries:
+        print()
+        print_means({name: entry.record for name, entry in entries.items()}, ratios, shares)
+    sys.exit(len(entries) < len(names))
+
+
+if __name__ == "__main__":
+    sys.stdout.reconfigure(line_buffering=True)
+    main()

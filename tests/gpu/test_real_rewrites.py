@@ -1,0 +1,37 @@
+"""Every graph rewrite that is offered, on real TensorRT."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from tacticopt.accuracy.gate import Gate
+from tacticopt.backends.protocol import Plan
+from tacticopt.data.synthetic import make_inputs
+from tests import cases
+from tests.backends.sources import source_of
+from tests.gpu.test_real_searches import reference
+from tests.rewrites import examples
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("case", [examples.detector, examples.encoder, examples.dynamo_encoder])
+def test_all_rewrites_together_are_accurate_in_fp16(builder, runtime, sources, tmp_path, case):
+    path, is_encoder = cases.write(case, tmp_path), case is not examples.detector
+    if is_encoder and sources:
+        pytest.skip("TensorRT 8 needs a working cuBLAS for attention")
+    source = source_of(path, builder, tmp_path, ["batch=3"] * is_encoder, tactic_sources=sources)
+    knobs = builder.offer(source.model, source.request).knobs
+    settings = {"precision": "fp16"} | {k.name: k.leads[0] for k in knobs if k.is_bundled}
+    builder.build(source, settings, tmp_path)
+    sets = make_inputs(source.model.inputs, source.request.shapes)
+    if is_encoder:
+        # Fused attention must leave a wholly masked row to the model's guard.
+        sets[0]["mask"] = np.array([[1] * 5, [0] * 5, [1, 1, 0, 0, 0]])
+    plan = Plan(tmp_path / runtime.engine_file, None, settings, source.model.outputs)
+    with closing(runtime.open(plan)) as session:
+        outputs = [session.run(arrays) for arrays in sets]
+    expected = [reference(path, arrays) for arrays in sets]
+    accuracy = Gate(source.model.outputs, {}, 1e-2).judge(expected, outputs)
+    assert accuracy.passed, accuracy
