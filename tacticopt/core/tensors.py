@@ -87,6 +87,8 @@ class ModelInfo:
     has_shorthands: bool = False
     # For each graph rewrite's knob, whether the model has its pattern.
     rewrites: dict[str, bool] = field(default_factory=dict, hash=False)
+    # The operators outside ONNX's standard, each as `domain::name`.
+    custom_operators: tuple[str, ...] = ()
 
 
 def format_shape(dims: tuple[Dim, ...]) -> str:

@@ -6,6 +6,7 @@ import numpy as np
 
 from tacticopt.core.request import Request
 from tacticopt.core.tensors import Array, Arrays, Shape, ShapeRange, TensorSpec
+from tacticopt.data.dimensions import formulas_of
 from tacticopt.data.synthetic import make_inputs
 
 Point = Mapping[str, Shape]
@@ -16,7 +17,7 @@ def points_to_time(request: Request) -> list[Point]:
     return [each.shapes for each in request.served] or [optimum]
 
 
-def points_to_check(request: Request) -> list[Point]:
+def points_to_check(request: Request, specs: Sequence[TensorSpec] = ()) -> list[Point]:
     """Return the shapes at which accuracy is checked.
 
     Kernels differ by shape, so an engine can be right at its optimum and wrong at an end of its
@@ -27,7 +28,7 @@ def points_to_check(request: Request) -> list[Point]:
     points += [{name: getattr(r, end) for name, r in ranges.items()} for end in ("min", "max")]
     if request.served:
         # Where served shapes have their own profiles, this point checks the catch-all profile.
-        points.append({name: _middle(shapes) for name, shapes in ranges.items()})
+        points.append(_middle(ranges, specs))
     return [point for index, point in enumerate(points) if point not in points[:index]]
 
 
@@ -54,11 +55,30 @@ def _resized(spec: TensorSpec, array: Array, shape: Shape) -> Array:
     if spec.holds_shape:
         return np.array(shape, array.dtype).reshape(array.shape)
     if not array.size:
-        return np.zeros(shape, array.dtype)
+        # An empty cache has nothing to tile, and zeros would hide an engine's errors.
+        return set_at({spec.name: shape}, [spec], None)[spec.name]
     for axis, size in enumerate(shape):
         array = array.take(range(size), axis, mode="wrap")
     return array
 
 
-def _middle(shapes: ShapeRange) -> Shape:
-    return tuple((low + high) // 2 for low, high in zip(shapes.min, shapes.max, strict=True))
+def _middle(ranges: Mapping[str, ShapeRange], specs: Sequence[TensorSpec]) -> Point:
+    point = {
+        name: tuple((low + high) // 2 for low, high in zip(each.min, each.max, strict=True))
+        for name, each in ranges.items()
+    }
+    # After rounding, the middle of a sum need not be the sum of the middles.
+    opened = [spec for spec in specs if spec.is_open]
+    pairs = (pair for spec in opened for pair in zip(spec.dims, point[spec.name], strict=True))
+    sizes = {dim: size for dim, size in pairs if isinstance(dim, str)}
+    results = {
+        text: formula.size(sizes)
+        for text, formula in formulas_of(specs).items()
+        if sizes.keys() >= set(formula.names)
+    }
+    for spec in opened:
+        axes = zip(spec.dims, point[spec.name], strict=True)
+        shape = tuple(results.get(str(dim)) or size for dim, size in axes)
+        if ranges[spec.name].contains(shape):
+            point[spec.name] = shape
+    return point

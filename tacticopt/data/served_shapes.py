@@ -8,15 +8,9 @@ from contextlib import suppress
 from tacticopt.core.errors import InputError
 from tacticopt.core.request import Served
 from tacticopt.core.tensors import Shape, ShapeRange, TensorSpec, format_shape
+from tacticopt.data.dimensions import Sizes, Symbol, formulas_of, symbols_of, with_solutions
 from tacticopt.data.shape_grammar import ShapeSyntaxError
-from tacticopt.data.shapes import (
-    ShapeOptions,
-    Sizes,
-    Symbol,
-    given_sizes,
-    symbols_of,
-    value_symbols,
-)
+from tacticopt.data.shapes import ShapeOptions, given_sizes
 
 ServeOption = Iterable[str] | Mapping[str, float]
 
@@ -46,7 +40,8 @@ class ShapeMix:
         """Return the served shapes in canonical form. Unspecified dimensions get the optimum."""
         specs = [spec for spec in self._inputs if spec.name in ranges]
         weights: dict[tuple[Shape, ...], float] = defaultdict(float)
-        for sizes, weight in self._points:
+        for stated, weight in self._points:
+            sizes = self._following(stated, ranges) | stated
             weights[tuple(_shape(spec, sizes, ranges[spec.name]) for spec in specs)] += weight
         total = sum(weights.values())
         return tuple(
@@ -56,6 +51,30 @@ class ShapeMix:
             )
             for shapes in sorted(weights, key=lambda shapes: (sum(map(math.prod, shapes)), shapes))
         )
+
+    def _following(
+        self, stated: Mapping[Symbol, int], ranges: dict[str, ShapeRange]
+    ) -> dict[Symbol, int]:
+        """The sizes that formulas tie to one served shape's, like `past + 1` to `past`."""
+        formulas = formulas_of(self._inputs)
+        whole = {
+            symbol: sizes
+            for spec in self._inputs
+            if (each := ranges.get(spec.name))
+            for symbol, *sizes in zip(symbols_of(spec), each.min, each.opt, each.max, strict=True)
+            if symbol
+        }
+        point = {symbol: (size, size, size) for symbol, size in stated.items()}
+        # A dimension of one size stays at it, whatever its name says.
+        single = {s: (low, low, low) for s, (low, _, high) in whole.items() if low == high}
+        point = with_solutions(formulas, single | point)
+        optimum = {s: (best,) * 3 for s, (_, best, _) in whole.items() if s not in formulas}
+        results = with_solutions(formulas, optimum | point)
+        return {
+            symbol: size
+            for symbol, (size, _, _) in results.items()
+            if symbol in whole and whole[symbol][0] <= size <= whole[symbol][2]
+        }
 
     def _read(self, text: str) -> tuple[dict[Symbol, int], float]:
         if not any(each.is_open or each.holds_shape for each in self._inputs):
@@ -97,10 +116,9 @@ def _median(pairs: Sequence[tuple[int, float]]) -> int:
 
 
 def _shape(spec: TensorSpec, sizes: Mapping[Symbol, int], accepted: ShapeRange) -> Shape:
-    symbols = value_symbols(spec) if spec.holds_shape else symbols_of(spec)
     shape = tuple(
         size if symbol is None else sizes.get(symbol, size)
-        for symbol, size in zip(symbols, accepted.opt, strict=True)
+        for symbol, size in zip(symbols_of(spec), accepted.opt, strict=True)
     )
     if not accepted.contains(shape):
         raise InputError(

@@ -81,10 +81,10 @@ def parse_dims(option: DimsOption) -> dict[str, tuple[int, int, int]]:
     # `batch=8,tokens=128`, though a name such as `Max(1, s0)` may hold a comma too.
     for item in (each for text in items for each in re.findall(r"(?s)([^=]*=[^,]*|.+|^$),?", text)):
         name, _, text = item.rpartition("=")
-        sizes = [int(size) if re.fullmatch(_SIZE, size) else 0 for size in text.split(":")]
-        if not unquote(name) or len(sizes) not in (1, 3) or min(sizes) < 1:
+        sizes = [int(size) if re.fullmatch(_SIZE, size) else -1 for size in text.split(":")]
+        if not unquote(name) or len(sizes) not in (1, 3) or min(sizes) < 0:
             raise ShapeSyntaxError(
-                f"--dim {item!r} is not a dimension's name with sizes of 1 or more.",
+                f"--dim {item!r} is not a dimension's name with sizes of 0 or more.",
                 "Write it like batch=8, or batch=1:8:32 for minimum, optimum and maximum.",
             )
         low, best, high = sizes * 3 if len(sizes) == 1 else sizes

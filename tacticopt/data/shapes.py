@@ -1,18 +1,32 @@
 """Resolving a range for each dynamic dimension, or naming the option that is missing."""
 
 import re
-import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tacticopt.core.errors import InputError, suggest
-from tacticopt.core.tensors import Arrays, Shape, ShapeRange, TensorSpec, format_shape
+from tacticopt.core.tensors import (
+    Arrays,
+    Shape,
+    ShapeRange,
+    TensorSpec,
+    accepted_range,
+    format_shape,
+)
+from tacticopt.data.dim_formulas import Formula
+from tacticopt.data.dimensions import (
+    Sizes,
+    Symbol,
+    dimension_names,
+    formulas_of,
+    spell_sizes,
+    symbols_of,
+    value_count,
+    with_results,
+    with_solutions,
+)
+from tacticopt.data.open_sizes import OpenSizes
 from tacticopt.data.shape_grammar import DimsOption, ShapesOption, parse_dims, parse_shapes
-
-# Minimum, optimum and maximum of one dimension.
-Sizes = tuple[int, int, int]
-# A dimension's key: its name, or its input and axis if it has no name.
-Symbol = str | tuple[str, int]
 
 _NOT_A_BATCH = re.compile(r"seq|len|time|token|frame|step|num_|point|voxel|node|edge|height|width")
 
@@ -35,33 +49,44 @@ def resolve_shapes(
     """A range for each input that needs one, and notices about what had to be assumed.
 
     A dimension takes its sizes from the first of: a shape option that names its input, `--dim`,
-    another input's option that shares its name, the `served` sizes, the sample inputs, and 1 if it
-    is the batch.
+    another input's option that shares its name, the `served` sizes, its name's arithmetic on any
+    of those, the sample inputs, and 1 if it is the batch.
     """
-    given = given_ranges(inputs, options)
-    sizes = {**(served or {}), **given_sizes(inputs, options)}
+    given, formulas = given_ranges(inputs, options), formulas_of(inputs)
+    stated = {**(served or {}), **given_sizes(inputs, options)}
+    sizes = dict(stated)
     notices = []
     unsized = [spec for spec in inputs if spec.is_open and spec.name not in given]
-    if from_samples := {s: c for s, c in _sample_sizes(unsized, samples).items() if s not in sizes}:
+    sampled = _sample_sizes(unsized, samples)
+    # A formula that reads a stated size follows that size, unless the samples disprove its name.
+    following = {
+        text
+        for text, formula in formulas.items()
+        if stated.keys() & set(formula.names) and not _is_disproved(text, formula, sampled)
+    }
+    if from_samples := {s: c for s, c in sampled.items() if s not in (*stated, *following)}:
         notices.append("Open dimensions take their sizes from --inputs.")
         sizes |= from_samples
-    if batches := [symbol for symbol in _batch_symbols(inputs) if symbol not in sizes]:
-        sizes |= dict.fromkeys(batches, (1, 1, 1))
-    if missing := [
-        spec for spec in unsized if not sizes.keys() >= set(filter(None, symbols_of(spec)))
-    ]:
-        raise _open_dimension_error(missing, sizes)
-
-    ranges = {}
+    sizes = with_solutions(formulas, sampled | with_results(formulas, sizes))
     for spec in inputs:
-        if spec.holds_shape and sizes.keys() >= set(value_symbols(spec)):
-            ranges[spec.name] = ShapeRange(*zip(*map(sizes.get, value_symbols(spec)), strict=True))
-        elif spec.holds_shape:
-            ranges[spec.name] = _sample_values(spec, samples)
-        elif spec.is_open:
-            ranges[spec.name] = given.get(spec.name) or _range_from(spec, sizes)
+        if spec.holds_shape and not sizes.keys() >= set(symbols_of(spec)):
+            sizes = _sample_values(spec, samples) | sizes
+    known = OpenSizes(inputs, given, sizes)
+    batches = [symbol for symbol in _batch_symbols(inputs) if symbol in known.missing]
+    assumed = with_results(formulas, sizes | dict.fromkeys(batches, (1, 1, 1)))
+    if (rest := OpenSizes(inputs, given, assumed)).missing:
+        raise rest.error(rest.missing)
+
+    ranges = rest.ranges({})
+    _check_not_empty(inputs, ranges)
+    for text in formulas:
+        if text not in stated and text not in from_samples:
+            notices.append(
+                f"The dimension {text!r} is worked out as {spell_sizes(assumed[text])}. "
+                "If its name is wrong, size it with --dim."
+            )
     if batches:
-        option = _option_for(unsized, sizes | dict.fromkeys(batches, (8, 8, 8)), batches)
+        option = known.option(dict.fromkeys(batches, 8))
         notices.append(f"The batch size is open, so 1 is used. For another, add: {option}")
     return ranges, notices
 
@@ -72,21 +97,8 @@ def given_sizes(inputs: Sequence[TensorSpec], options: ShapeOptions) -> dict[Sym
     for spec in inputs:
         if spec.name in given:
             columns = zip(*_corners(given[spec.name]), strict=True)
-            own = value_symbols(spec) if spec.holds_shape else symbols_of(spec)
-            sizes |= {s: c for s, c in zip(own, columns, strict=True) if s is not None}
+            sizes |= {s: c for s, c in zip(symbols_of(spec), columns, strict=True) if s}
     return sizes | _given_dims(inputs, options, sizes)
-
-
-def value_symbols(spec: TensorSpec) -> list[Symbol]:
-    """Return a symbol for each value of a shape tensor, with negative indexes unlike its axes."""
-    return [(spec.name, place) for place in range(-_value_count(spec), 0)]
-
-
-def symbols_of(spec: TensorSpec) -> list[Symbol | None]:
-    return [
-        None if isinstance(dim, int) else dim or (spec.name, axis)
-        for axis, dim in enumerate(spec.dims)
-    ]
 
 
 def _corners(shapes: ShapeRange) -> tuple[Shape, Shape, Shape]:
@@ -131,18 +143,18 @@ def _by_input(shapes: dict[str, Shape], inputs: Sequence[TensorSpec]) -> dict[st
 def _check_range(spec: TensorSpec, shapes: ShapeRange) -> None:
     for shape in _corners(shapes):
         if spec.holds_shape:
-            fits = len(shape) == _value_count(spec)
-            declared = f"holds a shape of {_value_count(spec)} numbers"
+            fits = len(shape) == value_count(spec)
+            declared = f"holds a shape of {value_count(spec)} numbers"
         else:
             fits = len(shape) == len(spec.dims) and all(
-                size == dim if isinstance(dim, int) else size > 0
+                size == dim if isinstance(dim, int) else size >= 0
                 for size, dim in zip(shape, spec.dims, strict=True)
             )
             declared = f"is declared as {format_shape(spec.dims)}"
         if not fits:
             raise InputError(
                 f"Input {spec.name!r} {declared}, which {format_shape(shape)} does not fit.",
-                "Keep the rank and the fixed sizes, and give open dimensions a size of 1 or more. "
+                "Keep the rank and the fixed sizes, and give open dimensions a size of 0 or more. "
                 "To change a fixed size, export the model with that dimension open.",
             )
     if not shapes.contains(shapes.opt):
@@ -153,10 +165,18 @@ def _check_range(spec: TensorSpec, shapes: ShapeRange) -> None:
         )
 
 
+def _check_not_empty(inputs: Sequence[TensorSpec], ranges: dict[str, ShapeRange]) -> None:
+    if all(0 in accepted_range(spec, ranges).opt for spec in inputs):
+        raise InputError(
+            "Every input is empty at the optimum shapes, so there is nothing to time.",
+            "Keep 0 as a minimum, and give an optimum of 1 or more, like --dim batch=0:8:32.",
+        )
+
+
 def _given_dims(
     inputs: Sequence[TensorSpec], options: ShapeOptions, from_shapes: dict[Symbol, Sizes]
 ) -> dict[Symbol, Sizes]:
-    names = list(dict.fromkeys(d for spec in inputs for d in spec.dims if isinstance(d, str)))
+    names = dimension_names(inputs)
     dims: dict[Symbol, Sizes] = {}
     for name, sizes in parse_dims(options.dims).items():
         if name not in names:
@@ -185,32 +205,36 @@ def _sample_sizes(specs: Sequence[TensorSpec], samples: Iterable[Arrays]) -> dic
     return {symbol: (min(sizes), sizes[0], max(sizes)) for symbol, sizes in seen.items()}
 
 
-def _sample_values(spec: TensorSpec, samples: Iterable[Arrays]) -> ShapeRange:
-    values = [tuple(arrays[spec.name].ravel().tolist()) for arrays in samples]
-    if not values:
-        example = shlex.quote(f"{spec.name}:{format_shape((8,) * _value_count(spec))}")
-        raise InputError(
-            f"The values of input {spec.name!r} decide a shape, so they cannot be made up.",
-            f"Add this option, with the values that you will pass: --shapes {example}",
-        )
-    columns = list(zip(*values, strict=False))
-    return ShapeRange(tuple(map(min, columns)), values[0], tuple(map(max, columns)))
+def _is_disproved(text: str, formula: Formula, sampled: Mapping[Symbol, Sizes]) -> bool:
+    """Whether the first sample breaks the formula, as several new tokens break `past + 1`."""
+    if not sampled.keys() >= {text, *formula.names}:
+        return False
+    return formula.size({name: sampled[name][1] for name in formula.names}) != sampled[text][1]
 
 
-def _value_count(spec: TensorSpec) -> int:
-    return next((dim for dim in spec.dims if isinstance(dim, int)), 1)
+def _sample_values(spec: TensorSpec, samples: Iterable[Arrays]) -> dict[Symbol, Sizes]:
+    columns = zip(*(arrays[spec.name].ravel().tolist() for arrays in samples), strict=False)
+    pairs = zip(filter(None, symbols_of(spec)), columns, strict=False)
+    return {symbol: (min(values), values[0], max(values)) for symbol, values in pairs}
 
 
 def _batch_symbols(inputs: Sequence[TensorSpec]) -> list[Symbol]:
     """Return the dimensions named batch, and the plausible ones that occur only on axis 0."""
     axes: dict[Symbol, set[int]] = {}
     in_multi_axis_input = set()
-    for spec in inputs:
+    formulas = formulas_of(inputs)
+    for spec in (each for each in inputs if each.is_open):
         for axis, symbol in enumerate(symbols_of(spec)):
             if symbol is not None:
                 axes.setdefault(symbol, set()).add(axis)
                 if len(spec.dims) > 1:
                     in_multi_axis_input.add(symbol)
+    # A name that occurs only in formulas, like `batch` in `2*batch`, lies on their axes.
+    for text, formula in formulas.items():
+        for name in formula.names:
+            axes.setdefault(name, axes[text])
+            if text in in_multi_axis_input and len(formula.names) == 1:
+                in_multi_axis_input.add(name)
     names = {symbol: symbol.lower() if isinstance(symbol, str) else "" for symbol in axes}
     return [
         symbol
@@ -218,36 +242,3 @@ def _batch_symbols(inputs: Sequence[TensorSpec]) -> list[Symbol]:
         if "batch" in name
         or (axes[symbol] == {0} and symbol in in_multi_axis_input and not _NOT_A_BATCH.search(name))
     ]
-
-
-def _range_from(spec: TensorSpec, sizes: dict[Symbol, Sizes]) -> ShapeRange:
-    columns = [
-        (dim, dim, dim) if isinstance(dim, int) else sizes[dim or (spec.name, axis)]
-        for axis, dim in enumerate(spec.dims)
-    ]
-    return ShapeRange(*zip(*columns, strict=True))
-
-
-def _open_dimension_error(specs: Sequence[TensorSpec], sizes: dict[Symbol, Sizes]) -> InputError:
-    examples: dict[Symbol, Sizes] = {}
-    for spec in specs:
-        for axis, symbol in enumerate(symbols_of(spec)):
-            if symbol is not None and symbol not in sizes:
-                size = 128 if len(spec.dims) != 4 else 3 if axis == 1 else 224
-                examples[symbol] = size, size, size
-    declared = ", ".join(f"{spec.name!r} is {format_shape(spec.dims)}" for spec in specs)
-    return InputError(
-        f"The model leaves sizes open that only you can know: {declared}.",
-        "Add this, with the sizes that you will run: "
-        + _option_for(specs, sizes | examples, list(examples)),
-    )
-
-
-def _option_for(
-    specs: Sequence[TensorSpec], sizes: dict[Symbol, Sizes], symbols: Sequence[Symbol]
-) -> str:
-    """The option that would give these symbols their sizes."""
-    if all(isinstance(symbol, str) for symbol in symbols):
-        return " ".join("--dim " + shlex.quote(f"{s}={sizes[s][1]}") for s in symbols)
-    shapes = (f"{spec.name}:{format_shape(_range_from(spec, sizes).opt)}" for spec in specs)
-    return "--shapes " + shlex.quote(",".join(shapes))

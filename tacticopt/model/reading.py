@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TensorShapeProto, ValueInfoProto
 
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import sha256_file, sha256_model
@@ -25,6 +25,7 @@ from tacticopt.model.graph import (
     inferred_types,
     strip_weights,
 )
+from tacticopt.model.nodes import DEFAULT_DOMAINS
 from tacticopt.model.normalize import check_depth, normalized
 from tacticopt.model.roles import Roles
 from tacticopt.model.trt8_workarounds import has_shorthands
@@ -60,7 +61,9 @@ def decode_model(data: bytes, path: Path) -> ModelProto:
 
 def parse_model(data: bytes, path: Path) -> ModelProto:
     """Parse and normalize a model: local functions inlined, nodes sorted topologically."""
-    return normalized(decode_model(data, path), path.name)
+    model = normalized(decode_model(data, path), path.name)
+    _open_zero_dims(model.graph)
+    return model
 
 
 def read_model(path: Path) -> ModelInfo:
@@ -98,8 +101,23 @@ def read_with_graph(path: Path) -> tuple[ModelInfo, ModelProto]:
         precision=_precision(graph),
         quantized=_quantized(graph),
         has_shorthands=has_shorthands(model),
+        custom_operators=_custom_operators(graph),
     )
     return info, model
+
+
+def _open_zero_dims(graph: GraphProto) -> None:
+    """Some exporters declare an open dimension as 0, which shape inference takes for empty."""
+    stored = {tensor.name for tensor in graph.initializer}
+    inputs = [value for value in graph.input if value.name not in stored]
+    if _zero_dims(inputs):
+        for dim in _zero_dims([*inputs, *graph.value_info, *graph.output]):
+            dim.ClearField("dim_value")
+
+
+def _zero_dims(values: list[ValueInfoProto]) -> list[TensorShapeProto.Dimension]:
+    dims = (dim for value in values for dim in value.type.tensor_type.shape.dim)
+    return [dim for dim in dims if dim.HasField("dim_value") and not dim.dim_value]
 
 
 def _read_whole(path: Path) -> bytes:
@@ -161,6 +179,13 @@ def _dims(value: ValueInfoProto) -> tuple[Dim, ...]:
         if dim.dim_param in _NAMELESS or not isinstance(dim.dim_param, str)
         else dim.dim_param
         for dim in value.type.tensor_type.shape.dim
+    )
+
+
+def _custom_operators(graph: GraphProto) -> tuple[str, ...]:
+    used = {("" if n.domain in DEFAULT_DOMAINS else n.domain, n.op_type) for n in all_nodes(graph)}
+    return tuple(
+        f"{domain}::{name}" for domain, name in sorted(used) if domain or not onnx.defs.has(name)
     )
 
 

@@ -24,7 +24,7 @@ from tacticopt.store.slot import Slot
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget
 from tacticopt.tuning.cache_file import CacheFile
-from tacticopt.tuning.request import Options, Resolved, resolve
+from tacticopt.tuning.request import Options, Resolved, resolve, resolve_or_advise
 from tacticopt.tuning.warm_start import WarmStart
 from tacticopt.workers.executors import DevicePool
 from tacticopt.workers.group import WorkerGroup
@@ -68,7 +68,10 @@ class Task:
     def of(cls, path: Path, options: Options, pool: DevicePool, store: Store) -> "Task":
         def described_as(model: ModelInfo, is_recalled: bool) -> "Task":
             model = replace(model, file_name=path.name)
-            resolved = resolve(options, model, pool)
+            if is_recalled:
+                resolved = resolve(options, model, pool)
+            else:
+                resolved = resolve_or_advise(options, model, pool, path)
             check_input_sizes(model.inputs, resolved.request.shapes)
             return cls(path, Key(model, resolved.request, pool.target), resolved, is_recalled)
 

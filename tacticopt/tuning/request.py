@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, cast, get_args
 
 from tacticopt.accuracy.gate import GatesOption, parse_gates
@@ -16,6 +17,7 @@ from tacticopt.core.request import DEFAULT_TOLERANCE, Objective, Request
 from tacticopt.core.tensors import ModelInfo
 from tacticopt.core.units import parse_size
 from tacticopt.data.dataset import Dataset, InputSets
+from tacticopt.data.open_sizes import OpenSizesError
 from tacticopt.data.readers import InputsOption, open_dataset
 from tacticopt.data.served_shapes import ServeOption, ShapeMix
 from tacticopt.data.shapes import ShapeOptions, given_ranges, resolve_shapes
@@ -101,6 +103,17 @@ def resolve(options: Options, model: ModelInfo, builder: Offerer) -> Resolved:
     knobs = without_uncalibrated(knobs, offer, lambda: _can_calibrate(dataset), notices)
     request = replace(request, knobs=knobs | parse_routes(options.build_routes, offer))
     return Resolved(request, offer, dataset, tuple(map(str, plugins)), notices)
+
+
+def resolve_or_advise(options: Options, model: ModelInfo, builder: Offerer, path: Path) -> Resolved:
+    """Like `resolve`, but advice on open sizes is worked out from the model's file."""
+    try:
+        return resolve(options, model, builder)
+    except OpenSizesError as error:
+        # Imported late, since a cached search needs no onnx.
+        from tacticopt.tuning.shape_advice import advise
+
+        raise advise(error.open_sizes, path, model, options.plugins) from None
 
 
 def parse_tactic_sources(text: str) -> dict[str, bool]:

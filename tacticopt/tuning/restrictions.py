@@ -101,7 +101,8 @@ def _precisions(option: str | Sequence[str], offer: Offer, notices: list[str]) -
     asked = [word.strip().lower() for word in words if word.strip()]
     for word in asked:
         if word not in _PRECISIONS:
-            raise InputError(f"There is no precision {word!r}.", suggest(word, _PRECISIONS[:4]))
+            known = [each for each in _PRECISIONS if "+" in word or "+" not in each]
+            raise InputError(f"There is no precision {word!r}.", suggest(word, known))
     if PRECISION in offer.absent:
         notices.append(f"--precision has no effect: {offer.absent[PRECISION]}.")
         return set()

@@ -47,7 +47,7 @@ def test_any_text_gives_shapes_or_our_error(text):
             found = ranges([spec("a", "b", 1)], **options)
         except InputError:
             continue
-        assert min(found["a"].min) >= 1
+        assert min(found["a"].min) >= 0
 
 
 def test_dims():

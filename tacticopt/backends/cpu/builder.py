@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tacticopt.backends.cpu.runtime import CpuRuntime, onnx_runtime, opening
+from tacticopt.backends.operator_origins import cure_by_origin
 from tacticopt.backends.protocol import Built
 from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.knobs import CUDA_GRAPH, PRECISION, Knob, Offer, Settings
@@ -76,13 +77,7 @@ class CpuBuilder:
         try:
             _open(source, _options("none"))
         except BackendError as error:
-            raise InputError(
-                error.cause,
-                "Export the model with an older opset, or run: pip install -U onnx onnxruntime"
-                if "opset" in error.cause.lower()
-                else "Export the model with standard operators, "
-                "or give the library of its custom operators with --plugin.",
-            ) from error
+            raise InputError(error.cause, _cure_for_unopened(source.model, error.cause)) from error
         return []
 
     def build(
@@ -105,6 +100,16 @@ class CpuBuilder:
 
     def reference_settings(self, model: ModelInfo) -> Settings:
         return {"graph_optimization": "none"}
+
+
+def _cure_for_unopened(model: ModelInfo, refusal: str) -> str:
+    is_about_opset = "opset" in refusal.lower()
+    if is_about_opset and "no opset import" not in refusal.lower():
+        return "Export the model with an older opset, or run: pip install -U onnx onnxruntime"
+    return cure_by_origin(model, refusal, on_cpu=True) or (
+        "Export the model with standard operators, "
+        "or give the library of its custom operators with --plugin."
+    )
 
 
 def _open(source: Source, options: Any) -> None:

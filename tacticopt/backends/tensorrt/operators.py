@@ -2,23 +2,18 @@
 
 from typing import Any
 
+from tacticopt.backends.operator_origins import cure_by_origin
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.core.errors import InputError
 from tacticopt.core.source import Source
 from tacticopt.core.tensors import ModelInfo
 
 SIZED_BY_DATA = frozenset({"NonMaxSuppression", "NonZero"})
-# The operators that ONNX Runtime's quantizer writes for CPUs.
-_INTEGER_OPERATORS = ("ConvInteger", "DynamicQuantize", "MatMulInteger", "QLinear")
 
 
-def cure_for_unparsed(model: ModelInfo) -> str:
-    if any(name.startswith(_INTEGER_OPERATORS) for name in model.operators):
-        return (
-            "This model was quantized for another runtime. Give the float model, "
-            "and for 8 bits add --precision fp16,int8 with --inputs."
-        )
-    return (
+def cure_for_unparsed(model: ModelInfo, refusal: str = "") -> str:
+    """`refusal` is the parser's message, which narrows the cure to the operator that it names."""
+    return cure_by_origin(model, refusal, on_cpu=False) or (
         "If that is a custom operator, give its library with --plugin. Otherwise "
         "export the model without it, or use a TensorRT that has it."
     )
