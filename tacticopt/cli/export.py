@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from tacticopt.cli.completion import complete_entry
-from tacticopt.cli.options import json_option, machine_options, store_option
+from tacticopt.cli.options import json_option, machine_options, model_option, store_option
 from tacticopt.cli.output import notify, print_json
 
 
@@ -19,16 +19,17 @@ from tacticopt.cli.output import notify, print_json
     metavar="PATH",
     type=click.Path(path_type=Path),
     required=True,
-    help="A folder or an engine's path; a Triton repository; or an archive's path.",
+    help="A folder or an engine's path; a Triton repository; or an archive's or graph's path.",
 )
 @click.option(
     "--format",
     "form",
-    type=click.Choice(["plain", "triton", "archive"], case_sensitive=False),
+    type=click.Choice(["plain", "triton", "archive", "onnx"], case_sensitive=False),
     help="What to write.  [default: archive for a .zip, otherwise plain]",
 )
 @click.option("--name", help="The model's name in Triton.  [default: the entry's]")
-@click.option("--force", is_flag=True, help="Replace an existing engine, cache or archive.")
+@click.option("--force", is_flag=True, help="Replace an existing engine, cache, archive or graph.")
+@model_option
 @store_option
 @machine_options
 @json_option
@@ -38,23 +39,26 @@ def export(
     form: str | None,
     name: str | None,
     force: bool,
+    model: str | None,
     store: str | None,
     backend: str,
     device: int,
     cuda: str | None,
     as_json: bool,
 ) -> None:
-    """Write entries out: as plain files, for Triton, or as an archive for another store.
+    """Write entries out: as plain files, for Triton, as an archive, or as the winner's ONNX graph.
 
     \b
     Examples:
       tacticopt export detector --output detector.engine
       tacticopt export detector --format triton --output model_repository
       tacticopt export detector classifier --output engines.zip
+      tacticopt export detector --format onnx --output winner.onnx
     """
     from tacticopt.backends.choice import BackendChoice
     from tacticopt.cli.entries import entries_of_backend, entry_to_read, names_asked_for
     from tacticopt.core.errors import InputError
+    from tacticopt.core.serial import to_json
     from tacticopt.core.text import printable
     from tacticopt.deploy.plain import ENGINE_SUFFIXES, export_plain
     from tacticopt.deploy.triton import export_triton
@@ -67,12 +71,29 @@ def export(
     form = form or ("archive" if output.suffix.lower() == ".zip" else "plain")
     if output.name.lower().endswith((".tar", ".tar.gz", ".tgz")):
         raise InputError("An archive is a zip file.", "End its name with .zip.")
-    is_one_file = form == "archive" or (
+    is_one_file = form in ("archive", "onnx") or (
         form == "plain" and output.suffix.lower() in ENGINE_SUFFIXES
     )
     if file := next((p for p in (output, *output.parents)[is_one_file:] if p.is_file()), None):
         raise InputError(f"{file} is a file, where a folder is needed.", "Change --output.")
-    if form == "plain":
+    if model and form != "onnx":
+        raise InputError(
+            "Only a graph is made from the model.", "Add --format onnx, or drop --model."
+        )
+    details: dict[str, object] = {}
+    if form == "onnx":
+        if len(references) > 1:
+            raise InputError("An ONNX file holds one entry's graph.", "Export each by itself.")
+        # These need onnx, which the other formats do not.
+        from tacticopt.cli.views.graphs import explain_export
+        from tacticopt.tuning.winner_graph import export_graph, find_model
+
+        entries = [entry_to_read(opened, references[0], BackendChoice(backend, device, cuda))]
+        found = find_model(entries[0].record, model, references[0])
+        graph = export_graph(entries[0], found, output, force)
+        explain_export(graph)
+        files, details = graph.files, to_json(graph)
+    elif form == "plain":
         if len(references) > 1:
             raise InputError("Plain files hold one entry.", "Export each, or write a .zip.")
         entries = [entry_to_read(opened, references[0], BackendChoice(backend, device, cuda))]
@@ -97,6 +118,7 @@ def export(
         files = [output]
     if as_json:
         paths = [file.absolute() for file in files]
-        print_json({"format": form, "files": paths, "entries": [e.folder for e in entries]})
+        folders = [entry.folder for entry in entries]
+        print_json({**details, "format": form, "files": paths, "entries": folders})
     else:
         click.echo(printable("\n".join(map(str, files))))

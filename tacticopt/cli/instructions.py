@@ -3,7 +3,7 @@
 import math
 import shlex
 
-from tacticopt.backends.tensorrt.trtexec import trtexec_for
+from tacticopt.backends.tensorrt.trtexec import graph_export_command, trtexec_for
 from tacticopt.cli.entries import how_to_load
 from tacticopt.core.commands import search_command
 from tacticopt.core.record import Record
@@ -23,7 +23,10 @@ def instructions_for(store: Store, entry: Entry, reference: str) -> tuple[Instru
         Instruction("Check that it is still right and fast", verify),
         _search(entry.record),
     ]
-    if trtexec := trtexec_for(entry.record):
+    if export := graph_export_command(entry.record, short_path(entry.folder)):
+        remark = "The engine was built from a changed graph. Another tool or GPU can build that."
+        found.append(Instruction("Export its graph", export, remark))
+    if trtexec := trtexec_for(entry.record, short_path(entry.folder)):
         found.append(Instruction("Build it with trtexec", trtexec.command, " ".join(trtexec.notes)))
     return (*found, _dashboard(entry))
 

@@ -9,6 +9,7 @@ import click
 
 from tacticopt.cli.bench import bench
 from tacticopt.cli.completion import completion
+from tacticopt.cli.convert import convert
 from tacticopt.cli.doctor import doctor
 from tacticopt.cli.export import export
 from tacticopt.cli.foreign_flags import advice_for
@@ -48,7 +49,7 @@ def cli() -> None:
 
 _TUNING = (search, list_entries, show, path, prune)
 _DIAGNOSING = (bench, profile, verify, doctor, report)
-_SHIPPING = (export, import_entries, rebuild, rollback)
+_SHIPPING = (convert, export, import_entries, rebuild, rollback)
 for command in (*_TUNING, *_DIAGNOSING, *_SHIPPING, completion):
     cli.add_command(command)
 

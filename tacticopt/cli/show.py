@@ -24,16 +24,16 @@ def show(
       tacticopt show resnet50.onnx
     """
     from tacticopt.backends.choice import BackendChoice
-    from tacticopt.backends.tensorrt.trtexec import trtexec_for
+    from tacticopt.backends.tensorrt.trtexec import graph_export_command, trtexec_for
     from tacticopt.cli.entries import entry_json, entry_to_read, how_to_load
-    from tacticopt.report.console import make_console, print_row
+    from tacticopt.report.console import make_console, print_row, short_path
     from tacticopt.report.summary import print_summary
     from tacticopt.report.trials import print_trials
     from tacticopt.store.store import Store
 
     opened = Store(store)
     entry = entry_to_read(opened, reference, BackendChoice(backend, device, cuda))
-    trtexec = trtexec_for(entry.record)
+    trtexec = trtexec_for(entry.record, short_path(entry.folder))
     if as_json:
         print_json({**entry_json(opened, entry), "trtexec": trtexec, "record": entry.record})
         return
@@ -42,5 +42,7 @@ def show(
     if trtexec:
         print_row(console, "trtexec", trtexec.command, wrap=False)
         print_row(console, "", " ".join(trtexec.notes), "dim")
+    elif export := graph_export_command(entry.record, short_path(entry.folder)):
+        print_row(console, "graph", export, wrap=False)
     console.print()
     print_trials(console, entry.record.trials)

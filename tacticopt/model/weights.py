@@ -16,6 +16,8 @@ from tacticopt.core.tensors import Array
 from tacticopt.model.formats import LFS_POINTER
 from tacticopt.model.graph import all_graphs, all_tensors, empty, is_small
 
+# A protocol buffer holds less than 2 GiB.
+_LARGEST_SINGLE_FILE = (2 << 30) - (1 << 20)
 # Types whose file layout is NumPy's. Narrower types are packed.
 _PLAIN_TYPES: dict[int, np.dtype[Any]] = {
     onnx.helper.np_dtype_to_tensor_dtype(np.dtype(code)): np.dtype(f"<{code}")
@@ -82,13 +84,36 @@ def save_standalone(model: ModelProto, source_folder: Path, destination: Path) -
     """Write a model for a user to keep, with its external weights in one file beside it."""
     # A unique name, so that no source weight file is overwritten in a shared folder.
     weights = destination.with_suffix(f".{uuid.uuid4().hex[:8]}.weights")
-    for tensor in filter(is_external, all_tensors(model.graph)):
-        data = read_bytes(tensor, source_folder)
-        with weights.open("ab") as file:
-            file.write(bytes(-file.tell() % 64))
-            _point_at(tensor, weights.name, file.tell(), len(data))
-            file.write(data)
+    if any(map(is_external, all_tensors(model.graph))):
+        gather_weights(model, source_folder, weights, weights.name)
     destination.write_bytes(model.SerializeToString())
+
+
+def gather_weights(model: ModelProto, source_folder: Path, file: Path, location: str) -> None:
+    """Copy all external data into `file`, which the model then refers to as `location`."""
+    with file.open("wb") as opened:
+        for tensor in filter(is_external, all_tensors(model.graph)):
+            data = read_bytes(tensor, source_folder)
+            opened.write(bytes(-opened.tell() % 64))
+            _point_at(tensor, location, opened.tell(), len(data))
+            opened.write(data)
+
+
+def fits_one_file(model: ModelProto, folder: Path) -> bool:
+    size: int = model.ByteSize()
+    for tensor in filter(is_external, all_tensors(model.graph)):
+        location, offset, length = _placement(tensor)
+        size += length or _stored_bytes(tensor) or (folder / location).stat().st_size - offset
+    return size <= _LARGEST_SINGLE_FILE
+
+
+def embed_weights(model: ModelProto, folder: Path, only_small: bool = False) -> None:
+    """Move external data into the model itself."""
+    for tensor in filter(is_external, all_tensors(model.graph)):
+        if is_small(tensor) or not only_small:
+            data = read_bytes(tensor, folder)
+            empty(tensor)
+            tensor.raw_data = data
 
 
 class WeightPool:

@@ -1,15 +1,17 @@
 """A record's winning settings as a trtexec command."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from tacticopt.backends.tensorrt import knobs
+from tacticopt.backends.tensorrt.release import STRONGLY_TYPED, release_of
 from tacticopt.backends.tensorrt.routes import spell_route
 from tacticopt.core.commands import spell_shapes, spell_sources
 from tacticopt.core.knobs import CUDA_GRAPH, PRECISION
 from tacticopt.core.profiles import profiles_of
-from tacticopt.core.recipe import eight_bit_type
+from tacticopt.core.recipe import eight_bit_type, float_type
 from tacticopt.core.record import Record
 from tacticopt.core.units import parse_size
 from tacticopt.rewrites.registry import rewrites_in
@@ -20,8 +22,10 @@ _COUNTS = {
     knobs.OPTIMIZATION_LEVEL.name: "--builderOptimizationLevel",
     knobs.AUX_STREAMS.name: "--maxAuxStreams",
 }
-_STRONGLY_TYPED = (11, 0)
 _STATIC_PLUGINS = (8, 6)
+_REPLAY_NOTE = (
+    "To replay the winner's tactics, put its timing cache here first: `tacticopt export`."
+)
 
 
 @dataclass(frozen=True)
@@ -30,42 +34,83 @@ class Trtexec:
     notes: tuple[str, ...]
 
 
-def trtexec_for(record: Record) -> Trtexec | None:
+def trtexec_for(record: Record, reference: str = "ENTRY") -> Trtexec | None:
     """Return the command and its notes, or None unless the back end is classic TensorRT."""
     if record.target.backend != "tensorrt":
         return None
-    release = tuple(int(part) for part in record.target.version.split(".")[:2])
-    notes = ["To replay the winner's tactics, put its timing cache here first: `tacticopt export`."]
-    precision = str(record.outcome.settings[PRECISION])
-    is_lowered = precision in ("fp16", "bf16") and precision != record.model.precision
-    if release >= _STRONGLY_TYPED and is_lowered:
-        notes.append(f"This TensorRT takes precision from the model: convert it to {precision}.")
+    notes = [_REPLAY_NOTE]
+    if _is_lowered(record):
+        floats = float_type(record.outcome.settings[PRECISION])
+        notes.append(f"This TensorRT takes precision from the model: convert it to {floats}.")
+    if export := graph_export_command(record, reference):
+        notes.append(f"For the winner's own graph, and the command that builds it: `{export}`.")
     if beyond := _beyond_flags(record):
         notes.append(f"No flag gives the rest of this engine: {', '.join(beyond)}.")
-    return Trtexec(shlex.join(["trtexec", *_flags(record, release)]), tuple(notes))
+    words = ["trtexec", f"--onnx={record.model_path}", *_shape_flags(record), *_flags(record)]
+    return Trtexec(shlex.join(words), tuple(notes))
 
 
-def _beyond_flags(record: Record) -> list[str]:
+def graph_export_command(record: Record, reference: str) -> str | None:
+    """The command that writes the winner's graph, or None if that is the model as given."""
+    if record.target.backend == "cpu" or not (_graph_changes(record) or _is_lowered(record)):
+        return None
+    words = ["tacticopt", "export", reference, "--format", "onnx", "--output", "winner.onnx"]
+    return shlex.join(words)
+
+
+def command_for_graph(
+    record: Record, graph: Path, fixed_inputs: Collection[str], fp32_layers: Sequence[str]
+) -> Trtexec:
+    """The command that builds an exported graph. trtexec refuses shapes for a fixed input."""
+    holders = {spec.name for spec in record.model.inputs if spec.holds_shape}
+    words = [f"--onnx={graph}", *_shape_flags(record, set(fixed_inputs) - holders)]
+    if record.target.backend == "tensorrt-rtx":
+        words = ["tensorrt_rtx", *words, f"--saveEngine={record.engine_file}"]
+        return Trtexec(shlex.join(words), ("The command has the shapes, and no other setting.",))
+    if fp32_layers:
+        # A weakly typed TensorRT takes these from flags, and not from the graph.
+        types = ",".join(f"{name}:fp32" for name in fp32_layers)
+        words += ["--precisionConstraints=prefer", f"--layerPrecisions={types}"]
+        words += [f"--layerOutputTypes={types}"]
+    return Trtexec(shlex.join(["trtexec", *words, *_flags(record)]), (_REPLAY_NOTE,))
+
+
+def _is_lowered(record: Record) -> bool:
+    """Whether the builder was given the graph in a lower float type than the model's."""
+    target, model = record.target, record.model
+    is_strong = target.backend == "tensorrt-rtx" or release_of(target.version) >= STRONGLY_TYPED
+    floats = float_type(record.outcome.settings[PRECISION])
+    return is_strong and floats in ("fp16", "bf16") and floats != model.precision
+
+
+def _graph_changes(record: Record) -> list[str]:
     settings = record.outcome.settings
     rewrites = [spec.knob for spec in rewrites_in(settings)]
     is_quantized = eight_bit_type(settings[PRECISION]) and not record.model.quantized
-    return [*rewrites, *["its Q/DQ pairs"] * bool(is_quantized), *record.winner.recipe.in_short()]
+    return [*rewrites, *["its Q/DQ pairs"] * bool(is_quantized)]
 
 
-def _flags(record: Record, release: tuple[int, ...]) -> Iterator[str]:
-    settings = record.outcome.settings
-    yield f"--onnx={record.model_path}"
-    profiles = profiles_of(record.request, settings)
-    for index, shapes in enumerate(profiles):
+def _beyond_flags(record: Record) -> list[str]:
+    return [*_graph_changes(record), *record.winner.recipe.in_short()]
+
+
+def _shape_flags(record: Record, left_out: Collection[str] = ()) -> Iterator[str]:
+    profiles = profiles_of(record.request, record.outcome.settings)
+    for index, profile in enumerate(profiles):
+        shapes = {name: each for name, each in profile.items() if name not in left_out}
         if len(profiles) > 1:
             yield f"--profile={index}"
         for corner in ("min", "opt", "max") if shapes else ():
             yield f"--{corner}Shapes={spell_shapes(shapes, corner)}"
+
+
+def _flags(record: Record) -> Iterator[str]:
+    settings, release = record.outcome.settings, release_of(record.target.version)
     if route := spell_route(settings):
         yield f"--setBuildRoute={route}"
     if (precision := str(settings[PRECISION])) == "fp32":
         yield "--noTF32"
-    elif precision != "tf32" and release < _STRONGLY_TYPED:
+    elif precision != "tf32" and release < STRONGLY_TYPED:
         yield from (f"--{part}" for part in precision.split("+"))
     for knob, flag in _COUNTS.items():
         if settings.get(knob, "auto") != "auto":
@@ -83,6 +128,6 @@ def _flags(record: Record, release: tuple[int, ...]) -> Iterator[str]:
     flag = "--staticPlugins" if release >= _STATIC_PLUGINS else "--plugins"
     yield from (f"{flag}={plugin}" for plugin in record.plugins)
     # trtexec 11 launches a graph unless told not to.
-    if bool(settings.get(CUDA_GRAPH)) != (release >= _STRONGLY_TYPED):
+    if bool(settings.get(CUDA_GRAPH)) != (release >= STRONGLY_TYPED):
         yield "--useCudaGraph" if settings.get(CUDA_GRAPH) else "--noCudaGraph"
     yield from (f"--timingCacheFile={record.cache_file}", f"--saveEngine={record.engine_file}")

@@ -1,0 +1,34 @@
+"""What `convert` and `export --format onnx` say about the graph that they wrote."""
+
+from tacticopt.cli.output import notify
+from tacticopt.core.knobs import format_settings
+from tacticopt.core.request import BACKEND_TITLES
+from tacticopt.report.console import make_console, print_row
+from tacticopt.tuning.convert import Conversion
+from tacticopt.tuning.winner_graph import WinnerGraph
+
+
+def print_conversion(result: Conversion) -> None:
+    console = make_console()
+    print_row(console, "wrote", ", ".join(map(str, result.files)), wrap=False)
+    print_row(console, "for", BACKEND_TITLES[result.backend])
+    by_flag = "" if result.strongly_typed else ", with the builder's flag"
+    print_row(console, "precision", result.precision + by_flag)
+    print_row(console, "rewrites", ", ".join(result.rewrites) or "none")
+    if result.shapes:
+        print_row(console, "shapes", ", ".join(f"{n} {s}" for n, s in result.shapes.items()))
+    print_row(console, "", "Only a search checks this graph's accuracy and speed.", "dim")
+
+
+def explain_export(graph: WinnerGraph) -> None:
+    """On stderr, since an export's stdout lists its files."""
+    if graph.build is None:
+        notify(
+            "An entry for the processor has no graph rewrites, so this is the model as it was "
+            "given. For ONNX Runtime's optimized model, leave out --format."
+        )
+        return
+    notify(f"The winner's settings: {format_settings(graph.settings)}")
+    notify(f"Build it with: {graph.build.command}")
+    for note in graph.build.notes:
+        notify(note)

@@ -1,0 +1,157 @@
+"""`tacticopt convert`: the graph of a search's first candidate at one precision, with no GPU."""
+
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tacticopt.backends.choice import GPU_MODULES, is_installed
+from tacticopt.backends.tensorrt.builder import TensorRTBuilder
+from tacticopt.backends.tensorrt.library import Library, import_library
+from tacticopt.backends.tensorrt.offers import make_offer
+from tacticopt.backends.tensorrt.release import Release
+from tacticopt.core.errors import InputError, MachineError
+from tacticopt.core.knobs import PRECISION, Offer, Settings
+from tacticopt.core.progress import Progress
+from tacticopt.core.recipe import EIGHT_BITS, NO_RECIPE, eight_bit_type
+from tacticopt.core.request import Request
+from tacticopt.core.source import Source
+from tacticopt.core.tensors import ModelInfo, ShapeRange
+from tacticopt.data.limits import check_input_sizes
+from tacticopt.data.validation_sets import ValidationSets
+from tacticopt.rewrites.matching import describe_model
+from tacticopt.rewrites.pipeline import model_for
+from tacticopt.rewrites.registry import rewrites_in
+from tacticopt.tuning.analysis import Analysis
+from tacticopt.tuning.graph_file import GraphFile, files_of, read_for
+from tacticopt.tuning.host_checks import check_on_host
+from tacticopt.tuning.request import Options, Resolved, resolve_or_advise
+from tacticopt.tuning.space import Space
+
+# The graph is for a GPU that has every precision.
+_CAPABILITY = (9, 0)
+_ASSUMED_VERSIONS = {"tensorrt": "11.0", "tensorrt-rtx": "1.4"}
+
+
+@dataclass(frozen=True)
+class Conversion:
+    files: list[Path]
+    backend: str
+    precision: str
+    # False where precision is a builder flag, so that the graph's floats are as they were given.
+    strongly_typed: bool
+    # The rewrites that changed the graph, of those that the settings turn on.
+    rewrites: list[str]
+    settings: Settings
+    shapes: dict[str, ShapeRange]
+
+
+@dataclass(frozen=True)
+class _GraphKnobs:
+    """Offers the knobs that change the graph."""
+
+    library: Library
+
+    def offer(self, model: ModelInfo, request: Request) -> Offer:
+        offer = make_offer(self.library, _CAPABILITY, model, request)
+        own = tuple(k for k in offer.knobs if k.name == PRECISION or k.is_bundled)
+        others = (k.name for k in offer.knobs if k not in own)
+        reasons = dict.fromkeys(others, "it is a builder setting, and changes no graph")
+        return replace(offer, knobs=own, absent=offer.absent | reasons)
+
+
+def convert(
+    path: Path, output: Path, backend: str | None, options: Options, force: bool, progress: Progress
+) -> Conversion:
+    """Without a `backend`, the installed one is taken, or else classic TensorRT."""
+    backend = backend or next(filter(is_installed, GPU_MODULES), "tensorrt")
+    model = describe_model(path)
+    destination = GraphFile(output, force, files_of(model, path))
+    library = _library(backend, progress)
+    options = replace(options, precision=_one_precision(options))
+    resolved = resolve_or_advise(options, model, _GraphKnobs(library), path)
+    request, settings = resolved.request, _first_settings(resolved)
+    check_input_sizes(model.inputs, request.shapes)
+    for notice in resolved.notices:
+        progress.notice(notice)
+    with tempfile.TemporaryDirectory() as scratch:
+        source = Source(path, model, request, resolved.plugins, Path(scratch))
+        progress.stage("Checking the model")
+        # Classic TensorRT's parser does not start without a GPU.
+        can_parse = library.is_rtx and not isinstance(library, Release)
+        for notice in TensorRTBuilder(library, None).inspect(source) if can_parse else ():
+            progress.notice(notice)
+        sets = ValidationSets(source.scratch / "all.npz", resolved.dataset, model.inputs, request)
+        for notice in check_on_host(source, sets):
+            progress.notice(notice)
+        analysis = Analysis(source, sets.all, sets.given, progress)
+        _check_quantizable(resolved.offer, analysis, settings)
+        source = replace(source, calibration=analysis.calibration_file(settings))
+        progress.stage("Writing the graph")
+        kinds = library.quantizable(_CAPABILITY)
+        graph = model_for(
+            source,
+            settings,
+            NO_RECIPE,
+            library.strongly_typed,
+            kinds,
+            unparsed=library.unparsed_operators,
+        )
+        idle = analysis.idle_rewrites(settings)
+        files = destination.write(*read_for(library, graph))
+    rewrites = [spec.knob for spec in rewrites_in(settings) if spec.knob not in idle]
+    precision = str(settings[PRECISION])
+    return Conversion(
+        files, backend, precision, library.strongly_typed, rewrites, settings, request.shapes
+    )
+
+
+def _library(backend: str, progress: Progress) -> Library:
+    try:
+        library = import_library(backend, GPU_MODULES[backend])
+    except MachineError as error:
+        library = Release(backend, _ASSUMED_VERSIONS[backend])
+        progress.notice(f"{error.cause} So its parser does not check the model's operators.")
+    if not library.strongly_typed:
+        progress.notice(
+            f"The installed {library.title} is weakly typed: precision is a builder flag there, "
+            "such as trtexec's --fp16. So the graph's float types are left as they are."
+        )
+    elif not library.is_rtx:
+        progress.notice(
+            "This is the strongly typed graph that TensorRT 11 gets. "
+            "Up to TensorRT 10, a search sets a builder flag instead."
+        )
+    return library
+
+
+def _one_precision(options: Options) -> str | None:
+    """A search's `fp16,int8` means one graph too: 8 bits, with the other layers in FP16."""
+    given = options.precision or ()
+    words = {w.strip().lower() for w in (given.split(",") if isinstance(given, str) else given)}
+    for kind in EIGHT_BITS:
+        if words == {kind, "fp16"}:
+            return f"{kind}+fp16"
+    if len(words := words - {""}) > 1:
+        raise InputError(
+            f"A graph has one precision, and {', '.join(sorted(words))} are given.",
+            "Give one, like --precision fp16, or int8+fp16 for 8 bits with the rest in FP16.",
+        )
+    return next(iter(words), None)
+
+
+def _first_settings(resolved: Resolved) -> Settings:
+    for name, values in resolved.request.knobs.items():
+        if len(values) > 1:
+            raise InputError(f"A graph has one value of {name}.", f"Give --set {name} only one.")
+    space = Space(resolved.offer, resolved.request)
+    return space.start | space.exact_bundle
+
+
+def _check_quantizable(offer: Offer, analysis: Analysis, settings: Settings) -> None:
+    kinds = offer.quantizable.get(eight_bit_type(settings[PRECISION]) or "")
+    if kinds and not analysis.calibration(settings).of_kinds(kinds).sites:
+        raise InputError(
+            f"Nothing in this model can be quantized to {settings[PRECISION]}: that takes "
+            "layers with constant weights, in a model that ONNX Runtime runs.",
+            "Give a wider --precision.",
+        )

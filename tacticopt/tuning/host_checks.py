@@ -1,0 +1,32 @@
+"""The refusals of a search that need only ONNX Runtime, for a command that builds nothing."""
+
+from tacticopt.accuracy.gate import Gate
+from tacticopt.core.errors import InputError
+from tacticopt.core.saved_sets import SavedSets, save_sets
+from tacticopt.core.source import Source
+from tacticopt.data.validation_sets import ValidationSets
+from tacticopt.reference.outputs import check_reference, write_reference
+
+_RANDOM_OPERATORS = ("Bernoulli", "Multinomial", "Random")
+
+
+def check_on_host(source: Source, sets: ValidationSets) -> list[str]:
+    """Refuse a model that does not run on these shapes and inputs. Otherwise return notices."""
+    model, request = source.model, source.request
+    # A search drops the other resized sets if they do not run.
+    needed = sorted({*range(sets.own_count), *sets.timed})
+    drawing = [name for name in model.operators if name.startswith(_RANDOM_OPERATORS)]
+    inputs, outputs = (source.scratch / f"checked-{side}.npz" for side in ("in", "out"))
+    save_sets(inputs, (sets.all[index] for index in needed * (2 if drawing else 1)))
+    if not write_reference(source.path, inputs, outputs, sets.is_synthetic):
+        return ["ONNX Runtime cannot run this model, so its shapes are not checked."]
+    first, second = SavedSets(outputs)[: len(needed)], SavedSets(outputs)[len(needed) :]
+    notices = check_reference(first)
+    gate = Gate(model.outputs, request.gates, request.tolerance)
+    if drawing and not (accuracy := gate.judge(first, second)).passed:
+        raise InputError(
+            f"{model.file_name} draws random numbers ({', '.join(drawing)}), and a second run "
+            f"fails the accuracy gate against the first: {accuracy}.",
+            "Export it with the noise as an input, or give --inputs that turn the noise off.",
+        )
+    return notices

@@ -1,0 +1,110 @@
+"""`export --format onnx`: the graph that an entry's engine was built from."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnx import GraphProto
+
+from tacticopt.backends.tensorrt.release import Release
+from tacticopt.backends.tensorrt.trtexec import Trtexec, command_for_graph
+from tacticopt.core.errors import InputError
+from tacticopt.core.files import existing_file, is_file_of
+from tacticopt.core.knobs import PRECISION, Settings
+from tacticopt.core.profiles import Profile, profiles_of
+from tacticopt.core.recipe import CALIBRATION_FILE, Recipe, eight_bit_type
+from tacticopt.core.record import EXPERT, Record
+from tacticopt.core.source import Source
+from tacticopt.model.graph import all_nodes
+from tacticopt.model.node_names import descendants_of
+from tacticopt.rewrites.pipeline import model_for
+from tacticopt.rewrites.precision.guards import is_marked
+from tacticopt.rewrites.registry import rewrites_in
+from tacticopt.store.entry import Entry
+from tacticopt.tuning.graph_file import GraphFile, files_of, read_for
+
+
+@dataclass(frozen=True)
+class WinnerGraph:
+    files: list[Path]
+    rewrites: list[str]
+    settings: Settings
+    profiles: list[Profile]
+    # None for an entry of the CPU.
+    build: Trtexec | None
+
+
+def find_model(record: Record, given: str | None, reference: str) -> Path:
+    """The record's model: at `given`, or else at the entry's reference or where it was tuned."""
+    places = (
+        [existing_file(given, "model")] if given else [Path(reference), Path(record.model_path)]
+    )
+    for path in places:
+        if all(f.is_file() for f in files_of(record.model, path)) and is_file_of(
+            record.model, path
+        ):
+            return path.absolute()
+    if given:
+        raise InputError(
+            f"{given} is not the model that this entry was tuned from.",
+            f"Give that {record.model.file_name}, with its weights, as --model.",
+        )
+    raise InputError(
+        f"The graph is made from {record.model_path}, which has moved or changed.",
+        "Give it with --model.",
+    )
+
+
+def export_graph(entry: Entry, model: Path, output: Path, force: bool) -> WinnerGraph:
+    record, settings = entry.record, entry.record.outcome.settings
+    sources = [*files_of(record.model, model), *entry.folder.iterdir()]
+    destination = GraphFile(output, force, sources)
+    profiles = profiles_of(record.request, settings)
+    if record.target.backend == "cpu":
+        return WinnerGraph(destination.write(*read_for(None, model)), [], settings, profiles, None)
+    library = Release(record.target.backend, record.target.version)
+    capability = tuple(map(int, (record.target.compute_capability or "0.0").split(".")))
+    kinds = library.quantizable((capability[0], capability[1]))
+    quantizes = eight_bit_type(settings[PRECISION]) and not record.model.quantized
+    calibration = entry.verified(CALIBRATION_FILE) if quantizes else None
+    recipe = record.winner.recipe
+    with tempfile.TemporaryDirectory() as scratch:
+        source = Source(
+            model, record.model, record.request, record.plugins, Path(scratch), calibration
+        )
+        path = model_for(
+            source,
+            settings,
+            recipe,
+            library.strongly_typed,
+            kinds,
+            unparsed=library.unparsed_operators,
+            plain_flag=_is_expert(record),
+        )
+        written, folder = read_for(library, path)
+        files = destination.write(written, folder)
+    in_fp32 = set() if library.strongly_typed else _fp32_layers(written.graph, recipe)
+    build = command_for_graph(record, output, _fixed_inputs(written.graph), sorted(in_fp32))
+    rewrites = [spec.knob for spec in rewrites_in(settings)]
+    return WinnerGraph(files, rewrites, settings, profiles, build)
+
+
+def _is_expert(record: Record) -> bool:
+    """Whether the winner has the expert baseline's settings, whose graph gets no guards."""
+    expert = record.outcome.baselines.get(EXPERT)
+    own = (trial.settings for trial in record.trials if expert and trial.number == expert.trial)
+    return record.winner.settings in own and not record.winner.recipe.fp32_nodes
+
+
+def _fp32_layers(graph: GraphProto, recipe: Recipe) -> set[str]:
+    guarded = {node.name for node in all_nodes(graph) if node.name and is_marked(node)}
+    return guarded | descendants_of(recipe.fp32_nodes, graph)
+
+
+def _fixed_inputs(graph: GraphProto) -> set[str]:
+    """The inputs with no open dimension. Constant folding writes single sizes into the graph."""
+    return {
+        value.name
+        for value in graph.input
+        if all(dim.dim_value > 0 for dim in value.type.tensor_type.shape.dim)
+    }
