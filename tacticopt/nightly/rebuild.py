@@ -4,12 +4,12 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import partial
 
-from tacticopt.core.errors import MachineError, TacticoptError, disk_errors
+from tacticopt.core.errors import CorruptEntryError, MachineError, TacticoptError, disk_errors
 from tacticopt.core.progress import Progress
 from tacticopt.core.record import now
 from tacticopt.core.request import Target
@@ -122,11 +122,13 @@ class _PoolQueue:
         return list(results.values())
 
     def _improve(self, results: dict[str, ModelResult]) -> None:
-        due = [
-            (config, Entry.read(result.entry).record)
-            for config in self._configs
-            if (result := results[config.name]).entry and _may_improve(result, self._deadline)
-        ]
+        due = []
+        for config in self._configs:
+            result = results[config.name]
+            if result.entry and _may_improve(result, self._deadline):
+                # An entry that was pruned meanwhile is for the next night's check to report.
+                with suppress(CorruptEntryError):
+                    due.append((config, Entry.read(result.entry).record))
         # Rotate the order daily, so that a budget too small for all models starves none.
         turn = self._job.today().toordinal() % max(1, len(due))
         for done, (config, record) in enumerate(due[turn:] + due[:turn]):

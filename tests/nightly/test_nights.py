@@ -8,6 +8,7 @@ import pytest
 from tacticopt.nightly.reports import write_reports
 from tacticopt.store.names import Names
 from tests.fakes.noisy import BUILD_S
+from tests.searching import Recorder
 
 
 def test_a_dry_run_says_why_and_changes_nothing(site, noisy):
@@ -43,6 +44,22 @@ def test_a_budget_too_small_for_all_improves_another_model_each_day(site, noisy)
     improved = [[r.name for r in night.models if r.seconds > BUILD_S] for night in nights]
     assert sorted(improved) == [["a"], ["b"]]
     assert all(night.seconds <= 80 for night in nights)
+
+
+def test_an_entry_that_vanishes_during_the_night_costs_no_other_its_improvement(site, noisy):
+    site.train("b", seed=1)
+    site.configure(models=("a", "b"))
+    site.night(noisy())
+    record = site.serving().folder / "record.json"
+
+    class Pruner(Recorder):
+        def stage(self, message, *_):
+            self.stages.append(message)
+            if len(self.stages) == 2:
+                record.unlink()
+
+    night = site.night(noisy(), improve=True, progress=Pruner())
+    assert [result.seconds > BUILD_S for result in night.models] == [False, True]
 
 
 def test_a_large_total_is_a_limit_and_not_a_goal(site, noisy):
