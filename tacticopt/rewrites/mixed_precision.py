@@ -107,8 +107,9 @@ class _Converter:
         results = {value.name for value in graph.output}
         for node in graph.node:
             for inner in subgraphs(node):
-                # A branch or a loop is kept or lowered as a whole.
-                within = {each.name for each in inner.node} if node.name in kept else set()
+                # A branch or a loop is kept or lowered as a whole. A cast breaks a Scan's build.
+                stays = node.name in kept or node.op_type == "Scan"
+                within = {each.name for each in inner.node} if stays else set()
                 self.convert(inner, scope, within)
             is_lowerable = self._should_lower(node, scope)
             is_kept = node.name in kept or key(node) in self._guarded or self._lacks_kernel(node)

@@ -1,4 +1,4 @@
-"""The ONNX file that a candidate is built from: graph rewrites, then precision, then Q/DQ.
+"""The ONNX file that a candidate is built from: rewrites, spelling out, precision, then Q/DQ.
 
 Each step writes a variant of the graph into one folder, where the variants share their weights.
 onnx is imported only when a variant is written, which a cached search never does.
@@ -16,6 +16,10 @@ from tacticopt.core.serial import digest
 from tacticopt.core.source import Source
 from tacticopt.rewrites.registry import rewrites_in
 
+# No parser has the last three. Attention builds only at some types and head sizes, and a Gemm with
+# factors only in FP32.
+ALWAYS_SPELLED_OUT = frozenset({"Attention", "Gemm", "GeGLU", "SwiGLU", "Swish"})
+
 
 def rewritten_graph(source: Source, settings: Settings) -> Path:
     """The model with the settings' graph rewrites, in its own precision."""
@@ -27,22 +31,45 @@ def rewritten_graph(source: Source, settings: Settings) -> Path:
     return _variant(source, source.path, step, "rewritten", [spec.knob for spec in specs])
 
 
+def spelled_graph(source: Source, path: Path, unparsed: Collection[str]) -> Path:
+    """The graph at `path`, with what TensorRT cannot parse or build in simpler operators."""
+    operators = ALWAYS_SPELLED_OUT.union(unparsed)
+    if path == source.path and operators.isdisjoint(source.model.operators):
+        return path
+    from tacticopt.rewrites.spelling_out import spell_out
+
+    step = partial(spell_out, operators=operators)
+    return _variant(source, path, step, "spelled", sorted(operators))
+
+
 def model_for(
     source: Source,
     settings: Settings,
     recipe: Recipe,
     strongly_typed: bool,
     quantizable: Mapping[str, Collection[str]],
+    *,
+    unparsed: Collection[str] = (),
+    plain_flag: bool = False,
 ) -> Path:
+    """`unparsed` are the operators that an older parser lacks.
+
+    A weakly typed build gets its masks clamped and its guards marked, unless `plain_flag` is set.
+    """
     from tacticopt.quantization.qdq import quantize_model
     from tacticopt.rewrites.mixed_precision import convert_model
+    from tacticopt.rewrites.precision.guards import mark_guards
 
-    path, model, precision = rewritten_graph(source, settings), source.model, settings[PRECISION]
+    model, precision = source.model, settings[PRECISION]
+    path = spelled_graph(source, rewritten_graph(source, settings), unparsed)
     # Casts between a model's own Q/DQ pair and its layer would undo the quantization.
     is_lowerable = model.precision == "fp32" and not model.quantized
-    if strongly_typed and is_lowerable and (floats := float_type(precision)) in ("fp16", "bf16"):
-        lower = partial(convert_model, precision=str(floats), fp32_nodes=recipe.fp32_nodes)
-        path = _variant(source, path, lower, str(floats), recipe.fp32_nodes)
+    if is_lowerable and (floats := str(float_type(precision))) in ("fp16", "bf16"):
+        if strongly_typed:
+            lower = partial(convert_model, precision=floats, fp32_nodes=recipe.fp32_nodes)
+            path = _variant(source, path, lower, floats, recipe.fp32_nodes)
+        elif not plain_flag:
+            path = _variant(source, path, partial(mark_guards, precision=floats), "guarded", floats)
     if (kind := eight_bit_type(precision)) and not model.quantized:
         assert source.calibration, "a build that quantizes is given its calibration"
         calibration = Calibration.read(source.calibration).of_kinds(quantizable[kind])
@@ -53,14 +80,24 @@ def model_for(
 
 
 def _variant(
-    source: Source, parent: Path, step: Callable[[Path, Path], None], label: str, details: object
+    source: Source,
+    parent: Path,
+    step: Callable[[Path, Path], bool | None],
+    label: str,
+    details: object,
 ) -> Path:
-    """The result of one step on `parent`, written once however many workers ask."""
+    """The result of one step on `parent`, written once however many workers ask.
+
+    A step that finds nothing to do returns False, and its result is `parent`.
+    """
     folder = source.scratch / "graphs"
     folder.mkdir(exist_ok=True)
     path = folder / f"{label}-{digest([parent.name, details])[:16]}.onnx"
+    unchanged = path.with_suffix(".unchanged")
     with FileLock(path.with_suffix(".lock")):
-        if not path.exists():
-            step(parent, draft := path.with_suffix(".draft"))
-            draft.replace(path)
-    return path
+        if not (path.exists() or unchanged.exists()):
+            if step(parent, draft := path.with_suffix(".draft")) is False:
+                unchanged.touch()
+            else:
+                draft.replace(path)
+    return path if path.exists() else parent

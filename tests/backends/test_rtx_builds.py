@@ -1,6 +1,8 @@
 """Real TensorRT-RTX, which parses and builds with no GPU."""
 
+import numpy as np
 import onnx
+import onnx.parser
 import pytest
 
 from tacticopt import BackendError, InputError
@@ -8,9 +10,11 @@ from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.configure import Configurator
 from tacticopt.core.recipe import Recipe
 from tacticopt.core.request import Request
+from tacticopt.rewrites.spelling_out import spell_out
 from tests import cases
 from tests.backends.sources import source_of
 from tests.networks import residual_network, save
+from tests.rewrites.test_spelling_out import EVERY, NODES, one_node
 
 # RTX lacks the operators of the first two, and asks the GPU about the third.
 UNBUILDABLE = ("nonzero_output", "nms_output", "qdq_int8")
@@ -140,3 +144,44 @@ def test_a_model_quantized_for_a_processor_is_told_to_come_as_floats(builder, tm
     proto = cases.model(nodes, [cases.value("x", [2, 4])], [cases.value("y", [2, 4])])
     with pytest.raises(InputError, match="Give the float model"):
         builder.inspect(source_of(save(proto, tmp_path), builder, tmp_path))
+
+
+@pytest.mark.parametrize("name", ["Gemm", "grouped heads", "past", "Swish"])
+def test_an_operator_without_a_kernel_is_spelled_out(builder, build, tmp_path, name):
+    source = source_of(save(one_node(*NODES[name]), tmp_path), builder, tmp_path)
+    builder.inspect(source)
+    assert len({build(source, precision=each) for each in ("tf32", "fp16", "bf16")}) == 3
+
+
+@pytest.mark.parametrize("name", ["rotary", "RMS", "layer", "Gelu"])
+def test_what_an_older_parser_gets_instead_builds(builder, build, tmp_path, name):
+    spell_out(save(one_node(*NODES[name]), tmp_path), path := tmp_path / "spelled.onnx", EVERY)
+    source = source_of(path, builder, tmp_path)
+    assert build(source, precision="fp16") != build(source, precision="tf32")
+
+
+def test_a_scan_and_layers_without_bf16_kernels_cost_no_precision(builder, build, tmp_path):
+    proto = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 18]>
+        main (float[1,4,4,4] x, float[2] start, float[3,2] rows)
+            => (float[1,4,8,8] y, float[2] total, float[3,2] sums) {
+            a = Conv(x, w)
+            b = Mish(a)
+            y = ConvTranspose<strides=[2,2], pads=[1,1,1,1]>(b, w_up)
+            total, sums = Scan(start, rows) <num_scan_inputs=1,
+                body = step (float[2] s, float[2] r) => (float[2] t, float[2] u) {
+                    t = Add(s, r)
+                    u = Identity(t)
+                }>
+        }""")
+    kernels = {"w": (4, 4, 1, 1), "w_up": (4, 4, 4, 4)}
+    proto.graph.initializer.extend(cases.constant(n, np.ones(s)) for n, s in kernels.items())
+    source = source_of(save(proto, tmp_path), builder, tmp_path)
+    assert len({build(source, precision=each) for each in ("tf32", "fp16", "bf16")}) == 3
+
+
+def test_an_input_that_is_also_an_output_gets_its_range_of_shapes(builder, build, tmp_path):
+    x, y = (cases.value(name, ["batch", 4]) for name in "xy")
+    path = save(cases.model([cases.node("Relu", ["x"], "y")], [x], [y, x]), tmp_path)
+    sources = (source_of(path, builder, tmp_path, dims=[f"batch=1:2:{n}"]) for n in (4, 8))
+    assert len({build(source, precision="fp16") for source in sources}) == 2

@@ -49,6 +49,7 @@ CONSTANTS = {
     "frequency_row": [100.0 ** -(np.arange(8) / 8)],
 }
 INTEGERS = {"last": [-1], "second": [1], "billion": 10**9, "pads": [0, 0, 1, 0, 0, -1]}
+INTEGERS["margin"] = [0, 0, 1, 0, 0, 0]
 
 
 def network(body, opset=17):
@@ -96,6 +97,9 @@ EXTREME = {
     "bias": "a = Mul(h, k1e4); b = Add(a, huge); c = Div(b, huge); m = Mul(c, h)",
     "bound": "a = Mul(h, huge); b = Clip(a, zero, huge); m = Mul(b, tiny)",
     "padding": "a = Pad(h, pads, huge); b = Mul(a, tiny); m = Add(b, h)",
+    "padding for a pool": "a = Pad(h, margin, lowest); m = MaxPool<kernel_shape=[2]>(a)",
+    "masked maximum": "c = Less(h, one); a = Where(c, h, lowest); b = ReduceMax<axes=[-1]>(a);"
+    "m = Mul(h, b)",
     "computed": "c = Mul(k1e4, k1e4); a = Mul(h, c); m = Div(a, c)",
     "cast": "c = Cast<to=1>(billion); a = Mul(h, c); m = Div(a, c)",
     "cast alike": "c = CastLike(billion, h); a = Mul(h, c); m = Div(a, c)",

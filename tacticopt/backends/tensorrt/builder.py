@@ -9,7 +9,7 @@ from typing import Any
 from tacticopt.backends.protocol import Built
 from tacticopt.backends.tensorrt.configure import Configurator
 from tacticopt.backends.tensorrt.layer_types import keep_in_fp32
-from tacticopt.backends.tensorrt.library import Library, deprecations_accepted
+from tacticopt.backends.tensorrt.library import ECHOED_PREFIX, Library, deprecations_accepted
 from tacticopt.backends.tensorrt.offers import make_offer, precision_knob
 from tacticopt.backends.tensorrt.operators import SIZED_BY_DATA, check_kernels, cure_for_unparsed
 from tacticopt.backends.tensorrt.routes import read_routes
@@ -23,9 +23,10 @@ from tacticopt.core.recipe import NO_RECIPE, Recipe
 from tacticopt.core.request import Request
 from tacticopt.core.source import Source
 from tacticopt.core.tensors import ModelInfo, accepted_range
+from tacticopt.core.units import counted
 from tacticopt.gpu.driver import Driver
 from tacticopt.gpu.presence import tensorrt_requirement
-from tacticopt.rewrites.pipeline import model_for
+from tacticopt.rewrites.pipeline import model_for, spelled_graph
 
 # The oldest architecture that RTX builds for when it is not told which.
 _PORTABLE_CAPABILITY = (8, 0)
@@ -45,15 +46,19 @@ class TensorRTBuilder:
         with self._device(), deprecations_accepted():
             builder = self._new_builder(source.plugins)
             check_kernels(self._library, builder, source)
+            path = spelled_graph(source, source.path, self._library.unparsed_operators)
             try:
-                network = self._parse(builder, source.path, source.model)
+                network = self._parse(builder, path, source.model)
             except BackendError as error:
-                raise InputError(error.cause, cure_for_unparsed(source.model)) from error
+                raise InputError(
+                    error.cause, cure_for_unparsed(source.model, error.cause)
+                ) from error
             self._profile(builder, network, source, source.request.shapes)
+        notices = self._notices_of_expert(source, path)
         tensors = (*source.model.inputs, *source.model.outputs)
-        if wide := [repr(spec.name) for spec in tensors if spec.dtype == "float64"]:
-            return [f"TensorRT has no float64, so {', '.join(wide)} will be computed as float32."]
-        return []
+        if wide := ", ".join(repr(spec.name) for spec in tensors if spec.dtype == "float64"):
+            notices.append(f"TensorRT has no float64, so {wide} will be computed as float32.")
+        return notices
 
     def build(
         self,
@@ -65,8 +70,7 @@ class TensorRTBuilder:
     ) -> Built:
         """A full `timing_cache` replays the choices of the build that filled it."""
         library = self._library
-        kinds = library.quantizable(self._capability)
-        path = model_for(source, settings, recipe, library.strongly_typed, kinds)
+        path = self.graph_for(source, settings, recipe)
         with ExitStack() as stack:
             started = time.monotonic()
             stack.enter_context(self._device())
@@ -75,7 +79,7 @@ class TensorRTBuilder:
             network = self._parse(builder, path, source.model)
             config = builder.create_builder_config()
             Configurator(library, config).apply(settings, source.request)
-            if recipe.fp32_nodes and not library.strongly_typed:
+            if not library.strongly_typed and (recipe.fp32_nodes or path != source.path):
                 keep_in_fp32(library.trt, network, config, path, recipe.fp32_nodes)
             for ranges in profiles_of(source.request, settings):
                 profile = self._profile(builder, network, source, ranges)
@@ -100,6 +104,20 @@ class TensorRTBuilder:
                 )
             return Built(seconds, *steerer.findings(plan)) if steerer else Built(seconds)
 
+    def graph_for(self, source: Source, settings: Settings, recipe: Recipe = NO_RECIPE) -> Path:
+        """The ONNX file that `build` parses."""
+        library = self._library
+        is_weak = not library.strongly_typed
+        return model_for(
+            source,
+            settings,
+            recipe,
+            library.strongly_typed,
+            library.quantizable(self._capability),
+            unparsed=library.unparsed_operators,
+            plain_flag=is_weak and not recipe.fp32_nodes and self._is_expert(source, settings),
+        )
+
     def routes(self, request: Request) -> tuple[Route, ...]:
         with self._device():
             config = self._new_builder(()).create_builder_config()
@@ -112,6 +130,29 @@ class TensorRTBuilder:
     def reference_settings(self, model: ModelInfo) -> Settings:
         knob = precision_knob(self._library, self._capability, model)
         return {PRECISION: (*knob.fallbacks, knob.default)[0]}
+
+    def _is_expert(self, source: Source, settings: Settings) -> bool:
+        return all(
+            settings.get(knob.name, knob.default)
+            == (knob.default if knob.expert is None else knob.expert)
+            for knob in self.offer(source.model, source.request).knobs
+            if knob.stage != "launch"
+        )
+
+    def _notices_of_expert(self, source: Source, path: Path) -> list[str]:
+        """The gate may not see what the plain FP16 flag does to a node that others guard."""
+        model = source.model
+        if self._library.strongly_typed or model.precision != "fp32" or model.quantized:
+            return []
+        from tacticopt.rewrites.precision.guards import guarded_nodes
+
+        if not (nodes := guarded_nodes(path, "fp16")):
+            return []
+        return [
+            f"FP16 may spoil {counted(len(nodes), 'node')}, such as {nodes[0]!r}. Every build "
+            "keeps them in FP32, except with the expert baseline's settings. If those win, "
+            "check them with --inputs that reach your largest values."
+        ]
 
     def _device(self) -> AbstractContextManager[None]:
         return self._driver.activate() if self._driver else nullcontext()
@@ -157,9 +198,12 @@ class TensorRTBuilder:
         # TensorRT 8 cannot size a data-dependent tensor without a profile, even of fixed shapes.
         needs_profile = ranges or not SIZED_BY_DATA.isdisjoint(source.model.operators)
         profile = builder.create_optimization_profile() if needs_profile else None
+        # The parser gives an input that is also an output another name.
+        specs = {f"{ECHOED_PREFIX}{spec.name}": spec for spec in source.model.inputs}
+        specs |= {spec.name: spec for spec in source.model.inputs}
         for index in range(network.num_inputs):
             tensor = network.get_input(index)
-            spec = next((s for s in source.model.inputs if s.name == tensor.name), None)
+            spec = specs.get(tensor.name)
             if tensor.is_shape_tensor and spec and not spec.holds_shape:
                 raise InputError(
                     f"TensorRT needs the values of input {tensor.name!r} to work out a shape.",
@@ -169,9 +213,9 @@ class TensorRTBuilder:
                 continue
             shapes = ranges.get(spec.name) or accepted_range(spec, ranges)
             if tensor.is_shape_tensor:
-                profile.set_shape_input(spec.name, shapes.min, shapes.opt, shapes.max)
+                profile.set_shape_input(tensor.name, shapes.min, shapes.opt, shapes.max)
             elif not spec.holds_shape:
-                profile.set_shape(spec.name, shapes.min, shapes.opt, shapes.max)
+                profile.set_shape(tensor.name, shapes.min, shapes.opt, shapes.max)
         return profile
 
 

@@ -22,6 +22,12 @@ _OLDEST = (8, 5)
 # Compute capabilities.
 _FIRST_WITH_INT8 = (6, 1)
 _FIRST_WITH_FP8 = (8, 9)
+# From these releases on, the parser is sure to take the operator. Earlier ones get it spelled out.
+_PARSED_FROM = {
+    (8, 6): ("GroupNormalization", "LayerNormalization"),
+    (10, 1): ("CastLike", "Gelu", "HardSwish", "Mish"),
+    (11, 0): ("RMSNormalization", "RotaryEmbedding"),
+}
 _DTYPES = {
     "FLOAT": "float32",
     "HALF": "float16",
@@ -31,6 +37,9 @@ _DTYPES = {
     "UINT8": "uint8",
     "BOOL": "bool",
 }
+# An engine's tensors need distinct names, so the parser puts this before an input that is also an
+# output.
+ECHOED_PREFIX = "__"
 LIBRARY_SOURCES = ("CUBLAS", "CUBLAS_LT", "CUDNN")
 
 
@@ -97,6 +106,11 @@ class Library:
     def misreads_shorthands(self) -> bool:
         """Whether the parser needs the TensorRT 8 workarounds of `model.trt8_workarounds`."""
         return not self.is_rtx and self.release < (10, 0)
+
+    @property
+    def unparsed_operators(self) -> frozenset[str]:
+        later = (names for first, names in _PARSED_FROM.items() if self.release < first)
+        return frozenset() if self.is_rtx else frozenset().union(*later)
 
     @property
     def binds_profiles(self) -> bool:

@@ -12,7 +12,15 @@ from onnx import NodeProto, numpy_helper
 
 from tacticopt.core.tensors import Array
 from tacticopt.model.nodes import attributes
-from tacticopt.rewrites.precision.dataflow import HEAVY, PRODUCTS, Dataflow, key, kind, operators
+from tacticopt.rewrites.precision.dataflow import (
+    HEAVY,
+    MOVES,
+    PRODUCTS,
+    Dataflow,
+    key,
+    kind,
+    operators,
+)
 from tacticopt.rewrites.precision.known_values import KnownValues
 
 NORMALIZATIONS = operators(
@@ -22,6 +30,8 @@ NORMALIZATIONS = operators(
 )
 _ABOUT_ONE = operators("Cos Exp HardSigmoid Log LpNormalization Sigmoid Sign Softmax")
 _AT_MOST_ONE = operators("Erf Sin Softsign Tanh")
+# The sign of the values that each of these passes over.
+_DROPS = dict.fromkeys(("GlobalMaxPool", "MaxPool", "ReduceMax", "Relu"), -1) | {"ReduceMin": 1}
 _ROOTS = {"Sqrt": 0.5, "Reciprocal": -1.0}
 # A layer's inputs count as about 1 within this factor, or errors would add up with depth.
 _USUAL = 1e4
@@ -68,9 +78,13 @@ class Magnitudes:
         self._flow = flow
         self._values = values
         self._found: dict[str, Magnitude] = {}
+        # Tensors that are large only where they were padded or masked: with which sign, or 0.
+        self._filled: dict[str, float] = {}
         for node in flow.nodes:
             if key(node) in flow.floats and key(node) not in flow.stored:
                 estimate = self._estimate(node)
+                if estimate.high > _USUAL and kind(node) in MOVES | {"Add", "Sub"}:
+                    self._note_fill(node)
                 for name in node.output:
                     known = values.get(name)
                     self._found[name] = estimate if known is None else measure(known)
@@ -81,6 +95,13 @@ class Magnitudes:
             self._found[name] = ONE if known is None else measure(known)
         return self._found[name]
 
+    def _note_fill(self, node: NodeProto) -> None:
+        large = [name for name in self._flow.operands(node) if self[name].high > _USUAL]
+        if all(name in self._filled or name not in self._flow.activations for name in large):
+            signs = {self._filled.get(n, np.sign(self._values.scalar(n) or 0)) for n in large}
+            is_known = len(signs) == 1 and kind(node) != "Sub"
+            self._filled |= dict.fromkeys(node.output, signs.pop() if is_known else 0)
+
     def _estimate(self, node: NodeProto) -> Magnitude:
         operator, flow = kind(node), self._flow
         sizes = [self[name] for name in flow.operands(node)]
@@ -89,6 +110,8 @@ class Magnitudes:
         if operator in ("ConstantOfShape", "Pad") and (fill := attributes(node).get("value")):
             sizes += [measure(np.array(fill) if operator == "Pad" else numpy_helper.to_array(fill))]
         if not sizes or not operator or operator in _ABOUT_ONE:
+            return ONE
+        if operator in _DROPS and self._filled.get(node.input[0]) in (0, _DROPS[operator]):
             return ONE
         if operator in HEAVY:
             return self._of_layer(node)
