@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
 
+from tacticopt import BackendError
 from tacticopt.backends.protocol import Built
 from tacticopt.backends.tensorrt import knobs
 from tacticopt.backends.tensorrt.routes import read_routes, spell_route
@@ -55,6 +56,9 @@ class LayeredBackend(NoisyBackend):
     rewrite_gains: dict[str, float] = field(default_factory=dict)
     # An engine is wrong at this batch size.
     broken_batch: dict[str, int] = field(default_factory=dict)
+    # Nodes that have no kernel below FP32, and whether a failed build names them.
+    without_kernels: tuple[str, ...] = ()
+    names_nodes: bool = True
 
     def runtime(self):
         super().runtime()
@@ -105,6 +109,10 @@ class _Builder(NoisyBuilder):
         suffer(backend.faults.get(str(len(backend.builds))))
         backend.spend(BUILD_S)
         model = onnx.load(model_for(source, settings, recipe, True, QUANTIZABLE))
+        for name, kind in _kinds(model).items() if backend.without_kernels else ():
+            if name in backend.without_kernels and kind != "fp32":
+                reason = f"Could not find any implementation for node {name} + (Unnamed Layer* 3)."
+                raise BackendError(f"It could not build the engine: {reason * backend.names_nodes}")
         ranked = ALONE_MS.argsort(axis=1)
         survey = {
             f"layer {n}": tuple(Tactic(str(t), "here") for t in row) for n, row in enumerate(ranked)
@@ -130,6 +138,10 @@ def _route_gains(settings):
 
 
 def _cost(model):
+    return float(np.mean([NODE_COSTS[kind] for kind in _kinds(model).values()]))
+
+
+def _kinds(model):
     graph = onnx.shape_inference.infer_shapes(model).graph
     halves = {v.name for v in graph.value_info if v.type.tensor_type.elem_type == 10}
     quantized = {n.output[0] for n in graph.node if n.op_type == "DequantizeLinear"}
@@ -140,7 +152,7 @@ def _cost(model):
         return "fp16" if node.input[0] in halves else "fp32"
 
     heavy = [node for node in graph.node if node.op_type in ("Concat", "Conv", "Gemm", "MatMul")]
-    return float(np.mean([NODE_COSTS[kind(node)] for node in heavy]))
+    return {node.name or node.output[0]: kind(node) for node in heavy}
 
 
 @lru_cache(maxsize=8)

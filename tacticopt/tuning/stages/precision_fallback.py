@@ -1,16 +1,17 @@
-"""Precision fallback: keep the fewest nodes in FP32, or unquantized, that pass the gate.
+"""Precision fallback: the fewest nodes in FP32, or unquantized, that build and pass the gate.
 
 Each search below is written as if a build took no time. The first recipe without a trial raises
 `_UntriedError` and becomes the proposal. The next call replays the same steps from the history, and
 gets one step further.
 """
 
+import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tacticopt.core.knobs import PRECISION, Value
-from tacticopt.core.origins import LEAVE_OUT, MIXED
+from tacticopt.core.origins import INHERITED, LEAVE_OUT, MIXED
 from tacticopt.core.recipe import NO_RECIPE, Calibration, Recipe, Site, eight_bit_type, float_type
 from tacticopt.core.record import DEFAULT, Trial
 from tacticopt.tuning.analysis import Analysis
@@ -26,6 +27,8 @@ _GALLOP = 4
 _WORK_OF_CONVERTING = 1000
 # Often slower in 8 bits: thin layers cannot fill a tensor core, and the others may not fuse.
 _DOUBTFUL_KINDS = ("stem", "depthwise", "product", "residual")
+# How a builder words a failure that a node may cause, as against a crash or a timeout.
+_REFUSAL = re.compile("cannot parse|could not build")
 
 
 class _UntriedError(Exception):
@@ -55,24 +58,52 @@ class PrecisionFallback:
                 elif family in ("fp16", "bf16") and space.offer.mixes_precisions:
                     repair.keep_in_fp32()
             except _UntriedError as untried:
-                latest = next(t for t in reversed(repair.trials) if t.status != "failed")
+                built = (t.number for t in reversed(repair.trials) if t.status != "failed")
                 settings = space.nearest(first.settings)
-                yield Proposal(settings, origin, recipe=untried.recipe, builds_on=latest.number)
+                yield Proposal(settings, origin, recipe=untried.recipe, builds_on=next(built, None))
 
 
 def _trial_to_repair(history: History, family: Value) -> Trial | None:
     """Prefer the first trial with the exact rewrites, which may remove the nodes at fault."""
     space = history.space
     waiting = (each for each in history.waiting if history.family_of(each.settings) == family)
-    judged = [
-        trial
-        for trial in history.of_family(family)
-        if trial.status != "failed" and space.is_exact(trial.settings)
-    ]
-    rewritten = [t for t in judged if space.bundle_of(t.settings) == space.exact_bundle]
+    own = [trial for trial in history.of_family(family) if space.is_exact(trial.settings)]
+    usable = [trial for trial in own if trial.status != "failed"]
+    refused = [trial for trial in own if _REFUSAL.search(trial.failure or "")]
+    builds_unaided = any(
+        t.origin == INHERITED or not t.recipe.for_accuracy.in_short() for t in usable
+    )
+    # A model that builds at no precision has another fault.
+    if refused and not builds_unaided and any(t.status != "failed" for t in history.trials):
+        usable = refused
+    rewritten = [t for t in usable if space.bundle_of(t.settings) == space.exact_bundle]
     if not rewritten and any(space.bundle_of(p.settings) == space.exact_bundle for p in waiting):
         return None
-    return next(iter(rewritten or judged), None)
+    return next(iter(rewritten or usable), None)
+
+
+def _fewest(nodes: Sequence[str], suffices: Callable[[list[str]], bool]) -> list[str]:
+    """Bisection: a group is dropped if the rest suffices, and is otherwise split in half."""
+    needed: list[str] = []
+    doubtful = deque([list(nodes)])
+    # Invariant: the needed and the doubtful nodes together suffice.
+    while doubtful:
+        group = doubtful.popleft()
+        if not suffices([*needed, *(node for each in doubtful for node in each)]):
+            if len(group) > 1:
+                doubtful += group[: len(group) // 2], group[len(group) // 2 :]
+            else:
+                needed += group
+    return needed
+
+
+def _named_in(message: str, nodes: Sequence[str]) -> list[str]:
+    """The nodes that a failure names. TensorRT names fused ones as `first...last`."""
+    present = (at for at, node in enumerate(nodes) if node in message)
+    named = [at for at in present if re.search(rf"(?<![\w/]){re.escape(nodes[at])}(?!\w)", message)]
+    if named and "..." in message:
+        return list(nodes[named[0] : named[-1] + 1])
+    return [nodes[at] for at in named]
 
 
 class _Repair:
@@ -81,6 +112,8 @@ class _Repair:
         self._analysis = analysis
         self._family = family
         self._first = first
+        # The nodes that must be exempt for the precision to build at all.
+        self._unbuildable: list[str] = []
         bundle_of = history.space.bundle_of
         # The trials of the same graph.
         self.trials = [
@@ -90,40 +123,51 @@ class _Repair:
         ]
 
     def keep_in_fp32(self) -> None:
-        """Mixed precision: keep the nodes beyond FP16's range in FP32, then bisect.
-
-        A group of nodes is lowered if the gate allows it, and is otherwise split in half.
-        """
+        """Mixed precision: keep the nodes beyond FP16's range in FP32, then bisect."""
+        history, settings = self._history, self._first.settings
+        if self._first.status == "failed":
+            # BF16 is no faster than an FP16 engine that has passed.
+            passed = {history.family_of(each.trial.settings) for each in history.ranking}
+            if self._family == "bf16" and "fp16" in passed:
+                return
+            if not self._make_it_build(self._analysis.float_nodes(settings), self._keeping):
+                return
         # The first trial may have inherited an earlier winner's recipe.
-        family = self._history.of_family(self._family)
+        family = history.of_family(self._family)
         unrepaired = (t for t in family if t is self._first or not t.recipe.fp32_nodes)
         if any(trial.is_accurate for trial in unrepaired):
             return
-        plain = self._probe(NO_RECIPE)
-        suspects = (
-            self._analysis.beyond_fp16(self._first.settings) if self._family == "fp16" else []
-        )
+        plain = self._keeping(()) if self._unbuildable else self._probe(NO_RECIPE)
+        doubtful = self._analysis.beyond_fp16(settings) if self._family == "fp16" else []
         needed: list[str] = []
-        doubtful = deque([suspects])
-        if not suspects or not self._keeping(suspects).is_accurate:
+        if not doubtful or not self._keeping(doubtful).is_accurate:
             # Keeping more nodes in FP32 can at best reach the default baseline's accuracy.
-            judged = (t for t in self._history.trials if t.status != "failed")
+            judged = (t for t in history.trials if t.status != "failed")
             if any(trial.origin == DEFAULT and not trial.is_accurate for trial in judged):
                 return
-            needed, cleared = list(suspects), set(suspects)
-            doubtful = deque(
-                [[n for n in self._analysis.float_nodes(self._first.settings) if n not in cleared]]
-            )
-        if not self._may_win(plain):
-            return
-        # Invariant: the gate passes with the needed and the doubtful nodes in FP32.
-        while doubtful:
-            group = doubtful.popleft()
-            if not self._keeping([*needed, *(n for each in doubtful for n in each)]).is_accurate:
-                if len(group) > 1:
-                    doubtful += group[: len(group) // 2], group[len(group) // 2 :]
-                else:
-                    needed += group
+            needed, cleared = doubtful, set(doubtful)
+            doubtful = [n for n in self._analysis.float_nodes(settings) if n not in cleared]
+        if self._may_win(plain):
+            _fewest(doubtful, lambda nodes: self._keeping([*needed, *nodes]).is_accurate)
+
+    def _make_it_build(self, nodes: list[str], exempt: Callable[[Iterable[str]], Trial]) -> bool:
+        """Exempt the nodes that each failure names, or else all, and bisect back to the fewest."""
+        trial, suspects = self._first, list[str]()
+        while trial.status == "failed":
+            rest = set(nodes).difference(suspects)
+            wanted = rest.intersection(_named_in(trial.failure or "", nodes)) or rest
+            suspects += [node for node in nodes if node in wanted]
+            if wanted == rest:
+                # With every node exempt it is the engine of a precision that does build.
+                break
+            trial = exempt(suspects)
+        self._unbuildable = _fewest(
+            suspects, lambda kept: bool(kept) and exempt(kept).status != "failed"
+        )
+        if len(self._unbuildable) == len(nodes):
+            return False
+        self._first = exempt(())
+        return self._first.status != "failed"
 
     def leave_out(self, kind: str) -> None:
         """Partial quantization: exclude nodes for accuracy, then whole kinds of node for speed."""
@@ -131,6 +175,11 @@ class _Repair:
         sites = _noisiest_first(
             self._analysis.calibration(self._first.settings).of_kinds(kinds).sites, kind
         )
+        if self._first.status == "failed":
+            in_order = self._analysis.calibration(self._first.settings).of_kinds(kinds).sites
+            if not self._make_it_build([site.node for site in in_order], self._leaving):
+                return
+            sites = Calibration(tuple(sites)).without(self._unbuildable)
         best = self._first if self._first.is_accurate else self._fewest_left_out(sites)
         if best is None:
             return
@@ -172,14 +221,14 @@ class _Repair:
         return self._history.screening_ms(trial)
 
     def _keeping(self, nodes: Iterable[str]) -> Trial:
-        kept = set(nodes)
+        kept = {*nodes, *self._unbuildable}
         ordered = tuple(
             node for node in self._analysis.float_nodes(self._first.settings) if node in kept
         )
         return self._probe(Recipe(fp32_nodes=ordered))
 
     def _leaving(self, nodes: Iterable[str]) -> Trial:
-        left_out = set(nodes)
+        left_out = {*nodes, *self._unbuildable}
         sites = self._analysis.calibration(self._first.settings).sites
         ordered = tuple(site.node for site in sites if site.node in left_out)
         # Nodes that needed FP32 in the FP16 engine also need FP32 between 8-bit layers.
