@@ -31,6 +31,11 @@ _KEPT_BYTES = 64 << 20
 _RANDOM_OPERATORS = ("Bernoulli", "Multinomial", "Random")
 
 
+def _engine_origin(backend: str) -> str:
+    """TensorRT-RTX multiplies in TF32 whatever its flag says."""
+    return "a TF32 engine" if backend == "tensorrt-rtx" else "an FP32 engine"
+
+
 class Validator:
     def __init__(
         self,
@@ -58,11 +63,11 @@ class Validator:
             has_reference = self._write_host_reference(reference)
             self.notices += inspection(timeout_s)
             if not has_reference:
-                self._origin = "a strict FP32 engine"
+                self._origin = _engine_origin(workers.facts.target.backend)
                 self.notices.append(
                     f"ONNX Runtime cannot run this model, so the reference is {self._origin}."
                 )
-                progress.stage("Building a strict engine for the reference")
+                progress.stage("Building an engine for the reference")
                 self._write_engine_reference(reference, workers, candidates, timeout_s)
         self._reference = SavedSets(reference)
         self.notices += check_reference(self._reference)
@@ -161,7 +166,7 @@ class Validator:
     def _write_engine_reference(
         self, destination: Path, workers: WorkerGroup, candidates: CandidateFiles, timeout_s: float
     ) -> None:
-        folder = self._source.scratch / "strict"
+        folder = self._source.scratch / "reference-engine"
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         settings = workers.reference_settings(self._source.model)
