@@ -76,6 +76,8 @@ def check(builder: TensorRTBuilder, name: str, path: Path) -> str:
         source = Source(path, read_model(path), Request(), (), path.parent)
     except TacticoptError:
         return "not a model that tacticopt takes"
+    if any(None in spec.dims for spec in source.model.inputs):
+        return "has an open or empty input, and no shapes for it"
     graphs = {each: builder.graph_for(source, {"precision": each}) for each in ("tf32", *LOWER)}
     changed = [each for each in LOWER if operators(graphs[each]) != operators(path)]
     if not changed:
