@@ -147,7 +147,7 @@ class Builder(Offerer, Protocol):
         """Write the runtime's `engine_file`, and any file that goes with it, into `folder`."""
 
     def reference_settings(self, model: ModelInfo) -> Settings:
-        """Settings for a strict engine, for when ONNX Runtime cannot give the reference."""
+        """Settings for the most exact engine, for when ONNX Runtime cannot give the reference."""
 
 
 @runtime_checkable

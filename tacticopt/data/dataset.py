@@ -91,6 +91,7 @@ def _cut_into_batches(
         name: accepted[name].opt[0]
         for name, array in arrays.items()
         if array.ndim == len(accepted[name].max) > 0
+        and accepted[name].opt[0] > 0
         and len(array) > accepted[name].max[0]
         and accepted[name].contains((accepted[name].opt[0], *array.shape[1:]))
     }

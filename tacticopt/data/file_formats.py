@@ -106,7 +106,8 @@ def _shape_from_size(path: Path, spec: TensorSpec) -> Shape:
             f"{path} has no header, and {spec.name!r} is {format_shape(spec.dims)}.",
             "Give its shape with --shapes, or save it as .npy.",
         )
-    count = max(1, path.stat().st_size // (math.prod(fixed) * np.dtype(spec.dtype).itemsize))
+    size = path.stat().st_size
+    count = size and max(1, size // (math.prod(fixed) * np.dtype(spec.dtype).itemsize))
     return tuple(dim if isinstance(dim, int) else count for dim in spec.dims)
 
 

@@ -60,7 +60,7 @@ class ValidationSets:
     ) -> Iterator[Arrays]:
         may_calibrate = any(map(eight_bit_type, request.knobs.get(PRECISION, ())))
         first_judging = self.first_held_out if may_calibrate else 0
-        points = points_to_check(request)
+        points = points_to_check(request, specs)
         # For each of those shapes, the indexes of the sets that have it.
         found: list[list[int]] = [[] for _ in points]
         for index, batch in enumerate(dataset or map(Batch, make_inputs(specs, request.shapes))):

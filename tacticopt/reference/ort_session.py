@@ -12,7 +12,10 @@ _ABOUT_THE_SPELLING = re.compile(r"(?i)opset|IR version|NOT_IMPLEMENTED|External
 def open_given_model(path: Path, options: Any, new_session: Callable[[Path | bytes], Any]) -> Any:
     """Open the model, or else its compatibility copy. `new_session` must use these `options`."""
     try:
-        return new_session(path)
+        session = new_session(path)
+        # ONNX Runtime takes a declared 0 for a fixed size, and the copy leaves it open.
+        if not any(0 in each.shape for each in session.get_inputs()):
+            return session
     except Exception as error:  # ONNX Runtime's errors share no base class
         if not _ABOUT_THE_SPELLING.search(str(error)):
             raise

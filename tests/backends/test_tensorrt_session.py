@@ -16,6 +16,7 @@ from tests import cases
 from tests.backends.sources import source_of
 from tests.fakes.driver import HostDriver
 from tests.fakes.tensorrt import StandIn
+from tests.networks import save
 
 
 @pytest.fixture
@@ -56,6 +57,19 @@ def test_outputs_keep_the_models_names_types_and_values(runtime, built, name):
         assert_right(source, inputs, outputs)
     has_fixed_shapes = name not in ("nonzero_output", "nms_output")
     assert runtime.driver.graph_launches == (2 if has_fixed_shapes else 0)
+
+
+def test_an_input_that_is_also_an_output_keeps_its_name(runtime, tmp_path):
+    x, y = (cases.value(name, ["batch", 4]) for name in "xy")
+    path = save(cases.model([cases.node("Relu", ["x"], "y")], [x], [y, x]), tmp_path)
+    builder = TensorRTBuilder(runtime.library, runtime.driver)
+    source = source_of(path, builder, tmp_path, ["batch=1:2:4"])
+    builder.build(source, settings := {"precision": "tf32"}, tmp_path)
+    plan = Plan(tmp_path / "model.engine", None, settings, source.model.outputs)
+    inputs = make_inputs(source.model.inputs, source.request.shapes)[0]
+    with closing(runtime.open(plan)) as session:
+        assert session.interface()[1] == source.request.shapes
+        assert_right(source, inputs, session.run(inputs))
 
 
 def test_a_graph_is_never_replayed_for_other_shapes(runtime, built):

@@ -6,6 +6,7 @@ class of its name lacks, and notes the ones that were used. ONNX Runtime does th
 
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -277,10 +278,20 @@ class ICudaEngine:
         self.plan = plan
         self.model = from_json(ModelInfo, plan["info"])
         self.session = onnxruntime.InferenceSession(bytes.fromhex(plan["model"]))
+        # The real parser renames an input that is also an output.
+        outputs = {spec.name for spec in self.model.outputs}
+        self.echoed = {f"__{s.name}": s.name for s in self.model.inputs if s.name in outputs}
+        own = {name: renamed for renamed, name in self.echoed.items()}
+        inputs = tuple(replace(s, name=own.get(s.name, s.name)) for s in self.model.inputs)
+        self.model = replace(self.model, inputs=inputs)
+        plan["profiles"] = [{own.get(n, n): r for n, r in p.items()} for p in plan["profiles"]]
         self.num_optimization_profiles = max(1, len(plan["profiles"]))
         self.device_memory_size = self.device_memory_size_v2 = 1 << 20
         self.specs = {spec.name: spec for spec in (*self.model.inputs, *self.model.outputs)}
         self.num_io_tensors = len(self.specs)
+
+    def run(self, names, inputs):
+        return self.session.run(names, {self.echoed.get(n, n): a for n, a in inputs.items()})
 
     def get_tensor_name(self, index):
         return list(self.specs)[index]
@@ -378,7 +389,7 @@ class IExecutionContext:
             else np.zeros(self.shapes[spec.name], spec.dtype)
             for spec in self.engine.model.inputs
         }
-        return self.engine.session.run([name], inputs)[0].shape
+        return self.engine.run([name], inputs)[0].shape
 
     def report_to_profiler(self):
         if not self.module.fails_to_profile_graphs:
@@ -407,7 +418,7 @@ class IExecutionContext:
     def compute(self, shapes, addresses):
         model = self.engine.model
         inputs = {spec.name: self.read(spec, shapes, addresses) for spec in model.inputs}
-        for spec, output in zip(model.outputs, self.engine.session.run(None, inputs), strict=True):
+        for spec, output in zip(model.outputs, self.engine.run(None, inputs), strict=True):
             data = output.astype(_NARROWED.get(spec.dtype, spec.dtype)).tobytes()
             address = addresses.get(spec.name)
             if allocator := self.allocators.get(spec.name):

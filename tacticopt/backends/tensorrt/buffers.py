@@ -17,7 +17,8 @@ class Buffer:
     """One tensor: pinned host memory, and device memory unless TensorRT reads it on the host."""
 
     def __init__(self, driver: Driver, name: str, dtype: str, on_host: bool) -> None:
-        self.name = name
+        # The model's name for it and the engine's, which differ for an input that is an output.
+        self.name = self.engine_name = name
         self.dtype = np.dtype(dtype)
         self.dtype_name = dtype
         self.on_host = on_host

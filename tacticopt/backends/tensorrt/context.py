@@ -6,7 +6,7 @@ Everything here is used inside `with driver.activate():`.
 from typing import Any
 
 from tacticopt.backends.tensorrt.buffers import Buffer, output_allocator
-from tacticopt.backends.tensorrt.library import Library
+from tacticopt.backends.tensorrt.library import ECHOED_PREFIX, Library
 from tacticopt.core.errors import InputError
 from tacticopt.core.tensors import Shape
 from tacticopt.gpu.driver import Driver, Graph, Stream
@@ -38,6 +38,9 @@ class ExecutionContext:
         for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
             is_input = engine.get_tensor_mode(name) == library.trt.TensorIOMode.INPUT
             (self.inputs if is_input else self.outputs).append(self._buffer(driver, name))
+        echoed = {ECHOED_PREFIX + buffer.name: buffer.name for buffer in self.outputs}
+        for buffer in self.inputs:
+            buffer.name = echoed.get(buffer.name, buffer.name)
         self._shape_inputs = [each for each in self.inputs if each.on_host]
         self._can_capture = True
         # The inputs' shapes, and the values of the shape tensors.
@@ -56,21 +59,23 @@ class ExecutionContext:
         self._bound = None
         self.drop_graphs()
         for buffer, shape in zip(self.inputs, shapes, strict=True):
-            is_open = -1 in tuple(self.engine.get_tensor_shape(buffer.name))
-            if is_open and not context.set_input_shape(buffer.name, shape):
+            is_open = -1 in tuple(self.engine.get_tensor_shape(buffer.engine_name))
+            if is_open and not context.set_input_shape(buffer.engine_name, shape):
                 raise library.failure(f"refuses the shape of {buffer.name!r}")
         self._point_at(addresses)
         for buffer in self.outputs:
             try:
-                shape = tuple(context.get_tensor_shape(buffer.name))
+                shape = tuple(context.get_tensor_shape(buffer.engine_name))
             except ValueError as error:  # a rank of -1, which is how TensorRT refuses
                 raise library.failure("cannot run these input shapes together") from error
             if -1 not in shape:
                 buffer.resize(shape)
-                context.set_tensor_address(buffer.name, buffer.address)
-            elif buffer.name not in self._allocators:
-                self._allocators[buffer.name] = output_allocator(library.trt, buffer)
-                context.set_output_allocator(buffer.name, self._allocators[buffer.name])
+                context.set_tensor_address(buffer.engine_name, buffer.address)
+            elif buffer.engine_name not in self._allocators:
+                self._allocators[buffer.engine_name] = output_allocator(library.trt, buffer)
+                context.set_output_allocator(
+                    buffer.engine_name, self._allocators[buffer.engine_name]
+                )
                 # Sizing an output synchronizes with the host, which a CUDA graph cannot capture.
                 self._can_capture = False
         self._bound = (shapes, self._held_shapes())
@@ -125,7 +130,7 @@ class ExecutionContext:
     def _point_at(self, addresses: Addresses) -> None:
         if addresses != self._addresses:
             for buffer, address in zip(self.inputs, addresses, strict=True):
-                self.context.set_tensor_address(buffer.name, address)
+                self.context.set_tensor_address(buffer.engine_name, address)
             self._addresses = addresses
 
     def _enqueue(self, stream_handle: int) -> bool:

@@ -123,11 +123,11 @@ class TensorRTSession:
         engine = self._loaded.engine
         specs, ranges = [], {}
         for buffer in self._execution.inputs:
-            name = buffer.name
-            dims = tuple(None if d < 0 else d for d in engine.get_tensor_shape(name))
+            name, own = buffer.name, buffer.engine_name
+            dims = tuple(None if d < 0 else d for d in engine.get_tensor_shape(own))
             specs.append(TensorSpec(name, buffer.dtype.name, dims, holds_shape=buffer.on_host))
             if buffer.on_host or None in dims:
-                ranges[name] = self._library.profile_range(engine, name, buffer.on_host)
+                ranges[name] = self._library.profile_range(engine, own, buffer.on_host)
         return tuple(specs), ranges
 
     def memory_bytes(self) -> int:

@@ -62,9 +62,11 @@ class StreamContexts:
         engine, range_of = self._loaded.engine, self._library.profile_range
         if (count := engine.num_optimization_profiles) <= 1:
             return [{}]
-        ranged = [b for b in self.first.inputs if b.on_host or len(engine.get_tensor_shape(b.name))]
+        ranged = [
+            b for b in self.first.inputs if b.on_host or len(engine.get_tensor_shape(b.engine_name))
+        ]
         return [
-            {b.name: range_of(engine, b.name, b.on_host, index) for b in ranged}
+            {b.name: range_of(engine, b.engine_name, b.on_host, index) for b in ranged}
             for index in range(count)
         ]
 
