@@ -27,6 +27,11 @@ TORCH = "torch.compile"
 SPEED_ONLY = {"detr": 0.5}
 
 
+def search_options(folder: Path, name: str) -> list[object]:
+    options = ["--shapes", MODELS[name].shapes, "--inputs", folder / name / "inputs"]
+    return [*options, "--tolerance", SPEED_ONLY.get(name, DEFAULT_TOLERANCE)]
+
+
 def race_with_torch(name: str, entry: Entry, arguments: argparse.Namespace) -> dict[str, Estimate]:
     print(f"\n{name}")
     others = {}
@@ -34,11 +39,14 @@ def race_with_torch(name: str, entry: Entry, arguments: argparse.Namespace) -> d
         from torch_rival import TorchRival
 
         (inputs, *_), (reference, *_) = entry.checked_sets()
-        rival = TorchRival(arguments.folder, name, inputs)
-        outputs = dict(zip(reference, rival.outputs, strict=True))
-        gate = Gate(entry.record.model.outputs, {}, DEFAULT_TOLERANCE)
-        print(f"  {TORCH} has {gate.judge([reference], [outputs])}")
-        others[TORCH] = rival.loaded
+        try:
+            rival = TorchRival(arguments.folder, name, inputs)
+            outputs = dict(zip(reference, rival.outputs, strict=True))
+            gate = Gate(entry.record.model.outputs, {}, DEFAULT_TOLERANCE)
+            print(f"  {TORCH} has {gate.judge([reference], [outputs])}")
+            others[TORCH] = rival.loaded
+        except Exception as error:  # PyTorch's errors share no base class
+            print(f"  {TORCH} failed: {error}")
     return race(entry, arguments.expert_builds, others)
 
 
@@ -65,7 +73,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MODELS))
-    parser.add_argument("--trials", type=int, default=8)
+    parser.add_argument("--trials", type=int, default=9)
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--tactic-sources", default="")
     parser.add_argument("--expert-builds", type=int, default=3, help="where builds vary")
@@ -77,10 +85,9 @@ def main() -> None:
         parser.error(f"{folder} lacks {', '.join(unknown)}. Run prepare_zoo.py first.")
     entries, shares = {}, {}
     for name in names:
-        options = ["--shapes", MODELS[name].shapes, "--inputs", folder / name / "inputs"]
+        options = search_options(folder, name)
         options += ["--trials", arguments.trials, "--backend", arguments.backend]
         options += [f"--tactic-sources={arguments.tactic_sources}"]
-        options += ["--tolerance", SPEED_ONLY.get(name, DEFAULT_TOLERANCE)]
         try:
             found = search(name, folder / name / "model.onnx", folder / "engines", options)
         except subprocess.CalledProcessError as error:

@@ -17,6 +17,7 @@ EVERYWHERE = {
     "avg_timing_iterations",
     "workspace",
     "optimization_level",
+    "fold_stem",
     "aux_streams",
     "tactic_sources",
     "cuda_graph",

@@ -59,7 +59,7 @@ def make_offer(
         (MIN_FIND, rtx_times_nothing or (bool(lacks(MIN_FIND.name)) and _NO_MIN_FIND)),
         (_workspace_knob(library, request), False),
         (AVERAGING, rtx_times_nothing),
-        (AUX_STREAMS, lacks("max_aux_streams")),
+        (_aux_streams_knob(library), lacks("max_aux_streams")),
         (TILING, rtx_times_nothing or lacks("tiling_optimization_level")),
         (TACTIC_HEURISTIC, _why_no_heuristic(library, capability)),
         (sources, rtx_times_nothing or (len(sources.values) < 2 and "no source is left to vary")),
@@ -147,6 +147,11 @@ def _workspace_knob(library: Library, request: Request) -> Knob:
         return replace(WORKSPACE, values=("default", *leads), leads=leads)
     # On RTX a limit saves memory and changes no speed, so it may be set but is not searched.
     return replace(WORKSPACE, values=("default",), leads=()) if library.is_rtx else WORKSPACE
+
+
+def _aux_streams_knob(library: Library) -> Knob:
+    # On RTX a limit mostly gives the same engine, and never a clearly faster one.
+    return replace(AUX_STREAMS, values=("auto",), leads=()) if library.is_rtx else AUX_STREAMS
 
 
 def _tactic_sources_knob(library: Library, model: ModelInfo, request: Request) -> Knob:

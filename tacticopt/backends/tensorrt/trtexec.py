@@ -96,8 +96,8 @@ def _beyond_flags(record: Record) -> list[str]:
 
 def _shape_flags(record: Record, left_out: Collection[str] = ()) -> Iterator[str]:
     profiles = profiles_of(record.request, record.outcome.settings)
-    for index, profile in enumerate(profiles):
-        shapes = {name: each for name, each in profile.items() if name not in left_out}
+    for index, ranges in enumerate(profiles):
+        shapes = {name: each for name, each in ranges.items() if name not in left_out}
         if len(profiles) > 1:
             yield f"--profile={index}"
         for corner in ("min", "opt", "max") if shapes else ():
