@@ -1,5 +1,6 @@
 """What the benchmarks of whole searches share: running one, and racing its winner afterwards."""
 
+import itertools
 import json
 import math
 import subprocess
@@ -25,6 +26,7 @@ from tacticopt.core.timing import Estimate
 from tacticopt.measure.race import Loader, RacePlan, run_race
 from tacticopt.measure.statistics import estimate, speedup, verdict
 from tacticopt.report.summary import format_latency, format_ratio
+from tacticopt.rewrites.registry import REWRITES
 from tacticopt.store.entry import Entry
 from tacticopt.store.slot import Slot
 
@@ -88,7 +90,23 @@ def search(name: str, model: Path, store: Path, options: Sequence[object]) -> tu
     print(f"  {effort.building_s:.0f} s building, {effort.timing_s:.0f} s timing, {share:.0%} else")
     print(f"  {', '.join([format_settings(record.outcome.settings), *recipe])}; {record.accuracy}")
     print(f"  within 3% of the winner after {builds_until_near(record)} builds")
+    for knob, gain in gains_of_rewrites(record).items():
+        print(f"  {knob} gains {gain:.3f}x")
     return entry, share
+
+
+def gains_of_rewrites(record: Record) -> dict[str, float]:
+    """By screening times, from the fastest pair of trials that differ in that rewrite alone."""
+    timed = [(min(t.screening_ms.values()), t) for t in record.trials if t.screening_ms]
+    pairs = sorted(itertools.permutations(timed, 2), key=lambda pair: min(ms for ms, _ in pair))
+    knobs = {rewrite.knob for rewrite in REWRITES}
+    found: dict[str, float] = {}
+    for (off_ms, off), (on_ms, on) in pairs:
+        changed = [name for name, value in on.settings.items() if value != off.settings[name]]
+        is_pair = len(changed) == 1 and on.recipe == off.recipe
+        if is_pair and changed[0] in knobs and on.settings[changed[0]]:
+            found.setdefault(changed[0], off_ms / on_ms)
+    return found
 
 
 def builds_until_near(record: Record) -> int:

@@ -7,25 +7,10 @@ from typing import NoReturn
 
 import click
 
-from tacticopt.cli.bench import bench
-from tacticopt.cli.completion import completion
-from tacticopt.cli.convert import convert
-from tacticopt.cli.doctor import doctor
-from tacticopt.cli.export import export
+from tacticopt.cli.commands import LazyCommands
 from tacticopt.cli.foreign_flags import advice_for
-from tacticopt.cli.importing import import_entries
 from tacticopt.cli.interrupts import INTERRUPTED, prompt_interrupts
-from tacticopt.cli.listing import list_entries
 from tacticopt.cli.output import fail
-from tacticopt.cli.path import path
-from tacticopt.cli.profile import profile
-from tacticopt.cli.prune import prune
-from tacticopt.cli.rebuild import rebuild
-from tacticopt.cli.report import report
-from tacticopt.cli.rollback import rollback
-from tacticopt.cli.search import search
-from tacticopt.cli.show import show
-from tacticopt.cli.verify import verify
 from tacticopt.core.errors import MachineError, TacticoptError, disk_errors
 from tacticopt.core.version import __version__
 
@@ -36,7 +21,10 @@ _RESUMING = {
 }
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(
+    commands=LazyCommands(),
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(__version__, prog_name="tacticopt")
 def cli() -> None:
     """Find the fastest accurate TensorRT engine for a model, prove it, and keep it.
@@ -45,13 +33,6 @@ def cli() -> None:
     Start with:
       tacticopt search model.onnx
     """
-
-
-_TUNING = (search, list_entries, show, path, prune)
-_DIAGNOSING = (bench, profile, verify, doctor, report)
-_SHIPPING = (convert, export, import_entries, rebuild, rollback)
-for command in (*_TUNING, *_DIAGNOSING, *_SHIPPING, completion):
-    cli.add_command(command)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

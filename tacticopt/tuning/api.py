@@ -16,7 +16,6 @@ from tacticopt.data.shape_grammar import DimsOption, ShapesOption
 from tacticopt.store.names import check_name
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits
-from tacticopt.tuning.cache_file import CacheFile
 from tacticopt.tuning.lifecycle import Search, SearchResult, Task
 from tacticopt.tuning.request import Options
 from tacticopt.tuning.restrictions import KnobsOption
@@ -83,7 +82,11 @@ def search(
     )
     with disk_errors():
         path, opened = existing_file(model, "model"), Store(store)
-        shared = CacheFile(timing_cache, progress) if timing_cache else None
+        shared = None
+        if timing_cache:
+            from tacticopt.tuning.cache_file import CacheFile
+
+            shared = CacheFile(timing_cache, progress)
         with machines.pools(progress) as pools:
             pool = machines.only(pools)
             require_version(pool.target, require_tensorrt)

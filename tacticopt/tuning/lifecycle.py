@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from tacticopt.core.errors import InputError, TacticoptError
 from tacticopt.core.files import is_file_of
@@ -23,12 +23,13 @@ from tacticopt.store.publish import complete_publishing, publish_winner
 from tacticopt.store.slot import Slot
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget
-from tacticopt.tuning.cache_file import CacheFile
 from tacticopt.tuning.request import Options, Resolved, resolve, resolve_or_advise
 from tacticopt.tuning.warm_start import WarmStart
 from tacticopt.workers.executors import DevicePool
-from tacticopt.workers.group import WorkerGroup
-from tacticopt.workers.jobs import JobInputs
+
+if TYPE_CHECKING:
+    from tacticopt.tuning.cache_file import CacheFile
+    from tacticopt.workers.group import WorkerGroup
 
 _THE_DEVICE = "another tacticopt process to finish with the device"
 
@@ -108,7 +109,7 @@ class Search:
     seed: int = 0
     force: bool = False
     warm_start: WarmStart = field(default_factory=WarmStart)
-    timing_cache: CacheFile | None = None
+    timing_cache: "CacheFile | None" = None
     # Decides whether a winner replaces the stored engine. By default every winner does.
     admit: Callable[[Entry], bool] | None = None
 
@@ -136,22 +137,27 @@ class Search:
             yield
 
     @contextmanager
-    def workers_for(self, entry: Entry) -> Iterator[tuple[WorkerGroup, Path]]:
+    def workers_for(self, entry: Entry) -> Iterator[tuple["WorkerGroup", Path]]:
         """Workers that run engines on an entry's own inputs, and a scratch folder."""
         with tempfile.TemporaryDirectory() as name:
             scratch = Path(name)
-            job_inputs = JobInputs(
-                self.task.source(scratch), entry.folder / INPUTS_FILE, entry.timing_inputs_file
-            )
-            workers = WorkerGroup(self.pool, job_inputs, scratch, self._waiting_for(_THE_DEVICE))
+            source = self.task.source(scratch)
+            workers = self._workers(source, entry.folder / INPUTS_FILE, entry.timing_inputs_file)
             try:
                 yield workers, scratch
             finally:
                 workers.stop()
 
     @property
-    def _shared_cache(self) -> CacheFile | None:
+    def _shared_cache(self) -> "CacheFile | None":
         return self.timing_cache if self.task.resolved.offer.has_timing_cache else None
+
+    def _workers(self, source: Source, inputs: Path, timing_inputs: Path) -> "WorkerGroup":
+        from tacticopt.workers.group import WorkerGroup
+        from tacticopt.workers.jobs import JobInputs
+
+        job_inputs = JobInputs(source, inputs, timing_inputs)
+        return WorkerGroup(self.pool, job_inputs, source.scratch, self._waiting_for(_THE_DEVICE))
 
     def _waiting_for(self, what: str) -> WhileWaiting:
         """Waiting for a lock is announced, and costs no budget."""
@@ -169,8 +175,7 @@ class Search:
         task = self.task.described_afresh(self.pool)
         earlier, warm_start, source = _current(slot), self.warm_start, task.source(slot.work)
         slot.begin(afresh=self.force)
-        job_inputs = JobInputs(source, slot.work / "all.npz", slot.work / "timing.npz")
-        workers = WorkerGroup(self.pool, job_inputs, slot.work, self._waiting_for(_THE_DEVICE))
+        workers = self._workers(source, slot.work / "all.npz", slot.work / "timing.npz")
         try:
             if shared := self._shared_cache:
                 warm_start = replace(warm_start, given=shared.read(workers, slot.work))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from tacticopt.backends.protocol import Backend
 from tacticopt.core.errors import BackendError, MachineError
@@ -14,11 +14,14 @@ from tacticopt.core.record import Environment
 from tacticopt.core.request import Request, Target
 from tacticopt.core.tensors import ModelInfo
 from tacticopt.gpu.lock import WhileWaiting, device_lock, holding
-from tacticopt.workers.job_specs import JobSpec
-from tacticopt.workers.jobs import JobInputs, Jobs, Setup
-from tacticopt.workers.processes import WorkerProcess
 
-A = TypeVar("A", bound=JobSpec)
+# A cached search asks a pool for its offer, and starts no worker.
+if TYPE_CHECKING:
+    from tacticopt.workers.job_specs import JobSpec
+    from tacticopt.workers.jobs import JobInputs, Jobs
+    from tacticopt.workers.processes import WorkerProcess
+
+A = TypeVar("A", bound="JobSpec")
 R = TypeVar("R")
 
 
@@ -39,7 +42,7 @@ class Facts:
 
 
 class Worker(Protocol):
-    def submit(self, job: Callable[[Jobs, A], R], argument: A) -> Callable[[float], R]:
+    def submit(self, job: Callable[["Jobs", A], R], argument: A) -> Callable[[float], R]:
         """Start a job, and return a function that waits for its result until a deadline."""
 
     def stop(self) -> None: ...
@@ -49,7 +52,7 @@ class Executor(Protocol):
     facts: Facts
     is_lost: bool
 
-    def worker(self, job_inputs: JobInputs, log: Path) -> Worker: ...
+    def worker(self, job_inputs: "JobInputs", log: Path) -> Worker: ...
 
     def hold(self, while_waiting: WhileWaiting) -> AbstractContextManager[None]:
         """Take the device's lock on its own machine."""
@@ -77,7 +80,10 @@ class LocalExecutor:
             runtime.idles_quietly,
         )
 
-    def worker(self, job_inputs: JobInputs, log: Path) -> WorkerProcess:
+    def worker(self, job_inputs: "JobInputs", log: Path) -> "WorkerProcess":
+        from tacticopt.workers.jobs import Setup
+        from tacticopt.workers.processes import WorkerProcess
+
         return WorkerProcess(Setup.of(self._backend, job_inputs), log)
 
     def hold(self, while_waiting: WhileWaiting) -> AbstractContextManager[None]:

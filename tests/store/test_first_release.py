@@ -115,6 +115,7 @@ try:
     main({[*SEARCH, "--json"]!r})
 finally:
     assert not {{"onnx", "onnx_ir", "optuna", "sympy"}} & set(sys.modules)
+    assert not {{"tacticopt.workers.jobs", "tacticopt.cli.bench"}} & set(sys.modules)
 """
     output = subprocess.check_output([sys.executable, "-c", program], env=python_environment())
     assert json.loads(output)["status"] == "cached"

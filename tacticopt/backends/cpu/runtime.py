@@ -26,6 +26,9 @@ from tacticopt.core.timing import Conditions, Layer, Overheads, Trace
 _FATAL_ONLY = 4
 # Writing this much pushes a model out of the caches of all but the largest processors.
 _CACHE_BYTES = 64 << 20
+# An event of the profile takes about 7 kB of memory by the time that it has been read.
+_MOST_EVENTS = 5000
+_FEWEST_PROFILED = 3
 
 
 @cache
@@ -106,6 +109,12 @@ class CpuSession:
         return Overheads()
 
     def layers(self, launches: int) -> list[Layer]:
+        """A graph of many nodes gets fewer launches, since each adds an event for every node."""
+        found = self._profile(min(launches, _FEWEST_PROFILED))
+        launches = min(launches, _MOST_EVENTS // max(1, len(found)))
+        return self._profile(launches) if launches > _FEWEST_PROFILED else found
+
+    def _profile(self, launches: int) -> list[Layer]:
         plan = self._plan
         with tempfile.TemporaryDirectory() as folder:
             options = _session_options(plan.settings)
