@@ -23,12 +23,12 @@ from tacticopt.reference.outputs import (
 )
 from tacticopt.store.entry import INPUTS_FILE, REFERENCE_FILE, TIMING_INPUTS_FILE
 from tacticopt.tuning.candidates import CandidateFiles
+from tacticopt.tuning.host_checks import random_operators, unrepeatable
 from tacticopt.workers.group import WorkerGroup
 from tacticopt.workers.job_specs import BuildJob, InspectJob, RunJob
 from tacticopt.workers.jobs import Jobs
 
 _KEPT_BYTES = 64 << 20
-_RANDOM_OPERATORS = ("Bernoulli", "Multinomial", "Random")
 
 
 def _engine_origin(backend: str) -> str:
@@ -145,7 +145,7 @@ class Validator:
     def _check_repeatable(self) -> None:
         """Refuse a random model that fails the gate against itself, as every candidate would."""
         model, sets = self._source.model, self.sets.all
-        if not (drawing := [n for n in model.operators if n.startswith(_RANDOM_OPERATORS)]):
+        if not random_operators(model):
             return
         # Every new session repeats a seed's random numbers, so only a second pass differs.
         keeps_seeds = self._is_on_cpu
@@ -155,13 +155,7 @@ class Validator:
             return
         accuracy = self._gate.judge(self._reference, SavedSets(outputs)[-len(sets) :])
         if not accuracy.passed:
-            raise InputError(
-                f"{model.file_name} draws random numbers ({', '.join(drawing)}), and a second run "
-                f"fails the accuracy gate against the first: {accuracy}."
-                + ("" if keeps_seeds else " TensorRT ignores a seed in the model."),
-                "Export it with the noise as an input, give --inputs that turn the noise off, "
-                "or judge it with a --gate module:function that allows for the noise.",
-            )
+            raise unrepeatable(model, accuracy, keeps_seeds)
 
     def _write_engine_reference(
         self, destination: Path, workers: WorkerGroup, candidates: CandidateFiles, timeout_s: float

@@ -58,6 +58,16 @@ def test_a_range_of_shapes_builds(builder, build, model, tmp_path):
     assert len(plans) == 2
 
 
+@pytest.mark.parametrize("precision", ["fp16", "tf32"])
+def test_a_dimension_that_is_declared_as_0_is_open(builder, build, tmp_path, precision):
+    x, y = (cases.value(name, [0, 4]) for name in "xy")
+    path = save(cases.model([cases.node("Relu", ["x"], "y")], [x], [y]), tmp_path)
+    source = source_of(path, builder, tmp_path)
+    assert source.request.shapes["x"].opt == (1, 4)
+    builder.inspect(source)
+    assert build(source, precision=precision)
+
+
 def test_the_timing_knobs_are_left_out_because_they_change_nothing(builder, build, model, tmp_path):
     source = source_of(model("unnamed_dims"), builder, tmp_path)
     plain = build(source, precision="fp16")

@@ -159,7 +159,10 @@ class INetworkDefinition:
 
     def get_input(self, index):
         spec = self.inputs[index]
-        return self.module.plain("ITensor", name=spec.name, is_shape_tensor=spec.holds_shape)
+        shape = tuple(size if isinstance(size, int) else -1 for size in spec.dims)
+        return self.module.plain(
+            "ITensor", name=spec.name, shape=shape, is_shape_tensor=spec.holds_shape
+        )
 
 
 class OnnxParser:

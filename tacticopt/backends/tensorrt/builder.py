@@ -177,7 +177,10 @@ class TensorRTBuilder:
         parser = library.trt.OnnxParser(network, library.logger)
         would_misread = model.has_shorthands and library.misreads_shorthands
         if not would_misread and parser.parse_from_file(str(path)):
-            return network
+            # The parser takes a declared 0 for a fixed size, and the copy below leaves it open.
+            inputs = map(network.get_input, range(network.num_inputs))
+            if not any(0 in tuple(tensor.shape) for tensor in inputs):
+                return network
         # TensorRT 8 cannot read local functions, and no version reads an opset below 7.
         from tacticopt.model.compatibility import make_compatible
 
