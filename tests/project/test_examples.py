@@ -11,7 +11,7 @@ import pytest
 
 import tacticopt as library
 from tacticopt.cli.main import cli, main
-from tests import cases
+from tests import cases, open_shapes
 from tests.cases import INT64, node, value, weight
 from tests.project.test_docs import TEXTS
 
@@ -54,11 +54,13 @@ def desk(tmp_path_factory):
         onnx.save(classifier(seed), folder / f"{name}.onnx")
     onnx.save(encoder("ids", "mask", ["batch", "sequence"]), folder / "bert.onnx")
     onnx.save(encoder("input_ids", "attention_mask", [1, 128]), folder / "bert-base.onnx")
+    onnx.save(open_shapes.optimum_decoder(rng), folder / "decoder.onnx")
     images = rng.normal(size=(2, 1, 3, 224, 224)).astype("f")
     for name in ("samples", "pictures", "frames"):
         (folder / name).mkdir()
         for number, image in enumerate(images):
             np.save(folder / name / f"{number}.npy", image)
+    np.save(folder / "pictures.npy", images[:, 0].repeat(16, axis=0))
     np.savez(folder / "bad.npz", image=images[0])
     (folder / "inputs.json").write_text(json.dumps({"image": images[0].tolist()}))
     for name in ("ids", "mask"):
@@ -69,7 +71,7 @@ def desk(tmp_path_factory):
 def run(line):
     _, name, *words = shlex.split(line, comments=True)
     options = {spelling for each in cli.commands[name].params for spelling in each.opts}
-    words += ["--backend", "cpu"] if "--backend" in options else []
+    words += ["--backend", "cpu"] if "--backend" in options and name != "convert" else []
     words += ["--trials", "1"] if name == "search" else []
     with pytest.raises(SystemExit) as ended:
         main([name, *words])
@@ -100,6 +102,7 @@ def test_a_pages_examples_run(page, desk, tmp_path, monkeypatch):
         assert run("tacticopt doctor --save slow.json") == 0
     ids = np.ones((1, 128), np.int64)
     names = {"ids": ids, "mask": ids, "batch": np.zeros((1, 3, 224, 224), "f")}
+    names["pictures"] = np.zeros((32, 3, 224, 224), "f")
     for language, body in BLOCKS[page]:
         body = on_the_cpu(body)
         if language == "toml":
