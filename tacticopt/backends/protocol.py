@@ -54,6 +54,8 @@ class Built:
     survey: Survey = field(default_factory=dict)
     # Layers for which the builder ignored the tactic that the recipe forced.
     unheeded: tuple[str, ...] = ()
+    # Nodes that need FP32, and that the expert baseline's plain FP16 flag left to the builder.
+    unguarded: tuple[str, ...] = ()
 
 
 class Session(Protocol):

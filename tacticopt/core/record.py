@@ -104,6 +104,8 @@ class Trial:
     memory_bytes: int | None = None
     # The constraint violation, in words: `--max-engine-size` or `--max-memory` was exceeded.
     excess: str | None = None
+    # Nodes that need FP32 and may have got FP16. Such an engine is a baseline, and cannot win.
+    unguarded: tuple[str, ...] = ()
 
     @property
     def is_accurate(self) -> bool:

@@ -31,6 +31,12 @@ def shortfalls(
             failures = [trial.failure for trial in own if trial.failure]
             why = f"it failed. {failures[-1]}" if failures else "the budget ran out first."
             yield f"There is no {name} baseline to compare with: {why}"
+    if nodes := next((trial.unguarded for trial in trials if trial.unguarded), ()):
+        yield (
+            f"The expert baseline may not win: its plain FP16 flag can spoil "
+            f"{counted(len(nodes), 'node')}, such as {nodes[0]!r}, on inputs other than these. "
+            "Every other build keeps them in FP32."
+        )
     for knob in space.bundled:
         if not knob.is_exact and outcome.settings[knob.name] != knob.default:
             yield (

@@ -111,7 +111,7 @@ class Space:
         return self.offer.steers_tactics and len(profiles_of(self.request, settings)) == 1
 
     def can_win(self, trial: Trial) -> bool:
-        return trial.status == "passed" and self.allows(trial.settings)
+        return trial.status == "passed" and self.allows(trial.settings) and not trial.unguarded
 
     def contender(self, trial: Trial) -> Contender:
         """The trial with its best allowed launch."""
@@ -147,7 +147,8 @@ class Space:
         if not contender.trial.is_accurate:
             return "inaccurate"
         settings = contender.trial.settings | self.settings_of(contender)
-        is_allowed = self.allows(settings) and not contender.trial.excess
+        is_barred = contender.trial.excess or contender.trial.unguarded
+        is_allowed = self.allows(settings) and not is_barred
         return "eligible" if is_allowed else "not allowed"
 
 

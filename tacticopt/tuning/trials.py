@@ -111,6 +111,7 @@ class TrialRunner:
                 attempt.trial,
                 build_s=step.seconds,
                 unheeded=step.built.unheeded,
+                unguarded=step.built.unguarded,
                 engine_bytes=sum((folder / name).stat().st_size for name in files),
             )
             if attempt.trial.origin in ON_TACTICS:
@@ -132,7 +133,7 @@ class TrialRunner:
                 continue
             trial = attempt.trial
             twins = (t for t in known if t.same_as is None and self._is_same_engine(t, trial))
-            twin = next((t for t in twins if space.allows(t.settings)), None)
+            twin = next((t for t in twins if space.allows(t.settings) and not t.unguarded), None)
             # The race needs baselines and rebuilt engines on disk, even if they are duplicates.
             if twin and trial.origin not in (*space.baselines, REPEAT, *ON_TACTICS):
                 attempt.is_over = True

@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
+from tacticopt.backends.tensorrt.configure import Configurator
 from tacticopt.backends.tensorrt.layer_types import keep_in_fp32
 from tests.backends.sources import source_of
 from tests.networks import save
@@ -66,13 +67,17 @@ def test_guarded_nodes_become_layer_precisions(rtx, weak, tmp_path, body, wanted
     assert found & {node.output[0] for node in onnx.load(path).graph.node} == wanted
 
 
-def test_the_expert_keeps_the_plain_flag_and_a_notice_says_so(weak, tmp_path):
+def test_the_expert_keeps_the_plain_flag_and_its_build_names_the_nodes(
+    rtx, weak, tmp_path, monkeypatch
+):
     source = source_of(save(network(EXTREME["factor"]), tmp_path), weak, tmp_path)
     knobs = weak.offer(source.model, source.request).knobs
     expert = {knob.name: knob.expert for knob in knobs if knob.expert is not None}
     assert weak.graph_for(source, expert) == source.path
-    (notice,) = weak.inspect(source)
-    assert "3 nodes, such as 'a'" in notice
+    # RTX has no FP16 flag to set.
+    monkeypatch.setattr(Configurator, "apply", lambda *_: None)
+    monkeypatch.setattr(weak._library, "create_network", rtx.create_network)
+    assert weak.build(source, expert, tmp_path).unguarded == ("a", "b", "m")
 
 
 def test_a_model_that_needs_no_guard_is_given_as_it_is(weak, model, tmp_path):

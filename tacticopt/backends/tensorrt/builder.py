@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,6 @@ from tacticopt.core.recipe import NO_RECIPE, Recipe
 from tacticopt.core.request import Request
 from tacticopt.core.source import Source
 from tacticopt.core.tensors import ModelInfo, accepted_range
-from tacticopt.core.units import counted
 from tacticopt.gpu.driver import Driver
 from tacticopt.gpu.presence import tensorrt_requirement
 from tacticopt.rewrites.pipeline import model_for, spelled_graph
@@ -54,7 +54,7 @@ class TensorRTBuilder:
                     error.cause, cure_for_unparsed(source.model, error.cause)
                 ) from error
             self._profile(builder, network, source, source.request.shapes)
-        notices = self._notices_of_expert(source, path)
+        notices = []
         tensors = (*source.model.inputs, *source.model.outputs)
         if wide := ", ".join(repr(spec.name) for spec in tensors if spec.dtype == "float64"):
             notices.append(f"TensorRT has no float64, so {wide} will be computed as float32.")
@@ -102,12 +102,14 @@ class TensorRTBuilder:
                 (folder / TIMING_CACHE_FILE).write_bytes(
                     kept or config.get_timing_cache().serialize()
                 )
-            return Built(seconds, *steerer.findings(plan)) if steerer else Built(seconds)
+            built = Built(seconds, *steerer.findings(plan)) if steerer else Built(seconds)
+        if self._keeps_plain_flag(source, settings, recipe):
+            return replace(built, unguarded=_nodes_to_guard(source, path))
+        return built
 
     def graph_for(self, source: Source, settings: Settings, recipe: Recipe = NO_RECIPE) -> Path:
         """The ONNX file that `build` parses."""
         library = self._library
-        is_weak = not library.strongly_typed
         return model_for(
             source,
             settings,
@@ -115,7 +117,7 @@ class TensorRTBuilder:
             library.strongly_typed,
             library.quantizable(self._capability),
             unparsed=library.unparsed_operators,
-            plain_flag=is_weak and not recipe.fp32_nodes and self._is_expert(source, settings),
+            plain_flag=self._keeps_plain_flag(source, settings, recipe),
         )
 
     def routes(self, request: Request) -> tuple[Route, ...]:
@@ -131,28 +133,16 @@ class TensorRTBuilder:
         knob = precision_knob(self._library, self._capability, model)
         return {PRECISION: (*knob.fallbacks, knob.default)[0]}
 
-    def _is_expert(self, source: Source, settings: Settings) -> bool:
+    def _keeps_plain_flag(self, source: Source, settings: Settings, recipe: Recipe) -> bool:
+        """Whether this is the expert baseline of a weakly typed TensorRT."""
+        if self._library.strongly_typed or recipe.fp32_nodes:
+            return False
         return all(
             settings.get(knob.name, knob.default)
             == (knob.default if knob.expert is None else knob.expert)
             for knob in self.offer(source.model, source.request).knobs
             if knob.stage != "launch"
         )
-
-    def _notices_of_expert(self, source: Source, path: Path) -> list[str]:
-        """The gate may not see what the plain FP16 flag does to a node that others guard."""
-        model = source.model
-        if self._library.strongly_typed or model.precision != "fp32" or model.quantized:
-            return []
-        from tacticopt.rewrites.precision.guards import guarded_nodes
-
-        if not (nodes := guarded_nodes(path, "fp16")):
-            return []
-        return [
-            f"FP16 may spoil {counted(len(nodes), 'node')}, such as {nodes[0]!r}. Every build "
-            "keeps them in FP32, except with the expert baseline's settings. If those win, "
-            "check them with --inputs that reach your largest values."
-        ]
 
     def _device(self) -> AbstractContextManager[None]:
         return self._driver.activate() if self._driver else nullcontext()
@@ -220,6 +210,13 @@ class TensorRTBuilder:
             elif not spec.holds_shape:
                 profile.set_shape(tensor.name, shapes.min, shapes.opt, shapes.max)
         return profile
+
+
+def _nodes_to_guard(source: Source, path: Path) -> tuple[str, ...]:
+    from tacticopt.rewrites.precision.guards import guarded_nodes
+
+    is_lowerable = source.model.precision == "fp32" and not source.model.quantized
+    return tuple(guarded_nodes(path, "fp16")) if is_lowerable else ()
 
 
 def _describe_node(data: bytes, index: int) -> str:

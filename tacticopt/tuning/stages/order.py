@@ -2,6 +2,7 @@
 
 from tacticopt.tuning.stages.build_routes import BuildRoutes
 from tacticopt.tuning.stages.graph_rewrites import RewritesApart, RewritesTogether
+from tacticopt.tuning.stages.guarded_expert import GuardedExpert
 from tacticopt.tuning.stages.leads import CombinedLeads, Leads
 from tacticopt.tuning.stages.memory import WithinMemory
 from tacticopt.tuning.stages.precision_fallback import PrecisionFallback
@@ -11,6 +12,7 @@ from tacticopt.tuning.stages.tactics import Tactics
 
 STAGES: tuple[Stage, ...] = (
     RewritesTogether(),
+    GuardedExpert(),
     Precisions(),
     RewritesApart(only_if_in_doubt=True),
     PrecisionFallback(leaves_half=True),
