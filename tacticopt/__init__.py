@@ -15,6 +15,7 @@ from tacticopt.core.errors import (
 from tacticopt.core.version import __version__
 
 if TYPE_CHECKING:
+    from tacticopt.accuracy.comparing import Comparison, compare
     from tacticopt.core.progress import Progress
     from tacticopt.deploy.engine import Engine
     from tacticopt.deploy.loading import load
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BackendError",
+    "Comparison",
     "CorruptEntryError",
     "Engine",
     "InputError",
@@ -32,12 +34,15 @@ __all__ = [
     "SearchResult",
     "TacticoptError",
     "__version__",
+    "compare",
     "load",
     "search",
 ]
 
 # Imported on first use, so that a serving host needs none of the search's dependencies.
 _HOMES = {
+    "Comparison": "tacticopt.accuracy.comparing",
+    "compare": "tacticopt.accuracy.comparing",
     "Engine": "tacticopt.deploy.engine",
     "load": "tacticopt.deploy.loading",
     "Progress": "tacticopt.core.progress",

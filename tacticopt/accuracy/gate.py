@@ -1,63 +1,141 @@
 """The accuracy gate: a metric for each output, fed with a candidate's outputs batch by batch."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from tacticopt.accuracy.metrics.picked_rows import PickedRows
 from tacticopt.accuracy.metrics.protocol import MetricFactory
 from tacticopt.accuracy.metrics.registry import METRICS
-from tacticopt.accuracy.metrics.user_function import import_metric
-from tacticopt.core.errors import InputError, suggest
-from tacticopt.core.record import Accuracy
+from tacticopt.accuracy.metrics.task import TaskMetric
+from tacticopt.accuracy.metrics.user_function import metric_of
+from tacticopt.accuracy.other_shapes import OtherShapes
+from tacticopt.core.record import Accuracy, TaskFigure
+from tacticopt.core.samples import Samples
 from tacticopt.core.tensors import Arrays, TensorSpec
+from tacticopt.core.user_code import Function, import_function
 
-GatesOption = Iterable[str] | Mapping[str, str]
+# After a few batches, a candidate is clearly bad if its error is so many tolerances, or under a
+# task metric, if the whole interval of its loss lies beyond so many.
+_HOPELESS_ERROR = 5
+_HOPELESS_LOSS = 2
+
+# A metric, and the outputs that one instance of it judges.
+_Group = tuple[MetricFactory, list[TensorSpec]]
 
 
-def parse_gates(option: GatesOption, outputs: Sequence[TensorSpec]) -> dict[str, str]:
-    """Parse `OUTPUT=KIND` items against the model's outputs. A bare kind applies to them all."""
-    names = [spec.name for spec in outputs]
-    if isinstance(option, Mapping):
-        items = list(option.items())
-    else:
-        texts = [option] if isinstance(option, str) else option
-        items = [(name, kind) for name, _, kind in (text.rpartition("=") for text in texts)]
-    gates: dict[str, str] = {}
-    for name, kind in items:
-        if name and name not in names:
-            raise InputError(f"The model has no output {name!r}.", suggest(name, names))
-        if ":" not in kind and kind.strip().lower() not in METRICS:
-            raise InputError(
-                f"There is no gate {kind!r}.", suggest(kind, (*METRICS, "module:function"))
+class Judgement:
+    """One candidate's metrics, as far as they have been fed."""
+
+    def __init__(self, groups: Sequence[_Group], names: Sequence[str], tolerance: float) -> None:
+        self._metrics = metrics = [factory(specs, tolerance) for factory, specs in groups]
+        self._names = names
+        self._tolerance = tolerance
+        self.tasks = [metric for metric in metrics if isinstance(metric, TaskMetric)]
+        by_task = {name for task in self.tasks for name in task.names}
+        specs = [spec for _, group in groups for spec in group if spec.name in by_task]
+        defaults = _grouped(specs, {})
+        self._other_shapes = OtherShapes(lambda: [make(own, tolerance) for make, own in defaults])
+
+    def add(
+        self,
+        reference: Iterable[Arrays],
+        candidate: Iterable[Arrays],
+        samples: Iterable[Samples] = (),
+    ) -> None:
+        remaining = iter(samples)
+        for expected, found in zip(reference, candidate, strict=True):
+            rows = next(remaining, Samples())
+            self._other_shapes.add(expected, found, rows.is_resized)
+            for metric in self._metrics:
+                if not isinstance(metric, TaskMetric):
+                    metric.update(expected, found, rows.labels)
+                elif not rows.is_resized:
+                    metric.add(expected, found, rows)
+
+    def is_hopeless(self) -> bool:
+        limit = _HOPELESS_ERROR * self._tolerance
+        others = (metric for metric in self._metrics if not isinstance(metric, TaskMetric))
+        return any(error.error > limit for metric in others for error in metric.result()) or any(
+            task.surely_loses(_HOPELESS_LOSS * self._tolerance) for task in self.tasks
+        )
+
+    def accuracy(self) -> Accuracy:
+        errors = {error.output: error for metric in self._metrics for error in metric.result()}
+        errors |= {error.output: error for error in self._other_shapes.failures()}
+        task = self._main_task()
+        outputs = tuple(errors[name] for name in self._names)
+        return Accuracy(self._tolerance, outputs, task.figure() if task else None)
+
+    def notices(self) -> list[str]:
+        """Why the task's figure says less than it seems to."""
+        if not (task := self._main_task()) or not (figure := task.figure()):
+            return []
+        notices = list(task.notices())
+        if -figure.difference <= self._tolerance < -figure.low:
+            loss = f"{-figure.low:.2g}" if math.isfinite(figure.low) else "any size"
+            notices.append(
+                f"There are too few samples to resolve the tolerance of {self._tolerance:g}: on "
+                f"{figure.samples}, a loss of {loss} cannot be ruled out. Give more with --inputs."
             )
-        spelled = kind.strip() if ":" in kind else kind.strip().lower()
-        gates |= dict.fromkeys([name] if name else names, spelled)
-    return gates
+        return notices
+
+    def _main_task(self) -> TaskMetric | None:
+        """The output that the labels fit best, or without labels, the one that lost most."""
+        figures = {task: figure for task in self.tasks if (figure := task.figure())}
+        return max(figures, key=lambda task: _importance(figures[task]), default=None)
+
+
+def _importance(figure: TaskFigure) -> tuple[bool, float]:
+    return figure.is_labelled, (figure.reference or 0) if figure.is_labelled else -figure.difference
 
 
 class Gate:
     def __init__(
-        self, outputs: Sequence[TensorSpec], kinds: Mapping[str, str], tolerance: float
+        self,
+        outputs: Sequence[TensorSpec],
+        kinds: Mapping[str, str],
+        tolerance: float,
+        functions: Mapping[str, Function] | None = None,
     ) -> None:
-        self._outputs = outputs
+        """A `module:function` kind that `functions` lacks is imported."""
+        self._names = [spec.name for spec in outputs]
         self._tolerance = tolerance
-        factories = {k: import_metric(k) if ":" in k else METRICS[k] for k in kinds.values()}
-        self._judged_by: dict[MetricFactory, list[TensorSpec]] = {}
-        for spec in outputs:
-            default = PickedRows if spec.selection else METRICS["l2"]
-            factory = factories[kinds[spec.name]] if spec.name in kinds else default
-            self._judged_by.setdefault(factory, []).append(spec)
+        factories = {kind: _factory(kind, functions or {}) for kind in set(kinds.values())}
+        self._groups = _grouped(outputs, {name: factories[kind] for name, kind in kinds.items()})
+
+    def begin(self) -> Judgement:
+        return Judgement(self._groups, self._names, self._tolerance)
 
     def judge(
         self,
         reference: Iterable[Arrays],
         candidate: Iterable[Arrays],
-        labels: Iterable[Arrays | None] = (),
+        samples: Iterable[Samples] = (),
     ) -> Accuracy:
-        metrics = [factory(specs, self._tolerance) for factory, specs in self._judged_by.items()]
-        remaining_labels = iter(labels)
-        for expected, found in zip(reference, candidate, strict=True):
-            batch_labels = next(remaining_labels, None)
-            for metric in metrics:
-                metric.update(expected, found, batch_labels)
-        errors = {error.output: error for metric in metrics for error in metric.result()}
-        return Accuracy(self._tolerance, tuple(errors[spec.name] for spec in self._outputs))
+        judgement = self.begin()
+        judgement.add(reference, candidate, samples)
+        return judgement.accuracy()
+
+
+def without_samples(accuracy: Accuracy) -> Accuracy:
+    """Drop the list of changed samples, which a record keeps for its winner alone."""
+    return replace(accuracy, task=replace(accuracy.task, changed=()) if accuracy.task else None)
+
+
+def _factory(kind: str, functions: Mapping[str, Function]) -> MetricFactory:
+    if ":" not in kind:
+        return METRICS[kind]
+    return metric_of(kind, functions.get(kind) or import_function(kind, "The gate"))
+
+
+def _grouped(outputs: Sequence[TensorSpec], factories: Mapping[str, MetricFactory]) -> list[_Group]:
+    judged_by: dict[MetricFactory, list[TensorSpec]] = {}
+    for spec in outputs:
+        default = PickedRows if spec.selection else METRICS["l2"]
+        judged_by.setdefault(factories.get(spec.name, default), []).append(spec)
+    groups: list[_Group] = []
+    for factory, specs in judged_by.items():
+        is_per_output = getattr(factory, "is_per_output", False)
+        groups += [(factory, [spec]) for spec in specs] if is_per_output else [(factory, specs)]
+    return groups

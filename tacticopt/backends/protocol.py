@@ -111,6 +111,14 @@ class DeviceSession(Protocol):
         """Enqueue one inference, after every earlier one, and return the arrays that it fills."""
 
 
+@runtime_checkable
+class PinningSession(Protocol):
+    """The extra interface of a session that uploads its inputs."""
+
+    def pinned_bytes(self, size: int, replacing: Array | None = None) -> Array:
+        """Host memory from which `run` uploads with no copy. It is freed with the session."""
+
+
 class Runtime(Protocol):
     target: Target
     # Identifies the device for the machine-wide lock.

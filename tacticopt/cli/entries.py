@@ -80,6 +80,7 @@ def entry_json(store: Store, entry: Entry) -> dict[str, Any]:
             "outputs": record.accuracy.outputs,
             "evidence": record.evidence,
         },
+        "task": record.task,
         "trials": record.trials,
         "effort": record.effort,
         "notices": record.notices,

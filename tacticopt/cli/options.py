@@ -11,7 +11,7 @@ from tacticopt.core.options import OPTIONS, Option, keywords_in
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 _BY_KEYWORD = {option.keyword: option for option in OPTIONS}
-_TYPES = {"integer": int, "number": float, "path": click.Path(), "paths": click.Path()}
+_TYPES = {"integer": int, "path": click.Path(), "paths": click.Path()}
 
 store_option = click.option(
     "--store",
@@ -27,12 +27,6 @@ model_option = click.option(
 )
 shapes_option = click.option(
     "--shapes", metavar="SPEC", help="Input shapes, like input:8x3x224x224.  [default: the optimum]"
-)
-inputs_option = click.option(
-    "--inputs",
-    metavar="PATH",
-    type=click.Path(),
-    help="An .npz, .npy or Polygraphy .json file, a folder of them, or raw NAME:FILE pairs.",
 )
 
 
@@ -61,6 +55,15 @@ def _together(*options: Decorator) -> Decorator:
     return lambda command: reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
+inputs_option = _together(
+    click.option(
+        "--inputs",
+        metavar="PATH",
+        type=click.Path(),
+        help="A folder of pictures or arrays, a file of arrays, NAME:FILE pairs, or a loader.",
+    ),
+    flags_for("preprocess"),
+)
 plugin_option = _flag(_BY_KEYWORD["plugins"])
 objective_option = _flag(_BY_KEYWORD["objective"], default="median")
 # For a command that builds, on any number of devices.

@@ -30,7 +30,8 @@ def search(model: str, as_json: bool, **options: Any) -> None:
     Examples:
       tacticopt search resnet50.onnx --budget 10m
       tacticopt search bert.onnx --dim batch=1:8:32 --dim sequence=128 --name bert
-      tacticopt search yolo.onnx --inputs frames/ --precision fp16,int8
+      tacticopt search yolo.onnx --inputs frames/ --preprocess yolo --precision fp16,int8
+      tacticopt search resnet50.onnx --inputs val/ --preprocess imagenet --gate top1 --tolerance 1%
       tacticopt search resnet50.onnx --serve batch=1@70 --serve batch=32@30 --max-memory 1GiB
     """
     from tacticopt.cli.entries import entry_json, how_to_load

@@ -16,8 +16,7 @@ from tacticopt.cli.output import print_json
 @click.option(
     "--tolerance",
     metavar="X",
-    type=click.FloatRange(min=0),
-    help="The largest error that passes.  [default: as tuned]",
+    help="The largest error that passes, like 0.01 or 1%.  [default: as tuned]",
 )
 @click.option(
     "--max-slowdown",
@@ -25,6 +24,7 @@ from tacticopt.cli.output import print_json
     help="How much slower than the record is a regression.  [default: 10%; 50% on the CPU]",
 )
 @shared.inputs_option
+@shared.flags_for("labels", "gates")
 @shared.model_option
 @shared.plugin_option
 @shared.store_option
@@ -34,7 +34,8 @@ def verify(
     reference: str,
     locate: bool,
     precision: str | None,
-    tolerance: float | None,
+    tolerance: str | None,
+    gates: tuple[str, ...],
     max_slowdown: str | None,
     model: str | None,
     as_json: bool,
@@ -46,19 +47,22 @@ def verify(
     Examples:
       tacticopt verify detector
       tacticopt verify detector --inputs night-frames/ --locate
+      tacticopt verify classifier --inputs val/ --gate top1 --tolerance 1%
     """
+    from tacticopt.cli.progress import bars_on_stderr
     from tacticopt.cli.subjects import setting_of
     from tacticopt.cli.views.verify import print_verification, verification_json
-    from tacticopt.core.units import parse_percentage
+    from tacticopt.core.units import parse_percentage, parse_tolerance
     from tacticopt.diagnose import verify as verifying
     from tacticopt.diagnose.subjects import opened
     from tacticopt.report.console import make_console
 
     margin = None if max_slowdown is None else parse_percentage(max_slowdown)
-    questions = verifying.Questions(model, tolerance, margin, locate, precision)
+    limit = None if tolerance is None else parse_tolerance(tolerance)
+    questions = verifying.Questions(model, limit, margin, locate, precision, gates)
     setting = setting_of(options)
     with opened([reference], setting) as (subject,):
-        result = verifying.verify(subject, setting, questions)
+        result = verifying.verify(subject, setting, questions, bars_on_stderr())
     if as_json:
         print_json(verification_json(result))
     else:

@@ -1,6 +1,7 @@
 """Checking and converting the arrays that go into an engine."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -43,16 +44,23 @@ def convert(name: str, array: Array, dtype: DTypeLike) -> Array:
 def conform(arrays: Mapping[str, ArrayLike], specs: Sequence[TensorSpec]) -> Arrays:
     """Return exactly the model's inputs, in the model's order and types."""
     check_names(arrays, specs)
-    return {s.name: convert(s.name, _as_array(s.name, arrays[s.name]), s.dtype) for s in specs}
+    return {
+        spec.name: convert(
+            spec.name, as_array(f"Input {spec.name!r}", arrays[spec.name]), spec.dtype
+        )
+        for spec in specs
+    }
 
 
-def _as_array(name: str, given: ArrayLike) -> Array:
+def as_array(what: str, given: Any) -> Array:
+    """An array of numbers, from anything that NumPy takes or a PyTorch tensor on any device."""
     try:
-        return np.asarray(given)
+        array = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
     except (RuntimeError, TypeError, ValueError) as error:
-        raise InputError(
-            f"Input {name!r} is not an array: {error}", "Give a NumPy array."
-        ) from error
+        raise InputError(f"{what} is not an array: {error}", "Give a NumPy array.") from error
+    if array.dtype.kind in "OSU":
+        raise InputError(f"{what} is not an array of numbers.", "Give a NumPy array.")
+    return array
 
 
 def check_names(arrays: Mapping[str, object], specs: Sequence[TensorSpec]) -> None:

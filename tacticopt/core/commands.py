@@ -60,7 +60,10 @@ _SPELLERS: dict[str, Callable[[Record], Iterable[str]]] = {
     "served": lambda record: _repeated(
         "--serve", (f"{spell_point(s.shapes)}@{s.weight:g}" for s in record.request.served)
     ),
-    "inputs_sha256": lambda record: ["--inputs", "YOUR_INPUTS"],
+    "inputs_sha256": lambda record: [
+        *("--inputs", "YOUR_INPUTS"),
+        *(("--labels", "YOUR_LABELS") if record.evidence.has_label_file else ()),
+    ],
     "gates": lambda record: _repeated("--gate", map("=".join, record.request.gates.items())),
     "knobs": _spell_knobs,
     "tactic_sources": lambda record: [

@@ -18,5 +18,8 @@ class Progress:
         """Announce the search's next step."""
         _log.info("%s", message)
 
+    def advance(self, step: str, done: int, total: int | None) -> None:
+        """Report how many input sets a long step has been through, such as judging a candidate."""
+
     def trial(self, trial: Trial) -> None:
         _log.info("Trial %d %s: %s", trial.number, trial.status, trial.settings)

@@ -9,6 +9,7 @@ from tacticopt.core.recipe import NO_RECIPE, Recipe
 from tacticopt.core.request import Request, Target
 from tacticopt.core.tensors import ModelInfo
 from tacticopt.core.timing import Estimate, Layer, Overheads, Race, Verdict
+from tacticopt.core.units import counted
 
 DEFAULT = "default"
 EXPERT = "expert"
@@ -42,9 +43,53 @@ class OutputError:
 
 
 @dataclass(frozen=True)
+class ChangedSample:
+    name: str
+    change: str
+
+
+@dataclass(frozen=True)
+class TaskFigure:
+    """A task metric's score of the reference and of a candidate, on the same samples."""
+
+    # The kind of gate, and in words what its scores measure.
+    metric: str
+    measure: str
+    # Shares from 0 to 1. None for a user's metric that returns only an error.
+    reference: float | None
+    candidate: float | None
+    # The candidate's score less the reference's, with its 95% interval.
+    difference: float
+    low: float
+    high: float
+    samples: int
+    # Whether the scores are against labels, and not against the reference's own answers.
+    is_labelled: bool = False
+    # Whether these samples neither calibrated nor chose the candidate.
+    is_held_out: bool = False
+    # The most changed first.
+    changed: tuple[ChangedSample, ...] = ()
+
+    def __str__(self) -> str:
+        samples = counted(self.samples, "held-out sample" if self.is_held_out else "sample")
+        if self.reference is None or self.candidate is None:
+            interval = f"{-self.high:.2g} to {-self.low:.2g}"
+            return f"{self.measure} {-self.difference + 0:.2g} ({interval}) on {samples}"
+        if not self.is_labelled:
+            interval = f"{self.reference + self.low:.2%} to {self.reference + self.high:.2%}"
+            return f"{self.measure} {self.candidate:.2%} ({interval}) on {samples}"
+        points = (f"{100 * share:+.2f}" for share in (self.difference, self.low, self.high))
+        change = "{} points ({} to {})".format(*points)
+        return f"{self.measure} {self.reference:.2%} to {self.candidate:.2%}, {change} on {samples}"
+
+
+@dataclass(frozen=True)
 class Accuracy:
     tolerance: float
     outputs: tuple[OutputError, ...]
+    task: TaskFigure | None = None
+    # For a clearly bad candidate: the number of input sets after which it was dropped.
+    dropped_after: int | None = None
 
     @property
     def worst(self) -> OutputError:
@@ -60,9 +105,10 @@ class Accuracy:
             return f"{worst.output!r} {worst.detail}"
         relation = "within" if self.passed else "above"
         detail = f" ({worst.detail})" if worst.detail else ""
+        early = f"; dropped after {self.dropped_after} input sets" if self.dropped_after else ""
         return (
             f"{worst.gate} error {worst.error:.2g} on {worst.output!r}{detail}, "
-            f"{relation} {self.tolerance:g}"
+            f"{relation} {self.tolerance:g}{early}"
         )
 
 
@@ -78,6 +124,14 @@ class Evidence:
     resized_sets: int = 0
     # For an 8-bit winner, the user's sets that were used for calibration and not for validation.
     calibration_sets: int = 0
+    # Of `input_sets`, those that only the winner was run on.
+    held_out_sets: int = 0
+    # The gates that judged, where the outputs made the search depart from the request's.
+    gates: dict[str, str] | None = None
+    # Whether the labels came from `--labels`.
+    has_label_file: bool = False
+    # A task metric's error on the few sets that the entry keeps, where one sample weighs more.
+    kept_sets_error: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -184,6 +238,12 @@ class Record:
     notices: tuple[str, ...]
     # SHA-256 of every other file in the record's folder.
     files: dict[str, str] = field(default_factory=dict)
+    # The winner's figure under a task metric.
+    task: TaskFigure | None = None
+
+    @property
+    def gates(self) -> dict[str, str]:
+        return self.request.gates if self.evidence.gates is None else self.evidence.gates
 
     @property
     def winner(self) -> Trial:

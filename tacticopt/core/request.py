@@ -43,6 +43,9 @@ class Request:
     served: tuple[Served, ...] = ()
     max_memory: int | None = None
     max_engine_size: int | None = None
+    preprocess: str | None = None
+    # A hash of the code of the user's own gates.
+    gates_sha256: str | None = None
 
     @property
     def weights(self) -> list[float]:

@@ -1,19 +1,27 @@
 """Several sets of named arrays in one .npz file, written and read one set at a time.
 
 Arrays are stored by position, since tensor names are not valid file names. The member `names`
-lists the tensor names of each set.
+lists the tensor names of each set. A picture may be stored as its 8-bit pixels, with a member
+`scaling_N` that turns them into floats.
 """
 
+import copy
 import json
+import struct
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
-from typing import Any, Protocol, overload
+from typing import Any, NamedTuple, Protocol, overload
 
 import numpy as np
 
-from tacticopt.core.tensors import Arrays
+from tacticopt.core.errors import CorruptEntryError
+from tacticopt.core.tensors import Array, Arrays
+
+# In a zip member's local header: where the lengths of its name and its extra field are.
+_LENGTHS_AT = 26
 
 
 class Sets(Protocol):
@@ -24,14 +32,51 @@ class Sets(Protocol):
     def __iter__(self) -> Iterator[Arrays]: ...
 
 
-def save_sets(path: Path, sets: Iterable[Arrays]) -> None:
-    index: list[list[str]] = []
+class ScaledPixels(NamedTuple):
+    """A float32 batch of pictures in a quarter of its bytes."""
+
+    pixels: Array
+    # A factor and then a term, each of which broadcasts to one picture.
+    scaling: Array
+
+    def floats(self, out: Array | None = None) -> Array:
+        out = np.empty(self.pixels.shape, np.float32) if out is None else out
+        factor, term = self.scaling
+        # One picture at a time, so that the second pass finds it in the cache.
+        for pixels, floats in zip(self.pixels, out, strict=True):
+            np.multiply(pixels, factor, out=floats)
+            floats += term
+        return out
+
+
+class SetWriter:
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self._archive = archive
+        self._position = 0
+        self.names: list[list[str]] = []
+
+    def add(self, arrays: Mapping[str, Array | ScaledPixels]) -> None:
+        is_alike = self.names and self.names[-1] == list(arrays)
+        self.names.append(self.names[-1] if is_alike else list(arrays))
+        for array in arrays.values():
+            if isinstance(array, ScaledPixels):
+                _write(self._archive, f"scaling_{self._position}", array.scaling)
+                array = array.pixels
+            _write(self._archive, f"arr_{self._position}", array)
+            self._position += 1
+
+
+@contextmanager
+def writing_sets(path: Path) -> Iterator[SetWriter]:
     with zipfile.ZipFile(path, "w") as archive:
+        yield (writer := SetWriter(archive))
+        _write(archive, "names", json.dumps(writer.names))
+
+
+def save_sets(path: Path, sets: Iterable[Mapping[str, Array | ScaledPixels]]) -> None:
+    with writing_sets(path) as writer:
         for arrays in sets:
-            index.append(list(arrays))
-            for array in arrays.values():
-                _write(archive, f"arr_{len(archive.filelist)}", array)
-        _write(archive, "names", json.dumps(index))
+            writer.add(arrays)
 
 
 def load_sets(path: Path) -> list[Arrays]:
@@ -39,23 +84,32 @@ def load_sets(path: Path) -> list[Arrays]:
 
 
 class SavedSets(Sequence[Arrays]):
-    """A file's sets, read lazily. Slicing reads no set."""
+    """A file's sets, read lazily. Slicing and selecting read no set.
 
-    def __init__(self, path: Path, selection: range | None = None) -> None:
+    Arrays are read from their offsets, since the zip module's checksum would take longer than an
+    engine does. The store has checksums of its own.
+    """
+
+    def __init__(self, path: Path) -> None:
         self.path = path
         with np.load(path, allow_pickle=False) as saved:
             self._names: list[list[str]] = json.loads(str(saved["names"]))
-        self._selection = range(len(self._names)) if selection is None else selection
+            self._starts = np.cumsum([0, *map(len, self._names)])
+            # For each array: its offset, its scaling's offset or -1, and its size in the file.
+            self._members = np.full((self._starts[-1], 3), -1)
+            for member in saved.zip.infolist():
+                kind, _, position = member.filename.removesuffix(".npy").partition("_")
+                if kind == "arr":
+                    self._members[int(position), ::2] = member.header_offset, member.file_size
+                elif kind == "scaling":
+                    self._members[int(position), 1] = member.header_offset
+        self._selection: Sequence[int] = range(len(self._names))
 
     def __len__(self) -> int:
         return len(self._selection)
 
     def __iter__(self) -> Iterator[Arrays]:
-        starts = [0, *accumulate(map(len, self._names))]
-        with np.load(self.path, allow_pickle=False) as saved:
-            for index in self._selection:
-                named = enumerate(self._names[index], starts[index])
-                yield {name: saved[f"arr_{position}"] for position, name in named}
+        return map(self.read, range(len(self)))
 
     @overload
     def __getitem__(self, index: int) -> Arrays: ...
@@ -64,13 +118,55 @@ class SavedSets(Sequence[Arrays]):
     def __getitem__(self, index: slice) -> "SavedSets": ...
 
     def __getitem__(self, index: int | slice) -> "Arrays | SavedSets":
-        if isinstance(index, slice):
-            return SavedSets(self.path, self._selection[index])
-        position = self._selection[index]
-        (arrays,) = SavedSets(self.path, range(position, position + 1))
+        return (
+            self.select(range(len(self))[index]) if isinstance(index, slice) else self.read(index)
+        )
+
+    def select(self, indexes: Iterable[int]) -> "SavedSets":
+        selected = copy.copy(self)
+        selected._selection = [self._selection[index] for index in indexes]
+        return selected
+
+    def bytes_needed(self, index: int) -> dict[str, int]:
+        """For each array of a set, the size of a buffer that is sure to hold it."""
+        return {name: size * (1 if at < 0 else 4) for name, (_, at, size) in self._places(index)}
+
+    def read(self, index: int, buffers: Arrays | None = None) -> Arrays:
+        """Read a set, into the given buffers of bytes if any. Threads may read at the same time."""
+        arrays = {}
+        with self.path.open("rb") as file:
+            for name, (offset, scaling_at, _) in self._places(index):
+                buffer = buffers[name] if buffers else None
+                if scaling_at < 0:
+                    arrays[name] = _read(file, offset, buffer)
+                else:
+                    packed = ScaledPixels(_read(file, offset), _read(file, scaling_at))
+                    arrays[name] = packed.floats(_empty(packed.pixels.shape, np.float32, buffer))
         return arrays
+
+    def _places(self, index: int) -> Iterator[tuple[str, list[int]]]:
+        own = self._selection[index]
+        members = self._members[self._starts[own] : self._starts[own + 1]].tolist()
+        return zip(self._names[own], members, strict=True)
 
 
 def _write(archive: zipfile.ZipFile, name: str, array: Any) -> None:
     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
         np.save(member, array, allow_pickle=False)
+
+
+def _read(file: BufferedReader, offset: int, buffer: Array | None = None) -> Array:
+    file.seek(offset + _LENGTHS_AT)
+    file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
+    np.lib.format.read_magic(file)
+    shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
+    array = None if dtype.hasobject else _empty(shape[::-1] if is_fortran else shape, dtype, buffer)
+    if array is None or file.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
+        raise CorruptEntryError(f"{file.name} is damaged.", "Search again with --force.")
+    return array.T if is_fortran else array
+
+
+def _empty(shape: tuple[int, ...], dtype: Any, buffer: Array | None) -> Array:
+    if buffer is None:
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, buffer)

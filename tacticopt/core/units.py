@@ -86,3 +86,15 @@ def parse_percentage(text: str) -> float:
     if not (match := re.fullmatch(rf"{_NUMBER}\s*%", text.strip())):
         raise InputError(f"{text!r} is not a percentage.", "Write it like 5%.")
     return float(match[1]) / 100
+
+
+def parse_tolerance(given: str | float) -> float:
+    """A number, or a percentage: `1%` is 0.01."""
+    tolerance = math.nan
+    with suppress(InputError, TypeError, ValueError):
+        text = str(given).strip()
+        # Rounded, so that 0.7% and 0.007 are one number and one key.
+        tolerance = round(parse_percentage(text), 15) if text.endswith("%") else float(given)
+    if not 0 <= tolerance < math.inf:
+        raise InputError(f"The tolerance cannot be {given}.", "Give one like 1e-2 or 1%.")
+    return tolerance

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -10,13 +10,25 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from tacticopt.core.arrays import check_shapes
+from tacticopt.core.samples import Samples
+from tacticopt.core.saved_sets import ScaledPixels
 from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec, accepted_range
+from tacticopt.data.split import Split, calibration_sets
 
 
 class Batch(NamedTuple):
     # The arrays have the model's input names and types.
     inputs: Arrays
     labels: Arrays | None = None
+    names: tuple[str, ...] = ()
+    # So many leading rows repeat other samples, to fill the batch.
+    repeated: int = 0
+    # The inputs that were made from 8-bit pictures, in the form in which they go to disk.
+    packed: Mapping[str, ScaledPixels] | None = None
+
+    @property
+    def samples(self) -> Samples:
+        return Samples(self.labels, self.names, self.repeated)
 
 
 class Dataset(Protocol):
@@ -28,7 +40,22 @@ class Dataset(Protocol):
     def fingerprint(self) -> str:
         """A hash of the content, so that moving or repacking the files keeps the stored entry."""
 
-    def fitted(self, ranges: dict[str, ShapeRange]) -> "Dataset":
+    def split(self) -> Split:
+        """The batches for each purpose. Every part sees every class, as far as can be told."""
+
+    def can_calibrate(self) -> bool:
+        """Whether any sample is left for calibration that validation does not have too."""
+
+
+class Inputs(Protocol):
+    """A user's samples, before the engine's shapes are known."""
+
+    notices: Sequence[str]
+
+    def examples(self) -> Iterable[Arrays]:
+        """The input sets from which open dimensions may take their sizes."""
+
+    def fitted(self, ranges: dict[str, ShapeRange]) -> Dataset:
         """The same samples, in batches that an engine for these shapes accepts."""
 
 
@@ -46,6 +73,10 @@ class InputSets:
 
 
 class ArrayDataset:
+    """Batches as the user made them."""
+
+    notices: Sequence[str] = ()
+
     def __init__(self, batches: Callable[[], Iterable[Batch]], specs: Sequence[TensorSpec]) -> None:
         self._batches = batches
         self._specs = specs
@@ -59,7 +90,16 @@ class ArrayDataset:
     def fingerprint(self) -> str:
         return self._summary[1]
 
-    def fitted(self, ranges: dict[str, ShapeRange]) -> "ArrayDataset":
+    def split(self) -> Split:
+        return Split.interleaved(len(self))
+
+    def can_calibrate(self) -> bool:
+        return any(calibration_sets(InputSets(self), self.split().calibration))
+
+    def examples(self) -> Iterable[Arrays]:
+        return InputSets(self)
+
+    def fitted(self, ranges: dict[str, ShapeRange]) -> Dataset:
         """A stack of more samples than one batch is cut into batches."""
 
         def batches() -> Iterator[Batch]:
@@ -99,9 +139,10 @@ def _cut_into_batches(
     if len(counts) != 1:
         yield stack
         return
-    samples = min(batch_sizes.values())
+    samples, leading = min((size, name) for name, size in batch_sizes.items())
     # The last batch reaches back as far as it must to be full, so that no sample is dropped.
     for end in range(1, counts.pop() + 1):
         inputs = {name: arrays[name][: end * size][-size:] for name, size in batch_sizes.items()}
         labels = {n: each[: end * samples][-samples:] for n, each in (stack.labels or {}).items()}
-        yield Batch(arrays | inputs, labels or None)
+        repeated = max(0, end * samples - len(arrays[leading]))
+        yield Batch(arrays | inputs, labels or None, repeated=repeated)

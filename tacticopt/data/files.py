@@ -11,7 +11,7 @@ from tacticopt.core.arrays import check_names, conform
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import path_from
 from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec, accepted_range
-from tacticopt.data.dataset import ArrayDataset, Batch, Dataset
+from tacticopt.data.dataset import ArrayDataset, Batch, Inputs
 from tacticopt.data.file_formats import (
     HOW_TO_SAVE,
     NAMELESS,
@@ -20,6 +20,7 @@ from tacticopt.data.file_formats import (
     load_file,
     load_named,
 )
+from tacticopt.data.reading import Reading
 from tacticopt.data.shape_grammar import split_items, unquote
 
 
@@ -35,9 +36,7 @@ class NamedFiles:
 _Part = Callable[[], list[Arrays]]
 
 
-def read_path(
-    source: object, specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange]
-) -> Dataset | None:
+def read_path(source: object, specs: Sequence[TensorSpec], reading: Reading) -> Inputs | None:
     if not isinstance(source, str | os.PathLike):
         return None
     text = os.fspath(source)
@@ -58,14 +57,14 @@ def read_path(
 
 
 def read_named_files(
-    source: object, specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange]
-) -> Dataset | None:
-    """Read `name:file` pairs. Raw files have no header, and get the optimum shape of `ranges`."""
+    source: object, specs: Sequence[TensorSpec], reading: Reading
+) -> Inputs | None:
+    """Read `name:file` pairs. Raw files have no header, and get the optimum shape."""
     if isinstance(source, str | os.PathLike) and are_named_files(os.fspath(source)):
         source = NamedFiles(os.fspath(source))
     if not isinstance(source, NamedFiles):
         return None
-    batch = Batch(_read_named(source, specs, ranges))
+    batch = Batch(_read_named(source, specs, reading.ranges))
     return ArrayDataset(lambda: [batch], specs)
 
 
@@ -100,7 +99,9 @@ def _folder_parts(folder: Path, specs: Sequence[TensorSpec], is_top: bool = True
         return [partial(_read_file, file, specs) for file in files]
     if is_top and (inner := [path for path in visible if path.is_dir()]):
         return [part for each in inner for part in _folder_parts(each, specs, is_top=False)]
-    raise InputError(f"{folder} holds no .npz, .npy or Polygraphy .json file.", HOW_TO_SAVE)
+    raise InputError(
+        f"{folder} holds no .npz, .npy or Polygraphy .json file, and no picture.", HOW_TO_SAVE
+    )
 
 
 def _file_of_each(files: Sequence[Path], specs: Sequence[TensorSpec]) -> dict[str, Path] | None:

@@ -1,34 +1,68 @@
 """The readers that turn `--inputs` into a dataset."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from numpy.typing import ArrayLike
 
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import StrPath
-from tacticopt.core.tensors import ShapeRange, TensorSpec
-from tacticopt.data.dataset import Dataset
+from tacticopt.core.tensors import TensorSpec
+from tacticopt.data.dataset import ArrayDataset, Inputs
 from tacticopt.data.files import NamedFiles, read_named_files, read_path
 from tacticopt.data.in_memory import read_arrays
+from tacticopt.data.iterables import as_loader, read_iterable
+from tacticopt.data.pictures.listing import PREPROCESS_CHOICES
+from tacticopt.data.pictures.reader import read_pictures
+from tacticopt.data.reading import Reading
 
-InputsOption = StrPath | NamedFiles | Mapping[str, ArrayLike] | Sequence[Mapping[str, ArrayLike]]
-# Takes the option, the model's inputs and the shapes given so far. Returns None to pass the option
-# on to the next reader.
-Reader = Callable[[object, Sequence[TensorSpec], dict[str, ShapeRange]], Dataset | None]
+InputsOption = (
+    Inputs | StrPath | NamedFiles | Mapping[str, ArrayLike] | Iterable[Any] | Callable[[], Any]
+)
+# Takes the option and the model's inputs. Returns None to pass the option on to the next reader.
+Reader = Callable[[object, Sequence[TensorSpec], Reading], Inputs | None]
 
-READERS: tuple[Reader, ...] = (read_arrays, read_path, read_named_files)
+READERS: tuple[Reader, ...] = (
+    read_arrays,
+    read_pictures,
+    read_path,
+    read_named_files,
+    read_iterable,
+)
 
 
 def open_dataset(
-    source: InputsOption, specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange] | None = None
-) -> Dataset:
+    source: InputsOption, specs: Sequence[TensorSpec], reading: Reading | None = None
+) -> Inputs:
+    reading = reading or Reading()
+    found = _read(source, specs, reading)
+    if not isinstance(found, ArrayDataset):
+        return found
+    if reading.preprocess is not None:
+        raise InputError(
+            "--preprocess is for a folder of pictures, and the inputs are arrays.",
+            f"Leave it out, or give pictures as --inputs, with one of {PREPROCESS_CHOICES}.",
+        )
+    if reading.labels is None:
+        return found
+    from tacticopt.data.label_files import read_label_file, with_labels
+    from tacticopt.data.spooled import SpooledDataset
+
+    return SpooledDataset(with_labels(found, read_label_file(reading.labels)), specs)
+
+
+def _read(source: object, specs: Sequence[TensorSpec], reading: Reading) -> Inputs:
+    if isinstance(source, NamedFiles):
+        source = as_loader(source.text, specs, source.folder) or source
+    elif isinstance(source, str | os.PathLike):
+        source = as_loader(os.fspath(source), specs, reading.folder) or source
     for reader in READERS:
-        if (dataset := reader(source, specs, ranges or {})) is not None:
-            return dataset
+        if (found := reader(source, specs, reading)) is not None:
+            return found
     if isinstance(source, str | os.PathLike):
         raise InputError(f"--inputs {os.fspath(source)} does not exist.", "Check the path.")
     raise InputError(
         "The inputs are neither a path nor arrays under their names.",
-        f"Give them like {{{specs[0].name!r}: array}}, or a list of such dicts.",
+        f"Give them like {{{specs[0].name!r}: array}}, or a list or a generator of such dicts.",
     )

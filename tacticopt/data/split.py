@@ -1,31 +1,80 @@
-"""The calibration/validation split of a user's input sets."""
+"""The split of a dataset into calibration, selection and held-out parts."""
 
+import math
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from dataclasses import dataclass
 
 import numpy as np
 
 from tacticopt.core.saved_sets import Sets
-from tacticopt.core.tensors import Arrays
+from tacticopt.core.tensors import Array, Arrays
+
+# Ranges settle long before these many, and calibration runs on the host.
+_MOST_CALIBRATION_SETS = 256
+_CALIBRATION_SAMPLES = 512
 
 
-def calibration_sets(sets: Sets) -> Iterator[Arrays]:
-    """Yield the first half of the sets, without the samples that are also in the second half."""
-    half = first_held_out(sets)
+@dataclass(frozen=True)
+class Split:
+    """Indexes of batches. The last batch never calibrates."""
+
+    calibration: Sequence[int] = ()
+    # Every candidate is judged on these, and only the winner on the held-out ones.
+    selection: Sequence[int] = ()
+    held_out: Sequence[int] = ()
+
+    @classmethod
+    def interleaved(cls, count: int) -> "Split":
+        """Deal batches out in turn, since they may be sorted by class."""
+        calibration = range(0, count - 1, 2 * math.ceil(count / (2 * _MOST_CALIBRATION_SETS) or 1))
+        rest = [index for index in range(count) if index not in calibration]
+        return cls(calibration, rest[::2], rest[1::2])
+
+    def without_calibration(self) -> "Split":
+        every = sorted((*self.calibration, *self.selection, *self.held_out))
+        return Split((), every[::2], every[1::2])
+
+    def without_holding_out(self) -> "Split":
+        return Split(self.calibration, sorted((*self.selection, *self.held_out)))
+
+
+def stratified_parts(classes: Array, batch: int) -> list[Array]:
+    """Split shuffled samples three ways. Returns the indexes of the samples of each part.
+
+    Calibration takes the classes in turn, and at most half of any. The other parts, and each of
+    their batches, have the classes in their true proportions. Parts end with a batch if they can.
+    """
+    _, kinds, counts = np.unique(classes, return_inverse=True, return_counts=True)
+    by_class = np.argsort(kinds, kind="stable")
+    ranks = np.empty(len(kinds), dtype=int)
+    ranks[by_class] = np.arange(len(kinds)) - np.repeat(np.cumsum(counts) - counts, counts)
+    (eligible,) = np.nonzero(ranks < counts[kinds] // 2)
+    wanted = max(len(counts), min(len(kinds) // 4, _CALIBRATION_SAMPLES))
+    calibration = eligible[np.argsort(ranks[eligible], kind="stable")]
+    calibration = calibration[: batch * math.ceil(wanted / batch)]
+    taken = np.bincount(kinds[calibration], minlength=len(counts))
+    rest = np.setdiff1d(np.arange(len(kinds)), calibration)
+    places = (ranks[rest] - taken[kinds[rest]] + 0.5) / (counts - taken)[kinds[rest]]
+    rest = rest[np.argsort(places, kind="stable")]
+    half = batch * round(len(rest) / 2 / batch) if len(rest) >= 2 * batch else (len(rest) + 1) // 2
+    return [calibration, rest[:half], rest[half:]]
+
+
+def calibration_sets(sets: Sets, indexes: Sequence[int]) -> Iterator[Arrays]:
+    """Yield the sets at `indexes`, without the samples that are also in another set."""
     if not (names := _varying_inputs(sets)):
         return
-    held_out = {sample for arrays in islice(sets, half, None) for sample in _samples(arrays, names)}
-    for arrays in islice(sets, half):
+    others = (arrays for index, arrays in enumerate(sets) if index not in indexes)
+    validating = {sample for arrays in others for sample in _samples(arrays, names)}
+    for index, arrays in enumerate(sets):
+        if index not in indexes:
+            continue
         samples = _samples(arrays, names)
-        if own := [row for row, sample in enumerate(samples) if sample not in held_out]:
+        if own := [row for row, sample in enumerate(samples) if sample not in validating]:
             # The gaps are filled with the other rows, since the model may fix its batch size.
             rows = np.resize(own, len(samples))
             stacks = (name for name in names if arrays[name].shape[:1] == rows.shape)
             yield arrays | {name: arrays[name][rows] for name in stacks}
-
-
-def first_held_out(sets: Sets) -> int:
-    return len(sets) // 2
 
 
 def _varying_inputs(sets: Sets) -> list[str]:

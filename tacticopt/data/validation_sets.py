@@ -1,77 +1,105 @@
-"""The input sets that a search runs its candidates on, kept on disk."""
+"""The input sets that a search runs its candidates on, kept on disk with their labels."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from tacticopt.core.files import replacing
 from tacticopt.core.knobs import PRECISION
+from tacticopt.core.progress import Progress
 from tacticopt.core.recipe import eight_bit_type
 from tacticopt.core.request import Request
-from tacticopt.core.saved_sets import SavedSets, save_sets
+from tacticopt.core.samples import SavedSamples
+from tacticopt.core.saved_sets import SavedSets, save_sets, writing_sets
 from tacticopt.core.tensors import Arrays, TensorSpec
-from tacticopt.data.dataset import Batch, Dataset, InputSets
+from tacticopt.data.dataset import Batch, Dataset
 from tacticopt.data.resizing import has_shapes, points_to_check, points_to_time, set_at
-from tacticopt.data.split import first_held_out
+from tacticopt.data.split import Split, calibration_sets
 from tacticopt.data.synthetic import make_inputs
+
+# A search for overflows runs on the host, and so on no more of a dataset than this.
+_MOST_WATCHED = 64
+
+
+def save_batches(
+    path: Path, batches: Iterable[Batch], own_count: int, progress: Progress | None
+) -> tuple[SavedSets, SavedSets]:
+    """Write the inputs, and beside them the `Samples`. Batches past `own_count` are resized."""
+    samples_path = path.with_suffix(".samples.npz")
+    with writing_sets(path) as inputs, writing_sets(samples_path) as samples:
+        for index, batch in enumerate(batches):
+            inputs.add({**batch.inputs, **(batch.packed or {})})
+            samples.add(batch.samples._replace(is_resized=index >= own_count).as_arrays())
+            if progress and index < own_count:
+                progress.advance("Preparing the inputs", index + 1, own_count)
+    return SavedSets(path), SavedSets(samples_path)
 
 
 class ValidationSets:
     """The dataset's batches or synthetic ones, followed by resized sets for missing shapes."""
 
     def __init__(
-        self, path: Path, dataset: Dataset | None, specs: Sequence[TensorSpec], request: Request
+        self,
+        path: Path,
+        dataset: Dataset | None,
+        specs: Sequence[TensorSpec],
+        request: Request,
+        progress: Progress | None = None,
     ) -> None:
         self.is_synthetic = dataset is None
-        # The sets before this index calibrate 8-bit builds.
-        self.first_held_out = first_held_out(InputSets(dataset)) if dataset else 0
-        self._labels: list[Arrays | None] = []
-        self._timed: list[int] = []
-        save_sets(path, self._in_one_pass(dataset, specs, request))
-        self.all = SavedSets(path)
+        batches = dataset or [Batch(arrays) for arrays in make_inputs(specs, request.shapes)]
+        # The number of sets before the resized ones.
+        self.own_count = len(batches)
+        self.split = dataset.split() if dataset else Split(selection=range(self.own_count))
+        if dataset and not any(map(eight_bit_type, request.knobs.get(PRECISION, ()))):
+            self.split = self.split.without_calibration()
+        # The index of the set that is timed at each served shape, or at the optimum.
+        self.timed: list[int] = []
+        every = self._with_resized(batches, specs, request)
+        self.all, self._samples = save_batches(path, every, self.own_count, progress)
 
     @property
-    def own_count(self) -> int:
-        """The number of sets before the resized ones."""
-        return len(self._labels)
+    def resized(self) -> range:
+        return range(self.own_count, len(self.all))
 
     @property
-    def given(self) -> SavedSets:
-        return self.all[: 0 if self.is_synthetic else self.own_count]
+    def watched(self) -> SavedSets:
+        """The sets on which activations are watched."""
+        own = sorted((*self.split.calibration, *self.split.selection))
+        is_small = self.own_count <= _MOST_WATCHED
+        return self.all if is_small else self.all.select([*own[:_MOST_WATCHED], *self.resized])
 
-    @property
-    def timed(self) -> list[int]:
-        """The index of the set that is timed at each served shape, or at the optimum."""
-        return self._timed
+    def for_calibration(self) -> Iterator[Arrays]:
+        given = self.all[: 0 if self.is_synthetic else self.own_count]
+        return calibration_sets(given, self.split.calibration)
 
-    @property
-    def labels(self) -> list[Arrays | None]:
-        return [*self._labels, *[None] * (len(self.all) - self.own_count)]
+    def samples(self, indexes: Iterable[int]) -> SavedSamples:
+        return SavedSamples(self._samples.select(indexes))
 
     def drop(self, indexes: Collection[int]) -> None:
         """Remove resized sets that are not timed."""
         kept = [index for index in range(len(self.all)) if index not in indexes]
         with replacing(self.all.path) as draft:
-            save_sets(draft, (each for n, each in enumerate(self.all) if n not in indexes))
-        self._timed = [kept.index(index) for index in self._timed]
-        self.all = SavedSets(self.all.path)
+            save_sets(draft, self.all.select(kept))
+        self.timed = [kept.index(index) for index in self.timed]
+        self.all, self._samples = SavedSets(self.all.path), self._samples.select(kept)
 
-    def _in_one_pass(
-        self, dataset: Dataset | None, specs: Sequence[TensorSpec], request: Request
-    ) -> Iterator[Arrays]:
-        may_calibrate = any(map(eight_bit_type, request.knobs.get(PRECISION, ())))
-        first_judging = self.first_held_out if may_calibrate else 0
+    def _with_resized(
+        self, batches: Iterable[Batch], specs: Sequence[TensorSpec], request: Request
+    ) -> Iterator[Batch]:
         points = points_to_check(request, specs)
-        # For each of those shapes, the indexes of the sets that have it.
-        found: list[list[int]] = [[] for _ in points]
-        for index, batch in enumerate(dataset or map(Batch, make_inputs(specs, request.shapes))):
-            self._labels.append(batch.labels)
-            for point, indexes in zip(points, found, strict=True):
+        # For each of those shapes: the first set that has it, and whether any such set validates.
+        firsts: dict[int, int] = {}
+        validated = set()
+        for index, batch in enumerate(batches):
+            for place, point in enumerate(points):
                 if has_shapes(batch.inputs, point, specs):
-                    indexes.append(index)
-            yield batch.inputs
-        for point, indexes in zip(points, found, strict=True):
-            if not indexes or indexes[-1] < first_judging:
-                indexes.append(index := index + 1)
+                    firsts.setdefault(place, index)
+                    if index not in self.split.calibration:
+                        validated.add(place)
+            yield batch
+        for place, point in enumerate(points):
+            if place not in validated:
+                firsts.setdefault(place, index := index + 1)
                 # Resized from the last batch, which is never used for calibration.
-                yield set_at(point, specs, batch.inputs if dataset else None)
-        self._timed = [found[points.index(point)][0] for point in points_to_time(request)]
+                yield Batch(set_at(point, specs, None if self.is_synthetic else batch.inputs))
+        self.timed = [firsts[points.index(point)] for point in points_to_time(request)]

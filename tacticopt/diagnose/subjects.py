@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 
 from tacticopt.backends.choice import BackendChoice, choose_backend
@@ -17,8 +18,9 @@ from tacticopt.core.files import is_file_of
 from tacticopt.core.knobs import CUDA_GRAPH
 from tacticopt.core.request import Workload, heaviest
 from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec
-from tacticopt.data.dataset import Dataset, InputSets
+from tacticopt.data.dataset import Dataset, Inputs
 from tacticopt.data.readers import open_dataset
+from tacticopt.data.reading import Reading
 from tacticopt.data.shapes import ShapeOptions, given_ranges, resolve_shapes
 from tacticopt.data.synthetic import make_inputs
 from tacticopt.gpu.lock import device_lock, holding
@@ -29,6 +31,8 @@ from tacticopt.store.store import Store
 Notify = Callable[[str], None]
 
 _LONGEST_HEADER = 1 << 24
+# The most input sets that a search for a layer runs on.
+MOST_IN_MEMORY = 64
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,8 @@ class Setting:
     choice: BackendChoice = field(default_factory=lambda: BackendChoice("auto"))
     shapes: str | None = None
     inputs: str | None = None
+    preprocess: str | None = None
+    labels: str | None = None
     plugins: tuple[str, ...] = ()
     # None launches an entry as it was tuned, and a plain file without a graph.
     cuda_graph: bool | None = None
@@ -76,11 +82,15 @@ class Subject:
         return self.entry
 
     def input_sets(self, setting: Setting) -> list[Arrays]:
-        """The user's input sets if any were given, and otherwise the entry's stored sets."""
-        entry = self.require_entry()
-        if (dataset := _given_dataset(entry.record.model.inputs, setting)) is None:
-            return entry.checked_sets()[0]
-        return [batch.inputs for batch in dataset.fitted(entry.record.request.shapes)]
+        """The user's first input sets if any were given, and otherwise the entry's stored sets."""
+        if (dataset := self.dataset(setting)) is None:
+            return self.require_entry().checked_sets()[0]
+        return [batch.inputs for batch in islice(dataset, MOST_IN_MEMORY)]
+
+    def dataset(self, setting: Setting) -> Dataset | None:
+        record = self.require_entry().record
+        inputs = _given_inputs(record.model.inputs, setting, record.request.preprocess)
+        return None if inputs is None else inputs.fitted(record.request.shapes)
 
     def model_path(self, given: str | None) -> Path | None:
         """The engine's ONNX model, if it can be found. For an entry, the checksum must match."""
@@ -197,7 +207,8 @@ def _with_inputs(subject: Subject, setting: Setting) -> Subject:
         specs, ranges = entry.record.model.inputs, entry.record.request.shapes
         if not (setting.inputs or setting.shapes):
             return replace(subject, workload=entry.workload())
-        return replace(subject, workload=[(_choose_inputs(specs, ranges, setting), 1.0)])
+        inputs = _choose_inputs(specs, ranges, setting, entry.record.request.preprocess)
+        return replace(subject, workload=[(inputs, 1.0)])
     try:
         session = subject.runtime.open(subject.plan)
     except BackendError as error:
@@ -241,19 +252,36 @@ def _on_one_mix(subjects: list[Subject], setting: Setting) -> list[Subject]:
     return [replace(subject, workload=mix) for subject in subjects]
 
 
-def _given_dataset(specs: Sequence[TensorSpec], setting: Setting) -> Dataset | None:
+def _given_inputs(
+    specs: Sequence[TensorSpec], setting: Setting, preprocess: str | None
+) -> Inputs | None:
+    """`preprocess` is the entry's own. A function of that name runs only if the user names it."""
     ranges = given_ranges(specs, ShapeOptions(setting.shapes))
-    return open_dataset(setting.inputs, specs, ranges) if setting.inputs else None
+    if not setting.inputs:
+        if setting.preprocess or setting.labels:
+            raise InputError(
+                "--preprocess and --labels need --inputs.", "Add it, or leave them out."
+            )
+        return None
+    usual = None if ":" in (preprocess or "") else preprocess
+    reading = Reading(ranges, setting.preprocess, usual, setting.labels)
+    inputs = open_dataset(setting.inputs, specs, reading)
+    for notice in inputs.notices:
+        setting.notify(notice)
+    return inputs
 
 
 def _choose_inputs(
-    specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange], setting: Setting
+    specs: Sequence[TensorSpec],
+    ranges: dict[str, ShapeRange],
+    setting: Setting,
+    preprocess: str | None = None,
 ) -> Arrays:
-    dataset = _given_dataset(specs, setting)
+    dataset = _given_inputs(specs, setting, preprocess)
     options = ShapeOptions(setting.shapes)
     if not ranges:
         # A plain ONNX file states no ranges, and takes whatever it is given.
-        samples = () if dataset is None else InputSets(dataset)
+        samples = () if dataset is None else dataset.examples()
         ranges, notices = resolve_shapes(specs, options, samples)
         for notice in notices:
             setting.notify(notice.partition(" For another")[0])

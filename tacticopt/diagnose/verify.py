@@ -4,12 +4,11 @@ import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tacticopt.accuracy.gate import Gate
-from tacticopt.core.errors import InputError
+from tacticopt.core.progress import Progress
 from tacticopt.core.record import Accuracy
-from tacticopt.core.tensors import Arrays
 from tacticopt.core.timing import Estimate, Overheads, Verdict
 from tacticopt.core.units import format_ms
+from tacticopt.diagnose.accuracy_check import AccuracyCheck
 from tacticopt.diagnose.bench import BenchPlan, lane_name, race_subjects
 from tacticopt.diagnose.findings import Finding
 from tacticopt.diagnose.locate import Departure, Locator
@@ -17,7 +16,6 @@ from tacticopt.diagnose.state import Difference, differences, state_under_load
 from tacticopt.diagnose.subgraphs import SubgraphExtractor
 from tacticopt.diagnose.subjects import Setting, Subject
 from tacticopt.measure.statistics import estimate, unpaired_speedup, verdict
-from tacticopt.reference.outputs import compute_reference
 
 # Default slowdown margins. Separate runs differ by more than two loads do, most of all on a CPU.
 _GPU_MARGIN = 0.10
@@ -33,6 +31,7 @@ class Questions:
     max_slowdown: float | None = None
     locate: bool = False
     precision: str | None = None
+    gates: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -50,6 +49,7 @@ class Verification:
     differences: tuple[Difference, ...]
     departure: Departure | None
     findings: tuple[Finding, ...]
+    notices: tuple[str, ...] = ()
 
     @property
     def regressions(self) -> list[str]:
@@ -57,7 +57,9 @@ class Verification:
         return [name for name, has_failed in checks.items() if has_failed]
 
 
-def verify(subject: Subject, setting: Setting, questions: Questions) -> Verification:
+def verify(
+    subject: Subject, setting: Setting, questions: Questions, progress: Progress | None = None
+) -> Verification:
     entry = subject.require_entry()
     record = entry.record
     tolerance = record.request.tolerance if questions.tolerance is None else questions.tolerance
@@ -65,10 +67,9 @@ def verify(subject: Subject, setting: Setting, questions: Questions) -> Verifica
     if margin is None:
         margin = _CPU_MARGIN if record.target.backend == "cpu" else _GPU_MARGIN
 
-    sets, reference = _sets_and_reference(subject, setting, questions)
-    with subject.loaded() as (session, _):
-        outputs = [session.run(arrays) for arrays in sets]
-    accuracy = Gate(record.model.outputs, record.request.gates, tolerance).judge(reference, outputs)
+    asked = questions.model, questions.gates, questions.tolerance
+    checked = AccuracyCheck(subject, setting, *asked, progress or Progress()).run()
+    accuracy = checked.accuracy
 
     recorded = record.outcome.confirmation.lanes[record.outcome.lane].figures
     as_tuned = replace(subject, workload=entry.workload())
@@ -91,7 +92,7 @@ def verify(subject: Subject, setting: Setting, questions: Questions) -> Verifica
         locator = Locator.of(
             subject, SubgraphExtractor(subject.require_model(questions.model)), setting
         )
-        departure = locator.locate(sets, tolerance, questions.precision)
+        departure = locator.locate(checked.sets, tolerance, questions.precision)
         if departure:
             findings.append(departure.finding)
         elif not accuracy.passed:
@@ -111,6 +112,7 @@ def verify(subject: Subject, setting: Setting, questions: Questions) -> Verifica
         tuple(changed),
         departure,
         tuple(findings),
+        tuple(checked.notices),
     )
 
 
@@ -125,22 +127,6 @@ def _new_waiting(subject: Subject, recorded: Overheads) -> float:
     with subject.loaded() as (session, _):
         more_ms = (session.overheads().wait_ms or 0.0) - recorded.wait_ms
     return more_ms if more_ms >= _SHORTEST_WAIT_MS else 0.0
-
-
-def _sets_and_reference(
-    subject: Subject, setting: Setting, questions: Questions
-) -> tuple[list[Arrays], list[Arrays]]:
-    if not setting.inputs:
-        return subject.require_entry().checked_sets()
-    sets, model = subject.input_sets(setting), subject.require_model(questions.model)
-    custom_operators = subject.plan.plugins if subject.runtime.target.backend == "cpu" else ()
-    reference = compute_reference(model, sets, False, custom_operators)
-    if reference is None:
-        raise InputError(
-            f"ONNX Runtime cannot run {model.name}, so there is no reference for new inputs.",
-            "Leave out --inputs, or search again with them.",
-        )
-    return sets, reference
 
 
 def _slower(ratio: Estimate, waiting_ms: float, changed: list[Difference], label: str) -> Finding:

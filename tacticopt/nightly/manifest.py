@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,7 @@ _BY_KIND: dict[Kind, Callable[[Any], Any]] = {
     "list": values.comma_list,
     "switch": values.truth,
     "integer": values.integer,
-    "number": values.number,
+    "tolerance": values.tolerance,
     "duration": values.duration,
     "size": values.size,
     "version": values.version,
@@ -198,7 +198,7 @@ def _config(keys: dict[str, Any], folder: Path) -> ModelConfig:
     return ModelConfig(
         _name(keys),
         keys["path"],
-        Options.from_keywords(keys),
+        replace(Options.from_keywords(keys), folder=folder),
         Limits(keys.get("budget"), keys.get("trials"), keys.get("trial_timeout")),
         Machines(**those("machines")),
         **those("search"),

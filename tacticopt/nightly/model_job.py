@@ -38,7 +38,7 @@ class ModelJob:
         self._config = config
         self._store = store
         self._clock = clock
-        task = Task.of(existing_file(config.path, "model"), config.options, pool, store)
+        task = Task.of(existing_file(config.path, "model"), config.options, pool, store, progress)
         cache = CacheFile(config.timing_cache, progress) if config.timing_cache else None
         self._search = Search(
             task,

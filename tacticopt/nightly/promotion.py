@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tacticopt.accuracy.gate import Gate
+from tacticopt.accuracy.recorded import gate_of, kept_sets_tolerance
 from tacticopt.backends.stored import stored_plan
 from tacticopt.core.knobs import PRECISION
 from tacticopt.core.record import Accuracy, Record
+from tacticopt.core.samples import SavedSamples
 from tacticopt.core.saved_sets import load_sets
 from tacticopt.core.timing import Estimate
 from tacticopt.measure.race import RacePlan
@@ -79,8 +80,9 @@ class PromotionCheck:
             job = RunJob(plan, scratch / "outputs.npz", is_stored=True)
             workers.call(Jobs.run, job, self._search.budget.timeout_s(entry.record.trials))
             outputs = load_sets(job.outputs)
-        gate = Gate(record.model.outputs, record.request.gates, record.request.tolerance)
-        return gate.judge(reference, outputs)
+        functions = self._search.task.resolved.gates.functions
+        gate = gate_of(record, record.gates, kept_sets_tolerance(record), functions)
+        return gate.judge(reference, outputs, SavedSamples(examples.checked_samples()))
 
     def _by_speed(self, champion: Entry, challenger: Entry) -> Decision | None:
         """Decide by a race. None if the two engines do different work and cannot be compared."""
@@ -92,7 +94,13 @@ class PromotionCheck:
             are_new = old.request.inputs_sha256 != new.request.inputs_sha256
             if are_new and new.evidence.calibration_sets:
                 return None
-            if not (accuracy := self.accuracy(champion, challenger)).passed:
+            # Nor are its few samples enough for a task metric: there the champion's own figure
+            # must hold, which it does only for the very same request.
+            is_by_task = new.task is not None or new.evidence.held_out_sets > 0
+            if is_by_task and not (old.request == new.request and passes(champion.verify_all)):
+                return None
+            accuracy = self.accuracy(champion, champion if is_by_task else challenger)
+            if not accuracy.passed:
                 return None
             ratio = self._race(champion, challenger)
             figure = f"The challenger raced at {format_ratio(ratio)} of the champion's speed"

@@ -105,7 +105,9 @@ def could_answer(record: Record, request: Request) -> bool:
 def is_held_to_it(record: Record, request: Request) -> bool:
     """Whether new weights must match this record's speed. A stricter gate may fairly cost speed."""
     is_as_lenient = record.accuracy.worst.error <= request.tolerance
-    return could_answer(record, request) and is_as_lenient and record.request.gates == request.gates
+    old = record.request
+    has_its_gates = (old.gates, old.gates_sha256) == (request.gates, request.gates_sha256)
+    return could_answer(record, request) and is_as_lenient and has_its_gates
 
 
 def _difference(
@@ -124,7 +126,8 @@ def _difference(
     if old.request != key.request:
         was, now = old.request.canonical(), key.request.canonical()
         changed = [name for name in {**was, **now} if was.get(name) != now.get(name)]
-        names = ", ".join(name.removesuffix("_sha256").replace("_", " ") for name in changed)
+        spelled = (name.removesuffix("_sha256").replace("_", " ") for name in changed)
+        names = ", ".join(dict.fromkeys(spelled))
         return "new options", f"These have changed: {names}."
     if champion and champion == built:
         return "unchanged", "Nothing has changed."

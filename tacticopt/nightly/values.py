@@ -6,7 +6,7 @@ from typing import Any
 
 from tacticopt.core.errors import InputError
 from tacticopt.core.knobs import format_value
-from tacticopt.core.units import parse_duration, parse_percentage, parse_size
+from tacticopt.core.units import parse_duration, parse_percentage, parse_size, parse_tolerance
 from tacticopt.workers.machines import parse_devices
 
 
@@ -54,6 +54,10 @@ def number(value: Any) -> float:
     with suppress(ValueError):
         value = float(value) if isinstance(value, str) else value
     return float(_expect(value, (int, float), "a number"))
+
+
+def tolerance(value: Any) -> float:
+    return parse_tolerance(_expect(value, (str, int, float), 'a number, or a percentage like "1%"'))
 
 
 def duration(value: Any) -> float:

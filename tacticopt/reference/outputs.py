@@ -3,7 +3,8 @@
 import os
 import subprocess
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import onnxruntime
 
 from tacticopt.core.children import Child, how_it_ended, ran_out_of_memory
 from tacticopt.core.errors import InputError, MachineError
+from tacticopt.core.progress import Progress
 from tacticopt.core.saved_sets import load_sets, save_sets
 from tacticopt.core.tensors import Arrays
 from tacticopt.core.text import without_source_lines
@@ -31,10 +33,15 @@ def compute_reference(
 
 
 def write_reference(
-    path: Path, inputs: Path, outputs: Path, made_up: bool, plugins: Sequence[str] = ()
+    path: Path,
+    inputs: Path,
+    outputs: Path,
+    made_up: bool,
+    plugins: Sequence[str] = (),
+    on_set: Callable[[], object] = lambda: None,
 ) -> bool:
     """Like `compute_reference`, but streaming from file to file with one set in memory."""
-    status, message = _run_process(path, inputs, outputs, *map(Path, plugins))
+    status, message = _run_process(path, inputs, outputs, *map(Path, plugins), on_set=on_set)
     if status == process.CANNOT_WRITE:
         raise OSError(int(message), os.strerror(int(message)), str(outputs))
     if status == process.CANNOT_RUN:
@@ -52,12 +59,23 @@ def write_reference(
     return status == 0
 
 
-def _run_process(*paths: Path) -> tuple[int, str]:
+def reporting(progress: Progress, total: int) -> Callable[[], None]:
+    """An `on_set` for `write_reference` that shows its progress."""
+    done = count(1)
+    return lambda: progress.advance("Computing the reference", next(done), total)
+
+
+def _run_process(*paths: Path, on_set: Callable[[], object]) -> tuple[int, str]:
     """Run in a child process, which isolates crashes, can be interrupted and frees its memory."""
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     child = Child(process.__name__, [str(each.absolute()) for each in paths], **pipes)
     try:
-        message, _ = child.process.communicate()
+        assert child.process.stdout
+        with child.process.stdout as answers:
+            while (first := answers.read(1)) == process.SET_DONE:
+                on_set()
+            message = first + answers.read()
+        child.process.wait()
     finally:
         child.stop()
     return child.process.returncode, message.decode(errors="replace")

@@ -3,6 +3,7 @@
 import errno
 import os
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 import onnxruntime
 
 from tacticopt.core.children import become_child
-from tacticopt.core.saved_sets import SavedSets, save_sets
+from tacticopt.core.saved_sets import SavedSets, writing_sets
 from tacticopt.core.tensors import Arrays
 from tacticopt.reference.ort_session import open_given_model
 
@@ -19,17 +20,24 @@ from tacticopt.reference.ort_session import open_given_model
 CANNOT_OPEN = 10
 CANNOT_RUN = 11
 CANNOT_WRITE = 12
+# Written to the parent after each input set, before any message.
+SET_DONE = b"\0"
 _FATAL_ONLY = 4
 
 
-def run_model(model: Path, inputs: Path, outputs: Path, *plugins: Path) -> tuple[int, str]:
+def run_model(
+    model: Path, inputs: Path, outputs: Path, *plugins: Path, on_set: Callable[[], object]
+) -> tuple[int, str]:
     """The exit status, and its message."""
     try:
         session = _open(model, plugins)
     except Exception:  # ONNX Runtime's errors share no base class
         return CANNOT_OPEN, ""
     try:
-        save_sets(outputs, (_run(session, arrays) for arrays in SavedSets(inputs)))
+        with writing_sets(outputs) as writer:
+            for arrays in SavedSets(inputs):
+                writer.add(_run(session, arrays))
+                on_set()
     except OSError as error:
         return CANNOT_WRITE, str(error.errno or errno.EIO)
     except Exception as error:
@@ -39,7 +47,8 @@ def run_model(model: Path, inputs: Path, outputs: Path, *plugins: Path) -> tuple
 
 def main() -> None:
     with os.fdopen(become_child(), "wb") as answer:
-        status, message = run_model(*map(Path, sys.argv[1:]))
+        report_set = partial(os.write, answer.fileno(), SET_DONE)
+        status, message = run_model(*map(Path, sys.argv[1:]), on_set=report_set)
         answer.write(message.encode(errors="replace"))
     # Skip ONNX Runtime's teardown, which is slow for a large model.
     os._exit(status)

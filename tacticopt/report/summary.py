@@ -63,6 +63,8 @@ def print_summary(console: Console, entry: Entry, status: str, load_call: str) -
         gains = sorted(outcome.gains.items(), key=lambda gain: -gain[1])
         row("Gain from", ", ".join(f"{CAUSES[cause]} {gain:.2f}x" for cause, gain in gains))
     row("Accuracy", str(record.accuracy))
+    if record.task:
+        row("", str(record.task), "bold")
     row("", describe_evidence(record))
     if size := describe_size(record.winner):
         row("Size", size)
@@ -143,6 +145,8 @@ def describe_evidence(record: Record) -> str:
         sets = counted(evidence.input_sets, "made-up input set")
         return f"against {evidence.reference} on {sets}{resized}; give real ones with --inputs"
     sets = f"{counted(evidence.input_sets, 'input set')} of yours{resized}"
+    if evidence.held_out_sets:
+        sets += f", {evidence.held_out_sets} of them held out until it had won"
     others = evidence.calibration_sets
     calibrated = f"; calibrated on {counted(others, 'other')}" if others else ""
     return f"against {evidence.reference} on {sets}{calibrated}"

@@ -18,7 +18,9 @@ RECORD_FILE = "record.json"
 INPUTS_FILE = "inputs.npz"
 REFERENCE_FILE = "reference.npz"
 TIMING_INPUTS_FILE = "timing-inputs.npz"
-CHECK_FILES = (INPUTS_FILE, REFERENCE_FILE, TIMING_INPUTS_FILE)
+# The labels and names of the samples in those inputs, where they have any.
+SAMPLES_FILE = "samples.npz"
+CHECK_FILES = (INPUTS_FILE, REFERENCE_FILE, TIMING_INPUTS_FILE, SAMPLES_FILE)
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,10 @@ class Entry:
     def checked_sets(self) -> tuple[list[Arrays], list[Arrays]]:
         """The inputs that the engine passed the gate on, and the reference outputs for them."""
         return load_sets(self.verified(INPUTS_FILE)), load_sets(self.verified(REFERENCE_FILE))
+
+    def checked_samples(self) -> list[Arrays]:
+        """For each of the checked sets, its `Samples` as arrays. Empty if there are none."""
+        return load_sets(self.verified(SAMPLES_FILE)) if SAMPLES_FILE in self.record.files else []
 
     def workload(self) -> Workload:
         """The inputs that the engine was timed on, each set with its weight."""

@@ -49,6 +49,11 @@ class Slot:
         return self.folder / "candidates"
 
     @property
+    def references(self) -> Path:
+        """The reference outputs, which a search that goes on need not compute again."""
+        return self.folder / "references"
+
+    @property
     def work(self) -> Path:
         """The scratch folder, which exists only while a search is running or unfinished."""
         return self.folder / "work"
@@ -75,6 +80,7 @@ class Slot:
             for path in sorted(self.folder.glob(f"{self.study.name}*")):
                 path.unlink()
             self._discard(self.candidates)
+            self._discard(self.references)
         self.candidates.mkdir(exist_ok=True)
 
     def finish(self) -> None:

@@ -32,6 +32,9 @@ class Store:
     def slots(self, pattern: str = folder_pattern()) -> list[Slot]:
         return [Slot(folder) for folder in sorted(self.root.glob(pattern))]
 
+    def slots_of(self, model: ModelInfo) -> list[Slot]:
+        return self.slots(folder_pattern(model_tag(model.file_sha256)))
+
     def lock(self, what: str) -> "BaseFileLock":
         """The file lock for `what`, such as a key's id or `name-NAME`."""
         from filelock import FileLock

@@ -9,10 +9,10 @@ from pathlib import Path
 from tacticopt.core.knobs import PRECISION, Settings
 from tacticopt.core.progress import Progress
 from tacticopt.core.recipe import CALIBRATION_FILE, Calibration, eight_bit_type
-from tacticopt.core.saved_sets import SavedSets, Sets, save_sets
+from tacticopt.core.saved_sets import SavedSets, save_sets
 from tacticopt.core.serial import digest
 from tacticopt.core.source import Source
-from tacticopt.data.split import calibration_sets
+from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.quantization.calibration import calibrate
 from tacticopt.reference.fp16_range import beyond_fp16, float_nodes
 from tacticopt.rewrites.applying import applied_rewrites
@@ -21,10 +21,9 @@ from tacticopt.rewrites.registry import rewrites_in
 
 
 class Analysis:
-    def __init__(self, source: Source, sets: Sets, given_inputs: Sets, progress: Progress) -> None:
+    def __init__(self, source: Source, sets: ValidationSets, progress: Progress) -> None:
         self._source = source
         self._sets = sets
-        self._given_inputs = given_inputs
         self._progress = progress
         self._float_nodes = cache(float_nodes)
         self._beyond_fp16 = cache(self._find_beyond_fp16)
@@ -53,7 +52,7 @@ class Analysis:
 
     def _find_beyond_fp16(self, graph: Path) -> list[str]:
         self._progress.stage("Looking for tensors beyond FP16's range")
-        return beyond_fp16(graph, self._sets)
+        return beyond_fp16(graph, self._sets.watched)
 
     def _calibrated(self, settings: Settings) -> Path:
         rewrites = [spec.knob for spec in rewrites_in(settings)]
@@ -61,7 +60,7 @@ class Analysis:
         if not (path := folder / CALIBRATION_FILE).exists():
             self._progress.stage("Calibrating for 8 bits")
             folder.mkdir(exist_ok=True)
-            save_sets(inputs := folder / "inputs.npz", calibration_sets(self._given_inputs))
+            save_sets(inputs := folder / "inputs.npz", self._sets.for_calibration())
             found = calibrate(rewritten_graph(self._source, settings), SavedSets(inputs))
             inputs.unlink()
             (found or Calibration()).write(path)

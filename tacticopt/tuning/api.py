@@ -3,13 +3,14 @@
 import os
 from collections.abc import Sequence
 
-from tacticopt.accuracy.gate import GatesOption
+from tacticopt.accuracy.kinds import GatesOption
 from tacticopt.backends.choice import CPU_NOTICE
 from tacticopt.core.errors import disk_errors
 from tacticopt.core.files import StrPath, existing_file
 from tacticopt.core.progress import Progress
 from tacticopt.core.request import DEFAULT_TOLERANCE
 from tacticopt.core.units import parse_duration
+from tacticopt.core.user_code import Function
 from tacticopt.data.readers import InputsOption
 from tacticopt.data.served_shapes import ServeOption
 from tacticopt.data.shape_grammar import DimsOption, ShapesOption
@@ -44,8 +45,10 @@ def search(
     dims: DimsOption = (),
     serve: ServeOption = (),
     inputs: InputsOption | None = None,
+    preprocess: str | Function | None = None,
+    labels: StrPath | None = None,
     precision: str | Sequence[str] | None = None,
-    tolerance: float = DEFAULT_TOLERANCE,
+    tolerance: str | float = DEFAULT_TOLERANCE,
     gates: GatesOption = (),
     knobs: KnobsOption = (),
     build_routes: str | Sequence[str] = (),
@@ -66,7 +69,8 @@ def search(
     Each argument is the `tacticopt search` option of that name and takes the same text (`dims`
     is `--dim`, `gates` is `--gate`, `knobs` is `--set`, `build_routes` is `--build-route`). Python
     values work too: seconds for durations, bytes for sizes, dicts for shapes, dims, gates, knobs
-    and the weights of `serve`, and dicts of arrays for `inputs`.
+    and the weights of `serve`, dicts of arrays or any iterable of batches for `inputs`, and
+    functions for `preprocess` and `gates`.
     """
     arguments = dict(locals())
     limits = Limits(_seconds(budget), trials, _seconds(trial_timeout))
@@ -92,7 +96,7 @@ def search(
             require_version(pool.target, require_tensorrt)
             if backend == "auto" and pool.target.backend == "cpu":
                 progress.notice(CPU_NOTICE)
-            task = Task.of(path, options, pool, opened)
+            task = Task.of(path, options, pool, opened, progress)
             return Search(
                 task, pool, opened, clock, progress, name, seed, force, timing_cache=shared
             ).run()

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from tacticopt.core.errors import InputError
@@ -72,11 +72,17 @@ class Budget:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        started = self._clock()
+        spent_s = self.spent_s
         try:
             yield
         finally:
-            self._origin += self._clock() - started
+            self._origin = self._clock() - spent_s
+
+    def preparing(self) -> AbstractContextManager[None]:
+        """The default budget is for builds, so a large dataset's reference does not use it up."""
+        limits = self.limits
+        is_default = (limits.budget_s, limits.trials, limits.ceiling_s) == (None, None, None)
+        return self.paused() if is_default else nullcontext()
 
     def total_s(self, trials: Sequence[Trial]) -> float | None:
         limits, own_s = self.limits, self._own_s(trials)

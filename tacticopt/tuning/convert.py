@@ -68,7 +68,7 @@ def convert(
     destination = GraphFile(output, force, files_of(model, path))
     library = _library(backend, progress)
     options = replace(options, precision=_one_precision(options))
-    resolved = resolve_or_advise(options, model, _GraphKnobs(library), path)
+    resolved = resolve_or_advise(options, model, _GraphKnobs(library), path, progress)
     request, settings = resolved.request, _first_settings(resolved)
     check_input_sizes(model.inputs, request.shapes)
     for notice in resolved.notices:
@@ -83,7 +83,7 @@ def convert(
         sets = ValidationSets(source.scratch / "all.npz", resolved.dataset, model.inputs, request)
         for notice in check_on_host(source, sets):
             progress.notice(notice)
-        analysis = Analysis(source, sets.all, sets.given, progress)
+        analysis = Analysis(source, sets, progress)
         _check_quantizable(resolved.offer, analysis, settings)
         source = replace(source, calibration=analysis.calibration_file(settings))
         progress.stage("Writing the graph")

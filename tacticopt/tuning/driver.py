@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tacticopt.core.errors import TacticoptError
-from tacticopt.core.knobs import PRECISION, format_settings
+from tacticopt.core.knobs import PRECISION, Settings, format_settings
 from tacticopt.core.origins import REPLAY, RUNNERS_UP, SPLICE, SURVEY
 from tacticopt.core.progress import Progress
 from tacticopt.core.recipe import eight_bit_type
@@ -20,6 +20,7 @@ from tacticopt.tuning.proposer import Proposer
 from tacticopt.tuning.space import Space
 from tacticopt.tuning.study import Study
 from tacticopt.tuning.trials import TrialRunner
+from tacticopt.tuning.validation import FinalCheck, Validator
 from tacticopt.workers.group import WorkerGroup
 
 _PURPOSES = {
@@ -41,12 +42,13 @@ class Driver:
     proposer: Proposer
     runner: TrialRunner
     finals: Finals
+    validator: Validator
 
     @property
     def _trials(self) -> list[Trial]:
         return self.study.trials
 
-    def run(self) -> tuple[Outcome, StopReason]:
+    def run(self) -> tuple[Outcome, FinalCheck, StopReason]:
         self.budget.carry_over(self.study.spent_s, len(self._trials))
         if self._trials:
             self.progress.notice(
@@ -54,14 +56,37 @@ class Driver:
                 f"and {format_duration(self.study.spent_s)} spent."
             )
         try:
-            stopped_by = self._try_candidates()
-            if not self.space.ranking(self.candidates.on_disk(self._trials)):
-                raise no_engine_error(self.space, self._trials)
-            self.workers.stop_idle()
-            return self.finals.run(self._trials), stopped_by
+            while True:
+                stopped_by = self._try_candidates()
+                if not (ranking := self.space.ranking(self.candidates.on_disk(self._trials))):
+                    raise no_engine_error(self.space, self._trials, self.validator.advice)
+                self.workers.stop_idle()
+                # After one veto the next leader may well fail too, and is then not worth a race.
+                leader = ranking[0].trial.number, self.space.settings_of(ranking[0])
+                if self.study.vetoes and self._final_check(*leader).veto:
+                    continue
+                outcome = self.finals.run(self._trials)
+                if not (final := self._final_check(outcome.trial, outcome.settings)).veto:
+                    return outcome, final, stopped_by
         finally:
             with suppress(TacticoptError):
                 self.study.save_spent(self.budget.spent_s)
+
+    def _final_check(self, number: int, settings: Settings) -> FinalCheck:
+        plan = self.candidates.plan(self.candidates.folder(number), settings)
+        final = self.validator.final_check(plan, self.budget.timeout_s(self._trials))
+        if final.veto:
+            self.study.veto(number, final.veto)
+            self.progress.notice(
+                f"Trial {number} is rejected, now that it has run on all samples: {final.veto}."
+            )
+        elif self.study.vetoes:
+            notice = (
+                f"The held-out samples ruled out {counted(len(self.study.vetoes), 'engine')} "
+                "before this one, so its figure may be slightly too good."
+            )
+            return replace(final, notices=(*final.notices, notice))
+        return final
 
     def _try_candidates(self) -> StopReason:
         candidates, budget, trials = self.candidates, self.budget, self._trials

@@ -10,13 +10,14 @@ from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.reference.outputs import check_reference, write_reference
 
 _RANDOM_OPERATORS = ("Bernoulli", "Multinomial", "Random")
+_MOST_CHECKED = 64
 
 
 def check_on_host(source: Source, sets: ValidationSets) -> list[str]:
     """Refuse a model that does not run on these shapes and inputs. Otherwise return notices."""
     model, request = source.model, source.request
     # A search drops the other resized sets if they do not run.
-    needed = sorted({*range(sets.own_count), *sets.timed})
+    needed = sorted({*range(min(sets.own_count, _MOST_CHECKED)), *sets.timed})
     drawing = random_operators(model)
     inputs, outputs = (source.scratch / f"checked-{side}.npz" for side in ("in", "out"))
     save_sets(inputs, (sets.all[index] for index in needed * (2 if drawing else 1)))

@@ -15,6 +15,8 @@ from tacticopt.core.record import Record
 from tacticopt.core.source import Source
 from tacticopt.core.tensors import ModelInfo
 from tacticopt.data.limits import check_input_sizes
+from tacticopt.data.readers import open_dataset
+from tacticopt.data.reading import Reading
 from tacticopt.gpu.lock import WhileWaiting, holding
 from tacticopt.store.entry import INPUTS_FILE, Entry
 from tacticopt.store.keys import Key
@@ -66,17 +68,29 @@ class Task:
     is_recalled: bool = False
 
     @classmethod
-    def of(cls, path: Path, options: Options, pool: DevicePool, store: Store) -> "Task":
+    def of(
+        cls,
+        path: Path,
+        options: Options,
+        pool: DevicePool,
+        store: Store,
+        progress: Progress | None = None,
+    ) -> "Task":
         def described_as(model: ModelInfo, is_recalled: bool) -> "Task":
             model = replace(model, file_name=path.name)
             if is_recalled:
-                resolved = resolve(options, model, pool)
+                resolved = resolve(options, model, pool, progress)
             else:
-                resolved = resolve_or_advise(options, model, pool, path)
+                resolved = resolve_or_advise(options, model, pool, path, progress)
             check_input_sizes(model.inputs, resolved.request.shapes)
             return cls(path, Key(model, resolved.request, pool.target), resolved, is_recalled)
 
         if recalled := store.recall_model(path):
+            if isinstance(options.inputs, Iterator):
+                # A generator could not be read again for the second try below.
+                reading = Reading(progress=progress or Progress())
+                spooled = open_dataset(options.inputs, recalled.inputs, reading)
+                options = replace(options, inputs=spooled)
             # The options may name a rewrite that an earlier release did not look for.
             with suppress(InputError):
                 return described_as(recalled, True)
@@ -170,6 +184,7 @@ class Search:
 
     def _tune(self, slot: Slot) -> Entry:
         # Optuna and ONNX Runtime take a second to import, which a cached answer is spared.
+        from tacticopt.tuning.reference_cache import ReferenceCache
         from tacticopt.tuning.tune import tune
 
         task = self.task.described_afresh(self.pool)
@@ -189,6 +204,7 @@ class Search:
                 self.seed,
                 earlier.record if earlier else None,
                 warm_start,
+                ReferenceCache(slot, [] if self.force else self.store.slots_of(task.key.model)),
             )
             self._check_unchanged(slot)
         except InputError:

@@ -1,7 +1,7 @@
 """Notices and errors about a search's shortfalls, each with its remedy."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tacticopt.core.errors import NoAccurateEngineError
 from tacticopt.core.origins import REPLAY
@@ -59,14 +59,20 @@ def shortfalls(
         )
 
 
-def no_engine_error(space: Space, trials: Sequence[Trial]) -> NoAccurateEngineError:
-    """Return the error for a search with no passing engine, with a line for each reason."""
+def no_engine_error(
+    space: Space, trials: Sequence[Trial], advice: Callable[[str], str | None]
+) -> NoAccurateEngineError:
+    """Return the error for a search with no passing engine, with a line for each reason.
+
+    `advice` names the gate that suits an output.
+    """
     knob = space.accuracy_knob.name
     reasons = {
         (trial.settings[knob], trial.failure): f"  {knob}={trial.settings[knob]}: {trial.fault}"
         for trial in sorted(trials, key=_error_of, reverse=True)
         if trial.status != "passed"
     }
+    lines = list(reasons.values())
     allowed = [t for t in trials if t.status == "rejected" and space.allows(t.settings)]
     headline, cure = "Every candidate failed:", "Mend the cause above, then run again with --force."
     if any(trial.is_accurate for trial in allowed):
@@ -74,10 +80,15 @@ def no_engine_error(space: Space, trials: Sequence[Trial]) -> NoAccurateEngineEr
         cure = "Raise the limit, or allow smaller shapes or a narrower --precision."
     elif allowed:
         headline = "No allowed candidate was accurate enough:"
+        nearest = min(allowed, key=_error_of)
+        assert nearest.accuracy
+        what = ", ".join([f"{knob}={nearest.settings[knob]}", *nearest.recipe.in_short()])
+        lines.append(f"The nearest was trial {nearest.number} ({what}): {nearest.accuracy}.")
         cure = "Allow a wider --precision, give real --inputs, or choose another --gate."
-        if math.isfinite(least := min(map(_error_of, allowed))):
+        if math.isfinite(least := _error_of(nearest)):
+            cure = " ".join(filter(None, [cure, advice(nearest.accuracy.worst.output)]))
             cure += f" If the error is acceptable, add --tolerance {1.5 * least:.1e}."
-    return NoAccurateEngineError("\n".join([headline, *reasons.values()]), cure)
+    return NoAccurateEngineError("\n".join([headline, *lines]), cure)
 
 
 def _eight_bits_that_missed(space: Space, trials: Sequence[Trial]) -> Iterator[str]:

@@ -1,27 +1,28 @@
 """From the options as typed to a canonical request."""
 
-import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast, get_args
 
-from tacticopt.accuracy.gate import GatesOption, parse_gates
+from tacticopt.accuracy.kinds import Gates, GatesOption, parse_gates
 from tacticopt.backends.protocol import Offerer
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.files import StrPath, existing_file, sha256_file
 from tacticopt.core.knobs import Offer
 from tacticopt.core.options import keywords_in
+from tacticopt.core.progress import Progress
 from tacticopt.core.request import DEFAULT_TOLERANCE, Objective, Request
 from tacticopt.core.tensors import ModelInfo
-from tacticopt.core.units import parse_size
-from tacticopt.data.dataset import Dataset, InputSets
+from tacticopt.core.units import parse_size, parse_tolerance
+from tacticopt.core.user_code import Function, name_of
+from tacticopt.data.dataset import Dataset, Inputs
 from tacticopt.data.open_sizes import OpenSizesError
 from tacticopt.data.readers import InputsOption, open_dataset
+from tacticopt.data.reading import Reading
 from tacticopt.data.served_shapes import ServeOption, ShapeMix
 from tacticopt.data.shapes import ShapeOptions, given_ranges, resolve_shapes
-from tacticopt.data.split import calibration_sets
 from tacticopt.tuning.restrictions import (
     KnobsOption,
     parse_routes,
@@ -35,7 +36,7 @@ class Options:
     shapes: ShapeOptions = field(default_factory=ShapeOptions)
     inputs: InputsOption | None = None
     precision: str | Sequence[str] | None = None
-    tolerance: float = DEFAULT_TOLERANCE
+    tolerance: str | float = DEFAULT_TOLERANCE
     gates: GatesOption = ()
     knobs: KnobsOption = ()
     tactic_sources: str | None = None
@@ -47,6 +48,10 @@ class Options:
     # Text such as `512MiB`, or bytes.
     max_memory: str | int | None = None
     max_engine_size: str | int | None = None
+    preprocess: str | Function | None = None
+    labels: StrPath | None = None
+    # Where the user's modules are looked for first: a manifest's folder.
+    folder: Path = Path()
 
     @classmethod
     def from_keywords(cls, given: Mapping[str, Any]) -> "Options":
@@ -66,34 +71,40 @@ class Resolved:
     dataset: Dataset | None
     plugins: tuple[str, ...]
     notices: list[str]
+    gates: Gates = field(default_factory=Gates)
+    has_label_file: bool = False
 
 
-def resolve(options: Options, model: ModelInfo, builder: Offerer) -> Resolved:
-    if not 0 <= options.tolerance < math.inf:
-        raise InputError(f"The tolerance cannot be {options.tolerance}.", "Give one like 1e-2.")
+def resolve(
+    options: Options, model: ModelInfo, builder: Offerer, progress: Progress | None = None
+) -> Resolved:
+    tolerance = parse_tolerance(options.tolerance)
     if options.objective not in get_args(Objective):
         raise InputError(
             f"There is no objective {options.objective!r}.",
             suggest(options.objective, get_args(Objective)),
         )
-    given = given_ranges(model.inputs, options.shapes)
-    dataset = None if options.inputs is None else open_dataset(options.inputs, model.inputs, given)
-    samples = () if dataset is None else InputSets(dataset)
+    gates = parse_gates(options.gates or (), model.outputs, options.folder)
+    inputs = _open_inputs(options, model, progress or Progress())
+    samples = () if inputs is None else inputs.examples()
     mix = ShapeMix(options.serve, model.inputs)
     ranges, notices = resolve_shapes(model.inputs, options.shapes, samples, mix.span)
-    dataset = None if dataset is None else dataset.fitted(ranges)
+    notices += () if inputs is None else inputs.notices
+    dataset = None if inputs is None else inputs.fitted(ranges)
     plugins = [existing_file(plugin, "plugin library") for plugin in options.plugins]
     request = Request(
         shapes=ranges,
         inputs_sha256=None if dataset is None else dataset.fingerprint(),
-        tolerance=float(options.tolerance),
-        gates=parse_gates(options.gates, model.outputs),
+        tolerance=tolerance,
+        gates=gates.kinds,
         tactic_sources=parse_tactic_sources(options.tactic_sources or ""),
         plugins_sha256=tuple(sorted(map(sha256_file, plugins))),
         objective=cast(Objective, options.objective),
         served=mix.within(ranges),
         max_memory=_ceiling("--max-memory", options.max_memory),
         max_engine_size=_ceiling("--max-engine-size", options.max_engine_size),
+        preprocess=_preprocess_name(options.preprocess),
+        gates_sha256=gates.code_sha256(),
     )
     offer = builder.offer(model, request)
     if request.max_memory and not offer.memory_knob:
@@ -102,13 +113,27 @@ def resolve(options: Options, model: ModelInfo, builder: Offerer) -> Resolved:
     knobs = restrict_knobs(options.knobs, options.precision, options.cuda_graph, offer, notices)
     knobs = without_uncalibrated(knobs, offer, lambda: _can_calibrate(dataset), notices)
     request = replace(request, knobs=knobs | parse_routes(options.build_routes, offer))
-    return Resolved(request, offer, dataset, tuple(map(str, plugins)), notices)
+    return Resolved(
+        request,
+        offer,
+        dataset,
+        tuple(map(str, plugins)),
+        notices,
+        gates,
+        options.labels is not None,
+    )
 
 
-def resolve_or_advise(options: Options, model: ModelInfo, builder: Offerer, path: Path) -> Resolved:
+def resolve_or_advise(
+    options: Options,
+    model: ModelInfo,
+    builder: Offerer,
+    path: Path,
+    progress: Progress | None = None,
+) -> Resolved:
     """Like `resolve`, but advice on open sizes is worked out from the model's file."""
     try:
-        return resolve(options, model, builder)
+        return resolve(options, model, builder, progress)
     except OpenSizesError as error:
         # Imported late, since a cached search needs no onnx.
         from tacticopt.tuning.shape_advice import advise
@@ -129,8 +154,24 @@ def parse_tactic_sources(text: str) -> dict[str, bool]:
     return dict(sorted(changes.items()))
 
 
+def _open_inputs(options: Options, model: ModelInfo, progress: Progress) -> Inputs | None:
+    given = given_ranges(model.inputs, options.shapes)
+    if options.inputs is not None:
+        reading = Reading(given, options.preprocess, None, options.labels, options.folder, progress)
+        return open_dataset(options.inputs, model.inputs, reading)
+    if options.preprocess is not None or options.labels is not None:
+        raise InputError("--preprocess and --labels need --inputs.", "Add it, or leave them out.")
+    return None
+
+
+def _preprocess_name(given: str | Function | None) -> str | None:
+    if given is None or callable(given):
+        return None if given is None else name_of(given)
+    return given.strip() if ":" in given else given.strip().lower()
+
+
 def _can_calibrate(dataset: Dataset | None) -> bool:
-    return dataset is not None and any(calibration_sets(InputSets(dataset)))
+    return dataset is not None and dataset.can_calibrate()
 
 
 def _ceiling(option: str, given: str | int | None) -> int | None:

@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import optuna
@@ -13,7 +14,7 @@ from sqlalchemy.pool import NullPool
 
 from tacticopt.core.errors import MachineError
 from tacticopt.core.knobs import Settings
-from tacticopt.core.record import Trial
+from tacticopt.core.record import Accuracy, Trial
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.tuning.budget import TimeUse
 from tacticopt.tuning.proposal import Notes
@@ -23,6 +24,7 @@ _TRIAL = "tacticopt"
 _NOTES = "tacticopt notes"
 _SPENT = "spent_s"
 _USE = "time use"
+_VETOES = "vetoes"
 
 
 @contextmanager
@@ -59,6 +61,8 @@ class Study:
             stored = self._study.get_trials(deepcopy=False)
             self.spent_s: float = self._study.user_attrs.get(_SPENT, 0.0)
             self.use = from_json(TimeUse, self._study.user_attrs.get(_USE, {}))
+        # The accuracy of each winner that failed on the whole dataset, by its trial's number.
+        self.vetoes: dict[str, Accuracy] = {}
         self._open: dict[int, optuna.Trial] = {}
         self._distributions: dict[str, BaseDistribution] = {
             knob.name: CategoricalDistribution((*knob.values, *knob.fallbacks))
@@ -73,6 +77,8 @@ class Study:
             for old in stored
             if (data := old.user_attrs.get(_TRIAL))
         ]
+        for number, data in self._study.user_attrs.get(_VETOES, {}).items():
+            self._reject(int(number), from_json(Accuracy, data))
         self.notes = {
             old.number: from_json(Notes, data)
             for old in stored
@@ -106,6 +112,21 @@ class Study:
                 is_rejected = trial.status == "rejected"
                 self._study.tell(asked, state=TrialState.PRUNED if is_rejected else TrialState.FAIL)
         self.trials.append(trial)
+
+    def veto(self, number: int, accuracy: Accuracy) -> None:
+        """Reject a finished trial, which Optuna itself lets nobody change."""
+        self._reject(number, accuracy)
+        with self._guarded():
+            self._study.set_user_attr(_VETOES, to_json(self.vetoes))
+
+    def _reject(self, number: int, accuracy: Accuracy) -> None:
+        self.vetoes[str(number)] = accuracy
+        self.trials[:] = [
+            replace(t, status="rejected", accuracy=accuracy)
+            if number in (t.number, t.same_as)
+            else t
+            for t in self.trials
+        ]
 
     def abandon_open_trials(self) -> None:
         """Trials that were cut short say nothing about their settings, and may be asked again."""

@@ -9,8 +9,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
+from tacticopt.accuracy.gate import without_samples
 from tacticopt.backends.protocol import Plan
 from tacticopt.core.errors import BackendError
 from tacticopt.core.knobs import CUDA_GRAPH
@@ -165,15 +167,33 @@ class TrialRunner:
             self._finish(attempt)
 
     def _check(self, attempts: Sequence[_Attempt]) -> None:
-        def start(attempt: _Attempt) -> Callable[[float], Step]:
-            job = RunJob(self._plan(attempt), self._candidates.outputs_file(attempt.trial.number))
-            return attempt.worker.submit(Jobs.run, job)
+        checks = {
+            number: self._validator.check(
+                self._plan(attempt), self._candidates.outputs_file(number)
+            )
+            for attempt in attempts
+            for number in [attempt.trial.number]
+        }
 
-        for attempt, step in self._together(attempts, start):
-            outputs = self._candidates.outputs_file(attempt.trial.number)
-            accuracy = self._validator.judge(outputs, attempt.trial.settings)
-            trial = replace(attempt.trial, accuracy=accuracy, memory_bytes=step.memory_bytes)
-            attempt.trial = replace(trial, excess=excess_of(trial, self._space.request))
+        def start(attempt: _Attempt) -> Callable[[float], Step]:
+            return attempt.worker.submit(Jobs.run, checks[attempt.trial.number].first_job())
+
+        for attempt, first in self._together(attempts, start):
+            check = checks[attempt.trial.number]
+            with self._failures_of(attempt, may_be_cut=True):
+                step = check.finish(first, partial(self._submit_run, attempt.worker))
+                trial = replace(
+                    attempt.trial,
+                    seconds=attempt.trial.seconds + step.seconds - first.seconds,
+                    files=step.files,
+                    accuracy=without_samples(check.accuracy()),
+                    memory_bytes=step.memory_bytes,
+                )
+                attempt.trial = replace(trial, excess=excess_of(trial, self._space.request))
+
+    def _submit_run(self, worker: Worker, job: RunJob) -> Callable[[float], Step]:
+        wait = worker.submit(Jobs.run, job)
+        return lambda more_s: wait(min(self._cutoff, time.monotonic() + self._timeout_s + more_s))
 
     def _screen(self, attempt: _Attempt) -> None:
         with self._failures_of(attempt):
@@ -229,7 +249,8 @@ class TrialRunner:
         try:
             yield
         except BackendError as error:
-            if may_be_cut and isinstance(error, WorkerTimeoutError):
+            is_late = time.monotonic() >= self._cutoff
+            if may_be_cut and is_late and isinstance(error, WorkerTimeoutError):
                 attempt.is_over = self._was_cut = True
                 return
             seconds = attempt.trial.seconds + time.monotonic() - started

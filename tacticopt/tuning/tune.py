@@ -8,7 +8,9 @@ from tacticopt.core.progress import Progress
 from tacticopt.core.recipe import eight_bit_type
 from tacticopt.core.record import Effort, Outcome, Record, StopReason, Trial, now
 from tacticopt.core.request import Request
+from tacticopt.core.saved_sets import save_sets
 from tacticopt.core.source import Source
+from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.measure.disturbance import caveats
 from tacticopt.store.entry import Entry
 from tacticopt.store.slot import Slot
@@ -19,12 +21,14 @@ from tacticopt.tuning.driver import Driver
 from tacticopt.tuning.finals import Finals
 from tacticopt.tuning.notices import shortfalls
 from tacticopt.tuning.proposer import Proposer
+from tacticopt.tuning.reference_cache import ReferenceCache
+from tacticopt.tuning.reference_outputs import ReferenceOutputs
 from tacticopt.tuning.request import Resolved
 from tacticopt.tuning.restrictions import without_precisions
 from tacticopt.tuning.space import Space
 from tacticopt.tuning.study import Study, quiet_optuna
 from tacticopt.tuning.trials import TrialRunner
-from tacticopt.tuning.validation import Validator
+from tacticopt.tuning.validation import FinalCheck, Validator
 from tacticopt.tuning.warm_start import WarmStart
 from tacticopt.workers.group import WorkerGroup
 from tacticopt.workers.job_specs import RoutesJob
@@ -41,16 +45,22 @@ def tune(
     seed: int,
     earlier: Record | None,
     warm_start: WarmStart,
+    references: ReferenceCache,
 ) -> Entry:
     """Run or resume the search in the slot, going on from `earlier`. Returns a draft."""
     candidates = CandidateFiles(slot.candidates, source, workers.facts)
     offer, timeout_s = resolved.offer, budget.timeout_s([])
     with quiet_optuna():
         progress.stage("Checking the model and computing its reference outputs")
-        validator = Validator(source, resolved.dataset, workers, candidates, progress, timeout_s)
+        with budget.preparing():
+            sets = _save_inputs(source, resolved, workers, progress)
+            reference = ReferenceOutputs(
+                source, sets, workers, candidates, references, progress, timeout_s
+            )
+        validator = Validator(source, resolved, sets, reference, workers, progress)
         for notice in (*offer.notices, *validator.notices):
             progress.notice(notice)
-        analysis = Analysis(source, validator.sets.all, validator.sets.given, progress)
+        analysis = Analysis(source, sets, progress)
         request = _with_usable_precisions(resolved, analysis, progress)
         routes = (
             workers.call(Jobs.routes, RoutesJob(request), timeout_s) if offer.has_routes else ()
@@ -70,10 +80,11 @@ def tune(
             Proposer(space, analysis, seed, warm_start),
             TrialRunner(workers, candidates, study, space, validator, analysis, progress),
             Finals(workers, candidates, budget, progress, space, seed, champion, study.use),
+            validator,
         )
-        outcome, stopped_by = driver.run()
+        outcome, final, stopped_by = driver.run()
         effort = _effort(budget, study, stopped_by, seed)
-        record = _record(source, workers, space, study.trials, outcome, effort, validator)
+        record = _record(source, workers, space, study.trials, outcome, effort, validator, final)
         files = [
             *candidates.folder(outcome.trial).iterdir(),
             *validator.save_for_entry(outcome.settings),
@@ -83,7 +94,17 @@ def tune(
     raced = {outcome.trial, *(baseline.trial for baseline in outcome.baselines.values())}
     # A longer search would continue the tactic search on the survey's timing cache.
     candidates.keep_only(raced | {t.number for t in study.trials if t.origin == SURVEY})
+    references.trim()
     return draft
+
+
+def _save_inputs(
+    source: Source, resolved: Resolved, workers: WorkerGroup, progress: Progress
+) -> ValidationSets:
+    files, specs = workers.job_inputs, source.model.inputs
+    sets = ValidationSets(files.inputs, resolved.dataset, specs, source.request, progress)
+    save_sets(files.timing_inputs, sets.all.select(sets.timed))
+    return sets
 
 
 def _with_usable_precisions(resolved: Resolved, analysis: Analysis, progress: Progress) -> Request:
@@ -122,6 +143,7 @@ def _record(
     outcome: Outcome,
     effort: Effort,
     validator: Validator,
+    final: FinalCheck,
 ) -> Record:
     winner = next(trial for trial in trials if trial.number == outcome.trial)
     assert winner.accuracy
@@ -137,8 +159,13 @@ def _record(
         plugins=source.plugins,
         outcome=outcome,
         accuracy=winner.accuracy,
-        evidence=validator.evidence(winner.settings),
+        evidence=validator.evidence(winner.settings, final),
         effort=effort,
         trials=tuple(replace(t, settings=without_unset(t.settings)) for t in trials),
-        notices=(*shortfalls(space, trials, outcome, effort), *caveats(outcome.confirmation)),
+        notices=(
+            *final.notices,
+            *shortfalls(space, trials, outcome, effort),
+            *caveats(outcome.confirmation),
+        ),
+        task=final.task,
     )

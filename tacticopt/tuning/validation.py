@@ -1,169 +1,180 @@
-"""The reference outputs of a search, and the accuracy gate's verdict on each candidate."""
+"""The accuracy gate of a search: which sets judge which engine, and the winner's own figure."""
 
-import shutil
-from itertools import chain
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tacticopt.accuracy.gate import Gate
+from tacticopt.accuracy.choice import choose_gates, holds_objects, suitable_gate
+from tacticopt.accuracy.gate import Gate, without_samples
+from tacticopt.backends.protocol import Plan
 from tacticopt.core.errors import InputError
 from tacticopt.core.knobs import PRECISION, Settings
 from tacticopt.core.progress import Progress
 from tacticopt.core.recipe import eight_bit_type
-from tacticopt.core.record import Accuracy, Evidence
-from tacticopt.core.saved_sets import SavedSets, save_sets
+from tacticopt.core.record import Accuracy, Evidence, TaskFigure
+from tacticopt.core.saved_sets import save_sets
 from tacticopt.core.source import Source
-from tacticopt.core.tensors import format_shape
-from tacticopt.data.dataset import Dataset
 from tacticopt.data.validation_sets import ValidationSets
-from tacticopt.reference.outputs import (
-    ONNX_RUNTIME,
-    check_reference,
-    compute_reference,
-    write_reference,
-)
-from tacticopt.store.entry import INPUTS_FILE, REFERENCE_FILE, TIMING_INPUTS_FILE
-from tacticopt.tuning.candidates import CandidateFiles
-from tacticopt.tuning.host_checks import random_operators, unrepeatable
+from tacticopt.store.entry import INPUTS_FILE, REFERENCE_FILE, SAMPLES_FILE, TIMING_INPUTS_FILE
+from tacticopt.tuning.engine_check import EngineCheck
+from tacticopt.tuning.reference_outputs import ReferenceOutputs
+from tacticopt.tuning.request import Resolved
 from tacticopt.workers.group import WorkerGroup
-from tacticopt.workers.job_specs import BuildJob, InspectJob, RunJob
-from tacticopt.workers.jobs import Jobs
+from tacticopt.workers.job_specs import RunJob
+from tacticopt.workers.jobs import Jobs, Step
 
 _KEPT_BYTES = 64 << 20
 
 
-def _engine_origin(backend: str) -> str:
-    """TensorRT-RTX multiplies in TF32 whatever its flag says."""
-    return "a TF32 engine" if backend == "tensorrt-rtx" else "an FP32 engine"
+@dataclass(frozen=True)
+class FinalCheck:
+    """What the winner shows on the samples that did not choose it."""
+
+    task: TaskFigure | None = None
+    notices: tuple[str, ...] = ()
+    # Its accuracy on the whole dataset, if that fails the gate.
+    veto: Accuracy | None = None
+    kept_sets_error: float = 0.0
 
 
 class Validator:
     def __init__(
         self,
         source: Source,
-        dataset: Dataset | None,
+        resolved: Resolved,
+        sets: ValidationSets,
+        reference: ReferenceOutputs,
         workers: WorkerGroup,
-        candidates: CandidateFiles,
         progress: Progress,
-        timeout_s: float,
     ) -> None:
-        """Refuses, before any trial, a model that cannot be built or judged."""
-        model, request, files = source.model, source.request, workers.job_inputs
-        self._source = source
-        self._gate = Gate(model.outputs, request.gates, request.tolerance)
-        self._is_on_cpu = workers.facts.target.backend == "cpu"
-        self._custom_operators = source.plugins if self._is_on_cpu else ()
-        self.sets = sets = ValidationSets(files.inputs, dataset, model.inputs, request)
-        save_sets(files.timing_inputs, (sets.all[index] for index in sets.timed))
-        self.notices: list[str] = []
+        self._source, self._resolved, self._sets = source, resolved, sets
+        self._reference, self._workers, self._progress = reference, workers, progress
+        request, split = source.request, sets.split
+        validating = split.without_holding_out().selection
+        choice = choose_gates(
+            request.gates, reference.sets.select(validating), sets.samples(validating)
+        )
+        self._kinds, self._choice_notices = choice.kinds, choice.notices
+        self._gate = Gate(
+            source.model.outputs, choice.kinds, request.tolerance, resolved.gates.functions
+        )
+        self._has_task = bool(self._gate.begin().tasks)
+        parts = map(reference.sets.select, (split.selection, split.held_out))
+        lacks_objects = "boxes" in choice.kinds.values() and not all(
+            holds_objects(choice.kinds, part) for part in parts
+        )
+        self._split = split if self._has_task and not lacks_objects else split.without_holding_out()
+        reference.check_repeatable(self._gate)
+        self.notices = [*reference.notices, *choice.notices]
 
-        reference = source.scratch / "all-reference.npz"
-        self._origin = ONNX_RUNTIME
-        with workers.first_device():
-            inspection = workers.submit(Jobs.inspect, InspectJob())
-            has_reference = self._write_host_reference(reference)
-            self.notices += inspection(timeout_s)
-            if not has_reference:
-                self._origin = _engine_origin(workers.facts.target.backend)
-                self.notices.append(
-                    f"ONNX Runtime cannot run this model, so the reference is {self._origin}."
-                )
-                progress.stage("Building an engine for the reference")
-                self._write_engine_reference(reference, workers, candidates, timeout_s)
-        self._reference = SavedSets(reference)
-        self.notices += check_reference(self._reference)
-        if has_reference:
-            self._check_repeatable()
+    def check(self, plan: Plan, outputs: Path) -> EngineCheck:
+        """A candidate's check, on the selection sets."""
+        indexes = [*self._selecting(plan.settings), *self._sets.resized]
+        return self._check(plan, indexes, outputs, is_first=True)
 
-    def judge(self, outputs: Path, settings: Settings) -> Accuracy:
-        first = self._first_validating(settings)
-        sides = self._reference[first:], SavedSets(outputs)[first:]
-        accuracy = self._gate.judge(*sides, self.sets.labels[first:])
-        outputs.unlink()
-        return accuracy
+    def final_check(self, plan: Plan, timeout_s: float) -> FinalCheck:
+        """The held-out samples give the figure. The winner must also pass on all samples."""
+        if not self._has_task:
+            return FinalCheck(notices=tuple(self._choice_notices))
+        self._progress.stage("Measuring the winner's accuracy")
+        held_out, selecting = self._split.held_out, self._selecting(plan.settings)
+        check = self._run(plan, held_out or selecting, timeout_s)
+        accuracy, notices = check.accuracy(), [*self._choice_notices, *check.judgement.notices()]
+        if held_out and not accuracy.passed:
+            whole = self._run(plan, self._validating(plan.settings), timeout_s).accuracy()
+            if not whole.passed:
+                return FinalCheck(veto=without_samples(whole))
+            notices.append(
+                f"On the held-out samples alone the winner misses the tolerance: {accuracy}. "
+                f"On all samples it has {whole}."
+            )
+        if not held_out and not self._sets.is_synthetic:
+            notices.append(
+                "There are too few inputs to hold any out, so the samples that chose the winner "
+                "also give its figure. Give more with --inputs."
+            )
+        kept_error = 0.0
+        # A user's metric may be undefined on so few samples.
+        with suppress(InputError):
+            kept_error = (
+                self._run(plan, self._kept(plan.settings), timeout_s).accuracy().worst.error
+            )
+        task = replace(accuracy.task, is_held_out=bool(held_out)) if accuracy.task else None
+        return FinalCheck(task, tuple(notices), kept_sets_error=kept_error)
 
-    def evidence(self, settings: Settings) -> Evidence:
-        first, sets = self._first_validating(settings), self.sets
-        resized = len(sets.all) - sets.own_count
-        return Evidence(self._origin, sets.is_synthetic, sets.own_count - first, resized, first)
+    def advice(self, output: str) -> str | None:
+        """The gate that suits an output, unless a task metric judges it already."""
+        if self._has_task:
+            return None
+        return suitable_gate(output, self._reference.sets[0])
+
+    def evidence(self, settings: Settings, final: FinalCheck) -> Evidence:
+        sets = self._sets
+        own = len(self._validating(settings)) - len(sets.resized)
+        return Evidence(
+            self._reference.origin,
+            sets.is_synthetic,
+            own,
+            len(sets.resized),
+            calibration_sets=sets.own_count - own,
+            held_out_sets=len(self._split.held_out),
+            gates=None if self._kinds == self._source.request.gates else self._kinds,
+            has_label_file=self._resolved.has_label_file,
+            kept_sets_error=final.kept_sets_error,
+        )
 
     def save_for_entry(self, settings: Settings) -> list[Path]:
         """Save the first sets and their reference, to check an entry without its model."""
-        first, timed = self._first_validating(settings), self.sets.timed
-        inputs, reference = self.sets.all[first:], self._reference[first:]
-        size = kept = 0
-        for pair in zip(inputs, reference, strict=True):
-            size += sum(array.nbytes for arrays in pair for array in arrays.values())
-            if kept and size > _KEPT_BYTES:
-                break
-            kept += 1
-        contents = {INPUTS_FILE: iter(inputs[:kept]), REFERENCE_FILE: iter(reference[:kept])}
-        if timed != [first]:
-            contents[TIMING_INPUTS_FILE] = (self.sets.all[index] for index in timed)
+        sets, kept = self._sets, self._kept(settings)
+        contents = {
+            INPUTS_FILE: iter(sets.all.select(kept)),
+            REFERENCE_FILE: iter(self._reference.sets.select(kept)),
+        }
+        if sets.timed != kept[:1]:
+            contents[TIMING_INPUTS_FILE] = iter(sets.all.select(sets.timed))
+        if self._has_task or any(samples.labels for samples in sets.samples(kept)):
+            contents[SAMPLES_FILE] = iter(sets.samples(kept).sets)
         paths = [self._source.scratch / name for name in contents]
-        for path, sets in zip(paths, contents.values(), strict=True):
+        for path, content in zip(paths, contents.values(), strict=True):
             # An earlier generation may hold a link to a file left here.
             path.unlink(missing_ok=True)
-            save_sets(path, sets)
+            save_sets(path, content)
         return paths
 
-    def _first_validating(self, settings: Settings) -> int:
-        """Index of the first validation batch. Earlier batches were used for calibration."""
+    def _selecting(self, settings: Settings) -> list[int]:
+        """An engine is never judged on the sets that calibrated it."""
         quantizes = eight_bit_type(settings.get(PRECISION)) and not self._source.model.quantized
-        return self.sets.first_held_out if quantizes else 0
+        return sorted((*self._split.selection, *(() if quantizes else self._split.calibration)))
 
-    def _write_host_reference(self, destination: Path) -> bool:
-        """Compute the reference, dropping resized sets that break an undeclared shape rule."""
-        try:
-            return self._run_on_host(self.sets.all.path, destination)
-        except InputError:
-            resized = range(self.sets.own_count, len(self.sets.all))
-            broken = [n for n in resized if n not in self.sets.timed and not self._runs(n)]
-            if not broken:
-                raise
-        for arrays in map(self.sets.all.__getitem__, broken):
-            shapes = ", ".join(f"{n} {format_shape(a.shape)}" for n, a in arrays.items())
-            self.notices.append(
-                f"The model does not run on resized inputs of {shapes}, so accuracy is not "
-                "checked there. Add a set of those shapes to --inputs."
-            )
-        self.sets.drop(broken)
-        return self._run_on_host(self.sets.all.path, destination)
+    def _validating(self, settings: Settings) -> list[int]:
+        return sorted((*self._selecting(settings), *self._split.held_out, *self._sets.resized))
 
-    def _runs(self, index: int) -> bool:
-        try:
-            compute_reference(
-                self._source.path, [self.sets.all[index]], True, self._custom_operators
-            )
-        except InputError:
-            return False
-        return True
+    def _kept(self, settings: Settings) -> list[int]:
+        kept: list[int] = []
+        size = 0
+        for index in self._validating(settings):
+            for arrays in (self._sets.all[index], self._reference.sets[index]):
+                size += sum(array.nbytes for array in arrays.values())
+            if kept and size > _KEPT_BYTES:
+                break
+            kept.append(index)
+        return kept
 
-    def _run_on_host(self, inputs: Path, outputs: Path) -> bool:
-        made_up = self.sets.is_synthetic
-        return write_reference(self._source.path, inputs, outputs, made_up, self._custom_operators)
+    def _check(
+        self, plan: Plan, indexes: Sequence[int], outputs: Path, is_first: bool
+    ) -> EngineCheck:
+        reference, judgement = self._reference.sets, self._gate.begin()
+        return EngineCheck(
+            plan, indexes, self._sets, reference, judgement, outputs, self._progress, is_first
+        )
 
-    def _check_repeatable(self) -> None:
-        """Refuse a random model that fails the gate against itself, as every candidate would."""
-        model, sets = self._source.model, self.sets.all
-        if not random_operators(model):
-            return
-        # Every new session repeats a seed's random numbers, so only a second pass differs.
-        keeps_seeds = self._is_on_cpu
-        inputs, outputs = (self._source.scratch / f"again-{side}.npz" for side in ("in", "out"))
-        save_sets(inputs, sets if keeps_seeds else chain(sets, sets))
-        if not self._run_on_host(inputs, outputs):
-            return
-        accuracy = self._gate.judge(self._reference, SavedSets(outputs)[-len(sets) :])
-        if not accuracy.passed:
-            raise unrepeatable(model, accuracy, keeps_seeds)
+    def _run(self, plan: Plan, indexes: Sequence[int], timeout_s: float) -> EngineCheck:
+        def submit(job: RunJob) -> Callable[[float], Step]:
+            wait = self._workers.submit(Jobs.run, job)
+            return lambda more_s: wait(timeout_s + more_s)
 
-    def _write_engine_reference(
-        self, destination: Path, workers: WorkerGroup, candidates: CandidateFiles, timeout_s: float
-    ) -> None:
-        folder = self._source.scratch / "reference-engine"
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
-        settings = workers.reference_settings(self._source.model)
-        workers.call(Jobs.build, BuildJob(settings, folder), timeout_s)
-        workers.call(Jobs.run, RunJob(candidates.plan(folder, settings), destination), timeout_s)
-        shutil.rmtree(folder)
+        check = self._check(plan, indexes, self._source.scratch / "winner.npz", is_first=False)
+        with self._workers.first_device():
+            check.finish(submit(check.first_job())(0.0), submit)
+        return check

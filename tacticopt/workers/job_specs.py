@@ -84,6 +84,10 @@ class RunJob(JobSpec):
     outputs: Path
     # A stored engine's folder never changes, so its runtime cache is not saved.
     is_stored: bool = False
+    # The indexes of the input sets to run. None means all.
+    sets: tuple[int, ...] | None = None
+    # Whether another job for this plan follows, for which the engine stays loaded.
+    has_more: bool = False
 
     def reads(self, source: Source) -> Iterable[Path]:
         return _engine_files(self.plan)

@@ -2,8 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from importlib import import_module
@@ -11,19 +10,19 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from tacticopt.backends.protocol import Backend, Built, CacheMerger, Plan, RouteLister, Session
+from tacticopt.backends.protocol import Backend, Built, CacheMerger, RouteLister
 from tacticopt.backends.timers import loaded_timer, timer_of
 from tacticopt.core.files import sha256_folder
-from tacticopt.core.knobs import CUDA_GRAPH, Route
+from tacticopt.core.knobs import Route
 from tacticopt.core.record import GRAPH, PLAIN
 from tacticopt.core.request import Workload, heaviest
 from tacticopt.core.saved_sets import SavedSets, load_sets, save_sets
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.core.source import Source
-from tacticopt.core.tensors import Arrays
 from tacticopt.core.timing import Layer, Overheads, Race
 from tacticopt.measure.race import run_race
 from tacticopt.measure.sampling import launches_within, screen, warm_up
+from tacticopt.workers.feeding import Feeder
 from tacticopt.workers.job_specs import (
     BuildJob,
     InspectJob,
@@ -99,6 +98,12 @@ class Jobs:
         self._objective = setup.job_inputs.source.request.objective
         self._runtime = backend.runtime()
         self._builder = backend.builder(self._runtime)
+        # The engine of a run that has more jobs to come.
+        self._feeder: Feeder | None = None
+
+    @cached_property
+    def _sets(self) -> SavedSets:
+        return SavedSets(self._job_inputs.inputs)
 
     @cached_property
     def _workload(self) -> Workload:
@@ -125,19 +130,30 @@ class Jobs:
 
     def run(self, job: RunJob) -> Step:
         """Save the engine's outputs for the driver to judge."""
-        started = time.monotonic()
-        # A cache that the build has not written holds kernels, which this first load compiles.
-        compiles = job.plan.cache is not None and not job.plan.cache.exists()
-        with closing(self._runtime.open(job.plan)) as session:
+        started, compiled = time.monotonic(), Built()
+        feeder, self._feeder = self._feeder, None
+        assert feeder is None or feeder.plan == job.plan
+        if feeder is None:
+            # A cache that the build has not written holds kernels, which this first load compiles.
+            compiles = job.plan.cache is not None and not job.plan.cache.exists()
+            feeder = Feeder(self._runtime.open(job.plan), job.plan)
             compiled = Built(time.monotonic() - started if compiles else 0.0)
-            save_sets(job.outputs, self._outputs(session, job.plan))
+        with ExitStack() as stack:
+            session = stack.enter_context(closing(feeder.session))
+            sets = self._sets if job.sets is None else self._sets.select(job.sets)
+            # Closed first, so that no thread still reads into the session's memory.
+            save_sets(job.outputs, stack.enter_context(closing(feeder.outputs(sets))))
+            if job.has_more:
+                self._feeder = feeder
+                stack.pop_all()
+                return Step(time.monotonic() - started, {}, compiled)
             if not job.is_stored:
                 # So that the kernels for the timed shapes are in the cache.
                 for arrays, _ in self._workload:
                     session.prepare(arrays)
                 session.save_cache()
             memory_bytes = session.memory_bytes()
-        files = sha256_folder(job.plan.engine.parent)
+        files = {} if job.is_stored else sha256_folder(job.plan.engine.parent)
         return Step(time.monotonic() - started, files, compiled, memory_bytes)
 
     def screen(self, job: TimingJob) -> Screening:
@@ -184,10 +200,3 @@ class Jobs:
             medians = [screen(timer_of(session, [part], "median")) for part in self._workload]
             session.prepare(heaviest(self._workload))
             return Costs(tuple(medians), session.overheads())
-
-    def _outputs(self, session: Session, plan: Plan) -> Iterator[Arrays]:
-        for arrays in SavedSets(self._job_inputs.inputs):
-            if plan.settings.get(CUDA_GRAPH):
-                # The second call with the same shapes is the one that goes through the graph.
-                session.run(arrays)
-            yield session.run(arrays)

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from tacticopt import InputError
-from tacticopt.accuracy.gate import Gate, parse_gates
+from tacticopt.accuracy.gate import Gate
+from tacticopt.accuracy.kinds import parse_gates
 from tacticopt.core.tensors import TensorSpec
 
 
@@ -11,7 +12,7 @@ def judge(reference, candidate, kind=None, selection=None):
     sides = [side if isinstance(side, list) else [side] for side in (reference, candidate)]
     sides = [[s if isinstance(s, dict) else {"y": s} for s in side] for side in sides]
     specs = [TensorSpec(name, "float32", (), selection=selection) for name in sides[0][0]]
-    return Gate(specs, parse_gates([kind] if kind else [], specs), 1e-2).judge(*sides)
+    return Gate(specs, parse_gates([kind] if kind else [], specs).kinds, 1e-2).judge(*sides)
 
 
 @pytest.fixture

@@ -39,9 +39,9 @@ def test_no_keyword_or_field_is_missing_from_the_table():
         "name",
         "progress",
     }
-    assert {each.request_field for each in OPTIONS} - {None} == names(Request)
+    assert {each.request_field for each in OPTIONS} - {None} == names(Request) - {"gates_sha256"}
     assert set(keywords_in("shapes")) == names(ShapeOptions)
-    assert set(keywords_in("request")) == names(Options) - {"shapes"}
+    assert set(keywords_in("request")) == names(Options) - {"shapes", "folder"}
     assert next(o.choices for o in OPTIONS if o.keyword == "objective") == get_args(Objective)
 
 

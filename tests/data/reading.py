@@ -1,5 +1,6 @@
 from tacticopt.data.readers import open_dataset
+from tacticopt.data.reading import Reading
 
 
-def read_inputs(*arguments):
-    return [batch.inputs for batch in open_dataset(*arguments)]
+def read_inputs(source, specs, ranges=None):
+    return list(open_dataset(source, specs, Reading(ranges or {})).examples())

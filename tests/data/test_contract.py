@@ -9,6 +9,7 @@ from tacticopt.core.tensors import ShapeRange, TensorSpec
 from tacticopt.data import readers
 from tacticopt.data.dataset import ArrayDataset, Batch
 from tacticopt.data.files import NamedFiles
+from tacticopt.data.reading import Reading
 from tests import cases
 from tests.networks import save
 
@@ -28,13 +29,16 @@ SOURCES = [
     saved,
     lambda folder: saved(folder) / "stack.npy",
     lambda folder: NamedFiles("x:stack.npy", saved(folder)),
+    lambda folder: ({"x": part} for part in (STACK[:2], STACK[2:])),
 ]
+# Pictures have tests of their own.
+OF_ARRAYS = [reader for reader in readers.READERS if reader is not readers.read_pictures]
 
 
-@pytest.mark.parametrize("reader", readers.READERS, ids=lambda reader: reader.__name__)
+@pytest.mark.parametrize("reader", OF_ARRAYS, ids=lambda reader: reader.__name__)
 def test_a_reader_gives_repeatable_batches_under_one_fingerprint(reader, tmp_path):
-    assert reader(object(), SPECS, {}) is None
-    datasets = [reader(source(tmp_path), SPECS, {}) for source in SOURCES]
+    assert reader(object(), SPECS, Reading()) is None
+    datasets = [reader(source(tmp_path), SPECS, Reading()) for source in SOURCES]
     datasets = [each.fitted(RANGES) for each in datasets if each is not None]
     assert datasets, "add a source that this reader takes"
     for dataset in datasets * 2:

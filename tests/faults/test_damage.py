@@ -144,5 +144,6 @@ def test_losing_candidates_do_not_pile_up(noisy, search, tmp_path):
         "candidates",
         "current.json",
         "gen-0001",
+        "references",
         "study.db",
     }

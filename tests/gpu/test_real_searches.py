@@ -15,6 +15,7 @@ from tacticopt.backends.protocol import Plan
 from tacticopt.data.synthetic import make_inputs
 from tests import cases
 from tests.backends.sources import source_of
+from tests.data.pictures import class_folders, classifier
 
 pytestmark = pytest.mark.gpu
 
@@ -129,3 +130,13 @@ def test_contexts_of_one_engine_run_side_by_side(builder, runtime, sources, mode
             return
         found = list(threads.map(keep_running, [session.new_context() for _ in sets], sets))
         assert found == [{session.run(inputs)["y"].tobytes()} for inputs in sets]
+
+
+@pytest.mark.parametrize("cuda", DRIVERS)
+def test_a_folder_of_pictures_is_judged_by_top1(tmp_path, sources, cuda):
+    folder = class_folders(tmp_path / "val", (100, 100, 100))
+    model = classifier(tmp_path, batch=8, side=128)
+    options = {"preprocess": "unit", "gates": "top1", "tactic_sources": sources, "cuda": cuda}
+    record = library.search(model, inputs=folder, trials=2, store=tmp_path, **options).record
+    assert [trial.accuracy.task.candidate for trial in record.trials] == [1, 1]
+    assert (record.task.candidate, record.task.samples + record.accuracy.task.samples) == (1, 300)

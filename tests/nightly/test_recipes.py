@@ -58,7 +58,7 @@ def test_an_eight_bit_champion_does_not_outlive_its_terms(site, layered, change)
     if change == "no longer allowed":
         site.configure(*options[:2])
     else:
-        np.save(site.folder / "pictures.npy", np.roll(stack, 8, axis=0))
+        np.save(site.folder / "pictures.npy", np.roll(stack, 4, axis=0))
     assert site.one(layered()).status == "promoted"
     assert site.serving().fingerprint != champion.fingerprint
 

@@ -13,6 +13,7 @@ import tacticopt as library
 from tacticopt.cli.main import cli, main
 from tests import cases, open_shapes
 from tests.cases import INT64, node, value, weight
+from tests.data.pictures import class_folders
 from tests.project.test_docs import TEXTS
 
 # What the CPU cannot stand in for. test_docs.py checks that the commands among them parse.
@@ -60,6 +61,9 @@ def desk(tmp_path_factory):
         (folder / name).mkdir()
         for number, image in enumerate(images):
             np.save(folder / name / f"{number}.npy", image)
+    class_folders(folder / "val")
+    class_folders(folder / "photos", [4])
+    (folder / "labels.csv").write_text("".join(f"0-{n:03}.png,{n}\n" for n in range(4)))
     np.save(folder / "pictures.npy", images[:, 0].repeat(16, axis=0))
     np.savez(folder / "bad.npz", image=images[0])
     (folder / "inputs.json").write_text(json.dumps({"image": images[0].tolist()}))

@@ -13,7 +13,7 @@ SEARCH = {*ENGINES, "workers", "tuning"}
 MAY_IMPORT = {
     **{name: set() for name in ("core", "gpu", "measure", "store", "model")},
     "data": {"model"},
-    "accuracy": {"data"},
+    "accuracy": {"data", "measure"},
     "reference": {"model", "data"},
     "quantization": {"model", "data", "reference"},
     "rewrites": {"model", "reference", "quantization"},

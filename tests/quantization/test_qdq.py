@@ -109,13 +109,13 @@ def test_balanced_rounding_cancels_on_the_mean_input():
 
 def test_no_sample_both_calibrates_and_judges():
     stack = np.arange(6.0)[:, None]
-    (kept,) = calibration_sets([{"x": stack[:4]}, {"x": stack[2:]}])
+    (kept,) = calibration_sets([{"x": stack[:4]}, {"x": stack[2:]}], [0])
     assert kept["x"].ravel().tolist() == [0, 1, 0, 1]
 
 
 def test_what_every_set_shares_is_no_sample():
     sets = [{"table": np.ones((9, 9)), "x": np.full((2, 1), n)} for n in range(4)]
-    assert [each["x"][0, 0] for each in calibration_sets(sets)] == [0, 1]
+    assert [each["x"][0, 0] for each in calibration_sets(sets, [0, 1])] == [0, 1]
 
 
 @pytest.mark.parametrize("case", ["own residual", "old upsample", "wider operand"])

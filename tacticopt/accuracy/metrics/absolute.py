@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tacticopt.accuracy.metrics.elementwise import Elementwise, as_rows
+from tacticopt.accuracy.metrics.elementwise import Elementwise
+from tacticopt.accuracy.metrics.vectors import as_rows
 from tacticopt.core.record import OutputError
 from tacticopt.core.tensors import Array, TensorSpec
 

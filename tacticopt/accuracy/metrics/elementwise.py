@@ -7,15 +7,23 @@ from typing import ClassVar
 
 import numpy as np
 
+from tacticopt.accuracy.mask_values import keeps_masks, masked_places
 from tacticopt.accuracy.metrics.protocol import NEW_NAN
+from tacticopt.accuracy.ties import with_ties_settled
 from tacticopt.core.record import OutputError
 from tacticopt.core.tensors import Array, Arrays, TensorSpec, format_shape
 
 
+class IncomparableError(Exception):
+    """An output fails whatever the metric and the tolerance. The message says why."""
+
+
 class Elementwise(ABC):
-    """An output of another shape, or with a new NaN or Inf, fails whatever the metric."""
+    """An output of another shape, with a new NaN or Inf, or with a mask lost always fails."""
 
     kind: ClassVar[str]
+    # What both sides get in the place of a mask value.
+    masked_as: ClassVar[float] = 0.0
 
     def __init__(self, outputs: Sequence[TensorSpec], tolerance: float) -> None:
         self.tolerance = tolerance
@@ -24,23 +32,21 @@ class Elementwise(ABC):
 
     @abstractmethod
     def add(self, name: str, reference: Array, candidate: Array) -> None:
-        """Take one batch of one output. Floats come as float64, with no NaN or Inf."""
+        """Take one batch of one output. Floats come as float64, with their masks replaced."""
 
     @abstractmethod
     def error(self, name: str) -> OutputError: ...
 
     def update(self, reference: Arrays, candidate: Arrays, labels: Arrays | None) -> None:
         for name in self.names:
-            expected, found = reference[name], candidate[name]
-            if expected.shape != found.shape:
-                shapes = format_shape(found.shape), format_shape(expected.shape)
-                self._faults.setdefault(name, "has the shape {}, not {}".format(*shapes))
-            elif np.any(np.isfinite(expected) & ~np.isfinite(found)):
-                self._faults.setdefault(name, NEW_NAN)
-            elif expected.dtype.kind == "f":
-                self.add(name, *finite_parts(expected, found))
-            else:
-                self.add(name, expected, found)
+            try:
+                expected, found = comparable(name, reference, candidate, self.masked_as)
+            except IncomparableError as fault:
+                self._faults.setdefault(name, str(fault))
+                continue
+            if expected.dtype.kind == "f":
+                expected, found = expected.astype(np.float64), found.astype(np.float64)
+            self.add(name, expected, found)
 
     def result(self) -> tuple[OutputError, ...]:
         return tuple(
@@ -51,6 +57,32 @@ class Elementwise(ABC):
         )
 
 
+def comparable(
+    name: str, reference: Arrays, candidate: Arrays, masked_as: float
+) -> tuple[Array, Array]:
+    """Both sides of one output, with mask values replaced and near-ties of ids settled."""
+    expected, found = reference[name], candidate[name]
+    if expected.shape != found.shape:
+        shapes = format_shape(found.shape), format_shape(expected.shape)
+        raise IncomparableError("has the shape {}, not {}".format(*shapes))
+    is_float = expected.dtype.kind == "f"
+    masked = masked_places(expected) if is_float else np.zeros((), dtype=bool)
+    if not np.all(np.isfinite(found) | masked):
+        raise IncomparableError(NEW_NAN)
+    if masked.any():
+        if not keeps_masks(expected, found, masked):
+            raise IncomparableError("has lost mask values, such as -inf, that the reference has")
+        return np.where(masked, masked_as, expected), np.where(masked, masked_as, found)
+    if is_float or np.array_equal(expected, found):
+        return expected, found
+    scores = {
+        other: np.where(masked_places(array), -np.inf, array)
+        for other, array in reference.items()
+        if array.dtype.kind == "f" and array.size >= expected.size
+    }
+    return expected, with_ties_settled(name, reference, found, scores)
+
+
 def finite_parts(reference: Array, candidate: Array) -> tuple[Array, Array]:
     """Both arrays in float64, with zeros wherever the reference is not finite."""
     keep = np.isfinite(reference)
@@ -58,9 +90,3 @@ def finite_parts(reference: Array, candidate: Array) -> tuple[Array, Array]:
         np.where(keep, reference, 0).astype(np.float64),
         np.where(keep, candidate, 0).astype(np.float64),
     )
-
-
-def as_rows(array: Array) -> Array:
-    """The vectors along the last axis, in float64. An empty array has none."""
-    width = array.shape[-1] if array.ndim and array.size else 1
-    return array.reshape(-1, width).astype(np.float64, copy=False)

@@ -17,6 +17,14 @@ _MOST_CHANNELS = 2048
 _FEWEST_PER_CHANNEL = 16
 # The smallest scale that a channel's error is divided by: tiny values' last digits do not matter.
 _FAINT = 1e-3
+# One sample may have this many times the tolerance, relative to its own size or, if that is
+# larger, to this share of the batch's typical size.
+_ONE_SAMPLE = 10
+_OF_TYPICAL = 0.3
+_FEWEST_PER_SAMPLE = 8
+# A map of probabilities that stays below this is empty.
+_EMPTY = 5e-3
+_SMALLEST_SIDE = 16
 
 
 class RelativeL2(Elementwise):
@@ -26,21 +34,59 @@ class RelativeL2(Elementwise):
         super().__init__(outputs, tolerance)
         self._ratios = {name: _WorstRatio() for name in self.names}
         self._channels: dict[str, _ChannelEnergies] = {}
+        # The worst of the errors that one part of a batch has by itself.
+        self._parts: dict[str, Measured] = dict.fromkeys(self.names, (0.0, ""))
 
     def add(self, name: str, reference: Array, candidate: Array) -> None:
         if reference.dtype.kind != "f":
-            self._ratios[name].add(float(np.sum(reference != candidate)), 0.0, reference.size)
+            differs = reference != candidate
+            self._ratios[name].add(float(np.sum(differs)), 0.0, reference.size)
+            if (share := float(_by_sample(differs).max(initial=0))) > 0.5:
+                self._note(name, share / _ONE_SAMPLE, "a tenth of the worst sample's")
             return
+        if (is_empty := _empty_masks(reference)).any():
+            largest = np.abs(candidate - reference).max(where=is_empty, initial=0)
+            self._note(name, float(largest), "absolute, in a mask that is empty")
+            reference, candidate = (np.where(is_empty, 0, side) for side in (reference, candidate))
         noise, energy = np.square(candidate - reference), np.square(reference)
+        if (energies := _by_sample(energy)).any():
+            ratios = _by_sample(noise) / np.maximum(energies, _OF_TYPICAL**2 * energies.mean())
+            self._note(name, math.sqrt(ratios.max()) / _ONE_SAMPLE, "a tenth of the worst sample's")
         self._ratios[name].add(float(noise.sum()), float(energy.sum()), reference.size)
         self._channels.setdefault(name, _ChannelEnergies(reference.shape)).add(noise, energy)
 
     def error(self, name: str) -> OutputError:
         ratio = self._ratios[name].worst()
         if name not in self._channels:
-            return OutputError(name, "mismatch", ratio)
-        measured = [(math.sqrt(ratio), ""), *self._channels[name].faint_errors()]
+            return OutputError(name, "mismatch", *worst([(ratio, ""), self._parts[name]]))
+        measured = [(math.sqrt(ratio), ""), self._parts[name], *self._channels[name].faint_errors()]
         return OutputError(name, self.kind, *worst(measured))
+
+    def _note(self, name: str, error: float, detail: str) -> None:
+        self._parts[name] = worst([self._parts[name], (error, detail)])
+
+
+def _by_sample(values: Array) -> Array:
+    """Each sample's mean. There are none where samples are too small to judge by themselves."""
+    if values.ndim < 2 or math.prod(values.shape[1:]) < _FEWEST_PER_SAMPLE:
+        return np.zeros(0)
+    return np.asarray(values.mean(axis=tuple(range(1, values.ndim))))
+
+
+def _empty_masks(reference: Array) -> Array:
+    """Where a sigmoid mask's plane holds nothing, so that a relative error would mean nothing."""
+    smallest = _SMALLEST_SIDE * (2 if reference.ndim == 2 else 1)
+    axes = [
+        at for at in range(reference.ndim > 2, reference.ndim) if reference.shape[at] >= smallest
+    ]
+    if len(axes) < 2 or not (reference.size and reference.min() >= 0 and reference.max() <= 1):
+        return np.zeros((), dtype=bool)
+    plane = tuple(axes[-2:])
+    # Attention weights and heat maps are tiny too, but add up to 1.
+    sums = (reference.sum(axis=over) for over in (plane[:1], plane[1:], plane))
+    if any(np.allclose(each, 1, atol=1e-2) for each in sums):
+        return np.zeros((), dtype=bool)
+    return np.asarray(reference.max(axis=plane, keepdims=True) < _EMPTY)
 
 
 def relative_l2(reference: Array, candidate: Array) -> float:

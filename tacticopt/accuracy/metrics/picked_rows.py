@@ -7,8 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from tacticopt.accuracy.metrics.detections import MatchedDetections, label_columns
-from tacticopt.accuracy.metrics.elementwise import as_rows, finite_parts
+from tacticopt.accuracy.metrics.elementwise import finite_parts
 from tacticopt.accuracy.metrics.l2 import RelativeL2
+from tacticopt.accuracy.metrics.vectors import as_rows
 from tacticopt.core.record import OutputError
 from tacticopt.core.tensors import Arrays, TensorSpec
 

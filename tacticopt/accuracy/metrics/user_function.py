@@ -1,35 +1,33 @@
 """`--gate module:function`: a user's `function(reference, candidate)`, called for each batch."""
 
-import importlib
+import inspect
 import math
-import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tacticopt.accuracy.metrics.protocol import MetricFactory
-from tacticopt.core.errors import InputError
+from tacticopt.accuracy.metrics.user_metric import UserMetric
 from tacticopt.core.record import OutputError
 from tacticopt.core.tensors import Array, Arrays, TensorSpec
+from tacticopt.core.user_code import Function, running
 
 
-def import_metric(kind: str) -> MetricFactory:
-    module, _, name = kind.partition(":")
-    # The installed command, unlike `python -m`, does not look in the current folder.
-    search_path = sys.path.copy()
-    sys.path.append(str(Path.cwd()))
-    try:
-        return partial(UserFunction, kind, getattr(importlib.import_module(module), name))
-    except Exception as error:
-        raise InputError(
-            f"The gate {kind} cannot be imported: {error!r}",
-            "Put its module in the current folder or on PYTHONPATH.",
-        ) from error
-    finally:
-        sys.path[:] = search_path
+def metric_of(kind: str, function: Function) -> MetricFactory:
+    """A function that takes labels, as its third argument, is a metric of the whole dataset."""
+    parameters = []
+    # A function that is written in C may have no signature.
+    with suppress(ValueError):
+        parameters = list(inspect.signature(function).parameters.values())
+    takes_labels = any(
+        each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+        and (each.default is each.empty or each.name == "labels")
+        for each in parameters[2:3]
+    )
+    return partial(UserMetric if takes_labels else UserFunction, kind, function)
 
 
 class UserFunction:
@@ -58,13 +56,9 @@ class UserFunction:
         )
 
     def _call(self, reference: Array, candidate: Array) -> float:
-        try:
+        cure = "It takes a reference and a candidate array, and returns a number or a bool."
+        with running(f"The gate {self._kind} failed", cure):
             result = self._function(reference.copy(), candidate.copy())
             if isinstance(result, bool | np.bool_):
                 return 0.0 if result else math.inf
             return math.inf if math.isnan(result) else float(result)
-        except Exception as error:
-            raise InputError(
-                f"The gate {self._kind} failed: {error!r}",
-                "It takes a reference and a candidate array, and returns a number or a bool.",
-            ) from error

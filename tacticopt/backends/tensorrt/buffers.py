@@ -1,6 +1,7 @@
 """The memory behind an engine's inputs and outputs."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ class Buffer:
         self._capacity = 0
         self._pinned: PinnedMemory | None = None
         self._device: DeviceMemory | None = None
+        self._in_place: Array | None = None
 
     @property
     def address(self) -> int:
@@ -41,13 +43,17 @@ class Buffer:
     def resize(self, shape: Shape) -> None:
         size = math.prod(shape) * self.dtype.itemsize
         self.reserve(size)
-        self.shape, self.size = shape, size
+        self.shape, self.size, self._in_place = shape, size, None
 
-    def stage(self, array: Array) -> None:
-        """Copy an input to the pinned memory."""
+    def stage(self, array: Array, pinned: Iterable[Array] = ()) -> None:
+        """Copy an input to pinned memory, unless it lies in one of the `pinned` arrays."""
         converted = convert(self.name, array, self.dtype)
         self.resize(converted.shape)
-        np.copyto(self.host, converted)
+        may_stay = converted.flags.c_contiguous and not self.on_host
+        if may_stay and any(np.may_share_memory(converted, memory) for memory in pinned):
+            self._in_place = converted.reshape(-1).view(np.uint8)
+        else:
+            np.copyto(self.host, converted)
 
     def reserve(self, size: int) -> None:
         """Grow the buffer if needed, which changes its address and loses its content."""
@@ -60,7 +66,8 @@ class Buffer:
 
     def upload(self, stream: Stream) -> None:
         if self._device and self.size:
-            stream.upload(self._device.address, self._bytes())
+            source = self._bytes() if self._in_place is None else self._in_place
+            stream.upload(self._device.address, source)
 
     def download(self, stream: Stream) -> None:
         if self._device and self.size:

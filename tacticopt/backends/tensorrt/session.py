@@ -12,9 +12,9 @@ from tacticopt.backends.tensorrt.loaded import LoadedEngine
 from tacticopt.backends.tensorrt.stopwatch import Stopwatch
 from tacticopt.backends.tensorrt.stream_contexts import StreamContexts
 from tacticopt.core.knobs import CUDA_GRAPH
-from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec
+from tacticopt.core.tensors import Array, Arrays, ShapeRange, TensorSpec
 from tacticopt.core.timing import Layer, Overheads, Trace
-from tacticopt.gpu.driver import CallerStream, Driver, Graph
+from tacticopt.gpu.driver import CallerStream, Driver, Graph, PinnedMemory
 
 _OVERHEAD_SAMPLES = 15
 _OVERHEAD_MS = 300.0
@@ -43,6 +43,8 @@ class TensorRTSession:
         self._device_calls: DeviceCalls | None = None
         self._addresses: Addresses = ()
         self._graph: Graph | None = None
+        # The pinned memory that callers fill, by the identity of its array.
+        self._lent: dict[int, PinnedMemory] = {}
 
     def new_context(self) -> "TensorRTSession":
         if self._library.binds_profiles and self.interface()[1]:
@@ -63,6 +65,14 @@ class TensorRTSession:
             if not self._plan.outputs:
                 return {name: array.copy() for name, array in results.items()}
             return {spec.name: results[spec.name].astype(spec.dtype) for spec in self._plan.outputs}
+
+    def pinned_bytes(self, size: int, replacing: Array | None = None) -> Array:
+        with self.driver.activate():
+            if replacing is not None:
+                self._lent.pop(id(replacing)).close()
+            memory = self.driver.pin(size)
+        self._lent[id(memory.array)] = memory
+        return memory.array
 
     def run_on_device(
         self, inputs: DeviceInputs, stream: CallerStream, allocate: Allocate
@@ -144,6 +154,8 @@ class TensorRTSession:
                 if calls:
                     calls.close()
             finally:
+                while self._lent:
+                    self._lent.popitem()[1].close()
                 self._stopwatch.close()
                 self._contexts.close()
                 self._loaded.release(self)
@@ -165,7 +177,7 @@ class TensorRTSession:
             self._device_calls.drain()
         self._execution = execution = self._contexts.context_for(inputs)
         for buffer in execution.inputs:
-            buffer.stage(inputs[buffer.name])
+            buffer.stage(inputs[buffer.name], (memory.array for memory in self._lent.values()))
         shapes = [buffer.shape for buffer in execution.inputs]
         self._addresses = tuple(buffer.address for buffer in execution.inputs)
         if not execution.is_bound(shapes):

@@ -15,7 +15,8 @@ from tacticopt.report.summary import format_latency, format_ratio
 def verification_json(result: Verification) -> dict[str, Any]:
     fields = to_json(result)
     fields["accuracy"] |= {"passed": result.accuracy.passed, "error": result.accuracy.worst.error}
-    return {"ok": not result.regressions, "regressions": result.regressions, **fields}
+    verdict = {"ok": not result.regressions, "regressions": result.regressions}
+    return {**verdict, "task": fields["accuracy"].pop("task"), **fields}
 
 
 def print_verification(console: Console, result: Verification, located: bool) -> None:
@@ -25,6 +26,10 @@ def print_verification(console: Console, result: Verification, located: bool) ->
     print_line(console, text(short_path(result.entry), "dim"))
     console.print()
     row("Accuracy", str(result.accuracy), "red" if "accuracy" in failed else "")
+    if result.accuracy.task:
+        row("", str(result.accuracy.task))
+    for notice in result.notices:
+        row("Note", notice, "yellow")
     row("Latency", format_latency(result.latency_ms), "red" if "latency" in failed else "")
     row("Recorded", format_latency(result.recorded_ms))
     limit = f"more than {result.max_slowdown:.0%} slower is a regression"

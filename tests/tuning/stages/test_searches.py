@@ -70,7 +70,7 @@ def test_eight_bits_leave_out_the_noisy_layer_and_the_slow_one(search, layered, 
     assert record.outcome.baselines["expert"].verdict == "faster"
     assert (record.evidence.calibration_sets, record.evidence.input_sets) == (4, 4)
     checked = np.concatenate([arrays["image"] for arrays in entry.checked_sets()[0]])
-    np.testing.assert_array_equal(checked, inputs["image"][16:])
+    np.testing.assert_array_equal(checked, inputs["image"][np.arange(32) // 4 % 2 == 1])
     assert "calibration.json" in record.files
     assert entry.engine_files == ["model.engine"]
 
@@ -91,7 +91,7 @@ def test_of_equally_noisy_layers_those_with_small_tensors_are_left_out_first():
 
 
 def test_eight_bits_are_judged_on_inputs_that_did_not_calibrate_them(search, layered, tmp_path):
-    inputs = {"image": np.concatenate([pictures(8), 20 * pictures(8, seed=1)])}
+    inputs = {"image": np.concatenate([pictures(4), 20 * pictures(4, seed=1)])}
     path = save(residual_network(), tmp_path)
     result = search(layered(), 1000, path=path, inputs=inputs, precision="fp16,int8")
     first = next(t for t in result.record.trials if t.settings["precision"] == "int8+fp16")

@@ -10,6 +10,7 @@ from matplotlib.axis import Axis
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from tacticopt.core.knobs import format_value
+from tacticopt.core.record import TaskFigure
 from tacticopt.core.units import format_ms
 from tacticopt.report.html.builds import Build, Twins
 from tacticopt.report.html.charts.canvas import COLOURS, Canvas, chart
@@ -54,6 +55,33 @@ def frontier(builds: Sequence[Build], winner: int, tolerance: float) -> Canvas:
     for build, error in points:
         _mark(canvas, axes, build, winner, (place(error), build.ms or 0.0))
     axes.set(xlim=(left, right), xlabel="error of the worst output")
+    _finish(axes, [build for build, _ in points], winner)
+    return canvas
+
+
+@chart
+def accuracies(builds: Sequence[Build], winner: int, task: TaskFigure, tolerance: float) -> Canvas:
+    """Plot latency against a task's score. A trial whose outputs cannot be scored has 0."""
+    canvas = Canvas()
+    (axes,) = canvas.panels(1, 190)
+    reference = 100 * (task.reference or 0.0)
+    limit = reference - 100 * tolerance
+    points = [
+        (build, max(0.0, reference + 100 * accuracy.task.difference) if accuracy.task else 0.0)
+        for build in builds
+        if build.ms and (accuracy := build.trial.accuracy)
+    ]
+    scores = [reference, limit, *(score for _, score in points)]
+    margin = max(0.1 * (max(scores) - min(scores)), 0.05)
+    left = min(scores) - margin
+    axes.axvspan(left, limit, color=COLOURS["band"], linewidth=0, zorder=0)
+    axes.axvline(reference, color=COLOURS["muted"], linestyle="--", linewidth=1)
+    for build, score in points:
+        _mark(canvas, axes, build, winner, (score, build.ms or 0.0))
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+    # A user's metric is named by the user, and Matplotlib would read a dollar sign as math.
+    name = "score" if ":" in task.metric else task.measure
+    axes.set(xlim=(left, max(scores) + margin), xlabel=f"{name} (%)")
     _finish(axes, [build for build, _ in points], winner)
     return canvas
 

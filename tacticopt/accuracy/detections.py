@@ -1,0 +1,88 @@
+"""One picture's detections: overlap, non-maximum suppression, and matching two sets of them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tacticopt.core.tensors import Array
+
+# A detection with this score is an object, and needs a partner on the other side.
+CONFIDENT = 0.5
+# A partner has the object's class and this IoU with it, and scores at most so much lower.
+_SAME_PLACE = 0.75
+_SCORE_SLACK = 0.25
+# The IoU above which raw boxes of one class are duplicates. It is the default of YOLO's validation.
+_DUPLICATE = 0.7
+# Lower scores hardly move mAP, and would be most of the work.
+_LOWEST_SCORE = 0.01
+_MOST_RAW = 3000
+
+
+class Detections(NamedTuple):
+    """Sorted by falling score."""
+
+    # Corners: x1, y1, x2, y2.
+    boxes: Array
+    scores: Array
+    classes: Array
+    # Whether one object may have many boxes, as before NMS.
+    is_raw: bool = False
+
+    @classmethod
+    def of(cls, boxes: Array, scores: Array, classes: Array, is_raw: bool = False) -> "Detections":
+        (kept,) = np.nonzero((scores >= _LOWEST_SCORE) & np.isfinite(boxes).all(axis=1))
+        kept = kept[np.argsort(-scores[kept], kind="stable")[:_MOST_RAW]]
+        return cls(boxes[kept].astype(np.float32), scores[kept], classes[kept].astype(int), is_raw)
+
+    @classmethod
+    def of_table(cls, boxes: Array, scores: Array, is_raw: bool) -> "Detections":
+        """From a score for each box and class. A box counts for every class that scores."""
+        rows, classes = np.nonzero(scores >= _LOWEST_SCORE)
+        return cls.of(boxes[rows], scores[rows, classes], classes, is_raw)
+
+    @property
+    def has_objects(self) -> bool:
+        return bool(len(self.scores) and self.scores[0] >= CONFIDENT)
+
+    def best(self, lowest_score: float, most: int) -> "Detections":
+        """The best detections, after class-wise NMS if they are raw."""
+        left = np.flatnonzero(self.scores >= lowest_score)
+        kept = [] if self.is_raw else left[:most].tolist()
+        while self.is_raw and len(left) and len(kept) < most:
+            kept.append(first := left[0])
+            left = left[1:]
+            overlaps = iou(self.boxes[first], self.boxes[left])
+            left = left[(overlaps <= _DUPLICATE) | (self.classes[left] != self.classes[first])]
+        return Detections(self.boxes[kept], self.scores[kept], self.classes[kept])
+
+
+def corners(boxes: Array) -> Array:
+    """From centre x, centre y, width and height."""
+    centres, halves = boxes[..., :2].astype(np.float32), boxes[..., 2:].astype(np.float32) / 2
+    return np.concatenate([centres - halves, centres + halves], axis=-1)
+
+
+def iou(box: Array, others: Array) -> Array:
+    """Intersection over union. Equal boxes have 1, even with no area."""
+    sides = np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])
+    shared = np.maximum(sides, 0).prod(axis=1)
+    union = np.prod(box[2:] - box[:2]) + (others[:, 2:] - others[:, :2]).prod(axis=1) - shared
+    return np.where((others == box).all(axis=1), 1.0, shared / np.maximum(union, 1e-30))
+
+
+def without_partner(objects: Detections, others: Detections) -> int:
+    """How many objects find no partner, matching greedily and one to one.
+
+    `others` are not suppressed first, since near-ties decide which duplicate NMS keeps.
+    """
+    is_free = np.ones(len(others.scores), dtype=bool)
+    missing = 0
+    for box, score, kind in zip(objects.boxes, objects.scores, objects.classes, strict=True):
+        may_match = is_free & (others.classes == kind) & (others.scores >= score - _SCORE_SLACK)
+        (near,) = np.nonzero(may_match)
+        overlaps = iou(box, others.boxes[near])
+        if overlaps.max(initial=0) >= _SAME_PLACE:
+            is_free[near[overlaps.argmax()]] = False
+        else:
+            missing += 1
+    return missing

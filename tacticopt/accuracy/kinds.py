@@ -1,0 +1,63 @@
+"""Parsing `--gate`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tacticopt.core.errors import InputError, suggest
+from tacticopt.core.serial import digest
+from tacticopt.core.tensors import TensorSpec
+from tacticopt.core.user_code import Function, code_sha256, import_function, name_of
+
+GatesOption = Function | Iterable[str | Function] | Mapping[str, str | Function]
+_EVERY_OUTPUT = "*"
+
+
+@dataclass(frozen=True)
+class Gates:
+    # The kind of gate by output. Outputs that are left out get the default gate.
+    kinds: dict[str, str] = field(default_factory=dict)
+    # The user's own functions, by kind.
+    functions: dict[str, Function] = field(default_factory=dict)
+
+    def code_sha256(self) -> str | None:
+        hashes = {kind: code_sha256(function, kind) for kind, function in self.functions.items()}
+        return digest(hashes) if hashes else None
+
+
+def parse_gates(option: GatesOption, outputs: Sequence[TensorSpec], folder: Path = Path()) -> Gates:
+    """Parse `OUTPUT=KIND` items. A bare kind, or the output `*`, means every output."""
+    names = [spec.name for spec in outputs]
+    kinds: dict[str, str] = {}
+    functions: dict[str, Function] = {}
+    for name, given in sorted(_items(option), key=lambda item: item[0] != _EVERY_OUTPUT):
+        if name not in ("", _EVERY_OUTPUT, *names):
+            raise InputError(f"The model has no output {name!r}.", suggest(str(name), names))
+        if callable(given):
+            kind = name_of(given)
+            while functions.setdefault(kind, given) is not given:
+                kind += "'"
+        elif ":" in (kind := str(given).strip()):
+            functions[kind] = import_function(kind, "The gate", folder)
+        else:
+            kind = _built_in(kind)
+        kinds |= dict.fromkeys([name] if name in names else names, kind)
+    return Gates(kinds, {kind: each for kind, each in functions.items() if kind in kinds.values()})
+
+
+def _items(option: GatesOption) -> list[tuple[str, str | Function]]:
+    if isinstance(option, Mapping):
+        return list(option.items())
+    given = option if isinstance(option, Iterable) and not isinstance(option, str) else [option]
+    return [("", each) if callable(each) else str(each).rpartition("=")[::2] for each in given]
+
+
+def _built_in(kind: str) -> str:
+    # Imported late, since a cached search with no gate needs no metric.
+    from tacticopt.accuracy.metrics.registry import METRICS
+
+    if (spelled := kind.lower().replace("-", "")) not in METRICS:
+        raise InputError(
+            f"There is no gate {kind!r}.", suggest(kind, (*METRICS, "module:function"))
+        )
+    return spelled

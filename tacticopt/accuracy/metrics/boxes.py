@@ -1,0 +1,125 @@
+"""`--gate boxes`: the share of confident objects that changed, or with labels, the drop in mAP."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tacticopt.accuracy.box_layouts import Layout, Rows, find_layout
+from tacticopt.accuracy.detections import CONFIDENT, Detections, without_partner
+from tacticopt.accuracy.intervals import Scores, Tally
+from tacticopt.accuracy.mean_ap import MOST_DETECTIONS, LabelledPicture, mean_ap_scores
+from tacticopt.accuracy.metrics.elementwise import IncomparableError, comparable
+from tacticopt.accuracy.metrics.protocol import NEW_NAN, Measured, worst
+from tacticopt.accuracy.metrics.task import TaskMetric
+from tacticopt.core.samples import INPUT_SIZE, OBJECTS, Samples
+from tacticopt.core.tensors import Array, Arrays, TensorSpec
+
+_MOST_OBJECTS = 300
+# A reference with a lower mAP does not know the labels.
+_POOR = 0.05
+_NOTHING = Detections(np.zeros((0, 4), np.float32), np.zeros(0), np.zeros(0, int))
+
+
+class BoxAgreement(TaskMetric):
+    kind = "boxes"
+    takes = "YOLO's raw output, DETR's logits with its boxes, or rows of corners, score and class"
+    is_per_output = False
+
+    def __init__(self, outputs: Sequence[TensorSpec], tolerance: float) -> None:
+        super().__init__(outputs, tolerance)
+        self._layout: Layout | None = None
+        self._is_settled = False
+        self._objects = Tally()
+        self._labelled: list[LabelledPicture] = []
+
+    @classmethod
+    def suited_outputs(cls, reference: Arrays) -> list[str]:
+        layout = find_layout(reference)
+        return list(layout.outputs) if layout else []
+
+    def accumulate(self, reference: Arrays, candidate: Arrays, samples: Samples) -> None:
+        own = {name: reference[name] for name in self.names}
+        # Only a batch with objects tells for sure which column is which.
+        layout = self._layout if self._is_settled else find_layout(own) or self._layout
+        if layout is None:
+            raise self.refusal(own)
+        expected, found = layout.decode(reference), _decoded(layout, reference, candidate)
+        self._layout = layout
+        self._is_settled |= any(each.has_objects for each in expected)
+        count = max(len(expected), len(found))
+        if isinstance(layout, Rows) and layout.has_picture_column:
+            count = max(count, len(samples.names))
+        first = samples.repeated if samples.repeated < count else 0
+        expected, found = ([*side, *[_NOTHING] * count][first:count] for side in (expected, found))
+        counts = np.array([_changes(*pair) for pair in zip(expected, found, strict=True)])
+        objects, lost, new = counts.reshape(-1, 3).T
+        self._objects.add_changes(objects, np.maximum(lost, new))
+        if OBJECTS in (labels := samples.labels or {}):
+            self.is_labelled = True
+            for row, sides in enumerate(zip(expected, found, strict=True), first):
+                truth = labels[OBJECTS][labels[OBJECTS][:, 0] == row, 1:]
+                kept = (
+                    _in_pixels(side.best(0, MOST_DETECTIONS), labels[INPUT_SIZE]) for side in sides
+                )
+                self._labelled.append(LabelledPicture(truth, *kept))
+        self.count(
+            samples,
+            lost + new,
+            lambda row: f"of {objects[row]} objects, {lost[row]} are gone and {new[row]} are new",
+        )
+
+    def compute(self) -> Scores:
+        return mean_ap_scores(self._labelled) if self.is_labelled else self._objects.scores()
+
+    def measure(self) -> str:
+        return "mAP" if self.is_labelled else f"agreement on {self._objects.decisions} objects"
+
+    def error(self) -> Measured:
+        total, changed = self._objects.decisions, abs(self._objects.scores().difference)
+        by_objects = changed, f"{round(changed * total)} of {total} objects changed"
+        if not self.is_labelled:
+            return by_objects
+        return worst([super().error(), by_objects]) if self._is_lost() else super().error()
+
+    def notices(self) -> Iterator[str]:
+        if self.is_labelled and self._is_lost():
+            yield (
+                f"The reference's mAP is only {self.scores().reference:.1%}, so the gate also "
+                "counts the objects that changed. Check that the labels have the model's "
+                "categories, and that --preprocess is what it was trained with."
+            )
+
+    def _is_lost(self) -> bool:
+        return (self.scores().reference or 0) < _POOR
+
+
+def _decoded(layout: Layout, reference: Arrays, candidate: Arrays) -> list[Detections]:
+    if not isinstance(layout, Rows):
+        for name in layout.outputs:
+            comparable(name, reference, candidate, 0.0)
+        return layout.decode(candidate)
+    # NMS may keep another number of rows.
+    rows = reference[layout.names[0]].ndim - 2
+    for name in layout.outputs:
+        expected, found = reference[name], candidate[name]
+        shapes = [side.shape[:rows] + side.shape[rows + 1 :] for side in (expected, found)]
+        if (
+            shapes[0] != shapes[1]
+            or len({candidate[n].shape[: rows + 1] for n in layout.names}) > 1
+        ):
+            raise IncomparableError("does not have the reference's layout of rows")
+        if np.isfinite(expected).all() and not np.isfinite(found).all():
+            raise IncomparableError(NEW_NAN)
+    return layout.decode(candidate)
+
+
+def _changes(reference: Detections, candidate: Detections) -> tuple[int, int, int]:
+    """The numbers of a picture's objects, of those lost, and of those that are new."""
+    expected, found = (side.best(CONFIDENT, _MOST_OBJECTS) for side in (reference, candidate))
+    lost, new = without_partner(expected, candidate), without_partner(found, reference)
+    return len(expected.scores) + max(0, new - lost), lost, new
+
+
+def _in_pixels(detections: Detections, size: Array) -> Detections:
+    is_in_shares = detections.boxes.max(initial=0) <= 2
+    return detections._replace(boxes=detections.boxes * (np.tile(size, 2) if is_in_shares else 1))

@@ -1,0 +1,56 @@
+"""What is known about a batch's rows besides their inputs: labels, names and padding."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tacticopt.core.tensors import Arrays
+
+# The label with one class id for each sample, or for each of its tokens.
+CLASS = "class"
+# The label with a row for each annotated object: the sample's row in the batch, the corners x1, y1,
+# x2 and y2 in the input's pixels, the COCO category id, the category's rank by id, and `iscrowd`.
+OBJECTS = "objects"
+# The width and height of the input that the objects lie in.
+INPUT_SIZE = "input size"
+
+_NAMES = ".names"
+_REPEATED = ".repeated"
+_RESIZED = ".resized"
+
+
+class Samples(NamedTuple):
+    labels: Arrays | None = None
+    names: tuple[str, ...] = ()
+    # So many leading rows repeat other samples to fill the batch. Task metrics leave them out.
+    repeated: int = 0
+    # Whether the batch was cut or tiled from another, only to try the engine at another shape.
+    is_resized: bool = False
+
+    def as_arrays(self) -> Arrays:
+        arrays = dict(self.labels or {})
+        if self.names:
+            arrays[_NAMES] = np.array(self.names)
+        if self.repeated:
+            arrays[_REPEATED] = np.array(self.repeated)
+        if self.is_resized:
+            arrays[_RESIZED] = np.array(True)
+        return arrays
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> "Samples":
+        labels = {name: each for name, each in arrays.items() if not name.startswith(".")}
+        names = tuple(arrays[_NAMES].tolist()) if _NAMES in arrays else ()
+        return cls(labels or None, names, int(arrays.get(_REPEATED, 0)), _RESIZED in arrays)
+
+
+@dataclass(frozen=True)
+class SavedSamples:
+    """The `Samples` of each batch, read from their saved arrays."""
+
+    sets: Iterable[Arrays]
+
+    def __iter__(self) -> Iterator[Samples]:
+        return map(Samples.from_arrays, self.sets)

@@ -1,0 +1,159 @@
+"""Each picture's labels: its class folder, its line in `--labels`, or its COCO annotations."""
+
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+
+import numpy as np
+
+from tacticopt.core.tensors import Array
+from tacticopt.core.units import counted
+from tacticopt.data.label_files import LabelFile
+from tacticopt.data.pictures.listing import PictureFiles
+
+_HEADINGS = ("label", "labels", "class", "class_id", "target", "category", "category_id", "y")
+
+
+@dataclass(frozen=True)
+class PictureLabels:
+    # The pictures that are used. Each has an item in `classes` or in `objects`, if either is there.
+    names: list[str]
+    classes: Array | None = None
+    # A row for each object: its corners as the file has them, the picture's width and height by
+    # the file or 0, the category's id and its rank, and `iscrowd`.
+    objects: list[Array] | None = None
+    notices: list[str] = field(default_factory=list)
+
+
+def label_pictures(files: PictureFiles, file: LabelFile | None) -> PictureLabels:
+    if file is None:
+        return _by_folder(files, files.folders)
+    finder = _Finder(files.names)
+    if file.coco:
+        try:
+            return PictureLabels(files.names, objects=_annotations(files.names, file, finder))
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise file.error(
+                f"is not in COCO's format: {error!r}",
+                "It needs `images` with `id` and `file_name`, and `annotations` with `image_id`, "
+                "`category_id` and `bbox`.",
+            ) from error
+    if named := _by_name(files.names, file, finder):
+        return PictureLabels(files.names, file.as_ids(named))
+    if order := _class_list(files, file):
+        return _by_folder(files, order)
+    return PictureLabels(files.names, file.in_order(len(files.names)))
+
+
+def _by_folder(files: PictureFiles, order: Sequence[str]) -> PictureLabels:
+    inside = [name for name in files.names if "/" in name]
+    loose = [name for name in files.names if "/" not in name]
+    if len(order) < 2 or len(inside) <= len(loose):
+        return PictureLabels(files.names)
+    numbers = {folder: number for number, folder in enumerate(order)}
+    notices = []
+    if loose:
+        notices.append(
+            f"Left out, since they are in no class folder: {counted(len(loose), 'picture')}, "
+            f"such as {loose[0]}."
+        )
+    is_numbered = order is files.folders and all(folder.isdecimal() for folder in order)
+    if misplaced := [at for at, folder in enumerate(order) if is_numbered and int(folder) != at]:
+        odd = misplaced[0]
+        notices.append(
+            f"Class folders are numbered in sorted order, as by ImageFolder, so {order[odd]!r} is "
+            f"class {odd}. For another order, list the folders in a file for --labels."
+        )
+    classes = np.array([numbers[name.partition("/")[0]] for name in inside], np.int64)
+    return PictureLabels(inside, classes, notices=notices)
+
+
+def _class_list(files: PictureFiles, file: LabelFile) -> list[str] | None:
+    """The folder of each class, from a file with a line for each, like ImageNet's synsets."""
+    used = {name.partition("/")[0] for name in files.names if "/" in name}
+    lines = [" ".join(row) for row in file.rows]
+    order = [line if line in used else (line.split() or [""])[0] for line in lines]
+    counts = Counter(order)
+    return order if used and all(counts[folder] == 1 for folder in used) else None
+
+
+def _by_name(names: Sequence[str], file: LabelFile, finder: "_Finder") -> list[str] | None:
+    """Labels from a table. Lines that name no picture, such as a heading, are passed over."""
+    columns = range(max(map(len, file.rows), default=0))
+    matches = [[finder.find(row[at]) if row[at:] else None for row in file.rows] for at in columns]
+    found = [len(set(each) - {None}) for each in matches]
+    if len(columns) < 2 or not max(found):
+        return None
+    named = found.index(max(found))
+    pairs = [(at, row) for at, row in zip(matches[named], file.rows, strict=True) if at is not None]
+    others = [at for at in columns if at != named and any(row[at:] and row[at] for _, row in pairs)]
+    above = file.rows[: file.rows.index(pairs[0][1])]
+    headed = [at for at in others if any(r[at:] and r[at].lower() in _HEADINGS for r in above)]
+    if len(choices := headed or others) != 1:
+        raise file.error(
+            "does not show which column has the labels", "Head that column, and no other, `label`."
+        )
+    labels: dict[int, str] = {}
+    for index, row in pairs:
+        label = "".join(row[choices[0] :][:1])
+        if label and labels.setdefault(index, label) != label:
+            raise file.error(f"gives {names[index]} two labels", "Keep one of them.")
+    _check_all_found(names, labels.keys(), file)
+    return [labels[index] for index in range(len(names))]
+
+
+def _annotations(names: Sequence[str], file: LabelFile, finder: "_Finder") -> list[Array]:
+    coco = file.coco or {}
+    listed = [each["id"] for each in coco.get("categories") or ()]
+    ids = sorted({*listed, *(each["category_id"] for each in coco["annotations"])})
+    ranks = {category: rank for rank, category in enumerate(ids)}
+    images = {image["id"]: image for image in coco["images"]}
+    places = {key: finder.find(image["file_name"]) for key, image in images.items()}
+    _check_all_found(names, set(places.values()), file)
+    rows: dict[int | None, list[list[float]]] = defaultdict(list)
+    for each in coco["annotations"]:
+        image, category = images.get(each["image_id"], {}), each["category_id"]
+        left, top, width, height = map(float, each["bbox"])
+        size = [float(image.get(side) or 0) for side in ("width", "height")]
+        kind = [int(category), ranks[category], int(each.get("iscrowd") or 0)]
+        rows[places.get(each["image_id"])].append(
+            [left, top, left + width, top + height, *size, *kind]
+        )
+    return [np.array(rows[index], np.float64).reshape(-1, 9) for index in range(len(names))]
+
+
+def _check_all_found(names: Sequence[str], found: Container[int | None], file: LabelFile) -> None:
+    if missing := [name for index, name in enumerate(names) if index not in found]:
+        raise file.error(
+            f"has no label for {counted(len(missing), 'picture')}, such as {missing[0]}",
+            "Add each with its path under --inputs, or move it out of that folder.",
+        )
+
+
+class _Finder:
+    """Finds a picture by its path, by its name alone, or by its name without the suffix."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        # None where several pictures have that short name.
+        self._indexes: dict[str, int | None] = {}
+        for index, name in enumerate(map(_normalized, names)):
+            path = PurePosixPath(name)
+            for short in {path.name, path.stem, str(path.with_suffix(""))}:
+                self._indexes[short] = None if short in self._indexes else index
+        self._indexes |= {_normalized(name): index for index, name in enumerate(names)}
+
+    def find(self, text: str) -> int | None:
+        return next((self._indexes[end] for end in _endings(text) if end in self._indexes), None)
+
+
+def _endings(text: str) -> Iterator[str]:
+    """The path, and then without each of its leading folders."""
+    parts = _normalized(text).replace("\\", "/").split("/")
+    return ("/".join(parts[start:]) for start in range(len(parts)))
+
+
+def _normalized(name: str) -> str:
+    # macOS stores accents apart from their letters.
+    return unicodedata.normalize("NFC", name)

@@ -1,0 +1,179 @@
+"""`--preprocess`: from a picture to the model's inputs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from PIL import Image
+
+from tacticopt.core.arrays import conform
+from tacticopt.core.errors import InputError
+from tacticopt.core.saved_sets import ScaledPixels
+from tacticopt.core.tensors import Array, Arrays, Shape, TensorSpec, format_shape
+from tacticopt.core.user_code import Function, code_sha256, import_function, name_of, running
+from tacticopt.data.pictures.listing import PREPROCESS_CHOICES
+
+Size = tuple[int, int]
+
+_IMAGENET_MEAN = np.array([0.485, 0.456, 0.406])
+_IMAGENET_STD = np.array([0.229, 0.224, 0.225])
+# 224 of 256 pixels.
+_IMAGENET_CROP = 0.875
+_YOLO_GREY = (114, 114, 114)
+_OWN_CURE = "Give --preprocess module:function, which returns the inputs for one picture."
+
+
+class Prepared(NamedTuple):
+    # One picture's inputs, each with a batch of 1 if the model has a batch.
+    inputs: Mapping[str, Array | ScaledPixels]
+    # The input's width and height, and where in it the whole picture lies: x, y, width, height.
+    size: Size
+    placement: tuple[int, int, int, int]
+
+
+class Preprocessor(Protocol):
+    name: str
+    # The name, with a hash of the code for a function.
+    identity: str
+    is_thread_safe: bool
+
+    def prepare(self, picture: Image.Image, shapes: Mapping[str, Shape]) -> Prepared: ...
+
+
+class Frame(NamedTuple):
+    """The axes of an input that takes pictures."""
+
+    has_batch: bool
+    # None for grey pictures with no such axis.
+    channel_axis: int | None
+    channels: int
+    size: Size
+
+    @classmethod
+    def of(cls, shape: Shape) -> "Frame | None":
+        if len(shape) == 4:
+            axis = next((at for at in (1, 3) if shape[at] in (1, 3)), None)
+            if axis is None:
+                return None
+        elif len(shape) == 3:
+            axis = next((at for at in (0, 2) if shape[at] == 3), None)
+        else:
+            return None
+        height, width = [size for at, size in enumerate(shape) if at != axis][-2:]
+        has_batch = len(shape) == 4 or axis is None
+        return cls(has_batch, axis, 1 if axis is None else shape[axis], (width, height))
+
+
+def open_preprocessor(
+    given: str | Function, specs: Sequence[TensorSpec], folder: Path
+) -> Preprocessor:
+    if callable(given):
+        return _OwnFunction(name_of(given), given, specs)
+    if ":" in (name := str(given).strip()):
+        return _OwnFunction(name, import_function(name, "The preprocessing", folder), specs)
+    if name.lower() not in _SCALED_SIZES:
+        raise InputError(f"There is no preprocessing {name!r}.", f"Choose {PREPROCESS_CHOICES}.")
+    return _BuiltIn(name.lower(), specs)
+
+
+def _cropped(picture: Size, size: Size) -> Size:
+    """As torchvision's Resize(256) rounds, before its CenterCrop(224)."""
+    width, height = (round(side / _IMAGENET_CROP) for side in size)
+    if width * picture[1] >= height * picture[0]:
+        return width, int(width * picture[1] / picture[0])
+    return int(height * picture[0] / picture[1]), height
+
+
+def _letterboxed(picture: Size, size: Size) -> Size:
+    ratio = min(size[0] / picture[0], size[1] / picture[1])
+    return max(1, round(picture[0] * ratio)), max(1, round(picture[1] * ratio))
+
+
+# The size that a picture is scaled to, before it is centred in the input.
+_SCALED_SIZES: dict[str, Callable[[Size, Size], Size]] = {
+    "imagenet": _cropped,
+    "yolo": _letterboxed,
+    "unit": lambda picture, size: size,
+}
+
+
+class _BuiltIn:
+    is_thread_safe = True
+
+    def __init__(self, name: str, specs: Sequence[TensorSpec]) -> None:
+        self.name = self.identity = name
+        # DETR's `pixel_mask` says which pixels are no padding.
+        self._masks = [spec for spec in specs if "mask" in spec.name.lower() and specs[1:]]
+        others = [spec for spec in specs if spec not in self._masks]
+        if len(others) != 1:
+            names = ", ".join(spec.name for spec in specs)
+            raise InputError(f"{name} makes one input, but the model takes {names}.", _OWN_CURE)
+        (self._spec,) = others
+
+    def prepare(self, picture: Image.Image, shapes: Mapping[str, Shape]) -> Prepared:
+        spec, shape = self._spec, shapes[self._spec.name]
+        if not (frame := Frame.of(shape)) or not (spec.dtype == "uint8" or "float" in spec.dtype):
+            raise InputError(
+                f"Input {spec.name!r} ({spec.dtype}, {format_shape(shape)}) does not look like "
+                "pictures of 1 or 3 channels.",
+                _OWN_CURE,
+            )
+        scaled = _SCALED_SIZES[self.name](picture.size, frame.size)
+        left, top = (
+            round((side - own) / 2) if own > side else (side - own) // 2
+            for side, own in zip(frame.size, scaled, strict=True)
+        )
+        canvas = Image.new("RGB", frame.size, _YOLO_GREY)
+        canvas.paste(picture.resize(scaled, Image.Resampling.BILINEAR), (left, top))
+        pixels = np.atleast_3d(np.asarray(canvas if frame.channels == 3 else canvas.convert("L")))
+        is_last = frame.channel_axis == len(shape) - 1
+        pixels = (pixels if is_last else np.moveaxis(pixels, -1, 0))[None]
+        inputs = {spec.name: self._scaled(pixels, frame, is_last)}
+        for mask in self._masks:
+            inputs[mask.name] = np.ones((1, *shapes[mask.name][1:]), mask.dtype)
+        return Prepared(inputs, frame.size, (left, top, *scaled))
+
+    def _scaled(self, pixels: Array, frame: Frame, is_last: bool) -> Array | ScaledPixels:
+        has_both_axes = frame.has_batch and frame.channel_axis is not None
+        # A model that takes bytes does its own scaling.
+        if self._spec.dtype == "uint8":
+            return pixels if has_both_axes else pixels[0]
+        mean, std = np.zeros(3), np.ones(3)
+        if self.name == "imagenet":
+            mean, std = _IMAGENET_MEAN, _IMAGENET_STD
+        if frame.channels == 1:
+            mean, std = mean.mean(keepdims=True), std.mean(keepdims=True)
+        scaling = np.array([1 / (255 * std), -mean / std], np.float32)
+        # NumPy's loops are slow along an axis of 3, so channels-last scales a whole row at once.
+        scaling = scaling[:, None].repeat(frame.size[0], 1) if is_last else scaling[..., None, None]
+        packed = ScaledPixels(pixels, scaling)
+        if has_both_axes and self._spec.dtype == "float32":
+            return packed
+        floats = packed.floats().astype(self._spec.dtype)
+        return floats if has_both_axes else floats[0]
+
+
+class _OwnFunction:
+    is_thread_safe = False
+
+    def __init__(self, name: str, function: Function, specs: Sequence[TensorSpec]) -> None:
+        self.name = name
+        self.identity = f"{name} {code_sha256(function, name)}"
+        self._function = function
+        self._specs = specs
+
+    def prepare(self, picture: Image.Image, shapes: Mapping[str, Shape]) -> Prepared:
+        cure = "It takes a Pillow image, and returns an array, or a dict with one for each input."
+        with running(f"the preprocessing {self.name} failed", cure):
+            made = self._function(picture)
+        specs = self._specs
+        given = made if isinstance(made, Mapping) else {specs[0].name: made}
+        arrays: Arrays = conform(given, specs)
+        for spec in specs:
+            if arrays[spec.name].ndim == len(spec.dims) - 1:
+                arrays[spec.name] = arrays[spec.name][None]
+        frames = (Frame.of(array.shape) for array in arrays.values())
+        size = next((frame.size for frame in frames if frame), picture.size)
+        # Where the function put the picture is not known, so it is taken to fill the input.
+        return Prepared(arrays, size, (0, 0, *size))

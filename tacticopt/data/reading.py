@@ -1,0 +1,22 @@
+"""The options that say how `--inputs` is read."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tacticopt.core.files import StrPath
+from tacticopt.core.progress import Progress
+from tacticopt.core.tensors import ShapeRange
+from tacticopt.core.user_code import Function
+
+
+@dataclass(frozen=True)
+class Reading:
+    # The shapes that were given so far.
+    ranges: dict[str, ShapeRange] = field(default_factory=dict)
+    preprocess: str | Function | None = None
+    # What pictures get if no `preprocess` is given: that of the entry's own search.
+    usual_preprocess: str | None = None
+    labels: StrPath | None = None
+    # Where a `module:function` is looked for first.
+    folder: Path = Path()
+    progress: Progress = field(default_factory=Progress)

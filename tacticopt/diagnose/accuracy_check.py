@@ -1,0 +1,89 @@
+"""The accuracy half of `verify`: the engine on its stored sets, or on the user's dataset."""
+
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tacticopt.accuracy.choice import Choice, choose_gates
+from tacticopt.accuracy.kinds import GatesOption, parse_gates
+from tacticopt.accuracy.recorded import gate_of, kept_sets_tolerance, left_out
+from tacticopt.core.errors import InputError
+from tacticopt.core.progress import Progress
+from tacticopt.core.record import Accuracy
+from tacticopt.core.samples import Samples, SavedSamples
+from tacticopt.core.saved_sets import SavedSets
+from tacticopt.core.tensors import Arrays
+from tacticopt.data.validation_sets import save_batches
+from tacticopt.diagnose.subjects import MOST_IN_MEMORY, Setting, Subject
+from tacticopt.reference.outputs import reporting, write_reference
+
+
+@dataclass(frozen=True)
+class Checked:
+    accuracy: Accuracy
+    notices: list[str]
+    # The first of the input sets, for finding where an error begins.
+    sets: list[Arrays]
+
+
+@dataclass(frozen=True)
+class AccuracyCheck:
+    subject: Subject
+    setting: Setting
+    model: str | None
+    # With no gates and no tolerance, the entry's own apply.
+    gates: GatesOption
+    tolerance: float | None
+    progress: Progress
+
+    def run(self) -> Checked:
+        entry = self.subject.require_entry()
+        if (dataset := self.subject.dataset(self.setting)) is None:
+            samples = SavedSamples(entry.checked_samples())
+            return self._judge(*entry.checked_sets(), samples, are_stored=True)
+        model = self.subject.require_model(self.model)
+        is_on_cpu = self.subject.runtime.target.backend == "cpu"
+        plugins = self.subject.plan.plugins if is_on_cpu else ()
+        with tempfile.TemporaryDirectory() as scratch:
+            inputs, outputs = Path(scratch, "inputs.npz"), Path(scratch, "reference.npz")
+            sets, saved = save_batches(inputs, dataset, len(dataset), self.progress)
+            on_set = reporting(self.progress, len(sets))
+            if not write_reference(model, inputs, outputs, False, plugins, on_set):
+                raise InputError(
+                    f"ONNX Runtime cannot run {model.name}, so new inputs have no reference.",
+                    "Leave out --inputs, or search again with them.",
+                )
+            return self._judge(sets, SavedSets(outputs), SavedSamples(saved), are_stored=False)
+
+    def _judge(
+        self,
+        sets: Sequence[Arrays],
+        reference: Sequence[Arrays],
+        samples: Iterable[Samples],
+        are_stored: bool,
+    ) -> Checked:
+        record = self.subject.require_entry().record
+        given = parse_gates(self.gates, record.model.outputs)
+        tolerance = record.request.tolerance
+        if are_stored and not given.kinds:
+            choice, tolerance = Choice(record.gates, []), kept_sets_tolerance(record)
+        else:
+            choice = choose_gates(record.request.gates | given.kinds, reference, samples)
+        tolerance = tolerance if self.tolerance is None else self.tolerance
+        judgement = gate_of(record, choice.kinds, tolerance, given.functions).begin()
+        with self.subject.loaded() as (session, _):
+
+            def outputs() -> Iterable[Arrays]:
+                for done, arrays in enumerate(sets, 1):
+                    yield session.run(arrays)
+                    self.progress.advance("Judging", done, len(sets))
+
+            judgement.add(reference, outputs(), samples)
+        notices = [*choice.notices, *(() if are_stored else judgement.notices())]
+        notices += [
+            f"The gate {kind} was a Python object, and is left out: its outputs are checked only "
+            "for their shapes and for NaN. Name it with --gate module:function."
+            for kind in left_out(choice.kinds, given.functions)
+        ]
+        return Checked(judgement.accuracy(), notices, list(sets[:MOST_IN_MEMORY]))

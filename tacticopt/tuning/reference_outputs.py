@@ -1,0 +1,164 @@
+"""The reference outputs of a search: ONNX Runtime's, or else those of the most exact engine."""
+
+import functools
+import hashlib
+import shutil
+from collections.abc import Callable
+from itertools import chain
+from pathlib import Path
+
+from tacticopt.accuracy.gate import Gate
+from tacticopt.core.errors import InputError
+from tacticopt.core.progress import Progress
+from tacticopt.core.saved_sets import SavedSets, save_sets
+from tacticopt.core.serial import digest
+from tacticopt.core.source import Source
+from tacticopt.core.tensors import format_shape
+from tacticopt.data.validation_sets import ValidationSets
+from tacticopt.reference.outputs import (
+    ONNX_RUNTIME,
+    check_reference,
+    compute_reference,
+    reporting,
+    write_reference,
+)
+from tacticopt.tuning.candidates import CandidateFiles
+from tacticopt.tuning.host_checks import random_operators, unrepeatable
+from tacticopt.tuning.reference_cache import ReferenceCache
+from tacticopt.workers.group import WorkerGroup
+from tacticopt.workers.job_specs import BuildJob, InspectJob, RunJob
+from tacticopt.workers.jobs import Jobs
+
+# With more sets than these, resized ones are tried first, so that none fails after all the others.
+_FEW_SETS = 16
+
+
+class ReferenceOutputs:
+    def __init__(
+        self,
+        source: Source,
+        sets: ValidationSets,
+        workers: WorkerGroup,
+        candidates: CandidateFiles,
+        cache: ReferenceCache,
+        progress: Progress,
+        timeout_s: float,
+    ) -> None:
+        """Refuses, before any trial, a model that cannot be built or judged."""
+        self._source, self._sets, self._cache, self._progress = source, sets, cache, progress
+        self._workers, self._candidates, self._timeout_s = workers, candidates, timeout_s
+        target = workers.facts.target
+        self._is_on_cpu = target.backend == "cpu"
+        self._custom_operators = source.plugins if self._is_on_cpu else ()
+        self.notices: list[str] = []
+        self.origin = ONNX_RUNTIME
+        with workers.first_device():
+            inspection = functools.cache(workers.submit(Jobs.inspect, InspectJob()))
+            if sets.own_count > _FEW_SETS:
+                # A refusal should not have to wait for a long reference.
+                inspection(timeout_s)
+            path = self._from_host()
+            self.notices += inspection(timeout_s)
+            if path is None:
+                # TensorRT-RTX multiplies in TF32 whatever its flag says.
+                self.origin = (
+                    "a TF32 engine" if target.backend == "tensorrt-rtx" else "an FP32 engine"
+                )
+                self.notices.append(
+                    f"ONNX Runtime cannot run this model, so the reference is {self.origin}."
+                )
+                path = self._cached(target, self._run_on_engine)
+        assert path
+        self.sets = SavedSets(path)
+        self.notices += check_reference(self.sets)
+
+    def check_repeatable(self, gate: Gate) -> None:
+        """Refuse a random model that fails the gate against itself, as every candidate would."""
+        model, sets = self._source.model, self._sets.all[:_FEW_SETS]
+        if not random_operators(model) or self.origin != ONNX_RUNTIME:
+            return
+        # Every new session repeats a seed's random numbers, so only a second pass differs.
+        keeps_seeds = self._is_on_cpu
+        inputs, outputs = (self._source.scratch / f"again-{side}.npz" for side in ("in", "out"))
+        save_sets(inputs, sets if keeps_seeds else chain(sets, sets))
+        if not write_reference(
+            self._source.path, inputs, outputs, self._sets.is_synthetic, self._custom_operators
+        ):
+            return
+        again, samples = SavedSets(outputs)[-len(sets) :], self._sets.samples(range(len(sets)))
+        if not (accuracy := gate.judge(self.sets[: len(sets)], again, samples)).passed:
+            raise unrepeatable(model, accuracy, keeps_seeds)
+
+    def _from_host(self) -> Path | None:
+        if self._sets.own_count > _FEW_SETS and not self._cache.find(self._identity(ONNX_RUNTIME)):
+            self._drop_broken_sets()
+        try:
+            return self._cached(ONNX_RUNTIME, self._run_on_host)
+        except InputError:
+            if not self._drop_broken_sets():
+                raise
+        return self._cached(ONNX_RUNTIME, self._run_on_host)
+
+    def _cached(self, origin: object, write: Callable[[Path], bool]) -> Path | None:
+        if found := self._cache.find(identity := self._identity(origin)):
+            return found
+        path = self._source.scratch / "all-reference.npz"
+        return self._cache.add(identity, path) if write(path) else None
+
+    def _identity(self, origin: object) -> str:
+        sets, request = self._sets, self._source.request
+        generated = [
+            (array.shape, hashlib.sha256(array.tobytes()).hexdigest())
+            for arrays in (sets.all if sets.is_synthetic else sets.all.select(sets.resized))
+            for array in arrays.values()
+        ]
+        given = self._source.model.sha256, request.inputs_sha256, request.plugins_sha256
+        return digest([origin, given, generated])[:32]
+
+    def _drop_broken_sets(self) -> bool:
+        """Drop the resized sets that break an undeclared shape rule. Returns whether any did."""
+        sets = self._sets
+        broken = [
+            index for index in sets.resized if index not in sets.timed and not self._runs(index)
+        ]
+        for arrays in sets.all.select(broken):
+            shapes = ", ".join(f"{n} {format_shape(a.shape)}" for n, a in arrays.items())
+            self.notices.append(
+                f"The model does not run on resized inputs of {shapes}, so accuracy is not "
+                "checked there. Add a set of those shapes to --inputs."
+            )
+        if broken:
+            sets.drop(broken)
+        return bool(broken)
+
+    def _runs(self, index: int) -> bool:
+        try:
+            compute_reference(
+                self._source.path, [self._sets.all[index]], True, self._custom_operators
+            )
+        except InputError:
+            return False
+        return True
+
+    def _run_on_host(self, outputs: Path) -> bool:
+        sets, on_set = self._sets, reporting(self._progress, len(self._sets.all))
+        return write_reference(
+            self._source.path,
+            sets.all.path,
+            outputs,
+            sets.is_synthetic,
+            self._custom_operators,
+            on_set,
+        )
+
+    def _run_on_engine(self, outputs: Path) -> bool:
+        self._progress.stage("Building an engine for the reference")
+        workers, folder = self._workers, self._source.scratch / "reference-engine"
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        settings = workers.reference_settings(self._source.model)
+        workers.call(Jobs.build, BuildJob(settings, folder), self._timeout_s)
+        job = RunJob(self._candidates.plan(folder, settings), outputs)
+        workers.call(Jobs.run, job, self._timeout_s)
+        shutil.rmtree(folder)
+        return True

@@ -1,0 +1,96 @@
+"""Outputs as models give them, for the tests of the gates."""
+
+import numpy as np
+
+import tacticopt
+
+# Centre, size, class and score.
+OBJECTS = [
+    ((100, 120, 80, 90), 2, 0.9),
+    ((300, 200, 60, 120), 5, 0.8),
+    ((420, 400, 150, 70), 2, 0.7),
+]
+
+
+def passes(reference, candidate, gate=None, **options):
+    return compared(reference, candidate, gate, **options).passed
+
+
+def compared(reference, candidate, gate=None, **options):
+    sides = (side if isinstance(side, dict) else {"y": side} for side in (reference, candidate))
+    return tacticopt.compare(*sides, gate and {"*": gate}, **options)
+
+
+def normal(shape, seed=0, spread=3.0):
+    return np.random.default_rng(seed).normal(0, spread, shape).astype("f")
+
+
+def rounded(array):
+    """As a healthy FP16 engine gives it."""
+    return (array * (1 + normal(array.shape, 99, 4e-4))).astype("e").astype("f")
+
+
+def sigmoid(logits):
+    return 1 / (1 + np.exp(-logits))
+
+
+def yolo(seed=0, objects=OBJECTS, classes=8):
+    """[1, 4 + classes, anchors], with three anchors on each object."""
+    random = np.random.default_rng(seed)
+    table = np.hstack([random.uniform(10, 600, (525, 4)), random.uniform(0, 1e-3, (525, classes))])
+    for number, (box, kind, score) in enumerate(objects):
+        for twin in range(3):
+            table[10 * number + twin, :4] = np.add(box, 0.4 * twin)
+            table[10 * number + twin, 4 + kind] = score * (1 - 0.05 * twin)
+    return table.T[None].astype("f")
+
+
+def yolo_v5(objects=OBJECTS):
+    table = yolo(objects=objects)[0].T
+    best = table[:, 4:].max(axis=1, keepdims=True)
+    return np.hstack([table[:, :4], best, table[:, 4:] / best])[None]
+
+
+def detr(objects=OBJECTS, has_no_object=True):
+    logits = normal((1, 50, 9), 1, 0.5) - 7
+    boxes = np.random.default_rng(2).uniform(0.1, 0.8, (1, 50, 4)).astype("f")
+    if has_no_object:
+        logits[..., -1] = 5
+    for query, (box, kind, score) in enumerate(objects):
+        logits[0, query, kind] = np.log(score / (1 - score)) + 5 * has_no_object
+        boxes[0, query] = np.divide(box, 640)
+    return {"logits": logits, "boxes": boxes}
+
+
+def rows(objects=OBJECTS):
+    """Corners, score and class, as NMS leaves them."""
+    table = [(x - w / 2, y - h / 2, x + w / 2, y + h / 2, s, k) for (x, y, w, h), k, s in objects]
+    return np.array(table, "f").reshape(-1, 6)
+
+
+def _padded(objects):
+    return np.pad(rows(objects), ((0, 20 - len(objects)), (0, 0)))[None]
+
+
+def _efficient_nms(objects):
+    table = np.resize(rows([*objects, ((9, 9, 9, 9), 1, 0.99)]), (1, 20, 6))
+    parts = {"boxes": table[..., :4], "scores": table[..., 4], "classes": table[..., 5].astype("i")}
+    return {"count": np.array([[len(objects)]], "i"), **parts}
+
+
+DETECTORS = {
+    "yolo v8": lambda objects: yolo(objects=objects),
+    "yolo v8, anchors first": lambda objects: yolo(objects=objects).transpose(0, 2, 1),
+    "yolo v5": yolo_v5,
+    "detr": detr,
+    "detr with sigmoids": lambda objects: detr(objects, has_no_object=False),
+    "rows": rows,
+    "padded rows": _padded,
+    "yolo v7 rows": lambda objects: np.pad(rows(objects)[:, [0, 1, 2, 3, 5, 4]], ((0, 0), (1, 0))),
+    "three outputs": lambda objects: {
+        "labels": rows(objects)[:, 5].astype(int),
+        "scores": rows(objects)[:, 4],
+        "boxes": rows(objects)[:, :4],
+    },
+    "efficient nms": _efficient_nms,
+}

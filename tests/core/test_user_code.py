@@ -1,0 +1,59 @@
+from functools import partial
+
+import pytest
+
+from tacticopt.core.user_code import code_sha256, import_function, name_of
+
+
+def hashed(function):
+    return code_sha256(function, name_of(function))
+
+
+def compiled(source):
+    exec(source, names := {})
+    return names["gate"]
+
+
+class Within:
+    def __init__(self, limit):
+        self.limit = limit
+
+    def __call__(self, a, b):
+        return abs(a - b) < self.limit
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: lambda a, b: a - b < n,
+        lambda n: lambda a, b, limit=n: a - b < limit,
+        lambda n: partial(max, n),
+        lambda n: Within(n),
+        lambda n: Within(n).__call__,
+        lambda n: compiled(f"def gate(a, b): return a < {n}"),
+        lambda n: compiled(f"LIMITS = {{'a': {n}}}\ndef gate(a, b): return a < LIMITS['a']"),
+        lambda n: compiled(f"def helper(): return {n}\ndef gate(a, b): return helper() or gate"),
+        lambda n: compiled(f"N = {n}\ndef gate(a, b): return all(x < N for x in a)"),
+    ],
+)
+def test_the_hash_follows_whatever_decides_the_answer(make):
+    assert hashed(make(1)) == hashed(make(1)) != hashed(make(2))
+
+
+def test_a_log_of_calls_is_not_hashed():
+    calls = []
+
+    def gate(a, b):
+        calls.append(a)
+
+    before = hashed(gate)
+    gate(1, 2)
+    assert hashed(gate) == before
+
+
+def test_the_whole_file_of_a_named_function_counts(tmp_path):
+    hashes = set()
+    for limit in (1, 200):
+        (tmp_path / "g.py").write_text(f"class C:\n    n = {limit}\ndef f(a, b): return C.n\n")
+        hashes.add(code_sha256(import_function("g.py:f", "It", tmp_path), "g.py:f"))
+    assert len(hashes) == 2

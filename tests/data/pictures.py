@@ -1,0 +1,38 @@
+"""Folders of pictures, and a classifier that tells them apart by their colour."""
+
+import numpy as np
+from onnx import numpy_helper
+from PIL import Image
+
+from tests import cases
+from tests.networks import save
+
+COLOURS = ("0-red", "1-green", "2-blue")
+
+
+def save_picture(path, colour=(200, 100, 50), size=(12, 12), **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new("RGB", size, colour).save(path, **options)
+    return path
+
+
+def class_folders(folder, counts=(8, 8, 8), mislabelled=0):
+    """Every picture differs. So many of the first class are green."""
+    for kind, count in enumerate(counts):
+        for index in range(count):
+            colour = [index % 64, index // 64 + 8 * kind, 0]
+            colour[1 if kind == 0 and index < mislabelled else kind] += 180
+            save_picture(folder / COLOURS[kind] / f"{kind}-{index:03}.png", tuple(colour))
+    return folder
+
+
+def classifier(folder, batch=4, side=8):
+    nodes = [
+        cases.node("GlobalAveragePool", ["x"], "means"),
+        cases.node("Flatten", ["means"], "flat"),
+        cases.node("MatMul", ["flat", "w"], "logits"),
+    ]
+    tensors = [cases.value("x", [batch, 3, side, side])], [cases.value("logits", [batch, 3])]
+    proto = cases.model(nodes, *tensors)
+    proto.graph.initializer.append(numpy_helper.from_array(10 * np.eye(3, dtype="f"), "w"))
+    return save(proto, folder)
