@@ -16,7 +16,7 @@ from tacticopt.backends.choice import BackendChoice, choose_backend
 from tacticopt.backends.protocol import Plan
 from tacticopt.core.recipe import Recipe
 from tacticopt.core.source import Source
-from tacticopt.data.split import calibration_sets, first_held_out
+from tacticopt.data.split import calibration_sets
 from tacticopt.model.reading import read_model
 from tacticopt.quantization.calibration import calibrate
 from tacticopt.reference.outputs import compute_reference
@@ -34,9 +34,10 @@ def main() -> None:
     pictures, sources = arguments.folder / "pictures.npy", arguments.tactic_sources
     resolved = resolve(Options(inputs=pictures, tactic_sources=sources), model, builder)
     sets = [batch.inputs for batch in resolved.dataset]
-    held_out = sets[first_held_out(sets) :]
+    split = resolved.dataset.split().without_holding_out()
+    held_out = [sets[index] for index in split.selection]
     reference = compute_reference(path, held_out, made_up=False)
-    calibration = calibrate(path, list(calibration_sets(sets)))
+    calibration = calibrate(path, list(calibration_sets(sets, split.calibration)))
     head = tuple(site.node for site in calibration.sites if site.kind == "product")
     with tempfile.TemporaryDirectory() as name:
         scratch, settings = Path(name), {"precision": "int8+fp16"}

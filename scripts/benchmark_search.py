@@ -35,7 +35,7 @@ with tacticopt.load(model, store, cuda=cuda) as engine:
     inputs = load_sets(engine.path.with_name("inputs.npz"))
     outputs = [engine(arrays) for arrays in inputs]
 request = engine.record.request
-gate = Gate(engine.outputs, request.gates, request.tolerance)
+gate = Gate(engine.outputs, engine.record.gates, request.tolerance)
 accuracy = gate.judge(compute_reference(Path(model), inputs, made_up=True), outputs)
 print(f"New process, --cuda {cuda}: {accuracy}")
 sys.exit(not accuracy.passed)
@@ -57,7 +57,7 @@ def run_export(entry: Entry, folder: Path) -> None:
     bare = Path(__file__).with_name("bare_tensorrt.py")
     words = [bare, GPU_MODULES[record.target.backend], engine, given, found]
     subprocess.run([sys.executable, "-c", WITHOUT_TACTICOPT, *words], check=True, cwd=folder)
-    gate = Gate(record.model.outputs, record.request.gates, record.request.tolerance)
+    gate = Gate(record.model.outputs, record.gates, record.request.tolerance)
     print(f"Exported, under plain TensorRT: {gate.judge(reference[:1], [dict(np.load(found))])}")
 
 

@@ -23,13 +23,11 @@ from tacticopt.core.timing import Estimate
 from tacticopt.store.entry import Entry
 
 TORCH = "torch.compile"
-# DETR's empty boxes fail a relative L2 at every precision, so only its speed is reported.
-SPEED_ONLY = {"detr": 0.5}
 
 
 def search_options(folder: Path, name: str) -> list[object]:
     options = ["--shapes", MODELS[name].shapes, "--inputs", folder / name / "inputs"]
-    return [*options, "--tolerance", SPEED_ONLY.get(name, DEFAULT_TOLERANCE)]
+    return [*options, *MODELS[name].options]
 
 
 def race_with_torch(name: str, entry: Entry, arguments: argparse.Namespace) -> dict[str, Estimate]:
@@ -42,7 +40,7 @@ def race_with_torch(name: str, entry: Entry, arguments: argparse.Namespace) -> d
         try:
             rival = TorchRival(arguments.folder, name, inputs)
             outputs = dict(zip(reference, rival.outputs, strict=True))
-            gate = Gate(entry.record.model.outputs, {}, DEFAULT_TOLERANCE)
+            gate = Gate(entry.record.model.outputs, entry.record.gates, DEFAULT_TOLERANCE)
             print(f"  {TORCH} has {gate.judge([reference], [outputs])}")
             others[TORCH] = rival.loaded
         except Exception as error:  # PyTorch's errors share no base class
@@ -53,13 +51,13 @@ def race_with_torch(name: str, entry: Entry, arguments: argparse.Namespace) -> d
 def expert_is_accurate(record: Record) -> bool:
     expert = record.outcome.baselines.get(EXPERT)
     accuracies = (t.accuracy for t in record.trials if expert and t.number == expert.trial)
-    return any(each.worst.error <= DEFAULT_TOLERANCE for each in accuracies)
+    return any(each.passed for each in accuracies)
 
 
 def print_means(
     records: dict[str, Record], ratios: dict[str, dict[str, Estimate]], shares: dict[str, float]
 ) -> None:
-    counted = [name for name in records if MODELS[name].headline and name not in SPEED_ONLY]
+    counted = [name for name in records if MODELS[name].headline]
     for rival in (DEFAULT, EXPERT, TORCH):
         names = [name for name in counted if rival in ratios[name]]
         if names := [n for n in names if rival != EXPERT or expert_is_accurate(records[n])]:
@@ -75,6 +73,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MODELS))
     parser.add_argument("--trials", type=int, default=9)
     parser.add_argument("--backend", default="auto")
+    parser.add_argument("--precision")
     parser.add_argument("--tactic-sources", default="")
     parser.add_argument("--expert-builds", type=int, default=3, help="where builds vary")
     parser.add_argument("--no-torch", action="store_true")
@@ -88,6 +87,7 @@ def main() -> None:
         options = search_options(folder, name)
         options += ["--trials", arguments.trials, "--backend", arguments.backend]
         options += [f"--tactic-sources={arguments.tactic_sources}"]
+        options += ["--precision", arguments.precision] if arguments.precision else []
         try:
             found = search(name, folder / name / "model.onnx", folder / "engines", options)
         except subprocess.CalledProcessError as error:

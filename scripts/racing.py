@@ -89,6 +89,8 @@ def search(name: str, model: Path, store: Path, options: Sequence[object]) -> tu
     print(f"\n{name} on {record.target}: {len(record.trials)} trials in {seconds:.0f} s")
     print(f"  {effort.building_s:.0f} s building, {effort.timing_s:.0f} s timing, {share:.0%} else")
     print(f"  {', '.join([format_settings(record.outcome.settings), *recipe])}; {record.accuracy}")
+    if record.task:
+        print(f"  {record.task}")
     print(f"  within 3% of the winner after {builds_until_near(record)} builds")
     for knob, gain in gains_of_rewrites(record).items():
         print(f"  {knob} gains {gain:.3f}x")

@@ -34,6 +34,15 @@ MODELS: dict[str, Model] = {
             module="resnet",
         ),
         define(
+            "fashion",
+            source="timm/resnet50.a1_in1k",
+            shapes="input:32x3x224x224",
+            packages=(*_EXPORT, *_PHOTOGRAPHS, "timm"),
+            options=("--preprocess", "imagenet", "--gate", "top1", "--tolerance", "1%"),
+            headline=False,
+            in_torch=False,
+        ),
+        define(
             "dinov2",
             source="facebook/dinov2-small",
             shapes="pixel_values:8x3x224x224",
@@ -62,6 +71,8 @@ MODELS: dict[str, Model] = {
             source="facebook/detr-resnet-50",
             shapes="pixel_values:1x3x800x800",
             packages=(*_EXPORT, *_PHOTOGRAPHS, "transformers", "timm"),
+            options=("--preprocess", "imagenet"),
+            headline=False,
         ),
         define(
             "ppocr",

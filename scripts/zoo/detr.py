@@ -2,18 +2,16 @@
 
 from pathlib import Path
 
+import numpy as np
 import torch
-from PIL import ImageOps
-from transformers import AutoImageProcessor, DetrForObjectDetection
+from transformers import DetrForObjectDetection
 
 from .export import export_torchscript
-from .inputs import save_inputs
 from .model import Shapes
-from .pictures import picture
+from .pictures import photographs
 from .pretrained import UNMASKED_SDPA, load_network, save_network
 
-# These show things of COCO's classes. Without any, every box would be noise.
-SCENES = ("coffee", "motorcycle")
+PICTURES = 72
 
 
 class Detector(torch.nn.Module):
@@ -27,12 +25,12 @@ class Detector(torch.nn.Module):
 
 
 def prepare(folder: Path, source: str, shapes: Shapes) -> None:
-    height, width = shapes["pixel_values"][2:]
-    scenes = [ImageOps.fit(picture(name), (width, height)) for name in SCENES]
-    processor = AutoImageProcessor.from_pretrained(source)
-    batch = save_inputs(folder, shapes, processor(scenes, do_resize=False, return_tensors="pt"))
+    (folder / "inputs").mkdir()
+    for index, photograph in enumerate(photographs(PICTURES)):
+        photograph.save(folder / "inputs" / f"{index:02}.jpg", quality=90)
     module = Detector(source)
-    export_torchscript(module, folder, batch, ["logits", "pred_boxes"])
+    example = {"pixel_values": np.zeros(shapes["pixel_values"], np.float32)}
+    export_torchscript(module, folder, example, ["logits", "pred_boxes"])
     save_network(module.network, folder)
 
 

@@ -23,12 +23,14 @@ class Model:
     source: str
     # In trtexec's grammar, and in the order of the ONNX inputs.
     shapes: str
+    # More options for its search.
+    options: tuple[str, ...]
     # Whether the model counts toward the benchmark's headline figures.
     headline: bool
     # What `prepare` needs, by pip's names. Data packages need none of their dependencies.
     packages: tuple[str, ...]
     data_packages: tuple[str, ...]
-    # Writes model.onnx, inputs/*.npz and, where there is a PyTorch model, torch/.
+    # Writes model.onnx, inputs/ and, where there is a PyTorch model, torch/.
     prepare: Callable[[Path], None]
     # Loads torch/ offline, in float32 and eval mode. The module takes the ONNX inputs in their
     # order and returns a tuple of the ONNX outputs.
@@ -42,6 +44,7 @@ def define(
     shapes: str,
     packages: tuple[str, ...],
     data_packages: tuple[str, ...] = (),
+    options: tuple[str, ...] = (),
     module: str | None = None,
     headline: bool = True,
     in_torch: bool = True,
@@ -65,6 +68,7 @@ def define(
         name=name,
         source=source,
         shapes=shapes,
+        options=options,
         headline=headline,
         packages=packages,
         data_packages=data_packages,

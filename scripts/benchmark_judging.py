@@ -1,0 +1,95 @@
+"""Time what judging a folder of pictures costs one candidate, beside the engine's own time.
+
+Usage: python scripts/benchmark_judging.py FOLDER NAME
+
+FOLDER is from prepare_zoo.py, and benchmark_zoo.py must have searched NAME there. Its winner is
+judged on every picture as a search judges a candidate: in a worker, from the files on disk, with
+the metric in this process. The engine's own time is its upload, launch and download on the GPU.
+"""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from statistics import median
+
+from zoo import MODELS
+
+from tacticopt.accuracy.gate import Gate
+from tacticopt.backends.stored import stored_plan
+from tacticopt.core.progress import Progress
+from tacticopt.core.saved_sets import SavedSets
+from tacticopt.core.source import Source
+from tacticopt.data.readers import open_dataset
+from tacticopt.data.reading import Reading
+from tacticopt.data.validation_sets import ValidationSets
+from tacticopt.store.entry import Entry
+from tacticopt.store.names import Names
+from tacticopt.store.slot import Slot
+from tacticopt.store.store import Store
+from tacticopt.tuning.engine_check import EngineCheck
+from tacticopt.workers.group import WorkerGroup
+from tacticopt.workers.job_specs import RunJob
+from tacticopt.workers.jobs import JobInputs, Jobs, Step
+from tacticopt.workers.machines import Machines
+
+_REPEATS = 5
+_TIMEOUT_S = 3600
+
+
+def judge_once(entry: Entry, sets: ValidationSets, workers: WorkerGroup) -> tuple[float, str]:
+    def submit(job: RunJob) -> Callable[[float], Step]:
+        wait = workers.submit(Jobs.run, job)
+        return lambda more_s: wait(_TIMEOUT_S)
+
+    record, plan = entry.record, stored_plan(entry.folder, entry.record)
+    (reference,) = map(SavedSets, Slot(entry.folder.parent).references.iterdir())
+    judgement = Gate(record.model.outputs, record.gates, record.request.tolerance).begin()
+    outputs = sets.all.path.with_name("outputs.npz")
+    # Loading the engine is no part of judging: a search loads it whatever the dataset.
+    submit(RunJob(plan, outputs, True, (), has_more=True))(0)
+    started = time.perf_counter()
+    indexes = range(len(sets.all))
+    check = EngineCheck(plan, indexes, sets, reference, judgement, outputs, Progress(), False)
+    check.finish(submit(check.first_job())(0), submit)
+    task = check.accuracy().task
+    return time.perf_counter() - started, str(task)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("name", choices=[name for name, model in MODELS.items() if model.options])
+    arguments = parser.parse_args()
+    (entry,) = Names(Store(arguments.folder / "engines")).entries(arguments.name)
+    record, request = entry.record, entry.record.request
+    machines = Machines(record.target.backend)
+    with tempfile.TemporaryDirectory() as name, machines.pools(Progress()) as pools:
+        scratch, started = Path(name), time.perf_counter()
+        pictures = arguments.folder / arguments.name / "inputs"
+        inputs = open_dataset(pictures, record.model.inputs, Reading(preprocess=request.preprocess))
+        dataset = inputs.fitted(request.shapes)
+        sets = ValidationSets(scratch / "all.npz", dataset, record.model.inputs, request)
+        print(f"Decoding, once for a search: {time.perf_counter() - started:.1f} s")
+        source = Source(Path(record.model_path), record.model, request, (), scratch)
+        files = JobInputs(source, sets.all.path, entry.timing_inputs_file)
+        workers = WorkerGroup(machines.only(pools), files, scratch, nullcontext)
+        try:
+            times, figures = zip(
+                *(judge_once(entry, sets, workers) for _ in range(_REPEATS)), strict=True
+            )
+        finally:
+            workers.stop()
+    costs = record.outcome.overheads
+    batch_ms = record.outcome.median_ms + (costs.upload_ms or 0) + (costs.download_ms or 0)
+    own_s = batch_ms * len(sets.all) / 1000
+    print(f"{record.target}: {figures[0]}")
+    print(f"The engine's own time for {len(sets.all)} batches, with transfers: {own_s:.3f} s")
+    print(f"Judging: {median(times):.3f} s ({min(times):.3f} to {max(times):.3f}), ", end="")
+    print(f"{median(times) / own_s:.2f}x that")
+
+
+if __name__ == "__main__":
+    main()
