@@ -139,6 +139,13 @@ REWRITES: tuple[RewriteSpec, ...] = (
         stored_as="has_stem",
     ),
     RewriteSpec(
+        "merge_shortcuts",
+        "merge_shortcuts",
+        "Shortcut fusion: one convolution for the sum of two pointwise ones",
+        "sum of two pointwise convolutions",
+        why_not=_unless_classic,
+    ),
+    RewriteSpec(
         "sequence_first",
         "sequence_first",
         "Sequence-first layout: write Q, K and V where the fused attention kernel reads them",

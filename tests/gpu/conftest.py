@@ -1,3 +1,5 @@
+from importlib.metadata import distributions
+
 import pytest
 
 from tacticopt.backends.choice import BackendChoice, choose_backend
@@ -24,3 +26,14 @@ def builder(runtime):
         _alive = builder._new_builder(())
     yield builder
     del _alive
+
+
+@pytest.fixture
+def needs_attention(sources):
+    """A function that skips the test where attention cannot be built."""
+
+    def check():
+        if sources and not any(distributions(name="nvidia-cublas-cu11")):
+            pytest.skip("TensorRT 8 needs cuBLAS for attention, whatever the tactic sources")
+
+    return check

@@ -43,13 +43,17 @@ def error_in_fp16(builder, runtime, sources, tmp_path):
 
 
 @pytest.mark.parametrize("name", GUARDED)
-def test_a_guarded_node_keeps_its_effect(error_in_fp16, name):
+def test_a_guarded_node_keeps_its_effect(error_in_fp16, needs_attention, name):
+    if name == "mask":
+        needs_attention()
     body, factor, integers = GUARDED[name]
     inputs = {"x": guards.X * factor, "n": np.array([integers], np.int64)}
     assert error_in_fp16(guards.network(body), inputs) < 1e-2
 
 
 @pytest.mark.parametrize("name", ["Gemm", "grouped heads", "rotary", "layer"])
-def test_a_spelled_out_operator_computes_the_same(error_in_fp16, name):
+def test_a_spelled_out_operator_computes_the_same(error_in_fp16, needs_attention, name):
+    if name == "grouped heads":
+        needs_attention()
     proto = one_node(*NODES[name])
     assert error_in_fp16(proto, inputs_for(proto)) < 1e-2

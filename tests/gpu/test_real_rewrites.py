@@ -16,11 +16,16 @@ from tests.rewrites import examples
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("case", [examples.detector, examples.encoder, examples.dynamo_encoder])
-def test_all_rewrites_together_are_accurate_in_fp16(builder, runtime, sources, tmp_path, case):
-    path, is_encoder = cases.write(case, tmp_path), case is not examples.detector
-    if is_encoder and sources:
-        pytest.skip("TensorRT 8 needs a working cuBLAS for attention")
+CONVOLUTIONAL = (examples.detector, examples.bottleneck)
+
+
+@pytest.mark.parametrize("case", [*CONVOLUTIONAL, examples.encoder, examples.dynamo_encoder])
+def test_all_rewrites_together_are_accurate_in_fp16(
+    builder, runtime, sources, needs_attention, tmp_path, case
+):
+    path, is_encoder = cases.write(case, tmp_path), case not in CONVOLUTIONAL
+    if is_encoder:
+        needs_attention()
     source = source_of(path, builder, tmp_path, ["batch=3"] * is_encoder, tactic_sources=sources)
     knobs = builder.offer(source.model, source.request).knobs
     settings = {"precision": "fp16"} | {k.name: k.leads[0] for k in knobs if k.is_bundled}

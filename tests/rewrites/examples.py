@@ -106,6 +106,17 @@ def dynamo_encoder(rng):
     return encoder(rng, mask="empty", exporter="dynamo", pick=-1)
 
 
+def bottleneck(rng):
+    """A residual block whose shortcut is a projection, and one whose shortcut is plain."""
+    g = Graph(rng)
+    inner = g("Relu", g("Conv", "x", g.random(8, 16, 3, 3), pads=[1] * 4))
+    main = g.batch_norm(g("Conv", inner, g.random(32, 8, 1, 1)), 32)
+    shortcut = g.batch_norm(g("Conv", "x", g.random(32, 16, 1, 1), g.random(32)), 32)
+    block = g("Relu", g("Add", main, shortcut))
+    result = g("Add", block, g("Conv", block, g.random(32, 32, 1, 1)))
+    return g.model([value("x", [2, 16, 8, 8])], (result, 4))
+
+
 def detector(rng):
     """A Paddle-like stem with BatchNorm, two SiLU heads on one tensor, and an upsampling."""
     g = Graph(rng)
@@ -134,4 +145,4 @@ def attention(rng):
     return cases.attention(rng, "from the input")
 
 
-ALL = (residual, attention, encoder, dynamo_encoder, detector, siblings)
+ALL = (residual, attention, encoder, dynamo_encoder, detector, siblings, bottleneck)
