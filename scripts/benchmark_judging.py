@@ -31,7 +31,7 @@ from tacticopt.store.slot import Slot
 from tacticopt.store.store import Store
 from tacticopt.tuning.engine_check import EngineCheck
 from tacticopt.workers.group import WorkerGroup
-from tacticopt.workers.job_specs import RunJob
+from tacticopt.workers.job_specs import RunJob, TimingJob
 from tacticopt.workers.jobs import JobInputs, Jobs, Step
 from tacticopt.workers.machines import Machines
 
@@ -80,10 +80,14 @@ def main() -> None:
             times, figures = zip(
                 *(judge_once(entry, sets, workers) for _ in range(_REPEATS)), strict=True
             )
+            costs = workers.call(
+                Jobs.costs, TimingJob(stored_plan(entry.folder, record)), _TIMEOUT_S
+            )
         finally:
             workers.stop()
-    costs = record.outcome.overheads
-    batch_ms = record.outcome.median_ms + (costs.upload_ms or 0) + (costs.download_ms or 0)
+    batch_ms = (
+        costs.medians_ms[0] + (costs.overheads.upload_ms or 0) + (costs.overheads.download_ms or 0)
+    )
     own_s = batch_ms * len(sets.all) / 1000
     print(f"{record.target}: {figures[0]}")
     print(f"The engine's own time for {len(sets.all)} batches, with transfers: {own_s:.3f} s")

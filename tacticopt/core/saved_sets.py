@@ -7,9 +7,10 @@ lists the tensor names of each set. A picture may be stored as its 8-bit pixels,
 
 import copy
 import json
+import os
 import struct
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from io import BufferedReader
 from pathlib import Path
@@ -18,10 +19,15 @@ from typing import Any, NamedTuple, Protocol, overload
 import numpy as np
 
 from tacticopt.core.errors import CorruptEntryError
+from tacticopt.core.serial import digest_json
 from tacticopt.core.tensors import Array, Arrays
 
 # In a zip member's local header: where the lengths of its name and its extra field are.
 _LENGTHS_AT = 26
+# With smaller blocks, threads spend their time waiting for Python's lock.
+_BLOCK_BYTES = 5 << 20
+
+_Map = Callable[[Callable[[Any], None], Iterable[Any]], Iterable[None]]
 
 
 class Sets(Protocol):
@@ -39,14 +45,20 @@ class ScaledPixels(NamedTuple):
     # A factor and then a term, each of which broadcasts to one picture.
     scaling: Array
 
-    def floats(self, out: Array | None = None) -> Array:
-        out = np.empty(self.pixels.shape, np.float32) if out is None else out
+    def floats(self, buffer: Array | None = None, each: _Map = map) -> Array:
+        """Scale the pixels in blocks, for which `each` may be a thread pool's `map`."""
+        floats: Array = np.ndarray(self.pixels.shape, np.float32, buffer)
         factor, term = self.scaling
-        # One picture at a time, so that the second pass finds it in the cache.
-        for pixels, floats in zip(self.pixels, out, strict=True):
-            np.multiply(pixels, factor, out=floats)
-            floats += term
-        return out
+        step = max(1, _BLOCK_BYTES * len(floats) // max(1, floats.nbytes))
+
+        def scale(first: int) -> None:
+            block = np.multiply(
+                self.pixels[first : first + step], factor, out=floats[first:][:step]
+            )
+            block += term
+
+        list(each(scale, range(0, len(floats), step)))
+        return floats
 
 
 class SetWriter:
@@ -127,12 +139,17 @@ class SavedSets(Sequence[Arrays]):
         selected._selection = [self._selection[index] for index in indexes]
         return selected
 
+    def checksum(self) -> str:
+        """A hash of the whole file's content, from the CRCs that it lists."""
+        with zipfile.ZipFile(self.path) as archive:
+            return digest_json([member.CRC for member in archive.infolist()])
+
     def bytes_needed(self, index: int) -> dict[str, int]:
         """For each array of a set, the size of a buffer that is sure to hold it."""
         return {name: size * (1 if at < 0 else 4) for name, (_, at, size) in self._places(index)}
 
-    def read(self, index: int, buffers: Arrays | None = None) -> Arrays:
-        """Read a set, into the given buffers of bytes if any. Threads may read at the same time."""
+    def read(self, index: int, buffers: Arrays | None = None, each: _Map = map) -> Arrays:
+        """Read a set, into the given buffers of bytes if any. `each` is for `ScaledPixels`."""
         arrays = {}
         with self.path.open("rb") as file:
             for name, (offset, scaling_at, _) in self._places(index):
@@ -141,7 +158,7 @@ class SavedSets(Sequence[Arrays]):
                     arrays[name] = _read(file, offset, buffer)
                 else:
                     packed = ScaledPixels(_read(file, offset), _read(file, scaling_at))
-                    arrays[name] = packed.floats(_empty(packed.pixels.shape, np.float32, buffer))
+                    arrays[name] = packed.floats(buffer, each)
         return arrays
 
     def _places(self, index: int) -> Iterator[tuple[str, list[int]]]:
@@ -157,16 +174,10 @@ def _write(archive: zipfile.ZipFile, name: str, array: Any) -> None:
 
 def _read(file: BufferedReader, offset: int, buffer: Array | None = None) -> Array:
     file.seek(offset + _LENGTHS_AT)
-    file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
+    file.seek(sum(struct.unpack("<HH", file.read(4))), os.SEEK_CUR)
     np.lib.format.read_magic(file)
     shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
-    array = None if dtype.hasobject else _empty(shape[::-1] if is_fortran else shape, dtype, buffer)
-    if array is None or file.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
+    array: Array = np.ndarray(shape[::-1] if is_fortran else shape, dtype, buffer)
+    if dtype.hasobject or file.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
         raise CorruptEntryError(f"{file.name} is damaged.", "Search again with --force.")
     return array.T if is_fortran else array
-
-
-def _empty(shape: tuple[int, ...], dtype: Any, buffer: Array | None) -> Array:
-    if buffer is None:
-        return np.empty(shape, dtype)
-    return np.ndarray(shape, dtype, buffer)

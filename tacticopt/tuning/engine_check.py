@@ -69,7 +69,7 @@ class EngineCheck:
             if is_hopeless:
                 self._dropped_after = done
                 if (begun := self._job(number + 1)).has_more:
-                    step = submit(replace(begun, sets=(), has_more=False))(0.0)
+                    step = submit(replace(begun, count=0, has_more=False))(0.0)
                     seconds += step.seconds
                 begun.outputs.unlink()
                 break
@@ -81,4 +81,5 @@ class EngineCheck:
     def _job(self, number: int) -> RunJob:
         outputs = self.outputs.with_stem(f"{self.outputs.stem}-{number}")
         has_more = number + 1 < len(self._chunks)
-        return RunJob(self.plan, outputs, not self.is_first, self._chunks[number], has_more)
+        sets, count = None if number else tuple(self.indexes), len(self._chunks[number])
+        return RunJob(self.plan, outputs, not self.is_first, sets, count, has_more)

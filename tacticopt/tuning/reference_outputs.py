@@ -1,7 +1,6 @@
 """The reference outputs of a search: ONNX Runtime's, or else those of the most exact engine."""
 
 import functools
-import hashlib
 import shutil
 from collections.abc import Callable
 from itertools import chain
@@ -106,14 +105,10 @@ class ReferenceOutputs:
         return self._cache.add(identity, path) if write(path) else None
 
     def _identity(self, origin: object) -> str:
-        sets, request = self._sets, self._source.request
-        generated = [
-            (array.shape, hashlib.sha256(array.tobytes()).hexdigest())
-            for arrays in (sets.all if sets.is_synthetic else sets.all.select(sets.resized))
-            for array in arrays.values()
-        ]
+        request = self._source.request
         given = self._source.model.sha256, request.inputs_sha256, request.plugins_sha256
-        return digest([origin, given, generated])[:32]
+        # The sets themselves count too, since another Pillow may decode a picture differently.
+        return digest([origin, given, self._sets.all.checksum()])[:32]
 
     def _drop_broken_sets(self) -> bool:
         """Drop the resized sets that break an undeclared shape rule. Returns whether any did."""

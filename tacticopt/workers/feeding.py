@@ -1,6 +1,8 @@
 """Feeding saved input sets to a loaded engine as fast as it can take them."""
 
 from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 from tacticopt.backends.host import usable_cores
 from tacticopt.backends.protocol import PinningSession, Plan, Session
@@ -9,10 +11,12 @@ from tacticopt.core.prefetch import prefetched
 from tacticopt.core.saved_sets import SavedSets
 from tacticopt.core.tensors import Arrays
 
-_MOST_THREADS = 6
-_MOST_PINNED_BYTES = 512 << 20
+_MOST_THREADS = 8
+# The sets in pinned memory at a time. Pinning takes as long as many launches, so they are few.
+_SLOTS = 4
 # Smaller sets are read faster than a thread is handed them.
 _SMALLEST_BYTES = 256 << 10
+_LARGEST_BYTES = 256 << 20
 
 
 class Feeder:
@@ -21,13 +25,27 @@ class Feeder:
     So threads read ahead, straight into pinned memory from which the session uploads.
     """
 
-    def __init__(self, session: Session, plan: Plan) -> None:
+    def __init__(self, session: Session, plan: Plan, sets: SavedSets) -> None:
         self.session = session
         self.plan = plan
         self._last_shapes: object = None
-        self._slots: list[Arrays] = []
+        self._slots: list[Arrays] = [{} for _ in range(_SLOTS)]
+        self._outputs = self._run(sets)
 
-    def outputs(self, sets: SavedSets) -> Generator[Arrays, None, None]:
+    def begin(self, sets: SavedSets) -> None:
+        """Make these the sets that `outputs` goes through. Reading goes on between its calls."""
+        self._outputs.close()
+        self._outputs = self._run(sets)
+
+    def outputs(self, count: int | None) -> Iterator[Arrays]:
+        return islice(self._outputs, count)
+
+    def close(self) -> None:
+        # First, so that no thread still reads into the session's memory.
+        self._outputs.close()
+        self.session.close()
+
+    def _run(self, sets: SavedSets) -> Generator[Arrays, None, None]:
         for arrays in self._read(sets):
             shapes = tuple(array.shape for array in arrays.values())
             if self.plan.settings.get(CUDA_GRAPH) and shapes != self._last_shapes:
@@ -40,16 +58,17 @@ class Feeder:
         sizes = [sets.bytes_needed(index) for index in range(len(sets))]
         largest = {name: max(each[name] for each in sizes) for name in next(iter(sizes), ())}
         total = sum(largest.values())
-        threads = min(_MOST_THREADS, usable_cores() - 1, _MOST_PINNED_BYTES // max(1, total) - 1)
-        threads = min(threads, len(sets) - 1)
-        if not isinstance(self.session, PinningSession) or total < _SMALLEST_BYTES or threads < 1:
-            return iter(sets)
-        self._slots += [{} for _ in range(threads + 1 - len(self._slots))]
-        slots = self._slots[: threads + 1]
-        for slot in slots:
+        is_worthwhile = _SMALLEST_BYTES <= total <= _LARGEST_BYTES and len(sets) > 1
+        if not (is_worthwhile and isinstance(self.session, PinningSession)):
+            yield from sets
+            return
+        for slot in self._slots:
             for name, size in largest.items():
                 if len(slot.get(name, ())) < size:
                     slot[name] = self.session.pinned_bytes(size, replacing=slot.get(name))
-        return prefetched(
-            lambda index: sets.read(index, slots[index % len(slots)]), range(len(sets)), threads
-        )
+        with ThreadPoolExecutor(min(_MOST_THREADS, usable_cores())) as pool:
+            yield from prefetched(
+                lambda index: sets.read(index, self._slots[index % _SLOTS], pool.map),
+                range(len(sets)),
+                _SLOTS - 1,
+            )

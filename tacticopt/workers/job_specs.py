@@ -84,9 +84,10 @@ class RunJob(JobSpec):
     outputs: Path
     # A stored engine's folder never changes, so its runtime cache is not saved.
     is_stored: bool = False
-    # The indexes of the input sets to run. None means all.
+    # The indexes of the input sets to run. None means all, or the rest of the job before.
     sets: tuple[int, ...] | None = None
-    # Whether another job for this plan follows, for which the engine stays loaded.
+    # So many are run now. With `has_more`, the engine stays loaded for a job that runs the next.
+    count: int | None = None
     has_more: bool = False
 
     def reads(self, source: Source) -> Iterable[Path]:

@@ -133,16 +133,17 @@ class Jobs:
         started, compiled = time.monotonic(), Built()
         feeder, self._feeder = self._feeder, None
         assert feeder is None or feeder.plan == job.plan
+        sets = self._sets if job.sets is None else self._sets.select(job.sets)
+        if feeder and job.sets is not None:
+            feeder.begin(sets)
         if feeder is None:
             # A cache that the build has not written holds kernels, which this first load compiles.
             compiles = job.plan.cache is not None and not job.plan.cache.exists()
-            feeder = Feeder(self._runtime.open(job.plan), job.plan)
+            feeder = Feeder(self._runtime.open(job.plan), job.plan, sets)
             compiled = Built(time.monotonic() - started if compiles else 0.0)
         with ExitStack() as stack:
-            session = stack.enter_context(closing(feeder.session))
-            sets = self._sets if job.sets is None else self._sets.select(job.sets)
-            # Closed first, so that no thread still reads into the session's memory.
-            save_sets(job.outputs, stack.enter_context(closing(feeder.outputs(sets))))
+            session = stack.enter_context(closing(feeder)).session
+            save_sets(job.outputs, feeder.outputs(job.count))
             if job.has_more:
                 self._feeder = feeder
                 stack.pop_all()

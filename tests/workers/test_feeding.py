@@ -4,6 +4,7 @@ from contextlib import closing
 
 import numpy as np
 
+from tacticopt.core import saved_sets
 from tacticopt.core.saved_sets import SavedSets, ScaledPixels, save_sets
 from tacticopt.workers import feeding
 from tests import cases
@@ -12,7 +13,7 @@ from tests.fakes.driver import HostStream
 
 
 def test_each_set_is_uploaded_from_where_it_was_read(runtime, built, tmp_path, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(feeding, "usable_cores", lambda: 4)
+    monkeypatch.setattr(saved_sets, "_BLOCK_BYTES", 200)
     monkeypatch.setattr(feeding, "_SMALLEST_BYTES", 0)
     _, plan = built(cases.open_batch.__name__, ["batch=1:4:64"])
     pixels = np.random.default_rng(0).integers(0, 256, (64, 16), np.uint8)
@@ -26,7 +27,9 @@ def test_each_set_is_uploaded_from_where_it_was_read(runtime, built, tmp_path, m
         monkeypatch.setattr(
             HostStream, "upload", lambda s, a, h: sources.append(h) or upload(s, a, h)
         )
-        feeder = feeding.Feeder(session, plan)
-        found = [*feeder.outputs(sets[:8]), *feeder.outputs(sets[8:])]
+        feeder = feeding.Feeder(session, plan, sets[:8])
+        found = [*feeder.outputs(3), *feeder.outputs(None)]
+        feeder.begin(sets[8:])
+        found += feeder.outputs(None)
         assert len({source.ctypes.data for source in sources[-24:]}) == 4
     np.testing.assert_equal(found, wanted)
