@@ -1,21 +1,25 @@
 """Choosing each output's gate from the reference outputs, where the request leaves room."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from tacticopt.accuracy.box_layouts import find_layout
+from tacticopt.accuracy.box_recognition import find_layout
 from tacticopt.accuracy.metrics.boxes import BoxAgreement
 from tacticopt.accuracy.metrics.classification import TopOne, check_labels
 from tacticopt.accuracy.metrics.registry import METRICS
 from tacticopt.accuracy.metrics.task import TaskMetric
 from tacticopt.accuracy.metrics.vectors import without_pooled_axes
-from tacticopt.core.samples import Samples
+from tacticopt.core.samples import CLASS, OBJECTS, Samples
 from tacticopt.core.tensors import Arrays
 
 _BOXES = BoxAgreement.kind
 _SMALLEST_MAP = 16
+# Class scores and embeddings have one shape, so only their names tell them apart.
+_SCORES = "logit|prob|score|class"
+_FEATURES = f"^(?!.*({_SCORES})).*(emb|feat|hidden|pool)"
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ def choose_gates(
             if not (suited := metric.suited_outputs(given)):
                 raise metric.refusal(given)
             if issubclass(metric, TopOne):
+                suited = [name for name in suited if not _is_named(name, _FEATURES)] or suited
                 check_labels({name: given[name] for name in suited}, samples)
             if others := [name for name in given if name not in suited]:
                 kinds = {name: each for name, each in kinds.items() if name not in others}
@@ -58,7 +63,18 @@ def choose_gates(
             f"{'are' if names[1:] else 'is'} a detector's output. To compare every number, "
             "add --gate l2."
         )
-    return Choice(kinds, notices)
+    return Choice(kinds, [*notices, *_unused_labels(kinds, next(iter(samples), Samples()))])
+
+
+def _unused_labels(kinds: Mapping[str, str], samples: Samples) -> list[str]:
+    used, labels = set(kinds.values()), samples.labels or {}
+    if any(":" in kind for kind in used):
+        return []
+    if OBJECTS in labels and _BOXES not in used:
+        return ["The labels are annotated boxes, which only --gate boxes uses."]
+    if CLASS in labels and not used:
+        return ["The inputs have labels, which L2 does not use. To judge by them, add --gate top1."]
+    return []
 
 
 def suitable_gate(name: str, outputs: Arrays) -> str | None:
@@ -73,7 +89,7 @@ def suitable_gate(name: str, outputs: Arrays) -> str | None:
     if array.dtype.kind != "f" or array.ndim < 2:
         return None
     is_distribution = np.allclose(array.sum(axis=-1), 1, atol=1e-2) and array.min() >= 0
-    if is_distribution or any(word in name.lower() for word in ("logit", "prob", "score", "class")):
+    if is_distribution or _is_named(name, _SCORES):
         return "For class scores, use --gate top1."
     return "For class scores use --gate top1, and for embeddings --gate cosine."
 
@@ -85,6 +101,10 @@ def holds_objects(kinds: Mapping[str, str], reference: Iterable[Arrays]) -> bool
         if layout and any(picture.has_objects for picture in layout.decode(outputs)):
             return True
     return False
+
+
+def _is_named(name: str, pattern: str) -> bool:
+    return re.search(pattern, name, re.IGNORECASE) is not None
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -45,6 +45,7 @@ def compare(
     limit = parse_tolerance(DEFAULT_TOLERANCE if tolerance is None else tolerance)
     specs = [TensorSpec(name, array.dtype.name, array.shape) for name, array in expected.items()]
     parsed = parse_gates(gates or (), specs)
+    parsed.check_tolerance(limit)
     if missing := _missing(list(expected), found, parsed.kinds):
         return Comparison(limit, missing)
     samples = [Samples(None if labels is None else {CLASS: as_array("The labels", labels)})]

@@ -8,6 +8,7 @@ from tacticopt.core.tensors import Array
 
 # A detection with this score is an object, and needs a partner on the other side.
 CONFIDENT = 0.5
+_FAINT = 0.35
 # A partner has the object's class and this IoU with it, and scores at most so much lower.
 _SAME_PLACE = 0.75
 _SCORE_SLACK = 0.25
@@ -70,19 +71,30 @@ def iou(box: Array, others: Array) -> Array:
     return np.where((others == box).all(axis=1), 1.0, shared / np.maximum(union, 1e-30))
 
 
-def without_partner(objects: Detections, others: Detections) -> int:
-    """How many objects find no partner, matching greedily and one to one.
+def match(objects: Detections, others: Detections) -> list[float]:
+    """Match greedily and one to one. Returns the change of score for each object with a partner.
 
     `others` are not suppressed first, since near-ties decide which duplicate NMS keeps.
     """
     is_free = np.ones(len(others.scores), dtype=bool)
-    missing = 0
+    changes = []
     for box, score, kind in zip(objects.boxes, objects.scores, objects.classes, strict=True):
         may_match = is_free & (others.classes == kind) & (others.scores >= score - _SCORE_SLACK)
         (near,) = np.nonzero(may_match)
         overlaps = iou(box, others.boxes[near])
         if overlaps.max(initial=0) >= _SAME_PLACE:
-            is_free[near[overlaps.argmax()]] = False
-        else:
-            missing += 1
-    return missing
+            is_free[partner := near[overlaps.argmax()]] = False
+            changes.append(float(others.scores[partner] - score))
+    return changes
+
+
+def out_of_nothing(candidate: Detections, reference: Detections, most: int) -> int:
+    """Count the raw boxes, short of confident, of which the reference has no trace.
+
+    An application's own threshold may let them through.
+    """
+    faint = candidate.best(_FAINT if candidate.is_raw else np.inf, most)
+    return sum(
+        bool(score < CONFIDENT and not iou(box, reference.boxes[reference.classes == kind]).any())
+        for box, score, kind in zip(faint.boxes, faint.scores, faint.classes, strict=True)
+    )

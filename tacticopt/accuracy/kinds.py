@@ -7,10 +7,11 @@ from pathlib import Path
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.serial import digest
 from tacticopt.core.tensors import TensorSpec
-from tacticopt.core.user_code import Function, code_sha256, import_function, name_of
+from tacticopt.core.user_code import Function, import_function, name_of
 
 GatesOption = Function | Iterable[str | Function] | Mapping[str, str | Function]
 _EVERY_OUTPUT = "*"
+_SHARES = ("top1", "top5", "boxes", "iou")
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,20 @@ class Gates:
     # The user's own functions, by kind.
     functions: dict[str, Function] = field(default_factory=dict)
 
+    def check_tolerance(self, tolerance: float) -> None:
+        if tolerance >= 1 and (kind := next((k for k in self.kinds.values() if k in _SHARES), "")):
+            raise InputError(
+                f"A tolerance of {tolerance:g} would let any engine pass {kind}, which is a share.",
+                f"For {tolerance:g} in a hundred, write {tolerance:g}%.",
+            )
+
     def code_sha256(self) -> str | None:
+        if not self.functions:
+            return None
+        from tacticopt.core.code_hash import code_sha256
+
         hashes = {kind: code_sha256(function, kind) for kind, function in self.functions.items()}
-        return digest(hashes) if hashes else None
+        return digest(hashes)
 
 
 def parse_gates(option: GatesOption, outputs: Sequence[TensorSpec], folder: Path = Path()) -> Gates:

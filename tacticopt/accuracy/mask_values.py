@@ -5,8 +5,11 @@ import numpy as np
 from tacticopt.core.tensors import Array
 
 # Magnitudes that may separate real values from masks, and the gap that must lie between the two.
-_THRESHOLDS = (5e2, 5e3, 5e5, 1e8, 1e29)
+_THRESHOLDS = (6e1, 5e2, 5e3, 5e5, 1e8, 1e29)
 _GAP = 10
+# A value that is plainly a mask, such as -100 or -1e4, needs only this gap.
+_GAP_IF_ROUND = 4
+_SMALLEST_UNLESS_ROUND = 5e2
 _MOST_LEVELS = 4
 # A mask beyond this works as well at any other magnitude beyond it, such as FP16's largest.
 _SATURATED = 5e3
@@ -23,8 +26,13 @@ def masked_places(reference: Array) -> Array:
     for threshold in (each for each in _THRESHOLDS if each <= largest):
         is_large = sizes >= threshold
         ordinary = float(sizes[~is_large].max(initial=0))
-        is_apart = float(sizes[is_large].min()) >= _GAP * ordinary
-        if is_apart and _are_constants(reference[is_large], ordinary, bool(is_large.all())):
+        values, least = reference[is_large], float(sizes[is_large].min())
+        if least >= max(_GAP * ordinary, _SMALLEST_UNLESS_ROUND):
+            is_mask = _are_constants(values, ordinary, bool(is_large.all()))
+        else:
+            is_one_value = len(values) > 1 and values.min() == values.max() < 0
+            is_mask = is_one_value and least >= _GAP_IF_ROUND * ordinary and _is_round(least)
+        if is_mask:
             return np.asarray(hidden | is_large)
     return np.asarray(hidden)
 
@@ -35,7 +43,7 @@ def keeps_masks(reference: Array, candidate: Array, masked: Array) -> bool:
     ordinary = float(np.abs(reference[~masked]).max(initial=0))
     with np.errstate(invalid="ignore"):
         outwards = found * np.sign(expected)
-        is_close = np.abs(found - expected) <= 5e-3 * np.abs(expected)
+        is_close = np.abs(found - expected) <= 2e-2 * np.abs(expected)
     may_clamp = (expected <= -_SATURATED) | (expected >= _AS_INFINITY)
     is_clamped = may_clamp & (outwards >= max(_SATURATED, ordinary))
     # log(0) is a large finite number where a kernel does not underflow.

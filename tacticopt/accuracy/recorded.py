@@ -1,13 +1,15 @@
 """The gate that a stored record was judged by."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 
 from tacticopt.accuracy.gate import Gate
+from tacticopt.core.errors import InputError
 from tacticopt.core.record import Record
 from tacticopt.core.tensors import Array
-from tacticopt.core.user_code import Function, is_importable
+from tacticopt.core.user_code import Function, import_function, is_importable
 
 _INTACT = "only:shape and NaN"
 
@@ -18,7 +20,14 @@ def gate_of(
     """A gate that was a Python object cannot be had again. Its outputs need only be intact."""
     lost = left_out(kinds, functions)
     usable = {name: _INTACT if kind in lost else kind for name, kind in kinds.items()}
-    return Gate(record.model.outputs, usable, tolerance, {**functions, _INTACT: _is_intact})
+    known = {**functions, _INTACT: _is_intact}
+    for kind in {kind for kind in usable.values() if ":" in kind and kind not in known}:
+        try:
+            known[kind] = import_function(kind, "The gate", Path(record.model_path).parent)
+        except InputError as error:
+            cure = "Run this in its module's folder, or give `verify` a --gate script.py:function."
+            raise InputError(error.cause, cure) from error
+    return Gate(record.model.outputs, usable, tolerance, known)
 
 
 def left_out(kinds: Mapping[str, str], functions: Mapping[str, Function]) -> list[str]:

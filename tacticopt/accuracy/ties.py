@@ -7,6 +7,8 @@ from tacticopt.core.tensors import Array, Arrays
 # Two scores tie within this share of their row's range, or within a few FP16 steps of their size.
 _OF_RANGE = 1e-2
 _OF_SIZE = 2e-3
+_FEW_CLASSES = 3
+_FEW_ROWS = 8
 
 
 def row_ranges(scores: Array) -> Array:
@@ -20,7 +22,9 @@ def row_ranges(scores: Array) -> Array:
 
 def tie_widths(scores: Array) -> Array:
     best = np.abs(np.nan_to_num(scores.max(axis=-1, keepdims=True), posinf=0, neginf=0))
-    return np.asarray(np.maximum(_OF_RANGE * row_ranges(scores), _OF_SIZE * best))
+    # Where a few scores all but tie, their range says nothing. They are logits or probabilities.
+    least = _OF_RANGE if scores.shape[-1] <= _FEW_CLASSES and best.size < _FEW_ROWS else 0.0
+    return np.asarray(np.maximum(_OF_RANGE * row_ranges(scores), _OF_SIZE * best).clip(min=least))
 
 
 def with_ties_settled(name: str, reference: Arrays, candidate: Array, scores: Arrays) -> Array:
@@ -41,7 +45,7 @@ def _ties(expected: Array, found: Array, scores: Array) -> Array | None:
             if np.array_equal(scores > threshold, expected):
                 scale = 1.0 if threshold else np.abs(scores[np.isfinite(scores)]).max(initial=0)
                 return np.asarray(np.abs(scores - threshold) <= _OF_RANGE * scale)
-    if expected.dtype.kind == "b" or found.dtype.kind not in "iu":
+    if expected.dtype.kind == "b" or np.any(found != np.rint(found)):
         return None
     for axis in reversed(range(scores.ndim)):
         rows = np.moveaxis(scores, axis, -1)

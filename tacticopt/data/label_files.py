@@ -2,11 +2,13 @@
 
 import csv
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from tacticopt.core.files import StrPath, existing_file
 from tacticopt.core.samples import CLASS
 from tacticopt.core.tensors import Array
 from tacticopt.data.dataset import Batch, Dataset
+from tacticopt.data.reading import LabelsOption
 
 FORMS = (
     "Give lines like `cat.jpg,281`, one class id a line in the samples' order, a JSON object or "
@@ -53,9 +56,14 @@ class LabelFile:
         return np.array(ids, np.int64)
 
 
-def read_label_file(given: StrPath) -> LabelFile:
-    path = existing_file(given, "file of labels")
+def read_label_file(given: LabelsOption) -> LabelFile:
+    is_path = isinstance(given, str | os.PathLike)
+    path = existing_file(cast(StrPath, given), "file of labels") if is_path else Path("`labels`")
     try:
+        if not is_path:
+            return _from_json(
+                path, given if isinstance(given, dict) else np.ravel(cast(Any, given)).tolist()
+            )
         if path.suffix.lower() == ".npy":
             return LabelFile(path, [[str(label)] for label in np.load(path).ravel().tolist()])
         if path.suffix.lower() == ".json":
@@ -80,7 +88,7 @@ def _from_json(path: Path, data: object) -> LabelFile:
         return LabelFile(path, coco=data)
     items = list(data.items()) if isinstance(data, dict) else data if isinstance(data, list) else []
     rows = [list(item) if isinstance(item, list | tuple) else [item] for item in items]
-    if not rows or not all(isinstance(cell, str | int | float) for row in rows for cell in row):
+    if not rows or not all(isinstance(cell, str | Real) for row in rows for cell in row):
         raise ValueError("it is neither an object nor a list of labels, nor COCO's format.")
     return LabelFile(path, [[str(cell) for cell in row] for row in rows])
 

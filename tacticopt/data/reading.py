@@ -1,12 +1,17 @@
 """The options that say how `--inputs` is read."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from tacticopt.core.files import StrPath
 from tacticopt.core.progress import Progress
 from tacticopt.core.tensors import ShapeRange
 from tacticopt.core.user_code import Function
+
+# A file, a label for each sample in order, or a label for each picture's name.
+LabelsOption = StrPath | Iterable[Any]
 
 
 @dataclass(frozen=True)
@@ -16,7 +21,7 @@ class Reading:
     preprocess: str | Function | None = None
     # What pictures get if no `preprocess` is given: that of the entry's own search.
     usual_preprocess: str | None = None
-    labels: StrPath | None = None
+    labels: LabelsOption | None = None
     # Where a `module:function` is looked for first.
     folder: Path = Path()
     progress: Progress = field(default_factory=Progress)

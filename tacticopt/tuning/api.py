@@ -12,6 +12,7 @@ from tacticopt.core.request import DEFAULT_TOLERANCE
 from tacticopt.core.units import parse_duration
 from tacticopt.core.user_code import Function
 from tacticopt.data.readers import InputsOption
+from tacticopt.data.reading import LabelsOption
 from tacticopt.data.served_shapes import ServeOption
 from tacticopt.data.shape_grammar import DimsOption, ShapesOption
 from tacticopt.store.names import check_name
@@ -46,7 +47,7 @@ def search(
     serve: ServeOption = (),
     inputs: InputsOption | None = None,
     preprocess: str | Function | None = None,
-    labels: StrPath | None = None,
+    labels: LabelsOption | None = None,
     precision: str | Sequence[str] | None = None,
     tolerance: str | float = DEFAULT_TOLERANCE,
     gates: GatesOption = (),

@@ -20,7 +20,7 @@ from tacticopt.core.user_code import Function, name_of
 from tacticopt.data.dataset import Dataset, Inputs
 from tacticopt.data.open_sizes import OpenSizesError
 from tacticopt.data.readers import InputsOption, open_dataset
-from tacticopt.data.reading import Reading
+from tacticopt.data.reading import LabelsOption, Reading
 from tacticopt.data.served_shapes import ServeOption, ShapeMix
 from tacticopt.data.shapes import ShapeOptions, given_ranges, resolve_shapes
 from tacticopt.tuning.restrictions import (
@@ -49,7 +49,7 @@ class Options:
     max_memory: str | int | None = None
     max_engine_size: str | int | None = None
     preprocess: str | Function | None = None
-    labels: StrPath | None = None
+    labels: LabelsOption | None = None
     # Where the user's modules are looked for first: a manifest's folder.
     folder: Path = Path()
 
@@ -85,6 +85,7 @@ def resolve(
             suggest(options.objective, get_args(Objective)),
         )
     gates = parse_gates(options.gates or (), model.outputs, options.folder)
+    gates.check_tolerance(tolerance)
     inputs = _open_inputs(options, model, progress or Progress())
     samples = () if inputs is None else inputs.examples()
     mix = ShapeMix(options.serve, model.inputs)

@@ -3,6 +3,7 @@
 import numpy as np
 
 import tacticopt
+from tacticopt.accuracy.box_layouts import softmax
 
 # Centre, size, class and score.
 OBJECTS = [
@@ -81,7 +82,17 @@ def _efficient_nms(objects):
 DETECTORS = {
     "yolo v8": lambda objects: yolo(objects=objects),
     "yolo v8, anchors first": lambda objects: yolo(objects=objects).transpose(0, 2, 1),
+    "yolo v8, from 0 to 1": lambda objects: yolo(objects=objects) / np.c_[[640] * 4 + [1] * 8],
+    "yolo v8 with masks": lambda objects: np.hstack([yolo(objects=objects), normal((1, 32, 525))]),
+    "yolo v8 in two": lambda objects: dict(
+        zip(
+            ("boxes", "scores"), np.split(yolo(objects=objects).swapaxes(1, 2), [4], 2), strict=True
+        )
+    ),
     "yolo v5": yolo_v5,
+    "detr with its softmax": lambda objects: (
+        detr(objects) | {"logits": softmax(detr(objects)["logits"])}
+    ),
     "detr": detr,
     "detr with sigmoids": lambda objects: detr(objects, has_no_object=False),
     "rows": rows,

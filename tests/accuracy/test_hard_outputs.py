@@ -11,7 +11,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 LOGITS, OTHERS = normal((8, 200)), normal((8, 200), 1)
 HIDDEN = np.random.default_rng(2).random(LOGITS.shape) < 0.3
-MASKS = [-1e3, -1e4, -65504, -1e9, np.finfo("f").min, -np.inf, 1e9]
+MASKS = [-100, -1e3, -1e4, -65504, -1e9, np.finfo("f").min, -np.inf, 1e9]
 GATES = [None, "cosine", "topk", "top1"]
 
 
@@ -74,8 +74,10 @@ def test_one_wrong_row_of_ids_fails():
     assert not passes(ids, ids + (np.arange(256) == 3)[:, None])
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 64, 64), (2, 64, 64), (64, 64), (1, 64, 48, 1)])
-@pytest.mark.parametrize("level", [-9, -12, -20])
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 64, 64), (2, 1, 8, 8), (2, 64, 64), (64, 64), (1, 64, 48, 1)]
+)
+@pytest.mark.parametrize("level", [-7, -9, -12, -20])
 def test_an_empty_mask_may_differ_but_not_gain_an_object(shape, level):
     logits = level + normal(shape, spread=0.5)
     healthy = sigmoid(logits + normal(shape, 1, 0.05)).astype("e").astype("f")

@@ -17,6 +17,8 @@ from tests.accuracy.outputs import (
     rounded,
     rows,
     sigmoid,
+    softmax,
+    yolo,
 )
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -93,12 +95,13 @@ def test_labels_that_the_model_does_not_know_cannot_let_garbage_pass():
 def test_the_figure_is_of_the_output_that_the_labels_fit():
     outputs = {
         "features": normal((1000, 64)),
+        "other head": normal((1000, 12)),
         "logits": wrong([1]),
         "maps": normal((1000, 2, 3, 3)),
     }
     result = compared(outputs, outputs, "top1", labels=LABELS)
     assert result.task.reference == 0.999
-    assert [each.gate for each in result.outputs] == ["top1", "top1", "l2"]
+    assert [each.gate for each in result.outputs] == ["l2", "top1", "top1", "l2"]
 
 
 def test_rows_that_fill_a_batch_are_not_counted():
@@ -179,6 +182,9 @@ def test_unused_boxes_may_wander_and_other_outputs_may_not():
         normal((2, 84, 500)),
         np.abs(normal((2, 84, 500))),
         normal((9, 6)),
+        np.sort(np.abs(normal((64, 5), spread=50)), axis=1) / [1, 1, 1, 1, 1e3],
+        {"logits": normal((4, 50, 10)), "weights": softmax(normal((4, 50, 4)))},
+        {"logits": normal((4, 50, 10)), "gates": sigmoid(normal((4, 50, 4)))},
     ],
 )
 def test_other_outputs_are_not_taken_for_a_detectors(array):
@@ -220,6 +226,8 @@ MAPS = {
     "booleans": lambda ids: ids == 2,
     "sigmoid": lambda ids: sigmoid(logits_of(ids)[:, 2:3] - 4),
     "sigmoid for each class": lambda ids: sigmoid(logits_of(ids) - 4),
+    "a logit for each class": lambda ids: logits_of(ids)[:, 2:] - [[[[4]], [[6]]]],
+    "log softmax": lambda ids: np.log(softmax(logits_of(ids).transpose(0, 2, 3, 1))),
     "one logit": lambda ids: logits_of(ids)[:, 2:3] - 4,
 }
 
@@ -280,3 +288,40 @@ def test_another_shape_may_flip_an_answer_but_not_be_garbage():
     broken = gate.judge([usual, {"y": tied}], [usual, {"y": -tied}], samples)
     assert not broken.passed
     assert "another of its shapes" in str(broken)
+
+
+def test_what_leaves_the_boxes_alone_may_still_spoil_a_yolo():
+    reference = np.hstack([yolo(), normal((1, 32, 525))])
+    reference[0, 2, 400], reference[0, 6, 0] = -0.01, 1.0000001
+    assert passes(reference, rounded(reference))
+    for channels, spoil, words in (
+        (slice(12, None), lambda masks: 1.1 * masks, "other channels"),
+        (slice(4, 12), lambda scores: 0.76 * scores, "objects' scores"),
+        (slice(4, 12), lambda scores: np.maximum(scores, 0.45), "objects changed"),
+    ):
+        candidate = reference.copy()
+        candidate[:, channels] = spoil(reference[:, channels])
+        result = compared(reference, candidate)
+        assert (result.passed, words in str(result)) == (False, True)
+
+
+def test_a_crowded_detr_still_has_its_no_object_class():
+    crowd = detr([((12 * n + 20, 99, 10, 50), n % 8, 0.9) for n in range(40)])
+    wandered = crowd | {"boxes": crowd["boxes"] + 0.1 * (np.arange(50) >= 40)[:, None]}
+    assert "0 of 40 objects" in str(compared(crowd, wandered))
+
+
+def test_few_scores_and_lone_ones():
+    for scores in (np.array([[0.501, 0.499]]), np.array([[0.001, -0.001]])):
+        sides = [{"y": y, "id": y.argmax(1).astype("f")} for y in (scores, scores[:, ::-1])]
+        assert passes(*(side["y"] for side in sides), "top1")
+        assert compared(*sides).outputs[1].error == 0
+    chances = sigmoid(normal(100))
+    assert not passes(chances, np.where(np.arange(100) < 40, 1 - chances, chances), "top1")
+    with pytest.raises(InputError, match="write 1%"):
+        passes(chances, chances, "top1", tolerance=1)
+
+
+def test_one_blank_picture_fails_however_many_are_right():
+    reference = yolo().repeat(200, axis=0)
+    assert "one picture" in str(compared(reference, np.r_[reference[1:], yolo(objects=[])]))

@@ -2,7 +2,8 @@ from functools import partial
 
 import pytest
 
-from tacticopt.core.user_code import code_sha256, import_function, name_of
+from tacticopt.core.code_hash import code_sha256
+from tacticopt.core.user_code import import_function, name_of, running
 
 
 def hashed(function):
@@ -10,7 +11,7 @@ def hashed(function):
 
 
 def compiled(source):
-    exec(source, names := {})
+    exec(source, names := {"__name__": "mine"})
     return names["gate"]
 
 
@@ -34,6 +35,10 @@ class Within:
         lambda n: compiled(f"LIMITS = {{'a': {n}}}\ndef gate(a, b): return a < LIMITS['a']"),
         lambda n: compiled(f"def helper(): return {n}\ndef gate(a, b): return helper() or gate"),
         lambda n: compiled(f"N = {n}\ndef gate(a, b): return all(x < N for x in a)"),
+        lambda n: compiled(f"class C:\n    limit = {n}\ndef gate(a, b): return C.limit"),
+        lambda n: compiled(
+            f"class G:\n    def f(s): return {n}\n    def __call__(s): return s.f()\ngate = G()"
+        ),
     ],
 )
 def test_the_hash_follows_whatever_decides_the_answer(make):
@@ -57,3 +62,16 @@ def test_the_whole_file_of_a_named_function_counts(tmp_path):
         (tmp_path / "g.py").write_text(f"class C:\n    n = {limit}\ndef f(a, b): return C.n\n")
         hashes.add(code_sha256(import_function("g.py:f", "It", tmp_path), "g.py:f"))
     assert len(hashes) == 2
+
+
+@pytest.mark.parametrize("where", ["top", "inside"])
+def test_a_sibling_module_is_found_and_counts(tmp_path, where):
+    line, hashes = f"import helper_{where}", set()
+    lines = [line * (where == "top"), "def f():", f"    {line}", f"    return helper_{where}.LIMIT"]
+    (tmp_path / "g.py").write_text("\n".join(lines))
+    for limit in (1, 200):
+        (tmp_path / f"helper_{where}.py").write_text(f"LIMIT = {limit}")
+        hashes.add(code_sha256(function := import_function("g.py:f", "It", tmp_path), "g.py:f"))
+    assert len(hashes) == 2
+    with running("It failed", ""):
+        assert function() in (1, 200)

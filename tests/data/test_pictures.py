@@ -150,6 +150,7 @@ def test_every_broken_picture_is_named(tmp_path):
 @pytest.mark.parametrize("preprocess", [None, "resnet"])
 def test_pictures_need_one_of_the_choices(tmp_path, preprocess):
     (class_folders(tmp_path) / "meta.json").write_text("{}")
+    np.save(tmp_path / "mean.npy", np.ones(3, "f"))
     with pytest.raises(InputError, match=r"imagenet.*yolo.*unit.*module:function"):
         opened(tmp_path, preprocess)
 
@@ -220,6 +221,21 @@ def test_a_fault_in_the_labels_is_named(flat, tmp_path, text, words):
     (file := tmp_path / "labels.csv").write_text(text, encoding="utf-8")
     with pytest.raises(InputError, match=words):
         opened(flat, labels=file)
+
+
+def test_numbered_pictures_are_not_mistaken_for_row_numbers(tmp_path):
+    for number in range(11):
+        save_picture(tmp_path / f"val/{number}.png", (number, 0, 0))
+    rows = "".join(f"{row},{10 - row}.png,{10 - row}\n" for row in range(11))
+    (file := tmp_path / "labels.csv").write_text(f",file,label\n{rows}")
+    assert labels_by_name(tmp_path / "val", labels=file) == {f"{n}.png": n for n in range(11)}
+    assert "10.png comes before 2.png" in opened(tmp_path / "val", labels=range(11)).notices[0]
+
+
+@pytest.mark.parametrize("table", [{"1-green": 0, "0-red": 7}, {7: "0-red", 0: "1-green"}])
+def test_a_table_numbers_the_folders_of_an_unpacked_archive(tmp_path, table):
+    class_folders(tmp_path / "archive/val", (1, 1))
+    assert labels_by_name(tmp_path, labels=table) == {"0-red/0-000.png": 7, "1-green/1-000.png": 0}
 
 
 def test_a_list_of_classes_numbers_the_folders(tmp_path):

@@ -1,11 +1,13 @@
 """`--gate boxes`: the share of confident objects that changed, or with labels, the drop in mAP."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tacticopt.accuracy.box_layouts import Layout, Rows, find_layout
-from tacticopt.accuracy.detections import CONFIDENT, Detections, without_partner
+from tacticopt.accuracy.box_layouts import Layout, Rows, Yolo
+from tacticopt.accuracy.box_recognition import find_layout
+from tacticopt.accuracy.detections import CONFIDENT, Detections, match, out_of_nothing
 from tacticopt.accuracy.intervals import Scores, Tally
 from tacticopt.accuracy.mean_ap import MOST_DETECTIONS, LabelledPicture, mean_ap_scores
 from tacticopt.accuracy.metrics.elementwise import IncomparableError, comparable
@@ -15,6 +17,11 @@ from tacticopt.core.samples import INPUT_SIZE, OBJECTS, Samples
 from tacticopt.core.tensors import Array, Arrays, TensorSpec
 
 _MOST_OBJECTS = 300
+# Scores may not all move one way by this much, though each one may.
+_DRIFT = 0.15
+# A picture that loses all of so many objects is a fault, which right pictures may not hide.
+_WHOLE_PICTURE = 3
+_WRONG_PICTURE_ERROR = 0.1
 # A reference with a lower mAP does not know the labels.
 _POOR = 0.05
 _NOTHING = Detections(np.zeros((0, 4), np.float32), np.zeros(0), np.zeros(0, int))
@@ -30,6 +37,11 @@ class BoxAgreement(TaskMetric):
         self._layout: Layout | None = None
         self._is_settled = False
         self._objects = Tally()
+        self._has_wrong_picture = False
+        # For matched objects: their number, and the sum of their scores' changes.
+        self._drift = np.zeros(2)
+        # For the further channels of a YOLO: the squared error, and the reference's energy.
+        self._extras = np.zeros(2)
         self._labelled: list[LabelledPicture] = []
 
     @classmethod
@@ -46,13 +58,19 @@ class BoxAgreement(TaskMetric):
         expected, found = layout.decode(reference), _decoded(layout, reference, candidate)
         self._layout = layout
         self._is_settled |= any(each.has_objects for each in expected)
+        if isinstance(layout, Yolo):
+            before, after = (
+                side.astype(np.float64) for side in layout.extras(reference, candidate)
+            )
+            self._extras += np.square(after - before).sum(), np.square(before).sum()
         count = max(len(expected), len(found))
         if isinstance(layout, Rows) and layout.has_picture_column:
             count = max(count, len(samples.names))
         first = samples.repeated if samples.repeated < count else 0
         expected, found = ([*side, *[_NOTHING] * count][first:count] for side in (expected, found))
-        counts = np.array([_changes(*pair) for pair in zip(expected, found, strict=True)])
+        counts = np.array([self._changes(*pair) for pair in zip(expected, found, strict=True)])
         objects, lost, new = counts.reshape(-1, 3).T
+        self._has_wrong_picture |= bool(np.any((lost == objects) & (objects >= _WHOLE_PICTURE)))
         self._objects.add_changes(objects, np.maximum(lost, new))
         if OBJECTS in (labels := samples.labels or {}):
             self.is_labelled = True
@@ -75,11 +93,18 @@ class BoxAgreement(TaskMetric):
         return "mAP" if self.is_labelled else f"agreement on {self._objects.decisions} objects"
 
     def error(self) -> Measured:
-        total, changed = self._objects.decisions, abs(self._objects.scores().difference)
-        by_objects = changed, f"{round(changed * total)} of {total} objects changed"
-        if not self.is_labelled:
-            return by_objects
-        return worst([super().error(), by_objects]) if self._is_lost() else super().error()
+        errors = [super().error()] if self.is_labelled else []
+        if not self.is_labelled or self._is_lost():
+            total, changed = self._objects.decisions, abs(self._objects.scores().difference)
+            errors.append((changed, f"{round(changed * total)} of {total} objects changed"))
+            if (drift := abs(self._drift[1]) / max(1, self._drift[0])) > _DRIFT:
+                errors.append((float(drift), "the mean change of the objects' scores"))
+            if self._has_wrong_picture:
+                errors.append((_WRONG_PICTURE_ERROR, "one picture has lost all of its objects"))
+        noise, energy = self._extras
+        return worst(
+            [*errors, (math.sqrt(noise / (energy or 1)), "L2 of the objects' other channels")]
+        )
 
     def notices(self) -> Iterator[str]:
         if self.is_labelled and self._is_lost():
@@ -88,6 +113,15 @@ class BoxAgreement(TaskMetric):
                 "counts the objects that changed. Check that the labels have the model's "
                 "categories, and that --preprocess is what it was trained with."
             )
+
+    def _changes(self, reference: Detections, candidate: Detections) -> tuple[int, int, int]:
+        """The numbers of a picture's objects, of those lost, and of those that are new."""
+        expected, found = (side.best(CONFIDENT, _MOST_OBJECTS) for side in (reference, candidate))
+        kept, confirmed = match(expected, candidate), match(found, reference)
+        self._drift += len(kept), sum(kept)
+        lost, new = len(expected.scores) - len(kept), len(found.scores) - len(confirmed)
+        new += out_of_nothing(candidate, reference, _MOST_OBJECTS)
+        return len(expected.scores) + max(0, new - lost), lost, new
 
     def _is_lost(self) -> bool:
         return (self.scores().reference or 0) < _POOR
@@ -111,13 +145,6 @@ def _decoded(layout: Layout, reference: Arrays, candidate: Arrays) -> list[Detec
         if np.isfinite(expected).all() and not np.isfinite(found).all():
             raise IncomparableError(NEW_NAN)
     return layout.decode(candidate)
-
-
-def _changes(reference: Detections, candidate: Detections) -> tuple[int, int, int]:
-    """The numbers of a picture's objects, of those lost, and of those that are new."""
-    expected, found = (side.best(CONFIDENT, _MOST_OBJECTS) for side in (reference, candidate))
-    lost, new = without_partner(expected, candidate), without_partner(found, reference)
-    return len(expected.scores) + max(0, new - lost), lost, new
 
 
 def _in_pixels(detections: Detections, size: Array) -> Detections:

@@ -157,9 +157,11 @@ def _decisions(array: Array, reference: Array, samples: Samples) -> Array:
     if reference.dtype.kind != "f":
         return array.reshape(len(array), -1, 1).astype(int)
     rows = len(samples.names) or np.size((samples.labels or {}).get(CLASS, 0))
-    if array.shape[-1] == 1 or array.shape == (rows,):
+    is_share = reference.min(initial=0) >= 0 and reference.max(initial=0) <= 1
+    is_column = array.ndim == 1 and is_share and not rows and abs(reference.sum() - 1) > 1e-2
+    if array.shape[-1] == 1 or array.shape == (rows,) or is_column:
         # One score decides between two classes, against 0.5 for a probability or 0 for a logit.
-        threshold = 0.5 if reference.min(initial=0) >= 0 and reference.max(initial=0) <= 1 else 0.0
+        threshold = 0.5 if is_share else 0.0
         array = np.stack([np.full(len(array), threshold), array.ravel()], axis=1)
     array = np.atleast_2d(array).astype(np.promote_types(array.dtype, np.float32), copy=False)
     return array.reshape(len(array), math.prod(array.shape[1:-1]), array.shape[-1])

@@ -73,12 +73,15 @@ def comparable(
         if not keeps_masks(expected, found, masked):
             raise IncomparableError("has lost mask values, such as -inf, that the reference has")
         return np.where(masked, masked_as, expected), np.where(masked, masked_as, found)
-    if is_float or np.array_equal(expected, found):
+    may_be_ids = not is_float or (
+        len(reference) > 1 and np.array_equal(expected, np.rint(expected))
+    )
+    if not may_be_ids or np.array_equal(expected, found):
         return expected, found
     scores = {
         other: np.where(masked_places(array), -np.inf, array)
         for other, array in reference.items()
-        if array.dtype.kind == "f" and array.size >= expected.size
+        if array.dtype.kind == "f" and array.size >= expected.size and other != name
     }
     return expected, with_ties_settled(name, reference, found, scores)
 

@@ -90,7 +90,7 @@ def _as_maps(reference: Array, candidate: Array) -> tuple[Array, Array]:
         return reference, np.rint(candidate).astype(int)
     expected, found = _channels_first(reference), _channels_first(candidate)
     is_share = expected.min() >= 0 and expected.max() <= 1
-    if expected.shape[1] > 1 and not (is_share and np.abs(expected.sum(axis=1) - 1).max() > 1e-2):
+    if expected.shape[1] > 1 and _are_exclusive(expected, is_share):
         scores = np.moveaxis(expected, 1, -1)
         before, after = expected.argmax(axis=1), found.argmax(axis=1)
         if (differs := before != after).any():
@@ -108,6 +108,15 @@ def _as_maps(reference: Array, candidate: Array) -> tuple[Array, Array]:
     threshold, tie = (0.5, _PROBABILITY_TIE) if is_share else (0.0, _LOGIT_TIE)
     is_tie = (np.abs(expected - threshold) <= tie) & (np.abs(found - threshold) <= 2 * tie)
     return expected > threshold, np.where(is_tie, expected, found) > threshold
+
+
+def _are_exclusive(scores: Array, is_share: bool) -> bool:
+    """Whether the classes compete, as under a softmax, and do not each have a sigmoid."""
+    # Logits for a softmax seldom leave a pixel with no positive class.
+    if not is_share and (scores.max(axis=1) >= 0).mean() > 0.5:
+        return True
+    shares = scores if is_share else np.exp(np.minimum(scores, 1))
+    return bool(np.abs(shares.sum(axis=1) - 1).max() <= 1e-2)
 
 
 def _channels_first(array: Array) -> Array:

@@ -22,9 +22,11 @@ _FAINT = 1e-3
 _ONE_SAMPLE = 10
 _OF_TYPICAL = 0.3
 _FEWEST_PER_SAMPLE = 8
-# A map of probabilities that stays below this is empty.
-_EMPTY = 5e-3
-_SMALLEST_SIDE = 16
+# A map of probabilities that stays below these is empty.
+_EMPTY_MEAN, _EMPTY_PEAK = 5e-3, 2e-2
+# The smallest side of a map, by the tensor's rank. The fewer axes, the likelier something else.
+_SMALLEST_SIDES = {2: 32, 3: 14}
+_SMALLEST_SIDE = 7
 
 
 class RelativeL2(Elementwise):
@@ -75,7 +77,7 @@ def _by_sample(values: Array) -> Array:
 
 def _empty_masks(reference: Array) -> Array:
     """Where a sigmoid mask's plane holds nothing, so that a relative error would mean nothing."""
-    smallest = _SMALLEST_SIDE * (2 if reference.ndim == 2 else 1)
+    smallest = _SMALLEST_SIDES.get(reference.ndim, _SMALLEST_SIDE)
     axes = [
         at for at in range(reference.ndim > 2, reference.ndim) if reference.shape[at] >= smallest
     ]
@@ -86,7 +88,8 @@ def _empty_masks(reference: Array) -> Array:
     sums = (reference.sum(axis=over) for over in (plane[:1], plane[1:], plane))
     if any(np.allclose(each, 1, atol=1e-2) for each in sums):
         return np.zeros((), dtype=bool)
-    return np.asarray(reference.max(axis=plane, keepdims=True) < _EMPTY)
+    means, peaks = reference.mean(plane, keepdims=True), reference.max(plane, keepdims=True)
+    return np.asarray((means < _EMPTY_MEAN) & (peaks < _EMPTY_PEAK))
 
 
 def relative_l2(reference: Array, candidate: Array) -> float:

@@ -1,9 +1,11 @@
 """Each picture's labels: its class folder, its line in `--labels`, or its COCO annotations."""
 
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -29,7 +31,8 @@ class PictureLabels:
 
 def label_pictures(files: PictureFiles, file: LabelFile | None) -> PictureLabels:
     if file is None:
-        return _by_folder(files, files.folders)
+        labels = _by_folder(files, {folder: number for number, folder in enumerate(files.folders)})
+        return replace(labels, notices=[*labels.notices, *_misnumbered(files.folders)])
     finder = _Finder(files.names)
     if file.coco:
         try:
@@ -40,34 +43,61 @@ def label_pictures(files: PictureFiles, file: LabelFile | None) -> PictureLabels
                 "It needs `images` with `id` and `file_name`, and `annotations` with `image_id`, "
                 "`category_id` and `bbox`.",
             ) from error
+    if numbers := _folder_numbers(files, file):
+        return _by_folder(files, numbers)
     if named := _by_name(files.names, file, finder):
         return PictureLabels(files.names, file.as_ids(named))
     if order := _class_list(files, file):
-        return _by_folder(files, order)
-    return PictureLabels(files.names, file.in_order(len(files.names)))
+        return _by_folder(files, {folder: number for number, folder in enumerate(order)})
+    classes, notices = file.in_order(len(files.names)), list[str]()
+    for earlier, later in pairwise(files.names):
+        if not notices and _padded(earlier) > _padded(later):
+            notices.append(
+                f"Labels follow the order of the pictures' names as text, where {earlier} "
+                f"comes before {later}. For another order, put each name beside its label."
+            )
+    return PictureLabels(files.names, classes, notices=notices)
 
 
-def _by_folder(files: PictureFiles, order: Sequence[str]) -> PictureLabels:
+def _padded(name: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
+
+
+def _by_folder(files: PictureFiles, numbers: dict[str, int]) -> PictureLabels:
     inside = [name for name in files.names if "/" in name]
     loose = [name for name in files.names if "/" not in name]
-    if len(order) < 2 or len(inside) <= len(loose):
+    if len(numbers) < 2 or len(inside) <= len(loose):
         return PictureLabels(files.names)
-    numbers = {folder: number for number, folder in enumerate(order)}
     notices = []
     if loose:
         notices.append(
             f"Left out, since they are in no class folder: {counted(len(loose), 'picture')}, "
             f"such as {loose[0]}."
         )
-    is_numbered = order is files.folders and all(folder.isdecimal() for folder in order)
-    if misplaced := [at for at, folder in enumerate(order) if is_numbered and int(folder) != at]:
-        odd = misplaced[0]
-        notices.append(
-            f"Class folders are numbered in sorted order, as by ImageFolder, so {order[odd]!r} is "
-            f"class {odd}. For another order, list the folders in a file for --labels."
-        )
     classes = np.array([numbers[name.partition("/")[0]] for name in inside], np.int64)
     return PictureLabels(inside, classes, notices=notices)
+
+
+def _misnumbered(folders: Sequence[str]) -> list[str]:
+    if len(folders) < 2 or not all(folder.isdecimal() for folder in folders):
+        return []
+    return [
+        f"Class folders are numbered in sorted order, as by ImageFolder, so {folder!r} is class "
+        f"{number}. For other numbers, give --labels a table of folders and classes."
+        for number, folder in enumerate(folders)
+        if int(folder) != number
+    ][:1]
+
+
+def _folder_numbers(files: PictureFiles, file: LabelFile) -> dict[str, int] | None:
+    """From a table of class folders and ids, like a saved `class_to_idx`."""
+    used = {name.partition("/")[0] for name in files.names if "/" in name}
+    pairs = [row for row in file.rows if len(row) == 2]
+    for ordered in (pairs, [row[::-1] for row in pairs]):
+        numbers = {folder: int(label) for folder, label in ordered if label.isdecimal()}
+        if len(used) > 1 and used <= numbers.keys():
+            return numbers
+    return None
 
 
 def _class_list(files: PictureFiles, file: LabelFile) -> list[str] | None:
@@ -86,7 +116,9 @@ def _by_name(names: Sequence[str], file: LabelFile, finder: "_Finder") -> list[s
     found = [len(set(each) - {None}) for each in matches]
     if len(columns) < 2 or not max(found):
         return None
-    named = found.index(max(found))
+    # A column of row numbers may match the stems of numbered pictures too.
+    lengths = [sum(len(row[at]) for row in file.rows if row[at:]) for at in columns]
+    named = max(columns, key=lambda at: (found[at], lengths[at]))
     pairs = [(at, row) for at, row in zip(matches[named], file.rows, strict=True) if at is not None]
     others = [at for at in columns if at != named and any(row[at:] and row[at] for _, row in pairs)]
     above = file.rows[: file.rows.index(pairs[0][1])]

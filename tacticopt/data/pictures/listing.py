@@ -34,11 +34,14 @@ class PictureFiles:
     @classmethod
     def under(cls, path: Path) -> "PictureFiles":
         if not path.is_dir():
-            return cls(path.parent, [path.name] if _is_picture(path.name) else [], [], [])
+            return cls(path.parent, [path.name] if is_picture(path.name) else [], [], [])
         files = sorted(walk(path))
         folders = sorted(each.name for each in _visible(path) if each.is_dir())
-        names = list(filter(_is_picture, files))
-        return cls(path, names, folders, [name for name in files if not _is_picture(name)])
+        names = list(filter(is_picture, files))
+        # An archive often unpacks into one folder, with the classes below that.
+        if len(folders) == 1 and names and all(name.count("/") > 1 for name in names):
+            return cls.under(path / folders[0])
+        return cls(path, names, folders, [name for name in files if not is_picture(name)])
 
     def stray_notices(self, labels: Path | None) -> list[str]:
         strays = [name for name in self.strays if (self.root / name).absolute() != labels]
@@ -72,5 +75,5 @@ def _visible(folder: Path) -> list[os.DirEntry[str]]:
         ) from error
 
 
-def _is_picture(name: str) -> bool:
+def is_picture(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)

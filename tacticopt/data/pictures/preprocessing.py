@@ -8,10 +8,11 @@ import numpy as np
 from PIL import Image
 
 from tacticopt.core.arrays import conform
+from tacticopt.core.code_hash import code_sha256
 from tacticopt.core.errors import InputError
 from tacticopt.core.saved_sets import ScaledPixels
 from tacticopt.core.tensors import Array, Arrays, Shape, TensorSpec, format_shape
-from tacticopt.core.user_code import Function, code_sha256, import_function, name_of, running
+from tacticopt.core.user_code import Function, import_function, name_of, running
 from tacticopt.data.pictures.listing import PREPROCESS_CHOICES
 
 Size = tuple[int, int]

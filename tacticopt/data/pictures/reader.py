@@ -10,7 +10,13 @@ from tacticopt.core.errors import InputError
 from tacticopt.core.tensors import TensorSpec
 from tacticopt.data.dataset import Inputs
 from tacticopt.data.files import read_path
-from tacticopt.data.pictures.listing import PREPROCESS_CHOICES, UNREADABLE, PictureFiles, walk
+from tacticopt.data.pictures.listing import (
+    PREPROCESS_CHOICES,
+    UNREADABLE,
+    PictureFiles,
+    is_picture,
+    walk,
+)
 from tacticopt.data.reading import Reading
 
 
@@ -46,10 +52,12 @@ def _holds_arrays(path: Path, specs: Sequence[TensorSpec], reading: Reading) -> 
     """Whether saved arrays are meant, with any pictures beside them only for people to look at."""
     if not path.is_dir():
         return False
-    names = (name.lower() for name in walk(path))
-    if any(name.endswith((".npz", ".npy", ".pb")) and "label" not in name for name in names):
+    names = [name.lower() for name in walk(path)]
+    arrays = sum(name.endswith((".npz", ".npy", ".pb")) for name in names)
+    if arrays and arrays >= sum(map(is_picture, names)):
         return True
     with suppress(InputError):
-        arrays = read_path(path, specs, reading)
-        return bool(arrays and next(iter(arrays.examples()), None))
+        found = read_path(path, specs, reading)
+        first = next(iter(found.examples() if found else ()), None)
+        return bool(first and all(first[spec.name].ndim == len(spec.dims) for spec in specs))
     return False
