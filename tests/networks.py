@@ -58,3 +58,13 @@ def residual_network(batch=4, outlier=1.0, seed=0):
 
 def pictures(count, seed=0):
     return np.random.default_rng(seed).normal(size=(count, 3, 16, 16)).astype("f")
+
+
+def wide_product(operator="MatMul"):
+    """Positive weights on positive inputs: each INT8 sum is in the millions."""
+    rng = np.random.default_rng(0)
+    weights = [constant("w", rng.uniform(0, 1e-3, (3072, 256)), np.float32)]
+    weights += [constant("b", rng.normal(size=256), np.float32)] * (operator == "Gemm")
+    product = node(operator, ["x", *(each.name for each in weights)], "y")
+    tensors = [value("x", [256, 3072])], [value("y", [256, 256])]
+    return model([product], *tensors, weights), [{"x": rng.random((256, 3072), np.float32)}]

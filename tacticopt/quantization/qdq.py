@@ -4,7 +4,15 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper, version_converter
+from onnx import (
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    helper,
+    numpy_helper,
+    version_converter,
+)
 
 from tacticopt.core.errors import BackendError
 from tacticopt.core.recipe import Calibration, Site
@@ -45,10 +53,13 @@ def quantize_model(
     for node in model.graph.node:
         if node.name in factors:
             writer.equalize(node, factors[node.name])
+        after = []
         if site := by_node.get(node.name):
-            own = factors.get(node.name, Factors())
-            writer.quantize(node, site, own, node.input[site.position] in is_wide)
-        writer.nodes.append(node)
+            in_fp32 = node.input[site.position] in is_wide
+            if not in_fp32 and (kind, site.kind) == ("int8", "product"):
+                in_fp32, after = True, [writer.widen(node)]
+            writer.quantize(node, site, factors.get(node.name, Factors()), in_fp32)
+        writer.nodes += [node, *after]
     replace_nodes(model.graph, writer.nodes)
     drop_unread(model.graph)
     WeightPool(destination.parent).save(model, source.parent, destination)
@@ -70,6 +81,21 @@ class _Writer:
         if factors.written is not None and any(node.input[2:]):
             bias = self._read(node.input[2]) * factors.written
             node.input[2] = self._constant(node.name, "bias", bias.astype(weight.dtype))
+
+    def widen(self, node: NodeProto) -> NodeProto:
+        """Make an FP16 product an FP32 one, and return the Cast that must follow it.
+
+        TensorRT-RTX converts the integer sum to the scales' type before it scales it, and a sum
+        of 8-bit products soon passes FP16's 65,504.
+        """
+        for position, name in enumerate(node.input):
+            if position == 1:
+                node.input[1] = self._constant(node.name, "weight", self._read(name).astype("f"))
+            elif name:
+                node.input[position] = wide = self._fresh(name, "wide")
+                self.nodes.append(_cast(name, wide, TensorProto.FLOAT))
+        result, node.output[0] = node.output[0], self._fresh(node.output[0], "wide")
+        return _cast(node.output[0], result, TensorProto.FLOAT16)
 
     def quantize(self, node: NodeProto, site: Site, factors: Factors, is_wide: bool) -> None:
         dtype = np.float32 if is_wide else np.float16
@@ -105,6 +131,10 @@ class _Writer:
         self._graph.initializer.append(numpy_helper.from_array(np.asarray(array), name))
         self._stored[name] = self._graph.initializer[-1]
         return name
+
+
+def _cast(source: str, result: str, to: int) -> NodeProto:
+    return helper.make_node("Cast", [source], [result], f"{result}/cast", to=to)
 
 
 def _peaks(graph: GraphProto, sites: dict[str, Site]) -> dict[str, Array]:

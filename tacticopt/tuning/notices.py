@@ -43,7 +43,7 @@ def shortfalls(
                 f"{knob.name} is an approximation, which passed the accuracy gate. "
                 f"To keep the model's own arithmetic, add --set {knob.name}=off."
             )
-    yield from _eight_bits_that_missed(space, trials)
+    yield from _eight_bits_that_lost(space, trials, outcome)
     searched = sum(trial.origin not in space.baselines for trial in trials)
     if effort.budget_s and effort.stopped_by == "budget" and not searched:
         enough = effort.spent_s + 10 * expected_trial_s(trials)
@@ -91,14 +91,24 @@ def no_engine_error(
     return NoAccurateEngineError("\n".join([headline, *lines]), cure)
 
 
-def _eight_bits_that_missed(space: Space, trials: Sequence[Trial]) -> Iterator[str]:
-    """Report each 8-bit precision that never passed, since the user asked for it by name."""
+def _eight_bits_that_lost(space: Space, trials: Sequence[Trial], outcome: Outcome) -> Iterator[str]:
+    """Say what each 8-bit precision would gain and cost, since the user asked for it by name."""
     knob = space.accuracy_knob
+    winner = next(trial for trial in trials if trial.number == outcome.trial)
     for value in knob.values:
         own = [trial for trial in trials if trial.settings[knob.name] == value]
         is_ours = eight_bit_type(value) in space.offer.quantizable
-        if is_ours and own and not any(trial.status == "passed" for trial in own):
+        if not (is_ours and own) or value == winner.settings[knob.name]:
+            continue
+        if not any(trial.status == "passed" for trial in own):
             yield f"No {value} candidate passed. The nearest: {min(own, key=_error_of).fault}"
+        if timed := [space.contender(trial) for trial in own if trial.screening_ms]:
+            fastest = min(timed, key=lambda each: each.screening_ms)
+            gain = space.contender(winner).screening_ms / fastest.screening_ms
+            yield (
+                f"The fastest {value} engine, trial {fastest.trial.number}, screened at "
+                f"{gain:.2f}x the winner's speed, with {fastest.trial.accuracy}."
+            )
 
 
 def _error_of(trial: Trial) -> float:

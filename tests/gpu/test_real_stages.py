@@ -23,7 +23,7 @@ from tacticopt.tuning.warm_start import WarmStart
 from tacticopt.workers.executors import DevicePool, LocalExecutor
 from tests.backends.sources import source_of
 from tests.gpu.test_real_searches import reference
-from tests.networks import pictures, residual_network, save
+from tests.networks import pictures, residual_network, save, wide_product
 
 pytestmark = pytest.mark.gpu
 
@@ -54,6 +54,13 @@ def built(builder, runtime, sources, tmp_path):
 def _classic(runtime):
     if runtime.library.is_rtx:
         pytest.skip("TensorRT-RTX has neither tactics to choose nor INT8 convolutions")
+
+
+@pytest.mark.parametrize("operator", ["MatMul", "Gemm"])
+def test_a_wide_int8_product_does_not_overflow(built, tmp_path, operator):
+    proto, sets = wide_product(operator)
+    _, accuracy, _ = built(save(proto, tmp_path), {"precision": "int8+fp16"}, Recipe(), sets)
+    assert accuracy.passed, accuracy
 
 
 def test_a_search_mends_an_overflow(model, tmp_path, runtime):

@@ -12,7 +12,7 @@ from tacticopt.quantization.qdq import quantize_model
 from tacticopt.quantization.rounding import balanced
 from tacticopt.rewrites.mixed_precision import convert_model
 from tests.cases import constant, model, node, value, weight
-from tests.networks import pictures, residual_network, save
+from tests.networks import pictures, residual_network, save, wide_product
 from tests.rewrites.applying import rewritten
 
 SETS = [{"image": pictures(4, seed)} for seed in range(8)]
@@ -139,3 +139,17 @@ def test_an_awkward_graph_stays_near_its_original(tmp_path, case):
     onnx.checker.check_model(result := quantized(path), full_check=True)
     assert all(np.ndim(site.means) == 1 for site in calibrate(path, SETS).sites)
     assert error(result, path) < 0.06
+
+
+@pytest.mark.parametrize("operator", ["MatMul", "Gemm"])
+def test_an_int8_product_among_fp16_layers_has_fp32_scales(tmp_path, operator):
+    proto, sets = wide_product(operator)
+    path, half, result = save(proto, tmp_path), tmp_path / "half.onnx", tmp_path / "int8.onnx"
+    convert_model(path, half, "fp16")
+    quantize_model(half, result, "int8", calibrate(path, sets))
+    onnx.checker.check_model(result, full_check=True)
+    graph = onnx.load(result).graph
+    types = {tensor.name: tensor.data_type for tensor in graph.initializer}
+    scales = [types[each.input[1]] for each in graph.node if each.op_type == "DequantizeLinear"]
+    assert scales == [onnx.TensorProto.FLOAT] * 2
+    np.testing.assert_allclose(run(result, sets[0]), run(path, sets[0]), atol=5e-3)

@@ -1,6 +1,7 @@
 """What no builder flag reaches, each as a stage of a whole search."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -103,6 +104,10 @@ def test_eight_bits_that_never_pass_are_accounted_for(search, layered, tmp_path)
     path, inputs = save(residual_network(), tmp_path), {"image": pictures(8)}
     result = search(layered(), path=path, inputs=inputs, precision="tf32,int8", tolerance=1e-5)
     assert any("No int8 candidate passed. The nearest: l2" in n for n in result.record.notices)
+    (gain,) = re.findall(
+        r"at ([\d.]+)x the winner's speed, with l2", "".join(result.record.notices)
+    )
+    assert float(gain) > 1
 
 
 @pytest.mark.parametrize("inputs", [None, [{"image": pictures(4)}], [{"image": pictures(4)}] * 2])
