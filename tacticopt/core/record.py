@@ -80,7 +80,8 @@ class TaskFigure:
             return f"{self.measure} {self.candidate:.2%} ({interval}) on {samples}"
         points = (f"{100 * share:+.2f}" for share in (self.difference, self.low, self.high))
         change = "{} points ({} to {})".format(*points)
-        return f"{self.measure} {self.reference:.2%} to {self.candidate:.2%}, {change} on {samples}"
+        scores = f"{self.reference:.2%} before and {self.candidate:.2%} after"
+        return f"{self.measure} {scores}, {change} on {samples}"
 
 
 @dataclass(frozen=True)

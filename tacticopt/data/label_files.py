@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
@@ -103,5 +104,10 @@ def _table(text: str) -> list[list[str]]:
 
 
 def _as_id(text: str) -> int | None:
-    match = re.fullmatch(r"([+-]?[0-9]{1,9})([.,]0*)?", text.strip())
-    return int(match[1]) if match else None
+    """NumPy saves 2 as 2.0e+00, and a European spreadsheet as 2,0."""
+    with suppress(ValueError):
+        if (number := float(re.sub(r",(?=0{1,2}$)", ".", text))).is_integer() and abs(
+            number
+        ) < 2**31:
+            return int(number) if "_" not in text else None
+    return None

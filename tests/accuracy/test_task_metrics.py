@@ -262,6 +262,7 @@ def test_a_metric_of_ones_own_sees_the_whole_dataset():
     assert calls[0] == (["y", "z"], 1000)
     assert (result.task.reference, result.task.candidate, result.passed) == (1, 0.98, False)
     assert result.task.low < -0.02 < result.task.high
+    assert {each.name for each in result.task.changed} == {"set 1, row 0", "set 1, row 10"}
 
 
 def test_what_a_metric_of_ones_own_may_return():

@@ -193,6 +193,7 @@ LABEL_FILES = {
     "stems.tsv": "My labels\n2\ta\n0\tb c\n1\té\n",
     "names.csv": "a.png,zebra\nb c.png,ant\né.png,polar bear\n",
     "in order.txt": "label\n2\n0\n1\n\n",
+    "savetxt.txt": "2.000e+00\n0.000e+00\n1.000e+00\n",
     "object.json": '{"é.png": 1, "a.png": 2, "b c.png": 0}',
     "list.json": "[2, 0, 1]",
 }
@@ -213,6 +214,7 @@ def test_label_files_as_people_save_them(flat, name):
         ("a.png,2\nb c.png,O\né.png,1", "'O', which is no class id"),
         ("a.png,2,1\nb c.png,0,1\né.png,1,0", "which column"),
         ("x.png,2\ny.png,1", "names none of the samples"),
+        ("a.png\nb.png\né.png", "no label beside"),
         ("2\n0", "2 labels for 3 samples"),
         ("", "0 labels for 3 samples"),
     ],

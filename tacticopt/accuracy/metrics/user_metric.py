@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tacticopt.accuracy.intervals import Scores, groups_of, jackknife_reach, share_scores
-from tacticopt.accuracy.metrics.elementwise import IncomparableError
+from tacticopt.accuracy.metrics.elementwise import IncomparableError, finite_parts
 from tacticopt.accuracy.metrics.protocol import NEW_NAN, Measured
 from tacticopt.accuracy.metrics.task import TaskMetric, own_rows
 from tacticopt.core.errors import InputError
@@ -77,7 +77,9 @@ class UserMetric(TaskMetric):
             self._objects += [
                 table[table[:, 0] == row, 1:6] for row in range(samples.repeated, rows)
             ]
-        self.count(samples, np.zeros(max(0, rows - samples.repeated)), str)
+        name = self.names[0]
+        changes = _largest_changes(reference[name], candidate[name], rows)[samples.repeated :]
+        self.count(samples, changes, lambda row: f"{name!r} differs by up to {changes[row]:.3g}")
 
     def compute(self) -> Scores:
         answer = self._call(None)
@@ -134,6 +136,14 @@ class UserMetric(TaskMetric):
         if not (0 <= before <= 1 and 0 <= after <= 1):
             raise InputError(f"The gate {self.kind} returned the scores {answer}.", _CURE)
         return before, after
+
+
+def _largest_changes(reference: Array, candidate: Array, rows: int) -> Array:
+    """For each sample, if the output has a row for each."""
+    if reference.shape != candidate.shape or reference.shape[:1] != (rows,) or not reference.size:
+        return np.zeros(rows)
+    expected, found = finite_parts(reference, candidate)
+    return np.asarray(np.abs(found - expected).reshape(rows, -1).max(axis=1))
 
 
 def _difference(answer: float | tuple[float, float]) -> float:

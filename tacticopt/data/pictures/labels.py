@@ -13,7 +13,7 @@ import numpy as np
 from tacticopt.core.tensors import Array
 from tacticopt.core.units import counted
 from tacticopt.data.label_files import LabelFile
-from tacticopt.data.pictures.listing import PictureFiles
+from tacticopt.data.pictures.listing import PictureFiles, is_picture
 
 _HEADINGS = ("label", "labels", "class", "class_id", "target", "category", "category_id", "y")
 
@@ -49,6 +49,8 @@ def label_pictures(files: PictureFiles, file: LabelFile | None) -> PictureLabels
         return PictureLabels(files.names, file.as_ids(named))
     if order := _class_list(files, file):
         return _by_folder(files, {folder: number for number, folder in enumerate(order)})
+    if file.rows and all(is_picture(row[-1]) for row in file.rows[-2:]):
+        raise file.error("lists pictures, with no label beside them")
     classes, notices = file.in_order(len(files.names)), list[str]()
     for earlier, later in pairwise(files.names):
         if not notices and _padded(earlier) > _padded(later):
