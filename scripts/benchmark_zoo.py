@@ -2,7 +2,8 @@
 
 Usage: python scripts/benchmark_zoo.py FOLDER [NAME ...] [OPTIONS]
 
-FOLDER is from prepare_zoo.py. Each search is a command of its own. The races follow in this
+FOLDER is from prepare_zoo.py. With no NAME, the models that are judged by L2 run.
+Each search is a command of its own. The races follow in this
 process, which has opened no engine before. With PyTorch installed, `torch.compile` races too.
 """
 
