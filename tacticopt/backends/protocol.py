@@ -106,9 +106,29 @@ class DeviceSession(Protocol):
     driver: Driver
 
     def run_on_device(
-        self, inputs: DeviceInputs, stream: CallerStream, allocate: Allocate
+        self,
+        inputs: DeviceInputs,
+        stream: CallerStream,
+        allocate: Allocate,
+        on_own_stream: bool = False,
     ) -> dict[str, Any]:
-        """Enqueue one inference, after every earlier one, and return the arrays that it fills."""
+        """Enqueue one inference, after every earlier one, and return the arrays that it fills.
+
+        With `on_own_stream` the engine runs on the session's stream, and the host waits for it. The
+        caller's stream stays free meanwhile, and gets only the copies of the outputs.
+        """
+
+
+@runtime_checkable
+class BatchingSession(Protocol):
+    """The extra interface of a GPU session that stands in for an instance of a Triton model."""
+
+    @property
+    def shares_weights(self) -> bool:
+        """Whether `new_context` costs no second copy of the weights."""
+
+    def run_as_triton(self, is_batched: bool) -> None:
+        """From now on, choose profiles by Triton's rule, and keep a CUDA graph for each shape."""
 
 
 @runtime_checkable

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tacticopt.core.knobs import Settings
+from tacticopt.core.record import Record
 from tacticopt.core.request import Request
 from tacticopt.core.tensors import Shape, ShapeRange
 
@@ -38,6 +39,37 @@ def layouts(request: Request) -> tuple[str, ...]:
 
 
 def profiles_of(request: Request, settings: Settings) -> list[Profile]:
+    """The profiles to build. Where profile 0 runs no served shape, it is kept out of Triton's way.
+
+    Triton gives a shape to profile 0 if that has the same optimum as the shape's own profile.
+    """
+    profiles = _laid_out(request, settings)
+    points = [each.shapes for each in request.served]
+    if not points or any(choose_profile(profiles, point) == 0 for point in points):
+        return profiles
+    whole = request.shapes
+    largest = {name: accepted.max for name, accepted in whole.items()}
+    leads = {(accepted.min[:1], accepted.max[:1]) for accepted in whole.values()}
+    is_batched = len(leads) == 1 and leads.pop()[0] == (1,)
+    optima = [largest]
+    if is_batched:
+        top = next(iter(largest.values()))[0]
+        for batch in range(top - 1, max(0, top - 1 - len(points)), -1):
+            optima.append({name: (batch, *shape[1:]) for name, shape in largest.items()})
+
+    def misses(laid: list[Profile]) -> int:
+        return sum(tritons_profile(laid, p, is_batched) != choose_profile(laid, p) for p in points)
+
+    return min([profiles, *([_tuned_for(whole, opt), *profiles[1:]] for opt in optima)], key=misses)
+
+
+def built_profiles(record: Record) -> list[Profile]:
+    """A stored engine's profiles. Release 0.1.0, known by its lack of rewrites, ignored Triton."""
+    lay_out = profiles_of if record.model.rewrites else _laid_out
+    return lay_out(record.request, record.outcome.settings)
+
+
+def _laid_out(request: Request, settings: Settings) -> list[Profile]:
     layout, whole = str(settings.get(PROFILES, WIDE)), request.shapes
     if layout == WIDE:
         return [whole]
@@ -61,12 +93,36 @@ def choose_profile(profiles: Sequence[Profile], shapes: Mapping[str, Shape]) -> 
 
     If none does, return 0, whose context then reports the error.
     """
-    fitting = [
+    return min(_fitting(profiles, shapes), key=lambda index: _breadth(profiles[index]), default=0)
+
+
+def tritons_profile(
+    profiles: Sequence[Profile], shapes: Mapping[str, Shape], is_batched: bool
+) -> int:
+    """Return the profile that Triton runs: the first of those whose optimum it finds nearest.
+
+    Triton compares the optimum's first dimension with the batch size, which is 1 for a model that
+    it does not batch, and each later dimension with the request's previous one.
+    """
+
+    def distance(index: int) -> int:
+        total = 0
+        for name, accepted in profiles[index].items():
+            shifted = (shapes[name][0] if is_batched else 1, *shapes[name])
+            total += sum(
+                abs(best - size) for best, size in zip(accepted.opt, shifted, strict=False)
+            )
+        return total
+
+    return min(_fitting(profiles, shapes), key=distance, default=0)
+
+
+def _fitting(profiles: Sequence[Profile], shapes: Mapping[str, Shape]) -> list[int]:
+    return [
         index
         for index, profile in enumerate(profiles)
         if all(accepted.contains(shapes[name]) for name, accepted in profile.items())
     ]
-    return min(fitting, key=lambda index: _breadth(profiles[index]), default=0)
 
 
 def _tuned_for(whole: Profile, shapes: Mapping[str, Shape]) -> Profile:

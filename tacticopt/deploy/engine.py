@@ -4,15 +4,17 @@ import atexit
 import threading
 import weakref
 from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tacticopt.backends.protocol import DeviceInputs, DeviceSession, Session
 from tacticopt.core.arrays import check_names, check_shapes, conform
 from tacticopt.core.errors import InputError
 from tacticopt.core.record import Record
 from tacticopt.core.tensors import DeviceView, TensorSpec
+from tacticopt.deploy.context_pool import ContextPool
 from tacticopt.deploy.libraries import ArrayLibrary, caller_stream, device_library
 from tacticopt.gpu.driver import CallerStream
 from tacticopt.store.entry import Entry
@@ -20,20 +22,26 @@ from tacticopt.store.entry import Entry
 # The narrower types that TensorRT uses where it lacks these. An array that already has the narrower
 # type needs no copy.
 _NARROWED = {"int64": "int32", "float64": "float32"}
+# The handles of CUDA's default stream, which all threads share.
+_DEFAULT_STREAMS = (0, 1)
 
 
 class Engine:
-    """A callable from a dict of input arrays to a dict of outputs. Concurrent calls take turns."""
+    """A callable from a dict of input arrays to a dict of outputs.
 
-    def __init__(self, entry: Entry, session: Session) -> None:
+    As many calls run at once as it has contexts, and further calls wait their turn.
+    """
+
+    def __init__(self, entry: Entry, session: Session, contexts: int = 1) -> None:
         self.record: Record = entry.record
         self.path: Path = entry.engine
-        self._session = session
-        self._on_device = session if isinstance(session, DeviceSession) else None
-        self._turn = threading.Lock()
+        self.contexts = contexts
+        self._pool = ContextPool(session, contexts)
+        self._is_on_device = isinstance(session, DeviceSession)
+        self._closing = threading.Lock()
         # The names, shapes and types of the last device arrays that passed the checks.
         self._checked: object = None
-        self._release = weakref.finalize(self, session.close)
+        self._release = weakref.finalize(self, self._pool.close)
         # atexit runs the latest handler first, so this precedes an earlier library's CUDA teardown.
         atexit.register(self._release)
 
@@ -50,7 +58,8 @@ class Engine:
 
         Given NumPy arrays, it returns NumPy arrays once they are ready. Given any device array, it
         enqueues the work on `stream`, by default that library's current one, and returns arrays of
-        that library at once.
+        that library at once. With several contexts, a call on the default stream waits for the
+        engine, which runs on the context's stream so that other threads' calls overlap with it.
         """
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
             example = ", ".join(f"{spec.name!r}: array" for spec in self.inputs)
@@ -61,10 +70,13 @@ class Engine:
         else:
             arrays = conform(inputs, self.inputs)
             check_shapes(arrays, self.inputs, self.record.request.shapes)
-            with self._turn:
+            index = self._pool.take(threading.get_ident())
+            try:
                 self._check_open()
-                return self._session.run(arrays)
-        if self._on_device is None:
+                return self._pool.sessions[index].run(arrays)
+            finally:
+                self._pool.give_back(index)
+        if not self._is_on_device:
             raise InputError(
                 "This engine was tuned for the processor, so it cannot read a GPU's arrays.",
                 "Give it NumPy arrays.",
@@ -72,13 +84,15 @@ class Engine:
         current = library.current_stream(first)
         chosen = CallerStream(current) if stream is None else caller_stream(stream)
         if chosen.handle == current:
-            return self._run_on_device(self._on_device, inputs, chosen, library, first)
+            return self._run_on_device(inputs, chosen, library, first)
         with library.using(chosen, first):
-            return self._run_on_device(self._on_device, inputs, chosen, library, first)
+            return self._run_on_device(inputs, chosen, library, first)
 
     def close(self) -> None:
-        """Free the engine's memory now. Dropping the last reference does the same."""
-        with self._turn:
+        """Free the engine's memory once running calls end. So does dropping the last reference."""
+        with self._closing, ExitStack() as taken:
+            for _ in range(self.contexts):
+                taken.callback(self._pool.give_back, self._pool.take(None))
             self._release()
             atexit.unregister(self._release)
 
@@ -92,12 +106,7 @@ class Engine:
         return f"<Engine {self.record.model.file_name} on {self.record.target}>"
 
     def _run_on_device(
-        self,
-        session: DeviceSession,
-        inputs: Mapping[str, Any],
-        stream: CallerStream,
-        library: ArrayLibrary,
-        first: Any,
+        self, inputs: Mapping[str, Any], stream: CallerStream, library: ArrayLibrary, first: Any
     ) -> dict[str, Any]:
         views: DeviceInputs = {}
         # Contiguous copies must live until the engine's work on them is enqueued.
@@ -110,10 +119,15 @@ class Engine:
         if signature != self._checked or len(inputs) != len(views):
             views = self._conformed(inputs, views)
             self._checked = signature if len(inputs) == len(packed) else None
-        allocate = partial(library.empty, first, session.driver, stream.handle)
-        with self._turn:
+        is_shared = self.contexts > 1 and stream.handle in _DEFAULT_STREAMS
+        index = self._pool.take(threading.get_ident() if is_shared else stream.handle)
+        try:
             self._check_open()
-            return session.run_on_device(views, stream, allocate)
+            session = cast(DeviceSession, self._pool.sessions[index])
+            allocate = partial(library.empty, first, session.driver, stream.handle)
+            return session.run_on_device(views, stream, allocate, on_own_stream=is_shared)
+        finally:
+            self._pool.give_back(index)
 
     def _conformed(self, inputs: Mapping[str, Any], views: DeviceInputs) -> DeviceInputs:
         """Validate the device arrays, and convert any host arrays to the model's input types."""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import tacticopt
 from tacticopt.backends.choice import BackendChoice
 from tacticopt.backends.matching import match_machine
 from tacticopt.backends.stored import stored_plan
-from tacticopt.core.errors import NoMatchingEntryError, disk_errors
+from tacticopt.core.errors import InputError, NoMatchingEntryError, disk_errors
 from tacticopt.core.files import StrPath
 from tacticopt.deploy.engine import Engine
 from tacticopt.store.lookup import find_entries, search_options
@@ -25,6 +26,7 @@ def load(
     cuda: str | None = None,
     plugins: Sequence[StrPath] | None = None,
     build: bool | Mapping[str, Any] = False,
+    contexts: int = 1,
 ) -> Engine:
     """Load the engine that was tuned for this machine, into the current CUDA context.
 
@@ -37,13 +39,19 @@ def load(
         plugins: Plugin libraries, if they are no longer where the search found them.
         build: Whether to search when the model at this path has no entry that fits. A dict
             also enables the search, and gives the arguments of `tacticopt.search`.
+        contexts: How many calls may run at once. The contexts share the weights, and each has
+            its own stream, buffers and CUDA graphs.
     """
+    if isinstance(contexts, bool) or not isinstance(contexts, Integral) or contexts < 1:
+        raise InputError(
+            f"An engine cannot have {contexts!r} contexts.", "Give a whole number, 1 or more."
+        )
     if isinstance(plugins, str | os.PathLike):
         plugins = [plugins]
     paths = None if plugins is None else [os.fspath(plugin) for plugin in plugins]
     choice, opened = BackendChoice(backend, device, cuda), Store(store)
     try:
-        return _load(model_or_name, opened, choice, paths)
+        return _load(model_or_name, opened, choice, paths, int(contexts))
     except NoMatchingEntryError:
         if build is False or not Path(model_or_name).expanduser().is_file():
             raise
@@ -51,14 +59,19 @@ def load(
     options: dict[str, Any] = {**machine, **(build if isinstance(build, Mapping) else {})}
     # Through the package, which imports the search's dependencies only now.
     found = tacticopt.search(model_or_name, **{**options, "store": opened.root})
-    return _load(found.entry, opened, choice, paths)
+    return _load(found.entry, opened, choice, paths, int(contexts))
 
 
 def _load(
-    reference: StrPath, store: Store, choice: BackendChoice, plugins: list[str] | None
+    reference: StrPath,
+    store: Store,
+    choice: BackendChoice,
+    plugins: list[str] | None,
+    contexts: int,
 ) -> Engine:
     with disk_errors():
         entries = find_entries(store, reference)
         entry, runtime = match_machine(entries, choice, lambda: search_options(store, reference))
         entry.verify_engine()
-        return Engine(entry, runtime.open(stored_plan(entry.folder, entry.record, plugins)))
+        session = runtime.open(stored_plan(entry.folder, entry.record, plugins))
+        return Engine(entry, session, contexts)

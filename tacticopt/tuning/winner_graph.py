@@ -11,7 +11,7 @@ from tacticopt.backends.tensorrt.trtexec import Trtexec, command_for_graph
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import existing_file, is_file_of
 from tacticopt.core.knobs import PRECISION, Settings
-from tacticopt.core.profiles import Profile, profiles_of
+from tacticopt.core.profiles import Profile, built_profiles
 from tacticopt.core.recipe import CALIBRATION_FILE, Recipe, eight_bit_type
 from tacticopt.core.record import EXPERT, Record
 from tacticopt.core.source import Source
@@ -59,7 +59,7 @@ def export_graph(entry: Entry, model: Path, output: Path, force: bool) -> Winner
     record, settings = entry.record, entry.record.outcome.settings
     sources = [*files_of(record.model, model), *entry.folder.iterdir()]
     destination = GraphFile(output, force, sources)
-    profiles = profiles_of(record.request, settings)
+    profiles = built_profiles(record)
     if record.target.backend == "cpu":
         return WinnerGraph(destination.write(*read_for(None, model)), [], settings, profiles, None)
     library = Release(record.target.backend, record.target.version)

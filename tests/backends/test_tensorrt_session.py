@@ -189,6 +189,26 @@ def test_contexts_share_the_weights_and_nothing_else(runtime, built):
     assert second._loaded.engine is None
 
 
+def test_before_tensorrt_10_a_context_with_open_shapes_loads_the_engine_again(
+    runtime, built, monkeypatch
+):
+    source, plan = built("open_batch", ["batch=1:4:8"])
+    monkeypatch.setattr(Library, "binds_profiles", True)
+    with closing(runtime.open(plan)) as first, closing(first.new_context()) as second:
+        assert first._loaded is not second._loaded
+        assert_right(source, inputs := {"x": np.ones((2, 16), "f")}, second.run(inputs))
+
+
+def test_in_tritons_place_each_batch_size_keeps_its_graph_until_a_buffer_moves(runtime, built):
+    source, plan = built("open_batch", ["batch=1:4:64"])
+    with closing(runtime.open(plan)) as session:
+        session.run_as_triton(is_batched=True)
+        for seed, rows in enumerate([8, 3, 1] * 3 + [64, 8]):
+            inputs = {"x": np.random.default_rng(seed).normal(size=(rows, 16)).astype("f")}
+            assert_right(source, inputs, session.run(inputs))
+    assert runtime.driver.graph_launches == 6
+
+
 def test_a_context_sends_no_detailed_nvtx_ranges(runtime, built, rtx):
     with closing(runtime.open(built("plain")[1])) as session:
         assert session._execution.context.nvtx_verbosity == rtx.trt.ProfilingVerbosity.NONE

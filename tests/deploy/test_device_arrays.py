@@ -71,7 +71,7 @@ def library(request):
 def load(library, request, tmp_path, built_on_gpu):
     with ExitStack() as loaded:
 
-        def load(case="open_batch"):
+        def load(case="open_batch", contexts=1):
             if type(library) is libraries.StandIn:
                 driver, trt = HostDriver(), request.getfixturevalue("rtx").trt
                 runtime = TensorRTRuntime(Library("tensorrt-rtx", StandIn(trt, driver)), driver)
@@ -80,7 +80,8 @@ def load(library, request, tmp_path, built_on_gpu):
                 cuda = "pycuda" if type(library) is libraries.PyCuda else "bindings"
                 runtime = BackendChoice(choose_backend("auto"), None, cuda).runtime()
                 source, plan = built_on_gpu(case)
-            engine = Engine(SimpleNamespace(record=source, engine=plan.engine), runtime.open(plan))
+            entry = SimpleNamespace(record=source, engine=plan.engine)
+            engine = Engine(entry, runtime.open(plan), contexts)
             engine.driver = runtime.driver
             engine.reference = onnxruntime.InferenceSession(str(source.path))
             return loaded.enter_context(engine)
@@ -159,13 +160,17 @@ def test_wrong_arrays_are_explained_even_after_right_ones(load, library, name, a
         engine({"x": library.put(batch(4))}, stream="default")
 
 
-def test_threads_take_turns(load, library):
-    engine = load()
+@pytest.mark.parametrize("contexts", [1, 3])
+def test_results_never_mix_between_threads(load, library, contexts):
+    engine = load(contexts=contexts)
 
     def call_repeatedly(x):
         array = library.put(x)
+        expected = engine.reference.run(None, {"x": x})[0]
         for outputs in [engine({"x": array}) for _ in range(20)]:
             assert_right(engine, library, {"x": x}, outputs)
+        for outputs in [engine({"x": x}) for _ in range(20)]:
+            np.testing.assert_allclose(outputs["y"], expected, atol=1e-2)
 
     def work(seed):
         with library.context():
@@ -176,8 +181,9 @@ def test_threads_take_turns(load, library):
 
 
 @pytest.mark.parametrize("library", WITH_STREAMS, indirect=True)
-def test_work_follows_the_callers_stream(load, library):
-    engine, array = load(), library.put(batch(4))
+@pytest.mark.parametrize("contexts", [1, 2])
+def test_work_follows_the_callers_stream(load, library, contexts):
+    engine, array = load(contexts=contexts), library.put(batch(4))
     streams = [library.stream(), library.stream()]
     for seed in range(1, 5):
         x, stream = batch(4, seed), streams[seed % 2]
@@ -214,6 +220,23 @@ class TestWhatReachesTheDevice:
         engine = load()
         engine({"x": library.put(batch(4))}, stream=SimpleNamespace(cuda_stream=0))
         assert [stream.enqueued for stream in engine.driver.streams.values()] == [2, 0]
+
+    def test_the_default_stream_gets_only_the_copies_of_several_contexts(self, load, library):
+        engine, x = load(contexts=2), batch(4)
+        assert_right(engine, library, {"x": x}, engine({"x": library.put(x)}))
+        assert [stream.enqueued for stream in engine.driver.streams.values()] == [1, 1, 0]
+
+    def test_each_stream_has_a_context_of_its_own_on_the_same_weights(self, load, library):
+        engine, array = load(contexts=2), library.put(batch(4))
+        with engine.driver.activate():
+            streams = [engine.driver.stream() for _ in range(2)]
+        for stream in streams * 3:
+            engine({"x": array}, stream=stream)
+        # Each context sees the address once before it captures its own graph.
+        assert engine.driver.graph_launches == 4
+        assert len({id(session._loaded) for session in engine._pool.sessions}) == 1
+        engine.close()
+        assert engine.driver.open_resources == len(streams)
 
     def test_rows_in_reverse(self, load, library):
         engine, x = load(), batch(8)

@@ -1,6 +1,7 @@
 """A CUDA driver over host memory, with a clock that only enqueued work advances."""
 
 import ctypes
+import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -48,18 +49,22 @@ class HostDriver:
         # Addresses that stand for another device's, and those that were copied on this one.
         self.elsewhere = set()
         self.copies_from = []
-        self._depth = 0
+        self._thread = threading.local()
         with self.activate():
             self.streams[0] = HostStream(self, handle=0)
             self.streams[0].close()
 
+    @property
+    def _depth(self):
+        return getattr(self._thread, "depth", 0)
+
     @contextmanager
     def activate(self):
-        self._depth += 1
+        self._thread.depth = self._depth + 1
         try:
             yield
         finally:
-            self._depth -= 1
+            self._thread.depth -= 1
 
     def resource(self, **fields):
         assert self._depth, "used outside activate()"

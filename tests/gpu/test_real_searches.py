@@ -124,10 +124,6 @@ def test_contexts_of_one_engine_run_side_by_side(builder, runtime, sources, mode
 
     plan = Plan(tmp_path / runtime.engine_file, None, settings, source.model.outputs)
     with closing(runtime.open(plan)) as session, ThreadPoolExecutor(len(sets)) as threads:
-        if runtime.library.binds_profiles and source.request.shapes:
-            with pytest.raises(library.BackendError, match="only one context"):
-                session.new_context()
-            return
         found = list(threads.map(keep_running, [session.new_context() for _ in sets], sets))
         assert found == [{session.run(inputs)["y"].tobytes()} for inputs in sets]
 

@@ -27,7 +27,7 @@ class Buffer:
         # In bytes.
         self.size = 0
         self._driver = driver
-        self._capacity = 0
+        self.capacity = 0
         self._pinned: PinnedMemory | None = None
         self._device: DeviceMemory | None = None
         self._in_place: Array | None = None
@@ -58,11 +58,11 @@ class Buffer:
     def reserve(self, size: int) -> None:
         """Grow the buffer if needed, which changes its address and loses its content."""
         size = max(size, _SMALLEST_BYTES)
-        if size > self._capacity:
+        if size > self.capacity:
             self.close()
             self._pinned = self._driver.pin(size)
             self._device = None if self.on_host else self._driver.allocate(size)
-            self._capacity = size
+            self.capacity = size
 
     def upload(self, stream: Stream) -> None:
         if self._device and self.size:
@@ -77,7 +77,7 @@ class Buffer:
         for memory in (self._pinned, self._device):
             if memory:
                 memory.close()
-        self._pinned, self._device, self._capacity = None, None, 0
+        self._pinned, self._device, self.capacity = None, None, 0
 
     def _bytes(self) -> Array:
         assert self._pinned, "a buffer is sized before it is used"

@@ -13,6 +13,7 @@ from tacticopt.gpu.driver import Driver, Graph, Stream
 
 # The address of each input, in the engine's order.
 Addresses = tuple[int, ...]
+_Graphs = dict[Addresses, Graph | None]
 
 # A CUDA graph fixes its inputs' addresses, and a caching allocator reuses the same few.
 _REMEMBERED_ADDRESSES = 16
@@ -33,6 +34,9 @@ class ExecutionContext:
         self.engine = engine
         self.context = context
         self.wants_graph = wants_graph
+        # Whether a shape's graphs outlive a change of shape. Triton's do. TensorRT promises nothing
+        # for a graph whose context has changed, so an application's results never rely on this.
+        self.keeps_graphs = False
         self.inputs: list[Buffer] = []
         self.outputs: list[Buffer] = []
         for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
@@ -47,7 +51,8 @@ class ExecutionContext:
         self._bound: tuple[list[Shape], list[bytes]] | None = None
         self._addresses: Addresses = ()
         # Least recently used first. None marks addresses that were seen only once.
-        self._graphs: dict[Addresses, Graph | None] = {}
+        self._graphs: _Graphs = {}
+        self._kept: dict[tuple[Shape, ...], _Graphs] = {}
         self._allocators: dict[str, Any] = {}
 
     def is_bound(self, shapes: list[Shape]) -> bool:
@@ -56,8 +61,12 @@ class ExecutionContext:
     def bind(self, shapes: list[Shape], addresses: Addresses) -> None:
         """Size the context and the outputs for inputs of these shapes."""
         library, context = self._library, self.context
+        if self.keeps_graphs and self._bound and not self._shape_inputs:
+            self._kept[tuple(self._bound[0])] = self._graphs
+            self._graphs = self._kept.pop(tuple(shapes), {})
+        else:
+            self.drop_graphs()
         self._bound = None
-        self.drop_graphs()
         for buffer, shape in zip(self.inputs, shapes, strict=True):
             is_open = -1 in tuple(self.engine.get_tensor_shape(buffer.engine_name))
             if is_open and not context.set_input_shape(buffer.engine_name, shape):
@@ -69,7 +78,10 @@ class ExecutionContext:
             except ValueError as error:  # a rank of -1, which is how TensorRT refuses
                 raise library.failure("cannot run these input shapes together") from error
             if -1 not in shape:
+                capacity = buffer.capacity
                 buffer.resize(shape)
+                if buffer.capacity != capacity:
+                    self.drop_graphs()
                 context.set_tensor_address(buffer.engine_name, buffer.address)
             elif buffer.engine_name not in self._allocators:
                 self._allocators[buffer.engine_name] = output_allocator(library.trt, buffer)
@@ -114,9 +126,11 @@ class ExecutionContext:
             raise self._library.failure("could not run the engine")
 
     def drop_graphs(self) -> None:
-        while self._graphs:
-            if graph := self._graphs.popitem()[1]:
-                graph.close()
+        for graphs in (self._graphs, *self._kept.values()):
+            while graphs:
+                if graph := graphs.popitem()[1]:
+                    graph.close()
+        self._kept.clear()
 
     def close(self) -> None:
         self.drop_graphs()

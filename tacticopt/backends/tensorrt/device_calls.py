@@ -22,12 +22,16 @@ class DeviceCalls:
     ) -> None:
         self._contexts = contexts
         self._stream = contexts.stream
+        # PyCUDA needs its own object for a stream.
+        self._own = CallerStream(self._stream.handle, getattr(self._stream, "native", None))
         self._relay = relay
         self._reachable = {0}
         names = [buffer.name for buffer in contexts.first.outputs]
         self._outputs = [(spec.name, names.index(spec.name), spec.dtype) for spec in outputs]
 
-    def run(self, inputs: DeviceInputs, stream: CallerStream, allocate: Allocate) -> dict[str, Any]:
+    def run(
+        self, inputs: DeviceInputs, stream: CallerStream, allocate: Allocate, on_own_stream: bool
+    ) -> dict[str, Any]:
         execution, relay = self._contexts.context_for(inputs), self._relay
         relay.enter(stream)
         try:
@@ -43,10 +47,17 @@ class DeviceCalls:
             elif execution.is_due_for_capture(addresses):
                 self._wait()
                 execution.capture(addresses)
+            if on_own_stream:
+                relay.mark()
+                relay.enter(self._own)
             if graph := execution.graph_for(addresses):
                 relay.launch(graph)
             else:
-                execution.enqueue(addresses, stream.handle)
+                execution.enqueue(addresses, (self._own if on_own_stream else stream).handle)
+            if on_own_stream:
+                # The host waits. If the caller's stream did, so would every thread that shares it.
+                self._wait()
+                relay.enter(stream)
             # Outputs are copied, so that one CUDA graph serves every call. The host allocates
             # the new arrays while the GPU works.
             return {

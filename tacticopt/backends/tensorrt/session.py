@@ -46,13 +46,17 @@ class TensorRTSession:
         # The pinned memory that callers fill, by the identity of its array.
         self._lent: dict[int, PinnedMemory] = {}
 
+    @property
+    def shares_weights(self) -> bool:
+        """Before TensorRT 10 only one context of an engine may use an optimization profile."""
+        return not (self._library.binds_profiles and self.interface()[1])
+
     def new_context(self) -> "TensorRTSession":
-        if self._library.binds_profiles and self.interface()[1]:
-            raise self._library.failure(
-                "lets only one context use an optimization profile",
-                "Load the engine again for each context, or use TensorRT 10 or later.",
-            )
-        return TensorRTSession(self._library, self.driver, self._plan, self._loaded)
+        shared = self._loaded if self.shares_weights else None
+        return TensorRTSession(self._library, self.driver, self._plan, shared)
+
+    def run_as_triton(self, is_batched: bool) -> None:
+        self._contexts.run_as_triton(is_batched)
 
     def run(self, inputs: Arrays) -> Arrays:
         with self.driver.activate():
@@ -75,13 +79,17 @@ class TensorRTSession:
         return memory.array
 
     def run_on_device(
-        self, inputs: DeviceInputs, stream: CallerStream, allocate: Allocate
+        self,
+        inputs: DeviceInputs,
+        stream: CallerStream,
+        allocate: Allocate,
+        on_own_stream: bool = False,
     ) -> dict[str, Any]:
         with self.driver.activate():
             if self._device_calls is None:
                 relay = self.driver.relay()
                 self._device_calls = DeviceCalls(self._contexts, relay, self._plan.outputs)
-            return self._device_calls.run(inputs, stream, allocate)
+            return self._device_calls.run(inputs, stream, allocate, on_own_stream)
 
     def prepare(self, inputs: Arrays, plainly: bool = False) -> bool:
         with self.driver.activate():

@@ -4,12 +4,13 @@ Several streams may share an engine, and then run concurrently. Everything here 
 `with driver.activate():`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from tacticopt.backends.tensorrt.context import ExecutionContext
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.backends.tensorrt.loaded import LoadedEngine
-from tacticopt.core.profiles import Profile, choose_profile
+from tacticopt.core.profiles import Profile, choose_profile, tritons_profile
 from tacticopt.core.tensors import Array, DeviceView, Shape
 from tacticopt.gpu.driver import Driver
 
@@ -27,6 +28,8 @@ class StreamContexts:
         # A context for each profile, since switching one context's profile costs many launches.
         self._contexts: dict[int, ExecutionContext] = {}
         self._choices: dict[tuple[Shape, ...], int] = {}
+        self._choose: Callable[[list[Profile], dict[str, Shape]], int] = choose_profile
+        self._keeps_graphs = False
         self.stream = driver.stream()
         try:
             self.first = self._start(0)
@@ -44,8 +47,16 @@ class StreamContexts:
             if len(self._choices) > _REMEMBERED_SHAPES:
                 self._choices.clear()
             named = dict(zip(self._profiles[0], shapes, strict=True))
-            index = self._choices[shapes] = choose_profile(self._profiles, named)
+            index = self._choices[shapes] = self._choose(self._profiles, named)
         return self._contexts.get(index) or self._start(index)
+
+    def run_as_triton(self, is_batched: bool) -> None:
+        if not self._holding_shapes:
+            self._choose = partial(tritons_profile, is_batched=is_batched)
+            self._choices.clear()
+        self._keeps_graphs = True
+        for context in self._contexts.values():
+            context.keeps_graphs = True
 
     def close(self) -> None:
         while self._contexts:
@@ -79,4 +90,5 @@ class StreamContexts:
         self._contexts[index] = ExecutionContext(
             library, self._driver, self.stream, self._loaded.engine, native, self._wants_graph
         )
+        self._contexts[index].keeps_graphs = self._keeps_graphs
         return self._contexts[index]

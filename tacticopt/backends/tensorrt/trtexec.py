@@ -10,7 +10,7 @@ from tacticopt.backends.tensorrt.release import STRONGLY_TYPED, release_of
 from tacticopt.backends.tensorrt.routes import spell_route
 from tacticopt.core.commands import spell_shapes, spell_sources
 from tacticopt.core.knobs import CUDA_GRAPH, PRECISION
-from tacticopt.core.profiles import profiles_of
+from tacticopt.core.profiles import built_profiles
 from tacticopt.core.recipe import eight_bit_type, float_type
 from tacticopt.core.record import Record
 from tacticopt.core.units import parse_size
@@ -95,7 +95,7 @@ def _beyond_flags(record: Record) -> list[str]:
 
 
 def _shape_flags(record: Record, left_out: Collection[str] = ()) -> Iterator[str]:
-    profiles = profiles_of(record.request, record.outcome.settings)
+    profiles = built_profiles(record)
     for index, ranges in enumerate(profiles):
         shapes = {name: each for name, each in ranges.items() if name not in left_out}
         if len(profiles) > 1:
