@@ -62,7 +62,7 @@ class Rivals:
         record, folder = self._record, self._scratch / name
         folder.mkdir()
         source = Source(Path(record.model_path), record.model, record.request, (), self._scratch)
-        self._builder.build(source, settings, folder, recipe=recipe)
+        self._builder.build(source.for_engine(), settings, folder, recipe=recipe)
         self.plans[name] = self._plan(folder, settings)
         with closing(self.runtime.open(self.plans[name])) as session:
             for arrays, _ in self._entry.workload():

@@ -45,7 +45,7 @@ class Judgement:
     ) -> None:
         remaining = iter(samples)
         for expected, found in zip(reference, candidate, strict=True):
-            rows = next(remaining, Samples())
+            rows, found = next(remaining, Samples()), _widened(found, expected)
             self._other_shapes.add(expected, found, rows.is_resized)
             for metric in self._metrics:
                 if not isinstance(metric, TaskMetric):
@@ -84,6 +84,13 @@ class Judgement:
         """The output that the labels fit best, or without labels, the one that lost most."""
         figures = {task: figure for task in self.tasks if (figure := task.figure())}
         return max(figures, key=lambda task: _importance(figures[task]), default=None)
+
+
+def _widened(found: Arrays, expected: Arrays) -> Arrays:
+    """FP16 outputs in the reference's type, so that no metric's own arithmetic overflows."""
+    halves = (n for n, a in found.items() if a.dtype == "float16" and n in expected)
+    wider = (name for name in halves if expected[name].dtype.kind == "f")
+    return found | {name: found[name].astype(expected[name].dtype, copy=False) for name in wider}
 
 
 def _importance(figure: TaskFigure) -> tuple[bool, float]:

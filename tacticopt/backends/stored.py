@@ -12,6 +12,6 @@ def stored_plan(folder: Path, record: Record, plugins: Sequence[str] | None = No
         engine=folder / record.engine_file,
         cache=folder / record.cache_file if record.cache_file else None,
         settings=record.outcome.settings,
-        outputs=record.model.outputs,
+        outputs=record.interface.outputs,
         plugins=record.plugins if plugins is None else tuple(plugins),
     )

@@ -40,7 +40,7 @@ from tacticopt.core.options import keywords_in
 @click.option(
     "--set", "knobs", metavar="KNOB=on|off", multiple=True, help="Turn a graph rewrite on or off."
 )
-@flags_for("preprocess", "plugins")
+@flags_for("preprocess", "input_types", "output_types", "plugins")
 @click.option("--force", is_flag=True, help="Replace an existing file.")
 @json_option
 def convert(

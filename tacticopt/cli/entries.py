@@ -60,6 +60,8 @@ def entry_json(store: Store, entry: Entry) -> dict[str, Any]:
         "names": Names(store).by_generation().get(entry.folder, []),
         "backend": record.target.backend,
         "target": record.target,
+        "inputs": record.interface.inputs,
+        "outputs": record.interface.outputs,
         "settings": outcome.settings,
         "recipe": record.winner.recipe,
         "engine_bytes": record.winner.engine_bytes,

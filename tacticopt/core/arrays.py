@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from tacticopt.core.errors import InputError, suggest
+from tacticopt.core.input_types import to_model
+from tacticopt.core.interface import PixelSpec
 from tacticopt.core.tensors import (
     Array,
     Arrays,
@@ -44,12 +46,20 @@ def convert(name: str, array: Array, dtype: DTypeLike) -> Array:
 def conform(arrays: Mapping[str, ArrayLike], specs: Sequence[TensorSpec]) -> Arrays:
     """Return exactly the model's inputs, in the model's order and types."""
     check_names(arrays, specs)
-    return {
-        spec.name: convert(
-            spec.name, as_array(f"Input {spec.name!r}", arrays[spec.name]), spec.dtype
+    return {s.name: _conformed(s, as_array(f"Input {s.name!r}", arrays[s.name])) for s in specs}
+
+
+def _conformed(spec: TensorSpec, array: Array) -> Array:
+    if not (isinstance(spec, PixelSpec) and array.dtype == np.uint8):
+        return convert(spec.name, array, spec.dtype)
+    kind, channels = spec.pixels, len(spec.pixels.factors)
+    if (kind.is_transposed or channels > 1) and (array.ndim < 3 or array.shape[-1] != channels):
+        raise InputError(
+            f"Input {spec.name!r} is uint8 of shape {format_shape(array.shape)}, but the engine "
+            f"takes pixels in HWC, with {channels} as the last size.",
+            "Transpose it, or give the floats that the model takes.",
         )
-        for spec in specs
-    }
+    return to_model(array, kind, spec.dtype)
 
 
 def as_array(what: str, given: Any) -> Array:

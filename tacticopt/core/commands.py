@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from tacticopt.core.interface import WORDS
 from tacticopt.core.knobs import format_value, is_route
 from tacticopt.core.options import OPTIONS, Option
 from tacticopt.core.record import Record
@@ -65,6 +66,12 @@ _SPELLERS: dict[str, Callable[[Record], Iterable[str]]] = {
         *(("--labels", "YOUR_LABELS") if record.evidence.has_label_file else ()),
     ],
     "gates": lambda record: _repeated("--gate", map("=".join, record.request.gates.items())),
+    "input_types": lambda record: _repeated(
+        "--input-type", (f"{n}={WORDS[t.dtype]}" for n, t in record.request.input_types.items())
+    ),
+    "output_types": lambda record: _repeated(
+        "--output-type", (f"{n}={WORDS[t]}" for n, t in record.request.output_types.items())
+    ),
     "knobs": _spell_knobs,
     "tactic_sources": lambda record: [
         f"--tactic-sources={spell_sources(record.request.tactic_sources)}"

@@ -85,6 +85,12 @@ OPTIONS: tuple[Option, ...] = (
     Option("labels", ("--labels",), "path", "request",
            "The inputs' labels, as a table, a list or COCO's JSON.  [default: class subfolders]",
            "FILE", request_field="inputs_sha256", must_match_for_reuse=False),
+    Option("input_types", ("--input-type",), "assignments", "request",
+           "The engine takes float inputs as fp16, or pictures as uint8 in HWC and scales them as "
+           "--preprocess does.", "[INPUT=]TYPE", (), request_field="input_types"),
+    Option("output_types", ("--output-type",), "assignments", "request",
+           "The engine returns float outputs as fp16.", "[OUTPUT=]TYPE", (),
+           request_field="output_types"),
     Option("precision", ("--precision",), "list", "request",
            "The precisions allowed, of fp32,tf32,fp16,bf16,int8,fp8.  [default: all but 8 bits]",
            "LIST", request_field="knobs", must_match_for_reuse=False),

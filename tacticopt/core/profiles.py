@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from tacticopt.core.interface import in_engine_layout
 from tacticopt.core.knobs import Settings
 from tacticopt.core.record import Record
 from tacticopt.core.request import Request
@@ -43,6 +44,7 @@ def profiles_of(request: Request, settings: Settings) -> list[Profile]:
 
     Triton gives a shape to profile 0 if that has the same optimum as the shape's own profile.
     """
+    request = in_engine_layout(request)
     profiles = _laid_out(request, settings)
     points = [each.shapes for each in request.served]
     if not points or any(choose_profile(profiles, point) == 0 for point in points):

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Literal
 
+from tacticopt.core.interface import Interface
 from tacticopt.core.knobs import Settings
 from tacticopt.core.recipe import NO_RECIPE, Recipe
 from tacticopt.core.request import Request, Target
@@ -245,6 +246,11 @@ class Record:
     @property
     def gates(self) -> dict[str, str]:
         return self.request.gates if self.evidence.gates is None else self.evidence.gates
+
+    @property
+    def interface(self) -> Interface:
+        """The engine's inputs, outputs and shapes. `model` and `request` have the model's."""
+        return Interface(self.model, self.request)
 
     @property
     def winner(self) -> Trial:

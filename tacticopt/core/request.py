@@ -28,6 +28,22 @@ class Served:
 
 
 @dataclass(frozen=True)
+class InputType:
+    """The type in which an engine takes an input, where that is not the model's."""
+
+    dtype: str
+    # For pictures, by channel: the model's value is the pixel times the factor, plus the term.
+    factors: tuple[float, ...] = ()
+    terms: tuple[float, ...] = ()
+    # Whether the model takes pictures in CHW. The engine takes them in HWC.
+    is_transposed: bool = False
+
+    @property
+    def is_pixels(self) -> bool:
+        return bool(self.factors)
+
+
+@dataclass(frozen=True)
 class Request:
     """Everything that can change which engine is right, and nothing that only changes effort."""
 
@@ -46,6 +62,9 @@ class Request:
     preprocess: str | None = None
     # A hash of the code of the user's own gates.
     gates_sha256: str | None = None
+    # The tensors whose type is not the model's. `shapes` and `served` keep the model's layout.
+    input_types: dict[str, InputType] = field(default_factory=dict)
+    output_types: dict[str, str] = field(default_factory=dict)
 
     @property
     def weights(self) -> list[float]:

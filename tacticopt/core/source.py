@@ -1,8 +1,9 @@
 """The model and request that every candidate of one search is built from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tacticopt.core.interface import Interface
 from tacticopt.core.request import Request
 from tacticopt.core.tensors import ModelInfo
 
@@ -17,3 +18,16 @@ class Source:
     scratch: Path
     # For a build that quantizes: the calibration of the graph with that build's rewrites.
     calibration: Path | None = None
+
+    @property
+    def interface(self) -> Interface:
+        return Interface(self.model, self.request)
+
+    def for_engine(self) -> "Source":
+        """What a builder takes: `model` lists the inputs and outputs that the engine will have."""
+        own = self.interface
+        return replace(self, model=replace(self.model, inputs=own.inputs, outputs=own.outputs))
+
+    def as_given(self) -> "Source":
+        """For an engine with the model's own inputs and outputs."""
+        return replace(self, request=replace(self.request, input_types={}, output_types={}))

@@ -19,8 +19,8 @@ class Reading:
     # The shapes that were given so far.
     ranges: dict[str, ShapeRange] = field(default_factory=dict)
     preprocess: str | Function | None = None
-    # What pictures get if no `preprocess` is given: that of the entry's own search.
-    usual_preprocess: str | None = None
+    # What pictures get if no `preprocess` is given: the entry's own, or one that arrays may share.
+    usual_preprocess: str | Function | None = None
     labels: LabelsOption | None = None
     # Where a `module:function` is looked for first.
     folder: Path = Path()

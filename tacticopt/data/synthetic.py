@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tacticopt.core.input_types import to_model
+from tacticopt.core.interface import PixelSpec, channels_last
 from tacticopt.core.tensors import (
     Array,
     Arrays,
@@ -49,6 +51,9 @@ def _make(
     name = spec.name.lower()
     if spec.holds_shape:
         return np.reshape(ranges[spec.name].opt, shape)
+    if isinstance(spec, PixelSpec):
+        shape = channels_last(shape) if spec.pixels.is_transposed else shape
+        return to_model(random.integers(0, 256, shape, np.uint8), spec.pixels, spec.dtype)
     if spec.dtype == "bool" and math.prod(shape) == 1:
         # A boolean scalar alternates, so that both branches run.
         return np.full(shape, index % 2 == 0)

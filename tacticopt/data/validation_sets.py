@@ -12,6 +12,7 @@ from tacticopt.core.samples import SavedSamples
 from tacticopt.core.saved_sets import SavedSets, save_sets, writing_sets
 from tacticopt.core.tensors import Arrays, TensorSpec
 from tacticopt.data.dataset import Batch, Dataset
+from tacticopt.data.engine_inputs import EngineInputs
 from tacticopt.data.resizing import has_shapes, points_to_check, points_to_time, set_at
 from tacticopt.data.split import Split, calibration_sets
 from tacticopt.data.synthetic import make_inputs
@@ -32,6 +33,13 @@ def save_batches(
             if progress and index < own_count:
                 progress.advance("Preparing the inputs", index + 1, own_count)
     return SavedSets(path), SavedSets(samples_path)
+
+
+def _also_saved(batches: Iterable[Batch], path: Path, convert: EngineInputs) -> Iterator[Batch]:
+    with writing_sets(path) as writer:
+        for batch in batches:
+            writer.add(convert(batch))
+            yield batch
 
 
 class ValidationSets:
@@ -55,7 +63,13 @@ class ValidationSets:
         # The index of the set that is timed at each served shape, or at the optimum.
         self.timed: list[int] = []
         every = self._with_resized(batches, specs, request)
-        self.all, self._samples = save_batches(path, every, self.own_count, progress)
+        self.notices: list[str] = []
+        if request.input_types:
+            every = _also_saved(every, path, EngineInputs(request.input_types, self.notices.append))
+        # `all` is for the model. `for_engines`, at `path`, has the types of `--input-type`.
+        given = path.with_suffix(".given.npz") if request.input_types else path
+        self.all, self._samples = save_batches(given, every, self.own_count, progress)
+        self.for_engines = SavedSets(path) if request.input_types else self.all
 
     @property
     def resized(self) -> range:
@@ -78,8 +92,10 @@ class ValidationSets:
     def drop(self, indexes: Collection[int]) -> None:
         """Remove resized sets that are not timed."""
         kept = [index for index in range(len(self.all)) if index not in indexes]
-        with replacing(self.all.path) as draft:
-            save_sets(draft, self.all.select(kept))
+        for path in {self.all.path, self.for_engines.path}:
+            with replacing(path) as draft:
+                save_sets(draft, SavedSets(path).select(kept))
+        self.for_engines = SavedSets(self.for_engines.path)
         self.timed = [kept.index(index) for index in self.timed]
         self.all, self._samples = SavedSets(self.all.path), self._samples.select(kept)
 

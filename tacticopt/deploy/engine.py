@@ -35,6 +35,7 @@ class Engine:
     def __init__(self, entry: Entry, session: Session, contexts: int = 1) -> None:
         self.record: Record = entry.record
         self.path: Path = entry.engine
+        self._inputs, self._shapes = entry.record.interface.inputs, entry.record.interface.shapes
         self.contexts = contexts
         self._pool = ContextPool(session, contexts)
         self._is_on_device = isinstance(session, DeviceSession)
@@ -47,11 +48,11 @@ class Engine:
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        return self.record.model.inputs
+        return self._inputs
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
-        return self.record.model.outputs
+        return self.record.interface.outputs
 
     def __call__(self, inputs: Mapping[str, Any], stream: Any = None) -> dict[str, Any]:
         """One inference. The results are new arrays, which later calls leave alone.
@@ -69,7 +70,7 @@ class Engine:
                 break
         else:
             arrays = conform(inputs, self.inputs)
-            check_shapes(arrays, self.inputs, self.record.request.shapes)
+            check_shapes(arrays, self.inputs, self._shapes)
             index = self._pool.take(threading.get_ident())
             try:
                 self._check_open()
@@ -142,7 +143,7 @@ class Engine:
                 )
         on_host = [spec for spec in self.inputs if spec.name not in views]
         conformed = {**views, **conform({s.name: inputs[s.name] for s in on_host}, on_host)}
-        check_shapes(conformed, self.inputs, self.record.request.shapes)
+        check_shapes(conformed, self.inputs, self._shapes)
         return conformed
 
     def _check_open(self) -> None:

@@ -24,8 +24,8 @@ def triton_config(entry: Entry, name: str, plans: Mapping[str, str]) -> str:
         f"max_batch_size: {batch.max[0] if batch else 0}",
     ]
     for role, specs, sets in (
-        ("input", record.model.inputs, inputs),
-        ("output", record.model.outputs, outputs),
+        ("input", record.interface.inputs, inputs),
+        ("output", record.interface.outputs, outputs),
     ):
         lines += [f"{role} {{ {_tensor(s, record, sets[0], bool(batch))} }}" for s in specs]
     lines += _for_tensorrt(record, plans, batch) if is_gpu else _for_onnx_runtime(record, plans)
@@ -36,7 +36,7 @@ def _batch_range(
     record: Record, inputs: Sequence[Arrays], outputs: Sequence[Arrays]
 ) -> ShapeRange | None:
     """The batch range, if all tensors share a leading dimension whose range starts at 1."""
-    model, ranges = record.model, record.request.shapes
+    model, ranges = record.interface, record.interface.shapes
     if any(spec.holds_shape or spec.name not in ranges for spec in model.inputs):
         return None
     leads = {ShapeRange(r.min[:1], r.opt[:1], r.max[:1]) for r in ranges.values()}
@@ -50,7 +50,7 @@ def _batch_range(
 
 
 def _tensor(spec: TensorSpec, record: Record, arrays: Arrays, is_batched: bool) -> str:
-    rank, shapes = arrays[spec.name].ndim, record.request.shapes.get(spec.name)
+    rank, shapes = arrays[spec.name].ndim, record.interface.shapes.get(spec.name)
     if shapes and not spec.holds_shape:
         dims = [
             low if low == high else -1 for low, high in zip(shapes.min, shapes.max, strict=True)

@@ -14,6 +14,8 @@ from tacticopt.core.record import Accuracy
 from tacticopt.core.samples import Samples, SavedSamples
 from tacticopt.core.saved_sets import SavedSets
 from tacticopt.core.tensors import Arrays
+from tacticopt.data.dataset import Batch
+from tacticopt.data.engine_inputs import EngineInputs
 from tacticopt.data.validation_sets import save_batches
 from tacticopt.diagnose.subjects import MOST_IN_MEMORY, Setting, Subject
 from tacticopt.reference.outputs import reporting, write_reference
@@ -23,7 +25,7 @@ from tacticopt.reference.outputs import reporting, write_reference
 class Checked:
     accuracy: Accuracy
     notices: list[str]
-    # The first of the input sets, for finding where an error begins.
+    # The first of the model's input sets, for finding where an error begins.
     sets: list[Arrays]
 
 
@@ -72,11 +74,12 @@ class AccuracyCheck:
             choice = choose_gates(record.request.gates | given.kinds, reference, samples)
         tolerance = tolerance if self.tolerance is None else self.tolerance
         judgement = gate_of(record, choice.kinds, tolerance, given.functions).begin()
+        narrowed = EngineInputs(record.request.input_types, self.setting.notify)
         with self.subject.loaded() as (session, _):
 
             def outputs() -> Iterable[Arrays]:
                 for done, arrays in enumerate(sets, 1):
-                    yield session.run(arrays)
+                    yield session.run(arrays if are_stored else narrowed(Batch(arrays)))
                     self.progress.advance("Judging", done, len(sets))
 
             judgement.add(reference, outputs(), samples)
@@ -86,4 +89,5 @@ class AccuracyCheck:
             "for their shapes and for NaN. Name it with --gate module:function."
             for kind in left_out(choice.kinds, given.functions)
         ]
-        return Checked(judgement.accuracy(), notices, list(sets[:MOST_IN_MEMORY]))
+        first = [self.subject.for_model(s) if are_stored else s for s in sets[:MOST_IN_MEMORY]]
+        return Checked(judgement.accuracy(), notices, first)

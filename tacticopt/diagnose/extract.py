@@ -42,7 +42,7 @@ def extract(
 ) -> Excerpt:
     """Write the subgraph that `stretch` selects: `slowest`, `wrong`, a node, or `FIRST..LAST`."""
     labels = {extractor.label(index): index for index in range(len(extractor.nodes))}
-    inputs = subject.inputs
+    inputs = subject.for_model(subject.inputs)
     if stretch == WRONG:
         chosen, inputs, why = _wrong_stretch(subject, extractor, setting, precision)
     elif stretch == SLOWEST:

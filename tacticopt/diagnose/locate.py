@@ -132,7 +132,7 @@ class Locator:
             model = replace(self.record.model, outputs=specs)
             request = self.record.request
             source = Source(path, model, request, self.plugins, Path(scratch), self.calibration)
-            self.builder.build(source, settings, folder, recipe=self._recipe(settings))
+            self.builder.build(source.as_given(), settings, folder, recipe=self._recipe(settings))
             plan = Plan(folder / self.runtime.engine_file, None, settings, specs, self.plugins)
             with closing(self.runtime.open(plan)) as session:
                 found = [session.run(arrays) for arrays in sets]

@@ -81,15 +81,19 @@ class Subject:
             )
         return self.entry
 
+    def for_model(self, arrays: Arrays) -> Arrays:
+        """The engine's inputs, in the types and layout of the model's."""
+        return self.entry.record.interface.to_model(arrays) if self.entry else arrays
+
     def input_sets(self, setting: Setting) -> list[Arrays]:
-        """The user's first input sets if any were given, and otherwise the entry's stored sets."""
+        """For the model: the user's first input sets if any, and otherwise the entry's own."""
         if (dataset := self.dataset(setting)) is None:
-            return self.require_entry().checked_sets()[0]
+            return list(map(self.for_model, self.require_entry().checked_sets()[0]))
         return [batch.inputs for batch in islice(dataset, MOST_IN_MEMORY)]
 
     def dataset(self, setting: Setting) -> Dataset | None:
         record = self.require_entry().record
-        inputs = _given_inputs(record.model.inputs, setting, record.request.preprocess)
+        inputs = _given_inputs(record.interface.model_inputs, setting, record.request.preprocess)
         return None if inputs is None else inputs.fitted(record.request.shapes)
 
     def model_path(self, given: str | None) -> Path | None:
@@ -204,11 +208,11 @@ def _launched(plan: Plan, cuda_graph: bool) -> Plan:
 
 def _with_inputs(subject: Subject, setting: Setting) -> Subject:
     if entry := subject.entry:
-        specs, ranges = entry.record.model.inputs, entry.record.request.shapes
+        specs, ranges = entry.record.interface.model_inputs, entry.record.request.shapes
         if not (setting.inputs or setting.shapes):
             return replace(subject, workload=entry.workload())
         inputs = _choose_inputs(specs, ranges, setting, entry.record.request.preprocess)
-        return replace(subject, workload=[(inputs, 1.0)])
+        return replace(subject, workload=_narrowed(subject, [(inputs, 1.0)]))
     try:
         session = subject.runtime.open(subject.plan)
     except BackendError as error:
@@ -228,7 +232,7 @@ def _on_one_mix(subjects: list[Subject], setting: Setting) -> list[Subject]:
     mixed = next((subject for subject in subjects if len(subject.workload) > 1), None)
     if mixed is None:
         return subjects
-    mix = mixed.workload
+    mix = [(mixed.for_model(arrays), weight) for arrays, weight in mixed.workload]
     for subject in subjects:
         if subject.entry:
             specs, ranges = subject.entry.record.model.inputs, subject.entry.record.request.shapes
@@ -249,7 +253,14 @@ def _on_one_mix(subjects: list[Subject], setting: Setting) -> list[Subject]:
         f"Races use the weighted mix of shapes that {mixed.label} serves, and other measurements "
         "use its most heavily weighted shape. For one shape, add --shapes."
     )
-    return [replace(subject, workload=mix) for subject in subjects]
+    return [replace(subject, workload=_narrowed(subject, mix)) for subject in subjects]
+
+
+def _narrowed(subject: Subject, mix: Workload) -> Workload:
+    """Only for timing, so values that are no pixels are clipped."""
+    if subject.entry is None:
+        return mix
+    return [(subject.entry.record.interface.to_engine(arrays), weight) for arrays, weight in mix]
 
 
 def _given_inputs(

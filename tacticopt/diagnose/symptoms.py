@@ -273,6 +273,6 @@ def _launch_costs(seen: Observation) -> Iterator[Finding]:
             "transfer-bound",
             f"Copying to and from the GPU takes {format_ms(transfer_ms)} ms even with pinned "
             f"memory, more than the inference's {latency} ms.",
-            "Send uint8 or FP16 and shrink the outputs in the model; "
+            "Search with --input-type uint8 or fp16, and with --output-type fp16; "
             "`tacticopt doctor` shows the PCIe link.",
         )

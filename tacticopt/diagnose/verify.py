@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tacticopt.core.progress import Progress
 from tacticopt.core.record import Accuracy
+from tacticopt.core.request import Request
 from tacticopt.core.timing import Estimate, Overheads, Verdict
 from tacticopt.core.units import format_ms
 from tacticopt.diagnose.accuracy_check import AccuracyCheck
@@ -96,7 +97,7 @@ def verify(
         if departure:
             findings.append(departure.finding)
         elif not accuracy.passed:
-            findings.append(_not_reproduced())
+            findings.append(_not_reproduced(record.request))
     elif not accuracy.passed:
         evidence = f"The engine's outputs are wrong: {accuracy}."
         findings.append(Finding("inaccurate", evidence, "Add --locate to find where it begins."))
@@ -144,10 +145,12 @@ def _slower(ratio: Estimate, waiting_ms: float, changed: list[Difference], label
     )
 
 
-def _not_reproduced() -> Finding:
+def _not_reproduced(request: Request) -> Finding:
+    rounding = ", or in the rounding to its input and output types"
     return Finding(
         "not-reproduced",
         "Built again with its inner tensors as outputs, the model is right, so the error lies in "
-        "a fusion or a tactic of this one engine.",
+        "a fusion or a tactic of this one engine"
+        f"{rounding if request.input_types or request.output_types else ''}.",
         "Search again with --force and these inputs.",
     )

@@ -6,6 +6,7 @@ from functools import partial
 from rich.console import Console
 
 from tacticopt.core.commands import spell_point
+from tacticopt.core.interface import picture_channels
 from tacticopt.core.knobs import format_settings
 from tacticopt.core.record import DEFAULT, EXPERT, Baseline, Record, Trial
 from tacticopt.core.timing import Estimate
@@ -20,6 +21,8 @@ CAUSES = {
     "tactics": "tactics",
 }
 _NODES_NAMED = 8
+_NOTABLE_TRANSFERS = 0.2
+_WIDE = ("float32", "float64")
 FIGURE_NAMES = {"median": "median", "p99": "99th percentile", "throughput": "mean, launches queued"}
 
 RELATIONS = {
@@ -49,13 +52,15 @@ def print_summary(console: Console, entry: Entry, status: str, load_call: str) -
             "Tactics",
             f"pinned for {counted(len(recipe.tactics), 'layer')}, and replayed by rebuilds",
         )
-    for name, shapes in record.request.shapes.items():
-        row("Input", f"{name} {shapes}")
+    for role, name, form in record.interface.describe():
+        row(role, f"{name} {form}")
     row("Latency", _latency(record), "bold green")
     for served, ms in zip(record.request.served, outcome.served_ms, strict=False):
         row("", f"{format_ms(ms)} ms at {spell_point(served.shapes)}, {served.weight:.0%} of calls")
     if overheads := describe_overheads(record):
         row("", overheads)
+    if advice := transfer_advice(record):
+        row("", advice, "yellow")
     for name in (DEFAULT, EXPERT):
         if name in outcome.baselines:
             row(f"vs {name}", _comparison(outcome.baselines[name], name == outcome.baseline))
@@ -126,6 +131,32 @@ def describe_overheads(record: Record) -> str | None:
     return (
         f"besides: upload {costs.upload_ms:.3f} ms, download {costs.download_ms:.3f} ms; "
         f"enqueue {costs.enqueue_ms:.3f} ms"
+    )
+
+
+def transfer_advice(record: Record) -> str | None:
+    """The options that would shrink the transfers, where those are over a fifth of the latency."""
+    outcome, interface = record.outcome, record.interface
+    upload, download = outcome.overheads.upload_ms or 0.0, outcome.overheads.download_ms or 0.0
+    if upload + download <= _NOTABLE_TRANSFERS * outcome.median_ms:
+        return None
+    options = []
+    floats = [spec for spec in interface.inputs if spec.dtype in (*_WIDE, "float16")]
+    layouts = (
+        picture_channels(s, interface.shapes) for s in floats if "mask" not in s.name.lower()
+    )
+    if any(layout and layout[0] for layout in layouts):
+        scaling = "" if record.request.preprocess else " with --preprocess"
+        options.append(f"--input-type uint8{scaling}")
+    elif any(spec.dtype in _WIDE for spec in floats):
+        options.append("--input-type fp16")
+    if any(spec.dtype in _WIDE for spec in interface.outputs):
+        options.append("--output-type fp16")
+    if not options:
+        return None
+    return (
+        f"transfers add {(upload + download) / outcome.median_ms:.0%} to it; "
+        f"to move fewer bytes, search with {', or '.join(options)}"
     )
 
 

@@ -76,7 +76,21 @@ def model_for(
         left_out = (*recipe.unquantized, *recipe.fp32_nodes)
         quantize = partial(quantize_model, kind=kind, calibration=calibration, left_out=left_out)
         path = _variant(source, path, quantize, kind, [calibration, left_out])
-    return path
+    return with_interface(source, path, casts_outputs=strongly_typed)
+
+
+def with_interface(source: Source, path: Path, casts_outputs: bool = True) -> Path:
+    """The graph at `path` with the request's input and output types.
+
+    This step is the last, so that rewrites and calibration see the model's own inputs.
+    """
+    inputs, outputs = source.request.input_types, source.request.output_types
+    if not (inputs or outputs):
+        return path
+    from tacticopt.rewrites.io_types import retype
+
+    step = partial(retype, inputs=inputs, outputs=outputs, casts_outputs=casts_outputs)
+    return _variant(source, path, step, "interface", [inputs, outputs, casts_outputs])
 
 
 def _variant(

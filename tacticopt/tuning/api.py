@@ -18,6 +18,7 @@ from tacticopt.data.shape_grammar import DimsOption, ShapesOption
 from tacticopt.store.names import check_name
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits
+from tacticopt.tuning.io_types import TypesOption
 from tacticopt.tuning.lifecycle import Search, SearchResult, Task
 from tacticopt.tuning.request import Options
 from tacticopt.tuning.restrictions import KnobsOption
@@ -48,6 +49,8 @@ def search(
     inputs: InputsOption | None = None,
     preprocess: str | Function | None = None,
     labels: LabelsOption | None = None,
+    input_types: TypesOption = (),
+    output_types: TypesOption = (),
     precision: str | Sequence[str] | None = None,
     tolerance: str | float = DEFAULT_TOLERANCE,
     gates: GatesOption = (),
@@ -68,10 +71,10 @@ def search(
     """Tune a model for this machine and store the winner, or return the stored one.
 
     Each argument is the `tacticopt search` option of that name and takes the same text (`dims`
-    is `--dim`, `gates` is `--gate`, `knobs` is `--set`, `build_routes` is `--build-route`). Python
-    values work too: seconds for durations, bytes for sizes, dicts for shapes, dims, gates, knobs
-    and the weights of `serve`, dicts of arrays or any iterable of batches for `inputs`, and
-    functions for `preprocess` and `gates`.
+    is `--dim`, `knobs` is `--set`, and any other plural is a repeated option, as `gates` is
+    `--gate`). Python values work too: seconds for durations, bytes for sizes, dicts for shapes,
+    dims, gates, types, knobs and the weights of `serve`, dicts of arrays or any iterable of batches
+    for `inputs`, and functions for `preprocess` and `gates`.
     """
     arguments = dict(locals())
     limits = Limits(_seconds(budget), trials, _seconds(trial_timeout))

@@ -32,7 +32,7 @@ class CandidateFiles:
         facts, source = self._facts, self._source
         cache = folder / facts.cache_file if facts.cache_file else None
         engine = folder / facts.engine_file
-        return Plan(engine, cache, settings, source.model.outputs, source.plugins)
+        return Plan(engine, cache, settings, source.interface.outputs, source.plugins)
 
     def on_disk(self, trials: list[Trial]) -> list[Trial]:
         """Return the trials whose engine files still exist and match their checksums."""

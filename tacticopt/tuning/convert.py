@@ -19,7 +19,7 @@ from tacticopt.core.tensors import ModelInfo, ShapeRange
 from tacticopt.data.limits import check_input_sizes
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.rewrites.matching import describe_model
-from tacticopt.rewrites.pipeline import model_for
+from tacticopt.rewrites.pipeline import model_for, with_interface
 from tacticopt.rewrites.registry import rewrites_in
 from tacticopt.tuning.analysis import Analysis
 from tacticopt.tuning.graph_file import GraphFile, files_of, read_for
@@ -80,8 +80,9 @@ def convert(
         can_parse = library.is_rtx and not isinstance(library, Release)
         for notice in TensorRTBuilder(library, None).inspect(source) if can_parse else ():
             progress.notice(notice)
-        sets = ValidationSets(source.scratch / "all.npz", resolved.dataset, model.inputs, request)
-        for notice in check_on_host(source, sets):
+        specs = source.interface.model_inputs
+        sets = ValidationSets(source.scratch / "all.npz", resolved.dataset, specs, request)
+        for notice in (*sets.notices, *check_on_host(source, sets)):
             progress.notice(notice)
         analysis = Analysis(source, sets, progress)
         _check_quantizable(resolved.offer, analysis, settings)
@@ -89,20 +90,21 @@ def convert(
         progress.stage("Writing the graph")
         kinds = library.quantizable(_CAPABILITY)
         graph = model_for(
-            source,
+            source.as_given(),
             settings,
             NO_RECIPE,
             library.strongly_typed,
             kinds,
             unparsed=library.unparsed_operators,
         )
+        # With casts for every TensorRT, since no builder's flag comes with this file.
+        graph = with_interface(source, graph)
         idle = analysis.idle_rewrites(settings)
         files = destination.write(*read_for(library, graph))
     rewrites = [spec.knob for spec in rewrites_in(settings) if spec.knob not in idle]
     precision = str(settings[PRECISION])
-    return Conversion(
-        files, backend, precision, library.strongly_typed, rewrites, settings, request.shapes
-    )
+    shapes = source.interface.shapes
+    return Conversion(files, backend, precision, library.strongly_typed, rewrites, settings, shapes)
 
 
 def _library(backend: str, progress: Progress) -> Library:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 from tacticopt.core.errors import InputError, TacticoptError
 from tacticopt.core.files import is_file_of
+from tacticopt.core.interface import with_pixels
 from tacticopt.core.knobs import Settings
 from tacticopt.core.progress import Progress
 from tacticopt.core.record import Record
@@ -89,7 +90,8 @@ class Task:
             if isinstance(options.inputs, Iterator):
                 # A generator could not be read again for the second try below.
                 reading = Reading(progress=progress or Progress())
-                spooled = open_dataset(options.inputs, recalled.inputs, reading)
+                specs = with_pixels(recalled.inputs, options.io_types(recalled).inputs)
+                spooled = open_dataset(options.inputs, specs, reading)
                 options = replace(options, inputs=spooled)
             # The options may name a rewrite that an earlier release did not look for.
             with suppress(InputError):

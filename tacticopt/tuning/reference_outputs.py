@@ -2,9 +2,12 @@
 
 import functools
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+
+import numpy as np
 
 from tacticopt.accuracy.gate import Gate
 from tacticopt.core.errors import InputError
@@ -12,7 +15,7 @@ from tacticopt.core.progress import Progress
 from tacticopt.core.saved_sets import SavedSets, save_sets
 from tacticopt.core.serial import digest
 from tacticopt.core.source import Source
-from tacticopt.core.tensors import format_shape
+from tacticopt.core.tensors import Arrays, format_shape
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.reference.outputs import (
     ONNX_RUNTIME,
@@ -30,6 +33,7 @@ from tacticopt.workers.jobs import Jobs
 
 # With more sets than these, resized ones are tried first, so that none fails after all the others.
 _FEW_SETS = 16
+_ROUNDED_SETS = 4
 
 
 class ReferenceOutputs:
@@ -87,6 +91,38 @@ class ReferenceOutputs:
         again, samples = SavedSets(outputs)[-len(sets) :], self._sets.samples(range(len(sets)))
         if not (accuracy := gate.judge(self.sets[: len(sets)], again, samples)).passed:
             raise unrepeatable(model, accuracy, keeps_seeds)
+
+    def check_interface(self, gate: Gate) -> None:
+        """Refuse input and output types whose rounding alone would fail every candidate."""
+        source, sets = self._source, self._sets
+        request, interface = source.request, source.interface
+        if not (request.input_types or request.output_types):
+            return
+        first = range(min(len(sets.all), _ROUNDED_SETS))
+        expected = self.sets.select(first)
+
+        def check(outputs: Iterable[Arrays], flag: str, cure: str) -> None:
+            judgement = gate.begin()
+            judgement.add(expected, outputs, sets.samples(first))
+            is_whole = len(first) == len(sets.all) and not judgement.tasks
+            if judgement.is_hopeless() or (is_whole and not judgement.accuracy().passed):
+                raise InputError(
+                    f"The rounding of {flag} alone fails the accuracy gate, in the model as it "
+                    f"was given: {judgement.accuracy()}.",
+                    f"{cure} Or allow a larger --tolerance.",
+                )
+
+        if types := request.output_types:
+            with np.errstate(over="ignore"):
+                narrow = [e | {n: e[n].astype(t) for n, t in types.items()} for e in expected]
+            check(narrow, "--output-type", "Keep that output with --output-type NAME=fp32.")
+        rounded = [interface.to_model(arrays) for arrays in sets.for_engines.select(first)]
+        pairs = zip(rounded, sets.all, strict=False)
+        is_exact = all(np.array_equal(a[n], b[n]) for a, b in pairs for n in request.input_types)
+        if is_exact or self.origin != ONNX_RUNTIME:
+            return
+        if found := compute_reference(source.path, rounded, False, self._custom_operators):
+            check(found, "--input-type", "Keep an input with --input-type NAME=fp32.")
 
     def _from_host(self) -> Path | None:
         if self._sets.own_count > _FEW_SETS and not self._cache.find(self._identity(ONNX_RUNTIME)):
@@ -152,8 +188,9 @@ class ReferenceOutputs:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         settings = workers.reference_settings(self._source.model)
-        workers.call(Jobs.build, BuildJob(settings, folder), self._timeout_s)
-        job = RunJob(self._candidates.plan(folder, settings), outputs)
+        workers.call(Jobs.build, BuildJob(settings, folder, as_given=True), self._timeout_s)
+        plan = replace(self._candidates.plan(folder, settings), outputs=self._source.model.outputs)
+        job = RunJob(plan, outputs, is_stored=True, inputs=self._sets.all.path)
         workers.call(Jobs.run, job, self._timeout_s)
         shutil.rmtree(folder)
         return True

@@ -10,6 +10,7 @@ from tacticopt.accuracy.kinds import Gates, GatesOption, parse_gates
 from tacticopt.backends.protocol import Offerer
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.files import StrPath, existing_file, sha256_file
+from tacticopt.core.interface import with_pixels
 from tacticopt.core.knobs import Offer
 from tacticopt.core.options import keywords_in
 from tacticopt.core.progress import Progress
@@ -23,6 +24,7 @@ from tacticopt.data.readers import InputsOption, open_dataset
 from tacticopt.data.reading import LabelsOption, Reading
 from tacticopt.data.served_shapes import ServeOption, ShapeMix
 from tacticopt.data.shapes import ShapeOptions, given_ranges, resolve_shapes
+from tacticopt.tuning.io_types import IoTypes, TypesOption, parse_io_types
 from tacticopt.tuning.restrictions import (
     KnobsOption,
     parse_routes,
@@ -52,6 +54,8 @@ class Options:
     labels: LabelsOption | None = None
     # Where the user's modules are looked for first: a manifest's folder.
     folder: Path = Path()
+    input_types: TypesOption = ()
+    output_types: TypesOption = ()
 
     @classmethod
     def from_keywords(cls, given: Mapping[str, Any]) -> "Options":
@@ -61,6 +65,12 @@ class Options:
             for group in ("shapes", "request")
         )
         return cls(ShapeOptions(**shapes), **own)
+
+    def io_types(self, model: ModelInfo) -> IoTypes:
+        given = given_ranges(model.inputs, self.shapes)
+        return parse_io_types(
+            self.input_types, self.output_types, model, given, self.preprocess, self.folder
+        )
 
 
 @dataclass(frozen=True)
@@ -86,11 +96,13 @@ def resolve(
         )
     gates = parse_gates(options.gates or (), model.outputs, options.folder)
     gates.check_tolerance(tolerance)
-    inputs = _open_inputs(options, model, progress or Progress())
+    types = options.io_types(model)
+    inputs = _open_inputs(options, model, types, progress or Progress())
     samples = () if inputs is None else inputs.examples()
     mix = ShapeMix(options.serve, model.inputs)
     ranges, notices = resolve_shapes(model.inputs, options.shapes, samples, mix.span)
-    notices += () if inputs is None else inputs.notices
+    types.check_channels(model, ranges)
+    notices += (*types.notices, *(() if inputs is None else inputs.notices))
     dataset = None if inputs is None else inputs.fitted(ranges)
     plugins = [existing_file(plugin, "plugin library") for plugin in options.plugins]
     request = Request(
@@ -106,6 +118,8 @@ def resolve(
         max_engine_size=_ceiling("--max-engine-size", options.max_engine_size),
         preprocess=_preprocess_name(options.preprocess),
         gates_sha256=gates.code_sha256(),
+        input_types=types.inputs,
+        output_types=types.outputs,
     )
     offer = builder.offer(model, request)
     if request.max_memory and not offer.memory_knob:
@@ -155,12 +169,16 @@ def parse_tactic_sources(text: str) -> dict[str, bool]:
     return dict(sorted(changes.items()))
 
 
-def _open_inputs(options: Options, model: ModelInfo, progress: Progress) -> Inputs | None:
+def _open_inputs(
+    options: Options, model: ModelInfo, types: IoTypes, progress: Progress
+) -> Inputs | None:
     given = given_ranges(model.inputs, options.shapes)
+    # For an engine that scales pixels, --preprocess also goes with arrays and with no inputs.
+    needed, usual = (None, options.preprocess) if types.has_pixels else (options.preprocess, None)
     if options.inputs is not None:
-        reading = Reading(given, options.preprocess, None, options.labels, options.folder, progress)
-        return open_dataset(options.inputs, model.inputs, reading)
-    if options.preprocess is not None or options.labels is not None:
+        reading = Reading(given, needed, usual, options.labels, options.folder, progress)
+        return open_dataset(options.inputs, with_pixels(model.inputs, types.inputs), reading)
+    if needed is not None or options.labels is not None:
         raise InputError("--preprocess and --labels need --inputs.", "Add it, or leave them out.")
     return None
 

@@ -101,9 +101,9 @@ def tune(
 def _save_inputs(
     source: Source, resolved: Resolved, workers: WorkerGroup, progress: Progress
 ) -> ValidationSets:
-    files, specs = workers.job_inputs, source.model.inputs
+    files, specs = workers.job_inputs, source.interface.model_inputs
     sets = ValidationSets(files.inputs, resolved.dataset, specs, source.request, progress)
-    save_sets(files.timing_inputs, sets.all.select(sets.timed))
+    save_sets(files.timing_inputs, sets.for_engines.select(sets.timed))
     return sets
 
 

@@ -55,7 +55,7 @@ class Validator:
         choice = choose_gates(
             request.gates, reference.sets.select(validating), sets.samples(validating)
         )
-        self._kinds, self._choice_notices = choice.kinds, choice.notices
+        self._kinds, self._choice_notices = choice.kinds, [*sets.notices, *choice.notices]
         self._gate = Gate(
             source.model.outputs, choice.kinds, request.tolerance, resolved.gates.functions
         )
@@ -66,7 +66,8 @@ class Validator:
         )
         self._split = split if self._has_task and not lacks_objects else split.without_holding_out()
         reference.check_repeatable(self._gate)
-        self.notices = [*reference.notices, *choice.notices]
+        reference.check_interface(self._gate)
+        self.notices = [*reference.notices, *self._choice_notices]
 
     def check(self, plan: Plan, outputs: Path) -> EngineCheck:
         """A candidate's check, on the selection sets."""
@@ -128,11 +129,11 @@ class Validator:
         """Save the first sets and their reference, to check an entry without its model."""
         sets, kept = self._sets, self._kept(settings)
         contents = {
-            INPUTS_FILE: iter(sets.all.select(kept)),
+            INPUTS_FILE: iter(sets.for_engines.select(kept)),
             REFERENCE_FILE: iter(self._reference.sets.select(kept)),
         }
         if sets.timed != kept[:1]:
-            contents[TIMING_INPUTS_FILE] = iter(sets.all.select(sets.timed))
+            contents[TIMING_INPUTS_FILE] = iter(sets.for_engines.select(sets.timed))
         if self._has_task or any(samples.labels for samples in sets.samples(kept)):
             contents[SAMPLES_FILE] = iter(sets.samples(kept).sets)
         paths = [self._source.scratch / name for name in contents]
@@ -154,7 +155,7 @@ class Validator:
         kept: list[int] = []
         size = 0
         for index in self._validating(settings):
-            for arrays in (self._sets.all[index], self._reference.sets[index]):
+            for arrays in (self._sets.for_engines[index], self._reference.sets[index]):
                 size += sum(array.nbytes for array in arrays.values())
             if kept and size > _KEPT_BYTES:
                 break

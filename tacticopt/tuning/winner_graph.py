@@ -17,7 +17,7 @@ from tacticopt.core.record import EXPERT, Record
 from tacticopt.core.source import Source
 from tacticopt.model.graph import all_nodes
 from tacticopt.model.node_names import descendants_of
-from tacticopt.rewrites.pipeline import model_for
+from tacticopt.rewrites.pipeline import model_for, with_interface
 from tacticopt.rewrites.precision.guards import is_marked
 from tacticopt.rewrites.registry import rewrites_in
 from tacticopt.store.entry import Entry
@@ -61,7 +61,10 @@ def export_graph(entry: Entry, model: Path, output: Path, force: bool) -> Winner
     destination = GraphFile(output, force, sources)
     profiles = built_profiles(record)
     if record.target.backend == "cpu":
-        return WinnerGraph(destination.write(*read_for(None, model)), [], settings, profiles, None)
+        with tempfile.TemporaryDirectory() as scratch:
+            source = Source(model, record.model, record.request, (), Path(scratch))
+            files = destination.write(*read_for(None, with_interface(source, model)))
+        return WinnerGraph(files, [], settings, profiles, None)
     library = Release(record.target.backend, record.target.version)
     capability = tuple(map(int, (record.target.compute_capability or "0.0").split(".")))
     kinds = library.quantizable((capability[0], capability[1]))

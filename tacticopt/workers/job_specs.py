@@ -45,6 +45,8 @@ class BuildJob(JobSpec):
     cache: Path | None = None
     recipe: Recipe = NO_RECIPE
     calibration: Path | None = None
+    # With the model's own inputs and outputs, whatever types the request asks for.
+    as_given: bool = False
 
     def reads(self, source: Source) -> Iterable[Path]:
         return filter(None, [*_model_files(source), self.folder, self.cache, self.calibration])
@@ -89,9 +91,11 @@ class RunJob(JobSpec):
     # So many are run now. With `has_more`, the engine stays loaded for a job that runs the next.
     count: int | None = None
     has_more: bool = False
+    # A file of input sets, in the place of the one that all jobs share.
+    inputs: Path | None = None
 
     def reads(self, source: Source) -> Iterable[Path]:
-        return _engine_files(self.plan)
+        return filter(None, [*_engine_files(self.plan), self.inputs])
 
     def writes(self) -> Iterable[Path]:
         return [self.outputs] if self.is_stored else [self.outputs, self.plan.engine.parent]

@@ -120,6 +120,7 @@ class Jobs:
         started = time.monotonic()
         cache = job.cache.read_bytes() if job.cache else b""
         source = replace(self._job_inputs.source, calibration=job.calibration)
+        source = source.as_given() if job.as_given else source.for_engine()
         built = self._builder.build(source, job.settings, job.folder, cache, job.recipe)
         return Step(time.monotonic() - started, sha256_folder(job.folder), built)
 
@@ -133,7 +134,8 @@ class Jobs:
         started, compiled = time.monotonic(), Built()
         feeder, self._feeder = self._feeder, None
         assert feeder is None or feeder.plan == job.plan
-        sets = self._sets if job.sets is None else self._sets.select(job.sets)
+        sets = SavedSets(job.inputs) if job.inputs else self._sets
+        sets = sets if job.sets is None else sets.select(job.sets)
         if feeder and job.sets is not None:
             feeder.begin(sets)
         if feeder is None:

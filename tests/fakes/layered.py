@@ -125,7 +125,7 @@ class _Builder(NoisyBuilder):
             "handicap": _cost(model) * math.prod([*_route_gains(settings), *gains]),
             "tactics": [int(wanted.get(name, own[0]).id) for name, own in survey.items()],
             "profiles": to_json(profiles_of(source.request, settings)),
-            "settings": {name: settings[name] for name in ("precision", "workspace")},
+            "settings": {name: settings.get(name) for name in ("precision", "workspace")},
         }
         (folder / "model.engine").write_text(json.dumps(plan))
         (folder / "timing.cache").write_text("{}")

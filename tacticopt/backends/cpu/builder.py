@@ -1,6 +1,7 @@
 """The CPU back end's knobs, and its build step: saving ONNX Runtime's optimized model."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from tacticopt.core.request import Request
 from tacticopt.core.source import Source
 from tacticopt.core.tensors import ModelInfo
 from tacticopt.reference.ort_session import open_given_model
+from tacticopt.rewrites.pipeline import with_interface
 
 _LEVELS = {
     "all": "ORT_ENABLE_ALL",
@@ -94,8 +96,9 @@ class CpuBuilder:
             setting = "session.optimized_model_external_initializers_"
             options.add_session_config_entry(f"{setting}file_name", "model.weights")
             options.add_session_config_entry(f"{setting}min_size_in_bytes", "1024")
+        graph = with_interface(source, source.path)
         started = time.monotonic()
-        _open(source, options)
+        _open(replace(source, path=graph), options)
         return Built(time.monotonic() - started)
 
     def reference_settings(self, model: ModelInfo) -> Settings:

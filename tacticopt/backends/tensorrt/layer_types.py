@@ -10,12 +10,24 @@ from typing import Any
 
 
 def keep_in_fp32(trt: Any, network: Any, config: Any, path: Path, nodes: Collection[str]) -> None:
-    """Constrain the named nodes, and those that the file marks as needing FP32."""
+    """Constrain the named nodes, and apply the file's marks: FP32 nodes, and FP16 outputs."""
+    from tacticopt.model.node_names import read_with_node_names
+    from tacticopt.rewrites.io_types import marked_outputs
+
+    model = read_with_node_names(path)
+    _constrain(trt, network, config, model.graph, nodes)
+    # Last, since only FP32 tensors are constrained. TensorRT converts where the two differ.
+    if halves := marked_outputs(model):
+        for tensor in map(network.get_output, range(network.num_outputs)):
+            if tensor.name in halves:
+                tensor.dtype = trt.DataType.HALF
+
+
+def _constrain(trt: Any, network: Any, config: Any, graph: Any, nodes: Collection[str]) -> None:
     from tacticopt.model.graph import all_nodes
-    from tacticopt.model.node_names import descendants_of, read_with_node_names
+    from tacticopt.model.node_names import descendants_of
     from tacticopt.rewrites.precision.guards import is_marked
 
-    graph = read_with_node_names(path).graph
     named = {name for node in all_nodes(graph) for name in node.output}
     kept = descendants_of(nodes, graph)
     results = [name for node in graph.node if node.name in kept for name in node.output]

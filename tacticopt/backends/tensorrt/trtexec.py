@@ -2,17 +2,19 @@
 
 import shlex
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tacticopt.backends.tensorrt import knobs
 from tacticopt.backends.tensorrt.release import STRONGLY_TYPED, release_of
 from tacticopt.backends.tensorrt.routes import spell_route
 from tacticopt.core.commands import spell_shapes, spell_sources
+from tacticopt.core.interface import WORDS
 from tacticopt.core.knobs import CUDA_GRAPH, PRECISION
-from tacticopt.core.profiles import built_profiles
+from tacticopt.core.profiles import Profile, built_profiles
 from tacticopt.core.recipe import eight_bit_type, float_type
 from tacticopt.core.record import Record
+from tacticopt.core.tensors import TensorSpec
 from tacticopt.core.units import parse_size
 from tacticopt.rewrites.registry import rewrites_in
 
@@ -23,6 +25,7 @@ _COUNTS = {
     knobs.AUX_STREAMS.name: "--maxAuxStreams",
 }
 _STATIC_PLUGINS = (8, 6)
+_INT64 = (9, 0)
 _REPLAY_NOTE = (
     "To replay the winner's tactics, put its timing cache here first: `tacticopt export`."
 )
@@ -46,7 +49,13 @@ def trtexec_for(record: Record, reference: str = "ENTRY") -> Trtexec | None:
         notes.append(f"For the winner's own graph, and the command that builds it: `{export}`.")
     if beyond := _beyond_flags(record):
         notes.append(f"No flag gives the rest of this engine: {', '.join(beyond)}.")
-    words = ["trtexec", f"--onnx={record.model_path}", *_shape_flags(record), *_flags(record)]
+    # The shapes are for the model, and so in its own layout.
+    as_given = replace(record, request=replace(record.request, input_types={}))
+    shapes = _shape_flags(built_profiles(as_given))
+    words = ["trtexec", f"--onnx={record.model_path}", *shapes]
+    if _has_input_flag(record):
+        words.append(f"--inputIOFormats={_formats(record, record.interface.inputs)}")
+    words += _flags(record)
     return Trtexec(shlex.join(words), tuple(notes))
 
 
@@ -63,7 +72,8 @@ def command_for_graph(
 ) -> Trtexec:
     """The command that builds an exported graph. trtexec refuses shapes for a fixed input."""
     holders = {spec.name for spec in record.model.inputs if spec.holds_shape}
-    words = [f"--onnx={graph}", *_shape_flags(record, set(fixed_inputs) - holders)]
+    profiles = built_profiles(record)
+    words = [f"--onnx={graph}", *_shape_flags(profiles, set(fixed_inputs) - holders)]
     if record.target.backend == "tensorrt-rtx":
         words = ["tensorrt_rtx", *words, f"--saveEngine={record.engine_file}"]
         return Trtexec(shlex.join(words), ("The command has the shapes, and no other setting.",))
@@ -77,25 +87,46 @@ def command_for_graph(
 
 def _is_lowered(record: Record) -> bool:
     """Whether the builder was given the graph in a lower float type than the model's."""
-    target, model = record.target, record.model
-    is_strong = target.backend == "tensorrt-rtx" or release_of(target.version) >= STRONGLY_TYPED
     floats = float_type(record.outcome.settings[PRECISION])
-    return is_strong and floats in ("fp16", "bf16") and floats != model.precision
+    return _is_strong(record) and floats in ("fp16", "bf16") and floats != record.model.precision
+
+
+def _is_strong(record: Record) -> bool:
+    target = record.target
+    return target.backend == "tensorrt-rtx" or release_of(target.version) >= STRONGLY_TYPED
+
+
+def _has_input_flag(record: Record) -> bool:
+    """Whether a flag gives the model the engine's inputs. No flag scales or transposes pixels."""
+    types = record.request.input_types.values()
+    return bool(types) and not _is_strong(record) and not any(kind.is_pixels for kind in types)
+
+
+def _formats(record: Record, specs: Sequence[TensorSpec]) -> str:
+    """trtexec takes a format for every tensor, or one for all."""
+    has_int64 = release_of(record.target.version) >= _INT64
+    narrowed = {"float64": "fp32", "int64": "int64" if has_int64 else "int32", **WORDS}
+    formats = [f"{narrowed.get(spec.dtype, spec.dtype)}:chw" for spec in specs]
+    return ",".join(formats if len(set(formats)) > 1 else formats[:1])
 
 
 def _graph_changes(record: Record) -> list[str]:
     settings = record.outcome.settings
     rewrites = [spec.knob for spec in rewrites_in(settings)]
     is_quantized = eight_bit_type(settings[PRECISION]) and not record.model.quantized
-    return [*rewrites, *["its Q/DQ pairs"] * bool(is_quantized)]
+    changes = [*rewrites, *["its Q/DQ pairs"] * bool(is_quantized)]
+    if record.request.input_types and not _has_input_flag(record):
+        changes.append("its input types")
+    if record.request.output_types and _is_strong(record):
+        changes.append("its output types")
+    return changes
 
 
 def _beyond_flags(record: Record) -> list[str]:
     return [*_graph_changes(record), *record.winner.recipe.in_short()]
 
 
-def _shape_flags(record: Record, left_out: Collection[str] = ()) -> Iterator[str]:
-    profiles = built_profiles(record)
+def _shape_flags(profiles: Sequence[Profile], left_out: Collection[str] = ()) -> Iterator[str]:
     for index, ranges in enumerate(profiles):
         shapes = {name: each for name, each in ranges.items() if name not in left_out}
         if len(profiles) > 1:
@@ -112,6 +143,8 @@ def _flags(record: Record) -> Iterator[str]:
         yield "--noTF32"
     elif precision != "tf32" and release < STRONGLY_TYPED:
         yield from (f"--{part}" for part in precision.split("+"))
+    if record.request.output_types and not _is_strong(record):
+        yield f"--outputIOFormats={_formats(record, record.interface.outputs)}"
     for knob, flag in _COUNTS.items():
         if settings.get(knob, "auto") != "auto":
             yield f"{flag}={settings[knob]}"

@@ -25,7 +25,8 @@ def explain_export(graph: WinnerGraph) -> None:
     if graph.build is None:
         notify(
             "An entry for the processor has no graph rewrites, so this is the model as it was "
-            "given. For ONNX Runtime's optimized model, leave out --format."
+            "given, with the entry's input and output types. "
+            "For ONNX Runtime's optimized model, leave out --format."
         )
         return
     notify(f"The winner's settings: {format_settings(graph.settings)}")

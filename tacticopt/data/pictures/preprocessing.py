@@ -73,9 +73,23 @@ def open_preprocessor(
         return _OwnFunction(name_of(given), given, specs)
     if ":" in (name := str(given).strip()):
         return _OwnFunction(name, import_function(name, "The preprocessing", folder), specs)
+    return _BuiltIn(_built_in_name(name), specs)
+
+
+def built_in_scaling(name: str, channels: int) -> Array:
+    """A row of factors and a row of terms, with a column for each channel."""
+    mean, std = np.zeros(3), np.ones(3)
+    if _built_in_name(name) == "imagenet":
+        mean, std = _IMAGENET_MEAN, _IMAGENET_STD
+    if channels == 1:
+        mean, std = mean.mean(keepdims=True), std.mean(keepdims=True)
+    return np.array([1 / (255 * std), -mean / std], np.float32)
+
+
+def _built_in_name(name: str) -> str:
     if name.lower() not in _SCALED_SIZES:
         raise InputError(f"There is no preprocessing {name!r}.", f"Choose {PREPROCESS_CHOICES}.")
-    return _BuiltIn(name.lower(), specs)
+    return name.lower()
 
 
 def _cropped(picture: Size, size: Size) -> Size:
@@ -140,12 +154,7 @@ class _BuiltIn:
         # A model that takes bytes does its own scaling.
         if self._spec.dtype == "uint8":
             return pixels if has_both_axes else pixels[0]
-        mean, std = np.zeros(3), np.ones(3)
-        if self.name == "imagenet":
-            mean, std = _IMAGENET_MEAN, _IMAGENET_STD
-        if frame.channels == 1:
-            mean, std = mean.mean(keepdims=True), std.mean(keepdims=True)
-        scaling = np.array([1 / (255 * std), -mean / std], np.float32)
+        scaling = built_in_scaling(self.name, frame.channels)
         # NumPy's loops are slow along an axis of 3, so channels-last scales a whole row at once.
         scaling = scaling[:, None].repeat(frame.size[0], 1) if is_last else scaling[..., None, None]
         packed = ScaledPixels(pixels, scaling)

@@ -1,0 +1,73 @@
+"""A whole call, NumPy in to NumPy out: an engine that takes uint8 over one that takes FP32.
+
+Usage: python scripts/benchmark_transfers.py FOLDER [--model NAME] [OPTIONS OF tacticopt search]
+
+FOLDER is from prepare_zoo.py. Both searches get the same options, and both engines the same
+pictures. The FP32 engine's time leaves out the scaling that its caller does first.
+"""
+
+import argparse
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from racing import search
+from zoo import MODELS
+
+import tacticopt
+from tacticopt.backends.choice import BackendChoice
+from tacticopt.measure.race import RacePlan, run_race
+from tacticopt.measure.statistics import estimate, speedup, verdict
+from tacticopt.report.summary import describe_overheads, format_latency, format_ratio
+from tacticopt.store.entry import Entry
+
+FP32, UINT8 = "FP32", "uint8"
+
+
+@contextmanager
+def whole_calls(entry: Entry) -> Iterator[Callable[[int], list[float]]]:
+    inputs = entry.timing_inputs()
+    with tacticopt.load(entry.folder) as engine:
+
+        def take(calls: int) -> list[float]:
+            samples = []
+            for _ in range(calls):
+                started = time.perf_counter()
+                engine(inputs)
+                samples.append((time.perf_counter() - started) * 1000)
+            return samples
+
+        yield take
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--model", default="resnet50", choices=("resnet50", "resnet18"))
+    parser.add_argument("--store", type=Path, default=Path("benchmark-engines"))
+    arguments, options = parser.parse_known_args()
+    folder = arguments.folder / arguments.model
+    options = ["--shapes", MODELS[arguments.model].shapes, "--inputs", folder / "inputs", *options]
+    types = {FP32: [], UINT8: ["--input-type", "uint8", "--preprocess", "imagenet"]}
+    entries = {
+        name: search(name.lower(), folder / "model.onnx", arguments.store, [*options, *own])[0]
+        for name, own in types.items()
+    }
+    runtime = BackendChoice(entries[FP32].record.target.backend).runtime()
+    loaders = {name: partial(whole_calls, entry) for name, entry in entries.items()}
+    plan = RacePlan(side_by_side=runtime.idles_quietly, measured_against=FP32)
+    lanes = run_race(loaders, plan, runtime.conditions).lanes
+    print(f"\n{arguments.model} on {runtime.target}")
+    for name, entry in entries.items():
+        record = entry.record
+        print(f"  {name}: a call takes {format_latency(estimate(lanes[name].figures))}")
+        print(f"    the engine takes {format_latency(record.outcome.latency_ms)}")
+        print(f"    {describe_overheads(record) or 'no transfers'}; {record.accuracy}")
+    ratio = speedup(lanes[FP32].figures, lanes[UINT8].figures)
+    print(f"  {UINT8} over {FP32}: {format_ratio(ratio)}, {verdict(ratio)}")
+
+
+if __name__ == "__main__":
+    main()
