@@ -46,13 +46,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="resnet50", choices=("resnet50", "resnet18"))
-    parser.add_argument("--store", type=Path, default=Path("benchmark-engines"))
+    parser.add_argument("--store", type=Path, help="default: FOLDER/transfer-engines")
     arguments, options = parser.parse_known_args()
     folder = arguments.folder / arguments.model
+    store = arguments.store or arguments.folder / "transfer-engines"
     options = ["--shapes", MODELS[arguments.model].shapes, "--inputs", folder / "inputs", *options]
     types = {FP32: [], UINT8: ["--input-type", "uint8", "--preprocess", "imagenet"]}
     entries = {
-        name: search(name.lower(), folder / "model.onnx", arguments.store, [*options, *own])[0]
+        name: search(name.lower(), folder / "model.onnx", store, [*options, *own])[0]
         for name, own in types.items()
     }
     runtime = BackendChoice(entries[FP32].record.target.backend).runtime()

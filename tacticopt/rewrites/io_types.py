@@ -1,6 +1,6 @@
 """Narrower inputs and outputs: casts, and a picture's scaling and layout, at a graph's ends.
 
-A picture becomes Cast, Mul, Add, Transpose. The Cast is first, since TensorRT has uint8 only as the
+A picture becomes Cast, Transpose, Mul, Add. The Cast is first, since TensorRT has uint8 only as the
 type of an input or an output. The arithmetic is the host's own, in FP32, so the model sees the very
 values that the reference saw.
 """
@@ -83,7 +83,7 @@ class _Ends:
             return str(nodes[-1].output[0])
 
         def constant(label: str, values: tuple[float, ...]) -> str:
-            array = np.array(values, np.float32)
+            array = np.array(values, np.float32).reshape((-1, 1, 1) if kind.is_transposed else -1)
             return add("Constant", label, value=onnx.numpy_helper.from_array(array))
 
         if not kind.is_pixels:
@@ -92,10 +92,6 @@ class _Ends:
                 return
         else:
             last = add("Cast", "widened", name, to=TensorProto.FLOAT)
-            if set(kind.factors) != {1}:
-                last = add("Mul", "scaled", last, constant("factors", kind.factors))
-            if any(kind.terms):
-                last = add("Add", "shifted", last, constant("terms", kind.terms))
             if kind.is_transposed:
                 dims = [onnx.TensorShapeProto.Dimension() for _ in tensor.shape.dim]
                 for copy, dim in zip(dims, tensor.shape.dim, strict=True):
@@ -104,6 +100,10 @@ class _Ends:
                 tensor.shape.dim.extend(channels_last(tuple(dims)))
                 order = np.argsort(channels_last(tuple(range(len(dims)))))
                 last = add("Transpose", "channels_first", last, perm=order.tolist())
+            if set(kind.factors) != {1}:
+                last = add("Mul", "scaled", last, constant("factors", kind.factors))
+            if any(kind.terms):
+                last = add("Add", "shifted", last, constant("terms", kind.terms))
             if own != TensorProto.FLOAT:
                 last = add("Cast", "converted", last, to=own)
             self._rename(name, last)
