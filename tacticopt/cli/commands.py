@@ -16,6 +16,7 @@ _COMMANDS = {
     "import": "importing:import_entries",
     "list": "listing:list_entries",
     "path": "path:path",
+    "plan": "plan:plan",
     "profile": "profile:profile",
     "prune": "prune:prune",
     "rebuild": "rebuild:rebuild",

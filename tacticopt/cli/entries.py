@@ -7,10 +7,12 @@ from typing import Any
 
 from tacticopt.backends.choice import BackendChoice
 from tacticopt.backends.matching import ambiguity, match_machine
+from tacticopt.cli.output import notify
 from tacticopt.core.errors import NoMatchingEntryError
 from tacticopt.report.console import short_path
 from tacticopt.report.summary import load_call
 from tacticopt.store.entry import Entry
+from tacticopt.store.exports import StaleExport, stale_exports
 from tacticopt.store.lookup import find_entries
 from tacticopt.store.names import Names
 from tacticopt.store.store import DEFAULT_STORE, Store
@@ -49,6 +51,13 @@ def names_asked_for(store: Store, references: Sequence[str]) -> dict[Path, list[
             own = known.get(entry.folder, [])
             asked[entry.folder].update([reference] if reference in own else own)
     return {folder: sorted(names) for folder, names in asked.items()}
+
+
+def notify_of_stale_exports(store: Store, names: Sequence[str]) -> list[StaleExport]:
+    stale = stale_exports(store, names)
+    for export in stale:
+        notify(str(export))
+    return stale
 
 
 def entry_json(store: Store, entry: Entry) -> dict[str, Any]:

@@ -61,8 +61,9 @@ def export(
     from tacticopt.core.serial import to_json
     from tacticopt.core.text import printable
     from tacticopt.deploy.plain import ENGINE_SUFFIXES, export_plain
-    from tacticopt.deploy.triton import export_triton
+    from tacticopt.deploy.triton import export_triton, servable
     from tacticopt.store.archive import write_archive
+    from tacticopt.store.exports import note_export
     from tacticopt.store.keys import label
     from tacticopt.store.names import check_name
     from tacticopt.store.store import Store
@@ -97,7 +98,7 @@ def export(
         if len(references) > 1:
             raise InputError("Plain files hold one entry.", "Export each, or write a .zip.")
         entries = [entry_to_read(opened, references[0], BackendChoice(backend, device, cuda))]
-        files = export_plain(entries[0], output, force)
+        files, exported = export_plain(entries[0], output, force), entries
         is_misnamed = output in files and output.suffix.lower() != ".onnx"
         if entries[0].record.target.backend == "cpu" and is_misnamed:
             notify(f"Despite its name, {output} is an ONNX model that was tuned for the processor.")
@@ -109,6 +110,7 @@ def export(
         if len({entry.record.model.file_name for entry in entries}) > 1 < len(references):
             raise InputError("These are entries of different models.", "Export one at a time.")
         files = export_triton(entries, output, name, notify)
+        exported = servable(entries, lambda notice: None)
     else:
         entries = entries_of_backend(opened, references, backend)
         if output.is_dir() or (output.exists() and not force):
@@ -116,6 +118,15 @@ def export(
         output.parent.mkdir(parents=True, exist_ok=True)
         write_archive(entries, names_asked_for(opened, references), output)
         files = [output]
+    if form in ("plain", "triton"):
+        names = names_asked_for(opened, references)
+        copies = [(each, entry) for entry in exported for each in names.get(entry.folder, [])]
+        again = ["--format", form, "--output", str(output.absolute()), "--backend", backend]
+        if form == "triton":
+            note_export(opened, output / str(name), [*again, "--name", str(name)], copies, True)
+        else:
+            engine = output if is_one_file else output / entries[0].record.engine_file
+            note_export(opened, engine, [*again, "--force"], copies, False)
     if as_json:
         paths = [file.absolute() for file in files]
         folders = [entry.folder for entry in entries]

@@ -19,6 +19,7 @@ def import_entries(archive: str, store: str | None, as_json: bool) -> None:
     Example:
       tacticopt import engines.zip --store /srv/engines
     """
+    from tacticopt.cli.entries import notify_of_stale_exports
     from tacticopt.core.files import existing_file
     from tacticopt.report.console import make_console, print_table
     from tacticopt.store.archive import import_archive
@@ -31,3 +32,4 @@ def import_entries(archive: str, store: str | None, as_json: bool) -> None:
     else:
         rows = ((each.status, each.model, ", ".join(each.names), each.target) for each in imported)
         print_table(make_console(), ("Status", "Model", "Name", "Target"), rows)
+    notify_of_stale_exports(opened, [name for each in imported for name in each.names])

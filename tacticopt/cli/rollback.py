@@ -29,6 +29,7 @@ def rollback(
       tacticopt rollback detector
     """
     from tacticopt.backends.choice import BackendChoice, choose_backend
+    from tacticopt.cli.entries import notify_of_stale_exports
     from tacticopt.core.errors import NoMatchingEntryError, suggest
     from tacticopt.report.console import make_console, print_line, short_path
     from tacticopt.store.names import Names
@@ -48,8 +49,10 @@ def rollback(
     entries = [names.roll_back(name, naming.target) for naming in namings]
     if as_json:
         listed = [{"target": entry.record.target, "entry": entry.folder} for entry in entries]
-        print_json({"name": name, "entries": listed})
+        stale = notify_of_stale_exports(opened, [name])
+        print_json({"name": name, "entries": listed, "stale_exports": stale})
         return
     for entry in entries:
         where = f"{short_path(entry.folder)}, tuned {entry.record.created[:10]}"
         print_line(make_console(), f"{name} on {entry.record.target} is again {where}")
+    notify_of_stale_exports(opened, [name])

@@ -34,11 +34,12 @@ def search(model: str, as_json: bool, **options: Any) -> None:
       tacticopt search resnet50.onnx --inputs val/ --preprocess imagenet --gate top1 --tolerance 1%
       tacticopt search resnet50.onnx --serve batch=1@70 --serve batch=32@30 --max-memory 1GiB
     """
-    from tacticopt.cli.entries import entry_json, how_to_load
+    from tacticopt.cli.entries import entry_json, how_to_load, notify_of_stale_exports
     from tacticopt.cli.progress import progress_on_stderr
     from tacticopt.report.console import make_console
     from tacticopt.report.summary import print_summary
     from tacticopt.store.entry import Entry
+    from tacticopt.store.names import Names
     from tacticopt.store.store import Store
     from tacticopt.tuning import api
 
@@ -51,3 +52,4 @@ def search(model: str, as_json: bool, **options: Any) -> None:
         print_json({"status": result.status, **entry_json(store, entry)})
     else:
         print_summary(make_console(), entry, result.status, how_to_load(store, entry, model))
+    notify_of_stale_exports(store, Names(store).by_generation().get(entry.folder, []))

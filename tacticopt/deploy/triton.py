@@ -1,5 +1,6 @@
 """Exports to a Triton model repository: a new version folder, a plan per compute capability."""
 
+import hashlib
 import re
 import shutil
 import uuid
@@ -8,19 +9,22 @@ from pathlib import Path
 
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import write_atomically
-from tacticopt.deploy.triton_config import triton_config
+from tacticopt.core.serving import ServingPlan
+from tacticopt.deploy.triton_config import TritonConfig
 from tacticopt.store.entry import Entry
+from tacticopt.store.plans import read_plan
 
 _CONFIG_FILE = "config.pbtxt"
 _PROPOSED_FILE = "config.proposed.pbtxt"
+_WARMUP_FOLDER = "warmup"
 _FILE = r'"([\w][\w.-]*)"'
 
 
 def export_triton(
     entries: Sequence[Entry], repository: Path, name: str, notify: Callable[[str], None]
 ) -> list[Path]:
-    """Add a model version. An existing config is kept, and the plans take its file names."""
-    entries = _servable(entries, notify)
+    """Add a model version. A user's config is kept, and the engines take its file names."""
+    entries = servable(entries, notify)
     folder = repository / name
     existing = folder / _CONFIG_FILE
     old = existing.read_text(encoding="utf-8", errors="replace") if existing.exists() else None
@@ -28,15 +32,17 @@ def export_triton(
     plans = _file_names(capabilities, old)
     for entry in entries:
         entry.verify_engine()
-    configs = {triton_config(entry, name, plans) for entry in entries}
-    if len(configs) > 1:
+    serving_plan = _common_plan(entries, notify)
+    configs = [TritonConfig(entry, name, plans, serving_plan) for entry in entries]
+    if len({each.settings for each in configs}) > 1:
         raise InputError(
             f"The entries of {name} differ in their inputs, shapes, profiles or CUDA graph, and "
             "Triton takes one configuration for all GPUs.",
             "Export each entry's folder to a repository of its own, or search with --set to make "
             "them alike.",
         )
-    config = configs.pop()
+    config = _signed(configs[0].text)
+    is_users = old is not None and old != _signed(old.partition("\n")[2])
 
     folder.mkdir(parents=True, exist_ok=True)
     draft = folder / f".draft-{uuid.uuid4().hex}"
@@ -47,23 +53,49 @@ def export_triton(
                 own = plan if file == entry.record.engine_file else file
                 shutil.copyfile(entry.folder / file, draft / own)
         # The config first: Triton may be polling, and loads a version as soon as it sees one.
-        written = [] if old == config else [existing if old is None else folder / _PROPOSED_FILE]
-        for path in written:
-            write_atomically(path, config.encode())
+        contents = {
+            folder / _WARMUP_FOLDER / n: data for n, data in configs[0].warmup_files.items()
+        }
+        if old != config:
+            contents[folder / _PROPOSED_FILE if is_users else existing] = config.encode()
+        for path, data in contents.items():
+            path.parent.mkdir(exist_ok=True)
+            write_atomically(path, data)
         numbers = [int(path.name) for path in folder.iterdir() if path.name.isdecimal()]
         version = draft.rename(folder / str(max(numbers, default=0) + 1))
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    if old not in (None, config):
-        notify(
-            f"{existing} is left as it is. {_PROPOSED_FILE} has the settings as they were timed."
-        )
+    if is_users:
+        settings = "the serving plan's settings" if serving_plan else "the settings as timed"
+        notify(f"{existing} is left as it is. {_PROPOSED_FILE} has {settings}.")
+    elif old not in (None, config):
+        notify(f"{existing} is replaced, as it was an earlier export's and had no edits.")
+    for notice in dict.fromkeys(notice for each in configs for notice in each.notices()):
+        notify(notice)
     if plugins := entries[0].record.plugins:
         notify(f"Triton must load the plugins too: {', '.join(plugins)}")
-    return [*written, *sorted(version.iterdir())]
+    return [*contents, *sorted(version.iterdir())]
 
 
-def _servable(entries: Sequence[Entry], notify: Callable[[str], None]) -> list[Entry]:
+def _signed(config: str) -> str:
+    """The config under a checksum, by which a later export knows that nobody has edited it."""
+    checksum = hashlib.sha256(config.encode()).hexdigest()[:16]
+    return f"# tacticopt export replaces this file, unless it is edited. {checksum}\n{config}"
+
+
+def _common_plan(entries: Sequence[Entry], notify: Callable[[str], None]) -> ServingPlan | None:
+    """Triton takes one configuration for all GPUs, and the slowest has the least room."""
+    planned = [(plan, entry) for entry in entries if (plan := read_plan(entry.folder))]
+    if not planned:
+        return None
+    plan, entry = min(planned, key=lambda pair: pair[0].rate_per_s)
+    if len(planned) < len(entries) or any(other.config != plan.config for other, _ in planned):
+        device = entry.record.target.device
+        notify(f"Every GPU gets the serving plan of the {device}, which was confirmed only there.")
+    return plan
+
+
+def servable(entries: Sequence[Entry], notify: Callable[[str], None]) -> list[Entry]:
     """The newest entry for each compute capability, within one TensorRT version and model."""
     usable = [entry for entry in entries if entry.record.target.backend != "tensorrt-rtx"]
     if not usable:

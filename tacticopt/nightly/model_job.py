@@ -7,12 +7,15 @@ from dataclasses import replace
 from tacticopt.core.files import existing_file
 from tacticopt.core.progress import Progress
 from tacticopt.core.record import Accuracy, Record
+from tacticopt.core.serving import Goal
 from tacticopt.nightly.manifest import ModelConfig
 from tacticopt.nightly.promotion import MOVED, Decision, PromotionCheck, race_seconds
+from tacticopt.nightly.replanning import renew_plan
 from tacticopt.nightly.results import ModelResult, Status
 from tacticopt.nightly.staleness import assess, passes
 from tacticopt.store.entry import CHECK_FILES, Entry
 from tacticopt.store.names import Names
+from tacticopt.store.plans import intact_plan
 from tacticopt.store.slot import Slot
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits, expected_trial_s
@@ -101,6 +104,13 @@ class ModelJob:
         if seconds is not None:
             limits = replace(limits, budget_s=seconds, trials=None)
         return self._carry_out(*self._search_for(limits))
+
+    def replan(self, result: ModelResult, goal: Goal) -> ModelResult:
+        """Give the engine of the night's result a serving plan for this goal."""
+        assert result.entry
+        entry = Entry.read(result.entry)
+        entry.verify_engine()
+        return renew_plan(result, entry, goal, self._search)
 
     def _search_for(
         self, limits: Limits, replays: bool = False, force: bool = False
@@ -213,7 +223,10 @@ def _refiled(champion: Entry, challenger: Entry, accuracy: Accuracy) -> Entry:
     )
     files = [challenger.folder / name for name in challenger.record.files if name in CHECK_FILES]
     files += [champion.folder / name for name in old.files if name not in CHECK_FILES]
-    return slot.add(record, files)
+    # The same engine at the same shapes serves as it did.
+    shapes = {(repr(each.request.shapes), repr(each.request.served)) for each in (old, record)}
+    is_alike = len(shapes) == 1 and old.request.max_memory == record.request.max_memory
+    return slot.add(record, files, intact_plan(champion.folder) if is_alike else None)
 
 
 def seconds_to_improve(record: Record) -> float:

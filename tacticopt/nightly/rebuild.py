@@ -16,8 +16,11 @@ from tacticopt.core.request import Target
 from tacticopt.nightly.manifest import Manifest, ModelConfig
 from tacticopt.nightly.model_job import ModelJob, seconds_to_improve
 from tacticopt.nightly.promotion import MOVED, race_seconds
+from tacticopt.nightly.replanning import goal_to_renew, with_plan
 from tacticopt.nightly.results import ModelResult, Night
 from tacticopt.store.entry import Entry
+from tacticopt.store.exports import stale_exports
+from tacticopt.store.plans import intact_plan
 from tacticopt.store.store import Store
 from tacticopt.workers.executors import DevicePool
 from tacticopt.workers.machines import Machines
@@ -110,7 +113,7 @@ class _PoolQueue:
             config.name: self._attempt(config, ModelJob.forecast) for config in self._configs
         }
         if self._job.dry_run:
-            return list(results.values())
+            return [self._finish(config, results[config.name]) for config in self._configs]
         # The quick checks first, so that the builds share what time is really left.
         for status in ("unchanged", "stale"):
             due = [config for config in self._configs if results[config.name].status == status]
@@ -119,7 +122,26 @@ class _PoolQueue:
                 results[config.name] = self._attempt(config, refresh)
         if self._job.improve:
             self._improve(results)
-        return list(results.values())
+        return [self._finish(config, results[config.name]) for config in self._configs]
+
+    def _finish(self, config: ModelConfig, result: ModelResult) -> ModelResult:
+        """Renew the serving plan, once for the night's last engine, and find stale exports."""
+        store, goal = self._job.store, None
+        if result.entry and result.status != "failed" and not intact_plan(result.entry):
+            with suppress(TacticoptError, OSError):
+                goal = goal_to_renew(store, config.name, self._pool.target)
+        if goal and self._job.dry_run:
+            result = replace(result, detail=f"{result.detail} Its serving plan would be renewed.")
+        elif goal:
+            later = self._attempt(config, partial(ModelJob.replan, result=result, goal=goal))
+            if later.status == "failed":
+                # The name has moved all the same, which the result must still say.
+                detail = f"{result.detail} Its serving plan could not be renewed. {later.detail}"
+                status = max(result.exit_status, later.exit_status)
+                later = replace(result, detail=detail, exit_status=status, seconds=later.seconds)
+            result = replace(later, seconds=result.seconds + later.seconds)
+        stale = stale_exports(store, [config.name])
+        return replace(with_plan(result), stale_exports=tuple(stale))
 
     def _improve(self, results: dict[str, ModelResult]) -> None:
         due = []

@@ -44,7 +44,7 @@ def latencies(result: ModelResult) -> str:
 
 
 def explanation(result: ModelResult) -> str:
-    return f"{result.why} {result.detail}".strip()
+    return " ".join([result.why, result.detail, *map(str, result.stale_exports)]).strip()
 
 
 def _junit(night: Night) -> str:

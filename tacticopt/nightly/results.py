@@ -7,6 +7,7 @@ from typing import Literal
 from tacticopt.core.request import Target
 from tacticopt.core.timing import Estimate
 from tacticopt.nightly.staleness import Reason
+from tacticopt.store.exports import StaleExport
 
 # unchanged: the engine is up to date.
 # stale: a dry run found the engine out of date.
@@ -37,6 +38,10 @@ class ModelResult:
     speedup: Estimate | None = None
     seconds: float = 0.0
     exit_status: int = 0
+    # What the serving plan of the name's entry was confirmed at, if it has one.
+    rate_per_s: float | None = None
+    p99_ms: float | None = None
+    stale_exports: tuple[StaleExport, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -21,10 +21,12 @@ from tacticopt.core.errors import CorruptEntryError, InputError, MachineError
 from tacticopt.core.files import replacing
 from tacticopt.core.record import Record
 from tacticopt.core.request import Target
+from tacticopt.core.serving import ServingPlan
 from tacticopt.core.units import format_bytes
 from tacticopt.store.documents import document_bytes, parse_document
 from tacticopt.store.entry import RECORD_FILE, Entry
 from tacticopt.store.names import Names, check_name
+from tacticopt.store.plans import PLAN_FILE, intact_plan, read_plan, write_plan
 from tacticopt.store.slot import Slot
 from tacticopt.store.store import Store
 
@@ -76,6 +78,8 @@ def write_archive(
             members.append(_Member(folder, tuple(names.get(entry.folder, ()))))
             for name in (RECORD_FILE, *entry.record.files):
                 archive.write(entry.folder / name, f"{folder}/{name}")
+            if plan := read_plan(entry.folder):
+                archive.writestr(f"{folder}/{PLAN_FILE}", document_bytes(plan))
         archive.writestr(_INDEX_FILE, document_bytes(_Index(tuple(members))))
 
 
@@ -158,7 +162,8 @@ def _unpack(archive: zipfile.ZipFile, member: _Member, folder: Path) -> Entry:
     for name in member.names:
         check_name(name)
     listed = {record.engine_file, record.cache_file or record.engine_file} <= set(record.files)
-    is_plain = all(map(_PLAIN_NAME.fullmatch, record.files)) and RECORD_FILE not in record.files
+    is_plain = all(map(_PLAIN_NAME.fullmatch, record.files))
+    is_plain = is_plain and record.files.keys().isdisjoint((RECORD_FILE, PLAN_FILE))
     if not (listed and is_plain and _CHECKSUM.fullmatch(record.model.file_sha256)):
         raise _DamagedError(f"the record in {member.folder} names files outside its entry.")
     files = {name: _member(archive, f"{member.folder}/{name}") for name in record.files}
@@ -172,6 +177,8 @@ def _unpack(archive: zipfile.ZipFile, member: _Member, folder: Path) -> Entry:
     for name, info in files.items():
         with archive.open(info) as packed, (folder / name).open("wb") as file:
             shutil.copyfileobj(packed, file)
+    if (plan_file := f"{member.folder}/{PLAN_FILE}") in archive.namelist():
+        write_plan(folder, _document(archive, plan_file, ServingPlan))
     entry = Entry(folder, record)
     try:
         entry.verify_all()
@@ -181,15 +188,19 @@ def _unpack(archive: zipfile.ZipFile, member: _Member, folder: Path) -> Entry:
 
 
 def _adopt(unpacked: Entry, names: tuple[str, ...], store: Store) -> Imported:
-    record = unpacked.record
+    record, plan = unpacked.record, read_plan(unpacked.folder)
     with store.lock(unpacked.key.id):
         slot = store.slot(unpacked.key)
         status: Status = "replaced" if slot.has_entry else "added"
         entry = _current_if_equal(slot, record)
         if entry:
             status = "unchanged"
+            # The store may have planned for this engine since the archive was made.
+            own = intact_plan(entry.folder)
+            if plan and plan != own and not (own and own.created > str(plan.created)):
+                write_plan(entry.folder, plan)
         else:
-            entry = slot.add(record, [unpacked.folder / name for name in record.files])
+            entry = slot.add(record, [unpacked.folder / name for name in record.files], plan)
         for name in names:
             Names(store).set(name, entry)
     return Imported(status, entry.folder, record.model.file_name, record.target, names)

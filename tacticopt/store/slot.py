@@ -11,9 +11,11 @@ from tacticopt.core.files import flush_folder, flush_to_disk, sha256_folder
 from tacticopt.core.knobs import Settings
 from tacticopt.core.record import Record
 from tacticopt.core.request import Target
+from tacticopt.core.serving import ServingPlan
 from tacticopt.core.tensors import ShapeRange
 from tacticopt.store.documents import read_document, write_document
 from tacticopt.store.entry import RECORD_FILE, Entry
+from tacticopt.store.plans import write_plan
 
 POINTER_FILE = "current.json"
 _GENERATION = "gen-"
@@ -116,9 +118,12 @@ class Slot:
         self.point_to(entry)
         return entry
 
-    def add(self, record: Record, files: Iterable[Path]) -> Entry:
+    def add(self, record: Record, files: Iterable[Path], plan: ServingPlan | None = None) -> Entry:
         """Publish a generation made elsewhere, without marking the slot as an unfinished search."""
-        return self.publish(_assemble(self.folder / ".incoming", record, files))
+        draft = _assemble(self.folder / ".incoming", record, files)
+        if plan:
+            write_plan(draft.folder, plan)
+        return self.publish(draft)
 
     def point_to(self, entry: Entry) -> None:
         record = entry.record

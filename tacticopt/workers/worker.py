@@ -16,6 +16,7 @@ from tacticopt.core.children import become_child
 from tacticopt.core.errors import TacticoptError, disk_errors
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.workers.jobs import Jobs, Setup
+from tacticopt.workers.runtime_jobs import find_job
 
 
 def main() -> None:
@@ -43,9 +44,9 @@ def main() -> None:
 
 
 def _do(jobs: Jobs, name: str, argument: object) -> Any:
-    job = getattr(jobs, name)
-    argument_type = next(iter(get_type_hints(job).values()))
-    return to_json(job(from_json(argument_type, argument)))
+    job = find_job(name)
+    *_, argument_type, _ = get_type_hints(job).values()
+    return to_json(job(jobs, from_json(argument_type, argument)))
 
 
 def _listen(lines: queue.Queue[str]) -> None:

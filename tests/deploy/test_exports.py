@@ -3,11 +3,13 @@
 import shlex
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from google.protobuf import text_format
 
 from tacticopt import InputError
 from tacticopt.backends.tensorrt.trtexec import trtexec_for
+from tacticopt.core.profiles import built_profiles, tritons_profile
 from tacticopt.core.recipe import Recipe
 from tacticopt.core.request import Served
 from tacticopt.core.tensors import ShapeRange
@@ -16,6 +18,7 @@ from tacticopt.deploy.triton import export_triton
 from tacticopt.deploy.triton_config import _quoted
 from tacticopt.store.entry import Entry
 from tacticopt.store.slot import Slot
+from tests.serving.plans import planned
 from tests.store.test_store import TARGET
 
 schema = pytest.importorskip("tritonclient.grpc.model_config_pb2")
@@ -196,6 +199,75 @@ def test_triton_gets_every_profile_and_a_graph_for_each(export, with_profiles):
     config = export(with_profiles)
     assert config.instance_group[0].profile == ["0", "1", "2"]
     assert [each.batch_size for each in config.optimization.cuda.graph_spec] == [1, 4]
+
+
+def test_triton_picks_the_profiles_that_were_timed(export, with_profiles):
+    profiles = built_profiles(with_profiles.record)
+    assert [tritons_profile(profiles, {"x": (size, 16)}, True) for size in (1, 4, 5)] == [1, 2, 0]
+    export(with_profiles)
+    assert export.notices == []
+
+
+def test_a_tie_in_an_engine_of_the_first_release_is_announced(export, with_profiles):
+    record = with_profiles.record
+    export(replace(with_profiles, record=replace(record, model=replace(record.model, rewrites={}))))
+    (notice,) = export.notices
+    assert "x:4x16 on optimization profile 0, and it was timed on profile 2" in notice
+
+
+def test_tritons_distance_holds_each_dimension_against_the_one_before():
+    short, long = ({"x": ShapeRange((1, 8), (1, size), (1, 512))} for size in (16, 512))
+    assert tritons_profile([long, short], {"x": (1, 512)}, is_batched=True) == 1
+
+
+def test_a_batch_limit_leaves_out_the_profiles_above_it(export, with_profiles):
+    config = export(planned(with_profiles, max_batch=2))
+    assert config.instance_group[0].profile == ["0", "1"]
+    assert [each.batch_size for each in config.model_warmup] == [1, 2]
+
+
+def test_the_plan_becomes_instances_a_batcher_and_a_graph_for_each_size(export, on_gpu):
+    config = export(planned(on_gpu(), max_batch=6, contexts=3))
+    assert (config.max_batch_size, config.instance_group[0].count) == (6, 3)
+    assert config.dynamic_batching.preferred_batch_size == [6]
+    assert config.dynamic_batching.max_queue_delay_microseconds == 250
+    assert [each.batch_size for each in config.optimization.cuda.graph_spec] == [1, 2, 3, 4, 5, 6]
+    assert sorted(each.batch_size for each in config.model_warmup) == [1, 4, 6]
+    assert "refuses a larger request" in export.notices[0]
+
+
+def test_graphs_name_the_other_dimensions_where_those_are_open(export, on_gpu, tuned):
+    request = replace(tuned.record.request, shapes={"x": ShapeRange((1, 8), (4, 12), (8, 16))})
+    graphs = export(planned(on_gpu(request=request), max_batch=4)).optimization.cuda.graph_spec
+    assert [(each.batch_size, *each.input["x"].dim) for each in graphs[-2:]] == [(4, 16), (4, 12)]
+
+
+def test_several_gpus_get_the_plan_of_the_slowest(export, on_gpu):
+    fast = planned(on_gpu(HOPPER), contexts=4, rate_per_s=9000.0, max_batch=8)
+    assert export(planned(on_gpu(), max_batch=8), fast).instance_group[0].count == 2
+    assert TARGET.device in export.notices[0]
+
+
+@pytest.mark.parametrize(("rows", "max_batch_size", "dims"), [(1, 1, [16]), (4, 0, [4, 16])])
+def test_a_fixed_batch_keeps_its_graph_or_is_told_so(
+    export, on_gpu, tuned, monkeypatch, rows, max_batch_size, dims
+):
+    sets = [[{name: np.ones((rows, 16), "f")}] for name in "xy"]
+    monkeypatch.setattr(Entry, "checked_sets", lambda entry: sets)
+    request = replace(tuned.record.request, shapes={"x": ShapeRange(*[(rows, 16)] * 3)})
+    config = export(on_gpu(request=request))
+    assert (config.max_batch_size, config.input[0].dims) == (max_batch_size, dims)
+    assert [each.batch_size for each in config.optimization.cuda.graph_spec] == [1] * (rows == 1)
+    assert ["gain is lost" in notice for notice in export.notices] == [True] * (rows > 1)
+
+
+def test_an_earlier_exports_config_follows_the_plan_until_it_is_edited(export, on_gpu):
+    assert not export(entry := on_gpu()).HasField("dynamic_batching")
+    assert export(planned(entry)).instance_group[0].count == 2
+    with (export.folder / "config.pbtxt").open("a") as file:
+        file.write("response_cache { enable: true }\n")
+    assert export(planned(entry, contexts=3)).instance_group[0].count == 2
+    assert "count: 3" in (export.folder / "config.proposed.pbtxt").read_text()
 
 
 def test_trtexec_gets_profiles_and_routes_and_a_note_on_the_rest(with_profiles):

@@ -20,11 +20,12 @@ MAY_IMPORT = {
     "backends": {"gpu", "model", "reference", "rewrites"},
     "workers": {"backends", "data", "gpu", "measure"},
     "tuning": SEARCH,
+    "serving": {"backends", "store", "workers"},
     "deploy": {"backends", "gpu", "store"},
     "diagnose": ENGINES,
     "report": {"measure", "store"},
-    "nightly": {*SEARCH, "report"},
-    "cli": {*SEARCH, "deploy", "diagnose", "report", "nightly"},
+    "nightly": {*SEARCH, "serving", "report"},
+    "cli": {*SEARCH, "serving", "deploy", "diagnose", "report", "nightly"},
 }
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path

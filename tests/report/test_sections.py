@@ -13,10 +13,14 @@ from tacticopt.core.timing import Layer, Race
 from tacticopt.measure.statistics import estimate
 from tacticopt.report.html.caveats import caveats_of
 from tacticopt.report.html.layers import layers_of
+from tacticopt.report.html.page import render
 from tacticopt.report.html.runners import runners_of, steps_of
+from tacticopt.report.html.subjects import Subject
 from tacticopt.report.summary import format_ratio
-from tests.report.pages import page_of
+from tacticopt.store.entry import Entry
+from tests.report.pages import Page, page_of
 from tests.report.records import HOSTILE, VERSIONS, confirmation, full_record, trial
+from tests.serving.plans import planned
 
 RECORD = full_record()
 # A warning from Matplotlib would reach the user's terminal.
@@ -35,6 +39,14 @@ def page():
 def test_the_questions_come_in_their_order(page):
     order = ["result", "gain", "trust", "trials", "knobs", "layers", "use", "history"]
     assert list(filter(None, page.sections)) == order
+
+
+def test_a_serving_plan_is_plotted_against_the_rate(tmp_path):
+    entry = planned(Entry(tmp_path, RECORD), gpus=2, notices=(HOSTILE,))
+    page = Page(render(Subject("demo", entry)))
+    for words in ("5,000 requests/s at a p99 of 7.500 ms", "requests a second", "2 GPUs", "limit"):
+        assert words in page.sections["serving"]
+    assert not page.tags["script"]
 
 
 @pytest.mark.parametrize("name", ["default", "expert"])

@@ -1,5 +1,6 @@
 """Terminal output of `tacticopt rebuild`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from rich.console import Console
@@ -17,13 +18,14 @@ def print_night(console: Console, night: Night, reports: Path | None) -> None:
         console.print()
         place = f" on {result.target}" if result.target else ""
         print_line(console, text(result.name, "bold"), place)
-        print_row(
-            console, result.status.capitalize(), explanation(result), _STYLES.get(result.status, "")
-        )
+        said = explanation(replace(result, stale_exports=()))
+        print_row(console, result.status.capitalize(), said, _STYLES.get(result.status, ""))
         if result.entry:
             print_row(
                 console, "Serves", f"{short_path(result.entry)}, {latencies(result)}", wrap=False
             )
+        for export in result.stale_exports:
+            print_row(console, "Export", str(export), "yellow", wrap=False)
     console.print()
     where = f" Reports are in {short_path(reports)}." if reports else ""
     print_line(

@@ -9,15 +9,17 @@ from markupsafe import Markup
 
 from tacticopt.core import units
 from tacticopt.core.commands import spell_point
+from tacticopt.core.errors import TacticoptError
 from tacticopt.core.knobs import format_value
 from tacticopt.core.record import now
+from tacticopt.core.serving import format_rate
 from tacticopt.core.text import printable
 from tacticopt.core.version import __version__
 from tacticopt.measure.statistics import verdict
 from tacticopt.report import summary
 from tacticopt.report.html.builds import builds_of, twins_of
 from tacticopt.report.html.caveats import caveats_of
-from tacticopt.report.html.charts import results, samples, search
+from tacticopt.report.html.charts import results, samples, search, serving
 from tacticopt.report.html.charts.svg import Inliner
 from tacticopt.report.html.destination import SIGNATURE
 from tacticopt.report.html.effects import FEWEST_PAIRS, knobs_of
@@ -25,6 +27,8 @@ from tacticopt.report.html.history import moves_of
 from tacticopt.report.html.layers import layers_of
 from tacticopt.report.html.runners import runners_of, steps_of
 from tacticopt.report.html.subjects import NightSubject, Subject
+from tacticopt.report.serving import describe_devices
+from tacticopt.store.plans import read_plan
 
 
 def render(subject: Subject | NightSubject) -> str:
@@ -37,7 +41,13 @@ def _findings(subject: Subject) -> dict[str, Any]:
     """The template data for one entry's sections."""
     record, folder = subject.entry.record, subject.entry.folder
     runners, builds = runners_of(record.outcome), builds_of(record)
+    try:
+        plan, plan_fault = read_plan(folder), ""
+    except TacticoptError as error:
+        plan, plan_fault = None, str(error)
     return {
+        "plan": plan,
+        "plan_fault": plan_fault,
         "record": record,
         "outcome": record.outcome,
         "runners": runners,
@@ -75,6 +85,8 @@ def _environment() -> Environment:
         overheads=summary.describe_overheads,
         size=summary.describe_size,
         value=format_value,
+        rate=format_rate,
+        devices=describe_devices,
         shapes=spell_point,
         verdict=verdict,
         error=lambda error: f"{error:.2g}" if math.isfinite(error) else "∞",
@@ -84,7 +96,7 @@ def _environment() -> Environment:
     environment.globals.update(
         findings=_findings,
         inline=Inliner(),
-        charts={"results": results, "samples": samples, "search": search},
+        charts={"results": results, "samples": samples, "search": search, "serving": serving},
         signature=Markup(SIGNATURE),
         version=__version__,
         now=datetime.fromisoformat(now()),

@@ -21,8 +21,9 @@ from tacticopt.core.version import __version__
 from tacticopt.gpu.lock import device_lock
 from tacticopt.workers.cluster.paths import CHUNK_BYTES, Stamp, relocated, stamp_of
 from tacticopt.workers.executors import Facts, LocalExecutor
-from tacticopt.workers.jobs import JobInputs, Jobs
+from tacticopt.workers.jobs import JobInputs
 from tacticopt.workers.processes import WorkerProcess
+from tacticopt.workers.runtime_jobs import find_job
 
 _PATIENCE_S = 0.5
 _POLL_S = 0.005
@@ -65,7 +66,7 @@ class Agent:
             own = relocated(job_inputs, self._here)
             self._workers[worker] = self._executor.worker(own, self._root / f"{worker}.log")
         submit = self._workers[worker].submit
-        self._waits[worker] = submit(getattr(Jobs, job), relocated(argument, self._here))
+        self._waits[worker] = submit(find_job(job), relocated(argument, self._here))
 
     def finish(self, worker: str) -> list[Any]:
         """Poll a job: return `[result]`, or `[]` while the job is still running."""

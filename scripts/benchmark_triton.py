@@ -1,0 +1,108 @@
+"""A real Triton's p99 beside the plan's, on the CPU, at the planned rate and configuration.
+
+Usage: python scripts/install_triton.py && python scripts/benchmark_triton.py [OPTIONS]
+
+The model is a chain of large products with small inputs, so that the time is the model's and not
+the network's. Triton's Python back end runs it. Latency counts from each scheduled arrival.
+"""
+
+import argparse
+import sys
+import tempfile
+import threading
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from benchmark_serving import command
+from staging import Chain
+
+from tacticopt.serving.load_generator import poisson_arrivals
+from tacticopt.store.entry import Entry
+from tacticopt.store.plans import read_plan
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from tests.deploy import triton_server as triton
+
+WIDTH = 2048
+
+
+def slow_model(path: Path, layers: int) -> Path:
+    chain = Chain(("batch", 64))
+    widths = [64, *[WIDTH] * (layers + 1), 16]
+    for index in range(len(widths) - 1):
+        before, after = widths[index : index + 2]
+        chain.multiply(f"layer{index}", before, after, spread=(2 / before) ** 0.5)
+    return chain.save(path)
+
+
+def open_loop(client: object, request: list, arrivals: list[float]) -> np.ndarray:
+    """Each request's milliseconds. A request that fails is infinitely late."""
+    finished, answered = np.full(len(arrivals), np.inf), threading.Semaphore(0)
+
+    def note(index: int, result: object, error: object) -> None:
+        if error is None:
+            finished[index] = time.perf_counter() - origin
+        answered.release()
+
+    origin = time.perf_counter()
+    for index, arrival in enumerate(arrivals):
+        time.sleep(max(0.0, origin + arrival - time.perf_counter()))
+        client.async_infer("slow", request, partial(note, index))
+    for _ in arrivals:
+        answered.acquire()
+    return 1000 * (finished - arrivals)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--p99", default="120ms")
+    parser.add_argument("--rate", help="plan for this rate, and not for the highest")
+    parser.add_argument("--layers", type=int, default=8)
+    parser.add_argument("--batch", type=int, default=4, help="the engine's largest")
+    parser.add_argument("--budget", default="45s")
+    parser.add_argument("--seconds", type=float, default=12, help="of each run on Triton")
+    parser.add_argument("--runs", type=int, default=3)
+    arguments = parser.parse_args()
+    if not triton.FOLDER.exists():
+        parser.error("Run scripts/install_triton.py first.")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        options = ["--backend", "cpu", "--store", folder / "engines", "--trials", 1]
+        options += ["--dim", f"batch=1:1:{arguments.batch}", "--set", "threads=1"]
+        found = command("search", slow_model(folder / "slow.onnx", arguments.layers), *options)
+        entry = Entry.read(Path(found["entry"]))
+        goal = ["--p99", arguments.p99, *(["--rate", arguments.rate] if arguments.rate else [])]
+        command("plan", entry.folder, *goal, "--budget", arguments.budget)
+        plan, repository = read_plan(entry.folder), folder / "repository"
+        command("export", entry.folder, "--format", "triton", "-o", repository, "--name", "slow")
+        triton.use_python_back_end(repository / "slow")
+        run, alone = plan.runs[-1], plan.service_times[0]
+        print(f"On {entry.record.target}: {plan.config}, at {plan.rate_per_s:.1f} requests/s")
+        print(f"One request alone: {alone.ms:.1f} ms in the plan")
+        print(_row("The plan", run.p50_ms, run.p99_ms, run.mean_batch, run.requests))
+        with triton.serving(repository) as client:
+            request = triton.request_of(entry.timing_inputs())
+            lone_ms = np.median([open_loop(client, request, [0.0]) for _ in range(30)])
+            print(f"One request alone: {lone_ms:.1f} ms on Triton")
+            for number in range(1, arguments.runs + 1):
+                count, before = int(arguments.seconds * plan.rate_per_s), _batches(repository)
+                arrivals = poisson_arrivals(plan.rate_per_s, count, np.random.default_rng(number))
+                p50, p99 = np.quantile(open_loop(client, request, arrivals), (0.5, 0.99))
+                mean_batch = count / (_batches(repository) - before)
+                print(_row(f"Triton, run {number}", p50, p99, mean_batch, count))
+
+
+def _batches(repository: Path) -> int:
+    return len(triton.batches_of(repository / "slow"))
+
+
+def _row(title: str, p50_ms: float, p99_ms: float, mean_batch: float, requests: int) -> str:
+    figures = f"p50 {p50_ms:6.1f} ms, p99 {p99_ms:6.1f} ms, mean batch {mean_batch:.1f}"
+    return f"{title:14} {figures}, {requests} requests"
+
+
+if __name__ == "__main__":
+    sys.stdout.reconfigure(line_buffering=True)
+    main()

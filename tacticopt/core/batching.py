@@ -1,0 +1,46 @@
+"""Whether a server may join an engine's requests into batches, and what becomes of its graph."""
+
+from collections.abc import Sequence
+
+from tacticopt.core.knobs import CUDA_GRAPH
+from tacticopt.core.record import Record
+from tacticopt.core.tensors import Arrays, ShapeRange, accepted_range
+
+
+def has_batch_axis(record: Record, inputs: Sequence[Arrays], outputs: Sequence[Arrays]) -> bool:
+    """Whether all of the model's tensors lead with one open dimension, as in these sets."""
+    model = record.interface
+    names = {spec.dims[:1] for spec in (*model.inputs, *model.outputs)}
+    if len(names) != 1 or any(spec.holds_shape for spec in model.inputs):
+        return False
+    is_open = any(not isinstance(dim, int) for dim in names.pop())
+    return is_open and all(
+        len({array.shape[:1] for array in (*given.values(), *found.values())}) == 1
+        for given, found in zip(inputs, outputs, strict=True)
+    )
+
+
+def max_batch_size(record: Record, inputs: Sequence[Arrays], outputs: Sequence[Arrays]) -> int:
+    """The most requests in a batch, or 0 if the first dimension is not Triton's to batch.
+
+    An engine of one row counts as batched if it has a CUDA graph, as Triton launches no other's.
+    """
+    model = record.interface
+    ranges = (accepted_range(spec, model.shapes) for spec in model.inputs)
+    leads = {ShapeRange(each.min[:1], each.opt[:1], each.max[:1]) for each in ranges}
+    if len(leads) != 1 or (lead := leads.pop()).min != (1,):
+        return 0
+    if lead.max != (1,):
+        return lead.max[0] if has_batch_axis(record, inputs, outputs) else 0
+    is_one_row = all(array.shape[:1] == (1,) for each in outputs for array in each.values())
+    holds_shape = any(spec.holds_shape for spec in model.inputs)
+    return int(is_one_row and not holds_shape and bool(record.outcome.settings.get(CUDA_GRAPH)))
+
+
+def loses_graph(record: Record, max_batch: int) -> bool:
+    """Whether Triton would drop the engine's CUDA graph.
+
+    Under `max_batch_size: 0` it files a graph as of batch size 0, and looks for one of size 1.
+    """
+    has_graph = bool(record.outcome.settings.get(CUDA_GRAPH))
+    return has_graph and not max_batch and record.target.backend == "tensorrt"

@@ -1,0 +1,11 @@
+"""Sentences about a serving plan that the terminal and the HTML report share."""
+
+from tacticopt.core.request import Target
+from tacticopt.core.serving import ServingPlan, format_rate
+from tacticopt.core.units import counted
+
+
+def describe_devices(plan: ServingPlan, target: Target) -> str:
+    devices = counted(plan.gpus, "machine" if target.backend == "cpu" else "GPU")
+    total = format_rate(plan.gpus * plan.rate_per_s)
+    return f"{devices} like this one for {total} requests/s, each taking an equal share"

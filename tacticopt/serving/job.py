@@ -1,0 +1,162 @@
+"""Planning for a stored entry: the job that runs on its device, and what becomes of the result."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tacticopt.backends.protocol import Runtime
+from tacticopt.backends.stored import stored_plan
+from tacticopt.core.batching import has_batch_axis, loses_graph, max_batch_size
+from tacticopt.core.commands import spell_point
+from tacticopt.core.errors import TacticoptError
+from tacticopt.core.knobs import CUDA_GRAPH
+from tacticopt.core.progress import Progress
+from tacticopt.core.saved_sets import SavedSets
+from tacticopt.core.serving import (
+    LARGEST_BATCH,
+    LARGEST_BATCH_WITH_GRAPHS,
+    Advice,
+    Goal,
+    ServerConfig,
+    ServingPlan,
+)
+from tacticopt.core.units import format_bytes, format_ms
+from tacticopt.serving.advice import advise
+from tacticopt.serving.planner import Planned, Planner
+from tacticopt.serving.service_times import Choices, batch_sizes
+from tacticopt.serving.testbed import DeviceTestbed
+from tacticopt.store.entry import Entry
+from tacticopt.workers.job_specs import TimingJob
+from tacticopt.workers.runtime_jobs import runtime_job
+
+
+class UnmetGoalError(TacticoptError):
+    """No configuration meets the limit on latency or on memory."""
+
+    def __init__(
+        self, cause: str, cure: str, best_p99_ms: float | None = None, advice: Advice | None = None
+    ) -> None:
+        super().__init__(cause, cure)
+        self.best_p99_ms = best_p99_ms
+        self.advice = advice
+
+
+@dataclass(frozen=True)
+class PlanJob(TimingJob):
+    goal: Goal
+    budget_s: float
+    choices: Choices
+    is_batched: bool
+    # The file of input sets, and the index of the set that requests are like.
+    inputs: Path
+    index: int
+
+    def testbed(self, runtime: Runtime, opened: ExitStack) -> DeviceTestbed:
+        inputs = SavedSets(self.inputs)[self.index]
+        return DeviceTestbed(runtime, self.plan, inputs, self.is_batched, opened)
+
+
+@dataclass(frozen=True)
+class JobResult:
+    # None if not even one context fits in the memory.
+    planned: Planned | None
+    least_bytes: int
+
+
+def run_plan_job(runtime: Runtime, job: PlanJob, progress: Progress) -> JobResult:
+    """The caller holds the device's lock."""
+    with ExitStack() as opened:
+        testbed = job.testbed(runtime, opened)
+        least_bytes = testbed.footprint.of(ServerConfig())
+        if job.goal.max_memory is not None and least_bytes > job.goal.max_memory:
+            return JobResult(None, least_bytes)
+        planned = Planner(testbed, job.choices, job.goal, job.budget_s, progress).plan()
+    if planned.plan:
+        shapes = {name: array.shape for name, array in testbed.request.items()}
+        planned = replace(planned, plan=replace(planned.plan, shapes=shapes))
+    return JobResult(planned, least_bytes)
+
+
+@runtime_job
+def plan_in_worker(runtime: Runtime, job: PlanJob) -> JobResult:
+    return run_plan_job(runtime, job, Progress())
+
+
+class EntryPlanning:
+    """What an entry allows a plan, and what a user should know about that."""
+
+    def __init__(
+        self, entry: Entry, goal: Goal, budget_s: float, plugins: Sequence[str] | None = None
+    ) -> None:
+        self._record = record = entry.record
+        sets = entry.checked_sets()
+        self._has_batch_axis = has_batch_axis(record, *sets)
+        self._batch_limit = max_batch_size(record, *sets)
+        self._loses_graph = loses_graph(record, self._batch_limit)
+        plan = stored_plan(entry.folder, record, plugins)
+        if self._loses_graph:
+            plan = replace(plan, settings={**plan.settings, CUDA_GRAPH: False})
+        most = LARGEST_BATCH_WITH_GRAPHS if plan.settings.get(CUDA_GRAPH) else LARGEST_BATCH
+        points = [each.shapes for each in record.request.served]
+        tuned = [shape[0] for point in points for shape in point.values() if self._batch_limit]
+        choices = Choices(batch_sizes(max(1, min(self._batch_limit, most)), tuned))
+        if record.target.backend == "cpu":
+            choices = replace(choices, most_contexts=record.target.cores)
+        weights = record.request.weights
+        self.job = PlanJob(
+            plan,
+            replace(goal, max_memory=goal.max_memory or record.request.max_memory),
+            budget_s,
+            choices,
+            is_batched=self._batch_limit > 0,
+            inputs=entry.verified(entry.timing_inputs_file.name),
+            index=weights.index(max(weights)),
+        )
+        self._goal = goal
+
+    def run(self, on_device: Callable[[PlanJob], JobResult]) -> ServingPlan:
+        result = on_device(self.job)
+        if result.planned is None:
+            raise UnmetGoalError(
+                f"One context for one request needs {format_bytes(result.least_bytes)}, "
+                f"and the limit is {format_bytes(self.job.goal.max_memory or 0)}.",
+                "Raise --max-memory, or search with --max-memory for a smaller engine.",
+            )
+        plan, best_ms = result.planned.plan, result.planned.best_p99_ms
+        advice = advise(self._record, self._has_batch_axis, self._batch_limit, plan)
+        if plan is None:
+            raise self._unmet(best_ms, advice)
+        notices = (*plan.notices, *self._notices(plan))
+        return replace(plan, goal=self._goal, notices=notices, advice=advice)
+
+    def _unmet(self, best_ms: float, advice: Advice | None) -> UnmetGoalError:
+        limit_ms, best = self._goal.p99_ms, f"The best p99 is {format_ms(best_ms)} ms"
+        if limit_ms is None:
+            cause = f"No run kept up with its requests. {best}."
+            return UnmetGoalError(cause, "Plan again on a quiet machine.", best_ms)
+        doubt = ", which is too close to be sure of" if best_ms <= limit_ms else ""
+        return UnmetGoalError(
+            f"Nothing meets a p99 of {limit_ms:g} ms. {best}{doubt}.",
+            "Raise --p99, or search for a faster engine.",
+            best_ms,
+            advice,
+        )
+
+    def _notices(self, plan: ServingPlan) -> list[str]:
+        record, notices, first = self._record, [], int(self.job.is_batched)
+        if any(each.min[first:] != each.max[first:] for each in record.interface.shapes.values()):
+            notices.append(
+                f"The plan holds for requests of {spell_point(plan.shapes)}. Larger ones take "
+                "longer, and Triton batches only requests of one shape."
+            )
+        if self._loses_graph:
+            notices.append("Triton cannot launch this engine's CUDA graph, so the plan has none.")
+        if self.job.choices.batch_sizes[-1] == plan.max_batch < self._batch_limit:
+            notices.append(f"No batch above {plan.max_batch} was tried.")
+        if record.target.backend == "cpu" and self.job.goal.max_memory:
+            notices.append(
+                "ONNX Runtime does not report its working memory, so --max-memory counts only "
+                "each context's copy of the model, its inputs and its outputs."
+            )
+        return notices

@@ -1,0 +1,130 @@
+"""An open-loop load generator with a dynamic batcher, in place of a server and its clients.
+
+Arrivals are a schedule and not a thread, so no sender can fall behind and a request costs nothing.
+"""
+
+import math
+import threading
+import time
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from tacticopt.core.serving import ServerConfig
+from tacticopt.core.tensors import Array
+
+# Runs a batch of so many requests, and returns once its outputs are on the host.
+RunBatch = Callable[[int], object]
+
+# Longer spells with no request in the system are skipped. Poisson arrivals have no memory, so no
+# latency changes, and a low rate takes seconds and not hours.
+_LONGEST_IDLE_S = 0.01
+
+
+@dataclass(frozen=True)
+class Responses:
+    """Times in seconds. A run that was given up has fewer latencies than arrivals."""
+
+    latencies: Array
+    # For each batch, how long it kept its context.
+    service_times: Array
+
+
+def poisson_arrivals(rate_per_s: float, count: int, random: np.random.Generator) -> list[float]:
+    """Arrival times at exactly this mean rate, so that no run passes by drawing a light load."""
+    times = np.cumsum(random.exponential(size=count))
+    arrivals: list[float] = (times * (count / rate_per_s / times[-1])).tolist()
+    return arrivals
+
+
+def due_time(arrivals: Sequence[float], head: int, config: ServerConfig) -> float:
+    """When the batch that starts with this request may run: once it is full, or has waited."""
+    due, last = arrivals[head] + config.queue_delay_ms / 1000, head + config.max_batch - 1
+    return min(due, arrivals[last]) if last < len(arrivals) else due
+
+
+def batch_end(arrivals: Sequence[float], head: int, config: ServerConfig, now: float) -> int:
+    """The first request that a batch which starts now leaves in the queue."""
+    return bisect_right(arrivals, now, head + 1, min(head + config.max_batch, len(arrivals)))
+
+
+@dataclass
+class LoadGenerator:
+    """Serves one schedule of arrivals, with a thread for each context."""
+
+    arrivals: Sequence[float]
+    config: ServerConfig
+    # The run is given up once more than `most_late` requests have taken longer than `late_s`.
+    late_s: float = math.inf
+    most_late: int = 0
+    clock: Callable[[], float] = time.perf_counter
+    sleep: Callable[[float], None] = time.sleep
+
+    def __post_init__(self) -> None:
+        self._forming = threading.Lock()
+        self._origin = 0.0
+        self._head = self._late = 0
+        self._is_stopped = False
+        # A list of numbers for each field, since tuples would bring on the garbage collector.
+        self._sizes: list[int] = []
+        self._started: list[float] = []
+        self._finished: list[float] = []
+        self._running: set[int] = set()
+
+    def run(self, contexts: Sequence[RunBatch]) -> Responses:
+        start = threading.Barrier(len(contexts), self._start)
+        with ThreadPoolExecutor(len(contexts)) as threads:
+            try:
+                for served in [threads.submit(self._serve, each, start) for each in contexts]:
+                    served.result()
+            finally:
+                self._is_stopped = True
+                start.abort()
+        finished = np.array(self._finished)
+        latencies = np.repeat(finished, self._sizes) - self.arrivals[: self._head]
+        return Responses(latencies, finished - self._started)
+
+    def _start(self) -> None:
+        self._origin = self.clock()
+
+    def _now(self) -> float:
+        return self.clock() - self._origin
+
+    def _serve(self, run_batch: RunBatch, start: threading.Barrier) -> None:
+        start.wait()
+        free_since = 0.0
+        try:
+            while True:
+                with self._forming:
+                    if (head := self._head) == len(self.arrivals) or self._is_stopped:
+                        return
+                    due = due_time(self.arrivals, head, self.config)
+                    self._head = end = batch_end(self.arrivals, head, self.config, self._await(due))
+                    self._running.add(batch := len(self._sizes))
+                    self._sizes.append(end - head)
+                    self._started.append(max(due, free_since))
+                    self._finished.append(math.nan)
+                run_batch(end - head)
+                self._finished[batch] = free_since = self._now()
+                self._running.remove(batch)
+                self._late += (
+                    bisect_right(self.arrivals, free_since - self.late_s, head, end) - head
+                )
+                if self._late > self.most_late:
+                    self._is_stopped = True
+        except BaseException:
+            self._is_stopped = True
+            raise
+
+    def _await(self, due: float) -> float:
+        """Sleep until then, and return the time."""
+        while (now := self._now()) < due and not self._is_stopped:
+            idle_s = self.arrivals[self._head] - now
+            if not self._running and idle_s > 2 * _LONGEST_IDLE_S:
+                self._origin -= idle_s - _LONGEST_IDLE_S
+            else:
+                self.sleep(min(due - now, _LONGEST_IDLE_S))
+        return now

@@ -1,0 +1,99 @@
+"""A discrete-event simulation of the batcher on measured service times, to narrow the choices."""
+
+import math
+from collections.abc import Callable, Iterator
+from heapq import heapreplace
+from itertools import cycle
+
+import numpy as np
+
+from tacticopt.core.serving import CurvePoint, ServerConfig
+from tacticopt.core.tensors import Array
+from tacticopt.serving.load_generator import batch_end, due_time, poisson_arrivals
+from tacticopt.serving.service_times import Samples
+
+# Nearer to its capacity, a drift of a few percent in the device's speed overloads a server.
+MOST_LOAD = 0.9
+# At this load, under 1% of requests meet another, so the p99 is that of a lone request.
+IDLE_LOAD = 0.002
+
+_FEWEST_REQUESTS = 3000
+_FULL_BATCHES = 200
+_RESOLUTION = 1.02
+_CURVE_LOADS = (0.02, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95)
+
+
+class Simulation:
+    def __init__(self, samples: Samples, requests: int = _FEWEST_REQUESTS) -> None:
+        self._samples = samples
+        self._requests = max(requests, _FEWEST_REQUESTS)
+
+    def longer(self, requests: int) -> "Simulation":
+        """Under a high load, the long queues that set the p99 are too rare for a short run."""
+        return Simulation(self._samples, requests)
+
+    def without_noise(self) -> "Simulation":
+        return Simulation({cell: np.array([np.median(s)]) for cell, s in self._samples.items()})
+
+    def configs(self, delays_ms: tuple[float, ...]) -> Iterator[ServerConfig]:
+        for contexts, size in self._samples:
+            for delay_ms in (0.0, *delays_ms) if size > 1 else (0.0,):
+                yield ServerConfig(size, contexts, delay_ms)
+
+    def capacity(self, config: ServerConfig) -> float:
+        """The requests a second with every batch full and every context busy."""
+        mean_s = float(self._samples[config.contexts, config.max_batch].mean())
+        return config.contexts * config.max_batch / mean_s
+
+    def latencies_ms(self, config: ServerConfig, rate_per_s: float) -> Array:
+        # The same seed for every configuration and rate, so that they differ by no luck.
+        random = np.random.default_rng(0)
+        count = max(self._requests, _FULL_BATCHES * min(config.max_batch, 128))
+        arrivals = poisson_arrivals(rate_per_s, count, random)
+        own = self._samples[config.contexts, config.max_batch]
+        noise = cycle(random.permutation(own / own.mean()).tolist())
+        means_s = [self._means_s(busy, config) for busy in range(1, config.contexts + 1)]
+        free_at, head, start = [0.0] * config.contexts, 0, 0.0
+        sizes, finished = [], []
+        while head < count:
+            start = max(start, free_at[0], due_time(arrivals, head, config))
+            end = batch_end(arrivals, head, config, start)
+            others = sum(time > start for time in free_at)
+            finished.append(start + means_s[others][end - head] * next(noise))
+            sizes.append(end - head)
+            heapreplace(free_at, finished[-1])
+            head = end
+        latencies: Array = 1000 * (np.repeat(finished, sizes) - arrivals)
+        return latencies
+
+    def p99_ms(self, config: ServerConfig, rate_per_s: float) -> float:
+        return float(np.quantile(self.latencies_ms(config, rate_per_s), 0.99))
+
+    def highest_rate(
+        self, config: ServerConfig, is_met: Callable[[Array, float], bool], least: float = 0.0
+    ) -> float | None:
+        """The highest rate whose latencies are acceptable, unless that is below `least`."""
+        high = MOST_LOAD * self.capacity(config)
+        low = max(least, IDLE_LOAD * self.capacity(config))
+        if low > high or not is_met(self.latencies_ms(config, low), low):
+            return None
+        middle = high
+        while high > _RESOLUTION * low:
+            if is_met(self.latencies_ms(config, middle), middle):
+                low = middle
+            else:
+                high = middle
+            middle = math.sqrt(low * high)
+        return low
+
+    def curve(self, config: ServerConfig) -> tuple[CurvePoint, ...]:
+        rates = (load * self.capacity(config) for load in _CURVE_LOADS)
+        return tuple(CurvePoint(rate, self.p99_ms(config, rate)) for rate in rates)
+
+    def _means_s(self, busy: int, config: ServerConfig) -> list[float]:
+        """The mean time by batch size while so many contexts are busy, or the next count up."""
+        contexts = min(count for count, _ in self._samples if count >= busy)
+        sizes = sorted(size for count, size in self._samples if count == contexts)
+        times = [self._samples[contexts, size].mean() for size in sizes]
+        interpolated: list[float] = np.interp(range(config.max_batch + 1), sizes, times).tolist()
+        return interpolated

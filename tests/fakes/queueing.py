@@ -1,0 +1,51 @@
+"""A testbed whose batches take known times on a clock of its own."""
+
+import math
+from bisect import bisect_right
+
+import numpy as np
+
+from tacticopt.core.errors import BackendError
+from tacticopt.serving.load_generator import Responses
+from tacticopt.serving.testbed import Footprint
+
+
+class QueueingTestbed:
+    """A batch's transfers overlap with other contexts' work, and its kernels take turns."""
+
+    footprint = Footprint(shared=100 << 20, per_context=50 << 20, per_request=1 << 20)
+
+    def __init__(self, launch_ms=0.5, row_ms=0.03, transfer_ms=0.03, fits=99, seed=0):
+        self.costs, self.fits = (launch_ms / 1000, row_ms / 1000, transfer_ms / 1000), fits
+        self.random = np.random.default_rng(seed)
+        self.now, self.warmed = 0.0, {}
+        # Open-loop runs are so many times slower than the service times promised.
+        self.slowdown = 1.0
+
+    def warm(self, contexts, sizes):
+        if contexts > self.fits:
+            raise BackendError("CUDA reports CUDA_ERROR_OUT_OF_MEMORY.")
+        for context in range(contexts):
+            self.warmed[context] = set(sizes)
+
+    def serve(self, config, arrivals, late_s=math.inf, most_late=0):
+        is_open = arrivals[-1] > 0
+        sizes = set(range(1, config.max_batch + 1)) if is_open else {config.max_batch}
+        assert all(sizes <= self.warmed[context] for context in range(config.contexts))
+        launch, row, transfer = (cost * (self.slowdown if is_open else 1) for cost in self.costs)
+        free, kernels_free, head, start, late = [0.0] * config.contexts, 0.0, 0, 0.0, 0
+        finished, counts, service = [], [], []
+        noise = self.random.lognormal(0, 0.02, len(arrivals)).tolist()
+        while head < len(arrivals) and late <= most_late:
+            most, context = min(head + config.max_batch, len(arrivals)), free.index(min(free))
+            due = min(arrivals[head] + config.queue_delay_ms / 1000, arrivals[most - 1])
+            start = max(start, free[context], due)
+            size = bisect_right(arrivals, start, head, most) - head
+            uploaded = start + transfer * size
+            kernels_free = max(uploaded, kernels_free) + (launch + row * size) * noise[head]
+            free[context] = kernels_free
+            late += bisect_right(arrivals, kernels_free - late_s, head, head + size) - head
+            finished.append(kernels_free), counts.append(size), service.append(kernels_free - start)
+            head += size
+        self.now += min(kernels_free, sum(service) + 0.01 * len(service))
+        return Responses(np.repeat(finished, counts) - arrivals[:head], np.array(service))
