@@ -121,7 +121,8 @@ def export(
     if form in ("plain", "triton"):
         names = names_asked_for(opened, references)
         copies = [(each, entry) for entry in exported for each in names.get(entry.folder, [])]
-        again = ["--format", form, "--output", str(output.absolute()), "--backend", backend]
+        again = ["--format", form, "--output", str(output.absolute())]
+        again += [] if backend == "auto" else ["--backend", backend]
         if form == "triton":
             note_export(opened, output / str(name), [*again, "--name", str(name)], copies, True)
         else:

@@ -135,13 +135,12 @@ class EntryPlanning:
         if limit_ms is None:
             cause = f"No run kept up with its requests. {best}."
             return UnmetGoalError(cause, "Plan again on a quiet machine.", best_ms)
-        doubt = ", which is too close to be sure of" if best_ms <= limit_ms else ""
-        return UnmetGoalError(
-            f"Nothing meets a p99 of {limit_ms:g} ms. {best}{doubt}.",
-            "Raise --p99, or search for a faster engine.",
-            best_ms,
-            advice,
-        )
+        cause = f"Nothing meets a p99 of {limit_ms:g} ms. {best}"
+        if best_ms <= limit_ms:
+            cause += ", but too many requests were late to be sure of it."
+            return UnmetGoalError(cause, "Raise --p99, or plan again on a quiet machine.", best_ms)
+        cure = "Raise --p99, or search for a faster engine."
+        return UnmetGoalError(f"{cause}.", cure, best_ms, advice)
 
     def _notices(self, plan: ServingPlan) -> list[str]:
         record, notices, first = self._record, [], int(self.job.is_batched)

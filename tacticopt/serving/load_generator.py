@@ -21,7 +21,7 @@ RunBatch = Callable[[int], object]
 
 # Longer spells with no request in the system are skipped. Poisson arrivals have no memory, so no
 # latency changes, and a low rate takes seconds and not hours.
-_LONGEST_IDLE_S = 0.01
+LONGEST_IDLE_S = 0.002
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,12 @@ class Responses:
     latencies: Array
     # For each batch, how long it kept its context.
     service_times: Array
+
+    def followed_by(self, later: "Responses") -> "Responses":
+        return Responses(
+            np.concatenate([self.latencies, later.latencies]),
+            np.concatenate([self.service_times, later.service_times]),
+        )
 
 
 def poisson_arrivals(rate_per_s: float, count: int, random: np.random.Generator) -> list[float]:
@@ -123,8 +129,8 @@ class LoadGenerator:
         """Sleep until then, and return the time."""
         while (now := self._now()) < due and not self._is_stopped:
             idle_s = self.arrivals[self._head] - now
-            if not self._running and idle_s > 2 * _LONGEST_IDLE_S:
-                self._origin -= idle_s - _LONGEST_IDLE_S
+            if not self._running and idle_s > 2 * LONGEST_IDLE_S:
+                self._origin -= idle_s - LONGEST_IDLE_S
             else:
-                self.sleep(min(due - now, _LONGEST_IDLE_S))
+                self.sleep(min(due - now, LONGEST_IDLE_S))
         return now

@@ -11,7 +11,7 @@ from tacticopt.core.progress import Progress
 from tacticopt.core.record import now
 from tacticopt.core.serving import Goal, LoadRun, ServerConfig, ServingPlan, format_rate
 from tacticopt.core.units import format_duration
-from tacticopt.serving.load_generator import poisson_arrivals
+from tacticopt.serving.load_generator import LONGEST_IDLE_S, Responses, poisson_arrivals
 from tacticopt.serving.service_times import Choices, means, measure_service_times
 from tacticopt.serving.shortlist import Limit, fastest, handicap, quickest
 from tacticopt.serving.simulation import IDLE_LOAD, MOST_LOAD, Simulation
@@ -24,8 +24,9 @@ DEFAULT_BUDGET_S = 45.0
 _MEASURING, _TRIAL, _CONFIRMATION = 0.2, 0.035, 0.12
 _AMPLE_REQUESTS = 1000
 _MOST_REQUESTS = 200_000
-# A trial run of fewer requests may pass by luck, so it can lower a simulated rate but not raise it.
-_TELLING_REQUESTS = 2000
+# A trial run of fewer requests may pass by luck. To overrule the simulation, its p99 must be within
+# this share of the limit.
+_TELLING_REQUESTS, _BEYOND_LUCK = 2000, 0.5
 # The requests of a finalist's simulation, for each second of the budget.
 _SIMULATED_PER_S = 800
 _TRIALS_EACH = 4
@@ -35,6 +36,9 @@ _CLOSE_ENOUGH = 1.08
 _RETREATS = (1.0, 0.92, 0.8, 0.6, 0.35, 0.1)
 # A run in which this share of all requests is late already is given up.
 _HOPELESS = 0.03
+# A short confirmation that is in doubt goes on for so many times as long, if the budget or so
+# many seconds hold that.
+_EXTENSION, _EXTENSION_S = 4, 10.0
 _PLAINEST = ServerConfig()
 
 
@@ -65,6 +69,7 @@ class Planner:
         self._random = np.random.default_rng(1)
         self._runs: list[LoadRun] = []
         self._notices: list[str] = []
+        self._failed_confirmations = 0
         progress.stage("Measuring service times")
         self._samples = measure_service_times(
             testbed, choices, goal, _MEASURING * budget_s, clock, self._notices.append
@@ -87,6 +92,11 @@ class Planner:
             run = self._highest_rate(limit)
         if run is None:
             return Planned(None, min(each.p99_ms for each in self._runs))
+        if self._failed_confirmations > 2:
+            self._notices.append(
+                f"{self._failed_confirmations} confirmations failed where the service times "
+                "promised room. If something else was using this machine, plan again."
+            )
         plan = ServingPlan(
             now(),
             goal,
@@ -143,7 +153,7 @@ class Planner:
             )
             if (run := self._confirm(best.config if best else configs[0], rate)).passed:
                 return run
-            if rate <= self._idle_rate:
+            if rate <= self._idle_rate and share < _RETREATS[1]:
                 break
         return None
 
@@ -170,17 +180,17 @@ class Planner:
     def _bisect(self, config: ServerConfig, rate: float, limit: Limit) -> float:
         """The highest rate that a trial run carried with a margin, or 0."""
         ceiling = MOST_LOAD * self._simulation.capacity(config)
-        low, high = 0.0, math.inf
+        low, high, simulated = 0.0, math.inf, rate
         for trial in range(1, _TRIALS_EACH + 1):
             if not self._has_time(rate):
                 break
             run = self._try(config, rate)
-            if run.kept_up and run.p99_ms <= limit.aim_ms:
+            is_telling = self._is_telling(rate) or run.p99_ms <= _BEYOND_LUCK * limit.p99_ms
+            if run.kept_up and run.p99_ms <= limit.aim_ms and (is_telling or rate <= simulated):
                 low = rate
             else:
                 high = rate
-            may_rise = high < math.inf or self._is_telling(rate)
-            if low and (_CLOSE_ENOUGH * low >= min(high, ceiling) or not may_rise):
+            if _CLOSE_ENOUGH * low >= min(high, ceiling) or (low == simulated and not is_telling):
                 break
             rate = math.sqrt(low * min(high, ceiling)) if low else rate * 0.85**trial
         return low
@@ -191,7 +201,10 @@ class Planner:
 
     def _try(self, config: ServerConfig, rate: float) -> LoadRun:
         self._progress.stage(f"Trying {format_rate(rate)} requests/s with {config}")
-        return self._run(config, rate, _requests(rate, _TRIAL * self._budget_s))
+        requests = _requests(rate, _TRIAL * self._budget_s)
+        responses = self._serve(config, rate, requests)
+        self._runs.append(judge(config, rate, requests, responses, self._goal.p99_ms))
+        return self._runs[-1]
 
     def _confirm(self, config: ServerConfig, rate: float) -> LoadRun:
         """A run on new arrivals, after the choice, so that the figures owe nothing to selection."""
@@ -200,16 +213,23 @@ class Planner:
             requests = _requests(rate, _TRIAL * self._budget_s)
         about = format_duration(self._seconds(rate, requests))
         self._progress.stage(f"Confirming {format_rate(rate)} requests/s with {config} ({about})")
-        return self._run(config, rate, requests)
+        limit_ms, responses = self._goal.p99_ms, self._serve(config, rate, requests)
+        run, more = judge(config, rate, requests, responses, limit_ms), _EXTENSION * requests
+        # One stall fails a short run whose p99 is within the limit. The late requests still count.
+        is_in_doubt = limit_ms and run.kept_up and not run.passed and run.p99_ms <= limit_ms
+        if is_in_doubt and self._seconds(rate, more) < max(self._left_s, _EXTENSION_S):
+            responses = responses.followed_by(self._serve(config, rate, more))
+            run = judge(config, rate, requests + more, responses, limit_ms)
+        self._runs.append(run)
+        self._failed_confirmations += not run.passed
+        return run
 
-    def _run(self, config: ServerConfig, rate: float, requests: int) -> LoadRun:
+    def _serve(self, config: ServerConfig, rate: float, requests: int) -> Responses:
         limit_ms = self._goal.p99_ms
         # Without a limit, only a queue that holds a good part of the whole run is hopeless.
         late_s = limit_ms / 1000 if limit_ms else requests / rate / 4
         arrivals = poisson_arrivals(rate, requests, self._random)
-        responses = self._testbed.serve(config, arrivals, late_s, int(_HOPELESS * requests))
-        self._runs.append(judge(config, rate, requests, responses, limit_ms))
-        return self._runs[-1]
+        return self._testbed.serve(config, arrivals, late_s, int(_HOPELESS * requests))
 
     def _confirming_requests(self, rate: float) -> int:
         return _requests(rate, _CONFIRMATION * self._budget_s)
@@ -224,7 +244,7 @@ class Planner:
 
     def _seconds(self, rate: float, requests: int) -> float:
         """About how long a run takes, given that it skips idle spells."""
-        return requests * min(1 / rate, self._alone_ms / 1000 + 0.015)
+        return requests * min(1 / rate, self._alone_ms / 1000 + 2 * LONGEST_IDLE_S)
 
     @property
     def _left_s(self) -> float:

@@ -21,6 +21,8 @@ class QueueingTestbed:
         self.now, self.warmed = 0.0, {}
         # Open-loop runs are so many times slower than the service times promised.
         self.slowdown = 1.0
+        # So many of the next open-loop runs have one request that takes a second.
+        self.stalls = 0
 
     def warm(self, contexts, sizes):
         if contexts > self.fits:
@@ -47,5 +49,8 @@ class QueueingTestbed:
             late += bisect_right(arrivals, kernels_free - late_s, head, head + size) - head
             finished.append(kernels_free), counts.append(size), service.append(kernels_free - start)
             head += size
-        self.now += min(kernels_free, sum(service) + 0.01 * len(service))
-        return Responses(np.repeat(finished, counts) - arrivals[:head], np.array(service))
+        self.now += min(kernels_free, sum(service) + 0.002 * len(service))
+        latencies = np.repeat(finished, counts) - arrivals[:head]
+        if is_open and self.stalls:
+            latencies[head // 2], self.stalls = 1.0, self.stalls - 1
+        return Responses(latencies, np.array(service))

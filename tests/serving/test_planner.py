@@ -63,6 +63,19 @@ def test_real_runs_overrule_the_simulation():
     assert 0.7 < plan.rate_per_s * 1.6 * 0.56e-3 < 1
 
 
+def test_a_stall_extends_a_short_confirmation_and_costs_no_device():
+    testbed = QueueingTestbed()
+    testbed.stalls = 1
+    plan = plan_for(Goal(5, rate_per_s=10), testbed, largest=1, contexts=1).plan
+    assert (plan.gpus, [run.requests for run in plan.runs]) == (1, [5 * FEWEST_REQUESTS])
+
+
+def test_a_plan_far_below_its_promise_says_so():
+    testbed = QueueingTestbed()
+    testbed.slowdown = 8
+    assert "plan again" in plan_for(Goal(20), testbed, largest=1, contexts=1).plan.notices[0]
+
+
 def test_a_light_load_gets_the_plainest_server():
     plan = plan_for(Goal(rate_per_s=2), largest=4).plan
     assert (plan.contexts, plan.queue_delay_ms, plan.gpus, plan.rate_per_s) == (1, 0, 1, 2)
