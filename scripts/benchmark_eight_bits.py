@@ -1,61 +1,106 @@
-"""What INT8 costs a trained classifier on real pictures, on the GPU.
+"""INT8 engines of the zoo's models on the GPU: their speed, and their error beside its simulation.
 
-Usage: python scripts/benchmark_eight_bits.py FOLDER [--tactic-sources LIST]
-FOLDER has `resnet18-trained` and `pictures` from export_models.py.
+Usage: python scripts/benchmark_eight_bits.py FOLDER NAME ... [OPTIONS]
+FOLDER is from prepare_zoo.py. Each engine is judged on sets that did not calibrate it.
 """
 
 import argparse
-import tempfile
+import sys
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-import numpy as np
+from entropy_rival import build_with_entropy_calibrator
+from quantizing import Subject, subject
 
 from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.choice import BackendChoice, choose_backend
 from tacticopt.backends.protocol import Plan
-from tacticopt.core.recipe import Recipe
-from tacticopt.core.source import Source
-from tacticopt.data.split import calibration_sets
-from tacticopt.model.reading import read_model
-from tacticopt.quantization.calibration import calibrate
+from tacticopt.backends.timers import loaded_timer
+from tacticopt.core.knobs import CUDA_GRAPH, PRECISION, Settings
+from tacticopt.core.recipe import NO_RECIPE, PLAIN_QDQ, Recipe
+from tacticopt.measure.race import RacePlan, run_race
+from tacticopt.measure.statistics import speedup
+from tacticopt.quantization.simulation import Simulation
 from tacticopt.reference.outputs import compute_reference
-from tacticopt.tuning.request import Options, resolve
+from tacticopt.report.summary import format_ratio
+from tacticopt.rewrites.pipeline import rewritten_graph
+
+FP16 = "FP16"
+
+
+def variants(model: Subject, arguments: argparse.Namespace) -> dict[str, tuple[Settings, Recipe]]:
+    settings = model.settings
+    found = {FP16: ({**settings, PRECISION: "fp16"}, NO_RECIPE), "INT8": (settings, NO_RECIPE)}
+    for count in arguments.left_out:
+        groups = model.analysis.most_harmful_first(settings)[:count]
+        nodes = tuple(node for group in groups for node in group.nodes)
+        found[f"INT8, {count} groups left out"] = settings, Recipe(unquantized=nodes)
+    for knob, value in (("quantize_attention", True), ("weight_scales", "tensor")):
+        if arguments.forms and knob in settings:
+            found[f"INT8, {knob}={value}"] = {**settings, knob: value}, NO_RECIPE
+    return found
+
+
+def compare(model: Subject, choice: BackendChoice, arguments: argparse.Namespace) -> None:
+    builder = choice.builder(runtime := choice.runtime())
+    source, plans = model.source, {}
+    expected = compute_reference(source.path, model.unseen, made_up=False)
+    l2 = partial(Gate(source.model.outputs, {}, 1.0).judge, expected[:1])
+
+    def judge(name: str, folder: Path, settings: Settings) -> list:
+        cache = folder / runtime.cache_file if runtime.cache_file else None
+        launched = {**settings, CUDA_GRAPH: True}
+        plans[name] = Plan(folder / runtime.engine_file, cache, launched, source.model.outputs)
+        with closing(runtime.open(plans[name])) as session:
+            found = [session.run(arrays) for arrays in model.unseen]
+            session.save_cache()
+        print(f"  {name}: {model.accuracy(expected, found)}")
+        return found
+
+    for name, (settings, recipe) in variants(model, arguments).items():
+        (folder := source.scratch / name).mkdir()
+        calibrated = replace(source, calibration=model.analysis.calibration_file(settings))
+        builder.build(calibrated.for_engine(), settings, folder, recipe=recipe)
+        found = judge(name, folder, settings)
+        if name != FP16:
+            own = model.analysis.calibration(settings)
+            graph, form = rewritten_graph(source, settings), PLAIN_QDQ.under(settings)
+            simulation = Simulation(graph, folder / "simulation.onnx", "int8", own, form)
+            nodes = {site.node for site in own.without(recipe.unquantized)}
+            (simulated,) = map(list, simulation.outputs([nodes], model.unseen[:1]))
+            errors = l2(found[:1]).worst.error, l2(simulated).worst.error
+            print("    L2 on one set {:.4f}, and {:.4f} in simulation".format(*errors))
+    if arguments.entropy:
+        (folder := source.scratch / "entropy").mkdir()
+        batches = model.sets.for_calibration()
+        build_with_entropy_calibrator(runtime, source, batches, folder / runtime.engine_file)
+        judge("TensorRT's entropy calibrator", folder, model.settings)
+    workload = [(model.unseen[0], 1.0)]
+    loaders = {n: partial(loaded_timer, runtime, p, workload, "median") for n, p in plans.items()}
+    lanes = run_race(loaders, RacePlan(measured_against=FP16), runtime.conditions).lanes
+    for name in (each for each in lanes if each != FP16):
+        print(f"  {name}: {format_ratio(speedup(lanes[FP16].figures, lanes[name].figures))} FP16")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="+", metavar="NAME")
+    parser.add_argument("--left-out", type=int, nargs="*", default=[], metavar="GROUPS")
+    parser.add_argument("--forms", action="store_true", help="also each other Q/DQ form")
+    parser.add_argument("--entropy", action="store_true", help="also TensorRT's own calibrator")
     parser.add_argument("--tactic-sources")
     arguments = parser.parse_args()
-    path = arguments.folder / "resnet18-trained.onnx"
     choice = BackendChoice(choose_backend("auto"))
-    builder, model = choice.builder(runtime := choice.runtime()), read_model(path)
-    pictures, sources = arguments.folder / "pictures.npy", arguments.tactic_sources
-    resolved = resolve(Options(inputs=pictures, tactic_sources=sources), model, builder)
-    sets = [batch.inputs for batch in resolved.dataset]
-    split = resolved.dataset.split().without_holding_out()
-    held_out = [sets[index] for index in split.selection]
-    reference = compute_reference(path, held_out, made_up=False)
-    calibration = calibrate(path, list(calibration_sets(sets, split.calibration)))
-    head = tuple(site.node for site in calibration.sites if site.kind == "product")
-    with tempfile.TemporaryDirectory() as name:
-        scratch, settings = Path(name), {"precision": "int8+fp16"}
-        ranges = calibration.write(scratch / "calibration.json")
-        source = Source(path, model, resolved.request, (), scratch, ranges)
-        builder.build(source, settings, scratch, recipe=Recipe(unquantized=head))
-        plan = Plan(scratch / runtime.engine_file, None, settings, model.outputs)
-        with closing(runtime.open(plan)) as session:
-            outputs = [session.run(arrays) for arrays in held_out]
-    expected, found = (np.vstack([each["logits"] for each in s]) for s in (reference, outputs))
-    print(f"{runtime.target}, INT8 but for {', '.join(head)}, on {len(found)} held-out pictures")
-    for kind in ("l2", "cosine", "topk"):
-        print(f"  {Gate(model.outputs, {'logits': kind}, 0.01).judge(reference, outputs)}")
-    first = expected.argmax(axis=1, keepdims=True)
-    for count in (1, 5):
-        kept = (np.argsort(-found, axis=1)[:, :count] == first).sum()
-        print(f"  FP32's first class is among INT8's first {count} for {kept} pictures")
+    library, sources = choice.runtime().library, arguments.tactic_sources
+    for name in arguments.names:
+        print(f"{name} on {library.title}")
+        with subject(arguments.folder, name, library, tactic_sources=sources) as model:
+            compare(model, choice, arguments)
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(line_buffering=True)
     main()

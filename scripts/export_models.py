@@ -1,8 +1,7 @@
 """Export the benchmark's models to ONNX, and cut real pictures into input sets.
 
 Usage: python scripts/export_models.py FOLDER [NAME ...]
-Needs torch, torchvision, timm, transformers and scikit-image. The weights are seeded and random,
-but for `resnet18-trained`: that one downloads timm/resnet18.a1_in1k from Hugging Face.
+Needs torch, torchvision, timm, transformers and scikit-image. The weights are seeded and random.
 """
 
 import sys
@@ -56,10 +55,10 @@ def export_torchvision(name: str, path: Path, batch: int | None = 1) -> None:
     export(getattr(torchvision.models, name)(), {"image": image}, "logits", path, not batch)
 
 
-def export_timm(name: str, path: Path, batch: int, pretrained: bool = False) -> None:
+def export_timm(name: str, path: Path, batch: int) -> None:
     import timm
 
-    module = timm.create_model(name, pretrained=pretrained)
+    module = timm.create_model(name)
     export(module, {"image": torch.randn(batch, 3, 224, 224)}, "logits", path)
 
 
@@ -109,7 +108,6 @@ EXPORTERS: dict[str, Callable[[Path], None]] = {
     "mobilenetv3": partial(export_timm, "mobilenetv3_large_100", batch=1),
     "bert-base": export_bert,
     "vit-s": partial(export_timm, "vit_small_patch16_224", batch=8),
-    "resnet18-trained": partial(export_timm, "resnet18.a1_in1k", batch=32, pretrained=True),
     "pictures": export_pictures,
 }
 

@@ -92,6 +92,9 @@ def search(name: str, model: Path, store: Path, options: Sequence[object]) -> tu
     if record.task:
         print(f"  {record.task}")
     print(f"  within 3% of the winner after {builds_until_near(record)} builds")
+    for trial in (each for each in record.trials if each.predicted_error is not None):
+        errors = f"error {trial.error:.2g}, predicted {trial.predicted_error:.2g}"
+        print(f"  trial {trial.number}: {errors}")
     for knob, gain in gains_of_rewrites(record).items():
         print(f"  {knob} gains {gain:.3f}x")
     return entry, share

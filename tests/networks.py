@@ -68,3 +68,49 @@ def wide_product(operator="MatMul"):
     product = node(operator, ["x", *(each.name for each in weights)], "y")
     tensors = [value("x", [256, 3072])], [value("y", [256, 256])]
     return model([product], *tensors, weights), [{"x": rng.random((256, 3072), np.float32)}]
+
+
+def tokens(count, seed=0):
+    return np.random.default_rng(seed).normal(size=(count, 8, 32)).astype("f")
+
+
+def two_branches():
+    """Rounding is coarsest in a branch that hardly counts. In the other, large terms cancel."""
+    rng = np.random.default_rng(0)
+    turns = [np.linalg.qr(rng.normal(size=(32, 32)))[0] for _ in range(6)]
+    weights = [constant(f"w{n}", turn.astype("f")) for n, turn in enumerate(turns)]
+    large = rng.normal(0, 1.5, (32, 32))
+    weights += [
+        constant("pair", np.vstack([turns[0] / 2 + large, turns[0] / 2 - large]).astype("f"))
+    ]
+    weights += [constant("faint", np.float32(1e-4))]
+    nodes = [node("MatMul", ["x", "w1"], "a"), node("Concat", ["a", "a"], "twice", axis=2)]
+    nodes += [node("MatMul", ["twice", "pair"], "cancelled"), node("MatMul", ["x", "w2"], "b")]
+    nodes += [node("Mul", ["b", "b"], "square"), node("Mul", ["square", "square"], "spiky")]
+    nodes += [node("MatMul", ["spiky", "w3"], "coarse"), node("Mul", ["coarse", "faint"], "quiet")]
+    nodes += [node("MatMul", ["b", "w4"], "c"), node("Sum", ["cancelled", "quiet", "c"], "y")]
+    return model(nodes, [value("x", [4, 8, 32])], [value("y", [4, 8, 32])], weights)
+
+
+def attention_block(outlier=1.0):
+    """`outlier` scales one channel of the projections' input, and their weights undo that."""
+    rng = np.random.default_rng(0)
+    gains = np.r_[outlier, np.ones(31)].astype("f")
+    weights = [constant("gains", gains), constant("scale", np.float32(0.2))]
+    weights += [
+        constant(f"w_{name}", rng.normal(0, 0.2, (32, 32)).astype("f") / gains[:, None])
+        for name in "qkv"
+    ]
+    weights += [weight(rng, "w_y", (32, 48), std=0.2)]
+    nodes = [node("Mul", ["x", "gains"], "normed")]
+    nodes += [node("MatMul", ["normed", f"w_{name}"], name) for name in "qkv"]
+    nodes += [
+        node("Transpose", ["k"], "keys", perm=[0, 2, 1]),
+        node("MatMul", ["q", "keys"], "scores"),
+    ]
+    nodes += [
+        node("Mul", ["scores", "scale"], "scaled"),
+        node("Softmax", ["scaled"], "shares", axis=-1),
+    ]
+    nodes += [node("MatMul", ["shares", "v"], "context"), node("MatMul", ["context", "w_y"], "y")]
+    return model(nodes, [value("x", [4, 8, 32])], [value("y", [4, 8, 48])], weights)

@@ -14,6 +14,11 @@ _TOKENS = "input_ids:32x128,attention_mask:32x128"
 _CACHE = ",".join(
     f"past_key_values.{layer}.{part}:8x12x127x64" for layer in range(6) for part in ("key", "value")
 )
+_FASHION = {
+    "fashion": "timm/resnet50.a1_in1k",
+    "fashion18": "timm/resnet18.a1_in1k",
+    "fashion-mobile": "timm/mobilenetv2_100.ra_in1k",
+}
 
 MODELS: dict[str, Model] = {
     model.name: model
@@ -33,14 +38,18 @@ MODELS: dict[str, Model] = {
             packages=(*_EXPORT, *_PHOTOGRAPHS, "timm"),
             module="resnet",
         ),
-        define(
-            "fashion",
-            source="timm/resnet50.a1_in1k",
-            shapes="input:32x3x224x224",
-            packages=(*_EXPORT, *_PHOTOGRAPHS, "timm"),
-            options=("--preprocess", "imagenet", "--gate", "top1", "--tolerance", "1%"),
-            headline=False,
-            in_torch=False,
+        *(
+            define(
+                name,
+                source=source,
+                shapes="input:32x3x224x224",
+                packages=(*_EXPORT, *_PHOTOGRAPHS, "timm"),
+                options=("--preprocess", "imagenet", "--gate", "top1", "--tolerance", "1%"),
+                module="fashion",
+                headline=False,
+                in_torch=False,
+            )
+            for name, source in _FASHION.items()
         ),
         define(
             "dinov2",

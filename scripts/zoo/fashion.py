@@ -1,4 +1,4 @@
-"""A labelled classifier: a linear head, fitted on Fashion-MNIST, on a frozen ImageNet ResNet.
+"""A labelled classifier: a linear head, fitted on Fashion-MNIST, on a frozen ImageNet network.
 
 Fashion-MNIST is by Han Xiao, Kashif Rasul and Roland Vollgraf of Zalando Research (MIT licence).
 The head is fitted on pictures of the training set, and `inputs/` holds pictures of the test set.

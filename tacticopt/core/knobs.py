@@ -11,6 +11,8 @@ Settings = dict[str, Value]
 
 CUDA_GRAPH = "cuda_graph"
 PRECISION = "precision"
+QUANTIZE_ATTENTION = "quantize_attention"
+WEIGHT_SCALES = "weight_scales"
 # The value of a build route that is left at TensorRT's default.
 UNSET = "default"
 
@@ -48,6 +50,8 @@ class Knob:
     is_bundled: bool = False
     # False where the lead changes the results by more than rounding, as an approximation does.
     is_exact: bool = True
+    # The knob changes only 8-bit engines, and a search without such a precision drops it.
+    needs_eight_bits: bool = False
 
     @property
     def named_values(self) -> tuple[Value, ...]:

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 from tacticopt.core.files import write_atomically
+from tacticopt.core.knobs import QUANTIZE_ATTENTION, WEIGHT_SCALES, Settings
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.core.units import counted
 
@@ -16,8 +17,9 @@ CALIBRATION_FILE = "calibration.json"
 
 # Kinds of quantizable node. "stem" is an ungrouped Conv with few input channels, as on an image;
 # "depthwise" is a grouped Conv with few channels per group; "convolution" is any other Conv;
-# "product" is a MatMul or Gemm with a constant weight; "residual" is a skip connection's Add.
-SiteKind = Literal["stem", "depthwise", "convolution", "product", "residual"]
+# "product" is a MatMul or Gemm with a constant weight; "residual" is a skip connection's Add;
+# "attention" is the MatMul before or after a Softmax.
+SiteKind = Literal["stem", "depthwise", "convolution", "product", "residual", "attention"]
 
 
 @dataclass(frozen=True)
@@ -66,24 +68,32 @@ class Site:
     kind: SiteKind
     # The index of the quantized input.
     position: int
-    # The input's largest magnitude.
+    # The largest magnitude that the input's scale covers, after equalization and smoothing.
     peak: float
-    # The quantization noise-to-signal power ratio, for each 8-bit type.
+    # Local noise-to-signal ratios, which only release 0.1.0 fills in.
     noise: dict[str, float]
     # Multiplications in one inference.
     work: float
     # The input's mean and largest magnitude by channel, where it has channels.
     means: tuple[float, ...] = ()
     peaks: tuple[float, ...] = ()
-    # For a residual addition, the convolution that it fuses with.
+    # The node that it fuses with: a residual's convolution, or attention's other product.
     partner: str | None = None
     # The number of elements in the input.
     size: float = 0.0
+    # SmoothQuant's divisor for each input channel, by which the weights are multiplied.
+    smoothing: tuple[float, ...] = ()
+    # Sites that quantize the same tensor have the same name here.
+    tensor: str = ""
 
 
 @dataclass(frozen=True)
 class Calibration:
     sites: tuple[Site, ...] = ()
+    # How the scales were chosen, in words.
+    method: str = "max calibration"
+    # The simulated L2 error of each method that was tried.
+    errors: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def read(cls, path: Path) -> "Calibration":
@@ -94,14 +104,36 @@ class Calibration:
         return path
 
     def of_kinds(self, kinds: Collection[str]) -> "Calibration":
-        return Calibration(tuple(site for site in self.sites if site.kind in kinds))
+        return replace(self, sites=tuple(site for site in self.sites if site.kind in kinds))
+
+    def under(self, settings: Settings) -> "Calibration":
+        """The sites that a build with these settings quantizes, unless its recipe says not to."""
+        is_wanted = settings.get(QUANTIZE_ATTENTION)
+        return replace(
+            self, sites=tuple(s for s in self.sites if s.kind != "attention" or is_wanted)
+        )
 
     def without(self, nodes: Collection[str]) -> list[Site]:
-        """Return the sites other than `nodes`, and other than their fused residual additions.
-
-        A residual addition gains nothing once its convolution is unquantized.
-        """
+        """Return the sites other than `nodes`, and other than those that only fuse with them."""
         return [s for s in self.sites if s.node not in nodes and s.partner not in nodes]
+
+
+@dataclass(frozen=True)
+class QdqForm:
+    """How Q/DQ nodes are written, which decides what a TensorRT can fuse."""
+
+    # One pair serves all readers of a tensor. TensorRT 8 fuses only a pair for each reader.
+    shares_pairs: bool = False
+    # A product's weights are stored as [out, in].
+    transposes_weights: bool = False
+    # A product's INT8 weights have one scale, instead of one for each output channel.
+    has_tensor_scales: bool = False
+
+    def under(self, settings: Settings) -> "QdqForm":
+        return replace(self, has_tensor_scales=settings.get(WEIGHT_SCALES) == "tensor")
+
+
+PLAIN_QDQ = QdqForm()
 
 
 def eight_bit_type(precision: object) -> str | None:

@@ -1,5 +1,6 @@
 """The record that a search leaves beside its engine. docs/store.md describes its JSON."""
 
+import math
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Literal
@@ -162,10 +163,17 @@ class Trial:
     excess: str | None = None
     # Nodes that need FP32 and may have got FP16. Such an engine is a baseline, and cannot win.
     unguarded: tuple[str, ...] = ()
+    # For a partly quantized engine: the gate's error as predicted by simulation, before the build.
+    predicted_error: float | None = None
 
     @property
     def is_accurate(self) -> bool:
         return self.status != "failed" and self.accuracy is not None and self.accuracy.passed
+
+    @property
+    def error(self) -> float:
+        """The gate's error on the worst output, or infinity if the engine was not judged."""
+        return self.accuracy.worst.error if self.accuracy else math.inf
 
     @property
     def fault(self) -> str:
@@ -242,6 +250,8 @@ class Record:
     files: dict[str, str] = field(default_factory=dict)
     # The winner's figure under a task metric.
     task: TaskFigure | None = None
+    # For an 8-bit winner: how its scales were chosen, in words.
+    calibration_method: str | None = None
 
     @property
     def gates(self) -> dict[str, str]:

@@ -1,110 +1,149 @@
-"""Max calibration: find the quantizable nodes, and measure the ranges of their inputs."""
+"""Calibration: measure the inputs of the quantizable nodes, and turn the statistics into scales."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto
+from onnx import NodeProto
 
-from tacticopt.core.recipe import EIGHT_BITS, Calibration, Site, SiteKind
+from tacticopt.core.recipe import Calibration, Site
 from tacticopt.core.saved_sets import Sets
 from tacticopt.core.tensors import Array
-from tacticopt.model.graph import constants, data_tensors
+from tacticopt.model.graph import constants
 from tacticopt.model.node_names import read_with_node_names
-from tacticopt.model.nodes import DEFAULT_DOMAINS, attributes
+from tacticopt.model.nodes import attributes
 from tacticopt.model.weights import read_array
-from tacticopt.quantization.rounding import noise, output_axis, scale_for, weight_scale
-from tacticopt.reference.activations import watch
+from tacticopt.quantization.clipping import CLIPPINGS
+from tacticopt.quantization.cross_layer_equalization import Factors, equalizing_factors
+from tacticopt.quantization.rounding import output_axis
+from tacticopt.quantization.sites import Place, find_places
+from tacticopt.quantization.smooth_quant import smoothing_divisors
+from tacticopt.reference.activations import Activity, Channels, watch
 
-# With fewer input channels a convolution cannot fill an 8-bit tensor core.
-_FEWEST_CHANNELS = 16
+
+@dataclass(frozen=True)
+class Method:
+    # A key of `CLIPPINGS`.
+    clipping: str = "max"
+    # SmoothQuant's alpha, if the inputs of matrix products are smoothed.
+    alpha: float | None = None
+
+    def __str__(self) -> str:
+        smoothing = "" if self.alpha is None else f", SmoothQuant with alpha {self.alpha:g}"
+        return f"{self.clipping} calibration{smoothing}"
 
 
-class _Place(NamedTuple):
-    node: NodeProto
-    kind: SiteKind
-    position: int = 0
-    partner: str | None = None
-
-    @property
-    def tensor(self) -> str:
-        return str(self.node.input[self.position])
+_PLAIN = Method()
 
 
 def calibrate(path: Path, sets: Sets) -> Calibration | None:
-    """Return each quantization site's statistics, or None if ONNX Runtime cannot run the model."""
-    model = read_with_node_names(path)
-    stored, places = constants(model.graph), list(_places(model))
-    if not places:
-        return Calibration()
-    weighted = [place.node for place in places if place.kind != "residual"]
-    weight_noise = {
-        node.name: _weight_noise(node, read_array(stored[node.input[1]], path.parent))
-        for node in weighted
-    }
-    uses = {node.name: _uses(node, stored[node.input[1]].dims) for node in weighted}
-    ranks = {node.name: len(stored[node.input[1]].dims) for node in weighted if _has_channels(node)}
-    by_channel = [place for place in places if (place.partner or place.node.name) in ranks]
-    tensors = list(dict.fromkeys(place.tensor for place in places))
-    tensor_ranks = {place.tensor: ranks[place.partner or place.node.name] for place in by_channel}
-    if (activity := watch(model, path.parent, tensors, sets, tensor_ranks)) is None:
-        return None
-    sites = []
-    for place in places:
-        seen, name = activity[place.tensor], place.node.name
-        # No clipping: clipping errors add up over the layers, whereas rounding errors cancel.
-        noises = {
-            kind: noise(seen.sample, scale_for(seen.peak, kind), kind)
-            + weight_noise.get(name, {}).get(kind, 0.0)
-            for kind in (EIGHT_BITS if np.isfinite(seen.peak) else ())
-        }
-        has_channels = (
-            (place.partner or name) in ranks and seen.means is not None and seen.means.ndim == 1
+    """Max calibration, or None if ONNX Runtime cannot run the model."""
+    return Calibrator(path, sets).calibration()
+
+
+class Calibrator:
+    """Runs the model once, and can then give the calibration of any method."""
+
+    def __init__(self, path: Path, sets: Sets) -> None:
+        self._folder = path.parent
+        self._graph = graph = read_with_node_names(path).graph
+        self._stored = constants(graph)
+        places = find_places(graph)
+        self._nodes = {node.name: node for node in graph.node}
+        layouts: dict[str, Channels] = {}
+        for place in places:
+            if layout := self._channels(place):
+                layouts.setdefault(place.tensor, layout)
+        tensors = list(dict.fromkeys(place.tensor for place in places))
+        activity = (
+            watch(read_with_node_names(path), path.parent, tensors, sets, layouts) if places else {}
         )
-        means, peaks = (
-            tuple(values.tolist()) if values is not None and has_channels else ()
-            for values in (seen.means, seen.peaks)
+        self._has_run = activity is not None
+        self._activity = activity or {}
+        self._layouts = layouts
+        self._places = [place for place in places if activity and self._is_worthwhile(place)]
+
+    def calibration(self, method: Method = _PLAIN) -> Calibration | None:
+        if not self._has_run:
+            return None
+        peaks = {p.tensor: peaks for p in self._places if (peaks := self._peaks(p)) is not None}
+        factors = equalizing_factors(self._graph, peaks)
+        divisors = {} if method.alpha is None else self._divisors(factors, method.alpha)
+        sites = (self._site(place, method, factors, divisors) for place in self._places)
+        return Calibration(tuple(sites), str(method))
+
+    def _site(
+        self, place: Place, method: Method, factors: dict[str, Factors], divisors: dict[str, Array]
+    ) -> Site:
+        seen, node = self._activity[place.tensor], place.node
+        peaks, smoothing = self._peaks(place), divisors.get(node.name)
+        own = factors.get(place.partner or node.name, Factors())
+        gains = own.read if place.has_weight else own.written
+        gains = gains if smoothing is None else 1 / smoothing
+        sample, peak = seen.sample, seen.peak
+        if peaks is not None and gains is not None:
+            sample, peak = sample * gains[seen.sample_channels], float((peaks * gains).max())
+        # Attention's few large probabilities carry its result, and must not be clipped.
+        limit = peak if place.kind == "attention" else CLIPPINGS[method.clipping](sample, peak)
+        return Site(
+            node.name,
+            place.kind,
+            place.position,
+            limit,
+            noise={},
+            work=seen.size * (_uses(node, self._dims(node)) if place.has_weight else 0.0),
+            means=_listed(None if peaks is None else seen.means),
+            peaks=_listed(peaks),
+            partner=place.partner,
+            size=seen.size,
+            smoothing=_listed(smoothing),
+            tensor=place.tensor,
         )
-        work = seen.size * uses.get(name, 0.0)
-        kind, position, partner = place.kind, place.position, place.partner
-        sites.append(
-            Site(name, kind, position, seen.peak, noises, work, means, peaks, partner, seen.size)
-        )
-    return Calibration(tuple(site for site in sites if site.noise))
 
+    def _divisors(self, factors: dict[str, Factors], alpha: float) -> dict[str, Array]:
+        """Products that read one tensor get the same divisors, so that they can share its Q/DQ."""
+        readers: dict[str, list[Place]] = defaultdict(list)
+        for place in self._places:
+            if place.kind == "product" and place.node.name not in factors:
+                readers[place.tensor].append(place)
+        divisors: dict[str, Array] = {}
+        for places in readers.values():
+            if (peaks := self._peaks(places[0])) is not None:
+                nodes = [place.node for place in places if self._peaks(place) is not None]
+                shared = smoothing_divisors(peaks, [*map(self._weight_peaks, nodes)], alpha)
+                divisors |= {node.name: shared for node in nodes}
+        return divisors
 
-def _places(model: ModelProto) -> Iterator[_Place]:
-    graph = model.graph
-    stored = constants(graph)
-    data = data_tensors(graph)
-    # Each convolution's result, before and after a normalization that TensorRT folds into it.
-    convolved: dict[str, tuple[int, str]] = {}
-    for index, node in enumerate(graph.node):
-        if node.domain not in DEFAULT_DOMAINS or not node.input or node.input[0] not in data:
-            continue
-        weight = stored.get(node.input[1]) if len(node.input) > 1 else None
-        has_weight = weight is not None and weight.data_type == TensorProto.FLOAT
-        if weight and has_weight and node.op_type == "Conv":
-            convolved[node.output[0]] = index, node.name
-            thin: SiteKind = "depthwise" if attributes(node).get("group", 1) > 1 else "stem"
-            yield _Place(node, thin if weight.dims[1] < _FEWEST_CHANNELS else "convolution")
-        elif weight and has_weight and node.op_type in ("Gemm", "MatMul") and len(weight.dims) == 2:
-            yield _Place(node, "product")
-        elif node.op_type == "BatchNormalization" and node.input[0] in convolved:
-            convolved[node.output[0]] = convolved[node.input[0]]
-        elif node.op_type == "Add" and node.input[1] in data:
-            # The convolution's operand stays unquantized, so that Conv and Add fuse.
-            fused = [(*convolved[n], at) for at, n in enumerate(node.input) if n in convolved]
-            if fused and node.input[0] != node.input[1]:
-                _, partner, position = min(fused)
-                yield _Place(node, "residual", 1 - position, partner)
+    def _weight_peaks(self, node: NodeProto) -> Array:
+        weight = read_array(self._stored[node.input[1]], self._folder)
+        return np.asarray(np.abs(weight).max(axis=output_axis(node)))
 
+    def _is_worthwhile(self, place: Place) -> bool:
+        """A product of a single row uses no tensor core, so Q/DQ would only slow it."""
+        seen: Activity = self._activity[place.tensor]
+        is_one_row = place.kind == "product" and seen.size <= self._width(place.node)
+        return math.isfinite(seen.peak) and not is_one_row
 
-def _has_channels(node: NodeProto) -> bool:
-    """Whether the node's input has its channels on axis 1."""
-    return node.op_type in ("Conv", "Gemm") and not attributes(node).get("transA")
+    def _peaks(self, place: Place) -> Array | None:
+        """The input's peaks by this node's channels. Another reader may see other channels."""
+        is_own = (layout := self._channels(place)) and layout == self._layouts[place.tensor]
+        return self._activity[place.tensor].peaks if is_own else None
+
+    def _channels(self, place: Place) -> Channels | None:
+        node = self._nodes[place.partner or place.node.name]
+        if place.kind == "attention" or attributes(node).get("transA"):
+            return None
+        is_product = place.kind == "product"
+        return Channels(None, self._width(node)) if is_product else Channels(len(self._dims(node)))
+
+    def _dims(self, node: NodeProto) -> Sequence[int]:
+        return tuple(self._stored[node.input[1]].dims)
+
+    def _width(self, product: NodeProto) -> int:
+        return self._dims(product)[1 - output_axis(product)]
 
 
 def _uses(node: NodeProto, dims: Sequence[int]) -> float:
@@ -114,7 +153,5 @@ def _uses(node: NodeProto, dims: Sequence[int]) -> float:
     return float(dims[output_axis(node)] * reach / given.get("group", 1))
 
 
-def _weight_noise(node: NodeProto, weight: Array) -> dict[str, float]:
-    # Every 16th row is enough to estimate the noise.
-    rows = weight[:: max(1, min(16, len(weight) // 16))]
-    return {kind: noise(rows, weight_scale(node, rows, kind), kind) for kind in EIGHT_BITS}
+def _listed(values: Array | None) -> tuple[float, ...]:
+    return () if values is None else tuple(values.tolist())

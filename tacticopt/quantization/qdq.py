@@ -1,11 +1,13 @@
 """Explicit quantization: insert symmetric Q/DQ pairs, which TensorRT fuses into 8-bit kernels."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from copy import deepcopy
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from onnx import (
-    GraphProto,
     ModelProto,
     NodeProto,
     TensorProto,
@@ -15,7 +17,7 @@ from onnx import (
 )
 
 from tacticopt.core.errors import BackendError
-from tacticopt.core.recipe import Calibration, Site
+from tacticopt.core.recipe import PLAIN_QDQ, Calibration, QdqForm, Site
 from tacticopt.core.tensors import Array
 from tacticopt.model.element_types import float_tensors
 from tacticopt.model.graph import FreshNames, constants, drop_unread, replace_nodes
@@ -23,7 +25,7 @@ from tacticopt.model.node_names import descendants_of, read_with_node_names
 from tacticopt.model.nodes import attributes, opset_of
 from tacticopt.model.weights import WeightPool, read_array
 from tacticopt.quantization.cross_layer_equalization import Factors, equalizing_factors
-from tacticopt.quantization.rounding import DTYPES, balanced, output_axis, scale_for, weight_scale
+from tacticopt.quantization.rounding import DTYPES, balanced, output_axis, scale_for
 
 # The first opsets with per-channel scales, and with FP8 types and FP16 scales.
 _PER_CHANNEL = 13
@@ -36,125 +38,157 @@ def quantize_model(
     kind: str,
     calibration: Calibration,
     left_out: Iterable[str] = (),
+    form: QdqForm = PLAIN_QDQ,
 ) -> None:
     """Write a Q/DQ copy of `source`, which is the calibrated model or its FP16 conversion."""
-    model = read_with_node_names(source)
-    sites = calibration.without(descendants_of(left_out, model.graph))
-    is_wide, by_node = float_tensors(model), {site.node: site for site in sites}
-    inputs = [n.input[by_node[n.name].position] for n in model.graph.node if n.name in by_node]
-    is_narrow = kind == "fp8" or not is_wide.issuperset(inputs)
-    if (raised := _at_least(model, _NARROW_FLOATS if is_narrow else _PER_CHANNEL)) is not model:
-        # Raising the opset may rename tensors.
-        model, is_wide = raised, float_tensors(raised)
-    writer = _Writer(model.graph, source.parent, kind)
-    factors = equalizing_factors(
-        model.graph, _peaks(model.graph, by_node) if kind == "int8" else {}
-    )
-    for node in model.graph.node:
-        if node.name in factors:
-            writer.equalize(node, factors[node.name])
-        after = []
-        if site := by_node.get(node.name):
-            in_fp32 = node.input[site.position] in is_wide
-            if not in_fp32 and (kind, site.kind) == ("int8", "product"):
-                in_fp32, after = True, [writer.widen(node)]
-            writer.quantize(node, site, factors.get(node.name, Factors()), in_fp32)
-        writer.nodes += [node, *after]
-    replace_nodes(model.graph, writer.nodes)
-    drop_unread(model.graph)
-    WeightPool(destination.parent).save(model, source.parent, destination)
+    quantizer = Quantizer(source, kind, calibration, form)
+    graph = quantizer.model.graph
+    chosen = {site.node for site in calibration.without(descendants_of(left_out, graph))}
+    groups = [quantizer.quantized(node) if node.name in chosen else [node] for node in graph.node]
+    quantizer.save([node for group in groups for node in group], destination)
 
 
-class _Writer:
-    def __init__(self, graph: GraphProto, folder: Path, kind: str) -> None:
-        self.nodes: list[NodeProto] = []
-        self._graph = graph
-        self._folder = folder
-        self._kind = kind
+class Quantizer:
+    """A model with its channels equalized, which gives the quantized form of each node."""
+
+    def __init__(self, source: Path, kind: str, calibration: Calibration, form: QdqForm) -> None:
+        self._folder, self._kind, self._form = source.parent, kind, form
+        self._sites: dict[str, list[Site]] = defaultdict(list)
+        for site in calibration.sites:
+            self._sites[site.node].append(site)
+        model = read_with_node_names(source)
+        self._fp32 = float_tensors(model)
+        is_narrow = kind == "fp8" or not self._fp32.issuperset(n for n, _ in self._inputs(model))
+        self.model = _at_least(model, _NARROW_FLOATS if is_narrow else _PER_CHANNEL)
+        if self.model is not model:
+            # Raising the opset may rename tensors.
+            self._fp32 = float_tensors(self.model)
+        graph = self.model.graph
+        self.fresh = FreshNames(graph)
         self._stored = constants(graph)
-        self._fresh = FreshNames(graph)
+        self._nodes: list[NodeProto] = []
+        self._shared: dict[tuple[object, ...], str] = {}
+        peaks = {n: np.array(site.peaks) for n, site in self._inputs(self.model) if site.peaks}
+        self._factors = equalizing_factors(graph, peaks if kind == "int8" else {})
+        for node in graph.node:
+            if node.name in self._factors:
+                self._equalize(node, self._factors[node.name])
 
-    def equalize(self, node: NodeProto, factors: Factors) -> None:
+    def quantized(self, original: NodeProto) -> list[NodeProto]:
+        """The nodes that take the place of one. Nodes must be asked for in the graph's order."""
+        node, sites, self._nodes = deepcopy(original), self._sites[original.name], []
+        is_half = node.input[sites[0].position] not in self._fp32
+        # TensorRT-RTX converts a product's integer sum to the scales' type before it scales the
+        # sum, which soon passes FP16's 65,504. So these products are FP32 ones between Casts.
+        widens = is_half and self._kind == "int8" and sites[0].kind in ("product", "attention")
+        dtype = np.float16 if is_half and not widens else np.float32
+        for site in sites:
+            node.input[site.position] = self._activation(node.input[site.position], site, dtype)
+        if sites[0].kind not in ("residual", "attention"):
+            self._quantize_weight(node, sites[0], dtype)
+        if not widens:
+            return [*self._nodes, node]
+        if any(node.input[2:]):
+            node.input[2] = self._add("Cast", [node.input[2]], "wide", to=TensorProto.FLOAT)
+        result, node.output[0] = node.output[0], self.fresh(node.output[0], "wide")
+        back = helper.make_node(
+            "Cast", node.output, [result], f"{result}/cast", to=TensorProto.FLOAT16
+        )
+        return [*self._nodes, node, back]
+
+    def save(self, nodes: Iterable[NodeProto], destination: Path) -> None:
+        replace_nodes(self.model.graph, nodes)
+        drop_unread(self.model.graph)
+        WeightPool(destination.parent).save(self.model, self._folder, destination)
+
+    def constant(self, stem: str, suffix: str, array: Array) -> str:
+        name, tensors = self.fresh(stem, suffix), self.model.graph.initializer
+        tensors.append(numpy_helper.from_array(np.asarray(array), name))
+        self._stored[name] = tensors[-1]
+        return name
+
+    def _inputs(self, model: ModelProto) -> Iterator[tuple[str, Site]]:
+        for node in model.graph.node:
+            yield from ((node.input[site.position], site) for site in self._sites[node.name])
+
+    def _equalize(self, node: NodeProto, factors: Factors) -> None:
         weight = self._read(node.input[1])
         scaled = factors.scaled_weight(node, weight.astype(np.float32))
-        node.input[1] = self._constant(node.name, "weight", scaled.astype(weight.dtype))
+        node.input[1] = self.constant(node.name, "weight", scaled.astype(weight.dtype))
         if factors.written is not None and any(node.input[2:]):
             bias = self._read(node.input[2]) * factors.written
-            node.input[2] = self._constant(node.name, "bias", bias.astype(weight.dtype))
+            node.input[2] = self.constant(node.name, "bias", bias.astype(weight.dtype))
 
-    def widen(self, node: NodeProto) -> NodeProto:
-        """Make an FP16 product an FP32 one, and return the Cast that must follow it.
+    def _activation(self, tensor: str, site: Site, dtype: type) -> str:
+        key = tensor, site.peak, site.smoothing, dtype
+        if key not in self._shared or not self._form.shares_pairs:
+            if dtype is np.float32 and tensor not in self._fp32:
+                tensor = self._add("Cast", [tensor], "wide", to=TensorProto.FLOAT)
+            if site.smoothing:
+                factors = self.constant(tensor, "smoothing", (1 / _smoothing(site)).astype(dtype))
+                tensor = self._add("Mul", [tensor, factors], "smooth")
+            self._shared[key] = self._pair(tensor, scale_for(site.peak, self._kind).astype(dtype))
+        return self._shared[key]
 
-        TensorRT-RTX converts the integer sum to the scales' type before it scales it, and a sum
-        of 8-bit products soon passes FP16's 65,504.
-        """
-        for position, name in enumerate(node.input):
-            if position == 1:
-                node.input[1] = self._constant(node.name, "weight", self._read(name).astype("f"))
-            elif name:
-                node.input[position] = wide = self._fresh(name, "wide")
-                self.nodes.append(_cast(name, wide, TensorProto.FLOAT))
-        result, node.output[0] = node.output[0], self._fresh(node.output[0], "wide")
-        return _cast(node.output[0], result, TensorProto.FLOAT16)
-
-    def quantize(self, node: NodeProto, site: Site, factors: Factors, is_wide: bool) -> None:
-        dtype = np.float32 if is_wide else np.float16
-        scale = scale_for(site.peak, self._kind)
-        node.input[site.position] = self._pair(node.input[site.position], scale.astype(dtype))
-        if site.kind == "residual":
-            return
-        weight = self._read(node.input[1]).astype(np.float32)
-        scale = weight_scale(node, weight, self._kind).astype(dtype)
+    def _quantize_weight(self, node: NodeProto, site: Site, dtype: type) -> None:
+        # Rows are output channels from here on.
+        rows: Array = np.moveaxis(
+            self._read(node.input[1]).astype(np.float32), output_axis(node), 0
+        )
+        means: Array = np.array(site.means, np.float32)
+        if site.smoothing:
+            rows, means = rows * _smoothing(site), means / _smoothing(site)
+        elif site.means and (gains := self._factors.get(node.name, Factors()).read) is not None:
+            means = means * gains
+        is_product = site.kind == "product"
+        per_channel = self._kind == "int8" and not (is_product and self._form.has_tensor_scales)
+        others = tuple(range(1, rows.ndim))
+        peaks = np.abs(rows).max(axis=others, keepdims=True) if per_channel else np.abs(rows).max()
+        scale: Array = scale_for(peaks, self._kind).astype(dtype)
         if site.means and self._kind == "int8":
-            means = np.array(site.means) * (1.0 if factors.read is None else factors.read)
-            rounded = _rounded_for(node, weight / scale, means) * scale
-            node.input[1] = self._constant(node.name, "weight", rounded.astype(dtype))
-        axis = {"axis": output_axis(node)} if scale.ndim else {}
-        node.input[1] = self._pair(node.input[1], scale.ravel() if axis else scale, **axis)
+            rows = _rounded_for(node, rows / scale, means) * scale
+        transposes = is_product and self._form.transposes_weights and output_axis(node) == 1
+        axis = 0 if transposes else output_axis(node)
+        weight = self.constant(node.name, "weight", np.moveaxis(rows, 0, axis).astype(dtype))
+        along = {"axis": axis} if per_channel else {}
+        node.input[1] = self._pair(weight, scale.ravel() if per_channel else scale, **along)
+        if transposes and node.op_type == "Gemm":
+            kept = [each for each in node.attribute if each.name != "transB"]
+            node.ClearField("attribute")
+            node.attribute.extend([*kept, helper.make_attribute("transB", 1)])
+        elif transposes:
+            node.input[1] = self._add("Transpose", [node.input[1]], "in_out", perm=[1, 0])
 
     def _read(self, name: str) -> Array:
         return read_array(self._stored[name], self._folder)
 
     def _pair(self, tensor: str, scale: Array, **axis: int) -> str:
-        """Add a Q/DQ pair. Each consumer gets its own pair, the form that TensorRT 8 fuses."""
         zero = np.zeros(scale.shape, DTYPES[self._kind])
-        operands = [self._constant(tensor, "scale", scale), self._constant(tensor, "zero", zero)]
-        for operator, suffix in (("QuantizeLinear", "q"), ("DequantizeLinear", "dq")):
-            source, tensor = tensor, self._fresh(tensor, suffix)
-            self.nodes.append(
-                helper.make_node(operator, [source, *operands], [tensor], tensor, **axis)  # type: ignore[arg-type]
-            )
-        return tensor
+        operands = [self.constant(tensor, "scale", scale), self.constant(tensor, "zero", zero)]
+        steps = self._add("QuantizeLinear", [tensor, *operands], "q", **axis)
+        return self._add("DequantizeLinear", [steps, *operands], "dq", **axis)
 
-    def _constant(self, stem: str, suffix: str, array: Array) -> str:
-        name = self._fresh(stem, suffix)
-        self._graph.initializer.append(numpy_helper.from_array(np.asarray(array), name))
-        self._stored[name] = self._graph.initializer[-1]
-        return name
+    def _add(self, operator: str, inputs: Sequence[str], suffix: str, **given: Any) -> str:
+        result = self.fresh(inputs[0], suffix)
+        self._nodes.append(helper.make_node(operator, inputs, [result], result, **given))
+        return result
 
 
-def _cast(source: str, result: str, to: int) -> NodeProto:
-    return helper.make_node("Cast", [source], [result], f"{result}/cast", to=to)
-
-
-def _peaks(graph: GraphProto, sites: dict[str, Site]) -> dict[str, Array]:
-    measured = (node for node in graph.node if node.name in sites and sites[node.name].peaks)
-    return {n.input[sites[n.name].position]: np.array(sites[n.name].peaks) for n in measured}
+def _smoothing(site: Site) -> Array:
+    return np.array(site.smoothing, np.float32)
 
 
 def _rounded_for(node: NodeProto, steps: Array, means: Array) -> Array:
-    """Apply bias-aware rounding to a node's weight.
+    """Apply bias-aware rounding to a node's weight, whose rows are its output channels.
 
     Round-to-nearest shifts each output's mean, and the shifts add up over the layers.
     """
-    rows = np.moveaxis(steps, output_axis(node), 0)
-    outputs, width = rows.shape[:2]
+    outputs, width = steps.shape[:2]
     groups = attributes(node).get("group", 1)
     # Release 0.1.0 calibrated before the space-to-depth stem, which repeats each channel.
     seen = np.resize(means.astype(np.float32), (groups, width))
-    seen = seen.repeat(outputs // groups, axis=0).repeat(rows[0, 0].size, axis=1)
-    whole = balanced(rows.reshape(outputs, -1), seen)
-    return np.moveaxis(whole.reshape(rows.shape), 0, output_axis(node))
+    seen = seen.repeat(outputs // groups, axis=0).repeat(steps[0, 0].size, axis=1)
+    return balanced(steps.reshape(outputs, -1), seen).reshape(steps.shape)
 
 
 def _at_least(model: ModelProto, opset: int) -> ModelProto:

@@ -44,23 +44,6 @@ def balanced(rows: Array, means: Array) -> Array:
     return np.asarray(nearest + flips * is_flipped)
 
 
-def noise(values: Array, scale: Array, kind: str) -> float:
-    """Return the quantization noise-to-signal power ratio."""
-    power = float(np.square(values, dtype=np.float64).sum())
-    error = float(np.square(rounded(values, scale, kind) - values, dtype=np.float64).sum())
-    return error / power if power else 0.0
-
-
 def output_axis(node: NodeProto) -> int:
     """The axis of a node's weight that runs over its output channels."""
     return 0 if node.op_type == "Conv" or attributes(node).get("transB") else 1
-
-
-def weight_scale(node: NodeProto, weight: Array, kind: str) -> Array:
-    """Return per-channel scales for INT8, and a per-tensor scale for FP8.
-
-    FP8 has range to spare, and a single scale keeps the layer fusable.
-    """
-    others = tuple(axis for axis in range(weight.ndim) if axis != output_axis(node))
-    peaks = np.abs(weight).max(axis=others, keepdims=True)
-    return scale_for(peaks if kind == "int8" else peaks.max(), kind)

@@ -3,10 +3,12 @@
 Each tensor is reduced inside the graph, since all the tensors together would not fit in memory.
 """
 
+import math
 import tempfile
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
@@ -18,8 +20,15 @@ from tacticopt.model.nodes import opset_of
 from tacticopt.model.weights import save_standalone
 from tacticopt.reference.outputs import compute_reference
 
-_SAMPLED = 1 << 16
+_SAMPLED = 1 << 18
 _AXES_ARE_AN_INPUT = 18
+
+
+class Channels(NamedTuple):
+    """Where a tensor has its channels: on axis 1 of `rank` axes, or else on the last axis."""
+
+    rank: int | None
+    width: int = 0
 
 
 @dataclass(frozen=True)
@@ -32,9 +41,10 @@ class Activity:
     sample: Array
     # The mean number of elements.
     size: float
-    # Per-channel statistics, if they were requested.
+    # Per-channel statistics, if they were requested, and each sampled value's channel.
     means: Array | None = None
     peaks: Array | None = None
+    sample_channels: Array | None = None
 
 
 def watch(
@@ -42,67 +52,82 @@ def watch(
     folder: Path,
     tensors: Sequence[str],
     sets: Sets,
-    ranks: dict[str, int] | None = None,
+    channels: Mapping[str, Channels] | None = None,
 ) -> dict[str, Activity] | None:
     """Collect statistics for `tensors`, or return None if ONNX Runtime cannot run the model.
 
-    The tensors in `ranks` also get per-channel statistics. `folder` holds the model's external
+    The tensors in `channels` also get per-channel statistics. `folder` holds the model's external
     data. `model` is modified, and unusable afterwards.
     """
-    probes = _Probes(model, max(1, _SAMPLED // len(sets)))
-    peaks = {name: probes.peak(name) for name in tensors}
-    samples = {name: probes.sample(name) for name in tensors}
-    sizes = {name: probes.size(name) for name in tensors}
-    by_channel = {name: probes.by_channel(name, rank) for name, rank in (ranks or {}).items()}
-    means = {name: pair[0] for name, pair in by_channel.items()}
-    tops = {name: pair[1] for name, pair in by_channel.items()}
+    sampled = _SAMPLED // len(sets) if channels else 1
+    places, channels = np.random.default_rng(0).random(max(1, sampled)), channels or {}
+    probes = _Probes(model, places)
+    watched = {
+        name: (probes.peak(name), probes.sample(name), probes.shape(name)) for name in tensors
+    }
+    by_channel = {name: probes.by_channel(name, layout) for name, layout in channels.items()}
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "watched.onnx")
-        probes.expose(
-            [name for each in (peaks, samples, sizes, means, tops) for name in each.values()]
-        )
+        probes.expose([name for each in (*watched.values(), *by_channel.values()) for name in each])
         save_standalone(model, folder, path)
         found = compute_reference(path, sets, made_up=False)
     if found is None:
         return None
-    return {
-        name: Activity(
-            float(np.max([outputs[peaks[name]] for outputs in found])),
-            np.concatenate([outputs[samples[name]] for outputs in found]),
-            float(np.mean([outputs[sizes[name]] for outputs in found])),
-            np.mean([outputs[means[name]] for outputs in found], axis=0) if name in means else None,
-            np.max([outputs[tops[name]] for outputs in found], axis=0) if name in tops else None,
+
+    def activity(name: str) -> Activity:
+        peaks, samples, shapes = ([outputs[probe] for outputs in found] for probe in watched[name])
+        size = float(np.mean([shape.prod() for shape in shapes]))
+        whole = Activity(float(np.max(peaks)), np.concatenate(samples), size)
+        # The operand of an addition may also have more axes than the convolution's result.
+        if name not in channels or len(shapes[0]) > (channels[name].rank or math.inf):
+            return whole
+        means, tops = ([outputs[probe] for outputs in found] for probe in by_channel[name])
+        sampled = np.concatenate([_channels_at(places, shape, channels[name]) for shape in shapes])
+        return replace(
+            whole, means=np.mean(means, axis=0), peaks=np.max(tops, axis=0), sample_channels=sampled
         )
-        for name in tensors
-    }
+
+    return {name: activity(name) for name in tensors}
+
+
+def _channels_at(places: Array, shape: Array, layout: Channels) -> Array:
+    """The channel of each element that `_Probes.sample` takes from a tensor of this shape."""
+    padded = [1] * ((layout.rank or 0) - len(shape)) + shape.tolist()
+    count, *inner = padded[1:] if layout.rank else padded[-1:]
+    positions = (places * shape.prod()).astype(int)
+    return np.asarray(positions // max(1, math.prod(inner)) % count, np.int32)
 
 
 class _Probes:
-    def __init__(self, model: ModelProto, sampled: int) -> None:
+    def __init__(self, model: ModelProto, places: Array) -> None:
         self._graph = model.graph
         self._opset = opset_of(model)
         self._fresh = FreshNames(model.graph)
         self._flat: dict[str, str] = {}
         self._any_length = self._constant(np.array([-1]))
         self._zero = self._constant(np.zeros(1, np.float32))
-        self._places = self._constant(np.random.default_rng(0).random(sampled))
+        self._places = self._constant(places)
 
     def peak(self, name: str) -> str:
         return self._add("ReduceMax", self._add("Abs", self._flattened(name)), keepdims=0)
 
-    def size(self, name: str) -> str:
-        return self._add("Cast", self._add("Size", name), to=TensorProto.DOUBLE)
+    def shape(self, name: str) -> str:
+        return self._add("Shape", name)
 
     def sample(self, name: str) -> str:
-        scaled = self._add("Mul", self._places, self.size(name))
+        size = self._add("Cast", self._add("Size", name), to=TensorProto.DOUBLE)
+        scaled = self._add("Mul", self._places, size)
         places = self._add("Cast", scaled, to=TensorProto.INT64)
         return self._add("Gather", self._flattened(name), places)
 
-    def by_channel(self, name: str, rank: int) -> tuple[str, str]:
+    def by_channel(self, name: str, layout: Channels) -> tuple[str, str]:
         """Add per-channel reductions, and return the names of the means and of the peaks."""
-        axes = [0, *range(2, rank)]
-        # The operand of an addition may have fewer axes than its sum.
-        name = self._add("Mul", name, self._constant(np.ones((1,) * rank, np.float32)))
+        axes = [0, *range(2, layout.rank or 2)]
+        if layout.rank:
+            # The operand of an addition may have fewer axes than its sum.
+            name = self._add("Mul", name, self._constant(np.ones((1,) * layout.rank, np.float32)))
+        else:
+            name = self._add("Reshape", name, self._constant(np.array([-1, layout.width])))
 
         def reduced(operator: str, tensor: str) -> str:
             if self._opset >= _AXES_ARE_AN_INPUT:

@@ -35,8 +35,11 @@ def run_model(
         return CANNOT_OPEN, ""
     try:
         with writing_sets(outputs) as writer:
+            feed: Arrays = {}
             for arrays in SavedSets(inputs):
-                writer.add(_run(session, arrays))
+                # A set may hold only the inputs in which it differs from the one before.
+                feed |= arrays
+                writer.add(_run(session, feed))
                 on_set()
     except OSError as error:
         return CANNOT_WRITE, str(error.errno or errno.EIO)

@@ -47,6 +47,8 @@ def print_summary(console: Console, entry: Entry, status: str, load_call: str) -
     for label, nodes in (("In FP32", recipe.fp32_nodes), ("Not 8-bit", recipe.unquantized)):
         if nodes:
             row(label, _named(nodes))
+    if record.calibration_method:
+        row("8-bit scales", record.calibration_method)
     if recipe.tactics:
         row(
             "Tactics",

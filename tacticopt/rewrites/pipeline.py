@@ -7,11 +7,19 @@ onnx is imported only when a variant is written, which a cached search never doe
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
 from tacticopt.core.knobs import PRECISION, Settings
-from tacticopt.core.recipe import Calibration, Recipe, eight_bit_type, float_type
+from tacticopt.core.recipe import (
+    PLAIN_QDQ,
+    Calibration,
+    QdqForm,
+    Recipe,
+    eight_bit_type,
+    float_type,
+)
 from tacticopt.core.serial import digest
 from tacticopt.core.source import Source
 from tacticopt.rewrites.registry import rewrites_in
@@ -51,6 +59,7 @@ def model_for(
     *,
     unparsed: Collection[str] = (),
     plain_flag: bool = False,
+    qdq_form: QdqForm = PLAIN_QDQ,
 ) -> Path:
     """`unparsed` are the operators that an older parser lacks.
 
@@ -73,9 +82,12 @@ def model_for(
     if (kind := eight_bit_type(precision)) and not model.quantized:
         assert source.calibration, "a build that quantizes is given its calibration"
         calibration = Calibration.read(source.calibration).of_kinds(quantizable[kind])
-        left_out = (*recipe.unquantized, *recipe.fp32_nodes)
-        quantize = partial(quantize_model, kind=kind, calibration=calibration, left_out=left_out)
-        path = _variant(source, path, quantize, kind, [calibration, left_out])
+        choices: dict[str, Any] = {
+            "calibration": calibration.under(settings),
+            "left_out": (*recipe.unquantized, *recipe.fp32_nodes),
+            "form": qdq_form.under(settings),
+        }
+        path = _variant(source, path, partial(quantize_model, kind=kind, **choices), kind, choices)
     return with_interface(source, path, casts_outputs=strongly_typed)
 
 

@@ -22,6 +22,7 @@ from tacticopt.rewrites.matching import describe_model
 from tacticopt.rewrites.pipeline import model_for, with_interface
 from tacticopt.rewrites.registry import rewrites_in
 from tacticopt.tuning.analysis import Analysis
+from tacticopt.tuning.eight_bit_notices import nothing_to_quantize
 from tacticopt.tuning.graph_file import GraphFile, files_of, read_for
 from tacticopt.tuning.host_checks import check_on_host
 from tacticopt.tuning.request import Options, Resolved, resolve_or_advise
@@ -53,7 +54,9 @@ class _GraphKnobs:
 
     def offer(self, model: ModelInfo, request: Request) -> Offer:
         offer = make_offer(self.library, _CAPABILITY, model, request)
-        own = tuple(k for k in offer.knobs if k.name == PRECISION or k.is_bundled)
+        own = tuple(
+            k for k in offer.knobs if k.name == PRECISION or k.is_bundled or k.needs_eight_bits
+        )
         others = (k.name for k in offer.knobs if k not in own)
         reasons = dict.fromkeys(others, "it is a builder setting, and changes no graph")
         return replace(offer, knobs=own, absent=offer.absent | reasons)
@@ -84,9 +87,9 @@ def convert(
         sets = ValidationSets(source.scratch / "all.npz", resolved.dataset, specs, request)
         for notice in (*sets.notices, *check_on_host(source, sets)):
             progress.notice(notice)
-        analysis = Analysis(source, sets, progress)
+        analysis = Analysis(source, sets, resolved.offer, progress)
         _check_quantizable(resolved.offer, analysis, settings)
-        source = replace(source, calibration=analysis.calibration_file(settings))
+        source = replace(source, calibration=analysis.eight_bits.calibration_file(settings))
         progress.stage("Writing the graph")
         kinds = library.quantizable(_CAPABILITY)
         graph = model_for(
@@ -96,6 +99,7 @@ def convert(
             library.strongly_typed,
             kinds,
             unparsed=library.unparsed_operators,
+            qdq_form=library.qdq_form,
         )
         # With casts for every TensorRT, since no builder's flag comes with this file.
         graph = with_interface(source, graph)
@@ -150,10 +154,7 @@ def _first_settings(resolved: Resolved) -> Settings:
 
 
 def _check_quantizable(offer: Offer, analysis: Analysis, settings: Settings) -> None:
-    kinds = offer.quantizable.get(eight_bit_type(settings[PRECISION]) or "")
-    if kinds and not analysis.calibration(settings).of_kinds(kinds).sites:
-        raise InputError(
-            f"Nothing in this model can be quantized to {settings[PRECISION]}: that takes "
-            "layers with constant weights, in a model that ONNX Runtime runs.",
-            "Give a wider --precision.",
-        )
+    precision = settings[PRECISION]
+    quantizes = eight_bit_type(precision) in offer.quantizable
+    if quantizes and not analysis.eight_bits.calibration(settings).sites:
+        raise InputError(nothing_to_quantize([precision]), "Give a wider --precision.")

@@ -191,6 +191,9 @@ class Search:
 
         task = self.task.described_afresh(self.pool)
         earlier, warm_start, source = _current(slot), self.warm_start, task.source(slot.work)
+        siblings = [] if self.force else self.store.slots_of(task.key.model)
+        records = (entry.record for entry in map(_current, siblings) if entry)
+        warm_start = warm_start.with_trade_off(task.key, records)
         slot.begin(afresh=self.force)
         workers = self._workers(source, slot.work / "all.npz", slot.work / "timing.npz")
         try:
@@ -206,7 +209,7 @@ class Search:
                 self.seed,
                 earlier.record if earlier else None,
                 warm_start,
-                ReferenceCache(slot, [] if self.force else self.store.slots_of(task.key.model)),
+                ReferenceCache(slot, siblings),
             )
             self._check_unchanged(slot)
         except InputError:

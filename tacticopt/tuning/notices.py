@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tacticopt.core.errors import NoAccurateEngineError
 from tacticopt.core.origins import REPLAY
-from tacticopt.core.recipe import NO_RECIPE, eight_bit_type
+from tacticopt.core.recipe import NO_RECIPE
 from tacticopt.core.record import Effort, Outcome, Trial
 from tacticopt.core.units import counted, format_duration
 from tacticopt.measure.race import LOADS
 from tacticopt.tuning.budget import expected_trial_s
+from tacticopt.tuning.eight_bit_notices import eight_bit_notices
 from tacticopt.tuning.space import Space
 
 
@@ -43,7 +44,7 @@ def shortfalls(
                 f"{knob.name} is an approximation, which passed the accuracy gate. "
                 f"To keep the model's own arithmetic, add --set {knob.name}=off."
             )
-    yield from _eight_bits_that_lost(space, trials, outcome)
+    yield from eight_bit_notices(space, trials, outcome)
     searched = sum(trial.origin not in space.baselines for trial in trials)
     if effort.budget_s and effort.stopped_by == "budget" and not searched:
         enough = effort.spent_s + 10 * expected_trial_s(trials)
@@ -69,7 +70,7 @@ def no_engine_error(
     knob = space.accuracy_knob.name
     reasons = {
         (trial.settings[knob], trial.failure): f"  {knob}={trial.settings[knob]}: {trial.fault}"
-        for trial in sorted(trials, key=_error_of, reverse=True)
+        for trial in sorted(trials, key=lambda trial: trial.error, reverse=True)
         if trial.status != "passed"
     }
     lines = list(reasons.values())
@@ -80,36 +81,12 @@ def no_engine_error(
         cure = "Raise the limit, or allow smaller shapes or a narrower --precision."
     elif allowed:
         headline = "No allowed candidate was accurate enough:"
-        nearest = min(allowed, key=_error_of)
+        nearest = min(allowed, key=lambda trial: trial.error)
         assert nearest.accuracy
         what = ", ".join([f"{knob}={nearest.settings[knob]}", *nearest.recipe.in_short()])
         lines.append(f"The nearest was trial {nearest.number} ({what}): {nearest.accuracy}.")
         cure = "Allow a wider --precision, give real --inputs, or choose another --gate."
-        if math.isfinite(least := _error_of(nearest)):
+        if math.isfinite(least := nearest.error):
             cure = " ".join(filter(None, [cure, advice(nearest.accuracy.worst.output)]))
             cure += f" If the error is acceptable, add --tolerance {1.5 * least:.1e}."
     return NoAccurateEngineError("\n".join([headline, *lines]), cure)
-
-
-def _eight_bits_that_lost(space: Space, trials: Sequence[Trial], outcome: Outcome) -> Iterator[str]:
-    """Say what each 8-bit precision would gain and cost, since the user asked for it by name."""
-    knob = space.accuracy_knob
-    winner = next(trial for trial in trials if trial.number == outcome.trial)
-    for value in knob.values:
-        own = [trial for trial in trials if trial.settings[knob.name] == value]
-        is_ours = eight_bit_type(value) in space.offer.quantizable
-        if not (is_ours and own) or value == winner.settings[knob.name]:
-            continue
-        if not any(trial.status == "passed" for trial in own):
-            yield f"No {value} candidate passed. The nearest: {min(own, key=_error_of).fault}"
-        if timed := [space.contender(trial) for trial in own if trial.screening_ms]:
-            fastest = min(timed, key=lambda each: each.screening_ms)
-            gain = space.contender(winner).screening_ms / fastest.screening_ms
-            yield (
-                f"The fastest {value} engine, trial {fastest.trial.number}, screened at "
-                f"{gain:.2f}x the winner's speed, with {fastest.trial.accuracy}."
-            )
-
-
-def _error_of(trial: Trial) -> float:
-    return trial.accuracy.worst.error if trial.accuracy else math.inf

@@ -21,6 +21,7 @@ class Proposal:
     recipe: Recipe = NO_RECIPE
     # An earlier trial whose timing cache saves most of this build's time.
     builds_on: int | None = None
+    predicted_error: float | None = None
 
     def repeats(self, other: "Proposal | Trial") -> bool:
         return (self.settings, self.recipe) == (other.settings, other.recipe)

@@ -56,6 +56,10 @@ class Proposer:
             own = [t for t in history.trials if t.settings[knob.name] == knob.leads[0]]
             if not knob.is_exact and own and not any(trial.is_accurate for trial in own):
                 choices[knob.name] = [space.exact_bundle[knob.name]]
+        # These would repeat a float engine, and their own stage has tried them in 8 bits.
+        choices |= {
+            k.name: [history.best_settings[k.name]] for k in space.knobs if k.needs_eight_bits
+        }
         # Switching off a rewrite that changed nothing would give the same engine again.
         choices |= (
             {name: [True] for name in self._analysis.idle_rewrites(history.best_settings)}

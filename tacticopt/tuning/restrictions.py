@@ -34,6 +34,12 @@ def restrict_knobs(
     for name, chosen in implied.items():
         if chosen and allowed.setdefault(name, chosen) != chosen:
             raise InputError(f"--set {name} contradicts another option.", "Drop one of the two.")
+    if not any(map(eight_bit_type, allowed.get(PRECISION, ()))):
+        for name in (name for name in allowed if offer.knob(name).needs_eight_bits):
+            raise InputError(
+                f"{name} changes only 8-bit engines.",
+                "Allow those with --precision fp16,int8 or fp16,fp8, or leave it out.",
+            )
     return {name: _in_order(allowed[name]) for name in sorted(allowed)}
 
 
@@ -46,7 +52,7 @@ def without_uncalibrated(
         return allowed
     why = (
         f"{', '.join(narrow)} needs real --inputs of two or more different batches: "
-        "the first half calibrates, and the rest judges accuracy."
+        "some calibrate, and the rest judge accuracy."
     )
     cure = "Give a folder of them, or a stack of more samples than one batch."
     allowed = without_precisions(allowed, narrow, why, cure)

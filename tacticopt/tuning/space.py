@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from tacticopt.core.knobs import (
     CUDA_GRAPH,
+    PRECISION,
     Knob,
     Offer,
     Route,
@@ -15,7 +16,7 @@ from tacticopt.core.knobs import (
 )
 from tacticopt.core.origins import ON_A_CACHE
 from tacticopt.core.profiles import profiles_of
-from tacticopt.core.recipe import NO_RECIPE
+from tacticopt.core.recipe import NO_RECIPE, eight_bit_type
 from tacticopt.core.record import DEFAULT, EXPERT, GRAPH, PLAIN, Standing, Trial, lane_of
 from tacticopt.core.request import Request
 
@@ -46,7 +47,9 @@ class Space:
         self.routes = tuple(route.knob for route in routes)
         self.routes_were_asked_for = any(map(is_route, request.knobs))
         self._restricted = request.knobs | {knob.name: knob.values for knob in self.routes}
-        own = (knob for knob in offer.knobs if knob.stage != "launch")
+        has_eight_bits = any(map(eight_bit_type, request.knobs.get(PRECISION, ())))
+        usable = (knob for knob in offer.knobs if has_eight_bits or not knob.needs_eight_bits)
+        own = (knob for knob in usable if knob.stage != "launch")
         self.knobs = (*(_narrowed(k, request.knobs.get(k.name)) for k in own), *self.routes)
         self.has_graphs = any(knob.name == CUDA_GRAPH for knob in offer.knobs)
         self.accuracy_knob = next(k for k in self.knobs if k.name == offer.accuracy_knob)
@@ -89,6 +92,10 @@ class Space:
     def bundle_of(self, settings: Settings) -> Settings:
         """The values of the bundled knobs, which are mostly graph rewrites."""
         return {knob.name: settings[knob.name] for knob in self.bundled}
+
+    def graph_of(self, settings: Settings) -> Settings:
+        """The values that, with a precision and a recipe, decide which graph is built."""
+        return {k.name: settings[k.name] for k in self.knobs if k.is_bundled or k.needs_eight_bits}
 
     @property
     def exact_bundle(self) -> Settings:
@@ -141,7 +148,11 @@ class Space:
 
     def settings_of(self, contender: Contender) -> Settings:
         launch = {CUDA_GRAPH: contender.launch == GRAPH} if self.has_graphs else {}
-        return without_unset({**contender.trial.settings, **launch})
+        settings = without_unset({**contender.trial.settings, **launch})
+        if eight_bit_type(settings.get(PRECISION)):
+            return settings
+        idle = {knob.name for knob in self.knobs if knob.needs_eight_bits}
+        return {name: value for name, value in settings.items() if name not in idle}
 
     def standing(self, contender: Contender) -> Standing:
         if not contender.trial.is_accurate:

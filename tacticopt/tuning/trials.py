@@ -93,6 +93,7 @@ class TrialRunner:
             cache = earlier if earlier and earlier.exists() else None
         number = self._study.ask(settings)
         trial = Trial(number, settings, "failed", proposal.origin, recipe=proposal.recipe)
+        trial = replace(trial, predicted_error=proposal.predicted_error)
         return _Attempt(trial, self._workers.worker(index), cache)
 
     def _build(self, attempts: Sequence[_Attempt]) -> None:
@@ -105,7 +106,9 @@ class TrialRunner:
 
         for attempt in attempts:
             with self._failures_of(attempt):
-                attempt.calibration = self._analysis.calibration_file(attempt.trial.settings)
+                attempt.calibration = self._analysis.eight_bits.calibration_file(
+                    attempt.trial.settings
+                )
         for attempt, step in self._together([a for a in attempts if not a.is_over], start):
             folder = self._candidates.folder(attempt.trial.number)
             files = self._candidates.engine_files(attempt.trial)

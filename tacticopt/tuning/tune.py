@@ -5,7 +5,7 @@ from dataclasses import replace
 from tacticopt.core.knobs import PRECISION, without_unset
 from tacticopt.core.origins import SURVEY
 from tacticopt.core.progress import Progress
-from tacticopt.core.recipe import eight_bit_type
+from tacticopt.core.recipe import Calibration, eight_bit_type
 from tacticopt.core.record import Effort, Outcome, Record, StopReason, Trial, now
 from tacticopt.core.request import Request
 from tacticopt.core.saved_sets import save_sets
@@ -18,6 +18,7 @@ from tacticopt.tuning.analysis import Analysis
 from tacticopt.tuning.budget import Budget
 from tacticopt.tuning.candidates import CandidateFiles
 from tacticopt.tuning.driver import Driver
+from tacticopt.tuning.eight_bit_notices import nothing_to_quantize
 from tacticopt.tuning.finals import Finals
 from tacticopt.tuning.notices import shortfalls
 from tacticopt.tuning.proposer import Proposer
@@ -60,7 +61,7 @@ def tune(
         validator = Validator(source, resolved, sets, reference, workers, progress)
         for notice in (*offer.notices, *validator.notices):
             progress.notice(notice)
-        analysis = Analysis(source, sets, progress)
+        analysis = Analysis(source, sets, offer, progress)
         request = _with_usable_precisions(resolved, analysis, progress)
         routes = (
             workers.call(Jobs.routes, RoutesJob(request), timeout_s) if offer.has_routes else ()
@@ -85,10 +86,12 @@ def tune(
         outcome, final, stopped_by = driver.run()
         effort = _effort(budget, study, stopped_by, seed)
         record = _record(source, workers, space, study.trials, outcome, effort, validator, final)
+        if calibration := analysis.eight_bits.calibration_file(outcome.settings):
+            record = replace(record, calibration_method=Calibration.read(calibration).method)
         files = [
             *candidates.folder(outcome.trial).iterdir(),
             *validator.save_for_entry(outcome.settings),
-            *filter(None, [analysis.calibration_file(outcome.settings)]),
+            *filter(None, [calibration]),
         ]
         draft = slot.draft(record, files)
     raced = {outcome.trial, *(baseline.trial for baseline in outcome.baselines.values())}
@@ -114,15 +117,12 @@ def _with_usable_precisions(resolved: Resolved, analysis: Analysis, progress: Pr
     futile = [
         value
         for value in allowed
-        if (kinds := quantizable.get(eight_bit_type(value) or ""))
-        and not analysis.calibration({}).of_kinds(kinds).sites
+        if eight_bit_type(value) in quantizable
+        and not analysis.eight_bits.can_quantize({PRECISION: value})
     ]
     if not futile:
         return request
-    why = (
-        f"Nothing in this model can be quantized to {', '.join(map(str, futile))}: that takes "
-        "layers with constant weights, in a model that ONNX Runtime runs."
-    )
+    why = nothing_to_quantize(futile)
     knobs = without_precisions(request.knobs, futile, why, "Allow a wider --precision too.")
     progress.notice(why)
     return replace(request, knobs=knobs)

@@ -1,11 +1,14 @@
 """Warm start: the settings, recipe and timing caches that a search reuses from earlier work."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tacticopt.core.knobs import Settings
+from tacticopt.core.knobs import PRECISION, Settings
 from tacticopt.core.origins import REPLAY
-from tacticopt.core.recipe import NO_RECIPE, Recipe
+from tacticopt.core.recipe import NO_RECIPE, Recipe, eight_bit_type
+from tacticopt.core.record import Record
+from tacticopt.store.keys import Key
 from tacticopt.tuning.proposal import Proposal
 from tacticopt.tuning.space import Space
 
@@ -21,6 +24,22 @@ class WarmStart:
     given: Path | None = None
     # The earlier winner's recipe, if the graph is the same.
     recipe: Recipe = NO_RECIPE
+
+    def with_trade_off(self, key: Key, records: Iterable[Record]) -> "WarmStart":
+        """Begin with an 8-bit engine that passes, if a search at another tolerance found one."""
+        tolerance = key.request.tolerance
+        passing = [
+            trial
+            for record in records
+            if (record.model.sha256, record.target) == (key.model.sha256, key.target)
+            and record.request != key.request == replace(record.request, tolerance=tolerance)
+            for trial in record.trials
+            if trial.screening_ms and trial.error <= tolerance and not trial.excess
+        ]
+        best = min(passing, key=lambda trial: min(trial.screening_ms.values()), default=None)
+        if self.settings or not (best and eight_bit_type(best.settings.get(PRECISION))):
+            return self
+        return replace(self, settings=best.settings, recipe=best.recipe)
 
     def proposal(self, space: Space, origin: str) -> Proposal:
         """Propose the earlier winner, adapted to the settings that this search allows."""

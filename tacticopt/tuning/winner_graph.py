@@ -82,6 +82,7 @@ def export_graph(entry: Entry, model: Path, output: Path, force: bool) -> Winner
             library.strongly_typed,
             kinds,
             unparsed=library.unparsed_operators,
+            qdq_form=library.qdq_form,
             plain_flag=_is_expert(record),
         )
         written, folder = read_for(library, path)

@@ -1,5 +1,7 @@
 """Real TensorRT-RTX, which parses and builds with no GPU."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -10,10 +12,11 @@ from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.configure import Configurator
 from tacticopt.core.recipe import Recipe
 from tacticopt.core.request import Request
+from tacticopt.quantization.calibration import Calibrator, Method
 from tacticopt.rewrites.spelling_out import spell_out
 from tests import cases
 from tests.backends.sources import source_of
-from tests.networks import residual_network, save
+from tests.networks import attention_block, residual_network, save, tokens
 from tests.rewrites.test_spelling_out import EVERY, NODES, one_node
 
 # RTX lacks the operators of the first two, and asks the GPU about the third.
@@ -195,3 +198,18 @@ def test_an_input_that_is_also_an_output_gets_its_range_of_shapes(builder, build
     path = save(cases.model([cases.node("Relu", ["x"], "y")], [x], [y, x]), tmp_path)
     sources = (source_of(path, builder, tmp_path, dims=[f"batch=1:2:{n}"]) for n in (4, 8))
     assert len({build(source, precision="fp16") for source in sources}) == 2
+
+
+@pytest.mark.parametrize("knobs", [{}, {"quantize_attention": True, "weight_scales": "tensor"}])
+def test_every_int8_form_parses_with_its_types(rtx, builder, tmp_path, knobs):
+    """RTX builds 8 bits only with a GPU."""
+    path = save(attention_block(), tmp_path)
+    smoothed = Calibrator(path, [{"x": tokens(4)}]).calibration(Method(alpha=0.5))
+    source = source_of(path, builder, tmp_path)
+    source = replace(source, calibration=smoothed.write(tmp_path / "calibration.json"))
+    graph = builder.graph_for(source, {"precision": "int8+fp16", **knobs})
+    network = builder._parse(builder._new_builder(()), graph, source.model)
+    layers = list(map(network.get_layer, range(network.num_layers)))
+    results = [each.get_output(0) for each in layers if each.type == rtx.trt.LayerType.DEQUANTIZE]
+    # Four weights and two activations, and then attention's four operands.
+    assert [each.dtype for each in results] == [rtx.trt.float32] * (10 if knobs else 6)

@@ -37,7 +37,7 @@ from tests.fakes.noisy import (
 
 # What each tactic costs when it is timed alone, which is not quite its cost in the engine.
 ALONE_MS = COSTS_MS * np.random.default_rng(1).lognormal(0, 0.15, COSTS_MS.shape)
-QUANTIZABLE = {"int8": ("stem", "depthwise", "convolution", "product", "residual")}
+QUANTIZABLE = {"int8": ("stem", "depthwise", "convolution", "product", "residual", "attention")}
 # By the type of a node's first input. A stem is quantized for nothing.
 NODE_COSTS = {"fp32": 2.0, "fp16": 1.0, "int8": 0.5, "int8 stem": 1.5}
 ROUTE_GAINS = {"-fuse=on": 0.9, "-tile=big": 0.95, "-tile=odd": 1.2}
@@ -84,7 +84,7 @@ class _Builder(NoisyBuilder):
             if spec.knob in self.backend.rewrite_gains and model.rewrites.get(spec.knob)
         ]
         return Offer(
-            (precision, profiles, *rewrites, workspace, knobs.GRAPH),
+            (precision, profiles, *rewrites, knobs.ATTENTION_QDQ, workspace, knobs.GRAPH),
             accuracy_knob="precision",
             has_expert=True,
             has_timing_cache=True,

@@ -23,7 +23,7 @@ from tacticopt.tuning.warm_start import WarmStart
 from tacticopt.workers.executors import DevicePool, LocalExecutor
 from tests.backends.sources import source_of
 from tests.gpu.test_real_searches import reference
-from tests.networks import pictures, residual_network, save, wide_product
+from tests.networks import attention_block, pictures, residual_network, save, tokens, wide_product
 
 pytestmark = pytest.mark.gpu
 
@@ -138,3 +138,13 @@ def test_load_runs_each_shape_on_its_profile(model, tmp_path, sources):
         for batch in (4, 1, 3, 8) * 3:
             x = {"x": np.random.default_rng(batch).normal(size=(batch, 16)).astype("f")}
             np.testing.assert_allclose(engine(x)["y"], reference(path, x)["y"], atol=2e-2)
+
+
+@pytest.mark.parametrize("precision", ["int8+fp16", "fp8+fp16"])
+@pytest.mark.parametrize("knobs", [{}, {"quantize_attention": True}, {"weight_scales": "tensor"}])
+def test_each_qdq_form_is_near_the_model(built, runtime, tmp_path, precision, knobs):
+    if precision[:-5] not in runtime.library.quantizable(runtime.driver.device.compute_capability):
+        pytest.skip("this TensorRT or GPU lacks the type")
+    path, sets = save(attention_block(), tmp_path), [{"x": tokens(4, seed)} for seed in range(4)]
+    _, accuracy, _ = built(path, {"precision": precision, **knobs}, Recipe(), sets)
+    assert accuracy.worst.error < (0.05 if precision == "int8+fp16" else 0.15)

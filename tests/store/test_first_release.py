@@ -13,6 +13,7 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import tacticopt as library
@@ -56,6 +57,16 @@ def answer(capsys):
     return run
 
 
+@pytest.fixture
+def _like_the_fixtures_processor():
+    """ONNX Runtime lays out a stored model's weights for the width of the processor's vectors."""
+    (entry,) = Names(Store()).entries("network")
+    (inputs, *_), (expected, *_) = entry.checked_sets()
+    (logits,) = onnxruntime.InferenceSession(entry.engine).run(None, inputs)
+    if not np.allclose(logits, expected["logits"], atol=1e-5):
+        pytest.skip("ONNX Runtime itself cannot run the fixture's model on this processor")
+
+
 def leaves(data, path=()):
     if isinstance(data, dict | list):
         items = data.items() if isinstance(data, dict) else enumerate(data)
@@ -88,7 +99,15 @@ def test_its_calibration_is_read():
     assert leaves(json.loads(path.read_bytes())) <= leaves(to_json(Calibration.read(path)))
 
 
-def test_its_engine_loads_and_gives_its_reference():
+def test_its_engine_loads_and_computes_what_its_file_holds():
+    inputs = {"image": pictures(4)}
+    with library.load("network") as engine:
+        (expected,) = onnxruntime.InferenceSession(engine.path).run(None, inputs)
+        np.testing.assert_allclose(engine(inputs)["logits"], expected, atol=1e-5)
+
+
+@pytest.mark.usefixtures("_like_the_fixtures_processor")
+def test_its_engine_gives_its_reference():
     with library.load("network") as engine:
         for inputs, expected in zip(*Entry.read(engine.path.parent).checked_sets(), strict=True):
             np.testing.assert_allclose(engine(inputs)["logits"], expected["logits"], atol=1e-5)
@@ -121,6 +140,7 @@ finally:
     assert json.loads(output)["status"] == "cached"
 
 
+@pytest.mark.usefixtures("_like_the_fixtures_processor")
 def test_its_manifest_finds_nothing_to_rebuild(answer):
     assert [each["status"] for each in answer("rebuild")["models"]] == ["unchanged"]
 
@@ -132,7 +152,8 @@ def test_its_int8_search_is_cached_and_goes_on(search, layered, tmp_path):
     cached = search(layered(steers_tactics=True), **options)
     assert (cached.status, cached.settings["precision"]) == ("cached", "int8+fp16")
     longer = search(layered(steers_tactics=True), trials=15, **options)
-    assert longer.record.trials[:13] == cached.record.trials
+    # Its trials gain the defaults of later knobs.
+    assert leaves(to_json(cached.record.trials)) <= leaves(to_json(longer.record.trials))
     assert (longer.status, longer.settings["precision"]) == ("tuned", "int8+fp16")
 
 

@@ -117,6 +117,7 @@ class TensorRTBuilder:
             library.strongly_typed,
             library.quantizable(self._capability),
             unparsed=library.unparsed_operators,
+            qdq_form=library.qdq_form,
             plain_flag=self._keeps_plain_flag(source, settings, recipe),
         )
 

@@ -1,7 +1,7 @@
 """TensorRT's knobs, as data."""
 
 from tacticopt.backends.tensorrt.library import LIBRARY_SOURCES
-from tacticopt.core.knobs import CUDA_GRAPH, Knob
+from tacticopt.core.knobs import CUDA_GRAPH, QUANTIZE_ATTENTION, WEIGHT_SCALES, Knob
 
 AVERAGING = Knob(
     "avg_timing_iterations",
@@ -79,6 +79,22 @@ SPECIALIZATION = Knob(
     default="lazy",
     leads=("eager",),
     stage="load",
+)
+ATTENTION_QDQ = Knob(
+    QUANTIZE_ATTENTION,
+    "Q/DQ on both operands of attention's two products, for a fused 8-bit kernel",
+    (False, True),
+    default=False,
+    leads=(True,),
+    needs_eight_bits=True,
+)
+PRODUCT_SCALES = Knob(
+    WEIGHT_SCALES,
+    "An INT8 product's weights have a scale for each output channel, or one in all",
+    ("channel", "tensor"),
+    default="channel",
+    leads=("tensor",),
+    needs_eight_bits=True,
 )
 GRAPH = Knob(
     CUDA_GRAPH,

@@ -13,7 +13,7 @@ from functools import cache, cached_property
 from typing import Any, get_args
 
 from tacticopt.core.errors import BackendError, InputError, MachineError
-from tacticopt.core.recipe import SiteKind
+from tacticopt.core.recipe import QdqForm, SiteKind
 from tacticopt.core.request import BACKEND_TITLES
 from tacticopt.core.tensors import ShapeRange
 from tacticopt.gpu.presence import tensorrt_requirement
@@ -22,6 +22,7 @@ _OLDEST = (8, 5)
 # Compute capabilities.
 _FIRST_WITH_INT8 = (6, 1)
 _FIRST_WITH_FP8 = (8, 9)
+_PRODUCTS = ("product", "attention")
 # From these releases on, the parser is sure to take the operator. Earlier ones get it spelled out.
 _PARSED_FROM = {
     (8, 6): ("GroupNormalization", "LayerNormalization"),
@@ -131,11 +132,16 @@ class Library:
         kinds: dict[str, tuple[str, ...]] = {}
         if capability >= _FIRST_WITH_INT8:
             # RTX fails to build INT8 convolutions.
-            kinds["int8"] = ("product",) if self.is_rtx else get_args(SiteKind)
+            kinds["int8"] = _PRODUCTS if self.is_rtx else get_args(SiteKind)
         # 8.6 declares the FP8 type, but has no kernels for it.
         if capability >= _FIRST_WITH_FP8 and (self.is_rtx or self.release >= (10, 0)):
-            kinds["fp8"] = ("product",)
+            kinds["fp8"] = _PRODUCTS
         return kinds
+
+    @property
+    def qdq_form(self) -> QdqForm:
+        # RTX has its fast 8-bit kernels only for weights that are stored as [out, in].
+        return QdqForm(self.is_rtx or self.release >= (10, 0), transposes_weights=self.is_rtx)
 
     def context_bytes(self, engine: Any) -> int:
         if hasattr(self.trt.ICudaEngine, "device_memory_size_v2"):

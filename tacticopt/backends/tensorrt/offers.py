@@ -4,11 +4,13 @@ from dataclasses import replace
 
 from tacticopt.backends.host import usable_cores
 from tacticopt.backends.tensorrt.knobs import (
+    ATTENTION_QDQ,
     AUX_STREAMS,
     AVERAGING,
     GRAPH,
     MIN_FIND,
     OPTIMIZATION_LEVEL,
+    PRODUCT_SCALES,
     SOURCES_LEFT_OUT,
     SPECIALIZATION,
     TACTIC_HEURISTIC,
@@ -45,6 +47,10 @@ def make_offer(
     rtx_times_nothing = library.is_rtx and "TensorRT-RTX does not time or search tactics"
     not_rtx = not library.is_rtx and "only TensorRT-RTX has it"
 
+    quantizable = _quantizable(library, capability, model)
+    not_quantized = not quantizable and "tacticopt cannot quantize this model here"
+    has_attention = {"MatMul", "Softmax"}.issubset(model.operators)
+
     def lacks(setting: str) -> str | bool:
         return not library.has_setting(setting) and f"{library.title} does not have it"
 
@@ -54,6 +60,8 @@ def make_offer(
         (profiles, len(profiles.values) < 2 and "it needs a range of shapes, and --serve"),
         (TARGET_ARCHITECTURE, not_rtx),
         *((s.as_knob(), s.why_absent(model, request, library.backend)) for s in registry.REWRITES),
+        (ATTENTION_QDQ, not_quantized or (not has_attention and "the model has no attention")),
+        (PRODUCT_SCALES, not_quantized or not_rtx),
         (SPECIALIZATION, not_rtx or (not has_ranges and "every input has a single shape")),
         (OPTIMIZATION_LEVEL, rtx_times_nothing or lacks("builder_optimization_level")),
         (MIN_FIND, rtx_times_nothing or (bool(lacks(MIN_FIND.name)) and _NO_MIN_FIND)),
@@ -83,7 +91,7 @@ def make_offer(
         has_timing_cache=not library.is_rtx,
         mixes_precisions=model.precision == "fp32" and not model.quantized,
         steers_tactics=not library.is_rtx,
-        quantizable=_quantizable(library, capability, model),
+        quantizable=quantizable,
         has_routes=library.has_setting("all_build_routes") and not library.is_rtx,
         memory_knob=WORKSPACE.name,
         parallel_builds=max(1, min(4, usable_cores() // 4)) if builds_at_once else 1,

@@ -1,8 +1,10 @@
 """Graph rewrites: the exact ones in one build, the inexact ones on top, and then one by one."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tacticopt.core.knobs import Value
 from tacticopt.core.origins import OPENING
 from tacticopt.tuning.analysis import Analysis
 from tacticopt.tuning.proposal import History, Proposal
@@ -60,7 +62,7 @@ class RewritesApart:
         )
         # Rewrites that failed together are added one by one, and slow ones are taken away.
         base = best if has_failed else next(rewritten, best)
-        is_in_doubt = has_failed or base is not best
+        is_in_doubt = has_failed or _have_lost_somewhere(history)
         tried = [space.bundle_of(each) for each in history.tried_in(family)]
         for knob in space.bundled:
             if self.only_if_in_doubt and knob.is_structural and not is_in_doubt:
@@ -70,3 +72,13 @@ class RewritesApart:
                 is_compared = any({**bundle, knob.name: value} in tried for bundle in others)
                 if not is_compared and knob.name not in analysis.idle_rewrites(base):
                     yield history.proposal({**base, knob.name: value}, OPENING)
+
+
+def _have_lost_somewhere(history: History) -> bool:
+    """Whether at some precision the model as given is ahead of every rewritten one."""
+    space = history.space
+    by_family: dict[Value, list[bool]] = defaultdict(list)
+    for settings in (each.trial.settings for each in history.ranking):
+        is_rewritten = any(settings[knob.name] != knob.default for knob in space.bundled)
+        by_family[history.family_of(settings)].append(is_rewritten)
+    return any(any(ranked) and not ranked[0] for ranked in by_family.values())

@@ -25,7 +25,7 @@ class Leads:
         siblings = history.tried_in(family)
         base = {**history.best_settings, space.accuracy_knob.name: family}
         for knob in space.knobs:
-            is_own = knob is not space.accuracy_knob and not knob.is_bundled
+            is_own = not (knob is space.accuracy_knob or knob.is_bundled or knob.needs_eight_bits)
             if is_own and (knob.is_structural or not self.only_structural):
                 untried = (v for v in knob.leads if all(s[knob.name] != v for s in siblings))
                 yield from (history.proposal({**base, knob.name: v}, OPENING) for v in untried)

@@ -1,10 +1,12 @@
 """The stages, in the order of their likely gains. The first with a proposal gets the next build."""
 
 from tacticopt.tuning.stages.build_routes import BuildRoutes
+from tacticopt.tuning.stages.eight_bit_forms import EightBitForms
 from tacticopt.tuning.stages.graph_rewrites import RewritesApart, RewritesTogether
 from tacticopt.tuning.stages.guarded_expert import GuardedExpert
 from tacticopt.tuning.stages.leads import CombinedLeads, Leads
 from tacticopt.tuning.stages.memory import WithinMemory
+from tacticopt.tuning.stages.partial_quantization import PartialQuantization
 from tacticopt.tuning.stages.precision_fallback import PrecisionFallback
 from tacticopt.tuning.stages.precisions import Precisions
 from tacticopt.tuning.stages.protocol import Stage
@@ -14,8 +16,10 @@ STAGES: tuple[Stage, ...] = (
     RewritesTogether(),
     GuardedExpert(),
     Precisions(),
+    PartialQuantization(only_if_promising=True),
     RewritesApart(only_if_in_doubt=True),
     PrecisionFallback(leaves_half=True),
+    EightBitForms(only_if_leading=True),
     WithinMemory(),
     Leads(only_structural=True),
     BuildRoutes(only_if_asked_for=True),
@@ -26,5 +30,8 @@ STAGES: tuple[Stage, ...] = (
     RewritesApart(),
     CombinedLeads(),
     Tactics(),
+    # 8 bits that do not lead get no further build until the floats have had theirs.
+    PartialQuantization(),
+    EightBitForms(),
     BuildRoutes(),
 )

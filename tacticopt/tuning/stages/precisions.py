@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tacticopt.core.knobs import Value
-from tacticopt.core.origins import OPENING
+from tacticopt.core.origins import INHERITED, OPENING
+from tacticopt.core.recipe import eight_bit_type
 from tacticopt.core.record import Trial
 from tacticopt.tuning.analysis import Analysis
 from tacticopt.tuning.constraints import overshoot
@@ -63,10 +64,20 @@ def live_families(history: History) -> list[Value]:
         value
         for value in knob.values
         if (best[value] <= _HOPELESSLY_SLOW * leader if value in best else True)
+        and not _has_lost_in_eight_bits(history, value)
         and (value in best or not (_is_ruled_out(history, value) or _must_wait(history, value)))
     ]
     fallbacks = [v for v in knob.fallbacks if v in best or not _is_ruled_out(history, v)]
     return live if live and not best.keys() & set(fallbacks) else live + fallbacks
+
+
+def _has_lost_in_eight_bits(history: History, family: Value) -> bool:
+    """Until 8 bits lead, only their own stage spends builds on them."""
+    leader = history.family_of(history.best_settings) if history.ranking else family
+    if leader == family or eight_bit_type(family) not in history.space.offer.quantizable:
+        return False
+    own = history.of_family(family)
+    return any(trial.screening_ms and trial.origin != INHERITED for trial in own)
 
 
 def _must_wait(history: History, family: Value) -> bool:

@@ -1,21 +1,18 @@
 """What no builder flag reaches, each as a stage of a whole search."""
 
 import json
-import re
 
 import numpy as np
 import pytest
 
 from tacticopt import InputError, NoAccurateEngineError
-from tacticopt.core.recipe import NO_RECIPE, Site
+from tacticopt.core.recipe import NO_RECIPE
 from tacticopt.data.shapes import ShapeOptions
 from tacticopt.store.entry import Entry
-from tacticopt.tuning.stages.precision_fallback import _noisiest_first
 from tacticopt.tuning.warm_start import WarmStart
-from tests.cases import constant, node
 from tests.fakes.layered import ALONE_MS, MIB
 from tests.fakes.noisy import BUILD_S, COSTS_MS
-from tests.networks import fragile_chain, pictures, residual_network, save
+from tests.networks import fragile_chain, save
 from tests.searching import Recorder
 
 MIX = ["batch=1@2", "batch=8@1", "batch=32@1"]
@@ -57,69 +54,6 @@ def test_an_interrupted_bisection_goes_on_where_it_was(search, layered, tmp_path
     probes = [trial.recipe.fp32_nodes for trial in record.trials if trial.origin == "mixed"]
     assert len(set(probes)) == len(probes)
     assert record.winner.recipe.fp32_nodes == ("t8_node",)
-
-
-def test_eight_bits_leave_out_the_noisy_layer_and_the_slow_one(search, layered, tmp_path):
-    path = save(residual_network(outlier=300), tmp_path)
-    inputs = {"image": pictures(32)}
-    result = search(layered(), 1000, path=path, inputs=inputs, precision="fp16,int8")
-    record, entry = result.record, Entry.read(result.entry)
-    assert result.settings["precision"] == "int8+fp16"
-    left_out = set(record.winner.recipe.unquantized)
-    assert {"down1_node", "stem_node"} <= left_out
-    assert left_out.isdisjoint({"up0_node", "down0_node", "up1_node"})
-    assert record.outcome.baselines["expert"].verdict == "faster"
-    assert (record.evidence.calibration_sets, record.evidence.input_sets) == (4, 4)
-    checked = np.concatenate([arrays["image"] for arrays in entry.checked_sets()[0]])
-    np.testing.assert_array_equal(checked, inputs["image"][np.arange(32) // 4 % 2 == 1])
-    assert "calibration.json" in record.files
-    assert entry.engine_files == ["model.engine"]
-
-
-def test_of_equally_noisy_layers_those_with_small_tensors_are_left_out_first():
-    def site(name, kind, size, work=0.0, partner=None):
-        return Site(name, kind, 0, 1.0, {"int8": 1e-4}, work, partner=partner, size=size)
-
-    sites = [
-        site("early", "convolution", 6e6, 4e8),
-        site("fused", "convolution", 8e5, 1.6e9),
-        site("sum", "residual", 3e6, partner="fused"),
-        site("late", "convolution", 8e5, 3.6e9),
-        site("head", "product", 8e5, 6e7),
-    ]
-    order = [each.node for each in _noisiest_first(sites, "int8")]
-    assert order == ["head", "late", "sum", "fused", "early"]
-
-
-def test_eight_bits_are_judged_on_inputs_that_did_not_calibrate_them(search, layered, tmp_path):
-    inputs = {"image": np.concatenate([pictures(4), 20 * pictures(4, seed=1)])}
-    path = save(residual_network(), tmp_path)
-    result = search(layered(), 1000, path=path, inputs=inputs, precision="fp16,int8")
-    first = next(t for t in result.record.trials if t.settings["precision"] == "int8+fp16")
-    assert first.accuracy.worst.error > 0.5
-    assert result.settings["precision"] == "fp16"
-
-
-def test_eight_bits_that_never_pass_are_accounted_for(search, layered, tmp_path):
-    path, inputs = save(residual_network(), tmp_path), {"image": pictures(8)}
-    result = search(layered(), path=path, inputs=inputs, precision="tf32,int8", tolerance=1e-5)
-    assert any("No int8 candidate passed. The nearest: l2" in n for n in result.record.notices)
-    (gain,) = re.findall(
-        r"at ([\d.]+)x the winner's speed, with l2", "".join(result.record.notices)
-    )
-    assert float(gain) > 1
-
-
-@pytest.mark.parametrize("inputs", [None, [{"image": pictures(4)}], [{"image": pictures(4)}] * 2])
-def test_eight_bits_need_two_different_real_batches(search, layered, tmp_path, inputs):
-    path, progress = save(residual_network(), tmp_path), Recorder()
-    with pytest.raises(InputError, match="int8 needs real --inputs"):
-        search(layered(), path=path, inputs=inputs, precision="int8")
-    result = search(
-        layered(), 1, path=path, inputs=inputs, precision="fp16,int8", progress=progress
-    )
-    assert result.record.request.knobs == {"precision": ("fp16",)}
-    assert any("left out" in notice for notice in progress.notices)
 
 
 def test_tactics_are_spliced_by_their_times_in_the_engine(search, layered):
@@ -258,30 +192,6 @@ def test_the_record_says_where_the_time_went(search, layered):
 def test_bisection_outlasts_other_builds_beside_it_and_a_crash(search, layered, tmp_path, traits):
     result = search(layered(**traits), trials=30, path=save(fragile_chain(), tmp_path))
     assert result.record.winner.recipe.fp32_nodes == ("t8_node",)
-
-
-def test_eight_bits_are_judged_at_an_end_that_only_calibration_had(search, layered, tmp_path):
-    inputs = [{"image": pictures(count, seed)} for seed, count in enumerate([1, 8, 4, 4])]
-    options = {"inputs": inputs, "precision": "fp16,int8", "tolerance": 0.1}
-    path, backend = (
-        save(residual_network("batch"), tmp_path),
-        layered(broken_batch={"int8+fp16": 1}),
-    )
-    assert search(backend, trials=3, path=path, **options).settings["precision"] == "fp16"
-
-
-def test_eight_bits_keep_in_fp32_what_fp16_had_to(search, layered, tmp_path):
-    network = residual_network()
-    network.graph.node[-1].output[0] = "raw"
-    steps = (("Add", "raw", "two", "moved"), ("Mul", "moved", "big", "huge"))
-    steps += (("Div", "huge", "big", "y"),)
-    network.graph.node.extend(node(op, [a, b], result) for op, a, b, result in steps)
-    network.graph.initializer.extend([constant("two", 2), constant("big", 6e4)])
-    network.graph.output[0].name = "y"
-    options = {"inputs": {"image": pictures(16)}, "precision": "fp16,int8", "tolerance": 0.05}
-    result = search(layered(), trials=10, path=save(network, tmp_path), **options)
-    assert result.settings["precision"] == "int8+fp16"
-    assert "huge_node" in result.record.winner.recipe.fp32_nodes
 
 
 def test_a_longer_search_goes_on_splicing_on_the_surveys_cache(search, layered):

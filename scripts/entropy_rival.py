@@ -1,0 +1,57 @@
+"""An INT8 engine as `trtexec --int8 --fp16 --calib` users get it. TensorRT 11 has no calibrator."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from tacticopt.backends.tensorrt.configure import Configurator
+from tacticopt.backends.tensorrt.runtime import TensorRTRuntime
+from tacticopt.core.knobs import PRECISION
+from tacticopt.core.source import Source
+from tacticopt.core.tensors import Arrays
+
+
+def build_with_entropy_calibrator(
+    runtime: TensorRTRuntime, source: Source, batches: Iterator[Arrays], engine: Path
+) -> None:
+    library, driver, trt = runtime.library, runtime.driver, runtime.library.trt
+    with driver.activate(), ExitStack() as stack:
+        stream, addresses = stack.enter_context(closing(driver.stream())), {}
+
+        class Calibrator(trt.IInt8EntropyCalibrator2):
+            def get_batch_size(self) -> int:
+                # The batch is a dimension of the tensors.
+                return 1
+
+            def get_batch(self, names: list[str]) -> list[int] | None:
+                if (arrays := next(batches, None)) is None:
+                    return None
+                for name in names:
+                    if name not in addresses:
+                        memory = closing(driver.allocate(arrays[name].nbytes))
+                        addresses[name] = stack.enter_context(memory).address
+                    stream.upload(addresses[name], arrays[name])
+                stream.synchronize()
+                return [addresses[name] for name in names]
+
+            def read_calibration_cache(self) -> None:
+                return None
+
+            def write_calibration_cache(self, cache: bytes) -> None:
+                return None
+
+        builder = trt.Builder(library.logger)
+        network, config = library.create_network(builder), builder.create_builder_config()
+        parser = trt.OnnxParser(network, library.logger)
+        if not parser.parse_from_file(str(source.path)):
+            raise library.failure("cannot parse the model")
+        for tensor in map(network.get_input, range(network.num_inputs)):
+            if tensor.name in source.request.shapes:
+                tensor.shape = source.request.shapes[tensor.name].opt
+        settings = {PRECISION: "int8+fp16", "avg_timing_iterations": 8}
+        Configurator(library, config).apply(settings, source.request)
+        calibrator = Calibrator()
+        config.int8_calibrator = calibrator
+        if (plan := builder.build_serialized_network(network, config)) is None:
+            raise library.failure("could not build the engine")
+        engine.write_bytes(plan)

@@ -1,0 +1,86 @@
+"""Finding the node inputs that 8-bit kernels can read."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from onnx import GraphProto, NodeProto, TensorProto
+
+from tacticopt.core.recipe import SiteKind
+from tacticopt.model.graph import Flow, constants, data_tensors
+from tacticopt.model.nodes import DEFAULT_DOMAINS, attributes
+
+# A narrower layer cannot fill an 8-bit tensor core.
+_FEWEST_CHANNELS = 16
+# What exporters put between a Softmax and attention's products: scales, masks and NaN guards.
+_AROUND_SOFTMAX = frozenset(
+    {"Add", "Cast", "Div", "Dropout", "Identity", "Mul", "Reshape", "Sub", "Where"}
+)
+
+
+class Place(NamedTuple):
+    node: NodeProto
+    kind: SiteKind
+    position: int = 0
+    partner: str | None = None
+
+    @property
+    def tensor(self) -> str:
+        return str(self.node.input[self.position])
+
+    @property
+    def has_weight(self) -> bool:
+        return self.kind not in ("residual", "attention")
+
+
+def find_places(graph: GraphProto) -> list[Place]:
+    stored, data = constants(graph), data_tensors(graph)
+    return [*_layers(graph, stored, data), *_attention(graph, data)]
+
+
+def _layers(
+    graph: GraphProto, stored: Mapping[str, TensorProto], data: set[str]
+) -> Iterator[Place]:
+    # Each convolution's result, before and after a normalization that TensorRT folds into it.
+    convolved: dict[str, tuple[int, str]] = {}
+    for index, node in enumerate(graph.node):
+        if node.domain not in DEFAULT_DOMAINS or not node.input or node.input[0] not in data:
+            continue
+        weight = stored.get(node.input[1]) if len(node.input) > 1 else None
+        dims = weight.dims if weight and weight.data_type == TensorProto.FLOAT else ()
+        if dims and node.op_type == "Conv":
+            convolved[node.output[0]] = index, node.name
+            thin: SiteKind = "depthwise" if attributes(node).get("group", 1) > 1 else "stem"
+            yield Place(node, thin if dims[1] < _FEWEST_CHANNELS else "convolution")
+        elif node.op_type in ("Gemm", "MatMul") and len(dims) == 2:
+            if min(dims) >= _FEWEST_CHANNELS:
+                yield Place(node, "product")
+        elif node.op_type == "BatchNormalization" and node.input[0] in convolved:
+            convolved[node.output[0]] = convolved[node.input[0]]
+        elif node.op_type == "Add" and node.input[1] in data:
+            # The convolution's operand stays unquantized, so that Conv and Add fuse.
+            fused = [(*convolved[n], at) for at, n in enumerate(node.input) if n in convolved]
+            if fused and node.input[0] != node.input[1]:
+                _, partner, position = min(fused)
+                yield Place(node, "residual", 1 - position, partner)
+
+
+def _attention(graph: GraphProto, data: set[str]) -> Iterator[Place]:
+    """Both operands of the MatMul that feeds a Softmax, and of the MatMul that reads it."""
+    flow, top_level = Flow(graph), {node.name for node in graph.node}
+
+    def next_readers(node: NodeProto) -> Iterator[tuple[NodeProto, int]]:
+        reached = flow.reach(node.output, lambda reader, _: reader.op_type in _AROUND_SOFTMAX)
+        return flow.readers(sorted(reached))
+
+    def multiplies_data(node: NodeProto) -> bool:
+        return node.op_type == "MatMul" and node.name in top_level and data.issuperset(node.input)
+
+    taken: set[str] = set()
+    for scores in filter(multiplies_data, graph.node):
+        softmaxes = (node for node, _ in next_readers(scores) if node.op_type == "Softmax")
+        readers = (node for each in softmaxes for node, at in next_readers(each) if at == 0)
+        context = next(filter(multiplies_data, readers), None)
+        if context and taken.isdisjoint(names := (scores.name, context.name)):
+            taken.update(names)
+            for node, other in ((scores, context), (context, scores)):
+                yield from (Place(node, "attention", at, other.name) for at in (0, 1))

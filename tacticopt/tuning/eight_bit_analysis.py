@@ -1,0 +1,154 @@
+"""What simulation tells of 8 bits without a build: the best calibration, and each node's effect."""
+
+import tempfile
+from collections.abc import Collection, Sequence
+from functools import cache, cached_property
+from pathlib import Path
+
+from tacticopt.accuracy.gate import Gate
+from tacticopt.core.knobs import PRECISION, Offer, Settings
+from tacticopt.core.progress import Progress
+from tacticopt.core.recipe import CALIBRATION_FILE, PLAIN_QDQ, Calibration, QdqForm, eight_bit_type
+from tacticopt.core.saved_sets import SavedSets, save_sets
+from tacticopt.core.serial import digest
+from tacticopt.core.source import Source
+from tacticopt.data.validation_sets import ValidationSets
+from tacticopt.quantization.calibration import Calibrator, calibrate
+from tacticopt.quantization.method_search import least_error_calibration
+from tacticopt.quantization.savings import Group, groups_of
+from tacticopt.quantization.simulation import Simulation
+from tacticopt.rewrites.pipeline import rewritten_graph
+from tacticopt.rewrites.registry import rewrites_in
+from tacticopt.tuning.simulated_errors import SimulatedErrors
+
+# These grow steadily with the noise. Other gates count rare events, which a few sets seldom show.
+_STEADY_GATES = ("abs", "cosine")
+
+
+class EightBitAnalysis:
+    def __init__(
+        self, source: Source, sets: ValidationSets, offer: Offer, progress: Progress
+    ) -> None:
+        self._source, self._sets, self._offer, self._progress = source, sets, offer, progress
+        self._graphs: dict[str, _Graph] = {}
+
+    def can_quantize(self, settings: Settings) -> bool:
+        """Whether the graph has a layer for this 8-bit precision, and ONNX Runtime runs it."""
+        first = self._sets.all.select(self._sets.split.calibration[:1])
+        found = calibrate(rewritten_graph(self._source, settings), first)
+        return bool(found and found.of_kinds(self._kinds(settings)).under(settings).sites)
+
+    def calibration_file(self, settings: Settings) -> Path | None:
+        """The calibration for these settings' graph, or None if they do not quantize."""
+        quantizes = eight_bit_type(settings.get(PRECISION)) and not self._source.model.quantized
+        return self._graph(settings).calibration_file if quantizes else None
+
+    def calibration(self, settings: Settings) -> Calibration:
+        """The sites that these settings quantize."""
+        return self._graph(settings).calibration.under(settings)
+
+    def most_harmful_first(self, settings: Settings) -> list[Group]:
+        groups = tuple(groups_of(self.calibration(settings).sites))
+        return self._graph(settings).ranked(groups, PLAIN_QDQ.under(settings))
+
+    def simulated_error(self, settings: Settings, left_out: Collection[str]) -> float:
+        """The error by L2, or by the user's gate where that grows steadily with the noise."""
+        chosen = frozenset(site.node for site in self.calibration(settings).without(left_out))
+        return self._graph(settings).error(chosen, PLAIN_QDQ.under(settings))
+
+    def _kinds(self, settings: Settings) -> Sequence[str]:
+        return self._offer.quantizable.get(eight_bit_type(settings[PRECISION]) or "", ())
+
+    def _graph(self, settings: Settings) -> "_Graph":
+        kind = str(eight_bit_type(settings[PRECISION]))
+        name = f"{kind}-{digest([spec.knob for spec in rewrites_in(settings)])[:16]}"
+        if name not in self._graphs:
+            (folder := self._source.scratch / name).mkdir(exist_ok=True)
+            path, kinds = rewritten_graph(self._source, settings), self._kinds(settings)
+            self._graphs[name] = _Graph(
+                self._source, path, folder, kind, kinds, self._sets, self._progress
+            )
+        return self._graphs[name]
+
+
+class _Graph:
+    """One rewritten graph at one 8-bit type. Nothing is worked out before it is asked for."""
+
+    def __init__(
+        self,
+        source: Source,
+        path: Path,
+        folder: Path,
+        kind: str,
+        kinds: Sequence[str],
+        sets: ValidationSets,
+        progress: Progress,
+    ) -> None:
+        self._path, self._folder, self._kind, self._kinds = path, folder, kind, kinds
+        self._sets, self._progress = sets, progress
+        outputs, request = source.model.outputs, source.request
+        steady = {name: gate for name, gate in request.gates.items() if gate in _STEADY_GATES}
+        self._l2 = Gate(outputs, {}, request.tolerance)
+        self._steady = Gate(outputs, steady, request.tolerance)
+        self._simulation = cache(self._new_simulation)
+        self.ranked, self.error = cache(self._rank), cache(self._error)
+
+    @cached_property
+    def calibration_file(self) -> Path:
+        if not (path := self._folder / CALIBRATION_FILE).exists():
+            self._progress.stage("Calibrating for 8 bits")
+            save_sets(inputs := self._folder / "inputs.npz", self._sets.for_calibration())
+            calibrator = Calibrator(self._path, SavedSets(inputs))
+            inputs.unlink()
+            found = calibrator.calibration() or Calibration()
+            # FP8 has range to spare, so neither clipping nor smoothing helps it.
+            if self._kind == "int8" and self._usual(found).sites:
+                found = self._best_calibration(calibrator, found)
+            found.write(path)
+        return path
+
+    @cached_property
+    def calibration(self) -> Calibration:
+        return Calibration.read(self.calibration_file).of_kinds(self._kinds)
+
+    def _rank(self, groups: tuple[Group, ...], form: QdqForm) -> list[Group]:
+        """Sensitivity analysis: rank groups by the error of each alone, for the time it saves."""
+        alone, stage = [group.nodes for group in groups], "Measuring each node's effect in 8 bits"
+        errors = self._errors.of(self._simulation(form), alone, self._l2, stage)
+        # Independent errors add up as squares.
+        harms = {each: error**2 / each.saving for each, error in zip(groups, errors, strict=True)}
+        return sorted(groups, key=lambda group: -harms[group])
+
+    def _error(self, nodes: frozenset[str], form: QdqForm) -> float:
+        stage = "Simulating a partly quantized graph"
+        return self._errors.of(self._simulation(form), [nodes], self._steady, stage)[0]
+
+    def _best_calibration(self, calibrator: Calibrator, plain: Calibration) -> Calibration:
+        errors = self._errors_for(plain)
+
+        def error_of(calibration: Calibration) -> float:
+            usual, stage = self._usual(calibration), f"Simulating {calibration.method}"
+            with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
+                path = Path(scratch, "simulation.onnx")
+                simulation = Simulation(self._path, path, self._kind, usual, PLAIN_QDQ)
+                nodes = {site.node for site in usual.sites}
+                return errors.of(simulation, [nodes], self._l2, stage)[0]
+
+        return least_error_calibration(calibrator, error_of)
+
+    def _usual(self, calibration: Calibration) -> Calibration:
+        """The sites that are quantized with the 8-bit knobs at their defaults."""
+        return calibration.of_kinds(self._kinds).under({})
+
+    def _new_simulation(self, form: QdqForm) -> Simulation:
+        path = self._folder / f"simulation-{digest(form)[:16]}.onnx"
+        return Simulation(self._path, path, self._kind, self.calibration, form)
+
+    @cached_property
+    def _errors(self) -> SimulatedErrors:
+        return self._errors_for(Calibration.read(self.calibration_file))
+
+    def _errors_for(self, calibration: Calibration) -> SimulatedErrors:
+        sets = self._sets.all.select(self._sets.split.selection)
+        work = sum(site.work for site in calibration.sites)
+        return SimulatedErrors(self._path, self._folder, sets, work, self._progress)
