@@ -57,13 +57,13 @@ def open_loop(client: object, request: list, arrivals: list[float]) -> np.ndarra
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--p99", default="120ms")
+    parser.add_argument("--p99", help="by default five times the latency of one request")
     parser.add_argument("--rate", help="plan for this rate, and not for the highest")
-    parser.add_argument("--layers", type=int, default=8)
+    parser.add_argument("--layers", type=int, default=10)
     parser.add_argument("--batch", type=int, default=4, help="the engine's largest")
-    parser.add_argument("--budget", default="45s")
-    parser.add_argument("--seconds", type=float, default=12, help="of each run on Triton")
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--budget", default="30s")
+    parser.add_argument("--requests", type=int, default=1000, help="of each run on Triton")
+    parser.add_argument("--runs", type=int, default=2)
     arguments = parser.parse_args()
     if not triton.FOLDER.exists():
         parser.error("Run scripts/install_triton.py first.")
@@ -73,13 +73,16 @@ def main() -> None:
         options += ["--dim", f"batch=1:1:{arguments.batch}", "--set", "threads=1"]
         found = command("search", slow_model(folder / "slow.onnx", arguments.layers), *options)
         entry = Entry.read(Path(found["entry"]))
-        goal = ["--p99", arguments.p99, *(["--rate", arguments.rate] if arguments.rate else [])]
+        limit = arguments.p99 or f"{5 * entry.record.outcome.median_ms:.0f}ms"
+        goal = ["--p99", limit, *(["--rate", arguments.rate] if arguments.rate else [])]
         command("plan", entry.folder, *goal, "--budget", arguments.budget)
         plan, repository = read_plan(entry.folder), folder / "repository"
         command("export", entry.folder, "--format", "triton", "-o", repository, "--name", "slow")
         triton.use_python_back_end(repository / "slow")
         run, alone = plan.runs[-1], plan.service_times[0]
         print(f"On {entry.record.target}: {plan.config}, at {plan.rate_per_s:.1f} requests/s")
+        load = plan.rate_per_s / max(each.rate_per_s for each in plan.service_times)
+        print(f"The limit is {limit}, and the rate is {load:.0%} of the measured capacity")
         print(f"One request alone: {alone.ms:.1f} ms in the plan")
         print(_row("The plan", run.p50_ms, run.p99_ms, run.mean_batch, run.requests))
         with triton.serving(repository) as client:
@@ -87,7 +90,7 @@ def main() -> None:
             lone_ms = np.median([open_loop(client, request, [0.0]) for _ in range(30)])
             print(f"One request alone: {lone_ms:.1f} ms on Triton")
             for number in range(1, arguments.runs + 1):
-                count, before = int(arguments.seconds * plan.rate_per_s), _batches(repository)
+                count, before = arguments.requests, _batches(repository)
                 arrivals = poisson_arrivals(plan.rate_per_s, count, np.random.default_rng(number))
                 p50, p99 = np.quantile(open_loop(client, request, arrivals), (0.5, 0.99))
                 mean_batch = count / (_batches(repository) - before)
