@@ -90,7 +90,7 @@ def export(
         from tacticopt.tuning.winner_graph import export_graph, find_model
 
         entries = [entry_to_read(opened, references[0], BackendChoice(backend, device, cuda))]
-        found = find_model(entries[0].record, model, references[0])
+        found = find_model(entries[0], model, references[0])
         graph = export_graph(entries[0], found, output, force)
         explain_export(graph)
         files, details = graph.files, to_json(graph)

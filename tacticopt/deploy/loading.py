@@ -13,12 +13,13 @@ from tacticopt.backends.stored import stored_plan
 from tacticopt.core.errors import InputError, NoMatchingEntryError, disk_errors
 from tacticopt.core.files import StrPath
 from tacticopt.deploy.engine import Engine
+from tacticopt.frontends.objects import Model, check_kind, entries_of, is_path
 from tacticopt.store.lookup import find_entries, search_options
 from tacticopt.store.store import Store
 
 
 def load(
-    model_or_name: StrPath,
+    model_or_name: Model,
     store: StrPath | None = None,
     *,
     backend: str = "auto",
@@ -31,17 +32,18 @@ def load(
     """Load the engine that was tuned for this machine, into the current CUDA context.
 
     Args:
-        model_or_name: The model's path, an entry's name, or an entry's folder.
+        model_or_name: The model as `search` takes it, an entry's name, or an entry's folder.
         store: The store's folder; by default `TACTICOPT_STORE`, or else `./engines`.
         backend: `auto`, `tensorrt`, `tensorrt-rtx` or `cpu`.
         device: The GPU's number; by default that of the current CUDA context, or else 0.
         cuda: `bindings` or `pycuda`; by default the former if it is installed.
         plugins: Plugin libraries, if they are no longer where the search found them.
-        build: Whether to search when the model at this path has no entry that fits. A dict
+        build: Whether to search when the model has no entry that fits. A dict
             also enables the search, and gives the arguments of `tacticopt.search`.
         contexts: How many calls may run at once. The contexts share the weights, and each has
             its own stream, buffers and CUDA graphs.
     """
+    check_kind(model_or_name)
     if isinstance(contexts, bool) or not isinstance(contexts, Integral) or contexts < 1:
         raise InputError(
             f"An engine cannot have {contexts!r} contexts.", "Give a whole number, 1 or more."
@@ -53,7 +55,8 @@ def load(
     try:
         return _load(model_or_name, opened, choice, paths, int(contexts))
     except NoMatchingEntryError:
-        if build is False or not Path(model_or_name).expanduser().is_file():
+        is_model = not is_path(model_or_name) or Path(model_or_name).expanduser().is_file()
+        if build is False or not is_model:
             raise
     machine = {"backend": backend, "device": device or 0, "cuda": cuda, "plugins": paths or ()}
     options: dict[str, Any] = {**machine, **(build if isinstance(build, Mapping) else {})}
@@ -63,14 +66,18 @@ def load(
 
 
 def _load(
-    reference: StrPath,
+    reference: Model,
     store: Store,
     choice: BackendChoice,
     plugins: list[str] | None,
     contexts: int,
 ) -> Engine:
     with disk_errors():
-        entries = find_entries(store, reference)
+        if is_path(reference):
+            entries = find_entries(store, reference)
+        else:
+            entries = entries_of(reference, store)
+            reference = entries[0].folder
         entry, runtime = match_machine(entries, choice, lambda: search_options(store, reference))
         entry.verify_engine()
         session = runtime.open(stored_plan(entry.folder, entry.record, plugins))

@@ -26,6 +26,7 @@ from tacticopt.data.synthetic import make_inputs
 from tacticopt.gpu.lock import device_lock, holding
 from tacticopt.store.entry import Entry
 from tacticopt.store.lookup import find_entries
+from tacticopt.store.models import model_places
 from tacticopt.store.store import Store
 
 Notify = Callable[[str], None]
@@ -104,8 +105,8 @@ class Subject:
             is_onnx = self.runtime.target.backend == "cpu"
             return Path(given) if given else self.plan.engine if is_onnx else None
         model = self.entry.record.model
-        for place in [given] if given else [self.label, self.entry.record.model_path]:
-            path = Path(place).absolute()
+        for place in [Path(given)] if given else [Path(self.label), *model_places(self.entry)]:
+            path = place.absolute()
             has_files = all(
                 f.is_file() for f in (path, *(path.parent / n for n in model.weight_files))
             )

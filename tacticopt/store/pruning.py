@@ -16,11 +16,14 @@ from tacticopt.core.errors import TacticoptError
 from tacticopt.store.archive import sweep_imports
 from tacticopt.store.entry import Entry
 from tacticopt.store.keys import id_in
+from tacticopt.store.models import Models
 from tacticopt.store.names import Names
 from tacticopt.store.slot import Slot
 from tacticopt.store.store import Store
 
 _TRASH = ".trash-"
+# How long a stored model may be without a key, since its search may be about to make one.
+_GRACE_S = 3600
 
 
 @dataclass(frozen=True)
@@ -52,13 +55,32 @@ def prune(store: Store, policy: Policy) -> Pruned:
     sizes = _Sizes(store)
     removed: list[Removal] = []
     in_use: list[Path] = []
+    models = Models(store)
+    users = {folder: set(models.users_of(folder)) for folder in models.folders()}
+
+    def remove_model(folder: Path) -> None:
+        if not policy.dry_run:
+            _discard(folder, store)
+        removed.append(Removal(folder, sizes.release(folder, folder)))
+
+    for model in (each for each, slots in users.items() if not slots):
+        with suppress(FileNotFoundError):
+            if time.time() - model.stat().st_mtime > _GRACE_S:
+                remove_model(model)
     for created, folder, slot in sorted(_units(store), key=lambda unit: unit[0]):
         is_old = policy.older_than_s is not None and time.time() - created > policy.older_than_s
         is_too_much = policy.max_bytes is not None and sizes.total > policy.max_bytes
         if not (is_old or is_too_much) or any(done.path == slot.folder for done in removed):
             continue
         if _remove(folder, created, slot, store, policy):
-            removed.append(Removal(folder, sizes.release(folder, slot)))
+            removed.append(Removal(folder, sizes.release(folder, slot.folder)))
+            # A model that was given as an object goes with the last key that was tuned from it.
+            for model in (
+                m for m, slots in users.items() if folder == slot.folder and slot in slots
+            ):
+                users[model].remove(slot)
+                if not users[model] and (policy.dry_run or not models.users_of(model)):
+                    remove_model(model)
         else:
             in_use.append(folder)
     if removed and not policy.dry_run:
@@ -102,11 +124,16 @@ def _remove(folder: Path, created: float, slot: Slot, store: Store, policy: Poli
             if not is_there or _created(folder, slot) != created:
                 return False
             if not policy.dry_run:
-                # Renamed first, so that no reader finds a half-deleted folder.
-                shutil.rmtree(folder.rename(store.root / f"{_TRASH}{uuid.uuid4().hex}"), True)
+                _discard(folder, store)
     except Timeout:
         return False
     return True
+
+
+def _discard(folder: Path, store: Store) -> None:
+    # Renamed first, so that no reader finds a half-deleted folder.
+    with suppress(FileNotFoundError):
+        shutil.rmtree(folder.rename(store.root / f"{_TRASH}{uuid.uuid4().hex}"), True)
 
 
 def _unless_busy(slot: Slot, store: Store, policy: Policy) -> AbstractContextManager[object]:
@@ -130,13 +157,14 @@ class _Sizes:
     """Disk usage by inode: a winner is hard-linked twice, and is freed only with both links."""
 
     def __init__(self, store: Store) -> None:
-        self._slots = {slot: _files_in(slot.folder) for slot in store.slots()}
-        self.total = sum(map(_size, self._slots.values()))
+        owners = [*(slot.folder for slot in store.slots()), *Models(store).folders()]
+        self._owned = {owner: _files_in(owner) for owner in owners}
+        self.total = sum(map(_size, self._owned.values()))
 
-    def release(self, folder: Path, slot: Slot) -> int:
-        before = self._slots.get(slot, {})
+    def release(self, folder: Path, owner: Path) -> int:
+        before = self._owned.get(owner, {})
         after = {path: file for path, file in before.items() if folder not in path.parents}
-        self._slots[slot], freed = after, _size(before) - _size(after)
+        self._owned[owner], freed = after, _size(before) - _size(after)
         self.total -= freed
         return freed
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tacticopt.accuracy.kinds import GatesOption
 from tacticopt.backends.choice import CPU_NOTICE
 from tacticopt.core.errors import disk_errors
-from tacticopt.core.files import StrPath, existing_file
+from tacticopt.core.files import StrPath
 from tacticopt.core.progress import Progress
 from tacticopt.core.request import DEFAULT_TOLERANCE
 from tacticopt.core.units import parse_duration
@@ -15,6 +15,7 @@ from tacticopt.data.readers import InputsOption
 from tacticopt.data.reading import LabelsOption
 from tacticopt.data.served_shapes import ServeOption
 from tacticopt.data.shape_grammar import DimsOption, ShapesOption
+from tacticopt.frontends.objects import Model, model_file
 from tacticopt.store.names import check_name
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits
@@ -28,7 +29,7 @@ __all__ = ["SearchResult", "search"]
 
 
 def search(
-    model: StrPath,
+    model: Model,
     *,
     store: StrPath | None = None,
     backend: str = "auto",
@@ -70,6 +71,8 @@ def search(
 ) -> SearchResult:
     """Tune a model for this machine and store the winner, or return the stored one.
 
+    The model is a path, an `onnx.ModelProto`, or a `torch.nn.Module` with `inputs` as its examples.
+
     Each argument is the `tacticopt search` option of that name and takes the same text (`dims`
     is `--dim`, `knobs` is `--set`, and any other plural is a repeated option, as `gates` is
     `--gate`). Python values work too: seconds for durations, bytes for sizes, dicts for shapes,
@@ -84,12 +87,13 @@ def search(
         check_name(name)
     if isinstance(plugins, str | os.PathLike):
         arguments["plugins"] = [plugins]
-    options = Options.from_keywords(arguments)
     machines = Machines(
         backend, parse_devices(device), cuda, cluster, (gpu_type,) if gpu_type else ()
     )
     with disk_errors():
-        path, opened = existing_file(model, "model"), Store(store)
+        opened = Store(store)
+        path, arguments["inputs"] = model_file(model, arguments, opened, progress)
+        options = Options.from_keywords(arguments)
         shared = None
         if timing_cache:
             from tacticopt.tuning.cache_file import CacheFile

@@ -21,6 +21,7 @@ from tacticopt.rewrites.pipeline import model_for, with_interface
 from tacticopt.rewrites.precision.guards import is_marked
 from tacticopt.rewrites.registry import rewrites_in
 from tacticopt.store.entry import Entry
+from tacticopt.store.models import model_places
 from tacticopt.tuning.graph_file import GraphFile, files_of, read_for
 
 
@@ -34,11 +35,10 @@ class WinnerGraph:
     build: Trtexec | None
 
 
-def find_model(record: Record, given: str | None, reference: str) -> Path:
-    """The record's model: at `given`, or else at the entry's reference or where it was tuned."""
-    places = (
-        [existing_file(given, "model")] if given else [Path(reference), Path(record.model_path)]
-    )
+def find_model(entry: Entry, given: str | None, reference: str) -> Path:
+    """The entry's model: at `given`, or else at the entry's reference or where it was tuned."""
+    record = entry.record
+    places = [existing_file(given, "model")] if given else [Path(reference), *model_places(entry)]
     for path in places:
         if all(f.is_file() for f in files_of(record.model, path)) and is_file_of(
             record.model, path

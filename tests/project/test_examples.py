@@ -16,8 +16,8 @@ from tests.cases import INT64, node, value, weight
 from tests.data.pictures import class_folders
 from tests.project.test_docs import TEXTS
 
-# What the CPU cannot stand in for. test_docs.py checks that the commands among them parse.
-NEEDS_MORE = re.compile(r"--cluster|--device 0,1|--build-route|\.cuda\(\)")
+# What needs a GPU or PyTorch. test_docs.py checks that the commands among them parse.
+NEEDS_MORE = re.compile(r"--cluster|--device 0,1|--build-route|\.cuda\(\)|\(module")
 BLOCKS = {
     page.name: blocks
     for page, text in TEXTS.items()

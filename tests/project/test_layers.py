@@ -9,7 +9,7 @@ from tests.conftest import ROOT
 
 GRAPHS = {"model", "data", "accuracy", "reference", "quantization", "rewrites"}
 ENGINES = {*GRAPHS, "gpu", "measure", "store", "backends"}
-SEARCH = {*ENGINES, "workers", "tuning"}
+SEARCH = {*ENGINES, "workers", "frontends", "tuning"}
 MAY_IMPORT = {
     **{name: set() for name in ("core", "gpu", "measure", "store", "model")},
     "data": {"model"},
@@ -19,9 +19,10 @@ MAY_IMPORT = {
     "rewrites": {"model", "reference", "quantization"},
     "backends": {"gpu", "model", "reference", "rewrites"},
     "workers": {"backends", "data", "gpu", "measure"},
+    "frontends": {"model", "data", "store"},
     "tuning": SEARCH,
     "serving": {"backends", "store", "workers"},
-    "deploy": {"backends", "gpu", "store"},
+    "deploy": {"backends", "frontends", "gpu", "store"},
     "diagnose": ENGINES,
     "report": {"measure", "store"},
     "nightly": {*SEARCH, "serving", "report"},

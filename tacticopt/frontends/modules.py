@@ -1,0 +1,97 @@
+"""A `torch.nn.Module` as a model: its export in the store, and the entries tuned from that."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tacticopt.core.errors import InputError
+from tacticopt.core.progress import Progress
+from tacticopt.frontends.calls import Call, Input
+from tacticopt.frontends.examples import (
+    EXAMPLE_CURE,
+    Example,
+    Parameters,
+    example_of,
+    read_examples,
+)
+from tacticopt.frontends.open_axes import stated_shapes, traced_shapes
+from tacticopt.frontends.tracing import Trace, name_of, named_weights, sha256_tensors
+from tacticopt.store.entry import Entry
+from tacticopt.store.models import Models
+from tacticopt.store.store import Store
+
+
+def keep(
+    module: Any, keywords: Mapping[str, Any], store: Store, progress: Progress
+) -> tuple[Path, Any]:
+    """The exported file, and the inputs under that file's names."""
+    module = _unwrapped(module)
+    name = name_of(module)
+    weights, parameters = sha256_tensors(named_weights(module)), Parameters.of(module.forward)
+    examples, inputs = read_examples(keywords["inputs"], parameters)
+    examples = examples or [_example_from_shapes(keywords, parameters)]
+    shapes = [{n: tuple(tensor.shape) for n, tensor in each.tensors.items()} for each in examples]
+    traced = traced_shapes(shapes, keywords)
+    specs = (Input(n, _dtype(n, t, module), *traced[n]) for n, t in examples[0].tensors.items())
+    call = Call(tuple(specs), examples[0].layout)
+    progress.stage(f"Tracing {name}")
+    trace = Trace(module, call)
+    if trace.left_out:
+        progress.notice(f"Results that are not tensors are left out: {', '.join(trace.left_out)}.")
+
+    def write(path: Path) -> None:
+        progress.stage(f"Exporting {name} to ONNX")
+        trace.write(path)
+
+    return Models(store).keep(name, trace.fingerprint, write, weights, call.to_text()), inputs
+
+
+def entries_of(module: Any, store: Store) -> list[Entry]:
+    module, models = _unwrapped(module), Models(store)
+    weights = sha256_tensors(named_weights(module))
+    entries: dict[Path, Entry] = {}
+    for call in sorted({note.call for note in models.notes() if note.weights_sha256 == weights}):
+        # Another module with the same weights may not take this call.
+        with suppress(InputError):
+            if path := models.find(Trace(module, Call.from_text(call)).fingerprint):
+                entries |= {entry.folder: entry for entry in store.entries_of_model(path)}
+    return list(entries.values())
+
+
+def _unwrapped(module: Any) -> Any:
+    """The module inside `torch.compile` and the data-parallel wrappers."""
+    if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return _unwrapped(module.module)
+    return _unwrapped(module._orig_mod) if hasattr(module, "_orig_mod") else module
+
+
+def _example_from_shapes(keywords: Mapping[str, Any], parameters: Parameters) -> Example:
+    shapes = next(filter(None, stated_shapes(keywords)), {})
+    if not shapes or min(min(shape, default=0) for shape in shapes.values()) < 0:
+        first = parameters.name_at(0)
+        raise InputError(
+            "A module needs an example to be exported, as it declares no shapes or types.",
+            f"{EXAMPLE_CURE} For float inputs that are files or made up, shapes are enough: "
+            f"shapes={{{first!r}: (1, 3, 224, 224)}}.",
+        )
+    # The widest float, which `_dtype` narrows to the module's own.
+    blanks = {n: torch.empty(s, dtype=torch.float64, device="meta") for n, s in shapes.items()}
+    return example_of(blanks, parameters)
+
+
+def _dtype(name: str, example: Any, module: Any) -> str:
+    """The example's type, but the module's own for float64, which NumPy makes unasked."""
+    dtype = str(example.dtype)
+    if dtype.endswith("float64"):
+        floats = (t.dtype for _, t in named_weights(module) if t.is_floating_point())
+        dtype = str(next(floats, torch.float32))
+    dtype = dtype.removeprefix("torch.")
+    if dtype == "bfloat16" or not isinstance(getattr(torch, dtype, None), torch.dtype):
+        raise InputError(
+            f"The example for {name!r} is {dtype}, which an engine's inputs cannot be.",
+            "Give the module and its examples in float32. The search tries lower precisions.",
+        )
+    return dtype

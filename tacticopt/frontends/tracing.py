@@ -1,0 +1,276 @@
+"""PyTorch's ONNX export in its two steps: the trace, which gives the key, and the conversion.
+
+The file is made from the very trace that was hashed. So whatever changes the graph changes the
+key, be it a weight, an attribute, a hook or a global that `forward` reads.
+"""
+
+import hashlib
+import io
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tacticopt.core.errors import InputError, TacticoptError
+from tacticopt.core.serial import digest
+from tacticopt.frontends.calls import Call, named_results, unique
+
+# The oldest that each exporter writes well. TensorRT 8 gets what it lacks of 18 spelled out.
+_OPSET, _SCRIPT_OPSET = 18, 17
+_OLDEST_TORCH = "2.7"
+_OWN_EXPORT = (
+    "Mend that, or give torch.jit.trace(module, example), or export it with torch.onnx.export "
+    "and give the file."
+)
+
+
+class _Flat(torch.nn.Module):  # type: ignore[misc]
+    """Takes and returns plain tensors, whatever the module's arguments and result are."""
+
+    def __init__(self, module: Any, call: Call) -> None:
+        super().__init__()
+        self.module = module
+        self.training = False
+
+        # PyTorch undoes changes to attributes after a trace, so these are kept out of its sight.
+        findings: tuple[list[str], list[str]] = [], []
+        self.findings: Callable[[], tuple[list[str], list[str]]] = lambda: findings
+        self.describe: Callable[[], Call] = lambda: call
+
+    def forward(self, *tensors: Any) -> tuple[Any, ...]:
+        call, (outputs, left_out) = self.describe(), self.findings()
+        positional, keywords = call.arguments(tensors)
+        leaves = list(named_results(self.module(*positional, **keywords)))
+        taken = [each.name for each in call.inputs]
+        for name in (name for name, leaf in leaves if torch.is_tensor(leaf)):
+            taken.append(unique(name, taken.__contains__))
+        outputs[:] = taken[len(call.inputs) :]
+        left_out[:] = [n for n, leaf in leaves if leaf is not None and not torch.is_tensor(leaf)]
+        if not outputs:
+            raise InputError("The module returns no tensor.", "Return one, or a dict of them.")
+        return tuple(leaf for _, leaf in leaves if torch.is_tensor(leaf))
+
+
+class Trace:
+    def __init__(self, module: Any, call: Call) -> None:
+        self._flat, self._call = _Flat(module, call), call
+        self.name = name_of(module)
+        self.outputs, self.left_out = self._flat.findings()
+        self._program: Any = None
+        self._script = b""
+        with self._exporting():
+            if isinstance(module, torch.jit.ScriptModule):
+                # It has no cheaper step to hash than the export itself.
+                self._script = self._export_script()
+                self.fingerprint = hashlib.sha256(self._script).hexdigest()
+            else:
+                self._program = self._capture()
+                self._check_ranges()
+                self.fingerprint = self._hash_program()
+
+    def write(self, path: Path) -> None:
+        if self._program is None:
+            path.write_bytes(self._script)
+            return
+        from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
+        with self._exporting():
+            converted = torch.onnx.export(
+                self._program,
+                input_names=[each.name for each in self._call.inputs],
+                output_names=self.outputs,
+                opset_version=_OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+        self._name_axes(converted.model)
+        # Stack traces would put this machine's paths into the file, and so into the entry's key.
+        ClearMetadataAndDocStringPass()(converted.model)
+        converted.save(path)
+
+    @contextmanager
+    def _exporting(self) -> Iterator[None]:
+        """Export in evaluation mode, and leave the module as it was."""
+        modes = [
+            (each, each.training) for each in self._flat.modules() if hasattr(each, "training")
+        ]
+        try:
+            self._flat.eval()
+            # Without gradients, PyTorch's transformer layers take a fused path that has no export.
+            with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad():
+                warnings.simplefilter("ignore", FutureWarning)
+                warnings.simplefilter("ignore", DeprecationWarning)
+                warnings.filterwarnings("ignore", "no signature found")
+                yield
+        except (TacticoptError, MemoryError):
+            raise
+        except Exception as error:
+            raise InputError(
+                f"PyTorch cannot export {self.name}: {_reason(error)}", _OWN_EXPORT
+            ) from error
+        finally:
+            for each, was_training in modes:
+                each.training = was_training
+
+    def _tensors(self) -> tuple[Any, ...]:
+        device = next((t.device for _, t in named_weights(self._flat)), "cpu")
+        return tuple(
+            torch.zeros(each.shape, dtype=getattr(torch, each.dtype), device=device)
+            for each in self._call.inputs
+        )
+
+    def _export_script(self) -> bytes:
+        file, tensors = io.BytesIO(), self._tensors()
+        traced = torch.jit.trace(self._flat, tensors, check_trace=False)
+        inputs = self._call.inputs
+        torch.onnx.export(
+            traced,
+            tensors,
+            file,
+            input_names=[each.name for each in inputs],
+            output_names=list(self.outputs),
+            dynamic_axes={each.name: {a.axis: a.name for a in each.open_axes} for each in inputs},
+            opset_version=_SCRIPT_OPSET,
+            **({"dynamo": False} if torch.__version__ >= "2.5" else {}),
+        )
+        return _numbered(file.getvalue())
+
+    def _capture(self) -> Any:
+        if torch.__version__ < _OLDEST_TORCH:
+            raise InputError(
+                f"A module is exported with PyTorch {_OLDEST_TORCH} or later, and this is "
+                f"{torch.__version__}.",
+                "Upgrade it, or give torch.jit.trace(module, example).",
+            )
+        dynamic = torch.export.Dim.DYNAMIC
+        axes = tuple({a.axis: dynamic for a in each.open_axes} for each in self._call.inputs)
+        shapes = (axes,) if any(axes) else None
+        try:
+            # The exporter's own first step. It differs from torch.export for recurrent layers,
+            # for sizes of 1, and for code that asks `torch.onnx.is_in_onnx_export`.
+            from torch.onnx._internal.exporter._capture_strategies import (
+                TorchExportNonStrictStrategy,
+            )
+            from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
+        except ImportError:
+            return torch.export.export(
+                self._flat, self._tensors(), dynamic_shapes=shapes, strict=False
+            )
+        capture = set_onnx_exporting_flag(TorchExportNonStrictStrategy())
+        result = capture(self._flat, self._tensors(), {}, shapes)
+        if result.exported_program is None:
+            raise result.exception
+        return result.exported_program
+
+    def _check_ranges(self) -> None:
+        """A branch on a size makes the trace hold on one side of it only."""
+        program = self._program
+        nodes = {node.name: node for node in program.graph.nodes}
+        for each, name in zip(self._call.inputs, program.graph_signature.user_inputs, strict=True):
+            for axis in each.open_axes:
+                size = nodes[name].meta["val"].shape[axis.axis]
+                held = program.range_constraints.get(getattr(size, "node", None) and size.node.expr)
+                if held and (held.upper < axis.high or held.lower > max(axis.low, 2)):
+                    limit = (
+                        f"up to {held.upper}" if held.upper < axis.high else f"from {held.lower}"
+                    )
+                    raise InputError(
+                        f"The export of {self.name} holds only for sizes {limit} on axis "
+                        f"{axis.axis} of {each.name!r}, and not from {axis.low} to {axis.high}.",
+                        "Narrow that range, or make forward independent of the size.",
+                    )
+
+    def _hash_program(self) -> str:
+        program = self._program
+        graphs = [each.code for each in program.graph_module.modules() if hasattr(each, "code")]
+        weights = sha256_tensors([*program.state_dict.items(), *program.constants.items()])
+        inputs = [
+            (each.name, each.dtype, dict(enumerate(each.shape)) | {a.axis: a.name for a in axes})
+            for each in self._call.inputs
+            for axes in [each.open_axes]
+        ]
+        slots = [(spec.arg.name, spec.target) for spec in program.graph_signature.input_specs]
+        exporter = str(torch.__version__), version("onnxscript"), _OPSET
+        return digest(repr([graphs, weights, slots, inputs, self.outputs, exporter]))
+
+    def _name_axes(self, model: Any) -> None:
+        """Put the user's names in the place of PyTorch's symbols, also inside formulas."""
+        from onnx_ir import Shape
+
+        names: dict[str, str] = {}
+        for each, value in zip(self._call.inputs, model.graph.inputs, strict=True):
+            for axis in each.open_axes:
+                names.setdefault(str(value.shape[axis.axis]), axis.name)
+
+        def renamed(dim: Any) -> Any:
+            if isinstance(dim, int) or dim.value is None:
+                return dim
+            text = dim.value
+            return names.get(text) or re.sub(r"\b[su]\d+\b", lambda m: names.get(m[0], m[0]), text)
+
+        made = (value for node in model.graph.all_nodes() for value in node.outputs)
+        for value in (*model.graph.inputs, *made):
+            if value.shape is not None:
+                value.shape = Shape(map(renamed, value.shape))
+        # Two names that PyTorch found to be equal must both be there for `dims` to find.
+        for each, value in zip(self._call.inputs, model.graph.inputs, strict=True):
+            for axis in each.open_axes:
+                if axis.name != f"{each.name}_{axis.axis}":
+                    value.shape[axis.axis] = axis.name
+
+
+def _numbered(data: bytes) -> bytes:
+    """Name nodes and tensors by their place, as TorchScript's names vary from export to export."""
+    import onnx
+    import onnx_ir as ir
+
+    model = ir.from_proto(onnx.load_model_from_string(data))
+    kept = {*model.graph.inputs, *model.graph.outputs}
+    for number, node in enumerate(model.graph.all_nodes()):
+        node.name = f"{node.op_type}_{number}"
+        for place, value in enumerate(node.outputs):
+            if value not in kept:
+                value.name = f"{node.name}_output_{place}"
+    numbered: bytes = ir.to_proto(model).SerializeToString()
+    return numbered
+
+
+def name_of(module: Any) -> str:
+    return getattr(module, "original_name", type(module).__name__)
+
+
+def named_weights(module: Any) -> list[tuple[str, Any]]:
+    return [*module.named_parameters(), *module.named_buffers()]
+
+
+def sha256_tensors(tensors: Iterable[tuple[str, Any]]) -> str:
+    checksum = hashlib.sha256()
+    for name, tensor in tensors:
+        is_plain = (
+            torch.is_tensor(tensor)
+            and not torch.nn.parameter.is_lazy(tensor)
+            and not (tensor.is_meta or tensor.is_quantized)
+        )
+        if not is_plain:
+            raise InputError(
+                f"The module's {name!r} is not a tensor with plain values.",
+                "Load its weights and run it once first. For 8 bits, give the float module "
+                "with precision='fp16,int8'.",
+            )
+        values = tensor.detach().to_dense().cpu().contiguous()
+        checksum.update(repr((name, values.dtype, tuple(values.shape))).encode())
+        checksum.update(values.reshape(-1).view(torch.uint8).numpy().data)
+    return checksum.hexdigest()
+
+
+def _reason(error: BaseException) -> str:
+    """The first lines of the innermost error. The outer ones are pages of advice."""
+    while error.__cause__:
+        error = error.__cause__
+    lines = [line.strip() for line in str(error).strip().split("\n\n")[0].splitlines()]
+    return f"{type(error).__name__}: {' '.join(lines[:3])[:600]}"

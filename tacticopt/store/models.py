@@ -1,0 +1,103 @@
+"""The ONNX files of models that were given as Python objects, which have no file of their own."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from tacticopt.core.errors import CorruptEntryError
+from tacticopt.core.files import flush_to_disk, sha256_file, sha256_folder
+from tacticopt.core.text import slug
+from tacticopt.store.documents import read_document, write_document
+from tacticopt.store.entry import Entry
+from tacticopt.store.keys import folder_pattern, model_tag
+from tacticopt.store.slot import Slot
+from tacticopt.store.store import Store
+
+_FOLDER = "models"
+_NOTE_FILE = "source.json"
+_DIGITS = 24
+
+
+@dataclass(frozen=True)
+class Note:
+    model_file: str
+    # The checksum of each file.
+    files: dict[str, str]
+    # For a module: a hash of its weights, and how it was called.
+    weights_sha256: str = ""
+    call: str = ""
+
+
+class Models:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.root = store.root / _FOLDER
+
+    def find(self, fingerprint: str) -> Path | None:
+        """The model's file, unless it is missing or damaged."""
+        for folder in self.root.glob(f"*-{fingerprint[:_DIGITS]}"):
+            with suppress(CorruptEntryError, FileNotFoundError):
+                note = read_document(folder / _NOTE_FILE, Note)
+                if all(sha256_file(folder / name) == sha for name, sha in note.files.items()):
+                    return folder / note.model_file
+        return None
+
+    def keep(
+        self,
+        name: str,
+        fingerprint: str,
+        write: Callable[[Path], object],
+        weights_sha256: str = "",
+        call: str = "",
+    ) -> Path:
+        """Return the model's file, which `write` makes only if the store has no sound one."""
+        if found := self.find(fingerprint):
+            # `prune` spares a model that a search has just taken up.
+            with suppress(OSError):
+                os.utime(found.parent)
+            return found
+        folder = self.root / f"{slug(name)}-{fingerprint[:_DIGITS]}"
+        model_file = f"{slug(name)}.onnx"
+        self.root.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".draft", dir=self.root) as scratch:
+            (draft := Path(scratch, "model")).mkdir()
+            write(draft / model_file)
+            note = Note(model_file, sha256_folder(draft), weights_sha256, call)
+            for file in note.files:
+                flush_to_disk(draft / file)
+            write_document(draft / _NOTE_FILE, note)
+            with self._store.lock(_FOLDER):
+                if found := self.find(fingerprint):
+                    return found
+                shutil.rmtree(folder, ignore_errors=True)
+                draft.rename(folder)
+        return folder / model_file
+
+    def notes(self) -> Iterator[Note]:
+        for folder in self.folders():
+            with suppress(CorruptEntryError):
+                yield read_document(folder / _NOTE_FILE, Note)
+
+    def folders(self) -> list[Path]:
+        """The models' folders and a killed search's drafts, but none of the user's own."""
+        patterns = (f"*-{'[0-9a-f]' * _DIGITS}", ".draft*")
+        return sorted(folder for pattern in patterns for folder in self.root.glob(pattern))
+
+    def users_of(self, folder: Path) -> list[Slot]:
+        """The keys that were tuned from the model in this folder, or are being tuned."""
+        try:
+            note = read_document(folder / _NOTE_FILE, Note)
+            checksums = [note.files[note.model_file]]
+        except CorruptEntryError:
+            checksums = [sha256_file(path) for path in folder.glob("*.onnx")]
+        return [s for sha in checksums for s in self._store.slots(folder_pattern(model_tag(sha)))]
+
+
+def model_places(entry: Entry) -> list[Path]:
+    """Where an entry's model may be: where it was tuned, or with a store that has moved."""
+    tuned_at = Path(entry.record.model_path)
+    return [tuned_at, entry.folder.parent.parent / _FOLDER / tuned_at.parent.name / tuned_at.name]

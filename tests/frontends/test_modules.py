@@ -1,0 +1,145 @@
+"""PyTorch modules, with the real exporter. Only the process that runs these imports torch."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import tacticopt
+from tacticopt.frontends.objects import model_file
+from tacticopt.store.store import Store
+from tests.conftest import skip_outside_ci
+from tests.frontends.test_examples import DEFAULTS
+from tests.searching import Recorder
+
+pytestmark = pytest.mark.xdist_group("torch")
+
+SETTINGS = {"scale": 2.0}
+
+
+@pytest.fixture
+def torch():
+    if not find_spec("torch"):
+        skip_outside_ci("needs PyTorch")
+    import torch
+
+    torch.manual_seed(0)
+    return torch
+
+
+@pytest.fixture
+def module_of(torch):
+    """Makes a module with a linear layer and dropout, whose forward is the given function."""
+
+    def make(forward):
+        module = type("Net", (torch.nn.Module,), {"forward": forward})()
+        module.linear, module.drop = torch.nn.Linear(4, 3), torch.nn.Dropout()
+        return module
+
+    return make
+
+
+@pytest.fixture
+def export(tmp_path):
+    def run(module, **keywords):
+        return model_file(module, DEFAULTS | keywords, Store(tmp_path / "store"), Recorder())[0]
+
+    return run
+
+
+def scaled(self, x):
+    return self.drop(self.linear(x)) * SETTINGS["scale"]
+
+
+def test_a_module_is_tuned_once_and_loaded(torch, module_of, tmp_path):
+    module, where = module_of(scaled), {"store": tmp_path / "store", "backend": "cpu"}
+    loader = torch.utils.data.DataLoader([(torch.randn(4), 1) for _ in range(6)], batch_size=4)
+    options = {"inputs": loader, "dims": {"batch": (1, 4, 8)}, "trials": 1}
+    with tacticopt.load(module, build=options, **where) as engine:
+        assert engine.outputs[0].dims == ("batch", 3)
+    assert module.drop.training
+    progress = Recorder()
+    assert tacticopt.search(module, progress=progress, **options, **where).status == "cached"
+    assert progress.stages == ["Tracing Net"]
+    with tacticopt.load(module, **where) as engine, torch.no_grad():
+        for x in (torch.randn(1, 4), torch.randn(8, 4)):
+            found = engine({"x": x.numpy()})["output"]
+            np.testing.assert_allclose(found, module.eval()(x), atol=1e-5)
+        module.linear.bias[0] += 1
+    with pytest.raises(tacticopt.NoMatchingEntryError, match="this Net"):
+        tacticopt.load(module, **where)
+
+
+def test_whatever_changes_the_graph_changes_the_key(torch, module_of, monkeypatch):
+    from tacticopt.frontends.calls import Call, Input
+    from tacticopt.frontends.tracing import Trace
+
+    module, offset = module_of(scaled), torch.zeros(3)
+    call = Call((Input("x", "float32", (2, 4)),), '[[{"tensor": "x"}], {}]')
+    keys = [Trace(module, call).fingerprint]
+    for change in (
+        lambda: module.linear.weight.data[0].add_(1e-6),
+        lambda: monkeypatch.setitem(SETTINGS, "scale", 3.0),
+        lambda: module.linear.register_forward_hook(lambda _, x, y: y + offset),
+        lambda: offset.add_(1),
+        lambda: setattr(module, "forward", lambda x: module.linear(x).relu()),
+    ):
+        change()
+        keys.append(Trace(module, call).fingerprint)
+    assert len(set(keys)) == len(keys)
+    assert Trace(module.eval(), call).fingerprint == keys[-1]
+
+
+def test_keywords_constants_and_nested_results(torch, module_of, export):
+    @dataclass
+    class Result:
+        logits: object
+        parts: object
+        loss: object = None
+
+    def forward(self, x, mask=None, flip=False):
+        y = self.linear(x) * mask[..., None]
+        return Result(-y if flip else y, {"x": x, "sums": [y.sum(1)]})
+
+    module = module_of(forward)
+    example = {"flip": True, "mask": torch.ones(1, 5), "x": np.zeros((1, 5, 4))}
+    path = export(module, inputs=example, dims="batch=1:1:4,sequence=1:5:9")
+    session = onnxruntime.InferenceSession(path)
+    assert {each.name: each.shape for each in session.get_outputs()} == {
+        "logits": ["batch", "sequence", 3],
+        "parts_x": ["batch", "sequence", 4],
+        "parts_sums_0": ["batch", 3],
+    }
+    x, mask = torch.randn(3, 9, 4), torch.rand(3, 9)
+    (found,) = session.run(["logits"], {"x": x.numpy(), "mask": mask.numpy()})
+    np.testing.assert_allclose(found, module(x, mask, True).logits.detach(), atol=1e-5)
+    assert __file__.encode() not in path.read_bytes()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_traced_module_needs_only_shapes(torch, module_of, export):
+    x = torch.randn(2, 4)
+    module = torch.jit.trace(module_of(scaled).eval(), x)
+    path = export(module, min_shapes="x:1x4", max_shapes="x:8x4")
+    (found,) = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
+    np.testing.assert_allclose(found, module(x).detach(), atol=1e-5)
+    assert export(module, inputs=x, dims={"batch": 2}) == path
+
+
+@pytest.mark.parametrize(
+    ("forward", "keywords", "message"),
+    [
+        (scaled, {"inputs": None}, "needs an example"),
+        (scaled, {"inputs": np.zeros((2, 5), "f")}, "cannot export Net"),
+        (lambda self, x: None, {}, "returns no tensor"),
+        (lambda self, x: x if x.sum() > 0 else -x, {}, r"(?s)data-dependent.*torch.jit.trace"),
+        (lambda self, x: x + 1 if x.shape[0] < 5 else -x, {"dims": "batch=1:2:8"}, "up to 4"),
+    ],
+)
+def test_what_cannot_be_exported_is_explained(module_of, export, forward, keywords, message):
+    module = module_of(forward)
+    with pytest.raises(tacticopt.InputError, match=message):
+        export(module, **{"inputs": np.zeros((2, 4), "f"), **keywords})
+    assert module.training
