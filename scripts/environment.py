@@ -30,7 +30,7 @@ def install(project: str, *requirements: str) -> None:
     """Install the checkout, with what this machine's GPU and driver call for."""
     if not (VENV / "pyvenv.cfg").exists() or not _has("pip"):
         # A Jetson's or a container's own TensorRT is the one to tune for.
-        shares = ["--system-site-packages"] if find_spec("tensorrt") else []
+        shares = ["--system-site-packages"] if find_spec("tensorrt") or presence.is_jetson() else []
         cure = "On Debian and Ubuntu, first run: sudo apt install python3-venv"
         run(sys.executable, "-m", "venv", *shares, VENV, cure=cure)
     wanted = ["--editable", project, *requirements, *gpu_requirements(_has("tensorrt"))]
@@ -41,7 +41,9 @@ def gpu_requirements(has_tensorrt: bool) -> list[str]:
     """Nothing without a working driver: the search then says what is missing."""
     if not presence.has_nvidia_gpu() or presence.driver_cuda_version() is None:
         return []
-    tensorrt = [] if has_tensorrt else [presence.tensorrt_requirement("tensorrt")]
+    # A Jetson's TensorRT comes with JetPack, and the search says so if it is missing.
+    is_wanted = not (has_tensorrt or presence.is_jetson())
+    tensorrt = [presence.tensorrt_requirement("tensorrt")] if is_wanted else []
     return [presence.bindings_requirement(), *tensorrt]
 
 

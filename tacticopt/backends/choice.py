@@ -9,7 +9,7 @@ from tacticopt.gpu.presence import (
     driver_cuda_version,
     driver_failure,
     has_nvidia_gpu,
-    tensorrt_requirement,
+    tensorrt_cure,
 )
 
 # In the order of preference.
@@ -47,8 +47,10 @@ class BackendChoice:
             return CpuBuilder(runtime.target.cores)
         from tacticopt.backends.tensorrt.builder import TensorRTBuilder
         from tacticopt.backends.tensorrt.runtime import TensorRTRuntime
+        from tacticopt.gpu.choice import check_can_time
 
         assert isinstance(runtime, TensorRTRuntime)
+        check_can_time(runtime.driver)
         return TensorRTBuilder(runtime.library, runtime.driver)
 
 
@@ -77,7 +79,6 @@ def choose_backend(name: str) -> str:
             return backend
     raise MachineError(
         "This machine has an NVIDIA GPU, but TensorRT is not installed.",
-        f"Install the version that you deploy with, or the newest: "
-        f"pip install {tensorrt_requirement('tensorrt')}\n"
+        f"Install the version that you deploy with, or {tensorrt_cure('tensorrt')}\n"
         "To use the processor instead, add --backend cpu.",
     )

@@ -11,7 +11,7 @@ from tacticopt.core.errors import InputError, NoMatchingEntryError
 from tacticopt.core.knobs import format_settings
 from tacticopt.core.record import Record
 from tacticopt.core.request import BACKEND_TITLES
-from tacticopt.gpu.presence import has_nvidia_gpu, tensorrt_requirement
+from tacticopt.gpu.presence import has_nvidia_gpu, tensorrt_cure
 
 
 class Stored(Protocol):
@@ -76,8 +76,9 @@ def _obstacle(backend: str, entry: Stored) -> str | None:
     if not has_nvidia_gpu():
         return f"it was tuned for {target}, and there is no NVIDIA GPU here"
     if not is_installed(backend):
-        requirement = f"{tensorrt_requirement(backend)}=={target.version}"
-        return f"{BACKEND_TITLES[backend]} is not installed (pip install {requirement})"
+        return (
+            f"{BACKEND_TITLES[backend]} is not installed ({tensorrt_cure(backend, target.version)})"
+        )
     return None
 
 

@@ -19,7 +19,7 @@ from tacticopt.diagnose.findings import Finding
 from tacticopt.diagnose.state import state_under_load
 from tacticopt.gpu import jetson
 from tacticopt.gpu.choice import open_driver
-from tacticopt.gpu.presence import driver_cuda_version, has_nvidia_gpu
+from tacticopt.gpu.presence import driver_cuda_version, has_nvidia_gpu, timing_failure
 from tacticopt.gpu.telemetry import Telemetry
 
 _FORMAT = 1
@@ -88,7 +88,9 @@ def clashes(stack: dict[str, str | None], driver_cuda: tuple[int, int] | None) -
             "onnxruntime-gpu && pip install onnxruntime-gpu",
         )
     bindings = stack.get("cuda-bindings")
-    if bindings and driver_cuda and int(bindings.partition(".")[0]) > driver_cuda[0]:
+    if bindings and (failure := timing_failure(bindings, driver_cuda)):
+        yield Finding("clash", failure.cause, failure.cure)
+    elif bindings and driver_cuda and int(bindings.partition(".")[0]) > driver_cuda[0]:
         yield Finding(
             "clash",
             f"cuda-bindings {bindings} needs a newer driver than this one, "

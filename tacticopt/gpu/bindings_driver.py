@@ -7,12 +7,13 @@ from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
+from cuda.bindings import __version__
 from cuda.bindings import driver as cu
 
 from tacticopt.core.errors import BackendError
 from tacticopt.core.tensors import Array
 from tacticopt.gpu.driver import CallerStream, Device, Event, Graph, Stream, check_ordinal
-from tacticopt.gpu.presence import driver_failure
+from tacticopt.gpu.presence import driver_cuda_version, driver_failure, timing_failure
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -20,6 +21,12 @@ def _checked(result: tuple[Any, ...]) -> Any:
     if result[0]:
         raise BackendError(f"CUDA reports {result[0].name}.")
     return result[-1]
+
+
+def check_timing() -> None:
+    """Refuse to time, but not to run engines, where the bindings are too new for the driver."""
+    if failure := timing_failure(__version__, driver_cuda_version()):
+        raise failure
 
 
 class _DeviceMemory:
@@ -133,7 +140,12 @@ class _Event:
         _checked(cu.cuEventSynchronize(self._event))
 
     def ms_since(self, earlier: Event) -> float:
-        return float(_checked(cu.cuEventElapsedTime(cast(_Event, earlier)._event, self._event)))
+        try:
+            result = cu.cuEventElapsedTime(cast(_Event, earlier)._event, self._event)
+        except RuntimeError:  # how the bindings report a function that the driver lacks
+            check_timing()
+            raise
+        return float(_checked(result))
 
     def close(self) -> None:
         cu.cuEventDestroy(self._event)

@@ -32,3 +32,11 @@ def open_driver(name: str | None, ordinal: int | None) -> Driver:
             f"The CUDA library for --cuda {name} cannot be imported: {error}.",
             f"Install it with: pip install '{package}'",
         ) from error
+
+
+def check_can_time(driver: Driver) -> None:
+    """Raise before a build that could not be timed. It takes no CUDA context to find out."""
+    if driver.name == "bindings":
+        from tacticopt.gpu.bindings_driver import check_timing
+
+        check_timing()

@@ -5,6 +5,7 @@ Only the standard library is needed, so set-up scripts can call this before anyt
 
 import ctypes
 import os
+import shlex
 import sys
 from contextlib import suppress
 from importlib.util import find_spec
@@ -14,7 +15,10 @@ from tacticopt.core.errors import MachineError
 
 _NVIDIA_VENDOR = "0x10de"
 _DISPLAY_CLASS = "0x03"
-_SIGNS = ("dev/nvidia[0-9]*", "etc/nv_tegra_release", "dev/nvgpu", "usr/lib/wsl/lib/libcuda.so*")
+_JETSON_SIGNS = ("etc/nv_tegra_release", "dev/nvgpu")
+_SIGNS = ("dev/nvidia[0-9]*", *_JETSON_SIGNS, "usr/lib/wsl/lib/libcuda.so*")
+# cuda-bindings 13 knows only this release's revision of cuEventElapsedTime.
+_TIMES_WITH_BINDINGS_13 = (12, 8)
 
 
 def has_nvidia_gpu(root: Path = Path("/")) -> bool:
@@ -28,6 +32,10 @@ def has_nvidia_gpu(root: Path = Path("/")) -> bool:
             if vendor == _NVIDIA_VENDOR and kind.startswith(_DISPLAY_CLASS):
                 return True
     return False
+
+
+def is_jetson(root: Path = Path("/")) -> bool:
+    return any((root / sign).exists() for sign in _JETSON_SIGNS)
 
 
 def driver_cuda_version() -> tuple[int, int] | None:
@@ -54,6 +62,31 @@ def bindings_requirement() -> str:
 
 def tensorrt_requirement(backend: str) -> str:
     return f"{backend}-cu{cuda_major()}"
+
+
+def tensorrt_cure(backend: str, version: str = "", is_broken: bool = False) -> str:
+    """How to install TensorRT, as a clause. On a Jetson pip's installer refuses."""
+    if is_jetson() and backend == "tensorrt":
+        jetpack = f"the JetPack release that has {version}" if version else "JetPack's packages"
+        return (
+            f"install {jetpack} (sudo apt install nvidia-jetpack), and make the environment from "
+            "the system's Python: /usr/bin/python3 -m venv --system-site-packages"
+        )
+    requirement = tensorrt_requirement(backend) + (f"=={version}" if version else "")
+    again = ["--force-reinstall"] if is_broken and not is_jetson() else []
+    return f"run: {shlex.join(['pip', 'install', *again, requirement])}"
+
+
+def timing_failure(bindings: str, driver_cuda: tuple[int, int] | None) -> MachineError | None:
+    """The error for cuda-bindings that start on this driver, but cannot time anything."""
+    major = int(bindings.partition(".")[0])
+    if major < 13 or driver_cuda is None or driver_cuda >= _TIMES_WITH_BINDINGS_13:
+        return None
+    return MachineError(
+        f"cuda-bindings {bindings} cannot time anything on this driver, which serves CUDA "
+        f"{driver_cuda[0]}.{driver_cuda[1]}.",
+        "Run: pip install 'cuda-bindings==12.*'",
+    )
 
 
 def driver_failure(error: object) -> MachineError:

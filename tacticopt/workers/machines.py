@@ -10,7 +10,7 @@ from tacticopt.backends.choice import BackendChoice, check_backend_name, choose_
 from tacticopt.core.errors import InputError, MachineError
 from tacticopt.core.progress import Progress
 from tacticopt.core.request import Target
-from tacticopt.gpu.presence import tensorrt_requirement
+from tacticopt.gpu.presence import tensorrt_cure
 from tacticopt.workers.executors import DevicePool, LocalExecutor, pools_of
 
 DevicesOption = int | str | Sequence[int]
@@ -91,8 +91,7 @@ def require_version(target: Target, wanted: str | None) -> None:
         raise MachineError(
             f"TensorRT {wanted} is required, and this machine has {target}. "
             "An engine loads only in the version that built it.",
-            "Run it in the serving image, or: "
-            f"pip install '{tensorrt_requirement(target.backend)}=={pin}'",
+            f"Run it in the serving image, or {tensorrt_cure(target.backend, pin)}",
         )
 
 

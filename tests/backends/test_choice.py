@@ -1,11 +1,18 @@
 import sys
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 from tacticopt import InputError, MachineError
 from tacticopt.backends import choice
 from tacticopt.backends.tensorrt.library import import_library
+from tacticopt.backends.tensorrt.runtime import TensorRTRuntime
+from tacticopt.diagnose.doctor import clashes
 from tacticopt.gpu import presence
+from tacticopt.gpu.choice import check_can_time
+from tacticopt.workers.machines import require_version
+from tests.deploy.test_exports import TARGET
 
 
 @pytest.fixture
@@ -61,3 +68,61 @@ def test_a_missing_or_broken_tensorrt_comes_with_its_cure(tmp_path, monkeypatch,
         import_library("tensorrt", "some_tensorrt")
     sys.modules.pop("some_tensorrt", None)
     assert "pip install" in raised.value.cure
+
+
+def test_a_jetson_is_sent_to_jetpack_and_never_to_pip(machine, monkeypatch, tmp_path):
+    assert not presence.is_jetson(tmp_path)
+    (tmp_path / "etc").mkdir()
+    (tmp_path / "etc/nv_tegra_release").touch()
+    monkeypatch.setattr(presence, "is_jetson", partial(presence.is_jetson, tmp_path))
+    machine(gpu=True, driver=(12, 6))
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "broken_tensorrt.py").write_text("raise ImportError('libnvdla')")
+    for failing in (
+        partial(choice.choose_backend, "auto"),
+        partial(import_library, "tensorrt", "no_tensorrt"),
+        partial(import_library, "tensorrt", "broken_tensorrt"),
+        partial(require_version, TARGET, "9.9"),
+    ):
+        with pytest.raises(MachineError, match=r"(?s)JetPack.*--system-site-packages") as raised:
+            failing()
+        assert "pip" not in raised.value.cure
+
+
+@pytest.fixture
+def bindings(monkeypatch):
+    from tacticopt.gpu import bindings_driver
+
+    def set_up(version, driver_cuda):
+        monkeypatch.setattr(bindings_driver, "__version__", version)
+        monkeypatch.setattr(bindings_driver, "driver_cuda_version", lambda: driver_cuda)
+        return bindings_driver
+
+    return set_up
+
+
+def test_bindings_that_cannot_time_stop_a_search_before_it_builds(bindings):
+    driver = SimpleNamespace(name="bindings")
+    for fit in (("13.0.1", (12, 8)), ("12.9.1", (12, 2)), ("13.0.1", (13, 0))):
+        bindings(*fit)
+        check_can_time(driver)
+    bindings("13.0.1", (12, 6))
+    check_can_time(SimpleNamespace(name="pycuda"))
+    runtime = TensorRTRuntime.__new__(TensorRTRuntime)
+    runtime.driver = driver
+    with pytest.raises(MachineError, match=r"cannot time .* CUDA 12\.6") as raised:
+        choice.BackendChoice("tensorrt").builder(runtime)
+    (finding,) = clashes({"cuda-bindings": "13.0.1"}, (12, 6))
+    assert raised.value.cure == finding.advice == "Run: pip install 'cuda-bindings==12.*'"
+
+
+def test_a_timing_on_such_bindings_has_the_same_cure(bindings, monkeypatch):
+    def missing(*events):
+        raise RuntimeError('Function "cuEventElapsedTime_v2" not found')
+
+    module = bindings("13.0.1", (12, 6))
+    calls = {"cuEventCreate": lambda flags: (0, 1), "CUstream": int, "cuEventElapsedTime": missing}
+    monkeypatch.setattr(module, "cu", SimpleNamespace(**calls))
+    event = module._Event(SimpleNamespace(handle=0))
+    with pytest.raises(MachineError, match="cuda-bindings==12"):
+        event.ms_since(event)

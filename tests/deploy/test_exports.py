@@ -2,13 +2,14 @@
 
 import shlex
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 from google.protobuf import text_format
 
 from tacticopt import InputError
-from tacticopt.backends.tensorrt.trtexec import trtexec_for
+from tacticopt.backends.tensorrt.trtexec import command_for_graph, trtexec_for
 from tacticopt.core.profiles import built_profiles, tritons_profile
 from tacticopt.core.recipe import Recipe
 from tacticopt.core.request import Served
@@ -275,3 +276,14 @@ def test_trtexec_gets_profiles_and_routes_and_a_note_on_the_rest(with_profiles):
     assert "--profile=1 --minShapes=x:1x16 --optShapes=x:1x16 --maxShapes=x:1x16" in found.command
     assert "--setBuildRoute=-fuse=on" in found.command
     assert found.notes[-1].endswith("fold_stem, 2 nodes in FP32.")
+
+
+@pytest.mark.parametrize("version", ["8.5.3.1", "8.6.1.6", "9.0.1.4"])
+def test_trtexec_8_is_given_one_profile(with_profiles, version):
+    record = replace(with_profiles.record, target=replace(TARGET, version=version))
+    for found in (trtexec_for(record), command_for_graph(record, Path("w.onnx"), (), ())):
+        is_old = version.startswith("8")
+        assert ("--profile" in found.command) != is_old
+        assert found.command.count("--maxShapes") == (1 if is_old else 3)
+        assert "--maxShapes=x:8x16" in found.command
+        assert ("its profiles for x:1x16; x:4x16" in " ".join(found.notes)) == is_old

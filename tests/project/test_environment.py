@@ -24,3 +24,5 @@ def test_the_gpus_packages_suit_its_driver(monkeypatch, gpu, driver, has_tensorr
     monkeypatch.setattr(presence, "driver_cuda_version", lambda: driver)
     script = runpy.run_path(str(ROOT / "scripts" / "environment.py"))
     assert script["gpu_requirements"](has_tensorrt) == expected
+    monkeypatch.setattr(presence, "is_jetson", lambda: True)
+    assert script["gpu_requirements"](has_tensorrt) == expected[:1]

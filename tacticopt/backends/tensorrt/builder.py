@@ -25,7 +25,7 @@ from tacticopt.core.request import Request
 from tacticopt.core.source import Source
 from tacticopt.core.tensors import ModelInfo, accepted_range
 from tacticopt.gpu.driver import Driver
-from tacticopt.gpu.presence import tensorrt_requirement
+from tacticopt.gpu.presence import tensorrt_cure
 from tacticopt.rewrites.pipeline import model_for, spelled_graph
 
 # The oldest architecture that RTX builds for when it is not told which.
@@ -158,8 +158,8 @@ class TensorRTBuilder:
         except TypeError as error:  # how pybind11 reports a factory that returned null
             raise MachineError(
                 library.failure("cannot start on this GPU").cause,
-                "Install a TensorRT that suits the GPU and its driver: "
-                f"pip install --force-reinstall {tensorrt_requirement(library.backend)}",
+                "For a TensorRT that suits the GPU and its driver, "
+                f"{tensorrt_cure(library.backend, is_broken=True)}",
             ) from error
 
     def _parse(self, builder: Any, path: Path, model: ModelInfo) -> Any:

@@ -16,7 +16,7 @@ from tacticopt.core.errors import BackendError, InputError, MachineError
 from tacticopt.core.recipe import QdqForm, SiteKind
 from tacticopt.core.request import BACKEND_TITLES
 from tacticopt.core.tensors import ShapeRange
-from tacticopt.gpu.presence import tensorrt_requirement
+from tacticopt.gpu.presence import tensorrt_cure
 
 _OLDEST = (8, 5)
 # Compute capabilities.
@@ -48,17 +48,17 @@ LIBRARY_SOURCES = ("CUBLAS", "CUBLAS_LT", "CUDNN")
 def import_library(backend: str, module: str) -> "Library":
     """Import TensorRT. Cached, because TensorRT takes only one logger per process."""
     title = BACKEND_TITLES[backend]
-    cure = f"pip install --force-reinstall {tensorrt_requirement(backend)}"
+    cure = f"To replace it, {tensorrt_cure(backend, is_broken=True)}"
     try:
         library = Library(backend, importlib.import_module(module))
     except (ImportError, OSError, AttributeError) as error:
         if isinstance(error, ModuleNotFoundError) and error.name == module:
             raise MachineError(
-                f"{title} is not installed.", f"Run: pip install {tensorrt_requirement(backend)}"
+                f"{title} is not installed.", f"To get it, {tensorrt_cure(backend)}"
             ) from error
-        raise MachineError(f"{title} is broken: {error}", f"Run: {cure}") from error
+        raise MachineError(f"{title} is broken: {error}", cure) from error
     if not library.is_rtx and library.release < _OLDEST:
-        raise MachineError(f"TensorRT {library.version} is older than 8.5.", f"Run: {cure}")
+        raise MachineError(f"TensorRT {library.version} is older than 8.5.", cure)
     return library
 
 

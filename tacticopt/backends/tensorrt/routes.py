@@ -8,6 +8,15 @@ from contextlib import suppress
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.knobs import Route, Settings, Value, is_route, without_unset
 
+# Those that Torch-TensorRT's example sweeps. The listing's own order says nothing about gains.
+_LIKELIEST = (
+    "-match_ragged_mha",
+    "-slice_fusion",
+    "-copy_ppg",
+    "-reshape_ppg",
+    "-kgen:codegen:cuda_tile",
+)
+
 
 def read_routes(listing: str, asked: Mapping[str, tuple[Value, ...]]) -> tuple[Route, ...]:
     """Return the requested routes, validated, or by default every route with listed values."""
@@ -27,9 +36,9 @@ def read_routes(listing: str, asked: Mapping[str, tuple[Value, ...]]) -> tuple[R
                 raise InputError(f"{name} cannot be {value!r}.", suggest(value, choices[name]))
     defaults = {name: str(each.get("default_value", "")) for name, each in known.items()}
     searched = asked or {
-        name: tuple(dict.fromkeys((defaults[name], *values)))
-        for name, values in choices.items()
-        if set(values) - {defaults[name]}
+        name: tuple(dict.fromkeys((defaults[name], *choices[name])))
+        for name in (*_LIKELIEST, *choices)
+        if name in choices and set(choices[name]) - {defaults[name]}
     }
     return tuple(Route(n, tuple(map(str, values)), defaults[n]) for n, values in searched.items())
 

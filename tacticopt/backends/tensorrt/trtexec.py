@@ -25,7 +25,7 @@ _COUNTS = {
     knobs.AUX_STREAMS.name: "--maxAuxStreams",
 }
 _STATIC_PLUGINS = (8, 6)
-_INT64 = (9, 0)
+_INT64 = _PROFILES = (9, 0)
 _REPLAY_NOTE = (
     "To replay the winner's tactics, put its timing cache here first: `tacticopt export`."
 )
@@ -51,7 +51,7 @@ def trtexec_for(record: Record, reference: str = "ENTRY") -> Trtexec | None:
         notes.append(f"No flag gives the rest of this engine: {', '.join(beyond)}.")
     # The shapes are for the model, and so in its own layout.
     as_given = replace(record, request=replace(record.request, input_types={}))
-    shapes = _shape_flags(built_profiles(as_given))
+    shapes = _shape_flags(_within_flags(as_given))
     words = ["trtexec", f"--onnx={record.model_path}", *shapes]
     if _has_input_flag(record):
         words.append(f"--inputIOFormats={_formats(record, record.interface.inputs)}")
@@ -72,7 +72,7 @@ def command_for_graph(
 ) -> Trtexec:
     """The command that builds an exported graph. trtexec refuses shapes for a fixed input."""
     holders = {spec.name for spec in record.model.inputs if spec.holds_shape}
-    profiles = built_profiles(record)
+    profiles = _within_flags(record)
     words = [f"--onnx={graph}", *_shape_flags(profiles, set(fixed_inputs) - holders)]
     if record.target.backend == "tensorrt-rtx":
         words = ["tensorrt_rtx", *words, f"--saveEngine={record.engine_file}"]
@@ -82,7 +82,8 @@ def command_for_graph(
         types = ",".join(f"{name}:fp32" for name in fp32_layers)
         words += ["--precisionConstraints=prefer", f"--layerPrecisions={types}"]
         words += [f"--layerOutputTypes={types}"]
-    return Trtexec(shlex.join(["trtexec", *words, *_flags(record)]), (_REPLAY_NOTE,))
+    notes = [f"No flag gives the rest of this engine: {rest}." for rest in _other_profiles(record)]
+    return Trtexec(shlex.join(["trtexec", *words, *_flags(record)]), (_REPLAY_NOTE, *notes))
 
 
 def _is_lowered(record: Record) -> bool:
@@ -123,7 +124,20 @@ def _graph_changes(record: Record) -> list[str]:
 
 
 def _beyond_flags(record: Record) -> list[str]:
-    return [*_graph_changes(record), *record.winner.recipe.in_short()]
+    return [*_graph_changes(record), *record.winner.recipe.in_short(), *_other_profiles(record)]
+
+
+def _within_flags(record: Record) -> list[Profile]:
+    """trtexec 8 has no `--profile`, so it gets the first, which spans the whole range."""
+    target, profiles = record.target, built_profiles(record)
+    is_old = target.backend == "tensorrt" and release_of(target.version) < _PROFILES
+    return profiles[:1] if is_old else profiles
+
+
+def _other_profiles(record: Record) -> list[str]:
+    others = built_profiles(record)[len(_within_flags(record)) :]
+    optima = "; ".join(spell_shapes(profile, "opt") for profile in others)
+    return [f"its profiles for {optima}"] if others else []
 
 
 def _shape_flags(profiles: Sequence[Profile], left_out: Collection[str] = ()) -> Iterator[str]:

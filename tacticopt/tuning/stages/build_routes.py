@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tacticopt.core.knobs import Settings, Value
-from tacticopt.core.origins import ROUTE
+from tacticopt.core.origins import OPTUNA, REPEAT, ROUTE
 from tacticopt.tuning.analysis import Analysis
 from tacticopt.tuning.proposal import History, Proposal
 
 _CLEAR_GAIN = 1.01
+# After this many builds, routes that nobody asked for take turns with Optuna and the repeats.
+_HEAD_START = 6
 
 
 @dataclass(frozen=True)
@@ -23,9 +25,14 @@ class BuildRoutes:
         base = _base(history)
         tried = [trial.settings for trial in history.comparable]
         untried = [each for each in (base, *_singles(history, base)) if each not in tried]
-        if not untried:
+        origins = [each.origin for each in history.trials] + [p.origin for p in history.pending]
+        beyond = -1 if space.routes_were_asked_for else origins.count(ROUTE) - _HEAD_START
+        if beyond >= origins.count(OPTUNA) + origins.count(REPEAT):
+            return
+        # The end of a long listing may never come, so the gains are also combined on the way.
+        if not untried or beyond >= 0:
             best = {name: values[0] for name, values in promising_routes(history).items()}
-            untried = [base | best] if base | best not in tried else []
+            untried = [base | best, *untried] if base | best not in tried else untried
         yield from (history.proposal(settings, ROUTE) for settings in untried)
 
 
