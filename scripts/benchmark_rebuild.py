@@ -1,7 +1,8 @@
 """A nightly rebuild after a change of weights alone, beside the builds of the first search.
 
 Usage: python scripts/benchmark_rebuild.py NAME --store DIR [--tactic-sources LIST]
-NAME is an entry that was searched with no other options. The store is copied, and left as it is.
+NAME is an entry that was searched with no other options but `--refit`. The store is copied,
+and left as it is.
 """
 
 import argparse
@@ -59,6 +60,7 @@ def main() -> None:
             f'store = "store"\n[[models]]\npath = "{arguments.name}.onnx"\n'
             f'backend = "{record.target.backend}"\nallow_made_up_inputs = true\n'
             f'tactic_sources = "{arguments.tactic_sources}"\n'
+            f"refit = {json.dumps(record.request.features.refit)}\n"
         )
         if rebuild(manifest, "--dry-run")["reason"] != "new weights":
             sys.exit("The entry was searched with other options.")
@@ -69,7 +71,7 @@ def main() -> None:
         ("its winner's", record.winner),
     ):
         print(
-            f"The build took {replay.build_s:.1f} s, and {title} {fresh.build_s:.1f} s: "
+            f"The {replay.origin} took {replay.build_s:.1f} s, and {title} {fresh.build_s:.1f} s: "
             f"{fresh.build_s / replay.build_s:.2f}x"
         )
 

@@ -1,6 +1,8 @@
 """Matching stored entries to this machine, with the reasons when no entry fits."""
 
+import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -8,9 +10,10 @@ from tacticopt.backends.choice import BACKENDS, BackendChoice, check_backend_nam
 from tacticopt.backends.protocol import Runtime
 from tacticopt.core.commands import search_command
 from tacticopt.core.errors import InputError, NoMatchingEntryError
+from tacticopt.core.features import AMPERE_PLUS, SAME_CAPABILITY
 from tacticopt.core.knobs import format_settings
 from tacticopt.core.record import Record
-from tacticopt.core.request import BACKEND_TITLES
+from tacticopt.core.request import BACKEND_TITLES, Target
 from tacticopt.gpu.presence import has_nvidia_gpu, tensorrt_cure
 
 
@@ -48,6 +51,7 @@ def match_machine(
             continue
         runtime = BackendChoice(backend, choice.device, choice.cuda).runtime()
         fitting = [entry for entry in own if entry.record.target == runtime.target]
+        fitting = fitting or _compatible(own, runtime.target)
         if len(fitting) == 1:
             return fitting[0], runtime
         if fitting:
@@ -67,6 +71,34 @@ def ambiguity(entries: Sequence[Stored]) -> InputError:
         "\n".join([f"{len(entries)} entries fit {entries[0].record.model.file_name}:", *lines]),
         "Give one of these folders, or a name. To name one, repeat its search with --name NAME.",
     )
+
+
+def _compatible(entries: Sequence[Entry], here: Target) -> list[Entry]:
+    """The entries of the nearest target among those whose engines were built to run here too."""
+    usable = [entry for entry in entries if _runs_on(entry.record, here)]
+    targets = [entry.record.target for entry in usable]
+    newest_first = sorted(targets, key=lambda target: _numbers(target.version), reverse=True)
+    nearest = min(newest_first, key=lambda target: len(target.differences(here)), default=None)
+    return [entry for entry in usable if entry.record.target == nearest]
+
+
+def _runs_on(record: Record, here: Target) -> bool:
+    built, features = record.target, record.request.features
+    # Without its lean runtime, a plan loads on another version only with that version's library.
+    is_portable = features.version_compatible and not features.exclude_lean_runtime
+    if is_portable and _numbers(built.version) <= _numbers(here.version):
+        built = replace(built, version=here.version)
+    capability, level = here.compute_capability, features.hardware_compatibility
+    is_covered = (level == AMPERE_PLUS and _numbers(capability or "0") >= (8, 0)) or (
+        level == SAME_CAPABILITY and built.compute_capability == capability
+    )
+    if is_covered:
+        built = replace(built, device=here.device, cores=here.cores, compute_capability=capability)
+    return built == here
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)))
 
 
 def _obstacle(backend: str, entry: Stored) -> str | None:

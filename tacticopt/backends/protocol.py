@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
+from tacticopt.core.features import Features
 from tacticopt.core.knobs import Offer, Route, Settings
 from tacticopt.core.recipe import NO_RECIPE, Recipe, Tactic
 from tacticopt.core.record import Environment
@@ -43,6 +44,10 @@ class Plan:
     offset: int = 0
     # Flush the device's L2 cache before each timed launch.
     flush_l2: bool = False
+    # Those that the engine was built with.
+    features: Features = field(default_factory=Features)
+    # For an engine from another tool: whether the libraries inside its plan may run.
+    allows_host_code: bool = False
 
 
 @dataclass(frozen=True)
@@ -186,6 +191,16 @@ class CacheMerger(Protocol):
 
     def merge_caches(self, caches: Sequence[bytes]) -> bytes:
         """Merge timing caches. Where two caches have timed a layer, the earlier cache wins."""
+
+
+@runtime_checkable
+class Refitter(Protocol):
+    """The extra interface of a builder that has the feature `refit`."""
+
+    def refit(
+        self, source: Source, settings: Settings, folder: Path, earlier: Plan, recipe: Recipe
+    ) -> Built:
+        """Like `build`, but by putting the model's weights into an engine of the same graph."""
 
 
 @runtime_checkable

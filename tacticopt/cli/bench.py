@@ -28,6 +28,7 @@ from tacticopt.core.units import format_duration, parse_duration
 @shared.shapes_option
 @shared.inputs_option
 @shared.plugin_option
+@shared.host_code_option
 @click.option(
     "--samples",
     metavar="FILE",

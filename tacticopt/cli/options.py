@@ -65,6 +65,11 @@ inputs_option = _together(
     flags_for("preprocess"),
 )
 plugin_option = _flag(_BY_KEYWORD["plugins"])
+host_code_option = click.option(
+    "--allow-host-code",
+    is_flag=True,
+    help="Load a version-compatible file, or one with plugins inside. Its own code will run.",
+)
 objective_option = _flag(_BY_KEYWORD["objective"], default="median")
 # For a command that builds, on any number of devices.
 fleet_options = flags_for(*keywords_in("machines"), "require_tensorrt")

@@ -38,6 +38,7 @@ from tacticopt.cli.output import notify, print_json
 @shared.shapes_option
 @shared.inputs_option
 @shared.plugin_option
+@shared.host_code_option
 @shared.store_option
 @shared.machine_options
 @shared.json_option

@@ -11,10 +11,26 @@ from tacticopt.cli.options import (
     store_option,
 )
 from tacticopt.cli.output import print_json
-from tacticopt.core.options import OPTIONS
+from tacticopt.cli.sections import SectionedCommand
+from tacticopt.core.options import OPTIONS, keywords_in
+
+_SECTIONS = {
+    "Effort": keywords_in("limits"),
+    "Shapes": [*keywords_in("shapes"), "serve"],
+    "Inputs and accuracy": ["inputs", "preprocess", "labels", "gates", "tolerance"],
+    "What to search": [
+        *("precision", "knobs", "build_routes", "tactic_sources", "cuda_graph", "objective"),
+        *("max_memory", "max_engine_size"),
+    ],
+    "What every engine must have": [
+        *("input_types", "output_types", "plugins", "python_plugins"),
+        *keywords_in("features"),
+    ],
+    "Machines": [*keywords_in("machines"), "require_tensorrt"],
+}
 
 
-@click.command()
+@click.command(cls=SectionedCommand, sections=_SECTIONS)
 @click.argument("model", type=click.Path())
 @flags_for(*(option.keyword for option in OPTIONS))
 @click.option("--name", help="A name to load the entry by, on hosts without the model.")

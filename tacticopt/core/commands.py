@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from tacticopt.core.features import NO_FEATURES, Features
 from tacticopt.core.interface import WORDS
 from tacticopt.core.knobs import format_value, is_route
 from tacticopt.core.options import OPTIONS, Option
@@ -55,6 +56,21 @@ def _repeated(flag: str, values: Iterable[str]) -> list[str]:
     return [word for value in values for word in (flag, value)]
 
 
+def spell_features(features: Features) -> Iterator[str]:
+    """The flags that ask for these builder features."""
+    for option in (each for each in OPTIONS if each.group == "features"):
+        flag, value = option.flags[0], getattr(features, option.keyword)
+        if value == getattr(NO_FEATURES, option.keyword):
+            continue
+        if option.kind == "list":
+            yield f"{flag}={spell_sources(value)}"
+        elif option.kind == "assignments":
+            items = map("=".join, value.items()) if isinstance(value, dict) else map(str, value)
+            yield from _repeated(flag, items)
+        else:
+            yield from _spell_scalar(option, value)
+
+
 # For the fields of a request that are more than one number or word.
 _SPELLERS: dict[str, Callable[[Record], Iterable[str]]] = {
     "shapes": _spell_ranges,
@@ -73,6 +89,7 @@ _SPELLERS: dict[str, Callable[[Record], Iterable[str]]] = {
         "--output-type", (f"{n}={WORDS[t]}" for n, t in record.request.output_types.items())
     ),
     "knobs": _spell_knobs,
+    "features": lambda record: spell_features(record.request.features),
     "tactic_sources": lambda record: [
         f"--tactic-sources={spell_sources(record.request.tactic_sources)}"
     ],

@@ -26,8 +26,8 @@ Kind = Literal[
     "served",
     "assignments",
 ]
-# The option's receiver: `ShapeOptions`, `Options`, `Limits`, `Machines` or the search itself.
-Group = Literal["shapes", "request", "limits", "machines", "search"]
+# The option's receiver: `ShapeOptions`, `Options`, `Limits`, `Features`, `Machines` or the search.
+Group = Literal["shapes", "request", "limits", "features", "machines", "search"]
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,11 @@ class Option:
     @property
     def is_repeatable(self) -> bool:
         return self.kind in ("paths", "texts", "dims", "served", "assignments")
+
+
+def _feature(keyword: str, flag: str, kind: Kind, text: str, metavar: str | None = None) -> Option:
+    default = {"switch": False, "assignments": ()}.get(kind)
+    return Option(keyword, (flag,), kind, "features", text, metavar, default, (), "features")
 
 
 # fmt: off
@@ -118,6 +123,37 @@ OPTIONS: tuple[Option, ...] = (
            request_field="tactic_sources"),
     Option("plugins", ("--plugin",), "paths", "request", "Load a plugin.", "LIB", (),
            request_field="plugins_sha256"),
+    Option("python_plugins", ("--python-plugin",), "texts", "request",
+           "Import a module or .py file that registers plugins.", "MODULE", (),
+           request_field="plugins_sha256"),
+    _feature("embed_plugins", "--embed-plugins", "switch", "Put the libraries into the plan."),
+    _feature("sparsity", "--sparsity", "switch",
+             "Use sparse kernels for 2:4 weights.  [default: searched]"),
+    _feature("version_compatible", "--version-compatible", "switch",
+             "The engine also loads on later versions of TensorRT."),
+    _feature("exclude_lean_runtime", "--exclude-lean-runtime", "switch",
+             "Leave the lean runtime out of a version-compatible plan."),
+    _feature("hardware_compatibility", "--hardware-compatibility", "word",
+             "The engine also loads on other GPUs: ampere+ or same-compute-capability.", "LEVEL"),
+    _feature("refit", "--refit", "switch",
+             "The engine can take new weights, so that `rebuild` needs no build."),
+    _feature("strip_weights", "--strip-weights", "switch",
+             "Keep the weights out of the plan, in an ONNX file beside it."),
+    _feature("weight_streaming", "--weight-streaming", "switch",
+             "The engine can keep weights on the host."),
+    _feature("weight_budget", "--weight-budget", "text",
+             "Stream weights, and keep this much on the GPU, like 2GiB or 50%.", "SIZE"),
+    _feature("input_formats", "--input-format", "assignments",
+             "The memory layout of an input, like hwc or hwc8.", "[INPUT=]FORMAT"),
+    _feature("output_formats", "--output-format", "assignments",
+             "The memory layout of an output.", "[OUTPUT=]FORMAT"),
+    _feature("layer_precisions", "--layer-precision", "assignments",
+             "Nodes with this name or glob compute in fp32, fp16 or bf16. The last match counts.",
+             "PATTERN=TYPE"),
+    _feature("dla_core", "--dla-core", "integer", "Run on this DLA core.", "N"),
+    _feature("gpu_fallback", "--gpu-fallback", "switch", "Layers that DLA lacks run on the GPU."),
+    _feature("preview", "--preview", "list",
+             "Turn preview features on or off, like +profileSharing0806.", "LIST"),
     Option("timing_cache", ("--timing-cache", "--timingCacheFile"), "path", "search",
            "Build one candidate on this timing cache, and merge the winner's into it.", "FILE"),
     Option("cuda_graph", ("--no-cuda-graph",), "switch", "request",

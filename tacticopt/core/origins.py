@@ -22,10 +22,12 @@ OPTUNA = "optuna"
 INHERITED = "inherited"
 # Warm start: an earlier winner rebuilt with its timing cache and recipe.
 REPLAY = "replay"
+# Warm start: an earlier winner's engine with the new weights put into it, and no build.
+REFIT = "refit"
 # A build on the user's `--timing-cache`.
 GIVEN_CACHE = "given cache"
 
 # Origins whose tactics another build chose, through its timing cache.
-ON_A_CACHE = (REPLAY, GIVEN_CACHE)
+ON_A_CACHE = (REPLAY, REFIT, GIVEN_CACHE)
 # The origins of the tactic search.
 ON_TACTICS = (SURVEY, RUNNERS_UP, SPLICE)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+from tacticopt.core.features import NO_FEATURES, Features
 from tacticopt.core.knobs import Value
 from tacticopt.core.serial import to_json
 from tacticopt.core.tensors import Arrays, Shape, ShapeRange
@@ -65,6 +66,7 @@ class Request:
     # The tensors whose type is not the model's. `shapes` and `served` keep the model's layout.
     input_types: dict[str, InputType] = field(default_factory=dict)
     output_types: dict[str, str] = field(default_factory=dict)
+    features: Features = field(default_factory=Features)
 
     @property
     def weights(self) -> list[float]:
@@ -77,8 +79,13 @@ class Request:
 
     def canonical(self) -> dict[str, Any]:
         """Return the request's JSON without defaults, so that a new option changes no old key."""
-        defaults = to_json(Request())
-        return {name: value for name, value in to_json(self).items() if value != defaults[name]}
+        features = _departures(self.features, NO_FEATURES)
+        return _departures(self, Request()) | ({"features": features} if features else {})
+
+
+def _departures(given: object, default: object) -> dict[str, Any]:
+    defaults = to_json(default)
+    return {name: value for name, value in to_json(given).items() if value != defaults[name]}
 
 
 @dataclass(frozen=True)

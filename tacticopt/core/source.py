@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tacticopt.core.features import NO_FEATURES
 from tacticopt.core.interface import Interface
 from tacticopt.core.request import Request
 from tacticopt.core.tensors import ModelInfo
@@ -30,4 +31,11 @@ class Source:
 
     def as_given(self) -> "Source":
         """For an engine with the model's own inputs and outputs."""
-        return replace(self, request=replace(self.request, input_types={}, output_types={}))
+        features = replace(self.request.features, input_formats={}, output_formats={})
+        request = replace(self.request, input_types={}, output_types={}, features=features)
+        return replace(self, request=request)
+
+    def for_reference(self) -> "Source":
+        """For an engine that stands in for ONNX Runtime, and so has no builder feature."""
+        given = self.as_given()
+        return replace(given, request=replace(given.request, features=NO_FEATURES))

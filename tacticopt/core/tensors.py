@@ -89,6 +89,9 @@ class ModelInfo:
     rewrites: dict[str, bool] = field(default_factory=dict, hash=False)
     # The operators outside ONNX's standard, each as `domain::name`.
     custom_operators: tuple[str, ...] = ()
+    # Whether any weight or Cast is FP16 or BF16, and whether the weights are pruned 2:4.
+    has_halves: bool = False
+    has_sparse_weights: bool = False
 
 
 def format_shape(dims: tuple[Dim, ...]) -> str:

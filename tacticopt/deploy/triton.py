@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from tacticopt.backends.stored import stored_plan
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import write_atomically
 from tacticopt.core.serving import ServingPlan
@@ -72,7 +73,7 @@ def export_triton(
         notify(f"{existing} is replaced, as it was an earlier export's and had no edits.")
     for notice in dict.fromkeys(notice for each in configs for notice in each.notices()):
         notify(notice)
-    if plugins := entries[0].record.plugins:
+    if plugins := stored_plan(entries[0].folder, entries[0].record).plugins:
         notify(f"Triton must load the plugins too: {', '.join(plugins)}")
     return [*contents, *sorted(version.iterdir())]
 

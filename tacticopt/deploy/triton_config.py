@@ -8,6 +8,7 @@ import numpy as np
 from tacticopt.core.batching import loses_graph, max_batch_size
 from tacticopt.core.commands import spell_point
 from tacticopt.core.errors import CorruptEntryError, InputError
+from tacticopt.core.features import is_python_plugin
 from tacticopt.core.interface import in_engine_layout
 from tacticopt.core.knobs import CUDA_GRAPH
 from tacticopt.core.profiles import built_profiles, choose_profile, tritons_profile
@@ -28,6 +29,13 @@ class TritonConfig:
         """`files` maps each compute capability to its engine's file."""
         self._record = record = entry.record
         self._plan = plan
+        if record.request.features.strip_weights or any(map(is_python_plugin, record.plugins)):
+            raise InputError(
+                "Triton's TensorRT back end can neither refit a stripped engine nor import a "
+                "Python plugin.",
+                "Search without --strip-weights and --python-plugin, or call tacticopt.load from "
+                "Triton's Python back end.",
+            )
         self._inputs, self._outputs = record.interface.inputs, record.interface.outputs
         self._request = in_engine_layout(record.request)
         self._ranges = self._request.shapes
@@ -61,7 +69,14 @@ class TritonConfig:
 
     def notices(self) -> Iterator[str]:
         """Where Triton will not run the engine as it was timed."""
-        record = self._record
+        record, features = self._record, self._request.features
+        if features.has_host_code:
+            yield (
+                "The plan carries code of its own, so start Triton with "
+                "--backend-config=tensorrt,version-compatible=true."
+            )
+        if features.weight_budget:
+            yield "Triton streams no weights, so it needs room on the GPU for all of them."
         if loses_graph(record, self._max_batch):
             gain = record.outcome.gains.get(CUDA_GRAPH)
             yield (
@@ -120,6 +135,11 @@ class TritonConfig:
         fields.append(f"dims: {dims}" if dims else "dims: [1] reshape { shape: [] }")
         if spec.holds_shape and self._is_gpu:
             fields.append("is_shape_tensor: true")
+        features = self._request.features
+        if spec.name in (
+            features.input_formats if spec in self._inputs else features.output_formats
+        ):
+            fields.append("is_non_linear_format_io: true")
         return " ".join(fields)
 
     def _dtype(self, spec: TensorSpec) -> str:
@@ -137,6 +157,8 @@ class TritonConfig:
             for index, profile in enumerate(built_profiles(self._record))
             if not self._max_batch or all(r.min[0] <= self._max_batch for r in profile.values())
         )
+        if (core := self._request.features.dla_core) is not None:
+            listed += f" secondary_devices {{ kind: KIND_NVDLA device_id: {core} }}"
         yield f"instance_group {{ kind: KIND_GPU count: {self._instances} {listed} }}"
         for capability, file in files.items():
             yield f"cc_model_filenames {{ key: {_quoted(capability)} value: {_quoted(file)} }}"

@@ -133,7 +133,8 @@ class Locator:
             request = self.record.request
             source = Source(path, model, request, self.plugins, Path(scratch), self.calibration)
             self.builder.build(source.as_given(), settings, folder, recipe=self._recipe(settings))
-            plan = Plan(folder / self.runtime.engine_file, None, settings, specs, self.plugins)
+            engine = folder / self.runtime.engine_file
+            plan = Plan(engine, None, settings, specs, self.plugins, features=request.features)
             with closing(self.runtime.open(plan)) as session:
                 found = [session.run(arrays) for arrays in sets]
         errors = Gate(specs, {}, tolerance).judge(reference, found).outputs

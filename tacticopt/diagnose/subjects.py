@@ -50,6 +50,7 @@ class Setting:
     # None launches an entry as it was tuned, and a plain file without a graph.
     cuda_graph: bool | None = None
     flush_l2: bool = False
+    allow_host_code: bool = False
     notify: Notify = lambda message: None
 
 
@@ -181,6 +182,7 @@ def _find(reference: str, setting: Setting, spare_cache: Path) -> Subject:
         runtime = replace(setting.choice, name=backend).runtime()
         offset = 0 if is_model else header_bytes(path)
         plan = Plan(path, spare_cache, {}, plugins=setting.plugins, offset=offset)
+        plan = replace(plan, allows_host_code=setting.allow_host_code)
         entry = None
     else:
         entry, runtime = match_machine(entries, setting.choice)

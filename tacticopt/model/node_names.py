@@ -6,11 +6,14 @@ the user's nodes whose work it does.
 
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 
 from onnx import GraphProto, ModelProto, NodeProto
 
+from tacticopt.core.errors import InputError
+from tacticopt.core.features import LayerPrecision
 from tacticopt.model.reading import parse_model
 
 # The key in a node's metadata. Its value is a JSON list of names.
@@ -43,3 +46,23 @@ def descendants_of(names: Iterable[str], graph: GraphProto) -> set[str]:
     return {
         node.name for node in graph.node if not named.isdisjoint([node.name, *origins_of(node)])
     }
+
+
+def required_types(graph: GraphProto, rules: Sequence[LayerPrecision]) -> dict[str, str]:
+    """The precision of each node that a rule matches, by its own name or by an origin's."""
+    found = {}
+    for node in graph.node if rules else ():
+        names = {node.name, *origins_of(node)}
+        for rule in (each for each in rules if any(map(each.matches, names))):
+            found[node.name] = rule.precision
+    return found
+
+
+def check_rules_match(path: Path, rules: Sequence[LayerPrecision]) -> None:
+    names = [node.name for node in read_with_node_names(path).graph.node] if rules else []
+    for rule in (each for each in rules if not any(map(each.matches, names))):
+        near = get_close_matches(rule.pattern, names, cutoff=0)
+        raise InputError(
+            f"--layer-precision {rule} matches no node of {path.name}.",
+            f"Give a node's name, or a glob with * and ?. The nearest are: {', '.join(near)}.",
+        )

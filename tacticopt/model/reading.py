@@ -28,6 +28,7 @@ from tacticopt.model.graph import (
 from tacticopt.model.nodes import DEFAULT_DOMAINS
 from tacticopt.model.normalize import check_depth, normalized
 from tacticopt.model.roles import Roles
+from tacticopt.model.sparsity import has_sparse_weights
 from tacticopt.model.trt8_workarounds import has_shorthands
 from tacticopt.model.weights import weight_files
 
@@ -77,6 +78,7 @@ def read_with_graph(path: Path) -> tuple[ModelInfo, ModelProto]:
     file_sha256 = sha256_file(path)
     weights = weight_files(model, path)
     size_bytes = sum((path.parent / name).stat().st_size for name in (path.name, *weights))
+    is_pruned = has_sparse_weights(model.graph, path.parent)
     strip_weights(model)
     graph = model.graph
     roles = Roles(graph, cache(partial(inferred_types, model)))
@@ -102,6 +104,8 @@ def read_with_graph(path: Path) -> tuple[ModelInfo, ModelProto]:
         quantized=_quantized(graph),
         has_shorthands=has_shorthands(model),
         custom_operators=_custom_operators(graph),
+        has_halves=_has_halves(graph),
+        has_sparse_weights=is_pruned,
     )
     return info, model
 
@@ -221,6 +225,11 @@ def _precision(graph: GraphProto) -> str:
         types = (value.type.tensor_type.elem_type for value in graph.input)
         elements.update(_FLOAT_NAMES[kind] for kind in types if kind in _FLOAT_NAMES)
     return max(elements, key=elements.__getitem__, default="fp32")
+
+
+def _has_halves(graph: GraphProto) -> bool:
+    types = {*map(_cast_type, all_nodes(graph)), *(each.data_type for each in all_tensors(graph))}
+    return not types.isdisjoint((TensorProto.FLOAT16, TensorProto.BFLOAT16))
 
 
 def _cast_type(node: NodeProto) -> int | None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from tacticopt.backends.stored import stored_plan
 from tacticopt.core.files import existing_file
 from tacticopt.core.progress import Progress
 from tacticopt.core.record import Accuracy, Record
@@ -63,6 +64,8 @@ class ModelJob:
             plan = "Its engine is built already, and would be judged for promotion."
         elif found.reason == "new weights" and found.champion:
             plan = "It would be built once, with the winning settings and timing cache."
+            if found.champion.record.request.features.refit:
+                plan = "Its engine would be refitted with the new weights."
         else:
             start = ", starting from the old winner" if found.ancestor else ""
             plan = f"It would be searched{start}."
@@ -127,6 +130,10 @@ class ModelJob:
             warm_start = replace(
                 warm_start, replays=True, cache=ancestor.cache if has_cache else None
             )
+            if ancestor.record.request.features.refit:
+                plugins = self._search.task.resolved.plugins
+                plan = stored_plan(ancestor.folder, ancestor.record, plugins)
+                warm_start = replace(warm_start, refittable=plan)
 
         def admit(draft: Entry) -> bool:
             decisions.append(self._promotion_check().decide(draft))

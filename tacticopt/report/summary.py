@@ -1,11 +1,12 @@
 """A search's terminal summary: the winner, its speed-up, its accuracy, and how to load it."""
 
 import json
+import shlex
 from functools import partial
 
 from rich.console import Console
 
-from tacticopt.core.commands import spell_point
+from tacticopt.core.commands import spell_features, spell_point
 from tacticopt.core.interface import picture_channels
 from tacticopt.core.knobs import format_settings
 from tacticopt.core.record import DEFAULT, EXPERT, Baseline, Record, Trial
@@ -43,6 +44,8 @@ def print_summary(console: Console, entry: Entry, status: str, load_call: str) -
     console.print()
     row("Winner", _winner(record), "bold")
     row("Settings", format_settings(outcome.settings))
+    if features := list(spell_features(record.request.features)):
+        row("Built with", shlex.join(features))
     recipe = record.winner.recipe
     for label, nodes in (("In FP32", recipe.fp32_nodes), ("Not 8-bit", recipe.unquantized)):
         if nodes:

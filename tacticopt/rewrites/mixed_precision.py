@@ -49,14 +49,21 @@ _HARMLESS = operators("Cast CastLike If Loop Scan")
 
 
 def convert_model(
-    source: Path, destination: Path, precision: str, fp32_nodes: Collection[str] = ()
+    source: Path,
+    destination: Path,
+    precision: str,
+    fp32_nodes: Collection[str] = (),
+    only_nodes: Collection[str] | None = None,
 ) -> None:
     """Write the model at `precision` to `destination`, whose folder is a `WeightPool`."""
     model = read_with_node_names(source)
     pool = WeightPool(destination.parent)
     guards = guard(model, source.parent, precision)
     converter = _Converter(guards, TYPES[precision], source.parent, pool)
-    converter.convert(model.graph, None, descendants_of(fp32_nodes, model.graph))
+    kept = descendants_of(fp32_nodes, model.graph)
+    if only_nodes is not None:
+        kept |= {node.name for node in model.graph.node}.difference(only_nodes)
+    converter.convert(model.graph, None, kept)
     drop_unread(model.graph)
     pool.save(model, source.parent, destination)
 

@@ -27,6 +27,7 @@ from tacticopt.rewrites.registry import rewrites_in
 # No parser has the last three. Attention builds only at some types and head sizes, and a Gemm with
 # factors only in FP32.
 ALWAYS_SPELLED_OUT = frozenset({"Attention", "Gemm", "GeGLU", "SwiGLU", "Swish"})
+_HALVES = ("fp16", "bf16")
 
 
 def rewritten_graph(source: Source, settings: Settings) -> Path:
@@ -71,20 +72,27 @@ def model_for(
 
     model, precision = source.model, settings[PRECISION]
     path = spelled_graph(source, rewritten_graph(source, settings), unparsed)
+    floats, required = str(float_type(precision)), _required_types(source, path)
     # Casts between a model's own Q/DQ pair and its layer would undo the quantization.
     is_lowerable = model.precision == "fp32" and not model.quantized
-    if is_lowerable and (floats := str(float_type(precision))) in ("fp16", "bf16"):
+    if is_lowerable and floats in _HALVES:
         if strongly_typed:
-            lower = partial(convert_model, precision=floats, fp32_nodes=recipe.fp32_nodes)
-            path = _variant(source, path, lower, floats, recipe.fp32_nodes)
+            kept = [node for node in recipe.fp32_nodes if node not in required]
+            kept += [node for node, wanted in required.items() if wanted != floats]
+            lower = partial(convert_model, precision=floats, fp32_nodes=kept)
+            path = _variant(source, path, lower, floats, kept)
         elif not plain_flag:
             path = _variant(source, path, partial(mark_guards, precision=floats), "guarded", floats)
+    for other in (half for half in _HALVES if strongly_typed and half != floats):
+        if nodes := [node for node, wanted in required.items() if wanted == other]:
+            lower = partial(convert_model, precision=other, only_nodes=nodes)
+            path = _variant(source, path, lower, f"some-{other}", nodes)
     if (kind := eight_bit_type(precision)) and not model.quantized:
         assert source.calibration, "a build that quantizes is given its calibration"
         calibration = Calibration.read(source.calibration).of_kinds(quantizable[kind])
         choices: dict[str, Any] = {
             "calibration": calibration.under(settings),
-            "left_out": (*recipe.unquantized, *recipe.fp32_nodes),
+            "left_out": (*recipe.unquantized, *recipe.fp32_nodes, *required),
             "form": qdq_form.under(settings),
         }
         path = _variant(source, path, partial(quantize_model, kind=kind, **choices), kind, choices)
@@ -103,6 +111,13 @@ def with_interface(source: Source, path: Path, casts_outputs: bool = True) -> Pa
 
     step = partial(retype, inputs=inputs, outputs=outputs, casts_outputs=casts_outputs)
     return _variant(source, path, step, "interface", [inputs, outputs, casts_outputs])
+
+
+def _required_types(source: Source, path: Path) -> dict[str, str]:
+    from tacticopt.model.node_names import read_with_node_names, required_types
+
+    rules = source.request.features.layer_precisions
+    return required_types(read_with_node_names(path).graph, rules) if rules else {}
 
 
 def _variant(

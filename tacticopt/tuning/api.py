@@ -19,6 +19,7 @@ from tacticopt.frontends.objects import Model, model_file
 from tacticopt.store.names import check_name
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits
+from tacticopt.tuning.feature_options import Assignments
 from tacticopt.tuning.io_types import TypesOption
 from tacticopt.tuning.lifecycle import Search, SearchResult, Task
 from tacticopt.tuning.request import Options
@@ -61,6 +62,22 @@ def search(
     max_engine_size: str | int | None = None,
     tactic_sources: str | None = None,
     plugins: Sequence[StrPath] = (),
+    python_plugins: str | Sequence[StrPath] = (),
+    embed_plugins: bool = False,
+    sparsity: bool = False,
+    version_compatible: bool = False,
+    exclude_lean_runtime: bool = False,
+    hardware_compatibility: str | None = None,
+    refit: bool = False,
+    strip_weights: bool = False,
+    weight_streaming: bool = False,
+    weight_budget: str | int | None = None,
+    input_formats: Assignments = (),
+    output_formats: Assignments = (),
+    layer_precisions: Assignments = (),
+    dla_core: int | None = None,
+    gpu_fallback: bool = False,
+    preview: str | None = None,
     timing_cache: StrPath | None = None,
     cuda_graph: bool = True,
     objective: str = "median",

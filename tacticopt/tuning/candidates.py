@@ -32,7 +32,8 @@ class CandidateFiles:
         facts, source = self._facts, self._source
         cache = folder / facts.cache_file if facts.cache_file else None
         engine = folder / facts.engine_file
-        return Plan(engine, cache, settings, source.interface.outputs, source.plugins)
+        outputs, features = source.interface.outputs, source.request.features
+        return Plan(engine, cache, settings, outputs, source.plugins, features=features)
 
     def on_disk(self, trials: list[Trial]) -> list[Trial]:
         """Return the trials whose engine files still exist and match their checksums."""

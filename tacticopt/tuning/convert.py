@@ -7,6 +7,7 @@ from pathlib import Path
 from tacticopt.backends.choice import GPU_MODULES, is_installed
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import Library, import_library
+from tacticopt.backends.tensorrt.network_typing import is_strong
 from tacticopt.backends.tensorrt.offers import make_offer
 from tacticopt.backends.tensorrt.release import Release
 from tacticopt.core.errors import InputError, MachineError
@@ -96,7 +97,7 @@ def convert(
             source.as_given(),
             settings,
             NO_RECIPE,
-            library.strongly_typed,
+            is_typed := is_strong(library, settings),
             kinds,
             unparsed=library.unparsed_operators,
             qdq_form=library.qdq_form,
@@ -108,7 +109,7 @@ def convert(
     rewrites = [spec.knob for spec in rewrites_in(settings) if spec.knob not in idle]
     precision = str(settings[PRECISION])
     shapes = source.interface.shapes
-    return Conversion(files, backend, precision, library.strongly_typed, rewrites, settings, shapes)
+    return Conversion(files, backend, precision, is_typed, rewrites, settings, shapes)
 
 
 def _library(backend: str, progress: Progress) -> Library:

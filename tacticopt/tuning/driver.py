@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from tacticopt.core.errors import TacticoptError
 from tacticopt.core.knobs import PRECISION, Settings, format_settings
-from tacticopt.core.origins import REPLAY, RUNNERS_UP, SPLICE, SURVEY
+from tacticopt.core.origins import REFIT, REPLAY, RUNNERS_UP, SPLICE, SURVEY
 from tacticopt.core.progress import Progress
 from tacticopt.core.recipe import eight_bit_type
 from tacticopt.core.record import Outcome, StopReason, Trial
@@ -25,6 +25,7 @@ from tacticopt.workers.group import WorkerGroup
 
 _PURPOSES = {
     REPLAY: "the earlier winner again",
+    REFIT: "nothing: the earlier winner is refitted",
     SURVEY: "the leader again, to learn each layer's runners-up",
     RUNNERS_UP: "with each hot layer's next tactic",
     SPLICE: "with the tactics that ran best",
@@ -129,16 +130,20 @@ class Driver:
         has_engine = bool(self.space.ranking(on_disk))
         proposals: list[Proposal] = []
         warm_start = self.proposer.warm_start
-        if warm_start.replays and all(trial.origin == REPLAY for trial in self._trials):
-            if not self._trials:
-                return [warm_start.proposal(self.space, REPLAY)], "replayed"
+        origins = {trial.origin for trial in self._trials}
+        if warm_start.replays and origins <= {REFIT, REPLAY}:
             if has_engine:
                 return [], "replayed"
+            for origin in (REFIT, REPLAY) if warm_start.refittable else (REPLAY,):
+                if origin not in origins:
+                    return [warm_start.proposal(self.space, origin)], "replayed"
         builds_left = min(
             seconds / (expected_trial_s(self._trials) or 1.0),
             self.budget.trials_left(self._trials),
         )
-        history = History(self.space, self._trials, self.study.notes, builds_left)
+        # A refit that went wrong says nothing about its settings.
+        telling = [t for t in self._trials if t.origin != REFIT or t.status == "passed"]
+        history = History(self.space, telling, self.study.notes, builds_left)
         while len(proposals) < self.space.offer.parallel_builds * self.workers.device_count:
             proposal = self.proposer.propose(replace(history, pending=tuple(proposals)), on_disk)
             if proposal is None:

@@ -2,8 +2,11 @@
 
 import tempfile
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
+
+from onnx import GraphProto
 
 from tacticopt.accuracy.gate import Gate
 from tacticopt.core.knobs import PRECISION, Offer, Settings
@@ -13,6 +16,7 @@ from tacticopt.core.saved_sets import SavedSets, save_sets
 from tacticopt.core.serial import digest
 from tacticopt.core.source import Source
 from tacticopt.data.validation_sets import ValidationSets
+from tacticopt.model.node_names import read_with_node_names, required_types
 from tacticopt.quantization.calibration import Calibrator, calibrate
 from tacticopt.quantization.method_search import least_error_calibration
 from tacticopt.quantization.savings import Group, groups_of
@@ -87,6 +91,7 @@ class _Graph:
         self._path, self._folder, self._kind, self._kinds = path, folder, kind, kinds
         self._sets, self._progress = sets, progress
         outputs, request = source.model.outputs, source.request
+        self._rules = request.features.layer_precisions
         steady = {name: gate for name, gate in request.gates.items() if gate in _STEADY_GATES}
         self._l2 = Gate(outputs, {}, request.tolerance)
         self._steady = Gate(outputs, steady, request.tolerance)
@@ -109,7 +114,7 @@ class _Graph:
 
     @cached_property
     def calibration(self) -> Calibration:
-        return Calibration.read(self.calibration_file).of_kinds(self._kinds)
+        return self._allowed(Calibration.read(self.calibration_file))
 
     def _rank(self, groups: tuple[Group, ...], form: QdqForm) -> list[Group]:
         """Sensitivity analysis: rank groups by the error of each alone, for the time it saves."""
@@ -138,7 +143,13 @@ class _Graph:
 
     def _usual(self, calibration: Calibration) -> Calibration:
         """The sites that are quantized with the 8-bit knobs at their defaults."""
-        return calibration.of_kinds(self._kinds).under({})
+        return self._allowed(calibration).under({})
+
+    def _allowed(self, calibration: Calibration) -> Calibration:
+        """The sites that have kernels, and that the user has given no type."""
+        graph = read_with_node_names(self._path).graph if self._rules else GraphProto()
+        own = calibration.of_kinds(self._kinds)
+        return replace(own, sites=tuple(own.without(required_types(graph, self._rules))))
 
     def _new_simulation(self, form: QdqForm) -> Simulation:
         path = self._folder / f"simulation-{digest(form)[:16]}.onnx"

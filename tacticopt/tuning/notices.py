@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from tacticopt.core.errors import NoAccurateEngineError
-from tacticopt.core.origins import REPLAY
+from tacticopt.core.origins import REFIT, REPLAY
 from tacticopt.core.recipe import NO_RECIPE
 from tacticopt.core.record import Effort, Outcome, Trial
 from tacticopt.core.units import counted, format_duration
@@ -19,7 +19,11 @@ def shortfalls(
 ) -> Iterator[str]:
     is_replay = effort.stopped_by == "replayed"
     if is_replay:
-        yield "This engine replays the winner for this graph's earlier weights, with no search."
+        is_refit = any((t.number, t.origin) == (outcome.trial, REFIT) for t in trials)
+        how = "is a refit of" if is_refit else "replays"
+        yield f"This engine {how} the winner for this graph's earlier weights, with no search."
+    for trial in (each for each in trials if each.origin == REFIT and each.status != "passed"):
+        yield f"The refit did not pass, so the engine was built: {trial.fault}"
     for trial in trials:
         if trial.origin == REPLAY and trial.unheeded:
             yield (

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from tacticopt.backends.protocol import Survey
+from tacticopt.backends.protocol import Plan, Survey
 from tacticopt.core.knobs import Settings, Value
 from tacticopt.core.origins import ON_A_CACHE
 from tacticopt.core.recipe import NO_RECIPE, Recipe
@@ -22,6 +22,8 @@ class Proposal:
     # An earlier trial whose timing cache saves most of this build's time.
     builds_on: int | None = None
     predicted_error: float | None = None
+    # An engine to refit, in the place of a build.
+    refits: Plan | None = None
 
     def repeats(self, other: "Proposal | Trial") -> bool:
         return (self.settings, self.recipe) == (other.settings, other.recipe)

@@ -10,7 +10,7 @@ from tacticopt.accuracy.kinds import Gates, GatesOption, parse_gates
 from tacticopt.backends.protocol import Offerer
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.files import StrPath, existing_file, sha256_file
-from tacticopt.core.interface import with_pixels
+from tacticopt.core.interface import Interface, with_pixels
 from tacticopt.core.knobs import Offer
 from tacticopt.core.options import keywords_in
 from tacticopt.core.progress import Progress
@@ -24,6 +24,7 @@ from tacticopt.data.readers import InputsOption, open_dataset
 from tacticopt.data.reading import LabelsOption, Reading
 from tacticopt.data.served_shapes import ServeOption, ShapeMix
 from tacticopt.data.shapes import ShapeOptions, given_ranges, resolve_shapes
+from tacticopt.tuning.feature_options import find_python_plugins, parse_features
 from tacticopt.tuning.io_types import IoTypes, TypesOption, parse_io_types
 from tacticopt.tuning.restrictions import (
     KnobsOption,
@@ -56,15 +57,18 @@ class Options:
     folder: Path = Path()
     input_types: TypesOption = ()
     output_types: TypesOption = ()
+    python_plugins: str | Sequence[StrPath] = ()
+    # The builder features as typed, by their keywords.
+    features: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def from_keywords(cls, given: Mapping[str, Any]) -> "Options":
         """Build the options from the keywords of `tacticopt.search`. Any may be missing."""
-        shapes, own = (
+        shapes, own, features = (
             {keyword: given[keyword] for keyword in keywords_in(group) if keyword in given}
-            for group in ("shapes", "request")
+            for group in ("shapes", "request", "features")
         )
-        return cls(ShapeOptions(**shapes), **own)
+        return cls(ShapeOptions(**shapes), **own, features=features)
 
     def io_types(self, model: ModelInfo) -> IoTypes:
         given = given_ranges(model.inputs, self.shapes)
@@ -105,6 +109,7 @@ def resolve(
     notices += (*types.notices, *(() if inputs is None else inputs.notices))
     dataset = None if inputs is None else inputs.fitted(ranges)
     plugins = [existing_file(plugin, "plugin library") for plugin in options.plugins]
+    plugins += find_python_plugins(options.python_plugins, options.folder)
     request = Request(
         shapes=ranges,
         inputs_sha256=None if dataset is None else dataset.fingerprint(),
@@ -121,6 +126,8 @@ def resolve(
         input_types=types.inputs,
         output_types=types.outputs,
     )
+    features = parse_features(options.features, Interface(model, request), plugins)
+    request = replace(request, features=features)
     offer = builder.offer(model, request)
     if request.max_memory and not offer.memory_knob:
         notices.append("--max-memory has no effect: it is a limit on a GPU's memory.")

@@ -41,6 +41,7 @@ class _Attempt:
     trial: Trial
     worker: Worker
     cache: Path | None
+    refits: Plan | None = None
     calibration: Path | None = None
     notes: Notes | None = None
     is_over: bool = False
@@ -94,7 +95,7 @@ class TrialRunner:
         number = self._study.ask(settings)
         trial = Trial(number, settings, "failed", proposal.origin, recipe=proposal.recipe)
         trial = replace(trial, predicted_error=proposal.predicted_error)
-        return _Attempt(trial, self._workers.worker(index), cache)
+        return _Attempt(trial, self._workers.worker(index), cache, proposal.refits)
 
     def _build(self, attempts: Sequence[_Attempt]) -> None:
         def start(attempt: _Attempt) -> Callable[[float], Step]:
@@ -102,7 +103,7 @@ class TrialRunner:
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             job = BuildJob(trial.settings, folder, attempt.cache, trial.recipe, attempt.calibration)
-            return attempt.worker.submit(Jobs.build, job)
+            return attempt.worker.submit(Jobs.build, replace(job, refits=attempt.refits))
 
         for attempt in attempts:
             with self._failures_of(attempt):

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from tacticopt.backends.protocol import Plan
 from tacticopt.core.knobs import PRECISION, Settings
-from tacticopt.core.origins import REPLAY
+from tacticopt.core.origins import REFIT, REPLAY
 from tacticopt.core.recipe import NO_RECIPE, Recipe, eight_bit_type
 from tacticopt.core.record import Record
 from tacticopt.store.keys import Key
@@ -24,6 +25,8 @@ class WarmStart:
     given: Path | None = None
     # The earlier winner's recipe, if the graph is the same.
     recipe: Recipe = NO_RECIPE
+    # The earlier winner's engine, if it can take new weights. A replay then tries that first.
+    refittable: Plan | None = None
 
     def with_trade_off(self, key: Key, records: Iterable[Record]) -> "WarmStart":
         """Begin with an 8-bit engine that passes, if a search at another tolerance found one."""
@@ -46,6 +49,8 @@ class WarmStart:
         settings, family = space.nearest(self.settings), space.accuracy_knob.name
         recipe = self.recipe if settings[family] == self.settings.get(family) else NO_RECIPE
         # Tactics hold for one GPU and one TensorRT, which only a replay is sure to have.
-        if origin != REPLAY or not recipe.tactics:
+        if origin not in (REFIT, REPLAY) or not recipe.tactics:
             recipe = recipe.for_accuracy
+        if origin == REFIT:
+            return Proposal(settings, origin, recipe=recipe, refits=self.refittable)
         return Proposal(settings, origin, self.cache if origin == REPLAY else None, recipe)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from onnx import GraphProto
 
+from tacticopt.backends.tensorrt.network_typing import is_strong
 from tacticopt.backends.tensorrt.release import Release
 from tacticopt.backends.tensorrt.trtexec import Trtexec, command_for_graph
 from tacticopt.core.errors import InputError
@@ -79,7 +80,7 @@ def export_graph(entry: Entry, model: Path, output: Path, force: bool) -> Winner
             source,
             settings,
             recipe,
-            library.strongly_typed,
+            is_strong(library, settings),
             kinds,
             unparsed=library.unparsed_operators,
             qdq_form=library.qdq_form,
@@ -87,7 +88,7 @@ def export_graph(entry: Entry, model: Path, output: Path, force: bool) -> Winner
         )
         written, folder = read_for(library, path)
         files = destination.write(written, folder)
-    in_fp32 = set() if library.strongly_typed else _fp32_layers(written.graph, recipe)
+    in_fp32 = set() if is_strong(library, settings) else _fp32_layers(written.graph, recipe)
     build = command_for_graph(record, output, _fixed_inputs(written.graph), sorted(in_fp32))
     rewrites = [spec.knob for spec in rewrites_in(settings)]
     return WinnerGraph(files, rewrites, settings, profiles, build)

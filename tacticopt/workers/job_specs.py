@@ -45,11 +45,17 @@ class BuildJob(JobSpec):
     cache: Path | None = None
     recipe: Recipe = NO_RECIPE
     calibration: Path | None = None
-    # With the model's own inputs and outputs, whatever types the request asks for.
+    # With the model's own inputs and outputs and no builder feature, whatever the request asks for.
     as_given: bool = False
+    # An engine to refit, in the place of a build.
+    refits: Plan | None = None
 
     def reads(self, source: Source) -> Iterable[Path]:
-        return filter(None, [*_model_files(source), self.folder, self.cache, self.calibration])
+        own = [self.folder, self.cache, self.calibration]
+        return filter(
+            None,
+            [*_model_files(source), *own, *(_engine_files(self.refits) if self.refits else ())],
+        )
 
     def writes(self) -> Iterable[Path]:
         return [self.folder]

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from tacticopt.backends.protocol import Backend, Built, CacheMerger, RouteLister
+from tacticopt.backends.protocol import Backend, Built, CacheMerger, Refitter, RouteLister
 from tacticopt.backends.timers import loaded_timer, timer_of
 from tacticopt.core.files import sha256_folder
 from tacticopt.core.knobs import Route
@@ -120,8 +120,12 @@ class Jobs:
         started = time.monotonic()
         cache = job.cache.read_bytes() if job.cache else b""
         source = replace(self._job_inputs.source, calibration=job.calibration)
-        source = source.as_given() if job.as_given else source.for_engine()
-        built = self._builder.build(source, job.settings, job.folder, cache, job.recipe)
+        source = source.for_reference() if job.as_given else source.for_engine()
+        if job.refits:
+            assert isinstance(self._builder, Refitter)
+            built = self._builder.refit(source, job.settings, job.folder, job.refits, job.recipe)
+        else:
+            built = self._builder.build(source, job.settings, job.folder, cache, job.recipe)
         return Step(time.monotonic() - started, sha256_folder(job.folder), built)
 
     def merge(self, job: MergeJob) -> int:

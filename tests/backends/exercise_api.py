@@ -4,6 +4,7 @@ Usage: python -m tests.backends.exercise_api MODULE BACKEND. It is a process of 
 only one version can be imported at a time.
 """
 
+import _ctypes
 import importlib
 import json
 import sys
@@ -12,7 +13,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from tacticopt import InputError
+from tacticopt import BackendError, InputError
 from tacticopt.backends.protocol import Plan
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import Library
@@ -20,10 +21,31 @@ from tacticopt.backends.tensorrt.runtime import TensorRTRuntime
 from tacticopt.core.recipe import Recipe
 from tacticopt.core.serial import to_json
 from tacticopt.data.synthetic import make_inputs
+from tacticopt.quantization.calibration import calibrate
 from tests import cases, spellings
 from tests.backends.sources import source_of
 from tests.fakes.driver import HostDriver
 from tests.fakes.tensorrt import StandIn
+from tests.networks import attention_block, residual_network, save, tokens
+
+FEATURES = {
+    "sparsity": {"sparsity": True},
+    "version": {"version_compatible": True},
+    "no lean runtime": {"version_compatible": True, "exclude_lean_runtime": True},
+    "ampere": {"hardware_compatibility": "ampere+"},
+    "same": {"hardware_compatibility": "sameComputeCapability"},
+    "refit": {"refit": True},
+    "strip": {"strip_weights": True},
+    "stream": {"weight_budget": "50%"},
+    "format": {"input_formats": "hwc"},
+    "fp32 layer": {"layer_precisions": "stem_node=fp32"},
+    "fp16 layer": {"layer_precisions": "stem_node=fp16"},
+    "dla": {"dla_core": 1, "gpu_fallback": True},
+    "third dla": {"dla_core": 2},
+    "preview": {"preview": "+profileSharing0806"},
+    "embed": {"embed_plugins": True},
+}
+_ENUM_SETTINGS = ("hardware_compatibility_level", "default_device_type")
 
 
 def exercise(module, backend, folder):
@@ -47,6 +69,7 @@ def exercise(module, backend, folder):
             configs[f"{knob.name}={value}"] = {
                 **{name: str(setting) for name, setting in plain.items()},
                 "flags": sorted(config.flags),
+                "network": trt.networks[-1].flags,
                 "tiling": str(getattr(config, "tiling_optimization_level", None)),
                 "model": Path(json.loads((folder / "model.engine").read_text())["path"]).name,
                 "cache": config.cache and config.cache.fake.given.decode(),
@@ -97,10 +120,74 @@ def exercise(module, backend, folder):
         "in_fp32": _keep_in_fp32(builder, source(cases.fp16_overflow), folder, trt),
         "restates": _restates(builder, folder, trt),
         "routes": offer.has_routes and _route(builder, convolution, defaults, folder, trt),
+        "features": {
+            name: _feature(runtime, builder, folder, own) for name, own in FEATURES.items()
+        },
+        "typings": _typings(builder, source, folder, trt),
         "used": sorted(trt.used),
         "loads_plugins": hasattr(trt.real.IPluginRegistry, "load_library")
         and hasattr(trt.real, "get_plugin_registry"),
     }
+
+
+def _feature(runtime, builder, folder, features):
+    """What a build and a load set for the features, or why they were refused."""
+    trt, path = runtime.library.trt, save(residual_network(), folder)
+    trt.dla_cores = 2
+    libraries = [_ctypes.__file__] * ("embed_plugins" in features)
+    try:
+        source = source_of(path, builder, folder, features=features, plugins=libraries)
+        builder.inspect(source := replace(source, plugins=tuple(libraries)))
+    except InputError as error:
+        return error.cause
+    settings = {
+        knob.name: knob.default for knob in builder.offer(source.model, source.request).knobs
+    }
+    builder.build(source, settings, folder)
+    config, network = trt.configs[-1], trt.networks[-1]
+    plan = Plan(folder / "model.engine", None, settings, features=source.request.features)
+    runtime.open(plan).close()
+    if "refit" in features and hasattr(trt.real, "OnnxParserRefitter"):
+        builder.refit(source, settings, folder, plan, Recipe())
+    found = [*(config.flags - {"TF32"}), *network.parser_flags, *config.previews]
+    found += [getattr(config, n).name for n in _ENUM_SETTINGS if hasattr(config, n)]
+    found += [f"core {core}" for core in [trt.engines[-1].dla_core] if core is not None]
+    layers = (layer.fake for layer in network.layers if layer.fake.precision is not None)
+    found += [f"{layer.name} {layer.precision.name}" for layer in layers]
+    found += ["strong"] * _is_strong(trt)
+    found += [trt.engines[-1].get_tensor_format("image").name] * ("input_formats" in features)
+    try:
+        runtime.open(Plan(plan.engine, None, settings)).close()
+    except BackendError as error:
+        runtime.open(Plan(plan.engine, None, settings, allows_host_code=True)).close()
+        found.append("host code" if "--allow-host-code" in error.cure else error.cure)
+    return sorted(found)
+
+
+def _is_strong(trt):
+    flag = getattr(trt.real.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+    return flag is not None and trt.networks[-1].flags == 1 << int(flag)
+
+
+def _typings(builder, source, folder, trt):
+    """For each kind of build: whether its network is strongly typed, and its precision flags."""
+    plain, sets = save(attention_block(), folder), [{"x": tokens(4)}]
+    ranges = calibrate(plain, sets).write(folder / "calibration.json")
+    calibrated = replace(source_of(plain, builder, folder), calibration=ranges)
+    attention = source(cases.plain)
+    attention = replace(attention, model=replace(attention.model, operators=("Attention",)))
+    builds = {
+        "fp32 model": (calibrated, "fp16"),
+        "fp16 model": (source(cases.already_fp16), "fp16"),
+        "attention": (attention, "fp16"),
+        "fp8": (calibrated, "fp8+fp16"),
+    }
+    found = {}
+    for name, (own, precision) in builds.items():
+        if precision in builder.offer(own.model, own.request).knob("precision").named_values:
+            builder.build(own, {"precision": precision}, folder)
+            found[name] = [_is_strong(trt), sorted(trt.configs[-1].flags - {"TF32"})]
+    return found
 
 
 def _steer(builder, source, settings, folder, trt):

@@ -22,6 +22,7 @@ EVERYWHERE = {
     "tactic_sources",
     "cuda_graph",
 }
+SINCE_10 = {"tiling", "l2_tiling_limit", "max_tactics"}
 # Variables that hold TensorRT's objects, by this package's convention.
 HOLDERS = set(
     "trt builder config network parser profile tensor engine context runtime runtime_config "  # noqa: SIM905
@@ -42,8 +43,8 @@ def report(version):
     ("version", "own_knobs", "precisions"),
     [
         ("8.6", {"min_timing_iterations"}, ["fp16", "tf32"]),
-        ("10.16", {"tiling"}, ["fp16", "bf16", "tf32"]),
-        ("11.4", {"tiling"}, ["fp16", "bf16", "tf32"]),
+        ("10.16", {*SINCE_10, "strongly_typed"}, ["fp16", "bf16", "tf32"]),
+        ("11.4", SINCE_10, ["fp16", "bf16", "tf32"]),
     ],
 )
 def test_each_version_is_offered_the_knobs_that_it_has(version, own_knobs, precisions):
@@ -106,6 +107,50 @@ def test_routes_are_listed_and_set_where_they_exist(version):
 @pytest.mark.parametrize("version", bindings.REQUIREMENTS)
 def test_a_parser_that_would_misread_a_shorthand_never_sees_it(version):
     assert report(version)["restates"] == (version == "8.6")
+
+
+VERSIONS = tuple(bindings.REQUIREMENTS)
+NATIVE = "NATIVE_INSTANCENORM"
+DLA = ["DLA", "FP16", "GPU_FALLBACK", "core 1"]
+OBEY = "OBEY_PRECISION_CONSTRAINTS"
+FP32_STEM = ["(stem_node) FLOAT", OBEY, "stem_node FLOAT"]
+# For 8.6, 10.16 and 11.4: what is set, or words of the refusal. 11 is always strongly typed.
+FEATURES = {
+    "sparsity": [["SPARSE_WEIGHTS"]] * 3,
+    "version": [[NATIVE, "VERSION_COMPATIBLE", "host code"]] * 3,
+    "no lean runtime": [["EXCLUDE_LEAN_RUNTIME", NATIVE, "VERSION_COMPATIBLE"]] * 3,
+    "ampere": [["AMPERE_PLUS", NATIVE]] * 3,
+    "same": ["10.9 or later", *[[NATIVE, "SAME_COMPUTE_CAPABILITY"]] * 2],
+    "refit": [["REFIT"]] * 3,
+    "strip": ["10.0 or later", ["STRIP_PLAN"], ["STRIP_PLAN"]],
+    "stream": ["10.1 or later", ["WEIGHT_STREAMING", "strong"], ["WEIGHT_STREAMING"]],
+    "format": [["HWC"]] * 3,
+    "fp32 layer": [FP32_STEM, FP32_STEM, []],
+    "fp16 layer": [["(stem_node) HALF", "FP16", OBEY, "stem_node HALF"], ["strong"], []],
+    "dla": [DLA, DLA, "8.5 to 10"],
+    "third dla": ["no DLA core 2", "no DLA core 2", "8.5 to 10"],
+    "preview": [["PROFILE_SHARING_0806"], ["PROFILE_SHARING_0806"], "no preview feature"],
+    "embed": [["host code"]] * 3,
+}
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_each_feature_is_set_and_loaded_or_else_refused_before_a_build(version):
+    for name, found in report(version)["features"].items():
+        expected = FEATURES[name][VERSIONS.index(version)]
+        if isinstance(expected, str):
+            assert expected in found, name
+        else:
+            assert found == sorted(expected + ["strong"] * (version == "11.4")), name
+
+
+def test_tensorrt_10_builds_strongly_typed_where_the_model_needs_it_or_the_search_tries_it():
+    weak, strong = [False, ["FP16"]], [True, []]
+    expected = {"fp32 model": weak, "fp16 model": strong, "attention": strong, "fp8": strong}
+    assert report("10.16")["typings"] == expected
+    assert report("8.6")["typings"] == dict.fromkeys([*expected][:3], weak)
+    configs = report("10.16")["configs"]
+    assert configs["strongly_typed=True"]["network"] != configs["strongly_typed=False"]["network"]
 
 
 def test_no_name_in_the_source_escapes_these_checks():

@@ -10,6 +10,7 @@ import pytest
 from tacticopt import BackendError, InputError
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.configure import Configurator
+from tacticopt.backends.tensorrt.parsing import parse
 from tacticopt.core.recipe import Recipe
 from tacticopt.core.request import Request
 from tacticopt.quantization.calibration import Calibrator, Method
@@ -208,7 +209,7 @@ def test_every_int8_form_parses_with_its_types(rtx, builder, tmp_path, knobs):
     source = source_of(path, builder, tmp_path)
     source = replace(source, calibration=smoothed.write(tmp_path / "calibration.json"))
     graph = builder.graph_for(source, {"precision": "int8+fp16", **knobs})
-    network = builder._parse(builder._new_builder(()), graph, source.model)
+    network = parse(rtx, builder._new_builder(()), graph, source)
     layers = list(map(network.get_layer, range(network.num_layers)))
     results = [each.get_output(0) for each in layers if each.type == rtx.trt.LayerType.DEQUANTIZE]
     # Four weights and two activations, and then attention's four operands.

@@ -8,7 +8,7 @@ import pytest
 
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.configure import Configurator
-from tacticopt.backends.tensorrt.layer_types import keep_in_fp32
+from tacticopt.backends.tensorrt.layer_types import constrain_types
 from tests.backends.sources import source_of
 from tests.networks import save
 from tests.rewrites.test_precision_guards import ANGLES, EXTREME, MASKS, SCORES, network
@@ -46,7 +46,7 @@ def constrained_tensors(rtx, path):
     )
     flags = SimpleNamespace(PREFER_PRECISION_CONSTRAINTS="prefer")
     trt = SimpleNamespace(DataType=rtx.trt.DataType, BuilderFlag=flags)
-    keep_in_fp32(trt, stand_in, SimpleNamespace(set_flag=found.add), path, ())
+    constrain_types(trt, stand_in, SimpleNamespace(set_flag=found.add), path, ())
     return found
 
 

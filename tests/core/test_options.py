@@ -11,6 +11,7 @@ import pytest
 import tacticopt
 from tacticopt.cli.main import cli
 from tacticopt.core.commands import search_command
+from tacticopt.core.features import Features
 from tacticopt.core.options import OPTIONS, keywords_in
 from tacticopt.core.request import Objective, Request
 from tacticopt.data.shapes import ShapeOptions
@@ -41,7 +42,8 @@ def test_no_keyword_or_field_is_missing_from_the_table():
     }
     assert {each.request_field for each in OPTIONS} - {None} == names(Request) - {"gates_sha256"}
     assert set(keywords_in("shapes")) == names(ShapeOptions)
-    assert set(keywords_in("request")) == names(Options) - {"shapes", "folder"}
+    assert set(keywords_in("request")) == names(Options) - {"shapes", "features", "folder"}
+    assert set(keywords_in("features")) == names(Features)
     assert next(o.choices for o in OPTIONS if o.keyword == "objective") == get_args(Objective)
 
 

@@ -10,6 +10,7 @@ from google.protobuf import text_format
 
 from tacticopt import InputError
 from tacticopt.backends.tensorrt.trtexec import command_for_graph, trtexec_for
+from tacticopt.core.features import Features, LayerPrecision
 from tacticopt.core.profiles import built_profiles, tritons_profile
 from tacticopt.core.recipe import Recipe
 from tacticopt.core.request import Served
@@ -287,3 +288,47 @@ def test_trtexec_8_is_given_one_profile(with_profiles, version):
         assert found.command.count("--maxShapes") == (1 if is_old else 3)
         assert "--maxShapes=x:8x16" in found.command
         assert ("its profiles for x:1x16; x:4x16" in " ".join(found.notes)) == is_old
+
+
+def with_features(entry, version="10.16.1.11", plugins=(), settings=(), **features):
+    record = entry.record
+    record = replace(
+        record,
+        request=replace(record.request, features=Features(**features)),
+        target=replace(record.target, version=version),
+        outcome=replace(record.outcome, settings=record.outcome.settings | dict(settings)),
+        plugins=plugins,
+    )
+    return replace(entry, record=record)
+
+
+@pytest.mark.parametrize(
+    ("given", "flags"),
+    [
+        ({"refit": True, "strip_weights": True}, "--refit --stripWeights"),
+        ({"hardware_compatibility": "same-compute-capability"}, "=sameComputeCapability"),
+        ({"weight_streaming": True, "weight_budget": "1KiB"}, "--weightStreamingBudget=1024B"),
+        ({"dla_core": 0, "preview": {"profilesharing": False}}, "=0 --preview=-profileSharing0806"),
+        ({"input_formats": {"x": "hwc"}}, "--inputIOFormats=fp32:hwc"),
+        ({"output_formats": {"y": "hwc"}, "version": "11.1"}, "--outputIOFormats=hwc"),
+        ({"layer_precisions": (LayerPrecision("a", "fp32"),)}, "=obey --layerPrecisions=a:fp32"),
+        ({"embed_plugins": True, "plugins": ("a.so", "b.py")}, "--setPluginsToSerialize=a.so --"),
+        ({"settings": {"strongly_typed": True, "max_tactics": 32}}, "--stronglyTyped --maxTactics"),
+    ],
+    ids=str,
+)
+def test_the_trtexec_command_has_the_builder_features(with_profiles, given, flags):
+    command = trtexec_for(with_features(with_profiles, **given).record).command
+    assert flags in command
+    assert "b.py" not in command
+    assert not {"--fp16", "--stronglyTyped"} <= set(command.split())
+
+
+def test_triton_is_told_of_formats_and_dla_and_refuses_stripped_weights(export, with_profiles):
+    features = {"input_formats": {"x": "hwc"}, "dla_core": 1, "version_compatible": True}
+    config = export(with_features(with_profiles, **features))
+    assert [each.is_non_linear_format_io for each in (*config.input, *config.output)] == [1, 0]
+    assert config.instance_group[0].secondary_devices[0].device_id == 1
+    assert any("version-compatible=true" in notice for notice in export.notices)
+    with pytest.raises(InputError, match="stripped"):
+        export(with_features(with_profiles, strip_weights=True))

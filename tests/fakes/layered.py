@@ -59,6 +59,7 @@ class LayeredBackend(NoisyBackend):
     # Nodes that have no kernel below FP32, and whether a failed build names them.
     without_kernels: tuple[str, ...] = ()
     names_nodes: bool = True
+    refit_fault: str | None = None
 
     def runtime(self):
         super().runtime()
@@ -102,6 +103,17 @@ class _Builder(NoisyBuilder):
             for name, values, default in ROUTES
         ]
         return read_routes(json.dumps({"tuner_options": options}), request.knobs)
+
+    def refit(self, source, settings, folder, earlier, recipe):
+        plan = json.loads(earlier.engine.read_text())
+        if self.backend.refit_fault == "refusal":
+            raise BackendError("It could not refit the engine.")
+        if self.backend.refit_fault != "stale weights":
+            model = onnx.load(model_for(source, settings, recipe, True, QUANTIZABLE))
+            plan["model"] = model.SerializeToString().hex()
+        (folder / "model.engine").write_text(json.dumps(plan))
+        (folder / "timing.cache").write_bytes(earlier.cache.read_bytes())
+        return Built()
 
     def build(self, source, settings, folder, timing_cache=b"", recipe=NO_RECIPE):
         backend = self.backend

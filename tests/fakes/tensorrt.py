@@ -5,7 +5,6 @@ class of its name lacks, and notes the ones that were used. ONNX Runtime does th
 """
 
 import json
-import math
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,6 +17,7 @@ from tacticopt.core.serial import from_json, to_json
 from tacticopt.core.tensors import ModelInfo
 from tacticopt.model.reading import read_model
 from tests.fakes.driver import memory_at
+from tests.fakes.formats import subscripts
 from tests.fakes.tactics import choose_tactics
 
 _TYPES = {
@@ -29,7 +29,9 @@ _TYPES = {
     "uint8": "UINT8",
 }
 _NARROWED = {"float64": "float32", "int64": "int32"}
-_CONSTRUCTED = ("Builder", "OnnxParser", "Runtime")
+# The enum names a value by its oldest alias.
+_FLAG_NAMES = {"WEIGHTLESS": "STRIP_PLAN"}
+_CONSTRUCTED = ("Builder", "OnnxParser", "OnnxParserRefitter", "Refitter", "Runtime")
 _ROUTES = [
     {"option": "-fuse", "allowed_values": "-fuse=[on | off]", "default_value": "on", "help": ""},
     {"option": "-depth", "allowed_values": "-depth=int32_t", "default_value": "3", "help": ""},
@@ -71,6 +73,8 @@ class StandIn:
         self.runtime_configs = []
         self.networks = []
         self.contexts = []
+        self.engines = []
+        self.dla_cores = 0
 
     def __getattr__(self, name):
         value = getattr(self.real, name)
@@ -92,6 +96,7 @@ class Builder:
     def __init__(self, module, logger):
         self.module = module
         self.logger = logger
+        self.num_DLA_cores = module.dla_cores
 
     def create_network(self, flags):
         return self.module.make("INetworkDefinition", flags)
@@ -113,7 +118,16 @@ class Builder:
         # An engine holds its weights, so it outlives the file that it was built from.
         path, model = Path(network.fake.path), onnx.load(network.fake.path)
         layers = [node.name for node in model.graph.node]
+        flags = config.fake.flags
+        has_runtime = "VERSION_COMPATIBLE" in flags and "EXCLUDE_LEAN_RUNTIME" not in flags
+        if "STRIP_PLAN" in flags:
+            for tensor in model.graph.initializer:
+                tensor.raw_data = bytes(len(tensor.raw_data))
+        ends = network.fake.ends.items()
         plan = {
+            "flags": sorted(flags),
+            "has_host_code": has_runtime or hasattr(config.fake, "plugins_to_serialize"),
+            "formats": {name: each.allowed_formats.bit_length() - 1 for name, each in ends},
             "path": str(path),
             "model": model.SerializeToString().hex(),
             "info": to_json(read_model(path)),
@@ -129,6 +143,9 @@ class INetworkDefinition:
         self.flags = flags
         self.layers = []
         self.is_restated = False
+        self.parser_flags = []
+        # The inputs and outputs that have been asked for.
+        self.ends = {}
         module.networks.append(self)
 
     @property
@@ -160,9 +177,15 @@ class INetworkDefinition:
     def get_input(self, index):
         spec = self.inputs[index]
         shape = tuple(size if isinstance(size, int) else -1 for size in spec.dims)
-        return self.module.plain(
-            "ITensor", name=spec.name, shape=shape, is_shape_tensor=spec.holds_shape
-        )
+        return self._end(spec.name, shape=shape, is_shape_tensor=spec.holds_shape)
+
+    def get_output(self, index):
+        return self._end(self.outputs[index].name)
+
+    def _end(self, name, **fields):
+        tensor = self.ends.setdefault(name, SimpleNamespace(name=name, allowed_formats=1))
+        vars(tensor).update(fields)
+        return Strict(self.module, "ITensor", tensor)
 
 
 class OnnxParser:
@@ -171,9 +194,14 @@ class OnnxParser:
         self.network = network.fake
         self.num_errors = 0
 
+    def set_flag(self, flag):
+        self.network.parser_flags.append(flag.name)
+
     def parse_from_file(self, path):
         self.network.path = path
-        self.network.inputs = read_model(Path(path)).inputs
+        described = read_model(Path(path))
+        self.network.inputs, self.network.outputs = described.inputs, described.outputs
+        self.network.num_outputs = len(described.outputs)
         self.network.num_inputs = len(self.network.inputs)
         graph = onnx.load(path, load_external_data=False).graph
         nodes, stored = graph.node, {tensor.name for tensor in graph.initializer}
@@ -210,15 +238,22 @@ class IBuilderConfig:
         self.capabilities = {}
         self.avg_timing_iterations = 1
         self.cache = None
+        self.previews = {}
+
+    def set_preview_feature(self, feature, is_on):
+        self.previews[feature.name] = is_on
+
+    def get_preview_feature(self, feature):
+        return self.previews[feature.name]
 
     def set_flag(self, flag):
-        self.flags.add(flag.name)
+        self.flags.add(_FLAG_NAMES.get(flag.name, flag.name))
 
     def clear_flag(self, flag):
         self.flags.discard(flag.name)
 
     def get_flag(self, flag):
-        return flag.name in self.flags
+        return _FLAG_NAMES.get(flag.name, flag.name) in self.flags
 
     def set_memory_pool_limit(self, pool, size):
         self.pools[pool.name] = size
@@ -262,16 +297,45 @@ class IBuilderConfig:
 
 
 class Runtime:
+    engine_host_code_allowed = False
+    DLA_core = None
+
     def __init__(self, module, logger):
         self.module = module
         self.logger = logger
 
     def deserialize_cuda_engine(self, blob):
+        error = self.module.real.ILogger.Severity.ERROR
         try:
-            return self.module.make("ICudaEngine", json.loads(bytes(blob)))
+            plan = json.loads(bytes(blob))
         except ValueError:
-            self.logger.log(self.module.real.ILogger.Severity.ERROR, "Magic tag does not match")
-            return None
+            return self.logger.log(error, "Magic tag does not match")
+        if plan["has_host_code"] and not self.engine_host_code_allowed:
+            return self.logger.log(error, "Host code is not allowed")
+        engine = self.module.make("ICudaEngine", plan)
+        engine.fake.dla_core = self.DLA_core
+        return engine
+
+
+class Refitter:
+    def __init__(self, module, engine, logger):
+        self.engine, self.graph = engine.fake, None
+
+    def refit_cuda_engine(self):
+        if {"REFIT", "STRIP_PLAN"}.isdisjoint(self.engine.plan["flags"]):
+            return False
+        self.engine.plan["model"] = onnx.load(self.graph).SerializeToString().hex()
+        self.engine.session = onnxruntime.InferenceSession(bytes.fromhex(self.engine.plan["model"]))
+        return True
+
+
+class OnnxParserRefitter:
+    def __init__(self, module, refitter, logger):
+        self.refitter = refitter.fake
+
+    def refit_from_file(self, path):
+        self.refitter.graph = path
+        return True
 
 
 class ICudaEngine:
@@ -292,6 +356,11 @@ class ICudaEngine:
         self.device_memory_size = self.device_memory_size_v2 = 1 << 20
         self.specs = {spec.name: spec for spec in (*self.model.inputs, *self.model.outputs)}
         self.num_io_tensors = len(self.specs)
+        self.streamable_weights_size = 4000 * ("WEIGHT_STREAMING" in plan["flags"])
+        module.engines.append(self)
+
+    def serialize(self):
+        return json.dumps(self.plan).encode()
 
     def run(self, names, inputs):
         return self.session.run(names, {self.echoed.get(n, n): a for n, a in inputs.items()})
@@ -313,8 +382,8 @@ class ICudaEngine:
     def get_tensor_shape(self, name):
         return tuple(dim if isinstance(dim, int) else -1 for dim in self.specs[name].dims)
 
-    def get_tensor_vectorized_dim(self, name):
-        return -1
+    def get_tensor_format(self, name):
+        return self.trt.TensorFormat(self.plan["formats"].get(name, 0))
 
     def get_tensor_profile_shape(self, name, profile_index):
         return self.plan["profiles"][profile_index][name]
@@ -404,8 +473,12 @@ class IExecutionContext:
 
     def read(self, spec, shapes, addresses):
         dtype = np.dtype(_NARROWED.get(spec.dtype, spec.dtype))
-        raw = memory_at(addresses[spec.name], math.prod(shapes[spec.name]) * dtype.itemsize)
-        return raw.view(dtype).reshape(shapes[spec.name]).astype(spec.dtype)
+        places = self.places(spec.name, shapes[spec.name], dtype)
+        raw = memory_at(addresses[spec.name], (places.max(initial=-1) + 1) * dtype.itemsize)
+        return np.asarray(raw.view(dtype)[places]).astype(spec.dtype)
+
+    def places(self, name, shape, dtype):
+        return subscripts(self.engine.get_tensor_format(name).name, shape, dtype.itemsize)
 
     def execute_async_v3(self, handle):
         stream = self.module.driver.streams[handle]
@@ -422,7 +495,10 @@ class IExecutionContext:
         model = self.engine.model
         inputs = {spec.name: self.read(spec, shapes, addresses) for spec in model.inputs}
         for spec, output in zip(model.outputs, self.engine.run(None, inputs), strict=True):
-            data = output.astype(_NARROWED.get(spec.dtype, spec.dtype)).tobytes()
+            dtype = np.dtype(_NARROWED.get(spec.dtype, spec.dtype))
+            places = self.places(spec.name, output.shape, dtype)
+            (laid_out := np.zeros(places.max(initial=-1) + 1, dtype))[places] = output
+            data = laid_out.tobytes()
             address = addresses.get(spec.name)
             if allocator := self.allocators.get(spec.name):
                 address = allocator.reallocate_output_async(spec.name, 0, len(data), 256, 0)

@@ -68,3 +68,19 @@ def test_a_champion_without_a_route_that_is_now_asked_for_gives_way(site, layere
     site.configure('build_route = "-tile=odd"')
     site.one(layered(has_routes=True))
     assert site.serving().record.outcome.settings["-tile"] == "odd"
+
+
+@pytest.mark.parametrize("fault", [None, "refusal", "stale weights"])
+def test_new_weights_are_refitted_and_a_build_is_the_fallback(site, layered, fault):
+    site.train("a", seed=0, case=cases.fp16_overflow)
+    site.configure("refit = true", trials="trials = 4")
+    site.one(layered())
+    recipe = site.serving().record.winner.recipe
+    site.train("a", seed=1, case=cases.fp16_overflow)
+    result = site.one(layered(refit_fault=fault))
+    record = site.serving().record
+    assert (result.status, record.winner.recipe) == ("promoted", recipe)
+    assert result.speedup is not None
+    assert [trial.origin for trial in record.trials] == ["refit", *["replay"] * bool(fault)]
+    assert len(site.builds) == bool(fault)
+    assert any("refit did not pass" in notice for notice in record.notices) == bool(fault)

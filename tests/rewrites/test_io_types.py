@@ -11,7 +11,8 @@ import pytest
 
 from tacticopt.backends.cpu.builder import CpuBuilder
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
-from tacticopt.backends.tensorrt.layer_types import keep_in_fp32
+from tacticopt.backends.tensorrt.layer_types import constrain_types
+from tacticopt.backends.tensorrt.parsing import parse
 from tacticopt.core.recipe import NO_RECIPE
 from tacticopt.data.synthetic import make_inputs
 from tacticopt.rewrites.pipeline import model_for, with_interface
@@ -111,7 +112,7 @@ def test_rtx_builds_them_over_a_range_of_batches(rtx, tmp_path, options, setting
     builder.build(source, settings, tmp_path)
     assert (tmp_path / "model.engine").stat().st_size
     graph = builder.graph_for(source, settings)
-    network = builder._parse(builder._new_builder(()), graph, source.model)
+    network = parse(rtx, builder._new_builder(()), graph, source)
     ends = network.get_input(0), network.get_output(0)
     specs = (*source.model.inputs, *source.model.outputs)
     assert [(t.name, rtx.numpy_dtype(t.dtype, t.name), t.shape[1:]) for t in ends] == [
@@ -139,5 +140,5 @@ def test_a_weakly_typed_tensorrt_gets_fp16_outputs_from_the_builder_and_no_cast(
     assert casts == [onnx.TensorProto.FLOAT]
     outputs = [SimpleNamespace(name=name, dtype=None) for name in ("logits", "other")]
     network = SimpleNamespace(num_outputs=2, get_output=outputs.__getitem__)
-    keep_in_fp32(rtx.trt, network, None, graph, ())
+    constrain_types(rtx.trt, network, None, graph, ())
     assert [tensor.dtype for tensor in outputs] == [rtx.trt.DataType.HALF, None]

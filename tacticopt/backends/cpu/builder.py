@@ -8,7 +8,9 @@ from typing import Any
 from tacticopt.backends.cpu.runtime import CpuRuntime, onnx_runtime, opening
 from tacticopt.backends.operator_origins import cure_by_origin
 from tacticopt.backends.protocol import Built
+from tacticopt.core.commands import spell_features
 from tacticopt.core.errors import BackendError, InputError
+from tacticopt.core.features import is_python_plugin
 from tacticopt.core.knobs import CUDA_GRAPH, PRECISION, Knob, Offer, Settings
 from tacticopt.core.recipe import NO_RECIPE, Recipe
 from tacticopt.core.request import Request
@@ -66,6 +68,12 @@ class CpuBuilder:
         self._cores = cores
 
     def offer(self, model: ModelInfo, request: Request) -> Offer:
+        if flags := list(spell_features(request.features)):
+            raise InputError(
+                f"{flags[0].partition('=')[0]} is a feature of TensorRT's builder, and this search "
+                "runs ONNX Runtime on the processor.",
+                "Leave it out, or search on a GPU.",
+            )
         return Offer(
             cpu_knobs(self._cores),
             accuracy_knob="graph_optimization",
@@ -76,6 +84,11 @@ class CpuBuilder:
         )
 
     def inspect(self, source: Source) -> list[str]:
+        if any(map(is_python_plugin, source.plugins)):
+            raise InputError(
+                "Python plugins are for TensorRT, and this search runs on the processor.",
+                "Search on a GPU, or give a library of custom operators with --plugin.",
+            )
         try:
             _open(source, _options("none"))
         except BackendError as error:

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from tacticopt.backends.tensorrt.packing import pack, strides_of, unpack
 from tacticopt.core.arrays import convert
-from tacticopt.core.tensors import Array, Shape
+from tacticopt.core.formats import Format
+from tacticopt.core.tensors import Array, DeviceView, Shape
 from tacticopt.gpu.driver import DeviceMemory, Driver, PinnedMemory, Stream
 
 # TensorRT wants a real address even for an empty tensor.
@@ -17,12 +19,16 @@ _SMALLEST_BYTES = 256
 class Buffer:
     """One tensor: pinned host memory, and device memory unless TensorRT reads it on the host."""
 
-    def __init__(self, driver: Driver, name: str, dtype: str, on_host: bool) -> None:
+    def __init__(
+        self, driver: Driver, name: str, dtype: str, on_host: bool, layout: Format | None = None
+    ) -> None:
         # The model's name for it and the engine's, which differ for an input that is an output.
         self.name = self.engine_name = name
         self.dtype = np.dtype(dtype)
         self.dtype_name = dtype
         self.on_host = on_host
+        # None for the linear format. Callers see ordinary arrays either way.
+        self.layout = layout
         self.shape: Shape = (0,)
         # In bytes.
         self.size = 0
@@ -38,10 +44,20 @@ class Buffer:
 
     @property
     def host(self) -> Array:
-        return self._bytes().view(self.dtype).reshape(self.shape)
+        flat = self._bytes().view(self.dtype)
+        return unpack(flat, self.layout, self.shape) if self.layout else flat.reshape(self.shape)
+
+    def fits(self, view: DeviceView) -> bool:
+        """Whether a device array has the very bytes that the engine reads."""
+        if view.dtype != self.dtype_name or self.on_host:
+            return False
+        if self.layout is None or view.strides is None:
+            return self.layout is None and view.strides is None
+        return view.strides == strides_of(self.layout, view.shape, self.dtype.itemsize)
 
     def resize(self, shape: Shape) -> None:
-        size = math.prod(shape) * self.dtype.itemsize
+        padded = self.layout.padded(shape, self.dtype.itemsize) if self.layout else shape
+        size = math.prod(padded) * self.dtype.itemsize
         self.reserve(size)
         self.shape, self.size, self._in_place = shape, size, None
 
@@ -50,7 +66,9 @@ class Buffer:
         converted = convert(self.name, array, self.dtype)
         self.resize(converted.shape)
         may_stay = converted.flags.c_contiguous and not self.on_host
-        if may_stay and any(np.may_share_memory(converted, memory) for memory in pinned):
+        if self.layout:
+            pack(converted, self.layout, self._bytes().view(self.dtype))
+        elif may_stay and any(np.may_share_memory(converted, memory) for memory in pinned):
             self._in_place = converted.reshape(-1).view(np.uint8)
         else:
             np.copyto(self.host, converted)

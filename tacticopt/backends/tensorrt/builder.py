@@ -1,5 +1,6 @@
-"""Parsing a model and building one candidate from it."""
+"""Building one candidate from a model, or refitting an earlier engine with its weights."""
 
+import shutil
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -7,23 +8,29 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tacticopt.backends.protocol import Built
+from tacticopt.backends.protocol import Built, Plan
 from tacticopt.backends.tensorrt.configure import Configurator
-from tacticopt.backends.tensorrt.layer_types import keep_in_fp32
-from tacticopt.backends.tensorrt.library import ECHOED_PREFIX, Library, deprecations_accepted
+from tacticopt.backends.tensorrt.features import check_dla_core, set_formats
+from tacticopt.backends.tensorrt.layer_types import constrain_types
+from tacticopt.backends.tensorrt.library import Library, deprecations_accepted
+from tacticopt.backends.tensorrt.loaded import LoadedEngine
+from tacticopt.backends.tensorrt.network_typing import is_strong, must_be_strong
 from tacticopt.backends.tensorrt.offers import make_offer, precision_knob
-from tacticopt.backends.tensorrt.operators import SIZED_BY_DATA, check_kernels, cure_for_unparsed
+from tacticopt.backends.tensorrt.operators import check_kernels, cure_for_unparsed
+from tacticopt.backends.tensorrt.parsing import optimization_profile, parse
+from tacticopt.backends.tensorrt.refit import refit_from_file, refit_from_network, refits_from_files
 from tacticopt.backends.tensorrt.routes import read_routes
 from tacticopt.backends.tensorrt.runtime import ENGINE_FILE, TIMING_CACHE_FILE
 from tacticopt.backends.tensorrt.tactics import steering
 from tacticopt.backends.tensorrt.timing_cache import attach_cache, merge_caches
 from tacticopt.core.errors import BackendError, InputError, MachineError
-from tacticopt.core.knobs import PRECISION, Offer, Route, Settings
-from tacticopt.core.profiles import Profile, profiles_of
+from tacticopt.core.features import WEIGHTS_DATA_FILE, WEIGHTS_GRAPH_FILE, is_python_plugin
+from tacticopt.core.knobs import PRECISION, STRONGLY_TYPED, Offer, Route, Settings
+from tacticopt.core.profiles import profiles_of
 from tacticopt.core.recipe import NO_RECIPE, Recipe
 from tacticopt.core.request import Request
 from tacticopt.core.source import Source
-from tacticopt.core.tensors import ModelInfo, accepted_range
+from tacticopt.core.tensors import ModelInfo
 from tacticopt.gpu.driver import Driver
 from tacticopt.gpu.presence import tensorrt_cure
 from tacticopt.rewrites.pipeline import model_for, spelled_graph
@@ -45,15 +52,18 @@ class TensorRTBuilder:
     def inspect(self, source: Source) -> list[str]:
         with self._device(), deprecations_accepted():
             builder = self._new_builder(source.plugins)
+            check_dla_core(builder, source.request.features.dla_core)
+            _check_layer_precisions(self._library, source)
             check_kernels(self._library, builder, source)
             path = spelled_graph(source, source.path, self._library.unparsed_operators)
             try:
-                network = self._parse(builder, path, source.model)
+                is_typed = must_be_strong(self._library, source.model, source.request)
+                network = parse(self._library, builder, path, source, is_typed)
             except BackendError as error:
                 raise InputError(
                     error.cause, cure_for_unparsed(source.model, error.cause)
                 ) from error
-            self._profile(builder, network, source, source.request.shapes)
+            optimization_profile(builder, network, source, source.request.shapes)
         notices = []
         tensors = (*source.model.inputs, *source.model.outputs)
         if wide := ", ".join(repr(spec.name) for spec in tensors if spec.dtype == "float64"):
@@ -69,20 +79,28 @@ class TensorRTBuilder:
         recipe: Recipe = NO_RECIPE,
     ) -> Built:
         """A full `timing_cache` replays the choices of the build that filled it."""
-        library = self._library
-        path = self.graph_for(source, settings, recipe)
+        library, features = self._library, source.request.features
+        settings = self._with_typing(source, settings)
+        path, is_typed = (
+            self._graph_to_parse(source, settings, recipe, folder),
+            is_strong(library, settings),
+        )
         with ExitStack() as stack:
             started = time.monotonic()
             stack.enter_context(self._device())
             stack.enter_context(deprecations_accepted())
             builder = self._new_builder(source.plugins)
-            network = self._parse(builder, path, source.model)
+            network = parse(library, builder, path, source, is_typed)
             config = builder.create_builder_config()
-            Configurator(library, config).apply(settings, source.request)
-            if not library.strongly_typed and (recipe.fp32_nodes or path != source.path):
-                keep_in_fp32(library.trt, network, config, path, recipe.fp32_nodes)
+            (configurator := Configurator(library, config)).apply(settings, source.request)
+            if features.embed_plugins:
+                configurator.embed([each for each in source.plugins if not is_python_plugin(each)])
+            rules = features.layer_precisions
+            if not is_typed and (recipe.fp32_nodes or rules or path != source.path):
+                constrain_types(library.trt, network, config, path, recipe.fp32_nodes, rules)
+            set_formats(library.trt, network, features)
             for ranges in profiles_of(source.request, settings):
-                profile = self._profile(builder, network, source, ranges)
+                profile = optimization_profile(builder, network, source, ranges)
                 if profile is not None and config.add_optimization_profile(profile) < 0:
                     raise library.failure("refuses the shapes")
             steerer = None if recipe.tactics is None else steering(library, recipe.tactics)
@@ -103,18 +121,42 @@ class TensorRTBuilder:
                     kept or config.get_timing_cache().serialize()
                 )
             built = Built(seconds, *steerer.findings(plan)) if steerer else Built(seconds)
-        if self._keeps_plain_flag(source, settings, recipe):
-            return replace(built, unguarded=_nodes_to_guard(source, path))
-        return built
+        return self._with_unguarded(built, source, settings, recipe, path)
+
+    def refit(
+        self, source: Source, settings: Settings, folder: Path, earlier: Plan, recipe: Recipe
+    ) -> Built:
+        library, settings = self._library, self._with_typing(source, settings)
+        path = self._graph_to_parse(source, settings, recipe, folder)
+        started = time.monotonic()
+        if source.request.features.strip_weights:
+            shutil.copyfile(earlier.engine, folder / ENGINE_FILE)
+        else:
+            with self._device(), deprecations_accepted(), ExitStack() as stack:
+                loaded = LoadedEngine(library, replace(earlier, cache=None))
+                stack.callback(loaded.release, self)
+                if refits_from_files(library):
+                    refit_from_file(library, loaded.engine, path)
+                else:
+                    builder = self._new_builder(source.plugins)
+                    refit_from_network(
+                        library, loaded.engine, parse(library, builder, path, source)
+                    )
+                (folder / ENGINE_FILE).write_bytes(loaded.engine.serialize())
+        if earlier.cache:
+            shutil.copyfile(earlier.cache, folder / earlier.cache.name)
+        return self._with_unguarded(
+            Built(time.monotonic() - started), source, settings, recipe, path
+        )
 
     def graph_for(self, source: Source, settings: Settings, recipe: Recipe = NO_RECIPE) -> Path:
         """The ONNX file that `build` parses."""
-        library = self._library
+        library, settings = self._library, self._with_typing(source, settings)
         return model_for(
             source,
             settings,
             recipe,
-            library.strongly_typed,
+            is_strong(library, settings),
             library.quantizable(self._capability),
             unparsed=library.unparsed_operators,
             qdq_form=library.qdq_form,
@@ -131,12 +173,28 @@ class TensorRTBuilder:
             return merge_caches(self._library, self._new_builder(()), caches)
 
     def reference_settings(self, model: ModelInfo) -> Settings:
-        knob = precision_knob(self._library, self._capability, model)
+        knob = precision_knob(self._library, self._capability, model, Request())
         return {PRECISION: (*knob.fallbacks, knob.default)[0]}
+
+    def _with_typing(self, source: Source, settings: Settings) -> Settings:
+        is_forced = must_be_strong(self._library, source.model, source.request)
+        return {**settings, STRONGLY_TYPED: True} if is_forced else settings
+
+    def _graph_to_parse(
+        self, source: Source, settings: Settings, recipe: Recipe, folder: Path
+    ) -> Path:
+        path = self.graph_for(source, settings, recipe)
+        return _write_weights_graph(path, folder) if source.request.features.strip_weights else path
+
+    def _with_unguarded(
+        self, built: Built, source: Source, settings: Settings, recipe: Recipe, path: Path
+    ) -> Built:
+        is_plain = self._keeps_plain_flag(source, settings, recipe)
+        return replace(built, unguarded=_nodes_to_guard(source, path)) if is_plain else built
 
     def _keeps_plain_flag(self, source: Source, settings: Settings, recipe: Recipe) -> bool:
         """Whether this is the expert baseline of a weakly typed TensorRT."""
-        if self._library.strongly_typed or recipe.fp32_nodes:
+        if is_strong(self._library, settings) or recipe.fp32_nodes:
             return False
         return all(
             settings.get(knob.name, knob.default)
@@ -162,55 +220,18 @@ class TensorRTBuilder:
                 f"{tensorrt_cure(library.backend, is_broken=True)}",
             ) from error
 
-    def _parse(self, builder: Any, path: Path, model: ModelInfo) -> Any:
-        library = self._library
-        network = library.create_network(builder)
-        parser = library.trt.OnnxParser(network, library.logger)
-        would_misread = model.has_shorthands and library.misreads_shorthands
-        if not would_misread and parser.parse_from_file(str(path)):
-            # The parser takes a declared 0 for a fixed size, and the copy below leaves it open.
-            inputs = map(network.get_input, range(network.num_inputs))
-            if not any(0 in tuple(tensor.shape) for tensor in inputs):
-                return network
-        # TensorRT 8 cannot read local functions, and no version reads an opset below 7.
-        from tacticopt.model.compatibility import make_compatible
 
-        data, folder = make_compatible(path)
-        network = library.create_network(builder)
-        parser = library.trt.OnnxParser(network, library.logger)
-        if parser.parse(data, str(folder / path.name)):
-            library.forget_complaints()
-            return network
-        if not parser.num_errors:
-            raise library.failure("cannot parse the model")
-        error = parser.get_error(0)
-        raise BackendError(
-            f"{library.title} cannot parse {_describe_node(data, error.node())}: {error.desc()}"
+def _check_layer_precisions(library: Library, source: Source) -> None:
+    from tacticopt.model.node_names import check_rules_match
+
+    model, rules = source.model, source.request.features.layer_precisions
+    is_typed = must_be_strong(library, model, source.request)
+    if rules and (model.quantized or model.precision != "fp32") and is_typed:
+        raise InputError(
+            f"--layer-precision needs an FP32 model, and {model.file_name} has its own types.",
+            "Export the model in FP32, or set the types in the graph.",
         )
-
-    def _profile(self, builder: Any, network: Any, source: Source, ranges: Profile) -> Any:
-        # TensorRT 8 cannot size a data-dependent tensor without a profile, even of fixed shapes.
-        needs_profile = ranges or not SIZED_BY_DATA.isdisjoint(source.model.operators)
-        profile = builder.create_optimization_profile() if needs_profile else None
-        # The parser gives an input that is also an output another name.
-        specs = {f"{ECHOED_PREFIX}{spec.name}": spec for spec in source.model.inputs}
-        specs |= {spec.name: spec for spec in source.model.inputs}
-        for index in range(network.num_inputs):
-            tensor = network.get_input(index)
-            spec = specs.get(tensor.name)
-            if tensor.is_shape_tensor and spec and not spec.holds_shape:
-                raise InputError(
-                    f"TensorRT needs the values of input {tensor.name!r} to work out a shape.",
-                    "Export the model with that input as a constant.",
-                )
-            if spec is None or profile is None or not (spec.dims or spec.holds_shape):
-                continue
-            shapes = ranges.get(spec.name) or accepted_range(spec, ranges)
-            if tensor.is_shape_tensor:
-                profile.set_shape_input(tensor.name, shapes.min, shapes.opt, shapes.max)
-            elif not spec.holds_shape:
-                profile.set_shape(tensor.name, shapes.min, shapes.opt, shapes.max)
-        return profile
+    check_rules_match(source.path, rules)
 
 
 def _nodes_to_guard(source: Source, path: Path) -> tuple[str, ...]:
@@ -220,13 +241,15 @@ def _nodes_to_guard(source: Source, path: Path) -> tuple[str, ...]:
     return tuple(guarded_nodes(path, "fp16")) if is_lowerable else ()
 
 
-def _describe_node(data: bytes, index: int) -> str:
-    """Describe the failing node, of which parsers before 10.0 give only the index."""
+def _write_weights_graph(path: Path, folder: Path) -> Path:
+    """Save the graph beside a stripped engine, which is refitted from it when it is loaded."""
     import onnx
 
-    nodes = onnx.load_model_from_string(data).graph.node
-    if not 0 <= index < len(nodes):
-        return "the model"
-    node = nodes[index]
-    domain = f" of the domain {node.domain}" if node.domain else ""
-    return f"node {node.name or index!r}, operator {node.op_type}{domain}"
+    from tacticopt.model.compatibility import make_compatible
+    from tacticopt.model.weights import gather_weights
+
+    data, weights_folder = make_compatible(path)
+    model = onnx.load_model_from_string(data)
+    gather_weights(model, weights_folder, folder / WEIGHTS_DATA_FILE, WEIGHTS_DATA_FILE)
+    (folder / WEIGHTS_GRAPH_FILE).write_bytes(model.SerializeToString())
+    return folder / WEIGHTS_GRAPH_FILE

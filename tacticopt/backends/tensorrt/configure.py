@@ -6,8 +6,11 @@ Each is read back, since TensorRT ignores most bad values without an error.
 from typing import Any
 
 from tacticopt.backends.tensorrt import knobs
+from tacticopt.backends.tensorrt.features import builder_flags, level_name, preview_features
 from tacticopt.backends.tensorrt.library import Library
+from tacticopt.backends.tensorrt.network_typing import is_strong
 from tacticopt.backends.tensorrt.routes import spell_route
+from tacticopt.core.features import Features
 from tacticopt.core.knobs import PRECISION, Settings
 from tacticopt.core.request import Request
 from tacticopt.core.units import parse_size
@@ -17,6 +20,7 @@ _ATTRIBUTES = {
     knobs.MIN_FIND.name: "min_timing_iterations",
     knobs.OPTIMIZATION_LEVEL.name: "builder_optimization_level",
     knobs.AUX_STREAMS.name: "max_aux_streams",
+    knobs.MAX_TACTICS.name: "max_num_tactics",
 }
 
 
@@ -28,7 +32,10 @@ class Configurator:
 
     def apply(self, settings: Settings, request: Request) -> None:
         trt, config = self._trt, self._config
-        self._set_precision(str(settings[PRECISION]))
+        self._set_precision(str(settings[PRECISION]), is_strong(self._library, settings))
+        self._set_features(request.features)
+        if settings.get(knobs.SPARSE_WEIGHTS.name):
+            self._set_flag("SPARSE_WEIGHTS", True)
         for knob, attribute in _ATTRIBUTES.items():
             if settings.get(knob, "auto") != "auto":
                 self._set(attribute, settings[knob])
@@ -39,6 +46,8 @@ class Configurator:
         if tiling := settings.get(knobs.TILING.name):
             level = getattr(trt.TilingOptimizationLevel, str(tiling).upper())
             self._set("tiling_optimization_level", level)
+        if (l2_limit := settings.get(knobs.L2_TILING_LIMIT.name, "default")) != "default":
+            self._set("l2_limit_for_tiling", parse_size(str(l2_limit)))
         if settings.get(knobs.TACTIC_HEURISTIC.name):
             self._set_flag("ENABLE_TACTIC_HEURISTIC", True)
         if settings.get(knobs.TARGET_ARCHITECTURE.name) == "current":
@@ -53,10 +62,28 @@ class Configurator:
         # Keeps tactic names and layer origins in the plan, for `profile`.
         self._set("profiling_verbosity", trt.ProfilingVerbosity.DETAILED)
 
-    def _set_precision(self, precision: str) -> None:
+    def embed(self, libraries: list[str]) -> None:
+        self._set("plugins_to_serialize", libraries)
+
+    def _set_features(self, features: Features) -> None:
+        trt, config = self._trt, self._config
+        for flag in builder_flags(features):
+            self._set_flag(flag, True)
+        if features.hardware_compatibility:
+            level = getattr(trt.HardwareCompatibilityLevel, level_name(features))
+            self._set("hardware_compatibility_level", level)
+        if features.dla_core is not None:
+            self._set("default_device_type", trt.DeviceType.DLA)
+            self._set("DLA_core", features.dla_core)
+        for name, is_on in features.preview.items():
+            member = preview_features(self._library)[name]
+            config.set_preview_feature(member, is_on)
+            self._confirm(member.name, is_on, config.get_preview_feature(member))
+
+    def _set_precision(self, precision: str, is_strong: bool) -> None:
         if precision == "fp32":
             self._set_flag("TF32", False)
-        elif precision != "tf32" and not self._library.strongly_typed:
+        elif precision != "tf32" and not is_strong:
             for part in precision.split("+"):
                 self._set_flag(part.upper(), True)
 

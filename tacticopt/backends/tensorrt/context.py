@@ -7,7 +7,7 @@ from typing import Any
 
 from tacticopt.backends.tensorrt.buffers import Buffer, output_allocator
 from tacticopt.backends.tensorrt.library import ECHOED_PREFIX, Library
-from tacticopt.core.errors import InputError
+from tacticopt.core.formats import FORMATS
 from tacticopt.core.tensors import Shape
 from tacticopt.gpu.driver import Driver, Graph, Stream
 
@@ -153,10 +153,6 @@ class ExecutionContext:
     def _buffer(self, driver: Driver, name: str) -> Buffer:
         library, trt, engine = self._library, self._library.trt, self.engine
         dtype = library.numpy_dtype(engine.get_tensor_dtype(name), name)
-        if engine.get_tensor_vectorized_dim(name) != -1:
-            raise InputError(
-                f"The engine's tensor {name!r} has a vectorized memory layout.",
-                "Build it with linear inputs and outputs, which is TensorRT's default.",
-            )
+        layout = FORMATS.get(engine.get_tensor_format(name).name.lower())
         on_host = engine.get_tensor_location(name) == trt.TensorLocation.HOST
-        return Buffer(driver, name, dtype, on_host)
+        return Buffer(driver, name, dtype, on_host, layout)

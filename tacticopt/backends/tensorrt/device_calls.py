@@ -82,7 +82,7 @@ class DeviceCalls:
         if isinstance(given, DeviceView):
             if given.address not in self._reachable:
                 self._check_reach(buffer.name, given.address)
-            if given.strides is None and given.dtype == buffer.dtype_name and not buffer.on_host:
+            if buffer.fits(given):
                 if given.address and not given.address % _ALIGNMENT:
                     return given.address
                 if given.shape != buffer.shape:
@@ -101,7 +101,7 @@ class DeviceCalls:
         result, address = allocate(buffer.shape, dtype)
         if not buffer.size:
             return result
-        if dtype == buffer.dtype_name and not buffer.on_host:
+        if dtype == buffer.dtype_name and not (buffer.on_host or buffer.layout):
             self._relay.copy(address, buffer.address, buffer.size)
             return result
         stream = self._stream

@@ -1,7 +1,7 @@
 """TensorRT's knobs, as data."""
 
 from tacticopt.backends.tensorrt.library import LIBRARY_SOURCES
-from tacticopt.core.knobs import CUDA_GRAPH, QUANTIZE_ATTENTION, WEIGHT_SCALES, Knob
+from tacticopt.core.knobs import CUDA_GRAPH, QUANTIZE_ATTENTION, STRONGLY_TYPED, WEIGHT_SCALES, Knob
 
 AVERAGING = Knob(
     "avg_timing_iterations",
@@ -63,6 +63,36 @@ TILING = Knob(
     ("none", "fast", "moderate", "full"),
     default="none",
     leads=("moderate",),
+)
+L2_TILING_LIMIT = Knob(
+    "l2_tiling_limit",
+    "The part of the L2 cache that tiling may count on",
+    ("default", "4MiB", "16MiB"),
+    default="default",
+    takes_sizes=True,
+)
+MAX_TACTICS = Knob(
+    "max_tactics",
+    "The most tactics that are timed for a layer",
+    ("auto", 32, 1024),
+    default="auto",
+    bounds=(1, 1 << 20),
+)
+TYPING = Knob(
+    STRONGLY_TYPED,
+    "Take each layer's type from the graph, and not from the builder's flags",
+    (False, True),
+    default=False,
+    leads=(True,),
+    is_structural=True,
+)
+SPARSE_WEIGHTS = Knob(
+    "sparse_weights",
+    "Allow sparse tensor core kernels for weights that are pruned 2:4",
+    (False, True),
+    default=False,
+    leads=(True,),
+    is_structural=True,
 )
 TARGET_ARCHITECTURE = Knob(
     "target_architecture",

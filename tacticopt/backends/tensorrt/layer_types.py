@@ -1,21 +1,37 @@
-"""Per-layer precision constraints: keep chosen ONNX nodes in FP32 in a weakly typed network.
+"""Per-layer precision constraints for a weakly typed network.
 
-The constraints are preferred, not obeyed: with OBEY_PRECISION_CONSTRAINTS the build fails where a
-layer has no kernel of that type.
+The search's own constraints are preferred, not obeyed: with OBEY_PRECISION_CONSTRAINTS the build
+fails where a layer has no kernel of that type. A user's are obeyed.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from tacticopt.core.features import LayerPrecision
 
-def keep_in_fp32(trt: Any, network: Any, config: Any, path: Path, nodes: Collection[str]) -> None:
+_TYPES = {"fp32": "FLOAT", "fp16": "HALF"}
+
+
+def constrain_types(
+    trt: Any,
+    network: Any,
+    config: Any,
+    path: Path,
+    fp32_nodes: Collection[str],
+    rules: Sequence[LayerPrecision] = (),
+) -> None:
     """Constrain the named nodes, and apply the file's marks: FP32 nodes, and FP16 outputs."""
-    from tacticopt.model.node_names import read_with_node_names
+    from tacticopt.model.node_names import descendants_of, read_with_node_names, required_types
     from tacticopt.rewrites.io_types import marked_outputs
 
     model = read_with_node_names(path)
-    _constrain(trt, network, config, model.graph, nodes)
+    types = dict.fromkeys(descendants_of(fp32_nodes, model.graph), "fp32")
+    if _constrain(trt, network, model.graph, types | required_types(model.graph, rules)):
+        flags = trt.BuilderFlag
+        config.set_flag(
+            flags.OBEY_PRECISION_CONSTRAINTS if rules else flags.PREFER_PRECISION_CONSTRAINTS
+        )
     # Last, since only FP32 tensors are constrained. TensorRT converts where the two differ.
     if halves := marked_outputs(model):
         for tensor in map(network.get_output, range(network.num_outputs)):
@@ -23,33 +39,38 @@ def keep_in_fp32(trt: Any, network: Any, config: Any, path: Path, nodes: Collect
                 tensor.dtype = trt.DataType.HALF
 
 
-def _constrain(trt: Any, network: Any, config: Any, graph: Any, nodes: Collection[str]) -> None:
+def _constrain(trt: Any, network: Any, graph: Any, types: dict[str, str]) -> bool:
+    """Returns whether there was anything to constrain."""
     from tacticopt.model.graph import all_nodes
-    from tacticopt.model.node_names import descendants_of
     from tacticopt.rewrites.precision.guards import is_marked
 
     named = {name for node in all_nodes(graph) for name in node.output}
-    kept = descendants_of(nodes, graph)
-    results = [name for node in graph.node if node.name in kept for name in node.output]
     guarded = [name for node in all_nodes(graph) if is_marked(node) for name in node.output]
-    if not (results or guarded):
-        return
+    if not (types or guarded):
+        return False
     layers = [network.get_layer(index) for index in range(network.num_layers)]
     working = _on_data(network, layers)
     # A guard may be there for the sake of a constant, so it covers the layers that make those.
     idle = [layer for layer in layers if id(layer) not in working]
     covered = _layers_behind(layers, guarded, named - set(_written_by(idle)))
-    for layer in (*_layers_behind(working.values(), results, named), *covered):
-        floats = [
-            index
-            for index in range(layer.num_outputs)
-            if layer.get_output(index).dtype == trt.DataType.FLOAT
-        ]
-        if floats:
-            layer.precision = trt.DataType.FLOAT
-        for index in floats:
-            layer.set_output_type(index, trt.DataType.FLOAT)
-    config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
+    wanted = [(layer, "fp32") for layer in covered]
+    for precision in _TYPES:
+        nodes = (node for node in graph.node if types.get(node.name) == precision)
+        results = [name for node in nodes for name in node.output]
+        wanted += [(layer, precision) for layer in _layers_behind(working.values(), results, named)]
+    for layer, precision in wanted:
+        dtype, indexes = getattr(trt.DataType, _TYPES[precision]), _float_outputs(trt, layer)
+        if indexes:
+            layer.precision = dtype
+        # The builder chooses the type of a lowered layer's output, which may be the network's own.
+        for index in indexes if precision == "fp32" else ():
+            layer.set_output_type(index, dtype)
+    return True
+
+
+def _float_outputs(trt: Any, layer: Any) -> list[int]:
+    indexes = range(layer.num_outputs)
+    return [index for index in indexes if layer.get_output(index).dtype == trt.DataType.FLOAT]
 
 
 def _on_data(network: Any, layers: list[Any]) -> dict[int, Any]:

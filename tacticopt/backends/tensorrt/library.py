@@ -10,9 +10,11 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any, get_args
 
 from tacticopt.core.errors import BackendError, InputError, MachineError
+from tacticopt.core.features import is_python_plugin
 from tacticopt.core.recipe import QdqForm, SiteKind
 from tacticopt.core.request import BACKEND_TITLES
 from tacticopt.core.tensors import ShapeRange
@@ -189,6 +191,9 @@ class Library:
         for path in paths:
             if path in self._plugins:
                 continue
+            if is_python_plugin(path):
+                self._import_plugin(path)
+                continue
             try:
                 # Classic plugins register themselves as the library loads.
                 handle = ctypes.CDLL(path, mode=ctypes.RTLD_GLOBAL)
@@ -203,9 +208,20 @@ class Library:
                 self.trt.get_plugin_registry().load_library(path)
             self._plugins.add(path)
 
-    def create_network(self, builder: Any) -> Any:
+    def _import_plugin(self, path: str) -> None:
+        if not hasattr(self.trt, "IPluginV3"):
+            raise InputError(
+                f"Python plugins need TensorRT 10.0 or later. This is {self.title}.",
+                "Upgrade TensorRT, or give a compiled library with --plugin.",
+            )
+        from tacticopt.backends.tensorrt.python_plugins import import_plugin
+
+        import_plugin(Path(path))
+        self._plugins.add(path)
+
+    def create_network(self, builder: Any, is_strong: bool = False) -> Any:
         flags = self.trt.NetworkDefinitionCreationFlag
-        flag = flags.STRONGLY_TYPED if self.strongly_typed else flags.EXPLICIT_BATCH
+        flag = flags.STRONGLY_TYPED if is_strong or self.strongly_typed else flags.EXPLICIT_BATCH
         return builder.create_network(1 << int(flag))
 
     def profile_range(

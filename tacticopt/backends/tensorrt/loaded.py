@@ -9,6 +9,9 @@ from typing import Any
 
 from tacticopt.backends.protocol import Plan
 from tacticopt.backends.tensorrt.library import Library
+from tacticopt.backends.tensorrt.refit import refit_from_file
+from tacticopt.core.features import WEIGHTS_DATA_FILE, WEIGHTS_GRAPH_FILE
+from tacticopt.core.units import parse_percentage, parse_size
 
 
 class LoadedEngine:
@@ -20,6 +23,10 @@ class LoadedEngine:
         self.engine: Any = None
         self.runtime_cache: Any = None
         self._runtime_config: Any = None
+        # The weights that stay on the host, and are copied in on every launch.
+        self.streamed_bytes = 0
+        beside = (plan.engine.with_name(name) for name in (WEIGHTS_GRAPH_FILE, WEIGHTS_DATA_FILE))
+        self._weights_files = [p for p in beside if plan.features.strip_weights and p.exists()]
         self._holders: set[int] = set()
         self._lock = threading.Lock()
         try:
@@ -33,7 +40,8 @@ class LoadedEngine:
         """The weights, and the working memory of one context for every profile."""
         profiles = max(1, int(self.engine.num_optimization_profiles))
         contexts = profiles * self._library.context_bytes(self.engine)
-        return self._plan.engine.stat().st_size - self._plan.offset + contexts
+        files = sum(path.stat().st_size for path in (self._plan.engine, *self._weights_files))
+        return files - self._plan.offset - self.streamed_bytes + contexts
 
     def create_context(self) -> Any:
         with self._lock:
@@ -68,14 +76,41 @@ class LoadedEngine:
         logger = library.logger
         library.load_plugins(self._plan.plugins)
         library.forget_complaints()
-        self.engine = engine = self._deserialize(library.trt.Runtime(logger))
+        plan, runtime = self._plan, library.trt.Runtime(logger)
+        if runs_host_code := plan.allows_host_code or plan.features.has_host_code:
+            self._allow_host_code(runtime)
+        if plan.features.dla_core is not None:
+            runtime.DLA_core = plan.features.dla_core
+        self.engine = engine = self._deserialize(runtime)
         if engine is None:
-            raise library.failure(
-                f"cannot load {self._plan.engine}",
-                "An engine runs only on the TensorRT version, GPU and OS that built it.",
-            )
+            cure = "An engine runs only on the TensorRT version, GPU and OS that it was built for."
+            # Only another tool's engine comes without its model's outputs.
+            if not (runs_host_code or plan.outputs):
+                cure += (
+                    " If it is version-compatible or has plugins inside, add --allow-host-code,"
+                    " which runs the plan's own code."
+                )
+            raise library.failure(f"cannot load {plan.engine}", cure)
+        if self._weights_files:
+            refit_from_file(library, engine, self._weights_files[0])
+        if plan.features.weight_budget and (streamable := engine.streamable_weights_size):
+            self._set_weight_budget(plan.features.weight_budget, streamable)
         if library.is_rtx:
             self._configure_rtx()
+
+    def _allow_host_code(self, runtime: Any) -> None:
+        # TensorRT 8.5 has no such setting, and no plan that needs it.
+        if hasattr(runtime, "engine_host_code_allowed"):
+            runtime.engine_host_code_allowed = True
+
+    def _set_weight_budget(self, budget: str, streamable: int) -> None:
+        is_share = budget.endswith("%")
+        size = int(parse_percentage(budget) * streamable) if is_share else parse_size(budget)
+        engine, size = self.engine, min(size, streamable)
+        engine.weight_streaming_budget_v2 = size
+        if engine.weight_streaming_budget_v2 != size:
+            raise self._library.failure(f"did not take the weight budget {budget}", "Lower it.")
+        self.streamed_bytes = streamable - size
 
     def _deserialize(self, runtime: Any) -> Any:
         plan = self._plan

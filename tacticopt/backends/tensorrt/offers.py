@@ -3,24 +3,31 @@
 from dataclasses import replace
 
 from tacticopt.backends.host import usable_cores
+from tacticopt.backends.tensorrt.features import check_features
 from tacticopt.backends.tensorrt.knobs import (
     ATTENTION_QDQ,
     AUX_STREAMS,
     AVERAGING,
     GRAPH,
+    L2_TILING_LIMIT,
+    MAX_TACTICS,
     MIN_FIND,
     OPTIMIZATION_LEVEL,
     PRODUCT_SCALES,
     SOURCES_LEFT_OUT,
+    SPARSE_WEIGHTS,
     SPECIALIZATION,
     TACTIC_HEURISTIC,
     TACTIC_SOURCES,
     TARGET_ARCHITECTURE,
     TILING,
+    TYPING,
     WORKSPACE,
 )
 from tacticopt.backends.tensorrt.library import Library
+from tacticopt.backends.tensorrt.network_typing import has_both_typings, must_be_strong
 from tacticopt.core.errors import InputError, suggest
+from tacticopt.core.features import AMPERE_PLUS, NO_FEATURES
 from tacticopt.core.knobs import PRECISION, Knob, Offer
 from tacticopt.core.profiles import PROFILES, WIDE, layouts
 from tacticopt.core.request import Request
@@ -36,6 +43,8 @@ _NO_MIN_FIND = "TensorRT removed min-find iterations in 10.0"
 def make_offer(
     library: Library, capability: tuple[int, int], model: ModelInfo, request: Request
 ) -> Offer:
+    if request.features != NO_FEATURES:
+        check_features(library, capability, request.features)
     sources = _tactic_sources_knob(library, model, request)
     ways = layouts(request)
     # RTX runs a profile with a range of shapes as slowly as the `wide` profile.
@@ -47,7 +56,7 @@ def make_offer(
     rtx_times_nothing = library.is_rtx and "TensorRT-RTX does not time or search tactics"
     not_rtx = not library.is_rtx and "only TensorRT-RTX has it"
 
-    quantizable = _quantizable(library, capability, model)
+    quantizable = _quantizable(library, capability, model, request)
     not_quantized = not quantizable and "tacticopt cannot quantize this model here"
     has_attention = {"MatMul", "Softmax"}.issubset(model.operators)
 
@@ -56,10 +65,12 @@ def make_offer(
 
     # In the order in which their leads are tried, each with any reason for leaving it out.
     candidates: list[tuple[Knob, str | bool | None]] = [
-        (precision_knob(library, capability, model), False),
+        (precision_knob(library, capability, model, request), False),
         (profiles, len(profiles.values) < 2 and "it needs a range of shapes, and --serve"),
         (TARGET_ARCHITECTURE, not_rtx),
         *((s.as_knob(), s.why_absent(model, request, library.backend)) for s in registry.REWRITES),
+        (_typing_knob(library, model, request), _why_one_typing(library, model, request)),
+        (SPARSE_WEIGHTS, _why_dense(capability, model, request)),
         (ATTENTION_QDQ, not_quantized or (not has_attention and "the model has no attention")),
         (PRODUCT_SCALES, not_quantized or not_rtx),
         (SPECIALIZATION, not_rtx or (not has_ranges and "every input has a single shape")),
@@ -69,6 +80,8 @@ def make_offer(
         (AVERAGING, rtx_times_nothing),
         (_aux_streams_knob(library), lacks("max_aux_streams")),
         (TILING, rtx_times_nothing or lacks("tiling_optimization_level")),
+        (L2_TILING_LIMIT, rtx_times_nothing or lacks("l2_limit_for_tiling")),
+        (MAX_TACTICS, rtx_times_nothing or lacks("max_num_tactics")),
         (TACTIC_HEURISTIC, _why_no_heuristic(library, capability)),
         (sources, rtx_times_nothing or (len(sources.values) < 2 and "no source is left to vary")),
         (GRAPH, False),
@@ -98,23 +111,27 @@ def make_offer(
     )
 
 
-def precision_knob(library: Library, capability: tuple[int, int], model: ModelInfo) -> Knob:
-    is_ampere = capability >= _AMPERE
+def precision_knob(
+    library: Library, capability: tuple[int, int], model: ModelInfo, request: Request
+) -> Knob:
+    is_ampere, is_strong = capability >= _AMPERE, must_be_strong(library, model, request)
     fallbacks: tuple[str, ...] = ()
     if model.quantized:
         # Casts between a Q/DQ pair and its layer would undo the quantization, so no graph pass.
-        with_half = not library.strongly_typed or model.precision == "fp16"
+        with_half = not is_strong or model.precision == "fp16"
         values = [model.quantized] if model.precision == "fp32" else []
         values += [f"{model.quantized}+fp16"] if with_half or not values else []
         default, expert = values[0], values[-1]
     elif model.precision in ("fp16", "bf16"):
         values, default, expert = [model.precision], model.precision, model.precision
+    elif not is_strong and _needs_the_fp16_flag(request):
+        values, default, expert = ["fp16"], "fp16", "fp16"
     else:
-        has_bf16 = is_ampere and (library.strongly_typed or library.has_flag("BF16"))
+        has_bf16 = is_ampere and (is_strong or library.has_flag("BF16"))
         default, expert = "tf32" if is_ampere else "fp32", "fp16"
         values = ["fp16", *(["bf16"] if has_bf16 else []), default]
         fallbacks = ("fp32",) if is_ampere else ()
-        if model.precision == "fp64" and library.strongly_typed:
+        if model.precision == "fp64" and is_strong:
             # The graph pass converts only FP32, so it would label an unchanged model as FP16.
             values, expert = [default], default
     return Knob(
@@ -129,21 +146,51 @@ def precision_knob(library: Library, capability: tuple[int, int], model: ModelIn
         second_choices=tuple(values[1:]) if values[0] == "fp16" else (),
         on_request=tuple(
             value
-            for kind in _quantizable(library, capability, model)
+            for kind in _quantizable(library, capability, model, request)
             for value in (f"{kind}+fp16", kind)
         ),
         is_structural=True,
     )
 
 
+def _needs_the_fp16_flag(request: Request) -> bool:
+    """DLA has no FP32, and a weakly typed layer can be held only to a type that a flag allows."""
+    features = request.features
+    has_half_layers = any(each.precision == "fp16" for each in features.layer_precisions)
+    return features.dla_core is not None or has_half_layers
+
+
+def _typing_knob(library: Library, model: ModelInfo, request: Request) -> Knob:
+    is_fixed = must_be_strong(library, model, request)
+    return replace(TYPING, values=(True,), default=True, leads=()) if is_fixed else TYPING
+
+
+def _why_one_typing(library: Library, model: ModelInfo, request: Request) -> str | bool:
+    if not has_both_typings(library, request):
+        return "only TensorRT 10 has both typings, and DLA takes only one"
+    is_convertible = model.precision == "fp32" and not model.quantized
+    is_offered = is_convertible or must_be_strong(library, model, request)
+    return not is_offered and "this model's graph cannot be converted to FP16"
+
+
+def _why_dense(capability: tuple[int, int], model: ModelInfo, request: Request) -> str | bool:
+    if request.features.sparsity:
+        return "--sparsity has turned it on for every build"
+    if capability < _AMPERE:
+        return "it needs an Ampere or later GPU"
+    return not model.has_sparse_weights and "the model's weights are not pruned 2:4"
+
+
 def _quantizable(
-    library: Library, capability: tuple[int, int], model: ModelInfo
+    library: Library, capability: tuple[int, int], model: ModelInfo, request: Request
 ) -> dict[str, tuple[str, ...]]:
-    if model.quantized or model.precision != "fp32":
+    # DLA takes no Q/DQ nodes.
+    if model.quantized or model.precision != "fp32" or request.features.dla_core is not None:
         return {}
     present = {"product"} if {"Gemm", "MatMul"}.intersection(model.operators) else set()
     present |= {"convolution"} if "Conv" in model.operators else set()
-    by_type = library.quantizable(capability)
+    is_portable = request.features.hardware_compatibility == AMPERE_PLUS
+    by_type = library.quantizable(_AMPERE if is_portable else capability)
     return {name: kinds for name, kinds in by_type.items() if present.intersection(kinds)}
 
 

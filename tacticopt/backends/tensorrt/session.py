@@ -31,7 +31,10 @@ class TensorRTSession:
             self._loaded = shared or LoadedEngine(library, plan)
             self._loaded.hold(self)
             try:
-                wants_graph = bool(plan.settings.get(CUDA_GRAPH))
+                # A launch that streams weights cannot be captured.
+                wants_graph = (
+                    bool(plan.settings.get(CUDA_GRAPH)) and not self._loaded.streamed_bytes
+                )
                 self._contexts = StreamContexts(library, driver, self._loaded, wants_graph)
             except BaseException:
                 self._loaded.release(self)

@@ -55,8 +55,8 @@ class StreamContexts:
             self._choose = partial(tritons_profile, is_batched=is_batched)
             self._choices.clear()
         self._keeps_graphs = True
-        for context in self._contexts.values():
-            context.keeps_graphs = True
+        for execution in self._contexts.values():
+            execution.keeps_graphs = True
 
     def close(self) -> None:
         while self._contexts:

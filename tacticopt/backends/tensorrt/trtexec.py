@@ -6,15 +6,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tacticopt.backends.tensorrt import knobs
-from tacticopt.backends.tensorrt.release import STRONGLY_TYPED, release_of
+from tacticopt.backends.tensorrt.feature_flags import feature_flags
+from tacticopt.backends.tensorrt.network_typing import is_strong
+from tacticopt.backends.tensorrt.release import STRONGLY_TYPED, Release, release_of
 from tacticopt.backends.tensorrt.routes import spell_route
 from tacticopt.core.commands import spell_shapes, spell_sources
+from tacticopt.core.features import is_python_plugin
+from tacticopt.core.formats import LINEAR
 from tacticopt.core.interface import WORDS
 from tacticopt.core.knobs import CUDA_GRAPH, PRECISION
 from tacticopt.core.profiles import Profile, built_profiles
 from tacticopt.core.recipe import eight_bit_type, float_type
 from tacticopt.core.record import Record
-from tacticopt.core.tensors import TensorSpec
 from tacticopt.core.units import parse_size
 from tacticopt.rewrites.registry import rewrites_in
 
@@ -23,8 +26,8 @@ _COUNTS = {
     knobs.MIN_FIND.name: "--minTiming",
     knobs.OPTIMIZATION_LEVEL.name: "--builderOptimizationLevel",
     knobs.AUX_STREAMS.name: "--maxAuxStreams",
+    knobs.MAX_TACTICS.name: "--maxTactics",
 }
-_STATIC_PLUGINS = (8, 6)
 _INT64 = _PROFILES = (9, 0)
 _REPLAY_NOTE = (
     "To replay the winner's tactics, put its timing cache here first: `tacticopt export`."
@@ -53,8 +56,9 @@ def trtexec_for(record: Record, reference: str = "ENTRY") -> Trtexec | None:
     as_given = replace(record, request=replace(record.request, input_types={}))
     shapes = _shape_flags(_within_flags(as_given))
     words = ["trtexec", f"--onnx={record.model_path}", *shapes]
-    if _has_input_flag(record):
-        words.append(f"--inputIOFormats={_formats(record, record.interface.inputs)}")
+    if _has_input_flag(record) or record.request.features.input_formats:
+        words.append(_formats(record, "input"))
+    words += _layer_flags(record, ())
     words += _flags(record)
     return Trtexec(shlex.join(words), tuple(notes))
 
@@ -77,11 +81,9 @@ def command_for_graph(
     if record.target.backend == "tensorrt-rtx":
         words = ["tensorrt_rtx", *words, f"--saveEngine={record.engine_file}"]
         return Trtexec(shlex.join(words), ("The command has the shapes, and no other setting.",))
-    if fp32_layers:
-        # A weakly typed TensorRT takes these from flags, and not from the graph.
-        types = ",".join(f"{name}:fp32" for name in fp32_layers)
-        words += ["--precisionConstraints=prefer", f"--layerPrecisions={types}"]
-        words += [f"--layerOutputTypes={types}"]
+    if record.request.features.input_formats:
+        words.append(_formats(record, "input"))
+    words += _layer_flags(record, fp32_layers)
     notes = [f"No flag gives the rest of this engine: {rest}." for rest in _other_profiles(record)]
     return Trtexec(shlex.join(["trtexec", *words, *_flags(record)]), (_REPLAY_NOTE, *notes))
 
@@ -94,7 +96,18 @@ def _is_lowered(record: Record) -> bool:
 
 def _is_strong(record: Record) -> bool:
     target = record.target
-    return target.backend == "tensorrt-rtx" or release_of(target.version) >= STRONGLY_TYPED
+    return is_strong(Release(target.backend, target.version), record.outcome.settings)
+
+
+def _layer_flags(record: Record, fp32_layers: Sequence[str]) -> Iterator[str]:
+    """A weakly typed TensorRT takes layers' types from flags, and not from the graph."""
+    rules = () if _is_strong(record) else record.request.features.layer_precisions
+    types = dict.fromkeys(fp32_layers, "fp32") | {rule.pattern: rule.precision for rule in rules}
+    if types:
+        yield f"--precisionConstraints={'obey' if rules else 'prefer'}"
+        yield f"--layerPrecisions={','.join(map(':'.join, types.items()))}"
+    if wide := [f"{name}:fp32" for name, precision in types.items() if precision == "fp32"]:
+        yield f"--layerOutputTypes={','.join(wide)}"
 
 
 def _has_input_flag(record: Record) -> bool:
@@ -103,12 +116,19 @@ def _has_input_flag(record: Record) -> bool:
     return bool(types) and not _is_strong(record) and not any(kind.is_pixels for kind in types)
 
 
-def _formats(record: Record, specs: Sequence[TensorSpec]) -> str:
+def _formats(record: Record, side: str) -> str:
     """trtexec takes a format for every tensor, or one for all."""
     has_int64 = release_of(record.target.version) >= _INT64
     narrowed = {"float64": "fp32", "int64": "int64" if has_int64 else "int32", **WORDS}
-    formats = [f"{narrowed.get(spec.dtype, spec.dtype)}:chw" for spec in specs]
-    return ",".join(formats if len(set(formats)) > 1 else formats[:1])
+    interface, features = record.interface, record.request.features
+    specs = interface.inputs if side == "input" else interface.outputs
+    layouts = features.input_formats if side == "input" else features.output_formats
+    formats = [layouts.get(spec.name, LINEAR) for spec in specs]
+    # trtexec 11 takes the types from the model.
+    if release_of(record.target.version) < STRONGLY_TYPED:
+        types = (narrowed.get(spec.dtype, spec.dtype) for spec in specs)
+        formats = [*map(":".join, zip(types, formats, strict=True))]
+    return f"--{side}IOFormats={','.join(formats if len(set(formats)) > 1 else formats[:1])}"
 
 
 def _graph_changes(record: Record) -> list[str]:
@@ -120,11 +140,15 @@ def _graph_changes(record: Record) -> list[str]:
         changes.append("its input types")
     if record.request.output_types and _is_strong(record):
         changes.append("its output types")
+    if record.request.features.layer_precisions and _is_strong(record):
+        changes.append("its layer precisions")
     return changes
 
 
 def _beyond_flags(record: Record) -> list[str]:
-    return [*_graph_changes(record), *record.winner.recipe.in_short(), *_other_profiles(record)]
+    plugins = ["its Python plugins"] * any(map(is_python_plugin, record.plugins))
+    recipe = record.winner.recipe.in_short()
+    return [*_graph_changes(record), *recipe, *_other_profiles(record), *plugins]
 
 
 def _within_flags(record: Record) -> list[Profile]:
@@ -155,10 +179,13 @@ def _flags(record: Record) -> Iterator[str]:
         yield f"--setBuildRoute={route}"
     if (precision := str(settings[PRECISION])) == "fp32":
         yield "--noTF32"
-    elif precision != "tf32" and release < STRONGLY_TYPED:
+    elif precision != "tf32" and not _is_strong(record):
         yield from (f"--{part}" for part in precision.split("+"))
-    if record.request.output_types and not _is_strong(record):
-        yield f"--outputIOFormats={_formats(record, record.interface.outputs)}"
+    if _is_strong(record) and release < STRONGLY_TYPED:
+        yield "--stronglyTyped"
+    request = record.request
+    if (request.output_types and not _is_strong(record)) or request.features.output_formats:
+        yield _formats(record, "output")
     for knob, flag in _COUNTS.items():
         if settings.get(knob, "auto") != "auto":
             yield f"{flag}={settings[knob]}"
@@ -167,13 +194,14 @@ def _flags(record: Record) -> Iterator[str]:
         yield f"--memPoolSize=workspace:{parse_size(workspace) / (1 << 20):.10g}"
     if (tiling := settings.get(knobs.TILING.name, "none")) != "none":
         yield f"--tilingOptimizationLevel={knobs.TILING.values.index(tiling)}"
+    if (l2_limit := str(settings.get(knobs.L2_TILING_LIMIT.name, "default"))) != "default":
+        yield f"--l2LimitForTiling={parse_size(l2_limit)}"
     if settings.get(knobs.TACTIC_HEURISTIC.name):
         yield "--heuristic"
     left_out = knobs.SOURCES_LEFT_OUT[str(settings.get(knobs.TACTIC_SOURCES.name, "default"))]
     if sources := record.request.tactic_sources | dict.fromkeys(left_out, False):
         yield f"--tacticSources={spell_sources(sources)}"
-    flag = "--staticPlugins" if release >= _STATIC_PLUGINS else "--plugins"
-    yield from (f"{flag}={plugin}" for plugin in record.plugins)
+    yield from feature_flags(record)
     # trtexec 11 launches a graph unless told not to.
     if bool(settings.get(CUDA_GRAPH)) != (release >= STRONGLY_TYPED):
         yield "--useCudaGraph" if settings.get(CUDA_GRAPH) else "--noCudaGraph"

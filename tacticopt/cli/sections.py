@@ -1,0 +1,20 @@
+"""`--help` with the options under headings."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import click
+
+
+class SectionedCommand(click.Command):
+    def __init__(self, *args: Any, sections: Mapping[str, Sequence[str]], **kwargs: Any) -> None:
+        """`sections` has the names of the options under each heading. The rest come last."""
+        super().__init__(*args, **kwargs)
+        self._sections = sections
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        rows = {p.name: row for p in self.get_params(ctx) if (row := p.get_help_record(ctx))}
+        listed = {title: [*map(rows.pop, names)] for title, names in self._sections.items()}
+        for title, own in (*listed.items(), ("Other options", [*rows.values()])):
+            with formatter.section(title):
+                formatter.write_dl(own)
