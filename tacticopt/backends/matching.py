@@ -14,6 +14,7 @@ from tacticopt.core.features import AMPERE_PLUS, SAME_CAPABILITY
 from tacticopt.core.knobs import format_settings
 from tacticopt.core.record import Record
 from tacticopt.core.request import BACKEND_TITLES, Target
+from tacticopt.core.shape_text import range_options
 from tacticopt.gpu.presence import has_nvidia_gpu, tensorrt_cure
 
 
@@ -116,5 +117,7 @@ def _obstacle(backend: str, entry: Stored) -> str | None:
 
 def _describe(entry: Stored) -> str:
     record = entry.record
-    shapes = [f"{name} {shapes}" for name, shapes in record.request.shapes.items()]
+    shapes = (
+        [range_options(record.model.inputs, ranges)] if (ranges := record.request.shapes) else []
+    )
     return "; ".join([str(record.target), *shapes, format_settings(record.outcome.settings)])

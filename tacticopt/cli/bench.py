@@ -52,6 +52,7 @@ def bench(
     \b
     Examples:
       tacticopt bench old.engine new.engine
+      tacticopt bench bert --dim batch=1 --dim sequence=64
       tacticopt bench detector --duration 60s --interval 33ms
     """
     from tacticopt.cli.subjects import setting_of

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from tacticopt.cli.options import flags_for, given, json_option
+from tacticopt.cli.options import flags_for, given, json_option, verbose_option
 from tacticopt.cli.output import print_json
 from tacticopt.core.options import keywords_in
 
@@ -42,6 +42,7 @@ from tacticopt.core.options import keywords_in
 )
 @flags_for("preprocess", "input_types", "output_types", "plugins")
 @click.option("--force", is_flag=True, help="Replace an existing file.")
+@verbose_option
 @json_option
 def convert(
     model: str, output: Path, backend: str | None, force: bool, as_json: bool, **options: Any

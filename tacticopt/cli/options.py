@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from tacticopt.core.options import OPTIONS, Option, keywords_in
+from tacticopt.core.verbose import verbosely
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -24,9 +25,6 @@ json_option = click.option(
 )
 model_option = click.option(
     "--model", metavar="FILE", type=click.Path(), help="The ONNX model, if it has moved."
-)
-shapes_option = click.option(
-    "--shapes", metavar="SPEC", help="Input shapes, like input:8x3x224x224.  [default: the optimum]"
 )
 
 
@@ -55,6 +53,34 @@ def _together(*options: Decorator) -> Decorator:
     return lambda command: reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
+def _log_while_running(context: click.Context, _: click.Parameter, is_on: bool) -> None:
+    if is_on:
+        context.with_resource(verbosely())
+
+
+verbose_option = click.option(
+    "--verbose",
+    "-v",
+    is_flag=True,
+    expose_value=False,
+    callback=_log_while_running,
+    help="Print TensorRT's whole log on stderr; on the CPU, ONNX Runtime's.",
+)
+shapes_option = _together(
+    click.option(
+        "--shapes",
+        metavar="SPEC",
+        help="Input shapes, like input:8x3x224x224; * in a name matches any text.  "
+        "[default: the optimum]",
+    ),
+    click.option(
+        "--dim",
+        "dims",
+        metavar="NAME=N",
+        multiple=True,
+        help="Size a named dimension in every input, like batch=8.",
+    ),
+)
 inputs_option = _together(
     click.option(
         "--inputs",
@@ -72,7 +98,7 @@ host_code_option = click.option(
 )
 objective_option = _flag(_BY_KEYWORD["objective"], default="median")
 # For a command that builds, on any number of devices.
-fleet_options = flags_for(*keywords_in("machines"), "require_tensorrt")
+fleet_options = _together(flags_for(*keywords_in("machines"), "require_tensorrt"), verbose_option)
 # For a command that uses one device.
 machine_options = _together(
     click.option(
@@ -83,6 +109,7 @@ machine_options = _together(
     ),
     click.option("--device", metavar="N", type=int, default=0, help="The GPU's number."),
     flags_for("cuda"),
+    verbose_option,
 )
 
 

@@ -17,6 +17,7 @@ _LIBRARIES = ("jinja2", "matplotlib")
 @click.argument("reference", metavar="[ENTRY]", required=False, shell_complete=complete_entry)
 @click.option(
     "--output",
+    "-o",
     metavar="FILE",
     type=click.Path(path_type=Path),
     help="The file to write.  [default: NAME-report.html, or nightly-report.html]",
@@ -43,7 +44,7 @@ def report(
     \b
     Examples:
       tacticopt report resnet50.onnx
-      tacticopt report detector --output detector.html
+      tacticopt report detector -o detector.html
       tacticopt report --store engines
     """
     from tacticopt.backends.choice import BackendChoice

@@ -15,6 +15,7 @@ from tacticopt.core.units import format_duration
 from tacticopt.nightly.reports import FILES, explanation, headline, latencies
 from tacticopt.nightly.results import ModelResult, Night
 from tacticopt.report.html.subjects import NightRow, NightSubject, Subject
+from tacticopt.rewrites.registry import REWRITES
 from tacticopt.store.entry import RECORD_FILE, Entry
 from tacticopt.store.names import Names
 from tacticopt.store.store import Store
@@ -47,6 +48,7 @@ def _subject(store: Store, entry: Entry, names: Sequence[str], reference: str) -
         entry,
         instructions_for(store, entry, reference),
         {name: own for name, own in versions.items() if own},
+        {spec.knob: spec.help for spec in REWRITES},
     )
 
 

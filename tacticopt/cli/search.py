@@ -9,6 +9,7 @@ from tacticopt.cli.options import (
     given,
     json_option,
     store_option,
+    verbose_option,
 )
 from tacticopt.cli.output import print_json
 from tacticopt.cli.sections import SectionedCommand
@@ -35,6 +36,7 @@ _SECTIONS = {
 @flags_for(*(option.keyword for option in OPTIONS))
 @click.option("--name", help="A name to load the entry by, on hosts without the model.")
 @store_option
+@verbose_option
 @json_option
 def search(model: str, as_json: bool, **options: Any) -> None:
     """Tune MODEL for this machine and store the fastest accurate engine.

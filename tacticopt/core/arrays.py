@@ -9,10 +9,12 @@ from numpy.typing import ArrayLike, DTypeLike
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.input_types import to_model
 from tacticopt.core.interface import PixelSpec
+from tacticopt.core.shape_text import widening_options
 from tacticopt.core.tensors import (
     Array,
     Arrays,
     DeviceView,
+    Shape,
     ShapeRange,
     TensorSpec,
     accepted_range,
@@ -95,9 +97,25 @@ def check_shapes(
             checks.append(("values", tuple(array.ravel().tolist()), ranges[spec.name]))
         for what, found, accepted in checks:
             if not accepted.contains(found):
-                wider = ", or search with --min-shapes and --max-shapes that hold it"
                 raise InputError(
                     f"Input {spec.name!r} has the {what} {format_shape(found)}, "
                     f"but the engine takes {accepted}.",
-                    f"Change the array{wider if spec.name in ranges else ''}.",
+                    _cure(spec, found, arrays, specs, ranges),
                 )
+
+
+def _cure(
+    refused: TensorSpec,
+    found: Shape,
+    arrays: Mapping[str, Array | DeviceView],
+    specs: Sequence[TensorSpec],
+    ranges: dict[str, ShapeRange],
+) -> str:
+    point = {spec.name: tuple(arrays[spec.name].shape) for spec in specs if not spec.holds_shape}
+    declared = () if refused.holds_shape else zip(refused.dims, found, strict=False)
+    is_possible = refused.name in ranges and len(found) == len(ranges[refused.name].opt)
+    if not is_possible or any(isinstance(dim, int) and dim != size for dim, size in declared):
+        return "Change the array."
+    if options := widening_options(specs, ranges, point | {refused.name: found}):
+        return f"Change the array, or search for a wider range, with these shape options: {options}"
+    return "Change the array, or search with --min-shapes and --max-shapes that hold it."

@@ -102,8 +102,8 @@ def spell_shapes(ranges: Mapping[str, ShapeRange], corner: str) -> str:
 
 
 def spell_point(shapes: Mapping[str, Shape]) -> str:
-    """Format shapes in trtexec's grammar, which needs quotes around a name with a colon."""
-    quoted = {f"'{name}'" if ":" in name else name: shape for name, shape in shapes.items()}
+    """Format shapes in trtexec's grammar, which needs quotes around a colon or a comma."""
+    quoted = {f"'{n}'" if ":" in n or "," in n else n: shape for n, shape in shapes.items()}
     return ",".join(f"{name}:{format_shape(shape)}" for name, shape in quoted.items())
 
 

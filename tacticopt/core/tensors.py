@@ -95,7 +95,10 @@ class ModelInfo:
 
 
 def format_shape(dims: tuple[Dim, ...]) -> str:
-    return "x".join("?" if dim is None else str(dim) for dim in dims) or "scalar"
+    """Sizes as `--shapes` takes them. Names would run into the x, so they get a list."""
+    if all(isinstance(dim, int) for dim in dims):
+        return "x".join(map(str, dims)) or "scalar"
+    return f"[{', '.join('?' if dim is None else str(dim) for dim in dims)}]"
 
 
 def accepted_range(spec: TensorSpec, ranges: dict[str, ShapeRange]) -> ShapeRange:

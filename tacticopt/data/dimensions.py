@@ -4,20 +4,14 @@ from collections.abc import Mapping, Sequence
 from itertools import product
 
 from tacticopt.core.errors import InputError
+from tacticopt.core.shape_text import Sizes as Sizes
 from tacticopt.core.tensors import ShapeRange, TensorSpec
 from tacticopt.data.dim_formulas import Formula, parse_formula
 
-# Minimum, optimum and maximum of one dimension.
-Sizes = tuple[int, int, int]
 # A dimension's key: its name, or its input and axis if it has no name.
 Symbol = str | tuple[str, int]
 
 _MOST_NAMES = 8
-
-
-def spell_sizes(sizes: Sizes) -> str:
-    """As `--dim` takes them."""
-    return str(sizes[0]) if sizes[0] == sizes[2] else ":".join(map(str, sizes))
 
 
 def value_count(spec: TensorSpec) -> int:

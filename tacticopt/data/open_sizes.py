@@ -1,11 +1,11 @@
 """The sizes that a request leaves open, and the option that would give them."""
 
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from tacticopt.core.errors import InputError
+from tacticopt.core.shape_text import dim_options, shape_options
 from tacticopt.core.tensors import ShapeRange, TensorSpec, format_shape
 from tacticopt.data.dim_formulas import Formula
 from tacticopt.data.dimensions import (
@@ -13,7 +13,6 @@ from tacticopt.data.dimensions import (
     Symbol,
     formulas_of,
     range_from,
-    spell_sizes,
     symbols_of,
     with_results,
 )
@@ -71,18 +70,8 @@ class OpenSizes:
     def option(self, guess: Guess) -> str:
         if all(isinstance(symbol, str) for symbol in guess):
             sizes = self.completed(guess)
-            return " ".join("--dim " + shlex.quote(f"{s}={spell_sizes(sizes[s])}") for s in guess)
-        # Every open input is listed, since a second --shapes replaces the first.
-        ranges = self.ranges(guess)
-        is_fixed = all(each.min == each.max for each in ranges.values())
-        words = []
-        for corner in ("opt",) if is_fixed else ("min", "opt", "max"):
-            shapes = (
-                f"{_spelled(name)}:{format_shape(getattr(each, corner))}"
-                for name, each in ranges.items()
-            )
-            words += ["--shapes" if is_fixed else f"--{corner}-shapes", ",".join(shapes)]
-        return shlex.join(words)
+            return dim_options({str(symbol): sizes[symbol] for symbol in guess})
+        return shape_options(self.ranges(guess))
 
     def error(self, guess: Guess, remark: str = "") -> "OpenSizesError":
         if each := [f"{s.name!r} is {format_shape(s.dims)}" for s in self.unsized if s.is_open]:
@@ -103,10 +92,6 @@ class OpenSizesError(InputError):
     """Its advice comes from the declarations alone. A caller that has the graph can improve it."""
 
     open_sizes: OpenSizes
-
-
-def _spelled(name: str) -> str:
-    return f"'{name}'" if "," in name else name
 
 
 def _usual_size(spec: TensorSpec, axis: int) -> int:

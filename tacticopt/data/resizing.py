@@ -33,7 +33,7 @@ def points_to_check(request: Request, specs: Sequence[TensorSpec] = ()) -> list[
 
 
 def has_shapes(arrays: Arrays, point: Point, specs: Sequence[TensorSpec]) -> bool:
-    return all(_extent(s, arrays[s.name]) == point[s.name] for s in specs if s.name in point)
+    return all(extent_of(s, arrays[s.name]) == point[s.name] for s in specs if s.name in point)
 
 
 def set_at(point: Point, specs: Sequence[TensorSpec], like: Arrays | None) -> Arrays:
@@ -47,7 +47,7 @@ def set_at(point: Point, specs: Sequence[TensorSpec], like: Arrays | None) -> Ar
     return resized
 
 
-def _extent(spec: TensorSpec, array: Array) -> Shape:
+def extent_of(spec: TensorSpec, array: Array) -> Shape:
     return tuple(array.ravel().tolist()) if spec.holds_shape else array.shape
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tacticopt.core.errors import InputError, suggest
+from tacticopt.core.shape_text import range_options, spell_sizes
 from tacticopt.core.tensors import (
     Arrays,
     Shape,
@@ -19,14 +20,16 @@ from tacticopt.data.dimensions import (
     Symbol,
     dimension_names,
     formulas_of,
-    spell_sizes,
     symbols_of,
     value_count,
     with_results,
     with_solutions,
 )
 from tacticopt.data.open_sizes import OpenSizes
+from tacticopt.data.sample_shapes import SampleShapes
 from tacticopt.data.shape_grammar import DimsOption, ShapesOption, parse_dims, parse_shapes
+
+FROM_INPUTS = "Open dimensions take their sizes from --inputs."
 
 _NOT_A_BATCH = re.compile(r"seq|len|time|token|frame|step|num_|point|voxel|node|edge|height|width")
 
@@ -43,34 +46,34 @@ class ShapeOptions:
 def resolve_shapes(
     inputs: Sequence[TensorSpec],
     options: ShapeOptions,
-    samples: Iterable[Arrays] = (),
+    samples: Iterable[Arrays] | SampleShapes = (),
     served: Mapping[Symbol, Sizes] | None = None,
 ) -> tuple[dict[str, ShapeRange], list[str]]:
     """A range for each input that needs one, and notices about what had to be assumed.
 
     A dimension takes its sizes from the first of: a shape option that names its input, `--dim`,
     another input's option that shares its name, the `served` sizes, its name's arithmetic on any
-    of those, the sample inputs, and 1 if it is the batch.
+    of those, the sample inputs, and 1 if it is the batch. The samples' optimum is the typical set.
     """
     given, formulas = given_ranges(inputs, options), formulas_of(inputs)
     stated = {**(served or {}), **given_sizes(inputs, options)}
     sizes = dict(stated)
     notices = []
     unsized = [spec for spec in inputs if spec.is_open and spec.name not in given]
-    sampled = _sample_sizes(unsized, samples)
+    seen = samples if isinstance(samples, SampleShapes) else SampleShapes(inputs, samples)
+    sampled = seen.sizes([spec for spec in unsized if not spec.holds_shape], stated)
     # A formula that reads a stated size follows that size, unless the samples disprove its name.
     following = {
         text
         for text, formula in formulas.items()
         if stated.keys() & set(formula.names) and not _is_disproved(text, formula, sampled)
     }
-    if from_samples := {s: c for s, c in sampled.items() if s not in (*stated, *following)}:
-        notices.append("Open dimensions take their sizes from --inputs.")
-        sizes |= from_samples
+    from_samples = {s: c for s, c in sampled.items() if s not in (*stated, *following)}
+    sizes |= from_samples
     sizes = with_solutions(formulas, sampled | with_results(formulas, sizes))
     for spec in inputs:
         if spec.holds_shape and not sizes.keys() >= set(symbols_of(spec)):
-            sizes = _sample_values(spec, samples) | sizes
+            sizes = seen.sizes([spec], stated) | sizes
     known = OpenSizes(inputs, given, sizes)
     batches = [symbol for symbol in _batch_symbols(inputs) if symbol in known.missing]
     assumed = with_results(formulas, sizes | dict.fromkeys(batches, (1, 1, 1)))
@@ -79,6 +82,8 @@ def resolve_shapes(
 
     ranges = rest.ranges({})
     _check_not_empty(inputs, ranges)
+    if from_samples:
+        notices.append(_sampled_notice(inputs, ranges, from_samples))
     for text in formulas:
         if text not in stated and text not in from_samples:
             notices.append(
@@ -89,6 +94,42 @@ def resolve_shapes(
         option = known.option(dict.fromkeys(batches, 8))
         notices.append(f"The batch size is open, so 1 is used. For another, add: {option}")
     return ranges, notices
+
+
+def _sampled_notice(
+    inputs: Sequence[TensorSpec], ranges: dict[str, ShapeRange], sampled: Mapping[Symbol, Sizes]
+) -> str:
+    has_range = any(low != high for low, _, high in sampled.values())
+    typical = " The optimum, where engines are timed, is the typical set's." if has_range else ""
+    return (
+        f"{FROM_INPUTS}{typical} The engine will refuse other sizes. To widen the range, add "
+        f"these options with your own minimum and maximum: {range_options(inputs, ranges)}"
+    )
+
+
+def point_within(
+    inputs: Sequence[TensorSpec], options: ShapeOptions, ranges: Mapping[str, ShapeRange]
+) -> dict[str, Shape]:
+    """One shape for each input of an engine: as the options say, and otherwise its optimum."""
+    stated, formulas = given_sizes(inputs, options), formulas_of(inputs)
+    tuned = {
+        symbol: (size, size, size)
+        for spec in inputs
+        if spec.name in ranges
+        for symbol, size in zip(symbols_of(spec), ranges[spec.name].opt, strict=False)
+        if symbol
+    }
+    # A formula follows the sizes that were given, unless it did not hold for the engine either.
+    following = {
+        text
+        for text, formula in formulas.items()
+        if not _is_disproved(text, formula, tuned) and stated.keys() & {text, *formula.names}
+    }
+    solved = with_solutions({text: formulas[text] for text in following}, stated)
+    rest = {symbol: sizes for symbol, sizes in tuned.items() if symbol not in following}
+    sizes = tuned | with_results(formulas, rest | solved)
+    resolved = OpenSizes(inputs, given_ranges(inputs, options), sizes).ranges({})
+    return {name: each.opt for name, each in resolved.items()}
 
 
 def given_sizes(inputs: Sequence[TensorSpec], options: ShapeOptions) -> dict[Symbol, Sizes]:
@@ -188,34 +229,11 @@ def _given_dims(
     return dims
 
 
-def _sample_sizes(specs: Sequence[TensorSpec], samples: Iterable[Arrays]) -> dict[Symbol, Sizes]:
-    seen: dict[Symbol, list[int]] = {}
-    for arrays in samples if specs else ():
-        for spec in specs:
-            shape = arrays[spec.name].shape
-            if len(shape) != len(spec.dims):
-                raise InputError(
-                    f"Input {spec.name!r} is declared as {format_shape(spec.dims)}, "
-                    f"but --inputs has it as {format_shape(shape)}.",
-                    "Save it with every dimension, the batch too.",
-                )
-            for symbol, size in zip(symbols_of(spec), shape, strict=True):
-                if symbol is not None:
-                    seen.setdefault(symbol, []).append(size)
-    return {symbol: (min(sizes), sizes[0], max(sizes)) for symbol, sizes in seen.items()}
-
-
 def _is_disproved(text: str, formula: Formula, sampled: Mapping[Symbol, Sizes]) -> bool:
-    """Whether the first sample breaks the formula, as several new tokens break `past + 1`."""
+    """Whether the typical sample breaks the formula, as several new tokens break `past + 1`."""
     if not sampled.keys() >= {text, *formula.names}:
         return False
     return formula.size({name: sampled[name][1] for name in formula.names}) != sampled[text][1]
-
-
-def _sample_values(spec: TensorSpec, samples: Iterable[Arrays]) -> dict[Symbol, Sizes]:
-    columns = zip(*(arrays[spec.name].ravel().tolist() for arrays in samples), strict=False)
-    pairs = zip(filter(None, symbols_of(spec)), columns, strict=False)
-    return {symbol: (min(values), values[0], max(values)) for symbol, values in pairs}
 
 
 def _batch_symbols(inputs: Sequence[TensorSpec]) -> list[Symbol]:

@@ -50,6 +50,8 @@ class Timed:
     speedup: Estimate | None
     verdict: Verdict | None
     findings: tuple[Finding, ...]
+    # The options that ask for `shapes`, which keep the model's layout.
+    timed_at: str = ""
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,7 @@ def bench(subjects: Sequence[Subject], plan: BenchPlan) -> Bench:
                 speedup=ratio,
                 verdict=verdict(ratio) if ratio else None,
                 findings=tuple(diagnose(replace(seen, paced_ms=paced_ms), race)),
+                timed_at=subject.timed_at,
             )
         )
     runtime = subjects[0].runtime

@@ -25,6 +25,7 @@ class Profile:
     latency_ms: float
     layers: tuple[Layer, ...]
     findings: tuple[Finding, ...]
+    timed_at: str = ""
 
     @property
     def total_ms(self) -> float:
@@ -39,7 +40,8 @@ def profile(subject: Subject, extractor: SubgraphExtractor | None) -> Profile:
         latency_ms = screen(session.time)
         layers = session.layers(max(3, launches_within(_PROFILING_MS, latency_ms, most=50)))
     layers = attach_nodes(layers, extractor)
-    return Profile(subject.label, latency_ms, tuple(layers), tuple(layer_findings(layers)))
+    findings = tuple(layer_findings(layers))
+    return Profile(subject.label, latency_ms, tuple(layers), findings, subject.timed_at)
 
 
 def layer_findings(layers: Sequence[Layer]) -> Iterator[Finding]:

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from tacticopt.backends.choice import BackendChoice, choose_backend
@@ -17,12 +17,20 @@ from tacticopt.core.errors import BackendError, InputError, MachineError, NoMatc
 from tacticopt.core.files import is_file_of
 from tacticopt.core.knobs import CUDA_GRAPH
 from tacticopt.core.request import Workload, heaviest
+from tacticopt.core.shape_text import point_options
 from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec
 from tacticopt.data.dataset import Dataset, Inputs
+from tacticopt.data.limits import check_input_sizes
 from tacticopt.data.readers import open_dataset
 from tacticopt.data.reading import Reading
-from tacticopt.data.shapes import ShapeOptions, given_ranges, resolve_shapes
-from tacticopt.data.synthetic import make_inputs
+from tacticopt.data.resizing import Point, extent_of, has_shapes, set_at
+from tacticopt.data.shapes import (
+    FROM_INPUTS,
+    ShapeOptions,
+    given_ranges,
+    point_within,
+    resolve_shapes,
+)
 from tacticopt.gpu.lock import device_lock, holding
 from tacticopt.store.entry import Entry
 from tacticopt.store.lookup import find_entries
@@ -52,6 +60,11 @@ class Setting:
     flush_l2: bool = False
     allow_host_code: bool = False
     notify: Notify = lambda message: None
+    dims: tuple[str, ...] = ()
+
+    @property
+    def shape_options(self) -> ShapeOptions:
+        return ShapeOptions(self.shapes, dims=self.dims)
 
 
 @dataclass(frozen=True)
@@ -62,11 +75,20 @@ class Subject:
     # The weighted input sets that the engine is raced on.
     workload: Workload
     entry: Entry | None = None
+    # The model's inputs, or a plain engine's own.
+    specs: Sequence[TensorSpec] = ()
 
     @property
     def inputs(self) -> Arrays:
         """The workload's most heavily weighted input set, used for all but the race."""
         return heaviest(self.workload)
+
+    @property
+    def timed_at(self) -> str:
+        """The options that ask for the shapes of `inputs`."""
+        arrays = self.for_model(self.inputs)
+        point = {spec.name: extent_of(spec, arrays[spec.name]) for spec in self.specs}
+        return point_options(self.specs, point) if point else ""
 
     @contextmanager
     def loaded(self, cuda_graph: bool | None = None) -> Iterator[tuple[Session, bool]]:
@@ -212,7 +234,8 @@ def _launched(plan: Plan, cuda_graph: bool) -> Plan:
 def _with_inputs(subject: Subject, setting: Setting) -> Subject:
     if entry := subject.entry:
         specs, ranges = entry.record.interface.model_inputs, entry.record.request.shapes
-        if not (setting.inputs or setting.shapes):
+        subject = replace(subject, specs=specs)
+        if not (setting.inputs or setting.shapes or setting.dims):
             return replace(subject, workload=entry.workload())
         inputs = _choose_inputs(specs, ranges, setting, entry.record.request.preprocess)
         return replace(subject, workload=_narrowed(subject, [(inputs, 1.0)]))
@@ -223,11 +246,12 @@ def _with_inputs(subject: Subject, setting: Setting) -> Subject:
         cure = error.cure + (others if subject.runtime.target.backend == "tensorrt" else "")
         raise InputError(error.cause, cure) from error
     with closing(session):
-        inputs = _choose_inputs(*session.interface(), setting)
+        specs, ranges = session.interface()
+        inputs = _choose_inputs(specs, ranges, setting)
         # So that RTX compiles its kernels once, and not in each of a race's loads.
         session.prepare(inputs)
         session.save_cache()
-    return replace(subject, workload=[(inputs, 1.0)])
+    return replace(subject, workload=[(inputs, 1.0)], specs=specs)
 
 
 def _on_one_mix(subjects: list[Subject], setting: Setting) -> list[Subject]:
@@ -250,7 +274,7 @@ def _on_one_mix(subjects: list[Subject], setting: Setting) -> list[Subject]:
         except InputError as error:
             raise InputError(
                 f"{subject.label} cannot run the shapes that {mixed.label} serves. {error.cause}",
-                "Compare them at one shape, with --shapes.",
+                "Compare them at one shape, with --shapes or --dim.",
             ) from error
     setting.notify(
         f"Races use the weighted mix of shapes that {mixed.label} serves, and other measurements "
@@ -270,7 +294,7 @@ def _given_inputs(
     specs: Sequence[TensorSpec], setting: Setting, preprocess: str | None
 ) -> Inputs | None:
     """`preprocess` is the entry's own. A function of that name runs only if the user names it."""
-    ranges = given_ranges(specs, ShapeOptions(setting.shapes))
+    ranges = given_ranges(specs, setting.shape_options)
     if not setting.inputs:
         if setting.preprocess or setting.labels:
             raise InputError(
@@ -292,15 +316,27 @@ def _choose_inputs(
     preprocess: str | None = None,
 ) -> Arrays:
     dataset = _given_inputs(specs, setting, preprocess)
-    options = ShapeOptions(setting.shapes)
+    options = setting.shape_options
     if not ranges:
         # A plain ONNX file states no ranges, and takes whatever it is given.
         samples = () if dataset is None else dataset.examples()
         ranges, notices = resolve_shapes(specs, options, samples)
-        for notice in notices:
-            setting.notify(notice.partition(" For another")[0])
-    if dataset is not None:
-        return next(iter(dataset.fitted(ranges))).inputs
-    inputs = make_inputs(specs, ranges | given_ranges(specs, options), sets=1)[0]
+        for notice in (each for each in notices if not each.startswith(FROM_INPUTS)):
+            setting.notify(notice)
+    point = point_within(specs, options, ranges)
+    if dataset is None:
+        inputs = set_at(point, specs, None)
+    else:
+        inputs = _nearest(dataset.fitted(ranges), point, specs)
+        if setting.shapes or setting.dims:
+            check_input_sizes(specs, {name: ShapeRange(s, s, s) for name, s in point.items()})
+            inputs = set_at(point, specs, inputs)
     check_shapes(inputs, specs, ranges)
     return inputs
+
+
+def _nearest(dataset: Dataset, point: Point, specs: Sequence[TensorSpec]) -> Arrays:
+    """An early set that has these shapes, or else the first."""
+    sets = (batch.inputs for batch in islice(dataset, MOST_IN_MEMORY))
+    first = next(sets)
+    return next((each for each in chain([first], sets) if has_shapes(each, point, specs)), first)

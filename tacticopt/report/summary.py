@@ -6,21 +6,27 @@ from functools import partial
 
 from rich.console import Console
 
-from tacticopt.core.commands import spell_features, spell_point
+from tacticopt.core.commands import spell_features
 from tacticopt.core.interface import picture_channels
 from tacticopt.core.knobs import format_settings
 from tacticopt.core.record import DEFAULT, EXPERT, Baseline, Record, Trial
+from tacticopt.core.shape_text import shapes_value
 from tacticopt.core.timing import Estimate
 from tacticopt.core.units import counted, format_bytes, format_duration, format_ms
 from tacticopt.report.console import print_line, print_row, short_path, text
+from tacticopt.report.shapes import accepted_shapes, timed_shapes
 from tacticopt.store.entry import Entry
 
 CAUSES = {
     "precision": "precision",
     "cuda_graph": "CUDA graph",
+    "rewrites": "rewrites",
     "build_settings": "build settings",
+    "precision_and_rewrites": "precision with rewrites",
+    "rewrites_and_settings": "rewrites with build settings",
     "tactics": "tactics",
 }
+WIDENING = "Other shapes are refused; to widen the range, search with these edited."
 _NODES_NAMED = 8
 _NOTABLE_TRANSFERS = 0.2
 _WIDE = ("float32", "float64")
@@ -59,9 +65,15 @@ def print_summary(console: Console, entry: Entry, status: str, load_call: str) -
         )
     for role, name, form in record.interface.describe():
         row(role, f"{name} {form}")
+    if accepted := accepted_shapes(record):
+        row("Range", accepted, wrap=False)
+        row("", "MIN:OPT:MAX. " * accepted.startswith("--dim") + WIDENING, "dim")
+    if timed := timed_shapes(record):
+        row("Timed at", timed, wrap=False)
     row("Latency", _latency(record), "bold green")
     for served, ms in zip(record.request.served, outcome.served_ms, strict=False):
-        row("", f"{format_ms(ms)} ms at {spell_point(served.shapes)}, {served.weight:.0%} of calls")
+        point = shapes_value(served.shapes)
+        row("", f"{format_ms(ms)} ms at {point}, {served.weight:.0%} of calls")
     if overheads := describe_overheads(record):
         row("", overheads)
     if advice := transfer_advice(record):

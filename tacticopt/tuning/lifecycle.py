@@ -26,6 +26,7 @@ from tacticopt.store.publish import complete_publishing, publish_winner
 from tacticopt.store.slot import Slot
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget
+from tacticopt.tuning.former_optimum import as_stored
 from tacticopt.tuning.request import Options, Resolved, resolve, resolve_or_advise
 from tacticopt.tuning.warm_start import WarmStart
 from tacticopt.workers.executors import DevicePool
@@ -83,6 +84,9 @@ class Task:
                 resolved = resolve(options, model, pool, progress)
             else:
                 resolved = resolve_or_advise(options, model, pool, path, progress)
+            resolved = as_stored(
+                resolved, model, lambda each: store.slot(Key(model, each, pool.target)).has_entry
+            )
             check_input_sizes(model.inputs, resolved.request.shapes)
             return cls(path, Key(model, resolved.request, pool.target), resolved, is_recalled)
 

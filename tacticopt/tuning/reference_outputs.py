@@ -14,8 +14,9 @@ from tacticopt.core.errors import InputError
 from tacticopt.core.progress import Progress
 from tacticopt.core.saved_sets import SavedSets, save_sets
 from tacticopt.core.serial import digest
+from tacticopt.core.shape_text import shapes_value
 from tacticopt.core.source import Source
-from tacticopt.core.tensors import Arrays, format_shape
+from tacticopt.core.tensors import Arrays
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.reference.outputs import (
     ONNX_RUNTIME,
@@ -153,7 +154,7 @@ class ReferenceOutputs:
             index for index in sets.resized if index not in sets.timed and not self._runs(index)
         ]
         for arrays in sets.all.select(broken):
-            shapes = ", ".join(f"{n} {format_shape(a.shape)}" for n, a in arrays.items())
+            shapes = shapes_value({name: array.shape for name, array in arrays.items()})
             self.notices.append(
                 f"The model does not run on resized inputs of {shapes}, so accuracy is not "
                 "checked there. Add a set of those shapes to --inputs."

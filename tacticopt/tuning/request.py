@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast, get_args
@@ -22,6 +23,7 @@ from tacticopt.data.dataset import Dataset, Inputs
 from tacticopt.data.open_sizes import OpenSizesError
 from tacticopt.data.readers import InputsOption, open_dataset
 from tacticopt.data.reading import LabelsOption, Reading
+from tacticopt.data.sample_shapes import SampleShapes
 from tacticopt.data.served_shapes import ServeOption, ShapeMix
 from tacticopt.data.shapes import ShapeOptions, given_ranges, resolve_shapes
 from tacticopt.tuning.feature_options import find_python_plugins, parse_features
@@ -87,6 +89,8 @@ class Resolved:
     notices: list[str]
     gates: Gates = field(default_factory=Gates)
     has_label_file: bool = False
+    # The request as release 0.1.0 made it, where that took another optimum from the inputs.
+    former: Request | None = None
 
 
 def resolve(
@@ -102,7 +106,7 @@ def resolve(
     gates.check_tolerance(tolerance)
     types = options.io_types(model)
     inputs = _open_inputs(options, model, types, progress or Progress())
-    samples = () if inputs is None else inputs.examples()
+    samples = SampleShapes(model.inputs, () if inputs is None else inputs.examples())
     mix = ShapeMix(options.serve, model.inputs)
     ranges, notices = resolve_shapes(model.inputs, options.shapes, samples, mix.span)
     types.check_channels(model, ranges)
@@ -143,7 +147,19 @@ def resolve(
         notices,
         gates,
         options.labels is not None,
+        _former(request, options, model, samples, mix),
     )
+
+
+def _former(
+    request: Request, options: Options, model: ModelInfo, samples: SampleShapes, mix: ShapeMix
+) -> Request | None:
+    with suppress(InputError):
+        first = samples.with_first_as_optimum()
+        ranges, _ = resolve_shapes(model.inputs, options.shapes, first, mix.span)
+        if ranges != request.shapes:
+            return replace(request, shapes=ranges, served=mix.within(ranges))
+    return None
 
 
 def resolve_or_advise(

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import queue
+import re
 import shutil
 import subprocess
 import threading
@@ -17,6 +18,7 @@ from tacticopt.core import errors
 from tacticopt.core.children import Child, how_it_ended
 from tacticopt.core.errors import BackendError, disk_errors
 from tacticopt.core.serial import from_json, to_json
+from tacticopt.core.verbose import is_verbose, print_log
 from tacticopt.workers.job_specs import JobSpec
 from tacticopt.workers.jobs import Jobs, Setup
 
@@ -44,6 +46,7 @@ class WorkerProcess:
         self._setup = setup
         self._log = log
         self._child: Child | None = None
+        self._echo: _Echo | None = None
         self._answers: queue.Queue[str | None] = queue.Queue()
 
     @property
@@ -61,6 +64,9 @@ class WorkerProcess:
         child, self._child = self._child, None
         if child:
             child.stop()
+        echo, self._echo = self._echo, None
+        if echo:
+            echo.stop()
 
     def _start(self) -> None:
         self.stop()
@@ -73,6 +79,7 @@ class WorkerProcess:
                 encoding="utf-8",
                 cwd=self._log.parent,
             )
+        self._echo = _Echo(self._log) if is_verbose() else None
         self._answers = queue.Queue()
         pipe = (self._child.process.stdout, self._answers)
         threading.Thread(target=_forward, args=pipe, daemon=True).start()
@@ -118,6 +125,30 @@ class WorkerProcess:
             # Some network file systems report nothing but zeros.
             if usage.total and usage.free < _FULL_BYTES:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self._log.parent))
+
+
+class _Echo:
+    """Copies a worker's log to stderr as it grows. The file stays, for a crash's last words."""
+
+    def __init__(self, log: Path) -> None:
+        self._stopped = threading.Event()
+        file = log.open(encoding="utf-8", errors="replace")
+        self._thread = threading.Thread(target=self._follow, args=(file,), daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join()
+
+    def _follow(self, file: IO[str]) -> None:
+        rest, is_last = "", False
+        with file:
+            while not is_last:
+                is_last = self._stopped.wait(_POLL_S)
+                lines, _, rest = (rest + file.read() + "\n" * is_last).rpartition("\n")
+                if lines.strip():
+                    # ONNX Runtime colours its lines.
+                    print_log(re.sub(r"\x1b\[[\d;]*m", "", lines))
 
 
 def _forward(pipe: IO[str], answers: queue.Queue[str | None]) -> None:

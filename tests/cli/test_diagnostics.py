@@ -24,12 +24,13 @@ def classifier(tmp_path):
 
 
 def test_bench_reports_what_its_samples_hold(tacticopt, tuned, tmp_path):
-    words = ("bench", "demo", *STORE, "--duration", "0.3s", "--shapes", "x:8x16")
+    words = ("bench", "demo", *STORE, "--duration", "0.3s", "--dim", "batch=8")
     (engine,) = tacticopt(*words, "--samples", "all.csv", "--json").json["engines"]
     with (tmp_path / "all.csv").open() as file:
         rows = list(csv.DictReader(file))
     watched = [float(row["device_ms"]) for row in rows if row["phase"] == "watch"]
     assert (engine["samples"], engine["shapes"]) == (len(watched), {"x": [8, 16]})
+    assert engine["timed_at"] == "--shapes x:8x16"
     expected = [min(watched), *np.percentile(watched, (50, 90, 99)), np.mean(watched)]
     names = ("min_ms", "median_ms", "p90_ms", "p99_ms", "mean_ms")
     assert [engine[name] for name in names] == pytest.approx(expected, abs=1e-5)
@@ -51,6 +52,7 @@ def test_a_race_gives_the_verdict_for_b_against_a(tacticopt, tuned, classifier):
     [
         (("bench", "dem"), 1, "Did you mean 'demo'"),
         (("bench", "demo", "--shapes", "x:99x16"), 2, "1x16 to 8x16"),
+        (("profile", "demo", "--dim", "batch=9"), 2, "shape options: --dim batch=1:4:9"),
         (("bench", "demo", "--interval", "33"), 2, "33ms"),
         (("bench", "demo", "--samples", "no/folder.csv"), 2, "folder that exists"),
         (("bench", "plain.engine", *CPU), 2, "not an .onnx file"),

@@ -102,14 +102,14 @@ def test_omitted_corners_follow_trtexec():
 
 def test_sample_inputs_give_the_range():
     samples = [dict.fromkeys(("ids", "mask"), np.zeros(shape)) for shape in ((2, 9), (1, 30))]
-    assert ranges(TEXT, samples)["ids"] == ShapeRange((1, 9), (2, 9), (2, 30))
+    assert ranges(TEXT, samples)["ids"] == ShapeRange((1, 9), (1, 30), (2, 30))
 
 
 @pytest.mark.parametrize(
     ("options", "words"),
     [
         ({"shapes": "imgae:1x3x224x224"}, "Did you mean 'image'"),
-        ({"shapes": "image:1x3x256x256"}, "declared as Nx3x224x224"),
+        ({"shapes": "image:1x3x256x256"}, r"declared as \[N, 3, 224, 224\]"),
         ({"shapes": "image:3x224x224"}, "declared as"),
         ({"shapes": "image:0x3x224x224"}, "1 or more"),
         ({"shapes": "1x3x224x224"}, "input:1x3x224x224"),

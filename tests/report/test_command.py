@@ -51,7 +51,10 @@ def test_an_entry_by_its_name_model_folder_or_record(report, tuned, tmp_path):
         assert said == {"report": path, "of": "entry", "entries": [str(tuned.entry)]}
     sections = page(said).sections
     assert f"{format_ms(tuned.record.outcome.latency_ms.value)} ms" in sections["result"]
-    assert "It won" in sections["result"]
+    assert "The default baseline won" in sections["result"]
+    assert "--dim batch=1:4:8" in sections["result"]
+    assert "Timed at --shapes x:4x16" in sections["result"]
+    assert report("demo", "-o", "short.html")["report"] == str(tmp_path / "short.html")
     assert "The CPU has no expert baseline" in sections["result"]
     assert "too few trials to say" in sections["knobs"]
     assert "The winner is the default baseline" in sections["layers"]

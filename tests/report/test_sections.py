@@ -5,11 +5,14 @@ import re
 from dataclasses import replace
 
 import matplotlib
+import numpy as np
 import pytest
 
 from tacticopt.core.record import Accuracy, OutputError
+from tacticopt.core.serving import format_rate
 from tacticopt.core.text import printable
 from tacticopt.core.timing import Layer, Race
+from tacticopt.core.units import format_ms
 from tacticopt.measure.statistics import estimate
 from tacticopt.report.html.caveats import caveats_of
 from tacticopt.report.html.layers import layers_of
@@ -201,3 +204,36 @@ def test_a_lacking_record_gets_a_whole_report(lack):
     assert [phrase for phrase in phrases if phrase not in page.text] == []
     assert "It has stood for one engine, of 1.000 ms" in page.sections["history"]
     assert not re.search(r"\bnan\b", page.source)
+
+
+def test_the_result_says_what_won_with_its_p99_and_throughput(page):
+    samples = np.array(RECORD.outcome.confirmation.lanes["trial 9 graph"].samples)
+    result = page.sections["result"]
+    assert "Trial 9 won. It differs from the default build in precision=fp16, averaging=8" in result
+    assert f"(p99) {format_ms(np.percentile(samples, 99))} ms" in result
+    assert f"Throughput {format_rate(1000 / samples.mean())} calls/s" in result
+
+
+def test_a_messages_backticks_become_code_and_nothing_else_does():
+    page = page_of(replace(RECORD, notices=("Run `tacticopt <b>doctor` or <i>wait.",)))
+    assert "Run <code>tacticopt &lt;b&gt;doctor</code> or &lt;i&gt;wait." in page.source
+    assert "`" not in page.text
+
+
+def test_each_rewrite_has_its_gain_or_says_why_not():
+    knobs = ("fold_stem", "tanh_gelu", "merge_convs", "prune_tokens")
+    off = dict.fromkeys(knobs, False)
+    on = off | dict.fromkeys(knobs[:3], True)
+    built = [
+        (0.8, on),
+        (0.96, on | {"fold_stem": False}),
+        (0.76, on | {"tanh_gelu": False}),
+        (1, off),
+    ]
+    trials = tuple(trial(9 + n, ms, settings=own) for n, (ms, own) in enumerate(built))
+    gain = page_of(replace(RECORD, trials=trials), rewrites=dict.fromkeys(knobs, "Does")).sections[
+        "gain"
+    ]
+    assert "fold_stem Does yes 1.20x 1 pair tanh_gelu Does yes 0.95x 1 pair" in gain
+    assert "merge_convs Does yes never switched alone" in gain
+    assert "prune_tokens" not in gain

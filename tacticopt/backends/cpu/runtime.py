@@ -22,8 +22,9 @@ from tacticopt.core.request import Target
 from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec
 from tacticopt.core.text import without_source_lines
 from tacticopt.core.timing import Conditions, Layer, Overheads, Trace
+from tacticopt.core.verbose import is_verbose
 
-_FATAL_ONLY = 4
+_INFO, _FATAL_ONLY = 1, 4
 # Writing this much pushes a model out of the caches of all but the largest processors.
 _CACHE_BYTES = 64 << 20
 # An event of the profile takes about 7 kB of memory by the time that it has been read.
@@ -60,7 +61,7 @@ def open_model(path: Path, options: Any, plugins: Sequence[str]) -> Any:
 def opening(
     path: Path, options: Any, plugins: Sequence[str]
 ) -> Iterator[Callable[[Path | bytes], Any]]:
-    options.log_severity_level = _FATAL_ONLY
+    options.log_severity_level = _INFO if is_verbose() else _FATAL_ONLY
     with reporting(f"load {path.name}"):
         for plugin in plugins:
             options.register_custom_ops_library(plugin)

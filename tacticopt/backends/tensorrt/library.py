@@ -18,6 +18,7 @@ from tacticopt.core.features import is_python_plugin
 from tacticopt.core.recipe import QdqForm, SiteKind
 from tacticopt.core.request import BACKEND_TITLES
 from tacticopt.core.tensors import ShapeRange
+from tacticopt.core.verbose import is_verbose, print_log
 from tacticopt.gpu.presence import tensorrt_cure
 
 _OLDEST = (8, 5)
@@ -169,6 +170,8 @@ class Library:
             def log(self, severity: Any, message: str) -> None:
                 if severity in errors:
                     complaints.append(message.strip())
+                if is_verbose():
+                    print_log(f"[TensorRT {severity.name.lower()}] {message}")
                 for listener in listeners:
                     for line in message.splitlines():
                         listener(line)

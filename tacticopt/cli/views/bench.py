@@ -7,7 +7,6 @@ from rich.console import Console
 
 from tacticopt.cli.views.findings import print_findings
 from tacticopt.core.serial import to_json
-from tacticopt.core.tensors import format_shape
 from tacticopt.core.units import format_duration, format_ms
 from tacticopt.diagnose.bench import Bench, Timed, lane_name
 from tacticopt.measure.disturbance import caveats
@@ -72,7 +71,7 @@ def print_bench(console: Console, result: Bench) -> None:
 
 def _print_engine(console: Console, engine: Timed, result: Bench) -> None:
     row, summary, costs = partial(print_row, console), engine.summary, engine.overheads
-    row("Inputs", ", ".join(f"{name} {format_shape(s)}" for name, s in engine.shapes.items()))
+    row("Timed at", engine.timed_at, wrap=False)
     figure = FIGURE_NAMES[result.plan.objective]
     row("Latency", f"{format_latency(engine.latency_ms)}: {figure}, 95% interval", "bold green")
     figures = {

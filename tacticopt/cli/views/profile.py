@@ -50,6 +50,7 @@ def print_profiles(
             f"  {format_ms(profile.latency_ms)} ms; its {counted(len(profile.layers), 'layer')} "
             f"sum to {format_ms(profile.total_ms)} ms under the profiler",
         )
+        print_row(console, "Timed at", profile.timed_at, wrap=False)
     console.print()
     if len(profiles) == 2:
         _print_comparison(console, profiles, top)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tacticopt.core.knobs import Settings, format_settings, without_unset
 from tacticopt.core.origins import ON_A_CACHE
 from tacticopt.core.recipe import Recipe
-from tacticopt.core.record import Record, Trial
+from tacticopt.core.record import DEFAULT, Record, Trial
 from tacticopt.core.serial import digest
 from tacticopt.report.html.runners import launch_of
 
@@ -59,6 +59,16 @@ def builds_of(record: Record) -> list[Build]:
         parts = filter(None, [format_settings(changes), *unset, *trial.recipe.in_short()])
         builds.append(Build(trial, ms, ", ".join(parts)))
     return builds
+
+
+def changes_of(record: Record) -> list[str]:
+    """The winner's settings where they are not the default baseline's, and its recipe."""
+    default = record.outcome.baselines.get(DEFAULT)
+    if default is None:
+        return []
+    settings = record.outcome.settings.items()
+    changed = [format_settings({k: v}) for k, v in settings if default.settings.get(k) != v]
+    return [*filter(None, changed), *record.winner.recipe.in_short()]
 
 
 def twins_of(builds: Iterable[Build]) -> list[Twins]:

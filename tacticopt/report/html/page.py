@@ -1,6 +1,7 @@
 """Renders a report as one self-contained HTML page, with no script and no external file."""
 
 import math
+import re
 from datetime import datetime
 from typing import Any
 
@@ -8,16 +9,17 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from tacticopt.core import units
-from tacticopt.core.commands import spell_point
 from tacticopt.core.errors import TacticoptError
 from tacticopt.core.knobs import format_value
 from tacticopt.core.record import now
 from tacticopt.core.serving import format_rate
+from tacticopt.core.shape_text import shapes_value
 from tacticopt.core.text import printable
 from tacticopt.core.version import __version__
+from tacticopt.measure.sampling import TAIL_SAMPLES
 from tacticopt.measure.statistics import verdict
 from tacticopt.report import summary
-from tacticopt.report.html.builds import builds_of, twins_of
+from tacticopt.report.html.builds import builds_of, changes_of, twins_of
 from tacticopt.report.html.caveats import caveats_of
 from tacticopt.report.html.charts import results, samples, search, serving
 from tacticopt.report.html.charts.svg import Inliner
@@ -25,9 +27,11 @@ from tacticopt.report.html.destination import SIGNATURE
 from tacticopt.report.html.effects import FEWEST_PAIRS, knobs_of
 from tacticopt.report.html.history import moves_of
 from tacticopt.report.html.layers import layers_of
+from tacticopt.report.html.rewrite_gains import rewrite_gains
 from tacticopt.report.html.runners import runners_of, steps_of
 from tacticopt.report.html.subjects import NightSubject, Subject
 from tacticopt.report.serving import describe_devices
+from tacticopt.report.shapes import accepted_shapes, batch_size, timed_shapes
 from tacticopt.store.plans import read_plan
 
 
@@ -41,6 +45,7 @@ def _findings(subject: Subject) -> dict[str, Any]:
     """The template data for one entry's sections."""
     record, folder = subject.entry.record, subject.entry.folder
     runners, builds = runners_of(record.outcome), builds_of(record)
+    knobs = knobs_of(builds)
     try:
         plan, plan_fault = read_plan(folder), ""
     except TacticoptError as error:
@@ -56,7 +61,12 @@ def _findings(subject: Subject) -> dict[str, Any]:
         "steps": steps_of(record.outcome),
         "builds": builds,
         "twins": [group for group in twins_of(builds) if len(group.builds) > 1],
-        "knobs": knobs_of(builds),
+        "changes": changes_of(record),
+        "knobs": knobs,
+        "rewrites": rewrite_gains(record, knobs.effects, subject.rewrites),
+        "timed_shapes": timed_shapes(record),
+        "accepted_shapes": accepted_shapes(record),
+        "batch_size": batch_size(record),
         "layers": layers_of(record.outcome, runners),
         "histories": {
             name: moves_of(versions, folder) for name, versions in subject.versions.items()
@@ -87,7 +97,8 @@ def _environment() -> Environment:
         value=format_value,
         rate=format_rate,
         devices=describe_devices,
-        shapes=spell_point,
+        shapes=shapes_value,
+        prose=_with_code,
         verdict=verdict,
         error=lambda error: f"{error:.2g}" if math.isfinite(error) else "∞",
         percent=lambda share, sign="": f"{share:{sign}.1%}",
@@ -101,10 +112,21 @@ def _environment() -> Environment:
         version=__version__,
         now=datetime.fromisoformat(now()),
         FEWEST_PAIRS=FEWEST_PAIRS,
+        TAIL_SAMPLES=TAIL_SAMPLES,
+        WIDENING=summary.WIDENING,
         FIGURE_NAMES=summary.FIGURE_NAMES,
         RELATIONS=summary.RELATIONS,
     )
     return environment
+
+
+def _with_code(message: object) -> Markup:
+    """A message for the terminal, with what it has in backticks as code. The rest stays text."""
+    parts = re.split(r"`([^`\n]+)`", printable(str(message)))
+    return Markup().join(
+        Markup("<code>{}</code>").format(part) if index % 2 else part
+        for index, part in enumerate(parts)
+    )
 
 
 def _as_text(value: object) -> object:

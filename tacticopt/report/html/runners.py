@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import permutations
 
 from tacticopt.core.knobs import CUDA_GRAPH, Settings
 from tacticopt.core.record import DEFAULT, EXPERT, GRAPH, PLAIN, Outcome, lane_of
@@ -72,15 +73,14 @@ def steps_of(outcome: Outcome) -> list[Step]:
     steps = []
     before_ms = outcome.latency_ms.value * math.prod(outcome.gains.values())
     for cause, gain in outcome.gains.items():
-        after_ms = before_ms / gain
-        old, new = _lane_at(outcome, before_ms), _lane_at(outcome, after_ms)
-        interval = speedup(old.figures, new.figures) if old and new else None
-        steps.append(Step(CAUSES.get(cause, cause), gain, before_ms, after_ms, interval))
-        before_ms = after_ms
+        interval = _interval_of(outcome, gain)
+        steps.append(Step(CAUSES.get(cause, cause), gain, before_ms, before_ms / gain, interval))
+        before_ms /= gain
     return steps
 
 
-def _lane_at(outcome: Outcome, ms: float) -> Lane | None:
-    """Find a lane by its latency. A record stores only gains, each the exact ratio of two lanes."""
-    lanes = outcome.confirmation.lanes.values()
-    return next((lane for lane in lanes if math.isclose(estimate(lane.figures).value, ms)), None)
+def _interval_of(outcome: Outcome, gain: float) -> Estimate | None:
+    """A record stores only gains. Each is the exact ratio of two lanes, unless it joins steps."""
+    pairs = permutations(outcome.confirmation.lanes.values(), 2)
+    ratios = (speedup(old.figures, new.figures) for old, new in pairs)
+    return next((ratio for ratio in ratios if math.isclose(ratio.value, gain)), None)

@@ -22,6 +22,8 @@ class Subject:
     instructions: tuple[Instruction, ...] = ()
     # Each name's version history on the entry's target.
     versions: dict[str, tuple[NameVersion, ...]] = field(default_factory=dict)
+    # Each graph rewrite's description, by its knob.
+    rewrites: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tacticopt.core.errors import InputError, MachineError, TacticoptError
+from tacticopt.core.verbose import VARIABLE, is_verbose
 from tacticopt.core.version import __version__
 from tacticopt.workers.cluster.agent import Agent
 from tacticopt.workers.cluster.executor import RayExecutor
@@ -55,7 +56,7 @@ def _join(address: str) -> None:
     try:
         if address != "auto":
             _knock(address)
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        ray.init(address, log_to_driver=is_verbose(), logging_level=logging.ERROR)
     except (OSError, RuntimeError, ValueError) as error:
         raise MachineError(
             f"The Ray cluster at {address} cannot be joined: {error}",
@@ -79,13 +80,14 @@ def _knock(address: str) -> None:
 
 def _start_agents(on_gpus: bool) -> Iterator[tuple[Any, str]]:
     actor: Any = ray.remote(Agent)
+    logged = {"runtime_env": {"env_vars": {VARIABLE: "1"}}} if is_verbose() else {}
     for node in ray.nodes():
         gpus, cores = (node["Resources"].get(kind, 0) for kind in ("GPU", "CPU"))
         # A CPU agent reserves all of its node's cores, so that no other task disturbs timing.
         wishes = {"num_gpus": 1, "num_cpus": 0} if on_gpus else {"num_cpus": cores}
         place = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
         for _ in range(int(gpus if on_gpus else bool(cores)) if node["Alive"] else 0):
-            agent = actor.options(scheduling_strategy=place, **wishes).remote()
+            agent = actor.options(scheduling_strategy=place, **wishes, **logged).remote()
             yield agent, node["NodeManagerHostname"]
 
 

@@ -54,6 +54,7 @@ def test_exact_rewrites_follow_the_baselines_together_and_inexact_ones_next(
     record = search(backend, trials=4, path=network).record
     assert list(map(switched_on, record.trials)) == [set(), set(), set(EXACT), {*EXACT, "new"}]
     assert record.winner.number == 3
+    assert record.outcome.gains["rewrites"] == pytest.approx(1 / (0.95 * 0.9 * 0.8), rel=0.1)
     assert any("new is an approximation" in notice for notice in record.notices)
 
 
