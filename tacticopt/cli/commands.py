@@ -13,6 +13,7 @@ _COMMANDS = {
     "convert": "convert:convert",
     "doctor": "doctor:doctor",
     "export": "export:export",
+    "from-trtexec": "from_trtexec:from_trtexec",
     "import": "importing:import_entries",
     "list": "listing:list_entries",
     "path": "path:path",

@@ -1,4 +1,7 @@
-"""Advice that names the tacticopt equivalent of a trtexec or Polygraphy flag."""
+"""Advice that names the tacticopt equivalent of one trtexec or Polygraphy flag.
+
+`search` answers a trtexec line as a whole instead, as `from-trtexec` does.
+"""
 
 _ADVICE = {
     ("onnx", "loadengine"): "Give the file by itself, with no flag.",

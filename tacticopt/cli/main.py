@@ -51,6 +51,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         with prompt_interrupts(interrupted), disk_errors():
             status = cli.main(words, prog_name="tacticopt", standalone_mode=False)
     except click.ClickException as error:
+        if words[:1] == ["search"]:
+            _answer_trtexec_line(words[1:], as_json)
         if isinstance(error, click.NoSuchOption) and (cure := advice_for(error.option_name)):
             fail(f"{error.option_name} is another tool's flag.", cure, _USAGE, as_json)
         error.show()
@@ -58,8 +60,24 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except (click.Abort, KeyboardInterrupt):
         interrupted()
     except TacticoptError as error:
+        # A whole line in quotes is at first taken for the model's path.
+        if words[:1] == ["search"] and error.exit_status == _USAGE and "--onnx=" in words[1]:
+            _answer_trtexec_line(words[1:], as_json)
         fail(error.cause, error.cure, error.exit_status, as_json)
     except MemoryError:
         cure = "Free some, or use smaller shapes or fewer inputs. Finished trials are kept."
         fail("Memory ran out.", cure, MachineError.exit_status, as_json)
     sys.exit(status or 0)
+
+
+def _answer_trtexec_line(words: Sequence[str], as_json: bool) -> None:
+    """Exit with `from-trtexec`'s answer, if the words that `search` refused are such a line."""
+    from tacticopt.cli.from_trtexec import answer_for, is_trtexec_line
+
+    if not is_trtexec_line(words):
+        return
+    try:
+        text, fields = answer_for(words)
+    except TacticoptError as error:
+        fail(error.cause, error.cure, error.exit_status, as_json)
+    fail("These are trtexec's flags. Run this instead:", text, _USAGE, as_json, False, **fields)

@@ -18,11 +18,13 @@ def notify(message: str) -> None:
     click.echo(printable(message), err=True)
 
 
-def fail(cause: str, cure: str, status: int, as_json: bool, is_shown: bool = False) -> NoReturn:
+def fail(
+    cause: str, cure: str, status: int, as_json: bool, is_shown: bool = False, **more: object
+) -> NoReturn:
     if not is_shown:
         click.echo(click.style("Error: ", fg="red", bold=True) + printable(cause), err=True)
         if cure:
             click.echo(printable(cure), err=True)
     if as_json:
-        print_json({"error": cause, "cure": cure or None, "exit_status": status})
+        print_json({"error": cause, "cure": cure or None, "exit_status": status, **more})
     sys.exit(status)

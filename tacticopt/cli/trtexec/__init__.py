@@ -1,0 +1,1 @@
+"""Translating a trtexec command line into tacticopt's, with an account of every flag."""
