@@ -18,7 +18,8 @@ from tacticopt.frontends.examples import (
     read_examples,
 )
 from tacticopt.frontends.open_axes import stated_shapes, traced_shapes
-from tacticopt.frontends.tracing import Trace, name_of, named_weights, sha256_tensors
+from tacticopt.frontends.tracing import Trace, name_of
+from tacticopt.frontends.weights import named_weights, sha256_tensors
 from tacticopt.store.entry import Entry
 from tacticopt.store.models import Models
 from tacticopt.store.store import Store

@@ -8,7 +8,7 @@ import hashlib
 import io
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -19,13 +19,16 @@ import torch
 from tacticopt.core.errors import InputError, TacticoptError
 from tacticopt.core.serial import digest
 from tacticopt.frontends.calls import Call, named_results, unique
+from tacticopt.frontends.torch_internals import capture, open_sequences
+from tacticopt.frontends.weights import named_weights, sha256_tensors
 
 # The oldest that each exporter writes well. TensorRT 8 gets what it lacks of 18 spelled out.
 _OPSET, _SCRIPT_OPSET = 18, 17
 _OLDEST_TORCH = "2.7"
+_FIXED_AXIS = r"static shape of (\d+) for dimension inputs\S*\[(\d+)\]\.shape\[(\d+)\]"
 _OWN_EXPORT = (
-    "Mend that, or give torch.jit.trace(module, example), or export it with torch.onnx.export "
-    "and give the file."
+    "Mend that, or give torch.jit.trace(module.eval(), example), or export it with "
+    "torch.onnx.export and give the file."
 )
 
 
@@ -102,10 +105,15 @@ class Trace:
         try:
             self._flat.eval()
             # Without gradients, PyTorch's transformer layers take a fused path that has no export.
-            with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad():
+            with (
+                warnings.catch_warnings(),
+                torch.inference_mode(False),
+                torch.enable_grad(),
+                open_sequences(),
+            ):
                 warnings.simplefilter("ignore", FutureWarning)
                 warnings.simplefilter("ignore", DeprecationWarning)
-                warnings.filterwarnings("ignore", "no signature found")
+                warnings.filterwarnings("ignore", "no signature found|The tensor attributes.*_flat")
                 yield
         except (TacticoptError, MemoryError):
             raise
@@ -145,27 +153,22 @@ class Trace:
             raise InputError(
                 f"A module is exported with PyTorch {_OLDEST_TORCH} or later, and this is "
                 f"{torch.__version__}.",
-                "Upgrade it, or give torch.jit.trace(module, example).",
+                "Upgrade it, or give torch.jit.trace(module.eval(), example).",
             )
         dynamic = torch.export.Dim.DYNAMIC
         axes = tuple({a.axis: dynamic for a in each.open_axes} for each in self._call.inputs)
         shapes = (axes,) if any(axes) else None
         try:
-            # The exporter's own first step. It differs from torch.export for recurrent layers,
-            # for sizes of 1, and for code that asks `torch.onnx.is_in_onnx_export`.
-            from torch.onnx._internal.exporter._capture_strategies import (
-                TorchExportNonStrictStrategy,
-            )
-            from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
-        except ImportError:
-            return torch.export.export(
-                self._flat, self._tensors(), dynamic_shapes=shapes, strict=False
-            )
-        capture = set_onnx_exporting_flag(TorchExportNonStrictStrategy())
-        result = capture(self._flat, self._tensors(), {}, shapes)
-        if result.exported_program is None:
-            raise result.exception
-        return result.exported_program
+            return capture(self._flat, self._tensors(), shapes)
+        except ValueError as error:
+            if not (fixed := re.search(_FIXED_AXIS, str(error))):
+                raise
+            size, place, axis = map(int, fixed.groups())
+            raise InputError(
+                f"Axis {axis} of {self._call.inputs[place].name!r} cannot be open: {self.name} "
+                f"fixes it at {size}.",
+                "Leave that axis as in the example, or open it in every input that shares it.",
+            ) from error
 
     def _check_ranges(self) -> None:
         """A branch on a size makes the trace hold on one side of it only."""
@@ -242,30 +245,6 @@ def _numbered(data: bytes) -> bytes:
 
 def name_of(module: Any) -> str:
     return getattr(module, "original_name", type(module).__name__)
-
-
-def named_weights(module: Any) -> list[tuple[str, Any]]:
-    return [*module.named_parameters(), *module.named_buffers()]
-
-
-def sha256_tensors(tensors: Iterable[tuple[str, Any]]) -> str:
-    checksum = hashlib.sha256()
-    for name, tensor in tensors:
-        is_plain = (
-            torch.is_tensor(tensor)
-            and not torch.nn.parameter.is_lazy(tensor)
-            and not (tensor.is_meta or tensor.is_quantized)
-        )
-        if not is_plain:
-            raise InputError(
-                f"The module's {name!r} is not a tensor with plain values.",
-                "Load its weights and run it once first. For 8 bits, give the float module "
-                "with precision='fp16,int8'.",
-            )
-        values = tensor.detach().to_dense().cpu().contiguous()
-        checksum.update(repr((name, values.dtype, tuple(values.shape))).encode())
-        checksum.update(values.reshape(-1).view(torch.uint8).numpy().data)
-    return checksum.hexdigest()
 
 
 def _reason(error: BaseException) -> str:

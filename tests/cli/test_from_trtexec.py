@@ -6,8 +6,10 @@ import shlex
 import onnx
 import pytest
 
+from tacticopt.backends.tensorrt import knobs
 from tacticopt.cli.main import cli, main
 from tacticopt.cli.trtexec.flags import FLAGS
+from tacticopt.core.knobs import Knob
 from tests import cases
 from tests.cases import INT64, node, value
 
@@ -169,7 +171,7 @@ def test_flags_become_options(translate, flags, options, unsupported):
     "line",
     [
         "trtexec --onnx=m.onnx --noTF32",
-        "CUDA_VISIBLE_DEVICES=0 sudo /usr/src/tensorrt/bin/trtexec --noTF32 --onnx m.onnx",
+        "CUDA_VISIBLE_DEVICES=0 sudo /usr/src/tensorrt/bin/trtexec --onnx m.onnx --noTF32",
         "'&&&&' RUNNING TensorRT.trtexec '[TensorRT v8503]' '#' ./trtexec --onnx=m.onnx --noTF32",
         "'trtexec --onnx=\"m.onnx\" \\\n  --noTF32 2>&1 | tee --append log'",
         r"'C:\TensorRT\bin\trtexec.exe --onnx=m.onnx ^ --notf32'",
@@ -189,6 +191,18 @@ def test_formats_go_by_the_order_of_the_models_inputs(translate, run, tmp_path):
     assert translate("--onnx=m.onnx --outputIOFormats=int32:chw")["unsupported"]
     refused = run("from-trtexec", "--onnx=m.onnx", "--inputIOFormats=chw,hwc", status=2)
     assert "2 formats for 3 inputs" in refused.err
+
+
+def test_the_advice_for_a_searched_flag_is_a_knob_with_its_value(translate):
+    found = translate(
+        "--onnx=m --avgTiming=8 --minTiming=2 --builderOptimizationLevel=5 --maxAuxStreams=0 "
+        "--maxTactics=9 --tilingOptimizationLevel=2 --l2LimitForTiling=1048576 --workspace=512 "
+        "--heuristic --stronglyTyped --useGpu --specializeStrategyDS=eager"
+    )
+    by_name = {each.name: each for each in vars(knobs).values() if isinstance(each, Knob)}
+    advice = [each["note"].partition("--set ")[2].split("=") for each in found["flags"][1:]]
+    values = [by_name[name].parse(text) for name, text in advice]
+    assert values == [8, 2, 5, 0, 9, "moderate", "1MiB", "512MiB", True, True, "current", "eager"]
 
 
 def test_a_loaded_engine_is_benched(translate):
@@ -223,6 +237,8 @@ def test_search_gives_the_same_answer(run, translate, words):
 
 def test_searchs_own_mistakes_are_not_blamed_on_trtexec(run):
     assert "--budget" in run("search", "m.onnx", "--refit", "--budgte", "1m", status=2).err
+    own = run("search", "--loadEngine=m.plan", "--budget", "1m", "--backend=cpu", status=2).err
+    assert "tacticopt bench m.plan --backend=cpu\n" in own
     assert "--min-shapes" in run("search", "m.onnx", "--trt-min-shapes", "x:[1]", status=2).err
 
 
@@ -247,10 +263,9 @@ def test_a_line_that_trtexec_would_refuse_is_explained(run, flags, message):
     assert message in run("from-trtexec", "--", *shlex.split(flags), status=2).err
 
 
-def test_the_printed_commands_do_the_lines_work(run, translate, tuned, tmp_path, monkeypatch):
-    monkeypatch.setenv("TACTICOPT_STORE", str(tuned.store.root))
+def test_the_printed_commands_do_the_lines_work(run, translate, tuned, tmp_path):
     shapes = "--minShapes=x:1x16 --optShapes=x:4x16 --maxShapes=x:8x16"
-    found = translate(f"trtexec --onnx={tuned.model} --fp16 {shapes} --saveEngine=out.plan")
+    found = translate(f"trtexec --onnx={tuned.model} {shapes} --saveEngine=out.plan --store store")
     searched = run(*found["command"][1:], "--backend", "cpu", "--trials", "1", "--json")
     assert json.loads(searched.out)["status"] == "cached"
     run(*found["then"][0][1:])

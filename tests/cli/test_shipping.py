@@ -87,7 +87,7 @@ def test_a_container_without_its_gpu_fails(tacticopt, tmp_path, model):
         (("search", "MODEL", *CPU, "--max-engine-size", "0"), 2, "like 512MiB"),
         (("search", "MODEL", *CPU, "--build-route=-a=[b|c]"), 2, "TensorRT 11.1"),
         (("search", "MODEL", "--fp16"), 2, "--precision fp16"),
-        (("search", "--onnx=a.onnx"), 2, "with no flag"),
+        (("search", "--onnx=a.onnx"), 2, "tacticopt search a.onnx"),
         (("search", "MODEL", "--trt-min-shapes", "x:[1]"), 2, "--min-shapes"),
         (("rebuild",), 2, "no manifest"),
         (("prune",), 2, "--older-than"),

@@ -133,6 +133,7 @@ def test_a_traced_module_needs_only_shapes(torch, module_of, export):
     [
         (scaled, {"inputs": None}, "needs an example"),
         (scaled, {"inputs": np.zeros((2, 5), "f")}, "cannot export Net"),
+        (scaled, {"dims": "sequence=2:4:8"}, "Axis 1 of 'x' cannot be open: Net fixes it at 4"),
         (lambda self, x: None, {}, "returns no tensor"),
         (lambda self, x: x if x.sum() > 0 else -x, {}, r"(?s)data-dependent.*torch.jit.trace"),
         (lambda self, x: x + 1 if x.shape[0] < 5 else -x, {"dims": "batch=1:2:8"}, "up to 4"),

@@ -31,3 +31,14 @@ def test_the_readmes_module_becomes_an_engine(tmp_path, monkeypatch, sources):
     exec(example, names)
     names["engine"].close()
     assert names["result"].status == "cached"
+
+
+def test_a_recurrent_layers_sequence_stays_open(tmp_path, sources):
+    torch = pytest.importorskip("torch")
+    module, x = torch.nn.GRU(4, 3, batch_first=True), torch.randn(2, 9, 4)
+    options = {"inputs": x[:, :5], "dims": "sequence=2:5:9", "trials": 2, "tactic_sources": sources}
+    with tacticopt.load(module, tmp_path, build=options) as engine, torch.no_grad():
+        assert engine.outputs[0].dims == (2, "sequence", 3)
+        found = torch.as_tensor(engine({"input": x.numpy()})["output_0"])
+        torch.testing.assert_close(found, module(x)[0], atol=0.02, rtol=0)
+    assert tacticopt.search(module, store=tmp_path, **options).status == "cached"

@@ -11,6 +11,9 @@ from tacticopt.cli.trtexec.line import Line
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.tensors import ModelInfo
 
+# The options of `search` that `bench` has too.
+_OF_BENCH = ("--store", "--backend", "--cuda", "--inputs", "--plugin", "--objective")
+
 
 class Account(NamedTuple):
     flag: str
@@ -50,7 +53,8 @@ class Answer:
     @property
     def command(self) -> list[str]:
         options = (word for each in self.options for word in each)
-        return ["tacticopt", *self.subject, *options, *self.line.own]
+        own = self.line.own_words(*(_OF_BENCH if self.subject[0] == "bench" else ()))
+        return ["tacticopt", *self.subject, *options, *own]
 
     @property
     def accounts(self) -> list[Account]:

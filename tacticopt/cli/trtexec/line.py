@@ -23,7 +23,12 @@ class Line:
     flags: list[tuple[str, str]] = field(default_factory=list)
     unknown: list[str] = field(default_factory=list)
     # tacticopt's own options and their values, which stay as they are.
-    own: list[str] = field(default_factory=list)
+    own: list[list[str]] = field(default_factory=list)
+
+    def own_words(self, *names: str) -> list[str]:
+        """The words of the own options with these names, or of all."""
+        chosen = (each for each in self.own if not names or each[0].partition("=")[0] in names)
+        return [word for each in chosen for word in each]
 
     def has(self, *names: str) -> bool:
         return any(name in names for name, _ in self.flags)
@@ -65,10 +70,8 @@ def read_line(words: Sequence[str], own_options: Mapping[str, bool]) -> Line:
                 raise InputError(f"{name} has no value.", f"Write it like --{flag.name}=VALUE.")
             line.flags.append((flag.name, value))
         elif name in own_options:
-            line.own += [
-                word,
-                *([rest.pop(0)] if own_options[name] and not equals and rest else []),
-            ]
+            is_apart = own_options[name] and not equals and rest
+            line.own.append([word, rest.pop(0)] if is_apart else [word])
         elif word.startswith("-"):
             line.unknown.append(name)
             if not equals and rest and rest[0][0] != "-" and not rest[0].endswith(".onnx"):

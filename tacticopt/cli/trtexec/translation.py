@@ -36,6 +36,7 @@ def translate(words: Sequence[str], own_options: Mapping[str, bool]) -> Answer:
         )
     file = f"./{file}" if file.startswith("-") else file or _PLACEHOLDER
     answer = Answer(line, ["bench" if line.has("loadEngine") else "search", file])
+    entry = [file, *line.own_words("--store")]
     if line.has("loadEngine"):
         _translate_engine(answer)
     else:
@@ -43,9 +44,9 @@ def translate(words: Sequence[str], own_options: Mapping[str, bool]) -> Answer:
         for rule in _SEARCH_RULES:
             rule(answer)
         if engine := line.value("saveEngine"):
-            answer.then.append(["tacticopt", "export", file, *option("--output", engine)])
+            answer.then.append(["tacticopt", "export", *entry, *option("--output", engine)])
     if line.has(*_PROFILING):
-        answer.then.append(["tacticopt", "profile", file])
+        answer.then.append(["tacticopt", "profile", *entry])
     return answer
 
 
