@@ -126,3 +126,21 @@ def tuned(_searched_once, tmp_path):
         record=entry.record,
         add=add,
     )
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Like `tacticopt`, but in this process, which spares a second of imports."""
+    from tacticopt.cli.main import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words, status=0):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main(list(map(str, words)))
+        done = Finished(words, ended.value.code, *capsys.readouterr())
+        assert status is None or done.returncode == status, done.stdout + done.stderr
+        return done
+
+    return run

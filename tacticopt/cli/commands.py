@@ -37,5 +37,20 @@ class LazyCommands(UserDict[str, Any]):
         if isinstance(place := self.data[name], str):
             module, _, function = place.partition(":")
             self.data[name] = getattr(import_module(f"{__package__}.{module}"), function)
+            for parameter in self.data[name].params:
+                if isinstance(parameter.type, click.Path) and not parameter.callback:
+                    parameter.callback = _expanded
         command: click.Command = self.data[name]
         return command
+
+
+def _expanded(context: click.Context, parameter: click.Parameter, value: Any) -> Any:
+    """Expand `~` in every path, as no shell does in `--store=~/x`, and refuse impossible ones."""
+    if isinstance(value, tuple):
+        return tuple(_expanded(context, parameter, each) for each in value)
+    is_plain_text = isinstance(value, str) and not value.startswith("~")
+    if value is None or is_plain_text or context.resilient_parsing:
+        return value
+    from tacticopt.core.files import user_path
+
+    return type(value)(user_path(value))

@@ -65,7 +65,7 @@ def convert(
 
     path, asked = existing_file(model, "model"), Options.from_keywords(given(options))
     with progress_on_stderr() as progress:
-        result = converting.convert(path, output.expanduser(), backend, asked, force, progress)
+        result = converting.convert(path, output, backend, asked, force, progress)
     if as_json:
         print_json({**to_json(result), "files": [file.absolute() for file in result.files]})
     else:

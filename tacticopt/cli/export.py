@@ -63,12 +63,12 @@ def export(
     from tacticopt.deploy.plain import ENGINE_SUFFIXES, export_plain
     from tacticopt.deploy.triton import export_triton, servable
     from tacticopt.store.archive import write_archive
-    from tacticopt.store.exports import note_export
+    from tacticopt.store.exports import exporting_to, note_export
     from tacticopt.store.keys import label
     from tacticopt.store.names import check_name
     from tacticopt.store.store import Store
 
-    opened, output = Store(store), output.expanduser()
+    opened = Store(store)
     form = form or ("archive" if output.suffix.lower() == ".zip" else "plain")
     if output.name.lower().endswith((".tar", ".tar.gz", ".tgz")):
         raise InputError("An archive is a zip file.", "End its name with .zip.")
@@ -91,14 +91,16 @@ def export(
 
         entries = [entry_to_read(opened, references[0], BackendChoice(backend, device, cuda))]
         found = find_model(entries[0], model, references[0])
-        graph = export_graph(entries[0], found, output, force)
+        with exporting_to(opened, output.parent):
+            graph = export_graph(entries[0], found, output, force)
         explain_export(graph)
         files, details = graph.files, to_json(graph)
     elif form == "plain":
         if len(references) > 1:
             raise InputError("Plain files hold one entry.", "Export each, or write a .zip.")
         entries = [entry_to_read(opened, references[0], BackendChoice(backend, device, cuda))]
-        files, exported = export_plain(entries[0], output, force), entries
+        with exporting_to(opened, output.parent if is_one_file and not output.is_dir() else output):
+            files, exported = export_plain(entries[0], output, force), entries
         is_misnamed = output in files and output.suffix.lower() != ".onnx"
         if entries[0].record.target.backend == "cpu" and is_misnamed:
             notify(f"Despite its name, {output} is an ONNX model that was tuned for the processor.")
@@ -109,14 +111,16 @@ def export(
         check_name(name)
         if len({entry.record.model.file_name for entry in entries}) > 1 < len(references):
             raise InputError("These are entries of different models.", "Export one at a time.")
-        files = export_triton(entries, output, name, notify)
+        with exporting_to(opened, output / name):
+            files = export_triton(entries, output, name, notify)
         exported = servable(entries, lambda notice: None)
     else:
         entries = entries_of_backend(opened, references, backend)
         if output.is_dir() or (output.exists() and not force):
             raise InputError(f"{output} exists.", "Add --force to replace a file.")
         output.parent.mkdir(parents=True, exist_ok=True)
-        write_archive(entries, names_asked_for(opened, references), output)
+        with exporting_to(opened, output.parent):
+            write_archive(entries, names_asked_for(opened, references), output)
         files = [output]
     if form in ("plain", "triton"):
         names = names_asked_for(opened, references)

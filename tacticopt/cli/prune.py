@@ -1,9 +1,12 @@
 """`tacticopt prune`."""
 
+import re
+from collections.abc import Iterator
+
 import click
 
 from tacticopt.cli.options import json_option, store_option
-from tacticopt.cli.output import print_json
+from tacticopt.cli.output import notify, print_json
 
 
 @click.command()
@@ -21,7 +24,7 @@ def prune(
     store: str | None,
     as_json: bool,
 ) -> None:
-    """Remove entries by age or size.
+    """Remove entries by age or size, and the drafts that killed writers left.
 
     Entries that are being written are spared, as are each name's current and previous engines.
 
@@ -30,7 +33,7 @@ def prune(
       tacticopt prune --older-than 30d --max-size 20GiB
     """
     from tacticopt.core.errors import InputError
-    from tacticopt.core.units import format_bytes, parse_duration, parse_size
+    from tacticopt.core.units import counted, format_bytes, parse_duration, parse_size
     from tacticopt.report.console import make_console, print_line, short_path
     from tacticopt.store import pruning
     from tacticopt.store.store import Store
@@ -43,6 +46,8 @@ def prune(
         include_named,
         dry_run,
     )
+    for warning in _unit_warnings(older_than or "", max_size or ""):
+        notify(f"Warning: {warning}")
     pruned = pruning.prune(Store(store), policy)
     if as_json:
         print_json({"dry_run": dry_run, **vars(pruned)})
@@ -50,7 +55,21 @@ def prune(
     console, verb = make_console(), "Would remove" if dry_run else "Removed"
     for each in pruned.removed:
         print_line(console, f"{verb} {short_path(each.path)} ({format_bytes(each.size_bytes)})")
+    if drafts := pruned.drafts:
+        size = format_bytes(sum(each.size_bytes for each in drafts))
+        print_line(console, f"{verb} {counted(len(drafts), 'draft')} of killed writers ({size})")
     for path in pruned.in_use:
         print_line(console, f"Spared {short_path(path)}, which has a name or is being written")
     holds = "would hold" if dry_run else "holds"
     print_line(console, f"The store {holds} {format_bytes(pruned.size_bytes)}.")
+
+
+def _unit_warnings(older_than: str, max_size: str) -> Iterator[str]:
+    """Each of these is likely to remove far more than was meant."""
+    age, size = older_than.strip(), max_size.strip()
+    if re.fullmatch(r"[\d.]+", age):
+        yield f"--older-than {age} has no unit, so it means {age} seconds. For days, write {age}d."
+    elif match := re.fullmatch(r"([\d.]+)\s*[mM]", age):
+        yield f"--older-than {age} means {match[1]} minutes. For months, write days, like 180d."
+    if re.fullmatch(r"[\d.]+", size) and float(size):
+        yield f"--max-size {size} has no unit, so it means {size} MiB. For GiB, write {size}GiB."

@@ -4,7 +4,7 @@ import click
 
 from tacticopt.cli.completion import complete_name
 from tacticopt.cli.options import json_option, machine_options, store_option
-from tacticopt.cli.output import print_json
+from tacticopt.cli.output import notify, print_json
 
 
 @click.command()
@@ -33,6 +33,7 @@ def rollback(
     from tacticopt.core.errors import NoMatchingEntryError, suggest
     from tacticopt.report.console import make_console, print_line, short_path
     from tacticopt.store.names import Names
+    from tacticopt.store.rollback import roll_back
     from tacticopt.store.store import Store
 
     names = Names(opened := Store(store))
@@ -43,10 +44,10 @@ def rollback(
         here = BackendChoice(choose_backend(backend), device, cuda).runtime().target
         if not (namings := [naming for naming in namings if naming.target == here]):
             raise NoMatchingEntryError(f"{name!r} has no engine for {here}.", "Add --all.")
-    # All or none, so that GPU types are not left with different weights.
-    for naming in namings:
-        names.previous(name, naming)
-    entries = [names.roll_back(name, naming.target) for naming in namings]
+    done = roll_back(opened, name, [naming.target for naming in namings])
+    entries = done.entries
+    if done.is_resumed:
+        notify("This finishes a rollback that was interrupted. To go further back, run it again.")
     if as_json:
         listed = [{"target": entry.record.target, "entry": entry.folder} for entry in entries]
         stale = notify_of_stale_exports(opened, [name])

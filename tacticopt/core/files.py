@@ -1,14 +1,15 @@
 """Finding a user's file, checksums, and writes that survive a crash."""
 
+import errno
 import hashlib
 import os
-import uuid
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+from tacticopt.core.drafts import draft_in
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.serial import digest
 from tacticopt.core.tensors import ModelInfo
@@ -22,7 +23,7 @@ _MOST_THREADS = 16
 
 def existing_file(given: StrPath, what: str) -> Path:
     # Links stay unresolved: a model's weights lie beside the link, not beside its target.
-    path = path_from(Path(), os.fspath(given)).absolute()
+    path = path_from(Path(), str(user_path(given))).absolute()
     if path.is_dir():
         raise InputError(f"{given} is a folder, not the {what}.", "Give the file itself.")
     if not path.is_file():
@@ -32,6 +33,27 @@ def existing_file(given: StrPath, what: str) -> Path:
         cure = suggest(path.name, siblings) if siblings else "Check the path."
         raise InputError(f"There is no {what} at {given}.", cure)
     return path
+
+
+def user_path(given: StrPath, folder: Path = Path()) -> Path:
+    """A path as a user wrote it, with `~` expanded. Refuses one that can name no file."""
+    text = os.fspath(given)
+    if "\0" in text:
+        raise InputError(f"{text!r} holds a null character.", "Check the path.")
+    # os.path, since Path raises on an unknown user and on a name that is too long.
+    expanded = Path(os.path.expanduser(text))  # noqa: PTH111
+    home = expanded.parts[0] if text.startswith("~") else ""
+    if home.startswith("~") and not os.path.lexists(folder / home):
+        raise InputError(
+            f"{text} begins with {home}, and no such user has a home folder here.",
+            "Check the name, or give the whole path.",
+        )
+    try:
+        (folder / expanded).stat()
+    except OSError as error:
+        if error.errno in (errno.ENAMETOOLONG, errno.ELOOP):
+            raise InputError(f"{text[:200]}: {error.strerror}.", "Check the path.") from error
+    return folder / expanded
 
 
 def path_from(folder: Path, text: str) -> Path:
@@ -109,7 +131,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path that atomically replaces `path`, so a crash leaves no partial file."""
-    draft = path.with_name(f".draft-{uuid.uuid4().hex}")
+    draft = draft_in(path.parent)
     try:
         yield draft
         flush_to_disk(draft)

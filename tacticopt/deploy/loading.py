@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 import tacticopt
@@ -11,7 +10,7 @@ from tacticopt.backends.choice import BackendChoice
 from tacticopt.backends.matching import match_machine
 from tacticopt.backends.stored import stored_plan
 from tacticopt.core.errors import InputError, NoMatchingEntryError, disk_errors
-from tacticopt.core.files import StrPath
+from tacticopt.core.files import StrPath, user_path
 from tacticopt.deploy.engine import Engine
 from tacticopt.frontends.objects import Model, check_kind, entries_of, is_path
 from tacticopt.store.lookup import find_entries, search_options
@@ -55,7 +54,7 @@ def load(
     try:
         return _load(model_or_name, opened, choice, paths, int(contexts))
     except NoMatchingEntryError:
-        is_model = not is_path(model_or_name) or Path(model_or_name).expanduser().is_file()
+        is_model = not is_path(model_or_name) or user_path(model_or_name).is_file()
         if build is False or not is_model:
             raise
     machine = {"backend": backend, "device": device or 0, "cuda": cuda, "plugins": paths or ()}

@@ -3,11 +3,11 @@
 import hashlib
 import re
 import shutil
-import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from tacticopt.backends.stored import stored_plan
+from tacticopt.backends.stored import needed_plugins
+from tacticopt.core.drafts import draft_in
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import write_atomically
 from tacticopt.core.serving import ServingPlan
@@ -46,7 +46,7 @@ def export_triton(
     is_users = old is not None and old != _signed(old.partition("\n")[2])
 
     folder.mkdir(parents=True, exist_ok=True)
-    draft = folder / f".draft-{uuid.uuid4().hex}"
+    draft = draft_in(folder)
     draft.mkdir()
     try:
         for entry, plan in zip(entries, plans.values(), strict=True):
@@ -73,7 +73,7 @@ def export_triton(
         notify(f"{existing} is replaced, as it was an earlier export's and had no edits.")
     for notice in dict.fromkeys(notice for each in configs for notice in each.notices()):
         notify(notice)
-    if plugins := stored_plan(entries[0].folder, entries[0].record).plugins:
+    if plugins := needed_plugins(entries[0].record):
         notify(f"Triton must load the plugins too: {', '.join(plugins)}")
     return [*contents, *sorted(version.iterdir())]
 

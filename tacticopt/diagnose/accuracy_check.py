@@ -1,12 +1,13 @@
 """The accuracy half of `verify`: the engine on its stored sets, or on the user's dataset."""
 
+import shlex
 import tempfile
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tacticopt.accuracy.choice import Choice, choose_gates
-from tacticopt.accuracy.kinds import GatesOption, parse_gates
+from tacticopt.accuracy.kinds import parse_gates
 from tacticopt.accuracy.recorded import gate_of, kept_sets_tolerance, left_out
 from tacticopt.core.errors import InputError
 from tacticopt.core.progress import Progress
@@ -14,6 +15,7 @@ from tacticopt.core.record import Accuracy
 from tacticopt.core.samples import Samples, SavedSamples
 from tacticopt.core.saved_sets import SavedSets
 from tacticopt.core.tensors import Arrays
+from tacticopt.core.user_code import is_importable
 from tacticopt.data.dataset import Batch
 from tacticopt.data.engine_inputs import EngineInputs
 from tacticopt.data.validation_sets import save_batches
@@ -25,7 +27,7 @@ from tacticopt.reference.outputs import reporting, write_reference
 class Checked:
     accuracy: Accuracy
     notices: list[str]
-    # The first of the model's input sets, for finding where an error begins.
+    # With `keeps_sets`, the first of the model's input sets, for finding where an error begins.
     sets: list[Arrays]
 
 
@@ -35,9 +37,10 @@ class AccuracyCheck:
     setting: Setting
     model: str | None
     # With no gates and no tolerance, the entry's own apply.
-    gates: GatesOption
+    gates: Sequence[str]
     tolerance: float | None
     progress: Progress
+    keeps_sets: bool = False
 
     def run(self) -> Checked:
         entry = self.subject.require_entry()
@@ -67,6 +70,9 @@ class AccuracyCheck:
     ) -> Checked:
         record = self.subject.require_entry().record
         given = parse_gates(self.gates, record.model.outputs)
+        # The entry's own gate, named without an output, goes back to the outputs that it had.
+        if all("=" not in each and each in record.gates.values() for each in self.gates):
+            given = replace(given, kinds={n: k for n, k in given.kinds.items() if ":" not in k})
         tolerance = record.request.tolerance
         if are_stored and not given.kinds:
             choice, tolerance = Choice(record.gates, []), kept_sets_tolerance(record)
@@ -84,10 +90,26 @@ class AccuracyCheck:
 
             judgement.add(reference, outputs(), samples)
         notices = [*choice.notices, *(() if are_stored else judgement.notices())]
-        notices += [
-            f"The gate {kind} was a Python object, and is left out: its outputs are checked only "
-            "for their shapes and for NaN. Name it with --gate module:function."
-            for kind in left_out(choice.kinds, given.functions)
-        ]
-        first = [self.subject.for_model(s) if are_stored else s for s in sets[:MOST_IN_MEMORY]]
+        notices += map(_left_out_notice, left_out(choice.kinds, given.functions))
+        total = record.evidence.input_sets + record.evidence.resized_sets
+        if are_stored and len(sets) < total:
+            notices.append(
+                f"The entry keeps {len(sets)} of the {total} input sets that it passed on, so "
+                "only those were run. To run them all, give --inputs."
+            )
+        wanted = sets[: MOST_IN_MEMORY if self.keeps_sets else 0]
+        first = [self.subject.for_model(arrays) if are_stored else arrays for arrays in wanted]
         return Checked(judgement.accuracy(), notices, first)
+
+
+def _left_out_notice(kind: str) -> str:
+    checked = "its outputs are checked only for their shapes and for NaN"
+    if is_importable(kind):
+        return (
+            f"The gate {kind} is left out, since code runs only if you name it: {checked}. "
+            f"If you trust it, add --gate {shlex.quote(kind)}"
+        )
+    return (
+        f"The gate {kind} was a Python object, and is left out: {checked}. "
+        "Name it with --gate module:function."
+    )

@@ -14,7 +14,7 @@ from tacticopt.backends.protocol import Plan, Runtime, Session
 from tacticopt.backends.stored import stored_plan
 from tacticopt.core.arrays import check_names, check_shapes
 from tacticopt.core.errors import BackendError, InputError, MachineError, NoMatchingEntryError
-from tacticopt.core.files import is_file_of
+from tacticopt.core.files import is_file_of, user_path
 from tacticopt.core.knobs import CUDA_GRAPH
 from tacticopt.core.request import Workload, heaviest
 from tacticopt.core.shape_text import point_options
@@ -190,7 +190,7 @@ def _find(reference: str, setting: Setting, spare_cache: Path) -> Subject:
     try:
         entries = find_entries(setting.store, reference)
     except NoMatchingEntryError:
-        path = Path(reference).expanduser().absolute()
+        path = user_path(reference).absolute()
         if not path.is_file():
             raise
         is_model = path.suffix.lower() == ".onnx"

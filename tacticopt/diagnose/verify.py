@@ -69,7 +69,8 @@ def verify(
         margin = _CPU_MARGIN if record.target.backend == "cpu" else _GPU_MARGIN
 
     asked = questions.model, questions.gates, questions.tolerance
-    checked = AccuracyCheck(subject, setting, *asked, progress or Progress()).run()
+    locates = bool(questions.locate or questions.precision)
+    checked = AccuracyCheck(subject, setting, *asked, progress or Progress(), locates).run()
     accuracy = checked.accuracy
 
     recorded = record.outcome.confirmation.lanes[record.outcome.lane].figures
@@ -89,7 +90,7 @@ def verify(
     departure, findings = None, []
     if verdict(ratio, margin) == "slower":
         findings.append(_slower(ratio, waiting_ms, changed, subject.label))
-    if questions.locate or questions.precision:
+    if locates:
         locator = Locator.of(
             subject, SubgraphExtractor(subject.require_model(questions.model)), setting
         )

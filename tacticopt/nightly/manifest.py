@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tacticopt.core.errors import InputError, suggest
-from tacticopt.core.files import StrPath, existing_file, path_from
+from tacticopt.core.files import StrPath, existing_file, path_from, user_path
 from tacticopt.core.options import OPTIONS, Group, Kind
 from tacticopt.core.text import slug
 from tacticopt.data.files import NamedFiles, are_named_files
@@ -138,7 +138,9 @@ def store_of(given: StrPath) -> Path | None:
             return None
     named = (value for key, value in top.items() if _bare(key) == "store")
     texts = (value.strip() for value in named if isinstance(value, str))
-    return next((path_from(path.parent, text) for text in texts if text), None)
+    if not (text := next(filter(None, texts), None)):
+        return None
+    return path_from(Path(), str(user_path(text, path.parent)))
 
 
 def _parse(path: Path) -> dict[str, Any]:

@@ -5,17 +5,14 @@ No path in an archive is trusted. Where an entry goes follows from its record's 
 
 import re
 import shutil
-import uuid
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from errno import EINVAL
 from pathlib import Path
 from typing import Literal, TypeVar
-
-from filelock import Timeout
 
 from tacticopt.core.errors import CorruptEntryError, InputError, MachineError
 from tacticopt.core.files import replacing
@@ -27,13 +24,13 @@ from tacticopt.store.documents import document_bytes, parse_document
 from tacticopt.store.entry import RECORD_FILE, Entry
 from tacticopt.store.names import Names, check_name
 from tacticopt.store.plans import PLAN_FILE, intact_plan, read_plan, write_plan
+from tacticopt.store.scratch import scratch_folder
 from tacticopt.store.slot import Slot
 from tacticopt.store.store import Store
 
 T = TypeVar("T")
 Status = Literal["added", "replaced", "unchanged"]
 
-IMPORTING = ".import-"
 _INDEX_FILE = "archive.json"
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,99}", re.ASCII)
 _CHECKSUM = re.compile(r"[0-9a-f]{64}(-\d+)?")
@@ -89,8 +86,7 @@ def import_archive(path: Path, store: Store) -> list[Imported]:
         with zipfile.ZipFile(path) as archive:
             index = _document(archive, _INDEX_FILE, _Index)
             _check_size(archive, index, path)
-            sweep_imports(store)
-            with _scratch(store) as scratch:
+            with scratch_folder(store, "import") as scratch:
                 unpacked = [
                     (_unpack(archive, member, scratch / str(number)), member.names)
                     for number, member in enumerate(index.entries)
@@ -103,30 +99,6 @@ def import_archive(path: Path, store: Store) -> list[Imported]:
         if isinstance(error, OSError) and (error.filename or error.errno not in (None, EINVAL)):
             raise
         raise InputError(f"{path} is not a whole archive: {error}.", _COPY_AGAIN) from error
-
-
-def sweep_imports(store: Store) -> None:
-    """Delete the folders of killed imports. A running import holds its lock, and is skipped."""
-    for folder in store.root.glob(f"{IMPORTING}*"):
-        with suppress(Timeout), _clearing(store, folder):
-            pass
-
-
-def _scratch(store: Store) -> AbstractContextManager[Path]:
-    return _clearing(store, store.root / f"{IMPORTING}{uuid.uuid4().hex}")
-
-
-@contextmanager
-def _clearing(store: Store, folder: Path) -> Iterator[Path]:
-    lock = store.lock(folder.name)
-    lock.acquire(timeout=0)
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-        lock.release()
-        with suppress(OSError):
-            Path(lock.lock_file).unlink()
 
 
 def _check_size(archive: zipfile.ZipFile, index: _Index, path: Path) -> None:

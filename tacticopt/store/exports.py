@@ -1,21 +1,23 @@
 """Notes on where a name's engines were exported to, to say when such a copy is out of date."""
 
 import shlex
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from tacticopt.core.drafts import PREFIX, draft_in, is_abandoned
 from tacticopt.core.errors import TacticoptError
 from tacticopt.core.request import Target
 from tacticopt.core.serial import digest
-from tacticopt.store.documents import read_document, write_document
+from tacticopt.store.documents import document_bytes, read_document, write_document
 from tacticopt.store.entry import Entry
 from tacticopt.store.names import Names
 from tacticopt.store.plans import intact_plan
 from tacticopt.store.store import Store
 
-_FOLDER = "exports"
+EXPORTS_FOLDER = "exports"
+_UNDER_WAY = "under-way"
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,37 @@ class StaleExport:
         return f"The export {self.path} is out of date: {self.why}. Run: {self.command}"
 
 
+@dataclass(frozen=True)
+class _Destination:
+    folder: Path
+
+
+@contextmanager
+def exporting_to(store: Store, folder: Path) -> Iterator[None]:
+    """Note the folder while an export writes there, so that `prune` finds a killed one's drafts."""
+    notes = store.root / EXPORTS_FOLDER / _UNDER_WAY
+    note = draft_in(notes)
+    with suppress(OSError):
+        notes.parent.mkdir(exist_ok=True)
+        notes.mkdir(exist_ok=True)
+        note.write_bytes(document_bytes(_Destination(folder.absolute())))
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            note.unlink()
+
+
+def interrupted_exports(store: Store) -> Iterator[tuple[Path, Path | None]]:
+    """The note of each killed export, and its folder unless the kill cut the note short."""
+    for note in sorted((store.root / EXPORTS_FOLDER / _UNDER_WAY).glob(f"{PREFIX}*")):
+        if is_abandoned(note):
+            folder = None
+            with suppress(TacticoptError):
+                folder = read_document(note, _Destination).folder
+            yield note, folder
+
+
 def note_export(
     store: Store,
     path: Path,
@@ -59,7 +92,7 @@ def note_export(
         _Copy(name, entry.record.target, entry.fingerprint, _plan_of(entry) if has_plans else None)
         for name, entry in named
     )
-    file = store.root / _FOLDER / f"{digest(path.resolve())[:16]}.json"
+    file = store.root / EXPORTS_FOLDER / f"{digest(path.resolve())[:16]}.json"
     with suppress(OSError):
         if copies:
             file.parent.mkdir(exist_ok=True)
@@ -71,7 +104,7 @@ def note_export(
 def stale_exports(store: Store, names: Sequence[str]) -> list[StaleExport]:
     """The exports of these names that still exist, and no longer hold what the name stands for."""
     found = []
-    for file in sorted((store.root / _FOLDER).glob("*.json")):
+    for file in sorted((store.root / EXPORTS_FOLDER).glob("*.json")):
         # A note is a courtesy, and a damaged one must not fail a promotion or a rollback.
         with suppress(TacticoptError, OSError):
             export = read_document(file, _Export)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tacticopt.core.commands import search_command
 from tacticopt.core.errors import NoMatchingEntryError, suggest
-from tacticopt.core.files import StrPath
+from tacticopt.core.files import StrPath, user_path
 from tacticopt.store.entry import RECORD_FILE, Entry
 from tacticopt.store.keys import folder_pattern, label
 from tacticopt.store.names import Names
@@ -18,7 +18,7 @@ from tacticopt.store.store import Store
 def find_entries(store: Store, reference: StrPath) -> list[Entry]:
     """The entries that a reference resolves to, on any target. Raises if there is none."""
     text = os.fspath(reference)
-    path = Path(text).expanduser().absolute()
+    path = user_path(text).absolute()
     if entries := Names(store).entries(text):
         return entries
     for folder in (path, store.root / text):

@@ -2,12 +2,12 @@
 
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from tacticopt.core.drafts import draft_in
 from tacticopt.core.errors import CorruptEntryError
 from tacticopt.core.files import flush_to_disk, sha256_file, sha256_folder
 from tacticopt.core.text import slug
@@ -63,8 +63,8 @@ class Models:
         folder = self.root / f"{slug(name)}-{fingerprint[:_DIGITS]}"
         model_file = f"{slug(name)}.onnx"
         self.root.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".draft", dir=self.root) as scratch:
-            (draft := Path(scratch, "model")).mkdir()
+        (draft := draft_in(self.root)).mkdir()
+        try:
             write(draft / model_file)
             note = Note(model_file, sha256_folder(draft), weights_sha256, call)
             for file in note.files:
@@ -75,6 +75,8 @@ class Models:
                     return found
                 shutil.rmtree(folder, ignore_errors=True)
                 draft.rename(folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
         return folder / model_file
 
     def notes(self) -> Iterator[Note]:
@@ -83,9 +85,8 @@ class Models:
                 yield read_document(folder / _NOTE_FILE, Note)
 
     def folders(self) -> list[Path]:
-        """The models' folders and a killed search's drafts, but none of the user's own."""
-        patterns = (f"*-{'[0-9a-f]' * _DIGITS}", ".draft*")
-        return sorted(folder for pattern in patterns for folder in self.root.glob(pattern))
+        """The models' folders, and none of the user's own."""
+        return sorted(self.root.glob(f"[!.]*-{'[0-9a-f]' * _DIGITS}"))
 
     def users_of(self, folder: Path) -> list[Slot]:
         """The keys that were tuned from the model in this folder, or are being tuned."""

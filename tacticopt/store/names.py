@@ -14,12 +14,13 @@ from tacticopt.core.errors import (
 )
 from tacticopt.core.record import now
 from tacticopt.core.request import Target
-from tacticopt.store.documents import read_document, write_document
+from tacticopt.store.documents import document_bytes, read_document, write_document
 from tacticopt.store.entry import RECORD_FILE, Entry
 from tacticopt.store.keys import target_tag
 from tacticopt.store.slot import Slot
 from tacticopt.store.store import Store
 
+NAMES_FOLDER = "names"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 
 
@@ -70,7 +71,7 @@ def check_name(name: str) -> None:
 class Names:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._folder = store.root / "names"
+        self._folder = store.root / NAMES_FOLDER
 
     def all(self) -> list[str]:
         return sorted({path.parent.name for path in self._folder.glob("*/*.json")})
@@ -129,18 +130,30 @@ class Names:
             if self.folder_of(old) == entry.folder or self.swap(name, old, old.leading_to(entry)):
                 return
 
-    def swap(self, name: str, old: Naming, new: Naming) -> bool:
-        """Compare-and-swap: write `new`, unless the name has changed since `old` was read."""
+    def swap(self, name: str, old: Naming, new: Naming, moves_key: bool = False) -> bool:
+        """Compare-and-swap: write `new`, unless the name has changed since `old` was read.
+
+        With `moves_key`, the key's pointer goes to the same generation in the same atomic step.
+        """
         path = self._path(name, old.target)
         with self._store.lock(f"name-{name}"):
             if self.naming(name, old.target) != old:
                 return False
+            self.settle(old)
             path.parent.mkdir(parents=True, exist_ok=True)
+            if moves_key and (folder := self.folder_of(new)):
+                Slot(folder.parent).promise(Entry.read(folder), path, document_bytes(new))
             if new.reigns:
                 write_document(path, new)
             else:
                 path.unlink()
+            self.settle(new)
         return True
+
+    def settle(self, naming: Naming) -> None:
+        """Write down the move of a key's pointer that this naming has brought about."""
+        if folder := self.folder_of(naming):
+            Slot(folder.parent).keep_promise()
 
     def previous(self, name: str, naming: Naming) -> tuple[Entry, Naming]:
         """The last different intact engine, and the naming that rolls back to it."""
@@ -162,12 +175,12 @@ class Names:
         while True:
             old = self.naming(name, target)
             entry, new = self.previous(name, old)
-            if self.swap(name, old, new):
-                break
+            if self.step_back(name, old, new):
+                return entry
+
+    def step_back(self, name: str, old: Naming, new: Naming) -> bool:
         # Move the key's pointer too, or loading by the model's path would give the bad engine.
-        if old.reigns[-1].key == new.reigns[-1].key:
-            Slot(entry.folder.parent).point_to(entry)
-        return entry
+        return self.swap(name, old, new, moves_key=old.reigns[-1].key == new.reigns[-1].key)
 
     def forget_dangling(self) -> None:
         """Remove the names whose engines are gone."""

@@ -5,7 +5,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -13,15 +13,14 @@ from pathlib import Path
 from filelock import Timeout
 
 from tacticopt.core.errors import TacticoptError
-from tacticopt.store.archive import sweep_imports
 from tacticopt.store.entry import Entry
 from tacticopt.store.keys import id_in
+from tacticopt.store.leftovers import leftovers, unless_busy
 from tacticopt.store.models import Models
 from tacticopt.store.names import Names
-from tacticopt.store.slot import Slot
+from tacticopt.store.slot import TRASH, Slot
 from tacticopt.store.store import Store
 
-_TRASH = ".trash-"
 # How long a stored model may be without a key, since its search may be about to make one.
 _GRACE_S = 3600
 
@@ -46,13 +45,14 @@ class Pruned:
     # Folders that the policy selected, but that are being written or have a name.
     in_use: tuple[Path, ...]
     size_bytes: int
+    # What killed writers had left.
+    drafts: tuple[Removal, ...] = ()
 
 
 def prune(store: Store, policy: Policy) -> Pruned:
     """Remove whole keys and superseded generations, the oldest first, as the policy asks."""
-    if not policy.dry_run:
-        _sweep(store)
     sizes = _Sizes(store)
+    drafts = tuple(_sweep(store, sizes, policy.dry_run))
     removed: list[Removal] = []
     in_use: list[Path] = []
     models = Models(store)
@@ -85,7 +85,7 @@ def prune(store: Store, policy: Policy) -> Pruned:
             in_use.append(folder)
     if removed and not policy.dry_run:
         Names(store).forget_dangling()
-    return Pruned(tuple(removed), tuple(in_use), sizes.total)
+    return Pruned(tuple(removed), tuple(in_use), sizes.total, drafts)
 
 
 def _units(store: Store) -> Iterator[tuple[float, Path, Slot]]:
@@ -115,7 +115,7 @@ def _created(folder: Path, slot: Slot) -> float:
 
 def _remove(folder: Path, created: float, slot: Slot, store: Store, policy: Policy) -> bool:
     try:
-        with _unless_busy(slot, store, policy):
+        with unless_busy(store, id_in(slot.folder.name), policy.dry_run):
             # Checked under the lock, since a search may have ended meanwhile.
             named = [] if policy.includes_named else Names(store).in_use()
             if any(folder in (generation, generation.parent) for generation in named):
@@ -133,24 +133,20 @@ def _remove(folder: Path, created: float, slot: Slot, store: Store, policy: Poli
 def _discard(folder: Path, store: Store) -> None:
     # Renamed first, so that no reader finds a half-deleted folder.
     with suppress(FileNotFoundError):
-        shutil.rmtree(folder.rename(store.root / f"{_TRASH}{uuid.uuid4().hex}"), True)
+        shutil.rmtree(folder.rename(store.root / f"{TRASH}{uuid.uuid4().hex}"), True)
 
 
-def _unless_busy(slot: Slot, store: Store, policy: Policy) -> AbstractContextManager[object]:
-    try:
-        return store.lock(id_in(slot.folder.name)).acquire(timeout=0)
-    except OSError as error:
-        # A dry run may look at a store that it cannot write.
-        if isinstance(error, Timeout) or not policy.dry_run:
-            raise
-        return nullcontext()
-
-
-def _sweep(store: Store) -> None:
-    """Delete the leftovers of a killed prune or import."""
-    for folder in store.root.glob(f"{_TRASH}*"):
-        shutil.rmtree(folder, ignore_errors=True)
-    sweep_imports(store)
+def _sweep(store: Store, sizes: "_Sizes", dry_run: bool) -> Iterator[Removal]:
+    """Delete what killed writers left, whatever the policy."""
+    for path in leftovers(store, dry_run):
+        # Another prune may be at work, and another user's draft may be beyond this one.
+        with suppress(FileNotFoundError, PermissionError):
+            size = _size(_files_in(path)) if path.is_dir() else path.lstat().st_size
+            if not dry_run:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+            for owner in path.parents:
+                sizes.release(path, owner)
+            yield Removal(path, size)
 
 
 class _Sizes:
@@ -163,7 +159,7 @@ class _Sizes:
 
     def release(self, folder: Path, owner: Path) -> int:
         before = self._owned.get(owner, {})
-        after = {path: file for path, file in before.items() if folder not in path.parents}
+        after = {path: file for path, file in before.items() if not path.is_relative_to(folder)}
         self._owned[owner], freed = after, _size(before) - _size(after)
         self.total -= freed
         return freed

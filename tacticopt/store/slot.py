@@ -1,12 +1,15 @@
 """A key's folder: its study, its generations, and the pointer to the current one."""
 
+import hashlib
 import os
 import shutil
 import uuid
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tacticopt.core.errors import CorruptEntryError
 from tacticopt.core.files import flush_folder, flush_to_disk, sha256_folder
 from tacticopt.core.knobs import Settings
 from tacticopt.core.record import Record
@@ -18,8 +21,10 @@ from tacticopt.store.entry import RECORD_FILE, Entry
 from tacticopt.store.plans import write_plan
 
 POINTER_FILE = "current.json"
+_PROMISE_FILE = "rollback.json"
 _GENERATION = "gen-"
-_TRASH = ".trash-"
+TRASH = ".trash-"
+INCOMING = ".incoming"
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,15 @@ class Pointer:
     shapes: dict[str, ShapeRange]
     settings: Settings
     latency_ms: float
+
+
+@dataclass(frozen=True)
+class _Promise(Pointer):
+    """A pointer that takes effect at the moment when a name's file gets this content."""
+
+    # Relative to the store.
+    name_file: str
+    name_sha256: str
 
 
 @dataclass(frozen=True)
@@ -69,7 +83,7 @@ class Slot:
         return (self.folder / POINTER_FILE).exists()
 
     def pointer(self) -> Pointer:
-        return read_document(self.folder / POINTER_FILE, Pointer)
+        return self._due_promise() or read_document(self.folder / POINTER_FILE, Pointer)
 
     def current(self) -> Entry:
         return Entry.read(self.folder / self.pointer().generation)
@@ -91,8 +105,8 @@ class Slot:
     def _discard(self, folder: Path) -> None:
         """Rename, then delete: a resumed search must not find a model without its weights."""
         if folder.exists():
-            folder.rename(self.folder / f"{_TRASH}{uuid.uuid4().hex}")
-        for trash in self.folder.glob(f"{_TRASH}*"):
+            folder.rename(self.folder / f"{TRASH}{uuid.uuid4().hex}")
+        for trash in self.folder.glob(f"{TRASH}*"):
             shutil.rmtree(trash, ignore_errors=True)
 
     def discard_if_untried(self) -> None:
@@ -120,23 +134,53 @@ class Slot:
 
     def add(self, record: Record, files: Iterable[Path], plan: ServingPlan | None = None) -> Entry:
         """Publish a generation made elsewhere, without marking the slot as an unfinished search."""
-        draft = _assemble(self.folder / ".incoming", record, files)
+        draft = _assemble(self.folder / INCOMING, record, files)
         if plan:
             write_plan(draft.folder, plan)
         return self.publish(draft)
 
     def point_to(self, entry: Entry) -> None:
-        record = entry.record
-        pointer = Pointer(
-            generation=entry.folder.name,
-            created=record.created,
-            model_file=record.model.file_name,
-            target=record.target,
-            shapes=record.request.shapes,
-            settings=record.outcome.settings,
-            latency_ms=record.outcome.median_ms,
+        self.keep_promise()
+        write_document(self.folder / POINTER_FILE, _pointer_to(entry))
+
+    def promise(self, entry: Entry, name_file: Path, content: bytes) -> None:
+        """Point to the entry once `name_file` has this content, so that one rename moves both."""
+        self.keep_promise()
+        promise = _Promise(
+            **vars(_pointer_to(entry)),
+            name_file=name_file.relative_to(self.folder.parent).as_posix(),
+            name_sha256=hashlib.sha256(content).hexdigest(),
         )
-        write_document(self.folder / POINTER_FILE, pointer)
+        write_document(self.folder / _PROMISE_FILE, promise)
+
+    def keep_promise(self) -> None:
+        """Make a promise that has taken effect the pointer, before either file changes again."""
+        if self._due_promise():
+            # Another process may have done it meanwhile.
+            with suppress(FileNotFoundError):
+                (self.folder / _PROMISE_FILE).replace(self.folder / POINTER_FILE)
+            flush_folder(self.folder)
+
+    def _due_promise(self) -> Pointer | None:
+        with suppress(CorruptEntryError, FileNotFoundError):
+            promise = read_document(self.folder / _PROMISE_FILE, _Promise)
+            content = (self.folder.parent / promise.name_file).read_bytes()
+            if hashlib.sha256(content).hexdigest() == promise.name_sha256:
+                return promise
+        return None
+
+
+def _pointer_to(entry: Entry) -> Pointer:
+    record = entry.record
+    return Pointer(
+        generation=entry.folder.name,
+        created=record.created,
+        model_file=record.model.file_name,
+        target=record.target,
+        shapes=record.request.shapes,
+        settings=record.outcome.settings,
+        latency_ms=record.outcome.median_ms,
+    )
 
 
 def _assemble(folder: Path, record: Record, files: Iterable[Path]) -> Entry:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tacticopt.core.errors import InputError, TacticoptError
-from tacticopt.core.files import StrPath, sha256_file, sha256_model
+from tacticopt.core.files import StrPath, sha256_file, sha256_model, user_path
 from tacticopt.core.tensors import ModelInfo
 from tacticopt.store.entry import Entry
 from tacticopt.store.keys import Key, folder_pattern, model_tag
@@ -22,7 +22,7 @@ DEFAULT_STORE = "engines"
 class Store:
     def __init__(self, root: StrPath | None = None) -> None:
         chosen = root or os.environ.get("TACTICOPT_STORE") or DEFAULT_STORE
-        self.root = Path(chosen).expanduser().absolute()
+        self.root = user_path(chosen).absolute()
         if self.root.is_file():
             raise InputError(f"The store {self.root} is a file.", "Give a folder as --store.")
 
@@ -41,7 +41,8 @@ class Store:
 
         folder = self.root / ".locks"
         folder.mkdir(parents=True, exist_ok=True)
-        return FileLock(folder / f"{what}.lock")
+        # Whoever may write the folder may take its locks. Older filelocks ignore the umask.
+        return FileLock(folder / f"{what}.lock", mode=folder.stat().st_mode & 0o666)
 
     def entries_of_model(self, path: Path) -> Iterator[Entry]:
         """Current entries for this model's content and weights, found by hash without parsing."""

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tacticopt.core.errors import BackendError
-from tacticopt.core.files import StrPath, check_output_file, write_atomically
+from tacticopt.core.files import StrPath, check_output_file, user_path, write_atomically
 from tacticopt.core.progress import Progress
 from tacticopt.workers.group import WorkerGroup
 from tacticopt.workers.job_specs import MergeJob
@@ -17,7 +17,7 @@ _TIMEOUT_S = 120.0
 
 class CacheFile:
     def __init__(self, path: StrPath, progress: Progress) -> None:
-        self._path = Path(path).expanduser().absolute()
+        self._path = user_path(path).absolute()
         self._progress = progress
         self._is_foreign = False
         check_output_file(self._path, f"--timing-cache {path}")

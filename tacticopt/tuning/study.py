@@ -1,5 +1,7 @@
 """The persistent Optuna study, from which a search resumes."""
 
+import os
+import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +15,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.pool import NullPool
 
 from tacticopt.core.errors import MachineError
+from tacticopt.core.files import replacing
 from tacticopt.core.knobs import Settings
 from tacticopt.core.record import Accuracy, Trial
 from tacticopt.core.serial import from_json, to_json
@@ -41,6 +44,7 @@ class Study:
     def __init__(self, path: Path, space: Space) -> None:
         self._path = path
         self._space = space
+        _make_writable(path)
         with self._guarded():
             # A connection of our own, since a URL cannot spell every path.
             connection = {"creator": lambda: sqlite3.connect(path), "poolclass": NullPool}
@@ -149,6 +153,17 @@ class Study:
                 f"The study {self._path} cannot be used: {reason}.",
                 "If the disk is full or read-only, mend that. Otherwise start afresh with --force.",
             ) from error
+
+
+def _make_writable(path: Path) -> None:
+    """SQLite would create the file for its owner alone, whatever the umask."""
+    if not path.exists():
+        path.touch()
+    # A study that was made in that way is replaced by a copy of this user's own.
+    for file in (path.with_name(f"{path.name}-journal"), path):
+        if file.exists() and not os.access(file, os.W_OK):
+            with replacing(file) as draft:
+                shutil.copyfile(file, draft)
 
 
 def _known(defaults: Settings, settings: Settings) -> Settings:

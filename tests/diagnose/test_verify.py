@@ -1,3 +1,4 @@
+import sys
 from dataclasses import replace
 
 import pytest
@@ -32,3 +33,19 @@ def test_waiting_for_the_gpus_turn_is_a_slowdown(tuned, monkeypatch, wait_ms, re
     assert result.regressions == regressions
     waits = ["2.390 ms of waiting" in finding.evidence for finding in result.findings]
     assert waits == [True] * len(regressions)
+
+
+@pytest.mark.parametrize("gate", ["marking:f", "marking.py:f"])
+def test_a_records_gate_runs_only_if_the_user_names_it(tuned, command, tmp_path, monkeypatch, gate):
+    code = "open('imported', 'w').close()\ndef f(reference, candidate):\n    return 0.5\n"
+    (tmp_path / "marking.py").write_text(code)
+    monkeypatch.delitem(sys.modules, "marking", raising=False)
+    monkeypatch.setattr(CpuSession, "time", lambda self, launches: [1e-4] * launches)
+    tuned.add("theirs", request=replace(tuned.record.request, gates={"y": gate}))
+    command("export", "theirs", "--store", "store", "--output", "theirs.zip")
+    command("import", "theirs.zip")
+    (notice,) = command("verify", "theirs", "--json").json["notices"]
+    assert f"{gate} is left out" in notice
+    assert not (tmp_path / "imported").exists()
+    named = command("verify", "theirs", "--json", *notice.split()[-2:], status=1).json
+    assert (named["notices"], named["accuracy"]["error"]) == ([], 0.5)

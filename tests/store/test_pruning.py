@@ -78,3 +78,20 @@ def test_an_entry_that_is_being_written_is_never_removed(tuned, add):
         pruned = prune(tuned.store, Policy(older_than_s=MONTH, includes_named=True))
     assert (pruned.removed, pruned.in_use) == ((), (entry.folder.parent,))
     entry.verify_all()
+
+
+@pytest.mark.parametrize(
+    ("limit", "meaning"),
+    [
+        ("--older-than=30", "30 seconds"),
+        ("--older-than=6m", "6 minutes"),
+        ("--max-size=20", "20 MiB"),
+        ("--older-than=30d", ""),
+        ("--max-size=20GiB", ""),
+    ],
+)
+def test_a_limit_that_is_easily_misread_is_applied_with_a_warning(add, command, limit, meaning):
+    entry = add(2001)
+    warning = command("prune", limit, "--store", "store").stderr
+    assert meaning in warning if meaning else not warning
+    assert entry.folder.exists() == limit.startswith("--max-size")

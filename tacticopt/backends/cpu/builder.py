@@ -1,6 +1,7 @@
 """The CPU back end's knobs, and its build step: saving ONNX Runtime's optimized model."""
 
 import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -112,6 +113,9 @@ class CpuBuilder:
         graph = with_interface(source, source.path)
         started = time.monotonic()
         _open(replace(source, path=graph), options)
+        # ONNX Runtime gives the group no write permission, whatever the umask.
+        with suppress(OSError):
+            (folder / CpuRuntime.engine_file).chmod(folder.stat().st_mode & 0o666)
         return Built(time.monotonic() - started)
 
     def reference_settings(self, model: ModelInfo) -> Settings:

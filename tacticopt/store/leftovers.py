@@ -1,0 +1,66 @@
+"""Finds what killed writers left behind, in the store and at the places of its exports."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+from typing import get_args
+
+from filelock import Timeout
+
+from tacticopt.core.drafts import PREFIX, is_abandoned, is_draft
+from tacticopt.store.exports import EXPORTS_FOLDER, interrupted_exports
+from tacticopt.store.keys import id_in
+from tacticopt.store.models import Models
+from tacticopt.store.names import NAMES_FOLDER
+from tacticopt.store.scratch import Purpose
+from tacticopt.store.slot import INCOMING, TRASH, Slot
+from tacticopt.store.store import Store
+
+# In a work folder, what every run of a search writes anew: the generation, the input sets, the
+# outputs, and the engine and graphs that were half written. Calibrations are used again.
+_SCRATCH = ("generation", "reference-engine", "*.npz", "tmp*", "*/tmp*", "*/*.draft")
+
+
+def leftovers(store: Store, dry_run: bool) -> Iterator[Path]:
+    """Yield each while holding the lock of its writer, so that the caller may delete it."""
+    root = store.root
+    yield from sorted(root.glob(f"{TRASH}*"))
+    for folder in sorted(f for purpose in get_args(Purpose) for f in root.glob(f".{purpose}-*")):
+        with suppress(Timeout), unless_busy(store, folder.name, dry_run):
+            yield folder
+    for slot in store.slots():
+        # Another prune may remove the slot meanwhile.
+        with suppress(Timeout, FileNotFoundError):
+            if any(_of_slot(slot)):
+                with unless_busy(store, id_in(slot.folder.name), dry_run):
+                    yield from _of_slot(slot)
+    folders = [root / EXPORTS_FOLDER, root / "reports", Models(store).root]
+    for folder in (*folders, *sorted(root.glob(f"{NAMES_FOLDER}/*"))):
+        yield from _abandoned_in(folder)
+    for note, place in interrupted_exports(store):
+        # The folder is the user's, so only names that are surely ours count.
+        for folder in (place, place / "warmup") if place else ():
+            yield from filter(is_draft, _abandoned_in(folder))
+        yield note
+
+
+def unless_busy(store: Store, lock: str, dry_run: bool) -> AbstractContextManager[object]:
+    try:
+        return store.lock(lock).acquire(timeout=0)
+    except OSError as error:
+        # A dry run may look at a store that it cannot write.
+        if isinstance(error, Timeout) or not dry_run:
+            raise
+        return nullcontext()
+
+
+def _of_slot(slot: Slot) -> Iterator[Path]:
+    yield from sorted((*slot.folder.glob(INCOMING), *slot.folder.glob(f"{TRASH}*")))
+    yield from sorted({path for pattern in _SCRATCH for path in slot.work.glob(pattern)})
+    # A plan and a rollback are written without the key's lock.
+    for folder in (slot.folder, *slot.generations(), slot.work):
+        yield from _abandoned_in(folder)
+
+
+def _abandoned_in(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.glob(f"{PREFIX}*")) if is_abandoned(path)]
