@@ -11,7 +11,8 @@ from tacticopt.cli.commands import LazyCommands
 from tacticopt.cli.foreign_flags import advice_for
 from tacticopt.cli.interrupts import INTERRUPTED, prompt_interrupts
 from tacticopt.cli.output import fail
-from tacticopt.core.errors import MachineError, TacticoptError, disk_errors
+from tacticopt.core.errors import TacticoptError, disk_errors
+from tacticopt.core.memory import memory_errors
 from tacticopt.core.version import __version__
 
 _USAGE = 2
@@ -48,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         fail("Interrupted.", _RESUMING.get("".join(words[:1]), ""), INTERRUPTED, as_json)
 
     try:
-        with prompt_interrupts(interrupted), disk_errors():
+        with prompt_interrupts(interrupted), disk_errors(), memory_errors():
             status = cli.main(words, prog_name="tacticopt", standalone_mode=False)
     except click.ClickException as error:
         if words[:1] == ["search"]:
@@ -64,9 +65,6 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         if words[:1] == ["search"] and error.exit_status == _USAGE and "--onnx=" in words[1]:
             _answer_trtexec_line(words[1:], as_json)
         fail(error.cause, error.cure, error.exit_status, as_json)
-    except MemoryError:
-        cure = "Free some, or use smaller shapes or fewer inputs. Finished trials are kept."
-        fail("Memory ran out.", cure, MachineError.exit_status, as_json)
     sys.exit(status or 0)
 
 

@@ -13,6 +13,7 @@ from tacticopt.core.arrays import check_shapes
 from tacticopt.core.samples import Samples
 from tacticopt.core.saved_sets import ScaledPixels
 from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec, accepted_range
+from tacticopt.data.disk_arrays import in_memory, outlines
 from tacticopt.data.split import Split, calibration_sets
 
 
@@ -97,7 +98,9 @@ class ArrayDataset:
         return any(calibration_sets(InputSets(self), self.split().calibration))
 
     def examples(self) -> Iterable[Arrays]:
-        return InputSets(self)
+        return InputSets(
+            ArrayDataset(lambda: (Batch(outlines(b.inputs)) for b in self), self._specs)
+        )
 
     def fitted(self, ranges: dict[str, ShapeRange]) -> Dataset:
         """A stack of more samples than one batch is cut into batches."""
@@ -106,7 +109,8 @@ class ArrayDataset:
             for stack in self:
                 for batch in _cut_into_batches(stack, self._specs, ranges):
                     check_shapes(batch.inputs, self._specs, ranges)
-                    yield batch
+                    labels = batch.labels and in_memory(batch.labels)
+                    yield batch._replace(inputs=in_memory(batch.inputs), labels=labels)
 
         return ArrayDataset(batches, self._specs)
 

@@ -1,6 +1,7 @@
 """Reading one file of inputs: NumPy, Polygraphy JSON, ONNX test data or trtexec's raw bytes."""
 
 import base64
+import errno
 import io
 import json
 import math
@@ -13,7 +14,9 @@ from typing import IO, Any
 import numpy as np
 
 from tacticopt.core.errors import InputError
+from tacticopt.core.spool import Spool, Spooled
 from tacticopt.core.tensors import Array, Arrays, Shape, TensorSpec, format_shape
+from tacticopt.data.disk_arrays import BLOCK_BYTES, in_file, in_spool, is_large
 from tacticopt.data.limits import check_tensor_bytes
 from tacticopt.model.formats import LFS_POINTER
 
@@ -47,8 +50,10 @@ def load_file(path: Path) -> list[Arrays]:
         )
     try:
         with path.open("rb") as file:
-            return [_numpy_arrays(file, str(path))]
+            return [_numpy_arrays(file, str(path), path)]
     except _DAMAGE as error:
+        if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+            raise
         raise InputError(
             f"{path} is not a whole .npz or .npy file of plain arrays (pickles are never read).",
             HOW_TO_SAVE,
@@ -74,6 +79,8 @@ def load_named(path: Path, spec: TensorSpec, shape: Shape | None) -> Array:
             f"Write it with array.astype(np.{dtype}).tofile(...), and check --shapes.",
         )
     check_tensor_bytes(str(path), shape, dtype)
+    if is_large(shape, dtype):
+        return in_file(path, 0, shape, dtype)
     return np.fromfile(path, dtype).reshape(shape)
 
 
@@ -111,28 +118,70 @@ def _shape_from_size(path: Path, spec: TensorSpec) -> Shape:
     return tuple(dim if isinstance(dim, int) else count for dim in spec.dims)
 
 
-def _numpy_arrays(file: IO[bytes], label: str) -> Arrays:
+def _numpy_arrays(file: IO[bytes], label: str, path: Path | None = None) -> Arrays:
+    """With a `path`, large arrays stay on disk."""
     is_archive = file.read(2) == b"PK"
     file.seek(0)
     if not is_archive:
+        if path and (form := _large_form(file, label)):
+            if path.stat().st_size < file.tell() + math.prod(form[0]) * form[1].itemsize:
+                raise EOFError
+            return {NAMELESS: in_file(path, file.tell(), *form)}
         return {NAMELESS: _numpy_array(file, label)}
     arrays = {}
     with zipfile.ZipFile(file) as archive:
-        for member in archive.namelist():
+        for member in archive.infolist():
             with archive.open(member) as packed:
-                arrays[member.removesuffix(".npy")] = _numpy_array(packed, label)
+                name = member.filename.removesuffix(".npy")
+                if path and (form := _large_form(packed, label)):
+                    is_stored = member.compress_type == zipfile.ZIP_STORED
+                    place = (path, _start_of(member, path) + packed.tell()) if is_stored else None
+                    arrays[name] = _large_member(packed, place, *form)
+                else:
+                    arrays[name] = _numpy_array(packed, label)
     return arrays
 
 
-def _numpy_array(file: IO[bytes], label: str) -> Array:
-    """Read an .npy after checking its size, since NumPy allocates whatever the header says."""
+def _large_member(
+    packed: IO[bytes], place: tuple[Path, int] | None, shape: Shape, dtype: np.dtype[Any]
+) -> Array:
+    """Read it through for its checksum. A compressed one has no place, and is unpacked to disk."""
+    spool, size = Spool(), 0
+    while block := packed.read(BLOCK_BYTES):
+        size += len(block)
+        if place is None:
+            spool.append(np.frombuffer(block, np.uint8))
+    if size < math.prod(shape) * dtype.itemsize:
+        raise EOFError
+    return in_file(*place, shape, dtype) if place else in_spool(spool, Spooled(0, shape, dtype))
+
+
+def _start_of(member: zipfile.ZipInfo, path: Path) -> int:
+    """A member's local header has 30 bytes, of which the last four say how many more follow."""
+    lengths = np.fromfile(path, "<u2", 2, offset=member.header_offset + 26)
+    return member.header_offset + 30 + sum(lengths.tolist())
+
+
+def _header(file: IO[bytes], label: str) -> tuple[Shape, bool, np.dtype[Any]]:
+    """Check an .npy's size, since NumPy allocates whatever the header says."""
     npy: Any = np.lib.format
+    file.seek(0)
     is_first_version = npy.read_magic(file) == (1, 0)
     read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-    shape, _, dtype = read_header(file)
+    shape, is_fortran, dtype = read_header(file)
     check_tensor_bytes(f"An array in {label}", shape, dtype)
+    return shape, is_fortran, dtype
+
+
+def _large_form(file: IO[bytes], label: str) -> tuple[Shape, np.dtype[Any]] | None:
+    shape, is_fortran, dtype = _header(file, label)
+    return (shape, dtype) if is_large(shape, dtype) and not is_fortran else None
+
+
+def _numpy_array(file: IO[bytes], label: str) -> Array:
+    _header(file, label)
     file.seek(0)
-    return np.asarray(npy.read_array(file, allow_pickle=False))
+    return np.asarray(np.lib.format.read_array(file, allow_pickle=False))
 
 
 def _polygraphy_sets(path: Path) -> list[Arrays]:

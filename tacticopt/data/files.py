@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import cast
 
 from tacticopt.core.arrays import check_names, conform
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import path_from
-from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec, accepted_range
+from tacticopt.core.interface import PixelSpec
+from tacticopt.core.tensors import Array, Arrays, ShapeRange, TensorSpec, accepted_range
 from tacticopt.data.dataset import ArrayDataset, Batch, Inputs
+from tacticopt.data.disk_arrays import DiskArray
 from tacticopt.data.file_formats import (
     HOW_TO_SAVE,
     NAMELESS,
@@ -20,6 +23,7 @@ from tacticopt.data.file_formats import (
     load_file,
     load_named,
 )
+from tacticopt.data.pictures.listing import walk
 from tacticopt.data.reading import Reading
 from tacticopt.data.shape_grammar import split_items, unquote
 
@@ -32,6 +36,7 @@ class NamedFiles:
     folder: Path = Path()
 
 
+_MOST_NAMED = 10
 # Reads a file, or the files that belong together, each time that it is called.
 _Part = Callable[[], list[Arrays]]
 
@@ -45,7 +50,10 @@ def read_path(source: object, specs: Sequence[TensorSpec], reading: Reading) -> 
     path = Path(os.path.expanduser(text))  # noqa: PTH111, as Path raises on an unknown user
     if not os.path.exists(path):  # noqa: PTH110, as Path raises on a name that is too long
         return None
-    parts = _folder_parts(path, specs) if path.is_dir() else [partial(_read_file, path, specs)]
+    used: set[Path] = set()
+    parts = (
+        _folder_parts(path, specs, used) if path.is_dir() else [partial(_read_file, path, specs)]
+    )
     # The last part stays in memory, so a dataset of one file is read once.
     read = lru_cache(maxsize=1)(lambda index: parts[index]())
 
@@ -53,7 +61,9 @@ def read_path(source: object, specs: Sequence[TensorSpec], reading: Reading) -> 
         for index in range(len(parts)):
             yield from map(Batch, read(index))
 
-    return ArrayDataset(batches, specs)
+    dataset = ArrayDataset(batches, specs)
+    dataset.notices = _left_out_notices(path, used, reading) if used else ()
+    return dataset
 
 
 def read_named_files(
@@ -86,22 +96,43 @@ def _read_file(path: Path, specs: Sequence[TensorSpec]) -> list[Arrays]:
     return [_conform_at(path, arrays, specs) for arrays in sets]
 
 
-def _folder_parts(folder: Path, specs: Sequence[TensorSpec], is_top: bool = True) -> list[_Part]:
+def _folder_parts(
+    folder: Path, specs: Sequence[TensorSpec], used: set[Path], is_top: bool = True
+) -> list[_Part]:
+    """Adds the files that the parts read to `used`."""
     visible = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MAC")))
     files = [path for path in visible if path.suffix.lower() in SUFFIXES and not path.is_dir()]
     # A data set's labels or settings may lie beside its arrays.
     files = [file for file in files if file.suffix.lower() in (".npz", ".npy")] or files
     if tensors := [file for file in files if re.fullmatch(r"input_\d+\.pb", file.name)]:
+        # ONNX's test data has its expected outputs there too, which are no inputs.
+        used.update(tensors, folder.glob("output_*.pb"))
         return [lambda: [_read_test_data(tensors, specs)]]
     if len(specs) > 1 and (own := _file_of_each(files, specs)):
+        used.update(own.values())
         return [partial(_read_one_file_each, folder, own, specs)]
     if files:
+        used.update(files)
         return [partial(_read_file, file, specs) for file in files]
     if is_top and (inner := [path for path in visible if path.is_dir()]):
-        return [part for each in inner for part in _folder_parts(each, specs, is_top=False)]
+        return [part for each in inner for part in _folder_parts(each, specs, used, is_top=False)]
     raise InputError(
         f"{folder} holds no .npz, .npy or Polygraphy .json file, and no picture.", HOW_TO_SAVE
     )
+
+
+def _left_out_notices(folder: Path, used: set[Path], reading: Reading) -> list[str]:
+    labels = reading.labels if isinstance(reading.labels, str | os.PathLike) else ""
+    known = {path.absolute() for path in (*used, Path(labels))}
+    names = [name for name in walk(folder) if (folder / name).absolute() not in known]
+    if not names:
+        return []
+    names.sort(key=lambda name: (not name.lower().endswith(SUFFIXES), name))
+    rest = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return [
+        f"Left out of {folder}: {', '.join(names[:_MOST_NAMED])}{rest}. Only a folder's own .npz "
+        "and .npy files are read; without any, its .json and .pb files, or else its subfolders."
+    ]
 
 
 def _file_of_each(files: Sequence[Path], specs: Sequence[TensorSpec]) -> dict[str, Path] | None:
@@ -147,7 +178,8 @@ def _read_named(
         for spec in specs
         if spec.name in ranges or not spec.is_open
     }
-    return conform({s.name: load_named(files[s.name], s, shapes.get(s.name)) for s in specs}, specs)
+    arrays = {s.name: load_named(files[s.name], s, shapes.get(s.name)) for s in specs}
+    return _conform_at("--inputs", arrays, specs)
 
 
 def _name_and_file(item: str, names: Sequence[str]) -> tuple[str, str]:
@@ -159,8 +191,22 @@ def _name_and_file(item: str, names: Sequence[str]) -> tuple[str, str]:
     return name, unquote(file)
 
 
-def _conform_at(place: Path, arrays: Arrays, specs: Sequence[TensorSpec]) -> Arrays:
-    try:
-        return conform(arrays, specs)
-    except InputError as error:
-        raise InputError(f"{place}: {error.cause}", error.cure) from error
+def _conform_at(place: Path | str, arrays: Arrays, specs: Sequence[TensorSpec]) -> Arrays:
+    def conformed(given: Arrays, own: Sequence[TensorSpec]) -> Arrays:
+        try:
+            return conform(given, own)
+        except InputError as error:
+            raise InputError(f"{place}: {error.cause}", error.cure) from error
+
+    def one(spec: TensorSpec, array: Array) -> Array:
+        return conformed({spec.name: array}, [spec])[spec.name]
+
+    # One picture's pixels cannot be converted row by row, as they change their layout.
+    on_disk = {
+        spec.name: array.mapped(partial(one, spec))
+        for spec in specs
+        if isinstance(array := cast(object, arrays.get(spec.name)), DiskArray)
+        and (array.ndim > 3 or not isinstance(spec, PixelSpec))
+    }
+    firsts = {name: arrays[name][:1] for name in on_disk}
+    return conformed(arrays | firsts, specs) | on_disk

@@ -11,6 +11,7 @@ from tacticopt.core.samples import CLASS
 from tacticopt.core.spool import Spool, Spooled
 from tacticopt.core.tensors import Array, Arrays, ShapeRange, TensorSpec, accepted_range
 from tacticopt.data.dataset import ArrayDataset, Batch, Dataset
+from tacticopt.data.disk_arrays import in_spool, spooled
 from tacticopt.data.sample_dataset import SampleDataset
 
 # A batch's inputs in the model's order, and last its labels if it has any.
@@ -18,11 +19,17 @@ _Stored = tuple[Spooled, ...]
 
 
 class SpooledDataset(ArrayDataset):
-    def __init__(self, batches: Iterable[Batch], specs: Sequence[TensorSpec]) -> None:
+    def __init__(
+        self, batches: Iterable[Batch], specs: Sequence[TensorSpec], notices: Sequence[str] = ()
+    ) -> None:
+        self.notices = notices
         super().__init__(lambda: map(self._read, self._stored), specs)
         self._spool = Spool()
         self._stored: list[_Stored] = [
-            tuple(map(self._spool.append, (*batch.inputs.values(), *(batch.labels or {}).values())))
+            tuple(
+                spooled(self._spool, a)
+                for a in (*batch.inputs.values(), *(batch.labels or {}).values())
+            )
             for batch in batches
         ]
         if not self._stored:
@@ -45,7 +52,7 @@ class SpooledDataset(ArrayDataset):
         return super().fitted(ranges)
 
     def _read(self, stored: _Stored) -> Batch:
-        return _batch_of([self._spool.read(part) for part in stored], self._specs)
+        return _batch_of([in_spool(self._spool, part) for part in stored], self._specs)
 
 
 class _Rows:

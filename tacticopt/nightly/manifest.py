@@ -54,6 +54,7 @@ _OPTIONS = {
 _PROMOTION: Readers = {
     "min_gain": values.share,
     "max_slowdown": values.share,
+    "max_drift": values.share,
     "allow_made_up_inputs": values.truth,
 }
 SHARED_KEYS: Readers = {key: _BY_KIND[kind] for key, (_, kind) in _OPTIONS.items()} | {**_PROMOTION}
@@ -91,6 +92,7 @@ class ModelConfig:
     min_gain: float = 0.03
     max_slowdown: float = 0.05
     allow_made_up_inputs: bool = False
+    max_drift: float | None = None
 
 
 @dataclass(frozen=True)

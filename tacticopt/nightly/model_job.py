@@ -1,23 +1,25 @@
 """The nightly job for one model: verify its engine, or rebuild and decide on promotion."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 from tacticopt.backends.stored import stored_plan
 from tacticopt.core.files import existing_file
 from tacticopt.core.progress import Progress
-from tacticopt.core.record import Accuracy, Record
+from tacticopt.core.record import Record
 from tacticopt.core.serving import Goal
 from tacticopt.nightly.manifest import ModelConfig
 from tacticopt.nightly.promotion import MOVED, Decision, PromotionCheck, race_seconds
+from tacticopt.nightly.refiling import refiled
+from tacticopt.nightly.releases import Searched
 from tacticopt.nightly.replanning import renew_plan
 from tacticopt.nightly.results import ModelResult, Status
-from tacticopt.nightly.staleness import assess, passes
-from tacticopt.store.entry import CHECK_FILES, Entry
+from tacticopt.nightly.staleness import assess
+from tacticopt.store.entry import Entry
 from tacticopt.store.names import Names
-from tacticopt.store.plans import intact_plan
-from tacticopt.store.slot import Slot
+from tacticopt.store.scratch import scratch_folder
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits, expected_trial_s
 from tacticopt.tuning.cache_file import CacheFile
@@ -42,6 +44,9 @@ class ModelJob:
         self._config = config
         self._store = store
         self._clock = clock
+        self._scratch_folders = ExitStack()
+        # The search that this job ran last, whether or not its winner was stored.
+        self._searched: Searched | None = None
         task = Task.of(existing_file(config.path, "model"), config.options, pool, store, progress)
         cache = CacheFile(config.timing_cache, progress) if config.timing_cache else None
         self._search = Search(
@@ -54,6 +59,9 @@ class ModelJob:
             timing_cache=cache,
         )
         self.found = assess(config.name, task.key, store, config.force)
+
+    def close(self) -> None:
+        self._scratch_folders.close()
 
     def forecast(self) -> ModelResult:
         """Say what `refresh` would do, without doing it. A dry run reports this result."""
@@ -104,6 +112,9 @@ class ModelJob:
     def improve(self, seconds: float | None) -> ModelResult:
         """Continue the search for `seconds`, or with None for the model's own budget or trials."""
         limits = replace(self._config.limits, are_additional=True)
+        if built := self.found.built:
+            searched = Searched.of(built)
+            limits = replace(limits, reopens=bool(searched.notice()) or not searched.is_exhausted)
         if seconds is not None:
             limits = replace(limits, budget_s=seconds, trials=None)
         return self._carry_out(*self._search_for(limits))
@@ -136,6 +147,7 @@ class ModelJob:
                 warm_start = replace(warm_start, refittable=plan)
 
         def admit(draft: Entry) -> bool:
+            self._searched = Searched.by(draft.record)
             decisions.append(self._promotion_check().decide(draft))
             return decisions[-1].status == "promoted" or self.found.reason == "damaged"
 
@@ -145,6 +157,13 @@ class ModelJob:
         )
         result = search.run()
         entry = Entry(result.entry, result.record)
+        if result.status == "tuned":
+            if not decisions:
+                self._searched = Searched.by(entry.record)
+            if ancestor and entry.record.effort.stopped_by == "replayed" and not decisions:
+                self._searched = replace(Searched.of(ancestor), is_exhausted=False)
+            if self._searched:
+                self._searched.note_for(entry)
         return entry, decisions[-1] if decisions else self._decide_on_stored(entry)
 
     def _decide_on_stored(self, entry: Entry) -> Decision:
@@ -156,19 +175,25 @@ class ModelJob:
         if champion is None:
             return False, "The name has no intact engine here."
         self._search.progress.stage("Checking the stored engine")
-        accuracy = self._promotion_check().accuracy(champion, champion)
+        accuracy = self._promotion_check().accuracy(champion)
         verdict = "loads and is accurate" if accuracy.passed else "is no longer accurate"
         return accuracy.passed, f"The stored engine {verdict}: {accuracy}."
 
     def _carry_out(self, entry: Entry, decision: Decision) -> ModelResult:
         champion, naming = self.found.champion, self.found.naming
-        result = replace(self._result(decision.status, decision.detail), speedup=decision.speedup)
-        refiles = champion and decision.accuracy and not _is_filed_with(champion, entry)
-        if decision.status != "promoted" and not refiles:
+        result = replace(
+            self._result(decision.status, decision.detail),
+            speedup=decision.speedup,
+            output_change=decision.output_change,
+            notices=decision.notices,
+        )
+        if decision.status != "promoted" and not decision.judged:
             return replace(result, exit_status=int(decision.status == "held"))
         with self._guarded(entry):
-            if champion and decision.accuracy:
-                entry = _refiled(champion, entry, decision.accuracy)
+            if champion and decision.judged:
+                searched = self._searched or Searched.of(entry)
+                entry = refiled(champion, entry, decision.judged)
+                searched.note_for(entry)
             # Drop a damaged champion from the history, so that no rollback returns to it.
             sound = naming if champion else replace(naming, reigns=naming.reigns[:-1])
             if not Names(self._store).swap(self._config.name, naming, sound.leading_to(entry)):
@@ -185,7 +210,10 @@ class ModelJob:
             yield
 
     def _promotion_check(self) -> PromotionCheck:
-        return PromotionCheck(self._config, self._search, self.found)
+        return PromotionCheck(self._config, self._search, self.found, self._scratch)
+
+    def _scratch(self) -> Path:
+        return self._scratch_folders.enter_context(scratch_folder(self._store, "judging"))
 
     def _less_a_race(self, seconds: float | None) -> float | None:
         """The seconds that remain after reserving time for the promotion race."""
@@ -211,29 +239,6 @@ class ModelJob:
             previous_entry=folder,
             previous_ms=latency_ms,
         )
-
-
-def _is_filed_with(champion: Entry, challenger: Entry) -> bool:
-    return champion.key.id == challenger.key.id and passes(champion.verify_all)
-
-
-def _refiled(champion: Entry, challenger: Entry, accuracy: Accuracy) -> Entry:
-    """Store the champion's engine under the challenger's key, where the next night looks for it."""
-    old, slot = champion.record, Slot(challenger.folder.parent)
-    record = replace(
-        challenger.record,
-        outcome=old.outcome,
-        trials=old.trials,
-        environment=old.environment,
-        notices=old.notices,
-        accuracy=accuracy,
-    )
-    files = [challenger.folder / name for name in challenger.record.files if name in CHECK_FILES]
-    files += [champion.folder / name for name in old.files if name not in CHECK_FILES]
-    # The same engine at the same shapes serves as it did.
-    shapes = {(repr(each.request.shapes), repr(each.request.served)) for each in (old, record)}
-    is_alike = len(shapes) == 1 and old.request.max_memory == record.request.max_memory
-    return slot.add(record, files, intact_plan(champion.folder) if is_alike else None)
 
 
 def seconds_to_improve(record: Record) -> float:

@@ -1,6 +1,8 @@
 """Champion/challenger promotion: decides whether a new engine replaces a name's current engine."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 from tacticopt.accuracy.recorded import gate_of, kept_sets_tolerance
@@ -12,6 +14,7 @@ from tacticopt.core.saved_sets import load_sets
 from tacticopt.core.timing import Estimate
 from tacticopt.measure.race import RacePlan
 from tacticopt.measure.statistics import speedup, verdict
+from tacticopt.nightly.drift_check import check_drift
 from tacticopt.nightly.manifest import ModelConfig
 from tacticopt.nightly.staleness import Assessment, could_answer, is_held_to_it, passes
 from tacticopt.report.summary import format_ratio
@@ -19,11 +22,13 @@ from tacticopt.store.entry import Entry
 from tacticopt.store.names import Names
 from tacticopt.tuning.finals import race_on
 from tacticopt.tuning.lifecycle import Search
+from tacticopt.tuning.rejudging import Judged, rejudge
 from tacticopt.workers.job_specs import RaceJob, RunJob
 from tacticopt.workers.jobs import Jobs
 
 MOVED = "The name was moved meanwhile by another process, and is left as it is."
 
+_PASSED = "The new engine passed the accuracy gate."
 _FULL_PRECISIONS = (None, "fp32", "tf32")
 _LOADS_OF_A_RACE = 32
 
@@ -36,26 +41,46 @@ class Decision:
     # The challenger against the champion, if they raced.
     speedup: Estimate | None = None
     is_too_slow: bool = False
-    # A kept champion's accuracy on the challenger's inputs.
-    accuracy: Accuracy | None = None
+    # A kept champion's own results under the challenger's request, if that is new to it.
+    judged: Judged | None = None
+    # How far a new model's answers lie from the champion's.
+    output_change: float | None = None
+    notices: tuple[str, ...] = ()
 
 
 class PromotionCheck:
-    def __init__(self, config: ModelConfig, search: Search, found: Assessment) -> None:
+    def __init__(
+        self, config: ModelConfig, search: Search, found: Assessment, scratch: Callable[[], Path]
+    ) -> None:
         self._config = config
         self._search = search
         self._found = found
+        # Makes a folder that lasts until the decision is carried out.
+        self._scratch = scratch
 
     def decide(self, challenger: Entry) -> Decision:
+        decision, earlier = self._by_engine(challenger), self._found.ancestor
+        is_new = earlier and earlier.record.model.sha256 != challenger.record.model.sha256
+        if not (earlier and is_new) or decision.status == "kept":
+            return decision
+        found = check_drift(self._search, earlier, challenger, self._config.max_drift)
+        notices = (found.notice,) if found.notice else ()
+        decision = replace(decision, output_change=found.change, notices=notices)
+        if not found.is_too_much:
+            return decision
+        detail = "`max_drift` holds the new model back. To let it in, raise or remove that key."
+        return replace(decision, status="held", detail=detail, is_too_slow=False)
+
+    def _by_engine(self, challenger: Entry) -> Decision:
         config, naming, champion = self._config, self._found.naming, self._found.champion
         if Names(self._search.store).naming(config.name, naming.target) != naming:
             return Decision("kept", MOVED)
         if naming.withdraws(challenger):
-            is_sound = champion and self.accuracy(champion, challenger).passed
+            is_sound = champion and not self._defence(champion, challenger)[0]
             detail = "This very engine was rolled back, so it is not promoted again."
             return Decision("kept" if is_sound else "held", detail)
         if champion and champion.fingerprint == challenger.fingerprint:
-            if champion.key.id == challenger.key.id and passes(champion.verify_all):
+            if _is_filed_with(champion, challenger):
                 return Decision("kept", "The search found nothing faster.")
             return Decision("promoted", "The engine is the same.")
         decision = self._by_speed(champion, challenger) if champion else None
@@ -69,45 +94,48 @@ class PromotionCheck:
                 "`allow_made_up_inputs = true`.",
                 decision.speedup if decision else None,
             )
-        return decision or Decision("promoted", "The new engine passed the accuracy gate.")
+        return decision or Decision("promoted", _PASSED)
 
-    def accuracy(self, entry: Entry, examples: Entry) -> Accuracy:
-        """Run `entry` now, and judge it by the inputs, reference and gate of `examples`."""
-        record = examples.record
-        _, reference = examples.checked_sets()
-        plan = stored_plan(entry.folder, entry.record, self._search.task.resolved.plugins)
-        with self._search.workers_for(examples) as (workers, scratch):
+    def accuracy(self, entry: Entry) -> Accuracy:
+        """Run the engine now, on the input sets that its entry keeps."""
+        record = entry.record
+        _, reference = entry.checked_sets()
+        plan = stored_plan(entry.folder, record, self._search.task.resolved.plugins)
+        with self._search.workers_for(entry) as (workers, scratch):
             job = RunJob(plan, scratch / "outputs.npz", is_stored=True)
-            workers.call(Jobs.run, job, self._search.budget.timeout_s(entry.record.trials))
+            workers.call(Jobs.run, job, self._search.budget.timeout_s(record.trials))
             outputs = load_sets(job.outputs)
         functions = self._search.task.resolved.gates.functions
         gate = gate_of(record, record.gates, kept_sets_tolerance(record), functions)
-        return gate.judge(reference, outputs, SavedSamples(examples.checked_samples()))
+        return gate.judge(reference, outputs, SavedSamples(entry.checked_samples()))
+
+    def _defence(self, champion: Entry, challenger: Entry) -> tuple[str | None, Judged | None]:
+        """Why the champion fails the challenger's request, if it does, and any new results."""
+        old, new = champion.record, challenger.record
+        if old.model.sha256 != new.model.sha256 or not could_answer(old, new.request):
+            return "The champion does not fit the options.", None
+        if _is_filed_with(champion, challenger):
+            # It has passed on every set of this very request.
+            accuracy, judged = self.accuracy(champion), None
+        else:
+            self._search.progress.stage("Judging the champion on all of the inputs")
+            judged = rejudge(self._search, champion, self._scratch())
+            accuracy = judged.accuracy
+        return None if accuracy.passed else f"The champion fails: {accuracy}.", judged
 
     def _by_speed(self, champion: Entry, challenger: Entry) -> Decision | None:
         """Decide by a race. None if the two engines do different work and cannot be compared."""
         config, old, new = self._config, champion.record, challenger.record
         if old.model.sha256 == new.model.sha256:
-            if not could_answer(old, new.request):
-                return None
-            # An 8-bit entry stores only half of its inputs, too few to validate another engine.
-            are_new = old.request.inputs_sha256 != new.request.inputs_sha256
-            if are_new and new.evidence.calibration_sets:
-                return None
-            # Nor are its few samples enough for a task metric: there the champion's own figure
-            # must hold, which it does only for the very same request.
-            is_by_task = new.task is not None or new.evidence.held_out_sets > 0
-            if is_by_task and not (old.request == new.request and passes(champion.verify_all)):
-                return None
-            accuracy = self.accuracy(champion, champion if is_by_task else challenger)
-            if not accuracy.passed:
-                return None
+            fault, judged = self._defence(champion, challenger)
+            if fault:
+                return Decision("promoted", f"{_PASSED} {fault}")
             ratio = self._race(champion, challenger)
             figure = f"The challenger raced at {format_ratio(ratio)} of the champion's speed"
             if verdict(ratio, config.min_gain) == "faster":
                 return Decision("promoted", f"{figure}.", ratio)
             detail = f"{figure}, and needs {1 + config.min_gain:g}x."
-            return Decision("kept", detail, ratio, accuracy=accuracy)
+            return Decision("kept", detail, ratio, judged=judged)
         if old.model.graph_sha256 != new.model.graph_sha256:
             return None
         if not is_held_to_it(old, new.request):
@@ -132,6 +160,10 @@ class PromotionCheck:
         with search.workers_for(challenger) as (workers, _):
             race = race_on(workers, RaceJob(plans, plan), timeout_s)
         return speedup(*(lane.figures for lane in race.lanes.values()))
+
+
+def _is_filed_with(champion: Entry, challenger: Entry) -> bool:
+    return champion.key.id == challenger.key.id and passes(champion.verify_all)
 
 
 def is_unproven(record: Record) -> bool:

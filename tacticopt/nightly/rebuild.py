@@ -4,18 +4,20 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import partial
 
 from tacticopt.core.errors import CorruptEntryError, MachineError, TacticoptError, disk_errors
+from tacticopt.core.memory import memory_errors
 from tacticopt.core.progress import Progress
 from tacticopt.core.record import now
 from tacticopt.core.request import Target
 from tacticopt.nightly.manifest import Manifest, ModelConfig
 from tacticopt.nightly.model_job import ModelJob, seconds_to_improve
 from tacticopt.nightly.promotion import MOVED, race_seconds
+from tacticopt.nightly.releases import Searched
 from tacticopt.nightly.replanning import goal_to_renew, with_plan
 from tacticopt.nightly.results import ModelResult, Night
 from tacticopt.store.entry import Entry
@@ -140,6 +142,10 @@ class _PoolQueue:
                 status = max(result.exit_status, later.exit_status)
                 later = replace(result, detail=detail, exit_status=status, seconds=later.seconds)
             result = replace(later, seconds=result.seconds + later.seconds)
+        if result.entry and result.reason != "rolled back":
+            with suppress(TacticoptError, OSError):
+                if notice := Searched.of(Entry.read(result.entry)).notice():
+                    result = replace(result, notices=(*result.notices, notice))
         stale = stale_exports(store, [config.name])
         return replace(with_plan(result), stale_exports=tuple(stale))
 
@@ -175,8 +181,12 @@ class _PoolQueue:
         job, started = self._job, self._job.clock()
         progress = job.progress_of(config.name + self._label)
         try:
-            with disk_errors():
-                result = step(ModelJob(config, self._pool, job.store, progress, job.clock))
+            with (
+                disk_errors(),
+                memory_errors(),
+                closing(ModelJob(config, self._pool, job.store, progress, job.clock)) as model_job,
+            ):
+                result = step(model_job)
         except TacticoptError as error:
             result = _failure(config, self._pool.target, error)
         except Exception as error:
@@ -206,6 +216,8 @@ def _combined(first: ModelResult, later: ModelResult) -> ModelResult:
         latency_ms=later.latency_ms or first.latency_ms,
         previous_entry=first.previous_entry,
         previous_ms=first.previous_ms,
+        output_change=first.output_change,
+        notices=(*first.notices, *later.notices),
         seconds=seconds,
     )
 

@@ -44,7 +44,8 @@ def latencies(result: ModelResult) -> str:
 
 
 def explanation(result: ModelResult) -> str:
-    return " ".join([result.why, result.detail, *map(str, result.stale_exports)]).strip()
+    said = [result.why, result.detail, *result.notices, *map(str, result.stale_exports)]
+    return " ".join(said).strip()
 
 
 def _junit(night: Night) -> str:

@@ -42,6 +42,9 @@ class ModelResult:
     rate_per_s: float | None = None
     p99_ms: float | None = None
     stale_exports: tuple[StaleExport, ...] = ()
+    # How far a new version of the model answers from the last, as a share.
+    output_change: float | None = None
+    notices: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,9 @@ def run_model(
     except OSError as error:
         return CANNOT_WRITE, str(error.errno or errno.EIO)
     except Exception as error:
-        return CANNOT_RUN, str(error) or repr(error)
+        return CANNOT_RUN, os.strerror(errno.ENOMEM) if isinstance(error, MemoryError) else str(
+            error
+        ) or repr(error)
     return 0, ""
 
 

@@ -27,6 +27,8 @@ class Limits:
     are_additional: bool = False
     # A hard limit on this run's time, whatever the other limits allow.
     ceiling_s: float | None = None
+    # Go on even if the search had tried everything, since this release has more to try.
+    reopens: bool = False
 
     def __post_init__(self) -> None:
         if self.trials is not None and self.trials < 1:
@@ -36,7 +38,7 @@ class Limits:
         """Whether these limits leave room beyond the search that made the record."""
         effort = record.effort
         if self.are_additional:
-            return effort.stopped_by != "exhausted"
+            return self.reopens or effort.stopped_by != "exhausted"
         if (self.budget_s is None and self.trials is None) or effort.stopped_by == "exhausted":
             return False
         used_s = effort.budget_s if effort.stopped_by == "budget" else effort.spent_s

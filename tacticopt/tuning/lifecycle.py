@@ -168,6 +168,10 @@ class Search:
             finally:
                 workers.stop()
 
+    def workers_in(self, source: Source) -> "WorkerGroup":
+        """Workers that run engines on the input sets that are saved in the scratch folder."""
+        return self._workers(source, source.scratch / "all.npz", source.scratch / "timing.npz")
+
     @property
     def _shared_cache(self) -> "CacheFile | None":
         return self.timing_cache if self.task.resolved.offer.has_timing_cache else None
@@ -199,7 +203,7 @@ class Search:
         records = (entry.record for entry in map(_current, siblings) if entry)
         warm_start = warm_start.with_trade_off(task.key, records)
         slot.begin(afresh=self.force)
-        workers = self._workers(source, slot.work / "all.npz", slot.work / "timing.npz")
+        workers = self.workers_in(source)
         try:
             if shared := self._shared_cache:
                 warm_start = replace(warm_start, given=shared.read(workers, slot.work))

@@ -54,7 +54,7 @@ def tune(
     with quiet_optuna():
         progress.stage("Checking the model and computing its reference outputs")
         with budget.preparing():
-            sets = _save_inputs(source, resolved, workers, progress)
+            sets = save_inputs(source, resolved, workers, progress)
             reference = ReferenceOutputs(
                 source, sets, workers, candidates, references, progress, timeout_s
             )
@@ -101,7 +101,7 @@ def tune(
     return draft
 
 
-def _save_inputs(
+def save_inputs(
     source: Source, resolved: Resolved, workers: WorkerGroup, progress: Progress
 ) -> ValidationSets:
     files, specs = workers.job_inputs, source.interface.model_inputs

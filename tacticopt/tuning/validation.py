@@ -74,6 +74,11 @@ class Validator:
         indexes = [*self._selecting(plan.settings), *self._sets.resized]
         return self._check(plan, indexes, outputs, is_first=True)
 
+    def accuracy_of_stored(self, plan: Plan, timeout_s: float) -> Accuracy:
+        """The same check for an engine of the store, whose files must not change."""
+        indexes = [*self._selecting(plan.settings), *self._sets.resized]
+        return self._run(plan, indexes, timeout_s).accuracy()
+
     def final_check(self, plan: Plan, timeout_s: float) -> FinalCheck:
         """The held-out samples give the figure. The winner must also pass on all samples."""
         if not self._has_task:

@@ -25,13 +25,14 @@ UNSHARE = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
 
 @pytest.fixture
 def after_mounting(tmp_path):
-    """Runs a function of this file on the test's folder, in a process that has these mounts."""
+    """Runs a test module's function on the test's folder, in a process that has these mounts."""
     if subprocess.run(["env", *UNSHARE, "mount -t tmpfs disk ."], cwd=tmp_path).returncode:
         pytest.skip("needs a mount namespace")
 
     def run(mounts, function, *arguments):
-        call = f"{__name__}.{function.__name__}(*map(pathlib.Path, sys.argv[1:]))"
-        code = f"import pathlib, sys, {__name__}; {call}"
+        module = function.__module__
+        call = f"{module}.{function.__name__}(*map(pathlib.Path, sys.argv[1:]))"
+        code = f"import pathlib, sys, {module}; {call}"
         command = [f'{mounts} && exec "$@"', "sh", sys.executable, "-c", code, tmp_path, *arguments]
         done = subprocess.run(
             [*UNSHARE, *command], cwd=tmp_path, env=python_environment(), capture_output=True

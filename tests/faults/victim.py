@@ -1,7 +1,8 @@
 """Work on a store, and a way to be killed at an exact moment of it.
 
-A moment lies before each change to the store's files, each statement that changes the study, and
-each wait for a worker. Counting them makes a kill repeatable on a machine of any speed.
+A moment lies before each change to the store's files, each array that is saved, each statement that
+changes the study, and each wait for a worker.
+Counting them makes a kill repeatable on a machine of any speed.
 """
 
 import json
@@ -16,6 +17,7 @@ import pytest
 import sqlalchemy
 
 import tacticopt.tuning.tune  # noqa: F401, so that each victim is forked with it imported
+from tacticopt.core import saved_sets
 from tacticopt.core.progress import Progress
 from tacticopt.store.archive import import_archive
 from tacticopt.store.store import Store
@@ -36,6 +38,9 @@ class Witness(Progress):
 
     def __init__(self, folder):
         self.backend = NoisyBackend(str(folder))
+
+    def notice(self, message):
+        """Hundreds of victims would say the same."""
 
     def trial(self, trial):
         self.backend.note("finished", json.dumps([trial.number, trial.files]))
@@ -75,22 +80,27 @@ def importing(folder):
     return import_archive(folder / "engines.zip", Store(folder / "store"))
 
 
-def work_until(work, folder, fatal):
-    """Die at the moment of that number. With None, finish and write down every moment."""
+def work_until(work, folder, fatal, instead=None):
+    """Die at the moment of that number. With None, finish and write down every moment.
+
+    `instead` is called with the folder in the place of dying, and the work goes on.
+    """
     os.environ["TACTICOPT_LOCK_DIR"] = str(folder / "locks")
-    moments, store = [], str(folder / "store")
+    moments, store, linked = [], str(folder / "store"), str((folder / "store").resolve())
 
     def moment(label):
-        if len(moments) == fatal:
+        moments.append(label)
+        if len(moments) - 1 == fatal and instead:
+            instead(folder)
+        elif len(moments) - 1 == fatal:
             children = [child.pid for child in psutil.Process().children(recursive=True)]
             Path(folder, "children").write_text(json.dumps(children))
             os.kill(os.getpid(), signal.SIGKILL)
-        moments.append(label)
 
     def on_audit(event, arguments):
         if event in _CHANGES or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)):
             # Only rmtree, of all that changes the store, names files relative to their folder.
-            path = str(arguments[0])
+            path = str(arguments[0]).replace(linked, store)
             if path.startswith(store) or (event == "os.remove" and os.sep not in path):
                 moment(f"{event} {path.removeprefix(store)}")
 
@@ -98,6 +108,8 @@ def work_until(work, folder, fatal):
         if not statement.lstrip().startswith(("SELECT", "PRAGMA")):
             moment(f"study {' '.join(statement.split()[:3])}")
 
+    write = saved_sets._write
+    saved_sets._write = lambda *arguments: moment("array") or write(*arguments)
     receive = WorkerProcess._receive
     WorkerProcess._receive = lambda *arguments: moment("worker") or receive(*arguments)
     sqlalchemy.event.listen(sqlalchemy.Engine, "after_cursor_execute", on_statement)

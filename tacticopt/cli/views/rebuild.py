@@ -18,12 +18,14 @@ def print_night(console: Console, night: Night, reports: Path | None) -> None:
         console.print()
         place = f" on {result.target}" if result.target else ""
         print_line(console, text(result.name, "bold"), place)
-        said = explanation(replace(result, stale_exports=()))
+        said = explanation(replace(result, notices=(), stale_exports=()))
         print_row(console, result.status.capitalize(), said, _STYLES.get(result.status, ""))
         if result.entry:
             print_row(
                 console, "Serves", f"{short_path(result.entry)}, {latencies(result)}", wrap=False
             )
+        for notice in result.notices:
+            print_row(console, "Note", notice, "yellow")
         for export in result.stale_exports:
             print_row(console, "Export", str(export), "yellow", wrap=False)
     console.print()

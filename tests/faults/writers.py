@@ -1,0 +1,232 @@
+"""Every writer of the store, stopped by a kill or a full disk at an exact moment of its work.
+
+The engines are the fake back ends', built in the writer's own process.
+"""
+
+import json
+import multiprocessing
+import os
+import shutil
+import signal
+from collections.abc import Callable
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tacticopt.cli.main import cli
+from tacticopt.core.errors import MachineError, disk_errors
+from tacticopt.core.serving import Goal
+from tacticopt.store.archive import import_archive, write_archive
+from tacticopt.store.models import Models
+from tacticopt.store.names import Names
+from tacticopt.store.plans import read_plan
+from tacticopt.store.pruning import Policy, prune
+from tacticopt.store.store import Store
+from tacticopt.workers import jobs
+from tests.fakes.layered import LayeredBackend
+from tests.faults import victim
+from tests.faults.conftest import check_whole
+from tests.nightly.conftest import Site
+from tests.serving.plans import planned
+
+GOALS = Goal(p99_ms=2.0), Goal(p99_ms=3.0)
+OPTIONS = 'inputs = "x.npy"', 'labels = "y.npy"', "refit = true"
+
+
+def store_in(folder):
+    return Store(folder / "store")
+
+
+def serving(folder):
+    (entry,) = Names(store_in(folder)).entries("a")
+    return entry
+
+
+def night(folder, *options, seed=0):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jobs, "time", jobs.time)
+        site = Site(folder, patch)
+        site.train("a", seed)
+        site.configure(*OPTIONS, *options, trials="trials = 1")
+        result = site.one(LayeredBackend(str(folder)), progress=victim.Witness(folder))
+    if result.status == "failed":
+        raise MachineError(result.detail)
+
+
+def command(folder, *words):
+    with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
+        cli.main([*map(str, words), "--store", str(folder / "store")], standalone_mode=False)
+
+
+def exporting(name, *options):
+    # Inside the store's folder, where moments are counted and the disk is filled.
+    return lambda folder: command(
+        folder, "export", "a", "-o", folder / "store/out" / name, *options
+    )
+
+
+def add_version(folder):
+    entry = serving(folder)
+    outcome = replace(entry.record.outcome, settings=entry.record.outcome.settings | {"version": 2})
+    files = [entry.folder / name for name in entry.record.files]
+    added = store_in(folder).slot(entry.key).add(replace(entry.record, outcome=outcome), files)
+    Names(store_in(folder)).set("a", added)
+
+
+def pack_and_forget(folder):
+    entry = planned(serving(folder), goal=GOALS[0])
+    write_archive([entry], {entry.folder: ["a"]}, folder / "engines.zip")
+    empty_store(folder)
+
+
+def empty_store(folder):
+    shutil.rmtree(folder / "store")
+    (folder / "store").mkdir()
+
+
+def keep_model(folder):
+    return Models(store_in(folder)).keep(
+        "a", "f" * 64, lambda to: shutil.copy(folder / "a.onnx", to)
+    )
+
+
+def has_engine(path):
+    return lambda folder: any(
+        file.read_bytes() == serving(folder).engine.read_bytes()
+        for file in (folder / "store/out").glob(path)
+    )
+
+
+@dataclass(frozen=True)
+class Writer:
+    work: Callable
+    is_done: Callable
+    # Changes a copy of the first night's folder.
+    prepare: Callable = lambda folder: None
+
+
+WRITERS = {
+    "dataset and references": Writer(
+        night, lambda folder: "samples.npz" in serving(folder).record.files, empty_store
+    ),
+    "refit": Writer(
+        lambda folder: night(folder, seed=1),
+        lambda folder: serving(folder).record.winner.origin == "refit",
+    ),
+    "champion judged again": Writer(
+        lambda folder: night(folder, "tolerance = 0.02", 'min_gain = "90%"'),
+        lambda folder: "judged again" in serving(folder).record.notices[-1],
+        add_version,
+    ),
+    "serving plan": Writer(
+        lambda folder: planned(serving(folder), goal=GOALS[1]),
+        lambda folder: read_plan(serving(folder).folder).goal == GOALS[1],
+        lambda folder: planned(serving(folder), goal=GOALS[0]),
+    ),
+    "rollback": Writer(
+        lambda folder: command(folder, "rollback", "a"),
+        lambda folder: serving(folder).folder.name == "gen-0001",
+        add_version,
+    ),
+    "import": Writer(
+        lambda folder: import_archive(folder / "engines.zip", store_in(folder)),
+        lambda folder: read_plan(serving(folder).folder).goal == GOALS[0],
+        pack_and_forget,
+    ),
+    "plain export": Writer(exporting("a.engine"), has_engine("a.engine")),
+    "Triton export": Writer(exporting("models", "--format=triton"), has_engine("models/a/1/*")),
+    "exported model": Writer(keep_model, lambda folder: Models(store_in(folder)).find("f" * 64)),
+}
+
+
+@contextmanager
+def _errors_noted(folder):
+    try:
+        with disk_errors():
+            yield
+    except MachineError as error:
+        (folder / "error").write_text(str(error))
+
+
+def _fill(folder):
+    with (folder / "store/filler").open("wb") as filler, suppress(OSError):
+        os.posix_fallocate(filler.fileno(), 0, shutil.disk_usage(folder / "store").free)
+
+
+def _suffer(name, folder, moment, fills):
+    def work(folder):
+        with _errors_noted(folder):
+            WRITERS[name].work(folder)
+
+    victim.work_until(work, folder, moment, _fill if fills else None)
+
+
+def _run(*arguments):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([victim.__name__, __name__])
+    process = context.Process(target=_suffer, args=arguments)
+    process.start()
+    process.join()
+    return process.exitcode
+
+
+def first_night(folder):
+    folder.mkdir(exist_ok=True)
+    np.save(folder / "x.npy", np.random.default_rng(0).random((12, 16), np.float32))
+    np.save(folder / "y.npy", np.arange(12) % 2)
+    night(folder)
+    (folder / "finished").unlink()
+    return folder
+
+
+def rehearse(name, first, folder):
+    """The folder before this writer begins, and the label of each of its moments."""
+    WRITERS[name].prepare(before := shutil.copytree(first, folder / "before"))
+    rehearsal = shutil.copytree(before, folder / "rehearsal")
+    assert _run(name, rehearsal, None, False) == 0
+    assert WRITERS[name].is_done(rehearsal), name
+    return before, json.loads((rehearsal / "moments").read_text())
+
+
+def stop_and_check(name, folder, moment, fills=False):
+    """Stop the writer, and check that nothing is lost. Returns how many drafts `prune` removed.
+
+    With `fills`, the store must lie on a small disk of its own.
+    """
+    store, writer = store_in(folder), WRITERS[name]
+    generations = [each for slot in store.slots() for each in slot.generations()]
+    was_named, was_planned = Names(store).all(), [read_plan(each) for each in generations]
+    assert _run(name, folder, moment, fills) == (0 if fills else -signal.SIGKILL)
+    if fills:
+        (folder / "store/filler").unlink()
+        assert not (folder / "error").exists() or "disk" in (folder / "error").read_text()
+
+    check_whole(store)
+    assert all(each.exists() for each in generations)
+    assert set(was_named) <= set(Names(store).all())
+    assert all(read_plan(each) for each, plan in zip(generations, was_planned, strict=True) if plan)
+    if name == "rollback":
+        assert store.slot(serving(folder).key).current() == serving(folder)
+    drafts = prune(store, Policy()).drafts
+    assert [p for p in store.root.rglob(".*") if ".locks" not in p.parts] == []
+
+    if not (fills and not (folder / "error").exists()):
+        writer.work(folder)
+    check_whole(store)
+    assert writer.is_done(folder)
+    # No trial that the user was told of is built a second time.
+    told = [json.loads(line)[0] for line in LayeredBackend(str(folder)).lines("finished")]
+    assert len(told) == len(set(told))
+    return len(drafts)
+
+
+def on_disk_of_its_own(before, folder, disk):
+    """A copy of `before` whose store lies on that disk."""
+    shutil.rmtree(disk / "store", ignore_errors=True)
+    shutil.copytree(before, folder)
+    shutil.move(folder / "store", disk / "store")
+    (folder / "store").symlink_to(disk / "store")
+    return folder
