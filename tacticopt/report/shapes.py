@@ -20,6 +20,12 @@ def accepted_shapes(record: Record) -> str | None:
     return range_options(record.model.inputs, ranges) if has_range else None
 
 
+def interface_rows(record: Record) -> list[tuple[str, str, str]]:
+    """Each tensor's role, name and form, unless the timed shapes say the same."""
+    timed = (timed_shapes(record) or "").removeprefix("--shapes ").split(",")
+    return [row for row in record.interface.describe() if f"{row[1]}:{row[2]}" not in timed]
+
+
 def batch_size(record: Record) -> float | None:
     """The samples in a timed call, if every input and output leads with the same dimension."""
     model, request = record.model, record.request

@@ -14,7 +14,7 @@ from tacticopt.core.shape_text import shapes_value
 from tacticopt.core.timing import Estimate
 from tacticopt.core.units import counted, format_bytes, format_duration, format_ms
 from tacticopt.report.console import print_line, print_row, short_path, text
-from tacticopt.report.shapes import accepted_shapes, timed_shapes
+from tacticopt.report.shapes import accepted_shapes, interface_rows, timed_shapes
 from tacticopt.store.entry import Entry
 
 CAUSES = {
@@ -63,7 +63,7 @@ def print_summary(console: Console, entry: Entry, status: str, load_call: str) -
             "Tactics",
             f"pinned for {counted(len(recipe.tactics), 'layer')}, and replayed by rebuilds",
         )
-    for role, name, form in record.interface.describe():
+    for role, name, form in interface_rows(record):
         row(role, f"{name} {form}")
     if accepted := accepted_shapes(record):
         row("Range", accepted, wrap=False)

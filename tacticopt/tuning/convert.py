@@ -89,7 +89,7 @@ def convert(
         for notice in (*sets.notices, *check_on_host(source, sets)):
             progress.notice(notice)
         analysis = Analysis(source, sets, resolved.offer, progress)
-        _check_quantizable(resolved.offer, analysis, settings)
+        _check_quantizable(resolved.offer, model, analysis, settings)
         source = replace(source, calibration=analysis.eight_bits.calibration_file(settings))
         progress.stage("Writing the graph")
         kinds = library.quantizable(_CAPABILITY)
@@ -154,8 +154,12 @@ def _first_settings(resolved: Resolved) -> Settings:
     return space.start | space.exact_bundle
 
 
-def _check_quantizable(offer: Offer, analysis: Analysis, settings: Settings) -> None:
+def _check_quantizable(
+    offer: Offer, model: ModelInfo, analysis: Analysis, settings: Settings
+) -> None:
     precision = settings[PRECISION]
     quantizes = eight_bit_type(precision) in offer.quantizable
     if quantizes and not analysis.eight_bits.calibration(settings).sites:
-        raise InputError(nothing_to_quantize([precision]), "Give a wider --precision.")
+        raise InputError(
+            nothing_to_quantize([precision], offer, model), "Give a wider --precision."
+        )

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from decimal import ROUND_CEILING, Context
 
-from tacticopt.core.knobs import Value
+from tacticopt.core.knobs import Offer, Value
 from tacticopt.core.recipe import eight_bit_type
 from tacticopt.core.record import Outcome, Trial
+from tacticopt.core.tensors import ModelInfo
 from tacticopt.tuning.space import Space
 from tacticopt.tuning.stages.probing import WORTH_REPAIRING
 
@@ -46,11 +47,18 @@ def eight_bit_notices(space: Space, trials: Sequence[Trial], outcome: Outcome) -
             yield f"There is no {value} engine: {why}"
 
 
-def nothing_to_quantize(precisions: Sequence[Value]) -> str:
+def nothing_to_quantize(precisions: Sequence[Value], offer: Offer, model: ModelInfo) -> str:
+    kinds = {
+        kind
+        for each in precisions
+        for kind in offer.quantizable.get(eight_bit_type(each) or "", ())
+    }
+    lacks_convolutions = "Conv" in model.operators and "convolution" not in kinds
+    elsewhere = " Convolutions are quantized only to int8, and only with --backend tensorrt."
     return (
         f"Nothing in this model can be quantized to {', '.join(map(str, precisions))}: that takes "
         "layers with constant weights, in a model that ONNX Runtime runs. Matrix products of one "
-        "row, or under 16 wide, are too small to gain."
+        "row, or under 16 wide, are too small to gain." + elsewhere * lacks_convolutions
     )
 
 

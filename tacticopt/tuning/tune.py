@@ -10,6 +10,7 @@ from tacticopt.core.record import Effort, Outcome, Record, StopReason, Trial, no
 from tacticopt.core.request import Request
 from tacticopt.core.saved_sets import save_sets
 from tacticopt.core.source import Source
+from tacticopt.core.tensors import ModelInfo
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.measure.disturbance import caveats
 from tacticopt.store.entry import Entry
@@ -62,7 +63,7 @@ def tune(
         for notice in (*offer.notices, *validator.notices):
             progress.notice(notice)
         analysis = Analysis(source, sets, offer, progress)
-        request = _with_usable_precisions(resolved, analysis, progress)
+        request = _with_usable_precisions(resolved, source.model, analysis, progress)
         routes = (
             workers.call(Jobs.routes, RoutesJob(request), timeout_s) if offer.has_routes else ()
         )
@@ -110,7 +111,9 @@ def save_inputs(
     return sets
 
 
-def _with_usable_precisions(resolved: Resolved, analysis: Analysis, progress: Progress) -> Request:
+def _with_usable_precisions(
+    resolved: Resolved, model: ModelInfo, analysis: Analysis, progress: Progress
+) -> Request:
     """Drop the 8-bit precisions for which calibration finds no quantizable layer."""
     request, quantizable = resolved.request, resolved.offer.quantizable
     allowed = request.knobs.get(PRECISION, ())
@@ -122,7 +125,7 @@ def _with_usable_precisions(resolved: Resolved, analysis: Analysis, progress: Pr
     ]
     if not futile:
         return request
-    why = nothing_to_quantize(futile)
+    why = nothing_to_quantize(futile, resolved.offer, model)
     knobs = without_precisions(request.knobs, futile, why, "Allow a wider --precision too.")
     progress.notice(why)
     return replace(request, knobs=knobs)

@@ -22,6 +22,7 @@ from tacticopt.store.entry import Entry
 from tacticopt.store.keys import Key
 from tacticopt.tuning import convert as converting
 from tests import cases, open_shapes
+from tests.networks import pictures, residual_network, save
 from tests.store.test_store import TARGET
 
 BATCHES = [{"x": np.random.default_rng(n).normal(size=(4, 16)).astype("f")} for n in range(2)]
@@ -110,6 +111,14 @@ def test_convert_refuses_as_a_search_does(run, rtx, tmp_path, case, words, advic
     words = ["--backend", "tensorrt-rtx", "-o", "a.onnx", *words.split()]
     assert advice in run("convert", path, *words, status=2).stderr
     assert not list(tmp_path.glob("a.*"))
+
+
+def test_convert_says_which_back_end_quantizes_convolutions(run, rtx, tmp_path):
+    path = save(residual_network(), tmp_path)
+    np.save(tmp_path / "x.npy", pictures(16))
+    words = ["--backend", "tensorrt-rtx", "--precision", "int8"]
+    refused = run("convert", path, *words, "--inputs", "x.npy", "-o", "a.onnx", status=2)
+    assert "only with --backend tensorrt" in refused.stderr
 
 
 def test_large_weights_go_into_one_file_and_the_source_is_safe(run, model, tmp_path, monkeypatch):

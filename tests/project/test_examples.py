@@ -1,4 +1,7 @@
-"""The manual's commands and scripts run, in the order of their page, on the CPU back end."""
+"""The manual's commands and scripts run, in the order of their page, on the CPU back end.
+
+A search whose entry nothing else on its page uses stops once its options and inputs are accepted.
+"""
 
 import json
 import re
@@ -8,21 +11,33 @@ import shutil
 import numpy as np
 import onnx
 import pytest
+from onnx import numpy_helper
 
 import tacticopt as library
 from tacticopt.cli.main import cli, main
+from tacticopt.tuning.lifecycle import Search
 from tests import cases, open_shapes
+from tests.accuracy.outputs import yolo
 from tests.cases import INT64, node, value, weight
 from tests.data.pictures import class_folders
 from tests.project.test_docs import TEXTS
 
 # What needs a GPU or PyTorch. test_docs.py checks that the commands among them parse.
-NEEDS_MORE = re.compile(r"--cluster|--device 0,1|--build-route|\.cuda\(\)|\(module")
+NEEDS_MORE = re.compile(
+    r"--cluster|--device 0,1|--build-route|--input-format|refit|\.cuda\(\)|\(module"
+)
 BLOCKS = {
     page.name: blocks
     for page, text in TEXTS.items()
     if (blocks := re.findall(r"(?ms)^```(sh|console|python|toml)\n(.*?)^```", text))
     and any(re.search(r"(?m)^(\$ |import )?tacticopt", body) for _, body in blocks)
+}
+# What a how-to tells its reader to expect.
+PRINTED = {
+    "howto-classifier.md": ("top-1 accuracy", "held-out"),
+    "howto-detector.md": ("boxes error", "1x640x640x3, uint8", "No regression"),
+    "howto-triton.md": ("--shapes ids:8x64,mask:8x64", "--shapes ids:1x256,mask:1x256"),
+    "howto-nightly.md": ("weights have changed", "promoted"),
 }
 
 
@@ -39,6 +54,25 @@ def classifier(seed):
     return cases.model(nodes, [value("image", ["batch", 3, 224, 224])], outputs, weights)
 
 
+def retrained(model):
+    weights = model.graph.initializer[0]
+    weights.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(weights) * 1.001, weights.name))
+    return model
+
+
+def detector():
+    """The same three objects in every picture, whose brightness moves them a little."""
+    nodes = [
+        node("ReduceMean", ["images"], "mean", keepdims=0),
+        node("Mul", ["mean", "tiny"], "shift"),
+    ]
+    nodes += [node("Add", ["table", "shift"], "output0")]
+    table = numpy_helper.from_array(yolo(), "table")
+    tiny = numpy_helper.from_array(np.float32(1e-4), "tiny")
+    outputs = [value("output0", list(table.dims))]
+    return cases.model(nodes, [value("images", [1, 3, 640, 640])], outputs, [table, tiny])
+
+
 def encoder(ids, mask, dims):
     nodes = [node("Mul", [ids, mask], "kept"), node("Gather", ["table", "kept"], "hidden")]
     inputs = [value(name, dims, INT64) for name in (ids, mask)]
@@ -53,6 +87,8 @@ def desk(tmp_path_factory):
     (folder / "models").mkdir()
     for seed, name in enumerate(("model", "resnet50", "old", "new", "models/yolo")):
         onnx.save(classifier(seed), folder / f"{name}.onnx")
+    onnx.save(retrained(classifier(1)), folder / "retrained.onnx")
+    onnx.save(detector(), folder / "yolo.onnx")
     onnx.save(encoder("ids", "mask", ["batch", "sequence"]), folder / "bert.onnx")
     onnx.save(encoder("input_ids", "attention_mask", [1, 128]), folder / "bert-base.onnx")
     onnx.save(open_shapes.optimum_decoder(rng), folder / "decoder.onnx")
@@ -62,7 +98,12 @@ def desk(tmp_path_factory):
         for number, image in enumerate(images):
             np.save(folder / name / f"{number}.npy", image)
     class_folders(folder / "val")
-    class_folders(folder / "photos", [4])
+    for name in ("photos", "footage", "night-footage"):
+        class_folders(folder / name, [4])
+    (folder / "requests").mkdir()
+    for length in (7, 20, 90):
+        ids = rng.integers(50, size=(1, length))
+        np.savez(folder / "requests" / f"{length}.npz", ids=ids, mask=np.ones_like(ids))
     (folder / "labels.csv").write_text("".join(f"0-{n:03}.png,{n}\n" for n in range(4)))
     np.save(folder / "pictures.npy", images[:, 0].repeat(16, axis=0))
     np.savez(folder / "bad.npz", image=images[0])
@@ -82,25 +123,52 @@ def run(line):
     return ended.value.code
 
 
+class AcceptedError(Exception):
+    pass
+
+
+def check_accepted(line, monkeypatch):
+    def stop(search):
+        raise AcceptedError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Search, "run", stop)
+        with pytest.raises(AcceptedError):
+            run(line)
+
+
+def is_unused_search(line, text):
+    _, name, *words = shlex.split(line, comments=True)
+    if name != "search":
+        return False
+    references = [words[0], *re.findall(r"--name (\S+)", line)]
+    users = re.findall(r"(?m)(?:tacticopt (?!search)|tacticopt\.load\().*", text)
+    return not any(reference in user for reference in references for user in users)
+
+
 def on_the_cpu(text):
     text = re.sub(r"(?m) --require-tensorrt \S+|^require_tensorrt.*", "", text)
     text = re.sub(r'(?m)^budget = "\w+"', 'budget = "2s"', text)
-    text = re.sub(r"--duration \S+", "--duration 1s", text).replace("/srv/", "srv/")
-    text = re.sub(r"(old|new)\.engine", r"\1.onnx", text).replace("demo.engine", "demo/")
+    text = text.replace("[[models]]", '[[models]]\ntrials = 1\nmax_slowdown = "100000%"')
+    text = re.sub(r"--p99 \S+", "--p99 60s --budget 1s", text)
+    text = re.sub(r"--duration \S+", "--duration 0.3s", text).replace("/srv/", "srv/")
+    text = re.sub(r"(old|new)\.engine", r"\1.onnx", text)
+    text = re.sub(r"(demo|detector)\.engine", r"\1/", text)
     # A shared processor's speed is not for a test to judge, and no tensor of its engine is wrong.
     text = text.replace("tacticopt verify", "tacticopt verify --max-slowdown 100000%")
     return text.replace("--stretch wrong", "--stretch slowest")
 
 
 @pytest.mark.parametrize("page", BLOCKS)
-def test_a_pages_examples_run(page, desk, tmp_path, monkeypatch):
+def test_a_pages_examples_run(page, desk, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(desk, tmp_path / "desk"))
     search, load = library.search, library.load
     monkeypatch.setattr(library, "search", lambda *a, **k: search(*a, **k, backend="cpu", trials=1))
     monkeypatch.setattr(library, "load", lambda *a, **k: load(*a, **k, backend="cpu"))
     text = "".join(body for _, body in BLOCKS[page])
     for name, model in (("demo", "model.onnx"), ("detector", "old.onnx")):
-        if re.search(rf"(?m)^tacticopt (?!search).* {name}\b", text):
+        is_used = re.search(rf"(?m)^tacticopt (?!search).* {name}\b", text)
+        if is_used and not re.search(rf"(?m)--name {name}$", text):
             library.search(model, name=name)
     if "slow.json" in text:
         assert run("tacticopt doctor --save slow.json") == 0
@@ -113,5 +181,14 @@ def test_a_pages_examples_run(page, desk, tmp_path, monkeypatch):
             (tmp_path / "desk" / "tacticopt.toml").write_text(body)
         elif language == "python" and not NEEDS_MORE.search(body):
             exec(body, names)
-        for line in re.findall(r"(?m)^(?:\$ )?(tacticopt .*)", body):
-            assert NEEDS_MORE.search(line) or run(line) == 0, line
+        for line in re.findall(r"(?m)^(?:\$ )?((?:tacticopt|cp) .*)", body):
+            if line.startswith("cp "):
+                shutil.copy(*line.split()[1:])
+            elif NEEDS_MORE.search(line):
+                continue
+            elif is_unused_search(line, text):
+                check_accepted(line, monkeypatch)
+            else:
+                assert run(line) == 0, line
+    printed = capsys.readouterr().out
+    assert [words for words in PRINTED.get(page, ()) if words not in printed] == []

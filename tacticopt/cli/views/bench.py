@@ -74,6 +74,8 @@ def _print_engine(console: Console, engine: Timed, result: Bench) -> None:
     row("Timed at", engine.timed_at, wrap=False)
     figure = FIGURE_NAMES[result.plan.objective]
     row("Latency", f"{format_latency(engine.latency_ms)}: {figure}, 95% interval", "bold green")
+    if (interval := result.plan.interval_ms) and summary.median_ms > interval:
+        row("", f"It cannot keep up with a launch every {interval:g} ms.", "yellow")
     figures = {
         "min": summary.min_ms,
         "median": summary.median_ms,

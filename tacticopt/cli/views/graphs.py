@@ -3,6 +3,7 @@
 from tacticopt.cli.output import notify
 from tacticopt.core.knobs import format_settings
 from tacticopt.core.request import BACKEND_TITLES
+from tacticopt.core.shape_text import shape_options
 from tacticopt.report.console import make_console, print_row
 from tacticopt.tuning.convert import Conversion
 from tacticopt.tuning.winner_graph import WinnerGraph
@@ -16,7 +17,7 @@ def print_conversion(result: Conversion) -> None:
     print_row(console, "precision", result.precision + by_flag)
     print_row(console, "rewrites", ", ".join(result.rewrites) or "none")
     if result.shapes:
-        print_row(console, "shapes", ", ".join(f"{n} {s}" for n, s in result.shapes.items()))
+        print_row(console, "shapes", shape_options(result.shapes), wrap=False)
     print_row(console, "", "Only a search checks this graph's accuracy and speed.", "dim")
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tacticopt.core.knobs import Settings, format_settings, without_unset
+from tacticopt.core.knobs import CUDA_GRAPH, Settings, format_settings, without_unset
 from tacticopt.core.origins import ON_A_CACHE
 from tacticopt.core.recipe import Recipe
 from tacticopt.core.record import DEFAULT, Record, Trial
@@ -67,7 +67,10 @@ def changes_of(record: Record) -> list[str]:
     if default is None:
         return []
     settings = record.outcome.settings.items()
-    changed = [format_settings({k: v}) for k, v in settings if default.settings.get(k) != v]
+    # Only its trial lists the knobs of 8 bits.
+    listed = next((trial.settings for trial in record.trials if trial.number == default.trial), {})
+    usual = {CUDA_GRAPH: False, **listed, **default.settings}
+    changed = [format_settings({k: v}) for k, v in settings if usual.get(k) != v]
     return [*filter(None, changed), *record.winner.recipe.in_short()]
 
 

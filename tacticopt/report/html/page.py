@@ -31,7 +31,7 @@ from tacticopt.report.html.rewrite_gains import rewrite_gains
 from tacticopt.report.html.runners import runners_of, steps_of
 from tacticopt.report.html.subjects import NightSubject, Subject
 from tacticopt.report.serving import describe_devices
-from tacticopt.report.shapes import accepted_shapes, batch_size, timed_shapes
+from tacticopt.report.shapes import accepted_shapes, batch_size, interface_rows, timed_shapes
 from tacticopt.store.plans import read_plan
 
 
@@ -64,6 +64,7 @@ def _findings(subject: Subject) -> dict[str, Any]:
         "changes": changes_of(record),
         "knobs": knobs,
         "rewrites": rewrite_gains(record, knobs.effects, subject.rewrites),
+        "interface": interface_rows(record),
         "timed_shapes": timed_shapes(record),
         "accepted_shapes": accepted_shapes(record),
         "batch_size": batch_size(record),
