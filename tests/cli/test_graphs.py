@@ -22,7 +22,7 @@ from tacticopt.store.entry import Entry
 from tacticopt.store.keys import Key
 from tacticopt.tuning import convert as converting
 from tests import cases, open_shapes
-from tests.networks import pictures, residual_network, save
+from tests.networks import save
 from tests.store.test_store import TARGET
 
 BATCHES = [{"x": np.random.default_rng(n).normal(size=(4, 16)).astype("f")} for n in range(2)]
@@ -114,8 +114,13 @@ def test_convert_refuses_as_a_search_does(run, rtx, tmp_path, case, words, advic
 
 
 def test_convert_says_which_back_end_quantizes_convolutions(run, rtx, tmp_path):
-    path = save(residual_network(), tmp_path)
-    np.save(tmp_path / "x.npy", pictures(16))
+    rng = np.random.default_rng(0)
+    nodes = [cases.node("Conv", ["x", "k"], "c"), cases.node("Flatten", ["c"], "flat")]
+    nodes += [cases.node("MatMul", ["flat", "w"], "y")]
+    tensors = [cases.value("x", [1, 3, 4, 4])], [cases.value("y", [1, 2])]
+    constants = [cases.weight(rng, "k", (8, 3, 4, 4)), cases.weight(rng, "w", (8, 2))]
+    path = save(cases.model(nodes, *tensors, constants), tmp_path)
+    np.save(tmp_path / "x.npy", rng.normal(size=(4, 3, 4, 4)).astype("f"))
     words = ["--backend", "tensorrt-rtx", "--precision", "int8"]
     refused = run("convert", path, *words, "--inputs", "x.npy", "-o", "a.onnx", status=2)
     assert "only with --backend tensorrt" in refused.stderr
