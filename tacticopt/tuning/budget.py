@@ -81,7 +81,7 @@ class Budget:
             self._origin = self._clock() - spent_s
 
     def preparing(self) -> AbstractContextManager[None]:
-        """The default budget is for builds, so a large dataset's reference does not use it up."""
+        """The default budget is for builds, so the reference and 8-bit analysis do not use it up."""
         limits = self.limits
         is_default = (limits.budget_s, limits.trials, limits.ceiling_s) == (None, None, None)
         return self.paused() if is_default else nullcontext()

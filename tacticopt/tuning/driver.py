@@ -95,7 +95,9 @@ class Driver:
             on_disk = candidates.on_disk(trials)
             candidates.keep_only(self.finals.worth_keeping(on_disk) | self._foundations(on_disk))
             with self.workers.all_devices():
-                proposals, stopped_by = self._next_round(candidates.on_disk(trials))
+                with budget.preparing():
+                    proposals, stopped_by = self._next_round(candidates.on_disk(trials))
+                    self.runner.prepare(proposals)
                 if not proposals:
                     return stopped_by
                 what = "; ".join(self._describe(proposal) for proposal in proposals)
@@ -146,8 +148,10 @@ class Driver:
         history = History(self.space, telling, self.study.notes, builds_left)
         while len(proposals) < self.space.offer.parallel_builds * self.workers.device_count:
             proposal = self.proposer.propose(replace(history, pending=tuple(proposals)), on_disk)
-            if proposal is None:
+            if proposal is None and builds_left >= 1:
                 return proposals, "exhausted"
+            if proposal is None:
+                return proposals, "budget" if self.budget.trials_left(self._trials) > 0 else "trials"
             is_baseline = proposal.origin in self.space.baselines
             if has_engine or proposals:
                 if not is_baseline and self.budget.trials_left(self._trials) <= len(proposals):

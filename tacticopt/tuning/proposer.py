@@ -32,6 +32,9 @@ class Proposer:
 
         if essential := first_new(self._essentials(history, on_disk)):
             return essential
+        if history.builds_left < 1 and history.ranking:
+            # A stage may run the model for minutes, and that for a build that will not happen.
+            return None
         if history.ranking and not self._space.ranking(list(on_disk)):
             # Every engine that passed is gone from disk, and rebuilding has not replaced one.
             return None

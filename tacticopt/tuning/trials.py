@@ -68,6 +68,12 @@ class TrialRunner:
         self._cutoff = self._timeout_s = 0.0
         self._was_cut = False
 
+    def prepare(self, proposals: Sequence[Proposal]) -> None:
+        """Calibrate on the host. A failure is left for the trial to meet again and record."""
+        for proposal in proposals:
+            with suppress(BackendError):
+                self._analysis.eight_bits.calibration_file(proposal.settings)
+
     def run(self, proposals: Sequence[Proposal], seconds: float, timeout_s: float) -> bool:
         """Tell the study of each trial. Returns False if `seconds` ran out and cut any short."""
         self._cutoff = time.monotonic() + seconds

@@ -44,6 +44,13 @@ def test_no_build_is_spent_on_a_recipe_that_would_pass_but_lose_its_lead(branche
     assert result.settings["precision"] == "fp16"
 
 
+def test_nothing_is_simulated_for_a_build_that_the_limit_rules_out(search, layered, tmp_path):
+    options = {"inputs": {"x": tokens(8)}, "precision": "fp16,int8", "progress": Recorder()}
+    record = search(layered(), trials=3, path=save(two_branches(), tmp_path), **options).record
+    assert (record.trials[-1].status, record.effort.stopped_by) == ("rejected", "trials")
+    assert not any("effect" in stage for stage in options["progress"].stages)
+
+
 def test_slow_eight_bits_cost_one_build_and_never_a_slower_winner(branches, monkeypatch):
     monkeypatch.setitem(fake.NODE_COSTS, "int8", 0.99)
     without, allowed = branches("fp16", trials=3), branches(trials=4)
