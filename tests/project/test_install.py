@@ -5,10 +5,12 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.conftest import ROOT
 
@@ -34,6 +36,21 @@ def run(*command, cwd):
     return done.stdout
 
 
+def lend_dependencies(site_packages):
+    """Link in what the project declares and no more, since installing it again takes minutes."""
+    wanted, lent = [*metadata.requires("tacticopt")], set()
+    while wanted:
+        needed = Requirement(wanted.pop())
+        if needed.name in lent or (needed.marker and not needed.marker.evaluate({"extra": ""})):
+            continue
+        lent.add(needed.name)
+        package = metadata.distribution(needed.name)
+        wanted += package.requires or ()
+        for name in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
+            if not (site_packages / name).exists():
+                (site_packages / name).symlink_to(package.locate_file(name))
+
+
 @pytest.fixture(scope="module")
 def fresh(tmp_path_factory):
     """A clone on which the quick start has run. Its environment has no test tools."""
@@ -47,6 +64,8 @@ def fresh(tmp_path_factory):
     identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
     for words in (["init"], ["add", "."], [*identity, "commit", "--no-gpg-sign", "-m", "Clone"]):
         run("git", *words, cwd=clone)
+    run(sys.executable, "-m", "venv", ".venv", cwd=clone)
+    lend_dependencies(next(clone.glob(".venv/**/site-packages")))
     screen = run(sys.executable, "scripts/quickstart.py", "--backend", "cpu", cwd=clone)
     programs = clone / ".venv" / ("Scripts" if os.name == "nt" else "bin")
     return SimpleNamespace(clone=clone, screen=screen, programs=programs)
