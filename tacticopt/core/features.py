@@ -1,5 +1,6 @@
 """The builder features that a user requires of every engine. Each field is a search option."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
@@ -49,6 +50,10 @@ class Features:
     def has_host_code(self) -> bool:
         """Whether the plan carries libraries of its own, which run when it is loaded."""
         return self.embed_plugins or (self.version_compatible and not self.exclude_lean_runtime)
+
+    def embedded(self, plugins: Iterable[str]) -> list[str]:
+        """Of these plugins, the libraries that go into the plan."""
+        return [path for path in plugins if self.embed_plugins and not is_python_plugin(path)]
 
 
 NO_FEATURES = Features()

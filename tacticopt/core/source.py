@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tacticopt.core.features import NO_FEATURES
+from tacticopt.core.features import Features
 from tacticopt.core.interface import Interface
 from tacticopt.core.request import Request
 from tacticopt.core.tensors import ModelInfo
@@ -38,4 +38,6 @@ class Source:
     def for_reference(self) -> "Source":
         """For an engine that stands in for ONNX Runtime, and so has no builder feature."""
         given = self.as_given()
-        return replace(given, request=replace(given.request, features=NO_FEATURES))
+        # It is loaded as the candidates are, and so must find its plugins where they do.
+        features = Features(embed_plugins=self.request.features.embed_plugins)
+        return replace(given, request=replace(given.request, features=features))

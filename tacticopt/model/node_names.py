@@ -51,7 +51,9 @@ def descendants_of(names: Iterable[str], graph: GraphProto) -> set[str]:
 def required_types(graph: GraphProto, rules: Sequence[LayerPrecision]) -> dict[str, str]:
     """The precision of each node that a rule matches, by its own name or by an origin's."""
     found = {}
-    for node in graph.node if rules else ():
+    # Q/DQ nodes are named after their tensors, and have types of their own.
+    layers = (n for n in graph.node if n.op_type not in ("QuantizeLinear", "DequantizeLinear"))
+    for node in layers if rules else ():
         names = {node.name, *origins_of(node)}
         for rule in (each for each in rules if any(map(each.matches, names))):
             found[node.name] = rule.precision

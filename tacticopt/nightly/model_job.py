@@ -141,6 +141,7 @@ class ModelJob:
             warm_start = replace(
                 warm_start, replays=True, cache=ancestor.cache if has_cache else None
             )
+            warm_start = replace(warm_start, calibration_method=ancestor.record.calibration_method)
             if ancestor.record.request.features.refit:
                 plugins = self._search.task.resolved.plugins
                 plan = stored_plan(ancestor.folder, ancestor.record, plugins)

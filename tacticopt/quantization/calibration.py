@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from onnx import NodeProto
 
 from tacticopt.core.recipe import Calibration, Site
 from tacticopt.core.saved_sets import Sets
-from tacticopt.core.tensors import Array
+from tacticopt.core.tensors import Array, ShapeRange
 from tacticopt.model.graph import constants
 from tacticopt.model.node_names import read_with_node_names
 from tacticopt.model.nodes import attributes
@@ -39,15 +39,24 @@ class Method:
 _PLAIN = Method()
 
 
-def calibrate(path: Path, sets: Sets) -> Calibration | None:
+def calibrate(
+    path: Path, sets: Sets, shapes: Mapping[str, ShapeRange] | None = None
+) -> Calibration | None:
     """Max calibration, or None if ONNX Runtime cannot run the model."""
-    return Calibrator(path, sets).calibration()
+    return Calibrator(path, sets, shapes).calibration()
 
 
 class Calibrator:
     """Runs the model once, and can then give the calibration of any method."""
 
-    def __init__(self, path: Path, sets: Sets) -> None:
+    def __init__(
+        self, path: Path, sets: Sets, shapes: Mapping[str, ShapeRange] | None = None
+    ) -> None:
+        """`shapes` are the engine's, whose optimum may be larger than the sets."""
+        first = next(iter(sets), {})
+        ranges = {name: each for name, each in (shapes or {}).items() if name in first}
+        growths = (math.prod(each.opt) / max(1, first[name].size) for name, each in ranges.items())
+        self._growth = max([1.0, *growths])
         self._folder = path.parent
         self._graph = graph = read_with_node_names(path).graph
         self._stored = constants(graph)
@@ -124,7 +133,7 @@ class Calibrator:
     def _is_worthwhile(self, place: Place) -> bool:
         """A product of a single row uses no tensor core, so Q/DQ would only slow it."""
         seen: Activity = self._activity[place.tensor]
-        is_one_row = place.kind == "product" and seen.size <= self._width(place.node)
+        is_one_row = place.kind == "product" and self._growth * seen.size <= self._width(place.node)
         return math.isfinite(seen.peak) and not is_one_row
 
     def _peaks(self, place: Place) -> Array | None:

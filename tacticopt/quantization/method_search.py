@@ -29,3 +29,8 @@ def least_error_calibration(
     for clipping in CLIPPINGS:
         error(replace(smoothed, clipping=clipping))
     return replace(min(distinct.values(), key=lambda each: errors[each.method]), errors=errors)
+
+
+def method_named(words: str | None) -> Method | None:
+    methods = (Method(clipping, alpha) for clipping in CLIPPINGS for alpha in _ALPHAS)
+    return next((method for method in methods if str(method) == words), None)

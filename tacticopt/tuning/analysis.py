@@ -19,7 +19,12 @@ from tacticopt.tuning.eight_bit_analysis import EightBitAnalysis
 
 class Analysis:
     def __init__(
-        self, source: Source, sets: ValidationSets, offer: Offer, progress: Progress
+        self,
+        source: Source,
+        sets: ValidationSets,
+        offer: Offer,
+        progress: Progress,
+        calibration_method: str | None = None,
     ) -> None:
         self._source = source
         self._sets = sets
@@ -27,7 +32,7 @@ class Analysis:
         self._float_nodes = cache(float_nodes)
         self._beyond_fp16 = cache(self._find_beyond_fp16)
         self._applied = cache(applied_rewrites)
-        self.eight_bits = EightBitAnalysis(source, sets, offer, progress)
+        self.eight_bits = EightBitAnalysis(source, sets, offer, progress, calibration_method)
 
     def float_nodes(self, settings: Settings) -> list[str]:
         return self._float_nodes(rewritten_graph(self._source, settings))

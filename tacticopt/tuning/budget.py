@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from tacticopt.core.errors import InputError
+from tacticopt.core.origins import REFIT
 from tacticopt.core.record import Record, Trial
 
 _DEFAULT_BUILDS = 12
@@ -81,7 +82,7 @@ class Budget:
             self._origin = self._clock() - spent_s
 
     def preparing(self) -> AbstractContextManager[None]:
-        """The default budget is for builds, so the reference and 8-bit analysis do not use it up."""
+        """The default budget is for builds, so the reference and calibration do not use it up."""
         limits = self.limits
         is_default = (limits.budget_s, limits.trials, limits.ceiling_s) == (None, None, None)
         return self.paused() if is_default else nullcontext()
@@ -97,7 +98,7 @@ class Budget:
         """Return the time limit. With no limits given, it allows a dozen builds like the first."""
         if self.limits.budget_s is not None or self.limits.trials is not None:
             return self.limits.budget_s
-        first = next((trial.seconds for trial in trials if trial.status != "failed"), None)
+        first = next((trial.seconds for trial in _built(trials)), None)
         shortest, longest = _DEFAULT_RANGE_S
         return None if first is None else min(longest, max(shortest, _DEFAULT_BUILDS * first))
 
@@ -109,14 +110,17 @@ class Budget:
 
     def timeout_s(self, trials: Sequence[Trial]) -> float:
         """How long a step may take before it counts as hung."""
-        slowest = max((trial.seconds for trial in trials if trial.status != "failed"), default=None)
+        slowest = max((trial.seconds for trial in _built(trials)), default=None)
         if self.limits.trial_timeout_s or slowest is None:
             return self.limits.trial_timeout_s or _FIRST_TIMEOUT_S
         return max(_SHORTEST_TIMEOUT_S, _TIMEOUT_FACTOR * slowest)
 
 
 def expected_trial_s(trials: Sequence[Trial]) -> float:
-    whole = [
-        trial.seconds for trial in trials if trial.status != "failed" and trial.same_as is None
-    ]
+    whole = [trial.seconds for trial in _built(trials) if trial.same_as is None]
     return max(whole[-3:], default=0.0)
+
+
+def _built(trials: Sequence[Trial]) -> list[Trial]:
+    """The trials that show how long a build takes. A refit is far quicker than any."""
+    return [trial for trial in trials if trial.status != "failed" and trial.origin != REFIT]

@@ -1,6 +1,7 @@
 """`tacticopt convert`: the graph of a search's first candidate at one precision, with no GPU."""
 
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from tacticopt.backends.tensorrt.network_typing import is_strong
 from tacticopt.backends.tensorrt.offers import make_offer
 from tacticopt.backends.tensorrt.release import Release
 from tacticopt.core.errors import InputError, MachineError
-from tacticopt.core.knobs import PRECISION, Offer, Settings
+from tacticopt.core.knobs import PRECISION, STRONGLY_TYPED, Offer, Settings
 from tacticopt.core.progress import Progress
 from tacticopt.core.recipe import EIGHT_BITS, NO_RECIPE, eight_bit_type
 from tacticopt.core.request import Request
@@ -56,7 +57,9 @@ class _GraphKnobs:
     def offer(self, model: ModelInfo, request: Request) -> Offer:
         offer = make_offer(self.library, _CAPABILITY, model, request)
         own = tuple(
-            k for k in offer.knobs if k.name == PRECISION or k.is_bundled or k.needs_eight_bits
+            k
+            for k in offer.knobs
+            if k.name in (PRECISION, STRONGLY_TYPED) or k.is_bundled or k.needs_eight_bits
         )
         others = (k.name for k in offer.knobs if k not in own)
         reasons = dict.fromkeys(others, "it is a builder setting, and changes no graph")
@@ -75,7 +78,8 @@ def convert(
     resolved = resolve_or_advise(options, model, _GraphKnobs(library), path, progress)
     request, settings = resolved.request, _first_settings(resolved)
     check_input_sizes(model.inputs, request.shapes)
-    for notice in resolved.notices:
+    is_typed = is_strong(library, settings)
+    for notice in (*_typing_notices(library, is_typed), *resolved.notices):
         progress.notice(notice)
     with tempfile.TemporaryDirectory() as scratch:
         source = Source(path, model, request, resolved.plugins, Path(scratch))
@@ -97,7 +101,7 @@ def convert(
             source.as_given(),
             settings,
             NO_RECIPE,
-            is_typed := is_strong(library, settings),
+            is_typed,
             kinds,
             unparsed=library.unparsed_operators,
             qdq_form=library.qdq_form,
@@ -118,17 +122,22 @@ def _library(backend: str, progress: Progress) -> Library:
     except MachineError as error:
         library = Release(backend, _ASSUMED_VERSIONS[backend])
         progress.notice(f"{error.cause} So its parser does not check the model's operators.")
-    if not library.strongly_typed:
-        progress.notice(
+    return library
+
+
+def _typing_notices(library: Library, is_typed: bool) -> Iterator[str]:
+    if not is_typed:
+        yield (
             f"The installed {library.title} is weakly typed: precision is a builder flag there, "
             "such as trtexec's --fp16. So the graph's float types are left as they are."
         )
+    elif not library.strongly_typed:
+        yield "This graph holds its own types, so build it with trtexec's --stronglyTyped."
     elif not library.is_rtx:
-        progress.notice(
+        yield (
             "This is the strongly typed graph that TensorRT 11 gets. "
-            "Up to TensorRT 10, a search sets a builder flag instead."
+            "Up to TensorRT 10, a search mostly sets a builder flag instead."
         )
-    return library
 
 
 def _one_precision(options: Options) -> str | None:

@@ -151,7 +151,9 @@ class Driver:
             if proposal is None and builds_left >= 1:
                 return proposals, "exhausted"
             if proposal is None:
-                return proposals, "budget" if self.budget.trials_left(self._trials) > 0 else "trials"
+                return proposals, "budget" if self.budget.trials_left(
+                    self._trials
+                ) > 0 else "trials"
             is_baseline = proposal.origin in self.space.baselines
             if has_engine or proposals:
                 if not is_baseline and self.budget.trials_left(self._trials) <= len(proposals):

@@ -18,7 +18,7 @@ from tacticopt.core.source import Source
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.model.node_names import read_with_node_names, required_types
 from tacticopt.quantization.calibration import Calibrator, calibrate
-from tacticopt.quantization.method_search import least_error_calibration
+from tacticopt.quantization.method_search import least_error_calibration, method_named
 from tacticopt.quantization.savings import Group, groups_of
 from tacticopt.quantization.simulation import Simulation
 from tacticopt.rewrites.pipeline import rewritten_graph
@@ -31,15 +31,24 @@ _STEADY_GATES = ("abs", "cosine")
 
 class EightBitAnalysis:
     def __init__(
-        self, source: Source, sets: ValidationSets, offer: Offer, progress: Progress
+        self,
+        source: Source,
+        sets: ValidationSets,
+        offer: Offer,
+        progress: Progress,
+        method: str | None = None,
     ) -> None:
+        """`method` names a calibration method, which then is not searched."""
+        self._method = method
         self._source, self._sets, self._offer, self._progress = source, sets, offer, progress
         self._graphs: dict[str, _Graph] = {}
 
     def can_quantize(self, settings: Settings) -> bool:
         """Whether the graph has a layer for this 8-bit precision, and ONNX Runtime runs it."""
         first = self._sets.all.select(self._sets.split.calibration[:1])
-        found = calibrate(rewritten_graph(self._source, settings), first)
+        found = calibrate(
+            rewritten_graph(self._source, settings), first, self._source.request.shapes
+        )
         return bool(found and found.of_kinds(self._kinds(settings)).under(settings).sites)
 
     def calibration_file(self, settings: Settings) -> Path | None:
@@ -70,7 +79,7 @@ class EightBitAnalysis:
             (folder := self._source.scratch / name).mkdir(exist_ok=True)
             path, kinds = rewritten_graph(self._source, settings), self._kinds(settings)
             self._graphs[name] = _Graph(
-                self._source, path, folder, kind, kinds, self._sets, self._progress
+                self._source, path, folder, kind, kinds, self._sets, self._progress, self._method
             )
         return self._graphs[name]
 
@@ -87,11 +96,13 @@ class _Graph:
         kinds: Sequence[str],
         sets: ValidationSets,
         progress: Progress,
+        method: str | None,
     ) -> None:
         self._path, self._folder, self._kind, self._kinds = path, folder, kind, kinds
         self._sets, self._progress = sets, progress
         outputs, request = source.model.outputs, source.request
-        self._rules = request.features.layer_precisions
+        self._rules, self._shapes = request.features.layer_precisions, request.shapes
+        self._method = method
         steady = {name: gate for name, gate in request.gates.items() if gate in _STEADY_GATES}
         self._l2 = Gate(outputs, {}, request.tolerance)
         self._steady = Gate(outputs, steady, request.tolerance)
@@ -103,7 +114,7 @@ class _Graph:
         if not (path := self._folder / CALIBRATION_FILE).exists():
             self._progress.stage("Calibrating for 8 bits")
             save_sets(inputs := self._folder / "inputs.npz", self._sets.for_calibration())
-            calibrator = Calibrator(self._path, SavedSets(inputs))
+            calibrator = Calibrator(self._path, SavedSets(inputs), self._shapes)
             inputs.unlink()
             found = calibrator.calibration() or Calibration()
             # FP8 has range to spare, so neither clipping nor smoothing helps it.
@@ -129,6 +140,8 @@ class _Graph:
         return self._errors.of(self._simulation(form), [nodes], self._steady, stage)[0]
 
     def _best_calibration(self, calibrator: Calibrator, plain: Calibration) -> Calibration:
+        if named := method_named(self._method):
+            return calibrator.calibration(named) or plain
         errors = self._errors_for(plain)
 
         def error_of(calibration: Calibration) -> float:

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from tacticopt.accuracy.gate import Judgement
 from tacticopt.backends.protocol import Plan
+from tacticopt.core.knobs import PRECISION
 from tacticopt.core.progress import Progress
+from tacticopt.core.recipe import eight_bit_type
 from tacticopt.core.record import Accuracy
 from tacticopt.core.saved_sets import SavedSets
 from tacticopt.data.validation_sets import ValidationSets
@@ -62,7 +64,9 @@ class EngineCheck:
             self.progress.advance("Judging", done := done + len(chunk), len(self.indexes))
             if wait is None:
                 break
-            may_drop = self.is_first and number < _EARLY_VERDICTS
+            # An 8-bit engine's error is advice on the tolerance, and steers the engine's repair.
+            is_float = not eight_bit_type(self.plan.settings.get(PRECISION))
+            may_drop = self.is_first and is_float and number < _EARLY_VERDICTS
             is_hopeless = may_drop and self.judgement.is_hopeless()
             step = wait(_PATIENCE * step.seconds)
             seconds += step.seconds

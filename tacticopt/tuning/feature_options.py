@@ -96,9 +96,10 @@ def _check_together(features: Features, plugins: Sequence[Path]) -> None:
     for is_asked, option, is_met, other in needs:
         if is_asked and not is_met:
             raise InputError(f"{option} needs {other}.", "Add it, or leave both out.")
-    if has_dla and (features.weight_streaming or features.hardware_compatibility):
+    has_bf16 = any(each.precision == "bf16" for each in features.layer_precisions)
+    if has_dla and (features.weight_streaming or features.hardware_compatibility or has_bf16):
         raise InputError(
-            "A DLA engine can neither stream weights nor be hardware-compatible.",
+            "A DLA engine can neither stream weights, be hardware-compatible, nor use BF16.",
             "Drop --dla-core, or the other option.",
         )
 

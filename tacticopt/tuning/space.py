@@ -82,7 +82,7 @@ class Space:
     def allows(self, settings: Settings) -> bool:
         return all(
             value in self._restricted[name]
-            for name, value in settings.items()
+            for name, value in self._in_effect(settings).items()
             if name in self._restricted
         )
 
@@ -148,7 +148,9 @@ class Space:
 
     def settings_of(self, contender: Contender) -> Settings:
         launch = {CUDA_GRAPH: contender.launch == GRAPH} if self.has_graphs else {}
-        settings = without_unset({**contender.trial.settings, **launch})
+        return self._in_effect(without_unset({**contender.trial.settings, **launch}))
+
+    def _in_effect(self, settings: Settings) -> Settings:
         if eight_bit_type(settings.get(PRECISION)):
             return settings
         idle = {knob.name for knob in self.knobs if knob.needs_eight_bits}

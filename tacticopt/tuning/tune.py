@@ -62,7 +62,7 @@ def tune(
         validator = Validator(source, resolved, sets, reference, workers, progress)
         for notice in (*offer.notices, *validator.notices):
             progress.notice(notice)
-        analysis = Analysis(source, sets, offer, progress)
+        analysis = Analysis(source, sets, offer, progress, warm_start.calibration_method)
         request = _with_usable_precisions(resolved, source.model, analysis, progress)
         routes = (
             workers.call(Jobs.routes, RoutesJob(request), timeout_s) if offer.has_routes else ()

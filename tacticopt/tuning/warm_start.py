@@ -27,6 +27,8 @@ class WarmStart:
     recipe: Recipe = NO_RECIPE
     # The earlier winner's engine, if it can take new weights. A replay then tries that first.
     refittable: Plan | None = None
+    # A replay keeps it, since another method may change the graph, and the nodes that harm.
+    calibration_method: str | None = None
 
     def with_trade_off(self, key: Key, records: Iterable[Record]) -> "WarmStart":
         """Begin with an 8-bit engine that passes, if a search at another tolerance found one."""

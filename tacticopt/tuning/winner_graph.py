@@ -6,18 +6,18 @@ from pathlib import Path
 
 from onnx import GraphProto
 
-from tacticopt.backends.tensorrt.network_typing import is_strong
+from tacticopt.backends.tensorrt.network_typing import was_strong
 from tacticopt.backends.tensorrt.release import Release
 from tacticopt.backends.tensorrt.trtexec import Trtexec, command_for_graph
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import existing_file, is_file_of
 from tacticopt.core.knobs import PRECISION, Settings
 from tacticopt.core.profiles import Profile, built_profiles
-from tacticopt.core.recipe import CALIBRATION_FILE, Recipe, eight_bit_type
+from tacticopt.core.recipe import CALIBRATION_FILE, PLAIN_QDQ, Recipe, eight_bit_type
 from tacticopt.core.record import EXPERT, Record
 from tacticopt.core.source import Source
 from tacticopt.model.graph import all_nodes
-from tacticopt.model.node_names import descendants_of
+from tacticopt.model.node_names import descendants_of, required_types
 from tacticopt.rewrites.pipeline import model_for, with_interface
 from tacticopt.rewrites.precision.guards import is_marked
 from tacticopt.rewrites.registry import rewrites_in
@@ -80,16 +80,19 @@ def export_graph(entry: Entry, model: Path, output: Path, force: bool) -> Winner
             source,
             settings,
             recipe,
-            is_strong(library, settings),
+            was_strong(record),
             kinds,
             unparsed=library.unparsed_operators,
-            qdq_form=library.qdq_form,
+            # Release 0.1.0 recorded no method, and wrote the plain form for every TensorRT.
+            qdq_form=library.qdq_form if record.calibration_method else PLAIN_QDQ,
             plain_flag=_is_expert(record),
         )
         written, folder = read_for(library, path)
         files = destination.write(written, folder)
-    in_fp32 = set() if is_strong(library, settings) else _fp32_layers(written.graph, recipe)
-    build = command_for_graph(record, output, _fixed_inputs(written.graph), sorted(in_fp32))
+    in_fp32 = set() if was_strong(record) else _fp32_layers(written.graph, recipe)
+    rules = () if was_strong(record) else record.request.features.layer_precisions
+    fixed, required = _fixed_inputs(written.graph), required_types(written.graph, rules)
+    build = command_for_graph(record, output, fixed, sorted(in_fp32), required)
     rewrites = [spec.knob for spec in rewrites_in(settings)]
     return WinnerGraph(files, rewrites, settings, profiles, build)
 

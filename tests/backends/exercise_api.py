@@ -4,7 +4,6 @@ Usage: python -m tests.backends.exercise_api MODULE BACKEND. It is a process of 
 only one version can be imported at a time.
 """
 
-import _ctypes
 import importlib
 import json
 import sys
@@ -134,10 +133,11 @@ def _feature(runtime, builder, folder, features):
     """What a build and a load set for the features, or why they were refused."""
     trt, path = runtime.library.trt, save(residual_network(), folder)
     trt.dla_cores = 2
-    libraries = [_ctypes.__file__] * ("embed_plugins" in features)
+    # No library at all, so it fails if it ever reaches the process's own loader.
+    libraries = [path] * ("embed_plugins" in features)
     try:
         source = source_of(path, builder, folder, features=features, plugins=libraries)
-        builder.inspect(source := replace(source, plugins=tuple(libraries)))
+        builder.inspect(source := replace(source, plugins=tuple(map(str, libraries))))
     except InputError as error:
         return error.cause
     settings = {
@@ -145,7 +145,8 @@ def _feature(runtime, builder, folder, features):
     }
     builder.build(source, settings, folder)
     config, network = trt.configs[-1], trt.networks[-1]
-    plan = Plan(folder / "model.engine", None, settings, features=source.request.features)
+    plan = Plan(folder / "model.engine", None, settings, (), source.plugins)
+    plan = replace(plan, features=source.request.features)
     runtime.open(plan).close()
     if "refit" in features and hasattr(trt.real, "OnnxParserRefitter"):
         builder.refit(source, settings, folder, plan, Recipe())

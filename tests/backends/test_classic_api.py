@@ -172,5 +172,5 @@ def test_no_name_in_the_source_escapes_these_checks():
                 ):
                     written.add(node.attr)
     assert len(written) > 60
-    # These two need a plugin library; the report's `loads_plugins` looks them up.
-    assert written - checked == {"IPluginRegistry", "get_plugin_registry"}
+    # It needs a plugin library; the report's `loads_plugins` looks it up.
+    assert written - checked == {"IPluginRegistry"}

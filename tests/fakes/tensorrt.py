@@ -98,6 +98,9 @@ class Builder:
         self.logger = logger
         self.num_DLA_cores = module.dla_cores
 
+    def get_plugin_registry(self):
+        return self.module.plain("IPluginRegistry", load_library=lambda path: object())
+
     def create_network(self, flags):
         return self.module.make("INetworkDefinition", flags)
 
@@ -196,6 +199,9 @@ class OnnxParser:
 
     def set_flag(self, flag):
         self.network.parser_flags.append(flag.name)
+
+    def get_used_vc_plugin_libraries(self):
+        return []
 
     def parse_from_file(self, path):
         self.network.path = path

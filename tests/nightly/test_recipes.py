@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tacticopt.tuning.budget import Budget, Limits
 from tests import cases
 from tests.fakes.layered import MIB
 from tests.networks import pictures, residual_network, save
@@ -83,4 +84,15 @@ def test_new_weights_are_refitted_and_a_build_is_the_fallback(site, layered, fau
     assert result.speedup is not None
     assert [trial.origin for trial in record.trials] == ["refit", *["replay"] * bool(fault)]
     assert len(site.builds) == bool(fault)
+    assert Budget(Limits()).timeout_s(record.trials[:1]) == Budget(Limits()).timeout_s([])
     assert any("refit did not pass" in notice for notice in record.notices) == bool(fault)
+
+
+def test_a_float_winner_is_replayed_whatever_the_8_bit_knobs_are_set_to(site, layered):
+    np.save(site.folder / "pictures.npy", pictures(8))
+    options = ('precision = "fp16,int8"', 'inputs = "pictures.npy"', "tolerance = 0.003")
+    site.configure(*options, 'set = "quantize_attention=on"', trials="trials = 1")
+    for outlier in (1.0, 2.0):
+        save(residual_network(outlier=outlier), site.folder, "a")
+        result = site.one(layered())
+    assert (result.reason, len(site.builds)) == ("new weights", 1)

@@ -7,7 +7,10 @@ import onnx
 import pytest
 from onnx import TensorProto
 
+from tacticopt.core.features import LayerPrecision
 from tacticopt.core.recipe import PLAIN_QDQ, QdqForm
+from tacticopt.core.tensors import ShapeRange
+from tacticopt.model.node_names import required_types
 from tacticopt.quantization.calibration import Calibrator, Method, calibrate
 from tacticopt.quantization.qdq import quantize_model
 from tacticopt.rewrites.mixed_precision import convert_model
@@ -93,3 +96,20 @@ def test_a_product_too_small_for_tensor_cores_is_skipped(
     built = model([node("MatMul", ["x", "w"], "y")], *tensors, [weight(rng, "w", (width, outputs))])
     found = calibrate(save(built, tmp_path), [{"x": np.ones((rows, width), "f")}])
     assert bool(found.sites) == is_quantized
+
+
+def test_rows_are_counted_at_the_shape_that_is_tuned_for(tmp_path):
+    tensors = [value("x", ["n", 16])], [value("y", ["n", 16])]
+    built = model(
+        [node("MatMul", ["x", "w"], "y")],
+        *tensors,
+        [weight(np.random.default_rng(0), "w", (16, 16))],
+    )
+    shapes = {"x": ShapeRange((1, 16), (64, 16), (64, 16))}
+    assert calibrate(save(built, tmp_path), [{"x": np.ones((1, 16), "f")}], shapes).sites
+
+
+def test_a_layer_precision_never_applies_to_a_qdq_node(tmp_path):
+    graph, _ = written(save(attention_block(), tmp_path))
+    assert any(each.name.startswith("normed/") for each in graph.node)
+    assert required_types(graph, [LayerPrecision("normed*", "fp32")]) == {"normed_node": "fp32"}

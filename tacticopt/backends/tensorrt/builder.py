@@ -10,21 +10,21 @@ from typing import Any
 
 from tacticopt.backends.protocol import Built, Plan
 from tacticopt.backends.tensorrt.configure import Configurator
-from tacticopt.backends.tensorrt.features import check_dla_core, set_formats
+from tacticopt.backends.tensorrt.features import check_dla_core, load_into, set_formats
 from tacticopt.backends.tensorrt.layer_types import constrain_types
 from tacticopt.backends.tensorrt.library import Library, deprecations_accepted
 from tacticopt.backends.tensorrt.loaded import LoadedEngine
 from tacticopt.backends.tensorrt.network_typing import is_strong, must_be_strong
 from tacticopt.backends.tensorrt.offers import make_offer, precision_knob
 from tacticopt.backends.tensorrt.operators import check_kernels, cure_for_unparsed
-from tacticopt.backends.tensorrt.parsing import optimization_profile, parse
+from tacticopt.backends.tensorrt.parsing import optimization_profile, parse, parse_with_parser
 from tacticopt.backends.tensorrt.refit import refit_from_file, refit_from_network, refits_from_files
 from tacticopt.backends.tensorrt.routes import read_routes
 from tacticopt.backends.tensorrt.runtime import ENGINE_FILE, TIMING_CACHE_FILE
 from tacticopt.backends.tensorrt.tactics import steering
 from tacticopt.backends.tensorrt.timing_cache import attach_cache, merge_caches
 from tacticopt.core.errors import BackendError, InputError, MachineError
-from tacticopt.core.features import WEIGHTS_DATA_FILE, WEIGHTS_GRAPH_FILE, is_python_plugin
+from tacticopt.core.features import WEIGHTS_DATA_FILE, WEIGHTS_GRAPH_FILE
 from tacticopt.core.knobs import PRECISION, STRONGLY_TYPED, Offer, Route, Settings
 from tacticopt.core.profiles import profiles_of
 from tacticopt.core.recipe import NO_RECIPE, Recipe
@@ -51,7 +51,7 @@ class TensorRTBuilder:
 
     def inspect(self, source: Source) -> list[str]:
         with self._device(), deprecations_accepted():
-            builder = self._new_builder(source.plugins)
+            builder = self._builder_for(source)
             check_dla_core(builder, source.request.features.dla_core)
             _check_layer_precisions(self._library, source)
             check_kernels(self._library, builder, source)
@@ -81,20 +81,23 @@ class TensorRTBuilder:
         """A full `timing_cache` replays the choices of the build that filled it."""
         library, features = self._library, source.request.features
         settings = self._with_typing(source, settings)
-        path, is_typed = (
-            self._graph_to_parse(source, settings, recipe, folder),
-            is_strong(library, settings),
-        )
+        path = self._graph_to_parse(source, settings, recipe, folder)
+        is_typed = is_strong(library, settings)
         with ExitStack() as stack:
             started = time.monotonic()
             stack.enter_context(self._device())
             stack.enter_context(deprecations_accepted())
-            builder = self._new_builder(source.plugins)
-            network = parse(library, builder, path, source, is_typed)
+            builder = self._builder_for(source)
+            network, parser = parse_with_parser(library, builder, path, source, is_typed)
             config = builder.create_builder_config()
             (configurator := Configurator(library, config)).apply(settings, source.request)
-            if features.embed_plugins:
-                configurator.embed([each for each in source.plugins if not is_python_plugin(each)])
+            embedded = features.embedded(source.plugins)
+            if features.version_compatible and not features.exclude_lean_runtime:
+                # The parser makes plugins of a few operators, which another version may lack.
+                load_into(library, builder, used := list(parser.get_used_vc_plugin_libraries()))
+                embedded += used
+            if embedded:
+                configurator.embed(embedded)
             rules = features.layer_precisions
             if not is_typed and (recipe.fp32_nodes or rules or path != source.path):
                 constrain_types(library.trt, network, config, path, recipe.fp32_nodes, rules)
@@ -138,7 +141,7 @@ class TensorRTBuilder:
                 if refits_from_files(library):
                     refit_from_file(library, loaded.engine, path)
                 else:
-                    builder = self._new_builder(source.plugins)
+                    builder = self._builder_for(source)
                     refit_from_network(
                         library, loaded.engine, parse(library, builder, path, source)
                     )
@@ -205,6 +208,16 @@ class TensorRTBuilder:
 
     def _device(self) -> AbstractContextManager[None]:
         return self._driver.activate() if self._driver else nullcontext()
+
+    def _builder_for(self, source: Source) -> Any:
+        """A library that goes into the plan stays out of the global registry.
+
+        Loading the engine registers the plan's own copy, which a second one would clash with.
+        """
+        embedded = source.request.features.embedded(source.plugins)
+        builder = self._new_builder([path for path in source.plugins if path not in embedded])
+        load_into(self._library, builder, embedded)
+        return builder
 
     def _new_builder(self, plugins: Sequence[str]) -> Any:
         library = self._library

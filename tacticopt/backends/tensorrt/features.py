@@ -81,6 +81,9 @@ def check_features(library: Library, capability: tuple[int, int], features: Feat
                 f"{option} needs {needed}. This is {here}.",
                 "Leave it out, or search on such a machine.",
             )
+    for word in (*features.input_formats.values(), *features.output_formats.values()):
+        if not hasattr(trt.TensorFormat, word.upper()):
+            raise InputError(f"{library.title} has no format {word}.", "Choose another.")
     known = preview_features(library) if features.preview else {}
     for name in (each for each in features.preview if each not in known):
         names = [member.name for member in known.values()]
@@ -93,6 +96,15 @@ def check_dla_core(builder: Any, core: int | None) -> None:
             f"There is no DLA core {core}: this machine has {count}, numbered from 0.",
             "Search on a Jetson or DRIVE board that has DLA, or leave --dla-core out.",
         )
+
+
+def load_into(library: Library, builder: Any, libraries: Iterable[str]) -> None:
+    for path in libraries:
+        if builder.get_plugin_registry().load_library(path) is None:
+            raise InputError(
+                library.failure(f"cannot put {path} into a plan").cause,
+                "The library must export getCreators or getPluginCreators, and setLoggerFinder.",
+            )
 
 
 def builder_flags(features: Features) -> list[str]:

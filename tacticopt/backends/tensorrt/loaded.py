@@ -74,7 +74,8 @@ class LoadedEngine:
     def _load(self) -> None:
         library = self._library
         logger = library.logger
-        library.load_plugins(self._plan.plugins)
+        inside = self._plan.features.embedded(self._plan.plugins)
+        library.load_plugins([path for path in self._plan.plugins if path not in inside])
         library.forget_complaints()
         plan, runtime = self._plan, library.trt.Runtime(logger)
         if runs_host_code := plan.allows_host_code or plan.features.has_host_code:

@@ -45,6 +45,11 @@ def make_offer(
 ) -> Offer:
     if request.features != NO_FEATURES:
         check_features(library, capability, request.features)
+    if model.quantized == "fp8" and request.features.hardware_compatibility == AMPERE_PLUS:
+        raise InputError(
+            f"{model.file_name} is quantized to FP8, which Ampere GPUs lack.",
+            "Give --hardware-compatibility same-compute-capability.",
+        )
     sources = _tactic_sources_knob(library, model, request)
     ways = layouts(request)
     # RTX runs a profile with a range of shapes as slowly as the `wide` profile.
@@ -115,16 +120,17 @@ def precision_knob(
     library: Library, capability: tuple[int, int], model: ModelInfo, request: Request
 ) -> Knob:
     is_ampere, is_strong = capability >= _AMPERE, must_be_strong(library, model, request)
+    needs_half = not is_strong and _needs_the_fp16_flag(request)
     fallbacks: tuple[str, ...] = ()
     if model.quantized:
         # Casts between a Q/DQ pair and its layer would undo the quantization, so no graph pass.
         with_half = not is_strong or model.precision == "fp16"
-        values = [model.quantized] if model.precision == "fp32" else []
+        values = [model.quantized] if model.precision == "fp32" and not needs_half else []
         values += [f"{model.quantized}+fp16"] if with_half or not values else []
         default, expert = values[0], values[-1]
     elif model.precision in ("fp16", "bf16"):
         values, default, expert = [model.precision], model.precision, model.precision
-    elif not is_strong and _needs_the_fp16_flag(request):
+    elif needs_half:
         values, default, expert = ["fp16"], "fp16", "fp16"
     else:
         has_bf16 = is_ampere and (is_strong or library.has_flag("BF16"))
@@ -147,7 +153,7 @@ def precision_knob(
         on_request=tuple(
             value
             for kind in _quantizable(library, capability, model, request)
-            for value in (f"{kind}+fp16", kind)
+            for value in (f"{kind}+fp16", kind)[: 1 if needs_half else 2]
         ),
         is_structural=True,
     )

@@ -14,6 +14,12 @@ from tacticopt.core.tensors import accepted_range
 def parse(
     library: Library, builder: Any, path: Path, source: Source, is_strong: bool = False
 ) -> Any:
+    return parse_with_parser(library, builder, path, source, is_strong)[0]
+
+
+def parse_with_parser(
+    library: Library, builder: Any, path: Path, source: Source, is_strong: bool
+) -> tuple[Any, Any]:
     features = source.request.features
 
     def start() -> tuple[Any, Any]:
@@ -30,7 +36,7 @@ def parse(
         # The parser takes a declared 0 for a fixed size, and the copy below leaves it open.
         inputs = map(network.get_input, range(network.num_inputs))
         if not any(0 in tuple(tensor.shape) for tensor in inputs):
-            return network
+            return network, parser
     # TensorRT 8 cannot read local functions, and no version reads an opset below 7.
     from tacticopt.model.compatibility import make_compatible
 
@@ -38,7 +44,7 @@ def parse(
     network, parser = start()
     if parser.parse(data, str(folder / path.name)):
         library.forget_complaints()
-        return network
+        return network, parser
     if not parser.num_errors:
         raise library.failure("cannot parse the model")
     error = parser.get_error(0)

@@ -1,14 +1,14 @@
 """A record's winning settings as a trtexec command."""
 
 import shlex
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tacticopt.backends.tensorrt import knobs
 from tacticopt.backends.tensorrt.feature_flags import feature_flags
-from tacticopt.backends.tensorrt.network_typing import is_strong
-from tacticopt.backends.tensorrt.release import STRONGLY_TYPED, Release, release_of
+from tacticopt.backends.tensorrt.network_typing import was_strong
+from tacticopt.backends.tensorrt.release import STRONGLY_TYPED, release_of
 from tacticopt.backends.tensorrt.routes import spell_route
 from tacticopt.core.commands import spell_shapes, spell_sources
 from tacticopt.core.features import is_python_plugin
@@ -58,7 +58,7 @@ def trtexec_for(record: Record, reference: str = "ENTRY") -> Trtexec | None:
     words = ["trtexec", f"--onnx={record.model_path}", *shapes]
     if _has_input_flag(record) or record.request.features.input_formats:
         words.append(_formats(record, "input"))
-    words += _layer_flags(record, ())
+    words += _layer_flags(_named_layers(record), is_required=True)
     words += _flags(record)
     return Trtexec(shlex.join(words), tuple(notes))
 
@@ -72,7 +72,11 @@ def graph_export_command(record: Record, reference: str) -> str | None:
 
 
 def command_for_graph(
-    record: Record, graph: Path, fixed_inputs: Collection[str], fp32_layers: Sequence[str]
+    record: Record,
+    graph: Path,
+    fixed_inputs: Collection[str],
+    fp32_layers: Sequence[str],
+    required: Mapping[str, str] | None = None,
 ) -> Trtexec:
     """The command that builds an exported graph. trtexec refuses shapes for a fixed input."""
     holders = {spec.name for spec in record.model.inputs if spec.holds_shape}
@@ -83,7 +87,9 @@ def command_for_graph(
         return Trtexec(shlex.join(words), ("The command has the shapes, and no other setting.",))
     if record.request.features.input_formats:
         words.append(_formats(record, "input"))
-    words += _layer_flags(record, fp32_layers)
+    words += _layer_flags(
+        {**dict.fromkeys(fp32_layers, "fp32"), **(required or {})}, bool(required)
+    )
     notes = [f"No flag gives the rest of this engine: {rest}." for rest in _other_profiles(record)]
     return Trtexec(shlex.join(["trtexec", *words, *_flags(record)]), (_REPLAY_NOTE, *notes))
 
@@ -91,29 +97,29 @@ def command_for_graph(
 def _is_lowered(record: Record) -> bool:
     """Whether the builder was given the graph in a lower float type than the model's."""
     floats = float_type(record.outcome.settings[PRECISION])
-    return _is_strong(record) and floats in ("fp16", "bf16") and floats != record.model.precision
+    return was_strong(record) and floats in ("fp16", "bf16") and floats != record.model.precision
 
 
-def _is_strong(record: Record) -> bool:
-    target = record.target
-    return is_strong(Release(target.backend, target.version), record.outcome.settings)
-
-
-def _layer_flags(record: Record, fp32_layers: Sequence[str]) -> Iterator[str]:
+def _layer_flags(types: Mapping[str, str], is_required: bool) -> Iterator[str]:
     """A weakly typed TensorRT takes layers' types from flags, and not from the graph."""
-    rules = () if _is_strong(record) else record.request.features.layer_precisions
-    types = dict.fromkeys(fp32_layers, "fp32") | {rule.pattern: rule.precision for rule in rules}
     if types:
-        yield f"--precisionConstraints={'obey' if rules else 'prefer'}"
+        yield f"--precisionConstraints={'obey' if is_required else 'prefer'}"
         yield f"--layerPrecisions={','.join(map(':'.join, types.items()))}"
     if wide := [f"{name}:fp32" for name, precision in types.items() if precision == "fp32"]:
         yield f"--layerOutputTypes={','.join(wide)}"
 
 
+def _named_layers(record: Record) -> dict[str, str]:
+    """The layer precisions, if flags can give them. No trtexec matches globs as we do."""
+    rules = record.request.features.layer_precisions
+    has_globs = any(set(rule.pattern) & set("*?[") for rule in rules)
+    return {} if has_globs or was_strong(record) else {r.pattern: r.precision for r in rules}
+
+
 def _has_input_flag(record: Record) -> bool:
     """Whether a flag gives the model the engine's inputs. No flag scales or transposes pixels."""
     types = record.request.input_types.values()
-    return bool(types) and not _is_strong(record) and not any(kind.is_pixels for kind in types)
+    return bool(types) and not was_strong(record) and not any(kind.is_pixels for kind in types)
 
 
 def _formats(record: Record, side: str) -> str:
@@ -138,9 +144,9 @@ def _graph_changes(record: Record) -> list[str]:
     changes = [*rewrites, *["its Q/DQ pairs"] * bool(is_quantized)]
     if record.request.input_types and not _has_input_flag(record):
         changes.append("its input types")
-    if record.request.output_types and _is_strong(record):
+    if record.request.output_types and was_strong(record):
         changes.append("its output types")
-    if record.request.features.layer_precisions and _is_strong(record):
+    if record.request.features.layer_precisions and not _named_layers(record):
         changes.append("its layer precisions")
     return changes
 
@@ -179,12 +185,12 @@ def _flags(record: Record) -> Iterator[str]:
         yield f"--setBuildRoute={route}"
     if (precision := str(settings[PRECISION])) == "fp32":
         yield "--noTF32"
-    elif precision != "tf32" and not _is_strong(record):
+    elif precision != "tf32" and not was_strong(record):
         yield from (f"--{part}" for part in precision.split("+"))
-    if _is_strong(record) and release < STRONGLY_TYPED:
+    if was_strong(record) and release < STRONGLY_TYPED:
         yield "--stronglyTyped"
     request = record.request
-    if (request.output_types and not _is_strong(record)) or request.features.output_formats:
+    if (request.output_types and not was_strong(record)) or request.features.output_formats:
         yield _formats(record, "output")
     for knob, flag in _COUNTS.items():
         if settings.get(knob, "auto") != "auto":
