@@ -13,7 +13,8 @@ class SectionedCommand(click.Command):
         self._sections = sections
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        rows = {p.name: row for p in self.get_params(ctx) if (row := p.get_help_record(ctx))}
+        options = (each for each in self.get_params(ctx) if isinstance(each, click.Option))
+        rows = {p.name: row for p in options if (row := p.get_help_record(ctx))}
         listed = {title: [*map(rows.pop, names)] for title, names in self._sections.items()}
         for title, own in (*listed.items(), ("Other options", [*rows.values()])):
             with formatter.section(title):

@@ -16,7 +16,7 @@ from tacticopt.tuning.candidates import CandidateFiles
 from tacticopt.tuning.finals import Finals
 from tacticopt.tuning.notices import no_engine_error
 from tacticopt.tuning.proposal import History, Proposal
-from tacticopt.tuning.proposer import Proposer
+from tacticopt.tuning.proposer import Proposer, spares_analysis
 from tacticopt.tuning.space import Space
 from tacticopt.tuning.study import Study
 from tacticopt.tuning.trials import TrialRunner
@@ -148,7 +148,7 @@ class Driver:
         history = History(self.space, telling, self.study.notes, builds_left)
         while len(proposals) < self.space.offer.parallel_builds * self.workers.device_count:
             proposal = self.proposer.propose(replace(history, pending=tuple(proposals)), on_disk)
-            if proposal is None and builds_left >= 1:
+            if proposal is None and not spares_analysis(history):
                 return proposals, "exhausted"
             if proposal is None:
                 return proposals, "budget" if self.budget.trials_left(

@@ -12,9 +12,15 @@ from tacticopt.tuning.proposal import History, Proposal
 from tacticopt.tuning.space import Space
 from tacticopt.tuning.stages import order
 from tacticopt.tuning.stages.build_routes import promising_routes
+from tacticopt.tuning.stages.partial_quantization import eight_bit_families
 from tacticopt.tuning.stages.precisions import live_families
 from tacticopt.tuning.stages.sampling import explore
 from tacticopt.tuning.warm_start import WarmStart
+
+
+def spares_analysis(history: History) -> bool:
+    """An 8-bit stage may run the model for minutes, which a build past the limits is not worth."""
+    return history.builds_left < 1 and bool(history.ranking and eight_bit_families(history))
 
 
 class Proposer:
@@ -32,8 +38,7 @@ class Proposer:
 
         if essential := first_new(self._essentials(history, on_disk)):
             return essential
-        if history.builds_left < 1 and history.ranking:
-            # A stage may run the model for minutes, and that for a build that will not happen.
+        if spares_analysis(history):
             return None
         if history.ranking and not self._space.ranking(list(on_disk)):
             # Every engine that passed is gone from disk, and rebuilding has not replaced one.

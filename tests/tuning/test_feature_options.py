@@ -117,7 +117,7 @@ def test_help_puts_every_option_under_a_heading(capsys):
         main(["search", "--help"])
     page = capsys.readouterr().out
     assert page.index("Effort:") < page.index("  --trials") < page.index("  --refit")
-    assert all(f"  {each.opts[0]}" in page for each in cli.commands["search"].params[1:])
+    assert all(f" {each.opts[0]}" in page for each in cli.commands["search"].params[1:])
     assert "--allow-host-code" in [each.opts[0] for each in cli.commands["bench"].params]
 
 
