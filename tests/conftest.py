@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ from hypothesis import settings
 
 from tacticopt.backends.choice import is_installed
 from tacticopt.gpu.presence import driver_cuda_version, has_nvidia_gpu
+from tacticopt.reference import outputs, process
 from tacticopt.store.keys import Key
 from tacticopt.store.names import Names
 from tacticopt.store.store import Store
@@ -22,6 +24,12 @@ ROOT = Path(__file__).parent.parent
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Otherwise every full collection of garbage walks all the libraries that are now imported.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_collection_modifyitems(items):
@@ -36,6 +44,12 @@ def _own_store_and_locks(request, tmp_path, monkeypatch):
     monkeypatch.delenv("TACTICOPT_STORE", raising=False)
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("TACTICOPT_LOCK_DIR", str(tmp_path / "locks"))
+
+
+@pytest.fixture
+def reference_in_process(monkeypatch):
+    """Starting the reference's process is most of what a small model's run costs."""
+    monkeypatch.setattr(outputs, "_run_process", process.run_model)
 
 
 @pytest.fixture

@@ -37,6 +37,7 @@ def test_bench_reports_what_its_samples_hold(tacticopt, tuned, tmp_path):
     assert len({row["load"] for row in rows if row["phase"] == "race"}) == 8
 
 
+@pytest.mark.slow
 def test_a_race_gives_the_verdict_for_b_against_a(tacticopt, tuned, classifier):
     # The classifier has some ten thousand times the arithmetic, which no noise makes up for.
     assert (
@@ -87,6 +88,7 @@ def test_profile_maps_layers_to_nodes_and_extracts_a_model_that_runs(
     np.testing.assert_allclose(outputs[0], next(iter(reference.values())), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_profile_compares_two_engines_node_by_node(tacticopt, classifier, tmp_path):
     words = ("search", classifier, "--set", "graph_optimization=none", "--trials", 1, *CPU)
     unfused = tacticopt(*words, "--json").json["entry"]

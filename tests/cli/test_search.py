@@ -140,7 +140,9 @@ def test_nothing_accurate_and_nothing_stored_exit_with_one(tacticopt, model, tmp
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
+)
 def test_an_interrupt_says_how_to_resume_and_it_does(tacticopt, model, tmp_path, number):
     words = ["search", str(model("plain")), *CPU]
     with subprocess.Popen(

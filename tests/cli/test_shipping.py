@@ -13,6 +13,7 @@ MANIFEST = '[[models]]\npath = "net.onnx"\ntrials = 1\nmax_slowdown = "100000%"\
 CPU = ("--backend", "cpu")
 
 
+@pytest.mark.slow
 def test_two_nights_an_export_an_import_and_a_rollback(tacticopt, tmp_path):
     def train(seed):
         onnx.save(cases.plain(np.random.default_rng(seed)), tmp_path / "net.onnx")

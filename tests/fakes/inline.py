@@ -8,7 +8,7 @@ from typing import get_type_hints
 
 from tacticopt.core.errors import TacticoptError
 from tacticopt.core.serial import from_json, to_json
-from tacticopt.reference import outputs, process
+from tacticopt.reference import activations, outputs, process
 from tacticopt.workers.executors import LocalExecutor, pools_of
 from tacticopt.workers.jobs import Jobs, Setup
 from tacticopt.workers.worker import _do
@@ -17,6 +17,8 @@ from tacticopt.workers.worker import _do
 def inline_pools(backends, monkeypatch):
     needs_processes = any(backend.faults or backend.deterministic for backend in backends)
     monkeypatch.setattr(outputs, "_run_process", process.run_model)
+    # The fakes' tensors have fewer elements than even this.
+    monkeypatch.setattr(activations, "_SAMPLED", 1 << 14)
     return pools_of(map(LocalExecutor if needs_processes else _Executor, backends))
 
 

@@ -3,11 +3,14 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tacticopt.store.names import Names
 from tacticopt.store.store import Store
 from tests.faults.conftest import check_whole
 
 
+@pytest.mark.slow
 def test_of_eight_searches_at_once_one_does_each_models_work(tacticopt, model, tmp_path):
     plain, other = model("plain"), model("scalar_input")
     # The same content under another file name is the same key.

@@ -103,6 +103,7 @@ def archive(tuned, tmp_path):
     return tmp_path / "engines.zip"
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_in_an_archives_listing_imports_all_or_nothing(archive, tuned, tmp_path):
     whole, refused = archive.read_bytes(), 0
     for position in range(whole.index(b"PK\1\2"), len(whole), 3):

@@ -102,7 +102,9 @@ def kill_and_rerun(work, folder, fatal, moment):
 @pytest.mark.parametrize(
     ("work", "number"),
     [
-        pytest.param(work, number, marks=pytest.mark.xdist_group(work))
+        pytest.param(
+            work, number, marks=[pytest.mark.xdist_group(work), *[pytest.mark.slow] * (number % 2)]
+        )
         for work, count in KILLS.items()
         for number in range(count)
     ],

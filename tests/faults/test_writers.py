@@ -38,5 +38,6 @@ def fill_while_writing(folder, first):
         assert re.search("No space left|disk is full", (site / "error").read_text())
 
 
+@pytest.mark.slow
 def test_a_full_disk_costs_no_plan_and_no_engine(after_mounting, first):  # noqa: F811
     after_mounting("mkdir disk && mount -t tmpfs -o size=4m disk disk", fill_while_writing, first)

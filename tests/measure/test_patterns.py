@@ -10,7 +10,7 @@ from tests.measure.synthetic import series_of
 SEEDS = range(20)
 
 
-@pytest.mark.parametrize("count", [30, 100, 3000])
+@pytest.mark.parametrize("count", [30, 100, pytest.param(3000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("noise", [0.003, 0.03])
 def test_a_quiet_run_has_no_pattern(noise, count):
     for seed in range(100):

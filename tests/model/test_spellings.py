@@ -18,6 +18,7 @@ from tests.backends.sources import source_of
 from tests.cases import INT64, constant, node, value
 
 
+@pytest.mark.usefixtures("reference_in_process")
 @pytest.mark.parametrize("case", spellings.ALL)
 def test_it_is_searched_and_loads_without_its_files(case, tmp_path):
     (folder := tmp_path / "cache" / "models").mkdir(parents=True)
@@ -46,6 +47,7 @@ def test_rtx_builds_it_and_fp16_is_another_engine(case, rtx, tmp_path):
     assert len(plans) == 2
 
 
+@pytest.mark.slow
 def test_a_model_of_the_onnx_package_gives_its_published_output(rtx, tmp_path):
     """SqueezeNet at IR 3 and opset 9, whose weights are computed by ConstantOfShape."""
     path = Path(onnx.__file__).parent / "backend/test/data/light/light_squeezenet.onnx"

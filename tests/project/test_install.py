@@ -78,7 +78,7 @@ def test_the_quick_start_ends_on_a_line_that_loads_the_engine(fresh):
     assert run(fresh.programs / "python", "-c", script, cwd=fresh.clone).strip() == "(1, 10)"
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_it_runs_outside_the_checkout(fresh, origin, tmp_path):
     python = fresh.programs / "python"
     requirement = f"git+{fresh.clone.as_uri()}"

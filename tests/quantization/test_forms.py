@@ -18,6 +18,8 @@ from tests.cases import model, node, value, weight
 from tests.networks import attention_block, save, tokens
 from tests.quantization.test_qdq import run
 
+pytestmark = pytest.mark.usefixtures("reference_in_process")
+
 SETS = [{"x": tokens(4, seed)} for seed in range(4)]
 WITH_ATTENTION = {"quantize_attention": True}
 

@@ -15,6 +15,8 @@ from tests.cases import constant, model, node, value, weight
 from tests.networks import pictures, residual_network, save, wide_product
 from tests.rewrites.applying import rewritten
 
+pytestmark = pytest.mark.usefixtures("reference_in_process")
+
 SETS = [{"image": pictures(4, seed)} for seed in range(8)]
 
 

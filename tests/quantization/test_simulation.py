@@ -9,15 +9,11 @@ from tacticopt.quantization.method_search import least_error_calibration
 from tacticopt.quantization.qdq import quantize_model
 from tacticopt.quantization.savings import groups_of
 from tacticopt.quantization.simulation import Simulation
-from tacticopt.reference import outputs, process
 from tests.cases import model, node, value, weight
 from tests.networks import attention_block, pictures, residual_network, save, tokens
 from tests.quantization.test_qdq import run
 
-
-@pytest.fixture(autouse=True)
-def _in_this_process(monkeypatch):
-    monkeypatch.setattr(outputs, "_run_process", process.run_model)
+pytestmark = pytest.mark.usefixtures("reference_in_process")
 
 
 @pytest.mark.parametrize("kind", ["int8", "fp8"])

@@ -125,6 +125,7 @@ def test_a_generator_is_read_once_and_its_search_is_cached(search, noisy, tmp_pa
     assert statuses == ["tuned", "cached", "tuned"]
 
 
+@pytest.mark.slow
 def test_ten_times_the_pictures_take_no_more_memory(search, noisy, tmp_path):
     peaks = []
     for count in (4, 20, 200):
@@ -142,6 +143,7 @@ def test_ten_times_the_pictures_take_no_more_memory(search, noisy, tmp_path):
 GATES = "def same(reference, candidate, labels):\n    return 1.0, 1.0\n"
 
 
+@pytest.mark.slow
 def test_the_commands_take_pictures_labels_and_gates(tacticopt, tmp_path):
     (project := tmp_path / "project").mkdir()
     class_folders(project / "val", (50, 50, 50), mislabelled=5)

@@ -16,6 +16,7 @@ def _has_ray():
         skip_outside_ci("needs Ray")
 
 
+@pytest.mark.slow
 def test_two_nodes_of_which_one_is_lost(tmp_path):
     run_python("-m", "tests.workers.on_a_cluster", tmp_path, cwd=tmp_path)
     report = json.loads((tmp_path / "report.json").read_text())

@@ -24,7 +24,7 @@ def checked(stage, calls):
     return SimpleNamespace(propose=propose)
 
 
-@pytest.mark.parametrize("parallel_builds", [1, 3])
+@pytest.mark.parametrize("parallel_builds", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_a_stage_keeps_no_state_and_proposes_only_what_is_new_and_allowed(
     search, layered, tmp_path, monkeypatch, parallel_builds
 ):
