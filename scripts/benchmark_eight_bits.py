@@ -11,7 +11,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from entropy_rival import build_with_entropy_calibrator
 from quantizing import Subject, subject
 
 from tacticopt.accuracy.gate import Gate
@@ -20,6 +19,7 @@ from tacticopt.backends.protocol import Plan
 from tacticopt.backends.timers import loaded_timer
 from tacticopt.core.knobs import CUDA_GRAPH, PRECISION, Settings
 from tacticopt.core.recipe import NO_RECIPE, PLAIN_QDQ, Recipe
+from tacticopt.gpu.lock import device_lock
 from tacticopt.measure.race import RacePlan, run_race
 from tacticopt.measure.statistics import speedup
 from tacticopt.quantization.simulation import Simulation
@@ -62,8 +62,9 @@ def compare(model: Subject, choice: BackendChoice, arguments: argparse.Namespace
     for name, (settings, recipe) in variants(model, arguments).items():
         (folder := source.scratch / name).mkdir()
         calibrated = replace(source, calibration=model.analysis.calibration_file(settings))
-        builder.build(calibrated.for_engine(), settings, folder, recipe=recipe)
-        found = judge(name, folder, settings)
+        with device_lock(runtime.device_id):
+            builder.build(calibrated.for_engine(), settings, folder, recipe=recipe)
+            found = judge(name, folder, settings)
         if name != FP16:
             own = model.analysis.calibration(settings)
             graph, form = rewritten_graph(source, settings), PLAIN_QDQ.under(settings)
@@ -72,14 +73,10 @@ def compare(model: Subject, choice: BackendChoice, arguments: argparse.Namespace
             (simulated,) = map(list, simulation.outputs([nodes], model.unseen[:1]))
             errors = l2(found[:1]).worst.error, l2(simulated).worst.error
             print("    L2 on one set {:.4f}, and {:.4f} in simulation".format(*errors))
-    if arguments.entropy:
-        (folder := source.scratch / "entropy").mkdir()
-        batches = model.sets.for_calibration()
-        build_with_entropy_calibrator(runtime, source, batches, folder / runtime.engine_file)
-        judge("TensorRT's entropy calibrator", folder, model.settings)
     workload = [(model.unseen[0], 1.0)]
     loaders = {n: partial(loaded_timer, runtime, p, workload, "median") for n, p in plans.items()}
-    lanes = run_race(loaders, RacePlan(measured_against=FP16), runtime.conditions).lanes
+    with device_lock(runtime.device_id):
+        lanes = run_race(loaders, RacePlan(measured_against=FP16), runtime.conditions).lanes
     for name in (each for each in lanes if each != FP16):
         print(f"  {name}: {format_ratio(speedup(lanes[FP16].figures, lanes[name].figures))} FP16")
 
@@ -90,7 +87,6 @@ def main() -> None:
     parser.add_argument("names", nargs="+", metavar="NAME")
     parser.add_argument("--left-out", type=int, nargs="*", default=[], metavar="GROUPS")
     parser.add_argument("--forms", action="store_true", help="also each other Q/DQ form")
-    parser.add_argument("--entropy", action="store_true", help="also TensorRT's own calibrator")
     parser.add_argument("--tactic-sources")
     arguments = parser.parse_args()
     choice = BackendChoice(choose_backend("auto"))

@@ -15,19 +15,16 @@ from contextlib import nullcontext
 from pathlib import Path
 from statistics import median
 
+from searched_sets import input_sets, reference_outputs
 from zoo import MODELS
 
 from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.stored import stored_plan
 from tacticopt.core.progress import Progress
-from tacticopt.core.saved_sets import SavedSets
 from tacticopt.core.source import Source
-from tacticopt.data.readers import open_dataset
-from tacticopt.data.reading import Reading
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.store.entry import Entry
 from tacticopt.store.names import Names
-from tacticopt.store.slot import Slot
 from tacticopt.store.store import Store
 from tacticopt.tuning.engine_check import EngineCheck
 from tacticopt.workers.group import WorkerGroup
@@ -45,7 +42,7 @@ def judge_once(entry: Entry, sets: ValidationSets, workers: WorkerGroup) -> tupl
         return lambda more_s: wait(_TIMEOUT_S)
 
     record, plan = entry.record, stored_plan(entry.folder, entry.record)
-    (reference,) = map(SavedSets, Slot(entry.folder.parent).references.iterdir())
+    reference = reference_outputs(entry)
     judgement = Gate(record.model.outputs, record.gates, record.request.tolerance).begin()
     outputs = sets.all.path.with_name("outputs.npz")
     # Loading the engine is no part of judging: a search loads it whatever the dataset.
@@ -68,10 +65,7 @@ def main() -> None:
     machines = Machines(record.target.backend)
     with tempfile.TemporaryDirectory() as name, machines.pools(Progress()) as pools:
         scratch, started = Path(name), time.perf_counter()
-        pictures = arguments.folder / arguments.name / "inputs"
-        inputs = open_dataset(pictures, record.model.inputs, Reading(preprocess=request.preprocess))
-        dataset = inputs.fitted(request.shapes)
-        sets = ValidationSets(scratch / "all.npz", dataset, record.model.inputs, request)
+        sets = input_sets(entry, arguments.folder / arguments.name / "inputs", scratch)
         print(f"Decoding, once for a search: {time.perf_counter() - started:.1f} s")
         source = Source(Path(record.model_path), record.model, request, (), scratch)
         files = JobInputs(source, sets.all.path, entry.timing_inputs_file)

@@ -10,10 +10,12 @@ process, which has opened no engine before. With PyTorch installed, `torch.compi
 import argparse
 import subprocess
 import sys
+import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import geometric_mean
 
+from entropy_rival import ENTROPY, entropy_rival
 from racing import builds_until_near, race, search
 from zoo import MODELS
 
@@ -31,7 +33,7 @@ def search_options(folder: Path, name: str) -> list[object]:
     return [*options, *MODELS[name].options]
 
 
-def race_with_torch(name: str, entry: Entry, arguments: argparse.Namespace) -> dict[str, Estimate]:
+def race_rivals(name: str, entry: Entry, arguments: argparse.Namespace) -> dict[str, Estimate]:
     print(f"\n{name}")
     others = {}
     if MODELS[name].torch_module and find_spec("torch") and not arguments.no_torch:
@@ -46,7 +48,11 @@ def race_with_torch(name: str, entry: Entry, arguments: argparse.Namespace) -> d
             others[TORCH] = rival.loaded
         except Exception as error:  # PyTorch's errors share no base class
             print(f"  {TORCH} failed: {error}")
-    return race(entry, arguments.expert_builds, others)
+    with tempfile.TemporaryDirectory() as scratch:
+        if arguments.entropy:
+            inputs = arguments.folder / name / "inputs"
+            others[ENTROPY] = entropy_rival(entry, inputs, Path(scratch))
+        return race(entry, arguments.expert_builds, others)
 
 
 def expert_is_accurate(record: Record) -> bool:
@@ -78,7 +84,10 @@ def main() -> None:
     parser.add_argument("--tactic-sources", default="")
     parser.add_argument("--expert-builds", type=int, default=3, help="where builds vary")
     parser.add_argument("--no-torch", action="store_true")
+    parser.add_argument("--entropy", action="store_true", help="race TensorRT's own INT8 too")
     arguments = parser.parse_args()
+    if arguments.entropy and "int8" not in (arguments.precision or ""):
+        parser.error("--entropy needs int8 in --precision, which sets calibration samples aside.")
     folder = arguments.folder
     names = arguments.names or [name for name, model in MODELS.items() if model.headline]
     if unknown := [n for n in names if n not in MODELS or not (folder / n / "model.onnx").exists()]:
@@ -95,7 +104,7 @@ def main() -> None:
             print(f"\n{name}: the search ended with status {error.returncode}")
         else:
             entries[name], shares[name] = found
-    ratios = {name: race_with_torch(name, entry, arguments) for name, entry in entries.items()}
+    ratios = {name: race_rivals(name, entry, arguments) for name, entry in entries.items()}
     if entries:
         print()
         print_means({name: entry.record for name, entry in entries.items()}, ratios, shares)

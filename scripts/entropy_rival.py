@@ -2,16 +2,46 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
+from searched_sets import input_sets, reference_outputs
+
+from tacticopt.accuracy.gate import Gate
+from tacticopt.backends.choice import BackendChoice
+from tacticopt.backends.protocol import Plan
 from tacticopt.backends.tensorrt.configure import Configurator
 from tacticopt.backends.tensorrt.runtime import TensorRTRuntime
-from tacticopt.core.knobs import PRECISION
+from tacticopt.backends.timers import loaded_timer
+from tacticopt.core.knobs import CUDA_GRAPH, PRECISION
 from tacticopt.core.source import Source
 from tacticopt.core.tensors import Arrays
+from tacticopt.gpu.lock import device_lock
+from tacticopt.measure.race import Loader
+from tacticopt.store.entry import Entry
+
+ENTROPY = "entropy INT8"
 
 
-def build_with_entropy_calibrator(
+def entropy_rival(entry: Entry, inputs: Path, scratch: Path) -> Loader:
+    """Calibrated on the samples that calibrated the search, and judged on its held-out ones."""
+    record, sets = entry.record, input_sets(entry, inputs, scratch)
+    runtime, held_out = BackendChoice(record.target.backend).runtime(), sets.split.held_out
+    source = Source(Path(record.model_path), record.model, record.request, (), scratch)
+    plan = Plan(scratch / runtime.engine_file, None, {CUDA_GRAPH: True}, record.model.outputs)
+    with device_lock(runtime.device_id):
+        _build(runtime, source, sets.for_calibration(), plan.engine)
+        with closing(runtime.open(plan)) as session:
+            accuracy = Gate(record.model.outputs, record.gates, record.request.tolerance).judge(
+                reference_outputs(entry).select(held_out),
+                map(session.run, sets.all.select(held_out)),
+                sets.samples(held_out),
+            )
+    print(f"  {ENTROPY} has {accuracy.task or accuracy}")
+    return partial(loaded_timer, runtime, plan, entry.workload(), "median")
+
+
+def _build(
     runtime: TensorRTRuntime, source: Source, batches: Iterator[Arrays], engine: Path
 ) -> None:
     library, driver, trt = runtime.library, runtime.driver, runtime.library.trt

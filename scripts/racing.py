@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,6 +23,7 @@ from tacticopt.core.recipe import NO_RECIPE, Recipe
 from tacticopt.core.record import EXPERT, Record
 from tacticopt.core.source import Source
 from tacticopt.core.timing import Estimate
+from tacticopt.gpu.lock import device_lock
 from tacticopt.measure.race import Loader, RacePlan, run_race
 from tacticopt.measure.statistics import estimate, speedup, verdict
 from tacticopt.report.summary import format_latency, format_ratio
@@ -128,8 +129,9 @@ def race(
     entry: Entry, expert_builds: int, others: Mapping[str, Loader] | None = None
 ) -> dict[str, Estimate]:
     """The winner's speed-up over each rival. Where builds vary, the expert is the median one."""
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as held:
         rivals, workload = Rivals(entry, Path(scratch)), entry.workload()
+        held.enter_context(device_lock(rivals.runtime.device_id))
         rivals.complete(expert_builds)
         runtime = rivals.runtime
         loaders = {
