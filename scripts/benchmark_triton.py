@@ -4,13 +4,17 @@ Usage: python scripts/install_triton.py && python scripts/benchmark_triton.py [O
 
 The model is a chain of large products with small inputs, so that the time is the model's and not
 the network's. Triton's Python back end runs it. Latency counts from each scheduled arrival.
+The plan is made on half of the cores, which leaves the others to the server and its client.
 """
 
 import argparse
+import os
 import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -26,15 +30,26 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from tests.deploy import triton_server as triton
 
 WIDTH = 2048
+ROWS = 4
 
 
 def slow_model(path: Path, layers: int) -> Path:
-    chain = Chain(("batch", 64))
+    chain = Chain(("batch", ROWS, 64))
     widths = [64, *[WIDTH] * (layers + 1), 16]
     for index in range(len(widths) - 1):
         before, after = widths[index : index + 2]
         chain.multiply(f"layer{index}", before, after, spread=(2 / before) ** 0.5)
     return chain.save(path)
+
+
+@contextmanager
+def half_of_the_cores() -> Iterator[None]:
+    every = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, every[len(every) // 2 :])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, every)
 
 
 def open_loop(client: object, request: list, arrivals: list[float]) -> np.ndarray:
@@ -59,7 +74,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--p99", help="by default five times the latency of one request")
     parser.add_argument("--rate", help="plan for this rate, and not for the highest")
-    parser.add_argument("--layers", type=int, default=10)
+    parser.add_argument("--layers", type=int, default=20)
     parser.add_argument("--batch", type=int, default=4, help="the engine's largest")
     parser.add_argument("--budget", default="30s")
     parser.add_argument("--requests", type=int, default=1000, help="of each run on Triton")
@@ -71,11 +86,12 @@ def main() -> None:
         folder = Path(name)
         options = ["--backend", "cpu", "--store", folder / "engines", "--trials", 1]
         options += ["--dim", f"batch=1:1:{arguments.batch}", "--set", "threads=1"]
-        found = command("search", slow_model(folder / "slow.onnx", arguments.layers), *options)
-        entry = Entry.read(Path(found["entry"]))
-        limit = arguments.p99 or f"{5 * entry.record.outcome.median_ms:.0f}ms"
-        goal = ["--p99", limit, *(["--rate", arguments.rate] if arguments.rate else [])]
-        command("plan", entry.folder, *goal, "--budget", arguments.budget)
+        model = slow_model(folder / "slow.onnx", arguments.layers)
+        with half_of_the_cores():
+            entry = Entry.read(Path(command("search", model, *options)["entry"]))
+            limit = arguments.p99 or f"{5 * entry.record.outcome.median_ms:.0f}ms"
+            goal = ["--p99", limit, *(["--rate", arguments.rate] if arguments.rate else [])]
+            command("plan", entry.folder, *goal, "--budget", arguments.budget)
         plan, repository = read_plan(entry.folder), folder / "repository"
         command("export", entry.folder, "--format", "triton", "-o", repository, "--name", "slow")
         triton.use_python_back_end(repository / "slow")
