@@ -20,7 +20,7 @@ from tacticopt.rewrites.pipeline import rewritten_graph
 def print_accuracy(model: Subject) -> None:
     calibration = model.analysis.calibration(model.settings)
     for method, error in calibration.errors.items():
-        print(f"  {method:<52}{error:.3f}{'  chosen' * (method == calibration.method)}")
+        print(f"  {method:<72}{error:.3f}{'  chosen' * (method == calibration.method)}")
     graph, path = rewritten_graph(model.source, model.settings), model.source.scratch / "all.onnx"
     simulation = Simulation(graph, path, "int8", calibration, PLAIN_QDQ)
     choices = [(), {site.node for site in calibration.sites}]

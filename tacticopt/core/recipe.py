@@ -88,12 +88,22 @@ class Site:
 
 
 @dataclass(frozen=True)
+class Equalization:
+    """Cross-layer equalization. The defaults are those of a stored calibration that names none."""
+
+    # A channel's gain is this power of its gap to the largest channel.
+    strength: float = 0.5
+    crosses_concat: bool = False
+
+
+@dataclass(frozen=True)
 class Calibration:
     sites: tuple[Site, ...] = ()
     # How the scales were chosen, in words.
     method: str = "max calibration"
     # The simulated L2 error of each method that was tried.
     errors: dict[str, float] = field(default_factory=dict)
+    equalization: Equalization = Equalization()
 
     @classmethod
     def read(cls, path: Path) -> "Calibration":

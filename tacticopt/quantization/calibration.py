@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from onnx import NodeProto
 
-from tacticopt.core.recipe import Calibration, Site
+from tacticopt.core.recipe import Calibration, Equalization, Site
 from tacticopt.core.saved_sets import Sets
 from tacticopt.core.tensors import Array, ShapeRange
 from tacticopt.model.graph import constants
@@ -30,10 +30,14 @@ class Method:
     clipping: str = "max"
     # SmoothQuant's alpha, if the inputs of matrix products are smoothed.
     alpha: float | None = None
+    # The strength of cross-layer equalization.
+    equalization: float = Equalization.strength
 
     def __str__(self) -> str:
         smoothing = "" if self.alpha is None else f", SmoothQuant with alpha {self.alpha:g}"
-        return f"{self.clipping} calibration{smoothing}"
+        is_usual = self.equalization == Equalization.strength
+        strength = "" if is_usual else f", equalization of strength {self.equalization:g}"
+        return f"{self.clipping} calibration{smoothing}{strength}"
 
 
 _PLAIN = Method()
@@ -75,14 +79,22 @@ class Calibrator:
         self._layouts = layouts
         self._places = [place for place in places if activity and self._is_worthwhile(place)]
 
+    @property
+    def can_equalize(self) -> bool:
+        return bool(self._factors(Equalization(crosses_concat=True)))
+
     def calibration(self, method: Method = _PLAIN) -> Calibration | None:
         if not self._has_run:
             return None
-        peaks = {p.tensor: peaks for p in self._places if (peaks := self._peaks(p)) is not None}
-        factors = equalizing_factors(self._graph, peaks)
+        equalization = Equalization(method.equalization, crosses_concat=True)
+        factors = self._factors(equalization)
         divisors = {} if method.alpha is None else self._divisors(factors, method.alpha)
         sites = (self._site(place, method, factors, divisors) for place in self._places)
-        return Calibration(tuple(sites), str(method))
+        return Calibration(tuple(sites), str(method), equalization=equalization)
+
+    def _factors(self, equalization: Equalization) -> dict[str, Factors]:
+        peaks = {p.tensor: peaks for p in self._places if (peaks := self._peaks(p)) is not None}
+        return equalizing_factors(self._graph, peaks, equalization)
 
     def _site(
         self, place: Place, method: Method, factors: dict[str, Factors], divisors: dict[str, Array]

@@ -1,16 +1,17 @@
 """Cross-layer equalization: rescale channels between convolutions, so one INT8 scale fits all.
 
 A channel is scaled up in the weights that produce it, and down in the weights that consume it.
-ReLU, pooling and residual additions pass the factor through unchanged.
+ReLU, pooling, residual additions and concatenations pass the factor through unchanged.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto
 
+from tacticopt.core.recipe import Equalization
 from tacticopt.core.tensors import Array
 from tacticopt.model.graph import Flow, carries_values, constants
 from tacticopt.model.nodes import attributes
@@ -41,72 +42,115 @@ class Factors:
         return np.moveaxis(grouped.reshape(shape), 0, output_axis(node))
 
 
-@dataclass
+@dataclass(eq=False)
 class _Stream:
-    """Tensors that must all be scaled alike."""
+    """Channels that must be scaled alike in every tensor that holds them."""
 
+    writers: list[NodeProto]
+    width: int
+    rank: int
     tensors: set[str] = field(default_factory=set)
-    writers: list[NodeProto] = field(default_factory=list)
 
 
-def equalizing_factors(graph: GraphProto, peaks: Mapping[str, Array]) -> dict[str, Factors]:
+# For each tensor, the streams that lie one after another along its channels.
+_Layouts = dict[str, tuple[_Stream, ...]]
+
+
+def equalizing_factors(
+    graph: GraphProto, peaks: Mapping[str, Array], how: Equalization
+) -> dict[str, Factors]:
     """Return each node's factors, given the per-channel peaks of the tensors to be quantized.
 
-    A channel's gain is the square root of its gap to the largest channel, since closing the whole
-    gap would widen the weights' range. No tensor's overall peak rises.
+    A channel's gain is a power of its gap to the largest channel. Closing the whole gap suits the
+    activations best, but widens the weights' range. No tensor's overall peak rises.
     """
-    stored, flow = constants(graph), Flow(graph)
-    results = {value.name for value in graph.output}
-    top_level = {node.output[0] for node in graph.node}
+    stored = constants(graph)
+    layouts = _layouts(graph, stored, how.crosses_concat)
+    exposed = _exposed(graph, stored, layouts)
+    shares: dict[_Stream, Array] = {}
+    for name, streams in layouts.items():
+        if name in peaks and peaks[name].any() and not exposed.issuperset(streams):
+            ends = np.cumsum([stream.width for stream in streams])
+            parts = np.split(peaks[name] / peaks[name].max(), ends[:-1])
+            for stream, part in zip(streams, parts, strict=True):
+                shares[stream] = np.maximum(shares.get(stream, _FAINTEST), part)
+    gains = {s: share**-how.strength for s, share in shares.items() if s not in exposed}
     factors: dict[str, Factors] = defaultdict(Factors)
-    for stream in _streams(graph, stored):
-        readers = [
-            (node, position)
-            for node, position in flow.readers(sorted(stream.tensors))
-            # A convolution may write into the very stream that it reads.
-            if (node.op_type == "Conv" or node.output[0] not in stream.tensors)
-            and carries_values(node, position)
-        ]
-        shares = [
-            peaks[n] / peaks[n].max() for n in stream.tensors if n in peaks and peaks[n].any()
-        ]
-        # An addition may broadcast one channel over many, or a vector over a feature map.
-        shapes = {(w.dims[0], len(w.dims)) for w in (stored[n.input[1]] for n in stream.writers)}
-        is_closed = results.isdisjoint(stream.tensors) and all(
-            position == 0 and node.output[0] in top_level and _is_weighted(node, stored)
-            for node, position in readers
-        )
-        if shares and is_closed and len(shapes) == 1:
-            gains = np.maximum(np.max(shares, axis=0), _FAINTEST) ** -0.5
-            for writer in stream.writers:
-                factors[writer.name].written = gains
-            for reader, _ in readers:
-                factors[reader.name].read = gains
+    for stream, own in gains.items():
+        for writer in stream.writers:
+            factors[writer.name].written = own
+    for reader in (node for node in graph.node if _is_weighted(node, stored)):
+        if not gains.keys().isdisjoint(streams := layouts.get(reader.input[0], ())):
+            parts = [gains.get(stream, np.ones(stream.width, np.float32)) for stream in streams]
+            factors[reader.name].read = np.concatenate(parts)
     return dict(factors)
 
 
-def _streams(graph: GraphProto, stored: Mapping[str, TensorProto]) -> Iterator[_Stream]:
-    stream_of: dict[str, _Stream] = {}
+def _exposed(
+    graph: GraphProto, stored: Mapping[str, TensorProto], layouts: _Layouts
+) -> set[_Stream]:
+    """The streams that reach an output, or a node that can neither undo nor pass on a factor."""
+    flow, results = Flow(graph), {value.name for value in graph.output}
+    top_level = {node.output[0] for node in graph.node}
+
+    def takes_factors(node: NodeProto) -> bool:
+        result = node.output[0]
+        return result in top_level and (result in layouts or _is_weighted(node, stored))
+
+    return {
+        stream
+        for name, streams in layouts.items()
+        if name in results
+        or any(carries_values(n, at) and not takes_factors(n) for n, at in flow.readers([name]))
+        for stream in streams
+    }
+
+
+def _layouts(
+    graph: GraphProto, stored: Mapping[str, TensorProto], crosses_concat: bool
+) -> _Layouts:
+    layouts: _Layouts = {}
     pooled = set()
     for node in graph.node:
         result = node.output[0]
-        flattens = node.op_type == "Flatten" and attributes(node).get("axis", 1) == 1
-        hands_on = node.op_type in _HANDING_ON or (flattens and node.input[0] in pooled)
+        operands = [layouts.get(name, ()) for name in node.input]
         if node.op_type == "Conv" and _is_weighted(node, stored):
-            stream_of[result] = _Stream({result}, [node])
-        elif hands_on and not node.domain and all(name in stream_of for name in node.input):
-            small, large = sorted(
-                (stream_of[node.input[0]], stream_of[node.input[-1]]), key=lambda s: len(s.tensors)
-            )
-            if small is not large:
-                large.tensors |= small.tensors
-                large.writers += small.writers
-                stream_of |= dict.fromkeys(small.tensors, large)
-            large.tensors.add(result)
-            stream_of[result] = large
-            if node.op_type in _GLOBAL_POOLS:
-                pooled.add(result)
-    yield from {id(stream): stream for stream in stream_of.values()}.values()
+            dims = stored[node.input[1]].dims
+            streams: tuple[_Stream, ...] = (_Stream([node], dims[0], len(dims)),)
+        elif node.domain or not operands or not all(operands):
+            continue
+        elif node.op_type == "Concat" and crosses_concat and _is_on_channels(node):
+            streams = sum(operands, ())
+        elif node.op_type in _HANDING_ON or (
+            node.op_type == "Flatten" and _is_on_channels(node) and node.input[0] in pooled
+        ):
+            # An addition may broadcast one channel over many, or a vector over a feature map.
+            if len({tuple((s.width, s.rank) for s in each) for each in operands}) > 1:
+                continue
+            for index in range(len(operands[0])):
+                _merge(layouts, *(layouts[name][index] for name in (node.input[0], node.input[-1])))
+            streams = layouts[node.input[0]]
+        else:
+            continue
+        layouts[result] = streams
+        for stream in streams:
+            stream.tensors.add(result)
+        if node.op_type in _GLOBAL_POOLS:
+            pooled.add(result)
+    return layouts
+
+
+def _merge(layouts: _Layouts, first: _Stream, second: _Stream) -> None:
+    small, large = sorted((first, second), key=lambda stream: len(stream.tensors))
+    if small is not large:
+        large.tensors |= small.tensors
+        large.writers += small.writers
+        for name in small.tensors:
+            layouts[name] = tuple(large if each is small else each for each in layouts[name])
+
+
+def _is_on_channels(node: NodeProto) -> bool:
+    return bool(attributes(node).get("axis", 1) == 1)
 
 
 def _is_weighted(node: NodeProto, stored: Mapping[str, TensorProto]) -> bool:

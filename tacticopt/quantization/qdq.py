@@ -69,7 +69,9 @@ class Quantizer:
         self._nodes: list[NodeProto] = []
         self._shared: dict[tuple[object, ...], str] = {}
         peaks = {n: np.array(site.peaks) for n, site in self._inputs(self.model) if site.peaks}
-        self._factors = equalizing_factors(graph, peaks if kind == "int8" else {})
+        self._factors = equalizing_factors(
+            graph, peaks if kind == "int8" else {}, calibration.equalization
+        )
         for node in graph.node:
             if node.name in self._factors:
                 self._equalize(node, self._factors[node.name])

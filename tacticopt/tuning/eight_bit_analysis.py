@@ -1,7 +1,7 @@
 """What simulation tells of 8 bits without a build: the best calibration, and each node's effect."""
 
 import tempfile
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -17,7 +17,7 @@ from tacticopt.core.serial import digest
 from tacticopt.core.source import Source
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.model.node_names import read_with_node_names, required_types
-from tacticopt.quantization.calibration import Calibrator, calibrate
+from tacticopt.quantization.calibration import Calibrator, Method, calibrate
 from tacticopt.quantization.method_search import least_error_calibration, method_named
 from tacticopt.quantization.savings import Group, groups_of
 from tacticopt.quantization.simulation import Simulation
@@ -79,9 +79,15 @@ class EightBitAnalysis:
             (folder := self._source.scratch / name).mkdir(exist_ok=True)
             path, kinds = rewritten_graph(self._source, settings), self._kinds(settings)
             self._graphs[name] = _Graph(
-                self._source, path, folder, kind, kinds, self._sets, self._progress, self._method
+                self._source, path, folder, kind, kinds, self._sets, self._progress, self._known
             )
         return self._graphs[name]
+
+    def _known(self) -> Method | None:
+        """The method is searched on the first graph only, since that takes as long as a build."""
+        files = sorted(self._source.scratch.glob(f"int8-*/{CALIBRATION_FILE}"))
+        searched = (each.method for each in map(Calibration.read, files) if each.errors)
+        return method_named(self._method) or method_named(next(searched, None))
 
 
 class _Graph:
@@ -96,13 +102,13 @@ class _Graph:
         kinds: Sequence[str],
         sets: ValidationSets,
         progress: Progress,
-        method: str | None,
+        known_method: Callable[[], Method | None],
     ) -> None:
         self._path, self._folder, self._kind, self._kinds = path, folder, kind, kinds
         self._sets, self._progress = sets, progress
         outputs, request = source.model.outputs, source.request
         self._rules, self._shapes = request.features.layer_precisions, request.shapes
-        self._method = method
+        self._known_method = known_method
         steady = {name: gate for name, gate in request.gates.items() if gate in _STEADY_GATES}
         self._l2 = Gate(outputs, {}, request.tolerance)
         self._steady = Gate(outputs, steady, request.tolerance)
@@ -140,7 +146,7 @@ class _Graph:
         return self._errors.of(self._simulation(form), [nodes], self._steady, stage)[0]
 
     def _best_calibration(self, calibrator: Calibrator, plain: Calibration) -> Calibration:
-        if named := method_named(self._method):
+        if named := self._known_method():
             return calibrator.calibration(named) or plain
         errors = self._errors_for(plain)
 

@@ -5,7 +5,7 @@ import pytest
 
 from tacticopt.core.recipe import PLAIN_QDQ, Site
 from tacticopt.quantization.calibration import Calibrator, Method, calibrate
-from tacticopt.quantization.method_search import least_error_calibration
+from tacticopt.quantization.method_search import least_error_calibration, method_named
 from tacticopt.quantization.qdq import quantize_model
 from tacticopt.quantization.savings import groups_of
 from tacticopt.quantization.simulation import Simulation
@@ -46,6 +46,14 @@ def test_an_outlier_channel_is_smoothed(tmp_path):
     method, share = chosen(save(attention_block(outlier=50), tmp_path), sets)
     assert "SmoothQuant" in method
     assert share < 0.2
+
+
+def test_a_loud_channel_between_convolutions_is_equalized_fully(tmp_path):
+    sets = [{"image": pictures(16, seed)} for seed in range(3)]
+    path = save(residual_network(batch=16, outlier=40), tmp_path)
+    method, share = chosen(path, sets)
+    assert method_named(method).equalization > 0.5
+    assert share < 0.9
 
 
 def test_a_rare_spike_is_clipped(tmp_path):

@@ -101,7 +101,7 @@ def test_a_rewrite_that_lost_in_floats_is_taken_out_of_the_8_bit_engine(search, 
 
 
 def test_eight_bits_leave_out_the_noisy_layer_and_the_slow_one(search, layered, tmp_path):
-    path = save(residual_network(outlier=300), tmp_path)
+    path = save(residual_network(outlier=2000), tmp_path)
     inputs = {"image": pictures(32)}
     result = search(layered(), 1000, path=path, inputs=inputs, precision="fp16,int8")
     record, entry = result.record, Entry.read(result.entry)
@@ -160,3 +160,12 @@ def test_eight_bits_keep_in_fp32_what_fp16_had_to(search, layered, tmp_path):
     result = search(layered(), trials=10, path=save(network, tmp_path), **options)
     assert result.settings["precision"] == "int8+fp16"
     assert "huge_node" in result.record.winner.recipe.fp32_nodes
+
+
+def test_the_calibration_method_is_searched_on_one_graph_only(search, layered, tmp_path):
+    path, progress = save(residual_network(outlier=40), tmp_path), Recorder()
+    options = {"inputs": {"image": pictures(32)}, "precision": "int8+fp16", "tolerance": 0.1}
+    backend = layered(rewrite_gains={"fold_stem": 1.1})
+    search(backend, trials=12, path=path, progress=progress, **options)
+    assert progress.stages.count("Calibrating for 8 bits") > 1
+    assert progress.stages.count("Simulating max calibration") == 1
