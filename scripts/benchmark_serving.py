@@ -1,10 +1,10 @@
 """Several contexts against one, and a serving plan against one context without batching.
 
-Usage: python scripts/benchmark_serving.py FOLDER [OPTIONS]
+Usage: python scripts/benchmark_serving.py FOLDER {contexts,plan} [OPTIONS]
 
-FOLDER is from prepare_zoo.py, and needs resnet50. Two engines are searched, or found in the store:
-one of batch 1 for the contexts, and one of batch 1 to 32 for the plan. Device arrays need PyTorch;
-on the CPU back end the calls take NumPy arrays.
+FOLDER is from prepare_zoo.py, and needs resnet50. An engine is searched, or found in the store: of
+batch 1 for the contexts, and of batch 1 to 32 for the plan. Device arrays need PyTorch; on the CPU
+back end the calls take NumPy arrays.
 """
 
 import argparse
@@ -140,6 +140,7 @@ def compare_plans(entry: Entry, arguments: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("part", choices=("contexts", "plan"))
     parser.add_argument("--name", default="resnet50", help="the model's folder in FOLDER")
     parser.add_argument("--request", default="input:3x224x224", help="one request's input")
     parser.add_argument("--p99", default="10ms")
@@ -151,10 +152,12 @@ def main() -> None:
     arguments = parser.parse_args()
     if not (arguments.folder / arguments.name / "model.onnx").exists():
         parser.error(f"{arguments.folder} lacks {arguments.name}. Run prepare_zoo.py first.")
-    single, batched = searched(arguments, "1:1:1"), searched(arguments, "1:16:32")
-    print(f"{arguments.name} on {single.record.target}")
-    compare_contexts(single, arguments.seconds)
-    compare_plans(batched, arguments)
+    entry = searched(arguments, "1:1:1" if arguments.part == "contexts" else "1:16:32")
+    print(f"{arguments.name} on {entry.record.target}: {entry.record.outcome.median_ms:.3f} ms")
+    if arguments.part == "contexts":
+        compare_contexts(entry, arguments.seconds)
+    else:
+        compare_plans(entry, arguments)
 
 
 if __name__ == "__main__":
