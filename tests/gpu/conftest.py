@@ -20,12 +20,7 @@ def sources(runtime):
 
 @pytest.fixture(scope="session")
 def builder(runtime):
-    builder = BackendChoice(runtime.target.backend).builder(runtime)
-    with runtime.driver.activate():
-        # While one is alive, TensorRT keeps its kernel library loaded.
-        _alive = builder._new_builder(())
-    yield builder
-    del _alive
+    return BackendChoice(runtime.target.backend).builder(runtime)
 
 
 @pytest.fixture

@@ -45,6 +45,8 @@ class TensorRTBuilder:
         self._library = library
         self._driver = driver
         self._capability = driver.device.compute_capability if driver else _PORTABLE_CAPABILITY
+        # TensorRT unloads its kernel library with the last builder, and takes seconds to load it.
+        self._idle_builder: Any = None
 
     def offer(self, model: ModelInfo, request: Request) -> Offer:
         return make_offer(self._library, self._capability, model, request)
@@ -225,6 +227,7 @@ class TensorRTBuilder:
         library.load_plugins(plugins)
         library.forget_complaints()
         try:
+            self._idle_builder = self._idle_builder or library.trt.Builder(logger)
             return library.trt.Builder(logger)
         except TypeError as error:  # how pybind11 reports a factory that returned null
             raise MachineError(
