@@ -22,17 +22,23 @@ class Split:
     # Every candidate is judged on these, and only the winner on the held-out ones.
     selection: Sequence[int] = ()
     held_out: Sequence[int] = ()
+    is_interleaved: bool = False
 
     @classmethod
     def interleaved(cls, count: int) -> "Split":
         """Deal batches out in turn, since they may be sorted by class."""
         calibration = range(0, count - 1, 2 * math.ceil(count / (2 * _MOST_CALIBRATION_SETS) or 1))
         rest = [index for index in range(count) if index not in calibration]
-        return cls(calibration, rest[::2], rest[1::2])
+        return cls(calibration, rest[::2], rest[1::2], is_interleaved=True)
 
     def without_calibration(self) -> "Split":
         every = sorted((*self.calibration, *self.selection, *self.held_out))
-        return Split((), every[::2], every[1::2])
+        if self.is_interleaved:
+            return Split((), every[::2], every[1::2])
+        # Stratified parts take the classes in turn, so every second batch would miss some of them.
+        lacking = max(0, math.ceil(len(every) / 2) - len(self.selection))
+        first, second = self.calibration[:lacking], self.calibration[lacking:]
+        return Split((), [*first, *self.selection], [*second, *self.held_out])
 
     def without_holding_out(self) -> "Split":
         return Split(self.calibration, sorted((*self.selection, *self.held_out)))

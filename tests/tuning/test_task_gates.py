@@ -77,7 +77,7 @@ def test_a_winner_that_fails_on_the_held_out_samples_is_not_stored(search, noisy
 
 
 def test_the_report_plots_accuracy_and_lists_the_changed_samples(search, noisy, job, fp16):
-    fp16.spoils = lambda sample: sample[2] == 180 and sample[0] < 12
+    fp16.spoils = lambda sample: sample[2] == 180 and sample[0] < 24
     result = search(noisy(), tolerance="20%", **job)
     changed = result.record.task.changed
     assert changed
