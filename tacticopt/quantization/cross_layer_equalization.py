@@ -13,7 +13,7 @@ from onnx import GraphProto, NodeProto, TensorProto
 
 from tacticopt.core.recipe import Equalization
 from tacticopt.core.tensors import Array
-from tacticopt.model.graph import Flow, carries_values, constants
+from tacticopt.model.graph import Flow, all_nodes, carries_values, constants, subgraphs
 from tacticopt.model.nodes import attributes
 from tacticopt.quantization.rounding import output_axis
 
@@ -48,7 +48,6 @@ class _Stream:
 
     writers: list[NodeProto]
     width: int
-    rank: int
     tensors: set[str] = field(default_factory=set)
 
 
@@ -90,17 +89,18 @@ def _exposed(
     graph: GraphProto, stored: Mapping[str, TensorProto], layouts: _Layouts
 ) -> set[_Stream]:
     """The streams that reach an output, or a node that can neither undo nor pass on a factor."""
-    flow, results = Flow(graph), {value.name for value in graph.output}
-    top_level = {node.output[0] for node in graph.node}
+    flow, leaving = Flow(graph), {value.name for value in graph.output}
+    for inner in (inner for node in graph.node for inner in subgraphs(node)):
+        readers = (node for node in all_nodes(inner) if carries_values(node, 0))
+        leaving.update(name for node in readers for name in node.input)
 
     def takes_factors(node: NodeProto) -> bool:
-        result = node.output[0]
-        return result in top_level and (result in layouts or _is_weighted(node, stored))
+        return node.output[0] in layouts or _is_weighted(node, stored)
 
     return {
         stream
         for name, streams in layouts.items()
-        if name in results
+        if name in leaving
         or any(carries_values(n, at) and not takes_factors(n) for n, at in flow.readers([name]))
         for stream in streams
     }
@@ -110,22 +110,24 @@ def _layouts(
     graph: GraphProto, stored: Mapping[str, TensorProto], crosses_concat: bool
 ) -> _Layouts:
     layouts: _Layouts = {}
+    ranks: dict[str, int] = {}
     pooled = set()
     for node in graph.node:
         result = node.output[0]
         operands = [layouts.get(name, ()) for name in node.input]
         if node.op_type == "Conv" and _is_weighted(node, stored):
             dims = stored[node.input[1]].dims
-            streams: tuple[_Stream, ...] = (_Stream([node], dims[0], len(dims)),)
+            streams: tuple[_Stream, ...] = (_Stream([node], dims[0]),)
+            ranks[result] = len(dims)
         elif node.domain or not operands or not all(operands):
             continue
-        elif node.op_type == "Concat" and crosses_concat and _is_on_channels(node):
+        elif node.op_type == "Concat" and crosses_concat and _is_on_channels(node, ranks):
             streams = sum(operands, ())
-        elif node.op_type in _HANDING_ON or (
-            node.op_type == "Flatten" and _is_on_channels(node) and node.input[0] in pooled
-        ):
+        elif node.op_type == "Flatten" and _is_on_channels(node, ranks) and node.input[0] in pooled:
+            streams, ranks[result] = operands[0], 2
+        elif node.op_type in _HANDING_ON:
             # An addition may broadcast one channel over many, or a vector over a feature map.
-            if len({tuple((s.width, s.rank) for s in each) for each in operands}) > 1:
+            if len({(ranks[n], *(s.width for s in layouts[n])) for n in node.input}) > 1:
                 continue
             for index in range(len(operands[0])):
                 _merge(layouts, *(layouts[name][index] for name in (node.input[0], node.input[-1])))
@@ -133,6 +135,7 @@ def _layouts(
         else:
             continue
         layouts[result] = streams
+        ranks[result] = ranks.get(result) or ranks[node.input[0]]
         for stream in streams:
             stream.tensors.add(result)
         if node.op_type in _GLOBAL_POOLS:
@@ -149,8 +152,8 @@ def _merge(layouts: _Layouts, first: _Stream, second: _Stream) -> None:
             layouts[name] = tuple(large if each is small else each for each in layouts[name])
 
 
-def _is_on_channels(node: NodeProto) -> bool:
-    return bool(attributes(node).get("axis", 1) == 1)
+def _is_on_channels(node: NodeProto, ranks: Mapping[str, int]) -> bool:
+    return attributes(node).get("axis", 1) in (1, 1 - ranks[node.input[0]])
 
 
 def _is_weighted(node: NodeProto, stored: Mapping[str, TensorProto]) -> bool:

@@ -52,7 +52,7 @@ def chain(middle):
 def branches(*more, order=("left", "right"), axis=1):
     both = [convolution("x", "left", 4, 2), convolution("x", "right", 4, 2)]
     joined = node("Concat", order, "joined", axis=axis)
-    return [*both, joined, convolution("joined", "y", 4 if axis == 1 else 2, 3), *more]
+    return [*both, joined, convolution("joined", "y", 2 if axis == 2 else 4, 3), *more]
 
 
 @pytest.mark.parametrize(("strength", "gains"), [(0.5, [1, 2, 4, 50**0.5]), (1, [1, 4, 16, 50])])
@@ -66,8 +66,9 @@ def test_a_stream_that_something_else_reads_is_not_scaled(middle, outputs):
     assert not factors_of(chain(middle), {"middle": [16, 4, 1, 0]}, outputs=outputs)
 
 
-def test_each_part_of_a_concat_gets_its_own_gains():
-    factors = factors_of(branches(), {"joined": [16, 8, 2, 1]})
+@pytest.mark.parametrize("axis", [1, -3])
+def test_each_part_of_a_concat_gets_its_own_gains(axis):
+    factors = factors_of(branches(axis=axis), {"joined": [16, 8, 2, 1]})
     assert factors["left"].written.tolist() == [1, 2]
     assert factors["right"].written.tolist() == [8, 16]
 
@@ -107,6 +108,21 @@ def test_concats_that_are_added_share_their_gains():
 )
 def test_a_concat_whose_channels_cannot_be_followed_is_not_scaled(parts, outputs):
     assert not factors_of(parts, {"joined": [16, 8], "left": [16, 8]}, outputs=outputs)
+
+
+def test_a_vector_that_is_added_along_the_width_is_not_scaled():
+    parts = [convolution("x", "map", 4, 2), node("GlobalAveragePool", ["map"], "pooled")]
+    parts += [node("Flatten", ["pooled"], "flat"), node("Add", ["map", "flat"], "sum")]
+    assert not factors_of([*parts, convolution("sum", "y", 2, 2)], {"sum": [16, 1]})
+
+
+@pytest.mark.parametrize("inner", ["z", "inner"])
+def test_a_stream_that_a_branch_reads_is_not_scaled(inner):
+    reader, kernel = convolution("middle", inner, 4, 2)
+    branch = onnx.helper.make_graph([reader], "branch", [], [value(inner, None)])
+    parts = [node("Constant", [], "yes", value=numpy_helper.from_array(np.array(True)))]
+    parts += [(node("If", ["yes"], "z", then_branch=branch, else_branch=branch), kernel)]
+    assert not factors_of([*chain("Relu"), *parts], {"middle": [16, 4, 1, 1]}, outputs="yz")
 
 
 @pytest.fixture
