@@ -119,7 +119,9 @@ def _limit_ms(given: str | None) -> float | None:
     if re.search(r"[a-zµ]", given.lower()):
         with suppress(InputError):
             return float(f"{1000 * parse_duration(given):.12g}")
-    raise InputError(f"{given!r} is not a latency limit.", "Write it with its unit, like 10ms.")
+    raise InputError(
+        f"{given!r} is not a latency limit.", "Give a time above zero with its unit, like 10ms."
+    )
 
 
 def _rate_per_s(given: str | None) -> float | None:

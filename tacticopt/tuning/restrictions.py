@@ -11,6 +11,10 @@ KnobsOption = Iterable[str] | Mapping[str, Value | Sequence[Value]]
 Restrictions = dict[str, tuple[Value, ...]]
 
 _PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "int8+fp16", "fp8", "fp8+fp16")
+_FOR_EIGHT_BITS = (
+    " Quantizing takes TensorRT and an FP32 model. Convolutions are quantized only to int8, and"
+    " only with --backend tensorrt."
+)
 _ROUTE = re.compile(r"\s*(-[^\s=\[\]|]+)=(?:\[([^\[\]]*)\]|([^\s\[\]|]+))(?:\s+|$)")
 
 
@@ -118,7 +122,8 @@ def _precisions(option: str | Sequence[str], offer: Offer, notices: list[str]) -
     if not set(asked) & set(offered):
         raise InputError(
             f"This model cannot be built in {missing or 'no precision'} here.",
-            f"Choose from: {', '.join(offered)}.",
+            f"Choose from: {', '.join(offered)}."
+            + _FOR_EIGHT_BITS * any(map(eight_bit_type, asked)),
         )
     if missing:
         notices.append(f"This model cannot be built in {missing} here, so that is left out.")

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tacticopt import InputError
+from tacticopt import InputError, compare
 from tacticopt.accuracy.gate import Gate
 from tacticopt.accuracy.intervals import paired_shares
 from tacticopt.core.samples import CLASS, INPUT_SIZE, Samples
@@ -326,3 +326,10 @@ def test_few_scores_and_lone_ones():
 def test_one_blank_picture_fails_however_many_are_right():
     reference = yolo().repeat(200, axis=0)
     assert "one picture" in str(compared(reference, np.r_[reference[1:], yolo(objects=[])]))
+
+
+@pytest.mark.parametrize("shape", [(500,), (500, 1), (1, 500)])
+def test_a_notice_says_how_scores_with_one_axis_were_read(shape):
+    scores = {"y": np.random.default_rng(0).normal(size=shape).astype("f")}
+    notices = compare(scores, scores, {"*": "top1"}).notices
+    assert any("one sample's scores for 500" in each for each in notices) == (len(shape) == 1)

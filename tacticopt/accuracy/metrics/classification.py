@@ -30,6 +30,7 @@ class TopOne(TaskMetric):
         super().__init__(outputs, tolerance)
         self._by_labels, self._by_reference = Tally(), Tally()
         self._classes = 0
+        self._reads_one_vector = False
 
     @classmethod
     def suited_outputs(cls, reference: Arrays) -> list[str]:
@@ -55,6 +56,7 @@ class TopOne(TaskMetric):
         is_counted, sizes = np.ones_like(is_changed), is_changed * 1.0
         if expected.dtype.kind == "f":
             self._classes = expected.shape[-1]
+            self._reads_one_vector |= labels is None and sides[0].shape == (expected.size,)
             ties = tie_widths(expected)[..., 0]
             second, best = np.moveaxis(np.partition(expected, -2)[..., -2:], -1, 0)
             with np.errstate(invalid="ignore"):
@@ -94,6 +96,12 @@ class TopOne(TaskMetric):
         return worst([super().error(), (changed, "clear decisions that changed")])
 
     def notices(self) -> Iterator[str]:
+        if self._reads_one_vector:
+            yield (
+                f"{self.names[0]!r} has one axis, which was read as one sample's scores for "
+                f"{self._classes} classes. If it has a score for each sample, give labels or make "
+                "it [N, 1]. Class ids must be integers."
+            )
         if self._is_guessing() and (self.scores().reference or 0) < _GOOD:
             yield (
                 f"The reference's {self.measure()} is only {self.scores().reference:.1%}, so the "
