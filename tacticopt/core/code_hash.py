@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from importlib.machinery import PathFinder
+from itertools import pairwise
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -54,7 +55,8 @@ def _references(value: Any) -> list[Any]:
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, MethodType | staticmethod | classmethod):
-        return [value.__func__, getattr(value, "__self__", None)]
+        owner = getattr(value, "__self__", None)
+        return [value.__func__, owner, *_attributes([owner], value.__func__)]
     if isinstance(value, FunctionType):
         return [value.__code__, value.__defaults__, value.__kwdefaults__, *_variables(value)]
     if isinstance(value, ModuleType):
@@ -79,20 +81,70 @@ def _variables(function: FunctionType) -> list[Any]:
     if _is_library(function.__code__.co_filename):
         return []
     steps = list(_instructions(function.__code__))
-    names = sorted({step.argval for step in steps if step.opcode in dis.hasname})
-    values = [*inspect.getclosurevars(function).nonlocals.values()]
-    values += map(function.__globals__.get, names)
-    imported = (PathFinder.find_spec(step.argval) for step in steps if step.opname == "IMPORT_NAME")
-    values += [_own_source(spec.origin) for spec in imported if spec]
-    # A list that the function appends to is its log, which differs from call to call.
-    return [value for value in values if not ("append" in names and isinstance(value, list))]
+    names, logs = _names(steps), _logs(steps)
+    named = [*inspect.getclosurevars(function).nonlocals.items()]
+    named += [(name, function.__globals__.get(name)) for name in names]
+    values = [value for name, value in named if not (name in logs and isinstance(value, list))]
+    imported = list(_own_imports(function, steps))
+    sources = [_own_source(getattr(module, "__file__", None)) for module in imported]
+    return [*values, *sources, *_attributes([*values, *imported], function)]
+
+
+def _attributes(owners: list[Any], function: Any) -> list[Any]:
+    """What a function may reach through the user's modules and objects, as `config.limits`."""
+    if not isinstance(function, FunctionType) or _is_library(function.__code__.co_filename):
+        return []
+    steps = list(_instructions(function.__code__))
+    names = [name for name in _names(steps) if name not in _logs(steps)]
+    reached = {id(owner): owner for owner in owners}
+    pending, known = list(owners), len(reached)
+    while pending:
+        owner = pending.pop()
+        is_library = isinstance(owner, ModuleType) and not _is_own_module(owner)
+        state = {} if is_library or callable(owner) else getattr(owner, "__dict__", {})
+        for value in (state[name] for name in names if name in state):
+            # An object's plain values and a module's file are in the hash already.
+            if id(value) not in reached and not isinstance(value, str | int | float):
+                reached[id(value)] = value
+                pending.append(value)
+    return list(reached.values())[known:]
+
+
+def _own_imports(function: FunctionType, steps: list[dis.Instruction]) -> Iterator[ModuleType]:
+    """Run the function's import statements, except those of libraries."""
+    for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname != "IMPORT_NAME":
+            continue
+        spec = None if level.argval else PathFinder.find_spec(step.argval.partition(".")[0])
+        places = spec and [spec.origin, *(spec.submodule_search_locations or ())]
+        if level.argval or any(place and not _is_library(place) for place in places or ()):
+            with suppress(ImportError):
+                yield __import__(
+                    step.argval, function.__globals__, {}, members.argval, level.argval
+                )
+
+
+def _names(steps: list[dis.Instruction]) -> list[str]:
+    return sorted({step.argval for step in steps if step.opcode in dis.hasname})
+
+
+def _logs(steps: list[dis.Instruction]) -> list[object]:
+    """The names that a function appends to. Such a list differs from call to call."""
+    appends = (before for before, step in pairwise(steps) if step.argval == "append")
+    return [before.argval for before in appends]
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
+    yield from (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             yield from _instructions(inner)
+
+
+def _is_own_module(module: ModuleType) -> bool:
+    # A package without an __init__.py has a path and no file.
+    places = [vars(module).get("__file__"), *vars(module).get("__path__", ())]
+    return any(place and not _is_library(place) for place in places)
 
 
 def _own_source(file: str | None) -> bytes | None:

@@ -5,7 +5,7 @@ import importlib.util
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
@@ -54,8 +54,8 @@ def import_function(name: str, role: str, folder: Path = Path()) -> Function:
 @contextmanager
 def running(failure: str, cure: str) -> Iterator[None]:
     """Run a user's code. Its prints go to stderr, so that `--json` stays valid."""
-    added = [folder for folder in _folders if folder not in sys.path]
-    sys.path += added
+    # In front, as a script's own folder is, so that no other module of the same name wins.
+    sys.path[:0] = added = list(_folders)
     try:
         with redirect_stdout(sys.stderr):
             yield
@@ -64,7 +64,9 @@ def running(failure: str, cure: str) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         raise InputError(f"{failure}: {error!r}", cure) from error
     finally:
-        sys.path[:] = [folder for folder in sys.path if folder not in added]
+        for folder in added:
+            with suppress(ValueError):
+                sys.path.remove(folder)
 
 
 def module_name(place: str) -> str:

@@ -1,7 +1,9 @@
+import sys
 from functools import partial
 
 import pytest
 
+from tacticopt.core import user_code
 from tacticopt.core.code_hash import code_sha256
 from tacticopt.core.user_code import import_function, name_of, running
 
@@ -36,6 +38,14 @@ class Within:
         lambda n: compiled(f"def helper(): return {n}\ndef gate(a, b): return helper() or gate"),
         lambda n: compiled(f"N = {n}\ndef gate(a, b): return all(x < N for x in a)"),
         lambda n: compiled(f"class C:\n    limit = {n}\ndef gate(a, b): return C.limit"),
+        lambda n: compiled(f"L = [{n}]\ndef gate(a, b):\n e = []\n e.append(L[0])\n return e"),
+        lambda n: compiled(
+            f"from types import SimpleNamespace as S\nc = S(inner=S(limits={{'y': {n}}}))\n"
+            "def gate(a, b): return c.inner.limits['y']"
+        ),
+        lambda n: compiled(
+            f"class G:\n def f(s): return s.limits[0]\ng = G()\ng.limits = [{n}]\ngate = g.f"
+        ),
         lambda n: compiled(
             f"class G:\n    def f(s): return {n}\n    def __call__(s): return s.f()\ngate = G()"
         ),
@@ -75,3 +85,54 @@ def test_a_sibling_module_is_found_and_counts(tmp_path, where):
     assert len(hashes) == 2
     with running("It failed", ""):
         assert function() in (1, 200)
+
+
+@pytest.fixture
+def forget_modules(monkeypatch):
+    monkeypatch.setattr(user_code, "_folders", [])
+    before = set(sys.modules)
+
+    def forget():
+        for name in set(sys.modules) - before:
+            if name.startswith("mine"):
+                del sys.modules[name]
+
+    yield forget
+    forget()
+
+
+@pytest.mark.parametrize("has_init", [True, False])
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import mine.metrics\ndef f(): return mine.metrics.error()",
+        "def f():\n from mine.metrics import error\n return error()",
+        "def f():\n import mine.metrics as m\n return m.error()",
+        "def f():\n from mine import metrics\n return metrics.error()",
+        "from mine import first\ndef f(): return first.error()",
+        "from mine.lazy import error\ndef f(): return error()",
+    ],
+)
+def test_an_edit_deep_in_the_users_package_counts(tmp_path, forget_modules, source, has_init):
+    (package := tmp_path / "mine").mkdir()
+    files = {"first": "from . import metrics\ndef error(): return metrics.error()"}
+    files["lazy"] = "def error():\n from .metrics import error\n return error()"
+    for name, text in (files | ({"__init__": ""} if has_init else {})).items():
+        (package / f"{name}.py").write_text(text)
+    (tmp_path / "g.py").write_text(source)
+    hashes = []
+    for limit in (1, 1, 200):
+        (package / "metrics.py").write_text(f"def error(): return {limit}")
+        hashes.append(code_sha256(import_function("g.py:f", "It", tmp_path), "g.py:f"))
+        forget_modules()
+    assert hashes[0] == hashes[1] != hashes[2]
+
+
+def test_the_module_in_the_given_folder_wins(tmp_path, monkeypatch, forget_modules):
+    for place in ("beside", "elsewhere"):
+        (tmp_path / place).mkdir()
+        (tmp_path / place / "mine_gate.py").write_text(f"def f(): return {place!r}")
+    monkeypatch.syspath_prepend(tmp_path / "elsewhere")
+    path = list(sys.path)
+    assert import_function("mine_gate:f", "It", tmp_path / "beside")() == "beside"
+    assert sys.path == path
