@@ -21,6 +21,7 @@ from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits
 from tacticopt.tuning.feature_options import Assignments
 from tacticopt.tuning.io_types import TypesOption
+from tacticopt.tuning.keywords import checked_keywords
 from tacticopt.tuning.lifecycle import Search, SearchResult, Task
 from tacticopt.tuning.request import Options
 from tacticopt.tuning.restrictions import KnobsOption
@@ -96,7 +97,8 @@ def search(
     dims, gates, types, knobs and the weights of `serve`, dicts of arrays or any iterable of batches
     for `inputs`, and functions for `preprocess` and `gates`.
     """
-    arguments = dict(locals())
+    arguments = checked_keywords(locals())
+    backend, device, trials, seed = (arguments[k] for k in ("backend", "device", "trials", "seed"))
     limits = Limits(_seconds(budget), trials, _seconds(trial_timeout))
     clock = Budget(limits)
     progress = progress or Progress()
