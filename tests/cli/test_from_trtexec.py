@@ -175,6 +175,10 @@ def test_flags_become_options(translate, flags, options, unsupported):
         "'&&&&' RUNNING TensorRT.trtexec '[TensorRT v8503]' '#' ./trtexec --onnx=m.onnx --noTF32",
         "'trtexec --onnx=\"m.onnx\" \\\n  --noTF32 2>&1 | tee --append log'",
         r"'C:\TensorRT\bin\trtexec.exe --onnx=m.onnx ^ --notf32'",
+        *(
+            f"'cd models; trtexec --onnx=m.onnx --noTF32{ending}'"
+            for ending in (";", ">log", "; echo done", " # build it", "|tee log", "&& ls", " 2>x")
+        ),
         "tensorrt_rtx \u2013onnx=m.onnx \u2013noTF32",
     ],
 )
@@ -212,6 +216,12 @@ def test_a_loaded_engine_is_benched(translate):
         expected.split(),
         [["tacticopt", "profile", "m.plan"]],
     )
+
+
+@pytest.mark.parametrize("name", ["--name mine", "--name=mine"])
+def test_the_export_afterwards_takes_the_named_entry(translate, name):
+    (export,) = translate(f"--onnx=m.onnx --saveEngine=m.plan {name} --backend cpu")["then"]
+    assert export[1:5] == ["export", "mine", "--backend", "cpu"]
 
 
 def test_the_answer_can_be_pasted_into_a_shell(run):

@@ -10,7 +10,7 @@ from tacticopt.core.errors import InputError
 
 _PROGRAM = re.compile(r"([^-=][^=]*[/\\]|/)?(trtexec|tensorrt_rtx)(\.exe)?", re.IGNORECASE)
 # Where the shell's part of the line begins.
-_END = re.compile(r"\|.*|[12&]?>.*|&&?|;")
+_END = re.compile(r"\|.*|[12&]?>.*|&&?|;|#.*")
 # The line continuations of sh, cmd and PowerShell.
 _CONTINUATION = re.compile(r"[\\^`](?:\s*\n|\s+|$)")
 # Web pages turn two hyphens into a dash.
@@ -87,7 +87,10 @@ def read_line(words: Sequence[str], own_options: Mapping[str, bool]) -> Line:
 
 
 def _split_text(text: str) -> list[str]:
-    lexer = shlex.shlex(_CONTINUATION.sub(" ", text), posix=True)
+    text = re.sub(r"\s[12]>", " >", _CONTINUATION.sub(" ", text))
+    # A log prints a build route's [a|b] without quotes.
+    punctuation = ";&>" if re.search(r"\[[^\]]*\|", text) else ";&>|"
+    lexer = shlex.shlex(text, posix=True, punctuation_chars=punctuation)
     lexer.whitespace_split, lexer.commenters = True, ""
     if re.search(r"\.exe\b|\\\w", text):
         # A backslash belongs to a Windows path.

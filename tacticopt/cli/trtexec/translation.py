@@ -36,7 +36,9 @@ def translate(words: Sequence[str], own_options: Mapping[str, bool]) -> Answer:
         )
     file = f"./{file}" if file.startswith("-") else file or _PLACEHOLDER
     answer = Answer(line, ["bench" if line.has("loadEngine") else "search", file])
-    entry = [file, *line.own_words("--store")]
+    # A name says which entry is meant, should the model have several.
+    names = [word.removeprefix("--name=") for word in line.own_words("--name")]
+    entry = [(names or [file])[-1], *line.own_words("--store", "--backend")]
     if line.has("loadEngine"):
         _translate_engine(answer)
     else:
