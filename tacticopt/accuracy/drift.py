@@ -23,10 +23,9 @@ def drift(
     old: Sequence[Arrays],
     new: Sequence[Arrays],
 ) -> OutputError:
-    """The output that changed most. Outputs that were only renamed are paired by position."""
-    names, others = list(old[0]), list(new[0])
-    if len(names) == len(others) and set(names) != set(others):
-        new = [dict(zip(names, arrays.values(), strict=True)) for arrays in new]
+    """The output that changed most. Renamed outputs are paired in their order."""
+    names, renamed = list(old[0]), _renamed(old[0], new[0])
+    new = [{renamed.get(name, name): array for name, array in each.items()} for each in new]
     if not (shared := [spec for spec in specs if spec.name in new[0]]):
         return OutputError(names[0], "drift", math.inf)
     kinds = {s.name: gates[s.name] for s in shared if gates.get(s.name) in _UNORDERED}
@@ -38,6 +37,16 @@ def drift(
             values = (np.concatenate([array.ravel() for array in side]) for side in sides)
             errors.append(OutputError(spec.name, "drift", _against_spread(*values)))
     return max(errors, key=lambda each: each.error)
+
+
+def _renamed(old: Arrays, new: Arrays) -> dict[str, str]:
+    """The old name for each new output that takes the place of one, by shape where that fits."""
+    fresh, found = [name for name in new if name not in old], {}
+    for name in (name for name in old if name not in new):
+        if alike := [each for each in fresh if new[each].shape == old[name].shape] or fresh:
+            found[alike[0]] = name
+            fresh.remove(alike[0])
+    return found
 
 
 def _against_spread(old: Array, new: Array) -> float:

@@ -37,6 +37,10 @@ def check_drift(search: Search, old: Entry, new: Entry, limit: float | None) -> 
             )
             is_noticed = is_too_much or worst.error > WHOLESALE
             return DriftCheck(worst.error, notice if is_noticed else None, is_too_much)
+    return not_compared(limit)
+
+
+def not_compared(limit: float | None) -> DriftCheck:
     notice = "The new model's answers could not be compared with the champion's on its inputs."
     return DriftCheck(None, notice, limit is not None)
 

@@ -14,7 +14,7 @@ from tacticopt.core.saved_sets import load_sets
 from tacticopt.core.timing import Estimate
 from tacticopt.measure.race import RacePlan
 from tacticopt.measure.statistics import speedup, verdict
-from tacticopt.nightly.drift_check import check_drift
+from tacticopt.nightly.drift_check import check_drift, not_compared
 from tacticopt.nightly.manifest import ModelConfig
 from tacticopt.nightly.staleness import Assessment, could_answer, is_held_to_it, passes
 from tacticopt.report.summary import format_ratio
@@ -61,9 +61,14 @@ class PromotionCheck:
     def decide(self, challenger: Entry) -> Decision:
         decision, earlier = self._by_engine(challenger), self._found.ancestor
         is_new = earlier and earlier.record.model.sha256 != challenger.record.model.sha256
-        if not (earlier and is_new) or decision.status == "kept":
+        if decision.status == "kept":
             return decision
-        found = check_drift(self._search, earlier, challenger, self._config.max_drift)
+        if earlier and is_new:
+            found = check_drift(self._search, earlier, challenger, self._config.max_drift)
+        elif self._found.has_unreadable_champion and not earlier:
+            found = not_compared(self._config.max_drift)
+        else:
+            return decision
         notices = (found.notice,) if found.notice else ()
         decision = replace(decision, output_change=found.change, notices=notices)
         if not found.is_too_much:

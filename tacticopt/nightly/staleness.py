@@ -45,6 +45,8 @@ class Assessment:
     ancestor: Entry | None
     # An entry that the store already has for the model and its options.
     built: Entry | None = None
+    # The name points to another entry than the model's, whose record cannot be read.
+    has_unreadable_champion: bool = False
 
 
 def assess(name: str, key: Key, store: Store, force: bool) -> Assessment:
@@ -73,6 +75,10 @@ def assess(name: str, key: Key, store: Store, force: bool) -> Assessment:
             built.verify_check_files()
     except CorruptEntryError as error:
         return Assessment("damaged", error.cause, *parties)
+    current = names.folder_of(naming)
+    if current and own is None and current.parent != slot.folder:
+        why = f"The record in {current} is damaged."
+        return Assessment("damaged", why, *parties, None if force else built, True)
     if force:
         return Assessment("forced", "A new search was asked for.", *parties)
     reason, why = _difference(key, ancestor, champion, built)

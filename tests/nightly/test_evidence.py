@@ -106,3 +106,29 @@ def test_an_upgrade_is_noticed_and_reopens_a_finished_search(site, noisy, monkey
     assert (result.status, "--improve" in explanation(result)) == ("unchanged", True)
     result = site.one(noisy(handicap=2), improve=True)
     assert (result.status, result.notices, len(site.builds)) == ("kept", (), 1)
+
+
+def test_a_renamed_output_is_compared_beside_kept_and_added_ones():
+    y, other, kept = np.random.default_rng(0).standard_normal((3, 64, 8), np.float32)
+    specs = [TensorSpec(name, "float32", y.shape) for name in ("y", "kept")]
+    same, changed = (
+        drift(specs, {}, [{"y": y, "kept": kept}], [{"added": y[0], "kept": kept, "logits": new}])
+        for new in (y, other)
+    )
+    assert (same.error, changed.output) == (0, "y")
+    assert changed.error > WHOLESALE
+
+
+def test_a_damaged_record_lets_no_new_model_past_max_drift(site, noisy):
+    def night(*lines):
+        site.configure('inputs = "x.npy"', *lines, trials="trials = 1")
+        result = site.one(noisy())
+        return result.status, result.reason, "could not be compared" in explanation(result)
+
+    save_inputs(site, 0)
+    night()
+    (site.serving().folder / "record.json").write_text("{")
+    site.train("a", seed=1)
+    assert night('max_drift = "20%"') == ("held", "damaged", True)
+    assert (night(), site.builds) == (("promoted", "damaged", True), [])
+    assert night() == ("unchanged", "unchanged", False)
