@@ -114,8 +114,11 @@ def _folder_parts(
     if files:
         used.update(files)
         return [partial(_read_file, file, specs) for file in files]
-    if is_top and (inner := [path for path in visible if path.is_dir()]):
-        return [part for each in inner for part in _folder_parts(each, specs, used, is_top=False)]
+    if not is_top:
+        return []
+    inner = (path for path in visible if path.is_dir())
+    if parts := [part for each in inner for part in _folder_parts(each, specs, used, is_top=False)]:
+        return parts
     raise InputError(
         f"{folder} holds no .npz, .npy or Polygraphy .json file, and no picture.", HOW_TO_SAVE
     )

@@ -51,7 +51,8 @@ class SampleDataset:
 
     def split(self) -> Split:
         ends = accumulate(self._batch_counts(), initial=0)
-        return Split(*(range(start, end) for start, end in pairwise(ends)))
+        calibration, selection, held_out = (range(start, end) for start, end in pairwise(ends))
+        return Split(calibration, selection, held_out)
 
     def can_calibrate(self) -> bool:
         digests, (calibration, *others) = self._source.digests, self._parts

@@ -66,3 +66,13 @@ def test_what_a_folder_holds_besides_its_sets_is_named(tmp_path):
     for reading, named in ((Reading(), ", labels.txt."), (Reading(labels=labels), ". Only")):
         (notice,) = open_dataset(tmp_path, SPECS, reading).notices
         assert f"b.json, sub/c.npz{named}" in notice
+
+
+def test_a_subfolder_without_sets_does_not_stop_the_others(tmp_path):
+    for name in ("empty", "notes", "sets"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "notes" / "readme.txt").write_text("From the night shift")
+    np.savez(tmp_path / "sets" / "a.npz", x=STACK[:4])
+    dataset = open_dataset(tmp_path, SPECS, Reading())
+    assert len(dataset.fitted({})) == 1
+    assert "notes/readme.txt" in dataset.notices[0]
