@@ -65,13 +65,15 @@ def main() -> None:
         if rebuild(manifest, "--dry-run")["reason"] != "new weights":
             sys.exit("The entry was searched with other options.")
         replay, *_ = Entry.read(Path(rebuild(manifest)["entry"])).record.trials
+        if replay.status != "passed":
+            sys.exit(f"The {replay.origin} did not pass: {replay.failure or replay.accuracy}")
         rebuild(manifest)
     for title, fresh in (
         ("the first search's first build", record.trials[0]),
         ("its winner's", record.winner),
     ):
         print(
-            f"The {replay.origin} took {replay.build_s:.1f} s, and {title} {fresh.build_s:.1f} s: "
+            f"The {replay.origin} took {replay.build_s:.2f} s, and {title} {fresh.build_s:.1f} s: "
             f"{fresh.build_s / replay.build_s:.2f}x"
         )
 

@@ -11,11 +11,15 @@ import tempfile
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
 
 from tacticopt import BackendError, InputError
 from tacticopt.backends.protocol import Plan
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import Library
+from tacticopt.backends.tensorrt.refit import refit_from_network, refits_from_files
 from tacticopt.backends.tensorrt.runtime import TensorRTRuntime
 from tacticopt.core.recipe import Recipe
 from tacticopt.core.serial import to_json
@@ -122,6 +126,7 @@ def exercise(module, backend, folder):
         "features": {
             name: _feature(runtime, builder, folder, own) for name, own in FEATURES.items()
         },
+        "refitted_layers": refits_from_files(library) or _refit_layers(trt.real),
         "typings": _typings(builder, source, folder, trt),
         "used": sorted(trt.used),
         "loads_plugins": hasattr(trt.real.IPluginRegistry, "load_library")
@@ -137,7 +142,9 @@ def _feature(runtime, builder, folder, features):
     libraries = [path] * ("embed_plugins" in features)
     try:
         source = source_of(path, builder, folder, features=features, plugins=libraries)
-        builder.inspect(source := replace(source, plugins=tuple(map(str, libraries))))
+        source = replace(source, plugins=tuple(map(str, libraries)))
+        if not (runtime.library.is_rtx and "input_formats" in features):
+            builder.inspect(source)
     except InputError as error:
         return error.cause
     settings = {
@@ -163,6 +170,33 @@ def _feature(runtime, builder, folder, features):
         runtime.open(Plan(plan.engine, None, settings, allows_host_code=True)).close()
         found.append("host code" if "--allow-host-code" in error.cure else error.cure)
     return sorted(found)
+
+
+def _refit_layers(real):
+    """The weights that reach a refitter, through the real conversions in both directions."""
+    kernel, given = np.arange(1, 4, dtype="f"), {}
+
+    class Layer:
+        name, type = "conv", real.LayerType.CONVOLUTION
+
+    class Convolution(Layer):
+        bias = real.Weights().numpy()
+
+    Convolution.kernel = real.Weights(kernel).numpy()
+
+    def set_weights(name, role, array):
+        assert real.Weights(array).size == array.size
+        given[role.name] = array.tolist()
+        return True
+
+    wanted = ["conv"] * 2, [real.WeightsRole.KERNEL, real.WeightsRole.BIAS]
+    refitter = SimpleNamespace(
+        get_all=lambda: wanted, set_weights=set_weights, refit_cuda_engine=lambda: True
+    )
+    trt = SimpleNamespace(Refitter=lambda *_: refitter, IConvolutionLayer=Convolution)
+    network = SimpleNamespace(num_layers=1, get_layer=lambda index: Layer())
+    refit_from_network(SimpleNamespace(trt=trt, logger=None), None, network)
+    return given
 
 
 def _is_strong(trt):

@@ -109,6 +109,10 @@ def test_a_parser_that_would_misread_a_shorthand_never_sees_it(version):
     assert report(version)["restates"] == (version == "8.6")
 
 
+def test_tensorrt_8_takes_back_the_weights_that_its_own_bindings_give():
+    assert report("8.6")["refitted_layers"] == {"KERNEL": [1, 2, 3], "BIAS": []}
+
+
 VERSIONS = tuple(bindings.REQUIREMENTS)
 NATIVE = "NATIVE_INSTANCENORM"
 DLA = ["DLA", "FP16", "GPU_FALLBACK", "core 1"]
@@ -160,8 +164,8 @@ def test_no_name_in_the_source_escapes_these_checks():
     checked = {name for each in (rtx, *map(report, bindings.REQUIREMENTS)) for name in each["used"]}
     written = set()
     for path in (ROOT / "tacticopt/backends/tensorrt").glob("*.py"):
-        # That one is for RTX alone, and is tested with the real one.
-        if path.name == "operators.py":
+        # Those are for RTX alone, and are tested with the real one.
+        if path.name in ("operators.py", "format_probe.py"):
             continue
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Attribute):

@@ -3,6 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
 from tacticopt.backends.tensorrt.library import Library
 
 # For each type of layer with weights: its class, and the attribute that holds each role's weights.
@@ -41,9 +44,14 @@ def refit_from_network(library: Library, engine: Any, network: Any) -> None:
             raise library.failure(f"finds no new weights for the layer {name!r}")
         # The bindings give every layer the base class, and this is their way to cast it.
         layer.__class__ = getattr(trt, kind)
-        if not refitter.set_weights(name, role, getattr(layer, attributes[role.name])):
+        if not refitter.set_weights(name, role, _whole(getattr(layer, attributes[role.name]))):
             raise library.failure(f"refuses the new weights of the layer {name!r}")
     _finish(library, refitter)
+
+
+def _whole(weights: np.ndarray) -> np.ndarray:
+    """Under NumPy 2, TensorRT 8's bindings give a stride of 0, which repeats the first weight."""
+    return as_strided(weights, strides=(weights.itemsize,))
 
 
 def _finish(library: Library, refitter: Any) -> None:
