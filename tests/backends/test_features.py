@@ -154,6 +154,34 @@ def test_rtx_builds_with_the_features_that_need_no_gpu(rtx, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("side", "word", "choices"),
+    [
+        ("input", "hwc8", "chw, chw2, chw32"),
+        ("input", "chw4", "chw, chw2, chw32"),
+        ("output", "chw16", "chw, chw2, chw4, chw32, hwc8, hwc16"),
+        ("input", "chw32", None),
+        ("output", "hwc8", None),
+    ],
+)
+def test_rtx_refuses_just_the_formats_that_it_cannot_build(rtx, tmp_path, side, word, choices):
+    tensors = [value("x", [2, 3, 8, 8])], [value("y", [2, 3, 8, 8])]
+    path = save(model([node("Sigmoid", ["x"], "y")], *tensors), tmp_path)
+    options = {"input_types": "fp16", "output_types": "fp16", "features": {f"{side}_formats": word}}
+    builder = TensorRTBuilder(rtx, None)
+    source = source_of(path, builder, tmp_path, **options).for_engine()
+    if choices:
+        with pytest.raises(InputError, match=rf"{side} '.' in the format {word}") as refused:
+            builder.inspect(source)
+        assert f"from: {choices}." in refused.value.cure
+        with pytest.raises(BackendError):
+            builder.build(source, TF32, tmp_path)
+    else:
+        builder.inspect(source)
+        builder.build(source, TF32, tmp_path)
+        assert (tmp_path / "model.engine").stat().st_size
+
+
+@pytest.mark.parametrize(
     "features",
     [{"version_compatible": True}, {"hardware_compatibility": "ampere+"}, {"dla_core": 0}],
     ids=str,

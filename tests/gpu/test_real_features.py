@@ -12,6 +12,8 @@ from tests.networks import pictures, residual_network, save
 
 pytestmark = pytest.mark.gpu
 
+LACKS = (" needs ", "no DLA", "no preview", "in the format")
+
 
 @pytest.mark.parametrize(
     "features",
@@ -24,6 +26,7 @@ pytestmark = pytest.mark.gpu
         {"weight_budget": "0%"},
         {"input_formats": "hwc"},
         {"input_formats": "hwc8", "input_types": "fp16"},
+        {"input_formats": "chw32", "input_types": "fp16"},
         {"layer_precisions": ["*=fp32", "up*=fp16"]},
         {"preview": "+fasterDynamicShapes0805"},
         {"dla_core": 0, "gpu_fallback": True},
@@ -35,7 +38,7 @@ def test_the_stored_engine_has_the_feature_and_is_accurate(tmp_path, sources, fe
     try:
         library.search(path, store=tmp_path, trials=1, tactic_sources=sources, **features)
     except library.InputError as error:
-        if not any(words in error.cause for words in (" needs ", "no DLA", "no preview")):
+        if not any(words in error.cause for words in LACKS):
             raise
         pytest.skip(error.cause)
     with library.load(path, tmp_path) as engine:

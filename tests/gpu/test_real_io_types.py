@@ -1,9 +1,12 @@
 """Engines that take uint8 or FP16 and return FP16, on real TensorRT."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 
 import tacticopt
+from tacticopt.backends.stored import stored_plan
 from tests.gpu.test_real_searches import reference
 from tests.networks import residual_network, save
 from tests.tuning.test_io_types import imagenet, pixels
@@ -15,7 +18,9 @@ pytestmark = pytest.mark.gpu
     ("kind", "precision", "tolerance"),
     [("uint8", "fp16", 0.01), ("fp16", "fp16", 0.01), ("uint8", "int8+fp16", 0.1)],
 )
-def test_baselines_and_winner_have_the_interface(tmp_path, sources, kind, precision, tolerance):
+def test_baselines_and_winner_have_the_interface(
+    tmp_path, runtime, sources, kind, precision, tolerance
+):
     path = save(residual_network("batch"), tmp_path)
     result = tacticopt.search(
         path,
@@ -34,8 +39,9 @@ def test_baselines_and_winner_have_the_interface(tmp_path, sources, kind, precis
     # The default baseline has FP16 outputs without the FP16 flag.
     assert set(result.record.outcome.baselines) == {"default", "expert"}
     assert result.settings["fold_stem"]
+    with closing(runtime.open(stored_plan(result.entry, result.record))) as session:
+        (taken,), _ = session.interface()
     with tacticopt.load(result.entry) as engine:
-        (taken,), _ = engine._session.interface()
         assert (taken.dtype, taken.dims[1:]) == (engine.inputs[0].dtype, engine.inputs[0].dims[1:])
         for batch in (1, 4, 4, 8):
             floats = imagenet(given := pixels(batch))

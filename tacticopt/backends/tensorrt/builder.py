@@ -11,6 +11,7 @@ from typing import Any
 from tacticopt.backends.protocol import Built, Plan
 from tacticopt.backends.tensorrt.configure import Configurator
 from tacticopt.backends.tensorrt.features import check_dla_core, load_into, set_formats
+from tacticopt.backends.tensorrt.format_probe import check_formats
 from tacticopt.backends.tensorrt.layer_types import constrain_types
 from tacticopt.backends.tensorrt.library import Library, deprecations_accepted
 from tacticopt.backends.tensorrt.loaded import LoadedEngine
@@ -57,6 +58,7 @@ class TensorRTBuilder:
             check_dla_core(builder, source.request.features.dla_core)
             _check_layer_precisions(self._library, source)
             check_kernels(self._library, builder, source)
+            check_formats(self._library, builder, source.request.features)
             path = spelled_graph(source, source.path, self._library.unparsed_operators)
             try:
                 is_typed = must_be_strong(self._library, source.model, source.request)
