@@ -108,7 +108,7 @@ def test_a_search_forces_tactics_and_a_replay_keeps_them_for_new_weights(tmp_pat
         budget = Budget(Limits(trials=5))
         return Search(task, *where, budget, Progress(), warm_start=warm_start).run()
 
-    knobs = ["drop_aliases=false", "fold_stem=false"]
+    knobs = ["drop_aliases=false", "fold_constants=false", "fold_stem=false"]
     where = DevicePool([LocalExecutor(BackendChoice("tensorrt"))]), Store(tmp_path / "store")
     first = search(0, WarmStart())
     survey, probe, *_ = first.record.trials[2:]
