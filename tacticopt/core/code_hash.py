@@ -95,7 +95,8 @@ def _attributes(owners: list[Any], function: Any) -> list[Any]:
     if not isinstance(function, FunctionType) or _is_library(function.__code__.co_filename):
         return []
     steps = list(_instructions(function.__code__))
-    names = [name for name in _names(steps) if name not in _logs(steps)]
+    logs = _logs(steps)
+    names = [name for name in _names(steps) if name not in logs]
     reached = {id(owner): owner for owner in owners}
     pending, known = list(owners), len(reached)
     while pending:
@@ -116,8 +117,7 @@ def _own_imports(function: FunctionType, steps: list[dis.Instruction]) -> Iterat
         if step.opname != "IMPORT_NAME":
             continue
         spec = None if level.argval else PathFinder.find_spec(step.argval.partition(".")[0])
-        places = spec and [spec.origin, *(spec.submodule_search_locations or ())]
-        if level.argval or any(place and not _is_library(place) for place in places or ()):
+        if level.argval or (spec and _is_own(spec.origin, *spec.submodule_search_locations or ())):
             with suppress(ImportError):
                 yield __import__(
                     step.argval, function.__globals__, {}, members.argval, level.argval
@@ -143,7 +143,10 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 def _is_own_module(module: ModuleType) -> bool:
     # A package without an __init__.py has a path and no file.
-    places = [vars(module).get("__file__"), *vars(module).get("__path__", ())]
+    return _is_own(vars(module).get("__file__"), *vars(module).get("__path__", ()))
+
+
+def _is_own(*places: str | None) -> bool:
     return any(place and not _is_library(place) for place in places)
 
 

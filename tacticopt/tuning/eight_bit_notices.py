@@ -7,6 +7,7 @@ from tacticopt.core.knobs import Offer, Value
 from tacticopt.core.recipe import eight_bit_type
 from tacticopt.core.record import Outcome, Trial
 from tacticopt.core.tensors import ModelInfo
+from tacticopt.tuning.restrictions import QUANTIZED_CONVOLUTIONS
 from tacticopt.tuning.space import Space
 from tacticopt.tuning.stages.probing import WORTH_REPAIRING
 
@@ -54,11 +55,12 @@ def nothing_to_quantize(precisions: Sequence[Value], offer: Offer, model: ModelI
         for kind in offer.quantizable.get(eight_bit_type(each) or "", ())
     }
     lacks_convolutions = "Conv" in model.operators and "convolution" not in kinds
-    elsewhere = " Convolutions are quantized only to int8, and only with --backend tensorrt."
     return (
         f"Nothing in this model can be quantized to {', '.join(map(str, precisions))}: that takes "
         "layers with constant weights, in a model that ONNX Runtime runs. Matrix products of one "
-        "row, or under 16 wide, are too small to gain." + elsewhere * lacks_convolutions
+        "row, or under 16 wide, are too small to gain."
+        + f" {QUANTIZED_CONVOLUTIONS}"
+        * lacks_convolutions
     )
 
 

@@ -11,10 +11,10 @@ KnobsOption = Iterable[str] | Mapping[str, Value | Sequence[Value]]
 Restrictions = dict[str, tuple[Value, ...]]
 
 _PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "int8+fp16", "fp8", "fp8+fp16")
-_FOR_EIGHT_BITS = (
-    " Quantizing takes TensorRT and an FP32 model. Convolutions are quantized only to int8, and"
-    " only with --backend tensorrt."
+QUANTIZED_CONVOLUTIONS = (
+    "Convolutions are quantized only to int8, and only with --backend tensorrt."
 )
+_FOR_EIGHT_BITS = f" Quantizing takes TensorRT and an FP32 model. {QUANTIZED_CONVOLUTIONS}"
 _ROUTE = re.compile(r"\s*(-[^\s=\[\]|]+)=(?:\[([^\[\]]*)\]|([^\s\[\]|]+))(?:\s+|$)")
 
 

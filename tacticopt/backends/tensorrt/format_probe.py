@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from tacticopt.backends.tensorrt.features import set_formats
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.core.errors import InputError
 from tacticopt.core.features import Features
@@ -11,8 +12,9 @@ from tacticopt.core.formats import FORMATS, LINEAR
 
 def check_formats(library: Library, builder: Any, features: Features) -> None:
     """Refuse a format that would fail every candidate in turn, with an internal error."""
-    sides = {"input": features.input_formats, "output": features.output_formats}
-    for side, formats in sides.items() if library.is_rtx else ():
+    if not library.is_rtx:
+        return
+    for side, formats in (("input", features.input_formats), ("output", features.output_formats)):
         for name, word in formats.items():
             layout = FORMATS[word]
             builds = partial(_builds, library, builder, side, layout.dtypes[0], 1 - layout.axis)
@@ -22,7 +24,9 @@ def check_formats(library: Library, builder: Any, features: Features) -> None:
             alike = (
                 other
                 for other, each in FORMATS.items()
-                if each.axis == layout.axis and layout.dtypes[0] in each.dtypes
+                if each.axis == layout.axis
+                and layout.dtypes[0] in each.dtypes
+                and hasattr(library.trt.TensorFormat, other.upper())
             )
             raise InputError(
                 f"{library.title} cannot build the {side} {name!r} in the format {word}.",
@@ -33,13 +37,12 @@ def check_formats(library: Library, builder: Any, features: Features) -> None:
 
 def _builds(library: Library, builder: Any, side: str, dtype: str, rank: int, word: str) -> bool:
     trt, network = library.trt, library.create_network(builder)
-    member = getattr(trt.TensorFormat, "LINEAR" if word == LINEAR else word.upper(), None)
-    if member is None:
-        return False
-    ends = {"input": network.add_input("x", getattr(trt, dtype), (4,) * rank)}
-    ends["output"] = network.add_activation(ends["input"], trt.ActivationType.RELU).get_output(0)
-    network.mark_output(ends["output"])
-    ends[side].allowed_formats = 1 << int(member)
+    x = network.add_input("input", getattr(trt, dtype), (4,) * rank)
+    y = network.add_activation(x, trt.ActivationType.RELU).get_output(0)
+    y.name = "output"
+    network.mark_output(y)
+    formats = {} if word == LINEAR else {side: word}
+    set_formats(trt, network, Features(input_formats=formats, output_formats=formats))
     plan = builder.build_serialized_network(network, builder.create_builder_config())
     library.forget_complaints()
     return plan is not None

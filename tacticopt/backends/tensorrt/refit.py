@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tacticopt.backends.tensorrt.library import Library
+from tacticopt.core.tensors import Array
 
 # For each type of layer with weights: its class, and the attribute that holds each role's weights.
 _LAYERS = {
@@ -49,7 +49,7 @@ def refit_from_network(library: Library, engine: Any, network: Any) -> None:
     _finish(library, refitter)
 
 
-def _whole(weights: np.ndarray) -> np.ndarray:
+def _whole(weights: Array) -> Array:
     """Under NumPy 2, TensorRT 8's bindings give a stride of 0, which repeats the first weight."""
     return as_strided(weights, strides=(weights.itemsize,))
 
