@@ -159,6 +159,7 @@ def _level_changes(series: Series) -> list[Change]:
 def _steps(series: Series, edges: Array, levels: Array, figure: Figure) -> list[Change]:
     bounds = _segment(levels)
     changes = []
+    onset = 0
     for start, split, end in zip(bounds, bounds[1:], bounds[2:], strict=False):
         before, after = float(np.median(levels[start:split])), float(np.median(levels[split:end]))
         fewest = min(edges[split] - edges[start], edges[end] - edges[split])
@@ -167,11 +168,20 @@ def _steps(series: Series, edges: Array, levels: Array, figure: Figure) -> list[
         # A slope can be cut into levels too, but only a step makes most of its change at once.
         if (levels[split + 1] - levels[split - 2]) / (after - before) < 0.7:
             return []
-        first, last = edges[split - 2], edges[split + 2]
-        onset = first + _best_split(np.log(series.device_ms[first:last]))
-        start_s = float(series.at_s[onset])
-        changes.append(Change("step", figure, start_s, math.exp(before), math.exp(after)))
+        # The ranges of two close steps overlap, so each begins no earlier than the last onset.
+        first, last = max(edges[split - 2], onset), edges[split + 2]
+        before_ms, after_ms = math.exp(before), math.exp(after)
+        onset = first + _onset(series.device_ms[first:last], figure, before_ms, after_ms)
+        changes.append(Change("step", figure, float(series.at_s[onset]), before_ms, after_ms))
     return changes
+
+
+def _onset(samples: Array, figure: Figure, before_ms: float, after_ms: float) -> int:
+    """Where a step between two known levels falls: the peak of the CUSUM about their midpoint."""
+    towards_before = ((before_ms + after_ms) / 2 - samples) * np.sign(after_ms - before_ms)
+    # A median counts only the side that a sample is on, however far out it lies.
+    evidence = np.sign(towards_before) if figure == "median" else towards_before
+    return int(np.cumsum(evidence)[:-1].argmax()) + 1
 
 
 def _smallest_change(series: Series, figure: Figure, samples: int) -> float:

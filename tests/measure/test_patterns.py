@@ -4,7 +4,7 @@ import pytest
 from tacticopt.core.timing import Trace
 from tacticopt.measure import series as recording
 from tacticopt.measure.patterns import find_changes, find_modes, find_stalls
-from tacticopt.measure.series import record_series
+from tacticopt.measure.series import Series, record_series
 from tests.measure.synthetic import series_of
 
 SEEDS = range(20)
@@ -45,6 +45,18 @@ def test_a_slow_start_is_only_warm_up():
 def test_a_visit_is_two_steps():
     up, down = find_changes(series_of(lambda done: 13 if 0.4 < done < 0.6 else 10))
     assert (up.after_ms, down.after_ms) == pytest.approx((13, 10), rel=0.01)
+
+
+def test_a_short_spell_of_stalls_lasts_from_the_first_to_the_last():
+    for seed in range(40):
+        random = np.random.default_rng(seed)
+        device_ms = random.lognormal(0, 0.1, 3600)
+        stalls = np.array([2000, 2100, 2200]) + random.integers(100, size=3)
+        device_ms[stalls] += 100
+        series = Series(np.arange(3600) / 1000, device_ms, np.full(3600, 0.01), device_ms + 0.005)
+        up, down = changes = find_changes(series)
+        assert (up.start_s, down.start_s) == (series.at_s[stalls[0]], series.at_s[stalls[-1] + 1])
+        assert sum(found.count for found in find_stalls(series, changes)) == 3
 
 
 @pytest.mark.parametrize(
