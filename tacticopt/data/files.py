@@ -3,12 +3,13 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import cast
 
-from tacticopt.core.arrays import check_names, conform
+from tacticopt.core.arrays import as_array, check_names, conform
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import path_from
 from tacticopt.core.interface import PixelSpec
@@ -19,11 +20,11 @@ from tacticopt.data.file_formats import (
     HOW_TO_SAVE,
     NAMELESS,
     RAW_EXAMPLE,
-    SUFFIXES,
     load_file,
     load_named,
 )
-from tacticopt.data.pictures.listing import walk
+from tacticopt.data.folders import input_files, left_out_notices
+from tacticopt.data.own_labels import label_key, labelled, partly_labelled
 from tacticopt.data.reading import Reading
 from tacticopt.data.shape_grammar import split_items, unquote
 
@@ -36,9 +37,8 @@ class NamedFiles:
     folder: Path = Path()
 
 
-_MOST_NAMED = 10
 # Reads a file, or the files that belong together, each time that it is called.
-_Part = Callable[[], list[Arrays]]
+_Part = Callable[[], list[Batch]]
 
 
 def read_path(source: object, specs: Sequence[TensorSpec], reading: Reading) -> Inputs | None:
@@ -50,20 +50,38 @@ def read_path(source: object, specs: Sequence[TensorSpec], reading: Reading) -> 
     path = Path(os.path.expanduser(text))  # noqa: PTH111, as Path raises on an unknown user
     if not os.path.exists(path):  # noqa: PTH110, as Path raises on a name that is too long
         return None
+    if not path.is_dir():
+        return _dataset_of([partial(_read_file, path, specs)], specs)
     used: set[Path] = set()
-    parts = (
-        _folder_parts(path, specs, used) if path.is_dir() else [partial(_read_file, path, specs)]
-    )
+    found = input_files(path, specs, reading.labels)
+    parts = [part for each in found.items() for part in _folder_parts(*each, specs, used)]
+    if not parts:
+        raise InputError(
+            f"{path} holds no .npz, .npy or Polygraphy .json file, and no picture.", HOW_TO_SAVE
+        )
+    dataset = _dataset_of(parts, specs)
+    dataset.notices = left_out_notices(path, used, reading.labels)
+    return dataset
+
+
+def _dataset_of(parts: Sequence[_Part], specs: Sequence[TensorSpec]) -> ArrayDataset:
     # The last part stays in memory, so a dataset of one file is read once.
     read = lru_cache(maxsize=1)(lambda index: parts[index]())
+    is_labelled = bool(read(0)[0].labels)
 
     def batches() -> Iterator[Batch]:
         for index in range(len(parts)):
-            yield from map(Batch, read(index))
+            for batch in read(index):
+                if bool(batch.labels) != is_labelled:
+                    raise partly_labelled()
+                yield batch
 
-    dataset = ArrayDataset(batches, specs)
-    dataset.notices = _left_out_notices(path, used, reading) if used else ()
-    return dataset
+    if not is_labelled:
+        return ArrayDataset(batches, specs)
+    # Imported late, since a cached search of unlabelled arrays has no use for it.
+    from tacticopt.data.spooled import SpooledDataset
+
+    return SpooledDataset(batches(), specs)
 
 
 def read_named_files(
@@ -83,7 +101,7 @@ def are_named_files(text: str) -> bool:
     return ":" in text and not re.match(r"[A-Z]:[\\/]|[a-z]:\\", text)
 
 
-def _read_file(path: Path, specs: Sequence[TensorSpec]) -> list[Arrays]:
+def _read_file(path: Path, specs: Sequence[TensorSpec]) -> list[Batch]:
     sets = load_file(path)
     if list(sets[0]) == [NAMELESS] and all(spec.name != NAMELESS for spec in specs):
         if len(specs) > 1:
@@ -93,49 +111,29 @@ def _read_file(path: Path, specs: Sequence[TensorSpec]) -> list[Arrays]:
                 f"{HOW_TO_SAVE} Or name each file's input: {RAW_EXAMPLE}",
             )
         sets = [{specs[0].name: sets[0][NAMELESS]}]
-    return [_conform_at(path, arrays, specs) for arrays in sets]
+    return [_batch_at(path, arrays, specs) for arrays in sets]
+
+
+def _batch_at(path: Path, arrays: Arrays, specs: Sequence[TensorSpec]) -> Batch:
+    key = label_key(arrays, specs)
+    inputs = _conform_at(path, {name: arrays[name] for name in arrays if name != key}, specs)
+    with _naming(path):
+        return labelled(inputs, as_array("The label", arrays[key])) if key else Batch(inputs)
 
 
 def _folder_parts(
-    folder: Path, specs: Sequence[TensorSpec], used: set[Path], is_top: bool = True
+    folder: Path, files: Sequence[Path], specs: Sequence[TensorSpec], used: set[Path]
 ) -> list[_Part]:
     """Adds the files that the parts read to `used`."""
-    visible = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MAC")))
-    files = [path for path in visible if path.suffix.lower() in SUFFIXES and not path.is_dir()]
-    # A data set's labels or settings may lie beside its arrays.
-    files = [file for file in files if file.suffix.lower() in (".npz", ".npy")] or files
     if tensors := [file for file in files if re.fullmatch(r"input_\d+\.pb", file.name)]:
         # ONNX's test data has its expected outputs there too, which are no inputs.
         used.update(tensors, folder.glob("output_*.pb"))
-        return [lambda: [_read_test_data(tensors, specs)]]
+        return [lambda: [Batch(_read_test_data(tensors, specs))]]
     if len(specs) > 1 and (own := _file_of_each(files, specs)):
         used.update(own.values())
         return [partial(_read_one_file_each, folder, own, specs)]
-    if files:
-        used.update(files)
-        return [partial(_read_file, file, specs) for file in files]
-    if not is_top:
-        return []
-    inner = (path for path in visible if path.is_dir())
-    if parts := [part for each in inner for part in _folder_parts(each, specs, used, is_top=False)]:
-        return parts
-    raise InputError(
-        f"{folder} holds no .npz, .npy or Polygraphy .json file, and no picture.", HOW_TO_SAVE
-    )
-
-
-def _left_out_notices(folder: Path, used: set[Path], reading: Reading) -> list[str]:
-    labels = reading.labels if isinstance(reading.labels, str | os.PathLike) else ""
-    known = {path.absolute() for path in (*used, Path(labels))}
-    names = [name for name in walk(folder) if (folder / name).absolute() not in known]
-    if not names:
-        return []
-    names.sort(key=lambda name: (not name.lower().endswith(SUFFIXES), name))
-    rest = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return [
-        f"Left out of {folder}: {', '.join(names[:_MOST_NAMED])}{rest}. Only a folder's own .npz "
-        "and .npy files are read; without any, its .json and .pb files, or else its subfolders."
-    ]
+    used.update(files)
+    return [partial(_read_file, file, specs) for file in files]
 
 
 def _file_of_each(files: Sequence[Path], specs: Sequence[TensorSpec]) -> dict[str, Path] | None:
@@ -151,9 +149,9 @@ def _file_of_each(files: Sequence[Path], specs: Sequence[TensorSpec]) -> dict[st
 
 def _read_one_file_each(
     folder: Path, files: dict[str, Path], specs: Sequence[TensorSpec]
-) -> list[Arrays]:
+) -> list[Batch]:
     arrays = {spec.name: load_named(files[spec.name], spec, None) for spec in specs}
-    return [_conform_at(folder, arrays, specs)]
+    return [Batch(_conform_at(folder, arrays, specs))]
 
 
 def _read_test_data(files: Sequence[Path], specs: Sequence[TensorSpec]) -> Arrays:
@@ -194,12 +192,18 @@ def _name_and_file(item: str, names: Sequence[str]) -> tuple[str, str]:
     return name, unquote(file)
 
 
+@contextmanager
+def _naming(place: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error.cause}", error.cure) from error
+
+
 def _conform_at(place: Path | str, arrays: Arrays, specs: Sequence[TensorSpec]) -> Arrays:
     def conformed(given: Arrays, own: Sequence[TensorSpec]) -> Arrays:
-        try:
+        with _naming(place):
             return conform(given, own)
-        except InputError as error:
-            raise InputError(f"{place}: {error.cause}", error.cure) from error
 
     def one(spec: TensorSpec, array: Array) -> Array:
         return conformed({spec.name: array}, [spec])[spec.name]

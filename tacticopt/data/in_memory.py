@@ -6,7 +6,7 @@ from tacticopt.core.arrays import conform
 from tacticopt.core.errors import InputError
 from tacticopt.core.tensors import TensorSpec
 from tacticopt.data.dataset import ArrayDataset, Batch, Inputs
-from tacticopt.data.iterables import LABEL_KEYS
+from tacticopt.data.own_labels import label_key
 from tacticopt.data.reading import Reading
 
 
@@ -16,8 +16,7 @@ def read_arrays(source: object, specs: Sequence[TensorSpec], reading: Reading) -
         return None
     if not sets:
         raise InputError("The list of input sets is empty.", "Give at least one, or None.")
-    label_keys = set(LABEL_KEYS).difference(spec.name for spec in specs)
-    if not all(isinstance(arrays, Mapping) and label_keys.isdisjoint(arrays) for arrays in sets):
+    if not all(isinstance(arrays, Mapping) and not label_key(arrays, specs) for arrays in sets):
         return None
     batches = [Batch(conform(arrays, specs)) for arrays in sets]
     return ArrayDataset(lambda: batches, specs)

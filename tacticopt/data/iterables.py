@@ -10,15 +10,13 @@ from typing import Any
 from tacticopt.core.arrays import as_array, conform
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import path_from
-from tacticopt.core.samples import CLASS
 from tacticopt.core.tensors import TensorSpec
 from tacticopt.core.units import counted
 from tacticopt.core.user_code import import_function, is_function_name, running
 from tacticopt.data.dataset import ArrayDataset, Batch, Inputs
+from tacticopt.data.own_labels import label_key, labelled
 from tacticopt.data.reading import Reading
 
-# The keys under which a dict of inputs may hold its labels.
-LABEL_KEYS = ("labels", "label", "target", "targets")
 # The function that Polygraphy calls in a loader script.
 _POLYGRAPHY = "load_data"
 _END = object()
@@ -103,7 +101,7 @@ def _as_batch(item: object, specs: Sequence[TensorSpec]) -> Batch:
     ):
         item, labels = item
     if isinstance(item, Mapping):
-        key = next((key for key in LABEL_KEYS if key in item and key not in names), None)
+        key = label_key(item, specs)
         labels = item[key] if key else labels
         given = {name: each for name, each in item.items() if name != key}
     else:
@@ -122,11 +120,4 @@ def _as_batch(item: object, specs: Sequence[TensorSpec]) -> Batch:
     if all(inputs[spec.name].ndim == len(spec.dims) - 1 for spec in specs):
         inputs = {name: array[None] for name, array in inputs.items()}
         classes = None if classes is None else classes[None]
-    if classes is None:
-        return Batch(inputs)
-    classes, rows = classes.reshape(classes.shape or 1), (inputs[names[0]].shape or (1,))[0]
-    if len(classes) != rows:
-        raise InputError(
-            f"it has {len(classes)} labels for {rows} samples.", "Give a label for each sample."
-        )
-    return Batch(inputs, {CLASS: classes})
+    return Batch(inputs) if classes is None else labelled(inputs, classes)

@@ -12,6 +12,7 @@ from tacticopt.core.spool import Spool, Spooled
 from tacticopt.core.tensors import Array, Arrays, ShapeRange, TensorSpec, accepted_range
 from tacticopt.data.dataset import ArrayDataset, Batch, Dataset
 from tacticopt.data.disk_arrays import in_spool, spooled
+from tacticopt.data.own_labels import partly_labelled
 from tacticopt.data.sample_dataset import SampleDataset
 
 # A batch's inputs in the model's order, and last its labels if it has any.
@@ -38,7 +39,7 @@ class SpooledDataset(ArrayDataset):
                 "A generator can be read only once: make a new one for each call.",
             )
         if len(set(map(len, self._stored))) > 1:
-            raise InputError("Only some of the inputs have labels.", "Label all of them, or none.")
+            raise partly_labelled()
 
     def fitted(self, ranges: dict[str, ShapeRange]) -> Dataset:
         stored, accepted = self._stored, accepted_range(self._specs[0], ranges)

@@ -10,7 +10,7 @@ from typing import Any
 
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.user_code import running
-from tacticopt.data.iterables import LABEL_KEYS
+from tacticopt.data.own_labels import LABEL_KEYS
 from tacticopt.frontends.calls import is_tensor, layout_of
 
 EXAMPLE_CURE = (
