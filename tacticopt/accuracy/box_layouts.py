@@ -1,5 +1,6 @@
 """The layouts of detectors' outputs, and how each is decoded."""
 
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -19,13 +20,14 @@ class Layout(Protocol):
 
 @dataclass(frozen=True)
 class Yolo:
-    """One tensor with, for each anchor: centre and size, objectness (up to v7), class scores."""
+    """One tensor with, for each anchor: a box, objectness (up to v7), and class scores."""
 
     name: str
     has_anchors_last: bool
     has_objectness: bool
     # The channels from here on are something else: mask coefficients, keypoints or an angle.
     scores_end: int
+    has_corners: bool = False
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -34,7 +36,7 @@ class Yolo:
     def decode(self, outputs: Arrays) -> list[Detections]:
         return [
             Detections.of_table(
-                corners(table[:, :4]),
+                table[:, :4] if self.has_corners else corners(table[:, :4]),
                 table[:, 4:5] * table[:, 5:] if self.has_objectness else table[:, 4:],
                 is_raw=True,
             )
@@ -97,7 +99,7 @@ class Detr:
 
 @dataclass(frozen=True)
 class Rows:
-    """Rows after NMS, in one tensor or side by side in several, the corners first."""
+    """Rows after NMS, in one tensor or side by side in several, the box first."""
 
     names: tuple[str, ...]
     score_column: int
@@ -106,29 +108,47 @@ class Rows:
     count: str | None = None
     # Whether a first column holds each row's picture, as in YOLOv7's end-to-end export.
     has_picture_column: bool = False
+    # Otherwise a box is a centre and a size.
+    has_corners: bool = True
+    # The outputs with more values for each row, such as Mask R-CNN's masks.
+    attached: tuple[str, ...] = ()
 
     @property
     def outputs(self) -> tuple[str, ...]:
+        return (*self.decoded_outputs, *self.attached)
+
+    @property
+    def decoded_outputs(self) -> tuple[str, ...]:
         return (*self.names, self.count) if self.count else self.names
 
     def decode(self, outputs: Arrays) -> list[Detections]:
-        tables = list(side_by_side([outputs[name] for name in self.names]))
+        tables = side_by_side([outputs[name] for name in self.names])
+        rows = tables.reshape(-1, tables.shape[-1])
+        pictures = list(np.arange(len(rows)).reshape(tables.shape[:2]))
         if self.has_picture_column:
-            (rows,) = tables
             count = int(np.clip(rows[:, 0].max(initial=0), 0, 4096)) + 1
-            tables = [rows[rows[:, 0] == picture, 1:] for picture in range(count)]
+            pictures = [np.flatnonzero(rows[:, 0] == picture) for picture in range(count)]
+            rows = rows[:, 1:]
         if self.count:
             used = outputs[self.count].ravel().tolist()
-            tables = [table[: max(0, int(n))] for table, n in zip(tables, used, strict=False)]
-        column = self.class_column
-        return [
-            Detections.of(
-                table[:, :4],
-                table[:, self.score_column],
-                np.rint(table[:, column]) if column else np.zeros(len(table)),
-            )
-            for table in tables
-        ]
+            pictures = [own[: max(0, int(n))] for own, n in zip(pictures, used, strict=False)]
+        boxes = rows[:, :4] if self.has_corners else corners(rows[:, :4])
+        scores, column = rows[:, self.score_column], self.class_column
+        classes = np.rint(rows[:, column]) if column else np.zeros(len(rows))
+        return [Detections.of(boxes[own], scores[own], classes[own], rows=own) for own in pictures]
+
+    def extras(self, outputs: Arrays) -> Array:
+        """Each row's further columns: mask coefficients, keypoints or an angle."""
+        tables = side_by_side([outputs[name] for name in self.names])
+        decoded = self.has_picture_column + max(self.score_column, self.class_column or 0) + 1
+        return tables.reshape(-1, tables.shape[-1])[:, decoded:]
+
+    def by_row(self, name: str, outputs: Arrays) -> Array | None:
+        """Another output with all rows along its first axis, if it has an item for each row."""
+        array, leading = outputs[name], outputs[self.names[0]].shape[:-1]
+        if array.shape[: len(leading)] != leading:
+            return None
+        return array.reshape(math.prod(leading), *array.shape[len(leading) :])
 
 
 def side_by_side(arrays: list[Array]) -> Array:

@@ -17,6 +17,8 @@ _DUPLICATE = 0.7
 # Lower scores hardly move mAP, and would be most of the work.
 _LOWEST_SCORE = 0.01
 _MOST_RAW = 3000
+# The share of boxes that must have a size. A poor detection may be inside out.
+MOSTLY = 0.8
 
 
 class Detections(NamedTuple):
@@ -28,12 +30,22 @@ class Detections(NamedTuple):
     classes: Array
     # Whether one object may have many boxes, as before NMS.
     is_raw: bool = False
+    # For rows after NMS: each detection's place among all the rows of its batch.
+    rows: Array | None = None
 
     @classmethod
-    def of(cls, boxes: Array, scores: Array, classes: Array, is_raw: bool = False) -> "Detections":
+    def of(
+        cls,
+        boxes: Array,
+        scores: Array,
+        classes: Array,
+        is_raw: bool = False,
+        rows: Array | None = None,
+    ) -> "Detections":
         (kept,) = np.nonzero((scores >= _LOWEST_SCORE) & np.isfinite(boxes).all(axis=1))
         kept = kept[np.argsort(-scores[kept], kind="stable")[:_MOST_RAW]]
-        return cls(boxes[kept].astype(np.float32), scores[kept], classes[kept].astype(int), is_raw)
+        boxes, classes = boxes[kept].astype(np.float32), classes[kept].astype(int)
+        return cls(boxes, scores[kept], classes, is_raw, None if rows is None else rows[kept])
 
     @classmethod
     def of_table(cls, boxes: Array, scores: Array, is_raw: bool) -> "Detections":
@@ -54,13 +66,23 @@ class Detections(NamedTuple):
             left = left[1:]
             overlaps = iou(self.boxes[first], self.boxes[left])
             left = left[(overlaps <= _DUPLICATE) | (self.classes[left] != self.classes[first])]
-        return Detections(self.boxes[kept], self.scores[kept], self.classes[kept])
+        rows = None if self.rows is None else self.rows[kept]
+        return Detections(self.boxes[kept], self.scores[kept], self.classes[kept], rows=rows)
 
 
 def corners(boxes: Array) -> Array:
     """From centre x, centre y, width and height."""
     centres, halves = boxes[..., :2].astype(np.float32), boxes[..., 2:].astype(np.float32) / 2
     return np.concatenate([centres - halves, centres + halves], axis=-1)
+
+
+def are_corners(boxes: Array, share: float) -> bool:
+    is_upright = (boxes[..., 2:4] >= boxes[..., :2]).all(axis=-1)
+    return bool((~is_upright).sum() <= max(is_upright.size > 2, (1 - share) * is_upright.size))
+
+
+def have_a_size(sizes: Array) -> bool:
+    return bool((sizes > 2e-3).sum() >= MOSTLY * sizes.size)
 
 
 def iou(box: Array, others: Array) -> Array:
@@ -71,21 +93,22 @@ def iou(box: Array, others: Array) -> Array:
     return np.where((others == box).all(axis=1), 1.0, shared / np.maximum(union, 1e-30))
 
 
-def match(objects: Detections, others: Detections) -> list[float]:
-    """Match greedily and one to one. Returns the change of score for each object with a partner.
+def match(objects: Detections, others: Detections) -> tuple[list[int], list[int]]:
+    """Match greedily and one to one. Returns the objects that have a partner, and the partners.
 
     `others` are not suppressed first, since near-ties decide which duplicate NMS keeps.
     """
     is_free = np.ones(len(others.scores), dtype=bool)
-    changes = []
-    for box, score, kind in zip(objects.boxes, objects.scores, objects.classes, strict=True):
+    matched, partners = [], []
+    for index, (box, score, kind) in enumerate(zip(*objects[:3], strict=True)):
         may_match = is_free & (others.classes == kind) & (others.scores >= score - _SCORE_SLACK)
         (near,) = np.nonzero(may_match)
         overlaps = iou(box, others.boxes[near])
         if overlaps.max(initial=0) >= _SAME_PLACE:
             is_free[partner := near[overlaps.argmax()]] = False
-            changes.append(float(others.scores[partner] - score))
-    return changes
+            matched.append(index)
+            partners.append(int(partner))
+    return matched, partners
 
 
 def out_of_nothing(candidate: Detections, reference: Detections, most: int) -> int:

@@ -4,6 +4,7 @@ import numpy as np
 
 import tacticopt
 from tacticopt.accuracy.box_layouts import softmax
+from tacticopt.accuracy.detections import corners
 
 # Centre, size, class and score.
 OBJECTS = [
@@ -79,7 +80,39 @@ def _efficient_nms(objects):
     return {"count": np.array([[len(objects)]], "i"), **parts}
 
 
+def with_own_values(objects, count):
+    """Sorted and padded rows, with further values that go with each object."""
+    objects = sorted(objects, key=lambda each: -each[2])
+    further = [normal(count, seed=round(box[1] / 50)) for box, _, _ in objects]
+    further = np.pad(np.array(further, "f").reshape(-1, count), ((0, 20 - len(objects)), (0, 0)))
+    return np.concatenate([_padded(objects), further[None]], axis=-1)
+
+
+def _with_sizes(table):
+    boxes = [(table[..., :2] + table[..., 2:4]) / 2, table[..., 2:4] - table[..., :2]]
+    return np.concatenate([*boxes, table[..., 4:]], axis=-1)
+
+
+def mask_rcnn(objects):
+    table = with_own_values(objects, 49)[0, : len(objects)]
+    parts = {"boxes": table[:, :4], "labels": table[:, 5].astype(int), "scores": table[:, 4]}
+    return {**parts, "masks": sigmoid(table[:, 6:]).reshape(-1, 1, 7, 7)}
+
+
+def _yolo_with_corners(objects):
+    table = yolo(objects=objects).swapaxes(1, 2)
+    return np.concatenate([corners(table[..., :4]), table[..., 4:]], axis=-1)
+
+
+# Rows that nothing marks as a detector's while they are all padding.
+OTHER_ROWS = {
+    "rows with mask coefficients": lambda objects: with_own_values(objects, 32),
+    "rows with sizes": lambda objects: _with_sizes(with_own_values(objects, 1)[..., :6]),
+    "rows with sizes and an angle": lambda objects: _with_sizes(with_own_values(objects, 1)),
+}
 DETECTORS = {
+    "yolo with corners": _yolo_with_corners,
+    "mask r-cnn": mask_rcnn,
     "yolo v8": lambda objects: yolo(objects=objects),
     "yolo v8, anchors first": lambda objects: yolo(objects=objects).transpose(0, 2, 1),
     "yolo v8, from 0 to 1": lambda objects: yolo(objects=objects) / np.c_[[640] * 4 + [1] * 8],

@@ -10,21 +10,25 @@ from tacticopt.core.tensors import TensorSpec
 from tests.accuracy.outputs import (
     DETECTORS,
     OBJECTS,
+    OTHER_ROWS,
     compared,
     detr,
+    mask_rcnn,
     normal,
     passes,
     rounded,
     rows,
     sigmoid,
     softmax,
+    with_own_values,
     yolo,
 )
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 LABELS = np.arange(1000) % 10
-each_detector = pytest.mark.parametrize("detector", DETECTORS.values(), ids=DETECTORS)
+LAYOUTS = DETECTORS | OTHER_ROWS
+each_detector = pytest.mark.parametrize("detector", LAYOUTS.values(), ids=LAYOUTS)
 
 
 def deciding(classes):
@@ -158,7 +162,7 @@ def test_a_score_may_cross_the_threshold(detector):
     assert passes(detector(first(score=0.495)), detector(first(score=0.505)))
 
 
-@each_detector
+@pytest.mark.parametrize("detector", DETECTORS.values(), ids=DETECTORS)
 @pytest.mark.parametrize("gate", [None, "boxes"])
 def test_with_no_object_the_gate_is_l2_and_says_so(detector, gate):
     result = compared(detector([]), detector(OBJECTS), gate)
@@ -182,6 +186,9 @@ def test_unused_boxes_may_wander_and_other_outputs_may_not():
         normal((2, 84, 500)),
         np.abs(normal((2, 84, 500))),
         normal((9, 6)),
+        np.maximum(normal((1, 512), spread=1), 0),
+        softmax(normal((3, 10))),
+        np.zeros((2, 20, 38), "f"),
         np.sort(np.abs(normal((64, 5), spread=50)), axis=1) / [1, 1, 1, 1, 1e3],
         {"logits": normal((4, 50, 10)), "weights": softmax(normal((4, 50, 4)))},
         {"logits": normal((4, 50, 10)), "gates": sigmoid(normal((4, 50, 4)))},
@@ -228,6 +235,8 @@ MAPS = {
     "sigmoid for each class": lambda ids: sigmoid(logits_of(ids) - 4),
     "a logit for each class": lambda ids: logits_of(ids)[:, 2:] - [[[[4]], [[6]]]],
     "log softmax": lambda ids: np.log(softmax(logits_of(ids).transpose(0, 2, 3, 1))),
+    "sigmoid that rounding took beyond 1": lambda ids: np.where(ids == 2, 1.0000001, 1e-4),
+    "from 0 to 255": lambda ids: 255 * sigmoid(logits_of(ids)[:, 2:3] - 4),
     "one logit": lambda ids: logits_of(ids)[:, 2:3] - 4,
 }
 
@@ -333,3 +342,90 @@ def test_a_notice_says_how_scores_with_one_axis_were_read(shape):
     scores = {"y": np.random.default_rng(0).normal(size=shape).astype("f")}
     notices = compare(scores, scores, {"*": "top1"}).notices
     assert any("one sample's scores for 500" in each for each in notices) == (len(shape) == 1)
+
+
+TIED = [(box, kind, 0.8) for box, kind, _ in OBJECTS[:2]] + OBJECTS[2:]
+
+
+@pytest.mark.parametrize(
+    "detector", [*OTHER_ROWS.values(), mask_rcnn], ids=[*OTHER_ROWS, "mask r-cnn"]
+)
+def test_further_values_follow_their_rows(detector):
+    assert passes(detector(TIED), detector(TIED[::-1]))
+
+
+def test_further_values_of_rows_are_judged():
+    table = with_own_values(OBJECTS, 32)
+    spoiled = np.concatenate([table[..., :6], 1.1 * table[..., 6:]], axis=-1)
+    assert "error 0.1 on 'y' (L2 of the objects' other channels" in str(compared(table, spoiled))
+    outputs = mask_rcnn(OBJECTS)
+    masks = outputs["masks"]
+    for spoiled in (masks[::-1], masks * np.nan, masks[:, :, 1:], masks[1:]):
+        assert not passes(outputs, outputs | {"masks": spoiled})
+    assert passes(outputs | {"masks": masks > 0.5}, outputs | {"masks": rounded(masks) > 0.5})
+    assert not passes(outputs | {"masks": masks > 0.5}, outputs | {"masks": masks > 0.6})
+
+
+def test_faces_have_landmarks_and_no_class():
+    def faces(objects):
+        return np.delete(with_own_values(objects, 10), 5, axis=-1)
+
+    assert "0 of 3 objects" in str(compared(faces(TIED), faces(TIED[::-1])))
+    assert "1 of 3 objects" in str(compared(faces(OBJECTS), faces(HARMFUL["moved"])))
+
+
+def test_an_output_that_matches_the_rows_by_chance_is_judged_whole():
+    sets = [{"y": rows(OBJECTS[:count]), "z": normal((1, 64))} for count in (1, 3)]
+    specs = [TensorSpec(name, "float32", ()) for name in "yz"]
+    gate = Gate(specs, dict.fromkeys("yz", "boxes"), 0.01)
+    assert gate.judge(sets, sets).passed
+    assert not gate.judge(sets, [sets[0], sets[1] | {"z": normal((1, 64), 1)}]).passed
+
+
+def test_keypoints_coordinates_do_not_hide_their_confidences():
+    keypoints = np.random.default_rng(0).uniform(0.6, 1, (1, 17, 3, 525)) * [[600], [600], [1]]
+    blind = keypoints * [[1], [1], [0]]
+    sides = [np.hstack([yolo(), each.reshape(1, 51, 525)]) for each in (keypoints, blind)]
+    assert passes(sides[0], rounded(sides[0]))
+    assert "17 of the 51 channels" in str(result := compared(*sides))
+    assert not result.passed
+
+
+def test_competing_logits_may_all_be_negative():
+    reference, candidate = (logits_of(class_map(small)) - 12 for small in (8, 0))
+    assert passes(reference, rounded(reference), "iou")
+    result = compared(reference, candidate, "iou")
+    assert not result.passed
+    assert "no positive logit" in result.notices[0]
+
+
+def test_the_order_of_absent_classes_may_change_under_sigmoids():
+    reference = logits_of(class_map())[:, 2:] - 5
+    assert passes(reference, reference + normal(reference.shape, 1, 0.1), "iou")
+
+
+def test_a_probability_that_rounding_took_beyond_1_is_no_logit():
+    chances = np.r_[sigmoid(normal((99, 1))), [[1.0000001]]]
+    assert not passes(chances, 1 - 0.99 * chances, "top1")
+
+
+@pytest.mark.parametrize(
+    ("labels", "answers"), [([0, 1, 2], [0, 1, 3]), ([0, 1, 3], [0, 1, 2])], ids=["few", "stray"]
+)
+def test_labels_that_a_class_folder_shifted_cannot_blind_the_gate(labels, answers):
+    labels, answers = np.tile(labels, 200), np.tile(answers, 200)
+    result = compared(deciding(answers), deciding(answers % 2), "top1", labels=labels)
+    assert not result.passed
+    assert f"label {labels[2]}, the reference mostly answers {answers[2]}" in result.notices[0]
+    assert not compared(deciding(answers), deciding(answers), "top1", labels=answers).notices
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_a_gate_may_answer_with_a_librarys_own_bool(library):
+    wrap = np.asarray if library == "numpy" else pytest.importorskip("torch").tensor
+    for gate in (
+        lambda reference, candidate: wrap(np.array_equal(reference, candidate)),
+        lambda reference, candidate, labels: wrap(np.array_equal(reference["y"], candidate["y"])),
+    ):
+        assert passes(np.ones((4, 2)), np.ones((4, 2)), gate)
+        assert not passes(np.ones((4, 2)), np.zeros((4, 2)), gate)

@@ -1,6 +1,5 @@
 """`--gate boxes`: the share of confident objects that changed, or with labels, the drop in mAP."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -11,6 +10,7 @@ from tacticopt.accuracy.detections import CONFIDENT, Detections, match, out_of_n
 from tacticopt.accuracy.intervals import Scores, Tally
 from tacticopt.accuracy.mean_ap import MOST_DETECTIONS, LabelledPicture, mean_ap_scores
 from tacticopt.accuracy.metrics.elementwise import IncomparableError, comparable
+from tacticopt.accuracy.metrics.object_values import ObjectValues
 from tacticopt.accuracy.metrics.protocol import NEW_NAN, Measured, worst
 from tacticopt.accuracy.metrics.task import TaskMetric
 from tacticopt.core.samples import INPUT_SIZE, OBJECTS, Samples
@@ -29,7 +29,7 @@ _NOTHING = Detections(np.zeros((0, 4), np.float32), np.zeros(0), np.zeros(0, int
 
 class BoxAgreement(TaskMetric):
     kind = "boxes"
-    takes = "YOLO's raw output, DETR's logits with its boxes, or rows of corners, score and class"
+    takes = "YOLO's raw output, DETR's logits with its boxes, or rows of a box, score and class"
     is_per_output = False
 
     def __init__(self, outputs: Sequence[TensorSpec], tolerance: float) -> None:
@@ -40,8 +40,8 @@ class BoxAgreement(TaskMetric):
         self._has_wrong_picture = False
         # For matched objects: their number, and the sum of their scores' changes.
         self._drift = np.zeros(2)
-        # For the further channels of a YOLO: the squared error, and the reference's energy.
-        self._extras = np.zeros(2)
+        self._extras = ObjectValues("the objects' other channels")
+        self._attached = {name: ObjectValues(f"the objects' {name!r}") for name in self.names}
         self._labelled: list[LabelledPicture] = []
 
     @classmethod
@@ -59,16 +59,18 @@ class BoxAgreement(TaskMetric):
         self._layout = layout
         self._is_settled |= any(each.has_objects for each in expected)
         if isinstance(layout, Yolo):
-            before, after = (
-                side.astype(np.float64) for side in layout.extras(reference, candidate)
-            )
-            self._extras += np.square(after - before).sum(), np.square(before).sum()
+            self._extras.add(*layout.extras(reference, candidate))
         count = max(len(expected), len(found))
         if isinstance(layout, Rows) and layout.has_picture_column:
             count = max(count, len(samples.names))
         first = samples.repeated if samples.repeated < count else 0
         expected, found = ([*side, *[_NOTHING] * count][first:count] for side in (expected, found))
-        counts = np.array([self._changes(*pair) for pair in zip(expected, found, strict=True)])
+        pairs: list[tuple[int, int]] = []
+        counts = np.array(
+            [self._changes(*sides, pairs) for sides in zip(expected, found, strict=True)]
+        )
+        if isinstance(layout, Rows):
+            self._add_further_values(layout, reference, candidate, pairs)
         objects, lost, new = counts.reshape(-1, 3).T
         self._has_wrong_picture |= bool(np.any((lost == objects) & (objects >= _WHOLE_PICTURE)))
         self._objects.add_changes(objects, np.maximum(lost, new))
@@ -101,10 +103,8 @@ class BoxAgreement(TaskMetric):
                 errors.append((float(drift), "the mean change of the objects' scores"))
             if self._has_wrong_picture:
                 errors.append((_WRONG_PICTURE_ERROR, "one picture has lost all of its objects"))
-        noise, energy = self._extras
-        return worst(
-            [*errors, (math.sqrt(noise / (energy or 1)), "L2 of the objects' other channels")]
-        )
+        further = (self._extras, *self._attached.values())
+        return worst([*errors, *(error for values in further for error in values.errors())])
 
     def notices(self) -> Iterator[str]:
         if self.is_labelled and self._is_lost():
@@ -114,11 +114,34 @@ class BoxAgreement(TaskMetric):
                 "categories, and that --preprocess is what it was trained with."
             )
 
-    def _changes(self, reference: Detections, candidate: Detections) -> tuple[int, int, int]:
-        """The numbers of a picture's objects, of those lost, and of those that are new."""
+    def _add_further_values(
+        self, layout: Rows, reference: Arrays, candidate: Arrays, pairs: Sequence[tuple[int, int]]
+    ) -> None:
+        rows, partners = np.array(pairs, int).reshape(-1, 2).T
+        self._extras.add(layout.extras(reference)[rows], layout.extras(candidate)[partners])
+        for name in set(self.names).difference(layout.decoded_outputs):
+            expected, found = (layout.by_row(name, side) for side in (reference, candidate))
+            # An output may have had an item for each row only by chance, in the first batch.
+            if expected is None or found is None:
+                expected, found = reference[name], candidate[name]
+            elif np.isfinite(expected).all() and not np.isfinite(found).all():
+                raise IncomparableError(NEW_NAN)
+            else:
+                expected, found = expected[rows], found[partners]
+            self._attached[name].add(*comparable(name, {name: expected}, {name: found}, 0.0))
+
+    def _changes(
+        self, reference: Detections, candidate: Detections, pairs: list[tuple[int, int]]
+    ) -> tuple[int, int, int]:
+        """The numbers of a picture's objects, of those lost, and of those that are new.
+
+        Adds the rows of each matched object to `pairs`.
+        """
         expected, found = (side.best(CONFIDENT, _MOST_OBJECTS) for side in (reference, candidate))
-        kept, confirmed = match(expected, candidate), match(found, reference)
-        self._drift += len(kept), sum(kept)
+        (kept, partners), (confirmed, _) = match(expected, candidate), match(found, reference)
+        self._drift += len(kept), (candidate.scores[partners] - expected.scores[kept]).sum()
+        if expected.rows is not None and candidate.rows is not None:
+            pairs += zip(expected.rows[kept], candidate.rows[partners], strict=True)
         lost, new = len(expected.scores) - len(kept), len(found.scores) - len(confirmed)
         new += out_of_nothing(candidate, reference, _MOST_OBJECTS)
         return len(expected.scores) + max(0, new - lost), lost, new
@@ -134,7 +157,7 @@ def _decoded(layout: Layout, reference: Arrays, candidate: Arrays) -> list[Detec
         return layout.decode(candidate)
     # NMS may keep another number of rows.
     rows = reference[layout.names[0]].ndim - 2
-    for name in layout.outputs:
+    for name in layout.decoded_outputs:
         expected, found = reference[name], candidate[name]
         shapes = [side.shape[:rows] + side.shape[rows + 1 :] for side in (expected, found)]
         if (

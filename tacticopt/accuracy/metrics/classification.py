@@ -10,6 +10,8 @@ from tacticopt.accuracy.metrics.elementwise import comparable
 from tacticopt.accuracy.metrics.protocol import Measured, worst
 from tacticopt.accuracy.metrics.task import TaskMetric, own_rows
 from tacticopt.accuracy.metrics.vectors import without_pooled_axes
+from tacticopt.accuracy.numbering import LabelNumbering
+from tacticopt.accuracy.probabilities import are_probabilities
 from tacticopt.accuracy.ties import tie_widths
 from tacticopt.core.errors import InputError
 from tacticopt.core.samples import CLASS, Samples
@@ -29,6 +31,7 @@ class TopOne(TaskMetric):
     def __init__(self, outputs: Sequence[TensorSpec], tolerance: float) -> None:
         super().__init__(outputs, tolerance)
         self._by_labels, self._by_reference = Tally(), Tally()
+        self._numbering = LabelNumbering()
         self._classes = 0
         self._reads_one_vector = False
 
@@ -75,6 +78,7 @@ class TopOne(TaskMetric):
             was_right, is_right = (self._ranks_high(side, labels) for side in (expected, found))
             outcomes = labels >= 0, was_right, was_right & ~is_right, is_right & ~was_right
             self._by_labels.add(*(each.sum(axis=1) for each in outcomes))
+            self._numbering.add(labels, before)
 
         def describe(row: int) -> str:
             at = row, sizes[row].argmax()
@@ -90,7 +94,7 @@ class TopOne(TaskMetric):
         return f"top-{self.places} {'accuracy' if self.is_labelled else 'agreement'}"
 
     def error(self) -> Measured:
-        if not self._is_guessing():
+        if not (self._is_guessing() or self._numbering.mismatch()):
             return super().error()
         changed = -self._by_reference.scores().difference
         return worst([super().error(), (changed, "clear decisions that changed")])
@@ -107,6 +111,14 @@ class TopOne(TaskMetric):
                 f"The reference's {self.measure()} is only {self.scores().reference:.1%}, so the "
                 "gate also counts the decisions that changed. Check that the labels are numbered "
                 "as the model's classes, and that --preprocess is what it was trained with."
+            )
+        elif mismatch := self._numbering.mismatch():
+            label, answer = mismatch
+            yield (
+                f"For the label {label}, the reference mostly answers {answer}, which no sample "
+                "has as its label, so the gate also counts the decisions that changed. A class "
+                "folder too few or too many shifts the numbers: give --labels a table of folders "
+                "and classes."
             )
         elif not (self.is_labelled or self._by_reference.decisions):
             yield "The reference makes no clear decision on these inputs, so they prove little."
@@ -165,7 +177,7 @@ def _decisions(array: Array, reference: Array, samples: Samples) -> Array:
     if reference.dtype.kind != "f":
         return array.reshape(len(array), -1, 1).astype(int)
     rows = len(samples.names) or np.size((samples.labels or {}).get(CLASS, 0))
-    is_share = reference.min(initial=0) >= 0 and reference.max(initial=0) <= 1
+    is_share = are_probabilities(reference)
     is_column = array.ndim == 1 and is_share and not rows and abs(reference.sum() - 1) > 1e-2
     if array.shape[-1] == 1 or array.shape == (rows,) or is_column:
         # One score decides between two classes, against 0.5 for a probability or 0 for a logit.

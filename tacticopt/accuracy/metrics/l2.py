@@ -1,22 +1,19 @@
 """`--gate l2`, the default: relative L2 error, or for integers the mismatch rate."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
+from tacticopt.accuracy.metrics.channels import ChannelEnergies
 from tacticopt.accuracy.metrics.elementwise import Elementwise
 from tacticopt.accuracy.metrics.protocol import Measured, worst
+from tacticopt.accuracy.probabilities import are_probabilities
 from tacticopt.core.record import OutputError
-from tacticopt.core.tensors import Array, Shape, TensorSpec
+from tacticopt.core.tensors import Array, TensorSpec
 
 # The error of fewer elements than this is too noisy, so such batches are pooled.
 _SMALL = 64
-_SCALE_GAP = 10.0
-_MOST_CHANNELS = 2048
-_FEWEST_PER_CHANNEL = 16
-# The smallest scale that a channel's error is divided by: tiny values' last digits do not matter.
-_FAINT = 1e-3
 # One sample may have this many times the tolerance, relative to its own size or, if that is
 # larger, to this share of the batch's typical size.
 _ONE_SAMPLE = 10
@@ -35,7 +32,7 @@ class RelativeL2(Elementwise):
     def __init__(self, outputs: Sequence[TensorSpec], tolerance: float) -> None:
         super().__init__(outputs, tolerance)
         self._ratios = {name: _WorstRatio() for name in self.names}
-        self._channels: dict[str, _ChannelEnergies] = {}
+        self._channels: dict[str, ChannelEnergies] = {}
         # The worst of the errors that one part of a batch has by itself.
         self._parts: dict[str, Measured] = dict.fromkeys(self.names, (0.0, ""))
 
@@ -55,7 +52,7 @@ class RelativeL2(Elementwise):
             ratios = _by_sample(noise) / np.maximum(energies, _OF_TYPICAL**2 * energies.mean())
             self._note(name, math.sqrt(ratios.max()) / _ONE_SAMPLE, "a tenth of the worst sample's")
         self._ratios[name].add(float(noise.sum()), float(energy.sum()), reference.size)
-        self._channels.setdefault(name, _ChannelEnergies(reference.shape)).add(noise, energy)
+        self._channels.setdefault(name, ChannelEnergies(reference.shape)).add(noise, energy)
 
     def error(self, name: str) -> OutputError:
         ratio = self._ratios[name].worst()
@@ -81,7 +78,9 @@ def _empty_masks(reference: Array) -> Array:
     axes = [
         at for at in range(reference.ndim > 2, reference.ndim) if reference.shape[at] >= smallest
     ]
-    if len(axes) < 2 or not (reference.size and reference.min() >= 0 and reference.max() <= 1):
+    if len(axes) < 2 or not (
+        reference.size and reference.min() >= 0 and are_probabilities(reference)
+    ):
         return np.zeros((), dtype=bool)
     plane = tuple(axes[-2:])
     # Attention weights and heat maps are tiny too, but add up to 1.
@@ -118,46 +117,3 @@ class _WorstRatio:
     def worst(self) -> float:
         # NumPy's maximum, since Python's would drop the NaN of an overflow.
         return float(np.maximum(self._largest, _ratio(*self._pooled.tolist())))
-
-
-class _ChannelEnergies:
-    """Per-channel error, so that large channels (boxes) cannot mask small ones (class scores)."""
-
-    def __init__(self, shape: Shape) -> None:
-        self._rank, self._elements = len(shape), 0
-        # For each axis whose size has not changed between batches: noise and energy by channel.
-        self._sums = {
-            axis: np.zeros((2, size))
-            for axis, size in enumerate(shape)
-            if 2 <= size <= _MOST_CHANNELS
-        }
-
-    def add(self, noise: Array, energy: Array) -> None:
-        self._elements += noise.size
-        for axis, sums in list(self._sums.items()):
-            if noise.ndim == self._rank and noise.shape[axis] == sums.shape[1]:
-                others = tuple(other for other in range(self._rank) if other != axis)
-                sums += (noise.sum(axis=others), energy.sum(axis=others))
-            else:
-                del self._sums[axis]
-
-    def faint_errors(self) -> Iterator[Measured]:
-        for axis, sums in self._sums.items():
-            channels = sums.shape[1]
-            if (per_channel := self._elements // channels) < _FEWEST_PER_CHANNEL:
-                continue
-            noise, energy = sums / per_channel
-            floor = _FAINT * min(1.0, math.sqrt(energy.max()))
-            for group in _faint_groups(np.sqrt(energy)):
-                scale = max(math.sqrt(energy[group].mean()), floor)
-                where = f"{len(group)} of the {channels} channels on axis {axis}"
-                yield math.sqrt(noise[group].mean()) / scale, where
-
-
-def _faint_groups(scales: Array) -> Iterator[Array]:
-    """Yield the channels below each tenfold gap in scale, if they are at least an eighth of all."""
-    order = np.argsort(-scales)
-    order = order[scales[order] > 0]
-    for gap in np.flatnonzero(scales[order[:-1]] >= _SCALE_GAP * scales[order[1:]]):
-        if 8 * (len(order) - gap - 1) >= len(scales):
-            yield order[gap + 1 :]

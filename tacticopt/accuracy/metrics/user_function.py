@@ -7,10 +7,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from tacticopt.accuracy.metrics.protocol import MetricFactory
-from tacticopt.accuracy.metrics.user_metric import UserMetric
+from tacticopt.accuracy.metrics.user_metric import UserMetric, as_python
 from tacticopt.core.record import OutputError
 from tacticopt.core.tensors import Array, Arrays, TensorSpec
 from tacticopt.core.user_code import Function, running
@@ -58,7 +56,7 @@ class UserFunction:
     def _call(self, reference: Array, candidate: Array) -> float:
         cure = "It takes a reference and a candidate array, and returns a number or a bool."
         with running(f"The gate {self._kind} failed", cure):
-            result = self._function(reference.copy(), candidate.copy())
-            if isinstance(result, bool | np.bool_):
+            result = as_python(self._function(reference.copy(), candidate.copy()))
+            if isinstance(result, bool):
                 return 0.0 if result else math.inf
             return math.inf if math.isnan(result) else float(result)

@@ -127,15 +127,20 @@ class UserMetric(TaskMetric):
         elif self.is_labelled:
             labels = self._labels.values(is_kept)
         with running(f"The gate {self.kind} failed", _CURE):
-            answer = self._function(reference, candidate, labels)
-            if isinstance(answer, bool | np.bool_):
-                return bool(answer)
+            answer = as_python(self._function(reference, candidate, labels))
+            if isinstance(answer, bool):
+                return answer
             if not isinstance(answer, tuple | list):
                 return float(answer)
             before, after = map(float, answer)
         if not (0 <= before <= 1 and 0 <= after <= 1):
             raise InputError(f"The gate {self.kind} returned the scores {answer}.", _CURE)
         return before, after
+
+
+def as_python(answer: Any) -> Any:
+    """Unwrap a NumPy or PyTorch scalar, since `True` as a number would be an error of 1."""
+    return answer.item() if hasattr(answer, "item") else answer
 
 
 def _largest_changes(reference: Array, candidate: Array, rows: int) -> Array:

@@ -1,0 +1,80 @@
+"""Reading a segmentation's output as a map of classes."""
+
+import numpy as np
+
+from tacticopt.accuracy.probabilities import are_probabilities
+from tacticopt.accuracy.ties import tie_widths
+from tacticopt.core.tensors import Array
+
+# A probability or a logit this near its threshold may fall on either side.
+_PROBABILITY_TIE = 1e-2
+_LOGIT_TIE = 4e-2
+# Among sigmoids' logits, the order of the classes that are absent is noise up to this gap.
+_CLEAR_LEAD = 1.0
+_WHITE = 255
+
+# The reference's and the candidate's class ids, or booleans with a channel for each class.
+Maps = tuple[Array, Array]
+
+
+def class_maps(reference: Array, candidate: Array) -> tuple[Maps, Maps | None]:
+    """Near-ties get the reference's class.
+
+    Mostly negative logits may be for sigmoids or, as SegFormer's are, for a softmax. They get a
+    second pair of maps, by the largest logit.
+    """
+    if reference.dtype.kind == "b":
+        return (_channels_first(reference), _channels_first(candidate > 0.5)), None
+    if reference.dtype.kind != "f":
+        return (reference, np.rint(candidate).astype(int)), None
+    expected, found = _channels_first(reference), _channels_first(candidate)
+    is_share = are_probabilities(expected)
+    if expected.shape[1] > 1:
+        if _are_exclusive(expected, is_share):
+            return _by_largest(expected, found, 0.0), None
+        by_largest = None if is_share else _by_largest(expected, found, _CLEAR_LEAD)
+        return _by_threshold(expected, found, is_share), by_largest
+    if expected.min() >= 0 and np.array_equal(expected, np.rint(expected)):
+        return (expected.astype(int), np.rint(found).astype(int)), None
+    plain = _by_threshold(expected, found, is_share)
+    if is_share or not are_probabilities(expected / _WHITE):
+        return plain, None
+    greys = _by_threshold(expected / _WHITE, found / _WHITE, True)
+    if greys[0].any():
+        return greys, None
+    # An empty mask from 0 to 255 looks like the logits of a full one, so both readings count.
+    return (greys[0], greys[1] | (plain[0] ^ plain[1])), None
+
+
+def _by_largest(expected: Array, found: Array, least_tie: float) -> Maps:
+    scores = np.moveaxis(expected, 1, -1)
+    before, after = expected.argmax(axis=1), found.argmax(axis=1)
+    if (differs := before != after).any():
+        rows = scores[differs]
+        regrets = rows.max(axis=1) - rows[np.arange(len(rows)), after[differs]]
+        is_tie = regrets <= np.maximum(tie_widths(scores)[differs][:, 0], least_tie)
+        after[differs] = np.where(is_tie, before[differs], after[differs])
+    return before, after
+
+
+def _by_threshold(expected: Array, found: Array, is_share: bool) -> Maps:
+    threshold, tie = (0.5, _PROBABILITY_TIE) if is_share else (0.0, _LOGIT_TIE)
+    is_tie = (np.abs(expected - threshold) <= tie) & (np.abs(found - threshold) <= 2 * tie)
+    return expected > threshold, np.where(is_tie, expected, found) > threshold
+
+
+def _are_exclusive(scores: Array, is_share: bool) -> bool:
+    """Whether the classes compete, as under a softmax, and do not each have a sigmoid."""
+    # Logits for sigmoids leave the background with no positive class.
+    if not is_share and (scores.max(axis=1) >= 0).mean() > 0.5:
+        return True
+    shares = scores if is_share else np.exp(np.minimum(scores, 1))
+    return bool(np.abs(shares.sum(axis=1) - 1).max() <= 1e-2)
+
+
+def _channels_first(array: Array) -> Array:
+    if array.ndim < 4:
+        return array[:, None]
+    *_, first, second, last = array.shape
+    is_last = last < second and (first == second or 4 * last <= min(first, second))
+    return np.moveaxis(array, -1, 1) if is_last else array
