@@ -19,6 +19,8 @@ Function = Callable[..., Any]
 _CALLABLE = "<callable>"
 # The folders of the functions imported so far, the latest first. Their code may import from there.
 _folders: list[str] = []
+# What each module's file held when it was last imported here.
+_sources: dict[Path, bytes] = {}
 
 
 def name_of(function: Function) -> str:
@@ -44,7 +46,7 @@ def import_function(name: str, role: str, folder: Path = Path()) -> Function:
     cure += "beside the manifest or on PYTHONPATH."
     with running(f"{role} {name} cannot be imported", cure):
         importlib.invalidate_caches()
-        module = _run_script(script) if script else importlib.import_module(place)
+        module = _run_script(script) if script else _import_current(place)
         function: Function = attrgetter(attribute)(module)
     if not callable(function):
         raise InputError(f"{role} {name} is not a function.", "Name a function.")
@@ -71,6 +73,17 @@ def running(failure: str, cure: str) -> Iterator[None]:
 
 def module_name(place: str) -> str:
     return f"tacticopt_script_{Path(place).stem}" if place.endswith(".py") else place
+
+
+def _import_current(name: str) -> ModuleType:
+    """Reload a module that was edited since its last use, as happens beside a notebook."""
+    module = importlib.import_module(name)
+    if name != "__main__" and (file := Path(getattr(module, "__file__", None) or "")).is_file():
+        source = file.read_bytes()
+        if _sources.get(file, source) != source:
+            module = importlib.reload(module)
+        _sources[file] = source
+    return module
 
 
 def _run_script(path: Path) -> ModuleType:

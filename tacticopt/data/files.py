@@ -9,7 +9,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import cast
 
-from tacticopt.core.arrays import as_array, check_names, conform
+from tacticopt.core.arrays import check_names, conform
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import path_from
 from tacticopt.core.interface import PixelSpec
@@ -24,7 +24,7 @@ from tacticopt.data.file_formats import (
     load_named,
 )
 from tacticopt.data.folders import input_files, left_out_notices
-from tacticopt.data.own_labels import label_key, labelled, partly_labelled
+from tacticopt.data.own_labels import as_labels, label_key, labelled, partly_labelled
 from tacticopt.data.reading import Reading
 from tacticopt.data.shape_grammar import split_items, unquote
 
@@ -118,7 +118,7 @@ def _batch_at(path: Path, arrays: Arrays, specs: Sequence[TensorSpec]) -> Batch:
     key = label_key(arrays, specs)
     inputs = _conform_at(path, {name: arrays[name] for name in arrays if name != key}, specs)
     with _naming(path):
-        return labelled(inputs, as_array("The label", arrays[key])) if key else Batch(inputs)
+        return labelled(inputs, as_labels(arrays[key])) if key else Batch(inputs)
 
 
 def _folder_parts(

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tacticopt.core.arrays import as_array, conform
+from tacticopt.core.arrays import conform
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import path_from
 from tacticopt.core.tensors import TensorSpec
 from tacticopt.core.units import counted
 from tacticopt.core.user_code import import_function, is_function_name, running
 from tacticopt.data.dataset import ArrayDataset, Batch, Inputs
-from tacticopt.data.own_labels import label_key, labelled
+from tacticopt.data.own_labels import as_labels, label_key, labelled
 from tacticopt.data.reading import Reading
 
 # The function that Polygraphy calls in a loader script.
@@ -50,7 +50,7 @@ def read_iterable(source: object, specs: Sequence[TensorSpec], reading: Reading)
     if callable(source) and not isinstance(source, Iterable):
         with running("The function for --inputs failed", "It takes no argument."):
             source = source()
-    if isinstance(source, Mapping):
+    if isinstance(source, Mapping) or _is_labelled_stack(source, specs):
         source = [source]
     # A PyTorch Dataset has items, and no iterator of its own.
     has_items = isinstance(source, Sized) and hasattr(source, "__getitem__")
@@ -61,10 +61,17 @@ def read_iterable(source: object, specs: Sequence[TensorSpec], reading: Reading)
         or not (isinstance(source, Iterable) or has_items)
     ):
         return None
+    reading.refuse_preprocess()
     # Imported late, since a cached search of saved arrays has no use for it.
     from tacticopt.data.spooled import SpooledDataset
 
     return SpooledDataset(_batches(source, specs, reading), specs)
+
+
+def _is_labelled_stack(source: object, specs: Sequence[TensorSpec]) -> bool:
+    """Tell `(images, labels)` from a tuple of batches."""
+    ranks = [getattr(part, "ndim", 0) for part in source] if isinstance(source, tuple) else []
+    return ranks == [*(len(spec.dims) for spec in specs), 1] and ranks[0] > 1
 
 
 def _batches(source: Any, specs: Sequence[TensorSpec], reading: Reading) -> Iterator[Batch]:
@@ -116,7 +123,7 @@ def _as_batch(item: object, specs: Sequence[TensorSpec]) -> Batch:
             )
         given = dict(zip(names, parts, strict=True))
     inputs = conform(given, specs)
-    classes = None if labels is None else as_array("The label", labels)
+    classes = None if labels is None else as_labels(labels)
     if all(inputs[spec.name].ndim == len(spec.dims) - 1 for spec in specs):
         inputs = {name: array[None] for name, array in inputs.items()}
         classes = None if classes is None else classes[None]

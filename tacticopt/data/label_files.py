@@ -24,6 +24,7 @@ FORMS = (
     "Give lines like `cat.jpg,281`, one class id a line in the samples' order, a JSON object or "
     "list or an .npy file of the same, or COCO's JSON."
 )
+_UNREAD = (".npz", ".pt", ".pth", ".pkl", ".pickle", ".mat", ".h5", ".parquet", ".xls", ".xlsx")
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ def read_label_file(given: LabelsOption) -> LabelFile:
             return _from_json(
                 path, given if isinstance(given, dict) else np.ravel(cast(Any, given)).tolist()
             )
+        if path.suffix.lower() in _UNREAD:
+            raise InputError(f"Labels are not read from {path.suffix} files: {path.name}", FORMS)
         if path.suffix.lower() == ".npy":
             return LabelFile(path, [[str(label)] for label in np.load(path).ravel().tolist()])
         if path.suffix.lower() == ".json":

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Sequence
 
+from tacticopt.core.arrays import as_array
 from tacticopt.core.errors import InputError
 from tacticopt.core.samples import CLASS
 from tacticopt.core.tensors import Array, Arrays, TensorSpec
@@ -14,6 +15,17 @@ LABEL_KEYS = ("labels", "label", "target", "targets")
 def label_key(keys: Container[str], specs: Sequence[TensorSpec]) -> str | None:
     names = [spec.name for spec in specs]
     return next((key for key in LABEL_KEYS if key in keys and key not in names), None)
+
+
+def as_labels(given: object) -> Array:
+    try:
+        return as_array("The label", given)
+    except InputError as error:
+        raise InputError(
+            error.cause,
+            "Give class ids, or the inputs alone. For a detector's boxes, give a folder of "
+            "pictures as --inputs and COCO's JSON as --labels.",
+        ) from error
 
 
 def labelled(inputs: Arrays, labels: Array) -> Batch:

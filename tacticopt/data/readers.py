@@ -13,7 +13,6 @@ from tacticopt.data.dataset import ArrayDataset, Inputs
 from tacticopt.data.files import NamedFiles, read_named_files, read_path
 from tacticopt.data.in_memory import read_arrays
 from tacticopt.data.iterables import as_loader, read_iterable
-from tacticopt.data.pictures.listing import PREPROCESS_CHOICES
 from tacticopt.data.pictures.reader import read_pictures
 from tacticopt.data.reading import Reading
 
@@ -39,11 +38,7 @@ def open_dataset(
     found = _read(source, specs, reading)
     if not isinstance(found, ArrayDataset):
         return found
-    if reading.preprocess is not None:
-        raise InputError(
-            "--preprocess is for a folder of pictures, and the inputs are arrays.",
-            f"Leave it out, or give pictures as --inputs, with one of {PREPROCESS_CHOICES}.",
-        )
+    reading.refuse_preprocess()
     if reading.labels is None:
         return found
     from tacticopt.data.label_files import read_label_file, with_labels

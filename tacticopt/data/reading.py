@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tacticopt.core.errors import InputError
 from tacticopt.core.files import StrPath
 from tacticopt.core.progress import Progress
 from tacticopt.core.tensors import ShapeRange
 from tacticopt.core.user_code import Function
+from tacticopt.data.pictures.listing import PREPROCESS_CHOICES
 
 # A file, a label for each sample in order, or a label for each picture's name.
 LabelsOption = StrPath | Iterable[Any]
@@ -25,3 +27,11 @@ class Reading:
     # Where a `module:function` is looked for first.
     folder: Path = Path()
     progress: Progress = field(default_factory=Progress)
+
+    def refuse_preprocess(self) -> None:
+        if self.preprocess is not None:
+            raise InputError(
+                "--preprocess is for a folder of pictures, and the inputs are arrays or a loader.",
+                "Leave it out, and give the arrays as the model takes them. Or give a folder of "
+                f"pictures as --inputs, with one of {PREPROCESS_CHOICES}.",
+            )

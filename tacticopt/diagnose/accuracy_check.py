@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tacticopt.accuracy.choice import Choice, choose_gates
-from tacticopt.accuracy.kinds import parse_gates
+from tacticopt.accuracy.kinds import Gates, parse_gates
 from tacticopt.accuracy.recorded import gate_of, kept_sets_tolerance, left_out
 from tacticopt.core.errors import InputError
 from tacticopt.core.progress import Progress
@@ -78,7 +78,9 @@ class AccuracyCheck:
             choice, tolerance = Choice(record.gates, []), kept_sets_tolerance(record)
         else:
             choice = choose_gates(record.request.gates | given.kinds, reference, samples)
-        tolerance = tolerance if self.tolerance is None else self.tolerance
+        if self.tolerance is not None:
+            tolerance = self.tolerance
+            Gates(choice.kinds).check_tolerance(tolerance)
         judgement = gate_of(record, choice.kinds, tolerance, given.functions).begin()
         narrowed = EngineInputs(record.request.input_types, self.setting.notify)
         with self.subject.loaded() as (session, _):

@@ -136,3 +136,9 @@ def test_the_module_in_the_given_folder_wins(tmp_path, monkeypatch, forget_modul
     path = list(sys.path)
     assert import_function("mine_gate:f", "It", tmp_path / "beside")() == "beside"
     assert sys.path == path
+
+
+def test_a_module_that_was_edited_runs_its_new_code(tmp_path):
+    for answer in (True, False):
+        (tmp_path / "edited_gate.py").write_text(f"def f():\n    return {answer}\n")
+        assert import_function("edited_gate:f", "It", tmp_path)() is answer

@@ -36,6 +36,7 @@ LABELLED = {
     "dataset": Items,
     "dicts": lambda: [{"x": ROWS[part], "labels": LABELS[part]} for part in PARTS],
     "one dict": lambda: {"x": ROWS, "label": LABELS},
+    "one pair": lambda: (ROWS, LABELS),
     "pairs": lambda: (({"x": ROWS[part]}, LABELS[part]) for part in PARTS),
     "shuffled": lambda: zip(ROWS[::-1], LABELS[::-1], strict=True),
     "function": lambda: Items,
@@ -85,6 +86,17 @@ def test_a_loader_is_named_as_polygraphy_names_it(tmp_path, monkeypatch, capsys,
     (batch,) = fitted(text)
     assert batch.inputs["x"].sum() == 8
     assert capsys.readouterr() == ("", "hi\n")
+
+
+def test_a_loader_is_not_read_if_preprocess_would_be_ignored():
+    with pytest.raises(InputError, match="is for a folder of pictures"):
+        fitted(failing, preprocess="unit")
+
+
+def test_a_detectors_targets_are_told_where_they_belong():
+    with pytest.raises(InputError) as refusal:
+        fitted([(ROWS[:4], [{"boxes": ROWS}] * 4)])
+    assert "COCO's JSON" in refusal.value.cure
 
 
 def failing():

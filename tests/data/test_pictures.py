@@ -39,6 +39,9 @@ SAVED = {
     "f.gif": GREY.convert("P"),
     "g.png": Image.fromarray(np.full((12, 12), 102 * 257, np.uint16)),
     "h.tiff": Image.fromarray(np.full((12, 12), 0.4, np.float32)),
+    "floats to 255.tiff": Image.fromarray(np.full((12, 12), 102, np.float32)),
+    "floats to 65535.tiff": Image.fromarray(np.full((12, 12), 102 * 257, np.float32)),
+    "integers to 255.tiff": Image.fromarray(np.full((12, 12), 102, np.int32)),
     "i.webp": GREY,
     "j é, k.bmp": GREY,
 }
@@ -171,6 +174,18 @@ def test_folders_are_numbered_as_image_folder_numbers_them(tmp_path):
         "B/deep/2.png": 2,
         "b/1.png": 4,
     }
+    assert "'a-empty' holds no picture, but counts as class 3" in opened(tmp_path).notices[-1]
+
+
+def test_floats_may_overshoot_their_white(tmp_path):
+    Image.fromarray(np.full((12, 12), 1.002, np.float32)).save(tmp_path / "a.tiff")
+    np.testing.assert_array_equal(only_input(tmp_path), 1)
+
+
+def test_labels_in_a_format_that_is_not_read_are_told_so(flat, tmp_path):
+    np.savez(tmp_path / "labels.npz", [2, 0, 1])
+    with pytest.raises(InputError, match=r"not read from \.npz"):
+        opened(flat, labels=tmp_path / "labels.npz")
 
 
 def test_one_subfolder_is_no_class(tmp_path):

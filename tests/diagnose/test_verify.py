@@ -49,3 +49,9 @@ def test_a_records_gate_runs_only_if_the_user_names_it(tuned, command, tmp_path,
     assert not (tmp_path / "imported").exists()
     named = command("verify", "theirs", "--json", *notice.split()[-2:], status=1).json
     assert (named["notices"], named["accuracy"]["error"]) == ([], 0.5)
+
+
+def test_a_tolerance_that_would_let_any_engine_pass_is_refused(tuned, command):
+    tuned.add("demo", request=replace(tuned.record.request, gates={"y": "top1"}))
+    answer = command("verify", "demo", "--store", "store", "--tolerance", "1", "--json", status=2)
+    assert "write 1%" in str(answer.json)

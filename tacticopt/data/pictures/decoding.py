@@ -31,7 +31,10 @@ def _in_eight_bits(image: Image.Image) -> Image.Image:
     if image.mode[0] not in "IF":
         return image
     pixels = np.asarray(image)
-    white = 65535 if image.mode != "F" else 1 if pixels.max() <= 1 else 255
+    white = 65535
+    if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
+        # 32 bits say nothing of the range. Filters may overshoot it a little.
+        white = next((each for each in (1, 255) if pixels.max() <= 2 * each), white)
     return Image.fromarray(np.rint(np.clip(pixels * (255 / white), 0, 255)).astype(np.uint8))
 
 

@@ -32,7 +32,8 @@ class PictureLabels:
 def label_pictures(files: PictureFiles, file: LabelFile | None) -> PictureLabels:
     if file is None:
         labels = _by_folder(files, {folder: number for number, folder in enumerate(files.folders)})
-        return replace(labels, notices=[*labels.notices, *_misnumbered(files.folders)])
+        empty = [] if labels.classes is None else _empty_folders(files)
+        return replace(labels, notices=[*labels.notices, *_misnumbered(files.folders), *empty])
     finder = _Finder(files.names)
     if file.coco:
         try:
@@ -88,6 +89,16 @@ def _misnumbered(folders: Sequence[str]) -> list[str]:
         f"{number}. For other numbers, give --labels a table of folders and classes."
         for number, folder in enumerate(folders)
         if int(folder) != number
+    ][:1]
+
+
+def _empty_folders(files: PictureFiles) -> list[str]:
+    used = {name.partition("/")[0] for name in files.names if "/" in name}
+    return [
+        f"The folder {folder!r} holds no picture, but counts as class {number}. If it is no "
+        "class, move it away, since it shifts the classes after it."
+        for number, folder in enumerate(files.folders)
+        if folder not in used and folder < max(used)
     ][:1]
 
 
