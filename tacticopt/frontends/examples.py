@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from itertools import chain
@@ -17,6 +18,8 @@ EXAMPLE_CURE = (
     "Give inputs=tensor, a tuple of its arguments, a dict of its keyword arguments, "
     "or a list or a DataLoader of those."
 )
+# Optional arguments that look like class numbers, and are not.
+_COUNTS = re.compile(r"(?i)(len|length|size|count|offset|step)s?$")
 
 
 @dataclass(frozen=True)
@@ -140,7 +143,7 @@ def _ends_with_labels(parts: Sequence[Any], parameters: Parameters) -> bool:
     last = parts[-1]
     are_classes = is_tensor(last) and last.ndim == 1 and "int" in str(last.dtype)
     is_spare = len(parts) > len(parameters.required) or not is_tensor(parts[0])
-    return are_classes and is_spare
+    return are_classes and is_spare and not _COUNTS.search(parameters.name_at(len(parts) - 1))
 
 
 def _check(count: int, keywords: Mapping[str, Any], parameters: Parameters) -> None:

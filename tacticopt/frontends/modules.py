@@ -1,5 +1,6 @@
 """A `torch.nn.Module` as a model: its export in the store, and the entries tuned from that."""
 
+import copy
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 
 from tacticopt.core.errors import InputError
 from tacticopt.core.progress import Progress
+from tacticopt.core.user_code import running
 from tacticopt.frontends.calls import Call, Input
 from tacticopt.frontends.examples import (
     EXAMPLE_CURE,
@@ -18,6 +20,7 @@ from tacticopt.frontends.examples import (
     read_examples,
 )
 from tacticopt.frontends.open_axes import stated_shapes, traced_shapes
+from tacticopt.frontends.size_check import check_sizes
 from tacticopt.frontends.tracing import Trace, name_of
 from tacticopt.frontends.weights import named_weights, sha256_tensors
 from tacticopt.store.entry import Entry
@@ -39,7 +42,7 @@ def keep(
     specs = (Input(n, _dtype(n, t, module), *traced[n]) for n, t in examples[0].tensors.items())
     call = Call(tuple(specs), examples[0].layout)
     progress.stage(f"Tracing {name}")
-    trace = Trace(module, call)
+    trace = Trace(module := _safe_to_export(module), call)
     if trace.left_out:
         progress.notice(f"Results that are not tensors are left out: {', '.join(trace.left_out)}.")
 
@@ -47,12 +50,16 @@ def keep(
         progress.stage(f"Exporting {name} to ONNX")
         trace.write(path)
 
-    return Models(store).keep(name, trace.fingerprint, write, weights, call.to_text()), inputs
+    path = Models(store).keep(name, trace.fingerprint, write, weights, call.to_text())
+    if not isinstance(module, torch.jit.ScriptModule):
+        check_sizes(module, call, examples[0].tensors, path)
+    return path, inputs
 
 
 def entries_of(module: Any, store: Store) -> list[Entry]:
     module, models = _unwrapped(module), Models(store)
     weights = sha256_tensors(named_weights(module))
+    module = _safe_to_export(module)
     entries: dict[Path, Entry] = {}
     for call in sorted({note.call for note in models.notes() if note.weights_sha256 == weights}):
         # Another module with the same weights may not take this call.
@@ -67,6 +74,16 @@ def _unwrapped(module: Any) -> Any:
     if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         return _unwrapped(module.module)
     return _unwrapped(module._orig_mod) if hasattr(module, "_orig_mod") else module
+
+
+def _safe_to_export(module: Any) -> Any:
+    """A copy, if `eval` does more than set flags. A LoRA layer merges its weights there."""
+    layers = (each for each in module.modules() if getattr(each, "training", False))
+    if all(type(each).train is torch.nn.Module.train for each in layers):
+        return module
+    cure = "Call its eval() first."
+    with running(f"{name_of(module)} has a train() of its own, and cannot be copied", cure):
+        return copy.deepcopy(module).eval()
 
 
 def _example_from_shapes(keywords: Mapping[str, Any], parameters: Parameters) -> Example:

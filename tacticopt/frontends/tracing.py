@@ -32,7 +32,7 @@ _OWN_EXPORT = (
 )
 
 
-class _Flat(torch.nn.Module):  # type: ignore[misc]
+class Flat(torch.nn.Module):  # type: ignore[misc]
     """Takes and returns plain tensors, whatever the module's arguments and result are."""
 
     def __init__(self, module: Any, call: Call) -> None:
@@ -61,7 +61,7 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
 
 class Trace:
     def __init__(self, module: Any, call: Call) -> None:
-        self._flat, self._call = _Flat(module, call), call
+        self._flat, self._call = Flat(module, call), call
         self.name = name_of(module)
         self.outputs, self.left_out = self._flat.findings()
         self._program: Any = None
@@ -119,11 +119,26 @@ class Trace:
             raise
         except Exception as error:
             raise InputError(
-                f"PyTorch cannot export {self.name}: {_reason(error)}", _OWN_EXPORT
+                f"PyTorch cannot export {self.name}: {_reason(error)}",
+                f"{_OWN_EXPORT}{self._on_open_axes()}",
             ) from error
         finally:
             for each, was_training in modes:
                 each.training = was_training
+
+    def _on_open_axes(self) -> str:
+        """A name's usual place may be the wrong one, as `length` is for a Conv1d."""
+        opened = [
+            f"axis {axis.axis} of {each.name!r} ({axis.name})"
+            for each in self._call.inputs
+            for axis in each.open_axes
+        ]
+        if not opened:
+            return ""
+        return (
+            f" The open axes are {', '.join(opened)}. To open others, give min_shapes, opt_shapes "
+            "and max_shapes."
+        )
 
     def _tensors(self) -> tuple[Any, ...]:
         device = next((t.device for _, t in named_weights(self._flat)), "cpu")
@@ -167,7 +182,8 @@ class Trace:
             raise InputError(
                 f"Axis {axis} of {self._call.inputs[place].name!r} cannot be open: {self.name} "
                 f"fixes it at {size}.",
-                "Leave that axis as in the example, or open it in every input that shares it.",
+                "Leave that axis as in the example, or open it in every input that shares it."
+                + self._on_open_axes(),
             ) from error
 
     def _check_ranges(self) -> None:

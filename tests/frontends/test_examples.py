@@ -33,6 +33,7 @@ TEXT = Parameters.of(lambda ids=None, mask=None, labels=None, **more: ids)
         (TEXT, [({"ids": X}, CLASSES)], ["ids"], 1, True),
         (TEXT, [(X, X)], ["ids", "mask"], 1, False),
         (TEXT, [(X, CLASSES)], ["ids"], 1, True),
+        (Parameters.of(lambda x, lengths=None: x), [(X, CLASSES)], ["x", "lengths"], 1, False),
     ],
 )
 def test_inputs_get_the_names_of_forward(parameters, source, names, count, has_labels):

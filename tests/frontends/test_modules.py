@@ -134,6 +134,7 @@ def test_a_traced_module_needs_only_shapes(torch, module_of, export):
         (scaled, {"inputs": None}, "needs an example"),
         (scaled, {"inputs": np.zeros((2, 5), "f")}, "cannot export Net"),
         (scaled, {"dims": "sequence=2:4:8"}, "Axis 1 of 'x' cannot be open: Net fixes it at 4"),
+        (scaled, {"dims": "length=2:8:9"}, r"open axes are axis 1 of 'x' \(length\)"),
         (lambda self, x: None, {}, "returns no tensor"),
         (lambda self, x: x if x.sum() > 0 else -x, {}, r"(?s)data-dependent.*torch.jit.trace"),
         (lambda self, x: x + 1 if x.shape[0] < 5 else -x, {"dims": "batch=1:2:8"}, "up to 4"),
@@ -144,3 +145,37 @@ def test_what_cannot_be_exported_is_explained(module_of, export, forward, keywor
     with pytest.raises(tacticopt.InputError, match=message):
         export(module, **{"inputs": np.zeros((2, 4), "f"), **keywords})
     assert module.training
+
+
+@pytest.mark.parametrize(
+    ("forward", "least", "wrong"),
+    [
+        (lambda self, x: self.linear(x) * (2 if x.shape[1] % 4 else 1), 4, 5),
+        (lambda self, x: self.linear(x) * (2 if x.shape[1] == 1 else 1), 1, 1),
+    ],
+    ids=["modulo", "one"],
+)
+def test_a_branch_that_no_bound_shows_is_refused(torch, module_of, export, forward, least, wrong):
+    with pytest.raises(tacticopt.InputError, match=f"right at x:2x8x4 and wrong at x:2x{wrong}x4"):
+        export(module_of(forward), inputs=torch.randn(2, 8, 4), dims={"sequence": (least, 8, 16)})
+
+
+def test_a_random_module_is_not_taken_for_one_that_branches(torch, module_of, export):
+    module = module_of(lambda self, x: torch.randn_like(self.linear(x)))
+    assert export(module, inputs=torch.randn(2, 4), dims={"batch": (1, 2, 4)}).is_file()
+
+
+def test_a_module_whose_eval_merges_weights_is_left_as_it_was(torch, module_of, export):
+    def train(self, mode=True):
+        if mode != self.training:
+            self.linear.weight.data += -0.1 if mode else 0.1
+        return torch.nn.Module.train(self, mode)
+
+    module = module_of(scaled)
+    type(module).train = train
+    x, weight = torch.randn(2, 4), module.linear.weight.clone()
+    path = export(module, inputs=x)
+    assert module.training
+    assert torch.equal(module.linear.weight, weight)
+    (found,) = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
+    np.testing.assert_allclose(found, module.eval()(x).detach(), atol=1e-5)
