@@ -106,14 +106,17 @@ def export(
             notify(f"Despite its name, {output} is an ONNX model that was tuned for the processor.")
     elif form == "triton":
         entries = entries_of_backend(opened, references, backend)
-        named = names_asked_for(opened, references).get(entries[0].folder, [])
-        name = name or [*named, label(entries[0].record.model.file_name)][0]
+        exported, asked = (
+            servable(entries, lambda notice: None),
+            names_asked_for(opened, references),
+        )
+        folders = [each.folder for each in entries if any(each is other for other in exported)]
+        name = name or [*asked.get(folders[0], []), label(exported[0].record.model.file_name)][0]
         check_name(name)
         if len({entry.record.model.file_name for entry in entries}) > 1 < len(references):
             raise InputError("These are entries of different models.", "Export one at a time.")
         with exporting_to(opened, output / name):
             files = export_triton(entries, output, name, notify)
-        exported = servable(entries, lambda notice: None)
     else:
         entries = entries_of_backend(opened, references, backend)
         if output.is_dir() or (output.exists() and not force):

@@ -10,14 +10,16 @@ from tacticopt.core.tensors import Arrays, ShapeRange, accepted_range
 def has_batch_axis(record: Record, inputs: Sequence[Arrays], outputs: Sequence[Arrays]) -> bool:
     """Whether all of the model's tensors lead with one open dimension, as in these sets."""
     model = record.interface
-    names = {spec.dims[:1] for spec in (*model.inputs, *model.outputs)}
-    if len(names) != 1 or any(spec.holds_shape for spec in model.inputs):
+    leads = {spec.dims[:1] for spec in (*model.inputs, *model.outputs)}
+    is_open = all(lead and not isinstance(lead[0], int) for lead in leads)
+    if not is_open or any(spec.holds_shape for spec in model.inputs):
         return False
-    is_open = any(not isinstance(dim, int) for dim in names.pop())
-    return is_open and all(
-        len({array.shape[:1] for array in (*given.values(), *found.values())}) == 1
+    rows = {
+        frozenset(array.shape[:1] for array in (*given.values(), *found.values()))
         for given, found in zip(inputs, outputs, strict=True)
-    )
+    }
+    # Some exporters name each tensor's batch axis anew. Those must be seen to move together.
+    return all(len(each) == 1 for each in rows) and (len(leads) == 1 or len(rows) > 1)
 
 
 def max_batch_size(record: Record, inputs: Sequence[Arrays], outputs: Sequence[Arrays]) -> int:

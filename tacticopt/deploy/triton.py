@@ -35,7 +35,8 @@ def export_triton(
         entry.verify_engine()
     serving_plan = _common_plan(entries, notify)
     configs = [TritonConfig(entry, name, plans, serving_plan) for entry in entries]
-    if len({each.settings for each in configs}) > 1:
+    scalings = [entry.record.request.input_types for entry in entries]
+    if len({each.settings for each in configs}) > 1 or any(s != scalings[0] for s in scalings):
         raise InputError(
             f"The entries of {name} differ in their inputs, shapes, profiles or CUDA graph, and "
             "Triton takes one configuration for all GPUs.",
@@ -69,6 +70,8 @@ def export_triton(
     if is_users:
         settings = "the serving plan's settings" if serving_plan else "the settings as timed"
         notify(f"{existing} is left as it is. {_PROPOSED_FILE} has {settings}.")
+        for conflict in _conflicts(old or "", config):
+            notify(f"Triton will not load version {version.name} until it is mended: {conflict}")
     elif old not in (None, config):
         notify(f"{existing} is replaced, as it was an earlier export's and had no edits.")
     for notice in dict.fromkeys(notice for each in configs for notice in each.notices()):
@@ -82,6 +85,27 @@ def _signed(config: str) -> str:
     """The config under a checksum, by which a later export knows that nobody has edited it."""
     checksum = hashlib.sha256(config.encode()).hexdigest()[:16]
     return f"# tacticopt export replaces this file, unless it is edited. {checksum}\n{config}"
+
+
+def _conflicts(theirs: str, ours: str) -> list[str]:
+    """Where a user's config gives one of the engine's tensors another type."""
+    declared, needed = _data_types(theirs), _data_types(ours)
+    return [
+        f"{_CONFIG_FILE} declares {name} as {declared[name]}, and the engine has {data_type}."
+        for name, data_type in needed.items()
+        if declared.get(name, data_type) != data_type
+    ]
+
+
+def _data_types(config: str) -> dict[str, str]:
+    """Each input's and output's type, by its quoted name."""
+    fields = re.split(r"[{}]", re.sub(r"(?m)#.*$", "", config))
+    return {
+        name[1]: data_type[0]
+        for each in fields
+        if (name := re.search(r'\bname\s*:\s*("[^"]*")', each))
+        and (data_type := re.search(r"\bTYPE_\w+", each))
+    }
 
 
 def _common_plan(entries: Sequence[Entry], notify: Callable[[str], None]) -> ServingPlan | None:

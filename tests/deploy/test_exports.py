@@ -332,3 +332,35 @@ def test_triton_is_told_of_formats_and_dla_and_refuses_stripped_weights(export, 
     assert any("version-compatible=true" in notice for notice in export.notices)
     with pytest.raises(InputError, match="stripped"):
         export(with_features(with_profiles, strip_weights=True))
+
+
+def test_a_users_config_with_other_types_is_told_so(export, on_gpu):
+    export(entry := on_gpu())
+    config = export.folder / "config.pbtxt"
+    config.write_text(config.read_text() + '# name: "x" data_type: TYPE_UINT8\n')
+    export(entry)
+    assert not any("will not load" in notice for notice in export.notices)
+    config.write_text(config.read_text().replace("TYPE_FP32", "TYPE_FP16", 1))
+    export(entry)
+    assert 'declares "x" as TYPE_FP16, and the engine has TYPE_FP32' in export.notices[-1]
+
+
+@pytest.mark.parametrize(
+    ("rows", "max_batch_size"), [([(4, 4), (1, 1)], 8), ([(4, 4)], 0), ([(4, 4), (1, 3)], 0)]
+)
+def test_batch_axes_of_different_names_count_if_they_move_together(
+    export, on_gpu, tuned, monkeypatch, rows, max_batch_size
+):
+    sets = [[{n: np.ones((each[at], 16), "f")} for each in rows] for at, n in enumerate("xy")]
+    monkeypatch.setattr(Entry, "checked_sets", lambda entry: sets)
+    (output,) = (model := tuned.record.model).outputs
+    renamed = replace(model, outputs=(replace(output, dims=("unk__7", *output.dims[1:])),))
+    assert export(on_gpu(model=renamed)).max_batch_size == max_batch_size
+
+
+def test_tritons_model_is_named_after_the_entry_that_it_holds(tuned, command, tmp_path):
+    for day, name in enumerate(("older", "newer"), 1):
+        request = replace(tuned.record.request, tolerance=day / 10)
+        tuned.add(name, request=request, created=f"2030-01-0{day}T00:00:00+00:00")
+    command("export", "older", "newer", "--store", "store", "--format", "triton", "-o", "served")
+    assert [path.name for path in (tmp_path / "served").iterdir()] == ["newer"]
