@@ -122,10 +122,11 @@ def _chosen(
 
 
 def _likeliest_pictures(specs: list[TensorSpec], ranges: dict[str, ShapeRange]) -> list[str]:
-    """No masks. Three axes with no channels may be any sequence, so they come last."""
+    """No masks. Three axes may be points or any sequence, so they come last."""
     specs = [spec for spec in specs if "mask" not in spec.name.lower()]
     with_axis = [spec for spec in specs if picture_channels(spec, ranges) != (None, 1)]
-    return [spec.name for spec in with_axis or specs]
+    batched = [spec for spec in with_axis if len(spec.dims) == 4]
+    return [spec.name for spec in batched or with_axis or specs]
 
 
 def _items(role: str, option: TypesOption) -> list[tuple[str, str]]:

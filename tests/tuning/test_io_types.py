@@ -94,8 +94,23 @@ def test_the_scaling_of_a_function_is_measured(tmp_path):
     kind = found.request.input_types["x"]
     assert (kind.factors, kind.terms) == ((1, 1, 1), (-104, -117, -123))
     assert "in BGR" in found.notices[0]
-    with pytest.raises(InputError, match="does more to the pixels"):
-        resolved(ONE, tmp_path, input_types="uint8", preprocess=lambda p: caffe(p) ** 3)
+    for more in (
+        lambda picture: caffe(picture) ** 3,
+        lambda picture: caffe(picture)[[1, 0, 2]],
+        lambda picture: caffe(picture.convert("L").convert("RGB")),
+    ):
+        with pytest.raises(InputError, match="does more to the pixels"):
+            resolved(ONE, tmp_path, input_types="uint8", preprocess=more)
+
+
+def test_points_beside_a_picture_are_no_pixels(tmp_path):
+    text = "g (float[1,3,4,4] x, float[1,9,3] p) => (float[1,3,4,4] y, float[1,9,3] q) "
+    text += "{ y = Neg(x) q = Neg(p) }"
+    found = resolved(text, tmp_path, input_types=["uint8", "fp16"], preprocess="unit").request
+    assert {name: kind.is_pixels for name, kind in found.input_types.items()} == {
+        "x": True,
+        "p": False,
+    }
 
 
 def test_arrays_may_be_the_engines_pixels_or_the_models_floats(tmp_path):

@@ -15,6 +15,7 @@ from tacticopt.data.pictures.preprocessing import built_in_scaling, open_preproc
 # Large enough for any usual crop.
 _PROBE_SIZE = (1024, 1024)
 _GREYS = (0, 255, 64, 150)
+_COLOUR = (200, 110, 20)
 # In steps of a pixel.
 _ROUNDING = 0.25
 
@@ -38,14 +39,18 @@ def scaling_of(
     if not callable(given) and ":" not in str(given):
         return Scaling(*built_in_scaling(str(given).strip(), channels))
     preprocessor = open_preprocessor(given, specs, folder)
-    colours = [*((grey,) * 3 for grey in _GREYS), (255, 0, 0)]
+    colours = [*((grey,) * 3 for grey in _GREYS), _COLOUR]
     made = (preprocessor.prepare(Image.new("RGB", _PROBE_SIZE, each), {}) for each in colours)
-    *greys, red = (_centre(np.asarray(each.inputs[name]), channel_axis) for each in made)
+    *greys, colour = (_centre(np.asarray(each.inputs[name]), channel_axis) for each in made)
     terms, factors = greys[0], (greys[1] - greys[0]) / 255
     if len(terms) == channels and np.isfinite(factors).all() and factors.all():
         found = (np.array(greys) - terms) / factors
-        if np.abs(found - np.array(_GREYS)[:, None]).max() < _ROUNDING:
-            is_bgr = channels == 3 and ((red - terms) / factors).argmax() == 2
+        is_rgb, is_bgr = (
+            channels == 3 and np.abs((colour - terms) / factors - order).max() < _ROUNDING
+            for order in (_COLOUR, _COLOUR[::-1])
+        )
+        is_linear = np.abs(found - np.array(_GREYS)[:, None]).max() < _ROUNDING
+        if is_linear and (channels == 1 or is_rgb or is_bgr):
             return Scaling(factors.astype(np.float32), terms.astype(np.float32), bool(is_bgr))
     raise InputError(
         f"{preprocessor.name} does more to the pixels of {name!r} than scale and shift each of "
