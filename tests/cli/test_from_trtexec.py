@@ -179,11 +179,20 @@ def test_flags_become_options(translate, flags, options, unsupported):
             f"'cd models; trtexec --onnx=m.onnx --noTF32{ending}'"
             for ending in (";", ">log", "; echo done", " # build it", "|tee log", "&& ls", " 2>x")
         ),
+        *(f"'{program} --onnx=m.onnx --noTF32'" for program in ("!trtexec", "${TRTEXEC}")),
+        "docker run --rm image bash -c 'trtexec --onnx=m.onnx --noTF32'",
+        "'docker run --rm image bash -c \"trtexec --onnx=m.onnx --noTF32\"'",
+        "'trtexec --onnx=m.onnx \\\n  # --int8 \\\n  --noTF32'",
         "tensorrt_rtx \u2013onnx=m.onnx \u2013noTF32",
     ],
 )
 def test_a_line_is_read_however_it_was_pasted(translate, line):
     assert translate(line) == translate("--onnx=m.onnx --noTF32")
+
+
+def test_an_engine_of_any_name_is_exported_as_a_file(translate):
+    (export,) = translate("--onnx=m.onnx --saveEngine=m.bin")["then"]
+    assert export[-1] == "m.bin.engine"
 
 
 def test_formats_go_by_the_order_of_the_models_inputs(translate, run, tmp_path):

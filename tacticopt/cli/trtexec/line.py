@@ -4,11 +4,15 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from tacticopt.cli.trtexec.flags import find_flag
 from tacticopt.core.errors import InputError
 
-_PROGRAM = re.compile(r"([^-=][^=]*[/\\]|/)?(trtexec|tensorrt_rtx)(\.exe)?", re.IGNORECASE)
+# With a folder, after a notebook's `!`, or as a shell's variable.
+_PROGRAM = re.compile(r"(?i)([^-=][^=]*[/\\]|/|!?\$?\{?)(trtexec|tensorrt_rtx)(\.exe|\})?")
+# A line among the flags that is commented out.
+_COMMENTED = re.compile(r"(?i)\n[ \t]*#(?!.*trtexec\s+-).*")
 # Where the shell's part of the line begins.
 _END = re.compile(r"\|.*|[12&]?>.*|&&?|;|#.*")
 # The line continuations of sh, cmd and PowerShell.
@@ -48,6 +52,8 @@ def split_words(words: Sequence[str]) -> list[str]:
     """The words after the program's name, if it is there. The first may hold the whole line."""
     if words and re.search(r"\s(--|[\u2013\u2014])\w", words[0]):
         words = [*_split_text(words[0]), *words[1:]]
+    # A whole line may be one word of another, as after `bash -c`.
+    words = [part for word in words for part in (_split_text(word) if _is_line(word) else [word])]
     words = [_LONG_DASH.sub("--", word.strip()) for word in words]
     words = [word for word in words if word not in ("", "--", "\\", "^", "`")]
     programs = [place for place, word in enumerate(words) if names_the_program(word)]
@@ -86,8 +92,13 @@ def read_line(words: Sequence[str], own_options: Mapping[str, bool]) -> Line:
     return line
 
 
+def _is_line(word: str) -> bool:
+    parts = word.split()
+    return any(names_the_program(one) and other[:2] == "--" for one, other in pairwise(parts))
+
+
 def _split_text(text: str) -> list[str]:
-    text = re.sub(r"\s[12]>", " >", _CONTINUATION.sub(" ", text))
+    text = re.sub(r"\s[12]>", " >", _CONTINUATION.sub(" ", _COMMENTED.sub("", text)))
     # A log prints a build route's [a|b] without quotes.
     punctuation = ";&>" if re.search(r"\[[^\]]*\|", text) else ";&>|"
     lexer = shlex.shlex(text, posix=True, punctuation_chars=punctuation)

@@ -9,6 +9,7 @@ from tacticopt.cli.trtexec.flags import CARRIED, FLAGS, NOT_NEEDED, SEARCHED, UN
 from tacticopt.cli.trtexec.line import read_line
 from tacticopt.cli.trtexec.shapes import translate_shapes
 from tacticopt.core.errors import InputError
+from tacticopt.deploy.plain import ENGINE_SUFFIXES
 
 _SEARCH_RULES = (
     translate_shapes,
@@ -46,6 +47,8 @@ def translate(words: Sequence[str], own_options: Mapping[str, bool]) -> Answer:
         for rule in _SEARCH_RULES:
             rule(answer)
         if engine := line.value("saveEngine"):
+            # `export` takes any other name for a folder's.
+            engine += "" if engine.lower().endswith(ENGINE_SUFFIXES) else ENGINE_SUFFIXES[0]
             answer.then.append(["tacticopt", "export", *entry, *option("--output", engine)])
     if line.has(*_PROFILING):
         answer.then.append(["tacticopt", "profile", *entry])
