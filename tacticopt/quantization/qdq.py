@@ -13,16 +13,15 @@ from onnx import (
     TensorProto,
     helper,
     numpy_helper,
-    version_converter,
 )
 
-from tacticopt.core.errors import BackendError
 from tacticopt.core.recipe import PLAIN_QDQ, Calibration, QdqForm, Site
 from tacticopt.core.tensors import Array
 from tacticopt.model.element_types import float_tensors
 from tacticopt.model.graph import FreshNames, constants, drop_unread, replace_nodes
 from tacticopt.model.node_names import descendants_of, read_with_node_names
-from tacticopt.model.nodes import attributes, opset_of
+from tacticopt.model.nodes import attributes
+from tacticopt.model.opsets import at_least
 from tacticopt.model.weights import WeightPool, read_array
 from tacticopt.quantization.cross_layer_equalization import Factors, equalizing_factors
 from tacticopt.quantization.rounding import DTYPES, balanced, output_axis, scale_for
@@ -59,7 +58,10 @@ class Quantizer:
         model = read_with_node_names(source)
         self._fp32 = float_tensors(model)
         is_narrow = kind == "fp8" or not self._fp32.issuperset(n for n, _ in self._inputs(model))
-        self.model = _at_least(model, _NARROW_FLOATS if is_narrow else _PER_CHANNEL)
+        if is_narrow:
+            # The first version of the format with FP8.
+            model.ir_version = max(model.ir_version, 9)
+        self.model = at_least(model, _NARROW_FLOATS if is_narrow else _PER_CHANNEL)
         if self.model is not model:
             # Raising the opset may rename tensors.
             self._fp32 = float_tensors(self.model)
@@ -191,17 +193,3 @@ def _rounded_for(node: NodeProto, steps: Array, means: Array) -> Array:
     seen = np.resize(means.astype(np.float32), (groups, width))
     seen = seen.repeat(outputs // groups, axis=0).repeat(steps[0, 0].size, axis=1)
     return balanced(steps.reshape(outputs, -1), seen).reshape(steps.shape)
-
-
-def _at_least(model: ModelProto, opset: int) -> ModelProto:
-    # From version 4 on, weights need not be listed among the inputs; from 9 on, FP8 exists.
-    model.ir_version = max(model.ir_version, 9 if opset >= _NARROW_FLOATS else 4)
-    if opset_of(model) >= opset:
-        return model
-    try:
-        return version_converter.convert_version(model, opset)
-    except (RuntimeError, version_converter.ConvertError) as error:
-        raise BackendError(
-            f"The model cannot be raised to opset {opset}, which quantizing needs: {error}",
-            f"Export it with opset {opset} or later.",
-        ) from error

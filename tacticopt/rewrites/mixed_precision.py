@@ -28,20 +28,26 @@ from tacticopt.model.weights import WeightPool, read_array
 from tacticopt.rewrites.precision.dataflow import HEAVY, MOVES, Dataflow, key, kind, operators
 from tacticopt.rewrites.precision.guards import TYPES, Guards, guard
 
+# TensorRT-RTX 1.4 may fail to build one of these in FP32 behind a cast.
+_RECURRENT = operators("GRU LSTM RNN")
 # Lowered unless all of their data comes from operators that were left in FP32. What an Exp or a
 # ReduceSum makes may need that range until it has been scaled.
-_LIGHT = (MOVES - {"Cast"}) | operators(
-    """
+_LIGHT = (
+    (MOVES - {"Cast"})
+    | _RECURRENT
+    | operators(
+        """
     Abs Add AveragePool BatchNormalization Clip Div Elu Erf Gelu GlobalAveragePool GlobalMaxPool
     GroupNormalization HardSigmoid HardSwish InstanceNormalization LayerNormalization LeakyRelu LRN
     Max MaxPool Min Mish Mul Neg PRelu ReduceMax ReduceMean ReduceMin Relu Resize RMSNormalization
     RotaryEmbedding Selu Sigmoid Softmax Softplus Softsign Sqrt Sub Sum Swish Tanh Upsample
     """
+    )
 )
 # These take their input as it comes, so that no cast splits an attention block.
 _FOLLOWERS = operators("Cast IsNaN")
 # TensorRT takes these in FP16 but not in BF16.
-_NOT_IN_BF16 = operators("ConvTranspose HardSwish Mish")
+_NOT_IN_BF16 = operators("ConvTranspose HardSwish Mish") | _RECURRENT
 # Their other float inputs are parameters, which must stay FP32.
 _FIRST_INPUT_ONLY = operators("Dropout Resize Upsample")
 # Values that these hand on are no larger than the model's own inputs.
@@ -142,6 +148,11 @@ class _Converter:
             getattr(graph, field).extend(getattr(rewritten, field))
 
     def _lacks_kernel(self, node: NodeProto) -> bool:
+        if node.op_type in _RECURRENT:
+            # For these two, TensorRT's parser makes constants that are always FP32.
+            lengths, state = [*node.input[4:6], "", ""][:2]
+            if lengths or not (state or node.op_type == "LSTM"):
+                return True
         return self._low == TensorProto.BFLOAT16 and node.op_type in _NOT_IN_BF16
 
     def _should_lower(self, node: NodeProto, scope: _Scope) -> bool:

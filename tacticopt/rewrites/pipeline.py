@@ -28,6 +28,7 @@ from tacticopt.rewrites.registry import rewrites_in
 # factors only in FP32.
 ALWAYS_SPELLED_OUT = frozenset({"Attention", "Gemm", "GeGLU", "SwiGLU", "Swish"})
 _HALVES = ("fp16", "bf16")
+_HAVE_BOUNDS = frozenset({"Clip", "Pad"})
 
 
 def rewritten_graph(source: Source, settings: Settings) -> Path:
@@ -66,6 +67,7 @@ def model_for(
 
     A weakly typed build gets its masks clamped and its guards marked, unless `plain_flag` is set.
     """
+    from tacticopt.model.opsets import with_bounds_as_inputs
     from tacticopt.quantization.qdq import quantize_model
     from tacticopt.rewrites.mixed_precision import convert_model
     from tacticopt.rewrites.precision.guards import mark_guards
@@ -77,6 +79,8 @@ def model_for(
     is_lowerable = model.precision == "fp32" and not model.quantized
     if is_lowerable and floats in _HALVES:
         if strongly_typed:
+            if eight_bit_type(precision) and not _HAVE_BOUNDS.isdisjoint(model.operators):
+                path = _variant(source, path, with_bounds_as_inputs, "raised", [])
             kept = [node for node in recipe.fp32_nodes if node not in required]
             kept += [node for node, wanted in required.items() if wanted != floats]
             lower = partial(convert_model, precision=floats, fp32_nodes=kept)

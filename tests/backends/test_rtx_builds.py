@@ -214,3 +214,32 @@ def test_every_int8_form_parses_with_its_types(rtx, builder, tmp_path, knobs):
     results = [each.get_output(0) for each in layers if each.type == rtx.trt.LayerType.DEQUANTIZE]
     # Four weights and two activations, and then attention's four operands.
     assert [each.dtype for each in results] == [rtx.trt.float32] * (10 if knobs else 6)
+
+
+@pytest.mark.parametrize(("operator", "gates"), [("LSTM", 4), ("GRU", 3), ("RNN", 1)])
+def test_a_recurrent_layer_behind_a_linear_one_builds_in_fp16(
+    builder, build, tmp_path, operator, gates
+):
+    shapes = {"a": (32, 32), "b": (32,), "w": (1, 16 * gates, 32), "r": (1, 16 * gates, 16)}
+    shapes["state"] = (1, 4, 16)
+    nodes = [
+        cases.node("MatMul", ["x", "a"], "product"),
+        cases.node("Add", ["product", "b"], "sum"),
+        cases.node("Relu", ["sum"], "steps"),
+        cases.node(operator, ["steps", "w", "r", "", "", "state"], "y", hidden_size=16),
+    ]
+    weights = [cases.constant(name, np.full(shape, 0.01, "f")) for name, shape in shapes.items()]
+    ends = [cases.value("x", [5, 4, 32])], [cases.value("y", [5, 1, 4, 16])]
+    source = source_of(save(cases.model(nodes, *ends, weights), tmp_path), builder, tmp_path)
+    assert build(source, precision="fp16") != build(source, precision="tf32")
+
+
+@pytest.mark.parametrize("further", [[], ["", "lengths"]], ids=["no state", "lengths"])
+def test_a_recurrent_layer_that_fp16_would_break_stays_fp32(builder, build, tmp_path, further):
+    operator, rows = ("LSTM", 64) if further else ("GRU", 48)
+    weights = [cases.constant(name, np.full((1, rows, 16), 0.01)) for name in "wr"]
+    weights += [cases.constant("lengths", [5, 4, 3, 2], np.int32)] * bool(further)
+    nodes = [cases.node(operator, ["x", "w", "r", *further], "y", hidden_size=16)]
+    ends = [cases.value("x", [5, 4, 16])], [cases.value("y", [5, 1, 4, 16])]
+    source = source_of(save(cases.model(nodes, *ends, weights), tmp_path), builder, tmp_path)
+    assert build(source, precision="fp16")

@@ -1,15 +1,23 @@
+import json
+
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+from tacticopt.core.recipe import Recipe
+from tacticopt.core.request import Request
+from tacticopt.core.serial import to_json
+from tacticopt.core.source import Source
 from tacticopt.data.split import calibration_sets
 from tacticopt.quantization import qdq
 from tacticopt.quantization.calibration import calibrate
 from tacticopt.quantization.qdq import quantize_model
 from tacticopt.quantization.rounding import balanced
+from tacticopt.rewrites.matching import describe_model
 from tacticopt.rewrites.mixed_precision import convert_model
+from tacticopt.rewrites.pipeline import model_for
 from tests.cases import constant, model, node, value, weight
 from tests.networks import pictures, residual_network, save, wide_product
 from tests.rewrites.applying import rewritten
@@ -117,6 +125,29 @@ def test_an_awkward_graph_stays_near_its_original(tmp_path, case):
     path = save(built, tmp_path)
     onnx.checker.check_model(result := quantized(path), full_check=True)
     assert all(np.ndim(site.means) == 1 for site in calibrate(path, SETS).sites)
+    assert error(result, path) < 0.06
+
+
+@pytest.mark.parametrize(
+    ("operator", "options"), [("Clip", {"min": 0.0, "max": 6.0}), ("Pad", {"pads": [0] * 8})]
+)
+def test_bounds_that_are_attributes_survive_int8_among_fp16(tmp_path, operator, options):
+    random = np.random.default_rng(0)
+    weights = [constant(n, random.normal(size=(16, c, 1, 1))) for n, c in (("a", 3), ("b", 16))]
+    nodes = [
+        node("Conv", ["image", "a"], "x"),
+        node(operator, ["x"], "bounded", **options),
+        node("Conv", ["bounded", "b"], "y"),
+    ]
+    ends = [value("image", [4, 3, 16, 16])], [value("y", [4, 16, 16, 16])]
+    path = save(model(nodes, *ends, weights, opset=10), tmp_path)
+    (calibration := tmp_path / "calibration.json").write_text(
+        json.dumps(to_json(calibrate(path, SETS)))
+    )
+    source = Source(path, describe_model(path), Request(), (), tmp_path, calibration=calibration)
+    kinds = {"int8": ("stem", "convolution")}
+    result = model_for(source, {"precision": "int8+fp16"}, Recipe(), True, kinds)
+    assert "QuantizeLinear" in [each.op_type for each in onnx.load(result).graph.node]
     assert error(result, path) < 0.06
 
 
