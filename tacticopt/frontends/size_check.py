@@ -7,16 +7,15 @@ do not show that. The gate cannot see it either, since its reference is the expo
 import copy
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnxruntime
 import torch
 
-from tacticopt.accuracy.metrics.elementwise import finite_parts
-from tacticopt.accuracy.metrics.l2 import relative_l2
 from tacticopt.core.arrays import as_array
 from tacticopt.core.errors import InputError
 from tacticopt.core.shape_text import shapes_value
@@ -24,32 +23,30 @@ from tacticopt.core.tensors import Array, Arrays, Shape
 from tacticopt.frontends.calls import Call, Input
 from tacticopt.frontends.tracing import Flat, name_of
 from tacticopt.frontends.weights import named_weights
-from tacticopt.reference.outputs import compute_reference
 
 # A wrong branch is off by more than the first. A module that is off by more than the second even
 # at the traced size is random or coarse, and proves nothing.
 _WRONG, _FAITHFUL = 0.05, 0.005
+_ONLY_FATAL = 4
 
 # The shape of each input.
 Point = dict[str, Shape]
 
 
 def check_sizes(module: Any, call: Call, example: Mapping[str, Any], path: Path) -> None:
-    def errors(points: list[Point]) -> Iterator[tuple[Point, float]]:
-        runs = []
-        for point in points:
-            arrays = {i.name: _resized(example[i.name], i, point[i.name]) for i in call.inputs}
-            if expected := _run(module, call, arrays):
-                runs.append((point, arrays, expected))
-        # Sizes at which the export does not run at all are the search's to report.
-        with suppress(InputError):
-            found = compute_reference(path, [run[1] for run in runs], False) if runs else None
-            for (point, _, expected), outputs in zip(runs, found or (), strict=False):
-                yield point, _error(expected, outputs)
+    probes = _probes(call)
+    if not probes or (session := _open(path)) is None:
+        return
 
-    wrong = next((point for point, error in errors(_probes(call)) if error > _WRONG), None)
+    def error_at(point: Point) -> float:
+        """NaN where either side does not run. The search reports such sizes of the export."""
+        arrays = {i.name: _resized(example[i.name], i, point[i.name]) for i in call.inputs}
+        expected, found = _run_module(module, call, arrays), _run_export(session, arrays)
+        return _error(expected, found) if expected and found else math.nan
+
+    wrong = next((point for point in probes if error_at(point) > _WRONG), None)
     traced = {each.name: each.shape for each in call.inputs}
-    if wrong and any(error < _FAITHFUL for _, error in errors([traced])):
+    if wrong and error_at(traced) < _FAITHFUL:
         raise InputError(
             f"The export of {name_of(module)} is right at {shapes_value(traced)} and wrong at "
             f"{shapes_value(wrong)}, as when forward branches on a size.",
@@ -83,7 +80,7 @@ def _resized(example: Any, spec: Input, shape: Shape) -> Array:
     return array.astype(spec.dtype)
 
 
-def _run(module: Any, call: Call, arrays: Arrays) -> Arrays | None:
+def _run_module(module: Any, call: Call, arrays: Arrays) -> Arrays | None:
     """None where the module itself does not take these sizes, or cannot be copied."""
     device = next((tensor.device for _, tensor in named_weights(module)), "cpu")
     with suppress(Exception), torch.no_grad(), redirect_stdout(sys.stderr):
@@ -95,10 +92,28 @@ def _run(module: Any, call: Call, arrays: Arrays) -> Arrays | None:
     return None
 
 
+def _open(path: Path) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _ONLY_FATAL
+    with suppress(Exception):  # ONNX Runtime's errors share no base class
+        return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    return None
+
+
+def _run_export(session: Any, arrays: Arrays) -> Arrays | None:
+    names = [each.name for each in session.get_outputs()]
+    with suppress(Exception):
+        return dict(zip(names, session.run(names, arrays), strict=True))
+    return None
+
+
 def _error(expected: Arrays, found: Arrays) -> float:
     """The worst relative L2 of the floats. Ids may flip at a tie."""
-    pairs = ((array, found[name]) for name, array in expected.items() if array.dtype.kind == "f")
-    errors = [
-        relative_l2(*finite_parts(a, b)) if a.shape == b.shape else math.inf for a, b in pairs
-    ]
-    return max(errors, default=0.0)
+    errors = [0.0]
+    for name in (name for name in found.keys() & expected if expected[name].dtype.kind == "f"):
+        if expected[name].shape != found[name].shape:
+            return math.inf
+        is_finite = np.isfinite(expected[name])
+        before, after = (side[name][is_finite].astype(np.float64) for side in (expected, found))
+        errors.append(float(np.linalg.norm(after - before) / (np.linalg.norm(before) or 1)))
+    return max(errors)
