@@ -106,12 +106,10 @@ def export(
             notify(f"Despite its name, {output} is an ONNX model that was tuned for the processor.")
     elif form == "triton":
         entries = entries_of_backend(opened, references, backend)
-        exported, asked = (
-            servable(entries, lambda notice: None),
-            names_asked_for(opened, references),
-        )
-        folders = [each.folder for each in entries if any(each is other for other in exported)]
-        name = name or [*asked.get(folders[0], []), label(exported[0].record.model.file_name)][0]
+        exported = servable(entries, lambda notice: None)
+        first = min(exported, key=entries.index)
+        named = names_asked_for(opened, references).get(first.folder, [])
+        name = name or [*named, label(exported[0].record.model.file_name)][0]
         check_name(name)
         if len({entry.record.model.file_name for entry in entries}) > 1 < len(references):
             raise InputError("These are entries of different models.", "Export one at a time.")

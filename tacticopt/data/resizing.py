@@ -57,6 +57,10 @@ def _resized(spec: TensorSpec, array: Array, shape: Shape) -> Array:
     if not array.size:
         # An empty cache has nothing to tile, and zeros would hide an engine's errors.
         return set_at({spec.name: shape}, [spec], None)[spec.name]
+    return cut_or_repeated(array, shape)
+
+
+def cut_or_repeated(array: Array, shape: Shape) -> Array:
     for axis, size in enumerate(shape):
         array = array.take(range(size), axis, mode="wrap")
     return array

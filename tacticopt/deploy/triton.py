@@ -18,6 +18,7 @@ from tacticopt.store.plans import read_plan
 _CONFIG_FILE = "config.pbtxt"
 _PROPOSED_FILE = "config.proposed.pbtxt"
 _WARMUP_FOLDER = "warmup"
+_COMMENT = re.compile(r"(?m)#.*$")
 _FILE = r'"([\w][\w.-]*)"'
 
 
@@ -99,7 +100,7 @@ def _conflicts(theirs: str, ours: str) -> list[str]:
 
 def _data_types(config: str) -> dict[str, str]:
     """Each input's and output's type, by its quoted name."""
-    fields = re.split(r"[{}]", re.sub(r"(?m)#.*$", "", config))
+    fields = re.split(r"[{}]", _COMMENT.sub("", config))
     return {
         name[1]: data_type[0]
         for each in fields
@@ -154,7 +155,7 @@ def _file_names(capabilities: Sequence[str], config: str | None) -> dict[str, st
         return {
             c: f"model-sm{re.sub(r'[^0-9]', '', c)}.plan" if c else default for c in capabilities
         }
-    text = re.sub(r"(?m)#.*$", "", config)
+    text = _COMMENT.sub("", config)
     mapped = dict(re.findall(rf'key\s*:\s*"(\d+\.\d+)"[\s,;]*value\s*:\s*{_FILE}', text))
     default = next(iter(re.findall(rf"default_model_filename\s*:\s*{_FILE}", text)), default)
     plans = {capability: mapped.get(capability, default) for capability in capabilities}

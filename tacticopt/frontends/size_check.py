@@ -20,6 +20,7 @@ from tacticopt.core.arrays import as_array
 from tacticopt.core.errors import InputError
 from tacticopt.core.shape_text import shapes_value
 from tacticopt.core.tensors import Array, Arrays, Shape
+from tacticopt.data.resizing import Point, cut_or_repeated
 from tacticopt.frontends.calls import Call, Input
 from tacticopt.frontends.tracing import Flat, name_of
 from tacticopt.frontends.weights import named_weights
@@ -28,9 +29,6 @@ from tacticopt.frontends.weights import named_weights
 # at the traced size is random or coarse, and proves nothing.
 _WRONG, _FAITHFUL = 0.05, 0.005
 _ONLY_FATAL = 4
-
-# The shape of each input.
-Point = dict[str, Shape]
 
 
 def check_sizes(module: Any, call: Call, example: Mapping[str, Any], path: Path) -> None:
@@ -75,9 +73,7 @@ def _resized(example: Any, spec: Input, shape: Shape) -> Array:
     if getattr(example, "is_meta", False) or not math.prod(example.shape):
         return np.random.default_rng(0).random(shape).astype(spec.dtype)
     array = as_array(f"The example for {spec.name!r}", example)
-    for axis, size in enumerate(shape):
-        array = array.take(range(size), axis, mode="wrap")
-    return array.astype(spec.dtype)
+    return cut_or_repeated(array, shape).astype(spec.dtype)
 
 
 def _run_module(module: Any, call: Call, arrays: Arrays) -> Arrays | None:

@@ -420,6 +420,7 @@ def test_labels_that_a_class_folder_shifted_cannot_blind_the_gate(labels, answer
     assert not compared(deciding(answers), deciding(answers), "top1", labels=answers).notices
 
 
+@pytest.mark.xdist_group("torch")
 @pytest.mark.parametrize("library", ["numpy", "torch"])
 def test_a_gate_may_answer_with_a_librarys_own_bool(library):
     wrap = np.asarray if library == "numpy" else pytest.importorskip("torch").tensor

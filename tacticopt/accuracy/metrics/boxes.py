@@ -9,9 +9,9 @@ from tacticopt.accuracy.box_recognition import find_layout
 from tacticopt.accuracy.detections import CONFIDENT, Detections, match, out_of_nothing
 from tacticopt.accuracy.intervals import Scores, Tally
 from tacticopt.accuracy.mean_ap import MOST_DETECTIONS, LabelledPicture, mean_ap_scores
-from tacticopt.accuracy.metrics.elementwise import IncomparableError, comparable
+from tacticopt.accuracy.metrics.elementwise import IncomparableError, check_stays_finite, comparable
 from tacticopt.accuracy.metrics.object_values import ObjectValues
-from tacticopt.accuracy.metrics.protocol import NEW_NAN, Measured, worst
+from tacticopt.accuracy.metrics.protocol import Measured, worst
 from tacticopt.accuracy.metrics.task import TaskMetric
 from tacticopt.core.samples import INPUT_SIZE, OBJECTS, Samples
 from tacticopt.core.tensors import Array, Arrays, TensorSpec
@@ -124,9 +124,8 @@ class BoxAgreement(TaskMetric):
             # An output may have had an item for each row only by chance, in the first batch.
             if expected is None or found is None:
                 expected, found = reference[name], candidate[name]
-            elif np.isfinite(expected).all() and not np.isfinite(found).all():
-                raise IncomparableError(NEW_NAN)
             else:
+                check_stays_finite(expected, found)
                 expected, found = expected[rows], found[partners]
             self._attached[name].add(*comparable(name, {name: expected}, {name: found}, 0.0))
 
@@ -165,8 +164,7 @@ def _decoded(layout: Layout, reference: Arrays, candidate: Arrays) -> list[Detec
             or len({candidate[n].shape[: rows + 1] for n in layout.names}) > 1
         ):
             raise IncomparableError("does not have the reference's layout of rows")
-        if np.isfinite(expected).all() and not np.isfinite(found).all():
-            raise IncomparableError(NEW_NAN)
+        check_stays_finite(expected, found)
     return layout.decode(candidate)
 
 

@@ -86,6 +86,12 @@ def comparable(
     return expected, with_ties_settled(name, reference, found, scores)
 
 
+def check_stays_finite(reference: Array, candidate: Array) -> None:
+    """For outputs that need not match place by place."""
+    if np.isfinite(reference).all() and not np.isfinite(candidate).all():
+        raise IncomparableError(NEW_NAN)
+
+
 def finite_parts(reference: Array, candidate: Array) -> tuple[Array, Array]:
     """Both arrays in float64, with zeros wherever the reference is not finite."""
     keep = np.isfinite(reference)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from tacticopt.accuracy.intervals import Scores, groups_of, jackknife_reach, share_scores
-from tacticopt.accuracy.metrics.elementwise import IncomparableError, finite_parts
-from tacticopt.accuracy.metrics.protocol import NEW_NAN, Measured
+from tacticopt.accuracy.metrics.elementwise import check_stays_finite, finite_parts
+from tacticopt.accuracy.metrics.protocol import Measured
 from tacticopt.accuracy.metrics.task import TaskMetric, own_rows
 from tacticopt.core.errors import InputError
 from tacticopt.core.samples import CLASS, OBJECTS, Samples
@@ -63,8 +63,7 @@ class UserMetric(TaskMetric):
     def accumulate(self, reference: Arrays, candidate: Arrays, samples: Samples) -> None:
         labels = samples.labels or {}
         for name in self.names:
-            if np.isfinite(reference[name]).all() and not np.isfinite(candidate[name]).all():
-                raise IncomparableError(NEW_NAN)
+            check_stays_finite(reference[name], candidate[name])
         for columns, outputs in zip(self._sides, (reference, candidate), strict=True):
             for name in reference:
                 columns[name].append(own_rows(np.atleast_1d(outputs[name]), samples))

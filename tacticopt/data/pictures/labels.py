@@ -93,7 +93,7 @@ def _misnumbered(folders: Sequence[str]) -> list[str]:
 
 
 def _empty_folders(files: PictureFiles) -> list[str]:
-    used = {name.partition("/")[0] for name in files.names if "/" in name}
+    used = files.used_folders
     return [
         f"The folder {folder!r} holds no picture, but counts as class {number}. If it is no "
         "class, move it away, since it shifts the classes after it."
@@ -104,7 +104,7 @@ def _empty_folders(files: PictureFiles) -> list[str]:
 
 def _folder_numbers(files: PictureFiles, file: LabelFile) -> dict[str, int] | None:
     """From a table of class folders and ids, like a saved `class_to_idx`."""
-    used = {name.partition("/")[0] for name in files.names if "/" in name}
+    used = files.used_folders
     pairs = [row for row in file.rows if len(row) == 2]
     for ordered in (pairs, [row[::-1] for row in pairs]):
         numbers = {folder: int(label) for folder, label in ordered if label.isdecimal()}
@@ -115,7 +115,7 @@ def _folder_numbers(files: PictureFiles, file: LabelFile) -> dict[str, int] | No
 
 def _class_list(files: PictureFiles, file: LabelFile) -> list[str] | None:
     """The folder of each class, from a file with a line for each, like ImageNet's synsets."""
-    used = {name.partition("/")[0] for name in files.names if "/" in name}
+    used = files.used_folders
     lines = [" ".join(row) for row in file.rows]
     order = [line if line in used else (line.split() or [""])[0] for line in lines]
     counts = Counter(order)

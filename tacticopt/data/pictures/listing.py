@@ -43,6 +43,10 @@ class PictureFiles:
             return cls.under(path / folders[0])
         return cls(path, names, folders, [name for name in files if not is_picture(name)])
 
+    @property
+    def used_folders(self) -> set[str]:
+        return {name.partition("/")[0] for name in self.names if "/" in name}
+
     def stray_notices(self, labels: Path | None) -> list[str]:
         strays = [name for name in self.strays if (self.root / name).absolute() != labels]
         if not strays:
