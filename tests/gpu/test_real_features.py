@@ -7,6 +7,7 @@ import pytest
 
 import tacticopt as library
 from tacticopt.store.entry import Entry
+from tests.cases import constant, model, node, value
 from tests.gpu.test_real_searches import reference
 from tests.networks import pictures, residual_network, save
 
@@ -56,3 +57,15 @@ def test_a_rebuild_refits_the_engine(tacticopt, tmp_path, sources):
         (result,) = tacticopt("rebuild", manifest, "--json").json["models"]
     trials = Entry.read(Path(result["entry"])).record.trials
     assert [(trial.origin, trial.status) for trial in trials] == [("refit", "passed")]
+
+
+def test_a_search_of_pruned_weights_tries_sparse_kernels(tmp_path, sources):
+    weights = np.random.default_rng(0).normal(0, 0.05, (256, 256, 1, 1)).astype("f")
+    weights[:, ::2] = 0
+    ends = [value("x", [4, 256, 16, 16])], [value("y", [4, 256, 16, 16])]
+    path = save(model([node("Conv", ["x", "w"], "y")], *ends, [constant("w", weights)]), tmp_path)
+    result = library.search(
+        path, store=tmp_path, trials=4, precision="fp16", tactic_sources=sources
+    )
+    sparse = [trial for trial in result.record.trials if trial.settings.get("sparse_weights")]
+    assert {trial.status for trial in sparse} == {"passed"}

@@ -21,6 +21,7 @@ from tacticopt.tuning.lifecycle import Search, Task
 from tacticopt.tuning.request import Options
 from tacticopt.tuning.warm_start import WarmStart
 from tacticopt.workers.executors import DevicePool, LocalExecutor
+from tests import cases
 from tests.backends.sources import source_of
 from tests.gpu.test_real_searches import reference
 from tests.networks import attention_block, pictures, residual_network, save, tokens, wide_product
@@ -148,3 +149,15 @@ def test_each_qdq_form_is_near_the_model(built, runtime, tmp_path, precision, kn
     path, sets = save(attention_block(), tmp_path), [{"x": tokens(4, seed)} for seed in range(4)]
     _, accuracy, _ = built(path, {"precision": precision, **knobs}, Recipe(), sets)
     assert accuracy.worst.error < (0.05 if precision == "int8+fp16" else 0.15)
+
+
+@pytest.mark.parametrize(("operator", "gates"), [("LSTM", 4), ("GRU", 3), ("RNN", 1)])
+def test_a_recurrent_layer_in_fp16_is_near_the_model(built, tmp_path, operator, gates):
+    rng = np.random.default_rng(0)
+    shapes = {"w": (1, 16 * gates, 32), "r": (1, 16 * gates, 16), "state": (1, 4, 16)}
+    weights = [cases.weight(rng, name, shape, std=0.2) for name, shape in shapes.items()]
+    nodes = [cases.node(operator, ["x", "w", "r", "", "", "state"], "y", hidden_size=16)]
+    ends = [cases.value("x", [20, 4, 32])], [cases.value("y", [20, 1, 4, 16])]
+    path = save(cases.model(nodes, *ends, weights), tmp_path)
+    _, accuracy, _ = built(path, {"precision": "fp16"}, Recipe())
+    assert accuracy.passed, accuracy
