@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tacticopt.core.knobs import Value
+from tacticopt.core.knobs import Settings, Value
 from tacticopt.core.origins import INHERITED, OPENING
 from tacticopt.core.recipe import eight_bit_type
 from tacticopt.core.record import Trial
@@ -13,6 +13,7 @@ from tacticopt.tuning.proposal import History, Proposal
 
 # A precision whose best is this much behind the leader's is not worth another build.
 _HOPELESSLY_SLOW = 1.25
+_CLEARLY_BEHIND = 1.03
 # A precision this far above a size limit is dropped: weights dominate, whatever the knobs.
 _HOPELESSLY_LARGE = 1.25
 
@@ -21,14 +22,29 @@ _HOPELESSLY_LARGE = 1.25
 class Precisions:
     def propose(self, history: History, analysis: Analysis) -> Iterator[Proposal]:
         space, knob = history.space, history.space.accuracy_knob
-        bundle = space.exact_bundle
-        if bundle_has_failed(history):
-            best = history.best_settings
-            bundle |= {each.name: best[each.name] for each in space.bundled if each.is_exact}
         for family in live_families(history):
             is_due = family in (*knob.leads, *knob.fallbacks)
             if is_due and not any(map(space.is_exact, history.tried_in(family))):
+                bundle = _first_bundle(history, family)
                 yield history.proposal({**space.start, **bundle, knob.name: family}, OPENING)
+
+
+def _first_bundle(history: History, family: Value) -> Settings:
+    """All exact rewrites, or the leader's if they are likely to spoil this build."""
+    space, best = history.space, history.best_settings
+    # 8 bits are given up on one slow build, so that build must not carry a known handicap.
+    if bundle_has_failed(history) or (eight_bit_type(family) and _bundle_has_lost(history)):
+        return space.exact_bundle | {k.name: best[k.name] for k in space.bundled if k.is_exact}
+    return space.exact_bundle
+
+
+def _bundle_has_lost(history: History) -> bool:
+    """Whether the exact rewrites together are clearly behind at the leader's precision."""
+    space, family = history.space, history.family_of(history.best_settings)
+    own = [each for each in history.ranking if history.family_of(each.trial.settings) == family]
+    bundled = (each for each in own if space.bundle_of(each.trial.settings) == space.exact_bundle)
+    fastest = next(bundled, None)
+    return fastest is not None and fastest.screening_ms > _CLEARLY_BEHIND * own[0].screening_ms
 
 
 def bundle_has_failed(history: History) -> bool:

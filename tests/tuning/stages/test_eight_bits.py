@@ -100,6 +100,17 @@ def test_a_rewrite_that_lost_in_floats_is_taken_out_of_the_8_bit_engine(search, 
     assert (settings["precision"], settings["fold_stem"]) == ("int8+fp16", False)
 
 
+@pytest.mark.parametrize(("factor", "is_kept"), [(2.5, False), (1.01, True), (0.9, True)])
+def test_the_first_8_bit_build_leaves_out_rewrites_that_clearly_lost(
+    search, layered, tmp_path, factor, is_kept
+):
+    options = {"inputs": {"image": pictures(16)}, "precision": "fp16,int8", "tolerance": 0.05}
+    backend = layered(rewrite_gains={"fold_stem": factor})
+    result = search(backend, trials=4, path=save(residual_network(), tmp_path), **options)
+    assert [trial.settings["fold_stem"] for trial in eight_bit_trials(result)] == [is_kept]
+    assert result.settings["precision"] == "int8+fp16"
+
+
 def test_eight_bits_leave_out_the_noisy_layer_and_the_slow_one(search, layered, tmp_path):
     path = save(residual_network(outlier=2000), tmp_path)
     inputs = {"image": pictures(32)}
