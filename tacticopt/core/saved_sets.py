@@ -10,7 +10,7 @@ import json
 import os
 import struct
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from io import BufferedReader
 from pathlib import Path
@@ -26,8 +26,6 @@ from tacticopt.core.tensors import Array, Arrays
 _LENGTHS_AT = 26
 # With smaller blocks, threads spend their time waiting for Python's lock.
 _BLOCK_BYTES = 5 << 20
-
-_Map = Callable[[Callable[[Any], None], Iterable[Any]], Iterable[None]]
 
 
 class Sets(Protocol):
@@ -45,19 +43,15 @@ class ScaledPixels(NamedTuple):
     # A factor and then a term, each of which broadcasts to one picture.
     scaling: Array
 
-    def floats(self, buffer: Array | None = None, each: _Map = map) -> Array:
-        """Scale the pixels in blocks, for which `each` may be a thread pool's `map`."""
+    def floats(self, buffer: Array | None = None) -> Array:
+        """Scale the pixels in blocks, which stay in the cache between the two steps."""
         floats: Array = np.ndarray(self.pixels.shape, np.float32, buffer)
         factor, term = self.scaling
         step = max(1, _BLOCK_BYTES * len(floats) // max(1, floats.nbytes))
-
-        def scale(first: int) -> None:
-            block = np.multiply(
-                self.pixels[first : first + step], factor, out=floats[first:][:step]
-            )
+        for first in range(0, len(floats), step):
+            rows = slice(first, first + step)
+            block = np.multiply(self.pixels[rows], factor, out=floats[rows])
             block += term
-
-        list(each(scale, range(0, len(floats), step)))
         return floats
 
 
@@ -148,8 +142,8 @@ class SavedSets(Sequence[Arrays]):
         """For each array of a set, the size of a buffer that is sure to hold it."""
         return {name: size * (1 if at < 0 else 4) for name, (_, at, size) in self._places(index)}
 
-    def read(self, index: int, buffers: Arrays | None = None, each: _Map = map) -> Arrays:
-        """Read a set, into the given buffers of bytes if any. `each` is for `ScaledPixels`."""
+    def read(self, index: int, buffers: Arrays | None = None) -> Arrays:
+        """Read a set, into the given buffers of bytes if any."""
         arrays = {}
         with self.path.open("rb") as file:
             for name, (offset, scaling_at, _) in self._places(index):
@@ -158,7 +152,7 @@ class SavedSets(Sequence[Arrays]):
                     arrays[name] = _read(file, offset, buffer)
                 else:
                     packed = ScaledPixels(_read(file, offset), _read(file, scaling_at))
-                    arrays[name] = packed.floats(buffer, each)
+                    arrays[name] = packed.floats(buffer)
         return arrays
 
     def _places(self, index: int) -> Iterator[tuple[str, list[int]]]:

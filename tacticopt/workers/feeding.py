@@ -1,7 +1,6 @@
 """Feeding saved input sets to a loaded engine as fast as it can take them."""
 
 from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 from tacticopt.backends.host import usable_cores
@@ -11,9 +10,8 @@ from tacticopt.core.prefetch import prefetched
 from tacticopt.core.saved_sets import SavedSets
 from tacticopt.core.tensors import Arrays
 
-_MOST_THREADS = 8
 # The sets in pinned memory at a time. Pinning takes as long as many launches, so they are few.
-_SLOTS = 4
+_SLOTS = 6
 # Smaller sets are read faster than a thread is handed them.
 _SMALLEST_BYTES = 256 << 10
 _LARGEST_BYTES = 256 << 20
@@ -62,13 +60,13 @@ class Feeder:
         if not (is_worthwhile and isinstance(self.session, PinningSession)):
             yield from sets
             return
-        for slot in self._slots:
+        for slot in self._slots[: len(sets)]:
             for name, size in largest.items():
                 if len(slot.get(name, ())) < size:
                     slot[name] = self.session.pinned_bytes(size, replacing=slot.get(name))
-        with ThreadPoolExecutor(min(_MOST_THREADS, usable_cores())) as pool:
-            yield from prefetched(
-                lambda index: sets.read(index, self._slots[index % _SLOTS], pool.map),
-                range(len(sets)),
-                _SLOTS - 1,
-            )
+        # A thread takes a whole set, since every handover delays the thread that launches.
+        yield from prefetched(
+            lambda index: sets.read(index, self._slots[index % _SLOTS]),
+            range(len(sets)),
+            min(_SLOTS - 1, usable_cores()),
+        )
