@@ -48,6 +48,12 @@ FEATURES = {
     "preview": {"preview": "+profileSharing0806"},
     "embed": {"embed_plugins": True},
 }
+MIXES = {
+    "fp32 activation": ["up0*=fp16", "middle0*=fp32"],
+    "fp32 activation behind an addition": ["down0*=fp16", "a1*=fp32"],
+    "fp32 convolution": ["*=fp16", "stem*=fp32"],
+    "fp32 convolution before an addition": ["*=fp16", "down0*=fp32"],
+}
 _ENUM_SETTINGS = ("hardware_compatibility_level", "default_device_type")
 
 
@@ -121,6 +127,7 @@ def exercise(module, backend, folder):
         "configs": configs,
         "steered": offer.steers_tactics and _steer(builder, convolution, defaults, folder, trt),
         "in_fp32": _keep_in_fp32(builder, source(cases.fp16_overflow), folder, trt),
+        "mixes": {name: _mix(builder, folder, trt, rules) for name, rules in MIXES.items()},
         "restates": _restates(builder, folder, trt),
         "routes": offer.has_routes and _route(builder, convolution, defaults, folder, trt),
         "features": {
@@ -132,6 +139,25 @@ def exercise(module, backend, folder):
         "loads_plugins": hasattr(trt.real.IPluginRegistry, "load_library")
         and hasattr(trt.real, "get_plugin_registry"),
     }
+
+
+def _mix(builder, folder, trt, rules):
+    """The nodes that get FP32 under these layer precisions, and each cast with its reader."""
+    path = save(residual_network(), folder)
+    source = source_of(path, builder, folder, features={"layer_precisions": rules})
+    knobs = builder.offer(source.model, source.request).knobs
+    builder.build(source, {knob.name: knob.default for knob in knobs}, folder)
+    layers = [layer.fake for layer in trt.networks[-1].layers]
+    makers = {layer.get_output(0).name: layer for layer in layers}
+    wide = [each.name for each in layers if each.precision == trt.real.DataType.FLOAT]
+    casts = [
+        f"{name} {makers[name].output_type.name} to {cast.output_type.name} for {reader.name}"
+        for reader in layers
+        for read in map(reader.get_input, range(reader.num_inputs))
+        if (cast := makers.get(read.name)) and cast.type.name == "IDENTITY"
+        for name in [cast.get_input(0).name]
+    ]
+    return [[name for name in wide if not name.startswith("(")], casts]
 
 
 def _feature(runtime, builder, folder, features):

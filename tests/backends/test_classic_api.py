@@ -148,6 +148,18 @@ def test_each_feature_is_set_and_loaded_or_else_refused_before_a_build(version):
             assert found == sorted(expected + ["strong"] * (version == "11.4")), name
 
 
+def test_fp16_and_fp32_layers_are_kept_out_of_one_fusion():
+    assert report("8.6")["mixes"] == {
+        "fp32 activation": [["middle0_node"], ["up0 HALF to FLOAT for middle0_node"]],
+        "fp32 activation behind an addition": [["a1_node"], ["down0 HALF to FLOAT for sum0_node"]],
+        "fp32 convolution": [["stem_node", "a0_node"], []],
+        "fp32 convolution before an addition": [
+            ["down0_node", "sum0_node", "a1_node"],
+            ["a0 HALF to FLOAT for sum0_node"],
+        ],
+    }
+
+
 def test_tensorrt_10_builds_strongly_typed_where_the_model_needs_it_or_the_search_tries_it():
     weak, strong = [False, ["FP16"]], [True, []]
     expected = {"fp32 model": weak, "fp16 model": strong, "attention": strong, "fp8": strong}

@@ -30,6 +30,7 @@ _TYPES = {
 }
 _NARROWED = {"float64": "float32", "int64": "int32"}
 # The enum names a value by its oldest alias.
+_LAYER_TYPES = {"Add": "ELEMENTWISE", "Conv": "CONVOLUTION", "Relu": "ACTIVATION"}
 _FLAG_NAMES = {"WEIGHTLESS": "STRIP_PLAN"}
 _CONSTRUCTED = ("Builder", "OnnxParser", "OnnxParserRefitter", "Refitter", "Runtime")
 _ROUTES = [
@@ -158,21 +159,30 @@ class INetworkDefinition:
     def get_layer(self, index):
         return self.layers[index]
 
-    def add(self, name, inputs, output):
+    def add_identity(self, tensor):
+        self.add(f"cast of {tensor.name}", [tensor.name], f"{tensor.name} cast", "IDENTITY")
+        return self.layers[-1]
+
+    def add(self, name, inputs, output, kind):
         module, types = self.module, self.module.real.DataType
 
         def tensor(name):
-            return module.plain("ITensor", name=name, dtype=types.FLOAT)
+            is_output = any(spec.name == name for spec in self.outputs)
+            return module.plain(
+                "ITensor", name=name, dtype=types.FLOAT, is_network_output=is_output
+            )
 
         layer = module.plain(
             "ILayer",
             name=name,
+            type=getattr(module.real.LayerType, kind),
             precision=None,
             output_type=None,
             num_inputs=len(inputs),
             num_outputs=1,
             get_input=lambda index: tensor(inputs[index]),
             get_output=lambda index: tensor(output),
+            set_input=lambda index, read: inputs.__setitem__(index, read.name),
             set_output_type=lambda index, dtype: setattr(layer.fake, "output_type", dtype),
         )
         self.layers.append(layer)
@@ -215,9 +225,10 @@ class OnnxParser:
         for node in nodes:
             inputs = [f"({name} of {node.name})" if name in stored else name for name in node.input]
             for name in set(inputs) - set(node.input):
-                self.network.add(name, [], name)
-            self.network.add(node.name, inputs, f"({node.name})")
-            self.network.add(f"({node.name})", [f"({node.name})"], node.output[0])
+                self.network.add(name, [], name, "CONSTANT")
+            kind = _LAYER_TYPES.get(node.op_type, "SHUFFLE")
+            self.network.add(node.name, inputs, f"({node.name})", kind)
+            self.network.add(f"({node.name})", [f"({node.name})"], node.output[0], kind)
         self.unknown = [index for index, node in enumerate(nodes) if node.domain]
         self.num_errors = len(self.unknown)
         return not self.unknown

@@ -33,8 +33,8 @@ pytestmark = pytest.mark.gpu
 def built(builder, runtime, sources, tmp_path):
     """Builds and runs an engine, and returns what the build told, its accuracy and its layers."""
 
-    def build(path, settings, recipe, sets=None):
-        source = source_of(path, builder, tmp_path, tactic_sources=sources)
+    def build(path, settings, recipe, sets=None, **features):
+        source = source_of(path, builder, tmp_path, tactic_sources=sources, features=features)
         if sets:
             ranges = calibrate(path, sets).write(tmp_path / "calibration.json")
             source = replace(source, calibration=ranges)
@@ -86,6 +86,29 @@ def test_nodes_that_are_kept_in_fp32_run_so(built, model, runtime):
     assert accuracy.passed, accuracy
     own = [each for each in layers if each.name.startswith(recipe.fp32_nodes)]
     assert {layer.precision for layer in own} in ({"fp32"}, {"tf32"}, {"fp32", "tf32"})
+
+
+@pytest.mark.usefixtures("_classic")
+@pytest.mark.parametrize(
+    ("rules", "narrow", "wide"),
+    [
+        (["up0*=fp16", "middle0*=fp32"], "up0", "middle0"),
+        (["down0*=fp16", "a1*=fp32"], "down0", "a1"),
+        (["*=fp16", "stem*=fp32"], "up0", "stem"),
+        (["*=fp16", "down0*=fp32"], "up0", "down0"),
+    ],
+    ids=str,
+)
+def test_layers_that_would_fuse_keep_their_own_precisions(built, tmp_path, rules, narrow, wide):
+    path = save(residual_network(), tmp_path)
+    _, accuracy, layers = built(path, {"precision": "fp16"}, Recipe(), layer_precisions=rules)
+    assert accuracy.passed, accuracy
+
+    def precisions(node):
+        return {each.precision for each in layers if f"{node}_node" in each.name}
+
+    assert "fp16" in precisions(narrow), layers
+    assert precisions(wide) & {"fp32", "tf32"}, layers
 
 
 @pytest.mark.usefixtures("_classic")

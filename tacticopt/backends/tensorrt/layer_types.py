@@ -8,6 +8,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from tacticopt.backends.tensorrt.layer_tensors import read_by, written_by
+from tacticopt.backends.tensorrt.mixed_fusions import cast_before_epilogues, widen_epilogues
 from tacticopt.core.features import LayerPrecision
 
 _TYPES = {"fp32": "FLOAT", "fp16": "HALF"}
@@ -52,19 +54,26 @@ def _constrain(trt: Any, network: Any, graph: Any, types: dict[str, str]) -> boo
     working = _on_data(network, layers)
     # A guard may be there for the sake of a constant, so it covers the layers that make those.
     idle = [layer for layer in layers if id(layer) not in working]
-    covered = _layers_behind(layers, guarded, named - set(_written_by(idle)))
-    wanted = [(layer, "fp32") for layer in covered]
+    covered = _layers_behind(layers, guarded, named - set(written_by(idle)))
+    wanted = dict.fromkeys(map(id, covered), "fp32")
     for precision in _TYPES:
         nodes = (node for node in graph.node if types.get(node.name) == precision)
         results = [name for node in nodes for name in node.output]
-        wanted += [(layer, precision) for layer in _layers_behind(working.values(), results, named)]
-    for layer, precision in wanted:
-        dtype, indexes = getattr(trt.DataType, _TYPES[precision]), _float_outputs(trt, layer)
-        if indexes:
-            layer.precision = dtype
+        own = _layers_behind(working.values(), results, named)
+        wanted |= dict.fromkeys(map(id, own), precision)
+    is_mixed = "fp16" in wanted.values()
+    if is_mixed:
+        wanted = widen_epilogues(layers, wanted)
+    # Before any constraint, which may change the type that a tensor reports.
+    floats = {id(layer): _float_outputs(trt, layer) for layer in layers}
+    for layer in (each for each in layers if id(each) in wanted and floats[id(each)]):
+        layer.precision = dtype = getattr(trt.DataType, _TYPES[wanted[id(layer)]])
         # The builder chooses the type of a lowered layer's output, which may be the network's own.
-        for index in indexes if precision == "fp32" else ():
+        for index in floats[id(layer)] if wanted[id(layer)] == "fp32" else ():
             layer.set_output_type(index, dtype)
+    if is_mixed:
+        single = [layer for layer in layers if floats[id(layer)] == [0]]
+        cast_before_epilogues(trt, network, single, wanted)
     return True
 
 
@@ -78,9 +87,9 @@ def _on_data(network: Any, layers: list[Any]) -> dict[int, Any]:
     data = {network.get_input(index).name for index in range(network.num_inputs)}
     found = {}
     for layer in layers:
-        if data.intersection(_read_by(layer)):
+        if data.intersection(read_by(layer)):
             found[id(layer)] = layer
-            data.update(_written_by([layer]))
+            data.update(written_by([layer]))
     return found
 
 
@@ -91,17 +100,8 @@ def _layers_behind(
 
     The parser makes several layers from one node, and gives only the last the node's output name.
     """
-    makers = {name: layer for layer in layers for name in _written_by([layer])}
+    makers = {name: layer for layer in layers for name in written_by([layer])}
     while results:
         if (found := makers.pop(results.pop(), None)) is not None:
             yield found
-            results += [name for name in _read_by(found) if name not in named]
-
-
-def _written_by(layers: list[Any]) -> list[str]:
-    return [layer.get_output(at).name for layer in layers for at in range(layer.num_outputs)]
-
-
-def _read_by(layer: Any) -> list[str]:
-    tensors = (layer.get_input(place) for place in range(layer.num_inputs))
-    return [tensor.name for tensor in tensors if tensor is not None]
+            results += [name for name in read_by(found) if name not in named]

@@ -1,0 +1,53 @@
+"""Keeping FP16 and FP32 layers out of one fused kernel.
+
+TensorRT 8.5 fuses layers whatever their constraints, and then finds no kernel that obeys both.
+The layers are in the parser's order, and `precisions` has them by identity.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tacticopt.backends.tensorrt.layer_tensors import read_by, written_by
+
+# The types of layer that are fused into the convolution or the product before them.
+_EPILOGUES = ("ACTIVATION", "ELEMENTWISE", "SCALE")
+
+
+def widen_epilogues(layers: Sequence[Any], precisions: Mapping[int, str]) -> dict[int, str]:
+    """Make FP32 the FP16 layers that would fuse into an FP32 one, where FP16 would save nothing."""
+    unfused = {name for layer in layers if not _is_epilogue(layer) for name in read_by(layer)}
+    widened, fusing = dict(precisions), set[str]()
+    for layer in layers:
+        joins = bool(fusing.intersection(read_by(layer)))
+        if joins and id(layer) in precisions:
+            widened[id(layer)] = "fp32"
+        if joins or precisions.get(id(layer)) == "fp32":
+            fusing |= set(written_by([layer])) - unfused
+    return widened
+
+
+def cast_before_epilogues(
+    trt: Any, network: Any, layers: Sequence[Any], precisions: Mapping[int, str]
+) -> None:
+    """Put a cast behind each FP16 layer that an FP32 one would otherwise fuse into."""
+    # An output of the network is never fused away.
+    inner = (layer for layer in layers if not layer.get_output(0).is_network_output)
+    makers = {layer.get_output(0).name: layer for layer in inner}
+    readers = [layer for layer in layers if precisions.get(id(layer)) == "fp32"]
+    while readers:
+        if not _is_epilogue(reader := readers.pop()):
+            continue
+        for place, tensor in enumerate(map(reader.get_input, range(reader.num_inputs))):
+            if tensor is None or (maker := makers.get(tensor.name)) is None:
+                continue
+            if id(maker) not in precisions:
+                readers.append(makers.pop(tensor.name))
+            elif precisions[id(maker)] == "fp16":
+                maker.set_output_type(0, trt.DataType.HALF)
+                cast = network.add_identity(tensor)
+                cast.set_output_type(0, trt.DataType.FLOAT)
+                reader.set_input(place, cast.get_output(0))
+
+
+def _is_epilogue(layer: Any) -> bool:
+    return layer.type.name in _EPILOGUES
