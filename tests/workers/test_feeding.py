@@ -31,5 +31,5 @@ def test_each_set_is_uploaded_from_where_it_was_read(runtime, built, tmp_path, m
         found = [*feeder.outputs(3), *feeder.outputs(None)]
         feeder.begin(sets[8:])
         found += feeder.outputs(None)
-        assert len({source.ctypes.data for source in sources[-24:]}) == feeding._SLOTS
+        assert len({source.ctypes.data for source in sources[-24:]}) == 6
     np.testing.assert_equal(found, wanted)
