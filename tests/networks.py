@@ -114,3 +114,38 @@ def attention_block(outlier=1.0):
     ]
     nodes += [node("MatMul", ["shares", "v"], "context"), node("MatMul", ["context", "w_y"], "y")]
     return model(nodes, [value("x", [4, 8, 32])], [value("y", [4, 8, 48])], weights)
+
+
+def fusing_chain():
+    """A chain with the neighbours that TensorRT fuses in CNNs and their heads."""
+    rng = np.random.default_rng(0)
+    pads = {"pads": [1] * 4}
+    shapes = {"w_stem": (16, 3, 3, 3), "w": (16, 16, 1, 1), "w_deep": (16, 1, 3, 3)}
+    shapes |= {"w_up": (32, 16, 2, 2), "w_head": (16, 16), "b": (16,)}
+    weights = [weight(rng, name, shape) for name, shape in shapes.items()]
+    weights += [constant("ones", np.ones(16)), constant("low", 0), constant("high", 6)]
+    nodes = [
+        node("Conv", ["image", "w_stem", "b"], "stem", **pads),
+        node("Relu", ["stem"], "positive"),
+        node("MaxPool", ["positive"], "small", kernel_shape=[2, 2], strides=[2, 2]),
+        node("Conv", ["small", "w", "b"], "expanded"),
+        node("Sigmoid", ["expanded"], "gate"),
+        node("Mul", ["expanded", "gate"], "gated"),
+        node("Conv", ["gated", "w_deep"], "deep", group=16, **pads),
+        node("Clip", ["deep", "low", "high"], "clipped"),
+        node("Conv", ["clipped", "w"], "projected"),
+        node("BatchNormalization", ["projected", "ones", "b", "b", "ones"], "normal"),
+        node("Add", ["normal", "small"], "sum"),
+        node("Relu", ["sum"], "block"),
+        node("Concat", ["block", "small"], "joined", axis=1),
+        node("ConvTranspose", ["joined", "w_up"], "large", strides=[2, 2]),
+        node("LeakyRelu", ["large"], "leaky"),
+        node("GlobalAveragePool", ["leaky"], "pooled"),
+        node("Flatten", ["pooled"], "flat"),
+        node("MatMul", ["flat", "w_head"], "product"),
+        node("Add", ["product", "b"], "biased"),
+        node("Relu", ["biased"], "hidden"),
+        node("Gemm", ["hidden", "w_head", "b"], "scores", transB=1),
+        node("Tanh", ["scores"], "logits"),
+    ]
+    return model(nodes, [value("image", [4, 3, 16, 16])], [value("logits", [4, 16])], weights)

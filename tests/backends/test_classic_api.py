@@ -117,7 +117,7 @@ VERSIONS = tuple(bindings.REQUIREMENTS)
 NATIVE = "NATIVE_INSTANCENORM"
 DLA = ["DLA", "FP16", "GPU_FALLBACK", "core 1"]
 OBEY = "OBEY_PRECISION_CONSTRAINTS"
-FP32_STEM = ["(stem_node) FLOAT", OBEY, "stem_node FLOAT"]
+FP32_STEM = ["(a0_node) FLOAT", "(stem_node) FLOAT", OBEY, "a0_node FLOAT", "stem_node FLOAT"]
 # For 8.6, 10.16 and 11.4: what is set, or words of the refusal. 11 is always strongly typed.
 FEATURES = {
     "sparsity": [["SPARSE_WEIGHTS"]] * 3,
@@ -151,7 +151,10 @@ def test_each_feature_is_set_and_loaded_or_else_refused_before_a_build(version):
 def test_fp16_and_fp32_layers_are_kept_out_of_one_fusion():
     assert report("8.6")["mixes"] == {
         "fp32 activation": [["middle0_node"], ["up0 HALF to FLOAT for middle0_node"]],
-        "fp32 activation behind an addition": [["a1_node"], ["down0 HALF to FLOAT for sum0_node"]],
+        "fp32 activation behind an addition": [
+            ["sum0_node", "a1_node"],
+            ["down0 HALF to FLOAT for sum0_node"],
+        ],
         "fp32 convolution": [["stem_node", "a0_node"], []],
         "fp32 convolution before an addition": [
             ["down0_node", "sum0_node", "a1_node"],

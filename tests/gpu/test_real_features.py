@@ -8,7 +8,7 @@ import pytest
 import tacticopt as library
 from tacticopt.store.entry import Entry
 from tests.cases import constant, model, node, value
-from tests.gpu.test_real_searches import reference
+from tests.gpu.reference import reference
 from tests.networks import pictures, residual_network, save
 
 pytestmark = pytest.mark.gpu

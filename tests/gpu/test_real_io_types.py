@@ -7,7 +7,7 @@ import pytest
 
 import tacticopt
 from tacticopt.backends.stored import stored_plan
-from tests.gpu.test_real_searches import reference
+from tests.gpu.reference import reference
 from tests.networks import residual_network, save
 from tests.tuning.test_io_types import imagenet, pixels
 

@@ -10,7 +10,7 @@ from tacticopt.backends.protocol import Plan
 from tacticopt.data.synthetic import make_inputs
 from tests import cases
 from tests.backends.sources import source_of
-from tests.gpu.test_real_searches import reference
+from tests.gpu.reference import reference
 from tests.rewrites import examples
 
 pytestmark = pytest.mark.gpu

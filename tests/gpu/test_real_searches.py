@@ -6,7 +6,6 @@ from contextlib import closing
 from importlib.util import find_spec
 
 import numpy as np
-import onnxruntime
 import pytest
 
 import tacticopt as library
@@ -16,17 +15,12 @@ from tacticopt.data.synthetic import make_inputs
 from tests import cases
 from tests.backends.sources import source_of
 from tests.data.pictures import class_folders, classifier
+from tests.gpu.reference import reference
 
 pytestmark = pytest.mark.gpu
 
 DRIVERS = ["bindings", "pycuda"] if find_spec("pycuda") else ["bindings"]
 NOT_ON_RTX = {"nonzero_output", "nms_output"}
-
-
-def reference(path, inputs):
-    session = onnxruntime.InferenceSession(str(path))
-    names = [output.name for output in session.get_outputs()]
-    return dict(zip(names, session.run(names, inputs), strict=True))
 
 
 def test_search_then_load_with_either_driver(tacticopt, model, tmp_path, sources):

@@ -1,19 +1,12 @@
 """What the later stages of a search ask of real TensorRT, on a real GPU."""
 
-from contextlib import closing
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 import tacticopt as library
-from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.choice import BackendChoice
-from tacticopt.backends.protocol import Plan
 from tacticopt.core.progress import Progress
 from tacticopt.core.recipe import Recipe
-from tacticopt.data.synthetic import make_inputs
-from tacticopt.quantization.calibration import calibrate
 from tacticopt.store.entry import Entry
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits
@@ -22,39 +15,10 @@ from tacticopt.tuning.request import Options
 from tacticopt.tuning.warm_start import WarmStart
 from tacticopt.workers.executors import DevicePool, LocalExecutor
 from tests import cases
-from tests.backends.sources import source_of
-from tests.gpu.test_real_searches import reference
+from tests.gpu.reference import reference
 from tests.networks import attention_block, pictures, residual_network, save, tokens, wide_product
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture
-def built(builder, runtime, sources, tmp_path):
-    """Builds and runs an engine, and returns what the build told, its accuracy and its layers."""
-
-    def build(path, settings, recipe, sets=None, **features):
-        source = source_of(path, builder, tmp_path, tactic_sources=sources, features=features)
-        if sets:
-            ranges = calibrate(path, sets).write(tmp_path / "calibration.json")
-            source = replace(source, calibration=ranges)
-        told = builder.build(source, settings, tmp_path, recipe=recipe)
-        sets = sets or make_inputs(source.model.inputs, source.request.shapes)
-        plan = Plan(tmp_path / runtime.engine_file, None, settings, source.model.outputs)
-        with closing(runtime.open(plan)) as session:
-            outputs = [session.run(arrays) for arrays in sets]
-            session.prepare(sets[0])
-            layers = session.layers(3)
-        expected = [reference(path, arrays) for arrays in sets]
-        return told, Gate(source.model.outputs, {}, 1e-2).judge(expected, outputs), layers
-
-    return build
-
-
-@pytest.fixture
-def _classic(runtime):
-    if runtime.library.is_rtx:
-        pytest.skip("TensorRT-RTX has neither tactics to choose nor INT8 convolutions")
 
 
 @pytest.mark.parametrize("operator", ["MatMul", "Gemm"])
@@ -86,29 +50,6 @@ def test_nodes_that_are_kept_in_fp32_run_so(built, model, runtime):
     assert accuracy.passed, accuracy
     own = [each for each in layers if each.name.startswith(recipe.fp32_nodes)]
     assert {layer.precision for layer in own} in ({"fp32"}, {"tf32"}, {"fp32", "tf32"})
-
-
-@pytest.mark.usefixtures("_classic")
-@pytest.mark.parametrize(
-    ("rules", "narrow", "wide"),
-    [
-        (["up0*=fp16", "middle0*=fp32"], "up0", "middle0"),
-        (["down0*=fp16", "a1*=fp32"], "down0", "a1"),
-        (["*=fp16", "stem*=fp32"], "up0", "stem"),
-        (["*=fp16", "down0*=fp32"], "up0", "down0"),
-    ],
-    ids=str,
-)
-def test_layers_that_would_fuse_keep_their_own_precisions(built, tmp_path, rules, narrow, wide):
-    path = save(residual_network(), tmp_path)
-    _, accuracy, layers = built(path, {"precision": "fp16"}, Recipe(), layer_precisions=rules)
-    assert accuracy.passed, accuracy
-
-    def precisions(node):
-        return {each.precision for each in layers if f"{node}_node" in each.name}
-
-    assert "fp16" in precisions(narrow), layers
-    assert precisions(wide) & {"fp32", "tf32"}, layers
 
 
 @pytest.mark.usefixtures("_classic")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tacticopt.backends.tensorrt.layer_tensors import read_by, written_by
-from tacticopt.backends.tensorrt.mixed_fusions import cast_before_epilogues, widen_epilogues
+from tacticopt.backends.tensorrt.mixed_fusions import cast_before_epilogues, widen_fusions
 from tacticopt.core.features import LayerPrecision
 
 _TYPES = {"fp32": "FLOAT", "fp16": "HALF"}
@@ -29,7 +29,8 @@ def constrain_types(
 
     model = read_with_node_names(path)
     types = dict.fromkeys(descendants_of(fp32_nodes, model.graph), "fp32")
-    if _constrain(trt, network, model.graph, types | required_types(model.graph, rules)):
+    types |= required_types(model.graph, rules)
+    if _constrain(trt, network, model.graph, types, is_obeyed=bool(rules)):
         flags = trt.BuilderFlag
         config.set_flag(
             flags.OBEY_PRECISION_CONSTRAINTS if rules else flags.PREFER_PRECISION_CONSTRAINTS
@@ -41,7 +42,7 @@ def constrain_types(
                 tensor.dtype = trt.DataType.HALF
 
 
-def _constrain(trt: Any, network: Any, graph: Any, types: dict[str, str]) -> bool:
+def _constrain(trt: Any, network: Any, graph: Any, types: dict[str, str], is_obeyed: bool) -> bool:
     """Returns whether there was anything to constrain."""
     from tacticopt.model.graph import all_nodes
     from tacticopt.rewrites.precision.guards import is_marked
@@ -61,9 +62,8 @@ def _constrain(trt: Any, network: Any, graph: Any, types: dict[str, str]) -> boo
         results = [name for node in nodes for name in node.output]
         own = _layers_behind(working.values(), results, named)
         wanted |= dict.fromkeys(map(id, own), precision)
-    is_mixed = "fp16" in wanted.values()
-    if is_mixed:
-        wanted = widen_epilogues(layers, wanted)
+    if is_obeyed:
+        wanted = widen_fusions(layers, wanted)
     # Before any constraint, which may change the type that a tensor reports.
     floats = {id(layer): _float_outputs(trt, layer) for layer in layers}
     for layer in (each for each in layers if id(each) in wanted and floats[id(each)]):
@@ -71,7 +71,7 @@ def _constrain(trt: Any, network: Any, graph: Any, types: dict[str, str]) -> boo
         # The builder chooses the type of a lowered layer's output, which may be the network's own.
         for index in floats[id(layer)] if wanted[id(layer)] == "fp32" else ():
             layer.set_output_type(index, dtype)
-    if is_mixed:
+    if is_obeyed:
         single = [layer for layer in layers if floats[id(layer)] == [0]]
         cast_before_epilogues(trt, network, single, wanted)
     return True

@@ -9,19 +9,41 @@ from typing import Any
 
 from tacticopt.backends.tensorrt.layer_tensors import read_by, written_by
 
-# The types of layer that are fused into the convolution or the product before them.
+# A fused kernel is a head, and the epilogues behind it.
+_HEADS = ("CONVOLUTION", "DECONVOLUTION", "MATRIX_MULTIPLY")
 _EPILOGUES = ("ACTIVATION", "ELEMENTWISE", "SCALE")
 
 
-def widen_epilogues(layers: Sequence[Any], precisions: Mapping[int, str]) -> dict[int, str]:
-    """Make FP32 the FP16 layers that would fuse into an FP32 one, where FP16 would save nothing."""
+def widen_fusions(layers: Sequence[Any], precisions: Mapping[int, str]) -> dict[int, str]:
+    """Make FP32 what would fuse with an FP32 layer, except FP16 and INT8 layers before it."""
     unfused = {name for layer in layers if not _is_epilogue(layer) for name in read_by(layer)}
+    return _widen_forward(layers, _widen_backward(layers, precisions, unfused), unfused)
+
+
+def _widen_backward(
+    layers: Sequence[Any], precisions: Mapping[int, str], unfused: set[str]
+) -> dict[int, str]:
+    """An addition that becomes a product's bias loses its constraint, with no error."""
+    quantized = set(written_by(layer for layer in layers if layer.type.name == "DEQUANTIZE"))
+    widened, fusing = dict(precisions), set[str]()
+    for layer in reversed(layers):
+        is_head = layer.type.name in _HEADS and quantized.isdisjoint(read_by(layer))
+        if (is_head or _is_epilogue(layer)) and fusing.intersection(written_by([layer])):
+            widened.setdefault(id(layer), "fp32")
+        if _is_epilogue(layer) and widened.get(id(layer)) == "fp32":
+            fusing |= set(read_by(layer)) - unfused
+    return widened
+
+
+def _widen_forward(
+    layers: Sequence[Any], precisions: Mapping[int, str], unfused: set[str]
+) -> dict[int, str]:
+    """Inside an FP32 kernel, FP16 would save nothing, and a free activation fails the build."""
     widened, fusing = dict(precisions), set[str]()
     for layer in layers:
-        joins = bool(fusing.intersection(read_by(layer)))
-        if joins and id(layer) in precisions:
+        if fusing.intersection(read_by(layer)):
             widened[id(layer)] = "fp32"
-        if joins or precisions.get(id(layer)) == "fp32":
+        if widened.get(id(layer)) == "fp32":
             fusing |= set(written_by([layer])) - unfused
     return widened
 
