@@ -235,6 +235,8 @@ def _typings(builder, source, folder, trt):
     plain, sets = save(attention_block(), folder), [{"x": tokens(4)}]
     ranges = calibrate(plain, sets).write(folder / "calibration.json")
     calibrated = replace(source_of(plain, builder, folder), calibration=ranges)
+    ruled = source_of(plain, builder, folder, features={"layer_precisions": ["q_node=fp32"]})
+    ruled = replace(ruled, calibration=ranges)
     attention = source(cases.plain)
     attention = replace(attention, model=replace(attention.model, operators=("Attention",)))
     builds = {
@@ -242,6 +244,8 @@ def _typings(builder, source, folder, trt):
         "fp16 model": (source(cases.already_fp16), "fp16"),
         "attention": (attention, "fp16"),
         "fp8": (calibrated, "fp8+fp16"),
+        "a rule": (ruled, "fp16"),
+        "a rule and int8": (ruled, "int8+fp16"),
     }
     found = {}
     for name, (own, precision) in builds.items():

@@ -166,8 +166,12 @@ def test_fp16_and_fp32_layers_are_kept_out_of_one_fusion():
 def test_tensorrt_10_builds_strongly_typed_where_the_model_needs_it_or_the_search_tries_it():
     weak, strong = [False, ["FP16"]], [True, []]
     expected = {"fp32 model": weak, "fp16 model": strong, "attention": strong, "fp8": strong}
-    assert report("10.16")["typings"] == expected
-    assert report("8.6")["typings"] == dict.fromkeys([*expected][:3], weak)
+    ruled = {
+        "a rule": [False, ["FP16", OBEY]],
+        "a rule and int8": [False, ["FP16", "INT8", "PREFER_PRECISION_CONSTRAINTS"]],
+    }
+    assert report("10.16")["typings"] == expected | ruled
+    assert report("8.6")["typings"] == dict.fromkeys([*expected][:3], weak) | ruled
     configs = report("10.16")["configs"]
     assert configs["strongly_typed=True"]["network"] != configs["strongly_typed=False"]["network"]
 

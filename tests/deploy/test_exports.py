@@ -312,6 +312,10 @@ def with_features(entry, version="10.16.1.11", plugins=(), settings=(), **featur
         ({"input_formats": {"x": "hwc"}}, "--inputIOFormats=fp32:hwc"),
         ({"output_formats": {"y": "hwc"}, "version": "11.1"}, "--outputIOFormats=hwc"),
         ({"layer_precisions": (LayerPrecision("a", "fp32"),)}, "=obey --layerPrecisions=a:fp32"),
+        (
+            {"layer_precisions": (LayerPrecision("a", "fp32"),), "settings": {"precision": "int8"}},
+            "=prefer --layerPrecisions=a:fp32",
+        ),
         ({"embed_plugins": True, "plugins": ("a.so", "b.py")}, "--setPluginsToSerialize=a.so --"),
         ({"settings": {"strongly_typed": True, "max_tactics": 32}}, "--stronglyTyped --maxTactics"),
     ],

@@ -73,8 +73,11 @@ def test_no_fp32_node_runs_in_fp16_when_the_types_take_turns(precisions_under, t
     assert {"fp16"} in found.values()
 
 
-def test_fp32_nodes_leave_their_neighbours_in_int8(precisions_under):
-    rules, sets = ["up0*=fp32", "middle1*=fp32"], [{"image": pictures(4, n)} for n in range(4)]
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("node", ["up0_node", "down0_node", "logits_node"])
+def test_a_named_node_leaves_its_neighbours_in_int8(precisions_under, node, precision):
+    rules = [f"{node}={precision}", "middle1_node=fp32"]
+    sets = [{"image": pictures(4, seed)} for seed in range(4)]
     found = precisions_under(residual_network(), rules, "int8+fp16", sets, tolerance=0.03)
-    assert "fp32" in found["up0_node"]
-    assert "int8" in found["down0_node"] & found["down1_node"]
+    assert found[node] == {precision}
+    assert "int8" in found["up1_node"] & found["down1_node"]

@@ -1,7 +1,8 @@
 """Per-layer precision constraints for a weakly typed network.
 
 The search's own constraints are preferred, not obeyed: with OBEY_PRECISION_CONSTRAINTS the build
-fails where a layer has no kernel of that type. A user's are obeyed.
+fails where a layer has no kernel of that type. A user's are obeyed, except in a network with Q/DQ
+layers, which TensorRT 8.5 cannot build under that flag.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -30,10 +31,11 @@ def constrain_types(
     model = read_with_node_names(path)
     types = dict.fromkeys(descendants_of(fp32_nodes, model.graph), "fp32")
     types |= required_types(model.graph, rules)
-    if _constrain(trt, network, model.graph, types, is_obeyed=bool(rules)):
-        flags = trt.BuilderFlag
+    if _constrain(trt, network, model.graph, types, has_rules=bool(rules)):
+        is_quantized = any(node.op_type == "DequantizeLinear" for node in model.graph.node)
+        flags, is_obeyed = trt.BuilderFlag, rules and not is_quantized
         config.set_flag(
-            flags.OBEY_PRECISION_CONSTRAINTS if rules else flags.PREFER_PRECISION_CONSTRAINTS
+            flags.OBEY_PRECISION_CONSTRAINTS if is_obeyed else flags.PREFER_PRECISION_CONSTRAINTS
         )
     # Last, since only FP32 tensors are constrained. TensorRT converts where the two differ.
     if halves := marked_outputs(model):
@@ -42,7 +44,7 @@ def constrain_types(
                 tensor.dtype = trt.DataType.HALF
 
 
-def _constrain(trt: Any, network: Any, graph: Any, types: dict[str, str], is_obeyed: bool) -> bool:
+def _constrain(trt: Any, network: Any, graph: Any, types: dict[str, str], has_rules: bool) -> bool:
     """Returns whether there was anything to constrain."""
     from tacticopt.model.graph import all_nodes
     from tacticopt.rewrites.precision.guards import is_marked
@@ -62,7 +64,7 @@ def _constrain(trt: Any, network: Any, graph: Any, types: dict[str, str], is_obe
         results = [name for node in nodes for name in node.output]
         own = _layers_behind(working.values(), results, named)
         wanted |= dict.fromkeys(map(id, own), precision)
-    if is_obeyed:
+    if has_rules:
         wanted = widen_fusions(layers, wanted)
     # Before any constraint, which may change the type that a tensor reports.
     floats = {id(layer): _float_outputs(trt, layer) for layer in layers}
@@ -71,7 +73,7 @@ def _constrain(trt: Any, network: Any, graph: Any, types: dict[str, str], is_obe
         # The builder chooses the type of a lowered layer's output, which may be the network's own.
         for index in floats[id(layer)] if wanted[id(layer)] == "fp32" else ():
             layer.set_output_type(index, dtype)
-    if is_obeyed:
+    if has_rules:
         single = [layer for layer in layers if floats[id(layer)] == [0]]
         cast_before_epilogues(trt, network, single, wanted)
     return True

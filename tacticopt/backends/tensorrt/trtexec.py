@@ -58,7 +58,7 @@ def trtexec_for(record: Record, reference: str = "ENTRY") -> Trtexec | None:
     words = ["trtexec", f"--onnx={record.model_path}", *shapes]
     if _has_input_flag(record) or record.request.features.input_formats:
         words.append(_formats(record, "input"))
-    words += _layer_flags(_named_layers(record), is_required=True)
+    words += _layer_flags(record, _named_layers(record))
     words += _flags(record)
     return Trtexec(shlex.join(words), tuple(notes))
 
@@ -87,9 +87,7 @@ def command_for_graph(
         return Trtexec(shlex.join(words), ("The command has the shapes, and no other setting.",))
     if record.request.features.input_formats:
         words.append(_formats(record, "input"))
-    words += _layer_flags(
-        {**dict.fromkeys(fp32_layers, "fp32"), **(required or {})}, bool(required)
-    )
+    words += _layer_flags(record, {**dict.fromkeys(fp32_layers, "fp32"), **(required or {})})
     notes = [f"No flag gives the rest of this engine: {rest}." for rest in _other_profiles(record)]
     return Trtexec(shlex.join(["trtexec", *words, *_flags(record)]), (_REPLAY_NOTE, *notes))
 
@@ -100,10 +98,12 @@ def _is_lowered(record: Record) -> bool:
     return was_strong(record) and floats in ("fp16", "bf16") and floats != record.model.precision
 
 
-def _layer_flags(types: Mapping[str, str], is_required: bool) -> Iterator[str]:
+def _layer_flags(record: Record, types: Mapping[str, str]) -> Iterator[str]:
     """A weakly typed TensorRT takes layers' types from flags, and not from the graph."""
     if types:
-        yield f"--precisionConstraints={'obey' if is_required else 'prefer'}"
+        is_quantized = record.model.quantized or eight_bit_type(record.outcome.settings[PRECISION])
+        is_obeyed = record.request.features.layer_precisions and not is_quantized
+        yield f"--precisionConstraints={'obey' if is_obeyed else 'prefer'}"
         yield f"--layerPrecisions={','.join(map(':'.join, types.items()))}"
     if wide := [f"{name}:fp32" for name, precision in types.items() if precision == "fp32"]:
         yield f"--layerOutputTypes={','.join(wide)}"
