@@ -29,8 +29,8 @@ _TYPES = {
     "uint8": "UINT8",
 }
 _NARROWED = {"float64": "float32", "int64": "int32"}
-# The enum names a value by its oldest alias.
 _LAYER_TYPES = {"Add": "ELEMENTWISE", "Conv": "CONVOLUTION", "Relu": "ACTIVATION"}
+# The enum names a value by its oldest alias.
 _FLAG_NAMES = {"WEIGHTLESS": "STRIP_PLAN"}
 _CONSTRUCTED = ("Builder", "OnnxParser", "OnnxParserRefitter", "Refitter", "Runtime")
 _ROUTES = [

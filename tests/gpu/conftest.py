@@ -67,4 +67,4 @@ def built(builder, runtime, sources, tmp_path):
 @pytest.fixture
 def _classic(runtime):
     if runtime.library.is_rtx:
-        pytest.skip("TensorRT-RTX has neither tactics to choose nor INT8 convolutions")
+        pytest.skip("TensorRT-RTX has no tactics to choose, weak typing or INT8 convolutions")
