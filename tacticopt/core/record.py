@@ -135,6 +135,8 @@ class Evidence:
     has_label_file: bool = False
     # A task metric's error on the few sets that the entry keeps, where one sample weighs more.
     kept_sets_error: float = 0.0
+    # How often the winner was called, in every way of launching it, to see that its answers repeat.
+    repeated_calls: int = 0
 
 
 @dataclass(frozen=True)
