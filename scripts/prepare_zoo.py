@@ -3,7 +3,7 @@
 Each model gets a folder FOLDER/NAME, which holds:
 
   model.onnx     the graph, with model.onnx.data where the exporter keeps the weights apart
-  inputs/        real inputs: two batches as .npz files, or pictures
+  inputs/        real inputs: batches as .npz files, or pictures
   torch/         the PyTorch model's config and FP16 weights, where there is such a model
 
 A model whose folder exists is skipped. Delete the folder to prepare it again.

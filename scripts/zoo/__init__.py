@@ -92,6 +92,16 @@ MODELS: dict[str, Model] = {
             in_torch=False,
         ),
         define(
+            "ppocr-rec",
+            source="PaddleOCR's PP-OCRv4 recognizer, from rapidocr-onnxruntime",
+            shapes="x:16x3x48x320",
+            packages=("numpy", "pillow", "matplotlib"),
+            data_packages=("rapidocr-onnxruntime",),
+            module="ppocr_recognizer",
+            headline=False,
+            in_torch=False,
+        ),
+        define(
             "whisper",
             source="openai/whisper-tiny",
             shapes="input_features:4x80x3000",

@@ -14,15 +14,17 @@ BATCHES = 2
 Batch = dict[str, np.ndarray]
 
 
-def sample_count(shapes: Shapes) -> int:
+def sample_count(shapes: Shapes, count: int = BATCHES) -> int:
     """How many samples fill all the batches."""
-    return BATCHES * next(iter(shapes.values()))[0]
+    return count * next(iter(shapes.values()))[0]
 
 
-def save_inputs(folder: Path, shapes: Shapes, samples: Mapping[str, ArrayLike]) -> Batch:
+def save_inputs(
+    folder: Path, shapes: Shapes, samples: Mapping[str, ArrayLike], count: int = BATCHES
+) -> Batch:
     """Cut the samples into batches and write them. Returns the first, to export with."""
-    parts = {name: np.split(np.ascontiguousarray(samples[name]), BATCHES) for name in shapes}
-    batches = [{name: parts[name][index] for name in shapes} for index in range(BATCHES)]
+    parts = {name: np.split(np.ascontiguousarray(samples[name]), count) for name in shapes}
+    batches = [{name: parts[name][index] for name in shapes} for index in range(count)]
     found = {name: array.shape for name, array in batches[0].items()}
     if found != shapes:
         raise ValueError(f"The inputs have the shapes {found}, but the registry says {shapes}.")
