@@ -146,7 +146,7 @@ def read_state(path: Path) -> dict[str, object]:
         return dict(saved["state"])
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.", cure) from error
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, RecursionError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not a saved state.", cure) from error
 
 

@@ -182,7 +182,7 @@ def header_bytes(path: Path) -> int:
             return 0
         try:
             return 4 + length if isinstance(json.loads(file.read(length)), dict) else 0
-        except ValueError:
+        except (RecursionError, ValueError):
             return 0
 
 

@@ -91,6 +91,8 @@ class Resolved:
     has_label_file: bool = False
     # The request as release 0.1.0 made it, where that took another optimum from the inputs.
     former: Request | None = None
+    # Those of the notices that say how the inputs were read, which the record keeps.
+    input_notices: tuple[str, ...] = ()
 
 
 def resolve(
@@ -110,7 +112,8 @@ def resolve(
     mix = ShapeMix(options.serve, model.inputs)
     ranges, notices = resolve_shapes(model.inputs, options.shapes, samples, mix.span)
     types.check_channels(model, ranges)
-    notices += (*types.notices, *(() if inputs is None else inputs.notices))
+    input_notices = () if inputs is None else tuple(inputs.notices)
+    notices += (*types.notices, *input_notices)
     dataset = None if inputs is None else inputs.fitted(ranges)
     plugins = [existing_file(plugin, "plugin library") for plugin in options.plugins]
     plugins += find_python_plugins(options.python_plugins, options.folder)
@@ -148,6 +151,7 @@ def resolve(
         gates,
         options.labels is not None,
         _former(request, options, model, samples, mix),
+        input_notices,
     )
 
 
