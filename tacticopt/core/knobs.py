@@ -117,6 +117,8 @@ class Offer:
     has_routes: bool = False
     # The knob whose leads save device memory. Without such a knob, memory is not measured.
     memory_knob: str | None = None
+    # The settings that may mend an engine whose answers wander.
+    steadying: Settings = field(default_factory=dict)
 
     def knob(self, name: str) -> Knob:
         for knob in self.knobs:

@@ -16,6 +16,8 @@ SPLICE = "splice"
 ROUTE = "route"
 # A rebuild of earlier settings, for a new draw of tactics or to replace a lost engine.
 REPEAT = "repeat"
+# A rebuild of an engine whose answers wandered, with the settings that may mend that.
+STEADIED = "steadied"
 # A suggestion of Optuna's TPE sampler.
 OPTUNA = "optuna"
 # Warm start: an earlier winner's settings, as the first trial of a search.

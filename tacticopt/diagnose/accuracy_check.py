@@ -9,6 +9,8 @@ from pathlib import Path
 from tacticopt.accuracy.choice import Choice, choose_gates
 from tacticopt.accuracy.kinds import Gates, parse_gates
 from tacticopt.accuracy.recorded import gate_of, kept_sets_tolerance, left_out
+from tacticopt.accuracy.wandering import with_wandering
+from tacticopt.backends.repeating import CHECKING_S, Repeater, varied_sets
 from tacticopt.core.errors import InputError
 from tacticopt.core.progress import Progress
 from tacticopt.core.record import Accuracy
@@ -29,6 +31,7 @@ class Checked:
     notices: list[str]
     # With `keeps_sets`, the first of the model's input sets, for finding where an error begins.
     sets: list[Arrays]
+    repeated_calls: int
 
 
 @dataclass(frozen=True)
@@ -83,14 +86,27 @@ class AccuracyCheck:
             Gates(choice.kinds).check_tolerance(tolerance)
         judgement = gate_of(record, choice.kinds, tolerance, given.functions).begin()
         narrowed = EngineInputs(record.request.input_types, self.setting.notify)
+        sizes: list[int] = []
+
+        def for_engine(arrays: Arrays) -> Arrays:
+            return arrays if are_stored else narrowed(Batch(arrays))
+
         with self.subject.loaded() as (session, _):
 
             def outputs() -> Iterable[Arrays]:
                 for done, arrays in enumerate(sets, 1):
-                    yield session.run(arrays if are_stored else narrowed(Batch(arrays)))
+                    sizes.append(sum(array.nbytes for array in arrays.values()))
+                    yield session.run(for_engine(arrays))
                     self.progress.advance("Judging", done, len(sets))
 
             judgement.add(reference, outputs(), samples)
+        varied = {index: for_engine(sets[index]) for index in varied_sets(sizes)}
+        repeater = Repeater(self.subject.runtime, self.subject.plan, varied)
+        repeater.run(CHECKING_S)
+        accuracy = judgement.accuracy()
+        if found := repeater.disagreements.widest:
+            answers, expected = repeater.disagreements.answers, reference[found.index]
+            accuracy = with_wandering(accuracy, record.model, expected, answers, found.launches)
         notices = [*choice.notices, *(() if are_stored else judgement.notices())]
         notices += map(_left_out_notice, left_out(choice.kinds, given.functions))
         total = record.evidence.input_sets + record.evidence.resized_sets
@@ -101,7 +117,7 @@ class AccuracyCheck:
             )
         wanted = sets[: MOST_IN_MEMORY if self.keeps_sets else 0]
         first = [self.subject.for_model(arrays) if are_stored else arrays for arrays in wanted]
-        return Checked(judgement.accuracy(), notices, first)
+        return Checked(accuracy, notices, first, repeater.calls)
 
 
 def _left_out_notice(kind: str) -> str:

@@ -4,6 +4,7 @@ import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tacticopt.accuracy.wandering import wanders
 from tacticopt.core.progress import Progress
 from tacticopt.core.record import Accuracy
 from tacticopt.core.request import Request
@@ -51,6 +52,8 @@ class Verification:
     departure: Departure | None
     findings: tuple[Finding, ...]
     notices: tuple[str, ...] = ()
+    # The calls that were made to see that its answers repeat.
+    repeated_calls: int = 0
 
     @property
     def regressions(self) -> list[str]:
@@ -90,7 +93,9 @@ def verify(
     departure, findings = None, []
     if verdict(ratio, margin) == "slower":
         findings.append(_slower(ratio, waiting_ms, changed, subject.label))
-    if locates:
+    if wanders(accuracy):
+        findings.append(_wandering(accuracy))
+    elif locates:
         locator = Locator.of(
             subject, SubgraphExtractor(subject.require_model(questions.model)), setting
         )
@@ -115,6 +120,7 @@ def verify(
         departure,
         tuple(findings),
         tuple(checked.notices),
+        checked.repeated_calls,
     )
 
 
@@ -143,6 +149,14 @@ def _slower(ratio: Estimate, waiting_ms: float, changed: list[Difference], label
         "slower",
         f"{evidence}, though nothing that can be read here has changed for the worse.",
         f"Watch it over time with: tacticopt bench {shlex.quote(label)} --duration 30s",
+    )
+
+
+def _wandering(accuracy: Accuracy) -> Finding:
+    return Finding(
+        "wandering",
+        f"The engine is wrong on only some calls, as after a race between its kernels: {accuracy}.",
+        "Do not serve it. Search again with --force, which stores no such engine.",
     )
 
 

@@ -5,12 +5,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tacticopt.accuracy.gate import Judgement
+from tacticopt.accuracy.wandering import with_wandering
+from tacticopt.backends.disagreements import Disagreement
 from tacticopt.backends.protocol import Plan
 from tacticopt.core.knobs import PRECISION
 from tacticopt.core.progress import Progress
 from tacticopt.core.recipe import eight_bit_type
 from tacticopt.core.record import Accuracy
-from tacticopt.core.saved_sets import SavedSets
+from tacticopt.core.saved_sets import SavedSets, load_sets
+from tacticopt.core.tensors import Arrays, ModelInfo
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.workers.job_specs import RunJob
 from tacticopt.workers.jobs import Step
@@ -38,6 +41,7 @@ class EngineCheck:
     # A candidate's first check may drop it early, and saves its runtime cache.
     is_first: bool
     _dropped_after: int | None = None
+    _disagreement: tuple[Disagreement, list[Arrays]] | None = None
 
     def __post_init__(self) -> None:
         self._chunks: list[tuple[int, ...]] = []
@@ -63,6 +67,7 @@ class EngineCheck:
             path.unlink()
             self.progress.advance("Judging", done := done + len(chunk), len(self.indexes))
             if wait is None:
+                last = self._job(number)
                 break
             # An 8-bit engine's error is advice on the tolerance, and steers the engine's repair.
             is_float = not eight_bit_type(self.plan.settings.get(PRECISION))
@@ -72,15 +77,23 @@ class EngineCheck:
             seconds += step.seconds
             if is_hopeless:
                 self._dropped_after = done
-                if (begun := self._job(number + 1)).has_more:
-                    step = submit(replace(begun, count=0, has_more=False))(0.0)
+                if (last := self._job(number + 1)).has_more:
+                    step = submit(replace(last, count=0, has_more=False))(0.0)
                     seconds += step.seconds
-                begun.outputs.unlink()
+                last.outputs.unlink()
                 break
+        if step.disagreement:
+            self._disagreement = step.disagreement, load_sets(last.disagreeing)
+        last.disagreeing.unlink()
         return replace(step, seconds=seconds)
 
-    def accuracy(self) -> Accuracy:
-        return replace(self.judgement.accuracy(), dropped_after=self._dropped_after)
+    def accuracy(self, model: ModelInfo | None = None) -> Accuracy:
+        accuracy = replace(self.judgement.accuracy(), dropped_after=self._dropped_after)
+        if not (self._disagreement and model):
+            return accuracy
+        found, answers = self._disagreement
+        reference = self.reference[self.indexes[found.index]]
+        return with_wandering(accuracy, model, reference, answers, found.launches)
 
     def _job(self, number: int) -> RunJob:
         outputs = self.outputs.with_stem(f"{self.outputs.stem}-{number}")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+from tacticopt.accuracy.wandering import wanders
 from tacticopt.core.errors import NoAccurateEngineError
 from tacticopt.core.origins import REFIT, REPLAY
 from tacticopt.core.recipe import NO_RECIPE
@@ -83,6 +84,11 @@ def no_engine_error(
     if any(trial.is_accurate for trial in allowed):
         headline = "No accurate candidate kept within the limits:"
         cure = "Raise the limit, or allow smaller shapes or a narrower --precision."
+    elif allowed and all(wanders(trial.accuracy) for trial in allowed):
+        headline = "TensorRT built only engines that are wrong on some of their calls:"
+        cure = "This is a fault in its kernels. Allow another --precision, or use another TensorRT."
+        if sound := [t.settings[knob] for t in trials if t.is_accurate]:
+            cure += f" An engine with {knob}={sound[0]} was accurate."
     elif allowed:
         headline = "No allowed candidate was accurate enough:"
         nearest = min(allowed, key=lambda trial: trial.error)

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from tacticopt.accuracy.wandering import wanders
 from tacticopt.backends.protocol import Plan, Survey
 from tacticopt.core.knobs import Settings, Value
-from tacticopt.core.origins import ON_A_CACHE
+from tacticopt.core.origins import ON_A_CACHE, STEADIED
 from tacticopt.core.recipe import NO_RECIPE, Recipe
 from tacticopt.core.record import Trial
 from tacticopt.tuning.space import Contender, Space
@@ -62,7 +63,22 @@ class History:
         return settings[self.space.accuracy_knob.name]
 
     def of_family(self, family: Value) -> list[Trial]:
-        return [trial for trial in self.trials if self.family_of(trial.settings) == family]
+        return [trial for trial in self.telling if self.family_of(trial.settings) == family]
+
+    @cached_property
+    def telling(self) -> list[Trial]:
+        """The trials less those that wandered and were built again, which say nothing more."""
+        return [t for t in self.trials if not (wanders(t.accuracy) and self._is_replaced(t))]
+
+    def steadied(self, trial: Trial) -> Proposal:
+        """The trial again, with the settings that may keep its answers from wandering."""
+        settings = trial.settings | self.space.offer.steadying
+        return Proposal(settings, STEADIED, recipe=trial.recipe.for_accuracy)
+
+    def _is_replaced(self, trial: Trial) -> bool:
+        twin = self.steadied(trial)
+        others: list[Proposal | Trial] = [*self.trials, *self.pending]
+        return twin.settings != trial.settings and any(map(twin.repeats, others))
 
     def screening_ms(self, trial: Trial) -> float:
         return self.space.contender(trial).screening_ms

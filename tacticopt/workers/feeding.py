@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterator
 from itertools import islice
 
+from tacticopt.backends.disagreements import PLAINLY, UNDER_A_GRAPH, Disagreements
 from tacticopt.backends.host import usable_cores
 from tacticopt.backends.protocol import PinningSession, Plan, Session
 from tacticopt.core.knobs import CUDA_GRAPH
@@ -26,6 +27,8 @@ class Feeder:
     def __init__(self, session: Session, plan: Plan, sets: SavedSets) -> None:
         self.session = session
         self.plan = plan
+        # Between the plain call and the graph's, by the place of the set among those that ran.
+        self.disagreements = Disagreements()
         self._last_shapes: object = None
         self._slots: list[Arrays] = [{} for _ in range(_SLOTS)]
         self._outputs = self._run(sets)
@@ -44,13 +47,15 @@ class Feeder:
         self.session.close()
 
     def _run(self, sets: SavedSets) -> Generator[Arrays, None, None]:
-        for arrays in self._read(sets):
+        for place, arrays in enumerate(self._read(sets)):
             shapes = tuple(array.shape for array in arrays.values())
+            answer = self.session.run(arrays)
             if self.plan.settings.get(CUDA_GRAPH) and shapes != self._last_shapes:
                 # The second call with the same shapes is the one that goes through the graph.
-                self.session.run(arrays)
+                plain, answer = answer, self.session.run(arrays)
+                self.disagreements.compare(place, (PLAINLY, UNDER_A_GRAPH), plain, answer)
             self._last_shapes = shapes
-            yield self.session.run(arrays)
+            yield answer
 
     def _read(self, sets: SavedSets) -> Iterator[Arrays]:
         sizes = [sets.bytes_needed(index) for index in range(len(sets))]

@@ -104,7 +104,29 @@ class RunJob(JobSpec):
         return filter(None, [*_engine_files(self.plan), self.inputs])
 
     def writes(self) -> Iterable[Path]:
-        return [self.outputs] if self.is_stored else [self.outputs, self.plan.engine.parent]
+        own = [self.outputs, *(() if self.has_more else [self.disagreeing])]
+        return own if self.is_stored else [*own, self.plan.engine.parent]
+
+    @property
+    def disagreeing(self) -> Path:
+        """Where a run's last job puts the two answers of its disagreement, if it has one."""
+        return self.outputs.with_suffix(".disagreeing.npz")
+
+
+@dataclass(frozen=True)
+class RepeatJob(JobSpec):
+    plan: Plan
+    # The indexes of the input sets to choose from.
+    sets: tuple[int, ...]
+    seconds: float
+    # Where the two answers of a disagreement go.
+    disagreeing: Path
+
+    def reads(self, source: Source) -> Iterable[Path]:
+        return _engine_files(self.plan)
+
+    def writes(self) -> Iterable[Path]:
+        return [self.disagreeing]
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from tacticopt.backends.disagreements import Disagreement, Disagreements
 from tacticopt.backends.protocol import Backend, Built, CacheMerger, Refitter, RouteLister
+from tacticopt.backends.repeating import Repeater, varied_sets
 from tacticopt.backends.timers import loaded_timer, timer_of
 from tacticopt.core.files import sha256_folder
 from tacticopt.core.knobs import Route
@@ -29,6 +31,7 @@ from tacticopt.workers.job_specs import (
     MergeJob,
     ProfileJob,
     RaceJob,
+    RepeatJob,
     RoutesJob,
     RunJob,
     TimingJob,
@@ -66,6 +69,14 @@ class Step:
     files: dict[str, str]
     built: Built = field(default_factory=Built)
     memory_bytes: int | None = None
+    # Of a run's last job. Its index is the set's place in the run.
+    disagreement: Disagreement | None = None
+
+
+@dataclass(frozen=True)
+class Repeats:
+    calls: int
+    disagreement: Disagreement | None
 
 
 @dataclass(frozen=True)
@@ -161,7 +172,15 @@ class Jobs:
                 session.save_cache()
             memory_bytes = session.memory_bytes()
         files = {} if job.is_stored else sha256_folder(job.plan.engine.parent)
-        return Step(time.monotonic() - started, files, compiled, memory_bytes)
+        disagreement = _saved(feeder.disagreements, job.disagreeing)
+        return Step(time.monotonic() - started, files, compiled, memory_bytes, disagreement)
+
+    def repeat(self, job: RepeatJob) -> Repeats:
+        sizes = [sum(self._sets.bytes_needed(index).values()) for index in job.sets]
+        chosen = (job.sets[place] for place in varied_sets(sizes))
+        repeater = Repeater(self._runtime, job.plan, {index: self._sets[index] for index in chosen})
+        repeater.run(job.seconds, time.monotonic)
+        return Repeats(repeater.calls, _saved(repeater.disagreements, job.disagreeing))
 
     def screen(self, job: TimingJob) -> Screening:
         started, workload = time.monotonic(), self._workload
@@ -207,3 +226,8 @@ class Jobs:
             medians = [screen(timer_of(session, [part], "median")) for part in self._workload]
             session.prepare(heaviest(self._workload))
             return Costs(tuple(medians), session.overheads())
+
+
+def _saved(disagreements: Disagreements, path: Path) -> Disagreement | None:
+    save_sets(path, disagreements.answers)
+    return disagreements.widest

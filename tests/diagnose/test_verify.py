@@ -1,3 +1,5 @@
+import itertools
+import math
 import sys
 from dataclasses import replace
 
@@ -6,6 +8,7 @@ import pytest
 from tacticopt.backends.choice import BackendChoice
 from tacticopt.backends.cpu.runtime import CpuSession
 from tacticopt.core.timing import Lane, Overheads
+from tacticopt.diagnose import accuracy_check
 from tacticopt.diagnose.state import differences
 from tacticopt.diagnose.subjects import Setting, opened
 from tacticopt.diagnose.verify import Questions, verify
@@ -55,3 +58,20 @@ def test_a_tolerance_that_would_let_any_engine_pass_is_refused(tuned, command):
     tuned.add("demo", request=replace(tuned.record.request, gates={"y": "top1"}))
     answer = command("verify", "demo", "--store", "store", "--tolerance", "1", "--json", status=2)
     assert "write 1%" in str(answer.json)
+
+
+def test_an_engine_that_is_wrong_on_one_call_in_fifty_fails(tuned, command, monkeypatch):
+    tuned.add("demo")
+    monkeypatch.setattr(CpuSession, "time", lambda self, launches: [1e-4] * launches)
+    monkeypatch.setattr(accuracy_check, "CHECKING_S", math.inf)
+    assert command("verify", "demo", "--store", "store", "--json").json["repeated_calls"] >= 320
+    run, calls = CpuSession.run, itertools.count(1)
+
+    def racing(session, inputs):
+        factor = 1 if next(calls) % 49 else 1.2
+        return {name: factor * array for name, array in run(session, inputs).items()}
+
+    monkeypatch.setattr(CpuSession, "run", racing)
+    found = command("verify", "demo", "--store", "store", "--json", "--locate", status=1).json
+    assert found["regressions"] == ["accuracy"]
+    assert [finding["kind"] for finding in found["findings"]] == ["wandering"]

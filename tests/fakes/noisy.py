@@ -10,7 +10,8 @@ import os
 import signal
 import time
 from collections import ChainMap
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -59,6 +60,9 @@ class NoisyBackend:
     version: str = "0.0"
     # Engines that are built now are so many times slower.
     handicap: float = 1.0
+    # The precisions whose engines race, each with how many of a load's calls go by for a wrong one.
+    races: dict[str, int] = field(default_factory=dict)
+    has_aux_streams: bool = False
 
     def runtime(self):
         jobs.time = SimpleNamespace(monotonic=self.now)
@@ -96,14 +100,17 @@ class NoisyBuilder:
             "precision", "", ("fp16", "tf32"), "tf32", "fp16", ("fp16", "tf32"), ("fp32",)
         )
         timing = [knobs.MIN_FIND] * backend.has_min_find + [knobs.AVERAGING]
+        streams = [replace(knobs.AUX_STREAMS, values=("auto",), leads=(), fallbacks=(0,))]
+        others = [*streams * backend.has_aux_streams, knobs.WORKSPACE, knobs.GRAPH]
         return Offer(
-            (precision, *([] if backend.deterministic else timing), knobs.WORKSPACE, knobs.GRAPH),
+            (precision, *([] if backend.deterministic else timing), *others),
             accuracy_knob="precision",
             has_expert=True,
             builds_vary=not backend.deterministic,
             repeat_best=not backend.has_min_find,
             has_timing_cache=not backend.deterministic,
             parallel_builds=3 if backend.deterministic else 1,
+            steadying={"aux_streams": 0} if backend.has_aux_streams else {},
         )
 
     def inspect(self, source):
@@ -179,10 +186,18 @@ class NoisyRuntime:
         return {}
 
 
+@lru_cache(4)
+def _session_of(model):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(bytes.fromhex(model), options)
+
+
 class NoisySession:
     def __init__(self, runtime, plan):
         self.runtime = runtime
         self.backend = runtime.backend
+        self.opened, self.calls = plan, 0
         self.plan = json.loads(plan.engine.read_text())
         self.has_graph = bool(plan.settings.get("cuda_graph")) and self.backend.can_capture
         self.luck = runtime.random.lognormal(0, 0.004)
@@ -191,9 +206,15 @@ class NoisySession:
         self.backend.note("loads", self.backend.device)
         runtime.loaded += 1
 
+    def new_context(self):
+        return self.runtime.open(self.opened)
+
     def run(self, inputs):
-        session = onnxruntime.InferenceSession(bytes.fromhex(self.plan["model"]))
+        session, self.calls = _session_of(self.plan["model"]), self.calls + 1
         error = self.backend.errors.get(self.plan["precision"], 0.0)
+        period = self.backend.races.get(self.plan["precision"])
+        if period and self.calls % period == 0 and self.opened.settings.get("aux_streams") != 0:
+            error = 0.2
         names = [output.name for output in session.get_outputs()]
         outputs = session.run(names, inputs)
         return {name: output * (1 + error) for name, output in zip(names, outputs, strict=True)}

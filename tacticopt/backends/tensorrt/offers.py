@@ -112,6 +112,7 @@ def make_offer(
         quantizable=quantizable,
         has_routes=library.has_setting("all_build_routes") and not library.is_rtx,
         memory_knob=WORKSPACE.name,
+        steadying={} if lacks("max_aux_streams") else {AUX_STREAMS.name: 0},
         parallel_builds=max(1, min(4, usable_cores() // 4)) if builds_at_once else 1,
     )
 
@@ -212,7 +213,8 @@ def _workspace_knob(library: Library, request: Request) -> Knob:
 
 def _aux_streams_knob(library: Library) -> Knob:
     # On RTX a limit mostly gives the same engine, and never a clearly faster one.
-    return replace(AUX_STREAMS, values=("auto",), leads=()) if library.is_rtx else AUX_STREAMS
+    unsearched = replace(AUX_STREAMS, values=("auto",), leads=(), fallbacks=(0,))
+    return unsearched if library.is_rtx else AUX_STREAMS
 
 
 def _tactic_sources_knob(library: Library, model: ModelInfo, request: Request) -> Knob:

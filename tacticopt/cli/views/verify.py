@@ -5,6 +5,7 @@ from typing import Any
 
 from rich.console import Console
 
+from tacticopt.accuracy.wandering import wanders
 from tacticopt.cli.views.findings import print_differences, print_findings
 from tacticopt.core.serial import to_json
 from tacticopt.diagnose.verify import Verification
@@ -28,13 +29,17 @@ def print_verification(console: Console, result: Verification, located: bool) ->
     row("Accuracy", str(result.accuracy), "red" if "accuracy" in failed else "")
     if result.accuracy.task:
         row("", str(result.accuracy.task))
+    if result.accuracy.passed:
+        row(
+            "", f"its answers held over {result.repeated_calls} calls, in every way of launching it"
+        )
     for notice in result.notices:
         row("Note", notice, "yellow")
     row("Latency", format_latency(result.latency_ms), "red" if "latency" in failed else "")
     row("Recorded", format_latency(result.recorded_ms))
     limit = f"more than {result.max_slowdown:.0%} slower is a regression"
     row("Speed", f"{format_ratio(result.speedup)} of the record's; {limit}")
-    if located and not result.departure:
+    if located and not (result.departure or wanders(result.accuracy)):
         row("Locate", "no tensor departs from the reference")
     if result.differences:
         console.print()

@@ -10,9 +10,11 @@ from tacticopt.tuning.stages.partial_quantization import PartialQuantization
 from tacticopt.tuning.stages.precision_fallback import PrecisionFallback
 from tacticopt.tuning.stages.precisions import Precisions
 from tacticopt.tuning.stages.protocol import Stage
+from tacticopt.tuning.stages.steadying import Steadying
 from tacticopt.tuning.stages.tactics import Tactics
 
 STAGES: tuple[Stage, ...] = (
+    Steadying(),
     RewritesTogether(),
     GuardedExpert(),
     Precisions(),

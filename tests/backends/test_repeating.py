@@ -1,0 +1,96 @@
+"""Repeated calls find an engine that is wrong in any one way of launching it."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from tacticopt.backends.repeating import Repeater, varied_sets
+from tacticopt.backends.tensorrt.session import TensorRTSession
+from tests.backends.test_tensorrt_session import built, runtime  # noqa: F401
+
+
+@pytest.fixture
+def repeated(runtime, built):  # noqa: F811
+    def run(batches=(4, 4, 1, 8), seconds=1.0, clock=lambda: 0.0, **settings):
+        _, plan = built("open_batch", ["batch=1:4:8"], **settings)
+        random = np.random.default_rng(0)
+        sets = [{"x": random.random((rows, 16), "f")} for rows in batches]
+        repeater = Repeater(runtime, plan, dict(enumerate(sets)))
+        repeater.run(seconds, clock)
+        return repeater
+
+    return run
+
+
+@pytest.mark.parametrize("cuda_graph", [True, False])
+def test_a_sound_engine_gives_one_answer_on_hundreds_of_calls(repeated, runtime, cuda_graph):  # noqa: F811
+    repeater = repeated(cuda_graph=cuda_graph)
+    assert repeater.disagreements.widest is None
+    assert repeater.calls >= 320
+    assert (runtime.driver.graph_launches > 100) == cuda_graph
+
+
+def spoil(monkeypatch, is_wrong):
+    """Makes the launches for which `is_wrong(session)` holds give other answers."""
+    run = TensorRTSession.run
+
+    def spoiled(session, inputs):
+        outputs = run(session, inputs)
+        return {name: y + 1 for name, y in outputs.items()} if is_wrong(session) else outputs
+
+    monkeypatch.setattr(TensorRTSession, "run", spoiled)
+
+
+def test_one_wrong_call_among_all_is_found(repeated, monkeypatch):
+    calls = itertools.count()
+    spoil(monkeypatch, lambda session: next(calls) == 68)
+    found = repeated(batches=(4, 4)).disagreements
+    assert found.widest.launches == ("on a plain launch", "on a plain launch")
+    np.testing.assert_allclose(found.answers[1]["y"], found.answers[0]["y"] + 1)
+
+
+def test_a_fault_of_the_graph_alone_is_found(repeated, monkeypatch):
+    spoil(monkeypatch, lambda session: session._graph is not None)
+    assert repeated().disagreements.widest.launches[1].startswith("under a CUDA graph")
+
+
+def test_a_fault_of_a_second_context_alone_is_found(repeated, monkeypatch):
+    spoil(monkeypatch, lambda session: len(session._loaded._holders) > 1)
+    assert repeated().disagreements.widest.launches[1].endswith("beside another context")
+
+
+def test_a_fault_of_device_arrays_alone_is_found(repeated, runtime, monkeypatch):  # noqa: F811
+    relay = runtime.driver.relay
+
+    def without_copies():
+        made = relay()
+        made.copy = lambda destination, source, size: None
+        return made
+
+    monkeypatch.setattr(runtime.driver, "relay", without_copies)
+    assert repeated().disagreements.widest.launches[1].endswith("with device arrays")
+
+
+def test_a_lone_set_alternates_with_other_inputs(repeated, monkeypatch):
+    """An engine that answers with the inputs of the call before is right on repeated ones."""
+    run = TensorRTSession.run
+
+    def late(session, inputs):
+        before, session.before = getattr(session, "before", inputs), inputs
+        return run(session, before)
+
+    monkeypatch.setattr(TensorRTSession, "run", late)
+    assert repeated(batches=(8,)).disagreements.widest
+
+
+def test_a_slow_engine_gets_fewer_calls_in_each_way(repeated, runtime):  # noqa: F811
+    repeater = repeated(clock=itertools.count().__next__)
+    # Four in each of five ways, and three in the second context.
+    assert repeater.calls == 23
+    assert runtime.driver.graph_launches
+
+
+def test_the_sets_to_repeat_include_both_ends():
+    assert varied_sets([5, 5, 5, 9, 1, 5]) == [0, 1, 3, 4]
+    assert varied_sets([5]) == [0]
