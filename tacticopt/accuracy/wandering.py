@@ -63,7 +63,6 @@ def _limit(judged: OutputError, better: float, tolerance: float, model: ModelInf
 
 
 def _found(error: OutputError, launch: str) -> str:
-    is_measured = math.isfinite(error.error)
-    return (
-        f"an error of {error.error:.2g} {launch}" if is_measured else f"{launch} it {error.detail}"
-    )
+    if math.isfinite(error.error):
+        return f"an error of {error.error:.2g} {launch}"
+    return f"{launch} it {error.detail}"

@@ -32,7 +32,7 @@ def check_repeats(
     except BackendError as error:
         detail = f"is lost when the engine is called again and again: {error.cause}"
         failed = OutputError(accuracy.worst.output, WANDERING, math.inf, detail.rstrip("."))
-        return replace(accuracy, outputs=(failed, *accuracy.outputs)), 0
+        return replace(accuracy, outputs=(failed,)), 0
     if found := repeats.disagreement:
         answers, expected = load_sets(job.disagreeing), reference[found.index]
         accuracy = with_wandering(accuracy, source.model, expected, answers, found.launches)

@@ -30,9 +30,7 @@ def print_verification(console: Console, result: Verification, located: bool) ->
     if result.accuracy.task:
         row("", str(result.accuracy.task))
     if result.accuracy.passed:
-        row(
-            "", f"its answers held over {result.repeated_calls} calls, in every way of launching it"
-        )
+        row("", f"its answers held over {result.repeated_calls} calls, launched in every way")
     for notice in result.notices:
         row("Note", notice, "yellow")
     row("Latency", format_latency(result.latency_ms), "red" if "latency" in failed else "")
