@@ -18,6 +18,7 @@ from tacticopt.core.spool import Spool, Spooled
 from tacticopt.core.tensors import Array, Arrays, Shape, TensorSpec, format_shape
 from tacticopt.data.disk_arrays import BLOCK_BYTES, in_file, in_spool, is_large
 from tacticopt.data.limits import check_tensor_bytes
+from tacticopt.data.text_files import read_json
 from tacticopt.model.formats import LFS_POINTER
 
 # NumPy's key for an array that was saved without a name.
@@ -187,7 +188,7 @@ def _numpy_array(file: IO[bytes], label: str) -> Array:
 def _polygraphy_sets(path: Path) -> list[Arrays]:
     """Read Polygraphy's JSON: a list with a dict for each iteration."""
     try:
-        content = json.loads(path.read_bytes())
+        content = read_json(path)
         sets = [content] if isinstance(content, dict) else content
         found = [{name: _from_json(each, path) for name, each in s.items()} for s in sets]
     except (*_DAMAGE, AttributeError, KeyError) as error:

@@ -1,17 +1,18 @@
 """Which of a folder's files are saved inputs, and the notice that names the others."""
 
-import json
 import os
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from tacticopt.core.errors import InputError
 from tacticopt.core.files import path_from
 from tacticopt.core.tensors import TensorSpec
 from tacticopt.data.file_formats import SUFFIXES
 from tacticopt.data.own_labels import LABEL_KEYS
 from tacticopt.data.pictures.listing import walk
 from tacticopt.data.reading import LabelsOption
+from tacticopt.data.text_files import read_json
 
 _MOST_NAMED = 10
 _NUMPY = (".npz", ".npy")
@@ -80,8 +81,8 @@ def _without_companions(files: Sequence[Path], names: Collection[str]) -> list[P
 def _is_other_json(file: Path, names: Collection[str]) -> bool:
     """Whether it is whole JSON that names no input. A damaged file is left to its reader."""
     if file.suffix.lower() == ".json":
-        with suppress(OSError, RecursionError, ValueError):
-            content = json.loads(file.read_bytes())
+        with suppress(InputError, ValueError):
+            content = read_json(file)
             sets = content if isinstance(content, list) else [content]
             return not any(isinstance(each, dict) and each.keys() & names for each in sets)
     return False

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,12 +13,14 @@ from tacticopt.core.tensors import TensorSpec
 from tacticopt.core.units import counted
 from tacticopt.core.user_code import import_function, is_function_name, running
 from tacticopt.data.dataset import ArrayDataset, Batch, Inputs
+from tacticopt.data.limits import LONGEST_LOADER, MOST_UNANNOUNCED_GIB, MOST_UNANNOUNCED_ITEMS
 from tacticopt.data.own_labels import as_labels, label_key, labelled
 from tacticopt.data.reading import Reading
 
 # The function that Polygraphy calls in a loader script.
 _POLYGRAPHY = "load_data"
 _END = object()
+_TAKE_A_PART = "Give a part of it, such as itertools.islice(loader, 1000)."
 
 
 @dataclass(frozen=True)
@@ -75,10 +76,7 @@ def _is_labelled_stack(source: object, specs: Sequence[TensorSpec]) -> bool:
 
 
 def _batches(source: Any, specs: Sequence[TensorSpec], reading: Reading) -> Iterator[Batch]:
-    total, number = None, 0
-    # A DataLoader of an iterable dataset has `__len__`, and raises.
-    with suppress(TypeError):
-        total = len(source)
+    total, number, unannounced_bytes = _length(source), 0, 0
     items = _items(source, total)
     while True:
         with running(
@@ -88,11 +86,39 @@ def _batches(source: Any, specs: Sequence[TensorSpec], reading: Reading) -> Iter
         if item is _END:
             return
         try:
-            yield _as_batch(item, specs)
+            batch = _as_batch(item, specs)
         except InputError as error:
             raise InputError(f"Item {number} of the inputs: {error.cause}", error.cure) from error
         number += 1
+        if number > (total or 0):
+            arrays = (*batch.inputs.values(), *(batch.labels or {}).values())
+            unannounced_bytes += sum(array.nbytes for array in arrays)
+            _check_for_an_end(number - (total or 0), unannounced_bytes, total)
+        yield batch
         reading.progress.advance("Reading the inputs", number, total)
+
+
+def _length(source: Any) -> int | None:
+    try:
+        total = len(source)
+    # A DataLoader of an iterable dataset has `__len__`, and raises.
+    except (NotImplementedError, OverflowError, TypeError):
+        return None
+    if total > LONGEST_LOADER:
+        raise InputError(
+            f"The inputs have {total:,} items, and the limit is {LONGEST_LOADER:,}.", _TAKE_A_PART
+        )
+    return total
+
+
+def _check_for_an_end(items: int, size: int, total: int | None) -> None:
+    if items > MOST_UNANNOUNCED_ITEMS or size > MOST_UNANNOUNCED_GIB << 30:
+        beyond = "without a length" if total is None else f"beyond its length of {total:,}"
+        raise InputError(
+            f"The inputs seem endless: a loader may yield {MOST_UNANNOUNCED_ITEMS:,} items or "
+            f"{MOST_UNANNOUNCED_GIB} GiB {beyond}, and this one goes on.",
+            f"{_TAKE_A_PART} If it does end, give it a true __len__, as a DataLoader has.",
+        )
 
 
 def _items(source: Any, total: int | None) -> Iterator[object]:

@@ -1,7 +1,6 @@
 """Reading `--labels FILE`: a table, a list in order, a list of class names, or COCO's JSON."""
 
 import csv
-import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -17,14 +16,20 @@ from tacticopt.core.errors import InputError
 from tacticopt.core.files import StrPath, existing_file
 from tacticopt.core.samples import CLASS
 from tacticopt.core.tensors import Array
+from tacticopt.core.units import counted
+from tacticopt.data.class_names import check_spelling
 from tacticopt.data.dataset import Batch, Dataset
+from tacticopt.data.pictures.listing import is_picture
 from tacticopt.data.reading import LabelsOption
+from tacticopt.data.text_files import read_json, read_text
 
 FORMS = (
     "Give lines like `cat.jpg,281`, one class id a line in the samples' order, a JSON object or "
     "list or an .npy file of the same, or COCO's JSON."
 )
 _UNREAD = (".npz", ".pt", ".pth", ".pkl", ".pickle", ".mat", ".h5", ".parquet", ".xls", ".xlsx")
+# How pandas, R and spreadsheets write an empty cell, in lower case.
+_BLANKS = ("", "nan", "na", "<na>", "n/a", "#n/a", "null", "?")
 
 
 @dataclass(frozen=True)
@@ -37,8 +42,8 @@ class LabelFile:
     def error(self, what: str, cure: str = FORMS) -> InputError:
         return InputError(f"{self.path.name} {what}.", cure)
 
-    def in_order(self, count: int) -> Array:
-        """One label for each sample, below a heading if there is one."""
+    def in_order(self, count: int) -> tuple[Array, list[str]]:
+        """One label for each sample, below a heading if there is one, and notices."""
         if self.coco or any(len(row) != 1 for row in self.rows):
             raise self.error("names none of the samples, and is not a list of labels")
         labels = [row[0] for row in self.rows]
@@ -48,14 +53,21 @@ class LabelFile:
             raise self.error(f"has {len(labels)} labels for {count} samples")
         return self.as_ids(labels)
 
-    def as_ids(self, labels: Sequence[str]) -> Array:
-        """Class names are numbered in sorted order, as class folders are."""
+    def as_ids(self, labels: Sequence[str]) -> tuple[Array, list[str]]:
+        """Class names are numbered in sorted order, as class folders are. Also returns notices."""
+        if blanks := [at for at, label in enumerate(labels, 1) if is_blank(label)]:
+            raise self.error(
+                f"has no label for {counted(len(blanks), 'sample')}, such as number {blanks[0]}",
+                "Give each a class id, or -1 for one that is not to count.",
+            )
         ids = [_as_id(label) for label in labels]
         if all(each is None for each in ids) and all(re.search(r"[^\W\d]", x) for x in labels):
-            return np.unique(labels, return_inverse=True)[1].astype(np.int64)
+            notices = check_spelling(labels, self.path.name)
+            names = [label.strip() for label in labels]
+            return np.unique(names, return_inverse=True)[1].astype(np.int64), notices
         if None in ids:
             raise self.error(f"has the label {labels[ids.index(None)]!r}, which is no class id")
-        return np.array(ids, np.int64)
+        return np.array(ids, np.int64), []
 
 
 def read_label_file(given: LabelsOption) -> LabelFile:
@@ -71,20 +83,22 @@ def read_label_file(given: LabelsOption) -> LabelFile:
         if path.suffix.lower() == ".npy":
             return LabelFile(path, [[str(label)] for label in np.load(path).ravel().tolist()])
         if path.suffix.lower() == ".json":
-            return _from_json(path, json.loads(path.read_bytes()))
-        return LabelFile(path, _table(path.read_text(encoding="utf-8-sig")))
-    except UnicodeError as error:
-        raise InputError(f"{path.name} is not UTF-8 text.", "Save it as UTF-8.") from error
+            return _from_json(path, read_json(path))
+        return LabelFile(path, table_of(text_lines(read_text(path))))
     except (csv.Error, EOFError, ValueError) as error:
         raise InputError(f"{path.name} cannot be read: {error}", FORMS) from error
 
 
-def with_labels(dataset: Dataset, file: LabelFile) -> Iterator[Batch]:
-    """Give each row of each batch the file's next label."""
+def with_labels(dataset: Dataset, file: LabelFile) -> tuple[Iterator[Batch], list[str]]:
+    """Give each row of each batch the file's next label. Also returns notices."""
     sizes = [(next(iter(batch.inputs.values())).shape or (1,))[0] for batch in dataset]
-    parts = np.split(file.in_order(sum(sizes)), np.cumsum(sizes)[:-1])
-    for batch, labels in zip(dataset, parts, strict=True):
-        yield Batch(batch.inputs, {CLASS: labels})
+    ids, notices = file.in_order(sum(sizes))
+    pairs = zip(dataset, np.split(ids, np.cumsum(sizes)[:-1]), strict=True)
+    return (Batch(batch.inputs, {CLASS: labels}) for batch, labels in pairs), notices
+
+
+def is_blank(label: str) -> bool:
+    return label.strip().lower() in _BLANKS
 
 
 def _from_json(path: Path, data: object) -> LabelFile:
@@ -92,18 +106,29 @@ def _from_json(path: Path, data: object) -> LabelFile:
         return LabelFile(path, coco=data)
     items = list(data.items()) if isinstance(data, dict) else data if isinstance(data, list) else []
     rows = [list(item) if isinstance(item, list | tuple) else [item] for item in items]
-    if not rows or not all(isinstance(cell, str | Real) for row in rows for cell in row):
+    if not rows or not all(isinstance(cell, str | Real | None) for row in rows for cell in row):
         raise ValueError("it is neither an object nor a list of labels, nor COCO's format.")
-    return LabelFile(path, [[str(cell) for cell in row] for row in rows])
+    return LabelFile(path, [["" if cell is None else str(cell) for cell in row] for row in rows])
 
 
-def _table(text: str) -> list[list[str]]:
-    lines = [line for line in text.splitlines() if line.strip() and not line.startswith("#")]
+def text_lines(text: str) -> list[str]:
+    return [line for line in text.splitlines() if line.strip() and not line.startswith("#")]
+
+
+def table_of(lines: Sequence[str]) -> list[list[str]]:
     for delimiter in "\t;,|":
         if 2 * sum(delimiter in line for line in lines) > len(lines):
             rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
             return [[cell.strip() for cell in row] for row in rows if "".join(row).strip()]
-    return [[cell.strip().strip('"') for cell in line.rsplit(None, 1)] for line in lines]
+    return [[cell.strip().strip('"') for cell in _split_at_a_space(line)] for line in lines]
+
+
+def _split_at_a_space(line: str) -> list[str]:
+    """After a picture's name if there is one, since it and its class may both have spaces."""
+    for word in re.finditer(r"\S+", line):
+        if is_picture(word[0].strip('"')) and (rest := line[word.end() :].strip()):
+            return [line[: word.end()], rest]
+    return line.rsplit(None, 1)
 
 
 def _as_id(text: str) -> int | None:

@@ -1,7 +1,8 @@
-"""The size limit for a tensor. Far above what models take, so that only a typo reaches it."""
+"""Limits on inputs. Far above what models take, so that only a mistake reaches one."""
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -10,6 +11,23 @@ from tacticopt.core.errors import InputError
 from tacticopt.core.tensors import Shape, ShapeRange, TensorSpec, accepted_range, format_shape
 
 LARGEST_TENSOR_GIB = 16
+LONGEST_PICTURE_SIDE = 100_000
+# For a user's preprocessing, which may scale the short side up and the long one with it.
+THINNEST_PICTURE = 1000
+DEEPEST_NESTING = 100
+LARGEST_YAML_KIB = 1024
+MOST_YAML_ALIASES = 16
+LONGEST_LOADER = 10_000_000
+# What a loader may yield without a length, or beyond the one that it states.
+MOST_UNANNOUNCED_ITEMS = 100_000
+MOST_UNANNOUNCED_GIB = 4
+
+
+def too_deeply_nested(path: Path) -> InputError:
+    return InputError(
+        f"{path} is nested more than {DEEPEST_NESTING} levels deep, which is the limit.",
+        "Check that it is the right file, and write it again.",
+    )
 
 
 def check_tensor_bytes(what: str, shape: Shape, dtype: DTypeLike) -> None:

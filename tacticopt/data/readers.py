@@ -44,7 +44,8 @@ def open_dataset(
     from tacticopt.data.label_files import read_label_file, with_labels
     from tacticopt.data.spooled import SpooledDataset
 
-    return SpooledDataset(with_labels(found, read_label_file(reading.labels)), specs, found.notices)
+    batches, notices = with_labels(found, read_label_file(reading.labels))
+    return SpooledDataset(batches, specs, [*found.notices, *notices])
 
 
 def _read(source: object, specs: Sequence[TensorSpec], reading: Reading) -> Inputs:

@@ -4,10 +4,29 @@ import numpy as np
 from onnx import numpy_helper
 from PIL import Image
 
+from tacticopt.core.samples import CLASS
+from tacticopt.core.tensors import TensorSpec
+from tacticopt.data.readers import open_dataset
+from tacticopt.data.reading import Reading
 from tests import cases
 from tests.networks import save
 
 COLOURS = ("0-red", "1-green", "2-blue")
+
+
+def opened(folder, preprocess="unit", dims=(1, 3, 8, 8), dtype="float32", **options):
+    specs = [TensorSpec("x", dtype, dims)]
+    return open_dataset(folder, specs, Reading(preprocess=preprocess, **options))
+
+
+def only_input(*arguments, **options):
+    (batch,) = opened(*arguments, **options).fitted({})
+    return batch.inputs["x"]
+
+
+def labels_by_name(folder, **options):
+    batches = opened(folder, **options).fitted({})
+    return {batch.names[0]: batch.labels and int(batch.labels[CLASS][0]) for batch in batches}
 
 
 def save_picture(path, colour=(200, 100, 50), size=(12, 12), **options):

@@ -1,32 +1,18 @@
 import json
+from functools import partial
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from tacticopt import InputError
-from tacticopt.core.samples import CLASS, OBJECTS
+from tacticopt.core.samples import OBJECTS
 from tacticopt.core.tensors import TensorSpec
 from tacticopt.data.readers import open_dataset
 from tacticopt.data.reading import Reading
-from tests.data.pictures import class_folders, save_picture
+from tests.data.pictures import class_folders, labels_by_name, only_input, opened, save_picture
 
 pytestmark = pytest.mark.filterwarnings("error")
-
-
-def opened(folder, preprocess="unit", dims=(1, 3, 8, 8), dtype="float32", **options):
-    specs = [TensorSpec("x", dtype, dims)]
-    return open_dataset(folder, specs, Reading(preprocess=preprocess, **options))
-
-
-def only_input(*arguments, **options):
-    (batch,) = opened(*arguments, **options).fitted({})
-    return batch.inputs["x"]
-
-
-def labels_by_name(folder, **options):
-    batches = opened(folder, **options).fitted({})
-    return {batch.names[0]: batch.labels and int(batch.labels[CLASS][0]) for batch in batches}
 
 
 GREY = Image.new("RGB", (12, 12), (102, 102, 102))
@@ -78,6 +64,47 @@ def test_imagenet_resizes_crops_and_normalizes(tmp_path):
     np.testing.assert_allclose(found[0], wanted.transpose(2, 0, 1), atol=1e-5)
     found = only_input(tmp_path, "ImageNet", (1, 224, 224, 3))
     np.testing.assert_allclose(found[0], wanted, atol=1e-5)
+
+
+def unsmoothed(pixels, width, height):
+    """Each value from the two nearest in each direction, as OpenCV's INTER_LINEAR defines it."""
+    for axis, size in enumerate((height, width)):
+        count = pixels.shape[axis]
+        places = (np.arange(size) + 0.5) * count / size - 0.5
+        line = partial(np.interp, places, np.arange(count))
+        pixels = np.apply_along_axis(line, axis, pixels)
+    return pixels
+
+
+@pytest.mark.parametrize(
+    ("size", "scaled", "corner"),
+    [
+        ((144, 81), (32, 18), (0, 7)),
+        ((50, 70), (23, 32), (4, 0)),
+        ((9, 6), (32, 21), (0, 5)),
+        ((32, 31), (32, 31), (0, 0)),
+    ],
+)
+def test_yolo_does_not_smooth_and_pads_the_odd_pixel_last(tmp_path, size, scaled, corner):
+    pixels = np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    (left, top), (width, height) = corner, scaled
+    wanted = np.full((32, 32, 3), 114.0)
+    wanted[top : top + height, left : left + width] = unsmoothed(pixels, *scaled)
+    found = only_input(tmp_path, "yolo", (1, 32, 32, 3), "uint8")
+    np.testing.assert_allclose(found[0], wanted, atol=1.001)
+
+
+def test_only_changed_pixels_change_the_released_fingerprints(tmp_path):
+    def fingerprint(preprocess):
+        return opened(tmp_path, preprocess).fitted({}).fingerprint()[:12]
+
+    (tmp_path / "a.pgm").write_bytes(b"P5 2 1 255 \x10\xf0")
+    (tmp_path / "b.pgm").write_bytes(b"P5 2 1 65535 \x10\x00\xf0\x00")
+    assert [fingerprint("unit"), fingerprint("imagenet")] == ["c798081a0fb0", "3011c034b406"]
+    assert fingerprint("yolo") != "d9e87957cc3a"
+    (tmp_path / "b.pgm").write_bytes(b"P5 2 1 65535 \x01\x00\x0f\x00")
+    assert fingerprint("unit") != "6bee9bfbfc0a"
 
 
 def test_yolo_letterboxes(tmp_path):
@@ -136,6 +163,16 @@ def test_litter_is_passed_over_and_strays_are_named(tmp_path):
     assert "2 files, such as 2-blue/phone.HEIC, notes.txt" in strays
     assert "preview.png" in loose
     assert opened(tmp_path).fitted({}).fingerprint() == clean
+
+
+def test_a_folder_of_mostly_unreadable_pictures_is_refused_unless_they_have_copies(tmp_path):
+    for name in ("a.HEIC", "b.CR2", "c.jxl"):
+        (tmp_path / name).touch()
+    save_picture(tmp_path / "screenshot.png")
+    with pytest.raises(InputError, match=r"cannot read, such as a\.HEIC: 3 of 4"):
+        opened(tmp_path)
+    save_picture(tmp_path / "a.jpg")
+    assert "3 files, such as a.HEIC" in opened(tmp_path).notices[0]
 
 
 def test_every_broken_picture_is_named(tmp_path):
@@ -206,6 +243,8 @@ LABEL_FILES = {
     "pandas.csv": ',path,label,note\n0,val/a.png,2,x\n1,"val\\b c.png",0,y\n2,e\u0301.png,1,z\n',
     "caffe.txt": "a.png 2\n\nb c.png  0\né.png 1\nother.png 7",
     "stems.tsv": "My labels\n2\ta\n0\tb c\n1\té\n",
+    "spaces.txt": "a.png zebra finch\nb c.png ant\né.png polar bear\n",
+    "unused.csv": "file,class,note\na.png,2,\nb c.png,0,\né.png,1,\n",
     "names.csv": "a.png,zebra\nb c.png,ant\né.png,polar bear\n",
     "in order.txt": "label\n2\n0\n1\n\n",
     "savetxt.txt": "2.000e+00\n0.000e+00\n1.000e+00\n",
@@ -228,6 +267,13 @@ def test_label_files_as_people_save_them(flat, name):
         ("a.png,2\na.png,1\nb c.png,0\né.png,1", "two labels"),
         ("a.png,2\nb c.png,O\né.png,1", "'O', which is no class id"),
         ("a.png,2,1\nb c.png,0,1\né.png,1,0", "which column"),
+        ("file,label,by\na.png,,Ann\nb c.png,,Bob\né.png,,Ann", "empty column 'label'"),
+        ("file,by,species\na.png,Ann,\nb c.png,Bob\né.png,Ann,", "empty column 'species'"),
+        ("file,label,class\na.png,NaN,x\nb c.png,NaN,y\né.png,NaN,x", "empty column 'label'"),
+        ("a.png,,Ann\nb c.png,,Bob\né.png,,Ann", "empty column 2"),
+        ("a.png,\nb c.png,\né.png,", "empty column 2"),
+        ("a.png,cat\nb c.png,N/A\né.png,dog", "no label for 1 picture, such as b c.png"),
+        ("cat\nnan\ndog", "no label for 1 sample, such as number 2"),
         ("x.png,2\ny.png,1", "names none of the samples"),
         ("a.png\nb.png\né.png", "no label beside"),
         ("2\n0", "2 labels for 3 samples"),

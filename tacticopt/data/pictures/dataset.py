@@ -1,15 +1,18 @@
-"""A folder of pictures as a dataset, decoded batch by batch."""
+"""Pictures as a dataset, decoded batch by batch."""
 
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain, islice
+from pathlib import Path
 
 import numpy as np
 
 from tacticopt.core.arrays import check_shapes
 from tacticopt.core.errors import InputError
+from tacticopt.core.files import existing_file, path_from
 from tacticopt.core.prefetch import prefetched
 from tacticopt.core.samples import CLASS, INPUT_SIZE, OBJECTS
 from tacticopt.core.saved_sets import ScaledPixels
@@ -17,36 +20,56 @@ from tacticopt.core.serial import digest
 from tacticopt.core.tensors import Array, Arrays, Shape, ShapeRange, TensorSpec, accepted_range
 from tacticopt.core.units import counted
 from tacticopt.data.dataset import Batch, Dataset
-from tacticopt.data.label_files import read_label_file
+from tacticopt.data.label_files import LabelFile, read_label_file
 from tacticopt.data.pictures.decoding import BrokenPictureError, open_picture
-from tacticopt.data.pictures.labels import label_pictures
-from tacticopt.data.pictures.listing import PictureFiles
+from tacticopt.data.pictures.labels import LabelSource, label_pictures
+from tacticopt.data.pictures.listing import YAML_SUFFIXES, PictureFiles
 from tacticopt.data.pictures.preprocessing import Frame, Prepared, open_preprocessor
-from tacticopt.data.reading import Reading
+from tacticopt.data.pictures.survey import survey_pictures
+from tacticopt.data.pictures.yolo_labels import YoloLabels
+from tacticopt.data.reading import LabelsOption, Reading
 from tacticopt.data.sample_dataset import SampleDataset
 
 _THREADS = min(8, os.cpu_count() or 1)
 _MOST_NAMED = 10
+_JPEG = b"\xff\xd8"
 # An object of which a crop leaves less than this share is no longer there to be found.
 _LEAST_VISIBLE = 0.25
 
 
 class Pictures:
-    def __init__(self, files: PictureFiles, specs: Sequence[TensorSpec], reading: Reading) -> None:
+    def __init__(
+        self,
+        files: PictureFiles,
+        own_labels: LabelSource | None,
+        specs: Sequence[TensorSpec],
+        reading: Reading,
+    ) -> None:
         assert reading.preprocess is not None
         self._root = files.root
         self._specs = specs
         self._preprocessor = open_preprocessor(reading.preprocess, specs, reading.folder)
-        file = None if reading.labels is None else read_label_file(reading.labels)
-        self._labels = labels = label_pictures(files, file)
-        self.notices: Sequence[str] = [
-            *files.stray_notices(file.path if file else None),
-            *labels.notices,
-        ]
+        source = own_labels if reading.labels is None else _given_labels(reading.labels)
+        self._labels = labels = label_pictures(files, source)
         count = len(labels.names)
         self.classes = np.zeros(count) if labels.classes is None else labels.classes
+        self.digests, is_jpeg = np.empty(count, "S16"), np.empty(count, bool)
         with self._naming_all_broken():
-            self.digests = np.fromiter(map(self._digest, range(count)), "S16", count)
+            for index, name in enumerate(labels.names):
+                content = (self._root / name).read_bytes()
+                self.digests[index] = self._digest(index, content)
+                is_jpeg[index] = content.startswith(_JPEG)
+            # A JPEG is neither deep nor transparent.
+            others = (labels.names[at] for at in self.digests.argsort() if not is_jpeg[at])
+            self._survey = survey_pictures(self._root, others, _THREADS)
+        if isinstance(source, YoloLabels):
+            files = replace(files, strays=[n for n in files.strays if not n.endswith(".txt")])
+        self.notices: Sequence[str] = [
+            *files.notices,
+            *files.stray_notices(source.path if isinstance(source, LabelFile) else None),
+            *labels.notices,
+            *self._survey.notices,
+        ]
         self.recipe = ""
         self._ranges: dict[str, ShapeRange] = {}
         self._shapes: dict[str, Shape] = {}
@@ -65,7 +88,9 @@ class Pictures:
         # A function's result shows changes to settings that the hash of its code cannot see.
         is_own = ":" in self._preprocessor.name
         made = [hashlib.sha256(array.tobytes()).hexdigest() for array in first.values() if is_own]
-        self.recipe = digest([self._preprocessor.identity, self._shapes, made])
+        self.recipe = digest(
+            [self._preprocessor.identity, self._shapes, made, *self._survey.choices]
+        )
         shape = max(self._shapes.values(), key=len)
         has_batch = len(shape) > 1 and (frame.has_batch if (frame := Frame.of(shape)) else True)
         return SampleDataset(self, max(1, shape[0]) if has_batch else 1)
@@ -96,9 +121,9 @@ class Pictures:
             prepared, _ = self._load(int(self.digests.argmin()))
         return _stacked([prepared.inputs])[0]
 
-    def _digest(self, index: int) -> bytes:
+    def _digest(self, index: int, content: bytes) -> bytes:
         labels = self._labels
-        checksum = hashlib.sha256((self._root / labels.names[index]).read_bytes())
+        checksum = hashlib.sha256(content)
         if labels.objects is not None:
             checksum.update(b"objects" + labels.objects[index].tobytes())
         elif labels.classes is not None:
@@ -108,7 +133,7 @@ class Pictures:
     def _load(self, index: int) -> tuple[Prepared, Array]:
         """A picture's inputs, and its annotated objects where they lie in the input."""
         path = self._root / self._labels.names[index]
-        picture = open_picture(path)
+        picture = open_picture(path, self._survey.whites)
         try:
             prepared = self._preprocessor.prepare(picture, self._shapes)
         except InputError as error:
@@ -133,10 +158,22 @@ class Pictures:
 
     def _fault(self, name: str) -> str | None:
         try:
-            open_picture(self._root / name)
+            open_picture(self._root / name, {})
         except BrokenPictureError as error:
             return str(error)
         return None
+
+
+def _given_labels(given: LabelsOption) -> LabelSource:
+    if isinstance(given, str | os.PathLike) and os.fspath(given):
+        path = path_from(Path(), os.fspath(given))
+        if os.path.isdir(path):  # noqa: PTH112, as Path raises on a name that is too long
+            return YoloLabels(path)
+        if path.suffix.lower() in YAML_SUFFIXES:
+            from tacticopt.data.pictures.yolo_yaml import read_yolo_labels
+
+            return read_yolo_labels(existing_file(path, "file of labels"))
+    return read_label_file(given)
 
 
 def _stacked(

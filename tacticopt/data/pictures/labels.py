@@ -1,4 +1,4 @@
-"""Each picture's labels: its class folder, its line in `--labels`, or its COCO annotations."""
+"""Each picture's labels: its class folder, its line in `--labels`, or its annotated objects."""
 
 import re
 import unicodedata
@@ -10,12 +10,18 @@ from pathlib import PurePosixPath
 
 import numpy as np
 
+from tacticopt.core.errors import suggest
 from tacticopt.core.tensors import Array
 from tacticopt.core.units import counted
-from tacticopt.data.label_files import LabelFile
+from tacticopt.data.class_names import check_spelling
+from tacticopt.data.label_files import LabelFile, is_blank
 from tacticopt.data.pictures.listing import PictureFiles, is_picture
+from tacticopt.data.pictures.yolo_labels import YoloLabels
+
+LabelSource = LabelFile | YoloLabels
 
 _HEADINGS = ("label", "labels", "class", "class_id", "target", "category", "category_id", "y")
+_HEAD_IT = "Head that column, and no other, `label`."
 
 
 @dataclass(frozen=True)
@@ -29,16 +35,19 @@ class PictureLabels:
     notices: list[str] = field(default_factory=list)
 
 
-def label_pictures(files: PictureFiles, file: LabelFile | None) -> PictureLabels:
+def label_pictures(files: PictureFiles, file: LabelSource | None) -> PictureLabels:
     if file is None:
         labels = _by_folder(files, {folder: number for number, folder in enumerate(files.folders)})
-        empty = [] if labels.classes is None else _empty_folders(files)
-        return replace(labels, notices=[*labels.notices, *_misnumbered(files.folders), *empty])
+        doubts = [] if labels.classes is None else _doubtful_folders(files, labels.names)
+        return replace(labels, notices=[*labels.notices, *_misnumbered(files.folders), *doubts])
+    if isinstance(file, YoloLabels):
+        objects, notices = file.read(files)
+        return PictureLabels(files.names, objects=objects, notices=notices)
     finder = _Finder(files.names)
     if file.coco:
         try:
             return PictureLabels(files.names, objects=_annotations(files.names, file, finder))
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
             raise file.error(
                 f"is not in COCO's format: {error!r}",
                 "It needs `images` with `id` and `file_name`, and `annotations` with `image_id`, "
@@ -46,20 +55,25 @@ def label_pictures(files: PictureFiles, file: LabelFile | None) -> PictureLabels
             ) from error
     if numbers := _folder_numbers(files, file):
         return _by_folder(files, numbers)
+    _check_no_folder_is_unlisted(files, file)
     if named := _by_name(files.names, file, finder):
-        return PictureLabels(files.names, file.as_ids(named))
+        classes, notices = file.as_ids(named)
+        return PictureLabels(files.names, classes, notices=notices)
     if order := _class_list(files, file):
         return _by_folder(files, {folder: number for number, folder in enumerate(order)})
     if file.rows and all(is_picture(row[-1]) for row in file.rows[-2:]):
         raise file.error("lists pictures, with no label beside them")
-    classes, notices = file.in_order(len(files.names)), list[str]()
-    for earlier, later in pairwise(files.names):
-        if not notices and _padded(earlier) > _padded(later):
-            notices.append(
-                f"Labels follow the order of the pictures' names as text, where {earlier} "
-                f"comes before {later}. For another order, put each name beside its label."
-            )
-    return PictureLabels(files.names, classes, notices=notices)
+    classes, notices = file.in_order(len(files.names))
+    return PictureLabels(files.names, classes, notices=[*notices, *_odd_order(files)])
+
+
+def _odd_order(files: PictureFiles) -> list[str]:
+    return [
+        f"Labels follow the order of the pictures' names as text, where {earlier} "
+        f"comes before {later}. For another order, put each name beside its label."
+        for earlier, later in pairwise([] if files.is_listed else files.names)
+        if _padded(earlier) > _padded(later)
+    ][:1]
 
 
 def _padded(name: str) -> str:
@@ -92,6 +106,16 @@ def _misnumbered(folders: Sequence[str]) -> list[str]:
     ][:1]
 
 
+def _doubtful_folders(files: PictureFiles, names: Sequence[str]) -> list[str]:
+    misspelt = check_spelling((name.partition("/")[0] for name in names), str(files.root))
+    spaced = [
+        f"The folder {folder!r} begins with a space, which sorts it first and shifts the classes."
+        for folder in files.folders
+        if folder[0].isspace()
+    ]
+    return [*misspelt, *spaced[:1], *_empty_folders(files)]
+
+
 def _empty_folders(files: PictureFiles) -> list[str]:
     used = files.used_folders
     return [
@@ -122,6 +146,19 @@ def _class_list(files: PictureFiles, file: LabelFile) -> list[str] | None:
     return order if used and all(counts[folder] == 1 for folder in used) else None
 
 
+def _check_no_folder_is_unlisted(files: PictureFiles, file: LabelFile) -> None:
+    """A file that names half of the class folders, once each, was meant to name them all."""
+    cells = [cell for row in file.rows for cell in {*row, *row[0].split()[:1]}]
+    counts = Counter(cell for cell in cells if cell and not cell.isdecimal())
+    used = files.used_folders
+    listed, unlisted = [each for each in used if counts[each] == 1], sorted(used - counts.keys())
+    if unlisted and 2 * len(listed) >= len(used) and not any(map(is_picture, cells)):
+        raise file.error(
+            f"has no class for the folder {unlisted[0]!r}",
+            f"Spell both alike. {suggest(unlisted[0], sorted(counts.keys() - used or counts))}",
+        )
+
+
 def _by_name(names: Sequence[str], file: LabelFile, finder: "_Finder") -> list[str] | None:
     """Labels from a table. Lines that name no picture, such as a heading, are passed over."""
     columns = range(max(map(len, file.rows), default=0))
@@ -133,20 +170,44 @@ def _by_name(names: Sequence[str], file: LabelFile, finder: "_Finder") -> list[s
     lengths = [sum(len(row[at]) for row in file.rows if row[at:]) for at in columns]
     named = max(columns, key=lambda at: (found[at], lengths[at]))
     pairs = [(at, row) for at, row in zip(matches[named], file.rows, strict=True) if at is not None]
-    others = [at for at in columns if at != named and any(row[at:] and row[at] for _, row in pairs)]
-    above = file.rows[: file.rows.index(pairs[0][1])]
-    headed = [at for at in others if any(r[at:] and r[at].lower() in _HEADINGS for r in above)]
-    if len(choices := headed or others) != 1:
-        raise file.error(
-            "does not show which column has the labels", "Head that column, and no other, `label`."
-        )
+    column = _label_column(file, named, [row for _, row in pairs])
     labels: dict[int, str] = {}
     for index, row in pairs:
-        label = "".join(row[choices[0] :][:1])
-        if label and labels.setdefault(index, label) != label:
+        label = _cell(row, column)
+        if not is_blank(label) and labels.setdefault(index, label) != label:
             raise file.error(f"gives {names[index]} two labels", "Keep one of them.")
     _check_all_found(names, labels.keys(), file)
     return [labels[index] for index in range(len(names))]
+
+
+def _label_column(file: LabelFile, named: int, rows: Sequence[list[str]]) -> int:
+    """The column headed as labels, or else the only one. An empty one is never passed over."""
+    above = [row for row in file.rows[: file.rows.index(rows[0])] if not any(map(is_picture, row))]
+    columns = [at for at in range(max(map(len, (*above[-1:], *rows)))) if at != named]
+    filled = [at for at in columns if not all(is_blank(_cell(row, at)) for row in rows)]
+    headings = {at: _cell(above[-1], at) if above else "" for at in columns}
+    known = {at: _cell(r, at) for r in above for at in columns if _cell(r, at).lower() in _HEADINGS}
+    choices = [at for at in known if at in filled]
+    if any(known[at].lower() == "label" for at in choices):
+        candidates = choices
+    else:
+        # A delimiter at either end of each line makes no column.
+        ends = (named, *filled) if filled else (0, len(columns))
+        inner = [at for at in columns if headings[at] or min(ends) <= at <= max(ends)]
+        candidates = list(known) or inner
+    if empty := [at for at in candidates if at not in filled]:
+        heading = (headings | known)[empty[0]]
+        raise file.error(
+            f"has an empty column {repr(heading) if heading else empty[0] + 1}",
+            f"Fill it in. If another column has the labels: {_HEAD_IT}",
+        )
+    if len(candidates) != 1:
+        raise file.error("does not show which column has the labels", _HEAD_IT)
+    return candidates[0]
+
+
+def _cell(row: Sequence[str], column: int) -> str:
+    return row[column] if column < len(row) else ""
 
 
 def _annotations(names: Sequence[str], file: LabelFile, finder: "_Finder") -> list[Array]:

@@ -1,8 +1,8 @@
 """Finding the pictures under `--inputs`, and their class folders."""
 
 import os
-from collections.abc import Iterator, Set
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tacticopt.core.errors import InputError
@@ -17,7 +17,12 @@ _SUFFIXES = (
     *(".avif", ".jp2", ".ppm", ".pgm", ".pbm", ".pnm"),
 )
 # Pictures that Pillow cannot open by itself.
-UNREADABLE = (".heic", ".heif", ".cr2", ".cr3", ".nef", ".arw", ".dng", ".dcm", ".exr", ".svg")
+UNREADABLE = (
+    *(".heic", ".heif", ".hif", ".jxl", ".dcm", ".dicom", ".exr", ".hdr", ".svg", ".raw", ".dng"),
+    *(".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".pef", ".srw"),
+)
+LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
+YAML_SUFFIXES = (".yaml", ".yml")
 # What systems leave in folders, in lower case.
 _LITTER = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini")
 
@@ -25,11 +30,21 @@ _LITTER = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "de
 @dataclass(frozen=True)
 class PictureFiles:
     root: Path
-    # Relative to the root, with slashes, sorted.
+    # Relative to the root, with slashes. A folder's are sorted, and a list's keep their order.
     names: list[str]
     # The root's subfolders, sorted as torchvision's ImageFolder numbers them.
     folders: list[str]
     strays: list[str]
+    is_listed: bool = False
+    notices: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, paths: Sequence[Path], strays: list[str]) -> "PictureFiles":
+        """From absolute paths. Their folders are no classes, as a list may hold only some."""
+        root = Path(os.path.commonpath(list({path.parent for path in paths})))
+        files = cls(root, [], [], strays, is_listed=True)
+        files.names.extend(dict.fromkeys(map(files.name_of, paths)))
+        return files
 
     @classmethod
     def under(cls, path: Path) -> "PictureFiles":
@@ -47,6 +62,21 @@ class PictureFiles:
     def used_folders(self) -> set[str]:
         return {name.partition("/")[0] for name in self.names if "/" in name}
 
+    def name_of(self, path: Path) -> str:
+        return path.relative_to(self.root).as_posix()
+
+    def check_mostly_readable(self) -> None:
+        """A raw or HEIC file with a converted copy is not missed."""
+        others = [name for name in self.strays if name.lower().endswith(UNREADABLE)]
+        stems = {Path(name).name.partition(".")[0] for name in self.names} if others else ()
+        lost = [name for name in others if Path(name).name.partition(".")[0] not in stems]
+        if len(lost) > len(self.names):
+            raise InputError(
+                f"{self.root} holds pictures that Pillow cannot read, such as {lost[0]}: "
+                f"{len(lost)} of {len(lost) + len(self.names)}.",
+                "Convert them to JPEG or PNG, or move them away.",
+            )
+
     def stray_notices(self, labels: Path | None) -> list[str]:
         strays = [name for name in self.strays if (self.root / name).absolute() != labels]
         if not strays:
@@ -56,6 +86,8 @@ class PictureFiles:
         return [
             f"Left out of {self.root}, as no pictures that can be read: "
             f"{counted(len(strays), 'file')}, such as {', '.join(shown)}."
+            + " To judge by its labels, give data.yaml as --inputs."
+            * ("data.yaml" in strays)
         ]
 
 
@@ -77,6 +109,11 @@ def _visible(folder: Path) -> list[os.DirEntry[str]]:
         raise InputError(
             f"The folder {folder} cannot be read: {error.strerror}.", "Mend its permissions."
         ) from error
+
+
+def absolute(path: Path) -> Path:
+    """Links stay unresolved, since labels lie beside a picture's link and not its target."""
+    return Path(os.path.abspath(path))  # noqa: PTH100
 
 
 def is_picture(name: str) -> bool:

@@ -1,5 +1,6 @@
 """`--preprocess`: from a picture to the model's inputs."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -13,6 +14,7 @@ from tacticopt.core.errors import InputError
 from tacticopt.core.saved_sets import ScaledPixels
 from tacticopt.core.tensors import Array, Arrays, Shape, TensorSpec, format_shape
 from tacticopt.core.user_code import Function, import_function, name_of, running
+from tacticopt.data.limits import THINNEST_PICTURE
 from tacticopt.data.pictures.listing import PREPROCESS_CHOICES
 
 Size = tuple[int, int]
@@ -21,7 +23,10 @@ _IMAGENET_MEAN = np.array([0.485, 0.456, 0.406])
 _IMAGENET_STD = np.array([0.229, 0.224, 0.225])
 # 224 of 256 pixels.
 _IMAGENET_CROP = 0.875
+# Beyond so many inputs' worth of pixels, only the part that a crop keeps is resized.
+_MOST_CROPPED = 16
 _YOLO_GREY = (114, 114, 114)
+_BILINEAR = Image.Resampling.BILINEAR
 _OWN_CURE = "Give --preprocess module:function, which returns the inputs for one picture."
 
 
@@ -105,6 +110,13 @@ def _letterboxed(picture: Size, size: Size) -> Size:
     return max(1, round(picture[0] * ratio)), max(1, round(picture[1] * ratio))
 
 
+def _resized_crop(picture: Image.Image, scaled: Size, corner: Size, size: Size) -> Image.Image:
+    """The part of `size` at `corner` of the scaled picture, without making the rest of it."""
+    steps = np.divide(picture.size, scaled)
+    (left, top), (right, bottom) = corner * steps, np.add(corner, size) * steps
+    return picture.resize(size, _BILINEAR, (left, top, right, bottom))
+
+
 # The size that a picture is scaled to, before it is centred in the input.
 _SCALED_SIZES: dict[str, Callable[[Size, Size], Size]] = {
     "imagenet": _cropped,
@@ -117,7 +129,9 @@ class _BuiltIn:
     is_thread_safe = True
 
     def __init__(self, name: str, specs: Sequence[TensorSpec]) -> None:
-        self.name = self.identity = name
+        self.name = name
+        # Stores hold entries that were judged on a smoothing `yolo`.
+        self.identity = "yolo without smoothing" if name == "yolo" else name
         # DETR's `pixel_mask` says which pixels are no padding.
         self._masks = [spec for spec in specs if "mask" in spec.name.lower() and specs[1:]]
         others = [spec for spec in specs if spec not in self._masks]
@@ -139,8 +153,11 @@ class _BuiltIn:
             round((side - own) / 2) if own > side else (side - own) // 2
             for side, own in zip(frame.size, scaled, strict=True)
         )
-        canvas = Image.new("RGB", frame.size, _YOLO_GREY)
-        canvas.paste(picture.resize(scaled, Image.Resampling.BILINEAR), (left, top))
+        if math.prod(scaled) > _MOST_CROPPED * math.prod(frame.size):
+            canvas = _resized_crop(picture, scaled, (-left, -top), frame.size)
+        else:
+            canvas = Image.new("RGB", frame.size, _YOLO_GREY)
+            canvas.paste(self._resized(picture, scaled), (left, top))
         pixels = np.atleast_3d(np.asarray(canvas if frame.channels == 3 else canvas.convert("L")))
         is_last = frame.channel_axis == len(shape) - 1
         pixels = (pixels if is_last else np.moveaxis(pixels, -1, 0))[None]
@@ -148,6 +165,12 @@ class _BuiltIn:
         for mask in self._masks:
             inputs[mask.name] = np.ones((1, *shapes[mask.name][1:]), mask.dtype)
         return Prepared(inputs, frame.size, (left, top, *scaled))
+
+    def _resized(self, picture: Image.Image, size: Size) -> Image.Image:
+        """`resize` smooths as it shrinks, like torchvision. Ultralytics' OpenCV does not."""
+        if self.name == "yolo" and max(size) < max(picture.size):
+            return picture.transform(size, Image.Transform.EXTENT, (0, 0, *picture.size), _BILINEAR)
+        return picture.resize(size, _BILINEAR)
 
     def _scaled(self, pixels: Array, frame: Frame, is_last: bool) -> Array | ScaledPixels:
         has_both_axes = frame.has_batch and frame.channel_axis is not None
@@ -174,6 +197,12 @@ class _OwnFunction:
         self._specs = specs
 
     def prepare(self, picture: Image.Image, shapes: Mapping[str, Shape]) -> Prepared:
+        if max(picture.size) > THINNEST_PICTURE * min(picture.size):
+            raise InputError(
+                f"It is {picture.width} x {picture.height} pixels, and the limit for a function "
+                f"of your own is {THINNEST_PICTURE:,} to 1.",
+                "Crop or remove it.",
+            )
         cure = "It takes a Pillow image, and returns an array, or a dict with one for each input."
         with running(f"the preprocessing {self.name} failed", cure):
             made = self._function(picture)

@@ -5,19 +5,24 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tacticopt.core.errors import InputError
 from tacticopt.core.tensors import TensorSpec
 from tacticopt.data.dataset import Inputs
 from tacticopt.data.files import read_path
 from tacticopt.data.pictures.listing import (
+    LIST_SUFFIXES,
     PREPROCESS_CHOICES,
-    UNREADABLE,
+    YAML_SUFFIXES,
     PictureFiles,
     is_picture,
     walk,
 )
 from tacticopt.data.reading import Reading
+
+if TYPE_CHECKING:
+    from tacticopt.data.pictures.labels import LabelSource
 
 
 def read_pictures(source: object, specs: Sequence[TensorSpec], reading: Reading) -> Inputs | None:
@@ -28,12 +33,9 @@ def read_pictures(source: object, specs: Sequence[TensorSpec], reading: Reading)
         return None
     if reading.preprocess is None and _holds_arrays(path, specs, reading):
         return None
-    if not (files := PictureFiles.under(path)).names:
-        if other := next((n for n in files.strays if n.lower().endswith(UNREADABLE)), None):
-            raise InputError(
-                f"{path} holds pictures that Pillow cannot read, such as {other}.",
-                "Convert them to JPEG or PNG.",
-            )
+    files, own_labels = _pictures_at(path)
+    files.check_mostly_readable()
+    if not files.names:
         return None
     if reading.preprocess is None and reading.usual_preprocess:
         reading = replace(reading, preprocess=reading.usual_preprocess)
@@ -45,7 +47,20 @@ def read_pictures(source: object, specs: Sequence[TensorSpec], reading: Reading)
     # Imported late, since only pictures need Pillow.
     from tacticopt.data.pictures.dataset import Pictures
 
-    return Pictures(files, specs, reading)
+    return Pictures(files, own_labels, specs, reading)
+
+
+def _pictures_at(path: Path) -> tuple[PictureFiles, "LabelSource | None"]:
+    suffix = "" if path.is_dir() else path.suffix.lower()
+    if suffix in YAML_SUFFIXES:
+        from tacticopt.data.pictures.yolo_yaml import read_yolo_dataset
+
+        return read_yolo_dataset(path)
+    if suffix in LIST_SUFFIXES:
+        from tacticopt.data.pictures.path_lists import read_path_list
+
+        return read_path_list(path)
+    return PictureFiles.under(path), None
 
 
 def _holds_arrays(path: Path, specs: Sequence[TensorSpec], reading: Reading) -> bool:

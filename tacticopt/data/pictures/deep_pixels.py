@@ -1,0 +1,94 @@
+"""All the bits of a picture that has more than 8, of which Pillow keeps only 8 in colour."""
+
+import sys
+from typing import IO
+
+import numpy as np
+from PIL import Image, ImageFile, ImageOps
+
+from tacticopt.core.tensors import Array
+from tacticopt.data.pictures.depth import FULL_16_BITS
+
+_BITS_PER_SAMPLE, _PLANAR_CONFIGURATION, _SAMPLE_FORMAT = 258, 284, 339
+_OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+
+
+def is_deep(image: ImageFile.ImageFile) -> bool:
+    """From the header alone."""
+    tags = getattr(image, "tag_v2", {})
+    is_wide = 16 in tags.get(_BITS_PER_SAMPLE, ()) or _raw_mode(image).endswith(";16B")
+    return image.mode[0] in "IF" or (is_wide and image.mode in ("RGB", "RGBA"))
+
+
+def declared_white(image: ImageFile.ImageFile) -> int | None:
+    """Pillow scales a PGM file to 16 bits by the white in its header, if that is another."""
+    is_scaled = image.format == "PPM" and image.mode == "I" and _own_white(image) != FULL_16_BITS
+    return FULL_16_BITS if is_scaled else None
+
+
+def deep_pixels(image: ImageFile.ImageFile, file: IO[bytes]) -> tuple[Array, Array | None]:
+    """The upright picture's values with an axis for their channels, and its alpha if it has one."""
+    tags = getattr(image, "tag_v2", {})
+    if image.mode[0] in "IF":
+        pixels = _decoded(image)[..., None]
+        if image.mode == "I" and image.format != "TIFF":
+            pixels = pixels.astype(np.uint16)
+        elif image.mode == "I" and tags.get(_SAMPLE_FORMAT, (1,))[0] == 1:
+            pixels = pixels.view(np.uint32)
+    elif tags.get(_PLANAR_CONFIGURATION) == 2:
+        pixels = _planes(image)
+    else:
+        pixels = _both_bytes(file, _raw_mode(image))
+    if pixels.dtype.kind == "f" and not np.isfinite(pixels).any():
+        raise ValueError("every pixel is NaN or infinite")
+    if (clear := image.info.get("transparency")) is not None:
+        return pixels, (pixels != clear).any(axis=-1)
+    return (pixels[..., :3], pixels[..., 3]) if pixels.shape[-1] == 4 else (pixels, None)
+
+
+def _planes(image: ImageFile.ImageFile) -> Array:
+    """Pillow garbles plain planes. Of compressed ones it gives high bytes, too few for 14 bits."""
+    if image.tile[0].codec_name == "raw" or (high := _decoded(image))[..., :3].max() < 64:
+        raise ValueError("it has 16-bit colours in separate planes, which Pillow misreads")
+    return np.asarray(high.astype(np.uint16) * 257)
+
+
+def _both_bytes(file: IO[bytes], raw_mode: str) -> Array:
+    """Told the opposite byte order, Pillow keeps each value's low byte instead of its high one."""
+    if raw_mode == "LA;16B":
+        return _decoded_as(file, "RGBA").view(">u2")[..., [0, 0, 0, 1]].astype(np.uint16)
+    high = _decoded_as(file, raw_mode).astype(np.uint16)
+    return high << 8 | _decoded_as(file, raw_mode[:-1] + _OTHER_ORDER[raw_mode[-1]])
+
+
+def _decoded_as(file: IO[bytes], raw_mode: str) -> Array:
+    with Image.open(file) as image:
+        if image.tile[0].codec_name == "ppm":
+            image.tile = [image.tile[0]._replace(codec_name="raw", args=raw_mode)]
+        image.tile = [
+            tile._replace(
+                args=(raw_mode, *tile.args[1:]) if isinstance(tile.args, tuple) else raw_mode
+            )
+            for tile in image.tile
+        ]
+        return _decoded(image)
+
+
+def _decoded(image: Image.Image) -> Array:
+    ImageOps.exif_transpose(image, in_place=True)
+    return np.asarray(image)
+
+
+def _raw_mode(image: ImageFile.ImageFile) -> str:
+    """How the file lays out a pixel's bytes."""
+    if not image.tile:
+        return ""
+    codec, _, _, args = image.tile[0]
+    if codec == "ppm" and _own_white(image) == FULL_16_BITS:
+        return f"{image.mode};16B"
+    return str(args[0] if isinstance(args, tuple) else args)
+
+
+def _own_white(image: ImageFile.ImageFile) -> object:
+    args = image.tile[0].args
+    return args[-1] if isinstance(args, tuple) else FULL_16_BITS

@@ -1,0 +1,78 @@
+import json
+
+import numpy as np
+import pytest
+
+from tacticopt import InputError
+from tacticopt.core.tensors import TensorSpec
+from tacticopt.data.class_names import check_spelling
+from tacticopt.data.readers import open_dataset
+from tacticopt.data.reading import Reading
+from tests.data.pictures import labels_by_name, opened, save_picture
+
+CLASSES = ["cat", "horse", "polar bear"] * 3
+
+
+def labelled(folder, labels, form):
+    """The arguments that open a picture for each label."""
+    names = [
+        f"{label}/{at}.png" if form == "folders" else f"{at}.png" for at, label in enumerate(labels)
+    ]
+    for at, name in enumerate(names):
+        save_picture(folder / "val" / name, (at, 0, 0))
+    table = dict(zip(names, labels, strict=True))
+    (folder / "labels.json").write_text(json.dumps(table))
+    (folder / "labels.csv").write_text("\n".join(map(",".join, table.items())))
+    return {"folder": folder / "val", "labels": None if form == "folders" else folder / form}
+
+
+@pytest.mark.parametrize("form", ["folders", "labels.json", "labels.csv"])
+@pytest.mark.parametrize("slip", ["Cat", "cta", "hores", "horses", "hprse", "polar_bear"])
+def test_a_misspelt_class_is_refused(tmp_path, form, slip):
+    with pytest.raises(InputError, match=rf"'{slip}' \(1 sample\) and '\w+.*' \(3 samples\)"):
+        opened(**labelled(tmp_path, [*CLASSES, slip], form))
+
+
+@pytest.mark.parametrize("form", ["folders", "labels.json"])
+def test_a_stray_space_is_shown(tmp_path, form):
+    with pytest.raises(InputError, match=r"'cat ' .* case or spacing"):
+        opened(**labelled(tmp_path, [*CLASSES, "cat "], form))
+
+
+def test_a_leading_space_does_not_shift_the_classes_unseen(tmp_path):
+    found = labels_by_name(**labelled(tmp_path / "a", ["cat", " dog"], "labels.json"))
+    assert found == {"0.png": 0, "1.png": 1}
+    (notice,) = opened(**labelled(tmp_path / "b", ["cat", " dog"], "folders")).notices
+    assert "' dog' begins with a space" in notice
+
+
+def test_a_pair_that_may_be_two_classes_gets_a_notice(tmp_path):
+    labels = [*CLASSES, "car"]
+    (notice,) = opened(**labelled(tmp_path, labels, "labels.csv")).notices
+    assert "'car' (1 sample) and 'cat' (3 samples)" in notice
+    specs = [TensorSpec("x", "float32", (1, 2))]
+    arrays = open_dataset({"x": np.ones((10, 2), "f")}, specs, Reading(labels=labels))
+    assert "'car' (1 sample)" in arrays.notices[0]
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["cat", "car", "horse", "house"] * 5,
+        ["a", "A", "b", "B", "b", "b"],
+        ["n01440764"] * 9 + ["n01440765"],
+        ["grade_a"] * 9 + ["grade_b"],
+        ["1-10", "11-0", "-1", "1"],
+        ["female"] * 9 + ["male"],
+    ],
+)
+def test_classes_that_are_merely_alike_pass(labels):
+    assert check_spelling(labels, "here") == []
+
+
+@pytest.mark.parametrize("text", ["cat,0\nhorse,1\nzebra,2", "ant\ncat\nhorse\nzebra"])
+def test_a_folder_that_the_list_of_classes_lacks_is_named(tmp_path, text):
+    labelled(tmp_path, ["cat", "cat", "hose", "zebra"], "folders")
+    (file := tmp_path / "classes.txt").write_text(text)
+    with pytest.raises(InputError, match=r"(?s)folder 'hose'.*Did you mean 'horse'"):
+        opened(tmp_path / "val", labels=file)
