@@ -1,21 +1,23 @@
 """Choosing each output's gate from the reference outputs, where the request leaves room."""
 
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tacticopt.accuracy.box_recognition import find_layout
-from tacticopt.accuracy.metrics.boxes import BoxAgreement
 from tacticopt.accuracy.metrics.classification import TopOne, check_labels
 from tacticopt.accuracy.metrics.registry import METRICS
 from tacticopt.accuracy.metrics.task import TaskMetric
 from tacticopt.accuracy.metrics.vectors import without_pooled_axes
-from tacticopt.core.samples import CLASS, OBJECTS, Samples
-from tacticopt.core.tensors import Arrays
+from tacticopt.accuracy.preview import Preview, is_named
+from tacticopt.accuracy.text_recognition import holds_text, text_outputs
+from tacticopt.accuracy.unused_labels import unused_labels
+from tacticopt.core.samples import Samples
+from tacticopt.core.tensors import Arrays, TensorSpec
 
-_BOXES = BoxAgreement.kind
+_BOXES, _CTC = "boxes", "ctc"
+_BY_CLASS = ("top1", "top5")
 _SMALLEST_MAP = 16
 # Class scores and embeddings have one shape, so only their names tell them apart.
 _SCORES = "logit|prob|score|class"
@@ -28,53 +30,107 @@ class Choice:
     notices: list[str]
 
 
+@dataclass(frozen=True)
+class Circumstances:
+    """What is known besides the outputs."""
+
+    inputs: Sequence[TensorSpec] = ()
+    has_made_up_inputs: bool = False
+    has_label_file: bool = False
+
+    @property
+    def may_hold_text(self) -> bool:
+        """A model of tokens tags each one in its place, and noise has nothing to read."""
+        types = {spec.dtype for spec in self.inputs}
+        return not (self.has_made_up_inputs or (types and types <= {"int32", "int64", "bool"}))
+
+
 def choose_gates(
-    asked: Mapping[str, str], reference: Iterable[Arrays], samples: Iterable[Samples] = ()
+    asked: Mapping[str, str],
+    reference: Iterable[Arrays],
+    samples: Iterable[Samples] = (),
+    known: Circumstances | None = None,
 ) -> Choice:
     """Refuses a task metric that suits none of its outputs. Both iterables must be repeatable."""
-    first = next(iter(reference))
-    kinds, notices = dict(asked), []
+    known, preview = known or Circumstances(), Preview.of(reference, samples)
+    first, kinds, notices = preview.sets[0], dict(asked), []
+    by_class = [name for name in first if asked.get(name) in _BY_CLASS]
+    texts = text_outputs(by_class, preview) if known.may_hold_text else []
     for kind in dict.fromkeys(asked.values()):
         metric = METRICS.get(kind)
         if isinstance(metric, type) and issubclass(metric, TaskMetric):
             given = {name: first[name] for name in first if asked.get(name) == kind}
-            if not (suited := metric.suited_outputs(given)):
+            suited = metric.suited_outputs(given) + [name for name in texts if name in given]
+            if not suited:
                 raise metric.refusal(given)
             if issubclass(metric, TopOne):
-                suited = [name for name in suited if not _is_named(name, _FEATURES)] or suited
-                check_labels({name: given[name] for name in suited}, samples)
+                suited = [name for name in suited if not is_named(name, _FEATURES)] or suited
+                if scores := {name: given[name] for name in suited if name not in texts}:
+                    check_labels(scores, samples)
             if others := [name for name in given if name not in suited]:
                 kinds = {name: each for name, each in kinds.items() if name not in others}
                 notices.append(f"`{kind}` does not suit {_listed(others)}, so L2 judges there.")
+    if texts:
+        kinds |= dict.fromkeys(texts, _CTC)
+        notices.append(
+            f"Most frames of {_listed(texts)} are blank, which would hide lost characters from "
+            f"`{asked[texts[0]]}`, so the gate is `ctc`, the character error rate."
+        )
+    wanted = set(kinds.values())
     free = {name: array for name, array in first.items() if name not in asked}
-    names = [name for name, kind in kinds.items() if kind == _BOXES]
+    notices += _choose_boxes(kinds, free, reference)
+    unread = [name for name in free if name not in kinds and known.may_hold_text]
+    notices += _choose_ctc(kinds, text_outputs(unread, preview), reference)
+    notices += unused_labels(kinds, wanted, first, preview.samples[0], known.has_label_file)
+    return Choice(kinds, notices)
+
+
+def _choose_boxes(kinds: dict[str, str], free: Arrays, reference: Iterable[Arrays]) -> list[str]:
+    """Changes `kinds`, and returns the notices."""
+    names = _judged_by(_BOXES, kinds)
     if not names and (layout := find_layout(free, only_if_sure=True)):
         names = list(layout.outputs)
-    if names and not holds_objects(dict.fromkeys(names, _BOXES), reference):
-        kinds = {name: kind for name, kind in kinds.items() if kind != _BOXES}
-        notices.append(
+    if names and not _holds_objects(names, reference):
+        for name in names:
+            kinds.pop(name, None)
+        return [
             "The model finds no object in these inputs, so they prove nothing about its boxes, and "
             "the gate falls back to L2. Give pictures with objects in them as --inputs."
-        )
-    elif names and names[0] in free:
-        kinds |= dict.fromkeys(names, _BOXES)
-        notices.append(
-            f"The gate is `boxes`, which matches the objects found: {_listed(names)} "
-            f"{'are' if names[1:] else 'is'} a detector's output. To compare every number, "
-            "add --gate l2."
-        )
-    return Choice(kinds, [*notices, *_unused_labels(kinds, next(iter(samples), Samples()))])
-
-
-def _unused_labels(kinds: Mapping[str, str], samples: Samples) -> list[str]:
-    used, labels = set(kinds.values()), samples.labels or {}
-    if any(":" in kind for kind in used):
+        ]
+    if not names or names[0] not in free:
         return []
-    if OBJECTS in labels and _BOXES not in used:
-        return ["The labels are annotated boxes, which only --gate boxes uses."]
-    if CLASS in labels and not used:
-        return ["The inputs have labels, which L2 does not use. To judge by them, add --gate top1."]
-    return []
+    kinds |= dict.fromkeys(names, _BOXES)
+    return [
+        f"The gate is `boxes`, which matches the objects found: {_listed(names)} "
+        f"{'are' if names[1:] else 'is'} a detector's output. To compare every number, "
+        "add --gate l2."
+    ]
+
+
+def _choose_ctc(kinds: dict[str, str], found: list[str], reference: Iterable[Arrays]) -> list[str]:
+    """Changes `kinds`, and returns the notices."""
+    notices = []
+    if silent := [name for name in _judged_by(_CTC, kinds) if not holds_text(name, reference)]:
+        for name in silent:
+            del kinds[name]
+        notices.append(
+            f"{_listed(silent)} has no text on these inputs, so they prove nothing about what the "
+            "model reads, and the gate falls back to L2. Give --inputs with text or speech in them."
+        )
+    if found:
+        kinds |= dict.fromkeys(found, _CTC)
+        notices.append(
+            f"The gate is `ctc`, the character error rate: the frames of {_listed(found)} are a "
+            "recognizer's. To compare every number, add --gate l2."
+        )
+    return notices
+
+
+def has_something_to_find(kinds: Mapping[str, str], reference: Iterable[Arrays]) -> bool:
+    """Whether these sets have an object for `boxes` to judge, and text for `ctc`."""
+    boxes, texts = _judged_by(_BOXES, kinds), _judged_by(_CTC, kinds)
+    has_text = all(holds_text(name, reference) for name in texts)
+    return has_text and (not boxes or _holds_objects(boxes, reference))
 
 
 def suitable_gate(name: str, outputs: Arrays) -> str | None:
@@ -89,22 +145,21 @@ def suitable_gate(name: str, outputs: Arrays) -> str | None:
     if array.dtype.kind != "f" or array.ndim < 2:
         return None
     is_distribution = np.allclose(array.sum(axis=-1), 1, atol=1e-2) and array.min() >= 0
-    if is_distribution or _is_named(name, _SCORES):
+    if is_distribution or is_named(name, _SCORES):
         return "For class scores, use --gate top1."
     return "For class scores use --gate top1, and for embeddings --gate cosine."
 
 
-def holds_objects(kinds: Mapping[str, str], reference: Iterable[Arrays]) -> bool:
-    """Whether the outputs that `boxes` judges have a confident object in any set."""
+def _holds_objects(names: Sequence[str], reference: Iterable[Arrays]) -> bool:
     for outputs in reference:
-        layout = find_layout({name: outputs[name] for name in kinds if kinds[name] == _BOXES})
+        layout = find_layout({name: outputs[name] for name in names})
         if layout and any(picture.has_objects for picture in layout.decode(outputs)):
             return True
     return False
 
 
-def _is_named(name: str, pattern: str) -> bool:
-    return re.search(pattern, name, re.IGNORECASE) is not None
+def _judged_by(kind: str, kinds: Mapping[str, str]) -> list[str]:
+    return [name for name, each in kinds.items() if each == kind]
 
 
 def _listed(names: Iterable[str]) -> str:

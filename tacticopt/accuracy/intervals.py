@@ -101,14 +101,15 @@ class Tally:
         total, right, lost, gained = self._sums.sum(axis=0).tolist()
         if not total:
             return Scores(1.0, 1.0, 0.0, -1.0, 0.0)
-        reference, difference = right / total, (gained - lost) / total
-        low, high = paired_shares(gained, lost, total)
+        # Inserted characters may outnumber those that were to be read.
+        candidate, reference = max(0.0, right + gained - lost) / total, max(0.0, right) / total
+        difference, gained = (gained - lost) / total, min(gained, total)
+        low, high = paired_shares(gained, min(lost, total - gained), total)
         if self._is_clustered:
             # The decisions of one sample tend to fail together.
             rest = self._sums.sum(axis=0) - self._sums
             differences = (rest[:, 3] - rest[:, 2]) / np.maximum(rest[:, 0], 1)
             reach = jackknife_reach(lambda group: differences[group], self._samples)
             low, high = min(low, difference - reach), max(high, difference + reach)
-        candidate = (right + gained - lost) / total
         low, high = max(low, -reference), min(high, 1 - reference)
-        return Scores(reference, candidate, difference, low, max(high, difference))
+        return Scores(reference, candidate, difference, min(low, difference), max(high, difference))

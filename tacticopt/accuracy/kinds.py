@@ -11,7 +11,7 @@ from tacticopt.core.user_code import Function, import_function, name_of
 
 GatesOption = Function | Iterable[str | Function] | Mapping[str, str | Function]
 _EVERY_OUTPUT = "*"
-_SHARES = ("top1", "top5", "boxes", "iou")
+_SHARES = ("top1", "top5", "boxes", "iou", "ctc")
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ _VANISHING = 80
 
 def masked_places(reference: Array) -> Array:
     """Where the reference is not finite, or holds one of a few values far beyond all others."""
+    if -_THRESHOLDS[0] < reference.min(initial=0) <= reference.max(initial=0) < _THRESHOLDS[0]:
+        return np.zeros((), dtype=bool)
     hidden = ~np.isfinite(reference)
     sizes = np.abs(np.where(hidden, 0, reference))
     largest = float(sizes.max(initial=0))

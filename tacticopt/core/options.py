@@ -104,7 +104,7 @@ OPTIONS: tuple[Option, ...] = (
            "The largest error that passes the gate, like 0.01 or 1%.", "X", 1e-2,
            request_field="tolerance", must_match_for_reuse=False),
     Option("gates", ("--gate",), "assignments", "request",
-           "Judge by top1, top5, boxes, iou, l2, abs, cosine, topk, detections or "
+           "Judge by top1, top5, boxes, iou, ctc, l2, abs, cosine, topk, detections or "
            "module:function. Without OUTPUT=, every output.",
            "[OUTPUT=]KIND", (), request_field="gates", must_match_for_reuse=False),
     Option("knobs", ("--set",), "assignments", "request",

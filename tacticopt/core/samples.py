@@ -19,6 +19,7 @@ INPUT_SIZE = "input size"
 _NAMES = ".names"
 _REPEATED = ".repeated"
 _RESIZED = ".resized"
+_SIZE = ".size"
 
 
 class Samples(NamedTuple):
@@ -28,6 +29,12 @@ class Samples(NamedTuple):
     repeated: int = 0
     # Whether the batch was cut or tiled from another, only to try the engine at another shape.
     is_resized: bool = False
+    # The length of the inputs' first axis, or 0 where it is not known.
+    size: int = 0
+
+    @property
+    def rows(self) -> int:
+        return len(self.names) or self.size
 
     def as_arrays(self) -> Arrays:
         arrays = dict(self.labels or {})
@@ -37,13 +44,16 @@ class Samples(NamedTuple):
             arrays[_REPEATED] = np.array(self.repeated)
         if self.is_resized:
             arrays[_RESIZED] = np.array(True)
+        if self.size:
+            arrays[_SIZE] = np.array(self.size)
         return arrays
 
     @classmethod
     def from_arrays(cls, arrays: Arrays) -> "Samples":
         labels = {name: each for name, each in arrays.items() if not name.startswith(".")}
         names = tuple(arrays[_NAMES].tolist()) if _NAMES in arrays else ()
-        return cls(labels or None, names, int(arrays.get(_REPEATED, 0)), _RESIZED in arrays)
+        repeated, size = (int(arrays.get(key, 0)) for key in (_REPEATED, _SIZE))
+        return cls(labels or None, names, repeated, _RESIZED in arrays, size)
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,9 @@ class Batch(NamedTuple):
 
     @property
     def samples(self) -> Samples:
-        return Samples(self.labels, self.names, self.repeated)
+        first = next(iter(self.inputs.values()), np.zeros(()))
+        size = len(first) if first.ndim > 1 else 0
+        return Samples(self.labels, self.names, self.repeated, size=size)
 
 
 class Dataset(Protocol):

@@ -5,7 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tacticopt.accuracy.choice import choose_gates, holds_objects, suitable_gate
+from tacticopt.accuracy.choice import (
+    Circumstances,
+    choose_gates,
+    has_something_to_find,
+    suitable_gate,
+)
 from tacticopt.accuracy.gate import Gate, without_samples
 from tacticopt.backends.protocol import Plan
 from tacticopt.core.errors import InputError
@@ -52,8 +57,9 @@ class Validator:
         self._reference, self._workers, self._progress = reference, workers, progress
         request, split = source.request, sets.split
         validating = split.without_holding_out().selection
+        known = Circumstances(source.model.inputs, sets.is_synthetic, resolved.has_label_file)
         choice = choose_gates(
-            request.gates, reference.sets.select(validating), sets.samples(validating)
+            request.gates, reference.sets.select(validating), sets.samples(validating), known
         )
         self._kinds, self._choice_notices = choice.kinds, [*sets.notices, *choice.notices]
         self._gate = Gate(
@@ -61,10 +67,8 @@ class Validator:
         )
         self._has_task = bool(self._gate.begin().tasks)
         parts = map(reference.sets.select, (split.selection, split.held_out))
-        lacks_objects = "boxes" in choice.kinds.values() and not all(
-            holds_objects(choice.kinds, part) for part in parts
-        )
-        self._split = split if self._has_task and not lacks_objects else split.without_holding_out()
+        holds_out = self._has_task and all(has_something_to_find(choice.kinds, p) for p in parts)
+        self._split = split if holds_out else split.without_holding_out()
         reference.check_repeatable(self._gate)
         reference.check_interface(self._gate)
         self.notices = [*reference.notices, *self._choice_notices]

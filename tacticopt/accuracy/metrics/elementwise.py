@@ -67,7 +67,7 @@ def comparable(
         raise IncomparableError("has the shape {}, not {}".format(*shapes))
     is_float = expected.dtype.kind == "f"
     masked = masked_places(expected) if is_float else np.zeros((), dtype=bool)
-    if not np.all(np.isfinite(found) | masked):
+    if not (is_finite := np.isfinite(found)).all() and not np.all(is_finite | masked):
         raise IncomparableError(NEW_NAN)
     if masked.any():
         if not keeps_masks(expected, found, masked):

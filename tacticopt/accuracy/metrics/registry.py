@@ -4,6 +4,7 @@ from tacticopt.accuracy.metrics.absolute import AbsoluteError
 from tacticopt.accuracy.metrics.boxes import BoxAgreement
 from tacticopt.accuracy.metrics.classification import TopFive, TopOne
 from tacticopt.accuracy.metrics.cosine import CosineDistance
+from tacticopt.accuracy.metrics.ctc import CharacterErrors
 from tacticopt.accuracy.metrics.detections import MatchedDetections
 from tacticopt.accuracy.metrics.iou import ClassIoU
 from tacticopt.accuracy.metrics.l2 import RelativeL2
@@ -20,4 +21,5 @@ METRICS: dict[str, MetricFactory] = {
     "top5": TopFive,
     "boxes": BoxAgreement,
     "iou": ClassIoU,
+    "ctc": CharacterErrors,
 }
