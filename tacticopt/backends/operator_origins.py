@@ -27,11 +27,12 @@ _TENSORRT_PLUGINS = re.compile(
 )
 _PLUGIN_DOMAIN = re.compile(r"(?i)trt|tensorrt|nvidia")
 
+QUANTIZER_CURE = (
+    "This model was quantized for another runtime ({names}). Give the float model, "
+    "and for 8 bits add --precision fp16,int8 with --inputs."
+)
 _CURES: dict[_Origin, str] = {
-    "quantizer": (
-        "This model was quantized for another runtime ({names}). Give the float model, "
-        "and for 8 bits add --precision fp16,int8 with --inputs."
-    ),
+    "quantizer": QUANTIZER_CURE,
     "optimizer": (
         "ONNX Runtime's optimizer, or an exporter made for ONNX Runtime, wrote {names}. "
         "Give the original model, as it was before that optimizer"
@@ -63,6 +64,17 @@ _CURES: dict[_Origin, str] = {
         "with --plugin, or export the model with standard operators."
     ),
 }
+
+
+def quantized_operators(model: ModelInfo) -> list[str]:
+    """The operators that compute on integers in the place of Q/DQ pairs. TensorRT has none."""
+    own = {
+        name
+        for each in model.custom_operators
+        for domain, _, name in [each.rpartition("::")]
+        if _origin(domain, name) != "quantizer"
+    }
+    return [name for name in model.operators if _QUANTIZED.match(name) and name not in own]
 
 
 def cure_by_origin(model: ModelInfo, refusal: str, on_cpu: bool) -> str | None:

@@ -8,9 +8,11 @@ import onnx.parser
 import pytest
 
 from tacticopt import BackendError, InputError
+from tacticopt.backends.tensorrt import parsing
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.configure import Configurator
 from tacticopt.backends.tensorrt.parsing import parse
+from tacticopt.core.echoes import engine_names
 from tacticopt.core.recipe import Recipe
 from tacticopt.core.request import Request
 from tacticopt.quantization.calibration import Calibrator, Method
@@ -199,6 +201,19 @@ def test_an_input_that_is_also_an_output_gets_its_range_of_shapes(builder, build
     path = save(cases.model([cases.node("Relu", ["x"], "y")], [x], [y, x]), tmp_path)
     sources = (source_of(path, builder, tmp_path, dims=[f"batch=1:2:{n}"]) for n in (4, 8))
     assert len({build(source, precision="fp16") for source in sources}) == 2
+
+
+def test_a_plan_tells_the_names_of_an_input_that_is_an_output(
+    builder, build, tmp_path, monkeypatch
+):
+    state, y = (cases.value(name, [2, 4]) for name in ("state", "y"))
+    path = save(cases.model([cases.node("Relu", ["state"], "y")], [state], [y, state]), tmp_path)
+    source, plan = source_of(path, builder, tmp_path), tmp_path / "model.engine"
+    assert b"__state" not in build(source, precision="fp16")
+    assert engine_names(source.model, plan) == {"state": ("state", "state__passthrough")}
+    monkeypatch.setattr(parsing, "echoed", lambda model: [])
+    build(source, precision="fp16")
+    assert engine_names(source.model, plan) == {"state": ("__state", "state")}
 
 
 @pytest.mark.parametrize("knobs", [{}, {"quantize_attention": True, "weight_scales": "tensor"}])

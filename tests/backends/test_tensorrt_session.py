@@ -8,6 +8,7 @@ import pytest
 
 from tacticopt import BackendError, InputError
 from tacticopt.backends.protocol import Plan
+from tacticopt.backends.tensorrt import parsing
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.backends.tensorrt.runtime import TensorRTRuntime
@@ -59,7 +60,26 @@ def test_outputs_keep_the_models_names_types_and_values(runtime, built, name):
     assert runtime.driver.graph_launches == (2 if has_fixed_shapes else 0)
 
 
-def test_an_input_that_is_also_an_output_keeps_its_name(runtime, tmp_path):
+@pytest.mark.parametrize("is_of_an_earlier_release", [False, True])
+def test_an_input_that_is_also_an_output_keeps_its_name(
+    runtime, tmp_path, monkeypatch, is_of_an_earlier_release
+):
+    x, y = (cases.value(name, [2, 4]) for name in "xy")
+    path = save(cases.model([cases.node("Relu", ["x"], "y")], [x], [y, x]), tmp_path)
+    builder = TensorRTBuilder(runtime.library, runtime.driver)
+    source = source_of(path, builder, tmp_path)
+    if is_of_an_earlier_release:
+        monkeypatch.setattr(parsing, "echoed", lambda model: [])
+    builder.build(source, settings := {"precision": "tf32"}, tmp_path)
+    plan = Plan(tmp_path / "model.engine", None, settings, source.model.outputs)
+    inputs = make_inputs(source.model.inputs, source.request.shapes)[0]
+    with closing(runtime.open(plan)) as session:
+        assert_right(source, inputs, session.run(inputs))
+        names = ["__x", "y", "x"] if is_of_an_earlier_release else ["x", "y", "x__passthrough"]
+        assert list(runtime.library.trt.engines[-1].specs) == names
+
+
+def test_an_input_that_is_also_an_output_keeps_its_range(runtime, tmp_path):
     x, y = (cases.value(name, ["batch", 4]) for name in "xy")
     path = save(cases.model([cases.node("Relu", ["x"], "y")], [x], [y, x]), tmp_path)
     builder = TensorRTBuilder(runtime.library, runtime.driver)

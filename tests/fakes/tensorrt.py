@@ -131,7 +131,8 @@ class Builder:
         plan = {
             "flags": sorted(flags),
             "has_host_code": has_runtime or hasattr(config.fake, "plugins_to_serialize"),
-            "formats": {name: each.allowed_formats.bit_length() - 1 for name, each in ends},
+            "formats": {each.name: each.allowed_formats.bit_length() - 1 for _, each in ends},
+            "renamed": [[name.removeprefix("__"), e.name] for name, e in ends if name != e.name],
             "path": str(path),
             "model": model.SerializeToString().hex(),
             "info": to_json(read_model(path)),
@@ -190,7 +191,9 @@ class INetworkDefinition:
     def get_input(self, index):
         spec = self.inputs[index]
         shape = tuple(size if isinstance(size, int) else -1 for size in spec.dims)
-        return self._end(spec.name, shape=shape, is_shape_tensor=spec.holds_shape)
+        # The real parser renames an input that is also an output.
+        prefix = "__" if any(spec.name == each.name for each in self.outputs) else ""
+        return self._end(prefix + spec.name, shape=shape, is_shape_tensor=spec.holds_shape)
 
     def get_output(self, index):
         return self._end(self.outputs[index].name)
@@ -362,13 +365,14 @@ class ICudaEngine:
         self.plan = plan
         self.model = from_json(ModelInfo, plan["info"])
         self.session = onnxruntime.InferenceSession(bytes.fromhex(plan["model"]))
-        # The real parser renames an input that is also an output.
-        outputs = {spec.name for spec in self.model.outputs}
-        self.echoed = {f"__{s.name}": s.name for s in self.model.inputs if s.name in outputs}
-        own = {name: renamed for renamed, name in self.echoed.items()}
+        # An input that is also an output has the parser's name, unless the output was renamed.
+        moved = {name: new for name, new in plan["renamed"] if name != new}
+        kept = {spec.name for spec in self.model.outputs} - moved.keys()
+        own = {spec.name: f"__{spec.name}" for spec in self.model.inputs if spec.name in kept}
+        self.echoed = {new: name for name, new in own.items()}
         inputs = tuple(replace(s, name=own.get(s.name, s.name)) for s in self.model.inputs)
-        self.model = replace(self.model, inputs=inputs)
-        plan["profiles"] = [{own.get(n, n): r for n, r in p.items()} for p in plan["profiles"]]
+        outputs = tuple(replace(s, name=moved.get(s.name, s.name)) for s in self.model.outputs)
+        self.model = replace(self.model, inputs=inputs, outputs=outputs)
         self.num_optimization_profiles = max(1, len(plan["profiles"]))
         self.device_memory_size = self.device_memory_size_v2 = 1 << 20
         self.specs = {spec.name: spec for spec in (*self.model.inputs, *self.model.outputs)}

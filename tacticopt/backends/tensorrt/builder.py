@@ -17,7 +17,11 @@ from tacticopt.backends.tensorrt.library import Library, deprecations_accepted
 from tacticopt.backends.tensorrt.loaded import LoadedEngine
 from tacticopt.backends.tensorrt.network_typing import is_strong, must_be_strong
 from tacticopt.backends.tensorrt.offers import make_offer, precision_knob
-from tacticopt.backends.tensorrt.operators import check_kernels, cure_for_unparsed
+from tacticopt.backends.tensorrt.operators import (
+    check_kernels,
+    check_quantization,
+    cure_for_unparsed,
+)
 from tacticopt.backends.tensorrt.parsing import optimization_profile, parse, parse_with_parser
 from tacticopt.backends.tensorrt.refit import refit_from_file, refit_from_network, refits_from_files
 from tacticopt.backends.tensorrt.routes import read_routes
@@ -64,6 +68,7 @@ class TensorRTBuilder:
                 is_typed = must_be_strong(self._library, source.model, source.request)
                 network = parse(self._library, builder, path, source, is_typed)
             except BackendError as error:
+                check_quantization(source)
                 raise InputError(
                     error.cause, cure_for_unparsed(source.model, error.cause)
                 ) from error

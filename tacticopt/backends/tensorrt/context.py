@@ -6,7 +6,8 @@ Everything here is used inside `with driver.activate():`.
 from typing import Any
 
 from tacticopt.backends.tensorrt.buffers import Buffer, output_allocator
-from tacticopt.backends.tensorrt.library import ECHOED_PREFIX, Library
+from tacticopt.backends.tensorrt.library import Library
+from tacticopt.core.echoes import ECHO_SUFFIX, ECHOED_PREFIX
 from tacticopt.core.formats import FORMATS
 from tacticopt.core.tensors import Shape
 from tacticopt.gpu.driver import Driver, Graph, Stream
@@ -43,7 +44,8 @@ class ExecutionContext:
             is_input = engine.get_tensor_mode(name) == library.trt.TensorIOMode.INPUT
             (self.inputs if is_input else self.outputs).append(self._buffer(driver, name))
         echoed = {ECHOED_PREFIX + buffer.name: buffer.name for buffer in self.outputs}
-        for buffer in self.inputs:
+        echoed |= {buffer.name + ECHO_SUFFIX: buffer.name for buffer in self.inputs}
+        for buffer in (*self.inputs, *self.outputs):
             buffer.name = echoed.get(buffer.name, buffer.name)
         self._shape_inputs = [each for each in self.inputs if each.on_host]
         self._can_capture = True

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tacticopt.backends.tensorrt.library import Library
+from tacticopt.core.echoes import ECHO_SUFFIX
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.features import AMPERE_PLUS, Features, preview_key
 
@@ -124,7 +125,7 @@ def preview_features(library: Library) -> dict[str, Any]:
 def set_formats(trt: Any, network: Any, features: Features) -> None:
     def restrict(tensors: Iterable[Any], formats: dict[str, str]) -> None:
         for tensor in tensors:
-            if word := formats.get(tensor.name):
+            if word := formats.get(tensor.name.removesuffix(ECHO_SUFFIX)):
                 tensor.allowed_formats = 1 << int(getattr(trt.TensorFormat, word.upper()))
 
     if features.input_formats:

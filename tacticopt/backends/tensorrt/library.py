@@ -41,9 +41,6 @@ _DTYPES = {
     "UINT8": "uint8",
     "BOOL": "bool",
 }
-# An engine's tensors need distinct names, so the parser puts this before an input that is also an
-# output.
-ECHOED_PREFIX = "__"
 LIBRARY_SOURCES = ("CUBLAS", "CUBLAS_LT", "CUDNN")
 
 

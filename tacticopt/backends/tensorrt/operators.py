@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tacticopt.backends.operator_origins import cure_by_origin
+from tacticopt.backends.operator_origins import QUANTIZER_CURE, cure_by_origin, quantized_operators
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.core.errors import InputError
 from tacticopt.core.source import Source
@@ -17,6 +17,25 @@ def cure_for_unparsed(model: ModelInfo, refusal: str = "") -> str:
         "If that is a custom operator, give its library with --plugin. Otherwise "
         "export the model without it, or use a TensorRT that has it."
     )
+
+
+def check_quantization(source: Source) -> None:
+    """Refuse a model that was quantized in a form that TensorRT does not read."""
+    from tacticopt.model.foreign_quantization import unreadable_forms
+
+    model = source.model
+    forms = [
+        *quantized_operators(model),
+        *(unreadable_forms(source.path) if model.quantized else ()),
+    ]
+    if forms:
+        raise InputError(
+            f"TensorRT reads only Q/DQ pairs that are signed and symmetric, with float biases, "
+            f"and {model.file_name} has others.",
+            QUANTIZER_CURE.format(names=", ".join(forms[:4]))
+            + " Or quantize it again with ONNX Runtime's quantize_static, in the QDQ format and "
+            "QInt8, with the extra options ActivationSymmetric=True and QuantizeBias=False.",
+        )
 
 
 def check_kernels(library: Library, builder: Any, source: Source) -> None:

@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from tacticopt.backends.tensorrt.library import ECHOED_PREFIX, Library
+from tacticopt.backends.tensorrt.library import Library
 from tacticopt.backends.tensorrt.operators import SIZED_BY_DATA
+from tacticopt.core.echoes import ECHO_SUFFIX, ECHOED_PREFIX, echoed
 from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.profiles import Profile
 from tacticopt.core.source import Source
-from tacticopt.core.tensors import accepted_range
+from tacticopt.core.tensors import ModelInfo, accepted_range
 
 
 def parse(
@@ -36,6 +37,7 @@ def parse_with_parser(
         # The parser takes a declared 0 for a fixed size, and the copy below leaves it open.
         inputs = map(network.get_input, range(network.num_inputs))
         if not any(0 in tuple(tensor.shape) for tensor in inputs):
+            _restore_input_names(network, source.model)
             return network, parser
     # TensorRT 8 cannot read local functions, and no version reads an opset below 7.
     from tacticopt.model.compatibility import make_compatible
@@ -44,6 +46,7 @@ def parse_with_parser(
     network, parser = start()
     if parser.parse(data, str(folder / path.name)):
         library.forget_complaints()
+        _restore_input_names(network, source.model)
         return network, parser
     if not parser.num_errors:
         raise library.failure("cannot parse the model")
@@ -53,13 +56,21 @@ def parse_with_parser(
     )
 
 
+def _restore_input_names(network: Any, model: ModelInfo) -> None:
+    """The parser renames an input that is also an output. Here the output gives way instead."""
+    for name in echoed(model):
+        inputs = map(network.get_input, range(network.num_inputs))
+        outputs = map(network.get_output, range(network.num_outputs))
+        if renamed := next((t for t in inputs if t.name == ECHOED_PREFIX + name), None):
+            next(tensor for tensor in outputs if tensor.name == name).name = name + ECHO_SUFFIX
+            renamed.name = name
+
+
 def optimization_profile(builder: Any, network: Any, source: Source, ranges: Profile) -> Any:
     # TensorRT 8 cannot size a data-dependent tensor without a profile, even of fixed shapes.
     needs_profile = ranges or not SIZED_BY_DATA.isdisjoint(source.model.operators)
     profile = builder.create_optimization_profile() if needs_profile else None
-    # The parser gives an input that is also an output another name.
-    specs = {f"{ECHOED_PREFIX}{spec.name}": spec for spec in source.model.inputs}
-    specs |= {spec.name: spec for spec in source.model.inputs}
+    specs = {spec.name: spec for spec in source.model.inputs}
     for index in range(network.num_inputs):
         tensor = network.get_input(index)
         spec = specs.get(tensor.name)
