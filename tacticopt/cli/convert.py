@@ -35,12 +35,17 @@ from tacticopt.core.options import keywords_in
     "--inputs",
     metavar="PATH",
     type=click.Path(),
-    help="Real inputs, as for a search. They calibrate int8 and fp8.",
+    help="Real inputs, as for a search. The graph is made accurate on them.",
 )
 @click.option(
     "--set", "knobs", metavar="KNOB=on|off", multiple=True, help="Turn a graph rewrite on or off."
 )
-@flags_for("preprocess", "input_types", "output_types", "plugins")
+@click.option(
+    "--tolerance",
+    metavar="X",
+    help="The largest simulated error.  [default: 0.01; 0.1 for 8 bits with no --gate]",
+)
+@flags_for("gates", "labels", "preprocess", "input_types", "output_types", "plugins")
 @click.option("--force", is_flag=True, help="Replace an existing file.")
 @verbose_option
 @json_option
@@ -49,7 +54,7 @@ def convert(
 ) -> None:
     """Write the graph that a search of MODEL builds first at one precision. This needs no GPU.
 
-    The graph has every exact rewrite that suits the model. Its accuracy and speed are not measured.
+    The graph has every exact rewrite that suits the model. Its accuracy is simulated.
 
     \b
     Examples:
@@ -61,9 +66,8 @@ def convert(
     from tacticopt.core.files import existing_file
     from tacticopt.core.serial import to_json
     from tacticopt.tuning import convert as converting
-    from tacticopt.tuning.request import Options
 
-    path, asked = existing_file(model, "model"), Options.from_keywords(given(options))
+    path, asked = existing_file(model, "model"), given(options)
     with progress_on_stderr() as progress:
         result = converting.convert(path, output, backend, asked, force, progress)
     if as_json:

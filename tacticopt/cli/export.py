@@ -1,5 +1,7 @@
 """`tacticopt export`."""
 
+import os
+import tempfile
 from pathlib import Path
 
 import click
@@ -29,6 +31,11 @@ from tacticopt.cli.output import notify, print_json
 )
 @click.option("--name", help="The model's name in Triton.  [default: the entry's]")
 @click.option("--force", is_flag=True, help="Replace an existing engine, cache, archive or graph.")
+@click.option(
+    "--with-inputs",
+    is_flag=True,
+    help="Ship real inputs, in an archive or as Triton's warm-up.  [default: made-up ones]",
+)
 @model_option
 @store_option
 @machine_options
@@ -39,6 +46,7 @@ def export(
     form: str | None,
     name: str | None,
     force: bool,
+    with_inputs: bool,
     model: str | None,
     store: str | None,
     backend: str,
@@ -57,16 +65,20 @@ def export(
     """
     from tacticopt.backends.choice import BackendChoice
     from tacticopt.cli.entries import entries_of_backend, entry_to_read, names_asked_for
+    from tacticopt.core.echoes import echo_notice, echoed, engine_names, graph_notices
     from tacticopt.core.errors import InputError
+    from tacticopt.core.originals import check_same_kind
     from tacticopt.core.serial import to_json
     from tacticopt.core.text import printable
     from tacticopt.deploy.plain import ENGINE_SUFFIXES, export_plain
     from tacticopt.deploy.triton import export_triton, servable
-    from tacticopt.store.archive import write_archive
+    from tacticopt.store.archive import as_stored, is_archive, write_archive
     from tacticopt.store.exports import exporting_to, note_export
     from tacticopt.store.keys import label
     from tacticopt.store.names import check_name
+    from tacticopt.store.originals import originals_of
     from tacticopt.store.store import Store
+    from tacticopt.tuning.sharing import Sharing
 
     opened = Store(store)
     form = form or ("archive" if output.suffix.lower() == ".zip" else "plain")
@@ -77,10 +89,16 @@ def export(
     )
     if file := next((p for p in (output, *output.parents)[is_one_file:] if p.is_file()), None):
         raise InputError(f"{file} is a file, where a folder is needed.", "Change --output.")
-    if model and form != "onnx":
+    if model and form == "plain":
+        raise InputError("Plain files need no model.", "Add --format onnx, or drop --model.")
+    if with_inputs and form in ("plain", "onnx"):
         raise InputError(
-            "Only a graph is made from the model.", "Add --format onnx, or drop --model."
+            "Only an archive and Triton's warm-up hold inputs.",
+            "Give --format archive or --format triton, or drop --with-inputs.",
         )
+    choice = BackendChoice(backend, device, cuda)
+    # A reference may be the model's path, and the model may have moved there.
+    given_models = [Path(each) for each in (*references, model) if each and os.path.isfile(each)]  # noqa: PTH113
     details: dict[str, object] = {}
     if form == "onnx":
         if len(references) > 1:
@@ -89,18 +107,23 @@ def export(
         from tacticopt.cli.views.graphs import explain_export
         from tacticopt.tuning.winner_graph import export_graph, find_model
 
-        entries = [entry_to_read(opened, references[0], BackendChoice(backend, device, cuda))]
+        entries = [entry_to_read(opened, references[0], choice)]
         found = find_model(entries[0], model, references[0])
         with exporting_to(opened, output.parent):
             graph = export_graph(entries[0], found, output, force)
         explain_export(graph)
+        for notice in graph_notices(echoed(entries[0].record.model)) if graph.build else ():
+            notify(notice)
         files, details = graph.files, to_json(graph)
     elif form == "plain":
         if len(references) > 1:
             raise InputError("Plain files hold one entry.", "Export each, or write a .zip.")
-        entries = [entry_to_read(opened, references[0], BackendChoice(backend, device, cuda))]
+        entries = [entry_to_read(opened, references[0], choice)]
         with exporting_to(opened, output.parent if is_one_file and not output.is_dir() else output):
-            files, exported = export_plain(entries[0], output, force), entries
+            files, exported = export_plain(entries[0], output, force, given_models), entries
+        if entries[0].record.target.backend != "cpu":
+            for own, pair in engine_names(entries[0].record.model, entries[0].engine).items():
+                notify(echo_notice(own, *pair))
         is_misnamed = output in files and output.suffix.lower() != ".onnx"
         if entries[0].record.target.backend == "cpu" and is_misnamed:
             notify(f"Despite its name, {output} is an ONNX model that was tuned for the processor.")
@@ -113,21 +136,28 @@ def export(
         check_name(name)
         if len({entry.record.model.file_name for entry in entries}) > 1 < len(references):
             raise InputError("These are entries of different models.", "Export one at a time.")
-        with exporting_to(opened, output / name):
-            files = export_triton(entries, output, name, notify)
+        with exporting_to(opened, output / name), tempfile.TemporaryDirectory() as scratch:
+            made_up = Sharing(choice, model, Path(scratch), notify).warm_up_sets
+            examples_of = (lambda entry: entry.checked_sets()[0]) if with_inputs else made_up
+            files = export_triton(entries, output, name, notify, examples_of)
     else:
         entries = entries_of_backend(opened, references, backend)
+        originals_of(entries, given_models).check(output)
         if output.is_dir() or (output.exists() and not force):
             raise InputError(f"{output} exists.", "Add --force to replace a file.")
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with exporting_to(opened, output.parent):
-            write_archive(entries, names_asked_for(opened, references), output)
+        if not is_archive(output):
+            check_same_kind(output, (".zip",))
+        with exporting_to(opened, output.parent), tempfile.TemporaryDirectory() as scratch:
+            shared = Sharing(choice, model, Path(scratch), notify).contents
+            names = names_asked_for(opened, references)
+            write_archive(entries, names, output, as_stored if with_inputs else shared)
         files = [output]
     if form in ("plain", "triton"):
         names = names_asked_for(opened, references)
         copies = [(each, entry) for entry in exported for each in names.get(entry.folder, [])]
         again = ["--format", form, "--output", str(output.absolute())]
         again += [] if backend == "auto" else ["--backend", backend]
+        again += ["--with-inputs"] * with_inputs
         if form == "triton":
             note_export(opened, output / str(name), [*again, "--name", str(name)], copies, True)
         else:

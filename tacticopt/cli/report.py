@@ -22,7 +22,7 @@ _LIBRARIES = ("jinja2", "matplotlib")
     type=click.Path(path_type=Path),
     help="The file to write.  [default: NAME-report.html, or nightly-report.html]",
 )
-@click.option("--force", is_flag=True, help="Replace FILE even if it is not a report.")
+@click.option("--force", is_flag=True, help="Replace an HTML file that is not a report.")
 @store_option
 @machine_options
 @json_option
@@ -61,7 +61,7 @@ def report(
     else:
         kind, stem, subjects = "night", "nightly", [r.subject for r in subject.rows if r.subject]
     path = (output or Path(f"{stem}-report.html")).absolute()
-    check_destination(path, force)
+    check_destination(path, force, [subject.entry for subject in subjects])
     _require_libraries()
     from tacticopt.report.html.page import render
 

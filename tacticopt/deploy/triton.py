@@ -3,7 +3,8 @@
 import hashlib
 import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from tacticopt.backends.stored import needed_plugins
@@ -11,27 +12,40 @@ from tacticopt.core.drafts import draft_in
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import write_atomically
 from tacticopt.core.serving import ServingPlan
-from tacticopt.deploy.triton_config import TritonConfig
+from tacticopt.core.tensors import Arrays
+from tacticopt.deploy.pbtxt import Message, parse
+from tacticopt.deploy.triton_config import TritonConfig, warmup_file_name
+from tacticopt.deploy.triton_conflicts import Conflicts
 from tacticopt.store.entry import Entry
+from tacticopt.store.originals import originals_of
 from tacticopt.store.plans import read_plan
 
 _CONFIG_FILE = "config.pbtxt"
 _PROPOSED_FILE = "config.proposed.pbtxt"
 _WARMUP_FOLDER = "warmup"
-_COMMENT = re.compile(r"(?m)#.*$")
-_FILE = r'"([\w][\w.-]*)"'
+_PLAIN_NAME = re.compile(r"\w[\w .+-]*")
+_START_AFRESH = "or move it away so that a new one is written."
 
 
 def export_triton(
-    entries: Sequence[Entry], repository: Path, name: str, notify: Callable[[str], None]
+    entries: Sequence[Entry],
+    repository: Path,
+    name: str,
+    notify: Callable[[str], None],
+    examples_of: Callable[[Entry], Sequence[Arrays]] = Entry.made_up_inputs,
 ) -> list[Path]:
-    """Add a model version. A user's config is kept, and the engines take its file names."""
+    """Add a model version. A user's config is kept, and the engines take its file names.
+
+    `examples_of` gives the input sets from which the warm-up takes its integers.
+    """
     entries = servable(entries, notify)
     folder = repository / name
     existing = folder / _CONFIG_FILE
     old = existing.read_text(encoding="utf-8", errors="replace") if existing.exists() else None
     capabilities = [entry.record.target.compute_capability or "" for entry in entries]
-    plans = _file_names(capabilities, old)
+    with _reading(existing):
+        theirs = None if old is None else parse(old)
+    plans = _file_names(capabilities, theirs)
     for entry in entries:
         entry.verify_engine()
     serving_plan = _common_plan(entries, notify)
@@ -44,8 +58,18 @@ def export_triton(
             "Export each entry's folder to a repository of its own, or search with --set to make "
             "them alike.",
         )
-    config = _signed(configs[0].text)
     is_users = old is not None and old != _signed(old.partition("\n")[2])
+    if theirs and is_users:
+        _check_serves(existing, theirs, configs)
+    examples = examples_of(entries[0]) if configs[0].needs_examples else []
+    text, warmup_files = configs[0].with_warmup(examples)
+    config = _signed(text)
+    contents = {folder / _WARMUP_FOLDER / file: data for file, data in warmup_files.items()}
+    if old != config:
+        contents[folder / _PROPOSED_FILE if is_users else existing] = config.encode()
+    originals = originals_of(entries)
+    for path in contents:
+        originals.check(path)
 
     folder.mkdir(parents=True, exist_ok=True)
     draft = draft_in(folder)
@@ -56,11 +80,6 @@ def export_triton(
                 own = plan if file == entry.record.engine_file else file
                 shutil.copyfile(entry.folder / file, draft / own)
         # The config first: Triton may be polling, and loads a version as soon as it sees one.
-        contents = {
-            folder / _WARMUP_FOLDER / n: data for n, data in configs[0].warmup_files.items()
-        }
-        if old != config:
-            contents[folder / _PROPOSED_FILE if is_users else existing] = config.encode()
         for path, data in contents.items():
             path.parent.mkdir(exist_ok=True)
             write_atomically(path, data)
@@ -68,11 +87,15 @@ def export_triton(
         version = draft.rename(folder / str(max(numbers, default=0) + 1))
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+    _remove_unread_warmups(folder / _WARMUP_FOLDER, config + (old or "") * is_users)
+    if configs[0].needs_examples and not examples:
+        notify(
+            "The configuration has no warm-up, as no made-up inputs are known to run. "
+            "To warm up on real inputs, add --with-inputs."
+        )
     if is_users:
         settings = "the serving plan's settings" if serving_plan else "the settings as timed"
         notify(f"{existing} is left as it is. {_PROPOSED_FILE} has {settings}.")
-        for conflict in _conflicts(old or "", config):
-            notify(f"Triton will not load version {version.name} until it is mended: {conflict}")
     elif old not in (None, config):
         notify(f"{existing} is replaced, as it was an earlier export's and had no edits.")
     for notice in dict.fromkeys(notice for each in configs for notice in each.notices()):
@@ -88,25 +111,32 @@ def _signed(config: str) -> str:
     return f"# tacticopt export replaces this file, unless it is edited. {checksum}\n{config}"
 
 
-def _conflicts(theirs: str, ours: str) -> list[str]:
-    """Where a user's config gives one of the engine's tensors another type."""
-    declared, needed = _data_types(theirs), _data_types(ours)
-    return [
-        f"{_CONFIG_FILE} declares {name} as {declared[name]}, and the engine has {data_type}."
-        for name, data_type in needed.items()
-        if declared.get(name, data_type) != data_type
-    ]
+@contextmanager
+def _reading(config: Path) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise InputError(
+            f"{config} cannot be read: {error}.", f"Mend it, {_START_AFRESH}"
+        ) from error
 
 
-def _data_types(config: str) -> dict[str, str]:
-    """Each input's and output's type, by its quoted name."""
-    fields = re.split(r"[{}]", _COMMENT.sub("", config))
-    return {
-        name[1]: data_type[0]
-        for each in fields
-        if (name := re.search(r'\bname\s*:\s*("[^"]*")', each))
-        and (data_type := re.search(r"\bTYPE_\w+", each))
-    }
+def _check_serves(path: Path, theirs: Message, configs: Sequence[TritonConfig]) -> None:
+    warmups = path.with_name(_WARMUP_FOLDER)
+    with _reading(path):
+        found = dict.fromkeys(c for ours in configs for c in Conflicts(theirs, ours, warmups))
+    if found:
+        raise InputError(
+            "\n  ".join([f"{path} has your edits, and cannot serve this engine:", *found]),
+            f"Mend it, {_START_AFRESH} An export to an empty folder shows one that fits.",
+        )
+
+
+def _remove_unread_warmups(folder: Path, configs: str) -> None:
+    """An earlier export's files, each named by its content, may hold real inputs."""
+    for file in folder.glob("*.bin"):
+        if file.name not in configs and file.name == warmup_file_name(file.read_bytes()):
+            file.unlink()
 
 
 def _common_plan(entries: Sequence[Entry], notify: Callable[[str], None]) -> ServingPlan | None:
@@ -145,7 +175,7 @@ def _server_of(entry: Entry) -> tuple[str, ...]:
     return target.backend, target.version, target.os, target.architecture, entry.record.model.sha256
 
 
-def _file_names(capabilities: Sequence[str], config: str | None) -> dict[str, str]:
+def _file_names(capabilities: Sequence[str], config: Message | None) -> dict[str, str]:
     """The plan's file name for each compute capability.
 
     The CPU's capability is the empty string.
@@ -155,15 +185,21 @@ def _file_names(capabilities: Sequence[str], config: str | None) -> dict[str, st
         return {
             c: f"model-sm{re.sub(r'[^0-9]', '', c)}.plan" if c else default for c in capabilities
         }
-    text = _COMMENT.sub("", config)
-    mapped = dict(re.findall(rf'key\s*:\s*"(\d+\.\d+)"[\s,;]*value\s*:\s*{_FILE}', text))
-    default = next(iter(re.findall(rf"default_model_filename\s*:\s*{_FILE}", text)), default)
+    mapped = {
+        each.text("key"): each.text("value") for each in config.messages("cc_model_filenames")
+    }
+    default = config.text("default_model_filename") or default
     plans = {capability: mapped.get(capability, default) for capability in capabilities}
+    if odd := [file for file in plans.values() if not _PLAIN_NAME.fullmatch(file)]:
+        raise InputError(
+            f"The existing {_CONFIG_FILE} names the file {odd[0]!r}, which is no plain name.",
+            f"Mend it, {_START_AFRESH}",
+        )
     # Triton serves the newest version, and would fail on a GPU that it has no plan for.
     if not mapped.keys() <= plans.keys() or len(set(plans.values())) < len(plans):
         raise InputError(
             f"The existing {_CONFIG_FILE} has plans for {', '.join(mapped) or 'one kind of GPU'}, "
             f"and the entries are for {', '.join(capabilities) or 'the processor'}.",
-            "Mend its cc_model_filenames, or move it away so that a new one is written.",
+            f"Mend its cc_model_filenames, {_START_AFRESH}",
         )
     return plans

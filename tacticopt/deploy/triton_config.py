@@ -1,19 +1,21 @@
 """Generates the `config.pbtxt` under which Triton runs an engine as it was timed and planned."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from tacticopt.core.batching import loses_graph, max_batch_size
 from tacticopt.core.commands import spell_point
+from tacticopt.core.echoes import echo_notice, engine_names
 from tacticopt.core.errors import CorruptEntryError, InputError
 from tacticopt.core.features import is_python_plugin
 from tacticopt.core.interface import in_engine_layout
 from tacticopt.core.knobs import CUDA_GRAPH
 from tacticopt.core.profiles import built_profiles, choose_profile, tritons_profile
 from tacticopt.core.serving import ServingPlan
-from tacticopt.core.tensors import Array, Arrays, Shape, TensorSpec, accepted_range
+from tacticopt.core.tensors import Array, Arrays, Shape, ShapeRange, TensorSpec, accepted_range
 from tacticopt.store.entry import Entry
 
 _FIRST_WITH_INT64 = 10
@@ -22,13 +24,55 @@ _FIRST_WITH_INT64 = 10
 Point = dict[str, Shape]
 
 
+@dataclass(frozen=True)
+class Port:
+    """An engine's input or output, as Triton sees it."""
+
+    # The engine's name for it, which is the model's unless an input is also an output.
+    name: str
+    spec: TensorSpec
+    dtype: str
+    # With the batch axis, and -1 for a size that varies.
+    dims: Shape
+    # The shapes that an input takes, or that an output has if the inputs have only one.
+    accepted: ShapeRange | None
+    # For an input that holds a shape: the range of its values.
+    values: ShapeRange | None
+    is_gpu: bool
+    is_non_linear: bool
+
+    @property
+    def data_type(self) -> str:
+        return f"TYPE_{self.dtype.upper().replace('FLOAT', 'FP')}"
+
+    @property
+    def is_shape(self) -> bool:
+        return self.spec.holds_shape and self.is_gpu
+
+    def is_open(self, axis: int) -> bool:
+        """ONNX Runtime's model keeps an axis open that was tuned at one size."""
+        declared = self.spec.dims[axis : axis + 1]
+        return self.dims[axis] == -1 or not (
+            self.is_gpu or isinstance(next(iter(declared), None), int)
+        )
+
+    def takes(self, axis: int, size: int) -> bool:
+        if self.accepted:
+            return self.accepted.min[axis] <= size <= self.accepted.max[axis]
+        return self.dims[axis] in (-1, size)
+
+
 class TritonConfig:
     def __init__(
-        self, entry: Entry, name: str, files: Mapping[str, str], plan: ServingPlan | None
+        self,
+        entry: Entry,
+        name: str,
+        files: Mapping[str, str],
+        plan: ServingPlan | None,
     ) -> None:
         """`files` maps each compute capability to its engine's file."""
         self._record = record = entry.record
-        self._plan = plan
+        self.name, self._plan = name, plan
         if record.request.features.strip_weights or any(map(is_python_plugin, record.plugins)):
             raise InputError(
                 "Triton's TensorRT back end can neither refit a stripped engine nor import a "
@@ -46,30 +90,48 @@ class TritonConfig:
                 "Run `tacticopt plan` on the entry again.",
             )
         inputs, outputs = entry.checked_sets()
-        self._example = inputs[0]
-        self._engine_batch = limit = max_batch_size(record, inputs, outputs)
+        self.engine_batch = limit = max_batch_size(record, inputs, outputs)
         self._max_batch = min(limit, plan.max_batch) if plan else limit
         self._points = self._expected_points()
-        # The files that the warm-up reads, by name.
-        self.warmup_files: dict[str, bytes] = {}
+        self._echoes = engine_names(record.model, entry.engine) if self._is_gpu else {}
+        self.inputs = [self._port(spec, inputs, is_input=True) for spec in self._inputs]
+        self.outputs = [self._port(spec, outputs, is_input=False) for spec in self._outputs]
+        self.platform = "tensorrt_plan" if self._is_gpu else "onnxruntime_onnx"
+        self.profiles = built_profiles(record) if self._is_gpu else []
         lines = [
             f"name: {_quoted(name)}",
-            f'platform: "{"tensorrt_plan" if self._is_gpu else "onnxruntime_onnx"}"',
+            f'platform: "{self.platform}"',
             f"max_batch_size: {self._max_batch}",
-            *(f"input {{ {self._tensor(spec, inputs[0])} }}" for spec in self._inputs),
-            *(f"output {{ {self._tensor(spec, outputs[0])} }}" for spec in self._outputs),
+            *(f"input {{ {self._tensor(port)} }}" for port in self.inputs),
+            *(f"output {{ {self._tensor(port)} }}" for port in self.outputs),
             *(self._for_tensorrt(files) if self._is_gpu else self._for_onnx_runtime(files)),
         ]
         if plan and self._max_batch:
             delay = f"max_queue_delay_microseconds: {round(1000 * plan.queue_delay_ms)}"
             lines.append(f"dynamic_batching {{ preferred_batch_size: {self._max_batch} {delay} }}")
-        # All but the warm-up, whose values come from the inputs that an entry was checked on.
+        # All but the warm-up.
         self.settings = "\n".join(lines)
-        self.text = "\n".join([*lines, *self._warmups(), ""])
+
+    @property
+    def needs_examples(self) -> bool:
+        """Zeros may be no valid id, length or mask, and a failed warm-up fails the model's load."""
+        return any(map(_needs_example, self._inputs))
+
+    def with_warmup(self, examples: Sequence[Arrays]) -> tuple[str, dict[str, bytes]]:
+        """The whole text, and the files that its warm-up reads, by name."""
+        lines, files = [self.settings], dict[str, bytes]()
+        points = self._points if examples or not self.needs_examples else []
+        for number, point in enumerate(points, 1):
+            batch = _batch_of(point) if self._max_batch else 1
+            example = self._example_for(point, examples)
+            inputs = " ".join(self._warmup_input(p, point, example, files) for p in self.inputs)
+            lines.append(f'model_warmup {{ name: "shapes {number}" batch_size: {batch} {inputs} }}')
+        return "\n".join([*lines, ""]), files
 
     def notices(self) -> Iterator[str]:
         """Where Triton will not run the engine as it was timed."""
         record, features = self._record, self._request.features
+        yield from (echo_notice(name, *own) for name, own in self._echoes.items())
         if features.has_host_code:
             yield (
                 "The plan carries code of its own, so start Triton with "
@@ -84,7 +146,7 @@ class TritonConfig:
                 f"gain{f' of {gain:.2f}x' if gain else ''} is lost. It keeps the graph if every "
                 "input and output leads with a batch dimension whose range starts at 1."
             )
-        profiles = built_profiles(record) if self._is_gpu else []
+        profiles = self.profiles
         for point in self._points if len(profiles) > 1 else ():
             timed = choose_profile(profiles, point)
             if (taken := tritons_profile(profiles, point, bool(self._max_batch))) != timed:
@@ -93,10 +155,10 @@ class TritonConfig:
                     f"it was timed on profile {timed}. A search with --set profiles=wide gives an "
                     "engine that Triton runs as it was timed."
                 )
-        if self._max_batch < self._engine_batch:
+        if self._max_batch < self.engine_batch:
             yield (
                 f"The plan's batch limit is {self._max_batch}, so Triton refuses a larger request, "
-                f"though the engine takes up to {self._engine_batch}."
+                f"though the engine takes up to {self.engine_batch}."
             )
 
     def _expected_points(self) -> list[Point]:
@@ -116,8 +178,10 @@ class TritonConfig:
         shapes = self._plan.shapes
         return [{name: (size, *shapes[name][1:]) for name in shapes} for size in sorted(sizes)]
 
-    def _tensor(self, spec: TensorSpec, arrays: Arrays) -> str:
-        rank, shapes = arrays[spec.name].ndim, self._ranges.get(spec.name)
+    def _port(self, spec: TensorSpec, sets: Sequence[Arrays], is_input: bool) -> Port:
+        seen = {arrays[spec.name].shape for arrays in sets}
+        shape, shapes = min(seen), self._ranges.get(spec.name)
+        rank = len(shape)
         if shapes and not spec.holds_shape:
             pairs = zip(shapes.min, shapes.max, strict=True)
             dims = [low if low == high else -1 for low, high in pairs]
@@ -130,15 +194,29 @@ class TritonConfig:
                 f"Triton has no scalars, and {spec.name!r} is one.",
                 "Export the model with the shape [1] for it.",
             )
-        dims = dims[bool(self._max_batch) :]
-        fields = [f"name: {_quoted(spec.name)}", f"data_type: {_data_type(self._dtype(spec))}"]
-        fields.append(f"dims: {dims}" if dims else "dims: [1] reshape { shape: [] }")
-        if spec.holds_shape and self._is_gpu:
-            fields.append("is_shape_tensor: true")
+        accepted = None if spec.holds_shape else shapes
+        has_one_shape = len(seen) == 1 and all(r.min == r.max for r in self._ranges.values())
+        if not accepted and (-1 not in dims or has_one_shape):
+            accepted = ShapeRange(shape, shape, shape)
         features = self._request.features
-        if spec.name in (
-            features.input_formats if spec in self._inputs else features.output_formats
-        ):
+        return Port(
+            self._echoes.get(spec.name, (spec.name,) * 2)[not is_input],
+            spec,
+            self._dtype(spec),
+            tuple(dims),
+            accepted,
+            shapes if spec.holds_shape else None,
+            self._is_gpu,
+            spec.name in (features.input_formats if is_input else features.output_formats),
+        )
+
+    def _tensor(self, port: Port) -> str:
+        dims = list(port.dims[bool(self._max_batch) :])
+        fields = [f"name: {_quoted(port.name)}", f"data_type: {port.data_type}"]
+        fields.append(f"dims: {dims}" if dims else "dims: [1] reshape { shape: [] }")
+        if port.is_shape:
+            fields.append("is_shape_tensor: true")
+        if port.is_non_linear:
             fields.append("is_non_linear_format_io: true")
         return " ".join(fields)
 
@@ -154,7 +232,7 @@ class TritonConfig:
         # Triton fails to load a profile whose smallest batch is above its limit.
         listed = " ".join(
             f'profile: "{index}"'
-            for index, profile in enumerate(built_profiles(self._record))
+            for index, profile in enumerate(self.profiles)
             if not self._max_batch or all(r.min[0] <= self._max_batch for r in profile.values())
         )
         if (core := self._request.features.dla_core) is not None:
@@ -173,9 +251,10 @@ class TritonConfig:
         fields = [f"batch_size: {_batch_of(point)}"]
         # With no shapes given, Triton takes the other dimensions from each profile's optimum.
         if any(each.min[1:] != each.max[1:] for each in self._ranges.values()):
+            shapes = {port.name: list(point[port.spec.name][1:]) for port in self.inputs}
             fields += [
-                f"input {{ key: {_quoted(name)} value {{ dim: {list(shape[1:])} }} }}"
-                for name, shape in point.items()
+                f"input {{ key: {_quoted(name)} value {{ dim: {shape} }} }}"
+                for name, shape in shapes.items()
             ]
         return f"graph_spec {{ {' '.join(fields)} }}"
 
@@ -196,25 +275,39 @@ class TritonConfig:
     def _instances(self) -> int:
         return self._plan.contexts if self._plan else 1
 
-    def _warmups(self) -> Iterator[str]:
-        for number, point in enumerate(self._points, 1):
-            batch = _batch_of(point) if self._max_batch else 1
-            inputs = " ".join(self._warmup_input(spec, point[spec.name]) for spec in self._inputs)
-            yield f'model_warmup {{ name: "shapes {number}" batch_size: {batch} {inputs} }}'
+    def _example_for(self, point: Point, examples: Sequence[Arrays]) -> Arrays:
+        """A length or an index is valid only for the sizes that it was made for."""
+        skipped = bool(self._max_batch)
+        fitting = (
+            each
+            for each in examples
+            if all(each[n].shape[skipped:] == shape[skipped:] for n, shape in point.items())
+        )
+        return next(fitting, examples[0] if examples else {})
 
-    def _warmup_input(self, spec: TensorSpec, extent: Shape) -> str:
-        example, dtype = self._example[spec.name], self._dtype(spec)
-        shape = example.shape if spec.holds_shape else extent[bool(self._max_batch) :] or (1,)
+    def _warmup_input(
+        self, port: Port, point: Point, example: Arrays, files: dict[str, bytes]
+    ) -> str:
+        spec, extent = port.spec, point[port.spec.name]
+        shape = (len(extent),) if spec.holds_shape else extent[bool(self._max_batch) :] or (1,)
         data = "zero_data: true"
-        # Zeros may be no valid shape, length or mask, and a failed warm-up fails the model's load.
-        if spec.holds_shape or (example.dtype.kind in "ib" and example.size and all(shape)):
-            values: Array = np.array(extent) if spec.holds_shape else np.resize(example, shape)
-            content = values.astype(dtype).tobytes()
-            file = f"{hashlib.sha256(content).hexdigest()[:16]}.bin"
-            self.warmup_files[file] = content
+        if spec.holds_shape or (_needs_example(spec) and example[spec.name].size and all(shape)):
+            values: Array = (
+                np.array(extent) if spec.holds_shape else np.resize(example[spec.name], shape)
+            )
+            content = values.astype(port.dtype).tobytes()
+            files[file := warmup_file_name(content)] = content
             data = f'input_data_file: "{file}"'
-        value = f"data_type: {_data_type(dtype)} dims: {list(shape)} {data}"
-        return f"inputs {{ key: {_quoted(spec.name)} value {{ {value} }} }}"
+        value = f"data_type: {port.data_type} dims: {list(shape)} {data}"
+        return f"inputs {{ key: {_quoted(port.name)} value {{ {value} }} }}"
+
+
+def warmup_file_name(content: bytes) -> str:
+    return f"{hashlib.sha256(content).hexdigest()[:16]}.bin"
+
+
+def _needs_example(spec: TensorSpec) -> bool:
+    return spec.dtype.startswith(("int", "bool")) and not spec.holds_shape
 
 
 def _batch_of(point: Point) -> int:
@@ -223,10 +316,6 @@ def _batch_of(point: Point) -> int:
 
 def _distinct(points: list[Point]) -> list[Point]:
     return [point for index, point in enumerate(points) if point not in points[:index]]
-
-
-def _data_type(dtype: str) -> str:
-    return f"TYPE_{dtype.upper().replace('FLOAT', 'FP')}"
 
 
 def _quoted(text: str) -> str:

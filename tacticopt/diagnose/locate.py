@@ -86,12 +86,13 @@ class Locator:
         if precision:
             knob = self.builder.offer(self.record.model, self.record.request).knob(PRECISION)
             settings[PRECISION] = knob.parse(precision)
-            has_ranges = self.calibration or self.record.model.quantized
-            if eight_bit_type(settings[PRECISION]) and not has_ranges:
-                raise InputError(
-                    f"This entry was not calibrated, so {precision} cannot be built from it.",
-                    f"Search with --precision {precision} and a --tolerance that it passes.",
-                )
+        has_ranges = self.calibration or self.record.model.quantized
+        if eight_bit_type(wanted := settings.get(PRECISION)) and not has_ranges:
+            raise InputError(
+                f"This entry has no calibration, so {wanted} cannot be built from it.",
+                f"Search with --precision {wanted} and a --tolerance that it passes. "
+                "An archive keeps the calibration only with --with-inputs.",
+            )
         extractor = self.extractor
         suspects = extractor.upstream(spec.name for spec in self.record.model.outputs)
         cleared: set[str] = set()

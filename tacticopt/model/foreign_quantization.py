@@ -12,7 +12,7 @@ from tacticopt.model.nodes import attributes
 from tacticopt.model.weights import read_array
 
 _PAIR = ("QuantizeLinear", "DequantizeLinear")
-_UNREAD_TYPES = {
+_UNREAD_TYPES: dict[int, str] = {
     TensorProto.INT32: "biases in int32",
     TensorProto.UINT8: "uint8 values",
     TensorProto.UINT4: "uint4 values",

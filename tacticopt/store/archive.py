@@ -7,7 +7,7 @@ import re
 import shutil
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from errno import EINVAL
@@ -63,21 +63,45 @@ class Imported:
     names: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class Contents:
+    """What an archive holds of one entry."""
+
+    record: Record
+    files: Mapping[str, Path]
+
+
+def as_stored(entry: Entry) -> Contents:
+    return Contents(entry.record, {name: entry.folder / name for name in entry.record.files})
+
+
 def write_archive(
-    entries: Sequence[Entry], names: Mapping[Path, Sequence[str]], path: Path
+    entries: Sequence[Entry],
+    names: Mapping[Path, Sequence[str]],
+    path: Path,
+    contents_of: Callable[[Entry], Contents] = as_stored,
 ) -> None:
     """Write entries to a zip file. `names` maps an entry's folder to its names."""
-    members = []
+    for entry in entries:
+        entry.verify_all()
+    packed, members = [(entry, contents_of(entry)) for entry in entries], []
+    path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as draft, zipfile.ZipFile(draft, "w", strict_timestamps=False) as archive:
-        for entry in entries:
-            entry.verify_all()
+        for entry, contents in packed:
             folder = f"{entry.key.folder_name}/{entry.folder.name}"
             members.append(_Member(folder, tuple(names.get(entry.folder, ()))))
-            for name in (RECORD_FILE, *entry.record.files):
-                archive.write(entry.folder / name, f"{folder}/{name}")
+            archive.writestr(f"{folder}/{RECORD_FILE}", document_bytes(contents.record))
+            for name, file in contents.files.items():
+                archive.write(file, f"{folder}/{name}")
             if plan := read_plan(entry.folder):
                 archive.writestr(f"{folder}/{PLAN_FILE}", document_bytes(plan))
         archive.writestr(_INDEX_FILE, document_bytes(_Index(tuple(members))))
+
+
+def is_archive(path: Path) -> bool:
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return _INDEX_FILE in archive.namelist()
+    return False
 
 
 def import_archive(path: Path, store: Store) -> list[Imported]:
@@ -164,7 +188,7 @@ def _adopt(unpacked: Entry, names: tuple[str, ...], store: Store) -> Imported:
     with store.lock(unpacked.key.id):
         slot = store.slot(unpacked.key)
         status: Status = "replaced" if slot.has_entry else "added"
-        entry = _current_if_equal(slot, record)
+        entry = _current_if_equal(slot, unpacked)
         if entry:
             status = "unchanged"
             # The store may have planned for this engine since the archive was made.
@@ -178,13 +202,16 @@ def _adopt(unpacked: Entry, names: tuple[str, ...], store: Store) -> Imported:
     return Imported(status, entry.folder, record.model.file_name, record.target, names)
 
 
-def _current_if_equal(slot: Slot, record: Record) -> Entry | None:
-    """The slot's current entry, if it has this record and is intact.
+def _current_if_equal(slot: Slot, unpacked: Entry) -> Entry | None:
+    """The slot's current entry, if it is intact and is this one, or this one with its real inputs.
 
     A damaged entry is replaced, so that an archive serves as a backup.
     """
     with suppress(CorruptEntryError):
-        if slot.has_entry and (current := slot.current()).record == record:
-            current.verify_all()
-            return current
+        if slot.has_entry:
+            current = slot.current()
+            marks = {(each.fingerprint, each.record.created) for each in (current, unpacked)}
+            if current.record == unpacked.record or (unpacked.has_stand_ins and len(marks) == 1):
+                current.verify_all()
+                return current
     return None

@@ -20,7 +20,14 @@ REFERENCE_FILE = "reference.npz"
 TIMING_INPUTS_FILE = "timing-inputs.npz"
 # The labels and names of the samples in those inputs, where they have any.
 SAMPLES_FILE = "samples.npz"
-CHECK_FILES = (INPUTS_FILE, REFERENCE_FILE, TIMING_INPUTS_FILE, SAMPLES_FILE)
+# Beside real inputs: made-up ones and the engine's outputs, which take their place in an export.
+STAND_IN_FILES = ("made-up-inputs.npz", "made-up-outputs.npz")
+CHECK_FILES = (INPUTS_FILE, REFERENCE_FILE, TIMING_INPUTS_FILE, SAMPLES_FILE, *STAND_IN_FILES)
+# Marks the record of an entry that was exported so.
+STAND_IN_NOTICE = (
+    "This copy has made-up inputs in the place of the real ones, and none of the search's notices "
+    "about them."
+)
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,20 @@ class Entry:
         """A hash of the engine's files and settings, equal for entries that run the same way."""
         files = {name: self.record.files[name] for name in self.engine_files}
         return digest([files, self.record.outcome.settings])
+
+    @property
+    def has_stand_ins(self) -> bool:
+        """Whether an export has replaced the real input sets with made-up ones."""
+        return STAND_IN_NOTICE in self.record.notices
+
+    @property
+    def has_real_inputs(self) -> bool:
+        return not (self.record.evidence.made_up_inputs or self.has_stand_ins)
+
+    def made_up_inputs(self) -> list[Arrays]:
+        """Input sets that the engine runs on and that are nobody's, if the entry has any."""
+        name = STAND_IN_FILES[0] if self.has_real_inputs else INPUTS_FILE
+        return load_sets(self.verified(name)) if name in self.record.files else []
 
     def checked_sets(self) -> tuple[list[Arrays], list[Arrays]]:
         """The inputs that the engine passed the gate on, and the reference outputs for them."""

@@ -1,38 +1,51 @@
 """`tacticopt convert`: the graph of a search's first candidate at one precision, with no GPU."""
 
+import os
+import shlex
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tacticopt.backends.choice import GPU_MODULES, is_installed
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import Library, import_library
 from tacticopt.backends.tensorrt.network_typing import is_strong
 from tacticopt.backends.tensorrt.offers import make_offer
+from tacticopt.backends.tensorrt.operators import check_quantization
 from tacticopt.backends.tensorrt.release import Release
-from tacticopt.core.errors import InputError, MachineError
+from tacticopt.core.echoes import echoed, graph_notices
+from tacticopt.core.errors import BackendError, InputError, MachineError
+from tacticopt.core.files import path_from
 from tacticopt.core.knobs import PRECISION, STRONGLY_TYPED, Offer, Settings
+from tacticopt.core.originals import Originals, files_of
 from tacticopt.core.progress import Progress
-from tacticopt.core.recipe import EIGHT_BITS, NO_RECIPE, eight_bit_type
+from tacticopt.core.recipe import EIGHT_BITS, NO_RECIPE, Recipe, eight_bit_type
+from tacticopt.core.record import Accuracy
 from tacticopt.core.request import Request
 from tacticopt.core.source import Source
 from tacticopt.core.tensors import ModelInfo, ShapeRange
 from tacticopt.data.limits import check_input_sizes
 from tacticopt.data.validation_sets import ValidationSets
+from tacticopt.model.node_names import descendants_of
 from tacticopt.rewrites.matching import describe_model
 from tacticopt.rewrites.pipeline import model_for, with_interface
 from tacticopt.rewrites.registry import rewrites_in
 from tacticopt.tuning.analysis import Analysis
 from tacticopt.tuning.eight_bit_notices import nothing_to_quantize
-from tacticopt.tuning.graph_file import GraphFile, files_of, read_for
+from tacticopt.tuning.graph_file import GraphFile, read_for
 from tacticopt.tuning.host_checks import check_on_host
 from tacticopt.tuning.request import Options, Resolved, resolve_or_advise
+from tacticopt.tuning.simulated_repair import Repair, SimulatedGate
 from tacticopt.tuning.space import Space
 
 # The graph is for a GPU that has every precision.
 _CAPABILITY = (9, 0)
 _ASSUMED_VERSIONS = {"tensorrt": "11.0", "tensorrt-rtx": "1.4"}
+# A graph that is asked for in 8 bits has no wider one to fall back on, as a search has.
+_EIGHT_BIT_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)
@@ -46,6 +59,11 @@ class Conversion:
     rewrites: list[str]
     settings: Settings
     shapes: dict[str, ShapeRange]
+    # In simulation. None where ONNX Runtime cannot run the model.
+    accuracy: Accuracy | None
+    made_up_inputs: bool
+    # The nodes that the simulation showed to need a wider type.
+    recipe: Recipe
 
 
 @dataclass(frozen=True)
@@ -67,14 +85,19 @@ class _GraphKnobs:
 
 
 def convert(
-    path: Path, output: Path, backend: str | None, options: Options, force: bool, progress: Progress
+    path: Path,
+    output: Path,
+    backend: str | None,
+    keywords: Mapping[str, Any],
+    force: bool,
+    progress: Progress,
 ) -> Conversion:
     """Without a `backend`, the installed one is taken, or else classic TensorRT."""
     backend = backend or next(filter(is_installed, GPU_MODULES), "tensorrt")
-    model = describe_model(path)
-    destination = GraphFile(output, force, files_of(model, path))
+    model, options = describe_model(path), _options(keywords)
+    originals = Originals([*files_of(model, path), *_given_files(options)], [model])
+    destination = GraphFile(output, force, originals)
     library = _library(backend, progress)
-    options = replace(options, precision=_one_precision(options))
     resolved = resolve_or_advise(options, model, _GraphKnobs(library), path, progress)
     request, settings = resolved.request, _first_settings(resolved)
     check_input_sizes(model.inputs, request.shapes)
@@ -86,6 +109,8 @@ def convert(
         progress.stage("Checking the model")
         # Classic TensorRT's parser does not start without a GPU.
         can_parse = library.is_rtx and not isinstance(library, Release)
+        if not can_parse:
+            check_quantization(source)
         for notice in TensorRTBuilder(library, None).inspect(source) if can_parse else ():
             progress.notice(notice)
         specs = source.interface.model_inputs
@@ -95,25 +120,101 @@ def convert(
         analysis = Analysis(source, sets, resolved.offer, progress)
         _check_quantizable(resolved.offer, model, analysis, settings)
         source = replace(source, calibration=analysis.eight_bits.calibration_file(settings))
-        progress.stage("Writing the graph")
-        kinds = library.quantizable(_CAPABILITY)
-        graph = model_for(
-            source.as_given(),
-            settings,
-            NO_RECIPE,
-            is_typed,
-            kinds,
-            unparsed=library.unparsed_operators,
-            qdq_form=library.qdq_form,
+        graph_of = partial(_graph, library, source, settings)
+        # Where a flag sets the precision, the typed graph shows what that flag does at worst.
+        simulated = partial(graph_of, is_typed=True)
+        recipe, accuracy = _repaired(
+            simulated, source, resolved, sets, analysis, settings, progress
         )
-        # With casts for every TensorRT, since no builder's flag comes with this file.
-        graph = with_interface(source, graph)
+        progress.stage("Writing the graph")
         idle = analysis.idle_rewrites(settings)
-        files = destination.write(*read_for(library, graph))
+        graph, folder = read_for(library, graph_of(recipe, is_typed))
+        if recipe.fp32_nodes and not is_typed:
+            progress.notice(_flags_notice(descendants_of(recipe.fp32_nodes, graph.graph)))
+        files = destination.write(graph, folder)
+    for notice in graph_notices(echoed(model)):
+        progress.notice(notice)
     rewrites = [spec.knob for spec in rewrites_in(settings) if spec.knob not in idle]
-    precision = str(settings[PRECISION])
-    shapes = source.interface.shapes
-    return Conversion(files, backend, precision, is_typed, rewrites, settings, shapes)
+    return Conversion(
+        files,
+        backend,
+        str(settings[PRECISION]),
+        is_typed,
+        rewrites,
+        settings,
+        source.interface.shapes,
+        accuracy,
+        sets.is_synthetic,
+        recipe,
+    )
+
+
+def _graph(
+    library: Library, source: Source, settings: Settings, recipe: Recipe, is_typed: bool
+) -> Path:
+    graph = model_for(
+        source.as_given(),
+        settings,
+        recipe,
+        is_typed,
+        library.quantizable(_CAPABILITY),
+        unparsed=library.unparsed_operators,
+        qdq_form=library.qdq_form,
+    )
+    # With casts for every TensorRT, since no builder's flag comes with this file.
+    return with_interface(source, graph)
+
+
+def _repaired(
+    graph_of: Callable[[Recipe], Path],
+    source: Source,
+    resolved: Resolved,
+    sets: ValidationSets,
+    analysis: Analysis,
+    settings: Settings,
+    progress: Progress,
+) -> tuple[Recipe, Accuracy | None]:
+    try:
+        gate = SimulatedGate(source, resolved, sets, progress)
+        repair = Repair(lambda recipe: gate.judge(graph_of(recipe)), analysis, source, settings)
+        recipe = repair.within_range() if sets.is_synthetic else repair.accurate()
+        accuracy = repair.accuracy(recipe)
+    except BackendError as error:
+        if sets.is_synthetic:
+            return NO_RECIPE, None
+        raise InputError(
+            f"The graph cannot be checked on these inputs. {error.cause}",
+            "Search with them on a GPU, and then run `tacticopt export --format onnx`. "
+            "For an unchecked graph, leave out --inputs.",
+        ) from error
+    for notice in gate.notices:
+        progress.notice(notice)
+    return recipe, accuracy
+
+
+def _flags_notice(nodes: Collection[str]) -> str:
+    rules = shlex.quote(",".join(f"{node}:fp32" for node in sorted(nodes)))
+    return f"Some nodes need FP32, so add: --precisionConstraints=obey --layerPrecisions={rules}"
+
+
+def _options(keywords: Mapping[str, Any]) -> Options:
+    options = Options.from_keywords(keywords)
+    options = replace(options, precision=_one_precision(options))
+    if eight_bit_type(options.precision) and "tolerance" not in keywords and not options.gates:
+        return replace(options, tolerance=_EIGHT_BIT_TOLERANCE)
+    return options
+
+
+def _given_files(options: Options) -> Iterator[Path]:
+    """The files of the inputs, labels and plugins. Inputs may be trtexec's NAME:FILE,NAME:FILE."""
+    for given in filter(None, (options.inputs, options.labels, *options.plugins)):
+        for text in {str(given), *(each.partition(":")[2] for each in str(given).split(","))}:
+            path = path_from(Path(), text)
+            if text and os.path.isdir(path):  # noqa: PTH112, as Path raises on a long name
+                # An ONNX file in a folder of inputs is none, unless one links to it.
+                yield from (each for each in path.rglob("*") if each.suffix != ".onnx")
+            elif os.path.isfile(path):  # noqa: PTH113
+                yield path
 
 
 def _library(backend: str, progress: Progress) -> Library:

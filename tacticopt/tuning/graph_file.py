@@ -1,17 +1,18 @@
 """Writing a candidate's graph as an ONNX file that a user keeps."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
-from onnx import ModelProto
+from onnx import GraphProto, ModelProto
 
 from tacticopt.backends.tensorrt.library import Library
+from tacticopt.core.echoes import ECHO_SUFFIX
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import replacing
-from tacticopt.core.tensors import ModelInfo
+from tacticopt.core.originals import Originals
 from tacticopt.model.compatibility import make_compatible
+from tacticopt.model.graph import constants
 from tacticopt.model.node_names import read_with_node_names
 from tacticopt.model.nodes import opset_of
 from tacticopt.model.weights import embed_weights, fits_one_file, gather_weights
@@ -19,17 +20,25 @@ from tacticopt.model.weights import embed_weights, fits_one_file, gather_weights
 _OLDEST_PARSED_OPSET = 7
 
 
-def files_of(model: ModelInfo, path: Path) -> list[Path]:
-    return [path, *(path.parent / name for name in model.weight_files)]
-
-
 def read_for(library: Library | None, graph: Path) -> tuple[ModelProto, Path]:
-    """The graph in the spelling that the builder gives this parser, and its weights' folder."""
-    model = read_with_node_names(graph)
-    if library and (library.misreads_shorthands or 0 < opset_of(model) < _OLDEST_PARSED_OPSET):
+    """The graph as the builder gives it to this parser, and its weights' folder."""
+    model, folder = read_with_node_names(graph), graph.parent
+    if library is None:
+        return model, folder
+    if library.misreads_shorthands or 0 < opset_of(model) < _OLDEST_PARSED_OPSET:
         data, folder = make_compatible(graph)
-        return onnx.load_model_from_string(data), folder
-    return model, graph.parent
+        model = onnx.load_model_from_string(data)
+    _rename_echoes(model.graph)
+    return model, folder
+
+
+def _rename_echoes(graph: GraphProto) -> None:
+    """Otherwise the parser would rename an input that is also an output."""
+    inputs = {value.name for value in graph.input} - constants(graph).keys()
+    for value in graph.output:
+        if (name := value.name) in inputs:
+            value.name += ECHO_SUFFIX
+            graph.node.append(onnx.helper.make_node("Identity", [name], [value.name], value.name))
 
 
 @dataclass(frozen=True)
@@ -38,8 +47,7 @@ class GraphFile:
 
     path: Path
     force: bool
-    # The files that the graph is made from, which not even `force` replaces.
-    sources: Sequence[Path]
+    originals: Originals
 
     def __post_init__(self) -> None:
         if self.path.suffix.lower() != ".onnx":
@@ -55,6 +63,7 @@ class GraphFile:
             embed_weights(model, folder)
             with replacing(self.path) as draft:
                 draft.write_bytes(model.SerializeToString())
+                self.originals.check(self.path, draft)
             return [self.path]
         weights = self.path.with_name(f"{self.path.name}.data")
         self._check(weights)
@@ -64,16 +73,13 @@ class GraphFile:
         with replacing(self.path) as draft, replacing(weights) as weights_draft:
             gather_weights(model, folder, weights_draft, weights.name)
             draft.write_bytes(model.SerializeToString())
+            self.originals.check(self.path, draft)
+            self.originals.check(weights, weights_draft)
         return [self.path, weights]
 
     def _check(self, place: Path) -> None:
         if place.is_dir():
             raise InputError(f"{place} is a folder.", "Change --output.")
-        if not place.exists():
-            return
-        if any(each.exists() and place.samefile(each) for each in self.sources):
-            raise InputError(
-                f"{place} is one of the files that this graph is made from.", "Change --output."
-            )
-        if not self.force:
+        self.originals.check_place(place)
+        if place.exists() and not self.force:
             raise InputError(f"{place} exists.", "Add --force to replace it, or change --output.")

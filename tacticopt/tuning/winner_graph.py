@@ -12,6 +12,7 @@ from tacticopt.backends.tensorrt.trtexec import Trtexec, command_for_graph
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import existing_file, is_file_of
 from tacticopt.core.knobs import PRECISION, Settings
+from tacticopt.core.originals import files_of
 from tacticopt.core.profiles import Profile, built_profiles
 from tacticopt.core.recipe import CALIBRATION_FILE, PLAIN_QDQ, Recipe, eight_bit_type
 from tacticopt.core.record import EXPERT, Record
@@ -23,7 +24,8 @@ from tacticopt.rewrites.precision.guards import is_marked
 from tacticopt.rewrites.registry import rewrites_in
 from tacticopt.store.entry import Entry
 from tacticopt.store.models import model_places
-from tacticopt.tuning.graph_file import GraphFile, files_of, read_for
+from tacticopt.store.originals import originals_of
+from tacticopt.tuning.graph_file import GraphFile, read_for
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,7 @@ def find_model(entry: Entry, given: str | None, reference: str) -> Path:
 
 def export_graph(entry: Entry, model: Path, output: Path, force: bool) -> WinnerGraph:
     record, settings = entry.record, entry.record.outcome.settings
-    sources = [*files_of(record.model, model), *entry.folder.iterdir()]
-    destination = GraphFile(output, force, sources)
+    destination = GraphFile(output, force, originals_of([entry], [model]))
     profiles = built_profiles(record)
     if record.target.backend == "cpu":
         with tempfile.TemporaryDirectory() as scratch:
@@ -70,6 +71,11 @@ def export_graph(entry: Entry, model: Path, output: Path, force: bool) -> Winner
     capability = tuple(map(int, (record.target.compute_capability or "0.0").split(".")))
     kinds = library.quantizable((capability[0], capability[1]))
     quantizes = eight_bit_type(settings[PRECISION]) and not record.model.quantized
+    if quantizes and entry.has_stand_ins:
+        raise InputError(
+            "This copy of the entry lacks its calibration, which tells of the real inputs.",
+            "Export the graph where the entry was tuned, or its archive with --with-inputs.",
+        )
     calibration = entry.verified(CALIBRATION_FILE) if quantizes else None
     recipe = record.winner.recipe
     with tempfile.TemporaryDirectory() as scratch:

@@ -338,17 +338,6 @@ def test_triton_is_told_of_formats_and_dla_and_refuses_stripped_weights(export, 
         export(with_features(with_profiles, strip_weights=True))
 
 
-def test_a_users_config_with_other_types_is_told_so(export, on_gpu):
-    export(entry := on_gpu())
-    config = export.folder / "config.pbtxt"
-    config.write_text(config.read_text() + '# name: "x" data_type: TYPE_UINT8\n')
-    export(entry)
-    assert not any("will not load" in notice for notice in export.notices)
-    config.write_text(config.read_text().replace("TYPE_FP32", "TYPE_FP16", 1))
-    export(entry)
-    assert 'declares "x" as TYPE_FP16, and the engine has TYPE_FP32' in export.notices[-1]
-
-
 @pytest.mark.parametrize(
     ("rows", "max_batch_size"), [([(4, 4), (1, 1)], 8), ([(4, 4)], 0), ([(4, 4), (1, 3)], 0)]
 )

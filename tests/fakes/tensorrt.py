@@ -369,7 +369,7 @@ class ICudaEngine:
         moved = {name: new for name, new in plan["renamed"] if name != new}
         kept = {spec.name for spec in self.model.outputs} - moved.keys()
         own = {spec.name: f"__{spec.name}" for spec in self.model.inputs if spec.name in kept}
-        self.echoed = {new: name for name, new in own.items()}
+        self.echoed = {new: name for name, new in (own | moved).items()}
         inputs = tuple(replace(s, name=own.get(s.name, s.name)) for s in self.model.inputs)
         outputs = tuple(replace(s, name=moved.get(s.name, s.name)) for s in self.model.outputs)
         self.model = replace(self.model, inputs=inputs, outputs=outputs)
@@ -384,6 +384,7 @@ class ICudaEngine:
         return json.dumps(self.plan).encode()
 
     def run(self, names, inputs):
+        names = names and [self.echoed.get(name, name) for name in names]
         return self.session.run(names, {self.echoed.get(n, n): a for n, a in inputs.items()})
 
     def get_tensor_name(self, index):

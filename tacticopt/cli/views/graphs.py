@@ -18,7 +18,19 @@ def print_conversion(result: Conversion) -> None:
     print_row(console, "rewrites", ", ".join(result.rewrites) or "none")
     if result.shapes:
         print_row(console, "shapes", shape_options(result.shapes), wrap=False)
-    print_row(console, "", "Only a search checks this graph's accuracy and speed.", "dim")
+    if exempt := result.recipe.in_short():
+        print_row(console, "except", ", ".join(exempt))
+    print_row(console, "accuracy", _simulated(result))
+    print_row(console, "", "Only a search measures an engine's accuracy and speed.", "dim")
+
+
+def _simulated(result: Conversion) -> str:
+    if result.accuracy is None:
+        return "not simulated, as ONNX Runtime cannot run this graph"
+    inputs = (
+        "made-up inputs; give real ones with --inputs" if result.made_up_inputs else "your inputs"
+    )
+    return f"simulated {result.accuracy}, on {inputs}"
 
 
 def explain_export(graph: WinnerGraph) -> None:

@@ -1,19 +1,27 @@
 """Writes the report's file. Without --force, only an earlier report is overwritten."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from tacticopt.core.errors import InputError, MachineError
 from tacticopt.core.files import check_output_file, write_atomically
+from tacticopt.core.originals import check_same_kind
+from tacticopt.store.entry import Entry
+from tacticopt.store.originals import originals_of
 
 SIGNATURE = '<meta name="generator" content="tacticopt report">'
 _HEAD_BYTES = 256
 
 
-def check_destination(path: Path, force: bool) -> None:
+def check_destination(path: Path, force: bool, entries: Sequence[Entry]) -> None:
     check_output_file(path, f"--output {path}")
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a plain file.", "Name another with --output.")
-    if path.exists() and not force and not _is_replaceable(path):
+    originals_of(entries).check(path)
+    if not path.exists() or _is_replaceable(path):
+        return
+    check_same_kind(path, (".html", ".htm"))
+    if not force:
         raise InputError(
             f"{path} exists, and is not a report.",
             "Name another file with --output, or replace this one with --force.",
