@@ -17,6 +17,8 @@ _CURE = (
 _RARER = 3
 # Shorter words are often one letter apart, like cat and car.
 _SHORTEST_DISTINCT = 4
+_SHORTEST_WITH_TWO_SLIPS = 7
+_NONE = ("", 0, 0)
 
 
 def check_spelling(labels: Iterable[str], where: str) -> list[str]:
@@ -32,14 +34,14 @@ def check_spelling(labels: Iterable[str], where: str) -> list[str]:
         if (common := names.setdefault(_plain(name), name)) != name:
             raise InputError(f"{both(name, common)}, which differ in case or spacing alone.", _CURE)
     notices = []
-    for rare, common in _one_slip_apart(names):
-        times = counts[common] / counts[rare]
+    for rare, common, slips in _near_pairs(names):
+        usual = median(count for name, count in counts.items() if name != rare)
         is_swap = sorted(rare) == sorted(common)
-        if times >= _RARER and (is_swap or len(common) >= _SHORTEST_DISTINCT):
-            usual = median(count for name, count in counts.items() if name != rare)
-            if usual >= _RARER * counts[rare]:
-                raise InputError(f"{both(rare, common)}, and the first looks misspelt.", _CURE)
-        if times >= 2 or is_swap or len(rare) != len(common):
+        is_distinct = slips == 1 and (is_swap or len(common) >= _SHORTEST_DISTINCT)
+        if is_distinct and min(usual, counts[common]) >= _RARER * counts[rare]:
+            raise InputError(f"{both(rare, common)}, and the first looks misspelt.", _CURE)
+        is_rare = max(usual, counts[common]) >= 2 * counts[rare]
+        if is_rare or (slips == 1 and (is_swap or len(rare) != len(common))):
             notices.append(f"{both(rare, common)}. If one is misspelt, mend it: both count.")
     return notices[:3]
 
@@ -47,11 +49,11 @@ def check_spelling(labels: Iterable[str], where: str) -> list[str]:
 def _plain(name: str) -> str:
     """Single letters keep their case, as in a data set of handwriting."""
     text = unicodedata.normalize("NFKC", name).strip()
-    return text if len(text) == 1 else re.sub(r"[\s_\u200b]|(?<=\D)-(?=\D)", "", text.casefold())
+    return text if len(text) == 1 else re.sub(r"[\s_\0\u200b]|(?<=\D)-(?=\D)", "", text.casefold())
 
 
-def _one_slip_apart(names: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    """Pairs of the names, each under its plain form and the most common first. Rarer ones lead."""
+def _near_pairs(names: Mapping[str, str]) -> Iterator[tuple[str, str, int]]:
+    """A name, a more common one, and the slips between them. `names` has the most common first."""
     from rapidfuzz.distance import OSA
     from rapidfuzz.process import extractOne
 
@@ -59,7 +61,12 @@ def _one_slip_apart(names: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     series: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for plain, name in names.items():
         earlier = series[tuple(re.findall(r"\d+|(?<![^\W_])[^\W_](?![^\W_])", name))]
-        nearest = extractOne(plain, earlier, scorer=OSA.distance, score_cutoff=1)
-        if nearest and len(nearest[0]) > 2:
-            yield name, names[nearest[0]]
+        most = 1 if len(plain) < _SHORTEST_WITH_TWO_SLIPS else 2
+        other, slips, _ = (
+            extractOne(plain, earlier, scorer=OSA.distance, score_cutoff=most) or _NONE
+        )
+        # Two letters in front make an opposite, like unripe.
+        is_opposite = slips == 2 and (plain.endswith(other) or other.endswith(plain))
+        if len(other) > 2 and not is_opposite:
+            yield name, names[other], slips
         earlier.append(plain)

@@ -62,6 +62,11 @@ class LabelFile:
             )
         ids = [_as_id(label) for label in labels]
         if all(each is None for each in ids) and all(re.search(r"[^\W\d]", x) for x in labels):
+            if len(labels) > 1 and len(set(labels)) == 1:
+                raise self.error(
+                    f"gives every sample the label {labels[0]!r}, which shows no class's number",
+                    "Give class ids, in a column headed `label`.",
+                )
             notices = check_spelling(labels, self.path.name)
             names = [label.strip() for label in labels]
             return np.unique(names, return_inverse=True)[1].astype(np.int64), notices

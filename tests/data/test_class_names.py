@@ -55,6 +55,11 @@ def test_a_pair_that_may_be_two_classes_gets_a_notice(tmp_path):
     assert "'car' (1 sample)" in arrays.notices[0]
 
 
+def test_a_long_name_may_have_two_slips():
+    (notice,) = check_spelling(["elephant", "elephant", "elefant", "zebra"], "here")
+    assert "'elefant' (1 sample) and 'elephant'" in notice
+
+
 @pytest.mark.parametrize(
     "labels",
     [
@@ -64,6 +69,7 @@ def test_a_pair_that_may_be_two_classes_gets_a_notice(tmp_path):
         ["grade_a"] * 9 + ["grade_b"],
         ["1-10", "11-0", "-1", "1"],
         ["female"] * 9 + ["male"],
+        ["normal"] * 9 + ["abnormal"],
     ],
 )
 def test_classes_that_are_merely_alike_pass(labels):

@@ -78,6 +78,10 @@ def test_a_list_may_have_labels(root, heading, line):
     assert found == dict(zip(NAMES, (2, 0, 1), strict=True))
 
 
+def test_a_list_from_a_mac_finds_names_with_accents(root):
+    assert labels_by_name(write(root / "val.txt", "images/val/e\u0301.png 4")) == {"é.png": 4}
+
+
 def test_labels_in_order_follow_the_list_and_its_folders_are_no_classes(tmp_path):
     class_folders(tmp_path, (1, 1, 1))
     listing = write(tmp_path / "val.txt", "2-blue/2-000.png\n0-red/0-000.png\n")

@@ -274,6 +274,7 @@ def test_label_files_as_people_save_them(flat, name):
         ("a.png,\nb c.png,\né.png,", "empty column 2"),
         ("a.png,cat\nb c.png,N/A\né.png,dog", "no label for 1 picture, such as b c.png"),
         ("cat\nnan\ndog", "no label for 1 sample, such as number 2"),
+        ("file,by\na.png,Ann\nb c.png,Ann\né.png,Ann", "every sample the label 'Ann'"),
         ("x.png,2\ny.png,1", "names none of the samples"),
         ("a.png\nb.png\né.png", "no label beside"),
         ("2\n0", "2 labels for 3 samples"),

@@ -153,7 +153,7 @@ class Pictures:
             headline = f"{counted(len(faults), 'picture')} cannot be read:"
             raise InputError(
                 "\n  ".join([headline, *faults[:_MOST_NAMED]]),
-                "Replace or remove what is broken, and run the command again.",
+                "Replace, convert or remove each, and run the command again.",
             ) from error
 
     def _fault(self, name: str) -> str | None:

@@ -17,7 +17,8 @@ def is_deep(image: ImageFile.ImageFile) -> bool:
     """From the header alone."""
     tags = getattr(image, "tag_v2", {})
     is_wide = 16 in tags.get(_BITS_PER_SAMPLE, ()) or _raw_mode(image).endswith(";16B")
-    return image.mode[0] in "IF" or (is_wide and image.mode in ("RGB", "RGBA"))
+    is_colour = image.mode in ("RGB", "RGBA")
+    return image.mode[0] in "IF" or (is_colour and (is_wide or _is_wide_jpeg_2000(image)))
 
 
 def declared_white(image: ImageFile.ImageFile) -> int | None:
@@ -35,8 +36,8 @@ def deep_pixels(image: ImageFile.ImageFile, file: IO[bytes]) -> tuple[Array, Arr
             pixels = pixels.astype(np.uint16)
         elif image.mode == "I" and tags.get(_SAMPLE_FORMAT, (1,))[0] == 1:
             pixels = pixels.view(np.uint32)
-    elif tags.get(_PLANAR_CONFIGURATION) == 2:
-        pixels = _planes(image)
+    elif tags.get(_PLANAR_CONFIGURATION) == 2 or image.format == "JPEG2000":
+        pixels = _high_bytes(image)
     else:
         pixels = _both_bytes(file, _raw_mode(image))
     if pixels.dtype.kind == "f" and not np.isfinite(pixels).any():
@@ -46,10 +47,18 @@ def deep_pixels(image: ImageFile.ImageFile, file: IO[bytes]) -> tuple[Array, Arr
     return (pixels[..., :3], pixels[..., 3]) if pixels.shape[-1] == 4 else (pixels, None)
 
 
-def _planes(image: ImageFile.ImageFile) -> Array:
-    """Pillow garbles plain planes. Of compressed ones it gives high bytes, too few for 14 bits."""
-    if image.tile[0].codec_name == "raw" or (high := _decoded(image))[..., :3].max() < 64:
-        raise ValueError("it has 16-bit colours in separate planes, which Pillow misreads")
+def _is_wide_jpeg_2000(image: ImageFile.ImageFile) -> bool:
+    """The SIZ segment, which opens the code stream, has the first channel's bits less one."""
+    if image.format != "JPEG2000" or image.fp is None:
+        return False
+    image.fp.seek(0)
+    return image.fp.read(1 << 16).partition(b"\xff\x4f\xff\x51")[2][38:39] == b"\x0f"
+
+
+def _high_bytes(image: ImageFile.ImageFile) -> Array:
+    """All that Pillow gives of JPEG 2000 and of compressed planes. Plain planes it garbles."""
+    if image.tile[0].codec_name == "raw" or (high := _decoded(image))[..., :3].max() <= 64:
+        raise ValueError("Pillow loses its 16-bit colours, in JPEG 2000 or separate planes")
     return np.asarray(high.astype(np.uint16) * 257)
 
 

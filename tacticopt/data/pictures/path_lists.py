@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -49,7 +50,7 @@ def _rows(lines: Sequence[str], starts: Sequence[Path]) -> list[list[str]]:
     """A line that is a picture's whole path is not split, whatever commas and spaces it has."""
     whole = [line.strip().strip("\"'") for line in lines]
     pictures = list(filter(is_picture, whole))
-    exists = (_is_file(path_from(start, text)) for text in pictures for start in starts)
+    exists = (_file_at(start, text) for text in pictures for start in starts)
     if 2 * len(pictures) > len(lines) and any(exists):
         tables = ([[text]] if is_picture(text) else table_of([text]) for text in whole)
         return [row for table in tables for row in table]
@@ -60,10 +61,10 @@ def _found(path: Path, texts: Sequence[str], starts: Sequence[Path]) -> list[Pat
     """All from one folder, lest a missing picture be replaced by another of its name."""
     lacking = []
     for start in dict.fromkeys(starts):
-        paths = [absolute(path_from(start, text)) for text in texts]
-        missing = [text for text, each in zip(texts, paths, strict=True) if not _is_file(each)]
+        paths = [_file_at(start, text) for text in texts]
+        missing = [text for text, each in zip(texts, paths, strict=True) if each is None]
         if not missing:
-            return paths
+            return list(filter(None, paths))
         lacking.append(missing)
     missing = min(lacking, key=len)
     raise InputError(
@@ -73,5 +74,7 @@ def _found(path: Path, texts: Sequence[str], starts: Sequence[Path]) -> list[Pat
     )
 
 
-def _is_file(path: Path) -> bool:
-    return os.path.isfile(path)  # noqa: PTH113, as Path raises on a name that is too long
+def _file_at(start: Path, text: str) -> Path | None:
+    # macOS stores accents apart from their letters.
+    spellings = (text, *(unicodedata.normalize(form, text) for form in ("NFC", "NFD")))
+    return next(filter(os.path.isfile, (absolute(path_from(start, s)) for s in spellings)), None)

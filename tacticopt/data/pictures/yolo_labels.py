@@ -68,7 +68,7 @@ class YoloLabels:
                 raise InputError(f"{file} has the line {line[:100]!r}.", _FORM) from error
             if not kind.is_integer() or not 0 <= kind < (self.class_count or 2**31):
                 raise InputError(
-                    f"{file} has the class {kind:g}, which the dataset lacks.",
+                    f"{file} has the class {kind:g}, which is none of the dataset's.",
                     "Number the classes from 0, in the order of `names`.",
                 )
             # The picture is 1 wide and 1 high, and a class is its own rank.
