@@ -138,7 +138,7 @@ def test_planes_that_pillow_garbles_are_refused(tmp_path):
 
 
 def test_jpeg_2000_of_8_bits_is_not_taken_for_deep(tmp_path):
-    save(file := tmp_path / "a.jp2", np.rint(COLOURS * 255).astype("u1"))
+    save(tmp_path / "a.jp2", np.rint(COLOURS * 255).astype("u1"))
     assert_shows(seen(tmp_path)["a"], COLOURS)
 
 

@@ -67,7 +67,8 @@ def _both_bytes(file: IO[bytes], raw_mode: str) -> Array:
     if raw_mode == "LA;16B":
         return _decoded_as(file, "RGBA").view(">u2")[..., [0, 0, 0, 1]].astype(np.uint16)
     high = _decoded_as(file, raw_mode).astype(np.uint16)
-    return high << 8 | _decoded_as(file, raw_mode[:-1] + _OTHER_ORDER[raw_mode[-1]])
+    low = _decoded_as(file, raw_mode[:-1] + _OTHER_ORDER[raw_mode[-1]])
+    return np.asarray(high << 8 | low)
 
 
 def _decoded_as(file: IO[bytes], raw_mode: str) -> Array:
