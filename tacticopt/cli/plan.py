@@ -70,6 +70,7 @@ def plan(
     from tacticopt.store.names import Names
     from tacticopt.store.plans import check_writable, write_plan
     from tacticopt.store.store import Store
+    from tacticopt.tuning.stored_dimensions import with_dimensions
 
     goal = Goal(_limit_ms(p99), _rate_per_s(rate), _memory(max_memory))
     if not (goal.p99_ms or goal.rate_per_s):
@@ -81,7 +82,10 @@ def plan(
     entry, runtime = match_machine(find_entries(opened, reference), choice, options)
     entry.verify_engine()
     check_writable(entry.folder)
-    planning, progress = EntryPlanning(entry, goal, budget_s, paths), bars_on_stderr()
+    planning, progress = (
+        EntryPlanning(with_dimensions(entry), goal, budget_s, paths),
+        bars_on_stderr(),
+    )
 
     def announce() -> nullcontext[None]:
         progress.stage("Waiting for the device, which another tacticopt is using")

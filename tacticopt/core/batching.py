@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 
 from tacticopt.core.knobs import CUDA_GRAPH
-from tacticopt.core.record import Record
+from tacticopt.core.record import Dimension, Record
 from tacticopt.core.tensors import Arrays, ShapeRange, accepted_range
 
 
 def has_batch_axis(record: Record, inputs: Sequence[Arrays], outputs: Sequence[Arrays]) -> bool:
-    """Whether all of the model's tensors lead with one open dimension, as in these sets."""
+    """Whether all of the model's tensors lead with one dimension that was found to be a batch."""
+    leading = _leading_dimension(record)
+    if not (leading and leading.is_batch and set(leading.outputs.values()) == {0}):
+        return False
     model = record.interface
     leads = {spec.dims[:1] for spec in (*model.inputs, *model.outputs)}
     is_open = all(lead and not isinstance(lead[0], int) for lead in leads)
@@ -20,6 +23,27 @@ def has_batch_axis(record: Record, inputs: Sequence[Arrays], outputs: Sequence[A
     }
     # Some exporters name each tensor's batch axis anew. Those must be seen to move together.
     return all(len(each) == 1 for each in rows) and (len(leads) == 1 or len(rows) > 1)
+
+
+def lacks_answer(record: Record) -> bool:
+    """Whether the engine takes several rows, and the record does not say if they are a batch."""
+    ranges = record.request.shapes.values()
+    return record.dimensions is None and any(each.max[:1] > (1,) for each in ranges)
+
+
+def why_unbatched(record: Record) -> str | None:
+    """Why requests are not joined, with the cure, where the model's shapes alone would allow it."""
+    if lacks_answer(record):
+        return (
+            "Requests are not batched, since this entry does not say whether its rows are "
+            "independent. To find out, repeat its search with --force."
+        )
+    if (leading := _leading_dimension(record)) and not leading.is_batch:
+        return (
+            f"Requests are not batched, since {leading.name} is no batch: {leading.objection}. "
+            "To batch them, export the model with a first axis whose rows are independent."
+        )
+    return None
 
 
 def max_batch_size(record: Record, inputs: Sequence[Arrays], outputs: Sequence[Arrays]) -> int:
@@ -46,3 +70,8 @@ def loses_graph(record: Record, max_batch: int) -> bool:
     """
     has_graph = bool(record.outcome.settings.get(CUDA_GRAPH))
     return has_graph and not max_batch and record.target.backend == "tensorrt"
+
+
+def _leading_dimension(record: Record) -> Dimension | None:
+    first_axes = {spec.name: 0 for spec in record.model.inputs}
+    return next((each for each in record.dimensions or () if each.inputs == first_axes), None)

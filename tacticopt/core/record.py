@@ -140,6 +140,24 @@ class Evidence:
 
 
 @dataclass(frozen=True)
+class Dimension:
+    """What the reference showed about one open dimension of the model."""
+
+    name: str
+    # The axis that has it, in each input, and for a batch in each output. In the model's layout.
+    inputs: dict[str, int]
+    outputs: dict[str, int] = field(default_factory=dict)
+    # Why it is no batch. None if its rows give together what they give apart.
+    objection: str | None = None
+    # Above 1 where only every so many sizes, from the range's start, are known to run.
+    step: int = 1
+
+    @property
+    def is_batch(self) -> bool:
+        return self.objection is None
+
+
+@dataclass(frozen=True)
 class Trial:
     number: int
     settings: Settings
@@ -254,6 +272,8 @@ class Record:
     task: TaskFigure | None = None
     # For an 8-bit winner: how its scales were chosen, in words.
     calibration_method: str | None = None
+    # None in a record of a release that did not ask.
+    dimensions: tuple[Dimension, ...] | None = None
 
     @property
     def gates(self) -> dict[str, str]:

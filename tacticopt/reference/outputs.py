@@ -1,9 +1,12 @@
 """Reference outputs: the model as written, computed by ONNX Runtime with no optimization."""
 
+import json
 import os
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from itertools import count
 from pathlib import Path
 
@@ -19,6 +22,25 @@ from tacticopt.core.text import without_source_lines
 from tacticopt.reference import process
 
 ONNX_RUNTIME = f"ONNX Runtime {onnxruntime.__version__}"
+
+# The running processes, by their model and plugins.
+_Children = dict[tuple[str, ...], Child]
+_kept: ContextVar[_Children] = ContextVar("kept")
+
+
+@contextmanager
+def keeping_open() -> Iterator[_Children]:
+    """Within this block, all runs of a model share one process, which opens it only once."""
+    if (children := _kept.get(None)) is not None:
+        yield children
+        return
+    token = _kept.set(children := {})
+    try:
+        yield children
+    finally:
+        _kept.reset(token)
+        for child in children.values():
+            _stop(child)
 
 
 def compute_reference(
@@ -65,20 +87,38 @@ def reporting(progress: Progress, total: int) -> Callable[[], None]:
     return lambda: progress.advance("Computing the reference", next(done), total)
 
 
-def _run_process(*paths: Path, on_set: Callable[[], object]) -> tuple[int, str]:
+def _run_process(
+    model: Path, inputs: Path, outputs: Path, *plugins: Path, on_set: Callable[[], object]
+) -> tuple[int, str]:
     """Run in a child process, which isolates crashes, can be interrupted and frees its memory."""
-    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    child = Child(process.__name__, [str(each.absolute()) for each in paths], **pipes)
-    try:
-        assert child.process.stdout
-        with child.process.stdout as answers:
-            while (first := answers.read(1)) == process.SET_DONE:
-                on_set()
-            message = first + answers.read()
-        child.process.wait()
-    finally:
-        child.stop()
-    return child.process.returncode, message.decode(errors="replace")
+    arguments = tuple(str(each.absolute()) for each in (model, *plugins))
+    files = [str(each.absolute()) for each in (inputs, outputs)]
+    with keeping_open() as children:
+        if arguments not in children:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            children[arguments] = Child(
+                process.__name__, arguments, stderr=subprocess.DEVNULL, **pipes
+            )
+        running = children[arguments].process
+        assert running.stdin
+        assert running.stdout
+        with suppress(BrokenPipeError):
+            running.stdin.write(f"{json.dumps(files)}\n".encode())
+            running.stdin.flush()
+        while (first := running.stdout.read(1)) == process.SET_DONE:
+            on_set()
+        if (answer := first + running.stdout.readline()).endswith(b"\n"):
+            status, message = json.loads(answer)
+            return status, message
+        running.wait()
+        _stop(children.pop(arguments))
+        return running.returncode, ""
+
+
+def _stop(child: Child) -> None:
+    child.stop()
+    if child.process.stdout:
+        child.process.stdout.close()
 
 
 def check_reference(reference: Sequence[Arrays]) -> list[str]:

@@ -1,10 +1,14 @@
-"""The process that runs ONNX Runtime. Its arguments are: MODEL INPUTS OUTPUTS [PLUGIN ...]."""
+"""The process that runs ONNX Runtime. Its arguments are: MODEL [PLUGIN ...].
+
+It reads lines of JSON, `[INPUTS, OUTPUTS]`, and answers each with `[STATUS, MESSAGE]`.
+"""
 
 import errno
+import json
 import os
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +20,7 @@ from tacticopt.core.saved_sets import SavedSets, writing_sets
 from tacticopt.core.tensors import Arrays
 from tacticopt.reference.ort_session import open_given_model
 
-# Exit statuses. The second comes with ONNX Runtime's message, and the third with an errno.
+# Statuses. The second comes with ONNX Runtime's message, and the third with an errno.
 CANNOT_OPEN = 10
 CANNOT_RUN = 11
 CANNOT_WRITE = 12
@@ -28,9 +32,15 @@ _FATAL_ONLY = 4
 def run_model(
     model: Path, inputs: Path, outputs: Path, *plugins: Path, on_set: Callable[[], object]
 ) -> tuple[int, str]:
-    """The exit status, and its message."""
+    """The status, and its message."""
+    return _answer(partial(_open, model, plugins), inputs, outputs, on_set)
+
+
+def _answer(
+    opened: Callable[[], Any], inputs: Path, outputs: Path, on_set: Callable[[], object]
+) -> tuple[int, str]:
     try:
-        session = _open(model, plugins)
+        session = opened()
     except Exception:  # ONNX Runtime's errors share no base class
         return CANNOT_OPEN, ""
     try:
@@ -50,13 +60,16 @@ def run_model(
     return 0, ""
 
 
-def main() -> None:
-    with os.fdopen(become_child(), "wb") as answer:
-        report_set = partial(os.write, answer.fileno(), SET_DONE)
-        status, message = run_model(*map(Path, sys.argv[1:]), on_set=report_set)
-        answer.write(message.encode(errors="replace"))
+def main(model: str, *plugins: str) -> None:
+    opened = cache(partial(_open, Path(model), tuple(map(Path, plugins))))
+    with os.fdopen(become_child(), "wb") as answers:
+        report_set = partial(os.write, answers.fileno(), SET_DONE)
+        for line in sys.stdin:
+            inputs, outputs = map(Path, json.loads(line))
+            answers.write(f"{json.dumps(_answer(opened, inputs, outputs, report_set))}\n".encode())
+            answers.flush()
     # Skip ONNX Runtime's teardown, which is slow for a large model.
-    os._exit(status)
+    os._exit(0)
 
 
 def _open(model: Path, plugins: tuple[Path, ...]) -> Any:
@@ -79,4 +92,4 @@ def _run(session: Any, arrays: Arrays) -> Arrays:
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

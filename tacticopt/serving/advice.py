@@ -1,5 +1,6 @@
 """Where an entry's shapes hold a plan back, and the shapes that would do better."""
 
+from tacticopt.core.batching import why_unbatched
 from tacticopt.core.profiles import built_profiles
 from tacticopt.core.record import Record
 from tacticopt.core.serving import LARGEST_BATCH_WITH_GRAPHS, Advice, ServingPlan
@@ -48,7 +49,7 @@ def advise(
 
 
 def _on_the_model(record: Record, plan: ServingPlan | None) -> Advice | None:
-    if plan is None or not _is_rate_bound(plan):
+    if plan is None or not _is_rate_bound(plan) or why_unbatched(record):
         return None
     return Advice(
         "Requests cannot be batched, since the model's inputs and outputs share no open first "

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tacticopt.backends.protocol import Runtime
 from tacticopt.backends.stored import stored_plan
-from tacticopt.core.batching import has_batch_axis, loses_graph, max_batch_size
+from tacticopt.core.batching import has_batch_axis, loses_graph, max_batch_size, why_unbatched
 from tacticopt.core.commands import spell_point
 from tacticopt.core.errors import TacticoptError
 from tacticopt.core.knobs import CUDA_GRAPH
@@ -149,6 +149,8 @@ class EntryPlanning:
                 f"The plan holds for requests of {spell_point(plan.shapes)}. Larger ones take "
                 "longer, and Triton batches only requests of one shape."
             )
+        if why := why_unbatched(record):
+            notices.append(why)
         if self._loses_graph:
             notices.append("Triton cannot launch this engine's CUDA graph, so the plan has none.")
         if self.job.choices.batch_sizes[-1] == plan.max_batch < self._batch_limit:

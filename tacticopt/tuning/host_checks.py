@@ -1,34 +1,110 @@
-"""The refusals of a search that need only ONNX Runtime, so that `convert` can make them too."""
+"""The checks of a search that need only ONNX Runtime, so that `convert` can make them too."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from tacticopt.accuracy.gate import Gate
 from tacticopt.core.errors import InputError
-from tacticopt.core.record import Accuracy
+from tacticopt.core.record import Accuracy, Dimension
+from tacticopt.core.request import Request
 from tacticopt.core.saved_sets import SavedSets, save_sets
+from tacticopt.core.shape_text import shapes_value
 from tacticopt.core.source import Source
-from tacticopt.core.tensors import ModelInfo
+from tacticopt.core.tensors import Arrays, ModelInfo
 from tacticopt.data.validation_sets import ValidationSets
-from tacticopt.reference.outputs import check_reference, write_reference
+from tacticopt.reference.outputs import (
+    check_reference,
+    compute_reference,
+    keeping_open,
+    write_reference,
+)
+from tacticopt.tuning.batch_probe import BatchProbe
+from tacticopt.tuning.range_probe import RangeProbe
 
 _RANDOM_OPERATORS = ("Bernoulli", "Multinomial", "Random")
 _MOST_CHECKED = 64
+_FEW = 3
+
+
+@dataclass(frozen=True)
+class Findings:
+    dimensions: tuple[Dimension, ...]
+    notices: tuple[str, ...] = ()
 
 
 def check_on_host(source: Source, sets: ValidationSets) -> list[str]:
     """Refuse a model that does not run on these shapes and inputs. Otherwise return notices."""
     model, request = source.model, source.request
-    # A search drops the other resized sets if they do not run.
     needed = sorted({*range(min(sets.own_count, _MOST_CHECKED)), *sets.timed})
     drawing = random_operators(model)
     inputs, outputs = (source.scratch / f"checked-{side}.npz" for side in ("in", "out"))
     save_sets(inputs, (sets.all[index] for index in needed * (2 if drawing else 1)))
-    if not write_reference(source.path, inputs, outputs, sets.is_synthetic):
-        return ["ONNX Runtime cannot run this model, so its shapes are not checked."]
+    with keeping_open():
+        notices = check_range(source, sets)
+        if not write_reference(source.path, inputs, outputs, sets.is_synthetic):
+            return ["ONNX Runtime cannot run this model, so its shapes are not checked."]
+        probe = RangeProbe(source, sets)
+        notices += probe.notices(probe.steps())
     first, second = SavedSets(outputs)[: len(needed)], SavedSets(outputs)[len(needed) :]
-    notices = check_reference(first)
+    notices += check_reference(first)
     gate = Gate(model.outputs, request.gates, request.tolerance)
     if drawing and not (accuracy := gate.judge(first, second)).passed:
         raise unrepeatable(model, accuracy, keeps_seeds=False)
     return notices
+
+
+def check_range(source: Source, sets: ValidationSets, plugins: Sequence[str] = ()) -> list[str]:
+    """Refuse a range that the model cannot run, and drop the resized sets that are invalid."""
+    probe = RangeProbe(source, sets, plugins)
+    broken = [i for i in sets.resized if i not in sets.timed and probe.failure_on(sets.all[i])]
+    probe.check_ends()
+    notices = [
+        f"The values that were {'made up' if sets.is_synthetic else 'resized'} for "
+        f"{shapes_value({name: array.shape for name, array in arrays.items()})} do not fit each "
+        "other, so accuracy is not checked there. Add a set of about those shapes to --inputs."
+        for arrays in sets.all.select(broken)
+    ]
+    if broken:
+        sets.drop(broken)
+    return notices
+
+
+def ask_host(
+    source: Source, sets: ValidationSets, reference: SavedSets, plugins: Sequence[str]
+) -> Findings:
+    """Which open dimensions are batches, and what runs inside the range."""
+    dimensions = batches_on_host(
+        source.path, source.model, source.request, *telling_sets(sets, reference), plugins
+    )
+    probe = RangeProbe(source, sets, plugins)
+    steps = probe.steps([each.is_batch for each in dimensions])
+    stepped = (replace(each, step=step) for each, step in zip(dimensions, steps, strict=True))
+    return Findings(tuple(stepped), probe.notices(steps))
+
+
+def batches_on_host(
+    path: Path,
+    model: ModelInfo,
+    request: Request,
+    inputs: Sequence[Arrays],
+    outputs: Sequence[Arrays],
+    plugins: Sequence[str],
+) -> tuple[Dimension, ...]:
+    def run(asked: Sequence[Arrays]) -> list[Arrays] | None:
+        with suppress(InputError):
+            return compute_reference(path, asked, True, plugins)
+        return None
+
+    is_coarse = model.has_halves or bool(model.quantized)
+    return BatchProbe(model, request, run, is_coarse).dimensions(inputs, outputs)
+
+
+def telling_sets(sets: ValidationSets, reference: SavedSets) -> tuple[SavedSets, SavedSets]:
+    """The inputs and outputs of the timed sets, the first few and the resized ones."""
+    indexes = dict.fromkeys([*sets.timed, *range(min(sets.own_count, _FEW)), *sets.resized])
+    return sets.all.select(indexes), reference.select(indexes)
 
 
 def random_operators(model: ModelInfo) -> list[str]:

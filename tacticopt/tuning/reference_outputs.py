@@ -2,7 +2,8 @@
 
 import functools
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -10,11 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from tacticopt.accuracy.gate import Gate
-from tacticopt.core.errors import InputError
+from tacticopt.backends.protocol import Plan
+from tacticopt.core.arrays import check_shapes
+from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.progress import Progress
-from tacticopt.core.saved_sets import SavedSets, save_sets
+from tacticopt.core.record import Record
+from tacticopt.core.saved_sets import SavedSets, load_sets, save_sets
 from tacticopt.core.serial import digest
-from tacticopt.core.shape_text import shapes_value
 from tacticopt.core.source import Source
 from tacticopt.core.tensors import Arrays
 from tacticopt.data.validation_sets import ValidationSets
@@ -22,11 +25,20 @@ from tacticopt.reference.outputs import (
     ONNX_RUNTIME,
     check_reference,
     compute_reference,
+    keeping_open,
     reporting,
     write_reference,
 )
+from tacticopt.tuning.batch_probe import BatchProbe
 from tacticopt.tuning.candidates import CandidateFiles
-from tacticopt.tuning.host_checks import random_operators, unrepeatable
+from tacticopt.tuning.host_checks import (
+    Findings,
+    ask_host,
+    check_range,
+    random_operators,
+    telling_sets,
+    unrepeatable,
+)
 from tacticopt.tuning.reference_cache import ReferenceCache
 from tacticopt.workers.group import WorkerGroup
 from tacticopt.workers.job_specs import BuildJob, InspectJob, RunJob
@@ -35,6 +47,7 @@ from tacticopt.workers.jobs import Jobs
 # With more sets than these, resized ones are tried first, so that none fails after all the others.
 _FEW_SETS = 16
 _ROUNDED_SETS = 4
+_ENGINE_FOLDER = "reference-engine"
 
 
 class ReferenceOutputs:
@@ -61,7 +74,10 @@ class ReferenceOutputs:
             if sets.own_count > _FEW_SETS:
                 # A refusal should not have to wait for a long reference.
                 inspection(timeout_s)
-            path = self._from_host()
+            with keeping_open():
+                if path := self._from_host():
+                    self.sets = SavedSets(path)
+                    self._findings = ask_host(source, sets, self.sets, self._custom_operators)
             self.notices += inspection(timeout_s)
             if path is None:
                 # TensorRT-RTX multiplies in TF32 whatever its flag says.
@@ -71,10 +87,13 @@ class ReferenceOutputs:
                 self.notices.append(
                     f"ONNX Runtime cannot run this model, so the reference is {self.origin}."
                 )
-                path = self._cached(target, self._run_on_engine)
-        assert path
-        self.sets = SavedSets(path)
-        self.notices += check_reference(self.sets)
+                self._from_engine()
+        self.notices += (*self._findings.notices, *check_reference(self.sets))
+
+    def noted_in(self, record: Record) -> Record:
+        """The record with what the reference showed about the open dimensions."""
+        notices = (*record.notices, *self._findings.notices)
+        return replace(record, dimensions=self._findings.dimensions, notices=notices)
 
     def check_repeatable(self, gate: Gate) -> None:
         """Refuse a random model that fails the gate against itself, as every candidate would."""
@@ -126,14 +145,43 @@ class ReferenceOutputs:
             check(found, "--input-type", "Keep an input with --input-type NAME=fp32.")
 
     def _from_host(self) -> Path | None:
-        if self._sets.own_count > _FEW_SETS and not self._cache.find(self._identity(ONNX_RUNTIME)):
-            self._drop_broken_sets()
+        source, sets = self._source, self._sets
+        if sets.own_count > _FEW_SETS and not self._cache.find(self._identity(ONNX_RUNTIME)):
+            self.notices += check_range(source, sets, self._custom_operators)
         try:
             return self._cached(ONNX_RUNTIME, self._run_on_host)
         except InputError:
-            if not self._drop_broken_sets():
+            count = len(sets.all)
+            self.notices += check_range(source, sets, self._custom_operators)
+            if len(sets.all) == count:
                 raise
         return self._cached(ONNX_RUNTIME, self._run_on_host)
+
+    def _from_engine(self) -> None:
+        source, sets = self._source, self._sets
+        inputs, outputs = (source.scratch / f"asked-{side}.npz" for side in ("in", "out"))
+        plan = functools.cache(self._reference_engine)
+
+        def write(given: Path, found: Path) -> bool:
+            job = RunJob(plan(), found, is_stored=True, inputs=given)
+            self._workers.call(Jobs.run, job, self._timeout_s)
+            return True
+
+        def run(asked: Sequence[Arrays]) -> list[Arrays] | None:
+            with suppress(BackendError, InputError):
+                for arrays in asked:
+                    check_shapes(arrays, source.model.inputs, source.request.shapes)
+                save_sets(inputs, asked)
+                write(inputs, outputs)
+                return load_sets(outputs)
+            return None
+
+        path = self._cached(self._workers.facts.target, functools.partial(write, sets.all.path))
+        assert path
+        self.sets = SavedSets(path)
+        probe = BatchProbe(source.model, source.request, run, is_coarse=True)
+        self._findings = Findings(probe.dimensions(*telling_sets(sets, self.sets)))
+        shutil.rmtree(source.scratch / _ENGINE_FOLDER, ignore_errors=True)
 
     def _cached(self, origin: object, write: Callable[[Path], bool]) -> Path | None:
         if found := self._cache.find(identity := self._identity(origin)):
@@ -147,31 +195,6 @@ class ReferenceOutputs:
         # The sets themselves count too, since another Pillow may decode a picture differently.
         return digest([origin, given, self._sets.all.checksum()])[:32]
 
-    def _drop_broken_sets(self) -> bool:
-        """Drop the resized sets that break an undeclared shape rule. Returns whether any did."""
-        sets = self._sets
-        broken = [
-            index for index in sets.resized if index not in sets.timed and not self._runs(index)
-        ]
-        for arrays in sets.all.select(broken):
-            shapes = shapes_value({name: array.shape for name, array in arrays.items()})
-            self.notices.append(
-                f"The model does not run on resized inputs of {shapes}, so accuracy is not "
-                "checked there. Add a set of those shapes to --inputs."
-            )
-        if broken:
-            sets.drop(broken)
-        return bool(broken)
-
-    def _runs(self, index: int) -> bool:
-        try:
-            compute_reference(
-                self._source.path, [self._sets.all[index]], True, self._custom_operators
-            )
-        except InputError:
-            return False
-        return True
-
     def _run_on_host(self, outputs: Path) -> bool:
         sets, on_set = self._sets, reporting(self._progress, len(self._sets.all))
         return write_reference(
@@ -183,15 +206,11 @@ class ReferenceOutputs:
             on_set,
         )
 
-    def _run_on_engine(self, outputs: Path) -> bool:
+    def _reference_engine(self) -> Plan:
         self._progress.stage("Building an engine for the reference")
-        workers, folder = self._workers, self._source.scratch / "reference-engine"
+        workers, folder = self._workers, self._source.scratch / _ENGINE_FOLDER
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         settings = workers.reference_settings(self._source.model)
         workers.call(Jobs.build, BuildJob(settings, folder, as_given=True), self._timeout_s)
-        plan = replace(self._candidates.plan(folder, settings), outputs=self._source.model.outputs)
-        job = RunJob(plan, outputs, is_stored=True, inputs=self._sets.all.path)
-        workers.call(Jobs.run, job, self._timeout_s)
-        shutil.rmtree(folder)
-        return True
+        return replace(self._candidates.plan(folder, settings), outputs=self._source.model.outputs)

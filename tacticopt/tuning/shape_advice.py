@@ -30,15 +30,9 @@ def advise(
     open_sizes: OpenSizes, path: Path, model: ModelInfo, plugins: Sequence[StrPath]
 ) -> InputError:
     """The refusal of a request that leaves sizes open, with the best option that was found."""
-    graph = parse_model(path.read_bytes(), path)
-    strip_weights(graph)
-    tried = list(_affordable(open_sizes, guesses(open_sizes, size_hints(graph, model.inputs))))
+    tried, answer = _try(open_sizes, path, model, plugins)
     if not tried:
         return open_sizes.error(open_sizes.missing)
-    answer = []
-    if model.size_bytes <= _LARGEST_CHECKED_MODEL:
-        probe = shape_probe.Probe(model.inputs, tuple(point for _, point in tried))
-        answer = _run(probe, path, [existing_file(each, "plugin library") for each in plugins])
     match answer:
         case [_, index]:
             return open_sizes.error(tried[int(index)][0])
@@ -47,6 +41,26 @@ def advise(
         case _:
             remark = "The sizes below come from its graph, and were not checked by running it."
     return open_sizes.error(tried[0][0], remark)
+
+
+def shapes_that_run(
+    path: Path, model: ModelInfo, plugins: Sequence[StrPath]
+) -> dict[str, Shape] | None:
+    tried, answer = _try(OpenSizes(model.inputs, {}, {}), path, model, plugins)
+    return tried[int(answer[1])][1] if answer[1:] else None
+
+
+def _try(
+    open_sizes: OpenSizes, path: Path, model: ModelInfo, plugins: Sequence[StrPath]
+) -> tuple[list[tuple[Guess, dict[str, Shape]]], list[bytes]]:
+    """The guesses with their shapes, and the words that `shape_probe` printed for them."""
+    graph = parse_model(path.read_bytes(), path)
+    strip_weights(graph)
+    tried = list(_affordable(open_sizes, guesses(open_sizes, size_hints(graph, model.inputs))))
+    if not tried or model.size_bytes > _LARGEST_CHECKED_MODEL:
+        return tried, []
+    probe = shape_probe.Probe(model.inputs, tuple(point for _, point in tried))
+    return tried, _run(probe, path, [existing_file(each, "plugin library") for each in plugins])
 
 
 def _affordable(

@@ -87,6 +87,7 @@ def tune(
         outcome, final, stopped_by = driver.run()
         effort = _effort(budget, study, stopped_by, seed)
         record = _record(source, workers, space, study.trials, outcome, effort, validator, final)
+        record = reference.noted_in(record)
         if calibration := analysis.eight_bits.calibration_file(outcome.settings):
             record = replace(record, calibration_method=Calibration.read(calibration).method)
         files = [
