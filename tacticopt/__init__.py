@@ -1,21 +1,22 @@
 """Search TensorRT's builder settings, prove the fastest accurate engine, and keep it."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING
+import os
 
-from tacticopt.core.errors import (
-    BackendError,
-    CorruptEntryError,
-    InputError,
-    MachineError,
-    NoAccurateEngineError,
-    NoMatchingEntryError,
-    TacticoptError,
-)
 from tacticopt.core.version import __version__
 
+# Not from `typing`: the command cannot handle Ctrl-C until this module has been imported.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from tacticopt.accuracy.comparing import Comparison, compare
+    from tacticopt.core.errors import (
+        BackendError,
+        CorruptEntryError,
+        InputError,
+        MachineError,
+        NoAccurateEngineError,
+        NoMatchingEntryError,
+        TacticoptError,
+    )
     from tacticopt.core.progress import Progress
     from tacticopt.deploy.engine import Engine
     from tacticopt.deploy.loading import load
@@ -39,8 +40,13 @@ __all__ = [
     "search",
 ]
 
+# ONNX Runtime's telemetry starts a thread at its import, for which a forked child waits for ever
+# when it exits.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 # Imported on first use, so that a serving host needs none of the search's dependencies.
 _HOMES = {
+    **{name: "tacticopt.core.errors" for name in __all__ if name.endswith("Error")},
     "Comparison": "tacticopt.accuracy.comparing",
     "compare": "tacticopt.accuracy.comparing",
     "Engine": "tacticopt.deploy.engine",
@@ -54,4 +60,6 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'tacticopt' has no attribute {name!r}")
+    from importlib import import_module
+
     return getattr(import_module(_HOMES[name]), name)

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from queue import SimpleQueue
 
 from tacticopt.backends.protocol import Session
+from tacticopt.core.forks import unless_forked
 
 _REMEMBERED_CALLERS = 1024
 
@@ -19,7 +20,7 @@ class ContextPool:
             for _ in range(count - 1):
                 self.sessions.append(first.new_context())
                 opened.callback(self.sessions[-1].close)
-            self.close = opened.pop_all().close
+            self.close = unless_forked(opened.pop_all().close)
         self._lock = threading.Lock()
         self._free = set(range(count))
         self._waiting: deque[SimpleQueue[int]] = deque()

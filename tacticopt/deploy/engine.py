@@ -1,17 +1,20 @@
 """A loaded engine, as an application calls it."""
 
 import atexit
+import os
+import sys
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 from tacticopt.backends.protocol import DeviceInputs, DeviceSession, Session
 from tacticopt.core.arrays import check_names, check_shapes, conform
 from tacticopt.core.errors import InputError
+from tacticopt.core.forks import FORK_CURE
 from tacticopt.core.record import Record
 from tacticopt.core.tensors import DeviceView, TensorSpec
 from tacticopt.deploy.context_pool import ContextPool
@@ -24,6 +27,7 @@ from tacticopt.store.entry import Entry
 _NARROWED = {"int64": "int32", "float64": "float32"}
 # The handles of CUDA's default stream, which all threads share.
 _DEFAULT_STREAMS = (0, 1)
+_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
 class Engine:
@@ -32,19 +36,25 @@ class Engine:
     As many calls run at once as it has contexts, and further calls wait their turn.
     """
 
-    def __init__(self, entry: Entry, session: Session, contexts: int = 1) -> None:
+    def __init__(
+        self,
+        entry: Entry,
+        session: Session,
+        contexts: int = 1,
+        reopen: Callable[[], Session] | None = None,
+    ) -> None:
+        """`reopen` gives a forked child a session of its own, where the back end allows that."""
         self.record: Record = entry.record
         self.path: Path = entry.engine
         self._inputs, self._shapes = entry.record.interface.inputs, entry.record.interface.shapes
         self.contexts = contexts
-        self._pool = ContextPool(session, contexts)
+        self._reopen = reopen
         self._is_on_device = isinstance(session, DeviceSession)
         self._closing = threading.Lock()
         # The names, shapes and types of the last device arrays that passed the checks.
         self._checked: object = None
-        self._release = weakref.finalize(self, self._pool.close)
-        # atexit runs the latest handler first, so this precedes an earlier library's CUDA teardown.
-        atexit.register(self._release)
+        self._adopt(session)
+        _engines.add(self)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -62,6 +72,8 @@ class Engine:
         that library at once. With several contexts, a call on the default stream waits for the
         engine, which runs on the context's stream so that other threads' calls overlap with it.
         """
+        if self._is_inherited:
+            self._leave_parent()
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
             example = ", ".join(f"{spec.name!r}: array" for spec in self.inputs)
             raise InputError("An engine takes a dict of arrays.", f"Call engine({{{example}}}).")
@@ -92,7 +104,8 @@ class Engine:
     def close(self) -> None:
         """Free the engine's memory once running calls end. So does dropping the last reference."""
         with self._closing, ExitStack() as taken:
-            for _ in range(self.contexts):
+            # The calls that ran in the parent never end in a forked child.
+            for _ in range(0 if self._is_inherited else self.contexts):
                 taken.callback(self._pool.give_back, self._pool.take(None))
             self._release()
             atexit.unregister(self._release)
@@ -105,6 +118,34 @@ class Engine:
 
     def __repr__(self) -> str:
         return f"<Engine {self.record.model.file_name} on {self.record.target}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError(
+            "An engine cannot be copied, or sent to another process.",
+            "Call tacticopt.load in each process, such as in a pool's initializer.",
+        )
+
+    def _adopt(self, session: Session) -> None:
+        self._pool = ContextPool(session, self.contexts)
+        self._release = weakref.finalize(self, self._pool.close)
+        # atexit runs the latest handler first, so this precedes an earlier library's CUDA teardown.
+        atexit.register(self._release)
+        # Whether the pool is that of a process from which this one was forked.
+        self._is_inherited = False
+
+    def _leave_parent(self) -> None:
+        with self._closing:
+            self._check_open()
+            if self._reopen is None:
+                raise InputError(
+                    "This engine was loaded before this process was forked, and CUDA does not "
+                    "survive a fork.",
+                    FORK_CURE,
+                )
+            if self._is_inherited:
+                release = self._release
+                self._adopt(self._reopen())
+                release()
 
     def _run_on_device(
         self, inputs: Mapping[str, Any], stream: CallerStream, library: ArrayLibrary, first: Any
@@ -149,3 +190,13 @@ class Engine:
     def _check_open(self) -> None:
         if not self._release.alive:
             raise InputError("This engine is closed.", "Load it again.")
+
+
+def _after_fork() -> None:
+    for engine in _engines:
+        # A thread that the child lacks may hold the lock.
+        engine._is_inherited, engine._closing = True, threading.Lock()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)

@@ -4,12 +4,13 @@ import math
 import sys
 import weakref
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from tacticopt.core.errors import InputError
+from tacticopt.core.forks import unless_forked
 from tacticopt.core.tensors import DeviceView, Shape
 from tacticopt.gpu.driver import CallerStream, DeviceMemory, Driver
 
@@ -24,7 +25,7 @@ class DeviceArray:
         self.shape = shape
         self.dtype = np.dtype(dtype)
         memory = driver.allocate(max(1, math.prod(shape) * self.dtype.itemsize))
-        weakref.finalize(self, _free, driver, memory).atexit = False
+        weakref.finalize(self, unless_forked(partial(_free, driver, memory))).atexit = False
         self.__cuda_array_interface__ = {
             "version": 3,
             "shape": shape,

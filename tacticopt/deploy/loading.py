@@ -8,6 +8,7 @@ from typing import Any
 import tacticopt
 from tacticopt.backends.choice import BackendChoice
 from tacticopt.backends.matching import match_machine
+from tacticopt.backends.protocol import Session
 from tacticopt.backends.stored import stored_plan
 from tacticopt.core.errors import InputError, NoMatchingEntryError, disk_errors
 from tacticopt.core.files import StrPath, user_path
@@ -78,6 +79,11 @@ def _load(
             entries = entries_of(reference, store)
             reference = entries[0].folder
         entry, runtime = match_machine(entries, choice, lambda: search_options(store, reference))
-        entry.verify_engine()
-        session = runtime.open(stored_plan(entry.folder, entry.record, plugins))
-        return Engine(entry, session, contexts)
+
+    def open_session() -> Session:
+        with disk_errors():
+            entry.verify_engine()
+            return runtime.open(stored_plan(entry.folder, entry.record, plugins))
+
+    is_on_cpu = runtime.target.backend == "cpu"
+    return Engine(entry, open_session(), contexts, reopen=open_session if is_on_cpu else None)

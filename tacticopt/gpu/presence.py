@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tacticopt.core.errors import MachineError
+from tacticopt.core.forks import FORK_CURE
 
 _NVIDIA_VENDOR = "0x10de"
 _DISPLAY_CLASS = "0x03"
@@ -19,6 +20,8 @@ _JETSON_SIGNS = ("etc/nv_tegra_release", "dev/nvgpu")
 _SIGNS = ("dev/nvidia[0-9]*", *_JETSON_SIGNS, "usr/lib/wsl/lib/libcuda.so*")
 # cuda-bindings 13 knows only this release's revision of cuEventElapsedTime.
 _TIMES_WITH_BINDINGS_13 = (12, 8)
+# One error, in the words of cuda-bindings and of PyCUDA.
+_AFTER_A_FORK = ("CUDA_ERROR_NOT_INITIALIZED", "initialization error")
 
 
 def has_nvidia_gpu(root: Path = Path("/")) -> bool:
@@ -98,6 +101,11 @@ def driver_failure(error: object) -> MachineError:
         cure = (
             "Install NVIDIA's driver (on Ubuntu: sudo ubuntu-drivers install), "
             "or start the container with: docker run --gpus all"
+        )
+    elif any(words in str(error) for words in _AFTER_A_FORK):
+        cure = (
+            "CUDA says so in a process that was forked from one that had started it. "
+            f"{FORK_CURE} If there was no fork, run nvidia-smi."
         )
     elif hidden is not None:
         cure = f"CUDA_VISIBLE_DEVICES is {hidden!r}; try: unset CUDA_VISIBLE_DEVICES"
