@@ -1,81 +1,30 @@
-"""The `tacticopt` command. Commands import the library only as they run, to keep --help quick."""
+"""The command's entry point. It imports nothing until Ctrl-C can no longer print a traceback."""
 
-import io
 import sys
-from collections.abc import Sequence
-from typing import NoReturn
 
-import click
-
-from tacticopt.cli.commands import LazyCommands
-from tacticopt.cli.foreign_flags import advice_for
-from tacticopt.cli.interrupts import INTERRUPTED, prompt_interrupts
-from tacticopt.cli.output import fail
-from tacticopt.core.errors import TacticoptError, disk_errors
-from tacticopt.core.memory import memory_errors
-from tacticopt.core.version import __version__
-
-_USAGE = 2
-_RESUMING = {
-    "search": "Finished trials are kept: run the command again, without --force, to resume.",
-    "rebuild": "Finished trials are kept: run it again to resume, with --improve for --force.",
-}
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import NoReturn
 
 
-@click.group(
-    commands=LazyCommands(),
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-@click.version_option(__version__, prog_name="tacticopt")
-def cli() -> None:
-    """Find the fastest accurate TensorRT engine for a model, prove it, and keep it.
-
-    \b
-    Start with:
-      tacticopt search model.onnx
-    """
-
-
-def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    """Run the command line, and turn each failure into a message and an exit status."""
-    words = list(sys.argv[1:] if arguments is None else arguments)
-    as_json = "--json" in words
-    for stream in (sys.stdout, sys.stderr):
-        # A name from a model may not fit the terminal's encoding.
-        if isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
-            stream.reconfigure(errors="backslashreplace")
-
-    def interrupted() -> NoReturn:
-        fail("Interrupted.", _RESUMING.get("".join(words[:1]), ""), INTERRUPTED, as_json)
-
+def main(arguments: "Sequence[str] | None" = None) -> "NoReturn":
+    """Run the process's own command line, or the given one inside another program."""
     try:
-        with prompt_interrupts(interrupted), disk_errors(), memory_errors():
-            status = cli.main(words, prog_name="tacticopt", standalone_mode=False)
-    except click.ClickException as error:
-        if words[:1] == ["search"]:
-            _answer_trtexec_line(words[1:], as_json)
-        if isinstance(error, click.NoSuchOption) and (cure := advice_for(error.option_name)):
-            fail(f"{error.option_name} is another tool's flag.", cure, _USAGE, as_json)
-        error.show()
-        fail(error.format_message(), "", _USAGE, as_json, is_shown=True)
-    except (click.Abort, KeyboardInterrupt):
-        interrupted()
-    except TacticoptError as error:
-        # A whole line in quotes is at first taken for the model's path.
-        if words[:1] == ["search"] and error.exit_status == _USAGE and "--onnx=" in words[1]:
-            _answer_trtexec_line(words[1:], as_json)
-        fail(error.cause, error.cure, error.exit_status, as_json)
-    sys.exit(status or 0)
+        from tacticopt.core.signals import hold_signals
+
+        hold_signals(True)
+        from tacticopt.cli.running import run
+    except KeyboardInterrupt:
+        # `signals.INTERRUPTED`, whose import may be the one that was cut short.
+        sys.exit(130)
+    run(list(sys.argv[1:] if arguments is None else arguments), owns_process=arguments is None)
 
 
-def _answer_trtexec_line(words: Sequence[str], as_json: bool) -> None:
-    """Exit with `from-trtexec`'s answer, if the words that `search` refused are such a line."""
-    from tacticopt.cli.from_trtexec import answer_for, is_trtexec_line
+def __getattr__(name: str) -> object:
+    """`cli` is the group of commands, which is imported on first use."""
+    if name != "cli":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from tacticopt.cli.running import cli
 
-    if not is_trtexec_line(words):
-        return
-    try:
-        text, fields = answer_for(words)
-    except TacticoptError as error:
-        fail(error.cause, error.cure, error.exit_status, as_json)
-    fail("These are trtexec's flags. Run this instead:", text, _USAGE, as_json, False, **fields)
+    return cli

@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tacticopt.core.signals import STOP_SIGNALS, hold_signals
+
 _LIFELINE = "TACTICOPT_LIFELINE"
 _PACKAGE = Path(__file__).parent.parent
 
@@ -26,6 +28,10 @@ class Child:
         self._lifeline = os.fdopen(ours, "wb")
         if sys.platform == "linux":
             environment[_LIFELINE], options["pass_fds"] = str(theirs), [theirs]
+        if sys.platform == "win32":
+            options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
+        # The child inherits this, so that no signal reaches it during its imports.
+        were_held = hold_signals(True)
         try:
             command = [sys.executable, "-m", module, *arguments]
             self.process: subprocess.Popen[Any] = subprocess.Popen(
@@ -33,6 +39,7 @@ class Child:
             )
         finally:
             os.close(theirs)
+            hold_signals(were_held)
 
     def stop(self) -> None:
         self.process.kill()
@@ -49,8 +56,9 @@ def become_child() -> int:
     Returns a private descriptor for replies, since native libraries print to standard output.
     """
     # A terminal or a service manager signals the whole group. The parent decides what that means.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    hold_signals(False)
     if sys.platform == "linux" and _LIFELINE in os.environ:
         _die_when_closed(int(os.environ.pop(_LIFELINE)))
         # When memory runs out, losing a child costs one trial, and losing the parent the search.
