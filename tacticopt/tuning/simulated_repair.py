@@ -1,6 +1,5 @@
 """The recipe with which a graph passes the gate in simulation, found as a search finds one."""
 
-import math
 import tempfile
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from tacticopt.accuracy.choice import choose_gates
 from tacticopt.accuracy.gate import Gate, without_samples
+from tacticopt.accuracy.metrics.protocol import NEW_NAN
 from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.knobs import PRECISION, Settings
 from tacticopt.core.progress import Progress
@@ -26,7 +26,6 @@ from tacticopt.tuning.stages.probing import fewest
 
 # After so many simulations, the nodes that are still in doubt stay in FP32.
 _MOST_SIMULATIONS = 48
-_WHOLLY_WRONG = 1.0
 
 
 class SimulatedGate:
@@ -88,16 +87,18 @@ class Repair:
 
         This much can be learnt from made-up inputs, whose near-ties real ones need not have.
         """
-        plain, recipe = self.accuracy(NO_RECIPE), NO_RECIPE
+        plain = self.accuracy(NO_RECIPE)
         if plain.passed or self._floats not in ("fp16", "bf16"):
-            return recipe
+            return NO_RECIPE
         beyond = self._beyond_range()
-        if (error := self.accuracy(Recipe(tuple(beyond))).worst.error) < plain.worst.error / 2:
-            recipe = self._fewest_in_fp32(recipe, beyond, max(plain.tolerance, 1.1 * error))
+        worst = self.accuracy(Recipe(tuple(beyond))).worst
+        if worst.error < plain.worst.error / 2:
+            return self._fewest_in_fp32(NO_RECIPE, beyond, max(plain.tolerance, 1.1 * worst.error))
+        # Rounding alone can make a divisor 0.
         every = self._analysis.float_nodes(self._settings)
-        if math.isinf(error) and self._passes(Recipe(tuple(every))):
-            recipe = self._fewest_in_fp32(recipe, every, _WHOLLY_WRONG)
-        return recipe
+        if NEW_NAN in worst.detail and self._passes(Recipe(tuple(every))):
+            return self._fewest_in_fp32(NO_RECIPE, every, plain.tolerance)
+        return NO_RECIPE
 
     def accurate(self) -> Recipe:
         """Refuses if no node can stay at the precision."""

@@ -77,8 +77,16 @@ def test_the_graph_is_accurate_on_the_inputs(convert, body, a, b, loudness):
     }
 
 
-def test_made_up_inputs_show_an_overflow_too(convert):
-    write("h = MatMul(x, w)  s = Mul(h, a)  far = Mul(s, s)  y = MatMul(far, v)", a=500)
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "s = Mul(h, a)  z = Mul(s, s)",
+        "s = Sigmoid(h)  t = Add(s, one)  u = Add(t, a)  k = Abs(u)  d = Sub(k, a)  z = Div(h, d)",
+    ],
+    ids=["overflow", "a divisor that rounds to 0"],
+)
+def test_made_up_inputs_are_heeded_too(convert, steps):
+    write(f"h = MatMul(x, w)  {steps}  y = MatMul(z, v)", a=8192, one=1)
     assert "on made-up inputs" in " ".join(convert().stdout.split())
     assert true_error(X[:16]) <= 0.01
 
