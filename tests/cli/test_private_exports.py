@@ -80,7 +80,8 @@ def store_with(_searched, tmp_path, reference_in_process):
 def leaks(path):
     files = [path] if Path(path).is_file() else filter(Path.is_file, Path(path).rglob("*"))
     data = b"".join(Path(file).read_bytes() for file in files)
-    return b"patient" in data or any(row.tobytes() in data for row in IDS.reshape(-1, 6))
+    secrets = [b"patient", np.array("patient").tobytes(), *map(bytes, IDS.reshape(-1, 6))]
+    return any(secret in data for secret in secrets)
 
 
 def imported(command, archive="m.zip"):
