@@ -11,17 +11,17 @@ from tacticopt.model.graph import all_graphs, all_nodes, constants, stripped_cop
 from tacticopt.model.nodes import DEFAULT_DOMAINS, opset_of
 
 
-def float_tensors(model: ModelProto) -> set[str]:
-    """The names of the tensors that are known to be FP32."""
-    floats, others = _inferred(model)
+def float_tensors(model: ModelProto, types: dict[str, set[int]] | None = None) -> set[str]:
+    """The names of the tensors that are known to be FP32. `types` are its `element_types`."""
+    types = types or element_types(model)
+    floats = {name for name, found in types.items() if found == {TensorProto.FLOAT}}
+    others = types.keys() - floats
     opset = opset_of(model)
     ties: dict[str, list[list[str]]] = defaultdict(list)
     for node in all_nodes(model.graph):
         for group in tied_tensors(node, opset):
             for name in group:
                 ties[name].append(group)
-    # Two branches or loops may each have a tensor of one name, and of different types.
-    floats -= others
     frontier = list(floats)
     while frontier:
         for group in ties.pop(frontier.pop(), ()):
@@ -52,15 +52,14 @@ def _schema(operator: str, opset: int) -> OpSchema | None:
     return onnx.defs.get_schema(operator, opset) if onnx.defs.has(operator, opset) else None
 
 
-def _inferred(model: ModelProto) -> tuple[set[str], set[str]]:
-    """The names that are FP32, and those that have another type."""
-    floats: set[str] = set()
-    others: set[str] = set()
+def element_types(model: ModelProto) -> dict[str, set[int]]:
+    """The types that ONNX infers. Two branches or loops may each have a tensor of one name."""
+    found: dict[str, set[int]] = {}
     for graph in all_graphs(onnx.shape_inference.infer_shapes(stripped_copy(model)).graph):
         values = (*graph.input, *graph.value_info, *graph.output)
         types = {value.name: value.type.tensor_type.elem_type for value in values}
         types |= {name: tensor.data_type for name, tensor in constants(graph).items()}
         for name, element_type in types.items():
             if element_type != TensorProto.UNDEFINED:
-                (floats if element_type == TensorProto.FLOAT else others).add(name)
-    return floats, others
+                found.setdefault(name, set()).add(element_type)
+    return found

@@ -6,6 +6,7 @@ from tacticopt.rewrites.precision.dataflow import (
     ARITHMETIC,
     MOVES,
     PRODUCTS,
+    ROUNDINGS,
     Dataflow,
     key,
     kind,
@@ -13,7 +14,7 @@ from tacticopt.rewrites.precision.dataflow import (
 )
 
 _PERIODIC = operators("Cos Sin Tan")
-_STEPS = ARITHMETIC | MOVES | operators("Ceil CumSum Exp Floor Log Mod ReduceSum Resize Round")
+_STEPS = ARITHMETIC | MOVES | ROUNDINGS | operators("CumSum Exp Log ReduceSum Resize")
 
 
 def angle_nodes(flow: Dataflow) -> set[str]:

@@ -12,9 +12,12 @@ from tacticopt.model.weights import WeightPool
 from tacticopt.rewrites.precision.angles import angle_nodes
 from tacticopt.rewrites.precision.constants import ExtremeConstants
 from tacticopt.rewrites.precision.dataflow import Dataflow, key, kind
+from tacticopt.rewrites.precision.grids import grid_nodes
+from tacticopt.rewrites.precision.indices import Indices
 from tacticopt.rewrites.precision.known_values import KnownValues
 from tacticopt.rewrites.precision.magnitudes import Magnitudes
 from tacticopt.rewrites.precision.masks import clamp_masks
+from tacticopt.rewrites.precision.powers import power_nodes
 from tacticopt.rewrites.precision.variances import variance_nodes
 
 TYPES: dict[str, int] = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
@@ -47,7 +50,15 @@ def guard(model: ModelProto, folder: Path, precision: str) -> Guards:
         sizes = Magnitudes(flow, values)
     limits = ml_dtypes.finfo(helper.tensor_dtype_to_np_dtype(TYPES[precision]))
     extremes = ExtremeConstants(flow, values, sizes, float(limits.tiny), float(limits.max))
-    in_fp32 = extremes.needing_fp32() | angle_nodes(flow) | variance_nodes(flow, values)
+    indices = Indices(flow, values, sizes, whole=2 / float(limits.eps))
+    variances = variance_nodes(flow, values)
+    in_fp32 = variances.union(
+        extremes.needing_fp32(),
+        indices.needing_fp32(),
+        angle_nodes(flow),
+        grid_nodes(flow, values),
+        power_nodes(flow, values, variances),
+    )
     return Guards(flow, has_masks, in_fp32)
 
 

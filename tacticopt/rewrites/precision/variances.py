@@ -13,7 +13,7 @@ _STEPS = ARITHMETIC | MOVES | {"Relu"}
 def variance_nodes(flow: Dataflow, values: KnownValues) -> set[str]:
     """Their keys, from the mean that is taken off to the division by the spread."""
     nodes = [node for node in flow.nodes if key(node) in flow.data]
-    squares = {key(node) for node in nodes if _is_square(node, flow, values)}
+    squares = {key(node) for node in nodes if is_square(node, flow, values)}
     # Squares may be scaled, masked or added to each other before they are summed.
     squared = set(squares)
     for node in nodes:
@@ -24,9 +24,7 @@ def variance_nodes(flow: Dataflow, values: KnownValues) -> set[str]:
     sums = {
         key(node)
         for node in nodes
-        if kind(node) in _NORMS
-        or (kind(node) in _MEANS and not squared.isdisjoint(node.input))
-        or _is_sum_of_squares(node)
+        if is_sum_of_squares(node) or (kind(node) in _MEANS and not squared.isdisjoint(node.input))
     }
 
     # What is computed from means alone. A spread has a sum of squares in it.
@@ -52,7 +50,7 @@ def variance_nodes(flow: Dataflow, values: KnownValues) -> set[str]:
     return kept | flow.upstream(read, lambda node: key(node) in statistics)
 
 
-def _is_square(node: NodeProto, flow: Dataflow, values: KnownValues) -> bool:
+def is_square(node: NodeProto, flow: Dataflow, values: KnownValues) -> bool:
     if len(node.input) != 2:
         return False
     if kind(node) == "Pow":
@@ -60,8 +58,10 @@ def _is_square(node: NodeProto, flow: Dataflow, values: KnownValues) -> bool:
     return kind(node) == "Mul" and _spelling(node.input[0], flow) == _spelling(node.input[1], flow)
 
 
-def _is_sum_of_squares(node: NodeProto) -> bool:
-    """An Einsum of a tensor with itself, index by index."""
+def is_sum_of_squares(node: NodeProto) -> bool:
+    """A norm, or an Einsum of a tensor with itself, index by index."""
+    if kind(node) in _NORMS:
+        return True
     if kind(node) != "Einsum" or len(node.input) != 2 or len(set(node.input)) != 1:
         return False
     equations = (each.s.replace(b" ", b"") for each in node.attribute)

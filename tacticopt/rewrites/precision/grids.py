@@ -1,0 +1,90 @@
+"""The nodes that compute where to sample. Across 2,560 pixels, FP16's step is over half of one."""
+
+from collections.abc import Iterator
+
+from onnx import NodeProto
+
+from tacticopt.model.nodes import attributes
+from tacticopt.rewrites.precision.dataflow import (
+    ARITHMETIC,
+    MOVES,
+    PRODUCTS,
+    ROUNDINGS,
+    Dataflow,
+    key,
+    kind,
+    operators,
+)
+from tacticopt.rewrites.precision.known_values import KnownValues
+
+# Which input of each holds coordinates.
+_SAMPLERS = {"AffineGrid": 0, "DeformConv": 2, "GridSample": 1, "MaxRoiPool": 1, "RoiAlign": 1}
+_LOOKUPS = operators("Gather GatherElements GatherND ScatterElements ScatterND")
+_EXACT_STEPS = ARITHMETIC | MOVES | ROUNDINGS
+_STEPS = _EXACT_STEPS | operators(
+    """
+    AffineGrid Asin Atan Cos CumSum Exp Log Range ReduceL2 ReduceSum Relu Resize Sigmoid Sign Sin Tan
+    Tanh Upsample
+    """
+)
+# A product over no more terms than a point has homogeneous coordinates is geometry, not a layer.
+_COORDINATES = 4
+
+
+def grid_nodes(flow: Dataflow, values: KnownValues) -> set[str]:
+    """Their keys, from the layers that predict a displacement to the nodes that sample."""
+    samplers = [node for node in flow.nodes if kind(node) in _SAMPLERS]
+    grids = [name for node in samplers for name in node.input[_SAMPLERS[kind(node)] :][:1]]
+
+    def is_step(node: NodeProto) -> bool:
+        return kind(node) in _STEPS or (kind(node) in PRODUCTS and _is_geometry(node, values))
+
+    kept = flow.upstream([*grids, *_cast_to_places(flow)], is_step)
+    read = {name for each in kept for name in flow.operands(flow.makers[each])}
+    # The weights of an interpolation are differences of coordinates.
+    derived = flow.computed_from(flow.results_of(kept) & flow.data, _EXACT_STEPS)
+    derived |= _fractions(flow, kept, read)
+    # DeformConv is a layer, and its offsets are relative.
+    ends = {key(node) for node in samplers if kind(node) != "DeformConv"}
+    return kept | derived | ends | _regressors(flow, kept)
+
+
+def _cast_to_places(flow: Dataflow) -> Iterator[str]:
+    """The floats that become the indices of a lookup, as in sampling that is written by hand."""
+    others = flow.data - flow.floats
+    casts = (node for node in flow.nodes if kind(node) == "Cast" and key(node) in others)
+    for cast in (node for node in casts if flow.operands(node)):
+        integers = flow.downstream(
+            cast.output, lambda node, _: kind(node) in _EXACT_STEPS and key(node) not in flow.floats
+        )
+        reads = (read for name in integers for read in flow.readers(name))
+        if any(kind(node) in _LOOKUPS and position == 1 for node, position in reads):
+            yield from cast.input
+
+
+def _fractions(flow: Dataflow, kept: set[str], read: set[str]) -> set[str]:
+    """What is left of coordinates that come straight from an input or a layer, once rounded."""
+    return {
+        key(node)
+        for name in read
+        for node, _ in flow.readers(name)
+        if kind(node) == "Sub" and not kept.isdisjoint(node.input)
+    }
+
+
+def _regressors(flow: Dataflow, kept: set[str]) -> set[str]:
+    """The layers that predict a transform's matrix, whose bias holds the identity."""
+    transforms = (flow.makers[k] for k in kept if kind(flow.makers[k]) in PRODUCTS | {"AffineGrid"})
+    operands = [name for node in transforms for name in flow.data_operands(node)]
+    moved = flow.upstream(operands, lambda node: kind(node) in MOVES)
+    operands += [name for each in moved for name in flow.operands(flow.makers[each])]
+    return {name for name in operands if kind(flow.makers.get(name)) == "Gemm"}
+
+
+def _is_geometry(node: NodeProto, values: KnownValues) -> bool:
+    for position, name in enumerate(node.input[:2]):
+        if (weight := values.get(name)) is not None and weight.ndim:
+            is_turned = attributes(node).get(("transA", "transB")[position], 0)
+            summed = weight.shape[-2:][0 if position != is_turned else -1]
+            return (min(weight.shape[-2:]) if kind(node) == "Einsum" else summed) <= _COORDINATES
+    return True

@@ -1,0 +1,137 @@
+"""The nodes that compute with indices, ids and counts as floats. FP16 has no 2,049."""
+
+import numpy as np
+from onnx import NodeProto, TensorProto
+
+from tacticopt.rewrites.precision.dataflow import (
+    ARITHMETIC,
+    HEAVY,
+    MOVES,
+    PRODUCTS,
+    ROUNDINGS,
+    Allowances,
+    Dataflow,
+    key,
+    kind,
+    operators,
+)
+from tacticopt.rewrites.precision.known_values import KnownValues
+from tacticopt.rewrites.precision.magnitudes import Magnitudes
+
+_SELECTIONS = MOVES | operators("Compress MaxPool ReduceMax ReduceMin Resize TopK")
+_STEPS = ARITHMETIC | ROUNDINGS | _SELECTIONS | operators("CumSum Mean ReduceMean ReduceSum Relu")
+_COUNTS = ROUNDINGS | operators("CumSum Range")
+_COMPARISONS = operators("Equal Greater GreaterOrEqual Less LessOrEqual")
+# These need every digit of their operands.
+_DISCRETE = ROUNDINGS | _COMPARISONS | operators("NonMaxSuppression OneHot")
+# Every value of these types survives as a float of 16 bits.
+_SMALL_TYPES = frozenset(
+    {TensorProto.BOOL, TensorProto.INT8, TensorProto.UINT8, TensorProto.FLOAT16}
+)
+# How often activations may join an index, as an offset and a box's size do. A position that is
+# added to a residual stream soon runs out.
+_MOST_JOINS = 3
+# The largest matrix that transforms points, rather than being a layer.
+_MOST_COEFFICIENTS = 16
+
+
+class Indices:
+    def __init__(
+        self, flow: Dataflow, values: KnownValues, sizes: Magnitudes, whole: float
+    ) -> None:
+        """The lower type has every whole number up to `whole`."""
+        self._flow = flow
+        self._values = values
+        self._sizes = sizes
+        self._whole = whole
+        layers = (key(node) for node in flow.nodes if kind(node) in HEAVY)
+        self._predicted = flow.downstream(flow.data.intersection(layers), lambda *_: True)
+        self._tables = set(filter(self._is_table_of_ids, flow.stored.keys() & flow.floats))
+        made = [n for n in flow.nodes if key(n) in flow.floats and not flow.operands(n)]
+        starts = {key(node) for node in made if kind(node) == "Cast"}
+        starts |= {key(node) for node in flow.nodes if kind(node) in _COUNTS}
+        # No activation has been mixed into these.
+        self._pure = flow.computed_from(
+            (starts | flow.model_inputs | self._tables) & flow.floats, _STEPS
+        )
+        self._indices = flow.trace(dict.fromkeys(self._tables, _MOST_JOINS), self._step)
+
+    def needing_fp32(self) -> set[str]:
+        """Their keys, up to an output, an integer, or the step that makes small numbers of them."""
+        flow, indices, pure = self._flow, self._indices, self._pure
+        outputs = [value.name for value in flow.model.graph.output]
+        nodes = [node for node in flow.nodes if key(node) in flow.data]
+        discrete = [name for n in nodes if self._is_discrete(n) for name in flow.operands(n)]
+        shrunk = [key(node) for node in nodes if self._shrinks(node)]
+        kept = flow.upstream([*outputs, *discrete, *shrunk], lambda node: key(node) in indices)
+        # Nothing tells a float input's ids from its features, except how they are used.
+        kept |= flow.upstream(discrete, lambda node: key(node) in pure)
+        exact = flow.results_of(kept) & pure & flow.data
+        return kept | flow.computed_from(exact, _STEPS) | self._handed_through(outputs)
+
+    def _step(self, node: NodeProto, found: Allowances) -> float:
+        """How many more activations may join its result."""
+        flow, operator = self._flow, kind(node)
+        if self._makes_whole_numbers(node):
+            return _MOST_JOINS
+        own = [name for name in flow.operands(node) if name in found]
+        if not own or operator not in _STEPS | PRODUCTS:
+            return -1
+        left = min(found[name] for name in own)
+        others = [n for n in flow.data_operands(node) if n not in found and n not in self._pure]
+        if operator in PRODUCTS:
+            return left if not others and self._transforms_points(node, found) else -1
+        if others and operator in ("Div", "Mul") and self._predicted.isdisjoint(own):
+            # A mask, or a scale that comes of a shape.
+            return -1
+        return left - bool(others and operator not in _SELECTIONS)
+
+    def _makes_whole_numbers(self, node: NodeProto) -> bool:
+        if kind(node) == "Cast" and not self._flow.operands(node):
+            types = (self._flow.types.get(name, set()) for name in node.input)
+            return all(map(_SMALL_TYPES.isdisjoint, types))
+        return kind(node) in _COUNTS or (kind(node) == "ReduceSum" and key(node) in self._pure)
+
+    def _is_table_of_ids(self, name: str) -> bool:
+        if self._sizes[name].high <= self._whole or self._values.scalar(name) is not None:
+            return False
+        table = self._values.get(name)
+        # Beyond FP32's own whole numbers, it is a mask.
+        return table is not None and self._sizes[name].high <= 2**24 and not np.any(table % 1)
+
+    def _transforms_points(self, node: NodeProto, found: Allowances) -> bool:
+        """Or looks ids up by a one-hot code."""
+        if not self._tables.isdisjoint(node.input):
+            return True
+        others = [name for name in self._flow.operands(node) if name not in found]
+        matrices = (self._values.get(name) for name in others if name not in self._flow.data)
+        is_small = all(each is not None and each.size <= _MOST_COEFFICIENTS for each in matrices)
+        return is_small and bool(others)
+
+    def _is_discrete(self, node: NodeProto) -> bool:
+        is_integer = self._flow.types.get(key(node), set()).isdisjoint(_SMALL_TYPES)
+        is_cast = kind(node) == "Cast" and key(node) not in self._flow.floats and is_integer
+        return is_cast or kind(node) in _DISCRETE
+
+    def _shrinks(self, node: NodeProto) -> bool:
+        """Whether its result may suit the lower type though its operands do not."""
+        if key(node) not in self._indices or key(node) not in self._pure:
+            return False
+        operands = self._flow.operands(node)
+        if kind(node) in ("Add", "Sub"):
+            # 1 - x turns a mask over.
+            return all(self._values.scalar(name) not in (-1, 1) for name in operands)
+        if kind(node) == "Mul":
+            return any(self._sizes[name].low < 1 for name in operands)
+        return kind(node) in ("Div", "Pow", "Reciprocal", "Sqrt")
+
+    def _handed_through(self, outputs: list[str]) -> set[str]:
+        """Float inputs that are only picked from on their way out, as ids are. A cache is not."""
+        flow = self._flow
+        picked = flow.downstream(
+            flow.model_inputs & flow.floats,
+            lambda node, _: kind(node) in MOVES and key(node) in flow.floats,
+        )
+        layers = (name for node in flow.nodes if kind(node) in HEAVY for name in node.input)
+        for_layers = flow.upstream(layers, lambda _: True)
+        return flow.upstream(outputs, lambda n: key(n) in picked and key(n) not in for_layers)

@@ -1,0 +1,105 @@
+"""The nodes from a power to the logarithm or root that compresses it, as in a log-mel front end.
+
+A loud note's power is beyond FP16's largest number, and a quiet one's is below its smallest.
+"""
+
+from onnx import NodeProto
+
+from tacticopt.rewrites.precision.dataflow import (
+    ARITHMETIC,
+    HEAVY,
+    MOVES,
+    Allowances,
+    Dataflow,
+    key,
+    kind,
+    operators,
+)
+from tacticopt.rewrites.precision.known_values import KnownValues
+from tacticopt.rewrites.precision.variances import is_square, is_sum_of_squares
+
+_MAGNITUDES = operators("Abs LpPool ReduceL1")
+_COMPRESSIONS = operators("Asinh Log ReduceLogSum Sqrt")
+_AVERAGES = operators("AveragePool CumSum GlobalAveragePool ReduceMean ReduceSum Resize")
+_SUMS = operators("Add Mean Sub Sum")
+_STEPS = ARITHMETIC | MOVES | _SUMS | _AVERAGES | _COMPRESSIONS
+_STEPS |= operators("GlobalMaxPool MaxPool ReduceMax ReduceMin Relu")
+_LINEAR = MOVES | _SUMS | _AVERAGES | operators("DFT Div Mul Neg STFT")
+# Framing, pre-emphasis and the transform may each be a layer.
+_FRONT_END_LAYERS = 3
+
+
+def power_nodes(flow: Dataflow, values: KnownValues, variances: set[str]) -> set[str]:
+    """Their keys, with those of the linear transform that takes an input to its spectrum.
+
+    The roots among `variances` belong to normalizations, which say nothing of the layers before.
+    """
+    ends = {key(n) for n in flow.nodes if key(n) in flow.data and _compresses(n, values)}
+    if not (ends := ends - variances):
+        return set()
+    linear = _linear_in_inputs(flow)
+
+    def squares(node: NodeProto) -> bool:
+        data = flow.data_operands(node)
+        # Exporters slice the real part out once for each of its factors.
+        is_product = len(data) == 2 and kind(node) in ("Einsum", "Mul") and linear.issuperset(data)
+        is_power = is_square(node, flow, values) or is_sum_of_squares(node)
+        return is_product or is_power or kind(node) in _MAGNITUDES
+
+    def step(node: NodeProto, found: Allowances) -> float:
+        """How many more layers, other than filter banks, it may pass. Two make a network."""
+        data = flow.data_operands(node)
+        if data and (squares(node) or kind(node) == "Exp"):
+            return 1
+        if kind(node) in HEAVY:
+            left = max((found.get(name, -1) for name in data), default=-1)
+            may_pass = left >= 0 and all(n in found for n in flow.activations.intersection(data))
+            return left - (not _is_filter_bank(node, values)) if may_pass else -1
+        # What is divided by a power is normalized, and no power itself.
+        if kind(node) not in _STEPS or (_exponent(node, values) or 0) < 0:
+            return -1
+        lefts = [found.get(name, -1) for name in (node.input[:1] if kind(node) == "Div" else data)]
+        # A mask or a gain leaves a power what it is.
+        return (min if kind(node) in _SUMS else max)(lefts, default=-1)
+
+    # An input may be a power spectrum already.
+    powers = flow.trace(dict.fromkeys(flow.model_inputs & flow.floats, 0), step)
+    read = [name for end in ends for name in flow.data_operands(flow.makers[end])]
+    kept = flow.upstream(read, lambda node: key(node) in powers)
+    kept |= {end for end in ends if powers.keys() & flow.data_operands(flow.makers[end])}
+    # Rounding a loud note, or the transform's weights, would drown the quiet bins beside it.
+    spectra = flow.feeding_only(
+        lambda node, _: key(node) in kept and squares(node), lambda node, _: key(node) in linear
+    )
+    return kept | flow.upstream(spectra & linear, lambda node: key(node) in linear)
+
+
+def _compresses(node: NodeProto, values: KnownValues) -> bool:
+    # An exponent that differs by band is a learned compression.
+    return (
+        (_exponent(node, values) or 0) < 1 if kind(node) == "Pow" else kind(node) in _COMPRESSIONS
+    )
+
+
+def _exponent(node: NodeProto, values: KnownValues) -> float | None:
+    if kind(node) == "Pow" and node.input:
+        return values.scalar(node.input[-1])
+    return -1 if kind(node) == "Reciprocal" else None
+
+
+def _is_filter_bank(node: NodeProto, values: KnownValues) -> bool:
+    weights = map(values.get, node.input[:2])
+    return any(each is not None and each.min(initial=0) >= 0 for each in weights)
+
+
+def _linear_in_inputs(flow: Dataflow) -> set[str]:
+    def step(node: NodeProto, found: Allowances) -> float:
+        data = flow.data_operands(node)
+        # Samples may come as integers.
+        start = _FRONT_END_LAYERS if kind(node) == "Cast" else -1
+        left = min((found.get(name, -1) for name in data), default=start)
+        if kind(node) in HEAVY:
+            return left - 1
+        return left if kind(node) in _LINEAR else -1
+
+    return set(flow.trace(dict.fromkeys(flow.model_inputs & flow.floats, _FRONT_END_LAYERS), step))
