@@ -31,13 +31,25 @@ COLUMNS = np.arange(2000, 2512, 16) + 0.3
 PLACES = np.stack([COLUMNS, np.zeros(32)], -1)[None, None]
 HALF = np.array([WIDTH - 1, 1]) / 2
 
-CONSTANTS = {
-    **{"zero": 0.0, "one": 1.0, "two": 2.0, "third": 1 / 3, "minus_half": -0.5, "ten": 10.0},
-    **{"floor": 1e-4, "epsilon": 1e-12, "pcm": 32768.0, "columns": 120.0, "apart": 7680.0},
-    **{"first": [0], "second": [1], "third_axis": [2], "last": [-1], "four": [4], "eight": [8]},
-    **{"i0": 0, "i1": 1, "i2": 2, "i120": 120, "frame": FRAME, "bins": [BINS], "yes": True},
-    **{"frames": [1, 4, FRAME], "pairs": [1, 4, 2, BINS], "flat": [1, -1], "matrix": [1, 2, 3]},
-    **{"points": [1, 1, 32, 2], "grid_size": [1, 2, 2, 16], "rows": [1, 8, 1]},
+CONSTANTS = {"zero": 0.0, "one": 1.0, "two": 2.0, "third": 1 / 3, "minus_half": -0.5, "ten": 10.0}
+CONSTANTS |= {"floor": 1e-4, "epsilon": 1e-12, "pcm": 32768.0, "columns": 120.0, "apart": 7680.0}
+CONSTANTS |= {
+    "first": [0],
+    "second": [1],
+    "third_axis": [2],
+    "last": [-1],
+    "four": [4],
+    "eight": [8],
+}
+CONSTANTS |= {"i0": 0, "i1": 1, "i2": 2, "i120": 120, "frame": FRAME, "bins": [BINS], "yes": True}
+CONSTANTS |= {
+    "frames": [1, 4, FRAME],
+    "pairs": [1, 4, 2, BINS],
+    "flat": [1, -1],
+    "matrix": [1, 2, 3],
+}
+CONSTANTS |= {"points": [1, 1, 32, 2], "grid_size": [1, 2, 2, 16], "rows": [1, 8, 1]}
+CONSTANTS |= {
     "real": BASIS.real,
     "imaginary": BASIS.imag,
     "both": np.c_[BASIS.real, BASIS.imag],
@@ -198,6 +210,10 @@ INDICES = {
     "apart by class": decoder("a = Mul(place, apart); b = Add(a, score); y = Div(b, apart)"),
     "turned points": decoder(f"a = {JOIN}(place, place); b = MatMul(a, turn); y = Add(b, one)"),
     "table of ids": decoder(f"label = Gather(ids, index); y = {JOIN}(label, score)"),
+    "weighted by a sharp Softmax": decoder(
+        f"""a = Mul(layer, columns); p = Softmax(a); b = Mul(p, ids); c = ReduceSum(b, last);
+        y = {JOIN}(c, score)"""
+    ),
     "integer input": decoder(f"a = Cast<to=1>(n); y = {JOIN}(a, score)", ", int64[1,8,1] n", n=IDS),
     "float ids handed on": decoder(
         f"a = Reshape(n, rows); y = {JOIN}(a, score)", ", float[1,8,1] n", n=IDS.astype("f")
@@ -252,7 +268,8 @@ GRIDS = {
     "given": sampler(f"moved = Reshape(at, points); {NORMALIZED}", GIVEN, at=PLACES.astype("f")),
     "affine": sampler(f"{MATRIX} grid = AffineGrid(theta, grid_size); {SAMPLE}", opset=20),
     "affine, spelled out": sampler(
-        f"{MATRIX} t = {TURN}(theta); a = MatMul(homogeneous, t); grid = Reshape(a, points); {SAMPLE}"
+        f"""{MATRIX} t = {TURN}(theta); a = MatMul(homogeneous, t); grid = Reshape(a, points);
+        {SAMPLE}"""
     ),
     "boxes": sampler(
         """a = Reshape(flow, as_boxes); b = Concat<axis=1>(a, a); rois = Add(b, boxes);
@@ -264,8 +281,8 @@ GRIDS = {
     "by hand, at given places": sampler(BY_HAND, ", float[32] u", u=COLUMNS.astype("f")),
     "refined in a loop": sampler(
         f"""start = Add(flow, pixels); moved = Loop(i2, yes, start) <
-            body = l (int64 i, bool go, float[1,1,32,2] so_far) => (bool on, float[1,1,32,2] next) {{
-                on = Identity(go); next = Add(so_far, flow) }}>;
+            body = l (int64 i, bool go, float[1,1,32,2] now) => (bool on, float[1,1,32,2] next) {{
+                on = Identity(go); next = Add(now, flow) }}>;
         {NORMALIZED}"""
     ),
 }

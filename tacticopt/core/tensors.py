@@ -28,6 +28,24 @@ class DeviceView(NamedTuple):
 
 
 @dataclass(frozen=True)
+class InputRole:
+    """What an input stands for, which says what values are plausible for it."""
+
+    # "length": how many frames count. That is `value` times the size of the input `source` along
+    #   `axis`, or with no source `value` itself. What the graph does not tell is None.
+    # "size": a picture's height and width.  "rate": a sample rate of `value`.
+    # "raw": pixels or samples that the graph divides by `value`.
+    # "angle": a time or a position, whose sine is taken at `value` times it.
+    # "grid": coordinates from -1 to 1.  "divisor", "positive": no other values make sense.
+    # "biased": a constant is added before anything else, so that it cannot be too quiet.
+    # "peaked": scores or maps, a few layers ahead of a search for their maxima.
+    kind: str
+    value: float | None = None
+    source: str | None = None
+    axis: int | None = None
+
+
+@dataclass(frozen=True)
 class TensorSpec:
     name: str
     dtype: str
@@ -38,10 +56,16 @@ class TensorSpec:
     table_rows: int | None = None
     # An output whose rows were picked by score, so that near-ties may change their order.
     selection: Selection | None = None
+    # Descriptions from earlier releases have none, and still describe the same input.
+    role: InputRole | None = field(default=None, compare=False)
 
     @property
     def is_open(self) -> bool:
         return not all(isinstance(dim, int) for dim in self.dims)
+
+    @property
+    def is_one_per_sample(self) -> bool:
+        return all(dim == 1 for dim in self.dims[1:])
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Synthetic inputs: random, but valid for the way that the graph uses each input."""
+"""Synthetic inputs: random, but valid and plausible for the way that the graph uses each input."""
 
 import math
 from collections.abc import Sequence
@@ -6,19 +6,28 @@ from collections.abc import Sequence
 import numpy as np
 
 from tacticopt.core.input_types import to_model
-from tacticopt.core.interface import PixelSpec, channels_last
+from tacticopt.core.interface import PixelSpec, channels_last, picture_channels
 from tacticopt.core.tensors import (
     Array,
     Arrays,
+    InputRole,
     Shape,
     ShapeRange,
     TensorSpec,
     accepted_range,
 )
 from tacticopt.data.limits import check_input_sizes
+from tacticopt.data.plausible import Plausible
+from tacticopt.data.signals import Character, pixels, signal, with_peaks
 
-_SETS = 3
+# The first set is the one that is timed.
+_CHARACTERS: tuple[Character, ...] = ("noise", "loud", "quiet")
 _LARGE_SET = 1 << 20
+# So few floats, such as a camera's matrix, are settings, which are never loud or quiet.
+_MOST_SETTINGS = 16
+# Nothing can underflow in these, and beside a bias a quiet input would only be rounded away.
+_NEVER_QUIET = ("biased", "peaked")
+_FULL_SAMPLE = 1 << 15
 
 
 def make_inputs(
@@ -26,50 +35,87 @@ def make_inputs(
 ) -> list[Arrays]:
     """Make sets at the optimum shapes. The seed is fixed, so a resumed search judges alike."""
     check_input_sizes(specs, ranges)
-    random = np.random.default_rng(0)
-    return [
-        {spec.name: _make(spec, ranges, index, random).astype(spec.dtype) for spec in specs}
-        for index in range(sets or _sets_needed(specs, ranges))
-    ]
+    maker = _Maker(specs, ranges)
+    if sets or not _is_large_batch(specs, ranges):
+        return [maker.make(index) for index in range(sets or len(_CHARACTERS))]
+    # The rows of a large batch test as much as several sets, and its reference is quicker.
+    mixed, loud = maker.make(0), maker.make(1)
+    for name, rows in mixed.items():
+        rows[2::3] = loud[name][2::3]
+    # Beside other rows, the errors of a quiet one would be too small to count.
+    is_never_quiet = all(spec.role and spec.role.kind in _NEVER_QUIET for spec in specs)
+    return [mixed] if is_never_quiet else [mixed, maker.make(2)]
 
 
-def _sets_needed(specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange]) -> int:
-    """Return the number of sets.
-
-    One large batch of noise tests as much as several, and its reference is quicker to compute.
-    """
+def _is_large_batch(specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange]) -> bool:
     shapes = [accepted_range(spec, ranges).opt for spec in specs]
-    is_noise = all(s.dtype.startswith("float") and "mask" not in s.name.lower() for s in specs)
-    is_batch = all(len(shape) > 1 and shape[0] >= _SETS for shape in shapes)
-    return 1 if is_noise and is_batch and sum(map(math.prod, shapes)) > _LARGE_SET else _SETS
+    is_signal = all(s.dtype.startswith("float") and "mask" not in s.name.lower() for s in specs)
+    is_batch = all(len(shape) > 1 and shape[0] >= len(_CHARACTERS) for shape in shapes)
+    return is_signal and is_batch and sum(map(math.prod, shapes)) > _LARGE_SET
 
 
-def _make(
-    spec: TensorSpec, ranges: dict[str, ShapeRange], index: int, random: np.random.Generator
-) -> Array:
-    shape = accepted_range(spec, ranges).opt
-    name = spec.name.lower()
-    if spec.holds_shape:
-        return np.reshape(ranges[spec.name].opt, shape)
-    if isinstance(spec, PixelSpec):
-        shape = channels_last(shape) if spec.pixels.is_transposed else shape
-        return to_model(random.integers(0, 256, shape, np.uint8), spec.pixels, spec.dtype)
-    if spec.dtype == "bool" and math.prod(shape) == 1:
-        # A boolean scalar alternates, so that both branches run.
-        return np.full(shape, index % 2 == 0)
-    if spec.dtype == "bool" and "pad" in name:
-        return ~_mask(shape, index)
-    if spec.dtype == "bool" or ("mask" in name and shape):
-        return _mask(shape, index)
-    if spec.dtype.startswith("float"):
-        return np.asarray(random.standard_normal(shape, dtype=np.float32))
-    limits = np.iinfo(spec.dtype)
-    if spec.table_rows:
-        return np.asarray(random.integers(0, min(spec.table_rows, limits.max + 1), shape))
-    if limits.bits == 8:
-        return np.asarray(random.integers(limits.min, limits.max + 1, shape))
-    # A count, a length or an index: 1 is safe for a lone number, 0 and 1 for many.
-    return np.asarray(random.integers(0, 2, shape)) if len(shape) > 1 else np.ones(shape)
+class _Maker:
+    def __init__(self, specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange]) -> None:
+        self._specs = specs
+        self._ranges = ranges
+        self._shapes = {spec.name: accepted_range(spec, ranges).opt for spec in specs}
+        self._plausible = Plausible({spec.name: spec for spec in specs}, self._shapes)
+        self._random = np.random.default_rng(0)
+
+    def make(self, index: int) -> Arrays:
+        return {s.name: self._values(s, index).astype(s.dtype, order="C") for s in self._specs}
+
+    def _values(self, spec: TensorSpec, index: int) -> Array:
+        shape, name, random = self._shapes[spec.name], spec.name.lower(), self._random
+        is_signal = math.prod(shape) > _MOST_SETTINGS
+        character = _CHARACTERS[index % len(_CHARACTERS)] if is_signal else "noise"
+        if spec.holds_shape:
+            return np.reshape(self._ranges[spec.name].opt, shape)
+        if isinstance(spec, PixelSpec):
+            shape = channels_last(shape) if spec.pixels.is_transposed else shape
+            return to_model(pixels(shape, character, random).astype("B"), spec.pixels, spec.dtype)
+        if spec.dtype == "bool" and math.prod(shape) == 1:
+            # A boolean scalar alternates, so that both branches run.
+            return np.full(shape, index % 2 == 0)
+        if spec.dtype == "bool" and "pad" in name:
+            return ~_mask(shape, index)
+        role = spec.role or InputRole("")
+        if spec.dtype == "bool" or ("mask" in name and shape and role.kind != "length"):
+            return _mask(shape, index)
+        if (described := self._plausible.values(spec, index)) is not None:
+            return described
+        if spec.dtype.startswith("float"):
+            return self._floats(spec, role, character)
+        limits = np.iinfo(spec.dtype)
+        if spec.table_rows:
+            return np.asarray(random.integers(0, min(spec.table_rows, limits.max + 1), shape))
+        if spec.dtype == "uint8":
+            return pixels(shape, character, random)
+        if limits.bits == 8:
+            return np.asarray(random.integers(limits.min, limits.max + 1, shape))
+        if role.kind == "raw":
+            return self._floats(spec, role, character).clip(limits.min, limits.max)
+        # A count or an index: 1 is safe for a lone number, 0 and 1 for many.
+        return np.asarray(random.integers(0, 2, shape)) if len(shape) > 1 else np.ones(shape)
+
+    def _floats(self, spec: TensorSpec, role: InputRole, character: Character) -> Array:
+        shape, random = self._shapes[spec.name], self._random
+        if role.kind == "grid":
+            return np.asarray(random.uniform(-1, 1, shape))
+        if role.kind == "divisor":
+            return np.asarray(random.uniform(0.5, 2, shape))
+        if role.kind == "raw" and (top := int(role.value or 0)):
+            if top in (_FULL_SAMPLE - 1, _FULL_SAMPLE):
+                return (signal(shape, character, random) * top / 12).clip(-top, top)
+            # 127.5 takes pixels to -1 and 1.
+            return pixels(shape, character, random, max(top, 255))
+        if role.kind in _NEVER_QUIET and character == "quiet":
+            character = "noise"
+        channels = picture_channels(spec, self._ranges) if len(shape) == 4 else None
+        values = signal(shape, character, random, is_picture=bool(channels))
+        if role.kind == "peaked" and values.size > _MOST_SETTINGS:
+            return with_peaks(values, random)
+        return np.asarray(np.abs(values)) if role.kind == "positive" else values
 
 
 def _mask(shape: Shape, index: int) -> Array:

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections import Counter
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from tacticopt.model.graph import (
     inferred_types,
     strip_weights,
 )
+from tacticopt.model.input_roles import InputRoles
 from tacticopt.model.nodes import DEFAULT_DOMAINS
 from tacticopt.model.normalize import check_depth, normalized
 from tacticopt.model.roles import Roles
@@ -81,7 +83,8 @@ def read_with_graph(path: Path) -> tuple[ModelInfo, ModelProto]:
     is_pruned = has_sparse_weights(model.graph, path.parent)
     strip_weights(model)
     graph = model.graph
-    roles = Roles(graph, cache(partial(inferred_types, model)))
+    inferred = cache(partial(inferred_types, model))
+    roles, input_roles = Roles(graph, inferred), InputRoles(graph, inferred)
     # Old exporters list the weights among the inputs.
     stored = {tensor.name for tensor in graph.initializer}
     inputs = tuple(_input_spec(value, roles) for value in graph.input if value.name not in stored)
@@ -94,7 +97,7 @@ def read_with_graph(path: Path) -> tuple[ModelInfo, ModelProto]:
         graph_sha256=_graph_sha256(model),
         weight_files=weights,
         size_bytes=size_bytes,
-        inputs=inputs,
+        inputs=tuple(replace(spec, role=input_roles.of(spec)) for spec in inputs),
         outputs=tuple(
             TensorSpec(v.name, _dtype(v), _dims(v), selection=roles.selection(v.name))
             for v in graph.output

@@ -6,13 +6,14 @@ The roles decide how synthetic inputs are generated and how outputs are compared
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
+import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, numpy_helper
 
-from tacticopt.core.tensors import Selection
+from tacticopt.core.tensors import Array, Selection
 from tacticopt.model.graph import Flow, all_graphs, all_nodes, carries_values, constants
 
 # Data movement operators: they pass on their first input's values, rearranged or cast.
-_MOVERS = frozenset(
+MOVERS = frozenset(
     {"Cast", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze"}
     | {"Pad", "Tile", "Transpose", "Unsqueeze"}
 )
@@ -112,13 +113,18 @@ class Roles:
         return scale * factor, shift * factor
 
     def _largest(self, name: str) -> int | None:
-        tensor = self._constants.get(name)
-        if tensor is not None and tensor.data_location != TensorProto.EXTERNAL:
-            # A large constant has been emptied, and a damaged one is left for the back end to
-            # refuse.
-            with suppress(KeyError, OverflowError, TypeError, ValueError):
-                return int(numpy_helper.to_array(tensor).max())
-        return None
+        array = small_array(self._constants.get(name))
+        return None if array is None else int(array.max())
+
+
+def small_array(tensor: TensorProto | None) -> Array | None:
+    """The values of a constant of a stripped model, if it still has any and they are finite."""
+    if tensor is not None and tensor.data_location != TensorProto.EXTERNAL:
+        # A large constant has been emptied, and a damaged one is left for the back end to refuse.
+        with suppress(KeyError, TypeError, ValueError):
+            array = numpy_helper.to_array(tensor)
+            return array if array.size and np.isfinite(array).all() else None
+    return None
 
 
 def _keeps_sizes(node: NodeProto, position: int) -> bool:
@@ -127,4 +133,4 @@ def _keeps_sizes(node: NodeProto, position: int) -> bool:
 
 
 def _keeps_values(node: NodeProto, position: int) -> bool:
-    return node.op_type in _ARITHMETIC or (node.op_type in _MOVERS and position == 0)
+    return node.op_type in _ARITHMETIC or (node.op_type in MOVERS and position == 0)

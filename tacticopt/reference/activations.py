@@ -37,6 +37,8 @@ class Activity:
 
     # The largest magnitude.
     peak: float
+    # That of the set where it is smallest, among those where it is not 0.
+    least_peak: float
     # Values sampled at random positions.
     sample: Array
     # The mean number of elements.
@@ -77,7 +79,8 @@ def watch(
     def activity(name: str) -> Activity:
         peaks, samples, shapes = ([outputs[probe] for outputs in found] for probe in watched[name])
         size = float(np.mean([shape.prod() for shape in shapes]))
-        whole = Activity(float(np.max(peaks)), np.concatenate(samples), size)
+        least = float(min(filter(None, peaks), default=0))
+        whole = Activity(float(np.max(peaks)), least, np.concatenate(samples), size)
         # The operand of an addition may also have more axes than the convolution's result.
         if name not in channels or len(shapes[0]) > (channels[name].rank or math.inf):
             return whole

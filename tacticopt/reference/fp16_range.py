@@ -22,7 +22,7 @@ def float_nodes(path: Path) -> list[str]:
 
 
 def beyond_fp16(path: Path, sets: Sets) -> list[str]:
-    """Return the nodes that touch a tensor whose peak is too large or too small for FP16."""
+    """Return the nodes that touch a tensor whose peak, on any set, is beyond FP16's range."""
     model = read_with_node_names(path)
     by_node = _float_data(model)
     tensors = list(dict.fromkeys(name for names in by_node.values() for name in names))
@@ -31,7 +31,7 @@ def beyond_fp16(path: Path, sets: Sets) -> list[str]:
     beyond = {
         name
         for name, seen in activity.items()
-        if _TOO_LARGE < seen.peak < np.inf or 0 < seen.peak < _TOO_SMALL
+        if _TOO_LARGE < seen.peak < np.inf or 0 < seen.least_peak < _TOO_SMALL
     }
     return [node for node, names in by_node.items() if beyond.intersection(names)]
 

@@ -26,3 +26,10 @@ def test_the_writer_and_readers_of_a_tensor_out_of_range_are_suspects(tmp_path, 
 def test_a_rewritten_graph_is_described_by_the_users_own_nodes(model):
     path = model("attention")
     assert set(float_nodes(rewritten(path, "merge_projections"))) == set(float_nodes(path))
+
+
+def test_a_loud_set_does_not_hide_an_underflow_in_a_quiet_one(tmp_path):
+    nodes = [node("Neg", ["x"], "a"), node("Mul", ["a", "a"], "y")]
+    built = cases.model(nodes, [value("x", [8, 8])], [value("y", [8, 8])])
+    onnx.save(built, path := tmp_path / "model.onnx")
+    assert beyond_fp16(path, make_inputs(read_model(path).inputs, {})) == ["y_node"]

@@ -23,8 +23,8 @@ _LOOKUPS = operators("Gather GatherElements GatherND ScatterElements ScatterND")
 _EXACT_STEPS = ARITHMETIC | MOVES | ROUNDINGS
 _STEPS = _EXACT_STEPS | operators(
     """
-    AffineGrid Asin Atan Cos CumSum Exp Log Range ReduceL2 ReduceSum Relu Resize Sigmoid Sign Sin Tan
-    Tanh Upsample
+    AffineGrid Asin Atan Cos CumSum Exp Log Range ReduceL2 ReduceSum Relu Resize Sigmoid Sign Sin
+    Tan Tanh Upsample
     """
 )
 # A product over no more terms than a point has homogeneous coordinates is geometry, not a layer.
@@ -37,7 +37,7 @@ def grid_nodes(flow: Dataflow, values: KnownValues) -> set[str]:
     grids = [name for node in samplers for name in node.input[_SAMPLERS[kind(node)] :][:1]]
 
     def is_step(node: NodeProto) -> bool:
-        return kind(node) in _STEPS or (kind(node) in PRODUCTS and _is_geometry(node, values))
+        return kind(node) in _STEPS or (kind(node) in PRODUCTS and _is_geometry(node, flow, values))
 
     kept = flow.upstream([*grids, *_cast_to_places(flow)], is_step)
     read = {name for each in kept for name in flow.operands(flow.makers[each])}
@@ -81,10 +81,14 @@ def _regressors(flow: Dataflow, kept: set[str]) -> set[str]:
     return {name for name in operands if kind(flow.makers.get(name)) == "Gemm"}
 
 
-def _is_geometry(node: NodeProto, values: KnownValues) -> bool:
+def _is_geometry(node: NodeProto, flow: Dataflow, values: KnownValues) -> bool:
     for position, name in enumerate(node.input[:2]):
         if (weight := values.get(name)) is not None and weight.ndim:
             is_turned = attributes(node).get(("transA", "transB")[position], 0)
             summed = weight.shape[-2:][0 if position != is_turned else -1]
             return (min(weight.shape[-2:]) if kind(node) == "Einsum" else summed) <= _COORDINATES
+        maker = flow.makers.get(name)
+        if maker and kind(maker) in ("Cast", "Transpose") and flow.stored.keys() & set(maker.input):
+            # Too large to have been evaluated.
+            return min(flow.stored[maker.input[0]].dims, default=1) <= _COORDINATES
     return True

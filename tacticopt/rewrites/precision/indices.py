@@ -44,9 +44,12 @@ class Indices:
         self._values = values
         self._sizes = sizes
         self._whole = whole
-        layers = (key(node) for node in flow.nodes if kind(node) in HEAVY)
-        self._predicted = flow.downstream(flow.data.intersection(layers), lambda *_: True)
         self._tables = set(filter(self._is_table_of_ids, flow.stored.keys() & flow.floats))
+        # What layers pick, and places that are counted out. The rest may be masks or sizes.
+        self._places = flow.downstream(flow.activations, lambda *_: True) | flow.downstream(
+            self._tables.union(key(node) for node in flow.nodes if kind(node) == "Range"),
+            lambda node, _: kind(node) in _STEPS,
+        )
         made = [n for n in flow.nodes if key(n) in flow.floats and not flow.operands(n)]
         starts = {key(node) for node in made if kind(node) == "Cast"}
         starts |= {key(node) for node in flow.nodes if kind(node) in _COUNTS}
@@ -80,8 +83,12 @@ class Indices:
         left = min(found[name] for name in own)
         others = [n for n in flow.data_operands(node) if n not in found and n not in self._pure]
         if operator in PRODUCTS:
-            return left if not others and self._transforms_points(node, found) else -1
-        if others and operator in ("Div", "Mul") and self._predicted.isdisjoint(own):
+            # A table is looked up by a one-hot code.
+            is_lookup = not self._tables.isdisjoint(own)
+            return (
+                left if is_lookup or (not others and self._transforms_points(node, found)) else -1
+            )
+        if others and operator in ("Div", "Mul") and self._places.isdisjoint(own):
             # A mask, or a scale that comes of a shape.
             return -1
         return left - bool(others and operator not in _SELECTIONS)
@@ -100,9 +107,6 @@ class Indices:
         return table is not None and self._sizes[name].high <= 2**24 and not np.any(table % 1)
 
     def _transforms_points(self, node: NodeProto, found: Allowances) -> bool:
-        """Or looks ids up by a one-hot code."""
-        if not self._tables.isdisjoint(node.input):
-            return True
         others = [name for name in self._flow.operands(node) if name not in found]
         matrices = (self._values.get(name) for name in others if name not in self._flow.data)
         is_small = all(each is not None and each.size <= _MOST_COEFFICIENTS for each in matrices)

@@ -9,6 +9,7 @@ from tacticopt.rewrites.precision.dataflow import (
     ARITHMETIC,
     HEAVY,
     MOVES,
+    PRODUCTS,
     Allowances,
     Dataflow,
     key,
@@ -42,7 +43,7 @@ def power_nodes(flow: Dataflow, values: KnownValues, variances: set[str]) -> set
     def squares(node: NodeProto) -> bool:
         data = flow.data_operands(node)
         # Exporters slice the real part out once for each of its factors.
-        is_product = len(data) == 2 and kind(node) in ("Einsum", "Mul") and linear.issuperset(data)
+        is_product = len(data) == 2 and kind(node) in PRODUCTS | {"Mul"} and linear.issuperset(data)
         is_power = is_square(node, flow, values) or is_sum_of_squares(node)
         return is_product or is_power or kind(node) in _MAGNITUDES
 
