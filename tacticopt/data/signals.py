@@ -33,7 +33,7 @@ def signal(
     noise = np.asarray(random.standard_normal(shape, dtype=np.float32))
     if character in ("noise", "quiet"):
         return noise * _QUIET if character == "quiet" else noise
-    return (_chord(shape) + _HISS * noise) * (_BRIGHT if is_picture else _LOUD)
+    return np.asarray((_chord(shape) + _HISS * noise) * (_BRIGHT if is_picture else _LOUD))
 
 
 def with_peaks(values: Array, random: np.random.Generator) -> Array:
@@ -51,9 +51,8 @@ def pixels(
 ) -> Array:
     """Whole numbers from 0 to `top`. The loud ones are bright, and the quiet ones dark."""
     if character in ("noise", "quiet"):
-        return np.asarray(
-            random.integers(0, top * (_DARK if character == "quiet" else 1) + 1, shape)
-        )
+        most = int(top * _DARK) if character == "quiet" else top
+        return np.asarray(random.integers(0, most + 1, shape))
     shares = 0.6 + signal(shape, character, random) / (4 * _LOUD)
     return np.asarray(np.rint(top * shares.clip(0, 1)))
 

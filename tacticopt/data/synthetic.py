@@ -106,7 +106,8 @@ class _Maker:
             return np.asarray(random.uniform(0.5, 2, shape))
         if role.kind == "raw" and (top := int(role.value or 0)):
             if top in (_FULL_SAMPLE - 1, _FULL_SAMPLE):
-                return (signal(shape, character, random) * top / 12).clip(-top, top)
+                # The loud chord then nearly reaches full scale.
+                return np.asarray(np.clip(signal(shape, character, random) * top / 14, -top, top))
             # 127.5 takes pixels to -1 and 1.
             return pixels(shape, character, random, max(top, 255))
         if role.kind in _NEVER_QUIET and character == "quiet":

@@ -14,7 +14,7 @@ from tacticopt.model.roles import MOVERS, small_array
 
 _SHIFTS = frozenset({"Add", "Sub"})
 _ARITHMETIC = frozenset({"Ceil", "Clip", "Concat", "Div", "Floor", "Max", "Min", "Mul", "Round"})
-_ORDERINGS = frozenset({"Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
+_ORDERINGS = frozenset({"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Sub"})
 # Which input of each holds the lengths of its sequences.
 _SEQUENCE_LENGTHS = {"GRU": 4, "LSTM": 4, "RNN": 4, "ReverseSequence": 1}
 # What a graph divides raw values by: from 8-bit pixels about their middle, to 16-bit samples.
@@ -73,8 +73,10 @@ class InputRoles:
             if _SEQUENCE_LENGTHS.get(node.op_type) == position:
                 axis = next((a.i for a in node.attribute if a.name in ("layout", "time_axis")), 0)
                 return self._length(spec, node.input[0], axis, scale)
-            if node.op_type in _ORDERINGS and (places := self._places(node.input[1 - position])):
-                return self._length_by_places(spec, places, scale)
+            if node.op_type in _ORDERINGS:
+                other, step = self._unscaled(node.input[1 - position])
+                if places := self._places(other):
+                    return self._length_by_places(spec, places, scale and scale / step)
             if node.op_type == "Equal" and scale == 1:
                 rate = self._scalar(node.input[1 - position]) or 0
                 if _SAMPLE_RATES[0] <= rate <= _SAMPLE_RATES[1]:
@@ -178,10 +180,19 @@ class InputRoles:
         divisor = round(1 / factor) if len(factors) == 1 and (factor := factors.pop()) else 0
         return divisor if _FULL_SCALES[0] <= divisor <= _FULL_SCALES[1] else None
 
+    def _unscaled(self, name: str) -> tuple[str, float]:
+        """The tensor that this one is made of by moves and constants, and their factor."""
+        step = 1.0
+        while maker := self._makers.get(name := self._unmoved(name)):
+            is_affine = maker.op_type in ("Div", "Mul") or self._shifts_or_moves(maker, 0)
+            if not (is_affine and (factor := self._factor(maker, 0))):
+                break
+            name, step = maker.input[0], step * factor
+        return name, step
+
     def _places(self, name: str) -> NodeProto | int | None:
-        """If a tensor counts 0, 1, 2 and so on: its Range, or how far a constant does."""
-        name = self._unmoved(name)
-        if (maker := self._makers.get(name)) and maker.op_type == "Range":
+        """If a tensor counts 0, 1, 2 and so on: the node that does, or how far a constant does."""
+        if (maker := self._makers.get(name)) and maker.op_type in ("CumSum", "NonZero", "Range"):
             return maker
         if (tensor := self._constants.get(name)) is None:
             return None
@@ -198,6 +209,8 @@ class InputRoles:
     ) -> InputRole:
         if isinstance(places, int):
             return self._fixed_length(spec, places, scale)
+        if places.op_type != "Range":
+            return self._unsized_length(spec, places.input[0], scale)
         if count := self._scalar(limit := self._unmoved(places.input[1], through_lookups=False)):
             return self._fixed_length(spec, count, scale)
         lookup = self._makers.get(limit)

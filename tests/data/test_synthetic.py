@@ -59,6 +59,14 @@ LENGTHS = {
     "stored places": ("int64", f"{COLUMN} y = Less(places, c)", 50),
     "a fixed range": ("int64", "all = Range(i0, i50, i1); y = Less(all, n)", 50),
     "in samples": ("int64", f"{FRAMES} m = Div(n, i4); k = Add(m, i1); y = Less(all, k)", 200),
+    "places in samples": ("int64", f"{FRAMES} at = Mul(all, i4); y = Less(at, n)", 200),
+    "a difference": ("int64", f"{FRAMES} d = Sub(n, all); y = Clip(d, i0, i1)", 50),
+    "summed ones": (
+        "float",
+        "s = Shape(x); o = ConstantOfShape<value=float[1]{1}>(s); all = CumSum(o, i1);"
+        "y = LessOrEqual(all, n)",
+        50,
+    ),
     "behind a layer": (
         "int64",
         "h = MatMul(x, w); s = Shape(h); t = Gather(s, i1); all = Range(i0, t, i1);"

@@ -86,7 +86,8 @@ def _is_geometry(node: NodeProto, flow: Dataflow, values: KnownValues) -> bool:
         if (weight := values.get(name)) is not None and weight.ndim:
             is_turned = attributes(node).get(("transA", "transB")[position], 0)
             summed = weight.shape[-2:][0 if position != is_turned else -1]
-            return (min(weight.shape[-2:]) if kind(node) == "Einsum" else summed) <= _COORDINATES
+            terms: int = min(weight.shape[-2:]) if kind(node) == "Einsum" else summed
+            return terms <= _COORDINATES
         maker = flow.makers.get(name)
         if maker and kind(maker) in ("Cast", "Transpose") and flow.stored.keys() & set(maker.input):
             # Too large to have been evaluated.
