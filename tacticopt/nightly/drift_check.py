@@ -27,7 +27,7 @@ def check_drift(search: Search, old: Entry, new: Entry, limit: float | None) -> 
     """Compare on the inputs that `old` keeps. A limit that cannot be checked is not met."""
     with suppress(BackendError, CorruptEntryError, InputError):
         inputs, before = old.checked_sets()
-        if after := _answers(search, old, new, inputs):
+        if after := answers_on_kept_sets(search, old, new, inputs):
             worst = drift(old.record.model.outputs, old.record.gates, before, after)
             is_too_much = limit is not None and worst.error > limit
             size = f"by {worst.error:.0%}" if math.isfinite(worst.error) else "beyond comparison"
@@ -45,7 +45,10 @@ def not_compared(limit: float | None) -> DriftCheck:
     return DriftCheck(None, notice, limit is not None)
 
 
-def _answers(search: Search, old: Entry, new: Entry, inputs: list[Arrays]) -> list[Arrays]:
+def answers_on_kept_sets(
+    search: Search, old: Entry, new: Entry, inputs: list[Arrays]
+) -> list[Arrays]:
+    """The new model's outputs for the `inputs` that `old` keeps, or none if it cannot run."""
     from tacticopt.reference.outputs import compute_reference
 
     was, now, plugins = old.record, new.record, search.task.resolved.plugins

@@ -56,6 +56,7 @@ _PROMOTION: Readers = {
     "max_slowdown": values.share,
     "max_drift": values.share,
     "allow_made_up_inputs": values.truth,
+    "allow_lower_score": values.truth,
 }
 SHARED_KEYS: Readers = {key: _BY_KIND[kind] for key, (_, kind) in _OPTIONS.items()} | {**_PROMOTION}
 _MODEL_KEYS: Readers = {"path": values.path, "name": values.text, **SHARED_KEYS}
@@ -92,6 +93,7 @@ class ModelConfig:
     min_gain: float = 0.03
     max_slowdown: float = 0.05
     allow_made_up_inputs: bool = False
+    allow_lower_score: bool = False
     max_drift: float | None = None
 
 

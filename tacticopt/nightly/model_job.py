@@ -11,7 +11,7 @@ from tacticopt.core.progress import Progress
 from tacticopt.core.record import Record
 from tacticopt.core.serving import Goal
 from tacticopt.nightly.manifest import ModelConfig
-from tacticopt.nightly.promotion import MOVED, Decision, PromotionCheck, race_seconds
+from tacticopt.nightly.promotion import MOVED, Decision, PromotionCheck, narrowed_by, race_seconds
 from tacticopt.nightly.refiling import refiled
 from tacticopt.nightly.releases import Searched
 from tacticopt.nightly.replanning import renew_plan
@@ -77,7 +77,8 @@ class ModelJob:
         else:
             start = ", starting from the old winner" if found.ancestor else ""
             plan = f"It would be searched{start}."
-        is_lowered = self._search.task.resolved.offer.has_expert
+        resolved = self._search.task.resolved
+        is_lowered = resolved.offer.has_expert or narrowed_by(resolved.request)
         if is_lowered and not (config.options.inputs or config.allow_made_up_inputs):
             plan += " With no `inputs`, a winner of reduced precision would be held back."
         return self._result("stale", plan)
@@ -186,6 +187,7 @@ class ModelJob:
             self._result(decision.status, decision.detail),
             speedup=decision.speedup,
             output_change=decision.output_change,
+            scores=decision.scores,
             notices=decision.notices,
         )
         if decision.status != "promoted" and not decision.judged:
@@ -197,7 +199,9 @@ class ModelJob:
                 searched.note_for(entry)
             # Drop a damaged champion from the history, so that no rollback returns to it.
             sound = naming if champion else replace(naming, reigns=naming.reigns[:-1])
-            if not Names(self._store).swap(self._config.name, naming, sound.leading_to(entry)):
+            lost = self.found.score_lost if decision.score_lost is None else decision.score_lost
+            moved = sound.leading_to(entry, lost)
+            if not Names(self._store).swap(self._config.name, naming, moved):
                 return replace(result, status="kept", detail=MOVED)
         changed = champion is None or champion.fingerprint != entry.fingerprint
         latency_ms = entry.record.outcome.median_ms

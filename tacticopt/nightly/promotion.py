@@ -7,8 +7,10 @@ from typing import Literal
 
 from tacticopt.accuracy.recorded import gate_of, kept_sets_tolerance
 from tacticopt.backends.stored import stored_plan
+from tacticopt.core.interface import WORDS
 from tacticopt.core.knobs import PRECISION
 from tacticopt.core.record import Accuracy, Record
+from tacticopt.core.request import Request
 from tacticopt.core.samples import SavedSamples
 from tacticopt.core.saved_sets import load_sets
 from tacticopt.core.timing import Estimate
@@ -16,6 +18,8 @@ from tacticopt.measure.race import RacePlan
 from tacticopt.measure.statistics import speedup, verdict
 from tacticopt.nightly.drift_check import check_drift, not_compared
 from tacticopt.nightly.manifest import ModelConfig
+from tacticopt.nightly.results import Scores
+from tacticopt.nightly.score_check import check_score
 from tacticopt.nightly.staleness import Assessment, could_answer, is_held_to_it, passes
 from tacticopt.report.summary import format_ratio
 from tacticopt.store.entry import Entry
@@ -45,7 +49,15 @@ class Decision:
     judged: Judged | None = None
     # How far a new model's answers lie from the champion's.
     output_change: float | None = None
+    scores: Scores | None = None
+    # How far below its best the name would score. None: as far as it does.
+    score_lost: float | None = None
     notices: tuple[str, ...] = ()
+
+    def held(self, why: str) -> "Decision":
+        """Held for a fault of the model, which no further search would mend."""
+        detail = f"{self.detail} {why}" if self.status == "held" else why
+        return replace(self, status="held", detail=detail, is_too_slow=False)
 
 
 class PromotionCheck:
@@ -59,11 +71,14 @@ class PromotionCheck:
         self._scratch = scratch
 
     def decide(self, challenger: Entry) -> Decision:
-        decision, earlier = self._by_engine(challenger), self._found.ancestor
-        is_new = earlier and earlier.record.model.sha256 != challenger.record.model.sha256
+        decision = self._by_engine(challenger)
         if decision.status == "kept":
             return decision
-        if earlier and is_new:
+        return self._by_score(self._by_drift(decision, challenger), challenger)
+
+    def _by_drift(self, decision: Decision, challenger: Entry) -> Decision:
+        earlier = self._found.ancestor
+        if earlier and earlier.record.model.sha256 != challenger.record.model.sha256:
             found = check_drift(self._search, earlier, challenger, self._config.max_drift)
         elif self._found.has_unreadable_champion and not earlier:
             found = not_compared(self._config.max_drift)
@@ -74,7 +89,22 @@ class PromotionCheck:
         if not found.is_too_much:
             return decision
         detail = "`max_drift` holds the new model back. To let it in, raise or remove that key."
-        return replace(decision, status="held", detail=detail, is_too_slow=False)
+        return decision.held(detail)
+
+    def _by_score(self, decision: Decision, challenger: Entry) -> Decision:
+        found = self._found
+        is_new = found.last and found.last.model_sha256 != challenger.record.model.sha256
+        if not (is_new and (found.ancestor or found.has_unreadable_champion)):
+            return decision
+        check = check_score(self._config, self._search, found, challenger, self._scratch)
+        decision = replace(decision, scores=check.scores)
+        if check.fault and not self._config.allow_lower_score:
+            return decision.held(f"{check.fault} To let it in, set `allow_lower_score = true`.")
+        if check.scores:
+            # A loss that the manifest accepts sets the standard for the nights after.
+            decision = replace(decision, score_lost=0.0 if check.fault else check.scores.below_best)
+        notice = f"{check.fault} `allow_lower_score` lets it in." if check.fault else check.notice
+        return replace(decision, notices=(*decision.notices, *filter(None, [notice])))
 
     def _by_engine(self, challenger: Entry) -> Decision:
         config, naming, champion = self._config, self._found.naming, self._found.champion
@@ -91,12 +121,12 @@ class PromotionCheck:
         decision = self._by_speed(champion, challenger) if champion else None
         if decision and decision.status != "promoted":
             return decision
-        if is_unproven(challenger.record) and not config.allow_made_up_inputs:
+        is_unproven = challenger.record.evidence.made_up_inputs and not config.allow_made_up_inputs
+        if is_unproven and (narrow := _narrowing(challenger.record)):
             return Decision(
                 "held",
-                f"The winner is {challenger.record.outcome.settings[PRECISION]}, and was checked "
-                "only on made-up inputs. Give the model real `inputs`, or set "
-                "`allow_made_up_inputs = true`.",
+                f"The winner {narrow}, and was checked only on made-up inputs. Give the model "
+                "real `inputs`, or set `allow_made_up_inputs = true`.",
                 decision.speedup if decision else None,
             )
         return decision or Decision("promoted", _PASSED)
@@ -171,12 +201,23 @@ def _is_filed_with(champion: Entry, challenger: Entry) -> bool:
     return champion.key.id == challenger.key.id and passes(champion.verify_all)
 
 
-def is_unproven(record: Record) -> bool:
-    """Whether the search reduced the precision and validated it only on synthetic inputs."""
-    model = record.model
+def narrowed_by(request: Request) -> str | None:
+    """What the request makes narrower than the model has it. 8-bit pixels lose nothing."""
+    inputs = {name: kind.dtype for name, kind in request.input_types.items() if not kind.is_pixels}
+    layers = {each.pattern: each.precision for each in request.features.layer_precisions}
+    for verb, types in (("gives", request.output_types), ("takes", inputs), ("runs", layers)):
+        for name, dtype in types.items():
+            if dtype not in _FULL_PRECISIONS:
+                return f"{verb} {name!r} in {WORDS.get(dtype, dtype)}"
+    return None
+
+
+def _narrowing(record: Record) -> str | None:
+    """Where the engine is narrower than its model, in words."""
+    model, precision = record.model, record.outcome.settings.get(PRECISION)
     own = (model.precision, model.quantized, f"{model.quantized}+{model.precision}")
-    is_reduced = record.outcome.settings.get(PRECISION) not in (*_FULL_PRECISIONS, *own)
-    return is_reduced and record.evidence.made_up_inputs
+    is_reduced = precision not in (*_FULL_PRECISIONS, *own)
+    return f"is {precision}" if is_reduced else narrowed_by(record.request)
 
 
 def race_seconds(record: Record) -> float:

@@ -217,6 +217,7 @@ def _combined(first: ModelResult, later: ModelResult) -> ModelResult:
         previous_entry=first.previous_entry,
         previous_ms=first.previous_ms,
         output_change=first.output_change,
+        scores=first.scores,
         notices=(*first.notices, *later.notices),
         seconds=seconds,
     )

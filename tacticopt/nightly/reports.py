@@ -44,8 +44,8 @@ def latencies(result: ModelResult) -> str:
 
 
 def explanation(result: ModelResult) -> str:
-    said = [result.why, result.detail, *result.notices, *map(str, result.stale_exports)]
-    return " ".join(said).strip()
+    said = [result.why, result.detail, result.scores, *result.notices, *result.stale_exports]
+    return " ".join(str(each) for each in said if each)
 
 
 def _junit(night: Night) -> str:

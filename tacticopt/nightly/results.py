@@ -6,6 +6,7 @@ from typing import Literal
 
 from tacticopt.core.request import Target
 from tacticopt.core.timing import Estimate
+from tacticopt.core.units import counted
 from tacticopt.nightly.staleness import Reason
 from tacticopt.store.exports import StaleExport
 
@@ -16,6 +17,32 @@ from tacticopt.store.exports import StaleExport
 # held: promotion is blocked, and the run fails.
 # failed: an error stopped this model's job.
 Status = Literal["unchanged", "stale", "promoted", "kept", "held", "failed"]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The champion's score against labels and a new model's, on the same samples."""
+
+    measure: str
+    # Shares from 0 to 1. None for a user's metric that returns only an error.
+    champion: float | None
+    challenger: float | None
+    samples: int
+    # The champion's score less the challenger's, or that error.
+    loss: float
+    # The same from the name's best model: the sum of the nights' losses since.
+    below_best: float = 0.0
+
+    def __str__(self) -> str:
+        samples = counted(self.samples, "sample")
+        if self.champion is None or self.challenger is None:
+            return f"On {samples}, {self.measure} finds the new model worse by {self.loss:.2g}."
+        has_eroded = self.below_best > max(0.0, self.loss)
+        erosion = f", {100 * self.below_best:.2f} points below the name's best" * has_eroded
+        return (
+            f"On {samples}, {self.measure} is {self.champion:.2%} for the champion and "
+            f"{self.challenger:.2%} for the new model{erosion}."
+        )
 
 
 @dataclass(frozen=True)
@@ -44,6 +71,7 @@ class ModelResult:
     stale_exports: tuple[StaleExport, ...] = ()
     # How far a new version of the model answers from the last, as a share.
     output_change: float | None = None
+    scores: Scores | None = None
     notices: tuple[str, ...] = ()
 
 

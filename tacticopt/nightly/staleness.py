@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from tacticopt.core.errors import CorruptEntryError
@@ -12,7 +12,7 @@ from tacticopt.core.record import Record
 from tacticopt.core.request import Request, Target
 from tacticopt.store.entry import Entry
 from tacticopt.store.keys import Key
-from tacticopt.store.names import Names, Naming
+from tacticopt.store.names import Names, NameVersion, Naming
 from tacticopt.store.store import Store
 from tacticopt.tuning.constraints import keeps_within
 
@@ -47,10 +47,23 @@ class Assessment:
     built: Entry | None = None
     # The name points to another entry than the model's, whose record cannot be read.
     has_unreadable_champion: bool = False
+    # The name's last version on this target, or else the ancestor's.
+    last: NameVersion | None = None
+
+    @property
+    def score_lost(self) -> float:
+        return self.last.score_lost if self.last else 0.0
 
 
 def assess(name: str, key: Key, store: Store, force: bool) -> Assessment:
     """Find why a name needs a rebuild, if it does. This only reads the store."""
+    found = _assess(name, key, store, force)
+    target = found.ancestor.record.target if found.ancestor else key.target
+    naming = found.naming if found.naming.reigns else Names(store).naming(name, target)
+    return replace(found, last=naming.reigns[-1] if naming.reigns else None)
+
+
+def _assess(name: str, key: Key, store: Store, force: bool) -> Assessment:
     names = Names(store)
     naming, everywhere = names.naming(name, key.target), names.namings(name)
     named = []

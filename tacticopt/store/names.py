@@ -34,6 +34,8 @@ class NameVersion:
     latency_ms: float
     fingerprint: str
     model_sha256: str
+    # By how much its model scores below the name's best, which nights add up.
+    score_lost: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -49,12 +51,15 @@ class Naming:
     def withdraws(self, entry: Entry) -> bool:
         return not {entry.fingerprint, entry.record.model.sha256}.isdisjoint(self.withdrawn)
 
-    def leading_to(self, entry: Entry) -> "Naming":
+    def leading_to(self, entry: Entry, score_lost: float | None = None) -> "Naming":
         """This naming with `entry` as its newest version, and taken off the blocklist."""
         record, folder = entry.record, entry.folder
         marks = entry.fingerprint, record.model.sha256
+        if score_lost is None:
+            same = (each for each in self.reigns[-1:] if each.model_sha256 == record.model.sha256)
+            score_lost = sum(each.score_lost for each in same)
         version = NameVersion(
-            folder.parent.name, folder.name, now(), record.outcome.median_ms, *marks
+            folder.parent.name, folder.name, now(), record.outcome.median_ms, *marks, score_lost
         )
         withdrawn = tuple(mark for mark in self.withdrawn if mark not in marks)
         return replace(self, reigns=(*self.reigns, version), withdrawn=withdrawn)

@@ -18,8 +18,10 @@ def print_night(console: Console, night: Night, reports: Path | None) -> None:
         console.print()
         place = f" on {result.target}" if result.target else ""
         print_line(console, text(result.name, "bold"), place)
-        said = explanation(replace(result, notices=(), stale_exports=()))
+        said = explanation(replace(result, scores=None, notices=(), stale_exports=()))
         print_row(console, result.status.capitalize(), said, _STYLES.get(result.status, ""))
+        if result.scores:
+            print_row(console, "Scores", str(result.scores))
         if result.entry:
             print_row(
                 console, "Serves", f"{short_path(result.entry)}, {latencies(result)}", wrap=False

@@ -1,0 +1,168 @@
+"""Two models' scores against the labels of the same samples."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from tacticopt.accuracy.gate import Gate, Judgement
+from tacticopt.accuracy.metrics.registry import METRICS
+from tacticopt.accuracy.metrics.task import TaskMetric
+from tacticopt.core.errors import InputError
+from tacticopt.core.record import TaskFigure
+from tacticopt.core.samples import CLASS, OBJECTS, Samples
+from tacticopt.core.tensors import Array, Arrays, TensorSpec
+from tacticopt.core.user_code import Function
+from tacticopt.nightly.results import Scores
+
+# Where no gate says how to read the labels, a metric must give one of the models this much.
+_LEAST_SCORE = 0.25
+# The labels are meant for the outputs that score this share of the best, and not for other heads.
+_NEARLY_BEST = 0.9
+
+
+class Answers(NamedTuple):
+    # Can be read repeatedly.
+    outputs: Iterable[Arrays]
+    samples: Sequence[Samples]
+
+
+class Scorer:
+    """Each model is scored on its own, so the two may differ in their batches and outputs."""
+
+    def __init__(
+        self, gates: Mapping[str, str], functions: Mapping[str, Function], tolerance: float
+    ) -> None:
+        self._gates = gates
+        self._functions = {**_BY_VALUE, **functions}
+        self._tolerance = tolerance
+
+    def can_score(self, answers: Answers) -> bool:
+        """Whether the labels say anything about this model."""
+        return self.compare(answers, answers) is not None
+
+    def compare(self, old: Answers, new: Answers) -> Scores | None:
+        """By the gates that use labels, or else by the first metric that the labels fit."""
+        own = dict.fromkeys(self._gates.values())
+        by_gates = [scores for kind in own if (scores := self._by(kind, old, new))]
+        worst = max(by_gates, key=lambda scores: scores.loss, default=None)
+        # A user's metric that ignores the labels finds every model perfect.
+        if worst and not (worst.champion == worst.challenger == 1 and self._has_users_gate):
+            return worst
+        for kind in _implied_kinds(new.samples[0]):
+            scores = None if kind in own else self._by(kind, old, new)
+            if scores and max(scores.champion or 0, scores.challenger or 0) >= _LEAST_SCORE:
+                return scores
+        return worst
+
+    @property
+    def _has_users_gate(self) -> bool:
+        return any(kind not in METRICS for kind in self._gates.values())
+
+    def _by(self, kind: str, old: Answers, new: Answers) -> Scores | None:
+        after = self._figures(kind, new)
+        before = after if old is new or not after else self._figures(kind, old)
+        if not (before and after):
+            return self._by_error(kind, old, new) if kind in self._gates.values() else None
+        best = max(after.values(), key=_score)
+        least = _NEARLY_BEST * max(map(_score, before.values()))
+        pairs = ((f, after.get(name, best)) for name, f in before.items() if _score(f) >= least)
+        was, now = max(pairs, key=lambda pair: _score(pair[0]) - _score(pair[1]))
+        return scores_of(was, now)
+
+    def _figures(self, kind: str, answers: Answers) -> dict[str, TaskFigure]:
+        """The scores against the labels, by output."""
+        with suppress(InputError):
+            tasks = self._judged(kind, answers, answers).tasks
+            figures = {task.names[0]: task.figure() for task in tasks if task.is_labelled}
+            return {n: f for n, f in figures.items() if f and f.candidate is not None}
+        return {}
+
+    def _by_error(self, kind: str, old: Answers, new: Answers) -> Scores | None:
+        """A user's metric may give only an error. One that fails both ways round is a distance."""
+        if kind in METRICS or not _are_aligned(old, new):
+            return None
+        with suppress(InputError):
+            forward = self._judged(kind, old, new)
+            if not forward.tasks or (accuracy := forward.accuracy()).passed:
+                return None
+            if self._judged(kind, new, old).accuracy().passed:
+                task = forward.tasks[0]
+                return Scores(task.measure(), None, None, task.samples, accuracy.worst.error)
+        return None
+
+    def _judged(self, kind: str, reference: Answers, candidate: Answers) -> Judgement:
+        first, metric = next(iter(reference.outputs)), METRICS.get(kind)
+        names = [name for name in first if self._gates.get(name) == kind] or list(first)
+        if isinstance(metric, type) and issubclass(metric, TaskMetric):
+            names = metric.suited_outputs(first)
+        specs = [TensorSpec(name, first[name].dtype.name, first[name].shape) for name in names]
+        gate = Gate(specs, dict.fromkeys(names, kind), self._tolerance, self._functions)
+        if (judgement := gate.begin()).tasks:
+            judgement.add(_widened(reference), _widened(candidate), reference.samples)
+        return judgement
+
+
+def scores_of(champion: TaskFigure, challenger: TaskFigure) -> Scores | None:
+    """None unless the two figures are alike."""
+    if (champion.metric, champion.samples) != (challenger.metric, challenger.samples):
+        return None
+    before, after = _score(champion), _score(challenger)
+    return Scores(challenger.measure, before, after, challenger.samples, before - after)
+
+
+def _score(figure: TaskFigure) -> float:
+    return figure.candidate or 0.0
+
+
+def _widened(answers: Answers) -> Iterator[Arrays]:
+    for outputs in answers.outputs:
+        yield {n: a.astype(np.float32) if a.dtype == np.float16 else a for n, a in outputs.items()}
+
+
+def _are_aligned(old: Answers, new: Answers) -> bool:
+    """Whether the two have the same samples in the same batches."""
+    sides = ([(each.names, each.repeated) for each in side.samples] for side in (old, new))
+    return next(sides) == next(sides)
+
+
+def _implied_kinds(samples: Samples) -> tuple[str, ...]:
+    labels = samples.labels or {}
+    if OBJECTS in labels:
+        return ("boxes",)
+    if CLASS not in labels or labels[CLASS].dtype.kind not in "fiub":
+        return ()
+    are_whole = np.array_equal(labels[CLASS], np.rint(labels[CLASS]))
+    return (*_BY_VALUE, *(("top1", "iou", "ctc") if are_whole else ()))
+
+
+def _like_the_labels(outputs: Arrays, labels: Array) -> tuple[Array, Array]:
+    """The first float output with a number for each label, and the labels, as rows."""
+    output = next(a for a in outputs.values() if a.dtype.kind == "f" and a.size == labels.size)
+    rows = labels.reshape(len(labels), -1).astype(np.float64)
+    return output.reshape(rows.shape), rows
+
+
+def _r_squared(outputs: Arrays, _: Arrays, labels: Array) -> tuple[float, float]:
+    """For quantities: the share of their variance that the model explains."""
+    found, truth = _like_the_labels(outputs, labels)
+    if np.isin(truth, (-1, 0, 1)).all():
+        raise ValueError("the labels are classes")
+    unexplained = np.sum((found - truth) ** 2) / (np.sum((truth - truth.mean(axis=0)) ** 2) or 1)
+    return (float(1 - unexplained),) * 2 if unexplained < 1 else (0.0, 0.0)
+
+
+def _precision_at_one(outputs: Arrays, _: Arrays, labels: Array) -> tuple[float, float]:
+    """For one-hot and multi-hot rows: how often the highest score is that of a true class."""
+    found, truth = _like_the_labels(outputs, labels)
+    if labels.ndim != 2 or truth.shape[1] < 2 or not np.isin(truth, (0, 1)).all():
+        raise ValueError("the labels are not rows of 0 and 1")
+    return (float(truth[np.arange(len(truth)), found.argmax(axis=1)].mean()),) * 2
+
+
+# For labels that no gate takes, in the form of a user's metric.
+_BY_VALUE: dict[str, Function] = {
+    "labels:R-squared": _r_squared,
+    "labels:precision at 1": _precision_at_one,
+}
