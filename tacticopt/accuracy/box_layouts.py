@@ -92,7 +92,7 @@ class Detr:
 
     def decode(self, outputs: Arrays) -> list[Detections]:
         logits = outputs[self.logits].astype(np.float32)
-        scores = softmax(logits)[..., :-1] if self.has_no_object else (1 + np.tanh(logits / 2)) / 2
+        scores = softmax(logits)[..., :-1] if self.has_no_object else sigmoid(logits)
         pictures = zip(corners(outputs[self.boxes]), scores, strict=True)
         return [Detections.of_table(boxes, table, is_raw=False) for boxes, table in pictures]
 
@@ -157,6 +157,10 @@ def side_by_side(arrays: list[Array]) -> Array:
     columns = [array if array.ndim == rank else array[..., None] for array in arrays]
     joined = np.concatenate(columns, axis=-1, dtype=np.float64)
     return joined if rank == 3 else joined[None]
+
+
+def sigmoid(logits: Array) -> Array:
+    return np.asarray((1 + np.tanh(logits / 2)) / 2)
 
 
 def softmax(logits: Array) -> Array:

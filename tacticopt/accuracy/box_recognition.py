@@ -4,14 +4,15 @@ With `only_if_sure`, as when no gate is given, the values must also look like de
 background, with boxes that have a size.
 """
 
-from itertools import permutations
+from itertools import permutations, product
 
 import numpy as np
 
 from tacticopt.accuracy.box_layouts import Anchors, Detr, Layout, Yolo, softmax
-from tacticopt.accuracy.detections import CONFIDENT, are_corners, have_a_size
+from tacticopt.accuracy.detections import CONFIDENT, are_corners, has_objectness, have_a_size
 from tacticopt.accuracy.probabilities import SLACK, are_probabilities
 from tacticopt.accuracy.row_recognition import find_other_rows, find_rows
+from tacticopt.accuracy.undecoded import find_raw_heads, find_raw_pair
 from tacticopt.core.tensors import Array, Arrays
 
 # Fewer anchors or queries than these are more likely something else.
@@ -23,16 +24,22 @@ _NEARLY_ALL = 0.99
 
 def find_layout(outputs: Arrays, only_if_sure: bool = False) -> Layout | None:
     floats = {name: array for name, array in outputs.items() if array.dtype.kind == "f"}
+    strictness = (True,) if only_if_sure else (True, False)
     for name in floats:
         if rows := find_rows(name, outputs, only_if_sure):
             return rows
     for scores, boxes in permutations(floats, 2):
-        if pair := _find_pair(scores, boxes, floats, only_if_sure):
+        if deltas := find_raw_pair(scores, boxes, floats):
+            return deltas
+    # Hidden states beside the boxes have the shape of logits, but not their values.
+    for is_sure, (scores, boxes) in product(strictness, permutations(floats, 2)):
+        if pair := _find_pair(scores, boxes, floats, is_sure):
             return pair
     for name in floats:
         if rows := find_other_rows(name, outputs, only_if_sure):
             return rows
-    return next(filter(None, (_find_yolo(*each, only_if_sure) for each in floats.items())), None)
+    yolos = (_find_yolo(*each, sure) for sure in strictness for each in floats.items())
+    return find_raw_heads(floats) or next(filter(None, yolos), None)
 
 
 def _find_pair(first: str, second: str, outputs: Arrays, only_if_sure: bool) -> Layout | None:
@@ -70,25 +77,15 @@ def _find_yolo(name: str, array: Array, only_if_sure: bool) -> Yolo | None:
         scores = rest[..., : int(np.append(is_share, False).argmin())]
         if not (scores.size and have_a_size(tables[..., 2:4])):
             continue
-        has_objectness = not has_anchors_last and _has_objectness(scores)
-        chances = scores[..., :1] if has_objectness else scores
+        is_conditional = not has_anchors_last and has_objectness(scores)
+        chances = scores[..., :1] if is_conditional else scores
         if np.median(tables[..., 2:4]) <= 2 * np.median(chances):
             continue
         is_sure = tables.shape[1] >= _FEWEST_ANCHORS and _is_sparse(chances >= CONFIDENT / 2)
         if is_sure or not only_if_sure:
             has_corners = are_corners(tables, _NEARLY_ALL)
-            return Yolo(name, has_anchors_last, has_objectness, 4 + scores.shape[2], has_corners)
+            return Yolo(name, has_anchors_last, is_conditional, 4 + scores.shape[2], has_corners)
     return None
-
-
-def _has_objectness(scores: Array) -> bool:
-    """Class scores that are conditional on an object are high beside it, and often without it."""
-    if scores.shape[2] < 2:
-        return False
-    first, best = scores[..., 0], scores[..., 1:].max(axis=-1)
-    if (is_object := first >= CONFIDENT).any():
-        return bool(np.median(best[is_object]) >= CONFIDENT / 2)
-    return bool(np.median(best) >= 0.05)
 
 
 def _is_sparse(is_confident: Array) -> bool:

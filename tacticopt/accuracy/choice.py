@@ -1,15 +1,16 @@
 """Choosing each output's gate from the reference outputs, where the request leaves room."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tacticopt.accuracy.box_recognition import find_layout
-from tacticopt.accuracy.metrics.classification import TopOne, check_labels
+from tacticopt.accuracy.decisions import check_labels
 from tacticopt.accuracy.metrics.registry import METRICS
 from tacticopt.accuracy.metrics.task import TaskMetric
 from tacticopt.accuracy.metrics.vectors import without_pooled_axes
+from tacticopt.accuracy.ownership import CLASS_SCORES, own_outputs
 from tacticopt.accuracy.preview import Preview, is_named
 from tacticopt.accuracy.text_recognition import holds_text, text_outputs
 from tacticopt.accuracy.unused_labels import unused_labels
@@ -19,9 +20,6 @@ from tacticopt.core.tensors import Arrays, TensorSpec
 _BOXES, _CTC = "boxes", "ctc"
 _BY_CLASS = ("top1", "top5")
 _SMALLEST_MAP = 16
-# Class scores and embeddings have one shape, so only their names tell them apart.
-_SCORES = "logit|prob|score|class"
-_FEATURES = f"^(?!.*({_SCORES})).*(emb|feat|hidden|pool)"
 
 
 @dataclass(frozen=True)
@@ -37,6 +35,8 @@ class Circumstances:
     inputs: Sequence[TensorSpec] = ()
     has_made_up_inputs: bool = False
     has_label_file: bool = False
+    # The outputs that the user named, where `*` may have given the others their gates.
+    named: Collection[str] = ()
 
     @property
     def may_hold_text(self) -> bool:
@@ -57,19 +57,17 @@ def choose_gates(
     by_class = [name for name in first if asked.get(name) in _BY_CLASS]
     texts = text_outputs(by_class, preview) if known.may_hold_text else []
     for kind in dict.fromkeys(asked.values()):
-        metric = METRICS.get(kind)
-        if isinstance(metric, type) and issubclass(metric, TaskMetric):
-            given = {name: first[name] for name in first if asked.get(name) == kind}
-            suited = metric.suited_outputs(given) + [name for name in texts if name in given]
-            if not suited:
-                raise metric.refusal(given)
-            if issubclass(metric, TopOne):
-                suited = [name for name in suited if not is_named(name, _FEATURES)] or suited
-                if scores := {name: given[name] for name in suited if name not in texts}:
-                    check_labels(scores, samples)
-            if others := [name for name in given if name not in suited]:
-                kinds = {name: each for name, each in kinds.items() if name not in others}
-                notices.append(f"`{kind}` does not suit {_listed(others)}, so L2 judges there.")
+        names = _judged_by(kind, asked)
+        # Only `*` gives every output a gate without the user's having named each.
+        vouched = names if len(names) == 1 or len(asked) < len(first) else known.named
+        own = _own_outputs(kind, names, vouched, texts, preview)
+        if kind in _BY_CLASS and own:
+            check_labels({name: first[name] for name in own}, samples)
+        if others := [name for name in names if name not in (*own, *texts)]:
+            kinds = {name: each for name, each in kinds.items() if name not in others}
+            notices.append(f"`{kind}` does not suit {_listed(others)}, so L2 judges there.")
+            if kind != _BOXES and (unsure := [name for name in others if name not in vouched]):
+                notices[-1] += f" If it does, name the output, like --gate {unsure[0]}={kind}."
     if texts:
         kinds |= dict.fromkeys(texts, _CTC)
         notices.append(
@@ -83,6 +81,19 @@ def choose_gates(
     notices += _choose_ctc(kinds, text_outputs(unread, preview), reference)
     notices += unused_labels(kinds, wanted, first, preview.samples[0], known.has_label_file)
     return Choice(kinds, notices)
+
+
+def _own_outputs(
+    kind: str, names: list[str], vouched: Collection[str], texts: list[str], preview: Preview
+) -> list[str]:
+    """Of the outputs that a gate was asked for, those that it takes. `ctc` takes the `texts`."""
+    given = {name: preview.sets[0][name] for name in names if name not in texts}
+    metric, suited = METRICS.get(kind), list(given)
+    if isinstance(metric, type) and issubclass(metric, TaskMetric):
+        suited = metric.suited_outputs(given)
+        if not suited and len(given) == len(names):
+            raise metric.refusal(given)
+    return own_outputs(kind, suited, vouched, preview, may_guess=len(given) == len(names))
 
 
 def _choose_boxes(kinds: dict[str, str], free: Arrays, reference: Iterable[Arrays]) -> list[str]:
@@ -145,7 +156,7 @@ def suitable_gate(name: str, outputs: Arrays) -> str | None:
     if array.dtype.kind != "f" or array.ndim < 2:
         return None
     is_distribution = np.allclose(array.sum(axis=-1), 1, atol=1e-2) and array.min() >= 0
-    if is_distribution or is_named(name, _SCORES):
+    if is_distribution or is_named(name, CLASS_SCORES):
         return "For class scores, use --gate top1."
     return "For class scores use --gate top1, and for embeddings --gate cosine."
 

@@ -1,8 +1,11 @@
 """Reading a segmentation's output as a map of classes."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from tacticopt.accuracy.probabilities import are_probabilities
+from tacticopt.accuracy.soft_masks import WHITE
 from tacticopt.accuracy.ties import tie_widths
 from tacticopt.core.tensors import Array
 
@@ -11,23 +14,33 @@ _PROBABILITY_TIE = 1e-2
 _LOGIT_TIE = 4e-2
 # Among sigmoids' logits, the order of the classes that are absent is noise up to this gap.
 _CLEAR_LEAD = 1.0
-_WHITE = 255
 
 # The reference's and the candidate's class ids, or booleans with a channel for each class.
 Maps = tuple[Array, Array]
+# A class, the pixels that only one side gives it, and the pixels that either side does.
+Overlap = tuple[str, int, int]
 
 
-def class_maps(reference: Array, candidate: Array) -> tuple[Maps, Maps | None]:
-    """Near-ties get the reference's class.
+def class_maps(
+    reference: Array, candidate: Array, white: int | None = None
+) -> tuple[Maps, Maps | None]:
+    """Near-ties get the reference's class. With `white`, whole numbers are a soft mask's levels.
 
     Mostly negative logits may be for sigmoids or, as SegFormer's are, for a softmax. They get a
     second pair of maps, by the largest logit.
     """
+    if white:
+        expected, found = (
+            channels_first(side / np.float32(white)) for side in (reference, candidate)
+        )
+        if expected.shape[1] > 1 and np.abs(expected.sum(axis=1) - 1).max() < 0.1:
+            return _by_largest(expected, found, 2 / WHITE), None
+        return _by_threshold(expected, found, True), None
     if reference.dtype.kind == "b":
-        return (_channels_first(reference), _channels_first(candidate > 0.5)), None
+        return (channels_first(reference), channels_first(candidate > 0.5)), None
     if reference.dtype.kind != "f":
         return (reference, np.rint(candidate).astype(int)), None
-    expected, found = _channels_first(reference), _channels_first(candidate)
+    expected, found = channels_first(reference), channels_first(candidate)
     is_share = are_probabilities(expected)
     if expected.shape[1] > 1:
         if _are_exclusive(expected, is_share):
@@ -37,9 +50,9 @@ def class_maps(reference: Array, candidate: Array) -> tuple[Maps, Maps | None]:
     if expected.min() >= 0 and np.array_equal(expected, np.rint(expected)):
         return (expected.astype(int), np.rint(found).astype(int)), None
     plain = _by_threshold(expected, found, is_share)
-    if is_share or not are_probabilities(expected / _WHITE):
+    if is_share or not are_probabilities(expected / WHITE):
         return plain, None
-    greys = _by_threshold(expected / _WHITE, found / _WHITE, True)
+    greys = _by_threshold(expected / WHITE, found / WHITE, True)
     if greys[0].any():
         return greys, None
     # An empty mask from 0 to 255 looks like the logits of a full one, so both readings count.
@@ -72,9 +85,31 @@ def _are_exclusive(scores: Array, is_share: bool) -> bool:
     return bool(np.abs(shares.sum(axis=1) - 1).max() <= 1e-2)
 
 
-def _channels_first(array: Array) -> Array:
+def channels_first(array: Array) -> Array:
     if array.ndim < 4:
         return array[:, None]
     *_, first, second, last = array.shape
     is_last = last < second and (first == second or 4 * last <= min(first, second))
     return np.moveaxis(array, -1, 1) if is_last else array
+
+
+def overlaps(expected: Array, found: Array, reading: str = "") -> Iterator[Overlap]:
+    """The overlap of each class in one sample."""
+    if expected.dtype.kind == "b":
+        # The background is a class too, and channel n is class n + 1.
+        planes = [(~expected.any(axis=0), ~found.any(axis=0)), *zip(expected, found, strict=True)]
+        for kind, (before, after) in enumerate(planes):
+            differing, union = np.count_nonzero(before ^ after), np.count_nonzero(before | after)
+            yield f"class {kind}", int(differing), int(union)
+        return
+    differs = expected != found
+    areas, lost, gained = (
+        dict(zip(*(each.tolist() for each in np.unique(ids, return_counts=True)), strict=True))
+        for ids in (expected, expected[differs], found[differs])
+    )
+    for kind in areas.keys() | gained.keys():
+        yield (
+            f"class {kind}{reading}",
+            lost.get(kind, 0) + gained.get(kind, 0),
+            areas.get(kind, 0) + gained.get(kind, 0),
+        )

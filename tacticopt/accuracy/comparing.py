@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from numpy.typing import ArrayLike
 
-from tacticopt.accuracy.choice import choose_gates
+from tacticopt.accuracy.choice import Circumstances, choose_gates
 from tacticopt.accuracy.gate import Gate
 from tacticopt.accuracy.kinds import GatesOption, parse_gates
 from tacticopt.core.arrays import as_array
@@ -49,7 +49,7 @@ def compare(
     if missing := _missing(list(expected), found, parsed.kinds):
         return Comparison(limit, missing)
     samples = [Samples(None if labels is None else {CLASS: as_array("The labels", labels)})]
-    choice = choose_gates(parsed.kinds, [expected], samples)
+    choice = choose_gates(parsed.kinds, [expected], samples, Circumstances(named=parsed.named))
     judgement = Gate(specs, choice.kinds, limit, parsed.functions).begin()
     judgement.add([expected], [found], samples)
     accuracy, notices = judgement.accuracy(), (*choice.notices, *judgement.notices())

@@ -30,8 +30,10 @@ class Detections(NamedTuple):
     classes: Array
     # Whether one object may have many boxes, as before NMS.
     is_raw: bool = False
-    # For rows after NMS: each detection's place among all the rows of its batch.
+    # Each detection's anchor, or after NMS its place among all the rows of its batch.
     rows: Array | None = None
+    # Whether the boxes are undecoded, and so in the units of the anchors that `rows` names.
+    is_by_anchor: bool = False
 
     @classmethod
     def of(
@@ -48,10 +50,13 @@ class Detections(NamedTuple):
         return cls(boxes, scores[kept], classes, is_raw, None if rows is None else rows[kept])
 
     @classmethod
-    def of_table(cls, boxes: Array, scores: Array, is_raw: bool) -> "Detections":
+    def of_table(
+        cls, boxes: Array, scores: Array, is_raw: bool, is_by_anchor: bool = False
+    ) -> "Detections":
         """From a score for each box and class. A box counts for every class that scores."""
         rows, classes = np.nonzero(scores >= _LOWEST_SCORE)
-        return cls.of(boxes[rows], scores[rows, classes], classes, is_raw)
+        found = cls.of(boxes[rows], scores[rows, classes], classes, is_raw, rows)
+        return found._replace(is_by_anchor=is_by_anchor)
 
     @property
     def has_objects(self) -> bool:
@@ -67,7 +72,15 @@ class Detections(NamedTuple):
             overlaps = iou(self.boxes[first], self.boxes[left])
             left = left[(overlaps <= _DUPLICATE) | (self.classes[left] != self.classes[first])]
         rows = None if self.rows is None else self.rows[kept]
-        return Detections(self.boxes[kept], self.scores[kept], self.classes[kept], rows=rows)
+        columns = self.boxes[kept], self.scores[kept], self.classes[kept]
+        return Detections(*columns, rows=rows, is_by_anchor=self.is_by_anchor)
+
+    def alike(self, other: "Detections", index: int) -> Array:
+        """Which of these detections may stand for one of the other side's."""
+        is_alike = self.classes == other.classes[index]
+        if self.is_by_anchor and self.rows is not None and other.rows is not None:
+            is_alike &= self.rows == other.rows[index]
+        return np.asarray(is_alike)
 
 
 def corners(boxes: Array) -> Array:
@@ -85,6 +98,16 @@ def have_a_size(sizes: Array) -> bool:
     return bool((sizes > 2e-3).sum() >= MOSTLY * sizes.size)
 
 
+def has_objectness(scores: Array) -> bool:
+    """Class scores that are conditional on an object are high beside it, and often without it."""
+    if scores.shape[2] < 2:
+        return False
+    first, best = scores[..., 0], scores[..., 1:].max(axis=-1)
+    if (is_object := first >= CONFIDENT).any():
+        return bool(np.median(best[is_object]) >= CONFIDENT / 2)
+    return bool(np.median(best) >= 0.05)
+
+
 def iou(box: Array, others: Array) -> Array:
     """Intersection over union. Equal boxes have 1, even with no area."""
     sides = np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])
@@ -100,8 +123,8 @@ def match(objects: Detections, others: Detections) -> tuple[list[int], list[int]
     """
     is_free = np.ones(len(others.scores), dtype=bool)
     matched, partners = [], []
-    for index, (box, score, kind) in enumerate(zip(*objects[:3], strict=True)):
-        may_match = is_free & (others.classes == kind) & (others.scores >= score - _SCORE_SLACK)
+    for index, (box, score) in enumerate(zip(objects.boxes, objects.scores, strict=True)):
+        may_match = is_free & others.alike(objects, index) & (others.scores >= score - _SCORE_SLACK)
         (near,) = np.nonzero(may_match)
         overlaps = iou(box, others.boxes[near])
         if overlaps.max(initial=0) >= _SAME_PLACE:
@@ -111,13 +134,14 @@ def match(objects: Detections, others: Detections) -> tuple[list[int], list[int]
     return matched, partners
 
 
-def out_of_nothing(candidate: Detections, reference: Detections, most: int) -> int:
-    """Count the raw boxes, short of confident, of which the reference has no trace.
+def out_of_nothing(candidate: Detections, reference: Detections, most: int) -> list[int]:
+    """The classes of the raw boxes, short of confident, of which the reference has no trace.
 
     An application's own threshold may let them through.
     """
-    faint = candidate.best(_FAINT if candidate.is_raw else np.inf, most)
-    return sum(
-        bool(score < CONFIDENT and not iou(box, reference.boxes[reference.classes == kind]).any())
-        for box, score, kind in zip(faint.boxes, faint.scores, faint.classes, strict=True)
-    )
+    faint = candidate.best(_FAINT if candidate.is_raw or candidate.is_by_anchor else np.inf, most)
+    return [
+        int(faint.classes[index])
+        for index in np.flatnonzero(faint.scores < CONFIDENT).tolist()
+        if not iou(faint.boxes[index], reference.boxes[reference.alike(faint, index)]).any()
+    ]

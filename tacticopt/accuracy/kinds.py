@@ -1,17 +1,18 @@
 """Parsing `--gate`."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tacticopt.core.errors import InputError, suggest
+from tacticopt.core.request import SELECTIVE_GATES, TASK_GATES
 from tacticopt.core.serial import digest
 from tacticopt.core.tensors import TensorSpec
 from tacticopt.core.user_code import Function, import_function, name_of
 
 GatesOption = Function | Iterable[str | Function] | Mapping[str, str | Function]
 _EVERY_OUTPUT = "*"
-_SHARES = ("top1", "top5", "boxes", "iou", "ctc")
 
 
 @dataclass(frozen=True)
@@ -20,21 +21,25 @@ class Gates:
     kinds: dict[str, str] = field(default_factory=dict)
     # The user's own functions, by kind.
     functions: dict[str, Function] = field(default_factory=dict)
+    # The outputs that were named for a gate which `*` might have given them, with several others.
+    named: tuple[str, ...] = ()
 
     def check_tolerance(self, tolerance: float) -> None:
-        if tolerance >= 1 and (kind := next((k for k in self.kinds.values() if k in _SHARES), "")):
+        if tolerance >= 1 and (
+            kind := next((k for k in self.kinds.values() if k in TASK_GATES), "")
+        ):
             raise InputError(
                 f"A tolerance of {tolerance:g} would let any engine pass {kind}, which is a share.",
                 f"For {tolerance:g} in a hundred, write {tolerance:g}%.",
             )
 
-    def code_sha256(self) -> str | None:
-        if not self.functions:
+    def sha256(self) -> str | None:
+        if not (self.functions or self.named):
             return None
         from tacticopt.core.code_hash import code_sha256
 
         hashes = {kind: code_sha256(function, kind) for kind, function in self.functions.items()}
-        return digest(hashes)
+        return digest([hashes, self.named] if self.named else hashes)
 
 
 def parse_gates(option: GatesOption, outputs: Sequence[TensorSpec], folder: Path = Path()) -> Gates:
@@ -42,7 +47,8 @@ def parse_gates(option: GatesOption, outputs: Sequence[TensorSpec], folder: Path
     names = [spec.name for spec in outputs]
     kinds: dict[str, str] = {}
     functions: dict[str, Function] = {}
-    for name, given in sorted(_items(option), key=lambda item: item[0] != _EVERY_OUTPUT):
+    items = _items(option)
+    for name, given in sorted(items, key=lambda item: item[0] != _EVERY_OUTPUT):
         if name not in ("", _EVERY_OUTPUT, *names):
             raise InputError(f"The model has no output {name!r}.", suggest(str(name), names))
         if callable(given):
@@ -54,7 +60,10 @@ def parse_gates(option: GatesOption, outputs: Sequence[TensorSpec], folder: Path
         else:
             kind = _built_in(kind)
         kinds |= dict.fromkeys([name] if name in names else names, kind)
-    return Gates(kinds, {kind: each for kind, each in functions.items() if kind in kinds.values()})
+    counts, spelled = Counter(kinds.values()), dict(items)
+    shared = [name for name, kind in kinds.items() if kind in SELECTIVE_GATES and counts[kind] > 1]
+    named = tuple(name for name in shared if name in spelled and len(kinds) == len(names))
+    return Gates(kinds, {kind: each for kind, each in functions.items() if kind in counts}, named)
 
 
 def _items(option: GatesOption) -> list[tuple[str, str | Function]]:

@@ -11,8 +11,10 @@ from tacticopt.accuracy.detections import Detections, iou
 from tacticopt.accuracy.intervals import GROUPS, Scores, share_scores
 from tacticopt.core.tensors import Array
 
-# COCO's limit for one picture.
-MOST_DETECTIONS = 100
+# COCO's limit for one picture and category.
+_MOST_DETECTIONS = 100
+# Of COCO's ids from 1 to 90, those of the 80 categories that have objects.
+_COCO_IDS = np.setdiff1d(np.arange(1, 91), [12, 26, 29, 30, 45, 66, 68, 69, 71, 83])
 _CATEGORY, _RANK, _CROWD = 4, 5, 6
 
 
@@ -23,7 +25,8 @@ class LabelledPicture(NamedTuple):
     candidate: Detections
 
 
-def mean_ap_scores(pictures: Sequence[LabelledPicture]) -> Scores:
+def mean_ap_scores(pictures: Sequence[LabelledPicture]) -> tuple[Scores, dict[int, float]]:
+    """The scores, and the reference's average precision for each annotated class."""
     classes_of = _numbering(pictures)
     truths = [
         _annotation(image, row[:4], kind) | {"iscrowd": int(row[_CROWD])}
@@ -34,23 +37,31 @@ def mean_ap_scores(pictures: Sequence[LabelledPicture]) -> Scores:
         _evaluated(truths, [getattr(picture, side) for picture in pictures])
         for side in ("reference", "candidate")
     )
-    return share_scores(
-        reference(None),
-        candidate(None),
-        lambda group: candidate(group) - reference(group),
+    by_class = reference(None)
+    scores = share_scores(
+        _mean(by_class),
+        _mean(candidate(None)),
+        lambda group: _mean(candidate(group)) - _mean(reference(group)),
         len(pictures),
     )
+    return scores, by_class
+
+
+def _mean(by_class: dict[int, float]) -> float:
+    return sum(by_class.values()) / max(1, len(by_class))
 
 
 def _numbering(pictures: Sequence[LabelledPicture]) -> Callable[[Array], Array]:
-    """How the model numbers the categories: by id like DETR, by rank like YOLO, or by id less 1.
+    """How the model numbers the categories: by id like DETR, by id less 1, or by rank like YOLO.
 
+    The rank is among the file's categories, or among all of COCO's, of which it may list a few.
     The reference's detections decide, by how many of the annotated objects they then name right.
     """
     ways: list[Callable[[Array], Array]] = [
         lambda truth: truth[:, _CATEGORY],
         lambda truth: truth[:, _RANK],
         lambda truth: truth[:, _CATEGORY] - 1,
+        lambda truth: np.searchsorted(_COCO_IDS, truth[:, _CATEGORY]),
     ]
     votes = np.zeros(len(ways))
     for truth, found, _ in pictures:
@@ -70,8 +81,8 @@ def _annotation(image: int, box: Array, kind: float) -> dict[str, Any]:
 
 def _evaluated(
     truths: list[dict[str, Any]], found: Sequence[Detections]
-) -> Callable[[int | None], float]:
-    """Match once, and return a function for the mAP without one group of pictures."""
+) -> Callable[[int | None], dict[int, float]]:
+    """Match once, and return a function for each class's AP without one group of pictures."""
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 
@@ -94,18 +105,19 @@ def _evaluated(
     with redirect_stdout(io.StringIO()):
         evaluation = COCOeval(indexed(truths), indexed(results), "bbox")
         evaluation.params.areaRng, evaluation.params.areaRngLbl = [[-1, 1e10]], ["all"]
-        evaluation.params.maxDets = [MOST_DETECTIONS]
+        evaluation.params.maxDets = [_MOST_DETECTIONS]
         evaluation.evaluate()
     matches = evaluation.evalImgs
 
-    def without(group: int | None) -> float:
+    def without(group: int | None) -> dict[int, float]:
         evaluation.evalImgs = [
             m if m and m["image_id"] % GROUPS != group else None for m in matches
         ]
         with redirect_stdout(io.StringIO()):
             evaluation.accumulate()
-        precisions = evaluation.eval["precision"]
+        precisions = evaluation.eval["precision"].mean(axis=(0, 1, 3, 4)).tolist()
         # A category with no annotated object has -1.
-        return float(precisions[precisions > -1].mean()) if (precisions > -1).any() else 0.0
+        kinds = map(int, evaluation.params.catIds)
+        return {kind: ap for kind, ap in zip(kinds, precisions, strict=True) if ap >= 0}
 
     return without

@@ -28,7 +28,7 @@ from tacticopt.core.samples import CLASS
 from tacticopt.core.tensors import Array, Arrays
 
 # The digits and the blank.
-_FEWEST_CLASSES = 11
+FEWEST_CLASSES = 11
 _FEWEST_LETTERS = 4
 # The share of frames that are blank. Dense print has a third, and a detector's anchors have more.
 _FEWEST_BLANKS, _MOST_BLANKS = 0.25, 0.99
@@ -106,7 +106,7 @@ def _reads_as_text(batches: Sequence[Array]) -> bool:
     has_scores = first.dtype.kind == "f"
     classes = first.shape[-1] if has_scores else max(int(each.max()) for each in ids) + 1
     blanks = sum(np.count_nonzero(each == blank) for each in ids) / sum(each.size for each in ids)
-    if classes < _FEWEST_CLASSES or not _FEWEST_BLANKS <= blanks <= _MOST_BLANKS:
+    if classes < FEWEST_CLASSES or not _FEWEST_BLANKS <= blanks <= _MOST_BLANKS:
         return False
     letters = Counter(c for each in ids for line in decode(each, blank) for c in line)
     gaps = sum(_inner_gaps(each, blank) for each in ids)

@@ -3,11 +3,15 @@
 from collections.abc import Collection, Mapping
 
 from tacticopt.accuracy.frames import known_lines, label_lines, likely_layouts
+from tacticopt.accuracy.mean_iou import takes_labels
 from tacticopt.core.errors import InputError
 from tacticopt.core.samples import CLASS, OBJECTS, Samples
 from tacticopt.core.tensors import Array, Arrays, format_shape
 
-_LABELS_OF = {"ctc": "a row of class ids for each sample, padded with -1"}
+_LABELS_OF = {
+    "ctc": "a row of class ids for each sample, padded with -1",
+    "iou": "a map of class ids for each sample, as high and wide as the output",
+}
 
 
 def unused_labels(
@@ -44,5 +48,7 @@ def _uses(kind: str, output: Array, samples: Samples) -> bool:
     if kind == "ctc" and output.size:
         lines = likely_layouts(output, known_lines(samples))[0].lines(output)
         return label_lines(samples, len(lines)) is not None
+    if kind == "iou":
+        return takes_labels(output, samples)
     label = {"top1": CLASS, "top5": CLASS, "boxes": OBJECTS}.get(kind)
     return ":" in kind or label in (samples.labels or {})

@@ -9,7 +9,7 @@ from tacticopt.core.interface import WORDS
 from tacticopt.core.knobs import format_value, is_route
 from tacticopt.core.options import OPTIONS, Option
 from tacticopt.core.record import Record
-from tacticopt.core.request import Request
+from tacticopt.core.request import SELECTIVE_GATES, Request
 from tacticopt.core.tensors import Shape, ShapeRange, format_shape
 from tacticopt.core.units import format_size
 
@@ -42,6 +42,16 @@ def _spell_ranges(record: Record) -> Iterator[str]:
     else:
         for corner in ("min", "opt", "max"):
             yield from (f"--{corner}-shapes", spell_shapes(ranges, corner))
+
+
+def _spell_gates(record: Record) -> list[str]:
+    """A gate may decline an output that was not named, so `*` and a list of names differ."""
+    gates, judged, may_be_named = record.request.gates, record.gates, record.request.gates_sha256
+    kinds = list(gates.values()) if len(gates) == len(record.model.outputs) else []
+    unnamed = [kind for name, kind in gates.items() if not may_be_named or name not in judged]
+    every = next((k for k in unnamed if k in SELECTIVE_GATES and kinds.count(k) > 1), None)
+    named = (n for n, kind in gates.items() if kind != every or (may_be_named and n in judged))
+    return _repeated("--gate", [*filter(None, [every]), *(f"{n}={gates[n]}" for n in named)])
 
 
 def _spell_knobs(record: Record) -> Iterator[str]:
@@ -81,7 +91,7 @@ _SPELLERS: dict[str, Callable[[Record], Iterable[str]]] = {
         *("--inputs", "YOUR_INPUTS"),
         *(("--labels", "YOUR_LABELS") if record.evidence.has_label_file else ()),
     ],
-    "gates": lambda record: _repeated("--gate", map("=".join, record.request.gates.items())),
+    "gates": _spell_gates,
     "input_types": lambda record: _repeated(
         "--input-type", (f"{n}={WORDS[t.dtype]}" for n, t in record.request.input_types.items())
     ),

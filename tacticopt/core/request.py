@@ -11,6 +11,10 @@ from tacticopt.core.tensors import Arrays, Shape, ShapeRange
 
 Objective = Literal["median", "p99", "throughput"]
 DEFAULT_TOLERANCE = 1e-2
+# The gates whose error is a share of a task's answers.
+TASK_GATES = ("top1", "top5", "boxes", "iou", "ctc")
+# Under `*`, these take only the outputs that they can show to be their own.
+SELECTIVE_GATES = ("top1", "top5", "iou", "ctc", "topk", "cosine")
 BACKEND_TITLES = {"tensorrt": "TensorRT", "tensorrt-rtx": "TensorRT-RTX", "cpu": "ONNX Runtime"}
 # The input sets to time an engine on, each with its weight.
 Workload = Sequence[tuple[Arrays, float]]
@@ -61,7 +65,7 @@ class Request:
     max_memory: int | None = None
     max_engine_size: int | None = None
     preprocess: str | None = None
-    # A hash of the code of the user's own gates.
+    # A hash of what `gates` leaves unsaid: the user's code, its files, and the outputs named.
     gates_sha256: str | None = None
     # The tensors whose type is not the model's. `shapes` and `served` keep the model's layout.
     input_types: dict[str, InputType] = field(default_factory=dict)

@@ -129,7 +129,7 @@ def resolve(
         max_memory=_ceiling("--max-memory", options.max_memory),
         max_engine_size=_ceiling("--max-engine-size", options.max_engine_size),
         preprocess=_preprocess_name(options.preprocess),
-        gates_sha256=gates.code_sha256(),
+        gates_sha256=gates.sha256(),
         input_types=types.inputs,
         output_types=types.outputs,
     )

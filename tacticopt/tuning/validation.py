@@ -57,7 +57,9 @@ class Validator:
         self._reference, self._workers, self._progress = reference, workers, progress
         request, split = source.request, sets.split
         validating = split.without_holding_out().selection
-        known = Circumstances(source.model.inputs, sets.is_synthetic, resolved.has_label_file)
+        known = Circumstances(
+            source.model.inputs, sets.is_synthetic, resolved.has_label_file, resolved.gates.named
+        )
         choice = choose_gates(
             request.gates, reference.sets.select(validating), sets.samples(validating), known
         )

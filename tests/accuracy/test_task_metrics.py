@@ -105,7 +105,7 @@ def test_the_figure_is_of_the_output_that_the_labels_fit():
     }
     result = compared(outputs, outputs, "top1", labels=LABELS)
     assert result.task.reference == 0.999
-    assert [each.gate for each in result.outputs] == ["l2", "top1", "top1", "l2"]
+    assert [each.gate for each in result.outputs] == ["l2", "l2", "top1", "l2"]
 
 
 def test_rows_that_fill_a_batch_are_not_counted():

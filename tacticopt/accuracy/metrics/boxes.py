@@ -1,5 +1,6 @@
 """`--gate boxes`: the share of confident objects that changed, or with labels, the drop in mAP."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -8,11 +9,12 @@ from tacticopt.accuracy.box_layouts import Layout, Rows, Yolo
 from tacticopt.accuracy.box_recognition import find_layout
 from tacticopt.accuracy.detections import CONFIDENT, Detections, match, out_of_nothing
 from tacticopt.accuracy.intervals import Scores, Tally
-from tacticopt.accuracy.mean_ap import MOST_DETECTIONS, LabelledPicture, mean_ap_scores
+from tacticopt.accuracy.mean_ap import LabelledPicture, mean_ap_scores
 from tacticopt.accuracy.metrics.elementwise import IncomparableError, check_stays_finite, comparable
 from tacticopt.accuracy.metrics.object_values import ObjectValues
 from tacticopt.accuracy.metrics.protocol import Measured, worst
-from tacticopt.accuracy.metrics.task import TaskMetric
+from tacticopt.accuracy.metrics.task import TaskMetric, own_rows
+from tacticopt.accuracy.undecoded import RawHeads, RawPair
 from tacticopt.core.samples import INPUT_SIZE, OBJECTS, Samples
 from tacticopt.core.tensors import Array, Arrays, TensorSpec
 
@@ -43,6 +45,10 @@ class BoxAgreement(TaskMetric):
         self._extras = ObjectValues("the objects' other channels")
         self._attached = {name: ObjectValues(f"the objects' {name!r}") for name in self.names}
         self._labelled: list[LabelledPicture] = []
+        self._has_unused_labels = False
+        # By class: the reference's average precision, and the objects that changed.
+        self._precisions: dict[int, float] = {}
+        self._changed_by_class: Counter[int] = Counter()
 
     @classmethod
     def suited_outputs(cls, reference: Arrays) -> list[str]:
@@ -50,21 +56,24 @@ class BoxAgreement(TaskMetric):
         return list(layout.outputs) if layout else []
 
     def accumulate(self, reference: Arrays, candidate: Arrays, samples: Samples) -> None:
-        own = {name: reference[name] for name in self.names}
+        judged = {name: reference[name] for name in self.names}
         # Only a batch with objects tells for sure which column is which.
-        layout = self._layout if self._is_settled else find_layout(own) or self._layout
+        layout = self._layout if self._is_settled else find_layout(judged) or self._layout
         if layout is None:
-            raise self.refusal(own)
+            raise self.refusal(judged)
         expected, found = layout.decode(reference), _decoded(layout, reference, candidate)
         self._layout = layout
         self._is_settled |= any(each.has_objects for each in expected)
-        if isinstance(layout, Yolo):
+        if isinstance(layout, Yolo | RawHeads):
             self._extras.add(*layout.extras(reference, candidate))
         count = max(len(expected), len(found))
         if isinstance(layout, Rows) and layout.has_picture_column:
             count = max(count, len(samples.names))
-        first = samples.repeated if samples.repeated < count else 0
-        expected, found = ([*side, *[_NOTHING] * count][first:count] for side in (expected, found))
+        own = own_rows(np.arange(count), samples).tolist()
+        expected, found = (
+            [side[row] if row < len(side) else _NOTHING for row in own]
+            for side in (expected, found)
+        )
         pairs: list[tuple[int, int]] = []
         counts = np.array(
             [self._changes(*sides, pairs) for sides in zip(expected, found, strict=True)]
@@ -75,13 +84,13 @@ class BoxAgreement(TaskMetric):
         self._has_wrong_picture |= bool(np.any((lost == objects) & (objects >= _WHOLE_PICTURE)))
         self._objects.add_changes(objects, np.maximum(lost, new))
         if OBJECTS in (labels := samples.labels or {}):
-            self.is_labelled = True
-            for row, sides in enumerate(zip(expected, found, strict=True), first):
-                truth = labels[OBJECTS][labels[OBJECTS][:, 0] == row, 1:]
-                kept = (
-                    _in_pixels(side.best(0, MOST_DETECTIONS), labels[INPUT_SIZE]) for side in sides
+            placed: list[list[Detections] | None] = [expected, found]
+            if isinstance(layout, RawHeads | RawPair):
+                sides = (
+                    layout.in_pixels(side, labels[INPUT_SIZE]) for side in (reference, candidate)
                 )
-                self._labelled.append(LabelledPicture(truth, *kept))
+                placed = [side and [side[row] for row in own] for side in sides]
+            self._add_labelled(labels, own, *placed)
         self.count(
             samples,
             lost + new,
@@ -89,7 +98,10 @@ class BoxAgreement(TaskMetric):
         )
 
     def compute(self) -> Scores:
-        return mean_ap_scores(self._labelled) if self.is_labelled else self._objects.scores()
+        if not self.is_labelled:
+            return self._objects.scores()
+        scores, self._precisions = mean_ap_scores(self._labelled)
+        return scores
 
     def measure(self) -> str:
         return "mAP" if self.is_labelled else f"agreement on {self._objects.decisions} objects"
@@ -103,6 +115,10 @@ class BoxAgreement(TaskMetric):
                 errors.append((float(drift), "the mean change of the objects' scores"))
             if self._has_wrong_picture:
                 errors.append((_WRONG_PICTURE_ERROR, "one picture has lost all of its objects"))
+        elif unscored := self._unscored_changes():
+            total = self._objects.decisions
+            detail = f"{unscored} of {total} objects changed, in classes that mAP does not see"
+            errors.append((unscored / max(1, total), detail))
         further = (self._extras, *self._attached.values())
         return worst([*errors, *(error for values in further for error in values.errors())])
 
@@ -113,6 +129,30 @@ class BoxAgreement(TaskMetric):
                 "counts the objects that changed. Check that the labels have the model's "
                 "categories, and that --preprocess is what it was trained with."
             )
+
+        elif self._has_unused_labels:
+            yield (
+                "The boxes are not decoded, so mAP cannot be computed, and the gate counts the "
+                "objects that changed. For mAP, export the model with its decoding."
+            )
+
+    def _add_labelled(
+        self, labels: Arrays, rows: Sequence[int], *sides: Sequence[Detections] | None
+    ) -> None:
+        expected, found = sides
+        if expected is None or found is None:
+            self._has_unused_labels = True
+            return
+        self.is_labelled = True
+        for row, *pair in zip(rows, expected, found, strict=True):
+            truth = labels[OBJECTS][labels[OBJECTS][:, 0] == row, 1:]
+            kept = (_in_pixels(side.best(0, _MOST_OBJECTS), labels[INPUT_SIZE]) for side in pair)
+            self._labelled.append(LabelledPicture(truth, *kept))
+
+    def _unscored_changes(self) -> int:
+        """The changes in classes that are not annotated, or that the labels number otherwise."""
+        changes = self._changed_by_class.items()
+        return sum(count for kind, count in changes if self._precisions.get(kind, 0) < _POOR)
 
     def _add_further_values(
         self, layout: Rows, reference: Arrays, candidate: Arrays, pairs: Sequence[tuple[int, int]]
@@ -141,8 +181,11 @@ class BoxAgreement(TaskMetric):
         self._drift += len(kept), (candidate.scores[partners] - expected.scores[kept]).sum()
         if expected.rows is not None and candidate.rows is not None:
             pairs += zip(expected.rows[kept], candidate.rows[partners], strict=True)
-        lost, new = len(expected.scores) - len(kept), len(found.scores) - len(confirmed)
-        new += out_of_nothing(candidate, reference, _MOST_OBJECTS)
+        gone = Counter(np.delete(expected.classes, kept).tolist())
+        come = Counter(np.delete(found.classes, confirmed).tolist())
+        come.update(out_of_nothing(candidate, reference, _MOST_OBJECTS))
+        self._changed_by_class.update(gone | come)
+        lost, new = gone.total(), come.total()
         return len(expected.scores) + max(0, new - lost), lost, new
 
     def _is_lost(self) -> bool:

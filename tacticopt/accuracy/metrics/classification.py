@@ -1,26 +1,29 @@
 """`--gate top1` and `top5`: the drop in accuracy, or the share of clear decisions that changed."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from tacticopt.accuracy.decisions import are_signs, as_decisions, first_choices
 from tacticopt.accuracy.intervals import Scores, Tally, wilson
 from tacticopt.accuracy.metrics.elementwise import comparable
 from tacticopt.accuracy.metrics.protocol import Measured, worst
 from tacticopt.accuracy.metrics.task import TaskMetric, own_rows
 from tacticopt.accuracy.metrics.vectors import without_pooled_axes
 from tacticopt.accuracy.numbering import LabelNumbering
-from tacticopt.accuracy.probabilities import are_probabilities
+from tacticopt.accuracy.text_recognition import FEWEST_CLASSES
 from tacticopt.accuracy.ties import tie_widths
-from tacticopt.core.errors import InputError
 from tacticopt.core.samples import CLASS, Samples
-from tacticopt.core.tensors import Array, Arrays, TensorSpec, format_shape
+from tacticopt.core.tensors import Array, Arrays, TensorSpec
 
 # A reference that is right less often than this does not know the labels, however many classes.
 _POOR = 0.1
 # With this accuracy, only a lack of samples can make it look like chance.
 _GOOD = 0.75
+# A class with this share of the frames or tokens would hide the loss of the others.
+_BACKGROUND = 0.5
 
 
 class TopOne(TaskMetric):
@@ -30,7 +33,10 @@ class TopOne(TaskMetric):
 
     def __init__(self, outputs: Sequence[TensorSpec], tolerance: float) -> None:
         super().__init__(outputs, tolerance)
-        self._by_labels, self._by_reference = Tally(), Tally()
+        self._by_ids, self._by_signs, self._by_reference = Tally(), Tally(), Tally()
+        self._labels: Counter[int] = Counter()
+        self._answers: Counter[int] = Counter()
+        self._may_be_frames = False
         self._numbering = LabelNumbering()
         self._classes = 0
         self._reads_one_vector = False
@@ -53,8 +59,10 @@ class TopOne(TaskMetric):
         sides = comparable(name, reference, candidate, -np.inf)
         if not sides[0].size:
             return
-        expected, found = (own_rows(_decisions(side, sides[0], samples), samples) for side in sides)
-        before, after = _first_choices(expected), _first_choices(found)
+        expected, found = (
+            own_rows(as_decisions(side, sides[0], samples), samples) for side in sides
+        )
+        before, after = first_choices(expected), first_choices(found)
         is_changed = ~self._ranks_high(found, before)
         is_counted, sizes = np.ones_like(is_changed), is_changed * 1.0
         if expected.dtype.kind == "f":
@@ -68,6 +76,11 @@ class TopOne(TaskMetric):
                 is_changed &= regrets > ties
                 is_counted = is_changed | (best - second > ties)
         self._by_reference.add_changes(is_counted.sum(axis=1), is_changed.sum(axis=1))
+        self._answers.update(before[is_counted].tolist())
+        is_unknown = labels is None and samples.rows != len(before)
+        self._may_be_frames |= before.shape[1] > 1 or (
+            is_unknown and self._classes >= FEWEST_CLASSES
+        )
         if (
             labels is not None
             and (labels := own_rows(np.atleast_1d(labels), samples)).size != before.size
@@ -76,8 +89,10 @@ class TopOne(TaskMetric):
         if labels is not None:
             self.is_labelled, labels = True, labels.reshape(before.shape).astype(int)
             was_right, is_right = (self._ranks_high(side, labels) for side in (expected, found))
-            outcomes = labels >= 0, was_right, was_right & ~is_right, is_right & ~was_right
-            self._by_labels.add(*(each.sum(axis=1) for each in outcomes))
+            _tally(self._by_ids, labels >= 0, was_right & (labels >= 0), is_right & (labels >= 0))
+            was_right, is_right = ((side > 0) == (labels > 0) for side in (before, after))
+            _tally(self._by_signs, labels != 0, was_right, is_right)
+            self._labels.update(labels.ravel().tolist())
             self._numbering.add(labels, before)
 
         def describe(row: int) -> str:
@@ -94,10 +109,16 @@ class TopOne(TaskMetric):
         return f"top-{self.places} {'accuracy' if self.is_labelled else 'agreement'}"
 
     def error(self) -> Measured:
-        if not (self._is_guessing() or self._numbering.mismatch()):
-            return super().error()
-        changed = -self._by_reference.scores().difference
-        return worst([super().error(), (changed, "clear decisions that changed")])
+        errors = [super().error()]
+        if self._is_guessing() or self._mismatch():
+            errors.append((-self._by_reference.scores().difference, "clear decisions that changed"))
+        counts = self._scored_labels() if self.is_labelled else self._answers
+        if self._may_be_frames and counts:
+            ((common, count),) = counts.most_common(1)
+            if count > _BACKGROUND * counts.total():
+                loss = max(errors)[0] * counts.total() / max(1, counts.total() - count)
+                errors.append((loss, f"of the decisions that are not the common class {common}"))
+        return worst(errors)
 
     def notices(self) -> Iterator[str]:
         if self._reads_one_vector:
@@ -112,7 +133,7 @@ class TopOne(TaskMetric):
                 "gate also counts the decisions that changed. Check that the labels are numbered "
                 "as the model's classes, and that --preprocess is what it was trained with."
             )
-        elif mismatch := self._numbering.mismatch():
+        elif mismatch := self._mismatch():
             label, answer = mismatch
             yield (
                 f"For the label {label}, the reference mostly answers {answer}, which no sample "
@@ -123,17 +144,33 @@ class TopOne(TaskMetric):
         elif not (self.is_labelled or self._by_reference.decisions):
             yield "The reference makes no clear decision on these inputs, so they prove little."
 
+    @property
+    def _has_signs(self) -> bool:
+        is_binary = self._classes == 2 or (not self._classes and set(self._answers) <= {-1, 0, 1})
+        return is_binary and are_signs(self._labels)
+
+    @property
+    def _by_labels(self) -> Tally:
+        return self._by_signs if self._has_signs else self._by_ids
+
+    def _scored_labels(self) -> Counter[int]:
+        return Counter({k: n for k, n in self._labels.items() if k >= 0 or self._has_signs})
+
+    def _mismatch(self) -> tuple[int, int] | None:
+        return None if self._has_signs else self._numbering.mismatch()
+
     def _is_guessing(self) -> bool:
         """Whether the reference is no better than chance, so that no candidate could lose much."""
         if not (self.is_labelled and (total := self._by_labels.decisions)):
             return self.is_labelled
         lowest, _ = wilson((self.scores().reference or 0) * total, total)
-        return lowest <= max(_POOR, self.places / (self._classes or math.inf))
+        commonest = max(self._scored_labels().values()) / total
+        return lowest <= max(_POOR, self.places / (self._classes or math.inf), commonest)
 
     def _ranks_high(self, decisions: Array, classes: Array) -> Array:
         """Whether each class is among the top places. Of equal scores the first ranks higher."""
         if self.places == 1:
-            return np.asarray(_first_choices(decisions) == classes)
+            return np.asarray(first_choices(decisions) == classes)
         count = decisions.shape[-1]
         own = _scores_of(decisions, np.clip(classes, 0, count - 1))[..., None]
         ahead = (decisions > own) | ((decisions == own) & (np.arange(count) < classes[..., None]))
@@ -146,49 +183,9 @@ class TopFive(TopOne):
     places = 5
 
 
-def check_labels(outputs: Arrays, samples: Iterable[Samples]) -> None:
-    """Refuse labels that cannot be the classes of any of these outputs, of the first batch."""
-    labelled = (each for each in samples if each.labels and CLASS in each.labels)
-    if (first := next(labelled, None)) is None:
-        return
-    labels = (first.labels or {})[CLASS]
-    tables = [_decisions(array, array, first) for array in outputs.values()]
-    fitting = [table for table in tables if math.prod(table.shape[:2]) == labels.size]
-    if not fitting or labels.dtype.kind not in "fiub" or np.any(labels != labels.astype(int)):
-        shapes = " or ".join(format_shape(array.shape) for array in outputs.values())
-        raise InputError(
-            f"A batch's labels are {labels.dtype.name} of the shape {format_shape(labels.shape)}, "
-            f"which are not the classes of scores like {shapes}.",
-            "Give one class id for each sample, or for each token.",
-        )
-    rest = (int((each.labels or {})[CLASS].max(initial=0)) for each in labelled)
-    highest = max([int(labels.max(initial=0)), *rest])
-    classes = max(table.shape[-1] if table.dtype.kind == "f" else math.inf for table in fitting)
-    if highest >= classes:
-        raise InputError(
-            f"The labels go up to {highest}, but the model has {classes} classes.",
-            "Number the classes from 0, and keep only class folders under --inputs.",
-        )
-
-
-def _decisions(array: Array, reference: Array, samples: Samples) -> Array:
-    """Scores as [samples, decisions, classes], or ids as [samples, decisions, 1]."""
-    array = np.atleast_1d(without_pooled_axes(array))
-    if reference.dtype.kind != "f":
-        return array.reshape(len(array), -1, 1).astype(int)
-    rows = len(samples.names) or np.size((samples.labels or {}).get(CLASS, 0))
-    is_share = are_probabilities(reference)
-    is_column = array.ndim == 1 and is_share and not rows and abs(reference.sum() - 1) > 1e-2
-    if array.shape[-1] == 1 or array.shape == (rows,) or is_column:
-        # One score decides between two classes, against 0.5 for a probability or 0 for a logit.
-        threshold = 0.5 if is_share else 0.0
-        array = np.stack([np.full(len(array), threshold), array.ravel()], axis=1)
-    array = np.atleast_2d(array).astype(np.promote_types(array.dtype, np.float32), copy=False)
-    return array.reshape(len(array), math.prod(array.shape[1:-1]), array.shape[-1])
-
-
-def _first_choices(decisions: Array) -> Array:
-    return np.asarray(decisions.argmax(-1) if decisions.dtype.kind == "f" else decisions[..., 0])
+def _tally(tally: Tally, is_scored: Array, was_right: Array, is_right: Array) -> None:
+    outcomes = is_scored, was_right, was_right & ~is_right, is_right & ~was_right
+    tally.add(*(each.sum(axis=1) for each in outcomes))
 
 
 def _scores_of(decisions: Array, classes: Array) -> Array:

@@ -1,34 +1,42 @@
-"""`--gate iou`: one less the intersection over union with the reference, for the worst class."""
+"""`--gate iou`: one less the worst class's IoU with the reference, or the drop in mean IoU."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tacticopt.accuracy.class_maps import class_maps
+from tacticopt.accuracy.class_maps import Maps, Overlap, class_maps, overlaps
 from tacticopt.accuracy.intervals import GROUPS, Scores, share_scores
+from tacticopt.accuracy.mean_iou import MeanIoU, with_truth
 from tacticopt.accuracy.metrics.elementwise import comparable
-from tacticopt.accuracy.metrics.protocol import Measured
+from tacticopt.accuracy.metrics.protocol import Measured, worst
 from tacticopt.accuracy.metrics.task import TaskMetric, own_rows
-from tacticopt.core.samples import Samples
+from tacticopt.accuracy.soft_masks import is_soft, white_of
+from tacticopt.core.samples import CLASS, Samples
 from tacticopt.core.tensors import Array, Arrays, TensorSpec
 
 # A class counts as covering at least so many pixels, or a hundredth of all if that is less.
 # Otherwise one stray pixel of a class that is absent would be an IoU of 0.
 _SMALLEST_UNION = 400
 _BY_LARGEST = " by the largest logit"
+# Guessing between two classes has a mean IoU of a third.
+_POOR = 0.35
 
-# A class, the pixels that only one side gives it, and the pixels that either side does.
-_Overlap = tuple[str, int, int]
+# By class and group: the pixels that differ, and those of the union.
+_Sums = dict[str, Array]
 
 
 class ClassIoU(TaskMetric):
     kind = "iou"
-    takes = "maps of class ids, boolean or sigmoid masks, or logits like [N, C, H, W]"
+    takes = "maps of class ids, boolean or soft masks, or logits like [N, C, H, W]"
 
     def __init__(self, outputs: Sequence[TensorSpec], tolerance: float) -> None:
         super().__init__(outputs, tolerance)
-        self._sums: dict[str, Array] = defaultdict(lambda: np.zeros((GROUPS, 2)))
+        self._sums: _Sums = defaultdict(lambda: np.zeros((GROUPS, 2)))
+        # An empty soft mask looks like ids, so until one with an object comes, both readings count.
+        self._sums_if_soft: _Sums = defaultdict(lambda: np.zeros((GROUPS, 2)))
+        self._white: int | None = None
+        self._by_labels = MeanIoU()
         self._guesses_sigmoids = False
         self._pixels = 0
 
@@ -44,35 +52,53 @@ class ClassIoU(TaskMetric):
         sides = comparable(name, reference, candidate, -np.inf)
         if not sides[0].size:
             return
+        labels = (samples.labels or {}).get(CLASS)
         if sides[0].ndim == 2 and len(samples.names) != len(sides[0]):
             sides = sides[0][None], sides[1][None]
-        maps, by_largest = class_maps(*(own_rows(side, samples) for side in sides))
+            labels = None if labels is None else labels[None]
+        expected, found = (own_rows(side, samples) for side in sides)
+        if not len(expected):
+            return
+        if not self._white:
+            self._look_for_greys(expected, found)
+        maps, by_largest = class_maps(expected, found, self._white)
         self._guesses_sigmoids |= by_largest is not None
-        changes, described = [], []
-        for row, pair in enumerate(zip(*maps, strict=True)):
-            number, overlaps = self.samples + row, list(_overlaps(*pair))
-            if by_largest:
-                overlaps += _overlaps(by_largest[0][row], by_largest[1][row], _BY_LARGEST)
-            self._pixels += pair[0].size
-            for kind, differing, union in overlaps:
-                self._sums[kind][number % GROUPS] += differing, union
-            kind, differing, union = max(overlaps, key=lambda each: each[1] / max(each[2], 1))
-            changes.append(differing / max(union, _SMALLEST_UNION))
-            described.append(f"{differing} of the {union} pixels of {kind} differ")
-        self.count(samples, np.array(changes), described.__getitem__)
+        self._pixels += maps[0].size
+        if labels is not None and (
+            labelled := with_truth(own_rows(np.atleast_1d(labels), samples), maps, by_largest)
+        ):
+            self.is_labelled = True
+            for sample in zip(*labelled, strict=True):
+                self._by_labels.add(*sample)
+        rows = self._add(self._sums, maps, by_largest)
+        changes = np.array([wrong / max(union, _SMALLEST_UNION) for _, wrong, union in rows])
+        self.count(
+            samples, changes, lambda at: "{1} of the {2} pixels of {0} differ".format(*rows[at])
+        )
 
     def compute(self) -> Scores:
+        if self.is_labelled:
+            return self._by_labels.scores()
         loss, _ = self._worst(None)
         return share_scores(1.0, 1 - loss, lambda group: -self._worst(group)[0], self.samples)
 
     def measure(self) -> str:
-        return "worst class's IoU"
+        return "mean IoU" if self.is_labelled else "worst class's IoU"
 
     def error(self) -> Measured:
         loss, kind = self._worst(None)
-        return loss, kind if loss else ""
+        changed = loss, kind if loss else ""
+        if not self.is_labelled:
+            return changed
+        return worst([super().error(), changed]) if self._is_lost() else super().error()
 
     def notices(self) -> Iterator[str]:
+        if self.is_labelled and self._is_lost():
+            yield (
+                f"The reference's mean IoU is only {self.scores().reference:.1%}, so the gate also "
+                "counts the pixels that changed. Check that the labels are numbered as the "
+                "model's classes."
+            )
         if self._guesses_sigmoids:
             yield (
                 f"Most pixels of {self.names[0]!r} have no positive logit, so each class was read "
@@ -82,31 +108,30 @@ class ClassIoU(TaskMetric):
         elif sum(bool(sums.any()) for sums in self._sums.values()) < 2:
             yield "The reference's masks hold nothing on these inputs, so they prove little."
 
+    def _is_lost(self) -> bool:
+        return (self.scores().reference or 0) < _POOR
+
+    def _look_for_greys(self, expected: Array, found: Array) -> None:
+        if is_soft(expected):
+            self._white, self._sums = white_of(expected), self._sums_if_soft
+        elif white := white_of(expected):
+            self._add(self._sums_if_soft, *class_maps(expected, found, white))
+
+    def _add(self, sums: _Sums, maps: Maps, by_largest: Maps | None) -> list[Overlap]:
+        """Returns each sample's worst class."""
+        rows = []
+        for row, pair in enumerate(zip(*maps, strict=True)):
+            own = list(overlaps(*pair))
+            if by_largest:
+                own += overlaps(by_largest[0][row], by_largest[1][row], _BY_LARGEST)
+            for kind, differing, union in own:
+                sums[kind][(self.samples + row) % GROUPS] += differing, union
+            rows.append(max(own, key=lambda each: each[1] / max(each[2], 1)))
+        return rows
+
     def _worst(self, without_group: int | None) -> tuple[float, str]:
         is_kept = np.arange(GROUPS) != without_group
         floor = max(1.0, min(_SMALLEST_UNION, self._pixels / 100))
         totals = {kind: sums[is_kept].sum(axis=0) for kind, sums in self._sums.items()}
         losses = ((float(wrong / max(union, floor)), k) for k, (wrong, union) in totals.items())
         return max(losses, default=(0.0, ""))
-
-
-def _overlaps(expected: Array, found: Array, reading: str = "") -> Iterator[_Overlap]:
-    """The overlap of each class in one sample."""
-    if expected.dtype.kind == "b":
-        # The background is a class too, and channel n is class n + 1.
-        planes = [(~expected.any(axis=0), ~found.any(axis=0)), *zip(expected, found, strict=True)]
-        for kind, (before, after) in enumerate(planes):
-            differing, union = np.count_nonzero(before ^ after), np.count_nonzero(before | after)
-            yield f"class {kind}", int(differing), int(union)
-        return
-    differs = expected != found
-    areas, lost, gained = (
-        dict(zip(*(each.tolist() for each in np.unique(ids, return_counts=True)), strict=True))
-        for ids in (expected, expected[differs], found[differs])
-    )
-    for kind in areas.keys() | gained.keys():
-        yield (
-            f"class {kind}{reading}",
-            lost.get(kind, 0) + gained.get(kind, 0),
-            areas.get(kind, 0) + gained.get(kind, 0),
-        )
