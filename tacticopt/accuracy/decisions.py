@@ -73,7 +73,7 @@ def label_skill(batches: Sequence[Array], samples: Sequence[Samples]) -> float:
     truth, answers = truth[truth >= 0], answers[truth >= 0]
     if not truth.size:
         return 0.0
-    lowest, _ = wilson(np.count_nonzero(truth == answers), truth.size)
+    lowest, _ = wilson(int(np.sum(truth == answers)), truth.size)
     return float(lowest - np.unique(truth, return_counts=True)[1].max() / truth.size)
 
 

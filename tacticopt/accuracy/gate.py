@@ -1,15 +1,17 @@
 """The accuracy gate: a metric for each output, fed with a candidate's outputs batch by batch."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from tacticopt.accuracy.metrics.picked_rows import PickedRows
-from tacticopt.accuracy.metrics.protocol import MetricFactory
+from tacticopt.accuracy.metrics.protocol import Metric, MetricFactory
 from tacticopt.accuracy.metrics.registry import METRICS
 from tacticopt.accuracy.metrics.task import TaskMetric
 from tacticopt.accuracy.metrics.user_function import metric_of
 from tacticopt.accuracy.other_shapes import OtherShapes
+from tacticopt.core.errors import InputError
 from tacticopt.core.record import Accuracy, TaskFigure
 from tacticopt.core.samples import Samples
 from tacticopt.core.tensors import Arrays, TensorSpec
@@ -32,10 +34,11 @@ class Judgement:
         self._names = names
         self._tolerance = tolerance
         self.tasks = [metric for metric in metrics if isinstance(metric, TaskMetric)]
-        by_task = {name for task in self.tasks for name in task.names}
-        specs = [spec for _, group in groups for spec in group if spec.name in by_task]
-        defaults = _grouped(specs, {})
-        self._other_shapes = OtherShapes(lambda: [make(own, tolerance) for make, own in defaults])
+        self._groups = groups
+        # Copies of a sample can show a fault, but add nothing to a figure. Where a dataset has
+        # any, these metrics see it without them.
+        self._without_copies: list[TaskMetric] = []
+        self._other_shapes = OtherShapes(self.tasks, _default_metrics)
 
     def add(
         self,
@@ -46,12 +49,14 @@ class Judgement:
         remaining = iter(samples)
         for expected, found in zip(reference, candidate, strict=True):
             rows, found = next(remaining, Samples()), _widened(found, expected)
-            self._other_shapes.add(expected, found, rows.is_resized)
+            self._other_shapes.add(expected, found, rows)
             for metric in self._metrics:
                 if not isinstance(metric, TaskMetric):
                     metric.update(expected, found, rows.labels)
                 elif not rows.is_resized:
-                    metric.add(expected, found, rows)
+                    metric.add(expected, found, rows._replace(copies=None))
+            if rows.copies is not None and not rows.is_resized:
+                self._add_without_copies(expected, found, rows)
 
     def is_hopeless(self) -> bool:
         limit = _HOPELESS_ERROR * self._tolerance
@@ -80,10 +85,30 @@ class Judgement:
             )
         return notices
 
+    def _add_without_copies(self, reference: Arrays, candidate: Arrays, samples: Samples) -> None:
+        if not self._without_copies:
+            metrics = (factory(specs, self._tolerance) for factory, specs in self._groups)
+            self._without_copies = [each for each in metrics if isinstance(each, TaskMetric)]
+        for task in self._without_copies if samples.has_originals else ():
+            task.add(reference, candidate, samples)
+
+    def _figured(self) -> Iterator[TaskMetric]:
+        if not self._without_copies:
+            yield from self.tasks
+        for task in self._without_copies:
+            # A user's metric may be undefined on the few samples that are left.
+            with suppress(InputError):
+                if task.samples and task.scores():
+                    yield task
+
     def _main_task(self) -> TaskMetric | None:
         """The output that the labels fit best, or without labels, the one that lost most."""
-        figures = {task: figure for task in self.tasks if (figure := task.figure())}
+        figures = {task: figure for task in self._figured() if (figure := task.figure())}
         return max(figures, key=lambda task: _importance(figures[task]), default=None)
+
+
+def _default_metrics(task: TaskMetric) -> list[Metric]:
+    return [factory(specs, task.tolerance) for factory, specs in _grouped(task.outputs, {})]
 
 
 def _widened(found: Arrays, expected: Arrays) -> Arrays:

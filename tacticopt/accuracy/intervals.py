@@ -29,6 +29,20 @@ def wilson(count: float, total: float) -> tuple[float, float]:
     return max(0.0, centre - reach), min(1.0, centre + reach)
 
 
+def chance_of_at_least(count: float, total: int, share: float) -> float:
+    """The binomial tail. A part of an event is not counted."""
+    if share >= 1 or count < 1:
+        return 1.0
+    if share <= 0:
+        return 0.0
+
+    def chance(events: int) -> float:
+        ways = math.lgamma(total + 1) - math.lgamma(events + 1) - math.lgamma(total - events + 1)
+        return math.exp(ways + events * math.log(share) + (total - events) * math.log1p(-share))
+
+    return sum(map(chance, range(min(int(count), total), total + 1)))
+
+
 def paired_shares(gained: float, lost: float, total: float) -> tuple[float, float]:
     """The interval of gains less losses, from their Wilson intervals (Newcombe's MOVER)."""
     up, down = gained / total, lost / total

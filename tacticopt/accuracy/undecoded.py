@@ -191,7 +191,7 @@ def _is_sparse(chances: Array) -> bool:
 
 
 def _sizes(boxes: Array) -> Array:
-    return np.exp(np.clip(boxes[..., 2:4], -_LARGEST, 2 * _LARGEST))
+    return np.asarray(np.exp(np.clip(boxes[..., 2:4], -_LARGEST, 2 * _LARGEST)))
 
 
 def _by_anchor(boxes: Array, scores: Array) -> Detections:

@@ -3,6 +3,7 @@
 import dis
 import hashlib
 import inspect
+import os
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
@@ -63,7 +64,7 @@ def _references(value: Any) -> list[Any]:
         return [_own_source(getattr(value, "__file__", None))]
     if isinstance(value, type):
         module = sys.modules.get(value.__module__)
-        if value.__module__ == "builtins" or _is_library(getattr(module, "__file__", "")):
+        if value.__module__ == "builtins" or is_library(getattr(module, "__file__", "")):
             return [value.__name__]
         members = {k: v for k, v in vars(value).items() if callable(v) or not k.startswith("__")}
         return [value.__bases__, members]
@@ -78,13 +79,16 @@ def _references(value: Any) -> list[Any]:
 
 def _variables(function: FunctionType) -> list[Any]:
     """The values that a function reads from outside, and the modules that it imports."""
-    if _is_library(function.__code__.co_filename):
+    if is_library(function.__code__.co_filename):
         return []
     steps = list(_instructions(function.__code__))
     names, logs = _names(steps), _logs(steps)
     named = [*inspect.getclosurevars(function).nonlocals.items()]
     named += [(name, function.__globals__.get(name)) for name in names]
     values = [value for name, value in named if not (name in logs and isinstance(value, list))]
+    if not {"environ", "getenv"}.isdisjoint(names):
+        texts = [*(step.argval for step in steps if step.opname == "LOAD_CONST"), *values]
+        values += [os.environ.get(text) for text in texts if isinstance(text, str)]
     imported = list(_own_imports(function, steps))
     sources = [_own_source(getattr(module, "__file__", None)) for module in imported]
     return [*values, *sources, *_attributes([*values, *imported], function)]
@@ -92,7 +96,7 @@ def _variables(function: FunctionType) -> list[Any]:
 
 def _attributes(owners: list[Any], function: Any) -> list[Any]:
     """What a function may reach through the user's modules and objects, as `config.limits`."""
-    if not isinstance(function, FunctionType) or _is_library(function.__code__.co_filename):
+    if not isinstance(function, FunctionType) or is_library(function.__code__.co_filename):
         return []
     steps = list(_instructions(function.__code__))
     logs = _logs(steps)
@@ -101,8 +105,8 @@ def _attributes(owners: list[Any], function: Any) -> list[Any]:
     pending, known = list(owners), len(reached)
     while pending:
         owner = pending.pop()
-        is_library = isinstance(owner, ModuleType) and not _is_own_module(owner)
-        state = {} if is_library or callable(owner) else getattr(owner, "__dict__", {})
+        is_foreign = isinstance(owner, ModuleType) and not _is_own_module(owner)
+        state = {} if is_foreign or callable(owner) else getattr(owner, "__dict__", {})
         for value in (state[name] for name in names if name in state):
             # An object's plain values and a module's file are in the hash already.
             if id(value) not in reached and not isinstance(value, str | int | float):
@@ -147,15 +151,15 @@ def _is_own_module(module: ModuleType) -> bool:
 
 
 def _is_own(*places: str | None) -> bool:
-    return any(place and not _is_library(place) for place in places)
+    return any(place and not is_library(place) for place in places)
 
 
 def _own_source(file: str | None) -> bytes | None:
     with suppress(OSError):
-        return Path(file).read_bytes() if file and not _is_library(file) else None
+        return Path(file).read_bytes() if file and not is_library(file) else None
     return None
 
 
-def _is_library(file: str) -> bool:
+def is_library(file: str) -> bool:
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
     return is_installed or Path(file).is_relative_to(sysconfig.get_path("stdlib"))

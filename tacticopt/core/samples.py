@@ -20,6 +20,7 @@ _NAMES = ".names"
 _REPEATED = ".repeated"
 _RESIZED = ".resized"
 _SIZE = ".size"
+_COPIES = ".copies"
 
 
 class Samples(NamedTuple):
@@ -31,6 +32,12 @@ class Samples(NamedTuple):
     is_resized: bool = False
     # The length of the inputs' first axis, or 0 where it is not known.
     size: int = 0
+    # The rows that equal another of the dataset's samples. None if the whole dataset has no such.
+    copies: tuple[int, ...] | None = None
+
+    @property
+    def has_originals(self) -> bool:
+        return not self.copies or self.repeated + len(self.copies) < self.rows
 
     @property
     def rows(self) -> int:
@@ -46,6 +53,8 @@ class Samples(NamedTuple):
             arrays[_RESIZED] = np.array(True)
         if self.size:
             arrays[_SIZE] = np.array(self.size)
+        if self.copies is not None:
+            arrays[_COPIES] = np.array(self.copies, int)
         return arrays
 
     @classmethod
@@ -53,7 +62,8 @@ class Samples(NamedTuple):
         labels = {name: each for name, each in arrays.items() if not name.startswith(".")}
         names = tuple(arrays[_NAMES].tolist()) if _NAMES in arrays else ()
         repeated, size = (int(arrays.get(key, 0)) for key in (_REPEATED, _SIZE))
-        return cls(labels or None, names, repeated, _RESIZED in arrays, size)
+        copies = tuple(arrays[_COPIES].tolist()) if _COPIES in arrays else None
+        return cls(labels or None, names, repeated, _RESIZED in arrays, size, copies)
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,20 @@
 """The input sets that a search runs its candidates on, kept on disk with their labels."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
+
+import numpy as np
 
 from tacticopt.core.files import replacing
 from tacticopt.core.knobs import PRECISION
 from tacticopt.core.progress import Progress
 from tacticopt.core.recipe import eight_bit_type
-from tacticopt.core.request import Request
+from tacticopt.core.request import TASK_GATES, Request
 from tacticopt.core.samples import SavedSamples
-from tacticopt.core.saved_sets import SavedSets, save_sets, writing_sets
-from tacticopt.core.tensors import Arrays, TensorSpec
+from tacticopt.core.saved_sets import SavedSets, ScaledPixels, save_sets, writing_sets
+from tacticopt.core.tensors import Array, Arrays, TensorSpec
+from tacticopt.data.copies import find_copies, row_hashes
 from tacticopt.data.dataset import Batch, Dataset
 from tacticopt.data.engine_inputs import EngineInputs
 from tacticopt.data.resizing import has_shapes, points_to_check, points_to_time, set_at
@@ -19,19 +23,45 @@ from tacticopt.data.synthetic import make_inputs
 
 # A search for overflows runs on the host, and so on no more of a dataset than this.
 _MOST_WATCHED = 64
+# So many samples tell a shape at which many answers change from one flip by chance.
+_FEWEST_AT_A_SHAPE = 16
 
 
 def save_batches(
-    path: Path, batches: Iterable[Batch], own_count: int, progress: Progress | None
+    path: Path,
+    batches: Iterable[Batch],
+    own_count: int,
+    progress: Progress | None,
+    last: Collection[int] = (),
 ) -> tuple[SavedSets, SavedSets]:
-    """Write the inputs, and beside them the `Samples`. Batches past `own_count` are resized."""
+    """Write the inputs, and beside them the `Samples`. Batches past `own_count` are resized.
+
+    Of equal samples, the first is the original. The batches in `last` are searched last.
+    """
     samples_path = path.with_suffix(".samples.npz")
+    # The dataset is one group, and so are the resized sets of each shape.
+    groups: dict[object, dict[int, tuple[list[int], int]]] = defaultdict(dict)
     with writing_sets(path) as inputs, writing_sets(samples_path) as samples:
         for index, batch in enumerate(batches):
-            inputs.add({**batch.inputs, **(batch.packed or {})})
-            samples.add(batch.samples._replace(is_resized=index >= own_count).as_arrays())
+            arrays: dict[str, Array | ScaledPixels] = {**batch.inputs, **(batch.packed or {})}
+            inputs.add(arrays)
+            rows = batch.samples._replace(is_resized=index >= own_count)
+            samples.add(rows.as_arrays())
+            group = rows.is_resized and tuple(array.shape for array in batch.inputs.values())
+            groups[group][index] = row_hashes(arrays, rows.rows), rows.repeated
             if progress and index < own_count:
                 progress.advance("Preparing the inputs", index + 1, own_count)
+    copies: dict[int, tuple[int, ...]] = {}
+    for hashed in groups.values():
+        order = sorted(hashed, key=set(last).__contains__)
+        if any(found := find_copies(map(hashed.__getitem__, order))):
+            copies.update(zip(order, found, strict=True))
+    if copies:
+        every = enumerate(SavedSamples(SavedSets(samples_path)))
+        with replacing(samples_path) as draft:
+            save_sets(
+                draft, (each._replace(copies=copies.get(at)).as_arrays() for at, each in every)
+            )
     return SavedSets(path), SavedSets(samples_path)
 
 
@@ -40,6 +70,17 @@ def _also_saved(batches: Iterable[Batch], path: Path, convert: EngineInputs) -> 
         for batch in batches:
             writer.add(convert(batch))
             yield batch
+
+
+def _other_rows(batch: Batch, resized: Batch) -> Iterator[Arrays]:
+    """The batch with further samples in front, where `resized` has too few to show a share."""
+    rows, size = batch.samples.size, resized.samples.size
+    volumes = [sum(array.size for array in each.inputs.values()) for each in (batch, resized)]
+    if not size or volumes[1] >= volumes[0]:
+        return
+    stacks = [name for name, array in batch.inputs.items() if array.shape[:1] == (rows,)]
+    for first in range(size, min(rows, _FEWEST_AT_A_SHAPE) - size + 1, size):
+        yield batch.inputs | {name: np.roll(batch.inputs[name], -first, axis=0) for name in stacks}
 
 
 class ValidationSets:
@@ -68,7 +109,9 @@ class ValidationSets:
             every = _also_saved(every, path, EngineInputs(request.input_types, self.notices.append))
         # `all` is for the model. `for_engines`, at `path`, has the types of `--input-type`.
         given = path.with_suffix(".given.npz") if request.input_types else path
-        self.all, self._samples = save_batches(given, every, self.own_count, progress)
+        self.all, self._samples = save_batches(
+            given, every, self.own_count, progress, self.split.held_out
+        )
         self.for_engines = SavedSets(path) if request.input_types else self.all
 
     @property
@@ -113,9 +156,15 @@ class ValidationSets:
                     if index not in self.split.calibration:
                         validated.add(place)
             yield batch
+        kinds = set() if self.is_synthetic else set(request.gates.values())
+        counts_answers = kinds.intersection(TASK_GATES) and not any(":" in each for each in kinds)
         for place, point in enumerate(points):
             if place not in validated:
                 firsts.setdefault(place, index := index + 1)
                 # Resized from the last batch, which is never used for calibration.
-                yield Batch(set_at(point, specs, None if self.is_synthetic else batch.inputs))
+                resized = Batch(set_at(point, specs, None if self.is_synthetic else batch.inputs))
+                yield resized
+                for like in _other_rows(batch, resized) if counts_answers else ():
+                    index += 1
+                    yield Batch(set_at(point, specs, like))
         self.timed = [firsts[points.index(point)] for point in points_to_time(request)]

@@ -27,7 +27,7 @@ from tacticopt.store.slot import Slot
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget
 from tacticopt.tuning.former_optimum import as_stored
-from tacticopt.tuning.request import Options, Resolved, resolve, resolve_or_advise
+from tacticopt.tuning.request import Options, Resolved, resolve, resolve_or_advise, with_gate_files
 from tacticopt.tuning.warm_start import WarmStart
 from tacticopt.workers.executors import DevicePool
 
@@ -84,6 +84,7 @@ class Task:
                 resolved = resolve(options, model, pool, progress)
             else:
                 resolved = resolve_or_advise(options, model, pool, path, progress)
+            resolved = with_gate_files(resolved, store.root)
             resolved = as_stored(
                 resolved, model, lambda each: store.slot(Key(model, each, pool.target)).has_entry
             )

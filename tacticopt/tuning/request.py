@@ -16,6 +16,7 @@ from tacticopt.core.knobs import Offer
 from tacticopt.core.options import keywords_in
 from tacticopt.core.progress import Progress
 from tacticopt.core.request import DEFAULT_TOLERANCE, Objective, Request
+from tacticopt.core.serial import digest
 from tacticopt.core.tensors import ModelInfo
 from tacticopt.core.units import parse_size, parse_tolerance
 from tacticopt.core.user_code import Function, name_of
@@ -34,6 +35,8 @@ from tacticopt.tuning.restrictions import (
     restrict_knobs,
     without_uncalibrated,
 )
+
+_GATE_LEDGERS = ".gates"
 
 
 @dataclass(frozen=True)
@@ -153,6 +156,22 @@ def resolve(
         _former(request, options, model, samples, mix),
         input_notices,
     )
+
+
+def with_gate_files(resolved: Resolved, store_root: Path) -> Resolved:
+    """Watch which files the user's gates read, and tell the request by those that have changed."""
+    gates, request = resolved.gates, resolved.request
+    if not gates.functions:
+        return resolved
+    from tacticopt.accuracy.gate_files import GateFiles
+
+    files = GateFiles(store_root / _GATE_LEDGERS / f"{request.gates_sha256}.json")
+    functions = {kind: files.watching(function) for kind, function in gates.functions.items()}
+    resolved = replace(resolved, gates=replace(gates, functions=functions))
+    if changed := files.changed():
+        request = replace(request, gates_sha256=digest([request.gates_sha256, changed]))
+        return replace(resolved, request=request, former=None)
+    return resolved
 
 
 def _former(

@@ -70,6 +70,7 @@ class Validator:
         self._has_task = bool(self._gate.begin().tasks)
         parts = map(reference.sets.select, (split.selection, split.held_out))
         holds_out = self._has_task and all(has_something_to_find(choice.kinds, p) for p in parts)
+        holds_out = holds_out and any(each.has_originals for each in sets.samples(split.held_out))
         self._split = split if holds_out else split.without_holding_out()
         reference.check_repeatable(self._gate)
         reference.check_interface(self._gate)

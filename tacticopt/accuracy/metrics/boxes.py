@@ -13,7 +13,7 @@ from tacticopt.accuracy.mean_ap import LabelledPicture, mean_ap_scores
 from tacticopt.accuracy.metrics.elementwise import IncomparableError, check_stays_finite, comparable
 from tacticopt.accuracy.metrics.object_values import ObjectValues
 from tacticopt.accuracy.metrics.protocol import Measured, worst
-from tacticopt.accuracy.metrics.task import TaskMetric, own_rows
+from tacticopt.accuracy.metrics.task import Changes, TaskMetric, own_rows
 from tacticopt.accuracy.undecoded import RawHeads, RawPair
 from tacticopt.core.samples import INPUT_SIZE, OBJECTS, Samples
 from tacticopt.core.tensors import Array, Arrays, TensorSpec
@@ -109,7 +109,7 @@ class BoxAgreement(TaskMetric):
     def error(self) -> Measured:
         errors = [super().error()] if self.is_labelled else []
         if not self.is_labelled or self._is_lost():
-            total, changed = self._objects.decisions, abs(self._objects.scores().difference)
+            changed, total = self.changes()
             errors.append((changed, f"{round(changed * total)} of {total} objects changed"))
             if (drift := abs(self._drift[1]) / max(1, self._drift[0])) > _DRIFT:
                 errors.append((float(drift), "the mean change of the objects' scores"))
@@ -135,6 +135,14 @@ class BoxAgreement(TaskMetric):
                 "The boxes are not decoded, so mAP cannot be computed, and the gate counts the "
                 "objects that changed. For mAP, export the model with its decoding."
             )
+
+    def changes(self) -> Changes:
+        return Changes(abs(self._objects.scores().difference), self._objects.decisions)
+
+    def sibling(self) -> TaskMetric:
+        sibling = BoxAgreement(self.outputs, self.tolerance)
+        sibling._layout, sibling._is_settled = self._layout, self._is_settled
+        return sibling
 
     def _add_labelled(
         self, labels: Arrays, rows: Sequence[int], *sides: Sequence[Detections] | None

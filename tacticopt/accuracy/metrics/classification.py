@@ -10,7 +10,7 @@ from tacticopt.accuracy.decisions import are_signs, as_decisions, first_choices
 from tacticopt.accuracy.intervals import Scores, Tally, wilson
 from tacticopt.accuracy.metrics.elementwise import comparable
 from tacticopt.accuracy.metrics.protocol import Measured, worst
-from tacticopt.accuracy.metrics.task import TaskMetric, own_rows
+from tacticopt.accuracy.metrics.task import Changes, TaskMetric, own_rows
 from tacticopt.accuracy.metrics.vectors import without_pooled_axes
 from tacticopt.accuracy.numbering import LabelNumbering
 from tacticopt.accuracy.text_recognition import FEWEST_CLASSES
@@ -113,12 +113,18 @@ class TopOne(TaskMetric):
         if self._is_guessing() or self._mismatch():
             errors.append((-self._by_reference.scores().difference, "clear decisions that changed"))
         counts = self._scored_labels() if self.is_labelled else self._answers
-        if self._may_be_frames and counts:
-            ((common, count),) = counts.most_common(1)
-            if count > _BACKGROUND * counts.total():
-                loss = max(errors)[0] * counts.total() / max(1, counts.total() - count)
-                errors.append((loss, f"of the decisions that are not the common class {common}"))
+        if (others := self._besides_background(counts)) < counts.total():
+            loss, common = max(errors)[0] * counts.total() / others, counts.most_common(1)[0][0]
+            errors.append((loss, f"of the decisions that are not the common class {common}"))
         return worst(errors)
+
+    def changes(self) -> Changes:
+        changed = -self._by_reference.scores().difference * self._by_reference.decisions
+        decisions = self._besides_background(self._answers)
+        return Changes(changed / max(1, decisions), decisions)
+
+    def sibling(self) -> TaskMetric:
+        return type(self)(self.outputs, self.tolerance)
 
     def notices(self) -> Iterator[str]:
         if self._reads_one_vector:
@@ -152,6 +158,11 @@ class TopOne(TaskMetric):
     @property
     def _by_labels(self) -> Tally:
         return self._by_signs if self._has_signs else self._by_ids
+
+    def _besides_background(self, counts: Counter[int]) -> int:
+        commonest, total = max(counts.values(), default=0), counts.total()
+        has_background = self._may_be_frames and commonest > _BACKGROUND * total
+        return max(1, total - commonest) if has_background else total
 
     def _scored_labels(self) -> Counter[int]:
         return Counter({k: n for k, n in self._labels.items() if k >= 0 or self._has_signs})

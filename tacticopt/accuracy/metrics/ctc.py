@@ -17,7 +17,7 @@ from tacticopt.accuracy.frames import (
 from tacticopt.accuracy.intervals import Scores, Tally
 from tacticopt.accuracy.metrics.elementwise import comparable
 from tacticopt.accuracy.metrics.protocol import Measured, worst
-from tacticopt.accuracy.metrics.task import TaskMetric, own_rows
+from tacticopt.accuracy.metrics.task import Changes, TaskMetric, own_rows
 from tacticopt.accuracy.text_recognition import may_be_frames, text_layout
 from tacticopt.accuracy.ties import tie_widths
 from tacticopt.core.samples import Samples
@@ -32,6 +32,7 @@ _Lines = list[list[int]]
 class CharacterErrors(TaskMetric):
     kind = "ctc"
     takes = "scores for each frame, like [N, T, C], [T, N, C], [N, C, T] or [T, C], or their ids"
+    may_shift = True
 
     def __init__(self, outputs: Sequence[TensorSpec], tolerance: float) -> None:
         super().__init__(outputs, tolerance)
@@ -93,7 +94,7 @@ class CharacterErrors(TaskMetric):
         detail += f", {self._edits} of {self.characters} characters"
         if ties := self._edits - self._clear_edits:
             detail += f", {ties} of them near-ties"
-        changed = self._clear_edits / total, detail
+        changed = self.changes().share, detail
         if not self.is_labelled:
             return changed
         before, after = (1 - (share or 0) for share in self.scores()[:2])
@@ -108,6 +109,15 @@ class CharacterErrors(TaskMetric):
                 "the gate also counts the characters that changed. Check that the labels are "
                 "numbered as the model's classes, and padded with -1."
             )
+
+    def changes(self) -> Changes:
+        return Changes(self._clear_edits / max(1, self.characters), self.characters)
+
+    def sibling(self) -> TaskMetric:
+        sibling = CharacterErrors(self.outputs, self.tolerance)
+        sibling._layout, sibling._is_settled = self._layout, self._layout is not None
+        sibling._votes = self._votes.copy()
+        return sibling
 
     def _is_lost(self) -> bool:
         return not self._by_labels.decisions or (self.scores().reference or 0) < _POOR

@@ -10,7 +10,7 @@ from tacticopt.accuracy.intervals import GROUPS, Scores, share_scores
 from tacticopt.accuracy.mean_iou import MeanIoU, with_truth
 from tacticopt.accuracy.metrics.elementwise import comparable
 from tacticopt.accuracy.metrics.protocol import Measured, worst
-from tacticopt.accuracy.metrics.task import TaskMetric, own_rows
+from tacticopt.accuracy.metrics.task import Changes, TaskMetric, own_rows
 from tacticopt.accuracy.soft_masks import is_soft, white_of
 from tacticopt.core.samples import CLASS, Samples
 from tacticopt.core.tensors import Array, Arrays, TensorSpec
@@ -107,6 +107,16 @@ class ClassIoU(TaskMetric):
             )
         elif sum(bool(sums.any()) for sums in self._sums.values()) < 2:
             yield "The reference's masks hold nothing on these inputs, so they prove little."
+
+    def changes(self) -> Changes:
+        """A patch of the worst class's pixels counts as one decision."""
+        loss, kind = self._worst(None)
+        return Changes(loss, self._sums[kind][:, 1].sum() / _SMALLEST_UNION if kind else 0)
+
+    def sibling(self) -> TaskMetric:
+        sibling = ClassIoU(self.outputs, self.tolerance)
+        sibling._white = self._white
+        return sibling
 
     def _is_lost(self) -> bool:
         return (self.scores().reference or 0) < _POOR

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -18,14 +18,24 @@ from tacticopt.core.tensors import Array, Arrays, TensorSpec, format_shape
 _MOST_CHANGED = 10
 
 
+class Changes(NamedTuple):
+    """The share of the reference's decisions that changed, and how many it made."""
+
+    share: float = 0.0
+    decisions: float = 0.0
+
+
 class TaskMetric(ABC):
     kind: str
     # The outputs that the metric can judge, for its refusal of others.
     takes: ClassVar[str]
     # Whether each output gets an instance of its own.
     is_per_output: ClassVar[bool] = True
+    # Whether the same answer may lie elsewhere in the output, so that L2 says nothing of it.
+    may_shift: ClassVar[bool] = False
 
     def __init__(self, outputs: Sequence[TensorSpec], tolerance: float) -> None:
+        self.outputs = outputs
         self.names = [spec.name for spec in outputs]
         self.tolerance = tolerance
         self.samples = 0
@@ -68,6 +78,17 @@ class TaskMetric(ABC):
     def notices(self) -> Iterator[str]:
         yield from ()
 
+    def changes(self) -> Changes:
+        return Changes()
+
+    def sibling(self) -> "TaskMetric | None":
+        """For a metric that counts `changes`: an empty one that reads the outputs as it does."""
+        return None
+
+    @property
+    def is_faulty(self) -> bool:
+        return self._fault is not None
+
     def update(self, reference: Arrays, candidate: Arrays, labels: Arrays | None) -> None:
         self.add(reference, candidate, Samples(labels))
 
@@ -82,13 +103,14 @@ class TaskMetric(ABC):
     def count(self, samples: Samples, changes: Array, describe: Callable[[int], str]) -> None:
         """Count a batch's own samples. `changes` has a size for each, and 0 where none."""
         self.samples += len(changes)
-        first = max(0, len(samples.names) - len(changes)) if samples.names else samples.repeated
+        places = own_rows(np.arange(samples.rows or len(changes) + samples.repeated), samples)
+        is_aligned = len(places) == len(changes)
         least = self._changed[-1][0] if len(self._changed) == _MOST_CHANGED else 0.0
         for row in np.argsort(-changes, kind="stable")[:_MOST_CHANGED].tolist():
             if changes[row] > least:
-                name = f"set {self._sets}, row {first + row}"
-                if len(samples.names) == len(changes) + samples.repeated:
-                    name = samples.names[first + row]
+                name = f"set {self._sets}, row {places[row] if is_aligned else row}"
+                if samples.names and is_aligned:
+                    name = samples.names[places[row]]
                 self._changed.append((float(changes[row]), ChangedSample(name, describe(row))))
         self._changed = sorted(self._changed, key=lambda each: -each[0])[:_MOST_CHANGED]
 
@@ -118,6 +140,8 @@ class TaskMetric(ABC):
 
 
 def own_rows(array: Array, samples: Samples) -> Array:
-    """Leave out the rows that only fill the batch."""
+    """Leave out the rows that only fill the batch, and the copies."""
+    if samples.copies and len(array) == samples.rows:
+        return np.delete(array, [*range(samples.repeated), *samples.copies], axis=0)
     is_batch = len(array) > samples.repeated and len(samples.names) in (0, len(array))
     return array[samples.repeated :] if is_batch else array

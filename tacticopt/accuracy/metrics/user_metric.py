@@ -69,15 +69,14 @@ class UserMetric(TaskMetric):
                 columns[name].append(own_rows(np.atleast_1d(outputs[name]), samples))
         rows = len(samples.names) or len(np.atleast_1d(reference[self.names[0]]))
         self.is_labelled = bool(labels)
+        own = own_rows(np.arange(rows), samples)
         if CLASS in labels:
             self._labels.append(own_rows(np.atleast_1d(labels[CLASS]), samples))
         elif OBJECTS in labels:
             table = labels[OBJECTS]
-            self._objects += [
-                table[table[:, 0] == row, 1:6] for row in range(samples.repeated, rows)
-            ]
+            self._objects += [table[table[:, 0] == row, 1:6] for row in own]
         name = self.names[0]
-        changes = _largest_changes(reference[name], candidate[name], rows)[samples.repeated :]
+        changes = _largest_changes(reference[name], candidate[name], rows)[own]
         self.count(samples, changes, lambda row: f"{name!r} differs by up to {changes[row]:.3g}")
 
     def compute(self) -> Scores:
