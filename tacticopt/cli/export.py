@@ -137,9 +137,10 @@ def export(
         if len({entry.record.model.file_name for entry in entries}) > 1 < len(references):
             raise InputError("These are entries of different models.", "Export one at a time.")
         with exporting_to(opened, output / name), tempfile.TemporaryDirectory() as scratch:
-            made_up = Sharing(choice, model, Path(scratch), notify).warm_up_sets
-            examples_of = (lambda entry: entry.checked_sets()[0]) if with_inputs else made_up
-            files = export_triton(entries, output, name, notify, examples_of)
+            sharing = Sharing(choice, model, Path(scratch), notify)
+            answered = [sharing.with_dimensions(e) if e in exported else e for e in entries]
+            examples_of = (lambda e: e.checked_sets()[0]) if with_inputs else sharing.warm_up_sets
+            files = export_triton(answered, output, name, notify, examples_of)
     else:
         entries = entries_of_backend(opened, references, backend)
         originals_of(entries, given_models).check(output)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tacticopt.core.batching import loses_graph, max_batch_size
+from tacticopt.core.batching import loses_graph, max_batch_size, why_unbatched
 from tacticopt.core.commands import spell_point
 from tacticopt.core.echoes import echo_notice, engine_names
 from tacticopt.core.errors import CorruptEntryError, InputError
@@ -91,6 +91,7 @@ class TritonConfig:
             )
         inputs, outputs = entry.checked_sets()
         self.engine_batch = limit = max_batch_size(record, inputs, outputs)
+        self.why_unbatched = why_unbatched(record)
         self._max_batch = min(limit, plan.max_batch) if plan else limit
         self._points = self._expected_points()
         self._echoes = engine_names(record.model, entry.engine) if self._is_gpu else {}
@@ -132,6 +133,8 @@ class TritonConfig:
         """Where Triton will not run the engine as it was timed."""
         record, features = self._record, self._request.features
         yield from (echo_notice(name, *own) for name, own in self._echoes.items())
+        if self.why_unbatched:
+            yield self.why_unbatched
         if features.has_host_code:
             yield (
                 "The plan carries code of its own, so start Triton with "

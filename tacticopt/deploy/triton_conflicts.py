@@ -45,6 +45,7 @@ class Conflicts:
         if self._batch > most:
             why = f"takes at most {most}" if ours.engine_batch else "has no batch axis to join on"
             yield f"Its max_batch_size is {self._batch}, and the engine {why}."
+            yield from filter(None, [ours.why_unbatched])
         is_open = all(port.dims[0] == -1 for port in (*ours.inputs, *ours.outputs))
         is_completed = not (self._batch or theirs.messages("input") or theirs.messages("output"))
         if is_completed and is_open and not ours.engine_batch:

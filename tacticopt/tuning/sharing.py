@@ -30,6 +30,7 @@ from tacticopt.store.entry import (
     Entry,
 )
 from tacticopt.tuning.stand_ins import blank_outputs, save_stand_ins
+from tacticopt.tuning.stored_dimensions import with_dimensions
 
 # These judge any outputs, as a user's own gate may. A task's metric finds little to judge in noise.
 _GATES_FOR_NOISE = ("abs", "cosine", "l2")
@@ -55,6 +56,7 @@ class Sharing:
 
     def contents(self, entry: Entry) -> Contents:
         """What an archive holds of the entry."""
+        entry = self.with_dimensions(entry)
         if not entry.has_real_inputs:
             return as_stored(entry)
         record, stand_ins = entry.record, self._stand_ins(entry)
@@ -71,6 +73,13 @@ class Sharing:
         checksums |= {name: sha256_file(path) for name, path in sets.items()}
         record = replace(record, files=dict(sorted(checksums.items())))
         return Contents(_for_stand_ins(record, stand_ins.allowance), files)
+
+    def with_dimensions(self, entry: Entry) -> Entry:
+        """Ask about an older entry's batch axis here, since the serving host has no model."""
+        record = entry.record
+        located = replace(record, model_path=self.model or record.model_path)
+        found = with_dimensions(replace(entry, record=located)).record.dimensions
+        return replace(entry, record=replace(record, dimensions=found))
 
     def warm_up_sets(self, entry: Entry) -> Sequence[Arrays]:
         """Made-up inputs that are known to run, if there are any."""

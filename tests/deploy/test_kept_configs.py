@@ -113,6 +113,9 @@ def test_an_axis_that_is_no_batch_is_not_joined(under, on_gpu, tuned):
     entry = on_gpu(request=replace(tuned.record.request, shapes=shapes))
     assert "no batch axis" in under(BOTH, entry)
     assert "would join requests" in under("instance_group { count: 2 }", entry)
+    (batch,) = tuned.record.dimensions
+    steps = on_gpu(dimensions=(replace(batch, objection="its rows are steps"),))
+    assert "its rows are steps" in under(BOTH, steps)
 
 
 def test_warm_up_ids_must_lie_in_the_new_table(under, on_gpu, tuned, tmp_path):
