@@ -49,7 +49,9 @@ class Plausible:
         found: Array | float | Shape
         if role.kind == "length" or (is_single and is_named_length):
             found = self._lengths(spec, role if role.kind == "length" else InputRole(""), index)
-        elif spec.table_rows:
+            if role.kind == "index":
+                found = np.minimum(found, spec.table_rows or found) - 1
+        elif spec.table_rows or role.kind == "index":
             return None
         elif role.kind == "rate" or (is_single and _RATE.search(name)):
             found = role.value if role.kind == "rate" and role.value else _USUAL_RATE
@@ -77,11 +79,8 @@ class Plausible:
         rows = np.linspace(0, 1, math.prod(shape)).reshape(shape)
         # Unless the graph is known to count the frames itself, it may take the longest for them.
         lengths = full * (1 - _SHORTER * (rows + (index % 3 if role.value else 0)))
-        if full > 1:
-            lengths = np.floor(lengths + 1e-3).clip(1, None)
-        elif not spec.dtype.startswith("float"):
-            lengths = np.ones(shape)
-        return np.asarray(lengths.clip(None, spec.table_rows - 1) if spec.table_rows else lengths)
+        is_share = full <= 1 and spec.dtype.startswith("float")
+        return np.asarray(lengths if is_share else np.floor(lengths + 1e-3).clip(1, None))
 
     def _frames(self, spec: TensorSpec, role: InputRole) -> int:
         """The length of the sequences that a length belongs to."""

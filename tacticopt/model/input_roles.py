@@ -15,6 +15,7 @@ from tacticopt.model.roles import MOVERS, small_array
 _SHIFTS = frozenset({"Add", "Sub"})
 _ARITHMETIC = frozenset({"Ceil", "Clip", "Concat", "Div", "Floor", "Max", "Min", "Mul", "Round"})
 _ORDERINGS = frozenset({"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Sub"})
+_LOOKUPS = ("Gather", "Scatter")
 # Which input of each holds the lengths of its sequences.
 _SEQUENCE_LENGTHS = {"GRU": 4, "LSTM": 4, "RNN": 4, "ReverseSequence": 1}
 # What a graph divides raw values by: from 8-bit pixels about their middle, to 16-bit samples.
@@ -57,15 +58,14 @@ class InputRoles:
         # A malformed node is for the back end to refuse, by name.
         with suppress(IndexError):
             uses = list(self._uses(spec.name))
+            is_index = any(node.op_type.startswith(_LOOKUPS) and at == 1 for node, at, _ in uses)
             if spec.is_one_per_sample and (role := self._of_number(spec, uses)):
-                is_index = any(
-                    n.op_type.startswith(("Gather", "Scatter")) and at == 1 for n, at, _ in uses
-                )
                 # What is looked up as well may be the last frame's place, and not their number.
                 if is_index and role.kind == "length" and role.value:
                     return replace(role, value=0.9 * role.value)
                 return role
-            return self._of_tensor(spec, uses)
+            is_place = is_index and "int" in spec.dtype
+            return InputRole("index") if is_place else self._of_tensor(spec, uses)
         return None
 
     def _of_number(self, spec: TensorSpec, uses: list[_Use]) -> InputRole | None:
@@ -75,7 +75,8 @@ class InputRoles:
                 return self._length(spec, node.input[0], axis, scale)
             if node.op_type in _ORDERINGS:
                 other, step = self._unscaled(node.input[1 - position])
-                if places := self._places(other):
+                # A stored vector that is subtracted is more likely a mean.
+                if (places := self._places(other)) and (node.op_type, type(places)) != ("Sub", int):
                     return self._length_by_places(spec, places, scale and scale / step)
             if node.op_type == "Equal" and scale == 1:
                 rate = self._scalar(node.input[1 - position]) or 0
@@ -192,7 +193,11 @@ class InputRoles:
 
     def _places(self, name: str) -> NodeProto | int | None:
         """If a tensor counts 0, 1, 2 and so on: the node that does, or how far a constant does."""
-        if (maker := self._makers.get(name)) and maker.op_type in ("CumSum", "NonZero", "Range"):
+        maker = self._makers.get(name, NodeProto())
+        if maker.op_type in ("CumSum", "NonZero"):
+            ones = self._makers.get(self._unmoved(maker.input[0]), NodeProto())
+            return maker if ones.op_type == "ConstantOfShape" else None
+        if maker.op_type == "Range":
             return maker
         if (tensor := self._constants.get(name)) is None:
             return None

@@ -113,6 +113,12 @@ def test_a_place_that_is_looked_up_stays_inside(made_up):
     assert all(30 < arrays["n"][0] < 50 for arrays in sets)
 
 
+@pytest.mark.parametrize(("name", "wanted"), [("length", 49), ("t", 1)])
+def test_a_name_takes_no_index_outside_its_table(made_up, name, wanted):
+    body = f"y = Gather<axis=1>(x, {name})"
+    assert made_up(f"float[1,T,8] x, int64[1] {name}", body, x=(1, 50, 8))[0][name] == wanted
+
+
 def test_each_length_goes_with_its_namesake(made_up):
     given = "float[1,90,8] x, int64[1,12] text, int64[1] x_lens, int32[1] textLength"
     (arrays, *_) = made_up(given)

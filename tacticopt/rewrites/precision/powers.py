@@ -77,9 +77,8 @@ def power_nodes(flow: Dataflow, values: KnownValues, variances: set[str]) -> set
 
 def _compresses(node: NodeProto, values: KnownValues) -> bool:
     # An exponent that differs by band is a learned compression.
-    return (
-        (_exponent(node, values) or 0) < 1 if kind(node) == "Pow" else kind(node) in _COMPRESSIONS
-    )
+    is_root = kind(node) == "Pow" and (_exponent(node, values) or 0) < 1
+    return is_root or kind(node) in _COMPRESSIONS
 
 
 def _exponent(node: NodeProto, values: KnownValues) -> float | None:
