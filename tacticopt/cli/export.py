@@ -67,7 +67,7 @@ def export(
     from tacticopt.cli.entries import entries_of_backend, entry_to_read, names_asked_for
     from tacticopt.core.echoes import echo_notice, echoed, engine_names, graph_notices
     from tacticopt.core.errors import InputError
-    from tacticopt.core.originals import check_same_kind
+    from tacticopt.core.originals import check_same_kind, real_output
     from tacticopt.core.serial import to_json
     from tacticopt.core.text import printable
     from tacticopt.deploy.plain import ENGINE_SUFFIXES, export_plain
@@ -80,7 +80,7 @@ def export(
     from tacticopt.store.store import Store
     from tacticopt.tuning.sharing import Sharing
 
-    opened = Store(store)
+    opened, output = Store(store), real_output(output)
     form = form or ("archive" if output.suffix.lower() == ".zip" else "plain")
     if output.name.lower().endswith((".tar", ".tar.gz", ".tgz")):
         raise InputError("An archive is a zip file.", "End its name with .zip.")

@@ -1,6 +1,7 @@
 """The user's own files, which nothing that tacticopt writes may replace, even with --force."""
 
 import filecmp
+import os
 import zipfile
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -39,6 +40,11 @@ class Originals:
                 raise InputError(
                     f"{place} is {model.file_name} or its weights, which this is made from.", _CURE
                 )
+
+
+def real_output(path: Path) -> Path:
+    """`new/../model.onnx` names no file until `new` is made, and so would pass every check."""
+    return path.resolve() if ".." in path.parts and not os.path.lexists(path) else path
 
 
 def check_same_kind(place: Path, suffixes: Collection[str]) -> None:

@@ -1,4 +1,4 @@
-"""Reads protobuf's text format without its schema, which only Triton's own packages have."""
+"""Protobuf's text format, without the schema that only Triton's own packages have."""
 
 import codecs
 import re
@@ -82,3 +82,9 @@ def _value(tokens: deque[str]) -> Message | str:
 
 def _skip(tokens: deque[str], *marks: str) -> bool:
     return tokens[0] in marks and bool(tokens.popleft())
+
+
+def quoted(text: str) -> str:
+    """Protobuf's text format takes any byte as an octal escape."""
+    plain = (chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:03o}" for b in text.encode())
+    return f'"{"".join(plain)}"'

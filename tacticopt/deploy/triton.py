@@ -14,8 +14,9 @@ from tacticopt.core.files import write_atomically
 from tacticopt.core.serving import ServingPlan
 from tacticopt.core.tensors import Arrays
 from tacticopt.deploy.pbtxt import Message, parse
-from tacticopt.deploy.triton_config import TritonConfig, warmup_file_name
+from tacticopt.deploy.triton_config import TritonConfig
 from tacticopt.deploy.triton_conflicts import Conflicts
+from tacticopt.deploy.triton_warmup import needs_example, warmup_file_name
 from tacticopt.store.entry import Entry
 from tacticopt.store.originals import originals_of
 from tacticopt.store.plans import read_plan
@@ -61,7 +62,8 @@ def export_triton(
     is_users = old is not None and old != _signed(old.partition("\n")[2])
     if theirs and is_users:
         _check_serves(existing, theirs, configs)
-    examples = examples_of(entries[0]) if configs[0].needs_examples else []
+    needs_examples = any(map(needs_example, configs[0].inputs))
+    examples = examples_of(entries[0]) if needs_examples else []
     text, warmup_files = configs[0].with_warmup(examples)
     config = _signed(text)
     contents = {folder / _WARMUP_FOLDER / file: data for file, data in warmup_files.items()}
@@ -88,7 +90,7 @@ def export_triton(
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     _remove_unread_warmups(folder / _WARMUP_FOLDER, config + (old or "") * is_users)
-    if configs[0].needs_examples and not examples:
+    if needs_examples and not examples:
         notify(
             "The configuration has no warm-up, as no made-up inputs are known to run. "
             "To warm up on real inputs, add --with-inputs."

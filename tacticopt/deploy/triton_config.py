@@ -1,10 +1,6 @@
 """Generates the `config.pbtxt` under which Triton runs an engine as it was timed and planned."""
 
-import hashlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-
-import numpy as np
 
 from tacticopt.core.batching import loses_graph, max_batch_size, why_unbatched
 from tacticopt.core.commands import spell_point
@@ -15,51 +11,13 @@ from tacticopt.core.interface import in_engine_layout
 from tacticopt.core.knobs import CUDA_GRAPH
 from tacticopt.core.profiles import built_profiles, choose_profile, tritons_profile
 from tacticopt.core.serving import ServingPlan
-from tacticopt.core.tensors import Array, Arrays, Shape, ShapeRange, TensorSpec, accepted_range
+from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec, accepted_range
+from tacticopt.deploy.pbtxt import quoted
+from tacticopt.deploy.triton_ports import Point, Port
+from tacticopt.deploy.triton_warmup import Warmup
 from tacticopt.store.entry import Entry
 
 _FIRST_WITH_INT64 = 10
-
-# The shape of each input, or the values of one that holds a shape.
-Point = dict[str, Shape]
-
-
-@dataclass(frozen=True)
-class Port:
-    """An engine's input or output, as Triton sees it."""
-
-    # The engine's name for it, which is the model's unless an input is also an output.
-    name: str
-    spec: TensorSpec
-    dtype: str
-    # With the batch axis, and -1 for a size that varies.
-    dims: Shape
-    # The shapes that an input takes, or that an output has if the inputs have only one.
-    accepted: ShapeRange | None
-    # For an input that holds a shape: the range of its values.
-    values: ShapeRange | None
-    is_gpu: bool
-    is_non_linear: bool
-
-    @property
-    def data_type(self) -> str:
-        return f"TYPE_{self.dtype.upper().replace('FLOAT', 'FP')}"
-
-    @property
-    def is_shape(self) -> bool:
-        return self.spec.holds_shape and self.is_gpu
-
-    def is_open(self, axis: int) -> bool:
-        """ONNX Runtime's model keeps an axis open that was tuned at one size."""
-        declared = self.spec.dims[axis : axis + 1]
-        return self.dims[axis] == -1 or not (
-            self.is_gpu or isinstance(next(iter(declared), None), int)
-        )
-
-    def takes(self, axis: int, size: int) -> bool:
-        if self.accepted:
-            return self.accepted.min[axis] <= size <= self.accepted.max[axis]
-        return self.dims[axis] in (-1, size)
 
 
 class TritonConfig:
@@ -100,7 +58,7 @@ class TritonConfig:
         self.platform = "tensorrt_plan" if self._is_gpu else "onnxruntime_onnx"
         self.profiles = built_profiles(record) if self._is_gpu else []
         lines = [
-            f"name: {_quoted(name)}",
+            f"name: {quoted(name)}",
             f'platform: "{self.platform}"',
             f"max_batch_size: {self._max_batch}",
             *(f"input {{ {self._tensor(port)} }}" for port in self.inputs),
@@ -113,21 +71,10 @@ class TritonConfig:
         # All but the warm-up.
         self.settings = "\n".join(lines)
 
-    @property
-    def needs_examples(self) -> bool:
-        """Zeros may be no valid id, length or mask, and a failed warm-up fails the model's load."""
-        return any(map(_needs_example, self._inputs))
-
     def with_warmup(self, examples: Sequence[Arrays]) -> tuple[str, dict[str, bytes]]:
         """The whole text, and the files that its warm-up reads, by name."""
-        lines, files = [self.settings], dict[str, bytes]()
-        points = self._points if examples or not self.needs_examples else []
-        for number, point in enumerate(points, 1):
-            batch = _batch_of(point) if self._max_batch else 1
-            example = self._example_for(point, examples)
-            inputs = " ".join(self._warmup_input(p, point, example, files) for p in self.inputs)
-            lines.append(f'model_warmup {{ name: "shapes {number}" batch_size: {batch} {inputs} }}')
-        return "\n".join([*lines, ""]), files
+        warmup = Warmup(self.inputs, examples, is_batched=bool(self._max_batch))
+        return "\n".join([self.settings, *warmup.samples(self._points), ""]), warmup.files
 
     def notices(self) -> Iterator[str]:
         """Where Triton will not run the engine as it was timed."""
@@ -215,7 +162,7 @@ class TritonConfig:
 
     def _tensor(self, port: Port) -> str:
         dims = list(port.dims[bool(self._max_batch) :])
-        fields = [f"name: {_quoted(port.name)}", f"data_type: {port.data_type}"]
+        fields = [f"name: {quoted(port.name)}", f"data_type: {port.data_type}"]
         fields.append(f"dims: {dims}" if dims else "dims: [1] reshape { shape: [] }")
         if port.is_shape:
             fields.append("is_shape_tensor: true")
@@ -242,7 +189,7 @@ class TritonConfig:
             listed += f" secondary_devices {{ kind: KIND_NVDLA device_id: {core} }}"
         yield f"instance_group {{ kind: KIND_GPU count: {self._instances} {listed} }}"
         for capability, file in files.items():
-            yield f"cc_model_filenames {{ key: {_quoted(capability)} value: {_quoted(file)} }}"
+            yield f"cc_model_filenames {{ key: {quoted(capability)} value: {quoted(file)} }}"
         if self._record.outcome.settings.get(CUDA_GRAPH) and self._max_batch:
             # A graph serves one shape, and under a lighter load every smaller batch forms.
             planned = self._planned_points(set(range(1, self._max_batch + 1)))
@@ -256,14 +203,14 @@ class TritonConfig:
         if any(each.min[1:] != each.max[1:] for each in self._ranges.values()):
             shapes = {port.name: list(point[port.spec.name][1:]) for port in self.inputs}
             fields += [
-                f"input {{ key: {_quoted(name)} value {{ dim: {shape} }} }}"
+                f"input {{ key: {quoted(name)} value {{ dim: {shape} }} }}"
                 for name, shape in shapes.items()
             ]
         return f"graph_spec {{ {' '.join(fields)} }}"
 
     def _for_onnx_runtime(self, files: Mapping[str, str]) -> Iterator[str]:
         settings = self._record.outcome.settings
-        yield f"default_model_filename: {_quoted(files[''])}"
+        yield f"default_model_filename: {quoted(files[''])}"
         yield f"instance_group {{ kind: KIND_CPU count: {self._instances} }}"
         parameters = {
             "intra_op_thread_count": 0 if settings["threads"] == "auto" else settings["threads"],
@@ -278,40 +225,6 @@ class TritonConfig:
     def _instances(self) -> int:
         return self._plan.contexts if self._plan else 1
 
-    def _example_for(self, point: Point, examples: Sequence[Arrays]) -> Arrays:
-        """A length or an index is valid only for the sizes that it was made for."""
-        skipped = bool(self._max_batch)
-        fitting = (
-            each
-            for each in examples
-            if all(each[n].shape[skipped:] == shape[skipped:] for n, shape in point.items())
-        )
-        return next(fitting, examples[0] if examples else {})
-
-    def _warmup_input(
-        self, port: Port, point: Point, example: Arrays, files: dict[str, bytes]
-    ) -> str:
-        spec, extent = port.spec, point[port.spec.name]
-        shape = (len(extent),) if spec.holds_shape else extent[bool(self._max_batch) :] or (1,)
-        data = "zero_data: true"
-        if spec.holds_shape or (_needs_example(spec) and example[spec.name].size and all(shape)):
-            values: Array = (
-                np.array(extent) if spec.holds_shape else np.resize(example[spec.name], shape)
-            )
-            content = values.astype(port.dtype).tobytes()
-            files[file := warmup_file_name(content)] = content
-            data = f'input_data_file: "{file}"'
-        value = f"data_type: {port.data_type} dims: {list(shape)} {data}"
-        return f"inputs {{ key: {_quoted(port.name)} value {{ {value} }} }}"
-
-
-def warmup_file_name(content: bytes) -> str:
-    return f"{hashlib.sha256(content).hexdigest()[:16]}.bin"
-
-
-def _needs_example(spec: TensorSpec) -> bool:
-    return spec.dtype.startswith(("int", "bool")) and not spec.holds_shape
-
 
 def _batch_of(point: Point) -> int:
     return next(iter(point.values()))[0]
@@ -319,9 +232,3 @@ def _batch_of(point: Point) -> int:
 
 def _distinct(points: list[Point]) -> list[Point]:
     return [point for index, point in enumerate(points) if point not in points[:index]]
-
-
-def _quoted(text: str) -> str:
-    """Protobuf's text format takes any byte as an octal escape."""
-    plain = (chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:03o}" for b in text.encode())
-    return f'"{"".join(plain)}"'

@@ -7,7 +7,8 @@ import numpy as np
 
 from tacticopt.core.tensors import Shape
 from tacticopt.deploy.pbtxt import Message
-from tacticopt.deploy.triton_config import Port, TritonConfig
+from tacticopt.deploy.triton_config import TritonConfig
+from tacticopt.deploy.triton_ports import Port
 
 _BACKENDS = {"tensorrt_plan": "tensorrt", "onnxruntime_onnx": "onnxruntime"}
 

@@ -20,7 +20,7 @@ from tacticopt.core.echoes import echoed, graph_notices
 from tacticopt.core.errors import BackendError, InputError, MachineError
 from tacticopt.core.files import path_from
 from tacticopt.core.knobs import PRECISION, STRONGLY_TYPED, Offer, Settings
-from tacticopt.core.originals import Originals, files_of
+from tacticopt.core.originals import Originals, files_of, real_output
 from tacticopt.core.progress import Progress
 from tacticopt.core.recipe import EIGHT_BITS, NO_RECIPE, Recipe, eight_bit_type
 from tacticopt.core.record import Accuracy
@@ -96,7 +96,7 @@ def convert(
     backend = backend or next(filter(is_installed, GPU_MODULES), "tensorrt")
     model, options = describe_model(path), _options(keywords)
     originals = Originals([*files_of(model, path), *_given_files(options)], [model])
-    destination = GraphFile(output, force, originals)
+    destination = GraphFile(real_output(output), force, originals)
     library = _library(backend, progress)
     resolved = resolve_or_advise(options, model, _GraphKnobs(library), path, progress)
     request, settings = resolved.request, _first_settings(resolved)

@@ -197,6 +197,8 @@ def test_no_export_replaces_the_model_or_inputs(command, tuned, tmp_path):
     before = {file: file.read_bytes() for file in home.iterdir()}
     for words in (
         ("export", "-o", "link"),
+        ("export", "-o", "link/new/.."),
+        ("export", "-o", "link/new/../inputs.npz", "--format=archive"),
         ("export", "-o", "link/retrained.onnx"),
         ("export", "-o", "link/retrained.onnx", "--format=onnx", f"--model={tuned.model}"),
         *(("export", "-o", file, "--format=archive") for file in before),

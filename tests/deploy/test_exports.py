@@ -15,9 +15,9 @@ from tacticopt.core.profiles import built_profiles, tritons_profile
 from tacticopt.core.recipe import Recipe
 from tacticopt.core.request import Served
 from tacticopt.core.tensors import ShapeRange
+from tacticopt.deploy.pbtxt import quoted
 from tacticopt.deploy.plain import export_plain
 from tacticopt.deploy.triton import export_triton
-from tacticopt.deploy.triton_config import _quoted
 from tacticopt.store.entry import Entry
 from tacticopt.store.slot import Slot
 from tests.serving.plans import planned
@@ -79,7 +79,7 @@ def test_types_are_the_engines_own(export, on_gpu, tuned, version, dtype):
 
 def test_a_name_from_a_model_stays_text():
     name = 'x" } output { name: "é\\\n'
-    assert text_format.Parse(f"name: {_quoted(name)}", schema.ModelConfig()).name == name
+    assert text_format.Parse(f"name: {quoted(name)}", schema.ModelConfig()).name == name
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,8 @@ from google.protobuf import text_format
 from tacticopt import InputError
 from tacticopt.core.request import Served
 from tacticopt.core.tensors import ShapeRange
-from tacticopt.deploy.pbtxt import parse
+from tacticopt.deploy.pbtxt import parse, quoted
 from tacticopt.deploy.triton import export_triton
-from tacticopt.deploy.triton_config import _quoted
 from tacticopt.store.entry import Entry
 from tests.deploy.test_exports import export, on_gpu, schema, with_profiles  # noqa: F401
 from tests.serving.plans import planned
@@ -148,6 +147,6 @@ def test_an_input_that_is_an_output_has_the_plans_names(
 
 
 def test_names_are_read_as_protobuf_reads_them():
-    for spelled in (_quoted('a" } é\\\n#'), "'é' \"\\x41\\t\""):
+    for spelled in (quoted('a" } é\\\n#'), "'é' \"\\x41\\t\""):
         text = f"name: {spelled};"
         assert parse(text).text("name") == text_format.Parse(text, schema.ModelConfig()).name
