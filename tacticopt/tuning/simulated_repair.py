@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from tacticopt.accuracy.choice import choose_gates
+from tacticopt.accuracy.choice import Circumstances, choose_gates
 from tacticopt.accuracy.gate import Gate, without_samples
 from tacticopt.accuracy.metrics.protocol import NEW_NAN
 from tacticopt.core.errors import BackendError, InputError
@@ -45,7 +45,10 @@ class SimulatedGate:
         if source.request.input_types:
             save_sets(self._inputs, sets.for_engines.select(judged))
         request = source.request
-        choice = choose_gates(request.gates, self._reference, self._samples)
+        known = Circumstances(
+            source.model.inputs, sets.is_synthetic, resolved.has_label_file, resolved.gates.named
+        )
+        choice = choose_gates(request.gates, self._reference, self._samples, known)
         self.notices = choice.notices
         functions = resolved.gates.functions
         self._gate = Gate(source.model.outputs, choice.kinds, request.tolerance, functions)
