@@ -2,10 +2,12 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from tacticopt.accuracy.box_recognition import find_layout
+from tacticopt.accuracy.class_maps import holds_masks
 from tacticopt.accuracy.decisions import check_labels
 from tacticopt.accuracy.metrics.registry import METRICS
 from tacticopt.accuracy.metrics.task import TaskMetric
@@ -17,9 +19,10 @@ from tacticopt.accuracy.unused_labels import unused_labels
 from tacticopt.core.samples import Samples
 from tacticopt.core.tensors import Arrays, TensorSpec
 
-_BOXES, _CTC = "boxes", "ctc"
+_BOXES, _CTC, _IOU = "boxes", "ctc", "iou"
 _BY_CLASS = ("top1", "top5")
 _SMALLEST_MAP = 16
+_FEWEST_MADE_UP_CHARACTERS = 100
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,13 @@ def choose_gates(
     free = {name: array for name, array in first.items() if name not in asked}
     notices += _choose_boxes(kinds, free, reference)
     unread = [name for name in free if name not in kinds and known.may_hold_text]
-    notices += _choose_ctc(kinds, text_outputs(unread, preview), reference)
+    notices += _without_empty(kinds, first, reference, known)
+    if found := text_outputs(unread, preview):
+        kinds |= dict.fromkeys(found, _CTC)
+        notices.append(
+            f"The gate is `ctc`, the character error rate: the frames of {_listed(found)} are a "
+            "recognizer's. To compare every number, add --gate l2."
+        )
     notices += unused_labels(kinds, wanted, first, preview.samples[0], known.has_label_file)
     return Choice(kinds, notices)
 
@@ -118,30 +127,37 @@ def _choose_boxes(kinds: dict[str, str], free: Arrays, reference: Iterable[Array
     ]
 
 
-def _choose_ctc(kinds: dict[str, str], found: list[str], reference: Iterable[Arrays]) -> list[str]:
-    """Changes `kinds`, and returns the notices."""
+def _without_empty(
+    kinds: dict[str, str], first: Arrays, reference: Iterable[Arrays], known: Circumstances
+) -> list[str]:
+    """Take from `kinds` the outputs with no text or mask to judge, and return the notices."""
+    # In noise, a recognizer may read a stray character.
+    least = _FEWEST_MADE_UP_CHARACTERS if known.has_made_up_inputs else 1
     notices = []
-    if silent := [name for name in _judged_by(_CTC, kinds) if not holds_text(name, reference)]:
-        for name in silent:
-            del kinds[name]
-        notices.append(
-            f"{_listed(silent)} has no text on these inputs, so they prove nothing about what the "
-            "model reads, and the gate falls back to L2. Give --inputs with text or speech in them."
-        )
-    if found:
-        kinds |= dict.fromkeys(found, _CTC)
-        notices.append(
-            f"The gate is `ctc`, the character error rate: the frames of {_listed(found)} are a "
-            "recognizer's. To compare every number, add --gate l2."
-        )
+    for kind, what, holds in (
+        (_CTC, "text", partial(holds_text, characters=least)),
+        (_IOU, "mask", holds_masks),
+    ):
+        # For ids, the default gate would see no more, and would forgive a small object.
+        scores = [name for name in _judged_by(kind, kinds) if first[name].dtype.kind == "f"]
+        if empty := [name for name in scores if not holds(name, reference)]:
+            for name in empty:
+                del kinds[name]
+            notices.append(
+                f"On these inputs there is no {what} in {_listed(empty)}, so `{kind}` would prove "
+                "nothing, and the gate falls back to L2. Give --inputs that have some."
+            )
     return notices
 
 
 def has_something_to_find(kinds: Mapping[str, str], reference: Iterable[Arrays]) -> bool:
-    """Whether these sets have an object for `boxes` to judge, and text for `ctc`."""
-    boxes, texts = _judged_by(_BOXES, kinds), _judged_by(_CTC, kinds)
-    has_text = all(holds_text(name, reference) for name in texts)
-    return has_text and (not boxes or _holds_objects(boxes, reference))
+    """Whether these sets have an object, a mask or text for each gate that needs one."""
+    boxes = _judged_by(_BOXES, kinds)
+    return (
+        all(holds_text(name, reference) for name in _judged_by(_CTC, kinds))
+        and all(holds_masks(name, reference) for name in _judged_by(_IOU, kinds))
+        and (not boxes or _holds_objects(boxes, reference))
+    )
 
 
 def suitable_gate(name: str, outputs: Arrays) -> str | None:

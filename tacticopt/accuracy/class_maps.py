@@ -1,13 +1,13 @@
 """Reading a segmentation's output as a map of classes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from tacticopt.accuracy.probabilities import are_probabilities
 from tacticopt.accuracy.soft_masks import WHITE
 from tacticopt.accuracy.ties import tie_widths
-from tacticopt.core.tensors import Array
+from tacticopt.core.tensors import Array, Arrays
 
 # A probability or a logit this near its threshold may fall on either side.
 _PROBABILITY_TIE = 1e-2
@@ -57,6 +57,16 @@ def class_maps(
         return greys, None
     # An empty mask from 0 to 255 looks like the logits of a full one, so both readings count.
     return (greys[0], greys[1] | (plain[0] ^ plain[1])), None
+
+
+def holds_masks(name: str, reference: Iterable[Arrays]) -> bool:
+    """Whether the output gives its pixels more than one class in any of these sets."""
+    for outputs in reference:
+        if (output := np.atleast_2d(outputs[name])).size:
+            readings = (maps[0] for maps in class_maps(output, output) if maps)
+            if any(np.any(each != each.flat[0]) for each in readings):
+                return True
+    return False
 
 
 def _by_largest(expected: Array, found: Array, least_tie: float) -> Maps:

@@ -51,11 +51,12 @@ def text_outputs(names: Iterable[str], preview: Preview) -> list[str]:
     return [name for name in names if _is_text(name, preview)]
 
 
-def holds_text(name: str, reference: Iterable[Arrays]) -> bool:
+def holds_text(name: str, reference: Iterable[Arrays], characters: int = 1) -> bool:
+    """Whether the output reads at least so many characters in these sets."""
     for outputs in reference:
         if (output := outputs[name]).size:
             ids = best_ids(likely_layouts(output)[0].lines(output))
-            if ids.min() < ids.max():
+            if (characters := characters - sum(map(len, decode(ids, blank_of([ids]))))) <= 0:
                 return True
     return False
 

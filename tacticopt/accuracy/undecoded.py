@@ -14,7 +14,7 @@ from tacticopt.accuracy.detections import CONFIDENT, Detections, corners, has_ob
 from tacticopt.accuracy.probabilities import SLACK, are_probabilities
 from tacticopt.core.tensors import Array, Arrays
 
-_FEWEST_ANCHORS = 128
+_FEWEST_ANCHORS = 64
 # Offsets and logarithms stay below this, and pixels do not.
 _LARGEST = 12
 # At most this share of the anchors is on an object.

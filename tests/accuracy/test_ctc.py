@@ -112,6 +112,12 @@ def test_with_no_text_l2_judges(gate):
     assert not passes(silence, 1.1 * silence, gate)
 
 
+def test_a_few_characters_in_noise_prove_nothing():
+    known = Circumstances(has_made_up_inputs=True)
+    for lines, kinds in ((1, {}), (20, {"y": "ctc"})):
+        assert choose_gates({"y": "ctc"}, [{"y": logits(spoken(lines))}], (), known).kinds == kinds
+
+
 def entities():
     tags = spoken()
     begins = np.where(tags[:, ::4], tags[:, ::4] % 14 * 2 + 1, 0).repeat(4, axis=1)

@@ -86,6 +86,12 @@ def test_a_depth_map_is_no_mask_even_alone():
     assert not passes(MAPS["metres"], 1.2 * MAPS["metres"], "iou")
 
 
+def test_masks_that_hold_nothing_keep_l2():
+    empty = normal((2, 1, 40, 40), spread=1) - 9
+    assert passes(empty, rounded(empty), "iou")
+    assert not passes(empty, 2 * empty, "iou")
+
+
 def test_cosine_leaves_measurements_to_l2():
     outputs = {"a": HEADS["a vector"], "b": HEADS["coordinates"], "c": MAPS["metres"]}
     assert gates_of(outputs, "cosine") == ["cosine", "l2", "l2"]

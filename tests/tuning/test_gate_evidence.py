@@ -17,17 +17,31 @@ from tacticopt.core.tensors import ShapeRange, TensorSpec
 from tacticopt.data.dataset import ArrayDataset, Batch
 from tacticopt.data.validation_sets import ValidationSets
 from tests.accuracy.outputs import normal
+from tests.accuracy.test_ctc import logits, spoken
 
 SPECS = [TensorSpec("x", "float32", ("batch", 16))]
 SAMPLES = normal((64, 16))
 
 
+def saved(graph, folder):
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 17]> g {graph}')
+    onnx.save(model, path := folder / "own.onnx")
+    return path
+
+
 @pytest.fixture
 def two_heads(tmp_path):
     graph = "(float[8,16] x) => (float[8,16] a, float[8,16] b) { a = Softmax(x)  b = Neg(x) }"
-    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 17]> g {graph}')
-    onnx.save(model, path := tmp_path / "heads.onnx")
-    return path
+    return saved(graph, tmp_path)
+
+
+def test_a_recognizer_gets_its_character_error_rate_only_on_real_inputs(search, noisy, tmp_path):
+    graph = "(float[4,48,30] x) => (float[4,48,30] y) { y = Softmax(x) }"
+    path = saved(graph, tmp_path)
+    record = search(noisy(), path=path, inputs={"x": logits(spoken(16))}, trials=1).record
+    assert (record.gates, record.task.is_held_out, record.task.samples) == ({"y": "ctc"}, True, 8)
+    assert "character error rate 0.00%" in str(record.accuracy)
+    assert search(noisy(), path=path, trials=1).record.gates == {}
 
 
 def sets_of(tmp_path, samples, lowest=8, highest=8, **request):

@@ -77,10 +77,10 @@ class TopOne(TaskMetric):
                 is_counted = is_changed | (best - second > ties)
         self._by_reference.add_changes(is_counted.sum(axis=1), is_changed.sum(axis=1))
         self._answers.update(before[is_counted].tolist())
+        # Rows that are not known to be samples may be one line's frames.
         is_unknown = labels is None and samples.rows != len(before)
-        self._may_be_frames |= before.shape[1] > 1 or (
-            is_unknown and self._classes >= FEWEST_CLASSES
-        )
+        has_letters = max(self._classes, before.max() + 1) >= FEWEST_CLASSES
+        self._may_be_frames |= before.shape[1] > 1 or bool(is_unknown and has_letters)
         if (
             labels is not None
             and (labels := own_rows(np.atleast_1d(labels), samples)).size != before.size

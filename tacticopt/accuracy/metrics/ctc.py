@@ -59,9 +59,10 @@ class CharacterErrors(TaskMetric):
         if not sides[0].size:
             return
         layout = self._layout_of(sides[0], samples)
+        if (sides[0].dtype.kind == "f") != (sides[1].dtype.kind == "f"):
+            sides = sides[0], sides[1].astype(sides[0].dtype)
         expected, found = map(layout.lines, sides)
-        before = best_ids(expected)
-        after = best_ids(found) if expected.dtype.kind == "f" else np.rint(found).astype(int)
+        before, after = best_ids(expected), best_ids(found)
         self._votes.update(blank_votes(before))
         blank = self._votes.most_common(1)[0][0]
         read, reread, settled = (

@@ -105,8 +105,6 @@ class ClassIoU(TaskMetric):
                 "as a sigmoid's, and the largest logit counts only where it clearly leads. If the "
                 "classes compete, end the model with a Softmax or an ArgMax for an exact IoU."
             )
-        elif sum(bool(sums.any()) for sums in self._sums.values()) < 2:
-            yield "The reference's masks hold nothing on these inputs, so they prove little."
 
     def changes(self) -> Changes:
         """A patch of the worst class's pixels counts as one decision."""
