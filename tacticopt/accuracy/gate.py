@@ -67,7 +67,11 @@ class Judgement:
 
     def accuracy(self) -> Accuracy:
         errors = {error.output: error for metric in self._metrics for error in metric.result()}
-        errors |= {error.output: error for error in self._other_shapes.failures()}
+        # Many copies of an easy sample must not dilute the others' loss.
+        built_in = (task for task in self._without_copies if task.samples and task.kind in METRICS)
+        undiluted = (error for task in built_in for error in task.result())
+        for found in (*undiluted, *self._other_shapes.failures()):
+            errors[found.output] = max(errors[found.output], found, key=lambda each: each.error)
         task = self._main_task()
         outputs = tuple(errors[name] for name in self._names)
         return Accuracy(self._tolerance, outputs, task.figure() if task else None)
