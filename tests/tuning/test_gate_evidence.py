@@ -70,6 +70,14 @@ def test_a_copy_is_still_judged_in_its_place(tmp_path):
     assert (result.passed, result.task.samples) == (False, 3)
 
 
+def test_copies_of_one_sample_do_not_dilute_the_loss_of_others(tmp_path):
+    sets = sets_of(tmp_path, SAMPLES[np.minimum(np.arange(400), 15)])
+    reference = [{"y": each["x"]} for each in sets.all]
+    candidate = [{"y": np.r_[-SAMPLES[:2], SAMPLES[2:8]]}, *reference[1:]]
+    gate = Gate([TensorSpec("y", "float32", ())], {"y": "top1"}, 0.01)
+    assert gate.judge(reference, candidate, sets.samples(range(50))).worst.error > 0.1
+
+
 def test_the_held_out_part_keeps_only_what_no_other_has(tmp_path):
     sets = sets_of(tmp_path, SAMPLES[[*range(16), *range(12, 28)]])
     assert sets.split.held_out == [1, 3]
