@@ -97,14 +97,15 @@ class PromotionCheck:
         if not (is_new and (found.ancestor or found.has_unreadable_champion)):
             return decision
         check = check_score(self._config, self._search, found, challenger, self._scratch)
-        decision = replace(decision, scores=check.scores)
-        if check.fault and not self._config.allow_lower_score:
+        notices = (*decision.notices, *filter(None, [check.notice]))
+        decision = replace(decision, scores=check.scores, notices=notices)
+        if not check.fault:
+            return replace(decision, score_lost=check.scores.below_best if check.scores else None)
+        if not self._config.allow_lower_score:
             return decision.held(f"{check.fault} To let it in, set `allow_lower_score = true`.")
-        if check.scores:
-            # A loss that the manifest accepts sets the standard for the nights after.
-            decision = replace(decision, score_lost=0.0 if check.fault else check.scores.below_best)
-        notice = f"{check.fault} `allow_lower_score` lets it in." if check.fault else check.notice
-        return replace(decision, notices=(*decision.notices, *filter(None, [notice])))
+        # A loss that the manifest accepts sets the standard for the nights after.
+        allowed = f"{check.fault} `allow_lower_score` lets it in."
+        return replace(decision, score_lost=0.0, notices=(*notices, allowed))
 
     def _by_engine(self, challenger: Entry) -> Decision:
         config, naming, champion = self._config, self._found.naming, self._found.champion

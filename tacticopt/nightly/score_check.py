@@ -19,6 +19,12 @@ from tacticopt.tuning.lifecycle import Search
 
 # A loss of just the tolerance must not fail by the rounding of two shares.
 _ROUNDING = 1e-9
+# A model with less than this share of the other's score does not understand the samples.
+_LOST = 0.5
+_OTHER_FORM = (
+    "Each model fails on the other's samples, so the form of the inputs or the numbers of the "
+    "classes have changed. The champion's score is that on the samples that its entry keeps."
+)
 _UNUSABLE = (BackendError, CorruptEntryError, InputError)
 
 
@@ -55,13 +61,37 @@ def check_score(
         scores = _as_recorded(old.record, new.record) or _on_kept_sets(search, scorer, old, new)
     if scores is None:
         return ScoreCheck(fault=f"The champion cannot be scored on the same samples. {obstacle}")
+    notice = None
+    if found.ancestor and (own := _each_on_its_own(search, scorer, found.ancestor, new, scores)):
+        scores, notice = own, _OTHER_FORM
     scores = replace(scores, below_best=max(0.0, found.score_lost + scores.loss))
+    return ScoreCheck(scores, _fault(scores, tolerance), notice)
+
+
+def _fault(scores: Scores, tolerance: float) -> str | None:
     beyond = f"by more than the tolerance of {tolerance:g}"
     if scores.loss > tolerance + _ROUNDING:
-        return ScoreCheck(scores, f"The new model scores lower than the champion, {beyond}.")
+        return f"The new model scores lower than the champion, {beyond}."
     if scores.loss > _ROUNDING and scores.below_best > tolerance + _ROUNDING:
-        return ScoreCheck(scores, f"Small losses add up: the name's score would fall {beyond}.")
-    return ScoreCheck(scores)
+        return f"Small losses add up: the name's score would fall {beyond}."
+    return None
+
+
+def _each_on_its_own(
+    search: Search, scorer: Scorer, old: Entry, new: Entry, tonight: Scores
+) -> Scores | None:
+    """If each model is lost on the other's samples, beating the champion on these says nothing."""
+
+    def is_lost(score: float | None, other: float | None) -> bool:
+        return (score or 0) < _LOST * (other or 0)
+
+    if not is_lost(tonight.champion, tonight.challenger):
+        return None
+    kept = _on_kept_sets(search, scorer, old, new)
+    if not (kept and kept.measure == tonight.measure and is_lost(kept.challenger, kept.champion)):
+        return None
+    loss = (kept.champion or 0) - (tonight.challenger or 0)
+    return replace(tonight, champion=kept.champion, loss=loss)
 
 
 def _as_recorded(old: Record, new: Record) -> Scores | None:

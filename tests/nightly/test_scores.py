@@ -34,17 +34,17 @@ def agreement(reference, candidate, labels):
 """
 
 
-def train(site, forgotten=0, names=("x", "y"), batch=50, width=CLASSES):
+def train(site, forgotten=0, names=("x", "y"), batch=50, width=CLASSES, sign=1):
     """A classifier of one-hot rows, which gets so many classes wrong."""
-    weights = np.eye(width, CLASSES) * np.where(np.arange(CLASSES) < forgotten, -1, 1)
+    weights = sign * np.eye(width, CLASSES) * np.where(np.arange(CLASSES) < forgotten, -1, 1)
     nodes = [cases.node("MatMul", [names[0], "w"], names[1])]
     tensors = [cases.value(names[0], [batch, width])], [cases.value(names[1], [batch, CLASSES])]
     onnx.save(cases.model(nodes, *tensors, [cases.constant("w", weights)]), site.folder / "a.onnx")
 
 
-def label(site, mislabelled=0, name="x", width=CLASSES):
+def label(site, mislabelled=0, name="x", width=CLASSES, sign=1):
     truth = np.arange(200) % CLASSES
-    rows = np.eye(width)[truth] + np.random.default_rng(0).normal(0, 0.01, (200, width))
+    rows = sign * np.eye(width)[truth] + np.random.default_rng(0).normal(0, 0.01, (200, width))
     labels = np.where(truth >= CLASSES - mislabelled, (truth + 1) % CLASSES, truth)
     np.savez(site.folder / "val.npz", **{name: rows.astype("f")}, labels=labels)
 
@@ -111,6 +111,15 @@ def test_the_champion_is_scored_again_on_new_labels(site, night):
     label(site, mislabelled=8)
     train(site, batch=25)
     assert verdict(night()) == ("promoted", 0.6, 0.6)
+
+
+def test_arrays_in_a_new_form_do_not_make_any_weights_look_better(site, night):
+    night()
+    label(site, sign=-1)
+    train(site, forgotten=1, sign=-1)
+    assert verdict(night()) == ("held", 1, 0.95)
+    train(site, sign=-1)
+    assert verdict(night()) == ("promoted", 1, 1)
 
 
 def test_a_new_graph_may_have_other_names_and_batches(site, night):
