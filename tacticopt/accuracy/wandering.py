@@ -6,11 +6,11 @@ background. Then both are about as near to the reference. After a race, one is f
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tacticopt.accuracy.gate import Gate
 from tacticopt.core.record import Accuracy, OutputError
-from tacticopt.core.request import DEFAULT_TOLERANCE
+from tacticopt.core.request import DEFAULT_TOLERANCE, Target
 from tacticopt.core.tensors import Arrays, ModelInfo
 
 # The `gate` of an output's error, where the output changes from call to call.
@@ -21,27 +21,41 @@ _TIMES_THE_BETTER = 2
 _RANDOM_OPERATORS = ("Bernoulli", "Multinomial", "Random")
 
 
-def with_wandering(
-    accuracy: Accuracy,
-    model: ModelInfo,
-    reference: Arrays,
-    answers: Sequence[Arrays],
-    launches: Sequence[str],
-) -> Accuracy:
-    """`accuracy`, failed on each output for which one of the two answers is clearly wrong.
+@dataclass(frozen=True)
+class RepeatGate:
+    model: ModelInfo
+    target: Target
 
-    The default gate measures both, since a task metric says little about one batch.
-    """
-    gate = Gate(model.outputs, {}, DEFAULT_TOLERANCE)
-    sides = [gate.judge([reference], [answer]).outputs for answer in answers]
-    outputs = []
-    for judged, *errors in zip(accuracy.outputs, *sides, strict=True):
-        better, worse = sorted(zip(errors, launches, strict=True), key=lambda e: e[0].error)
-        if worse[0].error > _limit(judged, better[0].error, accuracy.tolerance, model):
-            detail = f"changes from call to call: {_found(*better)}, but {_found(*worse)}"
-            judged = OutputError(judged.output, WANDERING, math.inf, detail)
-        outputs.append(judged)
-    return replace(accuracy, outputs=tuple(outputs))
+    def judge(
+        self,
+        accuracy: Accuracy,
+        reference: Arrays,
+        answers: Sequence[Arrays],
+        launches: Sequence[str],
+    ) -> Accuracy:
+        """`accuracy`, failed on each output for which one of the two answers is clearly wrong.
+
+        The default gate measures both, since a task metric says little about one batch.
+        """
+        gate = Gate(self.model.outputs, {}, DEFAULT_TOLERANCE)
+        sides = [gate.judge([reference], [answer]).outputs for answer in answers]
+        outputs = []
+        for judged, *errors in zip(accuracy.outputs, *sides, strict=True):
+            better, worse = sorted(zip(errors, launches, strict=True), key=lambda e: e[0].error)
+            if worse[0].error > self._limit(judged.gate, better[0].error, accuracy.tolerance):
+                detail = f"changes from call to call: {_found(*better)}, but {_found(*worse)}"
+                judged = OutputError(judged.output, WANDERING, math.inf, detail)
+            outputs.append(judged)
+        return replace(accuracy, outputs=tuple(outputs))
+
+    def _limit(self, kind: str, better: float, tolerance: float) -> float:
+        is_default = kind in _DEFAULT_GATES
+        if random_operators(self.model):
+            # The CPU follows a seed's sequence, and other gates may allow for any noise.
+            return tolerance if is_default and self.target.backend != "cpu" else math.inf
+        limit = max(DEFAULT_TOLERANCE, _TIMES_THE_BETTER * better)
+        # An engine that passes must do so on every call.
+        return min(limit, tolerance) if is_default and better <= tolerance else limit
 
 
 def wanders(accuracy: Accuracy | None) -> bool:
@@ -50,16 +64,6 @@ def wanders(accuracy: Accuracy | None) -> bool:
 
 def random_operators(model: ModelInfo) -> list[str]:
     return [name for name in model.operators if name.startswith(_RANDOM_OPERATORS)]
-
-
-def _limit(judged: OutputError, better: float, tolerance: float, model: ModelInfo) -> float:
-    limit = max(DEFAULT_TOLERANCE, _TIMES_THE_BETTER * better)
-    if judged.gate in _DEFAULT_GATES:
-        # An engine that passes must do so on every call.
-        limit = min(limit, tolerance) if better <= tolerance else limit
-        return max(limit, tolerance) if random_operators(model) else limit
-    # Only the user's own gate knows how far a random model's answers may differ.
-    return math.inf if random_operators(model) else limit
 
 
 def _found(error: OutputError, launch: str) -> str:

@@ -25,8 +25,8 @@ from tacticopt.core.tensors import Array, Arrays, Shape
 
 # For a stored engine, the time after which a slow one has had its calls.
 CHECKING_S = 10.0
+CALLS = 320
 
-_CALLS = 320
 # Each way gets these however slow the engine is, so that a graph is replayed on other inputs.
 _FEWEST_CALLS = 4
 # Calls on device arrays do not wait for each other, and so many are queued at a time.
@@ -68,7 +68,7 @@ class Repeater:
 
         def schedule(share: float) -> Iterator[_Call]:
             deadline = clock() + share * seconds
-            for done, call in enumerate(islice(cycle(self._round), math.ceil(share * _CALLS))):
+            for done, call in enumerate(islice(cycle(self._round), math.ceil(share * CALLS))):
                 if done >= _FEWEST_CALLS and clock() > deadline:
                     return
                 yield call

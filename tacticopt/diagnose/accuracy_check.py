@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tacticopt.accuracy.choice import Choice, choose_gates
+from tacticopt.accuracy.choice import Choice, Circumstances, choose_gates
 from tacticopt.accuracy.kinds import Gates, parse_gates
 from tacticopt.accuracy.recorded import gate_of, kept_sets_tolerance, left_out
-from tacticopt.accuracy.wandering import with_wandering
+from tacticopt.accuracy.wandering import RepeatGate
 from tacticopt.backends.repeating import CHECKING_S, Repeater, varied_sets
 from tacticopt.core.errors import InputError
 from tacticopt.core.progress import Progress
@@ -80,7 +80,11 @@ class AccuracyCheck:
         if are_stored and not given.kinds:
             choice, tolerance = Choice(record.gates, []), kept_sets_tolerance(record)
         else:
-            choice = choose_gates(record.request.gates | given.kinds, reference, samples)
+            # What the entry's gates took stays theirs, unless this command names others.
+            named = [*given.named, *(name for name in record.gates if name not in given.kinds)]
+            is_made_up = are_stored and record.evidence.made_up_inputs
+            known = Circumstances(record.model.inputs, is_made_up, named=named)
+            choice = choose_gates(record.request.gates | given.kinds, reference, samples, known)
         if self.tolerance is not None:
             tolerance = self.tolerance
             Gates(choice.kinds).check_tolerance(tolerance)
@@ -106,7 +110,8 @@ class AccuracyCheck:
         accuracy = judgement.accuracy()
         if found := repeater.disagreements.widest:
             answers, expected = repeater.disagreements.answers, reference[found.index]
-            accuracy = with_wandering(accuracy, record.model, expected, answers, found.launches)
+            gate = RepeatGate(record.model, record.target)
+            accuracy = gate.judge(accuracy, expected, answers, found.launches)
         notices = [*choice.notices, *(() if are_stored else judgement.notices())]
         notices += map(_left_out_notice, left_out(choice.kinds, given.functions))
         total = record.evidence.input_sets + record.evidence.resized_sets

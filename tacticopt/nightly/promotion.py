@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Literal
 
 from tacticopt.accuracy.recorded import gate_of, kept_sets_tolerance
+from tacticopt.accuracy.wandering import RepeatGate
+from tacticopt.backends.repeating import CHECKING_S
 from tacticopt.backends.stored import stored_plan
 from tacticopt.core.interface import WORDS
 from tacticopt.core.knobs import PRECISION
@@ -27,6 +29,7 @@ from tacticopt.store.names import Names
 from tacticopt.tuning.finals import race_on
 from tacticopt.tuning.lifecycle import Search
 from tacticopt.tuning.rejudging import Judged, rejudge
+from tacticopt.tuning.repeat_check import RepeatCheck
 from tacticopt.workers.job_specs import RaceJob, RunJob
 from tacticopt.workers.jobs import Jobs
 
@@ -133,17 +136,20 @@ class PromotionCheck:
         return decision or Decision("promoted", _PASSED)
 
     def accuracy(self, entry: Entry) -> Accuracy:
-        """Run the engine now, on the input sets that its entry keeps."""
+        """Run the engine now, and again and again, on the input sets that its entry keeps."""
         record = entry.record
         _, reference = entry.checked_sets()
         plan = stored_plan(entry.folder, record, self._search.task.resolved.plugins)
-        with self._search.workers_for(entry) as (workers, scratch):
-            job = RunJob(plan, scratch / "outputs.npz", is_stored=True)
-            workers.call(Jobs.run, job, self._search.budget.timeout_s(record.trials))
-            outputs = load_sets(job.outputs)
         functions = self._search.task.resolved.gates.functions
         gate = gate_of(record, record.gates, kept_sets_tolerance(record), functions)
-        return gate.judge(reference, outputs, SavedSamples(entry.checked_samples()))
+        timeout_s = self._search.budget.timeout_s(record.trials)
+        with self._search.workers_for(entry) as (workers, scratch):
+            job = RunJob(plan, scratch / "outputs.npz", is_stored=True)
+            workers.call(Jobs.run, job, timeout_s)
+            samples = SavedSamples(entry.checked_samples())
+            accuracy = gate.judge(reference, load_sets(job.outputs), samples)
+            check = RepeatCheck(workers, RepeatGate(record.model, record.target), reference)
+            return check.run(plan, accuracy, range(len(reference)), CHECKING_S, timeout_s)[0]
 
     def _defence(self, champion: Entry, challenger: Entry) -> tuple[str | None, Judged | None]:
         """Why the champion fails the challenger's request, if it does, and any new results."""

@@ -88,6 +88,8 @@ def print_summary(console: Console, entry: Entry, status: str, load_call: str) -
     if record.task:
         row("", str(record.task), "bold")
     row("", describe_evidence(record))
+    if calls := record.evidence.repeated_calls:
+        row("", describe_repeats(calls))
     if size := describe_size(record.winner):
         row("Size", size)
     for notice in record.notices:
@@ -184,6 +186,10 @@ def _comparison(baseline: Baseline, is_winner: bool) -> str:
     standing = "" if baseline.standing == "eligible" else f", which is {baseline.standing}"
     latency = format_ms(baseline.latency_ms.value)
     return f"{format_ratio(baseline.speedup)}: {relation} its {latency} ms{standing}"
+
+
+def describe_repeats(calls: int) -> str:
+    return f"its answers held over {calls} calls, launched in every way"
 
 
 def describe_evidence(record: Record) -> str:

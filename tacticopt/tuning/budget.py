@@ -15,6 +15,7 @@ _DEFAULT_RANGE_S = (20.0, 2 * 3600.0)
 # With no finished trial to go by, a build on a small board may rightly take this long.
 _FIRST_TIMEOUT_S = 3600.0
 _SHORTEST_TIMEOUT_S = 60.0
+_SHORTEST_REPEATING_S, _REPEATING_SHARE = 2.0, 0.04
 _TIMEOUT_FACTOR = 6
 
 
@@ -66,6 +67,11 @@ class Budget:
     @property
     def spent_s(self) -> float:
         return self._clock() - self._origin
+
+    @property
+    def repeating_s(self) -> float:
+        """The most time for the calls which show that a winner's answers repeat."""
+        return max(_SHORTEST_REPEATING_S, _REPEATING_SHARE * self.spent_s)
 
     def carry_over(self, seconds: float, trials: int) -> None:
         self._origin -= seconds

@@ -2,8 +2,9 @@
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from tacticopt.accuracy.wandering import wanders
 from tacticopt.core.errors import TacticoptError
 from tacticopt.core.knobs import PRECISION, Settings, format_settings
 from tacticopt.core.origins import REFIT, REPLAY, RUNNERS_UP, SPLICE, SURVEY
@@ -44,6 +45,8 @@ class Driver:
     runner: TrialRunner
     finals: Finals
     validator: Validator
+    # By trial and settings, since a leader may be checked before its race as well as after.
+    _passed: dict[tuple[int, str], FinalCheck] = field(default_factory=dict)
 
     @property
     def _trials(self) -> list[Trial]:
@@ -75,15 +78,23 @@ class Driver:
 
     def _final_check(self, number: int, settings: Settings) -> FinalCheck:
         plan = self.candidates.plan(self.candidates.folder(number), settings)
-        final = self.validator.final_check(plan, self.budget.timeout_s(self._trials))
+        accuracy = next(trial.accuracy for trial in self._trials if trial.number == number)
+        assert accuracy
+        key, timeout_s = (number, format_settings(settings)), self.budget.timeout_s(self._trials)
+        final = self._passed.get(key) or self.validator.final_check(
+            plan, accuracy, self.budget.repeating_s, timeout_s
+        )
         if final.veto:
             self.study.veto(number, final.veto)
+            how = "hundreds of times" if wanders(final.veto) else "on all samples"
             self.progress.notice(
-                f"Trial {number} is rejected, now that it has run on all samples: {final.veto}."
+                f"Trial {number} is rejected, now that it has run {how}: {final.veto}."
             )
-        elif self.study.vetoes:
+            return final
+        self._passed[key] = final
+        if ruled_out := sum(not wanders(each) for each in self.study.vetoes.values()):
             notice = (
-                f"The held-out samples ruled out {counted(len(self.study.vetoes), 'engine')} "
+                f"The held-out samples ruled out {counted(ruled_out, 'engine')} "
                 "before this one, so its figure may be slightly too good."
             )
             return replace(final, notices=(*final.notices, notice))

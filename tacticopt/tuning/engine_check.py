@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tacticopt.accuracy.gate import Judgement
-from tacticopt.accuracy.wandering import with_wandering
+from tacticopt.accuracy.wandering import RepeatGate
 from tacticopt.backends.disagreements import Disagreement
 from tacticopt.backends.protocol import Plan
 from tacticopt.core.knobs import PRECISION
@@ -13,7 +13,7 @@ from tacticopt.core.progress import Progress
 from tacticopt.core.recipe import eight_bit_type
 from tacticopt.core.record import Accuracy
 from tacticopt.core.saved_sets import SavedSets, load_sets
-from tacticopt.core.tensors import Arrays, ModelInfo
+from tacticopt.core.tensors import Arrays
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.workers.job_specs import RunJob
 from tacticopt.workers.jobs import Step
@@ -40,6 +40,7 @@ class EngineCheck:
     progress: Progress
     # A candidate's first check may drop it early, and saves its runtime cache.
     is_first: bool
+    repeat_gate: RepeatGate
     _dropped_after: int | None = None
     _disagreement: tuple[Disagreement, list[Arrays]] | None = None
 
@@ -87,13 +88,13 @@ class EngineCheck:
         last.disagreeing.unlink()
         return replace(step, seconds=seconds)
 
-    def accuracy(self, model: ModelInfo | None = None) -> Accuracy:
+    def accuracy(self) -> Accuracy:
         accuracy = replace(self.judgement.accuracy(), dropped_after=self._dropped_after)
-        if not (self._disagreement and model):
+        if not self._disagreement:
             return accuracy
         found, answers = self._disagreement
         reference = self.reference[self.indexes[found.index]]
-        return with_wandering(accuracy, model, reference, answers, found.launches)
+        return self.repeat_gate.judge(accuracy, reference, answers, found.launches)
 
     def _job(self, number: int) -> RunJob:
         outputs = self.outputs.with_stem(f"{self.outputs.stem}-{number}")

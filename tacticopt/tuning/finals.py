@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from tacticopt.backends.protocol import Plan
+from tacticopt.backends.repeating import CALLS
 from tacticopt.core.errors import BackendError
 from tacticopt.core.progress import Progress
 from tacticopt.core.record import Baseline, Outcome, Trial
@@ -31,6 +32,8 @@ _LARGEST_SHARE = 0.5
 # Near-ties take twice the loads, and are common.
 _ALLOWANCE = 1.5
 _STORING_S = 0.5
+# For the winner's costs and layers, its repeated calls, and its figure.
+_LATER_LOADS = 8
 # Even an overspent budget gets this much time, which for a small engine is a whole race.
 _SHORTEST_RACE_S = 1.0
 
@@ -74,7 +77,8 @@ class Finals:
         """The time to hold back from trials."""
         if not self._space.ranking(trials):
             return 0.0
-        needed = _ALLOWANCE * sum(self._seconds(trials, _FINALISTS)) + _STORING_S
+        needed = _ALLOWANCE * sum(self._seconds(trials, _FINALISTS))
+        needed += _STORING_S + self._repeating_s(trials)
         return min(needed, _LARGEST_SHARE * (budget_s or math.inf))
 
     def run(self, all_trials: list[Trial]) -> Outcome:
@@ -189,10 +193,14 @@ class Finals:
         )
 
     def _available_s(self, trials: Sequence[Trial]) -> float:
-        """Return the time left for racing, less the later loads and the storing of the winner."""
+        """Return the time left for racing, less the winner's later checks and its storing."""
         slowest_load = max(trial.load_s or 0.0 for trial in trials)
-        remaining = self._budget.remaining_s(trials) - _STORING_S - 5 * slowest_load
-        return max(remaining, _SHORTEST_RACE_S)
+        afterwards = _STORING_S + _LATER_LOADS * slowest_load + self._repeating_s(trials)
+        return max(self._budget.remaining_s(trials) - afterwards, _SHORTEST_RACE_S)
+
+    def _repeating_s(self, trials: Sequence[Trial]) -> float:
+        leader_ms = self._space.ranking(list(trials))[0].screening_ms
+        return min(self._budget.repeating_s, CALLS * leader_ms / 1000)
 
     def _race(
         self, title: str, field: dict[str, Contender], seconds: float, trials: Sequence[Trial]

@@ -85,8 +85,8 @@ def no_engine_error(
         headline = "No accurate candidate kept within the limits:"
         cure = "Raise the limit, or allow smaller shapes or a narrower --precision."
     elif allowed and all(wanders(trial.accuracy) for trial in allowed):
-        headline = "TensorRT built only engines that are wrong on some of their calls:"
-        cure = "This is a fault in its kernels. Allow another --precision, or use another TensorRT."
+        headline = "Every allowed engine is wrong on some of its calls:"
+        cure = "The fault is in the kernels. Allow another --precision, or use another TensorRT."
         if sound := [t.settings[knob] for t in trials if t.is_accurate]:
             cure += f" An engine with {knob}={sound[0]} was accurate."
     elif allowed:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tacticopt.accuracy.gate import without_samples
+from tacticopt.backends.repeating import CHECKING_S
 from tacticopt.backends.stored import stored_plan
 from tacticopt.core.record import Accuracy, Evidence
 from tacticopt.store.entry import Entry
@@ -41,7 +42,9 @@ def rejudge(search: Search, entry: Entry, scratch: Path) -> Judged:
         reference = ReferenceOutputs(source, sets, workers, candidates, cache, progress, timeout_s)
         validator = Validator(source, task.resolved, sets, reference, workers, progress)
         accuracy = without_samples(validator.accuracy_of_stored(plan, timeout_s))
-        final = validator.final_check(plan, timeout_s) if accuracy.passed else FinalCheck()
+        final = FinalCheck()
+        if accuracy.passed:
+            final = validator.final_check(plan, accuracy, CHECKING_S, timeout_s)
         accuracy = final.veto or accuracy
         files = validator.save_for_entry(settings) if accuracy.passed else []
     finally:

@@ -65,7 +65,7 @@ class Study:
             stored = self._study.get_trials(deepcopy=False)
             self.spent_s: float = self._study.user_attrs.get(_SPENT, 0.0)
             self.use = from_json(TimeUse, self._study.user_attrs.get(_USE, {}))
-        # The accuracy of each winner that failed on the whole dataset, by its trial's number.
+        # The accuracy of each winner that failed its final check, by its trial's number.
         self.vetoes: dict[str, Accuracy] = {}
         self._open: dict[int, optuna.Trial] = {}
         self._distributions: dict[str, BaseDistribution] = {

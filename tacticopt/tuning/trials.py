@@ -196,7 +196,7 @@ class TrialRunner:
                     attempt.trial,
                     seconds=attempt.trial.seconds + step.seconds - first.seconds,
                     files=step.files,
-                    accuracy=without_samples(check.accuracy(self._workers.job_inputs.source.model)),
+                    accuracy=without_samples(check.accuracy()),
                     memory_bytes=step.memory_bytes,
                 )
                 attempt.trial = replace(trial, excess=excess_of(trial, self._space.request))

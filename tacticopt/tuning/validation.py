@@ -12,6 +12,7 @@ from tacticopt.accuracy.choice import (
     suitable_gate,
 )
 from tacticopt.accuracy.gate import Gate, without_samples
+from tacticopt.accuracy.wandering import RepeatGate, wanders
 from tacticopt.backends.protocol import Plan
 from tacticopt.core.errors import InputError
 from tacticopt.core.knobs import PRECISION, Settings
@@ -24,6 +25,7 @@ from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.store.entry import INPUTS_FILE, REFERENCE_FILE, SAMPLES_FILE, TIMING_INPUTS_FILE
 from tacticopt.tuning.engine_check import EngineCheck
 from tacticopt.tuning.reference_outputs import ReferenceOutputs
+from tacticopt.tuning.repeat_check import RepeatCheck
 from tacticopt.tuning.request import Resolved
 from tacticopt.workers.group import WorkerGroup
 from tacticopt.workers.job_specs import RunJob
@@ -34,13 +36,14 @@ _KEPT_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class FinalCheck:
-    """What the winner shows on the samples that did not choose it."""
+    """What the winner shows on repeated calls, and on the samples that did not choose it."""
 
     task: TaskFigure | None = None
     notices: tuple[str, ...] = ()
-    # Its accuracy on the whole dataset, if that fails the gate.
+    # Its accuracy, if its answers wander or it fails the gate on the whole dataset.
     veto: Accuracy | None = None
     kept_sets_error: float = 0.0
+    repeated_calls: int = 0
 
 
 class Validator:
@@ -67,6 +70,7 @@ class Validator:
         self._gate = Gate(
             source.model.outputs, choice.kinds, request.tolerance, resolved.gates.functions
         )
+        self._repeat_gate = RepeatGate(source.model, workers.facts.target)
         self._has_task = bool(self._gate.begin().tasks)
         parts = map(reference.sets.select, (split.selection, split.held_out))
         holds_out = self._has_task and all(has_something_to_find(choice.kinds, p) for p in parts)
@@ -78,15 +82,25 @@ class Validator:
 
     def check(self, plan: Plan, outputs: Path) -> EngineCheck:
         """A candidate's check, on the selection sets."""
-        indexes = [*self._selecting(plan.settings), *self._sets.resized]
-        return self._check(plan, indexes, outputs, is_first=True)
+        return self._check(plan, self._judging(plan.settings), outputs, is_first=True)
 
     def accuracy_of_stored(self, plan: Plan, timeout_s: float) -> Accuracy:
         """The same check for an engine of the store, whose files must not change."""
-        indexes = [*self._selecting(plan.settings), *self._sets.resized]
-        return self._run(plan, indexes, timeout_s).accuracy()
+        return self._run(plan, self._judging(plan.settings), timeout_s).accuracy()
 
-    def final_check(self, plan: Plan, timeout_s: float) -> FinalCheck:
+    def final_check(
+        self, plan: Plan, accuracy: Accuracy, repeating_s: float, timeout_s: float
+    ) -> FinalCheck:
+        """The last checks of an engine that has shown `accuracy` as a candidate."""
+        self._progress.stage("Checking that the winner's answers repeat")
+        check = RepeatCheck(self._workers, self._repeat_gate, self._reference.sets)
+        indexes = self._judging(plan.settings)
+        repeated, calls = check.run(plan, accuracy, indexes, repeating_s, timeout_s)
+        if wanders(repeated):
+            return FinalCheck(veto=without_samples(repeated))
+        return replace(self._task_check(plan, timeout_s), repeated_calls=calls)
+
+    def _task_check(self, plan: Plan, timeout_s: float) -> FinalCheck:
         """The held-out samples give the figure. The winner must also pass on all samples."""
         if not self._has_task:
             return FinalCheck(notices=tuple(self._choice_notices))
@@ -94,6 +108,8 @@ class Validator:
         held_out, selecting = self._split.held_out, self._selecting(plan.settings)
         check = self._run(plan, held_out or selecting, timeout_s)
         accuracy, notices = check.accuracy(), [*self._choice_notices, *check.judgement.notices()]
+        if wanders(accuracy):
+            return FinalCheck(veto=without_samples(accuracy))
         if held_out and not accuracy.passed:
             whole = self._run(plan, self._validating(plan.settings), timeout_s).accuracy()
             if not whole.passed:
@@ -110,9 +126,10 @@ class Validator:
         kept_error = 0.0
         # A user's metric may be undefined on so few samples.
         with suppress(InputError):
-            kept_error = (
-                self._run(plan, self._kept(plan.settings), timeout_s).accuracy().worst.error
-            )
+            kept = self._run(plan, self._kept(plan.settings), timeout_s).accuracy()
+            if wanders(kept):
+                return FinalCheck(veto=without_samples(kept))
+            kept_error = kept.worst.error
         task = replace(accuracy.task, is_held_out=bool(held_out)) if accuracy.task else None
         return FinalCheck(task, tuple(notices), kept_sets_error=kept_error)
 
@@ -135,6 +152,7 @@ class Validator:
             gates=None if self._kinds == self._source.request.gates else self._kinds,
             has_label_file=self._resolved.has_label_file,
             kept_sets_error=final.kept_sets_error,
+            repeated_calls=final.repeated_calls,
         )
 
     def save_for_entry(self, settings: Settings) -> list[Path]:
@@ -160,6 +178,9 @@ class Validator:
         quantizes = eight_bit_type(settings.get(PRECISION)) and not self._source.model.quantized
         return sorted((*self._split.selection, *(() if quantizes else self._split.calibration)))
 
+    def _judging(self, settings: Settings) -> list[int]:
+        return [*self._selecting(settings), *self._sets.resized]
+
     def _validating(self, settings: Settings) -> list[int]:
         return sorted((*self._selecting(settings), *self._split.held_out, *self._sets.resized))
 
@@ -177,9 +198,16 @@ class Validator:
     def _check(
         self, plan: Plan, indexes: Sequence[int], outputs: Path, is_first: bool
     ) -> EngineCheck:
-        reference, judgement = self._reference.sets, self._gate.begin()
         return EngineCheck(
-            plan, indexes, self._sets, reference, judgement, outputs, self._progress, is_first
+            plan,
+            indexes,
+            self._sets,
+            self._reference.sets,
+            self._gate.begin(),
+            outputs,
+            self._progress,
+            is_first,
+            self._repeat_gate,
         )
 
     def _run(self, plan: Plan, indexes: Sequence[int], timeout_s: float) -> EngineCheck:

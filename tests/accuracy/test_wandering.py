@@ -1,22 +1,24 @@
 """Two answers to one input set may differ by rounding, and by no more."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
-from tacticopt.accuracy.wandering import wanders, with_wandering
+from tacticopt.accuracy.wandering import RepeatGate, wanders
 from tacticopt.core.record import Accuracy, OutputError
-from tacticopt.core.tensors import ModelInfo, TensorSpec
+from tacticopt.core.tensors import TensorSpec
 
 REFERENCE = np.random.default_rng(0).normal(size=(4, 100))
 
 
-def judged(errors, gate="l2", tolerance=0.01, operators=()):
+def judged(errors, gate="l2", tolerance=0.01, operators=(), backend="tensorrt"):
     outputs = (TensorSpec("y", "float32", (4, 100)),)
-    model = ModelInfo.__new__(ModelInfo)
-    vars(model).update(outputs=outputs, operators=operators)
+    model = SimpleNamespace(outputs=outputs, operators=operators)
+    repeats = RepeatGate(model, SimpleNamespace(backend=backend))
     accuracy = Accuracy(tolerance, (OutputError("y", gate, 0.0),))
     answers = [{"y": REFERENCE * (1 + error)} for error in errors]
-    return with_wandering(accuracy, model, {"y": REFERENCE}, answers, ("first", "later"))
+    return repeats.judge(accuracy, {"y": REFERENCE}, answers, ("first", "later"))
 
 
 @pytest.mark.parametrize(
@@ -35,6 +37,7 @@ def judged(errors, gate="l2", tolerance=0.01, operators=()):
         ((0.0005, 0.2), {"gate": "abs", "tolerance": 5.0}, True),
         ((0.1, 0.9), {"gate": "own:gate", "operators": ("RandomNormalLike",)}, False),
         ((0.0005, 0.2), {"operators": ("RandomNormalLike",)}, True),
+        ((0.0, 1.4), {"operators": ("RandomNormalLike",), "backend": "cpu"}, False),
     ],
 )
 def test_what_counts_as_wandering(errors, options, expected):

@@ -6,6 +6,7 @@ Tests of faults, of parallel builds and of the real commands keep the real proce
 import json
 from typing import get_type_hints
 
+from tacticopt.backends import repeating
 from tacticopt.core.errors import TacticoptError
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.reference import activations, outputs, process
@@ -19,6 +20,8 @@ def inline_pools(backends, monkeypatch):
     monkeypatch.setattr(outputs, "_run_process", process.run_model)
     # The fakes' tensors have fewer elements than even this.
     monkeypatch.setattr(activations, "_SAMPLED", 1 << 14)
+    # Enough calls for the fakes' races, whose launches are slow.
+    monkeypatch.setattr(repeating, "CALLS", 32)
     return pools_of(map(LocalExecutor if needs_processes else _Executor, backends))
 
 

@@ -208,3 +208,11 @@ def test_the_quick_check_runs_the_engine(site, noisy):
     assert outcome(result) == ("damaged", "promoted", True, 0)
     assert "no longer accurate" in result.why
     assert site.serving().record.outcome.settings["precision"] == "tf32"
+
+
+def test_a_champion_whose_answers_wander_is_replaced(site, noisy):
+    site.night(noisy())
+    result = site.one(noisy(races={"fp16": 7}))
+    assert (result.reason, result.changed) == ("damaged", True)
+    assert "changes from call to call" in result.why
+    assert site.serving().record.outcome.settings["precision"] == "tf32"

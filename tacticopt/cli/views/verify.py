@@ -10,7 +10,7 @@ from tacticopt.cli.views.findings import print_differences, print_findings
 from tacticopt.core.serial import to_json
 from tacticopt.diagnose.verify import Verification
 from tacticopt.report.console import print_line, print_row, short_path, text
-from tacticopt.report.summary import format_latency, format_ratio
+from tacticopt.report.summary import describe_repeats, format_latency, format_ratio
 
 
 def verification_json(result: Verification) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def print_verification(console: Console, result: Verification, located: bool) ->
     if result.accuracy.task:
         row("", str(result.accuracy.task))
     if result.accuracy.passed:
-        row("", f"its answers held over {result.repeated_calls} calls, launched in every way")
+        row("", describe_repeats(result.repeated_calls))
     for notice in result.notices:
         row("Note", notice, "yellow")
     row("Latency", format_latency(result.latency_ms), "red" if "latency" in failed else "")

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from tacticopt.accuracy.wandering import wanders
 from tacticopt.core.origins import MIXED
 from tacticopt.core.recipe import NO_RECIPE, Recipe
 from tacticopt.core.record import DEFAULT, Trial
@@ -66,7 +67,7 @@ class _Repair(Prober):
         needed: list[str] = []
         if not doubtful or not self._keeping(doubtful).is_accurate:
             # Keeping more nodes in FP32 can at best reach the default baseline's accuracy.
-            judged = (t for t in history.trials if t.status != "failed")
+            judged = (t for t in history.trials if t.status != "failed" and not wanders(t.accuracy))
             if any(trial.origin == DEFAULT and not trial.is_accurate for trial in judged):
                 return
             needed, cleared = doubtful, set(doubtful)

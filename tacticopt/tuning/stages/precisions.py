@@ -61,7 +61,7 @@ def bundle_has_failed(history: History) -> bool:
             return any(other.status != "failed" for other in others)
         return not trial.is_accurate and any(other.is_accurate for other in others)
 
-    return any(spoils(trial) for trial in history.trials if is_bundle(trial))
+    return any(spoils(trial) for trial in history.telling if is_bundle(trial))
 
 
 def leading_family(history: History, families: list[Value]) -> Value:
