@@ -7,22 +7,10 @@ from tacticopt.core.record import Dimension, Record
 from tacticopt.core.tensors import Arrays, ShapeRange, accepted_range
 
 
-def has_batch_axis(record: Record, inputs: Sequence[Arrays], outputs: Sequence[Arrays]) -> bool:
+def has_batch_axis(record: Record) -> bool:
     """Whether all of the model's tensors lead with one dimension that was found to be a batch."""
     leading = _leading_dimension(record)
-    if not (leading and leading.is_batch and set(leading.outputs.values()) == {0}):
-        return False
-    model = record.interface
-    leads = {spec.dims[:1] for spec in (*model.inputs, *model.outputs)}
-    is_open = all(lead and not isinstance(lead[0], int) for lead in leads)
-    if not is_open or any(spec.holds_shape for spec in model.inputs):
-        return False
-    rows = {
-        frozenset(array.shape[:1] for array in (*given.values(), *found.values()))
-        for given, found in zip(inputs, outputs, strict=True)
-    }
-    # Some exporters name each tensor's batch axis anew. Those must be seen to move together.
-    return all(len(each) == 1 for each in rows) and (len(leads) == 1 or len(rows) > 1)
+    return bool(leading and leading.is_batch and set(leading.outputs.values()) == {0})
 
 
 def lacks_answer(record: Record) -> bool:
@@ -46,7 +34,7 @@ def why_unbatched(record: Record) -> str | None:
     return None
 
 
-def max_batch_size(record: Record, inputs: Sequence[Arrays], outputs: Sequence[Arrays]) -> int:
+def max_batch_size(record: Record, outputs: Sequence[Arrays]) -> int:
     """The most requests in a batch, or 0 if the first dimension is not Triton's to batch.
 
     An engine of one row counts as batched if it has a CUDA graph, as Triton launches no other's.
@@ -57,7 +45,7 @@ def max_batch_size(record: Record, inputs: Sequence[Arrays], outputs: Sequence[A
     if len(leads) != 1 or (lead := leads.pop()).min != (1,):
         return 0
     if lead.max != (1,):
-        return lead.max[0] if has_batch_axis(record, inputs, outputs) else 0
+        return lead.max[0] if has_batch_axis(record) else 0
     is_one_row = all(array.shape[:1] == (1,) for each in outputs for array in each.values())
     holds_shape = any(spec.holds_shape for spec in model.inputs)
     return int(is_one_row and not holds_shape and bool(record.outcome.settings.get(CUDA_GRAPH)))

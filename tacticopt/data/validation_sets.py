@@ -1,7 +1,7 @@
 """The input sets that a search runs its candidates on, kept on disk with their labels."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -105,8 +105,9 @@ class ValidationSets:
         self.timed: list[int] = []
         every = self._with_resized(batches, specs, request)
         self.notices: list[str] = []
+        self._for_engine = EngineInputs(request.input_types, self.notices.append)
         if request.input_types:
-            every = _also_saved(every, path, EngineInputs(request.input_types, self.notices.append))
+            every = _also_saved(every, path, self._for_engine)
         # `all` is for the model. `for_engines`, at `path`, has the types of `--input-type`.
         given = path.with_suffix(".given.npz") if request.input_types else path
         self.all, self._samples = save_batches(
@@ -132,12 +133,19 @@ class ValidationSets:
     def samples(self, indexes: Iterable[int]) -> SavedSamples:
         return SavedSamples(self._samples.select(indexes))
 
-    def drop(self, indexes: Collection[int]) -> None:
-        """Remove resized sets that are not timed."""
-        kept = [index for index in range(len(self.all)) if index not in indexes]
-        for path in {self.all.path, self.for_engines.path}:
+    def mend(self, changes: Mapping[int, Arrays | None]) -> None:
+        """Replace resized sets. None removes one, which must not be timed."""
+        kept = [index for index in range(len(self.all)) if changes.get(index, True)]
+        # Without `--input-type`, the two are one file.
+        files: dict[Path, Callable[[Batch], Arrays]] = {
+            self.for_engines.path: self._for_engine,
+            self.all.path: lambda batch: batch.inputs,
+        }
+        for path, convert in files.items():
+            saved = SavedSets(path)
+            sets = (convert(Batch(new)) if (new := changes.get(i)) else saved[i] for i in kept)
             with replacing(path) as draft:
-                save_sets(draft, SavedSets(path).select(kept))
+                save_sets(draft, sets)
         self.for_engines = SavedSets(self.for_engines.path)
         self.timed = [kept.index(index) for index in self.timed]
         self.all, self._samples = SavedSets(self.all.path), self._samples.select(kept)

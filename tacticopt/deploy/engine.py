@@ -13,9 +13,10 @@ from typing import Any, NoReturn, cast
 
 from tacticopt.backends.protocol import DeviceInputs, DeviceSession, Session
 from tacticopt.core.arrays import check_names, check_shapes, conform
-from tacticopt.core.errors import InputError
+from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.forks import FORK_CURE
 from tacticopt.core.record import Record
+from tacticopt.core.size_steps import check_steps
 from tacticopt.core.tensors import DeviceView, TensorSpec
 from tacticopt.deploy.context_pool import ContextPool
 from tacticopt.deploy.libraries import ArrayLibrary, caller_stream, device_library
@@ -87,6 +88,9 @@ class Engine:
             try:
                 self._check_open()
                 return self._pool.sessions[index].run(arrays)
+            except BackendError:
+                check_steps(self.record, arrays)
+                raise
             finally:
                 self._pool.give_back(index)
         if not self._is_on_device:
@@ -168,6 +172,9 @@ class Engine:
             session = cast(DeviceSession, self._pool.sessions[index])
             allocate = partial(library.empty, first, session.driver, stream.handle)
             return session.run_on_device(views, stream, allocate, on_own_stream=is_shared)
+        except BackendError:
+            check_steps(self.record, views)
+            raise
         finally:
             self._pool.give_back(index)
 

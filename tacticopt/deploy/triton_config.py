@@ -48,7 +48,7 @@ class TritonConfig:
                 "Run `tacticopt plan` on the entry again.",
             )
         inputs, outputs = entry.checked_sets()
-        self.engine_batch = limit = max_batch_size(record, inputs, outputs)
+        self.engine_batch = limit = max_batch_size(record, outputs)
         self.why_unbatched = why_unbatched(record)
         self._max_batch = min(limit, plan.max_batch) if plan else limit
         self._points = self._expected_points()

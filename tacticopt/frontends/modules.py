@@ -1,17 +1,23 @@
 """A `torch.nn.Module` as a model: its export in the store, and the entries tuned from that."""
 
 import copy
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from tacticopt.core.code_hash import code_sha256
 from tacticopt.core.errors import InputError
 from tacticopt.core.progress import Progress
+from tacticopt.core.user_code import name_of as function_name
 from tacticopt.core.user_code import running
 from tacticopt.frontends.calls import Call, Input
+from tacticopt.frontends.eager import Eager, sources_of
 from tacticopt.frontends.examples import (
     EXAMPLE_CURE,
     Example,
@@ -20,19 +26,31 @@ from tacticopt.frontends.examples import (
     read_examples,
 )
 from tacticopt.frontends.open_axes import stated_shapes, traced_shapes
-from tacticopt.frontends.size_check import check_sizes
-from tacticopt.frontends.tracing import Trace, name_of
+from tacticopt.frontends.tracing import Assumption, Trace, name_of
 from tacticopt.frontends.weights import named_weights, sha256_tensors
 from tacticopt.store.entry import Entry
 from tacticopt.store.models import Models
 from tacticopt.store.store import Store
 
 
+@dataclass(frozen=True)
+class Export:
+    """What a module's ONNX file is compared with."""
+
+    eager: Eager
+    # For a module from `torch.jit.trace`: those that it may have been traced from.
+    sources: list[Eager]
+    assumptions: list[Assumption]
+    # A hash of all that the trace leaves out: other branches, attributes and globals.
+    behaviour: str | None
+
+
 def keep(
     module: Any, keywords: Mapping[str, Any], store: Store, progress: Progress
-) -> tuple[Path, Any]:
-    """The exported file, and the inputs under that file's names."""
+) -> tuple[Path, Any, Export]:
+    """The exported file, the inputs under that file's names, and what to compare the file with."""
     module = _unwrapped(module)
+    sources = sources_of(module)
     name = name_of(module)
     weights, parameters = sha256_tensors(named_weights(module)), Parameters.of(module.forward)
     examples, inputs = read_examples(keywords["inputs"], parameters)
@@ -43,6 +61,12 @@ def keep(
     call = Call(tuple(specs), examples[0].layout)
     progress.stage(f"Tracing {name}")
     trace = Trace(module := _safe_to_export(module), call)
+    if lost := [each for each, holds_tensors in trace.left_out.items() if holds_tensors]:
+        raise InputError(
+            f"{name} returns {lost[0]!r} as an object, so its engine would lack those tensors.",
+            "Return them as tensors, in tuples or dicts, and take a cache in the same way. To do "
+            "without a transformers model's cache, set its config.use_cache to False.",
+        )
     if trace.left_out:
         progress.notice(f"Results that are not tensors are left out: {', '.join(trace.left_out)}.")
 
@@ -51,9 +75,9 @@ def keep(
         trace.write(path)
 
     path = Models(store).keep(name, trace.fingerprint, write, weights, call.to_text())
-    if not isinstance(module, torch.jit.ScriptModule):
-        check_sizes(module, call, examples[0].tensors, path)
-    return path, inputs
+    originals = [Eager(_safe_to_export(each), call, trace.outputs) for each in sources]
+    eager, behaviour = Eager(module, call, trace.outputs), _behaviour(module, sources, call)
+    return path, inputs, Export(eager, originals, trace.assumptions(), behaviour)
 
 
 def entries_of(module: Any, store: Store) -> list[Entry]:
@@ -69,6 +93,17 @@ def entries_of(module: Any, store: Store) -> list[Entry]:
     return list(entries.values())
 
 
+def _behaviour(module: Any, sources: list[Any], call: Call) -> str | None:
+    """None where the module holds something that cannot be read."""
+    # A library's code is hashed by its version.
+    packages = sorted({type(each).__module__.partition(".")[0] for each in module.modules()})
+    versions = [getattr(sys.modules.get(each), "__version__", None) for each in packages]
+    holder = partial(tuple, [module, sources, call.layout, versions])
+    with suppress(InputError):
+        return code_sha256(holder, function_name(holder))
+    return None
+
+
 def _unwrapped(module: Any) -> Any:
     """The module inside `torch.compile` and the data-parallel wrappers."""
     if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
@@ -78,6 +113,9 @@ def _unwrapped(module: Any) -> Any:
 
 def _safe_to_export(module: Any) -> Any:
     """A copy, if `eval` does more than set flags. A LoRA layer merges its weights there."""
+    if isinstance(module, torch.jit.ScriptModule):
+        # Its trace is a real call, which may change attributes that cannot be put back.
+        return copy.deepcopy(module)
     layers = (each for each in module.modules() if getattr(each, "training", False))
     if all(type(each).train is torch.nn.Module.train for each in layers):
         return module

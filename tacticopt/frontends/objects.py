@@ -4,13 +4,16 @@ import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tacticopt.core.errors import InputError, NoMatchingEntryError
 from tacticopt.core.files import existing_file
 from tacticopt.core.progress import Progress
 from tacticopt.store.entry import Entry
 from tacticopt.store.store import Store
+
+if TYPE_CHECKING:
+    from tacticopt.frontends.modules import Export
 
 # A path, an `onnx.ModelProto` or a `torch.nn.Module`. Naming the last would need PyTorch.
 Model = Any
@@ -37,15 +40,15 @@ def check_kind(model: Model) -> None:
 
 def model_file(
     model: Model, keywords: Mapping[str, Any], store: Store, progress: Progress
-) -> tuple[Path, Any]:
-    """The model's ONNX file, and the `inputs` among `search`'s keywords as that file takes them."""
+) -> tuple[Path, Any, "Export | None"]:
+    """The model's ONNX file, `search`'s `inputs` as that file takes them, and a module's export."""
     check_kind(model)
     if is_path(model):
-        return existing_file(model, "model"), keywords["inputs"]
+        return existing_file(model, "model"), keywords["inputs"], None
     if _is_proto(model):
         from tacticopt.frontends import protos
 
-        return protos.keep(model, store), keywords["inputs"]
+        return protos.keep(model, store), keywords["inputs"], None
     from tacticopt.frontends import modules
 
     return modules.keep(model, keywords, store, progress)

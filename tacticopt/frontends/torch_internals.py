@@ -25,6 +25,17 @@ def capture(module: Any, tensors: tuple[Any, ...], dynamic_shapes: Any) -> Any:
     return result.exported_program
 
 
+def size_conditions(program: Any) -> list[Any]:
+    """The SymPy conditions on sizes under which a trace was made. The conversion drops them."""
+    with suppress(AttributeError, KeyError, StopIteration):
+        values = (node.meta["val"] for node in program.graph.nodes if node.op == "placeholder")
+        sizes = (size for value in values for size in value.shape)
+        known = next(size for size in sizes if isinstance(size, torch.SymInt)).node.shape_env
+        deferred = (each for some in known.deferred_runtime_asserts.values() for each in some)
+        return list(dict.fromkeys(each.expr for each in (*known.guards, *deferred)))
+    return []
+
+
 @contextmanager
 def open_sequences() -> Iterator[None]:
     """Keep the sequence of an LSTM or a GRU open, in the conversion as in the trace.

@@ -8,8 +8,9 @@ import hashlib
 import io
 import re
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,18 +19,49 @@ import torch
 
 from tacticopt.core.errors import InputError, TacticoptError
 from tacticopt.core.serial import digest
-from tacticopt.frontends.calls import Call, named_results, unique
-from tacticopt.frontends.torch_internals import capture, open_sequences
+from tacticopt.core.tensors import Shape
+from tacticopt.frontends.calls import Call, Input, OpenAxis, is_tensor, named_results, unique
+from tacticopt.frontends.state import Snapshot, parts_of
+from tacticopt.frontends.torch_internals import capture, open_sequences, size_conditions
 from tacticopt.frontends.weights import named_weights, sha256_tensors
 
 # The oldest that each exporter writes well. TensorRT 8 gets what it lacks of 18 spelled out.
 _OPSET, _SCRIPT_OPSET = 18, 17
 _OLDEST_TORCH = "2.7"
 _FIXED_AXIS = r"static shape of (\d+) for dimension inputs\S*\[(\d+)\]\.shape\[(\d+)\]"
-_OWN_EXPORT = (
-    "Mend that, or give torch.jit.trace(module.eval(), example), or export it with "
-    "torch.onnx.export and give the file."
-)
+_ON_VALUES = re.compile(r"(?i)data.dependent")
+_SCRIPT, _TRACE = "torch.jit.script(module.eval())", "torch.jit.trace(module.eval(), example)"
+
+
+@dataclass(frozen=True)
+class Assumption:
+    """A condition on sizes that held in the trace, such as the side that a branch took."""
+
+    condition: Any
+    # The input and the axis for each of its symbols.
+    places: Mapping[Any, tuple[str, int]]
+
+    @property
+    def numbers(self) -> set[int]:
+        return {abs(int(each)) for each in self.condition.atoms() if each.is_Integer}
+
+    def holds(self, shapes: Mapping[str, Shape]) -> bool:
+        sizes = {symbol: shapes[name][axis] for symbol, (name, axis) in self.places.items()}
+        with suppress(ArithmeticError, AssertionError, TypeError):
+            return bool(self.condition.xreplace(sizes))
+        return False
+
+
+@contextmanager
+def evaluating(module: Any) -> Iterator[None]:
+    """Evaluation mode, for this block alone."""
+    modes = [(each, each.training) for each in module.modules() if hasattr(each, "training")]
+    try:
+        module.eval()
+        yield
+    finally:
+        for each, was_training in modes:
+            each.training = was_training
 
 
 class Flat(torch.nn.Module):  # type: ignore[misc]
@@ -41,8 +73,9 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
         self.training = False
 
         # PyTorch undoes changes to attributes after a trace, so these are kept out of its sight.
-        findings: tuple[list[str], list[str]] = [], []
-        self.findings: Callable[[], tuple[list[str], list[str]]] = lambda: findings
+        findings: tuple[list[str], dict[str, bool]] = [], {}
+        # The outputs' names, and for each result that is left out, whether it holds tensors.
+        self.findings: Callable[[], tuple[list[str], dict[str, bool]]] = lambda: findings
         self.describe: Callable[[], Call] = lambda: call
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
@@ -53,7 +86,9 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
         for name in (name for name, leaf in leaves if torch.is_tensor(leaf)):
             taken.append(unique(name, taken.__contains__))
         outputs[:] = taken[len(call.inputs) :]
-        left_out[:] = [n for n, leaf in leaves if leaf is not None and not torch.is_tensor(leaf)]
+        for name, leaf in leaves:
+            if leaf is not None and not torch.is_tensor(leaf):
+                left_out[name] = any(is_tensor(part) for _, part in parts_of(leaf))
         if not outputs:
             raise InputError("The module returns no tensor.", "Return one, or a dict of them.")
         return tuple(leaf for _, leaf in leaves if torch.is_tensor(leaf))
@@ -75,6 +110,16 @@ class Trace:
                 self._program = self._capture()
                 self._check_ranges()
                 self.fingerprint = self._hash_program()
+
+    def assumptions(self) -> list[Assumption]:
+        if self._program is None:
+            return []
+        places = {size: (each.name, axis.axis) for each, axis, size in self._open_sizes()}
+        return [
+            Assumption(condition, {symbol: places[symbol] for symbol in condition.free_symbols})
+            for condition in size_conditions(self._program)
+            if condition.free_symbols and condition.free_symbols <= places.keys()
+        ]
 
     def write(self, path: Path) -> None:
         if self._program is None:
@@ -99,13 +144,11 @@ class Trace:
     @contextmanager
     def _exporting(self) -> Iterator[None]:
         """Export in evaluation mode, and leave the module as it was."""
-        modes = [
-            (each, each.training) for each in self._flat.modules() if hasattr(each, "training")
-        ]
+        given = Snapshot(self._flat.module)
         try:
-            self._flat.eval()
             # Without gradients, PyTorch's transformer layers take a fused path that has no export.
             with (
+                evaluating(self._flat),
                 warnings.catch_warnings(),
                 torch.inference_mode(False),
                 torch.enable_grad(),
@@ -118,13 +161,18 @@ class Trace:
         except (TacticoptError, MemoryError):
             raise
         except Exception as error:
+            reason = _reason(error)
+            # `torch.jit.trace` would keep only the side of a branch that the example takes.
+            cure = (
+                f"Write the branch with torch.where or torch.cond, or give {_SCRIPT}."
+                if _ON_VALUES.search(reason)
+                else f"Mend that, or give {_SCRIPT} or {_TRACE}."
+            )
             raise InputError(
-                f"PyTorch cannot export {self.name}: {_reason(error)}",
-                f"{_OWN_EXPORT}{self._on_open_axes()}",
+                f"PyTorch cannot export {self.name}: {reason}", cure + self._on_open_axes()
             ) from error
         finally:
-            for each, was_training in modes:
-                each.training = was_training
+            given.restore()
 
     def _on_open_axes(self) -> str:
         """A name's usual place may be the wrong one, as `length` is for a Conv1d."""
@@ -168,7 +216,7 @@ class Trace:
             raise InputError(
                 f"A module is exported with PyTorch {_OLDEST_TORCH} or later, and this is "
                 f"{torch.__version__}.",
-                "Upgrade it, or give torch.jit.trace(module.eval(), example).",
+                f"Upgrade it, or give {_SCRIPT} or {_TRACE}.",
             )
         dynamic = torch.export.Dim.DYNAMIC
         axes = tuple({a.axis: dynamic for a in each.open_axes} for each in self._call.inputs)
@@ -188,21 +236,24 @@ class Trace:
 
     def _check_ranges(self) -> None:
         """A branch on a size makes the trace hold on one side of it only."""
+        for each, axis, symbol in self._open_sizes():
+            held = self._program.range_constraints.get(symbol)
+            if held and (held.upper < axis.high or held.lower > max(axis.low, 2)):
+                limit = f"up to {held.upper}" if held.upper < axis.high else f"from {held.lower}"
+                raise InputError(
+                    f"The export of {self.name} holds only for sizes {limit} on axis "
+                    f"{axis.axis} of {each.name!r}, and not from {axis.low} to {axis.high}.",
+                    "Narrow that range, or make forward independent of the size.",
+                )
+
+    def _open_sizes(self) -> Iterator[tuple[Input, OpenAxis, Any]]:
+        """Each open axis, with PyTorch's expression for its size if it has one."""
         program = self._program
         nodes = {node.name: node for node in program.graph.nodes}
         for each, name in zip(self._call.inputs, program.graph_signature.user_inputs, strict=True):
             for axis in each.open_axes:
                 size = nodes[name].meta["val"].shape[axis.axis]
-                held = program.range_constraints.get(getattr(size, "node", None) and size.node.expr)
-                if held and (held.upper < axis.high or held.lower > max(axis.low, 2)):
-                    limit = (
-                        f"up to {held.upper}" if held.upper < axis.high else f"from {held.lower}"
-                    )
-                    raise InputError(
-                        f"The export of {self.name} holds only for sizes {limit} on axis "
-                        f"{axis.axis} of {each.name!r}, and not from {axis.low} to {axis.high}.",
-                        "Narrow that range, or make forward independent of the size.",
-                    )
+                yield each, axis, getattr(size, "node", None) and size.node.expr
 
     def _hash_program(self) -> str:
         program = self._program
@@ -219,7 +270,7 @@ class Trace:
 
     def _name_axes(self, model: Any) -> None:
         """Put the user's names in the place of PyTorch's symbols, also inside formulas."""
-        from onnx_ir import Shape
+        import onnx_ir as ir
 
         names: dict[str, str] = {}
         for each, value in zip(self._call.inputs, model.graph.inputs, strict=True):
@@ -235,7 +286,7 @@ class Trace:
         made = (value for node in model.graph.all_nodes() for value in node.outputs)
         for value in (*model.graph.inputs, *made):
             if value.shape is not None:
-                value.shape = Shape(map(renamed, value.shape))
+                value.shape = ir.Shape(map(renamed, value.shape))
         # Two names that PyTorch found to be equal must both be there for `dims` to find.
         for each, value in zip(self._call.inputs, model.graph.inputs, strict=True):
             for axis in each.open_axes:

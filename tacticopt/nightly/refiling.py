@@ -24,6 +24,7 @@ def refiled(champion: Entry, challenger: Entry, judged: Judged) -> Entry:
         request=new.request,
         plugins=new.plugins,
         effort=new.effort,
+        dimensions=new.dimensions,
         trials=tuple(
             replace(trial, accuracy=judged.accuracy) if trial == old.winner else trial
             for trial in old.trials

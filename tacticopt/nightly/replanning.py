@@ -14,6 +14,7 @@ from tacticopt.store.names import Names
 from tacticopt.store.plans import intact_plan, read_plan, write_plan
 from tacticopt.store.store import Store
 from tacticopt.tuning.lifecycle import Search
+from tacticopt.tuning.stored_dimensions import with_dimensions
 
 # A plan that takes this many times its expected time has hung.
 _PATIENCE = 20
@@ -41,7 +42,8 @@ def renew_plan(result: ModelResult, entry: Entry, goal: Goal, search: Search) ->
         with search.workers_for(entry) as (workers, _):
             return workers.call(plan_in_worker, job, _PATIENCE * expected_s)
 
-    planning = EntryPlanning(entry, goal, DEFAULT_BUDGET_S, search.task.resolved.plugins)
+    plugins = search.task.resolved.plugins
+    planning = EntryPlanning(with_dimensions(entry), goal, DEFAULT_BUDGET_S, plugins)
     try:
         plan = planning.run(in_worker)
     except UnmetGoalError as error:

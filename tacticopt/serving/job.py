@@ -90,9 +90,7 @@ class EntryPlanning:
         self, entry: Entry, goal: Goal, budget_s: float, plugins: Sequence[str] | None = None
     ) -> None:
         self._record = record = entry.record
-        sets = entry.checked_sets()
-        self._has_batch_axis = has_batch_axis(record, *sets)
-        self._batch_limit = max_batch_size(record, *sets)
+        self._batch_limit = max_batch_size(record, entry.checked_sets()[1])
         self._loses_graph = loses_graph(record, self._batch_limit)
         plan = stored_plan(entry.folder, record, plugins)
         if self._loses_graph:
@@ -124,7 +122,7 @@ class EntryPlanning:
                 "Raise --max-memory, or search with --max-memory for a smaller engine.",
             )
         plan, best_ms = result.planned.plan, result.planned.best_p99_ms
-        advice = advise(self._record, self._has_batch_axis, self._batch_limit, plan)
+        advice = advise(self._record, has_batch_axis(self._record), self._batch_limit, plan)
         if plan is None:
             raise self._unmet(best_ms, advice)
         notices = (*plan.notices, *self._notices(plan))

@@ -111,7 +111,7 @@ def search(
     )
     with disk_errors():
         opened = Store(store)
-        path, arguments["inputs"] = model_file(model, arguments, opened, progress)
+        path, arguments["inputs"], export = model_file(model, arguments, opened, progress)
         options = Options.from_keywords(arguments)
         shared = None
         if timing_cache:
@@ -124,6 +124,11 @@ def search(
             if backend == "auto" and pool.target.backend == "cpu":
                 progress.notice(CPU_NOTICE)
             task = Task.of(path, options, pool, opened, progress)
+            if export:
+                from tacticopt.tuning.export_check import check_export
+
+                with clock.paused():
+                    check_export(export, path, task.key.model, task.resolved, progress)
             return Search(
                 task, pool, opened, clock, progress, name, seed, force, timing_cache=shared
             ).run()

@@ -37,12 +37,12 @@ class Findings:
 def check_on_host(source: Source, sets: ValidationSets) -> list[str]:
     """Refuse a model that does not run on these shapes and inputs. Otherwise return notices."""
     model, request = source.model, source.request
-    needed = sorted({*range(min(sets.own_count, _MOST_CHECKED)), *sets.timed})
     drawing = random_operators(model)
     inputs, outputs = (source.scratch / f"checked-{side}.npz" for side in ("in", "out"))
-    save_sets(inputs, (sets.all[index] for index in needed * (2 if drawing else 1)))
     with keeping_open():
         notices = check_range(source, sets)
+        needed = sorted({*range(min(sets.own_count, _MOST_CHECKED)), *sets.timed})
+        save_sets(inputs, (sets.all[index] for index in needed * (2 if drawing else 1)))
         if not write_reference(source.path, inputs, outputs, sets.is_synthetic):
             return ["ONNX Runtime cannot run this model, so its shapes are not checked."]
         probe = RangeProbe(source, sets)
@@ -56,19 +56,24 @@ def check_on_host(source: Source, sets: ValidationSets) -> list[str]:
 
 
 def check_range(source: Source, sets: ValidationSets, plugins: Sequence[str] = ()) -> list[str]:
-    """Refuse a range that the model cannot run, and drop the resized sets that are invalid."""
+    """Refuse a range that the model cannot run, and mend the resized sets that are invalid."""
     probe = RangeProbe(source, sets, plugins)
-    broken = [i for i in sets.resized if i not in sets.timed and probe.failure_on(sets.all[i])]
+    broken = {index: each for index in sets.resized if probe.failure_on(each := sets.all[index])}
     probe.check_ends()
-    notices = [
-        f"The values that were {'made up' if sets.is_synthetic else 'resized'} for "
-        f"{shapes_value({name: array.shape for name, array in arrays.items()})} do not fit each "
-        "other, so accuracy is not checked there. Add a set of about those shapes to --inputs."
-        for arrays in sets.all.select(broken)
+    changes = {
+        index: valid
+        for index, arrays in broken.items()
+        if (valid := probe.made_valid(arrays)) or index not in sets.timed
+    }
+    if changes:
+        sets.mend(changes)
+    dropped = (broken[index] for index, valid in changes.items() if not valid)
+    points = [shapes_value({name: a.shape for name, a in arrays.items()}) for arrays in dropped]
+    return [
+        f"No valid inputs could be made for {point}, so accuracy is not checked there. Add a set "
+        "of about those shapes to --inputs."
+        for point in dict.fromkeys(points)
     ]
-    if broken:
-        sets.drop(broken)
-    return notices
 
 
 def ask_host(

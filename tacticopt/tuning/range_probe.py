@@ -2,9 +2,11 @@
 
 import math
 import re
+from bisect import bisect
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import combinations
+from itertools import combinations, product
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -21,9 +23,20 @@ from tacticopt.tuning.shape_advice import shapes_that_run
 # So many steps from the start of a range. A stride that rounds up shows at the first two, and one
 # that rounds down at the others.
 _INSIDE = (1, 2, 21, 63)
-_POWERS_OF_TWO = {1 << exponent for exponent in range(9)}
+# Beside the divisors of a size that runs, for models that take one more than a multiple.
+_STRIDES = (2, 4, 8, 16, 32, 64, 128)
 _ABOUT_MEMORY = re.compile(r"(?i)(failed to|cannot) allocate|bad_alloc")
-_MADE_UP, _RESIZED, _ZEROS, _ONES = "made up", "resized", "zeros", "ones"
+
+
+class _Filling(NamedTuple):
+    """Values for a shape: the user's resized, or made up."""
+
+    is_resized: bool
+    # What takes the place of the indices, lengths and masks among them: made-up ones, or a number.
+    counts: Literal["kept", "made up", 0, 1] = "kept"
+
+
+_MADE_UP, _RESIZED = _Filling(is_resized=False), _Filling(is_resized=True)
 
 
 class RangeProbe:
@@ -33,8 +46,15 @@ class RangeProbe:
         self._source, self._sets, self._plugins = source, sets, plugins
         self._specs = source.interface.model_inputs
         self._space = OpenDimensions(source.model.inputs, source.request.shapes)
-        self._failures: dict[tuple[Position, str], str | None] = {}
+        self._failures: dict[tuple[Position, _Filling], str | None] = {}
         self._running: set[Position] = set()
+        # The inputs whose valid values may depend on the sizes.
+        self._counts = [
+            spec.name
+            for spec in self._specs
+            if spec.dtype in ("bool", "int32", "int64")
+            and not (spec.holds_shape or spec.table_rows)
+        ]
 
     def failure_on(self, arrays: Arrays) -> str | None:
         """ONNX Runtime's complaint, if it has one."""
@@ -44,6 +64,11 @@ class RangeProbe:
             return error.cause.partition(" inputs: ")[2]
         self._running.add(self._space.position_of(arrays))
         return None
+
+    def made_valid(self, arrays: Arrays) -> Arrays | None:
+        """The set with other indices, lengths and masks, on which the model runs."""
+        others = (self._with_counts(arrays, filling) for filling in self._other_counts())
+        return next((each for each in others if not self.failure_on(each)), None)
 
     def check_ends(self) -> None:
         """Refuse a range at whose ends or timed shapes the model does not run."""
@@ -117,20 +142,29 @@ class RangeProbe:
             self._failure(position, filling) is None for filling in self._fillings()
         )
 
-    def _fillings(self) -> list[str]:
-        """Only indices, lengths and masks are likely to be invalid."""
-        are_floats = all(s.dtype.startswith("float") or s.holds_shape for s in self._specs)
+    def _fillings(self) -> list[_Filling]:
         own = [] if self._sets.is_synthetic else [_RESIZED]
-        return [*own, _MADE_UP, *(() if are_floats else (_ZEROS, _ONES))]
+        return [*own, _MADE_UP, *self._other_counts()]
 
-    def _failure(self, position: Position, filling: str) -> str | None:
+    def _other_counts(self) -> list[_Filling]:
+        is_resized = not self._sets.is_synthetic
+        others = [_Filling(is_resized, "made up"), _Filling(is_resized, 1), _Filling(is_resized, 0)]
+        return others[0 if is_resized else 1 :] if self._counts else []
+
+    def _with_counts(self, arrays: Arrays, filling: _Filling) -> Arrays:
+        if filling.counts == "kept":
+            return arrays
+        if filling.counts == "made up":
+            point = self._space.point(self._space.position_of(arrays))
+            made_up = set_at(point, self._specs, None)
+            return arrays | {name: made_up[name] for name in self._counts}
+        return arrays | {name: np.full_like(arrays[name], filling.counts) for name in self._counts}
+
+    def _failure(self, position: Position, filling: _Filling) -> str | None:
         if (position, filling) not in self._failures:
-            like = self._sets.all[0] if filling == _RESIZED else None
+            like = self._sets.all[0] if filling.is_resized else None
             arrays = set_at(self._space.point(position), self._specs, like)
-            if filling in (_ZEROS, _ONES):
-                for name in (spec.name for spec in self._specs if not spec.holds_shape):
-                    arrays[name] = np.full_like(arrays[name], filling == _ONES)
-            self._failures[position, filling] = self.failure_on(arrays)
+            self._failures[position, filling] = self.failure_on(self._with_counts(arrays, filling))
         return self._failures[position, filling]
 
     def _is_at_fault(self, position: Position) -> bool:
@@ -164,7 +198,14 @@ class RangeProbe:
         space, source = self._space, self._source
         timed = space.position_of(self._sets.all[self._sets.timed[0]])
         self.failure_on(self._sets.all[self._sets.timed[0]])
-        for position in (timed, space.best, space.low, space.high):
+        rounded = (
+            tuple(
+                size + (-size % stride if d.places[0][1] else 0)
+                for d, size in zip(space.all, space.best, strict=True)
+            )
+            for stride in _STRIDES
+        )
+        for position in (timed, space.best, space.low, space.high, *rounded):
             if self._runs(position):
                 return position
         point = shapes_that_run(source.path, source.model, self._plugins)
@@ -213,22 +254,32 @@ class RangeProbe:
         return start
 
     def _furthest(self, start: Position, group: Sequence[int], distance: int) -> Position:
-        """Bisect, in each step that a stride may impose."""
-        sign, reach = int(math.copysign(1, distance)), 0
+        step = int(math.copysign(self._stride(group[0]), distance))
+        counts = range(1, distance // step + 1)
+
+        def fails(count: int) -> bool:
+            return not self._runs(moved(start, group, count * step))
+
+        reach = (
+            len(counts) if counts and not fails(counts[-1]) else bisect(counts, False, key=fails)
+        )
+        return moved(start, group, reach * step)
+
+    def _stride(self, index: int) -> int:
+        """The least distance at which sizes run again and again, with failures between them."""
+        anchor = self._anchor
+        assert anchor
 
         def runs(offset: int) -> bool:
-            return self._runs(moved(start, group, sign * offset))
+            return anchor[index] + offset > 0 and self._runs(moved(anchor, [index], offset))
 
-        for step in sorted({*_divisors(start[group[0]]), *_POWERS_OF_TWO}):
-            good, last = reach // step + 1, abs(distance) // step
-            if good > last or not (runs(last * step) or runs(good * step)):
-                continue
-            good, bad = (last, last) if runs(last * step) else (good, last)
-            while bad - good > 1:
-                middle = (good + bad) // 2
-                good, bad = (middle, bad) if runs(middle * step) else (good, middle)
-            reach = good * step
-        return moved(start, group, sign * reach)
+        strides = sorted({*_divisors(anchor[index]), *_STRIDES} - {1})
+        for sign, stride in product((1, -1), strides):
+            if stride <= max(_STRIDES) and runs(sign * stride):
+                has_gaps = not all(runs(sign * offset) for offset in _offsets(stride, 1))
+                if has_gaps and runs(2 * sign * stride) and runs(3 * sign * stride):
+                    return stride
+        return 1
 
 
 def _inside(offset: int, span: int) -> int:

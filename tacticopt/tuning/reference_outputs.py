@@ -145,17 +145,22 @@ class ReferenceOutputs:
             check(found, "--input-type", "Keep an input with --input-type NAME=fp32.")
 
     def _from_host(self) -> Path | None:
-        source, sets = self._source, self._sets
-        if sets.own_count > _FEW_SETS and not self._cache.find(self._identity(ONNX_RUNTIME)):
-            self.notices += check_range(source, sets, self._custom_operators)
+        if self._sets.own_count > _FEW_SETS and not self._cache.find(self._identity(ONNX_RUNTIME)):
+            self._check_range()
         try:
             return self._cached(ONNX_RUNTIME, self._run_on_host)
         except InputError:
-            count = len(sets.all)
-            self.notices += check_range(source, sets, self._custom_operators)
-            if len(sets.all) == count:
+            if not self._check_range():
                 raise
         return self._cached(ONNX_RUNTIME, self._run_on_host)
+
+    def _check_range(self) -> bool:
+        """Returns whether any set was mended."""
+        sets, before = self._sets, self._sets.all
+        self.notices += check_range(self._source, sets, self._custom_operators)
+        if sets.all is not before:
+            save_sets(self._workers.job_inputs.timing_inputs, sets.for_engines.select(sets.timed))
+        return sets.all is not before
 
     def _from_engine(self) -> None:
         source, sets = self._source, self._sets

@@ -338,17 +338,14 @@ def test_triton_is_told_of_formats_and_dla_and_refuses_stripped_weights(export, 
         export(with_features(with_profiles, strip_weights=True))
 
 
-@pytest.mark.parametrize(
-    ("rows", "max_batch_size"), [([(4, 4), (1, 1)], 8), ([(4, 4)], 0), ([(4, 4), (1, 3)], 0)]
-)
-def test_batch_axes_of_different_names_count_if_they_move_together(
-    export, on_gpu, tuned, monkeypatch, rows, max_batch_size
+@pytest.mark.parametrize(("output_axis", "max_batch_size"), [(0, 8), (1, 0)])
+def test_a_batch_must_lead_the_outputs_whatever_they_call_it(
+    export, on_gpu, tuned, output_axis, max_batch_size
 ):
-    sets = [[{n: np.ones((each[at], 16), "f")} for each in rows] for at, n in enumerate("xy")]
-    monkeypatch.setattr(Entry, "checked_sets", lambda entry: sets)
-    (output,) = (model := tuned.record.model).outputs
+    (output,), (batch,) = (model := tuned.record.model).outputs, tuned.record.dimensions
     renamed = replace(model, outputs=(replace(output, dims=("unk__7", *output.dims[1:])),))
-    assert export(on_gpu(model=renamed)).max_batch_size == max_batch_size
+    dimensions = (replace(batch, outputs={"y": output_axis}),)
+    assert export(on_gpu(model=renamed, dimensions=dimensions)).max_batch_size == max_batch_size
 
 
 def test_tritons_model_is_named_after_the_entry_that_it_holds(tuned, command, tmp_path):

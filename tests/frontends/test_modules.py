@@ -1,52 +1,17 @@
 """PyTorch modules, with the real exporter. Only the process that runs these imports torch."""
 
 from dataclasses import dataclass
-from importlib.util import find_spec
 
 import numpy as np
 import onnxruntime
 import pytest
 
 import tacticopt
-from tacticopt.frontends.objects import model_file
-from tacticopt.store.store import Store
-from tests.conftest import skip_outside_ci
-from tests.frontends.test_examples import DEFAULTS
 from tests.searching import Recorder
 
 pytestmark = pytest.mark.xdist_group("torch")
 
 SETTINGS = {"scale": 2.0}
-
-
-@pytest.fixture
-def torch():
-    if not find_spec("torch"):
-        skip_outside_ci("needs PyTorch")
-    import torch
-
-    torch.manual_seed(0)
-    return torch
-
-
-@pytest.fixture
-def module_of(torch):
-    """Makes a module with a linear layer and dropout, whose forward is the given function."""
-
-    def make(forward):
-        module = type("Net", (torch.nn.Module,), {"forward": forward})()
-        module.linear, module.drop = torch.nn.Linear(4, 3), torch.nn.Dropout()
-        return module
-
-    return make
-
-
-@pytest.fixture
-def export(tmp_path):
-    def run(module, **keywords):
-        return model_file(module, DEFAULTS | keywords, Store(tmp_path / "store"), Recorder())[0]
-
-    return run
 
 
 def scaled(self, x):
@@ -136,7 +101,7 @@ def test_a_traced_module_needs_only_shapes(torch, module_of, export):
         (scaled, {"dims": "sequence=2:4:8"}, "Axis 1 of 'x' cannot be open: Net fixes it at 4"),
         (scaled, {"dims": "length=2:8:9"}, r"open axes are axis 1 of 'x' \(length\)"),
         (lambda self, x: None, {}, "returns no tensor"),
-        (lambda self, x: x if x.sum() > 0 else -x, {}, r"(?s)data-dependent.*torch.jit.trace"),
+        (lambda self, x: x if x.sum() > 0 else -x, {}, r"(?s)data-dependent.*torch.cond"),
         (lambda self, x: x + 1 if x.shape[0] < 5 else -x, {"dims": "batch=1:2:8"}, "up to 4"),
     ],
 )
@@ -147,17 +112,10 @@ def test_what_cannot_be_exported_is_explained(module_of, export, forward, keywor
     assert module.training
 
 
-@pytest.mark.parametrize(
-    ("forward", "least", "wrong"),
-    [
-        (lambda self, x: self.linear(x) * (2 if x.shape[1] % 4 else 1), 4, 5),
-        (lambda self, x: self.linear(x) * (2 if x.shape[1] == 1 else 1), 1, 1),
-    ],
-    ids=["modulo", "one"],
-)
-def test_a_branch_that_no_bound_shows_is_refused(torch, module_of, export, forward, least, wrong):
-    with pytest.raises(tacticopt.InputError, match=f"right at x:2x8x4 and wrong at x:2x{wrong}x4"):
-        export(module_of(forward), inputs=torch.randn(2, 8, 4), dims={"sequence": (least, 8, 16)})
+def test_a_branch_that_no_bound_shows_is_refused(torch, module_of, export):
+    module = module_of(lambda self, x: self.linear(x) * (2 if x.shape[1] % 4 else 1))
+    with pytest.raises(tacticopt.InputError, match="wrong at x:2x5x4"):
+        export(module, inputs=torch.randn(2, 8, 4), dims={"sequence": (4, 8, 16)})
 
 
 def test_a_random_module_is_not_taken_for_one_that_branches(torch, module_of, export):

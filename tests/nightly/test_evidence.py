@@ -11,6 +11,8 @@ from tacticopt.core import version
 from tacticopt.core.tensors import TensorSpec
 from tacticopt.nightly.reports import explanation
 from tacticopt.rewrites import registry
+from tacticopt.tuning.reference_outputs import ReferenceOutputs
+from tests import cases
 from tests.fakes.noisy import NoisyRuntime, NoisySession
 
 
@@ -41,6 +43,17 @@ def test_the_champion_is_judged_on_every_new_set(site, noisy, monkeypatch, last,
     assert (record.evidence.input_sets, record.evidence.made_up_inputs) == (6, False)
     assert record.winner.accuracy == record.accuracy
     assert not list(site.store.root.glob(".judging-*"))
+
+
+def test_a_champion_that_stays_gets_the_answer_about_its_batch(site, noisy, monkeypatch):
+    site.train("a", 0, cases.open_batch)
+    site.configure('dims = ["batch=1:4:8"]', trials="trials = 1")
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(ReferenceOutputs, "noted_in", lambda _, record: record)
+        site.one(noisy())
+    site.configure('dims = ["batch=1:4:8"]', "tolerance = 0.02", trials="trials = 1")
+    assert site.one(noisy(handicap=2)).status == "kept"
+    assert [each.is_batch for each in site.serving().record.dimensions] == [True]
 
 
 def test_wholesale_drift_is_noticed_and_may_be_held_back(site, noisy):

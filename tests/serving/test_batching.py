@@ -13,7 +13,7 @@ from tests.serving.plans import made_up_plan
 
 
 def limit_of(entry):
-    return max_batch_size(entry.record, *entry.checked_sets())
+    return max_batch_size(entry.record, entry.checked_sets()[1])
 
 
 @pytest.mark.parametrize("plan", [None, made_up_plan()])
@@ -21,7 +21,7 @@ def test_an_axis_that_is_no_batch_is_neither_planned_nor_exported_as_one(tuned, 
     (batch,) = tuned.record.dimensions
     entry = tuned.add(dimensions=(replace(batch, objection="its rows are steps"),))
     assert not EntryPlanning(entry, Goal(5), 1).job.is_batched
-    config = TritonConfig(entry, "demo", {"": "model.onnx"}, plan).text
+    config = TritonConfig(entry, "demo", {"": "model.onnx"}, plan).settings
     assert "max_batch_size: 0\n" in config
     assert "dynamic_batching" not in config
     assert "batch is no batch: its rows are steps" in why_unbatched(entry.record)

@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+import tacticopt
 from tacticopt import InputError
 from tacticopt.data.shapes import ShapeOptions
+from tacticopt.store.entry import Entry
 from tests import cases, open_shapes
 from tests.spelled import noise, spelled
 from tests.tuning.asking import ask
@@ -43,6 +45,15 @@ def unet(folder, ceil_mode=0):
     return spelled(folder, graph, scales=[1.0, 1.0, 8.0, 8.0])
 
 
+def rounding_up(folder):
+    """Also runs just below each multiple of 8, which is of no use to a range."""
+    graph = """(float[1,1,n] x) => (float[1,2,m] y) {
+        half = MaxPool<kernel_shape=[2], strides=[2], ceil_mode=1>(x)
+        small = MaxPool<kernel_shape=[4], strides=[4]>(half)
+        large = Resize(small, , scales) y = Concat<axis=1>(half, large) }"""
+    return spelled(folder, graph, scales=[1.0, 1.0, 4.0])
+
+
 def merged_patches(folder):
     graph = """(float[1,1,n] x) => (float[m,2] y)
         { p = MaxPool<kernel_shape=[16], strides=[16]>(x) y = Reshape(p, pairs) }"""
@@ -66,6 +77,7 @@ def decoder(folder):
         (convolution, "n=1:4:64", "n=7:7:64"),
         (unet, "b=1:1:2 h=8:16:60 w=13:16:64", "b=1:1:2 h=8:16:56 w=16:16:64"),
         (unet, "b=1 h=30:50:100 w=16", "b=1 h=32:56:96 w=16"),
+        (rounding_up, "n=10:50:100", "n=16:56:96"),
         (decoder, "new=1 past=2:4:8 total=2:5:9", "new=1 past=2:4:8 total=3:5:9"),
     ],
 )
@@ -102,6 +114,16 @@ def test_a_range_of_multiples_is_kept_with_its_step(model, asked, steps, tmp_pat
     assert f"in steps of {max(steps)}" in notices[0]
 
 
+def test_an_engine_names_the_step_when_it_fails_between(tmp_path):
+    where = {"backend": "cpu", "store": tmp_path / "store"}
+    result = tacticopt.search(rounding_up(tmp_path), dims="n=16:32:64", trials=1, **where)
+    assert any("in steps of 8" in notice for notice in result.record.notices)
+    with tacticopt.load(result.entry, **where) as engine:
+        assert engine({"x": noise(1, 1, 23)})["y"].shape == (1, 2, 12)
+        with pytest.raises(InputError, match="resize it to 24"):
+            engine({"x": noise(1, 1, 20)})
+
+
 def test_a_served_shape_between_the_multiples_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"(?s)at x:1x1x20x16.*in steps of 8"):
         ask(unet(tmp_path), options("b=1 h=8:16:64 w=16") + " --serve h=20")
@@ -121,15 +143,20 @@ def test_ends_that_the_given_sets_never_combine_are_no_fault(tmp_path):
         return {"x": noise(1, new, 16), "cache": noise(1, past, 16), "mask": mask}
 
     _, notices = ask(decoder(tmp_path), inputs=[step(8, 0), step(1, 8), step(1, 9)])
-    assert all("do not fit each other" in notice for notice in notices)
+    assert all("No valid inputs could be made" in notice for notice in notices)
     assert len(notices) == 2
 
 
-def test_an_index_that_resizing_made_invalid_is_no_fault(tmp_path):
-    graph = "(float[1,n] x, int64[1] at) => (float[1,1] y) { y = Gather<axis=1>(x, at) }"
-    inputs = {"x": noise(1, 16), "at": np.array([12])}
-    found, _ = ask(spelled(tmp_path, graph), "--dim n=1:16:32", inputs)
-    assert found["n"].step == 1
+@pytest.mark.parametrize("sizes", ["1:16:32", "1:4:16"])
+def test_an_index_that_resizing_made_invalid_is_mended(sizes, search, layered, tmp_path):
+    graph = """(float[1,n,4] x, int64[1] at) => (float[1,1,4] y)
+        { h = MatMul(x, w) y = Gather<axis=1>(h, at) }"""
+    path, inputs = spelled(tmp_path, graph, w=noise(4, 4)), {"x": noise(1, 16, 4), "at": [12]}
+    shapes = ShapeOptions(dims=[f"n={sizes}"])
+    entry = Entry.read(search(layered(), trials=1, path=path, inputs=inputs, shapes=shapes).entry)
+    assert entry.record.evidence.resized_sets == 2
+    timed = entry.timing_inputs()
+    assert timed["at"] < timed["x"].shape[1] == int(sizes.split(":")[1])
 
 
 def test_a_search_and_convert_refuse_alike(search, layered, command, tmp_path):

@@ -1,0 +1,141 @@
+"""Calling a module as its user does for inference, and refusing what an engine could not repeat."""
+
+import gc
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
+from typing import Any
+
+import torch
+
+from tacticopt.core.errors import InputError
+from tacticopt.core.tensors import Arrays
+from tacticopt.frontends.calls import Call, named_results
+from tacticopt.frontends.state import Snapshot, are_equal
+from tacticopt.frontends.tracing import evaluating, name_of
+from tacticopt.frontends.weights import named_weights
+
+STATE_CURE = (
+    "An engine remembers nothing. Make forward take the state as an argument and return the new "
+    "state, or keep none. If you trace it with torch.jit, call its eval() first."
+)
+
+
+class ModuleError(Exception):
+    """The module itself does not take these inputs."""
+
+
+class Eager:
+    def __init__(self, module: Any, call: Call, outputs: Sequence[str]) -> None:
+        self._module, self._call, self._outputs = module, call, outputs
+        self.name = name_of(module)
+        tensors = [tensor for _, tensor in named_weights(module)]
+        self.has_weights = bool(tensors)
+        self._device = tensors[0].device if tensors else torch.device("cpu")
+        self._restore: Callable[[], None] = lambda: None
+
+    @property
+    def may_use_tf32(self) -> bool:
+        return bool(self._device.type != "cpu")
+
+    @property
+    def zeroes_padding(self) -> bool:
+        """Whether it has an encoder that, without gradients, leaves out masked positions."""
+        return any(getattr(each, "use_nested_tensor", False) for each in self._module.modules())
+
+    @contextmanager
+    def inferring(self) -> Iterator[None]:
+        """`run` needs this block, which leaves the module and the random numbers as they were."""
+        with evaluating(self._module), redirect_stdout(sys.stderr):
+            self._restore = Snapshot(self._module, with_parameters=True).restore
+            try:
+                with torch.inference_mode(False), torch.no_grad():
+                    yield
+            finally:
+                self._restore()
+
+    def run(self, arrays: Arrays, seed: int = 0) -> Arrays:
+        """The outputs, under the export's names. There are none if their number differs."""
+        tensors = tuple(
+            torch.tensor(arrays[each.name], dtype=getattr(torch, each.dtype), device=self._device)
+            for each in self._call.inputs
+        )
+        positional, keywords = self._call.arguments(tensors)
+        arguments = Snapshot([positional, keywords])
+        devices = [self._device] if self._device.type == "cuda" else []
+        try:
+            with torch.random.fork_rng(devices):
+                torch.default_generator.manual_seed(seed)
+                for device in devices:
+                    torch.cuda.default_generators[device.index].manual_seed(seed)
+                result = self._module(*positional, **keywords)
+        except Exception as error:
+            raise ModuleError(repr(error)) from error
+        results = [leaf for _, leaf in named_results(result) if torch.is_tensor(leaf)]
+        for changed in filter(torch.is_tensor, arguments.changes().values()):
+            if not any(are_equal(changed, each) for each in results):
+                raise self._changed_argument(changed, tensors)
+        if len(results) != len(self._outputs):
+            return {}
+        wide = (each.float() if each.dtype == torch.bfloat16 else each for each in results)
+        return {
+            n: t.detach().cpu().numpy().copy() for n, t in zip(self._outputs, wide, strict=True)
+        }
+
+    def check_stateless(
+        self, first: Arrays, second: Arrays, differ: Callable[[Arrays, Arrays], bool]
+    ) -> None:
+        """Refuse state that moves on with every call, or that changes a later call's outputs.
+
+        A table that is merely kept for the next call, like a detector's anchors, does neither.
+        """
+        given = Snapshot(self._module)
+        expected = self.run(first)
+        used = Snapshot(self._module)
+        again = self.run(first)
+        if moving := used.changes():
+            raise self._stateful(f"{next(iter(moving))!r} changes with every call")
+        if not (changes := given.changes()) and not differ(expected, again):
+            return
+        has_memory = differ(expected, again)
+        with suppress(ModuleError):
+            later = self.run(second)
+            has_memory |= differ(expected, self.run(first))
+            self._restore()
+            has_memory |= differ(self.run(second), later)
+        if has_memory:
+            kept = f", through {next(iter(changes))!r}" if changes else ""
+            raise self._stateful(f"its outputs depend on earlier calls{kept}")
+
+    def _stateful(self, how: str) -> InputError:
+        return InputError(f"{self.name} keeps state: {how}.", STATE_CURE)
+
+    def _changed_argument(self, changed: Any, tensors: Sequence[Any]) -> InputError:
+        own = (
+            i.name for i, each in zip(self._call.inputs, tensors, strict=True) if each is changed
+        )
+        what = next(
+            (f"its argument {name!r}" for name in own), "a list or dict among its arguments"
+        )
+        return InputError(
+            f"{self.name} changes {what} in place, which an engine would not do.",
+            "If the caller needs the new value, return it too. If not, have forward work on a "
+            "copy, as with x = x.clone().",
+        )
+
+
+def sources_of(module: Any) -> list[Any]:
+    """The modules in this process that `torch.jit.trace` may have made this one from.
+
+    A trace does not point to its source, but has its class name and shares its weights.
+    """
+    if not isinstance(module, torch.jit.TracedModule):
+        return []
+
+    def weights(of: Any) -> list[int]:
+        return sorted(tensor.data_ptr() for _, tensor in named_weights(of) if not tensor.is_sparse)
+
+    name = name_of(module)
+    alike = (each for each in gc.get_objects() if type(each).__name__ == name)
+    modules = (each for each in alike if isinstance(each, torch.nn.Module))
+    return [each for each in modules if weights(each) == weights(module)]

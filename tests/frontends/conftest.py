@@ -1,0 +1,50 @@
+from importlib.util import find_spec
+
+import pytest
+
+from tacticopt.backends.cpu.builder import CpuBuilder
+from tacticopt.frontends.objects import model_file
+from tacticopt.model.reading import read_model
+from tacticopt.store.store import Store
+from tacticopt.tuning.request import Options, resolve
+from tests.conftest import skip_outside_ci
+from tests.frontends.test_examples import DEFAULTS
+from tests.searching import Recorder
+
+
+@pytest.fixture
+def torch():
+    if not find_spec("torch"):
+        skip_outside_ci("needs PyTorch")
+    import torch
+
+    torch.manual_seed(0)
+    return torch
+
+
+@pytest.fixture
+def module_of(torch):
+    """Makes a module with a linear layer and dropout, whose forward is the given function."""
+
+    def make(forward, **attributes):
+        module = type("Net", (torch.nn.Module,), {"forward": forward})()
+        module.linear, module.drop = torch.nn.Linear(4, 3), torch.nn.Dropout()
+        vars(module).update(attributes)
+        return module
+
+    return make
+
+
+@pytest.fixture
+def export(torch, tmp_path, reference_in_process):
+    """Exports a module and compares it with its export, as a search begins by doing."""
+    from tacticopt.tuning.export_check import check_export
+
+    def run(module, **keywords):
+        keywords, run.progress = DEFAULTS | keywords, Recorder()
+        path, inputs, found = model_file(module, keywords, Store(tmp_path / "store"), run.progress)
+        model, options = read_model(path), Options.from_keywords(keywords | {"inputs": inputs})
+        check_export(found, path, model, resolve(options, model, CpuBuilder(1)), run.progress)
+        return path
+
+    return run
