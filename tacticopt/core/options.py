@@ -82,14 +82,16 @@ OPTIONS: tuple[Option, ...] = (
            "A shape that you run and its share of the calls, like batch=1@70. Repeat it.",
            "SPEC@WEIGHT", (), request_field="served"),
     Option("inputs", ("--inputs",), "path", "request",
-           "Real inputs to judge accuracy on: a folder of pictures or arrays, an .npz, .npy or "
-           ".json file, NAME:FILE pairs, or a loader's module:function.",
+           "Real inputs to judge accuracy on: a folder of pictures or arrays, a text file of "
+           "picture paths, YOLO's data.yaml, an .npz, .npy or .json file, NAME:FILE pairs, or a "
+           "loader's module:function.",
            "PATH", request_field="inputs_sha256", must_match_for_reuse=False),
     Option("preprocess", ("--preprocess",), "text", "request",
            "How pictures become inputs: imagenet, yolo, unit or module:function.", "KIND",
            request_field="preprocess", must_match_for_reuse=False),
     Option("labels", ("--labels",), "path", "request",
-           "The inputs' labels, as a table, a list or COCO's JSON.  [default: class subfolders]",
+           "The inputs' labels, as a table, a list, COCO's JSON or YOLO's folder.  "
+           "[default: class subfolders]",
            "FILE", request_field="inputs_sha256", must_match_for_reuse=False),
     Option("input_types", ("--input-type",), "assignments", "request",
            "The engine takes float inputs as fp16, or pictures as uint8 in HWC and scales them as "

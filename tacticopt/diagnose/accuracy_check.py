@@ -115,7 +115,12 @@ class AccuracyCheck:
         notices = [*choice.notices, *(() if are_stored else judgement.notices())]
         notices += map(_left_out_notice, left_out(choice.kinds, given.functions))
         total = record.evidence.input_sets + record.evidence.resized_sets
-        if are_stored and len(sets) < total:
+        if are_stored and self.subject.require_entry().has_stand_ins:
+            notices.append(
+                "This copy of the entry has made-up inputs, and the outputs that it should give "
+                "for them. To check it on real ones, give --inputs."
+            )
+        elif are_stored and len(sets) < total:
             notices.append(
                 f"The entry keeps {len(sets)} of the {total} input sets that it passed on, so "
                 "only those were run. To run them all, give --inputs."

@@ -138,7 +138,7 @@ def store_of(given: StrPath) -> Path | None:
         lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
         try:
             top = tomllib.loads(next(x for x in lines if _bare(x.partition("=")[0]) == "store"))
-        except (StopIteration, tomllib.TOMLDecodeError):
+        except (RecursionError, StopIteration, tomllib.TOMLDecodeError):
             return None
     named = (value for key, value in top.items() if _bare(key) == "store")
     texts = (value.strip() for value in named if isinstance(value, str))
@@ -156,6 +156,9 @@ def _parse(path: Path) -> dict[str, Any]:
         return tomllib.loads(text := re.sub(r"\r\n?", "\n", text))
     except UnicodeError as error:
         raise InputError(f"{path.name} is not UTF-8 text.", "Save it as UTF-8.") from error
+    except RecursionError as error:
+        cause = f"{path.name} nests its lists or tables hundreds of levels deep."
+        raise InputError(cause, "A manifest needs four at most.") from error
     except tomllib.TOMLDecodeError as error:
         cure = "Put text in quotes, and a path with backslashes in single ones."
         # Quote the line, since its repr reveals a no-break space pasted from a web page.

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from tacticopt.accuracy.gate import Gate
+from tacticopt.accuracy.wandering import random_operators
 from tacticopt.core.errors import InputError
 from tacticopt.core.progress import Progress
 from tacticopt.core.record import OutputError
@@ -23,7 +24,6 @@ from tacticopt.data.resizing import points_to_time, set_at
 from tacticopt.frontends.eager import Eager, ModuleError
 from tacticopt.frontends.modules import Export
 from tacticopt.reference.outputs import compute_reference, keeping_open
-from tacticopt.tuning.host_checks import random_operators
 from tacticopt.tuning.request import Resolved
 
 # The least error that is held against an export: in FP32, and with fewer digits on either side.

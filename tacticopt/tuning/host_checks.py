@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tacticopt.accuracy.gate import Gate
+from tacticopt.accuracy.wandering import random_operators
 from tacticopt.core.errors import InputError
 from tacticopt.core.record import Accuracy, Dimension
 from tacticopt.core.request import Request
@@ -23,7 +24,6 @@ from tacticopt.reference.outputs import (
 from tacticopt.tuning.batch_probe import BatchProbe
 from tacticopt.tuning.range_probe import RangeProbe
 
-_RANDOM_OPERATORS = ("Bernoulli", "Multinomial", "Random")
 _MOST_CHECKED = 64
 _FEW = 3
 
@@ -110,10 +110,6 @@ def telling_sets(sets: ValidationSets, reference: SavedSets) -> tuple[SavedSets,
     """The inputs and outputs of the timed sets, the first few and the resized ones."""
     indexes = dict.fromkeys([*sets.timed, *range(min(sets.own_count, _FEW)), *sets.resized])
     return sets.all.select(indexes), reference.select(indexes)
-
-
-def random_operators(model: ModelInfo) -> list[str]:
-    return [name for name in model.operators if name.startswith(_RANDOM_OPERATORS)]
 
 
 def unrepeatable(model: ModelInfo, accuracy: Accuracy, keeps_seeds: bool) -> InputError:

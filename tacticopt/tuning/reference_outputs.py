@@ -11,11 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from tacticopt.accuracy.gate import Gate
+from tacticopt.accuracy.wandering import random_operators
 from tacticopt.backends.protocol import Plan
 from tacticopt.core.arrays import check_shapes
 from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.progress import Progress
 from tacticopt.core.record import Record
+from tacticopt.core.request import DEFAULT_TOLERANCE
 from tacticopt.core.saved_sets import SavedSets, load_sets, save_sets
 from tacticopt.core.serial import digest
 from tacticopt.core.source import Source
@@ -35,7 +37,6 @@ from tacticopt.tuning.host_checks import (
     Findings,
     ask_host,
     check_range,
-    random_operators,
     telling_sets,
     unrepeatable,
 )
@@ -181,12 +182,31 @@ class ReferenceOutputs:
                 return load_sets(outputs)
             return None
 
-        path = self._cached(self._workers.facts.target, functools.partial(write, sets.all.path))
+        def write_all(found: Path) -> bool:
+            write(sets.all.path, found)
+            if not random_operators(source.model):
+                again = [index % len(sets.all) for index in range(_FEW_SETS)]
+                save_sets(inputs, sets.all.select(again))
+                write(inputs, outputs)
+                self._check_agreement(SavedSets(found).select(again), SavedSets(outputs))
+            return True
+
+        path = self._cached(self._workers.facts.target, write_all)
         assert path
         self.sets = SavedSets(path)
         probe = BatchProbe(source.model, source.request, run, is_coarse=True)
         self._findings = Findings(probe.dimensions(*telling_sets(sets, self.sets)))
         shutil.rmtree(source.scratch / _ENGINE_FOLDER, ignore_errors=True)
+
+    def _check_agreement(self, first: SavedSets, again: SavedSets) -> None:
+        """An engine whose kernels race would be a wrong reference for every candidate."""
+        accuracy = Gate(self._source.model.outputs, {}, DEFAULT_TOLERANCE).judge(first, again)
+        if not accuracy.passed:
+            raise BackendError(
+                f"The reference is {self.origin}, and its answers change from call to call: "
+                f"{accuracy}.",
+                "Use another TensorRT, or export the model so that ONNX Runtime can run it.",
+            )
 
     def _cached(self, origin: object, write: Callable[[Path], bool]) -> Path | None:
         if found := self._cache.find(identity := self._identity(origin)):

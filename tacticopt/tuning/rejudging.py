@@ -12,6 +12,7 @@ from tacticopt.tuning.candidates import CandidateFiles
 from tacticopt.tuning.lifecycle import Search
 from tacticopt.tuning.reference_cache import ReferenceCache
 from tacticopt.tuning.reference_outputs import ReferenceOutputs
+from tacticopt.tuning.stand_ins import winners_stand_ins
 from tacticopt.tuning.validation import FinalCheck, Validator
 
 
@@ -47,6 +48,7 @@ def rejudge(search: Search, entry: Entry, scratch: Path) -> Judged:
             final = validator.final_check(plan, accuracy, CHECKING_S, timeout_s)
         accuracy = final.veto or accuracy
         files = validator.save_for_entry(settings) if accuracy.passed else []
+        files += winners_stand_ins(source, plan, workers, timeout_s) if files else []
     finally:
         workers.stop()
     cache.trim()

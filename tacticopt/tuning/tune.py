@@ -28,6 +28,7 @@ from tacticopt.tuning.reference_outputs import ReferenceOutputs
 from tacticopt.tuning.request import Resolved
 from tacticopt.tuning.restrictions import without_precisions
 from tacticopt.tuning.space import Space
+from tacticopt.tuning.stand_ins import winners_stand_ins
 from tacticopt.tuning.study import Study, quiet_optuna
 from tacticopt.tuning.trials import TrialRunner
 from tacticopt.tuning.validation import FinalCheck, Validator
@@ -87,12 +88,15 @@ def tune(
         outcome, final, stopped_by = driver.run()
         effort = _effort(budget, study, stopped_by, seed)
         record = _record(source, workers, space, study.trials, outcome, effort, validator, final)
+        record = replace(record, notices=(*resolved.input_notices, *record.notices))
         record = reference.noted_in(record)
         if calibration := analysis.eight_bits.calibration_file(outcome.settings):
             record = replace(record, calibration_method=Calibration.read(calibration).method)
+        plan = candidates.plan(candidates.folder(outcome.trial), outcome.settings)
         files = [
             *candidates.folder(outcome.trial).iterdir(),
             *validator.save_for_entry(outcome.settings),
+            *winners_stand_ins(source, plan, workers, timeout_s),
             *filter(None, [calibration]),
         ]
         draft = slot.draft(record, files)

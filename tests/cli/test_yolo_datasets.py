@@ -48,6 +48,7 @@ def test_boxes_scores_against_the_label_folder_and_a_night_sees_it_change(tmp_pa
         save_picture(tmp_path / f"set/images/val/{number}.png", (40 * number, 0, 0), (40, 20))
         (labels / f"{number}.txt").write_text("1 0.5 0.5 0.5 0.5\n")
     (tmp_path / "set/data.yaml").write_text("val: images/val\nnames: [ant, bee]\n")
+    (tmp_path / "set/images/val/phone.heic").touch()
     (tmp_path / "models.toml").write_text(MANIFEST)
 
     def night():
@@ -58,6 +59,7 @@ def test_boxes_scores_against_the_label_folder_and_a_night_sees_it_change(tmp_pa
     assert night() == "unchanged"
     options = {"inputs": "set/data.yaml", "preprocess": "yolo", "backend": "cpu", "trials": 1}
     result = tacticopt.search(model, gates={"found": "boxes"}, budget="1s", **options)
+    assert "phone.heic" in result.record.notices[0]
     assert result.record.task.is_labelled
     assert result.record.task.reference == pytest.approx(1)
     words = [word for option, value in options.items() for word in (f"--{option}", value)]

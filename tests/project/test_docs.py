@@ -13,7 +13,7 @@ from tacticopt.core.knobs import Knob, format_value
 from tacticopt.rewrites.registry import REWRITES
 from tests.conftest import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "engines/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "engines/README.md", *sorted(ROOT.glob("docs/*.md"))]
 TEXTS = {page: page.read_text(encoding="utf-8") for page in PAGES}
 COMMANDS = [line for text in TEXTS.values() for line in re.findall(r"(?m)^tacticopt .*", text)]
 KNOBS = [*(knob for knob in vars(knobs).values() if isinstance(knob, Knob)), *cpu_knobs(2)]

@@ -63,3 +63,9 @@ def test_a_winner_that_fails_on_repeated_calls_is_not_stored(noisy, search, monk
     record = search(noisy(), trials=2).record
     assert record.outcome.settings["precision"] == "tf32"
     assert "CUDA_ERROR_ILLEGAL_ADDRESS" in record.trials[0].fault
+
+
+def test_a_reference_engine_that_wanders_is_refused(noisy, search, monkeypatch):
+    monkeypatch.setattr("tacticopt.tuning.reference_outputs.write_reference", lambda *_: False)
+    with pytest.raises(BackendError, match="an FP32 engine, and its answers change"):
+        search(noisy(races={"fp32": 7}), trials=2)
