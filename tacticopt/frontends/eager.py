@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
 
@@ -11,14 +11,18 @@ import torch
 from tacticopt.core.errors import InputError
 from tacticopt.core.tensors import Arrays
 from tacticopt.frontends.calls import Call, named_results
-from tacticopt.frontends.state import Snapshot, are_equal
+from tacticopt.frontends.state import Snapshot, are_equal, parts_of
 from tacticopt.frontends.tracing import evaluating, name_of
+from tacticopt.frontends.unread import make_unreadable
 from tacticopt.frontends.weights import named_weights
 
 STATE_CURE = (
     "An engine remembers nothing. Make forward take the state as an argument and return the new "
     "state, or keep none. If you trace it with torch.jit, call its eval() first."
 )
+
+# Whether two sets of outputs differ by more than rounding.
+_Differ = Callable[[Arrays, Arrays], bool]
 
 
 class ModuleError(Exception):
@@ -56,25 +60,7 @@ class Eager:
 
     def run(self, arrays: Arrays, seed: int = 0) -> Arrays:
         """The outputs, under the export's names. There are none if their number differs."""
-        tensors = tuple(
-            torch.tensor(arrays[each.name], dtype=getattr(torch, each.dtype), device=self._device)
-            for each in self._call.inputs
-        )
-        positional, keywords = self._call.arguments(tensors)
-        arguments = Snapshot([positional, keywords])
-        devices = [self._device] if self._device.type == "cuda" else []
-        try:
-            with torch.random.fork_rng(devices):
-                torch.default_generator.manual_seed(seed)
-                for device in devices:
-                    torch.cuda.default_generators[device.index].manual_seed(seed)
-                result = self._module(*positional, **keywords)
-        except Exception as error:
-            raise ModuleError(repr(error)) from error
-        results = [leaf for _, leaf in named_results(result) if torch.is_tensor(leaf)]
-        for changed in filter(torch.is_tensor, arguments.changes().values()):
-            if not any(are_equal(changed, each) for each in results):
-                raise self._changed_argument(changed, tensors)
+        results = self._results(*self._call.arguments(self._tensors(arrays)), seed)
         if len(results) != len(self._outputs):
             return {}
         wide = (each.float() if each.dtype == torch.bfloat16 else each for each in results)
@@ -82,19 +68,17 @@ class Eager:
             n: t.detach().cpu().numpy().copy() for n, t in zip(self._outputs, wide, strict=True)
         }
 
-    def check_stateless(
-        self, first: Arrays, second: Arrays, differ: Callable[[Arrays, Arrays], bool]
-    ) -> None:
-        """Refuse state that moves on with every call, or that changes a later call's outputs.
+    def check_stateless(self, first: Arrays, second: Arrays, differ: _Differ) -> None:
+        """Refuse state that is read and moves on with every call, or that changes later outputs.
 
-        A table that is merely kept for the next call, like a detector's anchors, does neither.
+        A table that is merely kept, like a detector's anchors, does neither. Nor does a log.
         """
         given = Snapshot(self._module)
         expected = self.run(first)
         used = Snapshot(self._module)
         again = self.run(first)
-        if moving := used.changes():
-            raise self._stateful(f"{next(iter(moving))!r} changes with every call")
+        if (moving := used.changes()) and self._reads(moving, first, again, differ):
+            raise self._stateful(f"{next(iter(moving))!r} changes with every call, and is read")
         if not (changes := given.changes()) and not differ(expected, again):
             return
         has_memory = differ(expected, again)
@@ -107,21 +91,74 @@ class Eager:
             kept = f", through {next(iter(changes))!r}" if changes else ""
             raise self._stateful(f"its outputs depend on earlier calls{kept}")
 
+    def check_arguments(self, first: Arrays, second: Arrays) -> None:
+        """Refuse a cache that is filled in place: an argument that takes in another's values.
+
+        The data is the first input that is not all zeros. It may be changed, as by `x /= 255`.
+        """
+        names = [each.name for each in self._call.inputs]
+        data = next((name for name in names if first[name].any()), names[0])
+        if not (written := self._written(first, data)):
+            return
+        other = self._written(first | {data: second[data]}, data)
+        if filled := [what for what in written if not are_equal(written[what], other.get(what))]:
+            raise InputError(
+                f"{self.name} changes {filled[0]} in place, which an engine would not do.",
+                "If the caller needs the new value, return it too. If not, have forward work on a "
+                "copy, as with x = x.clone().",
+            )
+
+    def _tensors(self, arrays: Arrays) -> tuple[Any, ...]:
+        return tuple(
+            torch.tensor(arrays[each.name], dtype=getattr(torch, each.dtype), device=self._device)
+            for each in self._call.inputs
+        )
+
+    def _results(self, positional: list[Any], keywords: dict[str, Any], seed: int = 0) -> list[Any]:
+        devices = [self._device] if self._device.type == "cuda" else []
+        try:
+            with torch.random.fork_rng(devices):
+                torch.default_generator.manual_seed(seed)
+                for device in devices:
+                    torch.cuda.default_generators[device.index].manual_seed(seed)
+                result = self._module(*positional, **keywords)
+        except Exception as error:
+            raise ModuleError(repr(error)) from error
+        return [leaf for _, leaf in named_results(result) if torch.is_tensor(leaf)]
+
+    def _reads(
+        self, paths: Collection[str], arrays: Arrays, expected: Arrays, differ: _Differ
+    ) -> bool:
+        """Whether the outputs, or a branch, depend on what the module holds at these paths."""
+        held = Snapshot(self._module)
+        try:
+            found = self.run(arrays) if make_unreadable(self._module, paths) else {}
+        except ModuleError:
+            return True
+        finally:
+            held.restore()
+        return not found or differ(expected, found)
+
+    def _written(self, arrays: Arrays, data: str) -> dict[str, Any]:
+        """What a call leaves in its arguments and does not return, each under words for it."""
+        tensors = self._tensors(arrays)
+        names = {id(t): each.name for t, each in zip(tensors, self._call.inputs, strict=True)}
+        arguments = self._call.arguments(tensors)
+        given = {p: names[id(each)] for p, each in parts_of(arguments) if id(each) in names}
+        snapshot = Snapshot(arguments)
+        results = self._results(*arguments)
+        # A dict of data often gains the features that are made from it.
+        around_data = next(p for p, name in given.items() if name == data).rpartition(".")[0]
+        return {
+            f"its argument {given[p]!r}" if p in given else "a list or dict among its arguments": t
+            for p, t in snapshot.changes().items()
+            if (given[p] != data if p in given else p.rpartition(".")[0] != around_data)
+            and torch.is_tensor(t)
+            and not any(are_equal(t, each) for each in results)
+        }
+
     def _stateful(self, how: str) -> InputError:
         return InputError(f"{self.name} keeps state: {how}.", STATE_CURE)
-
-    def _changed_argument(self, changed: Any, tensors: Sequence[Any]) -> InputError:
-        own = (
-            i.name for i, each in zip(self._call.inputs, tensors, strict=True) if each is changed
-        )
-        what = next(
-            (f"its argument {name!r}" for name in own), "a list or dict among its arguments"
-        )
-        return InputError(
-            f"{self.name} changes {what} in place, which an engine would not do.",
-            "If the caller needs the new value, return it too. If not, have forward work on a "
-            "copy, as with x = x.clone().",
-        )
 
 
 def sources_of(module: Any) -> list[Any]:

@@ -123,6 +123,7 @@ class _Comparison:
             }
             with suppress(ModuleError):
                 module.check_stateless(first, second, differ)
+                module.check_arguments(first, second)
                 return
 
     def _cases(self) -> Iterator[tuple[str, Arrays, bool]]:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tacticopt import InputError
+from tacticopt.reference.outputs import compute_reference
 
 pytestmark = [
     pytest.mark.xdist_group("torch"),
@@ -94,6 +95,60 @@ def test_state_is_refused_and_left_as_it_was(torch, module_of, export, forward, 
     assert torch.equal(seed, torch.get_rng_state())
 
 
+def waiting(self, x):
+    self.count += 1
+    return self.linear(x) * (1 + (self.count > 1000))
+
+
+def overwriting(self, x):
+    self.count += 1
+    y = self.linear(x)
+    y[0] = y[0] * (self.count < 1000)
+    return y
+
+
+@pytest.mark.parametrize("forward", [waiting, overwriting])
+def test_state_that_shows_only_much_later_is_refused(torch, module_of, export, forward):
+    module = module_of(forward)
+    module.register_buffer("count", torch.zeros(()))
+    with pytest.raises(InputError, match="'count' changes with every call"):
+        export(module, inputs=torch.randn(2, 4))
+
+
+def test_what_is_only_logged_is_no_state(torch, module_of, export):
+    def forward(self, x):
+        y = self.linear(x)
+        self.calls += 1
+        self.stats["rows"] += len(x)
+        self.seen.append(y)
+        self.mean = 0.9 * self.mean + 0.1 * y.detach().mean(0)
+        return y
+
+    module = module_of(forward, calls=0, stats={"rows": 0}, seen=[])
+    module.register_buffer("mean", torch.zeros(3))
+    x = torch.randn(2, 4)
+    found = compute_reference(export(module, inputs=x), [{"x": x.numpy()}], False)[0]
+    assert list(found) == ["output"]
+    assert np.allclose(found["output"], module.linear(x).detach(), atol=1e-5)
+    assert (module.calls, module.stats, module.seen) == (0, {"rows": 0}, [])
+    assert not module.mean.any()
+
+
+def test_arguments_may_be_prepared_in_place(torch, module_of, export):
+    def forward(self, x, mask):
+        x /= 255
+        mask.clamp_(min=0)
+        x *= mask
+        return self.linear(x)
+
+    module, x, mask = module_of(forward), 255 * torch.rand(2, 4), torch.randn(2, 4)
+    path = export(module, inputs=(x, mask))
+    found = compute_reference(path, [{"x": x.numpy(), "mask": mask.numpy()}], False)[0]
+    expected = module.linear(x / 255 * mask.relu()).detach()
+    assert list(found) == ["output"]
+    assert np.allclose(found["output"], expected, atol=1e-5)
+
+
 def test_a_table_that_is_only_kept_is_no_state_and_is_compared_once(torch, module_of, export):
     def forward(self, x):
         if self.table is None:
@@ -128,6 +183,16 @@ def test_a_changed_argument_must_be_returned(torch, module_of, export):
         export(module_of(forward, returns=False), inputs=inputs)
     assert export(module_of(forward, returns=True), inputs=inputs).is_file()
     assert not inputs[1].any()
+
+
+def test_a_cache_is_known_in_the_first_place_and_in_a_list(torch, module_of, export):
+    x = torch.randn(2, 4)
+    module = module_of(lambda self, state, x: self.linear(state.add_(x)))
+    with pytest.raises(InputError, match="changes its argument 'state' in place"):
+        export(module, inputs=(torch.zeros(2, 4), x))
+    module = module_of(lambda self, x, past: past.append(x + 1) or self.linear(sum(past)))
+    with pytest.raises(InputError, match="changes a list or dict"):
+        export(module, inputs=(x, [-x]))
 
 
 def test_a_cache_object_is_not_left_out(torch, module_of, export):
