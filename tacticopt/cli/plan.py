@@ -83,7 +83,7 @@ def plan(
     entry.verify_engine()
     check_writable(entry.folder)
     planning, progress = (
-        EntryPlanning(with_dimensions(entry), goal, budget_s, paths),
+        EntryPlanning(with_dimensions(entry, choice), goal, budget_s, paths),
         bars_on_stderr(),
     )
 

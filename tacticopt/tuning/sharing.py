@@ -2,16 +2,15 @@
 
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import closing, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tacticopt.accuracy.gate import without_samples
 from tacticopt.accuracy.recorded import gate_of, kept_sets_tolerance
 from tacticopt.backends.choice import BackendChoice
-from tacticopt.backends.matching import match_machine
-from tacticopt.backends.stored import stored_plan
-from tacticopt.core.errors import BackendError, InputError, MachineError, NoMatchingEntryError
+from tacticopt.backends.protocol import Session
+from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.files import sha256_file
 from tacticopt.core.knobs import PRECISION
 from tacticopt.core.recipe import eight_bit_type
@@ -19,7 +18,6 @@ from tacticopt.core.record import Record
 from tacticopt.core.samples import SavedSamples
 from tacticopt.core.saved_sets import SavedSets, save_sets
 from tacticopt.core.tensors import Arrays
-from tacticopt.gpu.lock import device_lock, holding
 from tacticopt.measure.disturbance import caveats
 from tacticopt.store.archive import Contents, as_stored
 from tacticopt.store.entry import (
@@ -31,6 +29,7 @@ from tacticopt.store.entry import (
 )
 from tacticopt.tuning.stand_ins import blank_outputs, save_stand_ins
 from tacticopt.tuning.stored_dimensions import with_dimensions
+from tacticopt.tuning.stored_session import with_session
 
 # These judge any outputs, as a user's own gate may. A task's metric finds little to judge in noise.
 _GATES_FOR_NOISE = ("abs", "cosine", "l2")
@@ -78,7 +77,7 @@ class Sharing:
         """Ask about an older entry's batch axis here, since the serving host has no model."""
         record = entry.record
         located = replace(record, model_path=self.model or record.model_path)
-        found = with_dimensions(replace(entry, record=located)).record.dimensions
+        found = with_dimensions(replace(entry, record=located), self.choice).record.dimensions
         return replace(entry, record=replace(record, dimensions=found))
 
     def warm_up_sets(self, entry: Entry) -> Sequence[Arrays]:
@@ -105,22 +104,15 @@ class Sharing:
         )
 
     def _from_engine(self, entry: Entry, folder: Path) -> _StandIns | None:
-        record = entry.record
-        try:
-            _, runtime = match_machine([entry], replace(self.choice, name=record.target.backend))
-            plan = stored_plan(entry.folder, record)
-        except (InputError, MachineError, NoMatchingEntryError):
-            return None
-        with holding(device_lock(runtime.device_id), nullcontext), suppress(BackendError):
-            with closing(runtime.open(plan)) as session:
-                _check_still_right(entry, session.run)
+        def save(session: Session) -> list[Path]:
+            def run(inputs: Path, outputs: Path) -> None:
+                save_sets(outputs, map(session.run, SavedSets(inputs)))
 
-                def run(inputs: Path, outputs: Path) -> None:
-                    save_sets(outputs, map(session.run, SavedSets(inputs)))
+            _check_still_right(entry, session.run)
+            return save_stand_ins(entry.record.interface, entry.folder, folder, run)
 
-                files = save_stand_ins(record.interface, entry.folder, folder, run)
-            return _StandIns(files[0], files[1]) if files else None
-        return None
+        files = with_session(entry, self.choice, save)
+        return _StandIns(files[0], files[1]) if files else None
 
     def _from_model(self, entry: Entry, folder: Path) -> _StandIns | None:
         # These need onnx and ONNX Runtime, which the other ways do not.

@@ -166,7 +166,8 @@ def test_an_earlier_gpu_entry_is_compared_with_its_model_or_refused(command, sto
 def test_an_earlier_entry_is_asked_about_its_batch_before_it_leaves(command, store_with):
     store_with(STAND_IN_FILES, dimensions=None, model_path="gone.onnx")
     triton, model = ("export", "m", "--format=triton", "-o"), store_with.record.model_path
-    assert "not batched" in command(*triton, "unasked").stderr
+    command(*triton, "by-engine")
+    assert "max_batch_size: 4" in Path("by-engine/m/config.pbtxt").read_text()
     command(*triton, "asked", "--model", model)
     assert "max_batch_size: 4" in Path("asked/m/config.pbtxt").read_text()
     command("export", "m", "-o", "m.zip", "--model", model)

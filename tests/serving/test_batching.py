@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from tacticopt.backends.choice import BackendChoice
 from tacticopt.core.batching import max_batch_size, why_unbatched
 from tacticopt.core.serving import Goal
 from tacticopt.deploy.triton_config import TritonConfig
@@ -34,3 +35,8 @@ def test_an_entry_without_an_answer_is_batched_only_once_its_model_was_asked(tun
     orphan = with_dimensions(tuned.add(dimensions=None, model_path="gone.onnx"))
     assert limit_of(orphan) == 0
     assert "--force" in why_unbatched(orphan.record)
+
+
+def test_where_the_model_is_gone_the_engine_is_asked(tuned):
+    orphan = tuned.add(dimensions=None, model_path="gone.onnx")
+    assert limit_of(with_dimensions(orphan, BackendChoice("cpu"))) == 8
