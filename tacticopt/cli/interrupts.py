@@ -138,7 +138,8 @@ class Interrupts:
                 if time.monotonic() > deadline:
                     self._announce_once()
                     _exit_now()
-                if self._is_running and not self._is_unwinding() and sys.platform != "win32":
+                is_lost = self._is_running and not self._is_unwinding()
+                if (is_lost or not self._was_signalled) and sys.platform != "win32":
                     # Only a signal that the main thread itself gets ends its blocking call.
                     signal.pthread_kill(threading.main_thread().ident or 0, number[0])
 

@@ -57,7 +57,11 @@ def test_labels_are_cut_with_their_samples_and_count_in_the_fingerprint():
     assert fitted.fingerprint() != dataset(np.zeros(3, int)).fitted(RANGES).fingerprint()
 
 
-def test_a_search_holds_no_more_of_a_large_dataset_than_of_a_small_one(search, noisy, tmp_path):
+def test_a_search_holds_no_more_of_a_large_dataset_than_of_a_small_one(
+    search, noisy, tmp_path, monkeypatch
+):
+    # The outputs on which gates are chosen are bounded too, by more than these datasets hold.
+    monkeypatch.setattr("tacticopt.accuracy.preview._MOST_BYTES", 4 << 20)
     tensors = [cases.value("x", [256, 1024])], [cases.value("y", [256, 1024])]
     path = save(cases.model([cases.node("Relu", ["x"], "y")], *tensors), tmp_path)
     peaks = {}

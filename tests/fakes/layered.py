@@ -188,8 +188,11 @@ class _Session(NoisySession):
 
     def run(self, inputs):
         evaluator = _evaluator(self.plan["model"])
-        with np.errstate(all="ignore"):
-            outputs = evaluator.run(None, inputs)
+        try:
+            with np.errstate(all="ignore"):
+                outputs = evaluator.run(None, inputs)
+        except IndexError as error:
+            raise BackendError(f"It could not run the engine: {error}") from error
         broken = self.backend.broken_batch.get(self.plan["settings"]["precision"])
         factor = 2 if len(next(iter(inputs.values()))) == broken else 1
         return {n: factor * o for n, o in zip(evaluator.output_names, outputs, strict=True)}

@@ -173,6 +173,6 @@ def test_a_size_that_tracing_fixed_is_refused_in_onnx_runtimes_own_words(tmp_pat
     ends = [value("x", ["batch", 4])], [value("y", [8])]
     proto = cases.model([node("Reshape", ["x", "to"], "y")], *ends, [constant("to", [8], "i8")])
     onnx.save(proto, tmp_path / "m.onnx")
-    with pytest.raises(InputError, match=r"(?s)y_node.*cannot be reshaped.*tracing") as caught:
+    with pytest.raises(InputError, match=r"(?s)y_node.*cannot be reshaped.*Tracing") as caught:
         tacticopt.search(tmp_path / "m.onnx", store=tmp_path / "s", backend="cpu")
     assert "onnxruntime::" not in caught.value.cause

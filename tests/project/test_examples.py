@@ -100,6 +100,7 @@ def desk(tmp_path_factory):
     class_folders(folder / "val")
     for name in ("photos", "footage", "night-footage"):
         class_folders(folder / name, [4])
+    (folder / "data.yaml").write_text("val: footage\nnames: [thing]\n")
     (folder / "requests").mkdir()
     for length in (7, 20, 90):
         ids = rng.integers(50, size=(1, length))
