@@ -21,6 +21,7 @@ from tacticopt.core.tensors import Arrays, TensorSpec
 
 _BOXES, _CTC, _IOU = "boxes", "ctc", "iou"
 _BY_CLASS = ("top1", "top5")
+_TOKENS = "ids|token|word"
 _SMALLEST_MAP = 16
 _FEWEST_MADE_UP_CHARACTERS = 100
 
@@ -44,8 +45,11 @@ class Circumstances:
     @property
     def may_hold_text(self) -> bool:
         """A model of tokens tags each one in its place, and noise has nothing to read."""
-        types = {spec.dtype for spec in self.inputs}
-        return not (self.has_made_up_inputs or (types and types <= {"int32", "int64", "bool"}))
+        whole = [spec for spec in self.inputs if spec.dtype in ("int32", "int64", "bool")]
+        has_tokens = 0 < len(whole) == len(self.inputs) or any(
+            len(spec.dims) > 1 and is_named(spec.name, _TOKENS) for spec in whole
+        )
+        return not (self.has_made_up_inputs or has_tokens)
 
 
 def choose_gates(

@@ -13,6 +13,8 @@ from tacticopt.core.tensors import Array
 
 # COCO's limit for one picture and category.
 _MOST_DETECTIONS = 100
+# YOLO's limit for one picture.
+MOST_SCORED = 300
 # Of COCO's ids from 1 to 90, those of the 80 categories that have objects.
 _COCO_IDS = np.setdiff1d(np.arange(1, 91), [12, 26, 29, 30, 45, 66, 68, 69, 71, 83])
 _CATEGORY, _RANK, _CROWD = 4, 5, 6
@@ -45,6 +47,14 @@ def mean_ap_scores(pictures: Sequence[LabelledPicture]) -> tuple[Scores, dict[in
         len(pictures),
     )
     return scores, by_class
+
+
+def are_scored(classes: Array) -> Array:
+    """Which of a picture's detections, sorted by score, are within mAP's limits."""
+    is_scored = np.arange(len(classes)) < MOST_SCORED
+    for kind in np.unique(classes) if len(classes) > _MOST_DETECTIONS else ():
+        is_scored[np.flatnonzero(classes == kind)[_MOST_DETECTIONS:]] = False
+    return is_scored
 
 
 def _mean(by_class: dict[int, float]) -> float:

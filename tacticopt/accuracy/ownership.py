@@ -21,10 +21,17 @@ from tacticopt.accuracy.text_recognition import text_outputs
 from tacticopt.core.samples import Samples
 from tacticopt.core.tensors import Array
 
-CLASS_SCORES = "logit|prob|score|class"
+# A score is as often a rating as a chance.
+_CHANCES = "logit|prob"
+CLASS_SCORES = f"{_CHANCES}|score|class"
 _FEATURES = f"emb|feat|hidden|latent|attn|attention|^(?!.*({CLASS_SCORES})).*pool"
 _QUANTITIES = "regress|(?<![a-z])reg(?![a-z])|box|depth|dispar|flow|normals|keypoint|landmark"
 _OTHERS = f"{_FEATURES}|{_QUANTITIES}"
+# The words of a name that make one number a measurement.
+_MEASURES = (
+    "(?<![a-z])(age|angle|steering|speed|distance|offset|value|price|rating|count|yaw|pitch|roll)"
+    "s?(?![a-z])"
+)
 _MASKS = "mask|seg|logit|prob|alpha|matte"
 # Fewer numbers than these are coordinates or measurements, and not an embedding.
 _SHORTEST_VECTOR = 16
@@ -39,7 +46,9 @@ class Claim(IntEnum):
     UNLIKELY = 1
     # Taken if no other output may be meant.
     POSSIBLE = 2
-    SHOWN = 3
+    # Taken if no other output is shown.
+    LIKELY = 3
+    SHOWN = 4
 
 
 class _Owner(NamedTuple):
@@ -63,7 +72,7 @@ def own_outputs(
     if kind in ("top1", "top5") and (labelled := _fitting_the_labels(names, preview)):
         claims[labelled] = Claim.SHOWN
     shown = [name for name in names if claims[name] == Claim.SHOWN]
-    possible = [name for name in names if claims[name] == Claim.POSSIBLE and name not in ids]
+    possible = [n for n in names if Claim.POSSIBLE <= claims[n] < Claim.SHOWN and n not in ids]
     if answers := owner.answers:
         witnesses = [*shown, *ids, *(name for name in possible if is_named(name, "aux"))]
         first = preview.sets[0]
@@ -71,7 +80,8 @@ def own_outputs(
             for other in set(witnesses) - {name}:
                 if _agree(answers(first[name]), answers(first[other])):
                     shown += name, other
-    taken = shown or (possible if may_guess and len(possible) == 1 else [])
+    likely = [name for name in possible if claims[name] == Claim.LIKELY]
+    taken = shown or likely or (possible if may_guess and len(possible) == 1 else [])
     return [n for n in names if n in (*taken, *ids) or (n in vouched and claims[n] > Claim.REFUTED)]
 
 
@@ -104,11 +114,16 @@ def _as_class_scores(name: str, preview: Preview) -> Claim:
         if not are_probabilities(values) and (values.min() >= 0 or values.max() <= 0):
             return Claim.REFUTED if len(values) >= _FEWEST_SAMPLES else min(claim, Claim.UNLIKELY)
     if decisions.size > first.size:
-        # One number is as often a rating as a chance, and "score" names both.
-        return _by_name(name, "logit|prob")
+        if is_named(name, f"{_QUANTITIES}|{_MEASURES}") and not is_named(name, _CHANCES):
+            return Claim.REFUTED
+        return _by_name(name, _CHANCES)
     if are_distributions(first):
         return Claim.SHOWN if claim >= Claim.POSSIBLE else claim
-    return Claim.REFUTED if _are_measurements(batches) else claim
+    if _are_measurements(batches):
+        return Claim.REFUTED
+    # Every sigmoid of a head of attributes is an answer, and not only the largest.
+    is_doubtful = are_probabilities(first) or not is_named(name, f"{_CHANCES}|class")
+    return min(claim, Claim.LIKELY) if is_doubtful else claim
 
 
 def _are_measurements(batches: Sequence[Array]) -> bool:

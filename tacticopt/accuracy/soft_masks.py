@@ -8,6 +8,10 @@ WHITE = 255
 _WIDE_WHITE = 65535
 # In a map of ids, more pixels than this share equal their next neighbours.
 _FLAT = 0.6
+# With fewer, there are no regions at all.
+_GRAINY = 0.1
+# A slope's mean step, in deviations of its levels. Unrelated numbers have 1.1.
+_GENTLE = 0.6
 
 
 def white_of(levels: Array) -> int | None:
@@ -24,15 +28,22 @@ def white_of(levels: Array) -> int | None:
 
 def is_soft(levels: Array) -> bool:
     """Whether the levels pass through greys on their way to white, where ids fill regions."""
-    if not (white := white_of(levels)) or levels.max() < 0.75 * white:
+    if not (white := white_of(levels)) or levels.max() < white / 2:
         return False
     planes = levels.squeeze(-1) if levels.shape[-1] == 1 and levels.ndim > 2 else levels
-    corner = planes[..., :-1, :-1]
+    corner, right = planes[..., :-1, :-1], planes[..., :-1, 1:]
     is_grey = (corner > 0.06 * white) & (corner < 0.94 * white)
-    is_flat = (corner == planes[..., 1:, :-1]) & (corner == planes[..., :-1, 1:])
+    is_flat = (corner == planes[..., 1:, :-1]) & (corner == right)
     greys = corner[is_grey]
-    has_both = greys.size and greys.min() < white / 2 < greys.max()
-    return bool(has_both and is_flat[is_grey].mean() < _FLAT)
+    if not (greys.size and greys.min() < white / 2 < greys.max()):
+        return False
+    if (flat := is_flat[is_grey].mean()) >= _FLAT:
+        return False
+    # Small regions of many ids are not flat either, but their neighbours' numbers are unrelated.
+    steps = np.abs(greys.astype(np.float32) - right[is_grey])
+    is_smooth = steps.sum() < _GENTLE * greys.std() * np.count_nonzero(steps)
+    has_white = levels.max() >= 0.75 * white
+    return bool(is_smooth or (has_white and (flat < _GRAINY or is_grey.mean() < 0.5)))
 
 
 def is_decided(shares: Array) -> bool:

@@ -13,7 +13,7 @@ _CURE = (
     "Spell each class one way, since an extra one shifts the numbers of the others. If they are "
     "two classes, give --labels with class ids."
 )
-# A slip is at least so many times rarer than its class, and than the usual class.
+# Each slip makes a name at least so many times rarer than its class, and than the usual class.
 _RARER = 3
 # Shorter words are often one letter apart, like cat and car.
 _SHORTEST_DISTINCT = 4
@@ -37,8 +37,8 @@ def check_spelling(labels: Iterable[str], where: str) -> list[str]:
     for rare, common, slips in _near_pairs(names):
         usual = median(count for name, count in counts.items() if name != rare)
         is_swap = sorted(rare) == sorted(common)
-        is_distinct = slips == 1 and (is_swap or len(common) >= _SHORTEST_DISTINCT)
-        if is_distinct and min(usual, counts[common]) >= _RARER * counts[rare]:
+        is_distinct = is_swap or len(common) >= _SHORTEST_DISTINCT
+        if is_distinct and min(usual, counts[common]) >= _RARER**slips * counts[rare]:
             raise InputError(f"{both(rare, common)}, and the first looks misspelt.", _CURE)
         is_rare = max(usual, counts[common]) >= 2 * counts[rare]
         if is_rare or (slips == 1 and (is_swap or len(rare) != len(common))):

@@ -155,7 +155,11 @@ def test_other_outputs_are_not_decoded(outputs, gate):
 
 @pytest.mark.parametrize(
     "known",
-    [Circumstances(has_made_up_inputs=True), Circumstances([TensorSpec("ids", "int64", (20, 48))])],
+    [
+        Circumstances(has_made_up_inputs=True),
+        Circumstances([TensorSpec("x", "int64", (20, 48))]),
+        Circumstances([TensorSpec("input_ids", "int64", (20, 48)), TensorSpec("x", "float32", ())]),
+    ],
 )
 def test_noise_and_tokens_hold_no_text(known):
     reference = [{"y": logits(spoken())}]

@@ -92,7 +92,7 @@ def test_yolox_is_decoded_for_its_labels():
 def crowd(classes):
     places = [(30 + 40 * (n % 15), 30 + 40 * (n // 15), 20, 20) for n in range(len(classes))]
     return rows(
-        [(box, k, 0.99 - n / 500) for n, (box, k) in enumerate(zip(places, classes, strict=True))]
+        [(box, k, 0.99 - n / 1000) for n, (box, k) in enumerate(zip(places, classes, strict=True))]
     )
 
 
@@ -105,6 +105,14 @@ def test_a_crowded_picture_is_scored_whole():
     table = crowd([n % 5 for n in range(150)])
     result = judged(table, table[:100], annotated(table, {n: n for n in range(5)})).accuracy()
     assert (result.task.reference, result.passed) == (pytest.approx(1), False)
+
+
+@pytest.mark.parametrize(("objects", "classes"), [(150, 1), (450, 9)])
+def test_objects_beyond_the_limits_of_map_cannot_be_lost_unseen(objects, classes):
+    table = crowd([n % classes for n in range(objects)])
+    truth = annotated(table, {n: n for n in range(classes)})
+    result = judged(table, table[: objects * 2 // 3], truth).accuracy()
+    assert (result.task.difference, result.worst.error) == pytest.approx((0, 1 / 3))
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,28 @@ def test_an_output_with_nothing_to_decide_keeps_l2_even_alone(values):
     assert not passes(values, values + 9, "top1")
 
 
+@pytest.mark.parametrize(
+    ("name", "gate"),
+    [("steering_angle", "l2"), ("reg", "l2"), ("age_logit", "top1"), ("y", "top1")],
+)
+def test_a_lone_number_that_is_named_as_a_measurement_keeps_l2(name, gate):
+    assert gates_of({name: HEADS["a signed number"]}, "top1") == [gate]
+
+
+@pytest.mark.parametrize(
+    "head", [{"attribute_probs": sigmoid(LOGITS[::-1])}, {"quality_scores": LOGITS[::-1]}]
+)
+def test_sigmoids_and_mere_scores_give_way_to_class_scores(head):
+    assert gates_of({"logits": LOGITS} | head, "top1") == ["top1", "l2"]
+    assert gates_of({"b": HEADS["a vector"]} | head, "top1") == ["l2", "top1"]
+
+
+def test_scores_with_one_axis_are_also_read_as_one_for_each_sample():
+    scores = normal(400)
+    assert passes(scores, rounded(scores), "top1")
+    assert not passes(scores, np.abs(scores) * 2 + 9 * (scores == scores.max()), "top1")
+
+
 def discs(shift=0):
     """Soft masks from 0 to 1."""
     rows, columns = np.ogrid[:80, :80]
@@ -149,6 +171,17 @@ def test_a_soft_mask_in_whole_numbers_may_be_rounded_and_not_moved(dtype, white,
 
     assert passes(levels(discs()), levels(discs() * 0.998), "iou")
     assert not passes(levels(discs()), levels(discs(2)), "iou")
+
+
+def test_a_soft_mask_need_not_reach_white():
+    weak, near, moved = ((170 * each).astype("u1") for each in (discs(), discs() * 0.998, discs(2)))
+    assert (passes(weak, near, "iou"), passes(weak, moved, "iou")) == (True, False)
+
+
+@pytest.mark.parametrize("classes", [150, 256])
+def test_small_regions_of_many_ids_are_no_soft_mask(classes):
+    ids = np.random.default_rng(0).integers(classes, size=(2, 16, 16)).repeat(3, 1).repeat(3, 2)
+    assert not passes(ids.astype("u1"), (ids ^ 1).astype("u1"), "iou")
 
 
 def test_an_empty_soft_mask_may_come_first():

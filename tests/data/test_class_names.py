@@ -58,6 +58,8 @@ def test_a_pair_that_may_be_two_classes_gets_a_notice(tmp_path):
 def test_a_long_name_may_have_two_slips():
     (notice,) = check_spelling(["elephant", "elephant", "elefant", "zebra"], "here")
     assert "'elefant' (1 sample) and 'elephant'" in notice
+    with pytest.raises(InputError, match="looks misspelt"):
+        check_spelling(["elephant", "zebra"] * 9 + ["elefant"], "here")
 
 
 @pytest.mark.parametrize(

@@ -56,12 +56,18 @@ def pnm(path, pixels, white=65535):
     path.with_suffix(".pnm").write_bytes(head + pixels.astype(">u2").tobytes())
 
 
+def plain_pnm(path, pixels):
+    values = " ".join(map(str, pixels.astype(int).ravel()))
+    path.with_suffix(".pnm").write_text(f"P{pixels.ndim} 8 8 65535\n# 1 2\n{values}\n")
+
+
 WRITERS = {
     "png": png,
     "tiff": tiff,
     "big-endian tiff": lambda *given: tiff(*given, ">"),
     "compressed tiff": lambda *given: tiff(*given, ">", is_packed=True),
     "pnm": pnm,
+    "plain pnm": plain_pnm,
 }
 
 

@@ -9,7 +9,7 @@ from tacticopt.accuracy.box_layouts import Layout, Rows, Yolo
 from tacticopt.accuracy.box_recognition import find_layout
 from tacticopt.accuracy.detections import CONFIDENT, Detections, match, out_of_nothing
 from tacticopt.accuracy.intervals import Scores, Tally
-from tacticopt.accuracy.mean_ap import LabelledPicture, mean_ap_scores
+from tacticopt.accuracy.mean_ap import MOST_SCORED, LabelledPicture, are_scored, mean_ap_scores
 from tacticopt.accuracy.metrics.elementwise import IncomparableError, check_stays_finite, comparable
 from tacticopt.accuracy.metrics.object_values import ObjectValues
 from tacticopt.accuracy.metrics.protocol import Measured, worst
@@ -18,7 +18,9 @@ from tacticopt.accuracy.undecoded import RawHeads, RawPair
 from tacticopt.core.samples import INPUT_SIZE, OBJECTS, Samples
 from tacticopt.core.tensors import Array, Arrays, TensorSpec
 
-_MOST_OBJECTS = 300
+_MOST_OBJECTS = 1000
+# Stands for the class of an object in a crowd that mAP does not reach.
+_UNSCORED = -1
 # Scores may not all move one way by this much, though each one may.
 _DRIFT = 0.15
 # A picture that loses all of so many objects is a fault, which right pictures may not hide.
@@ -117,7 +119,7 @@ class BoxAgreement(TaskMetric):
                 errors.append((_WRONG_PICTURE_ERROR, "one picture has lost all of its objects"))
         elif unscored := self._unscored_changes():
             total = self._objects.decisions
-            detail = f"{unscored} of {total} objects changed, in classes that mAP does not see"
+            detail = f"{unscored} of {total} objects changed that mAP does not see"
             errors.append((unscored / max(1, total), detail))
         further = (self._extras, *self._attached.values())
         return worst([*errors, *(error for values in further for error in values.errors())])
@@ -154,11 +156,11 @@ class BoxAgreement(TaskMetric):
         self.is_labelled = True
         for row, *pair in zip(rows, expected, found, strict=True):
             truth = labels[OBJECTS][labels[OBJECTS][:, 0] == row, 1:]
-            kept = (_in_pixels(side.best(0, _MOST_OBJECTS), labels[INPUT_SIZE]) for side in pair)
+            kept = (_in_pixels(side.best(0, MOST_SCORED), labels[INPUT_SIZE]) for side in pair)
             self._labelled.append(LabelledPicture(truth, *kept))
 
     def _unscored_changes(self) -> int:
-        """The changes in classes that are not annotated, or that the labels number otherwise."""
+        """The changes in crowds, and in classes that the labels lack or number otherwise."""
         changes = self._changed_by_class.items()
         return sum(count for kind, count in changes if self._precisions.get(kind, 0) < _POOR)
 
@@ -189,15 +191,19 @@ class BoxAgreement(TaskMetric):
         self._drift += len(kept), (candidate.scores[partners] - expected.scores[kept]).sum()
         if expected.rows is not None and candidate.rows is not None:
             pairs += zip(expected.rows[kept], candidate.rows[partners], strict=True)
-        gone = Counter(np.delete(expected.classes, kept).tolist())
-        come = Counter(np.delete(found.classes, confirmed).tolist())
-        come.update(out_of_nothing(candidate, reference, _MOST_OBJECTS))
+        gone, come = _unmatched(expected, kept), _unmatched(found, confirmed)
+        come.update(out_of_nothing(candidate, reference, MOST_SCORED))
         self._changed_by_class.update(gone | come)
         lost, new = gone.total(), come.total()
         return len(expected.scores) + max(0, new - lost), lost, new
 
     def _is_lost(self) -> bool:
         return (self.scores().reference or 0) < _POOR
+
+
+def _unmatched(objects: Detections, matched: list[int]) -> Counter[int]:
+    classes = np.where(are_scored(objects.classes), objects.classes, _UNSCORED)
+    return Counter(np.delete(classes, matched).tolist())
 
 
 def _decoded(layout: Layout, reference: Arrays, candidate: Arrays) -> list[Detections]:

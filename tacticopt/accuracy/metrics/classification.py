@@ -13,6 +13,7 @@ from tacticopt.accuracy.metrics.protocol import Measured, worst
 from tacticopt.accuracy.metrics.task import Changes, TaskMetric, own_rows
 from tacticopt.accuracy.metrics.vectors import without_pooled_axes
 from tacticopt.accuracy.numbering import LabelNumbering
+from tacticopt.accuracy.probabilities import are_distributions
 from tacticopt.accuracy.text_recognition import FEWEST_CLASSES
 from tacticopt.accuracy.ties import tie_widths
 from tacticopt.core.samples import CLASS, Samples
@@ -40,6 +41,8 @@ class TopOne(TaskMetric):
         self._numbering = LabelNumbering()
         self._classes = 0
         self._reads_one_vector = False
+        # The same scores as a column, where nothing tells that they are one sample's.
+        self._as_column: TopOne | None = None
 
     @classmethod
     def suited_outputs(cls, reference: Arrays) -> list[str]:
@@ -67,7 +70,12 @@ class TopOne(TaskMetric):
         is_counted, sizes = np.ones_like(is_changed), is_changed * 1.0
         if expected.dtype.kind == "f":
             self._classes = expected.shape[-1]
-            self._reads_one_vector |= labels is None and sides[0].shape == (expected.size,)
+            if labels is None and sides[0].shape == (expected.size,):
+                self._reads_one_vector = True
+                if self.places == 1 and not (samples.rows or are_distributions(sides[0])):
+                    self._as_column = self._as_column or TopOne(self.outputs, self.tolerance)
+                    columns = [{name: side[:, None]} for side in sides]
+                    self._as_column.add(columns[0], columns[1], Samples())
             ties = tie_widths(expected)[..., 0]
             second, best = np.moveaxis(np.partition(expected, -2)[..., -2:], -1, 0)
             with np.errstate(invalid="ignore"):
@@ -116,6 +124,8 @@ class TopOne(TaskMetric):
         if (others := self._besides_background(counts)) < counts.total():
             loss, common = max(errors)[0] * counts.total() / others, counts.most_common(1)[0][0]
             errors.append((loss, f"of the decisions that are not the common class {common}"))
+        if self._as_column:
+            errors.append((self._as_column.error()[0], "if each score is one sample's"))
         return worst(errors)
 
     def changes(self) -> Changes:

@@ -1,5 +1,6 @@
 """All the bits of a picture that has more than 8, of which Pillow keeps only 8 in colour."""
 
+import re
 import sys
 from typing import IO
 
@@ -38,6 +39,8 @@ def deep_pixels(image: ImageFile.ImageFile, file: IO[bytes]) -> tuple[Array, Arr
             pixels = pixels.view(np.uint32)
     elif tags.get(_PLANAR_CONFIGURATION) == 2 or image.format == "JPEG2000":
         pixels = _high_bytes(image)
+    elif image.tile[0].codec_name == "ppm_plain":
+        pixels = _written_out(image, file)
     else:
         pixels = _both_bytes(file, _raw_mode(image))
     if pixels.dtype.kind == "f" and not np.isfinite(pixels).any():
@@ -60,6 +63,13 @@ def _high_bytes(image: ImageFile.ImageFile) -> Array:
     if image.tile[0].codec_name == "raw" or (high := _decoded(image))[..., :3].max() <= 64:
         raise ValueError("Pillow loses its 16-bit colours, in JPEG 2000 or separate planes")
     return np.asarray(high.astype(np.uint16) * 257)
+
+
+def _written_out(image: ImageFile.ImageFile, file: IO[bytes]) -> Array:
+    """A PPM file's values in decimal digits."""
+    file.seek(image.tile[0].offset)
+    words = re.sub(rb"#[^\r\n]*", b"", file.read()).split()[: 3 * image.width * image.height]
+    return np.array(list(map(int, words)), np.uint16).reshape(image.height, image.width, 3)
 
 
 def _both_bytes(file: IO[bytes], raw_mode: str) -> Array:
@@ -94,7 +104,7 @@ def _raw_mode(image: ImageFile.ImageFile) -> str:
     if not image.tile:
         return ""
     codec, _, _, args = image.tile[0]
-    if codec == "ppm" and _own_white(image) == FULL_16_BITS:
+    if codec in ("ppm", "ppm_plain") and _own_white(image) == FULL_16_BITS:
         return f"{image.mode};16B"
     return str(args[0] if isinstance(args, tuple) else args)
 
