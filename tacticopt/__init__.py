@@ -2,6 +2,7 @@
 
 import os
 
+from tacticopt.core.torn_imports import check_imports as _check_imports
 from tacticopt.core.version import __version__
 
 # Not from `typing`: the command cannot handle Ctrl-C until this module has been imported.
@@ -60,6 +61,8 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'tacticopt' has no attribute {name!r}")
+    if not name.endswith("Error"):
+        _check_imports()
     from importlib import import_module
 
     return getattr(import_module(_HOMES[name]), name)

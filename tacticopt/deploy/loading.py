@@ -12,6 +12,7 @@ from tacticopt.backends.protocol import Session
 from tacticopt.backends.stored import stored_plan
 from tacticopt.core.errors import InputError, NoMatchingEntryError, disk_errors
 from tacticopt.core.files import StrPath, user_path
+from tacticopt.core.torn_imports import check_imports
 from tacticopt.deploy.engine import Engine
 from tacticopt.frontends.objects import Model, check_kind, entries_of, is_path
 from tacticopt.store.lookup import find_entries, search_options
@@ -43,6 +44,7 @@ def load(
         contexts: How many calls may run at once. The contexts share the weights, and each has
             its own stream, buffers and CUDA graphs.
     """
+    check_imports()
     check_kind(model_or_name)
     if isinstance(contexts, bool) or not isinstance(contexts, Integral) or contexts < 1:
         raise InputError(

@@ -9,6 +9,7 @@ from tacticopt.core.errors import disk_errors
 from tacticopt.core.files import StrPath
 from tacticopt.core.progress import Progress
 from tacticopt.core.request import DEFAULT_TOLERANCE
+from tacticopt.core.torn_imports import check_imports
 from tacticopt.core.units import parse_duration
 from tacticopt.core.user_code import Function
 from tacticopt.data.readers import InputsOption
@@ -98,6 +99,7 @@ def search(
     for `inputs`, and functions for `preprocess` and `gates`.
     """
     arguments = checked_keywords(locals())
+    check_imports()
     backend, device, trials, seed = (arguments[k] for k in ("backend", "device", "trials", "seed"))
     limits = Limits(_seconds(budget), trials, _seconds(trial_timeout))
     clock = Budget(limits)

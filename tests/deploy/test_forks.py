@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="forks")
 
 # Each child ends as an ordinary program does. An alarm would end one that hangs.
 PRELUDE = """
-import gc, multiprocessing, os, signal, sys, threading
+import gc, importlib.util, multiprocessing, os, signal, sys, threading
 import numpy as np
 import tacticopt
 
@@ -123,6 +123,42 @@ finish()
 assert call()
 engine.close()
 """
+
+DURING_AN_IMPORT = """
+inside, go_on = threading.Event(), threading.Event()
+
+def be_refused():
+    try:
+        tacticopt.load(sys.argv[1])
+    except tacticopt.InputError as error:
+        assert "spawn" in error.cure
+    else:
+        sys.exit(1)
+
+def answer():
+    assert tacticopt.load(sys.argv[1])(X)
+
+class Blocking:
+    def find_spec(self, name, *_):
+        if name == "tacticopt.deploy.engine":
+            sys.meta_path.remove(self)
+            spec = importlib.util.find_spec(name)
+            run = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: (inside.set(), go_on.wait(), run(module))
+            return spec
+
+sys.meta_path.insert(0, Blocking())
+(thread := threading.Thread(target=answer)).start()
+inside.wait()
+in_a_child(be_refused)
+go_on.set()
+thread.join()
+in_a_child(answer)
+"""
+
+
+def test_a_child_that_is_forked_during_the_first_load_is_refused(tuned):
+    run_python("-c", PRELUDE + DURING_AN_IMPORT, tuned.entry)
 
 
 def test_a_child_gets_right_answers_from_an_engine_for_the_processor(tuned):
