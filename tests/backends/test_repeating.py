@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from tacticopt.backends.repeating import Repeater, varied_sets
+from tacticopt.backends.repeating import Repeater, _one_round, varied_sets
 from tacticopt.backends.tensorrt.session import TensorRTSession
 from tests.backends.test_tensorrt_session import built, runtime  # noqa: F401
 
@@ -94,3 +94,10 @@ def test_a_slow_engine_gets_fewer_calls_in_each_way(repeated, runtime):  # noqa:
 def test_the_sets_to_repeat_include_both_ends():
     assert varied_sets([5, 5, 5, 9, 1, 5]) == [0, 1, 3, 4]
     assert varied_sets([5]) == [0]
+
+
+def test_offsets_keep_their_order_in_a_decoy():
+    given = {"x": np.arange(200.0), "offsets": np.arange(0, 201, 2)}
+    decoy = next(call for call in _one_round({0: given}) if call.index is None).inputs
+    assert np.array_equal(decoy["offsets"], given["offsets"])
+    assert not np.array_equal(decoy["x"], given["x"])
