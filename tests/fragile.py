@@ -75,6 +75,13 @@ CONSTANTS |= {
     "as_boxes": [32, 2],
     "pictures": [0] * 32,
     "along": COLUMNS,
+    "centres": np.arange(9600) + 0.5,
+    "ones": np.ones(4),
+    "zeros": np.zeros(4),
+    "one_and_eight": [1, 8],
+    "spread": normal(1, 8),
+    "places_first": (PLACES / HALF - 1).transpose(0, 3, 1, 2),
+    "shrink": np.diag([0.9, 1])[..., None, None],
 }
 
 
@@ -139,6 +146,11 @@ POWERS = {
         f"{POWER} t = {TURN}(p); n = MatMul(mel_first, t); m = {TURN}(n); {LOGARITHM}"
     ),
     "learned filters": front_end(f"{POWER} n = MatMul(p, learned_mel); m = Relu(n); {LOGARITHM}"),
+    "Softplus": front_end(f"{POWER} n = MatMul(p, mel); m = Softplus(n); {LOGARITHM}"),
+    "batch normalization": front_end(
+        f"{POWER} n = MatMul(p, mel); m = BatchNormalization(n, ones, zeros, zeros, ones);"
+        + LOGARITHM
+    ),
     "log1p": front_end(f"{POWER} m = MatMul(p, mel); k = Add(m, one); features = Log(k)"),
     "decibels below the peak": front_end(
         f"""{POWER} m = MatMul(p, mel); top = ReduceMax(m); k = Div(m, top); l = Log(k);
@@ -218,6 +230,20 @@ INDICES = {
     "float ids handed on": decoder(
         f"a = Reshape(n, rows); y = {JOIN}(a, score)", ", float[1,8,1] n", n=IDS.astype("f")
     ),
+    "float ids counted on": decoder(
+        f"a = Add(n, two); y = {JOIN}(a, score)", ", float[1,8,1] n", n=IDS.astype("f")
+    ),
+    "float ids beside features": decoder(
+        f"a, b = Split<axis=2>(n, one_and_eight); c = MatMul(b, w); y = {JOIN}(a, c)",
+        ", float[1,8,9] n",
+        n=np.concatenate([IDS, normal(1, 8, 8)], 2).astype("f"),
+    ),
+    "an id of two bytes": decoder(
+        f"a = Cast<to=1>(n); b = Mul(a, columns); c = Add(b, a); y = {JOIN}(c, score)",
+        ", uint8[1,8,1] n",
+        n=IDS.astype("B"),
+    ),
+    "centres of pixels": decoder(f"a = Gather(centres, index); y = {JOIN}(a, score)"),
     "float ids looked up": decoder(
         """a = Reshape(n, rows); b = Cast<to=7>(a); c = Mod(b, i120); d = Cast<to=1>(c);
         y = Add(d, score)""",
@@ -263,6 +289,14 @@ BY_HAND = """left = Floor(u); share = Sub(u, left); right = Add(left, one);
     d = Sub(b, a); e = Mul(d, share); sampled = Add(a, e)"""
 GRIDS = {
     "shifted": sampler(f"a = Div(flow, half); grid = Add(a, places); {SAMPLE}"),
+    "smoothed": sampler(
+        f"""a = Div(flow, half); b = Add(a, places);
+        grid = AveragePool<kernel_shape=[3,1]>(b); {SAMPLE}"""
+    ),
+    "turned by a convolution": sampler(
+        f"""a = Div(flow, half); t = Transpose<perm=[0,3,1,2]>(a); b = Add(t, places_first);
+        d = Conv(b, shrink); grid = Transpose<perm=[0,2,3,1]>(d); {SAMPLE}"""
+    ),
     "in pixels": sampler(f"moved = Add(flow, pixels); {NORMALIZED}"),
     "clipped": sampler(f"m = Add(flow, pixels); moved = Clip(m, zero, apart); {NORMALIZED}"),
     "given": sampler(f"moved = Reshape(at, points); {NORMALIZED}", GIVEN, at=PLACES.astype("f")),

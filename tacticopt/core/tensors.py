@@ -38,6 +38,7 @@ class InputRole:
     # "angle": a time or a position, whose sine is taken at `value` times it.
     # "grid": coordinates from -1 to 1.  "divisor", "positive": no other values make sense.
     # "biased": a constant is added before anything else, so that it cannot be too quiet.
+    # "mask": it hides nothing where it holds `value`.
     # "index": it is looked up, so that a guess may lie outside the table.
     # "peaked": scores or maps, a few layers ahead of a search for their maxima.
     kind: str

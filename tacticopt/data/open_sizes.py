@@ -82,7 +82,7 @@ class OpenSizes:
         else:
             name = self.unsized[0].name
             cause = f"The values of input {name!r} decide a shape, so they cannot be made up."
-            cure = "Add this option, with the values that you will pass: "
+            cure = "Give --inputs, or add this option, with the values that you will pass: "
         error = OpenSizesError(f"{cause} {remark}".strip(), cure + self.option(guess))
         error.open_sizes = self
         return error

@@ -16,7 +16,10 @@ _LENGTH = re.compile(
     r"len(gth)?s?(_|$)|(^|_)(n|num|valid)_?(frames|samples|tokens)|(frame|sample|token)_count"
 )
 _OTHER_LENGTH = re.compile(r"(^|_)(cache|cu|hop|max|min|past|penalty|scale)(_|$)")
-_SIZE = re.compile(r"(im|img|image|orig|original|target|input|frame|ori)_?(sizes?|shapes?|hw|info)")
+_SIZE = re.compile(
+    r"(im|img|image|orig|original|target|input|frame|ori)_?(sizes?|shapes?|hw|wh|info)"
+    r"|^(sizes?|shapes?|hw|wh|resolution)$"
+)
 _SIDE = re.compile(r"(^|_)(height|width)$")
 _FACTOR = re.compile(r"(^|_)(scales?|factors?|ratios?|speed|temperature)(_|$)")
 _RATE = re.compile(r"^(sr|fs)$|sampl(e|ing)_?rate")
@@ -45,6 +48,7 @@ class Plausible:
         is_float = spec.dtype.startswith("float")
         is_single = spec.is_one_per_sample
         is_few = len(shape) <= 2 and math.prod(shape[1:] or shape) <= _FEW
+        is_size = _SIZE.search(name) or (role.kind == "size" and not _FACTOR.search(name))
         is_named_length = _LENGTH.search(name) and not _OTHER_LENGTH.search(name)
         found: Array | float | Shape
         if role.kind == "length" or (is_single and is_named_length):
@@ -55,7 +59,7 @@ class Plausible:
             return None
         elif role.kind == "rate" or (is_single and _RATE.search(name)):
             found = role.value if role.kind == "rate" and role.value else _USUAL_RATE
-        elif is_few and shape[-1:] in ((2,), (3,)) and (role.kind == "size" or _SIZE.search(name)):
+        elif is_few and shape[-1:] in ((2,), (3,)) and is_size:
             found = (*self._picture_size(), 1)[: shape[-1]]
         elif is_single and (side := _SIDE.search(name)):
             found = self._picture_size()[side[2] == "width"]

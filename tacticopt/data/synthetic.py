@@ -77,9 +77,11 @@ class _Maker:
         if spec.dtype == "bool" and math.prod(shape) == 1:
             # A boolean scalar alternates, so that both branches run.
             return np.full(shape, index % 2 == 0)
+        role = spec.role or InputRole("")
+        if role.kind == "mask" and shape:
+            return np.asarray(_mask(shape, index) == role.value)
         if spec.dtype == "bool" and "pad" in name:
             return ~_mask(shape, index)
-        role = spec.role or InputRole("")
         if spec.dtype == "bool" or ("mask" in name and shape and role.kind != "length"):
             return _mask(shape, index)
         if (described := self._plausible.values(spec, index)) is not None:
@@ -121,6 +123,7 @@ class _Maker:
 
 def _mask(shape: Shape, index: int) -> Array:
     """Make a padding mask: all ones in the first set, and more trailing zeros in later sets."""
-    length = shape[-1]
-    kept = max(1, length - index * length // 4)
-    return np.broadcast_to(np.arange(length) < kept, shape).copy()
+    # Axes of 1 behind a sequence only spread the mask over its features.
+    axis = max((at for at, size in enumerate(shape) if at and size != 1), default=len(shape) - 1)
+    kept = np.arange(shape[axis]) < max(1, shape[axis] - index * shape[axis] // 4)
+    return np.broadcast_to(kept.reshape(-1, *shape[axis + 1 :]), shape).copy()

@@ -1,15 +1,18 @@
 """What an input stands for, as far as the graph's use of it tells. Made-up inputs follow this."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 from onnx import GraphProto, NodeProto, ValueInfoProto
 
 from tacticopt.core.tensors import InputRole, TensorSpec
 from tacticopt.model.graph import Flow, all_graphs, all_nodes, carries_values, constants
+from tacticopt.model.mask_polarity import keeping_value
 from tacticopt.model.roles import MOVERS, small_array
 
 _SHIFTS = frozenset({"Add", "Sub"})
@@ -32,6 +35,8 @@ _MONOTONE = _PROPORTIONAL | _LINEAR | _SHIFTS | {"BatchNormalization"}
 _MOST_LAYERS_TO_A_PEAK = 3
 # A smaller term is an epsilon, and no bias.
 _LEAST_BIAS = 1e-2
+# Any float may be a factor, so only these are taken for masks.
+_MASK_NAME = re.compile(r"(?i)mask|padding")
 
 _Passes = Callable[[NodeProto, int], bool]
 
@@ -85,6 +90,9 @@ class InputRoles:
         return None
 
     def _of_tensor(self, spec: TensorSpec, uses: list[_Use]) -> InputRole | None:
+        is_mask = spec.dtype == "bool" or _MASK_NAME.search(spec.name)
+        if is_mask and (keeps := keeping_value(spec.name, self._flow, self._fill)) is not None:
+            return InputRole("mask", keeps)
         if full_scale := self._full_scale(spec.name):
             return InputRole("raw", full_scale)
         direct = self._direct_reads(spec.name)
@@ -98,12 +106,27 @@ class InputRoles:
             return InputRole("positive")
         is_pair = spec.dims[-1:] == (2,) and len(spec.dims) <= 2
         bounds = {("Clip", 2), ("Min", 0), ("Min", 1)}
-        factors = {("Mul", 0), ("Mul", 1)} if "int" in spec.dtype else set()
-        if is_pair and any((node.op_type, at) in bounds | factors for node, at, _ in uses):
+        if is_pair and any(
+            ((use.node.op_type, use.position) in bounds or self._scales_boxes(spec, use))
+            for use in uses
+        ):
             return InputRole("size")
         if "float" in spec.dtype and self._is_searched_for_peaks(spec.name):
             return InputRole("peaked")
         return InputRole("biased") if "float" in spec.dtype and self._is_biased(spec.name) else None
+
+    def _scales_boxes(self, spec: TensorSpec, use: _Use) -> bool:
+        """A float may be any factor, unless it multiplies shares of the picture."""
+        if use.node.op_type != "Mul" or "int" in spec.dtype:
+            return use.node.op_type == "Mul"
+        return use.node.input[1 - use.position] in self._shares
+
+    @cached_property
+    def _shares(self) -> set[str]:
+        """The results of Sigmoids, however they are combined and picked from."""
+        steps = MOVERS | _SHIFTS | _ARITHMETIC | {"GatherElements", "GatherND"}
+        made = (name for name, node in self._makers.items() if node.op_type == "Sigmoid")
+        return self._flow.reach(made, lambda node, _: node.op_type in steps)
 
     def _uses(self, name: str) -> Iterator[_Use]:
         """Every read of the input, and of what arithmetic makes of it, the nearest first."""
@@ -268,6 +291,21 @@ class InputRoles:
         while (maker := self._makers.get(name)) and maker.op_type in movers:
             name = maker.input[0]
         return name
+
+    @cached_property
+    def _data(self) -> set[str]:
+        return self._flow.reach(self._inputs, carries_values)
+
+    def _fill(self, name: str) -> float | None:
+        if name in self._data:
+            return None
+        tensor = self._constants.get(name := self._unmoved(name))
+        if (maker := self._makers.get(name)) and maker.op_type == "ConstantOfShape":
+            if not maker.attribute:
+                return 0
+            tensor = maker.attribute[0].t
+        array = small_array(tensor, may_be_infinite=True)
+        return math.nan if array is None or array.min() != array.max() else float(array.max())
 
     def _scalar(self, name: str) -> float | None:
         """The one value that a constant holds throughout."""

@@ -117,13 +117,13 @@ class Roles:
         return None if array is None else int(array.max())
 
 
-def small_array(tensor: TensorProto | None) -> Array | None:
-    """The values of a constant of a stripped model, if it still has any and they are finite."""
+def small_array(tensor: TensorProto | None, may_be_infinite: bool = False) -> Array | None:
+    """The values of a constant of a stripped model, if it still has any and they are numbers."""
     if tensor is not None and tensor.data_location != TensorProto.EXTERNAL:
         # A large constant has been emptied, and a damaged one is left for the back end to refuse.
         with suppress(KeyError, TypeError, ValueError):
             array = numpy_helper.to_array(tensor)
-            return array if array.size and np.isfinite(array).all() else None
+            return array if array.size and (may_be_infinite or np.isfinite(array).all()) else None
     return None
 
 

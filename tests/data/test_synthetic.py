@@ -22,6 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 INTEGERS = {"i0": 0, "i1": 1, "i2": 2, "i4": 4, "i50": 50, "last": [-1], "places": range(50)}
 INTEGERS |= {"rate": 8000, "pair": [1, 2, 1, 1]}
 FLOATS = {"k255": 255, "k1000": 1000, "pcm": 2**-15, "bias": np.ones(80), "w": np.eye(80)}
+FLOATS |= {"zero": 0, "one": 1, "lowest": -np.inf, "penalty": -1e4}
 FLOATS |= {"cosines": BASIS.real, "state": np.ones((1, 4, 80)), "recurrence": np.ones((1, 4, 1))}
 
 
@@ -208,3 +209,38 @@ def test_maps_have_peaks_that_rounding_does_not_move(made_up):
     for arrays in made_up("float[1,64,2000] x", "a = Relu(x); y = ArgMax<axis=2>(a)"):
         second, first = np.sort(arrays["x"])[0, :, -2:].T
         assert (first > 1.1 * second).all()
+
+
+# Each with the value that hides nothing.
+MASKS = {
+    "filled": ("bool", "mask", "y = Where(mask, lowest, x)", 0),
+    "filled like the frames": (
+        "bool",
+        "gaps",
+        "s = Shape(x); z = ConstantOfShape(s); y = Where(gaps, z, x)",
+        0,
+    ),
+    "a bias": ("bool", "pad_mask", "b = Where(pad_mask, zero, lowest); y = Add(x, b)", 1),
+    "negated": ("bool", "non_pad", "n = Not(non_pad); y = Where(n, zero, x)", 1),
+    "compared": ("int64", "mask", "n = Equal(mask, i1); y = Where(n, zero, x)", 0),
+    "turned over": ("float", "paddings", "k = Sub(one, paddings); y = Mul(x, k)", 0),
+    "a penalty": ("float", "mask", "p = Mul(mask, penalty); y = Add(x, p)", 0),
+    "BERT's": ("float", "mask", "k = Sub(one, mask); p = Mul(k, penalty); y = Add(x, p)", 1),
+}
+
+
+@pytest.mark.parametrize("spelling", MASKS)
+def test_a_mask_keeps_half_of_the_frames_or_more_whichever_value_hides(spelling, made_up):
+    dtype, name, body, keeps = MASKS[spelling]
+    sets = made_up(f"float[2,8,80] x, {dtype}[2,8,1] {name}", body)
+    assert [(each[name] == keeps).mean() for each in sets] == [1, 0.75, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("name", "shares", "expected"),
+    [("s", "Sigmoid", [32, 48]), ("sizes", "Relu", [32, 48]), ("scale", "Sigmoid", [1, 1])],
+)
+def test_a_float_pair_that_scales_boxes_is_the_pictures_size(name, shares, expected, made_up):
+    body = f"b = {shares}(x); t = Concat<axis=1>({name}, {name}); y = Mul(b, t)"
+    first = made_up(f"float[1,3,32,48] picture, float[1,4] x, float[1,2] {name}", body)[0]
+    assert first[name].tolist() == [expected]

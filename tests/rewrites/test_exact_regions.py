@@ -81,6 +81,12 @@ def test_no_layer_is_guarded_for_a_normalization_or_a_position(body, tmp_path):
     assert {"h", "f0", "r1", "y"}.isdisjoint(guarded)
 
 
+def test_a_layer_with_one_input_is_no_transform_of_points(tmp_path):
+    body = "a = Cast<to=1>(n); b = Sub(a, ten); layer = MatMul(b, spread)"
+    case = fragile.Fragile("(int64[8,1] n) => (float[8,8] layer)", body, {})
+    assert guarded_nodes(save(case.model(), tmp_path), "fp16") == ["a", "b"]
+
+
 def test_a_cache_that_a_layer_reads_is_not_guarded(tmp_path):
     case = fragile.Fragile(
         "(float[1,8,8] past, float[1,1,8] x) => (float[1,9,8] present, float[1,9,8] y)",

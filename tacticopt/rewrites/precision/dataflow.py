@@ -28,6 +28,8 @@ MOVES = operators(
 )
 ARITHMETIC = operators("Abs Add Clip Div Max Min Mul Neg Pow Reciprocal Sqrt Sub Sum")
 ROUNDINGS = operators("Ceil Floor Mod Round")
+# A product over no more terms than a point has homogeneous coordinates is geometry, not a layer.
+COORDINATES = 4
 
 Passes = Callable[[NodeProto, int], bool]
 # What each tensor of a trace has left to spend.

@@ -7,6 +7,7 @@ from onnx import NodeProto
 from tacticopt.model.nodes import attributes
 from tacticopt.rewrites.precision.dataflow import (
     ARITHMETIC,
+    COORDINATES,
     MOVES,
     PRODUCTS,
     ROUNDINGS,
@@ -23,12 +24,10 @@ _LOOKUPS = operators("Gather GatherElements GatherND ScatterElements ScatterND")
 _EXACT_STEPS = ARITHMETIC | MOVES | ROUNDINGS
 _STEPS = _EXACT_STEPS | operators(
     """
-    AffineGrid Asin Atan Cos CumSum Exp Log Range ReduceL2 ReduceSum Relu Resize Sigmoid Sign Sin
-    Tan Tanh Upsample
+    AffineGrid Asin Atan AveragePool Cos CumSum Exp Log Mean Range ReduceL2 ReduceMax ReduceMean
+    ReduceMin ReduceSum Relu Resize Sigmoid Sign Sin Tan Tanh Upsample
     """
 )
-# A product over no more terms than a point has homogeneous coordinates is geometry, not a layer.
-_COORDINATES = 4
 
 
 def grid_nodes(flow: Dataflow, values: KnownValues) -> set[str]:
@@ -37,6 +36,8 @@ def grid_nodes(flow: Dataflow, values: KnownValues) -> set[str]:
     grids = [name for node in samplers for name in node.input[_SAMPLERS[kind(node)] :][:1]]
 
     def is_step(node: NodeProto) -> bool:
+        if kind(node) == "Conv":
+            return _transforms_grid(node, flow, values)
         return kind(node) in _STEPS or (kind(node) in PRODUCTS and _is_geometry(node, flow, values))
 
     kept = flow.upstream([*grids, *_cast_to_places(flow)], is_step)
@@ -81,15 +82,31 @@ def _regressors(flow: Dataflow, kept: set[str]) -> set[str]:
     return {name for name in operands if kind(flow.makers.get(name)) == "Gemm"}
 
 
+def _transforms_grid(node: NodeProto, flow: Dataflow, values: KnownValues) -> bool:
+    """Whether a convolution turns or smooths a map of points that has had its base added."""
+    weight = values.get(node.input[1]) if len(node.input) > 1 else None
+    if weight is None or max(weight.shape[:2]) > COORDINATES:
+        return False
+    steps = flow.upstream(node.input[:1], lambda each: kind(each) in _STEPS)
+    bases = (
+        name
+        for each in steps
+        if kind(flow.makers[each]) == "Add"
+        for name in flow.makers[each].input
+        if name not in flow.data
+    )
+    return any((base := values.get(name)) is None or base.size > COORDINATES for name in bases)
+
+
 def _is_geometry(node: NodeProto, flow: Dataflow, values: KnownValues) -> bool:
     for position, name in enumerate(node.input[:2]):
         if (weight := values.get(name)) is not None and weight.ndim:
             is_turned = attributes(node).get(("transA", "transB")[position], 0)
             summed = weight.shape[-2:][0 if position != is_turned else -1]
             terms: int = min(weight.shape[-2:]) if kind(node) == "Einsum" else summed
-            return terms <= _COORDINATES
+            return terms <= COORDINATES
         maker = flow.makers.get(name)
         if maker and kind(maker) in ("Cast", "Transpose") and flow.stored.keys() & set(maker.input):
             # Too large to have been evaluated.
-            return min(flow.stored[maker.input[0]].dims, default=1) <= _COORDINATES
+            return min(flow.stored[maker.input[0]].dims, default=1) <= COORDINATES
     return True

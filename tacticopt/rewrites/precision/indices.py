@@ -5,6 +5,7 @@ from onnx import NodeProto, TensorProto
 
 from tacticopt.rewrites.precision.dataflow import (
     ARITHMETIC,
+    COORDINATES,
     HEAVY,
     MOVES,
     PRODUCTS,
@@ -31,8 +32,6 @@ _SMALL_TYPES = frozenset(
 # How often activations may join an index, as an offset and a box's size do. A position that is
 # added to a residual stream soon runs out.
 _MOST_JOINS = 3
-# The largest matrix that transforms points, rather than being a layer.
-_MOST_COEFFICIENTS = 16
 
 
 class Indices:
@@ -103,13 +102,13 @@ class Indices:
         if self._sizes[name].high <= self._whole or self._values.scalar(name) is not None:
             return False
         table = self._values.get(name)
-        # Beyond FP32's own whole numbers, it is a mask.
-        return table is not None and self._sizes[name].high <= 2**24 and not np.any(table % 1)
+        # Beyond FP32's own whole numbers, it is a mask. The centres of pixels are halves.
+        return table is not None and self._sizes[name].high <= 2**24 and not np.any(table % 0.5)
 
     def _transforms_points(self, node: NodeProto, found: Allowances) -> bool:
         others = [name for name in self._flow.operands(node) if name not in found]
         matrices = (self._values.get(name) for name in others if name not in self._flow.data)
-        is_small = all(each is not None and each.size <= _MOST_COEFFICIENTS for each in matrices)
+        is_small = all(m is not None and max(m.shape, default=1) <= COORDINATES for m in matrices)
         return is_small and bool(others)
 
     def _is_discrete(self, node: NodeProto) -> bool:
@@ -130,12 +129,24 @@ class Indices:
         return kind(node) in ("Div", "Pow", "Reciprocal", "Sqrt")
 
     def _handed_through(self, outputs: list[str]) -> set[str]:
-        """Float inputs that are only picked from on their way out, as ids are. A cache is not."""
+        """Inputs that go around the layers on their way out, as ids do. A cache does not."""
         flow = self._flow
-        picked = flow.downstream(
-            flow.model_inputs & flow.floats,
-            lambda node, _: kind(node) in MOVES and key(node) in flow.floats,
-        )
-        layers = (name for node in flow.nodes if kind(node) in HEAVY for name in node.input)
-        for_layers = flow.upstream(layers, lambda _: True)
-        return flow.upstream(outputs, lambda n: key(n) in picked and key(n) not in for_layers)
+        layers = [node for node in flow.nodes if kind(node) in HEAVY]
+        read = {name for node in layers for name in node.input}
+        read.update(*(flow.makers[each].input for each in flow.upstream(read, lambda _: True)))
+
+        def passes(node: NodeProto, position: int) -> bool:
+            if node.input[position] not in flow.floats:
+                return kind(node) == "Cast" and key(node) in flow.floats
+            return kind(node) in MOVES or (bool(layers) and self._counts_on(node))
+
+        picked = flow.downstream(flow.model_inputs, passes)
+        # A Split may part the ids from the features.
+        return flow.upstream(outputs, lambda n: key(n) in picked and not read.issuperset(n.output))
+
+    def _counts_on(self, node: NodeProto) -> bool:
+        """Whether it makes whole numbers of whole inputs."""
+        if kind(node) not in ("Add", "Mul", "Sub") or key(node) not in self._pure:
+            return False
+        constants = map(self._values.get, self._flow.operands(node))
+        return not any(each is not None and np.any(each % 1) for each in constants)

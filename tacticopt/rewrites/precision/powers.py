@@ -24,7 +24,8 @@ _COMPRESSIONS = operators("Asinh Log ReduceLogSum Sqrt")
 _AVERAGES = operators("AveragePool CumSum GlobalAveragePool ReduceMean ReduceSum Resize")
 _SUMS = operators("Add Mean Sub Sum")
 _STEPS = ARITHMETIC | MOVES | _SUMS | _AVERAGES | _COMPRESSIONS
-_STEPS |= operators("GlobalMaxPool MaxPool ReduceMax ReduceMin Relu")
+_STEPS |= operators("BatchNormalization GlobalMaxPool MaxPool ReduceMax ReduceMin")
+_STEPS |= operators("Elu LeakyRelu PRelu Relu Softplus")
 _LINEAR = MOVES | _SUMS | _AVERAGES | operators("DFT Div Mul Neg STFT")
 # Framing, pre-emphasis and the transform may each be a layer.
 _FRONT_END_LAYERS = 3
