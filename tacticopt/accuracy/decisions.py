@@ -38,13 +38,18 @@ def check_labels(outputs: Arrays, samples: Iterable[Samples]) -> None:
         )
 
 
-def as_decisions(array: Array, reference: Array, samples: Samples) -> Array:
-    """Scores as [samples, decisions, classes], or ids as [samples, decisions, 1]."""
+def as_decisions(
+    array: Array, reference: Array, samples: Samples, are_logits: bool = False
+) -> Array:
+    """Scores as [samples, decisions, classes], or ids as [samples, decisions, 1].
+
+    A small batch's logits may all lie from 0 to 1, so `are_logits` says what others have shown.
+    """
     array = np.atleast_1d(without_pooled_axes(array))
     if reference.dtype.kind != "f":
         return array.reshape(len(array), -1, 1).astype(int)
     rows = len(samples.names) or np.size((samples.labels or {}).get(CLASS, ())) or samples.size or 1
-    is_share = are_probabilities(reference)
+    is_share = not are_logits and are_probabilities(reference)
     is_column = array.ndim == 1 and is_share and rows == 1 and abs(reference.sum() - 1) > 1e-2
     if array.shape[-1] == 1 or array.shape == (rows,) or is_column:
         # One score decides between two classes, against 0.5 for a probability or 0 for a logit.
@@ -60,11 +65,11 @@ def first_choices(decisions: Array) -> Array:
 
 def label_skill(batches: Sequence[Array], samples: Sequence[Samples]) -> float:
     """By how much an output surely beats always answering the commonest label."""
-    pairs = []
+    pairs, are_logits = [], not all(map(are_probabilities, batches))
     for output, rows in zip(batches, samples, strict=True):
         labels = (rows.labels or {}).get(CLASS)
         if labels is not None and labels.dtype.kind in "fiub" and output.size:
-            answers = first_choices(as_decisions(output, output, rows))
+            answers = first_choices(as_decisions(output, output, rows, are_logits))
             if answers.size == labels.size:
                 pairs.append(np.stack([labels.ravel(), answers.ravel()]))
     truth, answers = np.concatenate([np.zeros((2, 0)), *pairs], axis=1)

@@ -15,7 +15,7 @@ import numpy as np
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import StrPath, existing_file
 from tacticopt.core.samples import CLASS
-from tacticopt.core.tensors import Array
+from tacticopt.core.tensors import Array, format_shape
 from tacticopt.core.units import counted
 from tacticopt.data.class_names import check_spelling
 from tacticopt.data.dataset import Batch, Dataset
@@ -38,12 +38,22 @@ class LabelFile:
     # The cells of each line that is not empty.
     rows: list[list[str]] = field(default_factory=list)
     coco: dict[str, Any] | None = None
+    # An array with several labels in each row, such as maps or transcripts.
+    stack: Array | None = None
 
     def error(self, what: str, cure: str = FORMS) -> InputError:
         return InputError(f"{self.path.name} {what}.", cure)
 
     def in_order(self, count: int) -> tuple[Array, list[str]]:
         """One label for each sample, below a heading if there is one, and notices."""
+        if self.stack is not None:
+            if self.stack.size != count:
+                raise self.error(
+                    f"has labels of the shape {format_shape(self.stack.shape)} for {count} samples",
+                    "Give one class for each sample. Maps and transcripts need one row for each, "
+                    "and arrays as --inputs.",
+                )
+            return self.as_ids(list(map(str, self.stack.ravel().tolist())))
         if self.coco or any(len(row) != 1 for row in self.rows):
             raise self.error("names none of the samples, and is not a list of labels")
         labels = [row[0] for row in self.rows]
@@ -79,6 +89,8 @@ def read_label_file(given: LabelsOption) -> LabelFile:
     is_path = isinstance(given, str | os.PathLike)
     path = existing_file(cast(StrPath, given), "file of labels") if is_path else Path("`labels`")
     try:
+        if isinstance(given, np.ndarray) and _is_stack(given):
+            return LabelFile(path, stack=given)
         if not is_path:
             return _from_json(
                 path, given if isinstance(given, dict) else np.ravel(cast(Any, given)).tolist()
@@ -86,7 +98,9 @@ def read_label_file(given: LabelsOption) -> LabelFile:
         if path.suffix.lower() in _UNREAD:
             raise InputError(f"Labels are not read from {path.suffix} files: {path.name}", FORMS)
         if path.suffix.lower() == ".npy":
-            return LabelFile(path, [[str(label)] for label in np.load(path).ravel().tolist()])
+            if _is_stack(array := np.load(path)):
+                return LabelFile(path, stack=array)
+            return LabelFile(path, [[str(label)] for label in array.ravel().tolist()])
         if path.suffix.lower() == ".json":
             return _from_json(path, read_json(path))
         return LabelFile(path, table_of(text_lines(read_text(path))))
@@ -97,13 +111,20 @@ def read_label_file(given: LabelsOption) -> LabelFile:
 def with_labels(dataset: Dataset, file: LabelFile) -> tuple[Iterator[Batch], list[str]]:
     """Give each row of each batch the file's next label. Also returns notices."""
     sizes = [(next(iter(batch.inputs.values())).shape or (1,))[0] for batch in dataset]
-    ids, notices = file.in_order(sum(sizes))
+    if file.stack is not None and len(file.stack) == sum(sizes):
+        ids, notices = file.stack, list[str]()
+    else:
+        ids, notices = file.in_order(sum(sizes))
     pairs = zip(dataset, np.split(ids, np.cumsum(sizes)[:-1]), strict=True)
     return (Batch(batch.inputs, {CLASS: labels}) for batch, labels in pairs), notices
 
 
 def is_blank(label: str) -> bool:
     return label.strip().lower() in _BLANKS
+
+
+def _is_stack(labels: Array) -> bool:
+    return labels.dtype.kind in "fiub" and labels.ndim > 1 and labels.size > len(labels)
 
 
 def _from_json(path: Path, data: object) -> LabelFile:

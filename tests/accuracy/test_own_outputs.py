@@ -150,6 +150,15 @@ def test_labels_may_be_signs(form):
     assert (result.task.reference, result.task.candidate) == (1, np.mean(labels > 0))
 
 
+@pytest.mark.parametrize("order", [[0, 1, 2], [2, 1, 0]])
+def test_a_logit_from_0_to_1_alone_in_its_batch_is_no_probability(order):
+    scores, labels = np.array([[[0.3]], [[0.8]], [[-2]]])[order], np.array([[1], [1], [-1]])[order]
+    gate = Gate([TensorSpec("y", "float32", ())], {"y": "top1"}, 0.01)
+    sides = ([{"y": y} for y in side] for side in (scores, scores - 0.5))
+    task = gate.judge(*sides, [Samples({CLASS: each}) for each in labels]).task
+    assert (task.samples, task.reference, task.candidate) == (3, 1, pytest.approx(2 / 3))
+
+
 def test_minus_one_beside_both_classes_is_still_no_label():
     scores, labels = np.array([[3.0], [-3], [3], [3]]), np.array([1, 0, -1, 1])
     gate = Gate([TensorSpec("y", "float32", ())], {"y": "top1"}, 0.01)

@@ -13,7 +13,7 @@ from tacticopt.accuracy.metrics.protocol import Measured, worst
 from tacticopt.accuracy.metrics.task import Changes, TaskMetric, own_rows
 from tacticopt.accuracy.metrics.vectors import without_pooled_axes
 from tacticopt.accuracy.numbering import LabelNumbering
-from tacticopt.accuracy.probabilities import are_distributions
+from tacticopt.accuracy.probabilities import are_distributions, are_probabilities
 from tacticopt.accuracy.text_recognition import FEWEST_CLASSES
 from tacticopt.accuracy.ties import tie_widths
 from tacticopt.core.samples import CLASS, Samples
@@ -34,6 +34,12 @@ class TopOne(TaskMetric):
 
     def __init__(self, outputs: Sequence[TensorSpec], tolerance: float) -> None:
         super().__init__(outputs, tolerance)
+        self._are_logits = False
+        # The batches of one score a sample that were read as probabilities, until one refutes that.
+        self._as_shares: list[tuple[Arrays, Arrays, Samples]] = []
+
+    def _forget(self) -> None:
+        super()._forget()
         self._by_ids, self._by_signs, self._by_reference = Tally(), Tally(), Tally()
         self._labels: Counter[int] = Counter()
         self._answers: Counter[int] = Counter()
@@ -54,6 +60,19 @@ class TopOne(TaskMetric):
 
         return [name for name, array in reference.items() if suits(array)]
 
+    def add(self, reference: Arrays, candidate: Arrays, samples: Samples) -> None:
+        (name,) = self.names
+        scores = reference[name]
+        if not (self._are_logits or are_probabilities(scores)):
+            self._are_logits = True
+            if self._as_shares:
+                self._forget()
+            for batch in self._as_shares:
+                super().add(*batch)
+        elif not self._are_logits and scores.size == len(np.atleast_1d(scores)):
+            self._as_shares.append(({name: scores.copy()}, {name: candidate[name].copy()}, samples))
+        super().add(reference, candidate, samples)
+
     def accumulate(self, reference: Arrays, candidate: Arrays, samples: Samples) -> None:
         (name,) = self.names
         if not self.suited_outputs({name: reference[name]}):
@@ -63,7 +82,8 @@ class TopOne(TaskMetric):
         if not sides[0].size:
             return
         expected, found = (
-            own_rows(as_decisions(side, sides[0], samples), samples) for side in sides
+            own_rows(as_decisions(side, sides[0], samples, self._are_logits), samples)
+            for side in sides
         )
         before, after = first_choices(expected), first_choices(found)
         is_changed = ~self._ranks_high(found, before)
@@ -134,7 +154,9 @@ class TopOne(TaskMetric):
         return Changes(changed / max(1, decisions), decisions)
 
     def sibling(self) -> TaskMetric:
-        return type(self)(self.outputs, self.tolerance)
+        sibling = type(self)(self.outputs, self.tolerance)
+        sibling._are_logits = self._are_logits
+        return sibling
 
     def notices(self) -> Iterator[str]:
         if self._reads_one_vector:

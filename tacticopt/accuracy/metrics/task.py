@@ -38,6 +38,9 @@ class TaskMetric(ABC):
         self.outputs = outputs
         self.names = [spec.name for spec in outputs]
         self.tolerance = tolerance
+        self._forget()
+
+    def _forget(self) -> None:
         self.samples = 0
         self.is_labelled = False
         self._sets = 0
