@@ -85,7 +85,7 @@ def _regressors(flow: Dataflow, kept: set[str]) -> set[str]:
 def _transforms_grid(node: NodeProto, flow: Dataflow, values: KnownValues) -> bool:
     """Whether a convolution turns or smooths a map of points that has had its base added."""
     weight = values.get(node.input[1]) if len(node.input) > 1 else None
-    if weight is None or max(weight.shape[:2]) > COORDINATES:
+    if weight is None or max(weight.shape[:2], default=1) > COORDINATES:
         return False
     steps = flow.upstream(node.input[:1], lambda each: kind(each) in _STEPS)
     bases = (
