@@ -16,7 +16,7 @@ from tacticopt.core.code_hash import is_library
 from tacticopt.core.files import sha256_file, write_atomically
 from tacticopt.core.user_code import Function
 
-_SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/")
+_SYSTEM_FOLDERS = ("/proc/", "/sys/")
 # While a gate runs: each file that it has opened, and whether it ever wrote to it.
 _opened: ContextVar[dict[str, bool] | None] = ContextVar("opened", default=None)
 

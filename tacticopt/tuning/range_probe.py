@@ -13,7 +13,7 @@ import numpy as np
 from tacticopt.core.errors import InputError
 from tacticopt.core.shape_text import range_options, shapes_value
 from tacticopt.core.source import Source
-from tacticopt.core.tensors import Arrays
+from tacticopt.core.tensors import Arrays, TensorSpec
 from tacticopt.data.open_dimensions import OpenDimensions, Position, moved
 from tacticopt.data.resizing import points_to_time, set_at
 from tacticopt.data.validation_sets import ValidationSets
@@ -55,6 +55,9 @@ class RangeProbe:
             if spec.dtype in ("bool", "int32", "int64")
             and not (spec.holds_shape or spec.table_rows)
         ]
+        # Hiding the frames would excuse a size at which no full sequence runs.
+        self._extents = [spec.name for spec in self._specs if _says_what_is_padding(spec)]
+        self._resizes = not sets.is_synthetic
 
     def failure_on(self, arrays: Arrays) -> str | None:
         """ONNX Runtime's complaint, if it has one."""
@@ -88,6 +91,11 @@ class RangeProbe:
             tuple(1 if index in rows else size for index, size in enumerate(each))
             for each in corners
         )
+        if self._may_run_only_padded(low, high):
+            self._resizes = False
+            self._running.clear()
+            if not self._runs(high):
+                raise self._refusal(tuple(map(max, high, space.low)))
         steps, gap = self._survey(low, best, high)
         if gap:
             raise self._refusal(tuple(map(max, gap[1], space.low)))
@@ -100,6 +108,19 @@ class RangeProbe:
             for each, step in zip(self._space.all, steps, strict=True)
             if step > 1
         )
+
+    def _may_run_only_padded(self, low: Position, high: Position) -> bool:
+        """A model that counts the positions of real tokens runs any length of the user's sets."""
+        has_tokens = self._extents or any(spec.table_rows for spec in self._specs)
+        if not (self._resizes and has_tokens) or low == high:
+            return False
+        # The user's own sets vouch for their sizes, whose ends may never come together.
+        opened = (index for index, size in enumerate(high) if size > low[index])
+        if all(any(own[i] == high[i] for own in self._own_positions) for i in opened):
+            return False
+        failure = self._failure(high, _MADE_UP)
+        is_too_long = bool(failure and not _ABOUT_MEMORY.search(failure))
+        return is_too_long and not self._failure(low, _MADE_UP)
 
     def _survey(
         self, low: Position, best: Position, high: Position
@@ -143,22 +164,22 @@ class RangeProbe:
         )
 
     def _fillings(self) -> list[_Filling]:
-        own = [] if self._sets.is_synthetic else [_RESIZED]
+        own = [_RESIZED] if self._resizes else []
         return [*own, _MADE_UP, *self._other_counts()]
 
     def _other_counts(self) -> list[_Filling]:
-        is_resized = not self._sets.is_synthetic
+        is_resized = self._resizes
         others = [_Filling(is_resized, "made up"), _Filling(is_resized, 1), _Filling(is_resized, 0)]
         return others[0 if is_resized else 1 :] if self._counts else []
 
     def _with_counts(self, arrays: Arrays, filling: _Filling) -> Arrays:
         if filling.counts == "kept":
             return arrays
-        if filling.counts == "made up":
-            point = self._space.point(self._space.position_of(arrays))
-            made_up = set_at(point, self._specs, None)
-            return arrays | {name: made_up[name] for name in self._counts}
-        return arrays | {name: np.full_like(arrays[name], filling.counts) for name in self._counts}
+        made_up = set_at(self._space.point(self._space.position_of(arrays)), self._specs, None)
+        if filling.counts != "made up":
+            others = set(self._counts).difference(self._extents)
+            made_up |= {name: np.full_like(arrays[name], filling.counts) for name in others}
+        return arrays | {name: made_up[name] for name in self._counts}
 
     def _failure(self, position: Position, filling: _Filling) -> str | None:
         if (position, filling) not in self._failures:
@@ -280,6 +301,12 @@ class RangeProbe:
                 if has_gaps and runs(2 * sign * stride) and runs(3 * sign * stride):
                     return stride
         return 1
+
+
+def _says_what_is_padding(spec: TensorSpec) -> bool:
+    role = spec.role
+    is_shown = role and role.kind in ("length", "mask") and role.value is not None
+    return bool(is_shown) or "mask" in spec.name.lower()
 
 
 def _inside(offset: int, span: int) -> int:

@@ -33,6 +33,13 @@ def positions(folder):
     return spelled(folder, graph, table=noise(20, 4), zero=0, one=1)
 
 
+def counted_positions(folder):
+    """As in RoBERTa, padding takes no position."""
+    graph = """(int64[b,n] ids, int64[b,n] mask) => (float[b,n,4] y) {
+        r = CumSum(mask, one) p = Gather(table, r) e = Gather(table, ids) y = Add(e, p) }"""
+    return spelled(folder, graph, table=noise(20, 4), one=1)
+
+
 def convolution(folder):
     graph = "(float[1,1,n] x) => (float[1,1,m] y) { y = Conv(x, w) }"
     return spelled(folder, graph, w=noise(1, 1, 7))
@@ -74,6 +81,7 @@ def decoder(folder):
         (broadcast, "n=1:8:16", "n=8"),
         (positions, "b=1:2:4 n=1:8:64", "b=1:2:4 n=1:8:20"),
         (positions, "b=1:2:4 n=1:32:64", "b=1:2:4 n=1:20:20"),
+        (counted_positions, "b=1:2:4 n=1:8:64", "b=1:2:4 n=1:8:19"),
         (convolution, "n=1:4:64", "n=7:7:64"),
         (unet, "b=1:1:2 h=8:16:60 w=13:16:64", "b=1:1:2 h=8:16:56 w=16:16:64"),
         (unet, "b=1 h=30:50:100 w=16", "b=1 h=32:56:96 w=16"),
@@ -97,6 +105,13 @@ def options(dims):
 def test_real_inputs_change_nothing(rows, tmp_path):
     with pytest.raises(InputError, match=r"This range runs: --dim n=1$"):
         ask(baked(tmp_path), "--dim n=1:1:8", {"x": noise(rows, 2, 4)})
+
+
+def test_padded_inputs_do_not_vouch_for_a_length_that_no_full_sequence_runs(tmp_path):
+    padded = {"ids": np.ones((2, 8), np.int64), "mask": np.eye(2, 8, dtype=np.int64)}
+    with pytest.raises(InputError, match=r"--dim n=1:8:19$"):
+        ask(counted_positions(tmp_path), options("b=1:2:4 n=1:8:64"), padded)
+    ask(counted_positions(tmp_path), options("b=1:2:4 n=1:8:19"), padded)
 
 
 @pytest.mark.parametrize(
