@@ -12,11 +12,15 @@ from tacticopt.gpu.driver import CallerStream
 
 
 class DeviceCaller:
-    """Used inside `with session.driver.activate():`."""
+    """Close it after its session, whose contexts may use the stream of their last call again.
+
+    `uploaded` and `answers` are used inside `with session.driver.activate():`.
+    """
 
     def __init__(self, session: DeviceSession) -> None:
         self._session = session
-        self._stream = stream = session.driver.stream()
+        with session.driver.activate():
+            self._stream = stream = session.driver.stream()
         # PyCUDA needs its own object for a stream.
         self._caller = CallerStream(stream.handle, getattr(stream, "native", None))
         self._owned = ExitStack()
@@ -46,7 +50,8 @@ class DeviceCaller:
         return answers
 
     def close(self) -> None:
-        self._owned.close()
+        with self._session.driver.activate():
+            self._owned.close()
 
     def _allocate(self, owner: ExitStack, shape: Shape, dtype: str) -> tuple[DeviceView, int]:
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize

@@ -9,7 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, islice
@@ -79,9 +79,11 @@ class Repeater:
             plain = replace(self._plan, settings={**self._plan.settings, CUDA_GRAPH: False})
             plans = {PLAINLY: plain, UNDER_A_GRAPH: self._plan}
         for launch, plan in plans.items():
-            with closing(self._runtime.open(plan)) as session:
-                ways = [self._on_host_arrays]
-                ways += [self._on_device_arrays] if isinstance(session, DeviceSession) else []
+            with ExitStack() as afterwards, closing(self._runtime.open(plan)) as session:
+                ways: list[Callable[[Session, str, _Schedule], None]] = [self._on_host_arrays]
+                if isinstance(session, DeviceSession):
+                    caller = afterwards.enter_context(closing(DeviceCaller(session)))
+                    ways.append(partial(self._on_device_arrays, caller))
                 ways += [self._in_two_contexts] if plan is self._plan else []
                 for way in ways:
                     way(session, launch, partial(schedule, 1 / len(plans) / len(ways)))
@@ -90,10 +92,12 @@ class Repeater:
         for call in schedule():
             self._note(call, launch, session.run(call.inputs))
 
-    def _on_device_arrays(self, session: Session, launch: str, schedule: _Schedule) -> None:
+    def _on_device_arrays(
+        self, caller: DeviceCaller, session: Session, launch: str, schedule: _Schedule
+    ) -> None:
         on_host = {spec.name for spec in session.interface()[0] if spec.holds_shape}
         assert isinstance(session, DeviceSession)
-        with session.driver.activate(), closing(DeviceCaller(session)) as caller:
+        with session.driver.activate():
             uploaded = {call: caller.uploaded(call.inputs, on_host) for call in set(self._round)}
             remaining = schedule()
             while calls := list(islice(remaining, _QUEUED)):

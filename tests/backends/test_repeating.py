@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from tacticopt.backends.device_caller import DeviceCaller
 from tacticopt.backends.repeating import Repeater, _one_round, varied_sets
 from tacticopt.backends.tensorrt.session import TensorRTSession
 from tests.backends.test_tensorrt_session import built, runtime  # noqa: F401
@@ -101,3 +102,16 @@ def test_offsets_keep_their_order_in_a_decoy():
     decoy = next(call for call in _one_round({0: given}) if call.index is None).inputs
     assert np.array_equal(decoy["offsets"], given["offsets"])
     assert not np.array_equal(decoy["x"], given["x"])
+
+
+def test_the_callers_stream_outlives_the_session(repeated, monkeypatch):
+    closed = []
+    for kind in (TensorRTSession, DeviceCaller):
+
+        def close(self, close=kind.close):
+            closed.append(type(self))
+            close(self)
+
+        monkeypatch.setattr(kind, "close", close)
+    repeated(cuda_graph=False)
+    assert closed == [TensorRTSession, TensorRTSession, DeviceCaller]
