@@ -2,51 +2,34 @@
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from tacticopt.accuracy.wandering import wanders
 from tacticopt.core.errors import TacticoptError
 from tacticopt.core.knobs import PRECISION, Settings, format_settings
-from tacticopt.core.origins import REFIT, REPLAY, RUNNERS_UP, SPLICE, SURVEY
-from tacticopt.core.progress import Progress
+from tacticopt.core.origins import REFIT, SURVEY
 from tacticopt.core.recipe import eight_bit_type
 from tacticopt.core.record import Outcome, StopReason, Trial
 from tacticopt.core.units import counted, format_duration
-from tacticopt.tuning.budget import Budget, expected_trial_s
-from tacticopt.tuning.candidates import CandidateFiles
+from tacticopt.tuning.budget import expected_trial_s
+from tacticopt.tuning.evaluator import Evaluator
 from tacticopt.tuning.finals import Finals
 from tacticopt.tuning.notices import no_engine_error
 from tacticopt.tuning.proposal import History, Proposal
 from tacticopt.tuning.proposer import Proposer, spares_analysis
-from tacticopt.tuning.space import Space
 from tacticopt.tuning.study import Study
-from tacticopt.tuning.trials import TrialRunner
-from tacticopt.tuning.validation import FinalCheck, Validator
-from tacticopt.workers.group import WorkerGroup
-
-_PURPOSES = {
-    REPLAY: "the earlier winner again",
-    REFIT: "nothing: the earlier winner is refitted",
-    SURVEY: "the leader again, to learn each layer's runners-up",
-    RUNNERS_UP: "with each hot layer's next tactic",
-    SPLICE: "with the tactics that ran best",
-}
+from tacticopt.tuning.validation import FinalCheck
 
 
-@dataclass(frozen=True)
 class Driver:
-    workers: WorkerGroup
-    candidates: CandidateFiles
-    budget: Budget
-    progress: Progress
-    space: Space
-    study: Study
-    proposer: Proposer
-    runner: TrialRunner
-    finals: Finals
-    validator: Validator
-    # By trial and settings, since a leader may be checked before its race as well as after.
-    _passed: dict[tuple[int, str], FinalCheck] = field(default_factory=dict)
+    def __init__(
+        self, evaluator: Evaluator, study: Study, proposer: Proposer, finals: Finals
+    ) -> None:
+        self.evaluator, self.study, self.proposer, self.finals = evaluator, study, proposer, finals
+        self.space, self.candidates = proposer.space, evaluator.candidates
+        self.budget, self.progress = evaluator.budget, evaluator.progress
+        # By trial and settings, since a leader may be checked before its race as well as after.
+        self._passed: dict[tuple[int, str], FinalCheck] = {}
 
     @property
     def _trials(self) -> list[Trial]:
@@ -63,8 +46,8 @@ class Driver:
             while True:
                 stopped_by = self._try_candidates()
                 if not (ranking := self.space.ranking(self.candidates.on_disk(self._trials))):
-                    raise no_engine_error(self.space, self._trials, self.validator.advice)
-                self.workers.stop_idle()
+                    raise no_engine_error(self.space, self._trials, self.evaluator.validator.advice)
+                self.evaluator.workers.stop_idle()
                 # After one veto the next leader may well fail too, and is then not worth a race.
                 leader = ranking[0].trial.number, self.space.settings_of(ranking[0])
                 if self.study.vetoes and self._final_check(*leader).veto:
@@ -81,7 +64,7 @@ class Driver:
         accuracy = next(trial.accuracy for trial in self._trials if trial.number == number)
         assert accuracy
         key, timeout_s = (number, format_settings(settings)), self.budget.timeout_s(self._trials)
-        final = self._passed.get(key) or self.validator.final_check(
+        final = self._passed.get(key) or self.evaluator.validator.final_check(
             plan, accuracy, self.budget.repeating_s, timeout_s
         )
         if final.veto:
@@ -105,18 +88,18 @@ class Driver:
         while True:
             on_disk = candidates.on_disk(trials)
             candidates.keep_only(self.finals.worth_keeping(on_disk) | self._foundations(on_disk))
-            with self.workers.all_devices():
+            with self.evaluator.workers.all_devices():
                 with budget.preparing():
                     proposals, stopped_by = self._next_round(candidates.on_disk(trials))
-                    self.runner.prepare(proposals)
+                    self.evaluator.prepare(proposals)
                 if not proposals:
                     return stopped_by
-                what = "; ".join(self._describe(proposal) for proposal in proposals)
+                what = "; ".join(proposal.describe(self.space) for proposal in proposals)
                 self.progress.stage(f"Building {what}", budget.spent_s, budget.total_s(trials))
                 seconds = self._seconds_for_trials(on_disk)
-                is_whole = self.runner.run(proposals, seconds, budget.timeout_s(trials))
+                finished = self.evaluator.evaluate(proposals, self.space, self.study, seconds)
             self.study.save_spent(budget.spent_s)
-            if not is_whole:
+            if len(finished) < len(proposals):
                 return "budget"
 
     def _foundations(self, on_disk: list[Trial]) -> set[int]:
@@ -141,15 +124,9 @@ class Driver:
         """Return the next round's proposals, and the reason why there are no more."""
         seconds = self._seconds_for_trials(on_disk)
         has_engine = bool(self.space.ranking(on_disk))
+        if (replays := self.proposer.replay.next_round(self._trials, has_engine)) is not None:
+            return replays, "replayed"
         proposals: list[Proposal] = []
-        warm_start = self.proposer.warm_start
-        origins = {trial.origin for trial in self._trials}
-        if warm_start.replays and origins <= {REFIT, REPLAY}:
-            if has_engine:
-                return [], "replayed"
-            for origin in (REFIT, REPLAY) if warm_start.refittable else (REPLAY,):
-                if origin not in origins:
-                    return [warm_start.proposal(self.space, origin)], "replayed"
         builds_left = min(
             seconds / (expected_trial_s(self._trials) or 1.0),
             self.budget.trials_left(self._trials),
@@ -157,14 +134,15 @@ class Driver:
         # A refit that went wrong says nothing about its settings.
         telling = [t for t in self._trials if t.origin != REFIT or t.status == "passed"]
         history = History(self.space, telling, self.study.notes, builds_left)
-        while len(proposals) < self.space.offer.parallel_builds * self.workers.device_count:
+        while (
+            len(proposals) < self.space.offer.parallel_builds * self.evaluator.workers.device_count
+        ):
             proposal = self.proposer.propose(replace(history, pending=tuple(proposals)), on_disk)
             if proposal is None and not spares_analysis(history):
                 return proposals, "exhausted"
             if proposal is None:
-                return proposals, "budget" if self.budget.trials_left(
-                    self._trials
-                ) > 0 else "trials"
+                has_trials = self.budget.trials_left(self._trials) > 0
+                return proposals, "budget" if has_trials else "trials"
             is_baseline = proposal.origin in self.space.baselines
             if has_engine or proposals:
                 if not is_baseline and self.budget.trials_left(self._trials) <= len(proposals):
@@ -174,18 +152,6 @@ class Driver:
                     return proposals, "budget"
             proposals.append(proposal)
         return proposals, "exhausted"
-
-    def _describe(self, proposal: Proposal) -> str:
-        if proposal.origin in self.space.baselines:
-            return f"the {proposal.origin} baseline"
-        if proposal.origin in _PURPOSES:
-            return _PURPOSES[proposal.origin]
-        if proposal.cache:
-            return "on the given timing cache"
-        start = self.space.start
-        changes = {name: value for name, value in proposal.settings.items() if value != start[name]}
-        settings = format_settings(changes) or "the starting settings"
-        return ", ".join([settings, *proposal.recipe.in_short()])
 
 
 def _may_be_mended(trial: Trial) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tacticopt.accuracy.wandering import wanders
 from tacticopt.backends.protocol import Plan, Survey
-from tacticopt.core.knobs import Settings, Value
+from tacticopt.core.knobs import Settings, Value, format_settings
 from tacticopt.core.origins import ON_A_CACHE, STEADIED
 from tacticopt.core.recipe import NO_RECIPE, Recipe
 from tacticopt.core.record import Trial
@@ -25,9 +25,18 @@ class Proposal:
     predicted_error: float | None = None
     # An engine to refit, in the place of a build.
     refits: Plan | None = None
+    # What is built, in words, where the settings do not say it.
+    purpose: str = field(default="", compare=False)
 
     def repeats(self, other: "Proposal | Trial") -> bool:
         return (self.settings, self.recipe) == (other.settings, other.recipe)
+
+    def describe(self, space: Space) -> str:
+        if self.origin in space.baselines:
+            return f"the {self.origin} baseline"
+        changes = {name: v for name, v in self.settings.items() if v != space.start[name]}
+        settings = format_settings(changes) or "the starting settings"
+        return self.purpose or ", ".join([settings, *self.recipe.in_short()])
 
 
 @dataclass(frozen=True)

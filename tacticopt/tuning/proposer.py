@@ -14,6 +14,7 @@ from tacticopt.tuning.stages import order
 from tacticopt.tuning.stages.build_routes import promising_routes
 from tacticopt.tuning.stages.partial_quantization import eight_bit_families
 from tacticopt.tuning.stages.precisions import live_families
+from tacticopt.tuning.stages.replay import Replay
 from tacticopt.tuning.stages.sampling import explore
 from tacticopt.tuning.warm_start import WarmStart
 
@@ -25,8 +26,9 @@ def spares_analysis(history: History) -> bool:
 
 class Proposer:
     def __init__(self, space: Space, analysis: Analysis, seed: int, warm_start: WarmStart) -> None:
-        self.warm_start = warm_start
-        self._space = space
+        self.replay = Replay(space, warm_start)
+        self._warm_start = warm_start
+        self.space = space
         self._analysis = analysis
         self._seed = seed
 
@@ -40,25 +42,26 @@ class Proposer:
             return essential
         if spares_analysis(history):
             return None
-        if history.ranking and not self._space.ranking(list(on_disk)):
+        if history.ranking and not self.space.ranking(list(on_disk)):
             # Every engine that passed is gone from disk, and rebuilding has not replaced one.
             return None
         origins = [*(t.origin for t in history.trials), *(p.origin for p in history.pending)]
-        if self.warm_start.given and GIVEN_CACHE not in origins:
-            return Proposal(self._space.start, GIVEN_CACHE, self.warm_start.given)
+        if self._warm_start.given and GIVEN_CACHE not in origins:
+            purpose = "on the given timing cache"
+            return Proposal(self.space.start, GIVEN_CACHE, self._warm_start.given, purpose=purpose)
         for stage in order.STAGES:
             if staged := first_new(stage.propose(history, self._analysis)):
                 return staged
         if not (history.is_graph_settled and (families := live_families(history))):
             return None
-        if self._space.offer.repeat_best and history.ranking and origins[-1] != REPEAT:
+        if self.space.offer.repeat_best and history.ranking and origins[-1] != REPEAT:
             return history.proposal(history.best_settings, REPEAT)
         settings = explore(history, self._choices(history, families), history.tried, self._seed)
         return history.proposal(settings, OPTUNA) if settings else None
 
     def _choices(self, history: History, families: list[Value]) -> dict[str, list[Value]]:
         """Every allowed value, less the precisions, routes and approximations that have lost."""
-        space = self._space
+        space = self.space
         choices = {knob.name: list(knob.values) for knob in space.knobs}
         for knob in space.bundled:
             own = [t for t in history.trials if t.settings[knob.name] == knob.leads[0]]
@@ -78,7 +81,7 @@ class Proposer:
 
     def _essentials(self, history: History, on_disk: Sequence[Trial]) -> Iterator[Proposal]:
         """Propose the builds that the race needs: one engine that may win, and the baselines."""
-        space, trials, ranking = self._space, history.trials, history.ranking
+        space, trials, ranking = self.space, history.trials, history.ranking
         built = space.baseline_contenders(list(on_disk))
         failures = [t.settings for t in trials if t.status == "failed" and t.recipe == NO_RECIPE]
         missing = [
@@ -94,8 +97,8 @@ class Proposer:
             misses = [t for t in trials if t.origin == REPEAT and t.status != "passed"]
             yield from islice((each for each in lost if sum(map(each.repeats, misses)) < 2), 1)
         # The likeliest winner goes first, so that the smallest budget stores a good engine.
-        origin = INHERITED if self.warm_start.settings else OPENING
-        first = self.warm_start.proposal(space, origin)
+        origin = INHERITED if self._warm_start.settings else OPENING
+        first = self._warm_start.proposal(space, origin)
         if not trials and not any(map(first.repeats, missing)):
             yield first
         yield from sorted(missing, key=lambda proposal: not proposal.repeats(first))

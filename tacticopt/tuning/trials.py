@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tacticopt.accuracy.gate import without_samples
 from tacticopt.backends.protocol import Plan
@@ -24,13 +25,15 @@ from tacticopt.tuning.candidates import CandidateFiles
 from tacticopt.tuning.constraints import excess_of
 from tacticopt.tuning.proposal import Notes, Proposal
 from tacticopt.tuning.space import Space
-from tacticopt.tuning.study import Study
 from tacticopt.tuning.validation import Validator
 from tacticopt.workers.executors import Worker
 from tacticopt.workers.group import WorkerGroup
 from tacticopt.workers.job_specs import BuildJob, ProfileJob, RunJob, TimingJob
 from tacticopt.workers.jobs import Jobs, Step
 from tacticopt.workers.processes import WorkerTimeoutError
+
+if TYPE_CHECKING:
+    from tacticopt.tuning.study import Study
 
 # Layer times differ between two loads of the same engine.
 _PROFILED_LOADS = 3
@@ -47,16 +50,20 @@ class _Attempt:
     is_over: bool = False
 
 
-class TrialRunner:
+class Round:
+    """One batch of the `Evaluator`. A trial that outlasts `seconds` is dropped."""
+
     def __init__(
         self,
         workers: WorkerGroup,
         candidates: CandidateFiles,
-        study: Study,
-        space: Space,
         validator: Validator,
         analysis: Analysis,
         progress: Progress,
+        space: Space,
+        study: "Study",
+        seconds: float,
+        timeout_s: float,
     ) -> None:
         self._workers = workers
         self._candidates = candidates
@@ -65,20 +72,10 @@ class TrialRunner:
         self._validator = validator
         self._analysis = analysis
         self._progress = progress
-        self._cutoff = self._timeout_s = 0.0
-        self._was_cut = False
-
-    def prepare(self, proposals: Sequence[Proposal]) -> None:
-        """Calibrate on the host. A failure is left for the trial to meet again and record."""
-        for proposal in proposals:
-            with suppress(BackendError):
-                self._analysis.eight_bits.calibration_file(proposal.settings)
-
-    def run(self, proposals: Sequence[Proposal], seconds: float, timeout_s: float) -> bool:
-        """Tell the study of each trial. Returns False if `seconds` ran out and cut any short."""
         self._cutoff = time.monotonic() + seconds
         self._timeout_s = timeout_s
-        self._was_cut = False
+
+    def run(self, proposals: Sequence[Proposal]) -> None:
         attempts = [self._begin(proposal, index) for index, proposal in enumerate(proposals)]
         try:
             self._build(attempts)
@@ -91,7 +88,6 @@ class TrialRunner:
                 self._finish_copy(attempt, number)
         finally:
             self._study.abandon_open_trials()
-        return not self._was_cut
 
     def _begin(self, proposal: Proposal, index: int) -> _Attempt:
         candidates, settings, cache = self._candidates, proposal.settings, proposal.cache
@@ -261,7 +257,7 @@ class TrialRunner:
         except BackendError as error:
             is_late = time.monotonic() >= self._cutoff
             if may_be_cut and is_late and isinstance(error, WorkerTimeoutError):
-                attempt.is_over = self._was_cut = True
+                attempt.is_over = True
                 return
             seconds = attempt.trial.seconds + time.monotonic() - started
             failure = " ".join(str(error).split())

@@ -6,32 +6,25 @@ from tacticopt.core.knobs import PRECISION, without_unset
 from tacticopt.core.origins import SURVEY
 from tacticopt.core.progress import Progress
 from tacticopt.core.recipe import Calibration, eight_bit_type
-from tacticopt.core.record import Effort, Outcome, Record, StopReason, Trial, now
+from tacticopt.core.record import Effort, Outcome, Record, StopReason, now
 from tacticopt.core.request import Request
-from tacticopt.core.saved_sets import save_sets
 from tacticopt.core.source import Source
-from tacticopt.core.tensors import ModelInfo
-from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.measure.disturbance import caveats
 from tacticopt.store.entry import Entry
 from tacticopt.store.slot import Slot
-from tacticopt.tuning.analysis import Analysis
 from tacticopt.tuning.budget import Budget
-from tacticopt.tuning.candidates import CandidateFiles
 from tacticopt.tuning.driver import Driver
 from tacticopt.tuning.eight_bit_notices import nothing_to_quantize
+from tacticopt.tuning.evaluator import Evaluator
 from tacticopt.tuning.finals import Finals
 from tacticopt.tuning.notices import shortfalls
 from tacticopt.tuning.proposer import Proposer
 from tacticopt.tuning.reference_cache import ReferenceCache
-from tacticopt.tuning.reference_outputs import ReferenceOutputs
 from tacticopt.tuning.request import Resolved
 from tacticopt.tuning.restrictions import without_precisions
 from tacticopt.tuning.space import Space
-from tacticopt.tuning.stand_ins import winners_stand_ins
 from tacticopt.tuning.study import Study, quiet_optuna
-from tacticopt.tuning.trials import TrialRunner
-from tacticopt.tuning.validation import FinalCheck, Validator
+from tacticopt.tuning.validation import FinalCheck
 from tacticopt.tuning.warm_start import WarmStart
 from tacticopt.workers.group import WorkerGroup
 from tacticopt.workers.job_specs import RoutesJob
@@ -51,75 +44,55 @@ def tune(
     references: ReferenceCache,
 ) -> Entry:
     """Run or resume the search in the slot, going on from `earlier`. Returns a draft."""
-    candidates = CandidateFiles(slot.candidates, source, workers.facts)
-    offer, timeout_s = resolved.offer, budget.timeout_s([])
+    progress.stage("Checking the model and computing its reference outputs")
+    method = warm_start.calibration_method
+    evaluator = Evaluator(workers, resolved, slot.candidates, references, budget, progress, method)
+    return _tune(evaluator, slot, earlier, warm_start, seed)
+
+
+def _tune(
+    evaluator: Evaluator, slot: Slot, earlier: Record | None, warm_start: WarmStart, seed: int
+) -> Entry:
+    workers, candidates, analysis = evaluator.workers, evaluator.candidates, evaluator.analysis
+    offer, budget = evaluator.resolved.offer, evaluator.budget
+    for notice in (*offer.notices, *evaluator.validator.notices):
+        evaluator.progress.notice(notice)
+    request = _with_usable_precisions(evaluator)
+    job, timeout_s = RoutesJob(request), budget.timeout_s([])
+    space = Space(
+        offer, request, workers.call(Jobs.routes, job, timeout_s) if offer.has_routes else ()
+    )
     with quiet_optuna():
-        progress.stage("Checking the model and computing its reference outputs")
-        with budget.preparing():
-            sets = save_inputs(source, resolved, workers, progress)
-            reference = ReferenceOutputs(
-                source, sets, workers, candidates, references, progress, timeout_s
-            )
-        validator = Validator(source, resolved, sets, reference, workers, progress)
-        for notice in (*offer.notices, *validator.notices):
-            progress.notice(notice)
-        analysis = Analysis(source, sets, offer, progress, warm_start.calibration_method)
-        request = _with_usable_precisions(resolved, source.model, analysis, progress)
-        routes = (
-            workers.call(Jobs.routes, RoutesJob(request), timeout_s) if offer.has_routes else ()
-        )
-        space = Space(offer, request, routes)
         study = Study(slot.study, space)
         # After --force the study is new, and the stored winner's number means another trial.
         stored = earlier.winner.files if earlier else None
         champion = next((trial.number for trial in study.trials if trial.files == stored), None)
-        driver = Driver(
-            workers,
-            candidates,
-            budget,
-            progress,
-            space,
-            study,
-            Proposer(space, analysis, seed, warm_start),
-            TrialRunner(workers, candidates, study, space, validator, analysis, progress),
-            Finals(workers, candidates, budget, progress, space, seed, champion, study.use),
-            validator,
+        finals = Finals(
+            workers, candidates, budget, evaluator.progress, space, seed, champion, study.use
         )
-        outcome, final, stopped_by = driver.run()
-        effort = _effort(budget, study, stopped_by, seed)
-        record = _record(source, workers, space, study.trials, outcome, effort, validator, final)
-        record = replace(record, notices=(*resolved.input_notices, *record.notices))
-        record = reference.noted_in(record)
-        if calibration := analysis.eight_bits.calibration_file(outcome.settings):
-            record = replace(record, calibration_method=Calibration.read(calibration).method)
-        plan = candidates.plan(candidates.folder(outcome.trial), outcome.settings)
-        files = [
-            *candidates.folder(outcome.trial).iterdir(),
-            *validator.save_for_entry(outcome.settings),
-            *winners_stand_ins(source, plan, workers, timeout_s),
-            *filter(None, [calibration]),
-        ]
-        draft = slot.draft(record, files)
+        proposer = Proposer(space, analysis, seed, warm_start)
+        outcome, final, stopped_by = Driver(evaluator, study, proposer, finals).run()
+    effort = _effort(budget, study, stopped_by, seed)
+    record = _record(evaluator, space, study, outcome, effort, final)
+    if calibration := analysis.eight_bits.calibration_file(outcome.settings):
+        record = replace(record, calibration_method=Calibration.read(calibration).method)
+    folder = candidates.folder(outcome.trial)
+    files = [
+        *folder.iterdir(),
+        *evaluator.files_for_entry(candidates.plan(folder, outcome.settings)),
+        *filter(None, [calibration]),
+    ]
+    draft = slot.draft(record, files)
     raced = {outcome.trial, *(baseline.trial for baseline in outcome.baselines.values())}
     # A longer search would continue the tactic search on the survey's timing cache.
     candidates.keep_only(raced | {t.number for t in study.trials if t.origin == SURVEY})
-    references.trim()
+    evaluator.references.trim()
     return draft
 
 
-def save_inputs(
-    source: Source, resolved: Resolved, workers: WorkerGroup, progress: Progress
-) -> ValidationSets:
-    files, specs = workers.job_inputs, source.interface.model_inputs
-    sets = ValidationSets(files.inputs, resolved.dataset, specs, source.request, progress)
-    save_sets(files.timing_inputs, sets.for_engines.select(sets.timed))
-    return sets
-
-
-def _with_usable_precisions(
-    resolved: Resolved, model: ModelInfo, analysis: Analysis, progress: Progress
-) -> Request:
+def _with_usable_precisions(evaluator: Evaluator) -> Request:
     """Drop the 8-bit precisions for which calibration finds no quantizable layer."""
+    resolved, analysis = evaluator.resolved, evaluator.analysis
     request, quantizable = resolved.request, resolved.offer.quantizable
     allowed = request.knobs.get(PRECISION, ())
     futile = [
@@ -130,9 +103,9 @@ def _with_usable_precisions(
     ]
     if not futile:
         return request
-    why = nothing_to_quantize(futile, resolved.offer, model)
+    why = nothing_to_quantize(futile, resolved.offer, evaluator.source.model)
     knobs = without_precisions(request.knobs, futile, why, "Allow a wider --precision too.")
-    progress.notice(why)
+    evaluator.progress.notice(why)
     return replace(request, knobs=knobs)
 
 
@@ -144,18 +117,17 @@ def _effort(budget: Budget, study: Study, stopped_by: StopReason, seed: int) -> 
 
 
 def _record(
-    source: Source,
-    workers: WorkerGroup,
+    evaluator: Evaluator,
     space: Space,
-    trials: list[Trial],
+    study: Study,
     outcome: Outcome,
     effort: Effort,
-    validator: Validator,
     final: FinalCheck,
 ) -> Record:
+    source, workers, trials = evaluator.source, evaluator.workers, study.trials
     winner = next(trial for trial in trials if trial.number == outcome.trial)
     assert winner.accuracy
-    return Record(
+    record = Record(
         created=now(),
         model=source.model,
         model_path=str(source.path),
@@ -167,13 +139,15 @@ def _record(
         plugins=source.plugins,
         outcome=outcome,
         accuracy=winner.accuracy,
-        evidence=validator.evidence(winner.settings, final),
+        evidence=evaluator.validator.evidence(winner.settings, final),
         effort=effort,
         trials=tuple(replace(t, settings=without_unset(t.settings)) for t in trials),
         notices=(
+            *evaluator.resolved.input_notices,
             *final.notices,
             *shortfalls(space, trials, outcome, effort),
             *caveats(outcome.confirmation),
         ),
         task=final.task,
     )
+    return evaluator.reference.noted_in(record)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from tacticopt.backends.protocol import Plan
 from tacticopt.core.knobs import PRECISION, Settings
-from tacticopt.core.origins import REFIT, REPLAY
 from tacticopt.core.recipe import NO_RECIPE, Recipe, eight_bit_type
 from tacticopt.core.record import Record
 from tacticopt.store.keys import Key
@@ -46,13 +45,11 @@ class WarmStart:
             return self
         return replace(self, settings=best.settings, recipe=best.recipe)
 
-    def proposal(self, space: Space, origin: str) -> Proposal:
+    def proposal(self, space: Space, origin: str, keeps_tactics: bool = False) -> Proposal:
         """Propose the earlier winner, adapted to the settings that this search allows."""
         settings, family = space.nearest(self.settings), space.accuracy_knob.name
         recipe = self.recipe if settings[family] == self.settings.get(family) else NO_RECIPE
         # Tactics hold for one GPU and one TensorRT, which only a replay is sure to have.
-        if origin not in (REFIT, REPLAY) or not recipe.tactics:
+        if not (keeps_tactics and recipe.tactics):
             recipe = recipe.for_accuracy
-        if origin == REFIT:
-            return Proposal(settings, origin, recipe=recipe, refits=self.refittable)
-        return Proposal(settings, origin, self.cache if origin == REPLAY else None, recipe)
+        return Proposal(settings, origin, recipe=recipe)

@@ -45,15 +45,15 @@ def test_a_hang_costs_one_trial(noisy, search, monkeypatch):
 def test_a_build_that_outlasts_the_budget_is_cut_and_not_held_against_it(
     noisy, search, monkeypatch
 ):
-    from tacticopt.tuning.trials import TrialRunner
+    from tacticopt.tuning.evaluator import Evaluator
 
-    run = TrialRunner.run
+    evaluate = Evaluator.evaluate
     backend = noisy(faults={"3": "hang"})
     monkeypatch.setattr(
-        TrialRunner,
-        "run",
-        lambda runner, proposals, seconds, timeout_s: run(
-            runner, proposals, 1 if len(backend.builds) == 2 else seconds, timeout_s
+        Evaluator,
+        "evaluate",
+        lambda evaluator, proposals, space, study, seconds: evaluate(
+            evaluator, proposals, space, study, 1 if len(backend.builds) == 2 else seconds
         ),
     )
     record = search(backend, budget=1000).record

@@ -50,7 +50,7 @@ def test_the_winners_figure_comes_from_samples_that_no_other_engine_saw(
     search, noisy, job, fp16, monkeypatch
 ):
     # They would count among the samples that the winner has seen.
-    monkeypatch.setattr("tacticopt.tuning.tune.winners_stand_ins", lambda *_: [])
+    monkeypatch.setattr("tacticopt.tuning.evaluator.winners_stand_ins", lambda *_: [])
     record = search(noisy(), **job).record
     held_out = set(fp16.seen["fp16"]) - set(fp16.seen["tf32"])
     assert len(set(fp16.seen["fp16"])) == 180

@@ -49,13 +49,21 @@ class Tactics:
             )
             if may_begin and history.builds_left >= _FEWEST_BUILDS:
                 recipe = replace(leader.recipe, tactics={})
-                yield Proposal(leader.settings, SURVEY, recipe=recipe, builds_on=leader.number)
+                purpose = "the leader again, to learn each layer's runners-up"
+                yield Proposal(
+                    leader.settings, SURVEY, recipe=recipe, builds_on=leader.number, purpose=purpose
+                )
         elif step := _next_step(history, own):
-            recipe = replace(own[0].recipe, tactics=step[1])
-            yield Proposal(own[0].settings, step[0], recipe=recipe, builds_on=own[0].number)
+            yield step
 
 
-def _next_step(history: History, own: Sequence[Trial]) -> tuple[str, dict[str, Tactic]] | None:
+def _next_step(history: History, own: Sequence[Trial]) -> Proposal | None:
+    def forcing(tactics: dict[str, Tactic], origin: str, purpose: str) -> Proposal:
+        recipe = replace(own[0].recipe, tactics=tactics)
+        return Proposal(
+            own[0].settings, origin, recipe=recipe, builds_on=own[0].number, purpose=purpose
+        )
+
     if own[0].status == "failed" or (notes := history.notes.get(own[0].number)) is None:
         return None
     survey, total_ms = notes.survey, sum(notes.layers_ms.values())
@@ -68,8 +76,10 @@ def _next_step(history: History, own: Sequence[Trial]) -> tuple[str, dict[str, T
     can_probe = bool(runners_up) and rank <= _MOST_PROBES and history.builds_left >= 2
     is_due = own[-1].origin == RUNNERS_UP and not (can_probe and (rank - 1) % _PROBES_A_SPLICE)
     if is_due and all(best != trial.recipe.tactics for trial in own):
-        return SPLICE, best
-    return (RUNNERS_UP, best | runners_up) if can_probe else None
+        return forcing(best, SPLICE, "with the tactics that ran best")
+    if can_probe:
+        return forcing(best | runners_up, RUNNERS_UP, "with each hot layer's next tactic")
+    return None
 
 
 def _times(history: History, own: Sequence[Trial]) -> dict[str, dict[str, list[float]]]:

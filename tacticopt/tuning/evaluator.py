@@ -1,0 +1,105 @@
+"""`Evaluator`: builds, judges and times engines, for a search and for a nightly rebuild."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tacticopt.accuracy.gate import without_samples
+from tacticopt.backends.protocol import Plan
+from tacticopt.backends.repeating import CHECKING_S
+from tacticopt.core.errors import BackendError
+from tacticopt.core.progress import Progress
+from tacticopt.core.record import Accuracy, Evidence, Trial
+from tacticopt.core.saved_sets import save_sets
+from tacticopt.data.validation_sets import ValidationSets
+from tacticopt.tuning.analysis import Analysis
+from tacticopt.tuning.budget import Budget
+from tacticopt.tuning.candidates import CandidateFiles
+from tacticopt.tuning.proposal import Proposal
+from tacticopt.tuning.reference_cache import ReferenceCache
+from tacticopt.tuning.reference_outputs import ReferenceOutputs
+from tacticopt.tuning.request import Resolved
+from tacticopt.tuning.space import Space
+from tacticopt.tuning.stand_ins import winners_stand_ins
+from tacticopt.tuning.trials import Round
+from tacticopt.tuning.validation import FinalCheck, Validator
+from tacticopt.workers.group import WorkerGroup
+
+if TYPE_CHECKING:
+    from tacticopt.tuning.study import Study
+
+
+@dataclass(frozen=True)
+class Judged:
+    """One engine's own results on all of a request's input sets."""
+
+    accuracy: Accuracy
+    evidence: Evidence
+    final: FinalCheck
+    # The sets for an entry to keep, if the engine passed.
+    files: list[Path]
+
+
+class Evaluator:
+    """Has the workers, and the input sets, reference outputs and gate of one request."""
+
+    def __init__(
+        self,
+        workers: WorkerGroup,
+        resolved: Resolved,
+        folder: Path,
+        references: ReferenceCache,
+        budget: Budget,
+        progress: Progress,
+        calibration_method: str | None = None,
+    ) -> None:
+        """Engines go into `folder`. Refuses a model that cannot be built or judged."""
+        self.workers, self.resolved = workers, resolved
+        self.budget, self.progress, self.references = budget, progress, references
+        files, timeout_s = workers.job_inputs, budget.timeout_s([])
+        self.source = source = files.source
+        self.candidates = CandidateFiles(folder, source, workers.facts)
+        with budget.preparing():
+            specs = source.interface.model_inputs
+            sets = ValidationSets(files.inputs, resolved.dataset, specs, source.request, progress)
+            save_sets(files.timing_inputs, sets.for_engines.select(sets.timed))
+            self.reference = ReferenceOutputs(
+                source, sets, workers, self.candidates, references, progress, timeout_s
+            )
+        self.validator = Validator(source, resolved, sets, self.reference, workers, progress)
+        self.analysis = Analysis(source, sets, resolved.offer, progress, calibration_method)
+
+    def prepare(self, proposals: Sequence[Proposal]) -> None:
+        """Calibrate on the host. A failure is left for the trial to meet again and record."""
+        for proposal in proposals:
+            with suppress(BackendError):
+                self.analysis.eight_bits.calibration_file(proposal.settings)
+
+    def evaluate(
+        self, proposals: Sequence[Proposal], space: Space, study: "Study", seconds: float
+    ) -> list[Trial]:
+        """Return the trials, which the study keeps. Those that outlast `seconds` are left out."""
+        known, timeout_s = len(study.trials), self.budget.timeout_s(study.trials)
+        parts = self.workers, self.candidates, self.validator, self.analysis, self.progress
+        Round(*parts, space, study, seconds, timeout_s).run(proposals)
+        return study.trials[known:]
+
+    def judge_stored(self, plan: Plan) -> Judged:
+        """Judge a stored engine of this model, as a search judges its winner."""
+        validator, timeout_s = self.validator, self.budget.timeout_s([])
+        accuracy = without_samples(validator.accuracy_of_stored(plan, timeout_s))
+        final = FinalCheck()
+        if accuracy.passed:
+            final = validator.final_check(plan, accuracy, CHECKING_S, timeout_s)
+        accuracy = final.veto or accuracy
+        files = self.files_for_entry(plan) if accuracy.passed else []
+        return Judged(accuracy, validator.evidence(plan.settings, final), final, files)
+
+    def files_for_entry(self, plan: Plan) -> list[Path]:
+        """Save what an entry needs to check this engine without its model."""
+        return [
+            *self.validator.save_for_entry(plan.settings),
+            *winners_stand_ins(self.source, plan, self.workers, self.budget.timeout_s([])),
+        ]
