@@ -1,4 +1,4 @@
-"""Each writer is killed before its last rename. scripts/benchmark_kills.py tries many moments."""
+"""Each writer is killed before its last rename. The benchmark `kills` tries many moments."""
 
 import re
 import shutil

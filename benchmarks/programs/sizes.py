@@ -1,6 +1,6 @@
 """How tacticopt copes with size: a large model, a long graph, a full store. Needs Linux.
 
-Usage: python scripts/benchmark_sizes.py PART [--folder DIR]
+Usage: python -m benchmarks sizes PART [--folder DIR]
   weights  peak memory of each process in a search and an FP16 conversion of a 2.5 GB model
   rtx      that of an FP16 build of it by TensorRT-RTX, which needs no GPU, beside a bare one
   rewrites bytes written by three graph rewrites of a model with 1 GiB of weights
@@ -12,13 +12,11 @@ Options that it does not know go to `tacticopt search`.
 
 import argparse
 import os
-import re
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -28,6 +26,7 @@ import onnx
 import psutil
 from onnx import TensorProto, helper, numpy_helper
 
+from benchmarks.common.commands import TACTICOPT, watched
 from tacticopt.core.request import Request
 from tacticopt.core.source import Source
 from tacticopt.rewrites.applying import applied_rewrites
@@ -37,7 +36,6 @@ from tacticopt.store.keys import Key
 from tacticopt.store.names import Names
 from tacticopt.store.store import Store
 
-TACTICOPT = [sys.executable, "-m", "tacticopt"]
 READ = "from tacticopt.rewrites.matching import describe_model as step; arguments = [model]"
 CONVERT = (
     "from tacticopt.rewrites.mixed_precision import convert_model as step; "
@@ -95,24 +93,6 @@ def write_chain(path: Path, layers: int, width: int, table_rows: int = 0) -> int
     model = helper.make_model(graph, opset_imports=opsets, ir_version=8)
     path.write_bytes(model.SerializeToString())
     return size
-
-
-def watched(command: list[object]) -> tuple[float, dict[str, int]]:
-    """The command's seconds, and the peak resident bytes of each kind of process under it."""
-    peaks: dict[str, int] = {}
-    started = time.perf_counter()
-    with psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL) as root:
-        while root.poll() is None:
-            with suppress(psutil.Error, OSError, TypeError):
-                for process in (root, *root.children(recursive=True)):
-                    status = Path(f"/proc/{process.pid}/status").read_text()
-                    kind = re.search(r"worker|reference|$", " ".join(process.cmdline()[:3]))[0]
-                    peak = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) << 10
-                    peaks[kind or "driver"] = max(peak, peaks.get(kind or "driver", 0))
-            time.sleep(0.05)
-    if root.returncode:
-        sys.exit(f"{command} exited with {root.returncode}")
-    return time.perf_counter() - started, peaks
 
 
 def step_alone(setup: str, model: Path) -> tuple[float, int]:
@@ -273,7 +253,3 @@ def main() -> None:
     arguments, options = parser.parse_known_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         parts[arguments.part](Path(folder), options)
-
-
-if __name__ == "__main__":
-    main()

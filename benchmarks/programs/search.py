@@ -1,12 +1,13 @@
 """Search one model as a user would, then check the promises made about the result.
 
-Usage: python scripts/benchmark_search.py MODEL.onnx [OPTIONS OF tacticopt search ...]
+Usage: python -m benchmarks search MODEL.onnx [OPTIONS OF tacticopt search ...]
 
 Prints the closing screen, the time of a cached answer, the error of the engine as a new process
 loads it with each CUDA driver and as plain TensorRT runs its export, and (classic TensorRT) a
 rebuild with and without the timing cache. The model must have fixed shapes.
 """
 
+import argparse
 import json
 import subprocess
 import sys
@@ -54,7 +55,7 @@ def run_export(entry: Entry, folder: Path) -> None:
     export = [sys.executable, "-m", "tacticopt", "export", entry.folder, "--output", engine]
     subprocess.run(export, check=True, stdout=subprocess.DEVNULL)
     np.savez(given, **inputs[0])
-    bare = Path(__file__).with_name("bare_tensorrt.py")
+    bare = Path(__file__).parents[1] / "common/bare_tensorrt.py"
     words = [bare, GPU_MODULES[record.target.backend], engine, given, found]
     subprocess.run([sys.executable, "-c", WITHOUT_TACTICOPT, *words], check=True, cwd=folder)
     gate = Gate(record.model.outputs, record.gates, record.request.tolerance)
@@ -84,7 +85,11 @@ def time_rebuilds(entry: Entry) -> None:
     )
 
 
-def main(model: str, *options: str) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("model")
+    arguments, options = parser.parse_known_args()
+    model = arguments.model
     with tempfile.TemporaryDirectory() as scratch:
         store = options[options.index("--store") + 1] if "--store" in options else scratch
         command = [sys.executable, "-m", "tacticopt", "search", model, "--store", store, *options]
@@ -105,10 +110,3 @@ def main(model: str, *options: str) -> None:
             time_rebuilds(entry)
         if answer["backend"] != "cpu":
             run_export(entry, Path(scratch))
-
-
-if __name__ == "__main__":
-    if len(sys.argv) < 2:
-        sys.exit(__doc__)
-    sys.stdout.reconfigure(line_buffering=True)
-    main(*sys.argv[1:])

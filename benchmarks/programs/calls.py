@@ -1,12 +1,11 @@
 """What a call with device arrays costs beside a bare CUDA graph, and whether calls leak.
 
-Usage: python scripts/benchmark_calls.py ENTRY [--store DIR]
+Usage: python -m benchmarks calls ENTRY [--store DIR]
 The entry must have fixed shapes and a CUDA graph. Each array library that is installed takes part.
 """
 
 import argparse
 import gc
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -17,10 +16,10 @@ from statistics import median
 from typing import Any
 
 import numpy as np
-from bare_tensorrt import Bare, checked, use_first_gpu
 from cuda.bindings import driver as cu
 
 import tacticopt
+from benchmarks.common.bare_tensorrt import Bare, checked, use_first_gpu
 from tacticopt.backends.choice import BackendChoice
 from tacticopt.backends.matching import match_machine
 from tacticopt.measure.race import RacePlan, run_race
@@ -129,8 +128,3 @@ def main() -> None:
         )
     for name, put in libraries.items():
         watch_memory(name, entry, put)
-
-
-if __name__ == "__main__":
-    sys.stdout.reconfigure(line_buffering=True)
-    main()

@@ -1,6 +1,6 @@
 """Another process on the GPU, for the timing benchmark.
 
-Usage: python scripts/neighbour.py bursty|steady
+Usage: python -m benchmarks.common.neighbour bursty|steady
 It starts work at the first line on standard input, answers with a line, and ends when that closes.
 """
 

@@ -1,10 +1,10 @@
 """Export the benchmark's models to ONNX, and cut real pictures into input sets.
 
-Usage: python scripts/export_models.py FOLDER [NAME ...]
+Usage: python -m benchmarks export_models FOLDER [NAME ...]
 Needs torch, torchvision, timm, transformers and scikit-image. The weights are seeded and random.
 """
 
-import sys
+import argparse
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -111,11 +111,16 @@ EXPORTERS: dict[str, Callable[[Path], None]] = {
     "pictures": export_pictures,
 }
 
-if __name__ == "__main__":
-    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(EXPORTERS):
-        sys.exit(f"{__doc__}Names: {' '.join(EXPORTERS)}")
-    folder = Path(sys.argv[1])
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(EXPORTERS))
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(EXPORTERS):
+        parser.error(f"There is no {min(unknown)}. Give some of: {', '.join(EXPORTERS)}.")
+    folder = arguments.folder
     folder.mkdir(parents=True, exist_ok=True)
-    for model in sys.argv[2:] or EXPORTERS:
+    for model in arguments.names or EXPORTERS:
         torch.manual_seed(0)
         EXPORTERS[model](folder / f"{model}.{'npy' if model == 'pictures' else 'onnx'}")

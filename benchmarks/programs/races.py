@@ -1,19 +1,17 @@
 """How often a race is right, beside the usual way, on a quiet GPU and beside a bursty neighbour.
 
-Usage: python scripts/benchmark_races.py [--races 100] [--tactic-sources LIST] [--keep FOLDER]
+Usage: python -m benchmarks races [--races 100] [--tactic-sources LIST] [--keep FOLDER]
 The usual way is the mean of one timed run of each engine, and the lowest wins.
 """
 
 import argparse
-import sys
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
-from staging import neighbour, tiny_model
-
+from benchmarks.common.staging import neighbour, tiny_model
 from tacticopt.backends.choice import BackendChoice, choose_backend
 from tacticopt.core.request import Request
 from tacticopt.core.source import Source
@@ -93,8 +91,3 @@ def main() -> None:
                 start()
                 for name, pair in pairs.items():
                     compare(f"Beside a neighbour, against {name}", pair, arguments.races)
-
-
-if __name__ == "__main__":
-    sys.stdout.reconfigure(line_buffering=True)
-    main()

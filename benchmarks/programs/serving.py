@@ -1,16 +1,13 @@
 """Several contexts against one, and a serving plan against one context without batching.
 
-Usage: python scripts/benchmark_serving.py FOLDER {contexts,plan} [OPTIONS]
+Usage: python -m benchmarks serving FOLDER {contexts,plan} [OPTIONS]
 
-FOLDER is from prepare_zoo.py, and needs resnet50. An engine is searched, or found in the store: of
+FOLDER is from `prepare_zoo`, and needs resnet50. An engine is searched, or found in the store: of
 batch 1 for the contexts, and of batch 1 to 32 for the plan. Device arrays need PyTorch; on the CPU
 back end the calls take NumPy arrays.
 """
 
 import argparse
-import json
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +19,7 @@ from statistics import median
 import numpy as np
 
 import tacticopt
+from benchmarks.common.commands import command
 from tacticopt.backends.choice import BackendChoice
 from tacticopt.core.progress import Progress
 from tacticopt.core.serving import Goal, format_rate
@@ -37,11 +35,6 @@ from tacticopt.store.plans import read_plan
 THREADS = 4
 ROUNDS = 5
 FRESH_RUNS = 10
-
-
-def command(*words: object) -> dict:
-    words = (sys.executable, "-m", "tacticopt", *words, "--json")
-    return json.loads(subprocess.check_output(list(map(str, words))))
 
 
 def searched(arguments: argparse.Namespace, batch: str) -> Entry:
@@ -151,15 +144,10 @@ def main() -> None:
     parser.add_argument("--tactic-sources", default="")
     arguments = parser.parse_args()
     if not (arguments.folder / arguments.name / "model.onnx").exists():
-        parser.error(f"{arguments.folder} lacks {arguments.name}. Run prepare_zoo.py first.")
+        parser.error(f"{arguments.folder} lacks {arguments.name}. Run `prepare_zoo` first.")
     entry = searched(arguments, "1:1:1" if arguments.part == "contexts" else "1:16:32")
     print(f"{arguments.name} on {entry.record.target}: {entry.record.outcome.median_ms:.3f} ms")
     if arguments.part == "contexts":
         compare_contexts(entry, arguments.seconds)
     else:
         compare_plans(entry, arguments)
-
-
-if __name__ == "__main__":
-    sys.stdout.reconfigure(line_buffering=True)
-    main()

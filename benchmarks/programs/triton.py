@@ -1,6 +1,6 @@
 """A real Triton's p99 beside the plan's, on the CPU, at the planned rate and configuration.
 
-Usage: python scripts/install_triton.py && python scripts/benchmark_triton.py [OPTIONS]
+Usage: python scripts/install_triton.py && python -m benchmarks triton [OPTIONS]
 
 The model is a chain of large products with small inputs, so that the time is the model's and not
 the network's. Triton's Python back end runs it. Latency counts from each scheduled arrival.
@@ -9,7 +9,6 @@ The plan is made on half of the cores, which leaves the others to the server and
 
 import argparse
 import os
-import sys
 import tempfile
 import threading
 import time
@@ -19,14 +18,12 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from benchmark_serving import command
-from staging import Chain
 
+from benchmarks.common.commands import command
+from benchmarks.common.staging import Chain
 from tacticopt.serving.load_generator import poisson_arrivals
 from tacticopt.store.entry import Entry
 from tacticopt.store.plans import read_plan
-
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from tests.deploy import triton_server as triton
 
 WIDTH = 2048
@@ -120,8 +117,3 @@ def _batches(repository: Path) -> int:
 def _row(title: str, p50_ms: float, p99_ms: float, mean_batch: float, requests: int) -> str:
     figures = f"p50 {p50_ms:6.1f} ms, p99 {p99_ms:6.1f} ms, mean batch {mean_batch:.1f}"
     return f"{title:14} {figures}, {requests} requests"
-
-
-if __name__ == "__main__":
-    sys.stdout.reconfigure(line_buffering=True)
-    main()

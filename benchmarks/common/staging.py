@@ -75,7 +75,7 @@ def flawed_model(path: Path) -> Path:
 @contextmanager
 def neighbour(kind: str) -> Iterator[Callable[[], None]]:
     """Yields a function that sets the neighbour to work, and returns once it is."""
-    command = [sys.executable, str(Path(__file__).with_name("neighbour.py")), kind]
+    command = [sys.executable, "-m", "benchmarks.common.neighbour", kind]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
 
         def start() -> None:

@@ -1,15 +1,13 @@
 """The simulated INT8 error of the zoo's models, by calibration method. It needs no GPU.
 
-Usage: python scripts/benchmark_calibration.py FOLDER NAME ... [--ranking]
-FOLDER is from prepare_zoo.py. The graphs are those that TensorRT 8.5 gets.
+Usage: python -m benchmarks calibration FOLDER NAME ... [--ranking]
+FOLDER is from `prepare_zoo`. The graphs are those that TensorRT 8.5 gets.
 """
 
 import argparse
-import sys
 from pathlib import Path
 
-from quantizing import Subject, subject
-
+from benchmarks.common.quantizing import Subject, subject
 from tacticopt.backends.tensorrt.release import Release
 from tacticopt.core.recipe import PLAIN_QDQ
 from tacticopt.quantization.savings import saving_of
@@ -52,8 +50,3 @@ def main() -> None:
             print_accuracy(model)
             if arguments.ranking:
                 print_ranking(model)
-
-
-if __name__ == "__main__":
-    sys.stdout.reconfigure(line_buffering=True)
-    main()

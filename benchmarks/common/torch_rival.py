@@ -1,7 +1,7 @@
 """A zoo model under `torch.compile`, as a lane of a race: FP16, frozen, and in a CUDA graph.
 
 Run as a program, it compiles one model, which fills Inductor's cache for the race.
-Usage: python scripts/torch_rival.py FOLDER NAME
+Usage: python -m benchmarks.common.torch_rival FOLDER NAME
 """
 
 import sys
@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch._inductor.config
-from zoo import MODELS
-from zoo.model import parse_shapes
+
+from benchmarks.zoo import MODELS
+from benchmarks.zoo.model import parse_shapes
 
 _WARM_UPS = 3
 

@@ -1,8 +1,8 @@
 """Time what judging a folder of pictures costs one candidate, beside the engine's own time.
 
-Usage: python scripts/benchmark_judging.py FOLDER NAME
+Usage: python -m benchmarks judging FOLDER NAME
 
-FOLDER is from prepare_zoo.py, and benchmark_zoo.py must have searched NAME there. Its winner is
+FOLDER is from `prepare_zoo`, and `zoo` must have searched NAME there. Its winner is
 judged on every picture as a search judges a candidate: in a worker, from the files on disk, with
 the metric in this process. The engine's own time is its upload, launch and download on the GPU.
 """
@@ -15,9 +15,8 @@ from contextlib import nullcontext
 from pathlib import Path
 from statistics import median
 
-from searched_sets import input_sets, reference_outputs
-from zoo import MODELS
-
+from benchmarks.common.searched_sets import input_sets, reference_outputs
+from benchmarks.zoo import MODELS
 from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.stored import stored_plan
 from tacticopt.core.progress import Progress
@@ -87,7 +86,3 @@ def main() -> None:
     print(f"The engine's own time for {len(sets.all)} batches, with transfers: {own_s:.3f} s")
     print(f"Judging: {median(times):.3f} s ({min(times):.3f} to {max(times):.3f}), ", end="")
     print(f"{median(times) / own_s:.2f}x that")
-
-
-if __name__ == "__main__":
-    main()

@@ -5,8 +5,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
-from searched_sets import input_sets, reference_outputs
-
+from benchmarks.common.searched_sets import input_sets, reference_outputs
 from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.choice import BackendChoice
 from tacticopt.backends.protocol import Plan

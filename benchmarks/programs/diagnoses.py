@@ -1,6 +1,6 @@
 """Stage the usual mysteries on a GPU, and check that the commands name each one.
 
-Usage: python scripts/benchmark_diagnoses.py [--keep FOLDER] [OPTIONS OF tacticopt search ...]
+Usage: python -m benchmarks diagnoses [--keep FOLDER] [OPTIONS OF tacticopt search ...]
 Beside each finding stands what the usual way reports: the mean of the same run.
 """
 
@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from staging import HEAVY_INPUT, busy_threads, flawed_model, neighbour, tiny_model
+
+from benchmarks.common.staging import HEAVY_INPUT, busy_threads, flawed_model, neighbour, tiny_model
 
 
 class Stage:
@@ -114,8 +115,3 @@ def main() -> None:
         timing_situations(stage)
         model_situations(stage, folder / "bright.npy")
     sys.exit(1 if stage.misses else 0)
-
-
-if __name__ == "__main__":
-    sys.stdout.reconfigure(line_buffering=True)
-    main()

@@ -1,8 +1,8 @@
 """A whole call, NumPy in to NumPy out: an engine that takes uint8 over one that takes FP32.
 
-Usage: python scripts/benchmark_transfers.py FOLDER [--model NAME] [OPTIONS OF tacticopt search]
+Usage: python -m benchmarks transfers FOLDER [--model NAME] [OPTIONS OF tacticopt search]
 
-FOLDER is from prepare_zoo.py. Both searches get the same options, and both engines the same
+FOLDER is from `prepare_zoo`. Both searches get the same options, and both engines the same
 pictures. The FP32 engine's time leaves out the scaling that its caller does first.
 """
 
@@ -13,10 +13,9 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from racing import search
-from zoo import MODELS
-
 import tacticopt
+from benchmarks.common.racing import search
+from benchmarks.zoo import MODELS
 from tacticopt.backends.choice import BackendChoice
 from tacticopt.measure.race import RacePlan, run_race
 from tacticopt.measure.statistics import estimate, speedup, verdict
@@ -68,7 +67,3 @@ def main() -> None:
         print(f"    {describe_overheads(record) or 'no transfers'}; {record.accuracy}")
     ratio = speedup(lanes[FP32].figures, lanes[UINT8].figures)
     print(f"  {UINT8} over {FP32}: {format_ratio(ratio)}, {verdict(ratio)}")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,7 +1,7 @@
 """Kill each writer of the store at chosen moments, or fill its disk, and count what is lost.
 
-    python scripts/benchmark_kills.py --kills 200
-    python scripts/benchmark_kills.py --kills 45 --full-disk FOLDER
+    python -m benchmarks kills --kills 200
+    python -m benchmarks kills --kills 45 --full-disk FOLDER
 
 FOLDER is on a disk of a few MiB that may be filled, such as a tmpfs. It needs Linux and no GPU.
 """
@@ -36,7 +36,6 @@ def main() -> int:
     disk = options.full_disk and options.full_disk.absolute()
     if disk and shutil.disk_usage(disk).total > _LARGEST_DISK:
         parser.error(f"{disk} would be filled. Give a small disk of its own, such as a tmpfs.")
-    sys.path.insert(0, str(Path(__file__).parent.parent))
     from tests.faults import writers
 
     started = time.monotonic()
@@ -66,7 +65,3 @@ def main() -> int:
     stops, drafts, losses = map(sum, zip(*counts.values(), strict=True))
     print(f"{stops} stops, {drafts} drafts, {losses} losses, in {time.monotonic() - started:.0f} s")
     return int(losses > 0)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,6 +1,6 @@
 """Peak memory of each process in a search on 5,000 pictures, and on 50,000. Needs Linux.
 
-Usage: python scripts/benchmark_pictures.py [--batch N] [OPTIONS OF tacticopt search]
+Usage: python -m benchmarks pictures [--batch N] [OPTIONS OF tacticopt search]
 
 The model is a pooling and a matrix product, so the figures are those of the data's way alone.
 """
@@ -11,9 +11,10 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from benchmark_sizes import TACTICOPT, watched
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
+
+from benchmarks.common.commands import TACTICOPT, watched
 
 _SIDE = 224
 _CLASSES = 1000
@@ -58,7 +59,3 @@ def main() -> None:
             print(
                 f"{count} pictures: {seconds:.0f} s; {sizes}; cached in {watched(command)[0]:.1f} s"
             )
-
-
-if __name__ == "__main__":
-    main()

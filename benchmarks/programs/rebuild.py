@@ -1,6 +1,6 @@
 """A nightly rebuild after a change of weights alone, beside the builds of the first search.
 
-Usage: python scripts/benchmark_rebuild.py NAME --store DIR [--tactic-sources LIST]
+Usage: python -m benchmarks rebuild NAME --store DIR [--tactic-sources LIST]
 NAME is an entry that was searched with no other options but `--refit`. The store is copied,
 and left as it is.
 """
@@ -76,8 +76,3 @@ def main() -> None:
             f"The {replay.origin} took {replay.build_s:.2f} s, and {title} {fresh.build_s:.1f} s: "
             f"{fresh.build_s / replay.build_s:.2f}x"
         )
-
-
-if __name__ == "__main__":
-    sys.stdout.reconfigure(line_buffering=True)
-    main()

@@ -1,18 +1,16 @@
 """INT8 engines of the zoo's models on the GPU: their speed, and their error beside its simulation.
 
-Usage: python scripts/benchmark_eight_bits.py FOLDER NAME ... [OPTIONS]
-FOLDER is from prepare_zoo.py. Each engine is judged on sets that did not calibrate it.
+Usage: python -m benchmarks eight_bits FOLDER NAME ... [OPTIONS]
+FOLDER is from `prepare_zoo`. Each engine is judged on sets that did not calibrate it.
 """
 
 import argparse
-import sys
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from quantizing import Subject, subject
-
+from benchmarks.common.quantizing import Subject, subject
 from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.choice import BackendChoice, choose_backend
 from tacticopt.backends.protocol import Plan
@@ -95,8 +93,3 @@ def main() -> None:
         print(f"{name} on {library.title}")
         with subject(arguments.folder, name, library, tactic_sources=sources) as model:
             compare(model, choice, arguments)
-
-
-if __name__ == "__main__":
-    sys.stdout.reconfigure(line_buffering=True)
-    main()

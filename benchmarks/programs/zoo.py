@@ -1,8 +1,8 @@
 """Search each trained model of the zoo, and race its winner against the baselines and PyTorch.
 
-Usage: python scripts/benchmark_zoo.py FOLDER [NAME ...] [OPTIONS]
+Usage: python -m benchmarks zoo FOLDER [NAME ...] [OPTIONS]
 
-FOLDER is from prepare_zoo.py. With no NAME, the models that are judged by L2 run.
+FOLDER is from `prepare_zoo`. With no NAME, the models that are judged by L2 run.
 Each search is a command of its own. The races follow in this
 process, which has opened no engine before. With PyTorch installed, `torch.compile` races too.
 """
@@ -15,10 +15,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from statistics import geometric_mean
 
-from entropy_rival import ENTROPY, entropy_rival
-from racing import builds_until_near, race, search
-from zoo import MODELS
-
+from benchmarks.common.entropy_rival import ENTROPY, entropy_rival
+from benchmarks.common.racing import builds_until_near, race, search
+from benchmarks.zoo import MODELS
 from tacticopt.accuracy.gate import Gate
 from tacticopt.core.record import DEFAULT, EXPERT, Record
 from tacticopt.core.request import DEFAULT_TOLERANCE
@@ -37,7 +36,7 @@ def race_rivals(name: str, entry: Entry, arguments: argparse.Namespace) -> dict[
     print(f"\n{name}")
     others = {}
     if MODELS[name].torch_module and find_spec("torch") and not arguments.no_torch:
-        from torch_rival import TorchRival
+        from benchmarks.common.torch_rival import TorchRival
 
         (inputs, *_), (reference, *_) = entry.checked_sets()
         try:
@@ -91,7 +90,9 @@ def main() -> None:
     folder = arguments.folder
     names = arguments.names or [name for name, model in MODELS.items() if model.headline]
     if unknown := [n for n in names if n not in MODELS or not (folder / n / "model.onnx").exists()]:
-        parser.error(f"{folder} lacks {', '.join(unknown)}. Run prepare_zoo.py first.")
+        parser.error(
+            f"{folder} lacks {', '.join(unknown)}. Run `python -m benchmarks prepare_zoo` first."
+        )
     entries, shares = {}, {}
     for name in names:
         options = search_options(folder, name)
@@ -109,8 +110,3 @@ def main() -> None:
         print()
         print_means({name: entry.record for name, entry in entries.items()}, ratios, shares)
     sys.exit(len(entries) < len(names))
-
-
-if __name__ == "__main__":
-    sys.stdout.reconfigure(line_buffering=True)
-    main()

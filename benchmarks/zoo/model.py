@@ -61,7 +61,9 @@ def define(
     def torch_module(folder: Path) -> torch.nn.Module:
         # Hugging Face's loaders would take a missing folder for the name of a repository.
         if not (folder / "torch").is_dir():
-            raise FileNotFoundError(f"{folder / 'torch'} is missing. Run prepare_zoo.py first.")
+            raise FileNotFoundError(
+                f"{folder / 'torch'} is missing. Run `python -m benchmarks prepare_zoo` first."
+            )
         return recipe().load(folder).eval().requires_grad_(False)
 
     return Model(

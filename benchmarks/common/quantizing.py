@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from zoo import MODELS
 
+from benchmarks.zoo import MODELS
 from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.backends.tensorrt.offers import make_offer

@@ -1,6 +1,6 @@
 """An engine of fixed shapes under plain TensorRT and cuda-bindings. It imports no tacticopt.
 
-Usage: python scripts/bare_tensorrt.py MODULE ENGINE INPUTS.npz OUTPUTS.npz
+Usage: python -m benchmarks.common.bare_tensorrt MODULE ENGINE INPUTS.npz OUTPUTS.npz
 MODULE is tensorrt or tensorrt_rtx.
 """
 

@@ -1,6 +1,6 @@
 """How long `tacticopt.load` takes beside a bare deserialize and context creation.
 
-Usage: python scripts/benchmark_load.py NAME [--store DIR] [--repeats 5]
+Usage: python -m benchmarks load NAME [--store DIR] [--repeats 5]
 Every figure is from a new process, timed once its imports are done and its CUDA context is made.
 """
 
@@ -12,14 +12,14 @@ from importlib import import_module
 from pathlib import Path
 from statistics import median
 
-from bare_tensorrt import Bare, use_first_gpu
-
+from benchmarks.common.bare_tensorrt import Bare, use_first_gpu
 from tacticopt.backends.choice import GPU_MODULES, BackendChoice
 from tacticopt.backends.matching import match_machine
 from tacticopt.deploy.loading import load
 from tacticopt.store.lookup import find_entries
 from tacticopt.store.store import Store
 
+ONCE = f"import sys; from {__name__} import time_once; time_once(*sys.argv[1:])"
 UNCACHED = "bare, without the runtime cache"
 
 
@@ -52,7 +52,7 @@ def main() -> None:
         "load by name": ["load", arguments.name, store.root],
         "load by the model's path": ["load", entry.record.model_path, store.root],
     }
-    command = [sys.executable, __file__, "--once", GPU_MODULES[runtime.target.backend]]
+    command = [sys.executable, "-c", ONCE, GPU_MODULES[runtime.target.backend]]
     seconds: dict[str, list[float]] = {title: [] for title in ways}
     for _ in range(arguments.repeats):
         for title, words in ways.items():
@@ -64,10 +64,3 @@ def main() -> None:
         ratio = median(taken) / median(seconds["bare"])
         spread = f"{1000 * min(taken):.0f} to {1000 * max(taken):.0f}"
         print(f"{title:32} {1000 * median(taken):6.0f} ms ({spread}): {ratio:.2f}x bare")
-
-
-if __name__ == "__main__":
-    if sys.argv[1:2] == ["--once"]:
-        time_once(*sys.argv[2:])
-    else:
-        main()

@@ -14,8 +14,8 @@ import shutil
 import sys
 from pathlib import Path
 
-from zoo import MODELS, Model
-from zoo.packages import missing
+from benchmarks.zoo import MODELS, Model
+from benchmarks.zoo.packages import missing
 
 
 def install_commands(models: list[Model]) -> list[str]:
@@ -63,7 +63,3 @@ def main() -> None:
             prepare(MODELS[name], folder)
         state = "prepared" if name in pending else "already prepared"
         print(f"{name}: {state} in {folder}, {megabytes(folder):.0f} MB", flush=True)
-
-
-if __name__ == "__main__":
-    main()

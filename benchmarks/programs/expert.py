@@ -1,8 +1,8 @@
 """Search models with random weights for the stages that the zoo does not reach, and race winners.
 
-Usage: python scripts/benchmark_expert.py FOLDER CASE ... [OPTIONS]
+Usage: python -m benchmarks expert FOLDER CASE ... [OPTIONS]
 
-Models that FOLDER lacks are exported into it, which needs what export_models.py does. Each search
+Models that FOLDER lacks are exported into it, which needs what `export_models` does. Each search
 is a command of its own, and each race has a fresh process.
 """
 
@@ -14,7 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from racing import race, search
+from benchmarks.common.racing import race, search
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ def export_missing(names: list[str], folder: Path) -> None:
     files = {f"{CASES[name].model}.onnx" for name in names}
     files |= {"pictures.npy" for name in names if CASES[name].has_pictures}
     if missing := sorted(Path(file).stem for file in files if not (folder / file).exists()):
-        script = Path(__file__).with_name("export_models.py")
-        subprocess.run([sys.executable, script, folder, *missing], check=True)
+        export = [sys.executable, "-m", "benchmarks", "export_models"]
+        subprocess.run([*export, folder, *missing], check=True)
 
 
 def main() -> None:
@@ -62,8 +62,3 @@ def main() -> None:
         # It ends before the next search, which would take it for a neighbour.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             fresh.submit(race, entry, arguments.expert_builds).result()
-
-
-if __name__ == "__main__":
-    sys.stdout.reconfigure(line_buffering=True)
-    main()

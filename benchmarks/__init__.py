@@ -1,0 +1,1 @@
+"""The measurements that the manual cites. `python -m benchmarks` lists and runs them."""

@@ -1,0 +1,1 @@
+"""One module for each NAME of `python -m benchmarks NAME`, with a docstring and a `main()`."""

@@ -1,0 +1,50 @@
+"""Every benchmark imports and gives its help, and one command lists and runs them."""
+
+import io
+import sys
+from importlib import import_module
+
+import pytest
+
+from benchmarks.__main__ import PROGRAMS, main
+from tests.conftest import ROOT
+
+NEEDS = {"export_models": "torch", "calls": "cuda.bindings", "load": "cuda.bindings"}
+
+
+@pytest.fixture
+def run(monkeypatch):
+    def run(*words):
+        screen = io.TextIOWrapper(io.BytesIO(), write_through=True)
+        monkeypatch.setattr(sys, "argv", ["benchmarks", *words])
+        monkeypatch.setattr(sys, "stdout", screen)
+        with pytest.raises(SystemExit) as ended:
+            sys.exit(main())
+        return ended.value.code, screen.buffer.getvalue().decode()
+
+    return run
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_each_imports_and_gives_its_help(run, name):
+    if name in NEEDS:
+        pytest.importorskip(NEEDS[name])
+    status, screen = run(name, "--help")
+    assert status == 0
+    assert screen.startswith("usage: python -m benchmarks")
+
+
+def test_the_rival_that_the_zoo_imports_late_imports():
+    pytest.importorskip("torch")
+    assert import_module("benchmarks.common.torch_rival").TorchRival
+
+
+def test_with_no_name_all_are_listed(run):
+    status, screen = run()
+    listed = {line.split()[0] for line in screen.splitlines() if line}
+    assert status == 0
+    assert {path.stem for path in ROOT.glob("benchmarks/programs/*.py")} - listed == {"__init__"}
+
+
+def test_an_unknown_name_gets_the_known_ones(run):
+    assert "prepare_zoo" in run("zo")[0]
