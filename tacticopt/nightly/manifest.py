@@ -10,7 +10,7 @@ from typing import Any
 
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.files import StrPath, existing_file, path_from, user_path
-from tacticopt.core.options import OPTIONS, Group, Kind
+from tacticopt.core.options import OPTIONS, Group
 from tacticopt.core.text import slug
 from tacticopt.data.files import NamedFiles, are_named_files
 from tacticopt.nightly import values
@@ -26,25 +26,6 @@ else:
 
 Readers = Mapping[str, Callable[[Any], Any]]
 
-_BY_KIND: dict[Kind, Callable[[Any], Any]] = {
-    "text": values.text,
-    "word": values.word,
-    "path": values.path,
-    "paths": values.texts,
-    "texts": values.texts,
-    "list": values.comma_list,
-    "switch": values.truth,
-    "integer": values.integer,
-    "tolerance": values.tolerance,
-    "duration": values.duration,
-    "size": values.size,
-    "version": values.version,
-    "devices": values.devices,
-    "shapes": values.shapes,
-    "dims": values.dims,
-    "served": values.served,
-    "assignments": values.assignments,
-}
 # Each option of a search under its key in a manifest, with the kind that it has there.
 _OPTIONS = {
     key: (option, kind)
@@ -58,11 +39,14 @@ _PROMOTION: Readers = {
     "allow_made_up_inputs": values.truth,
     "allow_lower_score": values.truth,
 }
-SHARED_KEYS: Readers = {key: _BY_KIND[kind] for key, (_, kind) in _OPTIONS.items()} | {**_PROMOTION}
+SHARED_KEYS: Readers = {
+    **{key: values.BY_KIND[kind] for key, (_, kind) in _OPTIONS.items()},
+    **_PROMOTION,
+}
 _MODEL_KEYS: Readers = {"path": values.path, "name": values.text, **SHARED_KEYS}
 _TOP_KEYS: Readers = {
     "store": values.path,
-    "budget": values.duration,
+    "budget": values.BY_KIND["duration"],
     "defaults": values.table,
     "models": values.tables,
 }

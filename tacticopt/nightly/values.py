@@ -1,12 +1,15 @@
 """Parsers for manifest values, which are the command line's text or native TOML values."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from tacticopt.core.errors import InputError
 from tacticopt.core.knobs import format_value
+from tacticopt.core.options import Kind
 from tacticopt.core.units import parse_duration, parse_percentage, parse_size, parse_tolerance
+from tacticopt.tuning.keywords import of_kind
 from tacticopt.workers.machines import parse_devices
 
 
@@ -32,10 +35,6 @@ def path(value: Any) -> str:
     return given
 
 
-def word(value: Any) -> str:
-    return text(value).lower()
-
-
 def version(value: Any) -> str:
     """A version as text or an integer. A float is refused, since TOML reads 10.10 as 10.1."""
     return str(_expect(value, (str, int), 'a version in quotes, like "10.16"'))
@@ -45,37 +44,16 @@ def truth(value: Any) -> bool:
     return bool(_expect(value, (bool,), "true or false, without quotes"))
 
 
-def integer(value: Any) -> int:
-    is_spelled = isinstance(value, str) and value.strip().isdecimal()
-    return int(value if is_spelled else _expect(value, (int,), "a whole number"))
-
-
 def number(value: Any) -> float:
     with suppress(ValueError):
         value = float(value) if isinstance(value, str) else value
     return float(_expect(value, (int, float), "a number"))
 
 
-def tolerance(value: Any) -> float:
-    return parse_tolerance(_expect(value, (str, int, float), 'a number, or a percentage like "1%"'))
-
-
-def duration(value: Any) -> float:
-    return parse_duration(_expect(value, (str, int, float), 'a duration, like "10m"'))
-
-
-def size(value: Any) -> int:
-    return parse_size(str(_expect(value, (str, int), 'a size, like "512MiB"')))
-
-
 def share(value: Any) -> float:
     if type(value) in (int, float) and 0 <= value < 1:
         return float(value)
     return parse_percentage(_expect(value, (str,), 'a percentage in quotes, like "3%"'))
-
-
-def devices(value: Any) -> tuple[int, ...]:
-    return parse_devices(_expect(value, (str, int, list), "a list of GPUs, like [0, 1]"))
 
 
 def texts(value: Any) -> tuple[str, ...]:
@@ -97,10 +75,6 @@ def assignments(value: Any, joiner: str = ",") -> tuple[str, ...]:
     if isinstance(value, dict):
         return tuple(f"{name}={_joined(item, joiner)}" for name, item in value.items())
     return texts(value)
-
-
-def dims(value: Any) -> tuple[str, ...]:
-    return assignments(value, ":")
 
 
 def served(value: Any) -> tuple[str, ...]:
@@ -126,3 +100,31 @@ def _joined(value: Any, joiner: str) -> str:
     return joiner.join(
         format_value(_expect(item, (str, int, bool), "text or a whole number")) for item in items
     )
+
+
+def _as_in_python(kind: Kind, parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For a kind that TOML writes as Python does. Only Python takes `true` for a number."""
+    return lambda value: parse(
+        of_kind(kind, _expect(value, (str, int, float, list), "a number or text"))
+    )
+
+
+BY_KIND: dict[Kind, Callable[[Any], Any]] = {
+    "text": text,
+    "word": lambda value: text(value).lower(),
+    "path": path,
+    "paths": texts,
+    "texts": texts,
+    "list": comma_list,
+    "switch": truth,
+    "integer": _as_in_python("integer", int),
+    "tolerance": _as_in_python("tolerance", parse_tolerance),
+    "duration": _as_in_python("duration", parse_duration),
+    "size": _as_in_python("size", lambda value: parse_size(str(value))),
+    "version": version,
+    "devices": _as_in_python("devices", parse_devices),
+    "shapes": shapes,
+    "dims": lambda value: assignments(value, ":"),
+    "served": served,
+    "assignments": assignments,
+}

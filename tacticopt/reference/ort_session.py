@@ -1,12 +1,29 @@
-"""Opening a user's model in ONNX Runtime, which refuses some opsets and symbolic links."""
+"""Opening a model in ONNX Runtime, which refuses some opsets and symbolic links."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _ABOUT_THE_SPELLING = re.compile(r"(?i)opset|IR version|NOT_IMPLEMENTED|External data path")
+_FATAL_ONLY = 4
+
+
+def open_session(model: Path | bytes, plugins: Iterable[str | Path] = ()) -> Any:
+    """A silent session on the CPU, which runs each node as the graph has it."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = _FATAL_ONLY
+    for plugin in plugins:
+        options.register_custom_ops_library(str(plugin))
+    new = partial(
+        onnxruntime.InferenceSession, sess_options=options, providers=["CPUExecutionProvider"]
+    )
+    return new(model) if isinstance(model, bytes) else open_given_model(model, options, new)
 
 
 def open_given_model(path: Path, options: Any, new_session: Callable[[Path | bytes], Any]) -> Any:

@@ -1,6 +1,7 @@
-"""The process that runs ONNX Runtime. Its arguments are: MODEL [PLUGIN ...].
+"""The process that runs ONNX Runtime. Its arguments are: [--probe FILE] MODEL [PLUGIN ...].
 
-It reads lines of JSON, `[INPUTS, OUTPUTS]`, and answers each with `[STATUS, MESSAGE]`.
+It reads lines of JSON, `[INPUTS, OUTPUTS]`, and answers each with `[STATUS, MESSAGE]`. With a
+`Probe` in FILE it prints `opened` instead, and then the index of the first shapes that run.
 """
 
 import errno
@@ -8,17 +9,19 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 
 from tacticopt.core.children import become_child
 from tacticopt.core.saved_sets import SavedSets, writing_sets
-from tacticopt.core.tensors import Arrays
-from tacticopt.reference.ort_session import open_given_model
+from tacticopt.core.serial import from_json
+from tacticopt.core.tensors import Arrays, Shape, TensorSpec
+from tacticopt.reference.ort_session import open_session
 
 # Statuses. The second comes with ONNX Runtime's message, and the third with an errno.
 CANNOT_OPEN = 10
@@ -26,14 +29,20 @@ CANNOT_RUN = 11
 CANNOT_WRITE = 12
 # Written to the parent after each input set, before any message.
 SET_DONE = b"\0"
-_FATAL_ONLY = 4
+PROBE = "--probe"
+
+
+@dataclass(frozen=True)
+class Probe:
+    inputs: tuple[TensorSpec, ...]
+    points: tuple[dict[str, Shape], ...]
 
 
 def run_model(
     model: Path, inputs: Path, outputs: Path, *plugins: Path, on_set: Callable[[], object]
 ) -> tuple[int, str]:
     """The status, and its message."""
-    return _answer(partial(_open, model, plugins), inputs, outputs, on_set)
+    return _answer(partial(open_session, model, plugins), inputs, outputs, on_set)
 
 
 def _answer(
@@ -60,28 +69,29 @@ def _answer(
     return 0, ""
 
 
-def main(model: str, *plugins: str) -> None:
-    opened = cache(partial(_open, Path(model), tuple(map(Path, plugins))))
+def _serve(model: str, *plugins: str) -> None:
+    opened = cache(partial(open_session, Path(model), plugins))
     with os.fdopen(become_child(), "wb") as answers:
         report_set = partial(os.write, answers.fileno(), SET_DONE)
         for line in sys.stdin:
             inputs, outputs = map(Path, json.loads(line))
             answers.write(f"{json.dumps(_answer(opened, inputs, outputs, report_set))}\n".encode())
             answers.flush()
-    # Skip ONNX Runtime's teardown, which is slow for a large model.
-    os._exit(0)
 
 
-def _open(model: Path, plugins: tuple[Path, ...]) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = _FATAL_ONLY
-    for plugin in plugins:
-        options.register_custom_ops_library(str(plugin))
-    session = partial(
-        onnxruntime.InferenceSession, sess_options=options, providers=["CPUExecutionProvider"]
-    )
-    return open_given_model(model, options, session)
+def _probe(file: str, model: str, *plugins: str) -> None:
+    # Every search starts this process, and few of them probe.
+    from tacticopt.data.resizing import set_at
+
+    answer = become_child()
+    probe = from_json(Probe, json.loads(Path(file).read_bytes()))
+    session = open_session(Path(model), plugins)
+    os.write(answer, b"opened ")
+    for index, point in enumerate(probe.points):
+        with suppress(Exception):  # ONNX Runtime's errors share no base class
+            if any(each.size for each in session.run(None, set_at(point, probe.inputs, None))):
+                os.write(answer, str(index).encode())
+                return
 
 
 def _run(session: Any, arrays: Arrays) -> Arrays:
@@ -92,4 +102,9 @@ def _run(session: Any, arrays: Arrays) -> Arrays:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    if sys.argv[1] == PROBE:
+        _probe(*sys.argv[2:])
+    else:
+        _serve(*sys.argv[1:])
+    # Skip ONNX Runtime's teardown, which is slow for a large model.
+    os._exit(0)

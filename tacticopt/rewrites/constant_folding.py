@@ -15,6 +15,7 @@ from tacticopt.core.request import Request
 from tacticopt.core.tensors import Array
 from tacticopt.model.graph import SMALL_ELEMENTS
 from tacticopt.model.node_names import ORIGINS
+from tacticopt.reference.ort_session import open_session
 from tacticopt.rewrites.editing import Replacement, infer_shapes, tidy
 from tacticopt.rewrites.patterns import fixed_sizes, is_op, opset_of
 
@@ -22,7 +23,6 @@ from tacticopt.rewrites.patterns import fixed_sizes, is_op, opset_of
 _MOST_ELEMENTS = 1 << 22
 # Folding Q/DQ would undo the quantization.
 _NEVER = ("Bernoulli", "DequantizeLinear", "Dropout", "Multinomial", "QuantizeLinear", "Random")
-_FATAL_ONLY = 4
 
 
 def matches(model: ir.Model) -> bool:
@@ -109,8 +109,6 @@ def _fits(value: ir.Value) -> bool:
 
 
 def _evaluate(model: ir.Model, nodes: list[ir.Node], results: list[ir.Value]) -> list[Array]:
-    import onnxruntime
-
     read = dict.fromkeys(
         v for node in nodes for v in node.inputs if v and v.const_value is not None
     )
@@ -124,10 +122,4 @@ def _evaluate(model: ir.Model, nodes: list[ir.Node], results: list[ir.Value]) ->
     opsets = [helper.make_opsetid("", opset_of(model))]
     proto = helper.make_model_gen_version(graph, opset_imports=opsets)
     proto.ir_version = max(proto.ir_version, min(model.ir_version, 7))
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = _FATAL_ONLY
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(
-        proto.SerializeToString(), options, ["CPUExecutionProvider"]
-    )
-    return list(session.run(None, {}))
+    return list(open_session(proto.SerializeToString()).run(None, {}))

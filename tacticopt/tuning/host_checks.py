@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 from tacticopt.accuracy.gate import Gate
 from tacticopt.accuracy.wandering import random_operators
 from tacticopt.core.errors import InputError
-from tacticopt.core.record import Accuracy, Dimension
+from tacticopt.core.record import Dimension
 from tacticopt.core.request import Request
 from tacticopt.core.saved_sets import SavedSets, save_sets
 from tacticopt.core.shape_text import shapes_value
@@ -26,6 +27,7 @@ from tacticopt.tuning.range_probe import RangeProbe
 
 _MOST_CHECKED = 64
 _FEW = 3
+_REPEATED_SETS = 16
 
 
 @dataclass(frozen=True)
@@ -37,21 +39,20 @@ class Findings:
 def check_on_host(source: Source, sets: ValidationSets) -> list[str]:
     """Refuse a model that does not run on these shapes and inputs. Otherwise return notices."""
     model, request = source.model, source.request
-    drawing = random_operators(model)
     inputs, outputs = (source.scratch / f"checked-{side}.npz" for side in ("in", "out"))
     with keeping_open():
         notices = check_range(source, sets)
         needed = sorted({*range(min(sets.own_count, _MOST_CHECKED)), *sets.timed})
-        save_sets(inputs, (sets.all[index] for index in needed * (2 if drawing else 1)))
+        save_sets(inputs, (sets.all[index] for index in needed))
         if not write_reference(source.path, inputs, outputs, sets.is_synthetic):
             return ["ONNX Runtime cannot run this model, so its shapes are not checked."]
         probe = RangeProbe(source, sets)
         notices += probe.notices(probe.steps())
-    first, second = SavedSets(outputs)[: len(needed)], SavedSets(outputs)[len(needed) :]
-    notices += check_reference(first)
+    reference = SavedSets(outputs)
+    notices += check_reference(reference)
     gate = Gate(model.outputs, request.gates, request.tolerance)
-    if drawing and not (accuracy := gate.judge(first, second)).passed:
-        raise unrepeatable(model, accuracy, keeps_seeds=False)
+    # The timed sets at the end of this reference are out of step with `sets`.
+    check_repeatable(source, sets, reference[: sets.own_count], gate)
     return notices
 
 
@@ -112,8 +113,28 @@ def telling_sets(sets: ValidationSets, reference: SavedSets) -> tuple[SavedSets,
     return sets.all.select(indexes), reference.select(indexes)
 
 
-def unrepeatable(model: ModelInfo, accuracy: Accuracy, keeps_seeds: bool) -> InputError:
-    return InputError(
+def check_repeatable(
+    source: Source,
+    sets: ValidationSets,
+    reference: SavedSets,
+    gate: Gate,
+    plugins: Sequence[str] = (),
+    keeps_seeds: bool = False,
+) -> None:
+    """Refuse a random model that fails the gate against itself, as every candidate would."""
+    if not random_operators(model := source.model):
+        return
+    count = min(len(reference), _REPEATED_SETS)
+    first = sets.all[:count]
+    inputs, outputs = (source.scratch / f"again-{side}.npz" for side in ("in", "out"))
+    # Every new session repeats a seed's random numbers, so only a second pass differs.
+    save_sets(inputs, first if keeps_seeds else chain(first, first))
+    if not write_reference(source.path, inputs, outputs, sets.is_synthetic, plugins):
+        return
+    again = SavedSets(outputs)[-count:]
+    if (accuracy := gate.judge(reference[:count], again, sets.samples(range(count)))).passed:
+        return
+    raise InputError(
         f"{model.file_name} draws random numbers ({', '.join(random_operators(model))}), and a "
         f"second run fails the accuracy gate against the first: {accuracy}."
         + ("" if keeps_seeds else " TensorRT ignores a seed in the model."),

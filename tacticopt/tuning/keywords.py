@@ -1,4 +1,4 @@
-"""The keyword arguments of `tacticopt.search`, checked by the kinds of their options."""
+"""What each kind of option takes, for the keywords of `tacticopt.search` and for a manifest."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -19,11 +19,11 @@ _TAKES: dict[Kind, tuple[tuple[Any, ...], str]] = {
     "texts": ((PathLike, *_SEVERAL), "text or a list of texts"),
     "list": (_SEVERAL, "text or a list of texts"),
     "integer": ((Integral,), "a whole number"),
-    "tolerance": ((str, Real), "a number or text"),
-    "duration": ((str, Real), "seconds or text"),
-    "size": ((str, Real), "bytes or text"),
+    "tolerance": ((str, Real), 'a number, or a percentage like "1%"'),
+    "duration": ((str, Real), 'seconds, or a duration like "10m"'),
+    "size": ((str, Real), 'a size, like "512MiB"'),
     "version": ((str,), "text"),
-    "devices": ((Integral, *_SEVERAL), "a number or a list of numbers"),
+    "devices": ((Integral, *_SEVERAL), "a GPU's number or a list of them, like [0, 1]"),
     "shapes": ((str, Mapping), "text, or a dict from each input's name to its shape"),
     "dims": (_SEVERAL, "text, or a dict from each dimension's name to its sizes"),
     "served": (_SEVERAL, "text, a list or a dict"),
@@ -32,7 +32,7 @@ _TAKES: dict[Kind, tuple[tuple[Any, ...], str]] = {
 
 
 def checked_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
-    """None means the default, and a whole number may be given as text."""
+    """None means the default."""
     for keyword, kinds in (("name", (str,)), ("store", (str, PathLike))):
         if not isinstance(given[keyword], (*kinds, type(None))):
             raise _refusal(keyword, given[keyword], "text")
@@ -45,11 +45,19 @@ def _checked(option: Option, value: object) -> object:
         return value
     if value is None:
         return option.default
-    if option.kind == "integer" and isinstance(value, str) and re.fullmatch(r"\s*-?\d+\s*", value):
+    try:
+        return of_kind(option.kind, value)
+    except InputError:
+        raise _refusal(option.keyword, value, _TAKES[option.kind][1]) from None
+
+
+def of_kind(kind: Kind, value: Any) -> Any:
+    """The value, if its type suits the kind. A whole number may be given as text."""
+    if kind == "integer" and isinstance(value, str) and re.fullmatch(r"\s*-?\d+\s*", value):
         return int(value)
-    types, wanted = _TAKES[option.kind]
+    types, wanted = _TAKES[kind]
     if not isinstance(value, types):
-        raise _refusal(option.keyword, value, wanted)
+        raise InputError(f"{value!r} is not {wanted}.", f"Give {wanted}.")
     return int(value) if isinstance(value, Integral) else value
 
 

@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -37,8 +36,8 @@ from tacticopt.tuning.host_checks import (
     Findings,
     ask_host,
     check_range,
+    check_repeatable,
     telling_sets,
-    unrepeatable,
 )
 from tacticopt.tuning.reference_cache import ReferenceCache
 from tacticopt.workers.group import WorkerGroup
@@ -97,21 +96,10 @@ class ReferenceOutputs:
         return replace(record, dimensions=self._findings.dimensions, notices=notices)
 
     def check_repeatable(self, gate: Gate) -> None:
-        """Refuse a random model that fails the gate against itself, as every candidate would."""
-        model, sets = self._source.model, self._sets.all[:_FEW_SETS]
-        if not random_operators(model) or self.origin != ONNX_RUNTIME:
-            return
-        # Every new session repeats a seed's random numbers, so only a second pass differs.
-        keeps_seeds = self._is_on_cpu
-        inputs, outputs = (self._source.scratch / f"again-{side}.npz" for side in ("in", "out"))
-        save_sets(inputs, sets if keeps_seeds else chain(sets, sets))
-        if not write_reference(
-            self._source.path, inputs, outputs, self._sets.is_synthetic, self._custom_operators
-        ):
-            return
-        again, samples = SavedSets(outputs)[-len(sets) :], self._sets.samples(range(len(sets)))
-        if not (accuracy := gate.judge(self.sets[: len(sets)], again, samples)).passed:
-            raise unrepeatable(model, accuracy, keeps_seeds)
+        if self.origin == ONNX_RUNTIME:
+            check_repeatable(
+                self._source, self._sets, self.sets, gate, self._custom_operators, self._is_on_cpu
+            )
 
     def check_interface(self, gate: Gate) -> None:
         """Refuse input and output types whose rounding alone would fail every candidate."""

@@ -18,7 +18,7 @@ from tacticopt.data.size_guesses import guesses
 from tacticopt.data.size_hints import size_hints
 from tacticopt.model.graph import strip_weights
 from tacticopt.model.reading import parse_model
-from tacticopt.tuning import shape_probe
+from tacticopt.reference import process
 
 # A refusal is not worth a longer wait, or more memory, than this.
 _PATIENCE_S = 20.0
@@ -53,13 +53,13 @@ def shapes_that_run(
 def _try(
     open_sizes: OpenSizes, path: Path, model: ModelInfo, plugins: Sequence[StrPath]
 ) -> tuple[list[tuple[Guess, dict[str, Shape]]], list[bytes]]:
-    """The guesses with their shapes, and the words that `shape_probe` printed for them."""
+    """The guesses with their shapes, and the words that the probe printed for them."""
     graph = parse_model(path.read_bytes(), path)
     strip_weights(graph)
     tried = list(_affordable(open_sizes, guesses(open_sizes, size_hints(graph, model.inputs))))
     if not tried or model.size_bytes > _LARGEST_CHECKED_MODEL:
         return tried, []
-    probe = shape_probe.Probe(model.inputs, tuple(point for _, point in tried))
+    probe = process.Probe(model.inputs, tuple(point for _, point in tried))
     return tried, _run(probe, path, [existing_file(each, "plugin library") for each in plugins])
 
 
@@ -78,14 +78,14 @@ def _affordable(
                 yield guess, point
 
 
-def _run(probe: shape_probe.Probe, model: Path, plugins: Sequence[Path]) -> list[bytes]:
+def _run(probe: process.Probe, model: Path, plugins: Sequence[Path]) -> list[bytes]:
     """Run in a child process, since sizes that do not fit can crash ONNX Runtime."""
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "probe.json")
         file.write_text(json.dumps(to_json(probe)), encoding="utf-8")
-        paths = [str(each.absolute()) for each in (model, file, *plugins)]
-        child = Child(shape_probe.__name__, paths, **pipes)
+        paths = [str(each.absolute()) for each in (file, model, *plugins)]
+        child = Child(process.__name__, [process.PROBE, *paths], **pipes)
         try:
             printed: bytes | None = child.process.communicate(timeout=_PATIENCE_S)[0]
         except subprocess.TimeoutExpired:
