@@ -18,6 +18,7 @@ from statistics import median
 from benchmarks.common.searched_sets import input_sets, reference_outputs
 from benchmarks.zoo import MODELS
 from tacticopt.accuracy.gate import Gate
+from tacticopt.accuracy.wandering import RepeatGate
 from tacticopt.backends.stored import stored_plan
 from tacticopt.core.progress import Progress
 from tacticopt.core.source import Source
@@ -48,7 +49,10 @@ def judge_once(entry: Entry, sets: ValidationSets, workers: WorkerGroup) -> tupl
     submit(RunJob(plan, outputs, True, (), has_more=True))(0)
     started = time.perf_counter()
     indexes = range(len(sets.all))
-    check = EngineCheck(plan, indexes, sets, reference, judgement, outputs, Progress(), False)
+    repeats = RepeatGate(record.model, record.target)
+    check = EngineCheck(
+        plan, indexes, sets, reference, judgement, outputs, Progress(), False, repeats
+    )
     check.finish(submit(check.first_job())(0), submit)
     task = check.accuracy().task
     return time.perf_counter() - started, str(task)
