@@ -8,6 +8,8 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+from tacticopt.core.errors import TacticoptError
+
 PROGRAMS = {path.stem: path for path in sorted(Path(__file__).parent.glob("programs/[!_]*.py"))}
 
 
@@ -28,6 +30,8 @@ def main() -> int | None:
     sys.stdout.reconfigure(line_buffering=True)
     try:
         return import_module(f"benchmarks.programs.{name}").main()
+    except TacticoptError as error:
+        sys.exit(str(error))
     except ModuleNotFoundError as error:
         sys.exit(f"The benchmark {name} needs the module {error.name}. Install its package.")
 

@@ -1,4 +1,4 @@
-"""Running tacticopt as a command of its own."""
+"""Running tacticopt as a command of its own, and checking that the machine can."""
 
 import json
 import re
@@ -10,7 +10,14 @@ from pathlib import Path
 
 import psutil
 
+from tacticopt.gpu.presence import has_nvidia_gpu
+
 TACTICOPT = [sys.executable, "-m", "tacticopt"]
+
+
+def require_gpu() -> None:
+    if not has_nvidia_gpu():
+        sys.exit("This benchmark measures TensorRT. Run it on a machine with an NVIDIA GPU.")
 
 
 def command(*words: object) -> dict:

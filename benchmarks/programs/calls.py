@@ -20,6 +20,7 @@ from cuda.bindings import driver as cu
 
 import tacticopt
 from benchmarks.common.bare_tensorrt import Bare, checked, use_first_gpu
+from benchmarks.common.commands import require_gpu
 from tacticopt.backends.choice import BackendChoice
 from tacticopt.backends.matching import match_machine
 from tacticopt.measure.race import RacePlan, run_race
@@ -109,6 +110,7 @@ def main() -> None:
     parser.add_argument("entry")
     parser.add_argument("--store")
     arguments = parser.parse_args()
+    require_gpu()
     use_first_gpu()
     libraries = array_libraries()
     entries = find_entries(Store(arguments.store), arguments.entry)

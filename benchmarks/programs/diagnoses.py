@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.common.commands import require_gpu
 from benchmarks.common.staging import HEAVY_INPUT, busy_threads, flawed_model, neighbour, tiny_model
 
 
@@ -100,6 +101,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--keep", type=Path, help="a new folder for the models and samples")
     arguments, options = parser.parse_known_args()
+    require_gpu()
     with tempfile.TemporaryDirectory() as scratch:
         stage = Stage(arguments.keep or Path(scratch))
         folder = stage.folder

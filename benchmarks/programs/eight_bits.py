@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from benchmarks.common.commands import require_gpu
 from benchmarks.common.quantizing import Subject, subject
 from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.choice import BackendChoice, choose_backend
@@ -87,6 +88,7 @@ def main() -> None:
     parser.add_argument("--forms", action="store_true", help="also each other Q/DQ form")
     parser.add_argument("--tactic-sources")
     arguments = parser.parse_args()
+    require_gpu()
     choice = BackendChoice(choose_backend("auto"))
     library, sources = choice.runtime().library, arguments.tactic_sources
     for name in arguments.names:

@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.common.bare_tensorrt import Bare, use_first_gpu
+from benchmarks.common.commands import require_gpu
 from tacticopt.backends.choice import GPU_MODULES, BackendChoice
 from tacticopt.backends.matching import match_machine
 from tacticopt.deploy.loading import load
@@ -44,6 +45,7 @@ def main() -> None:
     parser.add_argument("--store")
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
+    require_gpu()
     store = Store(arguments.store)
     entry, runtime = match_machine(find_entries(store, arguments.name), BackendChoice("auto"))
     is_rtx = runtime.library.is_rtx

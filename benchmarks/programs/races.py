@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
+from benchmarks.common.commands import require_gpu
 from benchmarks.common.staging import neighbour, tiny_model
 from tacticopt.backends.choice import BackendChoice, choose_backend
 from tacticopt.core.request import Request
@@ -79,6 +80,7 @@ def main() -> None:
     parser.add_argument("--tactic-sources", default="")
     parser.add_argument("--keep", type=Path, help="a folder to keep the engines in for next time")
     arguments = parser.parse_args()
+    require_gpu()
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.keep or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
