@@ -1,13 +1,13 @@
 """The back end protocols: a runtime half for deployment, and a build half for the search."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from tacticopt.core.features import Features
 from tacticopt.core.knobs import Offer, Route, Settings
-from tacticopt.core.recipe import NO_RECIPE, Recipe, Tactic
+from tacticopt.core.recipe import PLAIN_QDQ, QdqForm, Recipe, Tactic
 from tacticopt.core.record import Environment
 from tacticopt.core.request import Request, Target
 from tacticopt.core.source import Source
@@ -61,6 +61,17 @@ class Built:
     unheeded: tuple[str, ...] = ()
     # Nodes that need FP32, and that the expert baseline's plain FP16 flag left to the builder.
     unguarded: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class GraphForm:
+    """How a builder wants a candidate's graph written. The fields are arguments of `model_for`."""
+
+    strongly_typed: bool
+    quantizable: Mapping[str, Collection[str]]
+    unparsed: Collection[str] = ()
+    plain_flag: bool = False
+    qdq_form: QdqForm = PLAIN_QDQ
 
 
 class Session(Protocol):
@@ -168,16 +179,25 @@ class Offerer(Protocol):
 
 
 class Builder(Offerer, Protocol):
-    def inspect(self, source: Source) -> list[str]:
+    """It edits no graph: each `graph` is a file that was prepared as the builder asked."""
+
+    def graph_form(self, source: Source, settings: Settings, recipe: Recipe) -> GraphForm | None:
+        """None asks for the model as it is, with the request's input and output types."""
+
+    def unparsed_operators(self) -> Collection[str] | None:
+        """Those to spell out before `inspect_graph`. None asks for the model as it is."""
+
+    def inspect_graph(self, graph: Path, source: Source) -> list[str]:
         """Refuse a model that no candidate could build. Otherwise return notices about it."""
 
-    def build(
+    def build_engine(
         self,
+        graph: Path,
         source: Source,
         settings: Settings,
         folder: Path,
-        timing_cache: bytes = b"",
-        recipe: Recipe = NO_RECIPE,
+        timing_cache: bytes,
+        recipe: Recipe,
     ) -> Built:
         """Write the runtime's `engine_file`, and any file that goes with it, into `folder`."""
 
@@ -198,9 +218,9 @@ class Refitter(Protocol):
     """The extra interface of a builder that has the feature `refit`."""
 
     def refit(
-        self, source: Source, settings: Settings, folder: Path, earlier: Plan, recipe: Recipe
+        self, graph: Path, source: Source, settings: Settings, folder: Path, earlier: Plan
     ) -> Built:
-        """Like `build`, but by putting the model's weights into an engine of the same graph."""
+        """Like `build_engine`, but puts the new weights into an engine of the same graph."""
 
 
 @runtime_checkable

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from tacticopt.accuracy.gate import Gate
+from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.backends.protocol import Builder, Plan, Runtime
 from tacticopt.core.errors import InputError
 from tacticopt.core.knobs import CUDA_GRAPH, PRECISION, Settings
@@ -133,7 +134,9 @@ class Locator:
             model = replace(self.record.model, outputs=specs)
             request = self.record.request
             source = Source(path, model, request, self.plugins, Path(scratch), self.calibration)
-            self.builder.build(source.as_given(), settings, folder, recipe=self._recipe(settings))
+            prepare_and_build(
+                self.builder, source.as_given(), settings, folder, recipe=self._recipe(settings)
+            )
             engine = folder / self.runtime.engine_file
             plan = Plan(engine, None, settings, specs, self.plugins, features=request.features)
             with closing(self.runtime.open(plan)) as session:

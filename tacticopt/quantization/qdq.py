@@ -145,7 +145,7 @@ class Quantizer:
         elif site.means and (gains := self._factors.get(node.name, Factors()).read) is not None:
             means = means * gains
         is_product = site.kind == "product"
-        per_channel = self._kind == "int8" and not (is_product and self._form.has_tensor_scales)
+        per_channel = self._kind == "int8"
         others = tuple(range(1, rows.ndim))
         peaks = np.abs(rows).max(axis=others, keepdims=True) if per_channel else np.abs(rows).max()
         scale: Array = scale_for(peaks, self._kind).astype(dtype)

@@ -97,7 +97,7 @@ def model_for(
         choices: dict[str, Any] = {
             "calibration": calibration.under(settings),
             "left_out": (*recipe.unquantized, *recipe.fp32_nodes, *required),
-            "form": qdq_form.under(settings),
+            "form": qdq_form,
         }
         path = _variant(source, path, partial(quantize_model, kind=kind, **choices), kind, choices)
     return with_interface(source, path, casts_outputs=strongly_typed)

@@ -11,7 +11,8 @@ from statistics import median
 from typing import Any
 
 from tacticopt.backends.disagreements import Disagreement, Disagreements
-from tacticopt.backends.protocol import Backend, Built, CacheMerger, Refitter, RouteLister
+from tacticopt.backends.preparation import prepare_and_build, prepare_and_inspect
+from tacticopt.backends.protocol import Backend, Built, CacheMerger, RouteLister
 from tacticopt.backends.repeating import Repeater, varied_sets
 from tacticopt.backends.timers import loaded_timer, timer_of
 from tacticopt.core.files import sha256_folder
@@ -121,7 +122,7 @@ class Jobs:
         return self._job_inputs.source.request.workload(load_sets(self._job_inputs.timing_inputs))
 
     def inspect(self, job: InspectJob) -> tuple[str, ...]:
-        return tuple(self._builder.inspect(self._job_inputs.source))
+        return tuple(prepare_and_inspect(self._builder, self._job_inputs.source))
 
     def routes(self, job: RoutesJob) -> tuple[Route, ...]:
         assert isinstance(self._builder, RouteLister)
@@ -132,11 +133,9 @@ class Jobs:
         cache = job.cache.read_bytes() if job.cache else b""
         source = replace(self._job_inputs.source, calibration=job.calibration)
         source = source.for_reference() if job.as_given else source.for_engine()
-        if job.refits:
-            assert isinstance(self._builder, Refitter)
-            built = self._builder.refit(source, job.settings, job.folder, job.refits, job.recipe)
-        else:
-            built = self._builder.build(source, job.settings, job.folder, cache, job.recipe)
+        built = prepare_and_build(
+            self._builder, source, job.settings, job.folder, cache, job.recipe, job.refits
+        )
         return Step(time.monotonic() - started, sha256_folder(job.folder), built)
 
     def merge(self, job: MergeJob) -> int:

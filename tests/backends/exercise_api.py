@@ -16,6 +16,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from tacticopt import BackendError, InputError
+from tacticopt.backends.preparation import prepare_and_build, prepare_and_inspect
 from tacticopt.backends.protocol import Plan
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import Library
@@ -72,7 +73,7 @@ def exercise(module, backend, folder):
     configs = {}
     for knob in offer.knobs:
         for value in (*knob.values, *knob.fallbacks):
-            builder.build(convolution, {**defaults, knob.name: value}, folder)
+            prepare_and_build(builder, convolution, {**defaults, knob.name: value}, folder)
             config = trt.configs[-1]
             plain = {k: v for k, v in vars(config).items() if isinstance(v, int | dict)}
             configs[f"{knob.name}={value}"] = {
@@ -95,9 +96,12 @@ def exercise(module, backend, folder):
     )
     for each in runs:
         if not (library.is_rtx and "NonZero" in each.model.operators):
-            builder.inspect(each)
-        builder.build(
-            each, {**defaults, "profiles": "exact" if each.request.served else "wide"}, folder
+            prepare_and_inspect(builder, each)
+        prepare_and_build(
+            builder,
+            each,
+            {**defaults, "profiles": "exact" if each.request.served else "wide"},
+            folder,
         )
         settings = {"cuda_graph": True, "specialization": "eager"}
         (folder / "cache").write_bytes(b"")
@@ -112,7 +116,7 @@ def exercise(module, backend, folder):
             session.save_cache()
             assert [layer.precision for layer in session.layers(2)][-1] == "fp16"
     with suppress(InputError):
-        builder.inspect(source(cases.unknown_operator))
+        prepare_and_inspect(builder, source(cases.unknown_operator))
 
     for kind, name in (
         ("IOutputAllocator", "__init__"),
@@ -146,7 +150,7 @@ def _mix(builder, folder, trt, rules):
     path = save(residual_network(), folder)
     source = source_of(path, builder, folder, features={"layer_precisions": rules})
     knobs = builder.offer(source.model, source.request).knobs
-    builder.build(source, {knob.name: knob.default for knob in knobs}, folder)
+    prepare_and_build(builder, source, {knob.name: knob.default for knob in knobs}, folder)
     layers = [layer.fake for layer in trt.networks[-1].layers]
     makers = {layer.get_output(0).name: layer for layer in layers}
     wide = [each.name for each in layers if each.precision == trt.real.DataType.FLOAT]
@@ -170,19 +174,19 @@ def _feature(runtime, builder, folder, features):
         source = source_of(path, builder, folder, features=features, plugins=libraries)
         source = replace(source, plugins=tuple(map(str, libraries)))
         if not (runtime.library.is_rtx and "input_formats" in features):
-            builder.inspect(source)
+            prepare_and_inspect(builder, source)
     except InputError as error:
         return error.cause
     settings = {
         knob.name: knob.default for knob in builder.offer(source.model, source.request).knobs
     }
-    builder.build(source, settings, folder)
+    prepare_and_build(builder, source, settings, folder)
     config, network = trt.configs[-1], trt.networks[-1]
     plan = Plan(folder / "model.engine", None, settings, (), source.plugins)
     plan = replace(plan, features=source.request.features)
     runtime.open(plan).close()
     if "refit" in features and hasattr(trt.real, "OnnxParserRefitter"):
-        builder.refit(source, settings, folder, plan, Recipe())
+        prepare_and_build(builder, source, settings, folder, refits=plan)
     found = [*(config.flags - {"TF32"}), *network.parser_flags, *config.previews]
     found += [getattr(config, n).name for n in _ENUM_SETTINGS if hasattr(config, n)]
     found += [f"core {core}" for core in [trt.engines[-1].dla_core] if core is not None]
@@ -250,16 +254,20 @@ def _typings(builder, source, folder, trt):
     found = {}
     for name, (own, precision) in builds.items():
         if precision in builder.offer(own.model, own.request).knob("precision").named_values:
-            builder.build(own, {"precision": precision}, folder)
+            prepare_and_build(builder, own, {"precision": precision}, folder)
             found[name] = [_is_strong(trt), sorted(trt.configs[-1].flags - {"TF32"})]
     return found
 
 
 def _steer(builder, source, settings, folder, trt):
-    survey = builder.build(source, settings, folder, b"ptrt full", Recipe(tactics={})).survey
+    survey = prepare_and_build(
+        builder, source, settings, folder, b"ptrt full", Recipe(tactics={})
+    ).survey
     wanted = {layer: tactics[1] for layer, tactics in survey.items()}
     wanted["gone"] = replace(next(iter(wanted.values())), place=f"0x{0:032}")
-    built = builder.build(source, settings, folder, b"ptrt full", Recipe(tactics=wanted))
+    built = prepare_and_build(
+        builder, source, settings, folder, b"ptrt full", Recipe(tactics=wanted)
+    )
     return {
         "ranked": sorted({" ".join(t.kernel for t in tactics) for tactics in survey.values()}),
         "forced": sorted(
@@ -272,18 +280,18 @@ def _steer(builder, source, settings, folder, trt):
 
 
 def _keep_in_fp32(builder, source, folder, trt):
-    builder.build(source, {"precision": "fp16"}, folder, recipe=Recipe(("huge_node",)))
+    prepare_and_build(builder, source, {"precision": "fp16"}, folder, recipe=Recipe(("huge_node",)))
     layers = (layer.fake for layer in trt.networks[-1].layers)
     return [layer.name for layer in layers if layer.precision is not None]
 
 
 def _restates(builder, folder, trt):
-    builder.inspect(spellings.source_of(spellings.weights_in_nodes, builder, folder))
+    prepare_and_inspect(builder, spellings.source_of(spellings.weights_in_nodes, builder, folder))
     return trt.networks[-1].is_restated
 
 
 def _route(builder, source, settings, folder, trt):
-    builder.build(source, {**settings, "-fuse": "off", "-other": "default"}, folder)
+    prepare_and_build(builder, source, {**settings, "-fuse": "off", "-other": "default"}, folder)
     return [trt.configs[-1].build_route, to_json(builder.routes(source.request))]
 
 

@@ -11,6 +11,7 @@ import onnxruntime
 import pytest
 
 from tacticopt import BackendError, InputError
+from tacticopt.backends.preparation import prepare_and_build, prepare_and_inspect, prepare_graph
 from tacticopt.backends.protocol import Plan
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import Library
@@ -42,9 +43,9 @@ def built(runtime, tmp_path):
         folder.mkdir()
         source = source_of(save(network, tmp_path, name), builder, folder, features=features)
         if refits:
-            builder.refit(source, TF32, folder, refits, Recipe())
+            prepare_and_build(builder, source, TF32, folder, refits=refits)
         else:
-            builder.build(source, TF32, folder)
+            prepare_and_build(builder, source, TF32, folder)
         outputs, required = source.model.outputs, source.request.features
         return Plan(folder / "model.engine", None, TF32, outputs, features=required)
 
@@ -128,7 +129,7 @@ def test_layer_precisions_hold_at_every_precision_and_through_rewrites(rtx, tmp_
     source = source_of(path, builder, tmp_path, features=features)
     settings, recipe = {"precision": precision, "fold_stem": True}, Recipe(("up0_node",))
     network = parse(
-        rtx, builder._new_builder(()), builder.graph_for(source, settings, recipe), source
+        rtx, builder._new_builder(()), prepare_graph(builder, source, settings, recipe), source
     )
     layers = map(network.get_layer, range(network.num_layers))
     types = [each.get_output(0).dtype.name for each in layers if each.type.name == "CONVOLUTION"]
@@ -140,7 +141,7 @@ def test_a_pattern_that_matches_no_node_is_refused_with_the_nearest(rtx, tmp_pat
     builder, features = TensorRTBuilder(rtx, None), {"layer_precisions": {"stem_nod": "fp32"}}
     source = source_of(save(residual_network(), tmp_path), builder, tmp_path, features=features)
     with pytest.raises(InputError, match=r"matches no node(?s:.*)stem_node"):
-        builder.inspect(source)
+        prepare_and_inspect(builder, source)
 
 
 def test_rtx_builds_with_the_features_that_need_no_gpu(rtx, tmp_path):
@@ -148,7 +149,9 @@ def test_rtx_builds_with_the_features_that_need_no_gpu(rtx, tmp_path):
     features = {"sparsity": True, "weight_streaming": True, "preview": "+aliasedPluginIO1003"}
     plans = set()
     for more in ({}, {"input_formats": "hwc"}):
-        builder.build(source_of(path, builder, tmp_path, features=features | more), TF32, tmp_path)
+        prepare_and_build(
+            builder, source_of(path, builder, tmp_path, features=features | more), TF32, tmp_path
+        )
         plans.add((tmp_path / "model.engine").read_bytes())
     assert len(plans) == 2
 
@@ -171,13 +174,13 @@ def test_rtx_refuses_just_the_formats_that_it_cannot_build(rtx, tmp_path, side, 
     source = source_of(path, builder, tmp_path, **options).for_engine()
     if choices:
         with pytest.raises(InputError, match=rf"{side} '.' in the format {word}") as refused:
-            builder.inspect(source)
+            prepare_and_inspect(builder, source)
         assert f"from: {choices}." in refused.value.cure
         with pytest.raises(BackendError):
-            builder.build(source, TF32, tmp_path)
+            prepare_and_build(builder, source, TF32, tmp_path)
     else:
-        builder.inspect(source)
-        builder.build(source, TF32, tmp_path)
+        prepare_and_inspect(builder, source)
+        prepare_and_build(builder, source, TF32, tmp_path)
         assert (tmp_path / "model.engine").stat().st_size
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tacticopt import BackendError, InputError
+from tacticopt.backends.preparation import prepare_and_build, prepare_and_inspect
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tests import cases, spellings
 from tests.backends.sources import source_of
@@ -50,7 +51,9 @@ def unread_nonzero(rng):
 @pytest.fixture
 def inspect(rtx, tmp_path):
     builder = TensorRTBuilder(rtx, None)
-    return lambda case: builder.inspect(source_of(cases.write(case, tmp_path), builder, tmp_path))
+    return lambda case: prepare_and_inspect(
+        builder, source_of(cases.write(case, tmp_path), builder, tmp_path)
+    )
 
 
 @pytest.mark.parametrize(
@@ -73,14 +76,14 @@ def test_one_that_reads_no_data_is_refused_since_it_would_not_build(case, rtx, t
     builder = TensorRTBuilder(rtx, None)
     source = source_of(cases.write(case, tmp_path), builder, tmp_path)
     with pytest.raises(InputError, match="no kernel for node 'range_node'"):
-        builder.inspect(source)
+        prepare_and_inspect(builder, source)
     with pytest.raises(BackendError, match="range_node has no runners"):
-        builder.build(source, {"precision": "tf32"}, tmp_path)
+        prepare_and_build(builder, source, {"precision": "tf32"}, tmp_path)
 
 
 def test_one_that_no_output_needs_is_accepted_since_it_builds(rtx, tmp_path):
     builder = TensorRTBuilder(rtx, None)
     source = source_of(cases.write(unread_nonzero, tmp_path), builder, tmp_path)
-    assert builder.inspect(source) == []
-    builder.build(source, {"precision": "tf32"}, tmp_path)
+    assert prepare_and_inspect(builder, source) == []
+    prepare_and_build(builder, source, {"precision": "tf32"}, tmp_path)
     assert (tmp_path / "model.engine").stat().st_size

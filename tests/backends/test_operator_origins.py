@@ -6,6 +6,7 @@ import pytest
 
 from tacticopt import InputError
 from tacticopt.backends.cpu.builder import CpuBuilder
+from tacticopt.backends.preparation import prepare_and_inspect
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.operators import cure_for_unparsed
 from tacticopt.model.reading import read_model
@@ -27,7 +28,7 @@ EVERYWHERE = [
 def cure(builder, domain, operator, folder):
     path = cases.write(foreign(domain, operator), folder)
     with pytest.raises(InputError) as raised:
-        builder.inspect(source_of(path, builder, folder))
+        prepare_and_inspect(builder, source_of(path, builder, folder))
     return raised.value.cure
 
 

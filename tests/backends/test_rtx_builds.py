@@ -8,6 +8,7 @@ import onnx.parser
 import pytest
 
 from tacticopt import BackendError, InputError
+from tacticopt.backends.preparation import prepare_and_build, prepare_and_inspect, prepare_graph
 from tacticopt.backends.tensorrt import parsing
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.configure import Configurator
@@ -34,7 +35,7 @@ def builder(rtx):
 @pytest.fixture
 def build(builder, tmp_path):
     def run(source, **settings):
-        builder.build(source, settings, tmp_path)
+        prepare_and_build(builder, source, settings, tmp_path)
         return (tmp_path / "model.engine").read_bytes()
 
     return run
@@ -43,7 +44,7 @@ def build(builder, tmp_path):
 @pytest.mark.parametrize("name", [c.__name__ for c in cases.VALID if c.__name__ not in UNBUILDABLE])
 def test_every_offered_precision_builds_an_engine_of_its_own(builder, build, model, tmp_path, name):
     source = source_of(model(name), builder, tmp_path)
-    builder.inspect(source)
+    prepare_and_inspect(builder, source)
     precisions = builder.offer(source.model, source.request).knob("precision").values
     assert len({build(source, precision=precision) for precision in precisions}) == len(precisions)
 
@@ -70,7 +71,7 @@ def test_a_dimension_that_is_declared_as_0_is_open(builder, build, tmp_path, pre
     path = save(cases.model([cases.node("Relu", ["x"], "y")], [x], [y]), tmp_path)
     source = source_of(path, builder, tmp_path)
     assert source.request.shapes["x"].opt == (1, 4)
-    builder.inspect(source)
+    prepare_and_inspect(builder, source)
     assert build(source, precision=precision)
 
 
@@ -104,7 +105,7 @@ def test_a_setting_that_tensorrt_ignores_is_caught(rtx):
 
 def test_an_unknown_operator_is_refused_with_its_node(builder, model, tmp_path):
     with pytest.raises(InputError, match=r"(?s)'y_node', operator Mystery.*org\.example.*--plugin"):
-        builder.inspect(source_of(model("unknown_operator"), builder, tmp_path))
+        prepare_and_inspect(builder, source_of(model("unknown_operator"), builder, tmp_path))
 
 
 def test_a_failed_build_gives_tensorrts_own_words(builder, build, model, tmp_path):
@@ -120,7 +121,7 @@ def test_labels_are_true_to_the_model(builder, model, tmp_path):
     assert precisions("plain") == ("fp16", "bf16", "tf32")
     assert precisions("already_fp16") == ("fp16",)
     assert precisions("qdq_int8") == ("int8",)
-    (notice,) = builder.inspect(source_of(model("float64_io"), builder, tmp_path))
+    (notice,) = prepare_and_inspect(builder, source_of(model("float64_io"), builder, tmp_path))
     assert "float32" in notice
 
 
@@ -141,7 +142,7 @@ def test_nodes_kept_in_fp32_and_a_folded_stem_build(builder, tmp_path):
     plans = set()
     for fold, kept in ((False, ()), (True, ()), (True, ("stem_node", "sum0_node"))):
         settings = {"precision": "fp16", "fold_stem": fold}
-        builder.build(source, settings, tmp_path, recipe=Recipe(kept))
+        prepare_and_build(builder, source, settings, tmp_path, recipe=Recipe(kept))
         plans.add((tmp_path / "model.engine").read_bytes())
     assert len(plans) == 3
 
@@ -159,13 +160,13 @@ def test_a_model_quantized_for_a_processor_is_told_to_come_as_floats(builder, tm
     nodes += [cases.node("DequantizeLinear", ["q", "scale", "zero"], "y")]
     proto = cases.model(nodes, [cases.value("x", [2, 4])], [cases.value("y", [2, 4])])
     with pytest.raises(InputError, match="Give the float model"):
-        builder.inspect(source_of(save(proto, tmp_path), builder, tmp_path))
+        prepare_and_inspect(builder, source_of(save(proto, tmp_path), builder, tmp_path))
 
 
 @pytest.mark.parametrize("name", ["Gemm", "grouped heads", "past", "Swish"])
 def test_an_operator_without_a_kernel_is_spelled_out(builder, build, tmp_path, name):
     source = source_of(save(one_node(*NODES[name]), tmp_path), builder, tmp_path)
-    builder.inspect(source)
+    prepare_and_inspect(builder, source)
     assert len({build(source, precision=each) for each in ("tf32", "fp16", "bf16")}) == 3
 
 
@@ -223,7 +224,7 @@ def test_every_int8_form_parses_with_its_types(rtx, builder, tmp_path, knobs):
     smoothed = Calibrator(path, [{"x": tokens(4)}]).calibration(Method(alpha=0.5))
     source = source_of(path, builder, tmp_path)
     source = replace(source, calibration=smoothed.write(tmp_path / "calibration.json"))
-    graph = builder.graph_for(source, {"precision": "int8+fp16", **knobs})
+    graph = prepare_graph(builder, source, {"precision": "int8+fp16", **knobs})
     network = parse(rtx, builder._new_builder(()), graph, source)
     layers = list(map(network.get_layer, range(network.num_layers)))
     results = [each.get_output(0) for each in layers if each.type == rtx.trt.LayerType.DEQUANTIZE]

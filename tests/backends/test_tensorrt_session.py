@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 
 from tacticopt import BackendError, InputError
+from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.backends.protocol import Plan
 from tacticopt.backends.tensorrt import parsing
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
@@ -33,7 +34,7 @@ def built(runtime, model, tmp_path):
         builder = TensorRTBuilder(runtime.library, runtime.driver)
         source = source_of(model(name), builder, tmp_path, dims)
         settings = {"precision": "tf32", "cuda_graph": True, **settings}
-        builder.build(source, settings, tmp_path)
+        prepare_and_build(builder, source, settings, tmp_path)
         engine, cache = tmp_path / "model.engine", tmp_path / "runtime.cache"
         return source, Plan(engine, cache, settings, source.model.outputs)
 
@@ -70,7 +71,7 @@ def test_an_input_that_is_also_an_output_keeps_its_name(
     source = source_of(path, builder, tmp_path)
     if is_of_an_earlier_release:
         monkeypatch.setattr(parsing, "echoed", lambda model: [])
-    builder.build(source, settings := {"precision": "tf32"}, tmp_path)
+    prepare_and_build(builder, source, settings := {"precision": "tf32"}, tmp_path)
     plan = Plan(tmp_path / "model.engine", None, settings, source.model.outputs)
     inputs = make_inputs(source.model.inputs, source.request.shapes)[0]
     with closing(runtime.open(plan)) as session:
@@ -84,7 +85,7 @@ def test_an_input_that_is_also_an_output_keeps_its_range(runtime, tmp_path):
     path = save(cases.model([cases.node("Relu", ["x"], "y")], [x], [y, x]), tmp_path)
     builder = TensorRTBuilder(runtime.library, runtime.driver)
     source = source_of(path, builder, tmp_path, ["batch=1:2:4"])
-    builder.build(source, settings := {"precision": "tf32"}, tmp_path)
+    prepare_and_build(builder, source, settings := {"precision": "tf32"}, tmp_path)
     plan = Plan(tmp_path / "model.engine", None, settings, source.model.outputs)
     inputs = make_inputs(source.model.inputs, source.request.shapes)[0]
     with closing(runtime.open(plan)) as session:
@@ -167,7 +168,7 @@ def test_each_call_takes_the_narrowest_profile_and_keeps_its_graph(runtime, mode
     serve = ["batch=1", "batch=4", "batch=8"]
     source = source_of(model("open_batch"), builder, tmp_path, serve=serve)
     settings = {"precision": "tf32", "cuda_graph": True, "profiles": "exact"}
-    builder.build(source, settings, tmp_path)
+    prepare_and_build(builder, source, settings, tmp_path)
     plan = Plan(tmp_path / "model.engine", None, settings, source.model.outputs)
     with closing(runtime.open(plan)) as session:
         for batch in (4, 1, 3, 8) * 2:

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import onnx
 import pytest
 
+from tacticopt.backends.preparation import prepare_and_build, prepare_and_inspect, prepare_graph
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.configure import Configurator
 from tacticopt.backends.tensorrt.layer_types import constrain_types
@@ -61,7 +62,7 @@ def constrained_tensors(rtx, path):
 )
 def test_guarded_nodes_become_layer_precisions(rtx, weak, tmp_path, body, wanted):
     source = source_of(save(network(body), tmp_path), weak, tmp_path)
-    path = weak.graph_for(source, {"precision": "fp16", "workspace": "64MiB"})
+    path = prepare_graph(weak, source, {"precision": "fp16", "workspace": "64MiB"})
     found = constrained_tensors(rtx, path)
     assert "prefer" in found
     assert found & {node.output[0] for node in onnx.load(path).graph.node} == wanted
@@ -73,17 +74,17 @@ def test_the_expert_keeps_the_plain_flag_and_its_build_names_the_nodes(
     source = source_of(save(network(EXTREME["factor"]), tmp_path), weak, tmp_path)
     knobs = weak.offer(source.model, source.request).knobs
     expert = {knob.name: knob.expert for knob in knobs if knob.expert is not None}
-    assert weak.graph_for(source, expert) == source.path
+    assert prepare_graph(weak, source, expert) == source.path
     # RTX has no FP16 flag to set.
     monkeypatch.setattr(Configurator, "apply", lambda *_: None)
     monkeypatch.setattr(weak._library, "create_network", rtx.create_network)
-    assert weak.build(source, expert, tmp_path).unguarded == ("a", "b", "m")
+    assert prepare_and_build(weak, source, expert, tmp_path).unguarded == ("a", "b", "m")
 
 
 def test_a_model_that_needs_no_guard_is_given_as_it_is(weak, model, tmp_path):
     source = source_of(model("plain"), weak, tmp_path)
-    assert weak.graph_for(source, {"precision": "fp16", "workspace": "64MiB"}) == source.path
-    assert not weak.inspect(source)
+    assert prepare_graph(weak, source, {"precision": "fp16", "workspace": "64MiB"}) == source.path
+    assert not prepare_and_inspect(weak, source)
 
 
 @pytest.mark.parametrize(("release", "lacks"), [((8, 5), True), ((8, 6), False)])

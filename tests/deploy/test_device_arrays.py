@@ -15,6 +15,7 @@ import pytest
 import tacticopt
 from tacticopt import InputError
 from tacticopt.backends.choice import BackendChoice, choose_backend
+from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.backends.protocol import Plan
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import Library
@@ -40,7 +41,7 @@ def build(case, runtime, folder):
     path = cases.write(getattr(cases, case), folder)
     source = source_of(path, builder, folder, dims, tactic_sources=sources)
     settings = {"precision": "fp32", "cuda_graph": True}
-    builder.build(source, settings, folder)
+    prepare_and_build(builder, source, settings, folder)
     engine, kernels = folder / runtime.engine_file, folder / "runtime.cache"
     return source, Plan(engine, kernels, settings, source.model.outputs)
 

@@ -24,9 +24,12 @@ class HalfPrecision:
     engine_file = "model.onnx"
     builds = 0
 
-    def build(self, source, settings, folder, recipe):
+    def graph_form(self, source, settings, recipe):
+        return None
+
+    def build_engine(self, graph, source, settings, folder, timing_cache, recipe):
         self.builds += 1
-        convert_model(source.path, folder / self.engine_file, settings["precision"])
+        convert_model(graph, folder / self.engine_file, settings["precision"])
 
     def open(self, plan):
         evaluator = ReferenceEvaluator(onnx.load(plan.engine))

@@ -6,6 +6,7 @@ import pytest
 
 from tacticopt import InputError
 from tacticopt.backends.choice import BackendChoice
+from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.backends.tensorrt.runtime import TensorRTRuntime
@@ -27,7 +28,7 @@ def files(rtx, model, tmp_path, monkeypatch):
     monkeypatch.setattr(BackendChoice, "runtime", lambda self: TensorRTRuntime(library, driver))
     builder = TensorRTBuilder(library, driver)
     source = source_of(model("open_batch"), builder, tmp_path, dims=["batch=1:4:8"])
-    builder.build(source, {"precision": "tf32"}, tmp_path)
+    prepare_and_build(builder, source, {"precision": "tf32"}, tmp_path)
     header = json.dumps({"task": "detect"}).encode()
     plan = (tmp_path / "model.engine").read_bytes()
     (tmp_path / "yolo.engine").write_bytes(len(header).to_bytes(4, "little") + header + plan)

@@ -29,9 +29,9 @@ class FaultyBackend(NoisyBackend):
 
 
 class _Builder(NoisyBuilder):
-    def build(self, source, settings, folder, timing_cache=b"", recipe=None):
+    def build_engine(self, graph, source, settings, folder, timing_cache, recipe):
         _check_context()
-        built = super().build(source, settings, folder, timing_cache)
+        built = super().build_engine(graph, source, settings, folder, timing_cache, recipe)
         if self.backend.fault == "native hang":
             # PyDLL keeps the interpreter's lock, as native code may.
             sleep = ctypes.PyDLL(None).sleep

@@ -14,16 +14,15 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 
 from tacticopt import BackendError
-from tacticopt.backends.protocol import Built
+from tacticopt.backends.protocol import Built, GraphForm
 from tacticopt.backends.tensorrt import knobs
 from tacticopt.backends.tensorrt.routes import read_routes, spell_route
 from tacticopt.core.knobs import Knob, Offer
 from tacticopt.core.profiles import choose_profile, layouts, profiles_of
-from tacticopt.core.recipe import NO_RECIPE, Tactic
+from tacticopt.core.recipe import Tactic
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.core.tensors import ShapeRange
 from tacticopt.rewrites import registry
-from tacticopt.rewrites.pipeline import model_for
 from tests.fakes.noisy import (
     BUILD_S,
     COSTS_MS,
@@ -104,23 +103,26 @@ class _Builder(NoisyBuilder):
         ]
         return read_routes(json.dumps({"tuner_options": options}), request.knobs)
 
-    def refit(self, source, settings, folder, earlier, recipe):
+    def graph_form(self, source, settings, recipe):
+        return GraphForm(True, QUANTIZABLE)
+
+    def refit(self, graph, source, settings, folder, earlier):
         plan = json.loads(earlier.engine.read_text())
         if self.backend.refit_fault == "refusal":
             raise BackendError("It could not refit the engine.")
         if self.backend.refit_fault != "stale weights":
-            model = onnx.load(model_for(source, settings, recipe, True, QUANTIZABLE))
+            model = onnx.load(graph)
             plan["model"] = model.SerializeToString().hex()
         (folder / "model.engine").write_text(json.dumps(plan))
         (folder / "timing.cache").write_bytes(earlier.cache.read_bytes())
         return Built()
 
-    def build(self, source, settings, folder, timing_cache=b"", recipe=NO_RECIPE):
+    def build_engine(self, graph, source, settings, folder, timing_cache, recipe):
         backend = self.backend
         backend.note("builds", json.dumps({**settings, "replays": bool(timing_cache)}))
         suffer(backend.faults.get(str(len(backend.builds))))
         backend.spend(BUILD_S)
-        model = onnx.load(model_for(source, settings, recipe, True, QUANTIZABLE))
+        model = onnx.load(graph)
         for name, kind in _kinds(model).items() if backend.without_kernels else ():
             if name in backend.without_kernels and kind != "fp32":
                 reason = f"Could not find any implementation for node {name} + (Unnamed Layer* 3)."

@@ -113,7 +113,13 @@ class NoisyBuilder:
             steadying={"aux_streams": 0} if backend.has_aux_streams else {},
         )
 
-    def inspect(self, source):
+    def graph_form(self, source, settings, recipe):
+        return None
+
+    def unparsed_operators(self):
+        return None
+
+    def inspect_graph(self, graph, source):
         return []
 
     def reference_settings(self, model):
@@ -124,7 +130,7 @@ class NoisyBuilder:
             raise BackendError("It refuses the timing cache.")
         return json.dumps(dict(ChainMap(*map(json.loads, caches)))).encode()
 
-    def build(self, source, settings, folder, timing_cache=b"", recipe=None):
+    def build_engine(self, graph, source, settings, folder, timing_cache, recipe):
         backend = self.backend
         facts = {"pid": os.getpid(), "device": backend.device, "replays": bool(timing_cache)}
         backend.note("builds", json.dumps({**settings, **facts}))

@@ -6,6 +6,7 @@ import pytest
 
 from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.choice import BackendChoice, choose_backend
+from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.backends.protocol import Plan
 from tacticopt.data.synthetic import make_inputs
 from tacticopt.quantization.calibration import calibrate
@@ -51,7 +52,7 @@ def built(builder, runtime, sources, tmp_path):
         if sets:
             ranges = calibrate(path, sets).write(tmp_path / "calibration.json")
             source = replace(source, calibration=ranges)
-        told = builder.build(source, settings, tmp_path, timing_cache, recipe)
+        told = prepare_and_build(builder, source, settings, tmp_path, timing_cache, recipe)
         sets = sets or make_inputs(source.model.inputs, source.request.shapes)
         plan = Plan(tmp_path / runtime.engine_file, None, settings, source.model.outputs)
         with closing(runtime.open(plan)) as session:

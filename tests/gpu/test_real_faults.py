@@ -7,6 +7,7 @@ import pytest
 
 import tacticopt as library
 from tacticopt.backends.choice import BackendChoice
+from tacticopt.backends.preparation import prepare_and_inspect
 from tacticopt.core.progress import Progress
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits
@@ -48,7 +49,7 @@ WORTH_RUNNING = (
 def test_a_spelling_is_parsed(case, builder, tmp_path):
     if case.__name__ in spellings.NOT_ON_TENSORRT:
         pytest.skip("TensorRT cannot parse it")
-    assert builder.inspect(spellings.source_of(case, builder, tmp_path)) == []
+    assert prepare_and_inspect(builder, spellings.source_of(case, builder, tmp_path)) == []
 
 
 def test_a_missing_operator_is_refused_with_its_node(builder, runtime, model, tmp_path):
@@ -57,7 +58,7 @@ def test_a_missing_operator_is_refused_with_its_node(builder, runtime, model, tm
         lacking["nonzero_output"] = "'indices_node', operator NonZero"
     for name, words in lacking.items():
         with pytest.raises(library.InputError, match=words):
-            builder.inspect(source_of(model(name), builder, tmp_path))
+            prepare_and_inspect(builder, source_of(model(name), builder, tmp_path))
 
 
 @pytest.mark.parametrize("case", WORTH_RUNNING)

@@ -7,6 +7,7 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
+from tacticopt.backends.preparation import prepare_and_build, prepare_and_inspect
 from tacticopt.backends.protocol import Plan
 from tests.backends.sources import source_of
 from tests.networks import save
@@ -29,10 +30,10 @@ GUARDED = {
 def error_in_fp16(builder, runtime, sources, tmp_path):
     def run(proto, inputs):
         source = source_of(save(proto, tmp_path), builder, tmp_path, tactic_sources=sources)
-        builder.inspect(source)
+        prepare_and_inspect(builder, source)
         # Not the expert's settings, which keep the plain flag on a weakly typed TensorRT.
         settings = {"precision": "fp16", "workspace": "64MiB"}
-        builder.build(source, settings, tmp_path)
+        prepare_and_build(builder, source, settings, tmp_path)
         plan = Plan(tmp_path / runtime.engine_file, None, settings, source.model.outputs)
         with closing(runtime.open(plan)) as session:
             got = session.run(inputs)["y"]

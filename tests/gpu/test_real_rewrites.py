@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tacticopt.accuracy.gate import Gate
+from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.backends.protocol import Plan
 from tacticopt.data.synthetic import make_inputs
 from tests import cases
@@ -29,7 +30,7 @@ def test_all_rewrites_together_are_accurate_in_fp16(
     source = source_of(path, builder, tmp_path, ["batch=3"] * is_encoder, tactic_sources=sources)
     knobs = builder.offer(source.model, source.request).knobs
     settings = {"precision": "fp16"} | {k.name: k.leads[0] for k in knobs if k.is_bundled}
-    builder.build(source, settings, tmp_path)
+    prepare_and_build(builder, source, settings, tmp_path)
     sets = make_inputs(source.model.inputs, source.request.shapes)
     if is_encoder:
         # Fused attention must leave a wholly masked row to the model's guard.

@@ -10,6 +10,7 @@ import pytest
 
 import tacticopt as library
 from tacticopt.accuracy.gate import Gate
+from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.backends.protocol import Plan
 from tacticopt.data.synthetic import make_inputs
 from tests import cases
@@ -51,7 +52,7 @@ def test_timing_caches_merge_and_junk_is_refused(builder, model, tmp_path, runti
     caches = []
     for name in ("plain", "unnamed_dims"):
         source = source_of(model(name), builder, tmp_path, tactic_sources=sources)
-        builder.build(source, {"precision": "fp16"}, tmp_path)
+        prepare_and_build(builder, source, {"precision": "fp16"}, tmp_path)
         caches.append((tmp_path / runtime.cache_file).read_bytes())
     merged = builder.merge_caches(caches)
     assert max(map(len, caches)) < len(merged) < sum(map(len, caches))
@@ -78,7 +79,7 @@ def test_an_awkward_model_runs_right_as_the_expert_builds_it(
 def test_an_engine_without_branches_is_captured(builder, model, tmp_path, runtime, sources):
     source = source_of(model("plain"), builder, tmp_path, tactic_sources=sources)
     settings = {"precision": "fp16", "cuda_graph": True}
-    builder.build(source, settings, tmp_path)
+    prepare_and_build(builder, source, settings, tmp_path)
     plan = Plan(tmp_path / runtime.engine_file, None, settings, source.model.outputs)
     with closing(runtime.open(plan)) as session:
         assert session.prepare(make_inputs(source.model.inputs, source.request.shapes)[0])
@@ -86,7 +87,7 @@ def test_an_engine_without_branches_is_captured(builder, model, tmp_path, runtim
 
 def check_build(builder, runtime, source, settings, folder):
     try:
-        builder.build(source, settings, folder)
+        prepare_and_build(builder, source, settings, folder)
     except library.BackendError as error:
         if source.request.tactic_sources and re.search("ForeignNode|cuBLAS", error.cause):
             pytest.skip("TensorRT 8 needs a working cuBLAS for this graph")
@@ -109,7 +110,7 @@ def check_build(builder, runtime, source, settings, folder):
 def test_contexts_of_one_engine_run_side_by_side(builder, runtime, sources, model, tmp_path, name):
     source = source_of(model(name), builder, tmp_path, tactic_sources=sources)
     settings = {"precision": "fp16", "cuda_graph": True}
-    builder.build(source, settings, tmp_path)
+    prepare_and_build(builder, source, settings, tmp_path)
     sets = make_inputs(source.model.inputs, source.request.shapes)
 
     def keep_running(context, inputs):

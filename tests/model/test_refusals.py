@@ -14,6 +14,7 @@ from onnx import TensorProto, helper
 
 import tacticopt
 from tacticopt import InputError
+from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.model.reading import read_model
 from tests import cases, spellings
 from tests.cases import constant, node, value
@@ -72,7 +73,7 @@ def test_a_real_engine_is_named(rtx, tmp_path):
 
     builder = TensorRTBuilder(rtx, None)
     source = spellings.source_of(spellings.recent_opset, builder, tmp_path)
-    builder.build(source, {"precision": "tf32"}, tmp_path)
+    prepare_and_build(builder, source, {"precision": "tf32"}, tmp_path)
     with pytest.raises(InputError, match="is a TensorRT engine"):
         read_model((tmp_path / "model.engine").rename(tmp_path / "model.onnx"))
 

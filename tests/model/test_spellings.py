@@ -9,6 +9,7 @@ import pytest
 from onnx import helper
 
 import tacticopt
+from tacticopt.backends.preparation import prepare_and_build, prepare_and_inspect
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.model.reading import read_model
 from tacticopt.rewrites.mixed_precision import convert_model
@@ -40,9 +41,9 @@ def test_it_is_searched_and_loads_without_its_files(case, tmp_path):
 def test_rtx_builds_it_and_fp16_is_another_engine(case, rtx, tmp_path):
     builder, plans = TensorRTBuilder(rtx, None), set()
     source = spellings.source_of(case, builder, tmp_path)
-    builder.inspect(source)
+    prepare_and_inspect(builder, source)
     for precision in ("tf32", "fp16"):
-        builder.build(source, {"precision": precision}, tmp_path)
+        prepare_and_build(builder, source, {"precision": precision}, tmp_path)
         plans.add((tmp_path / "model.engine").read_bytes())
     assert len(plans) == 2
 
@@ -57,7 +58,7 @@ def test_a_model_of_the_onnx_package_gives_its_published_output(rtx, tmp_path):
         (output,) = engine(Entry.read(result.entry).timing_inputs()).values()
     np.testing.assert_allclose(output, onnx.numpy_helper.to_array(published), rtol=1e-3)
     builder = TensorRTBuilder(rtx, None)
-    assert builder.inspect(source_of(path, builder, tmp_path)) == []
+    assert prepare_and_inspect(builder, source_of(path, builder, tmp_path)) == []
 
 
 @pytest.mark.parametrize("name", ["table_in_halves", "tied_table", "offset_ids", "local_functions"])

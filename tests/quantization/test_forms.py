@@ -60,14 +60,6 @@ def test_weights_can_be_stored_as_out_by_in(tmp_path, operator, kind):
     np.testing.assert_allclose(found, written(path, **options)[1], atol=1e-5)
 
 
-def test_weights_can_have_one_scale_in_all(tmp_path):
-    path = save(attention_block(), tmp_path)
-    graph, found = written(path, PLAIN_QDQ.under({"weight_scales": "tensor"}))
-    dims = {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
-    assert {dims[each.input[1]] for each in graph.node if each.op_type == "QuantizeLinear"} == {()}
-    assert np.linalg.norm(found - run(path, SETS[0])) < 0.04 * np.linalg.norm(found)
-
-
 @pytest.mark.parametrize(("kind", "bound"), [("int8", 0.05), ("fp8", 0.15)])
 def test_attention_gets_pairs_on_all_four_operands_on_request(tmp_path, kind, bound):
     path = save(attention_block(), tmp_path)

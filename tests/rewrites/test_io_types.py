@@ -10,6 +10,7 @@ import onnxruntime
 import pytest
 
 from tacticopt.backends.cpu.builder import CpuBuilder
+from tacticopt.backends.preparation import prepare_and_build, prepare_graph
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.layer_types import constrain_types
 from tacticopt.backends.tensorrt.parsing import parse
@@ -109,9 +110,9 @@ def test_an_fp16_graph_with_fp16_ends_never_passes_through_fp32(tmp_path):
 def test_rtx_builds_them_over_a_range_of_batches(rtx, tmp_path, options, settings):
     builder, path = TensorRTBuilder(rtx, None), save(residual_network("batch"), tmp_path)
     source = source_of(path, builder, tmp_path, ["batch=1:2:4"], **options).for_engine()
-    builder.build(source, settings, tmp_path)
+    prepare_and_build(builder, source, settings, tmp_path)
     assert (tmp_path / "model.engine").stat().st_size
-    graph = builder.graph_for(source, settings)
+    graph = prepare_graph(builder, source, settings)
     network = parse(rtx, builder._new_builder(()), graph, source)
     ends = network.get_input(0), network.get_output(0)
     specs = (*source.model.inputs, *source.model.outputs)
@@ -126,7 +127,7 @@ def test_rtx_builds_a_fixed_picture_beside_an_open_input(rtx, tmp_path):
     text = """g (float[1,3,4,6] x, float[n,1,1,1] k) => (float[n,3,4,6] y) { y = Mul(x, k) }"""
     builder, path = TensorRTBuilder(rtx, None), written(text, tmp_path)
     source = source_of(path, builder, tmp_path, ["n=1:2:3"], **PIXELS | {"input_types": "x=uint8"})
-    builder.build(source.for_engine(), {"precision": "tf32"}, tmp_path)
+    prepare_and_build(builder, source.for_engine(), {"precision": "tf32"}, tmp_path)
     assert (tmp_path / "model.engine").stat().st_size
 
 
@@ -135,7 +136,7 @@ def test_a_weakly_typed_tensorrt_gets_fp16_outputs_from_the_builder_and_no_cast(
     library.strongly_typed = False
     builder, path = TensorRTBuilder(library, None), save(residual_network(), tmp_path)
     source = source_of(path, builder, tmp_path, **NARROW)
-    graph = builder.graph_for(source, {"precision": "tf32"})
+    graph = prepare_graph(builder, source, {"precision": "tf32"})
     casts = [n.attribute[0].i for n in onnx.load(graph).graph.node if n.op_type == "Cast"]
     assert casts == [onnx.TensorProto.FLOAT]
     outputs = [SimpleNamespace(name=name, dtype=None) for name in ("logits", "other")]

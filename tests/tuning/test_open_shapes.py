@@ -8,6 +8,7 @@ import pytest
 
 import tacticopt
 from tacticopt.backends.cpu.builder import CpuBuilder
+from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.cli.search import search
 from tacticopt.data.resizing import set_at
@@ -92,5 +93,5 @@ def test_an_empty_cache_is_searched_and_loaded(tmp_path):
 def test_tensorrt_builds_a_range_that_starts_at_zero(rtx, tmp_path):
     builder, path = TensorRTBuilder(rtx, None), cases.write(open_shapes.decoder, tmp_path)
     source = source_of(path, builder, tmp_path, dims=["past=0:4:8", "new=1"])
-    builder.build(source, {"precision": "fp16"}, tmp_path)
+    prepare_and_build(builder, source, {"precision": "fp16"}, tmp_path)
     assert (tmp_path / "model.engine").stat().st_size

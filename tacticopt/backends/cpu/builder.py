@@ -2,23 +2,22 @@
 
 import time
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tacticopt.backends.cpu.runtime import CpuRuntime, onnx_runtime, opening
 from tacticopt.backends.operator_origins import cure_by_origin
+from tacticopt.backends.preparation import Preparing
 from tacticopt.backends.protocol import Built
 from tacticopt.core.commands import spell_features
 from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.features import is_python_plugin
 from tacticopt.core.knobs import CUDA_GRAPH, PRECISION, Knob, Offer, Settings
-from tacticopt.core.recipe import NO_RECIPE, Recipe
+from tacticopt.core.recipe import Recipe
 from tacticopt.core.request import Request
 from tacticopt.core.source import Source
 from tacticopt.core.tensors import ModelInfo
 from tacticopt.reference.ort_session import open_given_model
-from tacticopt.rewrites.pipeline import with_interface
 
 _LEVELS = {
     "all": "ORT_ENABLE_ALL",
@@ -64,7 +63,7 @@ def cpu_knobs(cores: int) -> tuple[Knob, ...]:
     )
 
 
-class CpuBuilder:
+class CpuBuilder(Preparing):
     def __init__(self, cores: int) -> None:
         self._cores = cores
 
@@ -84,25 +83,32 @@ class CpuBuilder:
             },
         )
 
-    def inspect(self, source: Source) -> list[str]:
+    def graph_form(self, source: Source, settings: Settings, recipe: Recipe) -> None:
+        return None
+
+    def unparsed_operators(self) -> None:
+        return None
+
+    def inspect_graph(self, graph: Path, source: Source) -> list[str]:
         if any(map(is_python_plugin, source.plugins)):
             raise InputError(
                 "Python plugins are for TensorRT, and this search runs on the processor.",
                 "Search on a GPU, or give a library of custom operators with --plugin.",
             )
         try:
-            _open(source, _options("none"))
+            _open(graph, source, _options("none"))
         except BackendError as error:
             raise InputError(error.cause, _cure_for_unopened(source.model, error.cause)) from error
         return []
 
-    def build(
+    def build_engine(
         self,
+        graph: Path,
         source: Source,
         settings: Settings,
         folder: Path,
-        timing_cache: bytes = b"",
-        recipe: Recipe = NO_RECIPE,
+        timing_cache: bytes,
+        recipe: Recipe,
     ) -> Built:
         options = _options(str(settings["graph_optimization"]))
         options.optimized_model_filepath = str(folder / CpuRuntime.engine_file)
@@ -110,9 +116,8 @@ class CpuBuilder:
             setting = "session.optimized_model_external_initializers_"
             options.add_session_config_entry(f"{setting}file_name", "model.weights")
             options.add_session_config_entry(f"{setting}min_size_in_bytes", "1024")
-        graph = with_interface(source, source.path)
         started = time.monotonic()
-        _open(replace(source, path=graph), options)
+        _open(graph, source, options)
         # ONNX Runtime gives the group no write permission, whatever the umask.
         with suppress(OSError):
             (folder / CpuRuntime.engine_file).chmod(folder.stat().st_mode & 0o666)
@@ -132,9 +137,9 @@ def _cure_for_unopened(model: ModelInfo, refusal: str) -> str:
     )
 
 
-def _open(source: Source, options: Any) -> None:
-    with opening(source.path, options, source.plugins) as new_session:
-        open_given_model(source.path, options, new_session)
+def _open(graph: Path, source: Source, options: Any) -> None:
+    with opening(graph, options, source.plugins) as new_session:
+        open_given_model(graph, options, new_session)
 
 
 def _options(level: str) -> Any:

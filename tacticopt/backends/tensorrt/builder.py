@@ -2,13 +2,14 @@
 
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tacticopt.backends.protocol import Built, Plan
+from tacticopt.backends.preparation import Preparing
+from tacticopt.backends.protocol import Built, GraphForm, Plan
 from tacticopt.backends.tensorrt.configure import Configurator
 from tacticopt.backends.tensorrt.features import check_dla_core, load_into, set_formats
 from tacticopt.backends.tensorrt.format_probe import check_formats
@@ -32,19 +33,18 @@ from tacticopt.core.errors import BackendError, InputError, MachineError
 from tacticopt.core.features import WEIGHTS_DATA_FILE, WEIGHTS_GRAPH_FILE
 from tacticopt.core.knobs import PRECISION, STRONGLY_TYPED, Offer, Route, Settings
 from tacticopt.core.profiles import profiles_of
-from tacticopt.core.recipe import NO_RECIPE, Recipe
+from tacticopt.core.recipe import Recipe
 from tacticopt.core.request import Request
 from tacticopt.core.source import Source
 from tacticopt.core.tensors import ModelInfo
 from tacticopt.gpu.driver import Driver
 from tacticopt.gpu.presence import tensorrt_cure
-from tacticopt.rewrites.pipeline import model_for, spelled_graph
 
 # The oldest architecture that RTX builds for when it is not told which.
 _PORTABLE_CAPABILITY = (8, 0)
 
 
-class TensorRTBuilder:
+class TensorRTBuilder(Preparing):
     def __init__(self, library: Library, driver: Driver | None) -> None:
         """RTX can parse and build with no driver at all."""
         self._library = library
@@ -56,17 +56,16 @@ class TensorRTBuilder:
     def offer(self, model: ModelInfo, request: Request) -> Offer:
         return make_offer(self._library, self._capability, model, request)
 
-    def inspect(self, source: Source) -> list[str]:
+    def inspect_graph(self, graph: Path, source: Source) -> list[str]:
         with self._device(), deprecations_accepted():
             builder = self._builder_for(source)
             check_dla_core(builder, source.request.features.dla_core)
             _check_layer_precisions(self._library, source)
             check_kernels(self._library, builder, source)
             check_formats(self._library, builder, source.request.features)
-            path = spelled_graph(source, source.path, self._library.unparsed_operators)
             try:
                 is_typed = must_be_strong(self._library, source.model, source.request)
-                network = parse(self._library, builder, path, source, is_typed)
+                network = parse(self._library, builder, graph, source, is_typed)
             except BackendError as error:
                 check_quantization(source)
                 raise InputError(
@@ -79,18 +78,19 @@ class TensorRTBuilder:
             notices.append(f"TensorRT has no float64, so {wide} will be computed as float32.")
         return notices
 
-    def build(
+    def build_engine(
         self,
+        graph: Path,
         source: Source,
         settings: Settings,
         folder: Path,
-        timing_cache: bytes = b"",
-        recipe: Recipe = NO_RECIPE,
+        timing_cache: bytes,
+        recipe: Recipe,
     ) -> Built:
         """A full `timing_cache` replays the choices of the build that filled it."""
         library, features = self._library, source.request.features
         settings = self._with_typing(source, settings)
-        path = self._graph_to_parse(source, settings, recipe, folder)
+        path = _graph_to_parse(graph, source, folder)
         is_typed = is_strong(library, settings)
         with ExitStack() as stack:
             started = time.monotonic()
@@ -132,14 +132,13 @@ class TensorRTBuilder:
                 (folder / TIMING_CACHE_FILE).write_bytes(
                     kept or config.get_timing_cache().serialize()
                 )
-            built = Built(seconds, *steerer.findings(plan)) if steerer else Built(seconds)
-        return self._with_unguarded(built, source, settings, recipe, path)
+            return Built(seconds, *steerer.findings(plan)) if steerer else Built(seconds)
 
     def refit(
-        self, source: Source, settings: Settings, folder: Path, earlier: Plan, recipe: Recipe
+        self, graph: Path, source: Source, settings: Settings, folder: Path, earlier: Plan
     ) -> Built:
-        library, settings = self._library, self._with_typing(source, settings)
-        path = self._graph_to_parse(source, settings, recipe, folder)
+        library = self._library
+        path = _graph_to_parse(graph, source, folder)
         started = time.monotonic()
         if source.request.features.strip_weights:
             shutil.copyfile(earlier.engine, folder / ENGINE_FILE)
@@ -157,23 +156,20 @@ class TensorRTBuilder:
                 (folder / ENGINE_FILE).write_bytes(loaded.engine.serialize())
         if earlier.cache:
             shutil.copyfile(earlier.cache, folder / earlier.cache.name)
-        return self._with_unguarded(
-            Built(time.monotonic() - started), source, settings, recipe, path
-        )
+        return Built(time.monotonic() - started)
 
-    def graph_for(self, source: Source, settings: Settings, recipe: Recipe = NO_RECIPE) -> Path:
-        """The ONNX file that `build` parses."""
+    def graph_form(self, source: Source, settings: Settings, recipe: Recipe) -> GraphForm:
         library, settings = self._library, self._with_typing(source, settings)
-        return model_for(
-            source,
-            settings,
-            recipe,
+        return GraphForm(
             is_strong(library, settings),
             library.quantizable(self._capability),
-            unparsed=library.unparsed_operators,
-            qdq_form=library.qdq_form,
-            plain_flag=self._keeps_plain_flag(source, settings, recipe),
+            library.unparsed_operators,
+            self._keeps_plain_flag(source, settings, recipe),
+            library.qdq_form,
         )
+
+    def unparsed_operators(self) -> Collection[str]:
+        return self._library.unparsed_operators
 
     def routes(self, request: Request) -> tuple[Route, ...]:
         with self._device():
@@ -191,18 +187,6 @@ class TensorRTBuilder:
     def _with_typing(self, source: Source, settings: Settings) -> Settings:
         is_forced = must_be_strong(self._library, source.model, source.request)
         return {**settings, STRONGLY_TYPED: True} if is_forced else settings
-
-    def _graph_to_parse(
-        self, source: Source, settings: Settings, recipe: Recipe, folder: Path
-    ) -> Path:
-        path = self.graph_for(source, settings, recipe)
-        return _write_weights_graph(path, folder) if source.request.features.strip_weights else path
-
-    def _with_unguarded(
-        self, built: Built, source: Source, settings: Settings, recipe: Recipe, path: Path
-    ) -> Built:
-        is_plain = self._keeps_plain_flag(source, settings, recipe)
-        return replace(built, unguarded=_nodes_to_guard(source, path)) if is_plain else built
 
     def _keeps_plain_flag(self, source: Source, settings: Settings, recipe: Recipe) -> bool:
         """Whether this is the expert baseline of a weakly typed TensorRT."""
@@ -257,15 +241,10 @@ def _check_layer_precisions(library: Library, source: Source) -> None:
     check_rules_match(source.path, rules)
 
 
-def _nodes_to_guard(source: Source, path: Path) -> tuple[str, ...]:
-    from tacticopt.rewrites.precision.guards import guarded_nodes
-
-    is_lowerable = source.model.precision == "fp32" and not source.model.quantized
-    return tuple(guarded_nodes(path, "fp16")) if is_lowerable else ()
-
-
-def _write_weights_graph(path: Path, folder: Path) -> Path:
-    """Save the graph beside a stripped engine, which is refitted from it when it is loaded."""
+def _graph_to_parse(path: Path, source: Source, folder: Path) -> Path:
+    """A stripped engine is refitted as it is loaded, so its graph is saved beside it."""
+    if not source.request.features.strip_weights:
+        return path
     import onnx
 
     from tacticopt.model.compatibility import make_compatible

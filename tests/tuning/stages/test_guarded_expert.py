@@ -9,14 +9,14 @@ EXPERT = {"precision": "fp16", "avg_timing_iterations": 8, "min_timing_iteration
 
 @pytest.fixture(autouse=True)
 def _plain_flag(monkeypatch):
-    build = NoisyBuilder.build
+    build = NoisyBuilder.build_engine
 
-    def unguarded_expert(self, source, settings, folder, timing_cache, recipe):
-        built = build(self, source, settings, folder)
+    def unguarded_expert(self, graph, source, settings, folder, timing_cache, recipe):
+        built = build(self, graph, source, settings, folder, timing_cache, recipe)
         is_expert = settings == self.__dict__.setdefault("first", settings)
         return replace(built, unguarded=("sin",) if is_expert and not recipe.fp32_nodes else ())
 
-    monkeypatch.setattr(NoisyBuilder, "build", unguarded_expert)
+    monkeypatch.setattr(NoisyBuilder, "build_engine", unguarded_expert)
 
 
 @pytest.mark.parametrize("options", [{"trials": 3}, {"trials": 1, "precision": "fp16"}])

@@ -1,0 +1,56 @@
+"""What a worker does before it calls a builder: it writes the ONNX file that the builder gets."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from tacticopt.backends.protocol import Builder, Built, Plan, Refitter
+from tacticopt.core.knobs import Settings
+from tacticopt.core.recipe import NO_RECIPE, Recipe
+from tacticopt.core.source import Source
+from tacticopt.rewrites.pipeline import model_for, spelled_graph, with_interface
+
+
+def prepare_graph(
+    builder: Builder, source: Source, settings: Settings, recipe: Recipe = NO_RECIPE
+) -> Path:
+    if form := builder.graph_form(source, settings, recipe):
+        return model_for(source, settings, recipe, **vars(form))
+    return with_interface(source, source.path)
+
+
+def prepare_and_inspect(builder: Builder, source: Source) -> list[str]:
+    unparsed = builder.unparsed_operators()
+    graph = source.path if unparsed is None else spelled_graph(source, source.path, unparsed)
+    return builder.inspect_graph(graph, source)
+
+
+def prepare_and_build(
+    builder: Builder,
+    source: Source,
+    settings: Settings,
+    folder: Path,
+    timing_cache: bytes = b"",
+    recipe: Recipe = NO_RECIPE,
+    refits: Plan | None = None,
+) -> Built:
+    """`refits` is an engine of the same graph, which then only gets the model's weights."""
+    graph = prepare_graph(builder, source, settings, recipe)
+    if refits:
+        assert isinstance(builder, Refitter)
+        built = builder.refit(graph, source, settings, folder, refits)
+    else:
+        built = builder.build_engine(graph, source, settings, folder, timing_cache, recipe)
+    form, model = builder.graph_form(source, settings, recipe), source.model
+    if not (form and form.plain_flag and model.precision == "fp32") or model.quantized:
+        return built
+    from tacticopt.rewrites.precision.guards import guarded_nodes
+
+    return replace(built, unguarded=tuple(guarded_nodes(graph, "fp16")))
+
+
+class Preparing:
+    """For callers that hand a builder the user's model."""
+
+    build = prepare_and_build
+    inspect = prepare_and_inspect
+    graph_for = prepare_graph
