@@ -1,6 +1,7 @@
 """Repeated calls find an engine that is wrong in any one way of launching it."""
 
 import itertools
+import time
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from tacticopt.backends.device_caller import DeviceCaller
 from tacticopt.backends.repeating import Repeater, _one_round, varied_sets
 from tacticopt.backends.tensorrt.session import TensorRTSession
 from tests.backends.test_tensorrt_session import built, runtime  # noqa: F401
+from tests.fakes.driver import HostStream
 
 
 @pytest.fixture
@@ -115,3 +117,18 @@ def test_the_callers_stream_outlives_the_session(repeated, monkeypatch):
         monkeypatch.setattr(kind, "close", close)
     repeated(cuda_graph=False)
     assert closed == [TensorRTSession, TensorRTSession, DeviceCaller]
+
+
+def test_two_contexts_never_capture_at_once(repeated, monkeypatch):
+    capture, inside, counts = HostStream.capture, [], []
+
+    def slowly(stream, enqueue):
+        inside.append(stream)
+        time.sleep(0.002)
+        counts.append(len(inside))
+        inside.remove(stream)
+        return capture(stream, enqueue)
+
+    monkeypatch.setattr(HostStream, "capture", slowly)
+    repeated()
+    assert set(counts) == {1}

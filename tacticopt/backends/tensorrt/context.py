@@ -3,6 +3,7 @@
 Everything here is used inside `with driver.activate():`.
 """
 
+import threading
 from typing import Any
 
 from tacticopt.backends.tensorrt.buffers import Buffer, output_allocator
@@ -18,6 +19,8 @@ _Graphs = dict[Addresses, Graph | None]
 
 # A CUDA graph fixes its inputs' addresses, and a caching allocator reuses the same few.
 _REMEMBERED_ADDRESSES = 16
+# TensorRT-RTX 1.4 can crash in a capture while another thread instantiates a graph, of any engine.
+_capturing = threading.Lock()
 
 
 class ExecutionContext:
@@ -101,8 +104,10 @@ class ExecutionContext:
 
     def capture(self, addresses: Addresses) -> None:
         self._point_at(addresses)
-        self._graphs[addresses] = self.stream.capture(lambda: self._enqueue(self.stream.handle))
-        if self._graphs[addresses] is None:
+        with _capturing:
+            graph = self.stream.capture(lambda: self._enqueue(self.stream.handle))
+        self._graphs[addresses] = graph
+        if graph is None:
             self._can_capture = False
             self.clear_error()
 
