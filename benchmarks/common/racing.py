@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from tacticopt.backends.choice import BackendChoice
+from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.backends.protocol import Plan
 from tacticopt.backends.stored import stored_plan
 from tacticopt.backends.timers import loaded_timer
@@ -63,7 +64,7 @@ class Rivals:
         record, folder = self._record, self._scratch / name
         folder.mkdir()
         source = Source(Path(record.model_path), record.model, record.request, (), self._scratch)
-        self._builder.build(source.for_engine(), settings, folder, recipe=recipe)
+        prepare_and_build(self._builder, source.for_engine(), settings, folder, recipe=recipe)
         self.plans[name] = self._plan(folder, settings)
         with closing(self.runtime.open(self.plans[name])) as session:
             for arrays, _ in self._entry.workload():

@@ -14,6 +14,7 @@ from benchmarks.common.commands import require_gpu
 from benchmarks.common.quantizing import Subject, subject
 from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.choice import BackendChoice, choose_backend
+from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.backends.protocol import Plan
 from tacticopt.backends.timers import loaded_timer
 from tacticopt.core.knobs import CUDA_GRAPH, PRECISION, Settings
@@ -62,7 +63,7 @@ def compare(model: Subject, choice: BackendChoice, arguments: argparse.Namespace
         (folder := source.scratch / name).mkdir()
         calibrated = replace(source, calibration=model.analysis.calibration_file(settings))
         with device_lock(runtime.device_id):
-            builder.build(calibrated.for_engine(), settings, folder, recipe=recipe)
+            prepare_and_build(builder, calibrated.for_engine(), settings, folder, recipe=recipe)
             found = judge(name, folder, settings)
         if name != FP16:
             own = model.analysis.calibration(settings)

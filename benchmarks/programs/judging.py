@@ -24,7 +24,7 @@ from tacticopt.core.progress import Progress
 from tacticopt.core.source import Source
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.store.entry import Entry
-from tacticopt.store.names import Names
+from tacticopt.store.lookup import find_entries
 from tacticopt.store.store import Store
 from tacticopt.tuning.engine_check import EngineCheck
 from tacticopt.workers.group import WorkerGroup
@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("name", choices=[name for name, model in MODELS.items() if model.options])
     arguments = parser.parse_args()
-    (entry,) = Names(Store(arguments.folder / "engines")).entries(arguments.name)
+    (entry,) = find_entries(Store(arguments.folder / "engines"), arguments.name)
     record, request = entry.record, entry.record.request
     machines = Machines(record.target.backend)
     with tempfile.TemporaryDirectory() as name, machines.pools(Progress()) as pools:

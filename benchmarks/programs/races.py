@@ -14,6 +14,7 @@ from statistics import fmean
 from benchmarks.common.commands import require_gpu
 from benchmarks.common.staging import neighbour, tiny_model
 from tacticopt.backends.choice import BackendChoice, choose_backend
+from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.core.request import Request
 from tacticopt.core.source import Source
 from tacticopt.diagnose.bench import BenchPlan, race_subjects
@@ -41,7 +42,7 @@ def build_pair(folder: Path, tactic_sources: str) -> list[str]:
         timings = cache.read_bytes() if cache.exists() else b""
         engine = path.with_suffix(".engine")
         if not engine.exists():
-            builder.build(source, {"precision": "fp16"}, folder, timings)
+            prepare_and_build(builder, source, {"precision": "fp16"}, folder, timings)
             (folder / runtime.engine_file).replace(engine)
         engines.append(str(engine))
     print(runtime.target)

@@ -19,7 +19,7 @@ import onnx
 from onnx import numpy_helper
 
 from tacticopt.store.entry import Entry
-from tacticopt.store.names import Names
+from tacticopt.store.lookup import find_entries
 from tacticopt.store.store import Store
 
 
@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--store", required=True)
     parser.add_argument("--tactic-sources", default="")
     arguments = parser.parse_args()
-    (champion,) = Names(Store(arguments.store)).entries(arguments.name)
+    (champion,) = find_entries(Store(arguments.store), arguments.name)
     record = champion.record
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

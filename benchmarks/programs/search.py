@@ -20,6 +20,7 @@ import numpy as np
 
 from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.choice import GPU_MODULES, BackendChoice
+from tacticopt.backends.preparation import prepare_and_build, prepare_and_inspect
 from tacticopt.core.source import Source
 from tacticopt.store.entry import Entry
 
@@ -73,11 +74,11 @@ def time_rebuilds(entry: Entry) -> None:
             Path(record.model_path), record.model, record.request, record.plugins, folder
         )
         # Keeps the loading of TensorRT's builder out of both figures.
-        builder.inspect(source)
+        prepare_and_inspect(builder, source)
         # The cached build goes first, so that whatever else warms up counts against it.
         for label, cache in (("stored", entry.cache.read_bytes()), ("empty", b"")):
             started = time.perf_counter()
-            builder.build(source, record.outcome.settings, folder, cache)
+            prepare_and_build(builder, source, record.outcome.settings, folder, cache)
             seconds[label] = time.perf_counter() - started
     print(
         f"Rebuild: {seconds['empty']:.1f} s on an empty timing cache, {seconds['stored']:.1f} s on "

@@ -42,14 +42,15 @@ CONVERT = (
     "arguments = [model, model.with_name('half.onnx'), 'fp16']"
 )
 BUILD = """
+from tacticopt.backends.preparation import prepare_and_build as step
 from tacticopt.core.source import Source
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import import_library
 from tacticopt.core.request import Request
 from tacticopt.model.reading import read_model
-step = TensorRTBuilder(import_library("tensorrt-rtx", "tensorrt_rtx"), None).build
+builder = TensorRTBuilder(import_library("tensorrt-rtx", "tensorrt_rtx"), None)
 source = Source(model, read_model(model), Request(), (), model.parent)
-arguments = [source, {"precision": "fp16"}, model.parent]
+arguments = [builder, source, {"precision": "fp16"}, model.parent]
 """
 BARE_BUILD = """
 import tensorrt_rtx as trt

@@ -1,4 +1,4 @@
-"""The session's own logic (binding, graphs, types, memory), with no GPU under it."""
+"""The session's own logic (binding, graphs, types, memory), on a stand-in and on a GPU."""
 
 from contextlib import closing
 
@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 
 from tacticopt import BackendError, InputError
+from tacticopt.backends.choice import BackendChoice, choose_backend
 from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.backends.protocol import Plan
 from tacticopt.backends.tensorrt import parsing
@@ -20,9 +21,20 @@ from tests.fakes.driver import HostDriver
 from tests.fakes.tensorrt import StandIn
 from tests.networks import save
 
+# For the cases that ask nothing of the stand-in but what TensorRT-RTX does too.
+also_real = pytest.mark.parametrize(
+    "runtime", ["stand-in", pytest.param("real", marks=pytest.mark.gpu)], indirect=True
+)
+
 
 @pytest.fixture
-def runtime(rtx):
+def runtime(request):
+    if getattr(request, "param", None) == "real":
+        if choose_backend("auto") != "tensorrt-rtx":
+            pytest.skip("needs TensorRT-RTX")
+        yield BackendChoice("tensorrt-rtx").runtime()
+        return
+    rtx = request.getfixturevalue("rtx")
     driver = HostDriver()
     yield TensorRTRuntime(Library("tensorrt-rtx", StandIn(rtx.trt, driver)), driver)
     assert driver.open_resources == 0
@@ -41,12 +53,20 @@ def built(runtime, model, tmp_path):
     return build
 
 
-def assert_right(source, inputs, outputs):
+def assert_graph_launches(runtime, count):
+    """Only the stand-in counts them."""
+    if isinstance(runtime.driver, HostDriver):
+        assert runtime.driver.graph_launches == count
+
+
+def assert_right(runtime, source, inputs, outputs):
     expected = onnxruntime.InferenceSession(str(source.path)).run(None, inputs)
     assert list(outputs) == [spec.name for spec in source.model.outputs]
     for found, wanted in zip(outputs.values(), expected, strict=True):
         assert (found.dtype, found.shape) == (wanted.dtype, wanted.shape)
-        np.testing.assert_allclose(found, wanted, atol=1e-5)
+        # A GPU multiplies in TF32.
+        atol = 1e-5 if isinstance(runtime.driver, HostDriver) else 5e-3 * abs(wanted).max()
+        np.testing.assert_allclose(found, wanted, atol=atol)
 
 
 @pytest.mark.parametrize("name", [case.__name__ for case in cases.VALID])
@@ -56,9 +76,9 @@ def test_outputs_keep_the_models_names_types_and_values(runtime, built, name):
     with closing(runtime.open(plan)) as session:
         results = [session.run(inputs) for inputs in sets]
     for inputs, outputs in zip(sets, results, strict=True):
-        assert_right(source, inputs, outputs)
+        assert_right(runtime, source, inputs, outputs)
     has_fixed_shapes = name not in ("nonzero_output", "nms_output")
-    assert runtime.driver.graph_launches == (2 if has_fixed_shapes else 0)
+    assert_graph_launches(runtime, (2 if has_fixed_shapes else 0))
 
 
 @pytest.mark.parametrize("is_of_an_earlier_release", [False, True])
@@ -75,11 +95,12 @@ def test_an_input_that_is_also_an_output_keeps_its_name(
     plan = Plan(tmp_path / "model.engine", None, settings, source.model.outputs)
     inputs = make_inputs(source.model.inputs, source.request.shapes)[0]
     with closing(runtime.open(plan)) as session:
-        assert_right(source, inputs, session.run(inputs))
+        assert_right(runtime, source, inputs, session.run(inputs))
         names = ["__x", "y", "x"] if is_of_an_earlier_release else ["x", "y", "x__passthrough"]
         assert list(runtime.library.trt.engines[-1].specs) == names
 
 
+@also_real
 def test_an_input_that_is_also_an_output_keeps_its_range(runtime, tmp_path):
     x, y = (cases.value(name, ["batch", 4]) for name in "xy")
     path = save(cases.model([cases.node("Relu", ["x"], "y")], [x], [y, x]), tmp_path)
@@ -90,18 +111,20 @@ def test_an_input_that_is_also_an_output_keeps_its_range(runtime, tmp_path):
     inputs = make_inputs(source.model.inputs, source.request.shapes)[0]
     with closing(runtime.open(plan)) as session:
         assert session.interface()[1] == source.request.shapes
-        assert_right(source, inputs, session.run(inputs))
+        assert_right(runtime, source, inputs, session.run(inputs))
 
 
+@also_real
 def test_a_graph_is_never_replayed_for_other_shapes(runtime, built):
     source, plan = built("open_batch", dims=["batch=1:4:64"])
     with closing(runtime.open(plan)) as session:
         for batch in (4, 4, 64, 64, 4, 1, 4):
             inputs = {"x": np.random.default_rng(batch).normal(size=(16, batch)).astype("f").T}
-            assert_right(source, inputs, session.run(inputs))
-    assert runtime.driver.graph_launches == 2
+            assert_right(runtime, source, inputs, session.run(inputs))
+    assert_graph_launches(runtime, 2)
 
 
+@also_real
 def test_new_values_of_a_shape_input_are_bound_anew(runtime, built):
     _, plan = built("shape_tensor_input")
     with closing(runtime.open(plan)) as session:
@@ -116,7 +139,7 @@ def test_a_refused_capture_falls_back_to_plain_launches(runtime, built):
     inputs = make_inputs(source.model.inputs, {})[0]
     with closing(runtime.open(plan)) as session:
         assert session.prepare(inputs) is False
-        assert_right(source, inputs, session.run(inputs))
+        assert_right(runtime, source, inputs, session.run(inputs))
 
 
 def test_times_leave_out_the_transfers(runtime, built):
@@ -173,7 +196,7 @@ def test_each_call_takes_the_narrowest_profile_and_keeps_its_graph(runtime, mode
     with closing(runtime.open(plan)) as session:
         for batch in (4, 1, 3, 8) * 2:
             inputs = {"x": np.random.default_rng(batch).normal(size=(batch, 16)).astype("f")}
-            assert_right(source, inputs, session.run(inputs))
+            assert_right(runtime, source, inputs, session.run(inputs))
     contexts = runtime.library.trt.contexts
     assert [(each.profile, each.shapes["x"][0]) for each in contexts] == [
         (0, 3),
@@ -181,32 +204,34 @@ def test_each_call_takes_the_narrowest_profile_and_keeps_its_graph(runtime, mode
         (1, 1),
         (3, 8),
     ]
-    assert runtime.driver.graph_launches == 4
+    assert_graph_launches(runtime, 4)
 
 
+@also_real
 def test_a_graph_can_be_set_aside_to_time_plain_launches(runtime, built):
     source, plan = built("plain")
     inputs = make_inputs(source.model.inputs, {})[0]
     with closing(runtime.open(plan)) as session:
         assert [session.prepare(inputs), session.prepare(inputs, plainly=True)] == [True, False]
         session.time(3)
-        assert runtime.driver.graph_launches == 0
+        assert_graph_launches(runtime, 0)
 
 
+@also_real
 def test_contexts_share_the_weights_and_nothing_else(runtime, built):
     source, plan = built("open_batch", ["batch=1:4:8"])
     first = runtime.open(plan)
     with closing(first.new_context()) as second:
         small, large = ({"x": np.full((rows, 16), rows, "f")} for rows in (2, 8))
         for _ in range(3):
-            assert_right(source, small, first.run(small))
-            assert_right(source, large, second.run(large))
+            assert_right(runtime, source, small, first.run(small))
+            assert_right(runtime, source, large, second.run(large))
         # Each kept its own binding, and so its CUDA graph.
-        assert runtime.driver.graph_launches == 4
+        assert_graph_launches(runtime, 4)
         assert first._loaded is second._loaded
         assert first._stream is not second._stream
         first.close()
-        assert_right(source, small, second.run(small))
+        assert_right(runtime, source, small, second.run(small))
     assert second._loaded.engine is None
 
 
@@ -217,19 +242,21 @@ def test_before_tensorrt_10_a_context_with_open_shapes_loads_the_engine_again(
     monkeypatch.setattr(Library, "binds_profiles", True)
     with closing(runtime.open(plan)) as first, closing(first.new_context()) as second:
         assert first._loaded is not second._loaded
-        assert_right(source, inputs := {"x": np.ones((2, 16), "f")}, second.run(inputs))
+        assert_right(runtime, source, inputs := {"x": np.ones((2, 16), "f")}, second.run(inputs))
 
 
+@also_real
 def test_in_tritons_place_each_batch_size_keeps_its_graph_until_a_buffer_moves(runtime, built):
     source, plan = built("open_batch", ["batch=1:4:64"])
     with closing(runtime.open(plan)) as session:
         session.run_as_triton(is_batched=True)
         for seed, rows in enumerate([8, 3, 1] * 3 + [64, 8]):
             inputs = {"x": np.random.default_rng(seed).normal(size=(rows, 16)).astype("f")}
-            assert_right(source, inputs, session.run(inputs))
-    assert runtime.driver.graph_launches == 6
+            assert_right(runtime, source, inputs, session.run(inputs))
+    assert_graph_launches(runtime, 6)
 
 
+@also_real
 def test_a_context_sends_no_detailed_nvtx_ranges(runtime, built, rtx):
     with closing(runtime.open(built("plain")[1])) as session:
         assert session._execution.context.nvtx_verbosity == rtx.trt.ProfilingVerbosity.NONE
