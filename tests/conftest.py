@@ -116,6 +116,14 @@ def _searched_once(tmp_path_factory):
     return path, folder / "engines"
 
 
+def remade(record, **changes):
+    """The record with changes, and with the profiles and typing that a search would give it."""
+    from tacticopt.tuning.tune import build_of
+
+    record = replace(record, **changes)
+    return replace(record, build=build_of(record))
+
+
 @pytest.fixture
 def tuned(_searched_once, tmp_path):
     """A real CPU entry called `demo`, in this test's own copy of its store, `tmp_path/store`."""
@@ -125,7 +133,7 @@ def tuned(_searched_once, tmp_path):
 
     def add(name=None, **changes):
         """Store the same files again, under a changed record."""
-        record = replace(entry.record, **changes)
+        record = remade(entry.record, **changes)
         slot = store.slot(Key(record.model, record.request, record.target))
         added = slot.add(record, [entry.folder / file for file in record.files])
         if name:

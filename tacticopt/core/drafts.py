@@ -28,7 +28,7 @@ def is_draft(path: Path) -> bool:
 
 
 def is_abandoned(draft: Path) -> bool:
-    """Whether no process writes this draft any more. An earlier release's names no writer."""
+    """Whether no process writes this draft any more, or its name tells of none."""
     if not (match := _NAME.fullmatch(draft.name)) or not match[1]:
         return True
     if match[1] == _pid_space() and os.name == "posix":

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tacticopt.core.tensors import ModelInfo
 
-# TensorRT's parser puts this before the input's name, and engines of earlier releases have kept it.
+# TensorRT's parser puts this before the input's name, unless the builder renames the two.
 ECHOED_PREFIX = "__"
 # Otherwise the input has its own name, and the output's ends in this.
 ECHO_SUFFIX = "__passthrough"

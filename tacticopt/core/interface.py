@@ -68,6 +68,15 @@ def in_engine_layout(request: Request) -> Request:
     return replace(request, shapes=shapes, served=tuple(served), input_types={})
 
 
+def in_model_layout(ranges: dict[str, ShapeRange], request: Request) -> dict[str, ShapeRange]:
+    """An engine's shapes as the model has them."""
+    return ranges | {
+        name: ShapeRange(*((*s[:-3], s[-1], *s[-3:-1]) for s in (each.min, each.opt, each.max)))
+        for name, each in ranges.items()
+        if name in request.input_types and request.input_types[name].is_transposed
+    }
+
+
 def with_pixels(
     specs: tuple[TensorSpec, ...], types: Mapping[str, InputType]
 ) -> tuple[TensorSpec, ...]:

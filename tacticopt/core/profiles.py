@@ -9,7 +9,6 @@ from dataclasses import replace
 
 from tacticopt.core.interface import in_engine_layout
 from tacticopt.core.knobs import Settings
-from tacticopt.core.record import Record
 from tacticopt.core.request import Request
 from tacticopt.core.tensors import Shape, ShapeRange
 
@@ -45,7 +44,7 @@ def profiles_of(request: Request, settings: Settings) -> list[Profile]:
     Triton gives a shape to profile 0 if that has the same optimum as the shape's own profile.
     """
     request = in_engine_layout(request)
-    profiles = _laid_out(request, settings)
+    profiles = laid_out(request, settings)
     points = [each.shapes for each in request.served]
     if not points or any(choose_profile(profiles, point) == 0 for point in points):
         return profiles
@@ -65,13 +64,8 @@ def profiles_of(request: Request, settings: Settings) -> list[Profile]:
     return min([profiles, *([_tuned_for(whole, opt), *profiles[1:]] for opt in optima)], key=misses)
 
 
-def built_profiles(record: Record) -> list[Profile]:
-    """A stored engine's profiles. Release 0.1.0, known by its lack of rewrites, ignored Triton."""
-    lay_out = profiles_of if record.model.rewrites else _laid_out
-    return lay_out(record.request, record.outcome.settings)
-
-
-def _laid_out(request: Request, settings: Settings) -> list[Profile]:
+def laid_out(request: Request, settings: Settings) -> list[Profile]:
+    """The settings' layout, with no regard for Triton."""
     layout, whole = str(settings.get(PROFILES, WIDE)), request.shapes
     if layout == WIDE:
         return [whole]

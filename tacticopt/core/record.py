@@ -7,9 +7,9 @@ from typing import Literal
 
 from tacticopt.core.interface import Interface
 from tacticopt.core.knobs import Settings
-from tacticopt.core.recipe import NO_RECIPE, Recipe
+from tacticopt.core.recipe import NO_RECIPE, PLAIN_QDQ, QdqForm, Recipe
 from tacticopt.core.request import Request, Target
-from tacticopt.core.tensors import ModelInfo
+from tacticopt.core.tensors import ModelInfo, ShapeRange
 from tacticopt.core.timing import Estimate, Layer, Overheads, Race, Verdict
 from tacticopt.core.units import counted
 
@@ -185,6 +185,8 @@ class Trial:
     unguarded: tuple[str, ...] = ()
     # For a partly quantized engine: the gate's error as predicted by simulation, before the build.
     predicted_error: float | None = None
+    # Of the ONNX file that the builder was given, whose weights are named by their content.
+    graph_sha256: str | None = None
 
     @property
     def is_accurate(self) -> bool:
@@ -250,6 +252,16 @@ class Outcome:
 
 
 @dataclass(frozen=True)
+class Build:
+    """How the winner was built, where its settings leave that to tacticopt."""
+
+    # The optimization profiles, in the engine's layout.
+    profiles: tuple[dict[str, ShapeRange], ...] = ()
+    is_strongly_typed: bool = False
+    qdq_form: QdqForm = PLAIN_QDQ
+
+
+@dataclass(frozen=True)
 class Record:
     created: str
     model: ModelInfo
@@ -272,8 +284,9 @@ class Record:
     task: TaskFigure | None = None
     # For an 8-bit winner: how its scales were chosen, in words.
     calibration_method: str | None = None
-    # None in a record of a release that did not ask.
+    # None if the reference was not asked.
     dimensions: tuple[Dimension, ...] | None = None
+    build: Build = Build()
 
     @property
     def gates(self) -> dict[str, str]:

@@ -58,7 +58,7 @@ class TensorSpec:
     table_rows: int | None = None
     # An output whose rows were picked by score, so that near-ties may change their order.
     selection: Selection | None = None
-    # Descriptions from earlier releases have none, and still describe the same input.
+    # A description that lacks it still describes the same input.
     role: InputRole | None = field(default=None, compare=False)
 
     @property
@@ -104,15 +104,12 @@ class ModelInfo:
     # The float type that the model computes in as given, and that of its Q/DQ pairs if any.
     precision: str
     quantized: str | None = None
-    # The entries of `rewrites` for fused QKV, the space-to-depth stem and Identity elimination.
-    # Records of release 0.1.0 have only these.
-    has_projections: bool = False
-    has_stem: bool = False
-    has_aliases: bool = False
     # Whether the model needs the TensorRT 8 parser workarounds.
     has_shorthands: bool = False
     # For each graph rewrite's knob, whether the model has its pattern.
     rewrites: dict[str, bool] = field(default_factory=dict, hash=False)
+    # For each rewrite whose pattern could not be looked for, the reason.
+    unchecked_rewrites: dict[str, str] = field(default_factory=dict, hash=False)
     # The operators outside ONNX's standard, each as `domain::name`.
     custom_operators: tuple[str, ...] = ()
     # Whether any weight or Cast is FP16 or BF16, and whether the weights are pruned 2:4.

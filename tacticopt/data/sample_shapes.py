@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from copy import copy
 from itertools import accumulate
 
 from tacticopt.core.errors import InputError
@@ -22,13 +21,6 @@ class SampleShapes:
         self._inputs = [spec for spec in inputs if spec.is_open or spec.holds_shape]
         self._samples = samples
         self._counts: Counter[_Outline] | None = None
-        self._prefers_first = False
-
-    def with_first_as_optimum(self) -> "SampleShapes":
-        """The rule of release 0.1.0, whose stored keys hold that optimum."""
-        former = copy(self)
-        former._prefers_first = True
-        return former
 
     def sizes(self, specs: Sequence[TensorSpec], stated: Collection[Symbol]) -> dict[Symbol, Sizes]:
         """Each open dimension's least, typical and greatest size. `stated` ones pick no set."""
@@ -44,8 +36,7 @@ class SampleShapes:
         if not rows:
             return {}
         # The optimum is one whole set's, so sizes that depend on one another stay consistent.
-        best = rows[0][0] if self._prefers_first else _typical(rows, stated)
-        optimum = dict(reversed(best))
+        optimum = dict(reversed(_typical(rows, stated)))
         seen: dict[Symbol, list[int]] = {}
         for symbol, size in (pair for pairs, _, _ in rows for pair in pairs):
             seen.setdefault(symbol, []).append(size)

@@ -9,7 +9,7 @@ from tacticopt.core.errors import CorruptEntryError, InputError
 from tacticopt.core.features import is_python_plugin
 from tacticopt.core.interface import in_engine_layout
 from tacticopt.core.knobs import CUDA_GRAPH
-from tacticopt.core.profiles import built_profiles, choose_profile, tritons_profile
+from tacticopt.core.profiles import choose_profile, tritons_profile
 from tacticopt.core.serving import ServingPlan
 from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec, accepted_range
 from tacticopt.deploy.pbtxt import quoted
@@ -56,7 +56,7 @@ class TritonConfig:
         self.inputs = [self._port(spec, inputs, is_input=True) for spec in self._inputs]
         self.outputs = [self._port(spec, outputs, is_input=False) for spec in self._outputs]
         self.platform = "tensorrt_plan" if self._is_gpu else "onnxruntime_onnx"
-        self.profiles = built_profiles(record) if self._is_gpu else []
+        self.profiles = list(record.build.profiles) if self._is_gpu else []
         lines = [
             f"name: {quoted(name)}",
             f'platform: "{self.platform}"',

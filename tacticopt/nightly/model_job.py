@@ -13,7 +13,6 @@ from tacticopt.core.serving import Goal
 from tacticopt.nightly.manifest import ModelConfig
 from tacticopt.nightly.promotion import MOVED, Decision, PromotionCheck, narrowed_by, race_seconds
 from tacticopt.nightly.refiling import refiled
-from tacticopt.nightly.releases import Searched
 from tacticopt.nightly.replanning import renew_plan
 from tacticopt.nightly.results import ModelResult, Status
 from tacticopt.nightly.staleness import assess
@@ -24,6 +23,7 @@ from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits, expected_trial_s
 from tacticopt.tuning.cache_file import CacheFile
 from tacticopt.tuning.lifecycle import Search, Task
+from tacticopt.tuning.releases import Searched
 from tacticopt.tuning.warm_start import WarmStart
 from tacticopt.workers.executors import DevicePool
 from tacticopt.workers.machines import require_version

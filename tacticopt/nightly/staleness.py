@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from tacticopt.core.errors import CorruptEntryError
-from tacticopt.core.knobs import PRECISION, QUANTIZE_ATTENTION, WEIGHT_SCALES, is_route
+from tacticopt.core.knobs import PRECISION, QUANTIZE_ATTENTION, is_route
 from tacticopt.core.options import OPTIONS
 from tacticopt.core.record import Record
 from tacticopt.core.request import Request, Target
@@ -114,8 +114,8 @@ def could_answer(record: Record, request: Request) -> bool:
     is_allowed = all(
         settings.get(knob) in values or (is_route(knob) and old.knobs.get(knob) == values)
         for knob, values in request.knobs.items()
-        # A float engine's settings lack these, since they do not change it.
-        if knob in settings or knob not in (QUANTIZE_ATTENTION, WEIGHT_SCALES)
+        # A float engine's settings lack this knob, which does not change it.
+        if knob in settings or knob != QUANTIZE_ATTENTION
     )
     if record.evidence.calibration_sets:
         # 8 bits must be requested, and other inputs might include the engine's calibration data.

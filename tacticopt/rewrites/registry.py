@@ -38,8 +38,6 @@ class RewriteSpec:
     # False for an approximation, which is blamed first when the accuracy gate fails.
     exact: bool = True
     why_not: WhyNot | None = None
-    # The field of `ModelInfo` in which release 0.1.0 stored whether it matches.
-    stored_as: str | None = None
 
     def load(self) -> Rewrite:
         return cast(Rewrite, import_module(f"{__package__}.{self.module}"))
@@ -59,8 +57,12 @@ class RewriteSpec:
     def why_absent(self, model: ModelInfo, request: Request, backend: str) -> str | None:
         if self.why_not and (reason := self.why_not(model, request, backend)):
             return reason
-        matched = model.rewrites.get(self.knob, getattr(model, self.stored_as or "", False))
-        return None if matched else f"the model has no {self.pattern}"
+        unchecked = model.unchecked_rewrites.get(self.knob)
+        return (
+            None
+            if model.rewrites.get(self.knob)
+            else unchecked or f"the model has no {self.pattern}"
+        )
 
 
 def _unless_classic(model: ModelInfo, request: Request, backend: str) -> str | None:
@@ -92,7 +94,6 @@ REWRITES: tuple[RewriteSpec, ...] = (
         "Identity elimination: read a shared weight directly",
         "weight that is read through an Identity",
         why_not=_unless_classic,
-        stored_as="has_aliases",
     ),
     RewriteSpec(
         "fold_constants",
@@ -136,7 +137,6 @@ REWRITES: tuple[RewriteSpec, ...] = (
         "Space-to-depth stem: turn the first convolution's stride into channels",
         "strided convolution on a picture",
         why_not=_unless_picture_is_fixed,
-        stored_as="has_stem",
     ),
     RewriteSpec(
         "merge_shortcuts",
@@ -158,7 +158,6 @@ REWRITES: tuple[RewriteSpec, ...] = (
         "Fused QKV: compute an attention block's query, key and value with one MatMul",
         "attention block with separate query, key and value projections",
         why_not=_unless_rtx,
-        stored_as="has_projections",
     ),
     RewriteSpec(
         "tanh_gelu",
@@ -172,3 +171,15 @@ REWRITES: tuple[RewriteSpec, ...] = (
 
 def rewrites_in(settings: Settings) -> list[RewriteSpec]:
     return [spec for spec in REWRITES if settings.get(spec.knob)]
+
+
+def unchecked_notices(model: ModelInfo) -> list[str]:
+    """One notice for each reason why rewrites could not be looked for."""
+    knobs: dict[str, list[str]] = {}
+    for knob, reason in model.unchecked_rewrites.items():
+        knobs.setdefault(reason, []).append(knob)
+    return [
+        f"Graph rewrites left out: {'all' if len(names) == len(REWRITES) else ', '.join(names)}, "
+        f"since {reason}."
+        for reason, names in knobs.items()
+    ]

@@ -1,7 +1,6 @@
 """Where an entry's shapes hold a plan back, and the shapes that would do better."""
 
 from tacticopt.core.batching import why_unbatched
-from tacticopt.core.profiles import built_profiles
 from tacticopt.core.record import Record
 from tacticopt.core.serving import LARGEST_BATCH_WITH_GRAPHS, Advice, ServingPlan
 from tacticopt.core.tensors import ShapeRange, accepted_range
@@ -21,7 +20,7 @@ def advise(
         return _on_the_model(record, plan)
     ranges = record.request.shapes
     least = max(each.min[0] for each in ranges.values())
-    tuned = [max(each.opt[0] for each in profile.values()) for profile in built_profiles(record)]
+    tuned = [max(each.opt[0] for each in profile.values()) for profile in record.build.profiles]
     if least > 1:
         most = max(each.max[0] for each in ranges.values())
         reason = f"The engine takes no fewer than {least} rows, so it cannot batch single requests."

@@ -7,6 +7,7 @@ from typing import TypeVar
 from tacticopt.core.errors import CorruptEntryError, MachineError
 from tacticopt.core.files import write_atomically
 from tacticopt.core.serial import digest_json, from_json, to_json
+from tacticopt.store.upgrade import upgraded
 
 T = TypeVar("T")
 
@@ -45,6 +46,6 @@ def parse_document(data: bytes, kind: type[T], path: str) -> T:
             )
         if not is_whole:
             raise ValueError("its checksum does not match")
-        return from_json(kind, content)
+        return from_json(kind, upgraded(kind, content))
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise CorruptEntryError(f"{path} is damaged: {error}.", REPLACE_CURE) from error

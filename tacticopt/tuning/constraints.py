@@ -18,7 +18,7 @@ def excess_of(trial: Trial, request: Request) -> str | None:
 
 
 def keeps_within(trial: Trial, request: Request) -> bool:
-    """Whether the trial meets every limit. False if an older release did not measure a size."""
+    """Whether the trial meets every limit. False if the trial lacks a size to compare."""
     limits = sum(limit is not None for limit in (request.max_memory, request.max_engine_size))
     return len(list(_uses(trial, request))) == limits and not excess_of(trial, request)
 

@@ -32,7 +32,7 @@ from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.model.node_names import descendants_of
 from tacticopt.rewrites.matching import describe_model
 from tacticopt.rewrites.pipeline import model_for, with_interface
-from tacticopt.rewrites.registry import rewrites_in
+from tacticopt.rewrites.registry import rewrites_in, unchecked_notices
 from tacticopt.tuning.analysis import Analysis
 from tacticopt.tuning.eight_bit_notices import nothing_to_quantize
 from tacticopt.tuning.graph_file import GraphFile, read_for
@@ -98,6 +98,8 @@ def convert(
     originals = Originals([*files_of(model, path), *_given_files(options)], [model])
     destination = GraphFile(real_output(output), force, originals)
     library = _library(backend, progress)
+    for notice in unchecked_notices(model):
+        progress.notice(notice)
     resolved = resolve_or_advise(options, model, _GraphKnobs(library), path, progress)
     request, settings = resolved.request, _first_settings(resolved)
     check_input_sizes(model.inputs, request.shapes)

@@ -19,6 +19,7 @@ from tacticopt.data.limits import check_input_sizes
 from tacticopt.data.readers import open_dataset
 from tacticopt.data.reading import Reading
 from tacticopt.gpu.lock import WhileWaiting, holding
+from tacticopt.rewrites.registry import unchecked_notices
 from tacticopt.store.entry import INPUTS_FILE, Entry
 from tacticopt.store.keys import Key
 from tacticopt.store.names import Names
@@ -26,7 +27,7 @@ from tacticopt.store.publish import complete_publishing, publish_winner
 from tacticopt.store.slot import Slot
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget
-from tacticopt.tuning.former_optimum import as_stored
+from tacticopt.tuning.releases import Searched
 from tacticopt.tuning.request import Options, Resolved, resolve, resolve_or_advise, with_gate_files
 from tacticopt.tuning.warm_start import WarmStart
 from tacticopt.workers.executors import DevicePool
@@ -85,9 +86,6 @@ class Task:
             else:
                 resolved = resolve_or_advise(options, model, pool, path, progress)
             resolved = with_gate_files(resolved, store.root)
-            resolved = as_stored(
-                resolved, model, lambda each: store.slot(Key(model, each, pool.target)).has_entry
-            )
             check_input_sizes(model.inputs, resolved.request.shapes)
             return cls(path, Key(model, resolved.request, pool.target), resolved, is_recalled)
 
@@ -98,7 +96,7 @@ class Task:
                 specs = with_pixels(recalled.inputs, options.io_types(recalled).inputs)
                 spooled = open_dataset(options.inputs, specs, reading)
                 options = replace(options, inputs=spooled)
-            # The options may name a rewrite that an earlier release did not look for.
+            # The options may name a rewrite that the stored description lacks.
             with suppress(InputError):
                 return described_as(recalled, True)
         return described_as(_describe_model(path), False)
@@ -142,11 +140,11 @@ class Search:
             self.progress.notice(f"--timing-cache has no effect: {key.target} times no tactics.")
         # Checked before taking the lock too, so that a read-only store can answer.
         if entry := self._finished(self.store.slot(key)):
-            return self._result("cached", entry)
+            return self._cached(entry)
         with self.holding_key():
             slot = self.store.slot(key)
             if entry := self._finished(slot):
-                return self._result("cached", entry)
+                return self._cached(entry)
             return self._result("tuned", self._tune(slot))
 
     @contextmanager
@@ -199,6 +197,8 @@ class Search:
         from tacticopt.tuning.tune import tune
 
         task = self.task.described_afresh(self.pool)
+        for notice in unchecked_notices(task.key.model):
+            self.progress.notice(notice)
         earlier, warm_start, source = _current(slot), self.warm_start, task.source(slot.work)
         siblings = [] if self.force else self.store.slots_of(task.key.model)
         records = (entry.record for entry in map(_current, siblings) if entry)
@@ -247,6 +247,13 @@ class Search:
             return None
         entry.verify_engine()
         return entry
+
+    def _cached(self, entry: Entry) -> SearchResult:
+        # A nightly job, which admits its winners, has the release's notice in its own report.
+        newer = None if self.admit else Searched.of(entry).notice()
+        for notice in filter(None, [*unchecked_notices(entry.record.model), newer]):
+            self.progress.notice(notice)
+        return self._result("cached", entry)
 
     def _result(self, status: Literal["tuned", "cached"], entry: Entry) -> SearchResult:
         if self.name:

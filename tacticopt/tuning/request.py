@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast, get_args
@@ -92,8 +91,6 @@ class Resolved:
     notices: list[str]
     gates: Gates = field(default_factory=Gates)
     has_label_file: bool = False
-    # The request as release 0.1.0 made it, where that took another optimum from the inputs.
-    former: Request | None = None
     # Those of the notices that say how the inputs were read, which the record keeps.
     input_notices: tuple[str, ...] = ()
 
@@ -153,7 +150,6 @@ def resolve(
         notices,
         gates,
         options.labels is not None,
-        _former(request, options, model, samples, mix),
         input_notices,
     )
 
@@ -170,19 +166,8 @@ def with_gate_files(resolved: Resolved, store_root: Path) -> Resolved:
     resolved = replace(resolved, gates=replace(gates, functions=functions))
     if changed := files.changed():
         request = replace(request, gates_sha256=digest([request.gates_sha256, changed]))
-        return replace(resolved, request=request, former=None)
+        return replace(resolved, request=request)
     return resolved
-
-
-def _former(
-    request: Request, options: Options, model: ModelInfo, samples: SampleShapes, mix: ShapeMix
-) -> Request | None:
-    with suppress(InputError):
-        first = samples.with_first_as_optimum()
-        ranges, _ = resolve_shapes(model.inputs, options.shapes, first, mix.span)
-        if ranges != request.shapes:
-            return replace(request, shapes=ranges, served=mix.within(ranges))
-    return None
 
 
 def resolve_or_advise(

@@ -74,7 +74,7 @@ class Sharing:
         return Contents(_for_stand_ins(record, stand_ins.allowance), files)
 
     def with_dimensions(self, entry: Entry) -> Entry:
-        """Ask about an older entry's batch axis here, since the serving host has no model."""
+        """Ask here about a batch axis that the record lacks: the serving host has no model."""
         record = entry.record
         located = replace(record, model_path=self.model or record.model_path)
         found = with_dimensions(replace(entry, record=located), self.choice).record.dimensions

@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 
+from tacticopt.backends.tensorrt.network_typing import is_strong
+from tacticopt.backends.tensorrt.release import Release
 from tacticopt.core.knobs import PRECISION, without_unset
 from tacticopt.core.origins import SURVEY
+from tacticopt.core.profiles import profiles_of
 from tacticopt.core.progress import Progress
 from tacticopt.core.recipe import Calibration, eight_bit_type
-from tacticopt.core.record import Effort, Outcome, Record, StopReason, now
+from tacticopt.core.record import Build, Effort, Outcome, Record, StopReason, now
 from tacticopt.core.request import Request
 from tacticopt.core.source import Source
 from tacticopt.measure.disturbance import caveats
@@ -76,6 +79,8 @@ def _tune(
     record = _record(evaluator, space, study, outcome, effort, final)
     if calibration := analysis.eight_bits.calibration_file(outcome.settings):
         record = replace(record, calibration_method=Calibration.read(calibration).method)
+    build = earlier.build if earlier and outcome.trial == champion else build_of(record)
+    record = replace(record, build=build)
     folder = candidates.folder(outcome.trial)
     files = [
         *folder.iterdir(),
@@ -88,6 +93,16 @@ def _tune(
     candidates.keep_only(raced | {t.number for t in study.trials if t.origin == SURVEY})
     evaluator.references.trim()
     return draft
+
+
+def build_of(record: Record) -> Build:
+    """How this tacticopt builds the record's winner."""
+    settings, target = record.outcome.settings, record.target
+    profiles = tuple(profiles_of(record.request, settings))
+    if target.backend == "cpu":
+        return Build(profiles)
+    library = Release(target.backend, target.version)
+    return Build(profiles, is_strong(library, settings), library.qdq_form)
 
 
 def _with_usable_precisions(evaluator: Evaluator) -> Request:

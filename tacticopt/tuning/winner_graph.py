@@ -1,20 +1,19 @@
 """`export --format onnx`: the graph that an entry's engine was built from."""
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnx import GraphProto
 
-from tacticopt.backends.tensorrt.network_typing import was_strong
 from tacticopt.backends.tensorrt.release import Release
 from tacticopt.backends.tensorrt.trtexec import Trtexec, command_for_graph
 from tacticopt.core.errors import InputError
-from tacticopt.core.files import existing_file, is_file_of
+from tacticopt.core.files import existing_file, is_file_of, sha256_file
 from tacticopt.core.knobs import PRECISION, Settings
 from tacticopt.core.originals import files_of
-from tacticopt.core.profiles import Profile, built_profiles
-from tacticopt.core.recipe import CALIBRATION_FILE, PLAIN_QDQ, Recipe, eight_bit_type
+from tacticopt.core.profiles import Profile
+from tacticopt.core.recipe import CALIBRATION_FILE, Recipe, eight_bit_type
 from tacticopt.core.record import EXPERT, Record
 from tacticopt.core.source import Source
 from tacticopt.model.graph import all_nodes
@@ -61,7 +60,7 @@ def find_model(entry: Entry, given: str | None, reference: str) -> Path:
 def export_graph(entry: Entry, model: Path, output: Path, force: bool) -> WinnerGraph:
     record, settings = entry.record, entry.record.outcome.settings
     destination = GraphFile(output, force, originals_of([entry], [model]))
-    profiles = built_profiles(record)
+    profiles = list(record.build.profiles)
     if record.target.backend == "cpu":
         with tempfile.TemporaryDirectory() as scratch:
             source = Source(model, record.model, record.request, (), Path(scratch))
@@ -86,21 +85,33 @@ def export_graph(entry: Entry, model: Path, output: Path, force: bool) -> Winner
             source,
             settings,
             recipe,
-            was_strong(record),
+            record.build.is_strongly_typed,
             kinds,
             unparsed=library.unparsed_operators,
-            # Release 0.1.0 recorded no method, and wrote the plain form for every TensorRT.
-            qdq_form=library.qdq_form if record.calibration_method else PLAIN_QDQ,
+            qdq_form=record.build.qdq_form,
             plain_flag=_is_expert(record),
         )
+        doubts = _doubts(record.winner.graph_sha256, path)
         written, folder = read_for(library, path)
         files = destination.write(written, folder)
-    in_fp32 = set() if was_strong(record) else _fp32_layers(written.graph, recipe)
-    rules = () if was_strong(record) else record.request.features.layer_precisions
+    in_fp32 = set() if record.build.is_strongly_typed else _fp32_layers(written.graph, recipe)
+    rules = () if record.build.is_strongly_typed else record.request.features.layer_precisions
     fixed, required = _fixed_inputs(written.graph), required_types(written.graph, rules)
     build = command_for_graph(record, output, fixed, sorted(in_fp32), required)
     rewrites = [spec.knob for spec in rewrites_in(settings)]
-    return WinnerGraph(files, rewrites, settings, profiles, build)
+    return WinnerGraph(
+        files, rewrites, settings, profiles, replace(build, notes=(*build.notes, *doubts))
+    )
+
+
+def _doubts(built_from: str | None, graph: Path) -> list[str]:
+    """The graph is written anew, by code that may have changed since the engine was built."""
+    cure = "For a graph whose accuracy and speed are measured, search again with --force."
+    if built_from is None:
+        return [f"This entry has no hash of its engine's graph, so this one may differ. {cure}"]
+    if built_from != sha256_file(graph):
+        return [f"This graph differs from the one that the engine was built from. {cure}"]
+    return []
 
 
 def _is_expert(record: Record) -> bool:

@@ -22,6 +22,7 @@ from tacticopt.store.entry import Entry
 from tacticopt.store.keys import Key
 from tacticopt.tuning import convert as converting
 from tests import cases, open_shapes
+from tests.conftest import remade
 from tests.networks import save
 from tests.store.test_store import TARGET
 
@@ -147,7 +148,7 @@ def winner(tuned, tmp_path):
     """Stores a GPU's entry for the tuned model, with its calibration."""
 
     def add(version, precision, backend="tensorrt", **recipe):
-        record = replace(
+        record = remade(
             tuned.record,
             target=replace(TARGET, backend=backend, version=version, compute_capability="9.0"),
             outcome=replace(tuned.record.outcome, settings={"precision": precision}),

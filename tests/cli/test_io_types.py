@@ -19,6 +19,7 @@ from tacticopt.core.request import InputType
 from tacticopt.core.timing import Overheads
 from tacticopt.report.summary import transfer_advice
 from tacticopt.store.entry import Entry
+from tests.conftest import remade
 from tests.data.pictures import class_folders
 from tests.networks import residual_network, save
 from tests.rewrites.test_io_types import run
@@ -128,7 +129,7 @@ def test_exports_and_convert_have_the_interface(narrow, tmp_path):
 
 
 def on_tensorrt(record, version, **request):
-    return replace(
+    return remade(
         record,
         target=replace(record.target, backend="tensorrt", version=version),
         outcome=replace(record.outcome, settings={"precision": "tf32"}),

@@ -1,3 +1,4 @@
+import re
 import sys
 from functools import partial
 
@@ -142,3 +143,62 @@ def test_a_module_that_was_edited_runs_its_new_code(tmp_path):
     for answer in (True, False):
         (tmp_path / "edited_gate.py").write_text(f"def f():\n    return {answer}\n")
         assert import_function("edited_gate:f", "It", tmp_path)() is answer
+
+
+GATE = """
+import enum, functools, math, os
+from dataclasses import dataclass, field
+from os.path import basename
+from typing import NamedTuple
+
+class Mode(enum.Enum):
+    STRICT = 1
+
+class Pair(NamedTuple):
+    low: float = 0.0
+
+@dataclass(frozen=True)
+class Limits:
+    most: float = 0.5
+    others: list = field(default_factory=list)
+
+@functools.lru_cache
+def scale():
+    return math.sqrt(4)
+
+def make(limit, sizes=(1, 2)):
+    def gate(a, b):
+        errors = [abs(x - y) * scale() for x, y in zip(a, b) if basename("a") in {"a", "b"}]
+        return max(errors) > limit + Limits().most + Pair().low + Mode.STRICT.value + sizes[0]
+    return gate
+
+gate = make(0.25)
+first, second = (lambda a: a + 1), (lambda a: a + 2)
+"""
+
+
+def from_file(folder, text, name="gate"):
+    (folder / "pinned.py").write_text(text)
+    return code_sha256(import_function(f"pinned.py:{name}", "It", folder), "<callable>:gate")
+
+
+def test_every_version_of_python_gives_the_same_hash(tmp_path):
+    """Python 3.10, 3.11 and 3.12 gave this. Another value changes the keys in users' stores."""
+    assert from_file(tmp_path, GATE).startswith("d690d458f4cff910")
+
+
+@pytest.mark.parametrize("text", ["sqrt(4)", "= 0.5", "STRICT = 1", "= 0.0", "make(0.25)"])
+def test_an_edit_of_what_a_function_reaches_counts(tmp_path, text):
+    edited = GATE.replace(text, re.sub(r"\d+(?!\.)", "77", text, count=1))
+    assert from_file(tmp_path, GATE) != from_file(tmp_path, edited)
+
+
+def test_lambdas_of_one_line_differ(tmp_path):
+    assert from_file(tmp_path, GATE, "first") != from_file(tmp_path, GATE, "second")
+
+
+def test_code_that_still_runs_is_not_taken_for_its_edited_file(tmp_path):
+    (tmp_path / "pinned.py").write_text("def gate(a): return a + 1")
+    stale = import_function("pinned.py:gate", "It", tmp_path)
+    edited = from_file(tmp_path, "def gate(a): return a + 200")
+    assert code_sha256(stale, "<callable>:gate") != edited

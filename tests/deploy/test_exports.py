@@ -11,15 +11,19 @@ from google.protobuf import text_format
 from tacticopt import InputError
 from tacticopt.backends.tensorrt.trtexec import command_for_graph, trtexec_for
 from tacticopt.core.features import Features, LayerPrecision
-from tacticopt.core.profiles import built_profiles, tritons_profile
+from tacticopt.core.profiles import tritons_profile
 from tacticopt.core.recipe import Recipe
+from tacticopt.core.record import Record
 from tacticopt.core.request import Served
+from tacticopt.core.serial import from_json, to_json
 from tacticopt.core.tensors import ShapeRange
 from tacticopt.deploy.pbtxt import quoted
 from tacticopt.deploy.plain import export_plain
 from tacticopt.deploy.triton import export_triton
 from tacticopt.store.entry import Entry
 from tacticopt.store.slot import Slot
+from tacticopt.store.upgrade import upgraded
+from tests.conftest import remade
 from tests.serving.plans import planned
 from tests.store.test_store import TARGET
 
@@ -172,9 +176,7 @@ def test_the_trtexec_command_speaks_its_versions_flags(tuned, version, settings,
         replace(tuned.record.outcome, settings=settings),
         replace(TARGET, version=version),
     )
-    found = trtexec_for(
-        replace(tuned.record, outcome=outcome, target=target, model_path="a b.onnx")
-    )
+    found = trtexec_for(remade(tuned.record, outcome=outcome, target=target, model_path="a b.onnx"))
     shapes = ["--minShapes=x:1x16", "--optShapes=x:4x16", "--maxShapes=x:8x16"]
     assert shlex.split(found.command)[:-2] == [
         "trtexec",
@@ -204,15 +206,16 @@ def test_triton_gets_every_profile_and_a_graph_for_each(export, with_profiles):
 
 
 def test_triton_picks_the_profiles_that_were_timed(export, with_profiles):
-    profiles = built_profiles(with_profiles.record)
+    profiles = with_profiles.record.build.profiles
     assert [tritons_profile(profiles, {"x": (size, 16)}, True) for size in (1, 4, 5)] == [1, 2, 0]
     export(with_profiles)
     assert export.notices == []
 
 
 def test_a_tie_in_an_engine_of_the_first_release_is_announced(export, with_profiles):
-    record = with_profiles.record
-    export(replace(with_profiles, record=replace(record, model=replace(record.model, rewrites={}))))
+    stored = to_json(replace(with_profiles.record, environment={"tacticopt": "0.1.0"}))
+    del stored["build"]
+    export(replace(with_profiles, record=from_json(Record, upgraded(Record, stored))))
     (notice,) = export.notices
     assert "x:4x16 on optimization profile 0, and it was timed on profile 2" in notice
 
@@ -281,7 +284,7 @@ def test_trtexec_gets_profiles_and_routes_and_a_note_on_the_rest(with_profiles):
 
 @pytest.mark.parametrize("version", ["8.5.3.1", "8.6.1.6", "9.0.1.4"])
 def test_trtexec_8_is_given_one_profile(with_profiles, version):
-    record = replace(with_profiles.record, target=replace(TARGET, version=version))
+    record = remade(with_profiles.record, target=replace(TARGET, version=version))
     for found in (trtexec_for(record), command_for_graph(record, Path("w.onnx"), (), ())):
         is_old = version.startswith("8")
         assert ("--profile" in found.command) != is_old
@@ -292,7 +295,7 @@ def test_trtexec_8_is_given_one_profile(with_profiles, version):
 
 def with_features(entry, version="10.16.1.11", plugins=(), settings=(), **features):
     record = entry.record
-    record = replace(
+    record = remade(
         record,
         request=replace(record.request, features=Features(**features)),
         target=replace(record.target, version=version),

@@ -15,6 +15,7 @@ from tacticopt.core.tensors import ShapeRange
 from tacticopt.deploy.pbtxt import parse, quoted
 from tacticopt.deploy.triton import export_triton
 from tacticopt.store.entry import Entry
+from tests.conftest import remade
 from tests.deploy.test_exports import export, on_gpu, schema, with_profiles  # noqa: F401
 from tests.serving.plans import planned
 
@@ -102,7 +103,7 @@ def test_profiles_must_fit_the_batch_limit(under, on_gpu, tuned):
     served = tuple(Served({"x": (size, 16)}, 0.5) for size in (1, 4))
     outcome = replace(tuned.record.outcome, settings={"precision": "fp16", "profiles": "exact"})
     entry = on_gpu(request=replace(tuned.record.request, served=served))
-    entry = replace(entry, record=replace(entry.record, outcome=outcome))
+    entry = replace(entry, record=remade(entry.record, outcome=outcome))
     assert "only batches above" in under('max_batch_size: 2 instance_group {profile: "2"}', entry)
     assert "None of its" in under('max_batch_size: 2 instance_group {profile: "1"}', entry)
 

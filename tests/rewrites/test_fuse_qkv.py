@@ -20,7 +20,7 @@ def saved(tmp_path, **how):
 @pytest.mark.parametrize("rows", [(0, 0), (1, -1), "from the input"])
 def test_one_multiplication_gives_the_same_result_at_any_shape(tmp_path, rows):
     path = saved(tmp_path, rows=rows)
-    assert describe_model(path).has_projections
+    assert describe_model(path).rewrites["merge_projections"]
     merged = rewritten(path, "merge_projections")
     onnx.checker.check_model(merged, full_check=True)
     counts = [[n.op_type for n in onnx.load(p).graph.node].count("MatMul") for p in (path, merged)]
@@ -42,4 +42,4 @@ def test_a_branch_that_is_shaped_in_another_way_stays_apart(tmp_path):
 
 
 def test_a_model_without_attention_is_offered_nothing(model):
-    assert not describe_model(model("token_ids")).has_projections
+    assert not describe_model(model("token_ids")).rewrites["merge_projections"]

@@ -5,5 +5,5 @@ from tests.rewrites.applying import operators, rewritten
 
 def test_shared_weights_are_read_directly(tmp_path):
     path = save(residual_network(), tmp_path)
-    assert describe_model(path).has_aliases
+    assert describe_model(path).rewrites["drop_aliases"]
     assert "Identity" not in operators(rewritten(path, "drop_aliases"))

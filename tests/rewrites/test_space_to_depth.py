@@ -20,9 +20,9 @@ def stem(size, kernel, stride, pads):
 )
 def test_a_folded_stem_computes_the_same(tmp_path, kernel, stride, pads):
     path = save(stem(32, kernel, stride, pads), tmp_path)
-    assert describe_model(path).has_stem
+    assert describe_model(path).rewrites["fold_stem"]
     assert_same(path, result := rewritten(path, "fold_stem"))
-    assert not describe_model(result).has_stem
+    assert not describe_model(result).rewrites["fold_stem"]
 
 
 @pytest.mark.parametrize(

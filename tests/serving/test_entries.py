@@ -12,6 +12,7 @@ from tacticopt.serving.advice import advise
 from tacticopt.serving.job import EntryPlanning
 from tacticopt.serving.testbed import DeviceTestbed
 from tests.backends.test_tensorrt_session import built, runtime  # noqa: F401
+from tests.conftest import remade
 from tests.serving.plans import made_up_plan
 from tests.store.test_store import TARGET
 
@@ -21,7 +22,7 @@ FLAT = (ServiceTime(2, 4, 1.0), ServiceTime(2, 8, 2.0))
 
 def with_batches(record, *batches):
     shapes = {"x": ShapeRange(*((batch, 16) for batch in batches))}
-    return replace(record, target=TARGET, request=replace(record.request, shapes=shapes))
+    return remade(record, target=TARGET, request=replace(record.request, shapes=shapes))
 
 
 def test_every_batch_size_runs_its_own_graph_on_shared_weights(runtime, built):  # noqa: F811

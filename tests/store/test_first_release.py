@@ -37,6 +37,12 @@ FIXTURE = Path(__file__).parent / "fixtures" / "release-d1e5bc3.zip"
 TARGET = Target("cpu", "1.32.0", "Example CPU", 2, "Linux", "x86_64")
 INTERFACE = json.loads(zipfile.Path(FIXTURE, "interface.json").read_text())
 SEARCH = next(iter(INTERFACE["json_keys"])).split()
+# These undocumented fields of a model are read into its `rewrites`.
+MOVED = {
+    "has_aliases": "drop_aliases",
+    "has_stem": "fold_stem",
+    "has_projections": "merge_projections",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -91,6 +97,9 @@ def test_every_stored_value_is_read(pattern, kind, count):
     for path in paths:
         stored = json.loads(path.read_bytes())
         del stored["format"], stored["checksum"]
+        if kind is Record:
+            model = stored["model"]
+            model["rewrites"] = {knob: model.pop(field) for field, knob in MOVED.items()}
         assert leaves(stored) <= leaves(to_json(read_document(path, kind)))
 
 
@@ -159,7 +168,8 @@ def test_its_int8_search_is_cached_and_goes_on(search, layered, tmp_path):
 
 @pytest.mark.parametrize("command", INTERFACE["json_keys"], ids=lambda text: text.split()[0])
 def test_no_json_key_is_gone(answer, command):
-    assert set(INTERFACE["json_keys"][command]) <= key_paths(answer(*command.split()))
+    keys = {key for key in INTERFACE["json_keys"][command] if key.rpartition(".")[2] not in MOVED}
+    assert keys <= key_paths(answer(*command.split()))
 
 
 def test_no_name_keyword_flag_or_manifest_key_is_gone():

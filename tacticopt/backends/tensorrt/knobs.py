@@ -1,7 +1,7 @@
 """TensorRT's knobs, as data."""
 
 from tacticopt.backends.tensorrt.library import LIBRARY_SOURCES
-from tacticopt.core.knobs import CUDA_GRAPH, QUANTIZE_ATTENTION, STRONGLY_TYPED, WEIGHT_SCALES, Knob
+from tacticopt.core.knobs import CUDA_GRAPH, QUANTIZE_ATTENTION, STRONGLY_TYPED, Knob
 
 AVERAGING = Knob(
     "avg_timing_iterations",
@@ -113,17 +113,10 @@ SPECIALIZATION = Knob(
 ATTENTION_QDQ = Knob(
     QUANTIZE_ATTENTION,
     "Q/DQ on both operands of attention's two products, for a fused 8-bit kernel",
-    (False, True),
+    (False,),
     default=False,
-    leads=(True,),
-    needs_eight_bits=True,
-)
-PRODUCT_SCALES = Knob(
-    WEIGHT_SCALES,
-    "An INT8 product's weights have a scale for each output channel, or one in all",
-    ("channel", "tensor"),
-    default="channel",
-    leads=("tensor",),
+    # Where it was measured, it ran at under half of FP16's speed.
+    on_request=(True,),
     needs_eight_bits=True,
 )
 GRAPH = Knob(

@@ -5,10 +5,8 @@ choose among the types that its flags allow.
 """
 
 from tacticopt.backends.tensorrt.library import Library
-from tacticopt.backends.tensorrt.release import Release
 from tacticopt.core.knobs import PRECISION, STRONGLY_TYPED, Settings
 from tacticopt.core.recipe import eight_bit_type
-from tacticopt.core.record import Record
 from tacticopt.core.request import Request
 from tacticopt.core.tensors import ModelInfo
 
@@ -42,12 +40,3 @@ def is_strong(library: Library, settings: Settings) -> bool:
     is_fp8 = eight_bit_type(settings.get(PRECISION)) == "fp8"
     asks_for_it = bool(settings.get(STRONGLY_TYPED)) or is_fp8
     return library.strongly_typed or (asks_for_it and library.release >= _FIRST_WITH_BOTH)
-
-
-def was_strong(record: Record) -> bool:
-    library, settings = (
-        Release(record.target.backend, record.target.version),
-        record.outcome.settings,
-    )
-    # Release 0.1.0 had no such knob, and built FP8 weakly typed too.
-    return is_strong(library, settings) if STRONGLY_TYPED in settings else library.strongly_typed

@@ -2,20 +2,19 @@
 
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from tacticopt.backends.tensorrt import knobs
 from tacticopt.backends.tensorrt.feature_flags import feature_flags
-from tacticopt.backends.tensorrt.network_typing import was_strong
 from tacticopt.backends.tensorrt.release import STRONGLY_TYPED, release_of
 from tacticopt.backends.tensorrt.routes import spell_route
 from tacticopt.core.commands import spell_shapes, spell_sources
 from tacticopt.core.features import is_python_plugin
 from tacticopt.core.formats import LINEAR
-from tacticopt.core.interface import WORDS
+from tacticopt.core.interface import WORDS, in_model_layout
 from tacticopt.core.knobs import CUDA_GRAPH, PRECISION
-from tacticopt.core.profiles import Profile, built_profiles
+from tacticopt.core.profiles import Profile
 from tacticopt.core.recipe import eight_bit_type, float_type
 from tacticopt.core.record import Record
 from tacticopt.core.units import parse_size
@@ -52,9 +51,7 @@ def trtexec_for(record: Record, reference: str = "ENTRY") -> Trtexec | None:
         notes.append(f"For the winner's own graph, and the command that builds it: `{export}`.")
     if beyond := _beyond_flags(record):
         notes.append(f"No flag gives the rest of this engine: {', '.join(beyond)}.")
-    # The shapes are for the model, and so in its own layout.
-    as_given = replace(record, request=replace(record.request, input_types={}))
-    shapes = _shape_flags(_within_flags(as_given))
+    shapes = _shape_flags([in_model_layout(each, record.request) for each in _within_flags(record)])
     words = ["trtexec", f"--onnx={record.model_path}", *shapes]
     if _has_input_flag(record) or record.request.features.input_formats:
         words.append(_formats(record, "input"))
@@ -95,7 +92,11 @@ def command_for_graph(
 def _is_lowered(record: Record) -> bool:
     """Whether the builder was given the graph in a lower float type than the model's."""
     floats = float_type(record.outcome.settings[PRECISION])
-    return was_strong(record) and floats in ("fp16", "bf16") and floats != record.model.precision
+    return (
+        record.build.is_strongly_typed
+        and floats in ("fp16", "bf16")
+        and floats != record.model.precision
+    )
 
 
 def _layer_flags(record: Record, types: Mapping[str, str]) -> Iterator[str]:
@@ -113,13 +114,21 @@ def _named_layers(record: Record) -> dict[str, str]:
     """The layer precisions, if flags can give them. No trtexec matches globs as we do."""
     rules = record.request.features.layer_precisions
     has_globs = any(set(rule.pattern) & set("*?[") for rule in rules)
-    return {} if has_globs or was_strong(record) else {r.pattern: r.precision for r in rules}
+    return (
+        {}
+        if has_globs or record.build.is_strongly_typed
+        else {r.pattern: r.precision for r in rules}
+    )
 
 
 def _has_input_flag(record: Record) -> bool:
     """Whether a flag gives the model the engine's inputs. No flag scales or transposes pixels."""
     types = record.request.input_types.values()
-    return bool(types) and not was_strong(record) and not any(kind.is_pixels for kind in types)
+    return (
+        bool(types)
+        and not record.build.is_strongly_typed
+        and not any(kind.is_pixels for kind in types)
+    )
 
 
 def _formats(record: Record, side: str) -> str:
@@ -144,7 +153,7 @@ def _graph_changes(record: Record) -> list[str]:
     changes = [*rewrites, *["its Q/DQ pairs"] * bool(is_quantized)]
     if record.request.input_types and not _has_input_flag(record):
         changes.append("its input types")
-    if record.request.output_types and was_strong(record):
+    if record.request.output_types and record.build.is_strongly_typed:
         changes.append("its output types")
     if record.request.features.layer_precisions and not _named_layers(record):
         changes.append("its layer precisions")
@@ -159,13 +168,13 @@ def _beyond_flags(record: Record) -> list[str]:
 
 def _within_flags(record: Record) -> list[Profile]:
     """trtexec 8 has no `--profile`, so it gets the first, which spans the whole range."""
-    target, profiles = record.target, built_profiles(record)
+    target, profiles = record.target, list(record.build.profiles)
     is_old = target.backend == "tensorrt" and release_of(target.version) < _PROFILES
     return profiles[:1] if is_old else profiles
 
 
 def _other_profiles(record: Record) -> list[str]:
-    others = built_profiles(record)[len(_within_flags(record)) :]
+    others = record.build.profiles[len(_within_flags(record)) :]
     optima = "; ".join(spell_shapes(profile, "opt") for profile in others)
     return [f"its profiles for {optima}"] if others else []
 
@@ -185,12 +194,14 @@ def _flags(record: Record) -> Iterator[str]:
         yield f"--setBuildRoute={route}"
     if (precision := str(settings[PRECISION])) == "fp32":
         yield "--noTF32"
-    elif precision != "tf32" and not was_strong(record):
+    elif precision != "tf32" and not record.build.is_strongly_typed:
         yield from (f"--{part}" for part in precision.split("+"))
-    if was_strong(record) and release < STRONGLY_TYPED:
+    if record.build.is_strongly_typed and release < STRONGLY_TYPED:
         yield "--stronglyTyped"
     request = record.request
-    if (request.output_types and not was_strong(record)) or request.features.output_formats:
+    if (
+        request.output_types and not record.build.is_strongly_typed
+    ) or request.features.output_formats:
         yield _formats(record, "output")
     for knob, flag in _COUNTS.items():
         if settings.get(knob, "auto") != "auto":

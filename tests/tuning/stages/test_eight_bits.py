@@ -76,9 +76,12 @@ def test_a_task_gate_is_repaired_by_the_same_ranking(search, layered, tmp_path):
     assert "cancelled_node" in result.record.winner.recipe.unquantized
 
 
-def test_attention_is_quantized_once_the_rest_has_passed(search, layered, tmp_path):
+def test_attention_is_quantized_on_request_once_the_rest_has_passed(search, layered, tmp_path):
     options = {"inputs": {"x": tokens(16)}, "precision": "fp16,int8", "tolerance": 0.1}
-    result = search(layered(), trials=6, path=save(attention_block(), tmp_path), **options)
+    options |= {"trials": 6, "path": save(attention_block(), tmp_path)}
+    unasked = eight_bit_trials(search(layered(), **options))
+    assert {trial.settings["quantize_attention"] for trial in unasked} == {False}
+    result = search(layered(), knobs=["quantize_attention=off,on"], **options)
     plain, with_attention = eight_bit_trials(result)[:2]
     assert [t.settings["quantize_attention"] for t in (plain, with_attention)] == [False, True]
     assert with_attention.predicted_error == pytest.approx(with_attention.error, rel=0.2)

@@ -56,5 +56,6 @@ class Searched:
         more = f", which has {counted(len(unknown), 'more graph rewrite')}" if unknown else ""
         return (
             f"This engine was found by {earlier}, and this is {version.__version__}{more}. "
-            "After an upgrade, `rebuild --improve` gives new rewrites and stages their turn."
+            "After an upgrade, `rebuild --improve` gives new rewrites and stages their turn, "
+            "and so does `search --force`."
         )
