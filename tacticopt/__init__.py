@@ -9,6 +9,7 @@ from tacticopt.core.version import __version__
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from tacticopt.accuracy.comparing import Comparison, compare
+    from tacticopt.api import SearchResult, search
     from tacticopt.core.errors import (
         BackendError,
         CorruptEntryError,
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from tacticopt.core.progress import Progress
     from tacticopt.deploy.engine import Engine
     from tacticopt.deploy.loading import load
-    from tacticopt.tuning.api import SearchResult, search
 
 __all__ = [
     "BackendError",
@@ -53,9 +53,13 @@ _HOMES = {
     "Engine": "tacticopt.deploy.engine",
     "load": "tacticopt.deploy.loading",
     "Progress": "tacticopt.core.progress",
-    "SearchResult": "tacticopt.tuning.api",
-    "search": "tacticopt.tuning.api",
+    "SearchResult": "tacticopt.api",
+    "search": "tacticopt.api",
 }
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def __getattr__(name: str) -> object:

@@ -11,6 +11,7 @@ from tacticopt.accuracy.gate import Gate
 from tacticopt.accuracy.kinds import GatesOption, parse_gates
 from tacticopt.core.arrays import as_array
 from tacticopt.core.errors import InputError
+from tacticopt.core.options import as_keywords, naming_keywords
 from tacticopt.core.record import Accuracy, OutputError
 from tacticopt.core.request import DEFAULT_TOLERANCE
 from tacticopt.core.samples import CLASS, Samples
@@ -28,6 +29,7 @@ class Comparison(Accuracy):
         return self.passed
 
 
+@naming_keywords
 def compare(
     reference: Mapping[str, ArrayLike],
     candidate: Mapping[str, ArrayLike],
@@ -53,7 +55,9 @@ def compare(
     judgement = Gate(specs, choice.kinds, limit, parsed.functions).begin()
     judgement.add([expected], [found], samples)
     accuracy, notices = judgement.accuracy(), (*choice.notices, *judgement.notices())
-    return Comparison(limit, accuracy.outputs, accuracy.task, notices=notices)
+    return Comparison(
+        limit, accuracy.outputs, accuracy.task, notices=tuple(map(as_keywords, notices))
+    )
 
 
 def _outputs(given: Mapping[str, ArrayLike], side: str) -> Arrays:

@@ -9,7 +9,7 @@ from tacticopt.core.features import is_python_plugin
 from tacticopt.core.files import sha256_file, user_path
 from tacticopt.core.record import Record
 
-_GIVE_IT = "give its place as `plugins=` or --plugin"
+_GIVE_IT = "give its place as --plugin"
 
 
 def stored_plan(folder: Path, record: Record, plugins: Sequence[str] | None = None) -> Plan:

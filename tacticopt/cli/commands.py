@@ -6,26 +6,26 @@ from typing import Any
 
 import click
 
-# Each command's module in this package, and its function there.
+# Each command's module in this package, its function there, and a summary that fits 80 columns.
 _COMMANDS = {
-    "bench": "bench:bench",
-    "completion": "completion:completion",
-    "convert": "convert:convert",
-    "doctor": "doctor:doctor",
-    "export": "export:export",
-    "from-trtexec": "from_trtexec:from_trtexec",
-    "import": "importing:import_entries",
-    "list": "listing:list_entries",
-    "path": "path:path",
-    "plan": "plan:plan",
-    "profile": "profile:profile",
-    "prune": "prune:prune",
-    "rebuild": "rebuild:rebuild",
-    "report": "report:report",
-    "rollback": "rollback:rollback",
-    "search": "search:search",
-    "show": "show:show",
-    "verify": "verify:verify",
+    "bench": ("bench:bench", "Time engines, and diagnose what slows them."),
+    "completion": ("completion:completion", "Print a shell's completion script."),
+    "convert": ("convert:convert", "Write a model's graph at one precision, with no GPU."),
+    "doctor": ("doctor:doctor", "Check the installed stack and the GPU."),
+    "export": ("export:export", "Write entries as files, for Triton, or as an archive."),
+    "from-trtexec": ("from_trtexec:from_trtexec", "Turn a trtexec line into a search command."),
+    "import": ("importing:import_entries", "Merge an archive into the store."),
+    "list": ("listing:list_entries", "List the store's entries."),
+    "path": ("path:path", "Print the path of this machine's engine."),
+    "plan": ("plan:plan", "Plan batching to serve within a latency limit."),
+    "profile": ("profile:profile", "Show each layer's time, precision and tactic."),
+    "prune": ("prune:prune", "Remove entries by age or size."),
+    "rebuild": ("rebuild:rebuild", "Bring a manifest's models up to date."),
+    "report": ("report:report", "Explain an entry or a night in one HTML file."),
+    "rollback": ("rollback:rollback", "Point a name at its previous engine."),
+    "search": ("search:search", "Tune a model, and store its fastest accurate engine."),
+    "show": ("show:show", "Show an entry's result and its trials."),
+    "verify": ("verify:verify", "Check an entry's accuracy and latency."),
 }
 
 
@@ -34,9 +34,11 @@ class LazyCommands(UserDict[str, Any]):
         super().__init__(_COMMANDS)
 
     def __getitem__(self, name: str) -> click.Command:
-        if isinstance(place := self.data[name], str):
+        if isinstance(self.data[name], tuple):
+            place, summary = self.data[name]
             module, _, function = place.partition(":")
             self.data[name] = getattr(import_module(f"{__package__}.{module}"), function)
+            self.data[name].short_help = summary
             for parameter in self.data[name].params:
                 if isinstance(parameter.type, click.Path) and not parameter.callback:
                     parameter.callback = _expanded

@@ -58,7 +58,7 @@ def plan(
     from tacticopt.backends.choice import BackendChoice
     from tacticopt.backends.matching import match_machine
     from tacticopt.cli.entries import notify_of_stale_exports
-    from tacticopt.cli.progress import bars_on_stderr
+    from tacticopt.cli.progress import lines_on_stderr
     from tacticopt.cli.views.plan import advice_command, plan_json, print_plan
     from tacticopt.core.files import existing_file
     from tacticopt.core.serving import Goal
@@ -84,7 +84,7 @@ def plan(
     check_writable(entry.folder)
     planning, progress = (
         EntryPlanning(with_dimensions(entry, choice), goal, budget_s, paths),
-        bars_on_stderr(),
+        lines_on_stderr(),
     )
 
     def announce() -> nullcontext[None]:

@@ -1,7 +1,7 @@
 """A search's progress on stderr: a live status line on a terminal, plain lines otherwise."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -16,45 +16,60 @@ from tacticopt.core.units import format_duration
 from tacticopt.report.console import make_console, print_line, text
 from tacticopt.report.trials import trial_line
 
-# Steps over fewer input sets than this get no lines of their own.
-_LONG = 32
+# A log gets a line when a step has taken this long, and then as that time doubles, up to the gap.
+_FIRST_LINE_S, _LONGEST_GAP_S = 15.0, 120.0
 _BAR_WIDTH = 20
 
 
-def _bar(step: str, done: int, total: int | None) -> str:
-    if not total:
-        return f"{step}: {done} sets"
-    filled = "#" * (_BAR_WIDTH * min(done, total) // total)
-    return f"{step} [{filled:.<{_BAR_WIDTH}}] {done / total:4.0%}, {done} of {total} sets"
+def _count(done: int, total: int | None) -> str:
+    return f"batch {done:,} of {total:,}" if total else f"batch {done:,}"
 
 
 class PlainProgress(Progress):
-    def __init__(self, console: Console, label: str = "") -> None:
-        self._console = console
+    def __init__(
+        self, console: Console, label: str = "", clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._console, self._clock = console, clock
         self._label = text(label and f"[{label}] ", "dim")
-        self._first: Settings | None = None
-        self._step, self._done = "", 0
+        self._defaults: Settings = {}
+        self._step, self._done, self._step_began = "", 0, 0.0
+        self._due_s = _FIRST_LINE_S
+        self.notices: set[str] = set()
 
     def notice(self, message: str) -> None:
-        print_line(self._console, self._label, text("Note: ", "yellow"), message)
+        if message not in self.notices:
+            self.notices.add(message)
+            self._print(text("Note: ", "yellow"), message)
 
     def stage(self, message: str, spent_s: float = 0.0, budget_s: float | None = None) -> None:
-        print_line(self._console, self._label, f"{message}...")
+        self._due_s = _FIRST_LINE_S
+        self._print(f"{message}...")
 
     def advance(self, step: str, done: int, total: int | None) -> None:
-        """A line at each quarter of a long step, or with no total, as the count grows fourfold."""
-        earlier = self._done if step == self._step and done > self._done else 0
+        if step != self._step or done <= self._done:
+            self._step_began, self._due_s = self._clock(), _FIRST_LINE_S
         self._step, self._done = step, done
-        if total is None:
-            is_due = done >= _LONG and done.bit_length() // 2 > earlier.bit_length() // 2
-        else:
-            is_due = total >= _LONG and 4 * done // total > 4 * earlier // total
-        if is_due:
-            print_line(self._console, self._label, _bar(step, done, total))
+        self._now_and_then(self._clock() - self._step_began, f"{step}: {_count(done, total)}")
+
+    def searching(self, defaults: Settings) -> None:
+        self._defaults = defaults
+
+    def building(self, phase: str, seconds: float) -> None:
+        self._now_and_then(seconds, phase or "Still building")
+
+    def forecast(self, message: str) -> None:
+        self._print(message)
 
     def trial(self, trial: Trial) -> None:
-        print_line(self._console, self._label, trial_line(trial, self._first))
-        self._first = self._first or trial.settings
+        self._print(trial_line(trial, self._defaults))
+
+    def _now_and_then(self, seconds: float, message: str) -> None:
+        if seconds >= self._due_s:
+            self._due_s = seconds + min(seconds, _LONGEST_GAP_S)
+            self._print(f"  {message}, {format_duration(seconds)} so far")
+
+    def _print(self, *parts: Text | str) -> None:
+        print_line(self._console, self._label, *parts)
 
 
 class LiveProgress(PlainProgress):
@@ -63,37 +78,47 @@ class LiveProgress(PlainProgress):
     def __init__(self, console: Console) -> None:
         super().__init__(console)
         self._spinner = Spinner("dots")
-        self._stage, self._bar = "Reading the model", ""
+        self._stage, self._detail = "Reading the model", ""
         self._began = time.monotonic()
         self._budget_s: float | None = None
 
     def stage(self, message: str, spent_s: float = 0.0, budget_s: float | None = None) -> None:
-        self._stage, self._bar = message, ""
+        self._stage, self._detail = message, ""
         if spent_s:
             self._began, self._budget_s = time.monotonic() - spent_s, budget_s
 
     def advance(self, step: str, done: int, total: int | None) -> None:
-        self._bar = "" if done == total else _bar(step, done, total)
+        filled = "#" * (_BAR_WIDTH * min(done, total) // total) if total else ""
+        bar = f" [{filled:.<{_BAR_WIDTH}}]" if total else ":"
+        self._detail = "" if done == total else f"{step}{bar} {_count(done, total)}"
+
+    def building(self, phase: str, seconds: float) -> None:
+        self._detail = f"({format_duration(seconds)}) {phase or self._stage}"
+
+    def trial(self, trial: Trial) -> None:
+        self._detail = ""
+        super().trial(trial)
 
     def __rich__(self) -> Text:
         clock = format_duration(time.monotonic() - self._began)
         clock += f" of {format_duration(self._budget_s)}" if self._budget_s else ""
         frame = self._spinner.render(time.monotonic())
         assert isinstance(frame, Text)
-        line = Text.assemble(frame, text(f" {clock}  ", "dim"), text(self._bar or self._stage))
+        line = Text.assemble(frame, text(f" {clock}  ", "dim"), text(self._detail or self._stage))
         line.truncate(self._console.width - 1, overflow="ellipsis")
         return line
 
 
-def bars_on_stderr() -> Progress:
+def lines_on_stderr() -> Progress:
     """For a command that times an engine, beside which a live line must not be drawn."""
     return PlainProgress(make_console(stderr=True))
 
 
 @contextmanager
-def progress_on_stderr() -> Iterator[Progress]:
+def progress_on_stderr(may_be_live: bool = True) -> Iterator[PlainProgress]:
     console = make_console(stderr=True)
-    if not console.is_interactive:
+    # A notebook asks for colours as a terminal does, and cannot move a cursor.
+    if not (may_be_live and console.is_interactive and console.file.isatty()):
         yield PlainProgress(console)
         return
     progress = LiveProgress(console)

@@ -16,11 +16,14 @@ from tacticopt.cli.sections import SectionedCommand
 from tacticopt.core.options import OPTIONS, keywords_in
 
 _SECTIONS = {
+    "Common options": [
+        *("budget", "dims", "shapes", "inputs", "preprocess"),
+        *("precision", "gates", "tolerance", "name", "store"),
+    ],
     "Effort": keywords_in("limits"),
-    "Shapes": [*keywords_in("shapes"), "serve"],
-    "Inputs and accuracy": ["inputs", "preprocess", "labels", "gates", "tolerance"],
+    "Shapes and labels": [*keywords_in("shapes"), "serve", "labels"],
     "What to search": [
-        *("precision", "knobs", "build_routes", "tactic_sources", "cuda_graph", "objective"),
+        *("knobs", "build_routes", "tactic_sources", "cuda_graph", "objective"),
         *("max_memory", "max_engine_size"),
     ],
     "What every engine must have": [
@@ -47,10 +50,10 @@ def search(model: str, as_json: bool, **options: Any) -> None:
     \b
     Examples:
       tacticopt search resnet50.onnx --budget 10m
-      tacticopt search bert.onnx --dim batch=1:8:32 --dim sequence=128 --name bert
-      tacticopt search yolo.onnx --inputs frames/ --preprocess yolo --precision fp16,int8
-      tacticopt search resnet50.onnx --inputs val/ --preprocess imagenet --gate top1 --tolerance 1%
-      tacticopt search resnet50.onnx --serve batch=1@70 --serve batch=32@30 --max-memory 1GiB
+      tacticopt search bert.onnx --dim batch=1:8:32 --dim sequence=128
+      tacticopt search yolo.onnx --inputs frames/ --preprocess yolo --name yolo
+      tacticopt search vit.onnx --inputs val/ --preprocess imagenet --gate top1
+      tacticopt search bert.onnx --inputs real.npz --precision fp16,int8
     """
     from tacticopt.cli.entries import entry_json, how_to_load, notify_of_stale_exports
     from tacticopt.cli.progress import progress_on_stderr
@@ -69,5 +72,6 @@ def search(model: str, as_json: bool, **options: Any) -> None:
     if as_json:
         print_json({"status": result.status, **entry_json(store, entry)})
     else:
-        print_summary(make_console(), entry, result.status, how_to_load(store, entry, model))
+        call = how_to_load(store, entry, model)
+        print_summary(make_console(), entry, result.status, call, progress.notices)
     notify_of_stale_exports(store, Names(store).by_generation().get(entry.folder, []))

@@ -49,7 +49,7 @@ def verify(
       tacticopt verify detector --inputs night-frames/ --locate
       tacticopt verify classifier --inputs val/ --gate top1 --tolerance 1%
     """
-    from tacticopt.cli.progress import bars_on_stderr
+    from tacticopt.cli.progress import lines_on_stderr
     from tacticopt.cli.subjects import setting_of
     from tacticopt.cli.views.verify import print_verification, verification_json
     from tacticopt.core.units import parse_percentage, parse_tolerance
@@ -62,7 +62,7 @@ def verify(
     questions = verifying.Questions(model, limit, margin, locate, precision, gates)
     setting = setting_of(options)
     with opened([reference], setting) as (subject,):
-        result = verifying.verify(subject, setting, questions, bars_on_stderr())
+        result = verifying.verify(subject, setting, questions, lines_on_stderr())
     if as_json:
         print_json(verification_json(result))
     else:

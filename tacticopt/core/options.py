@@ -3,8 +3,18 @@
 The CLI's flags, the manifest's keys and the command that repeats a search all derive from it.
 """
 
+import json
+import os
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Literal
+from functools import wraps
+from typing import Literal, ParamSpec, TypeVar
+
+from tacticopt.core.errors import TacticoptError
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 # How a value is written. Each front end has one reader for each kind.
 Kind = Literal[
@@ -186,3 +196,73 @@ OPTIONS: tuple[Option, ...] = (
 
 def keywords_in(group: Group) -> list[str]:
     return [option.keyword for option in OPTIONS if option.group == group]
+
+
+_BY_FLAG = {option.flags[0]: option for option in OPTIONS} | {
+    f"--{keyword}": Option(keyword, (), "text", "search", "") for keyword in ("store", "name")
+}
+# The values that only this list tells from the next word of a sentence.
+_PLAIN_VALUES = (
+    "boxes|iou|ctc|abs|cosine|topk|detections|imagenet|yolo|unit|same-compute-capability"
+)
+_QUOTED = r"""(?<!\w)'[^'\n]*'(?!\w)|"[^"\n]*\""""
+_COMMANDS = r"`[^`\n]*`|\b(?:tacticopt (?:search|export|rebuild|convert|verify) |trtexec -).*"
+
+
+def as_keywords(message: str, given: Iterable[object] = ()) -> str:
+    """Reword a message for Python: `--set a=1 --force` becomes `knobs="a=1", force=True`.
+
+    Quotations, whole commands, and the texts and paths that the user has `given` stay as they are.
+    """
+    if "--" not in message:
+        return message
+    own = sorted(filter(None, _texts(given)), key=len, reverse=True)
+    choices = [choice for option in OPTIONS for choice in option.choices]
+    words = "|".join([*map(re.escape, (*own, *choices)), _PLAIN_VALUES])
+    end = r"(?=[.,;:)]*(?:\s|$))"
+    value = rf"(?:{_QUOTED}|(?:{words}|[A-Z_]{{3,}}|(?!--)\S*[\d=:/+]\S*?(?<![.,;:)])){end})"
+    switches = "|".join(flag for flag, option in _BY_FLAG.items() if option.kind == "switch")
+    flag = rf"(?:({switches})|({'|'.join(_BY_FLAG)})(?:[ =]({value})|=(\S+?){end})?)(?![\w/-])"
+    kept = "|".join([*(re.escape(text) for text in own if "--" in text), _QUOTED, _COMMANDS])
+
+    def reworded(match: re.Match[str]) -> str:
+        values: dict[Option, list[str]] = {}
+        for switch, name, spaced, joined in re.findall(flag, match["flags"] or ""):
+            values.setdefault(_BY_FLAG[switch or name], []).extend(filter(None, [spaced or joined]))
+        return ", ".join(_argument(*each) for each in values.items()) or match[0]
+
+    return re.sub(rf"{kept}|(?<![^\s(])(?P<flags>{flag}(?: {flag})*)", reworded, message)
+
+
+def _texts(given: Iterable[object]) -> list[str]:
+    lists = (each if isinstance(each, list | tuple) else [each] for each in given)
+    return [str(item) for items in lists for item in items if isinstance(item, str | os.PathLike)]
+
+
+def _argument(option: Option, values: list[str]) -> str:
+    if option.kind == "switch":
+        return f"{option.keyword}={not option.default}"
+    if not values:
+        return f"`{option.keyword}=`"
+    if option.kind in ("integer", "tolerance") and re.fullmatch(r"[\d.e+-]+", values[0]):
+        return f"{option.keyword}={values[0]}"
+    texts = [text[1:-1] if re.fullmatch(_QUOTED, text) else text for text in values]
+    return f"{option.keyword}={json.dumps(texts if texts[1:] else texts[0], ensure_ascii=False)}"
+
+
+def naming_keywords(function: Callable[P, R]) -> Callable[P, R]:
+    """Make a public function's errors name keywords, where the command's name flags."""
+
+    @wraps(function)
+    def reworded(*arguments: P.args, **keywords: P.kwargs) -> R:
+        try:
+            return function(*arguments, **keywords)
+        except TacticoptError as error:
+            # A foreign cause may be the user's own code, whose message is quoted.
+            origin = error.__cause__
+            quoted = "" if origin is None or isinstance(origin, TacticoptError) else str(origin)
+            given = (*arguments, *keywords.values(), quoted)
+            error.args = error.cause, error.cure = tuple(as_keywords(t, given) for t in error.args)
+            raise
+
+    return reworded

@@ -78,7 +78,7 @@ def format_ms(milliseconds: float) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def parse_percentage(text: str) -> float:

@@ -15,6 +15,7 @@ from tacticopt.backends.protocol import DeviceInputs, DeviceSession, Session
 from tacticopt.core.arrays import check_names, check_shapes, conform
 from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.forks import FORK_CURE
+from tacticopt.core.options import naming_keywords
 from tacticopt.core.record import Record
 from tacticopt.core.size_steps import check_steps
 from tacticopt.core.tensors import DeviceView, TensorSpec
@@ -65,6 +66,7 @@ class Engine:
     def outputs(self) -> tuple[TensorSpec, ...]:
         return self.record.interface.outputs
 
+    @naming_keywords
     def __call__(self, inputs: Mapping[str, Any], stream: Any = None) -> dict[str, Any]:
         """One inference. The results are new arrays, which later calls leave alone.
 

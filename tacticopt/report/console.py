@@ -17,7 +17,9 @@ _LABEL_WIDTH = 12
 
 
 def make_console(stderr: bool = False) -> Console:
-    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    console = Console(
+        stderr=stderr, markup=False, highlight=False, emoji=False, force_jupyter=False
+    )
     if not console.is_terminal:
         console.width = _PIPE_WIDTH
     return console

@@ -1,15 +1,17 @@
 """A search's terminal summary: the winner, its speed-up, its accuracy, and how to load it."""
 
+import io
 import json
 import shlex
-from functools import partial
+import shutil
+from collections.abc import Callable, Collection
 
 from rich.console import Console
 
 from tacticopt.core.commands import spell_features
 from tacticopt.core.interface import picture_channels
 from tacticopt.core.knobs import format_settings
-from tacticopt.core.record import DEFAULT, EXPERT, Baseline, Record, Trial
+from tacticopt.core.record import DEFAULT, EXPERT, Baseline, Evidence, Record, Trial
 from tacticopt.core.shape_text import shapes_value
 from tacticopt.core.timing import Estimate
 from tacticopt.core.units import counted, format_bytes, format_duration, format_ms
@@ -40,9 +42,27 @@ RELATIONS = {
 }
 
 
-def print_summary(console: Console, entry: Entry, status: str, load_call: str) -> None:
+def summary_text(entry: Entry, status: str, spell: Callable[[str], str]) -> str:
+    page, width = io.StringIO(), shutil.get_terminal_size().columns
+    console = Console(file=page, width=width, color_system=None, force_jupyter=False)
+    print_summary(console, entry, status, load_call(short_path(entry.folder), None), spell=spell)
+    return page.getvalue().rstrip()
+
+
+def print_summary(
+    console: Console,
+    entry: Entry,
+    status: str,
+    load_call: str,
+    said: Collection[str] = (),
+    spell: Callable[[str], str] = str,
+) -> None:
+    """`said` has the notices that were printed already, and `spell` rewords the flags."""
+
+    def row(label: str, value: str, style: str = "", wrap: bool = True) -> None:
+        print_row(console, label, spell(value), style, wrap)
+
     record, outcome = entry.record, entry.record.outcome
-    row = partial(print_row, console)
     effort = f"{counted(len(record.trials), 'trial')} in {format_duration(record.effort.spent_s)}"
     when = effort if status == "tuned" else f"{effort}, {record.created[:10]}"
     print_line(console, text(record.model.file_name, "bold"), f" on {record.target}")
@@ -84,21 +104,23 @@ def print_summary(console: Console, entry: Entry, status: str, load_call: str) -
     if outcome.gains:
         gains = sorted(outcome.gains.items(), key=lambda gain: -gain[1])
         row("Gain from", ", ".join(f"{CAUSES[cause]} {gain:.2f}x" for cause, gain in gains))
-    row("Accuracy", str(record.accuracy))
-    if record.task:
-        row("", str(record.task), "bold")
-    row("", describe_evidence(record))
+    row("Accuracy", str(record.task or record.accuracy), "bold" if record.task else "")
+    passed = f"within the tolerance of {record.accuracy.tolerance:g} " if record.task else ""
+    row("", passed + describe_evidence(record))
     if calls := record.evidence.repeated_calls:
         row("", describe_repeats(calls))
     if size := describe_size(record.winner):
         row("Size", size)
-    for notice in record.notices:
-        row("Note", notice, "yellow")
+    for notice in dict.fromkeys(record.notices):
+        if notice not in said:
+            row("Note", notice, "yellow")
+    if above := len({*record.notices} & {*said}):
+        row("Note", f"see {counted(above, 'note')} from the search's start", "yellow")
     console.print()
-    row("Engine", short_path(entry.engine), wrap=False)
+    print_row(console, "Engine", short_path(entry.engine), wrap=False)
     if entry.cache:
-        row("Cache", short_path(entry.cache), wrap=False)
-    row("Load it", load_call, "bold", wrap=False)
+        print_row(console, "Cache", short_path(entry.cache), wrap=False)
+    print_row(console, "Load it", load_call, "bold", wrap=False)
 
 
 def load_call(reference: str, store: str | None, backend: str | None = None) -> str:
@@ -127,7 +149,9 @@ def _winner(record: Record) -> str:
 
 def _named(nodes: tuple[str, ...]) -> str:
     more = len(nodes) - _NODES_NAMED
-    return ", ".join(nodes[:_NODES_NAMED]) + (f" and {more} more, in --json" if more > 0 else "")
+    return ", ".join(nodes[:_NODES_NAMED]) + (
+        f" and {more} more, in the record" if more > 0 else ""
+    )
 
 
 def describe_size(winner: Trial) -> str:
@@ -189,18 +213,21 @@ def _comparison(baseline: Baseline, is_winner: bool) -> str:
 
 
 def describe_repeats(calls: int) -> str:
-    return f"its answers held over {calls} calls, launched in every way"
+    return f"its answers held over {calls:,} calls, launched in every way"
+
+
+def describe_inputs(evidence: Evidence) -> str:
+    if evidence.made_up_inputs:
+        return counted(evidence.input_sets, "made-up input")
+    return f"{counted(evidence.input_sets, 'input set')} of yours"
 
 
 def describe_evidence(record: Record) -> str:
     evidence = record.evidence
-    resized = f", and {evidence.resized_sets} at other shapes" if evidence.resized_sets else ""
+    words = f"against {evidence.reference} on {describe_inputs(evidence)}"
+    if evidence.resized_sets:
+        words += ", and at other shapes"
     if evidence.made_up_inputs:
-        sets = counted(evidence.input_sets, "made-up input set")
-        return f"against {evidence.reference} on {sets}{resized}; give real ones with --inputs"
-    sets = f"{counted(evidence.input_sets, 'input set')} of yours{resized}"
-    if evidence.held_out_sets:
-        sets += f", {evidence.held_out_sets} of them held out until it had won"
+        return f"{words}; give real ones with --inputs"
     others = evidence.calibration_sets
-    calibrated = f"; calibrated on {counted(others, 'other')}" if others else ""
-    return f"against {evidence.reference} on {sets}{calibrated}"
+    return words + (f"; calibrated on {counted(others, 'other')}" if others else "")

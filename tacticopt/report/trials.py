@@ -6,16 +6,16 @@ from rich.console import Console
 from rich.text import Text
 
 from tacticopt.core.knobs import Settings, format_settings
-from tacticopt.core.record import Trial
+from tacticopt.core.record import DEFAULT, Trial
 from tacticopt.core.units import format_duration, format_ms
 from tacticopt.report.console import print_line, text
 
 _STYLES = {"passed": "green", "rejected": "yellow", "failed": "red"}
 
 
-def trial_line(trial: Trial, first: Settings | None) -> Text:
-    """Settings are shown whole for the first trial, and after it only where they differ."""
-    changes = {k: v for k, v in trial.settings.items() if first is None or first.get(k) != v}
+def trial_line(trial: Trial, defaults: Settings) -> Text:
+    """Only the settings that differ from their defaults are shown."""
+    changes = {k: v for k, v in trial.settings.items() if defaults.get(k) != v}
     latency = f"{format_ms(min(trial.screening_ms.values()))} ms" if trial.screening_ms else ""
     remark = ""
     if trial.same_as is not None:
@@ -29,11 +29,12 @@ def trial_line(trial: Trial, first: Settings | None) -> Text:
         text(f"{trial.status:<9}", _STYLES[trial.status]),
         text(f"{latency:>11}", "bold"),
         text(f"{format_duration(trial.seconds):>7}  ", "dim"),
-        text(", ".join([format_settings(changes) or "as the first", *trial.recipe.in_short()])),
+        text(", ".join([format_settings(changes) or "the defaults", *trial.recipe.in_short()])),
         text(remark, "dim"),
     )
 
 
 def print_trials(console: Console, trials: Sequence[Trial]) -> None:
-    for index, trial in enumerate(trials):
-        print_line(console, trial_line(trial, trials[0].settings if index else None))
+    defaults = next((trial.settings for trial in trials if trial.origin == DEFAULT), {})
+    for trial in trials:
+        print_line(console, trial_line(trial, defaults))

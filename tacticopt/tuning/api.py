@@ -1,4 +1,4 @@
-"""`tacticopt.search`."""
+"""A search from its options, for the command and for `tacticopt.search`."""
 
 import os
 from collections.abc import Sequence
@@ -27,8 +27,6 @@ from tacticopt.tuning.lifecycle import Search, SearchResult, Task
 from tacticopt.tuning.request import Options
 from tacticopt.tuning.restrictions import KnobsOption
 from tacticopt.workers.machines import DevicesOption, Machines, parse_devices, require_version
-
-__all__ = ["SearchResult", "search"]
 
 
 def search(
@@ -97,6 +95,9 @@ def search(
     `--gate`). Python values work too: seconds for durations, bytes for sizes, dicts for shapes,
     dims, gates, types, knobs and the weights of `serve`, dicts of arrays or any iterable of batches
     for `inputs`, and functions for `preprocess` and `gates`.
+
+    Progress is shown in a terminal, a REPL or a notebook, and otherwise goes to the `tacticopt`
+    logger. `progress=tacticopt.Progress()` sends it there always.
     """
     arguments = checked_keywords(locals())
     check_imports()

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from tacticopt.core.errors import InputError
 from tacticopt.core.origins import REFIT
 from tacticopt.core.record import Record, Trial
+from tacticopt.core.units import counted, format_duration
 
 _DEFAULT_BUILDS = 12
 _DEFAULT_RANGE_S = (20.0, 2 * 3600.0)
@@ -113,6 +114,17 @@ class Budget:
 
     def trials_left(self, trials: Sequence[Trial]) -> float:
         return (self.trial_limit or math.inf) - len(trials)
+
+    def forecast(self, trials: Sequence[Trial]) -> str | None:
+        """How long the search will take, once a finished build gives the means to tell."""
+        if not (trial_s := expected_trial_s(trials)):
+            return None
+        left, seconds = max(0, self.trials_left(trials)), max(0, self.remaining_s(trials))
+        pace = f"A trial takes about {format_duration(trial_s)}, so the search will take"
+        if left * trial_s < seconds:
+            more = counted(int(left), "more trial")
+            return f"{pace} about {format_duration(left * trial_s)} for {more}, and a final race."
+        return f"{pace} up to {format_duration(seconds)} more. Set its length with --budget."
 
     def timeout_s(self, trials: Sequence[Trial]) -> float:
         """How long a step may take before it counts as hung."""

@@ -9,7 +9,7 @@ from tacticopt.core.errors import TacticoptError
 from tacticopt.core.knobs import PRECISION, Settings, format_settings
 from tacticopt.core.origins import REFIT, SURVEY
 from tacticopt.core.recipe import eight_bit_type
-from tacticopt.core.record import Outcome, StopReason, Trial
+from tacticopt.core.record import DEFAULT, Outcome, StopReason, Trial
 from tacticopt.core.units import counted, format_duration
 from tacticopt.tuning.budget import expected_trial_s
 from tacticopt.tuning.evaluator import Evaluator
@@ -30,6 +30,7 @@ class Driver:
         self.budget, self.progress = evaluator.budget, evaluator.progress
         # By trial and settings, since a leader may be checked before its race as well as after.
         self._passed: dict[tuple[int, str], FinalCheck] = {}
+        self._has_forecast = False
 
     @property
     def _trials(self) -> list[Trial]:
@@ -42,6 +43,7 @@ class Driver:
                 f"Going on from {counted(len(self._trials), 'finished trial')} "
                 f"and {format_duration(self.study.spent_s)} spent."
             )
+        self.progress.searching(self.space.baselines[DEFAULT])
         try:
             while True:
                 stopped_by = self._try_candidates()
@@ -94,6 +96,9 @@ class Driver:
                     self.evaluator.prepare(proposals)
                 if not proposals:
                     return stopped_by
+                if not self._has_forecast and (forecast := budget.forecast(trials)):
+                    self._has_forecast = True
+                    self.progress.forecast(forecast)
                 what = "; ".join(proposal.describe(self.space) for proposal in proposals)
                 self.progress.stage(f"Building {what}", budget.spent_s, budget.total_s(trials))
                 seconds = self._seconds_for_trials(on_disk)

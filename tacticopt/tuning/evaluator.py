@@ -10,7 +10,7 @@ from tacticopt.accuracy.gate import without_samples
 from tacticopt.backends.protocol import Plan
 from tacticopt.backends.repeating import CHECKING_S
 from tacticopt.core.errors import BackendError
-from tacticopt.core.progress import Progress
+from tacticopt.core.progress import Progress, watching_builds
 from tacticopt.core.record import Accuracy, Evidence, Trial
 from tacticopt.core.saved_sets import save_sets
 from tacticopt.data.validation_sets import ValidationSets
@@ -61,7 +61,7 @@ class Evaluator:
         files, timeout_s = workers.job_inputs, budget.timeout_s([])
         self.source = source = files.source
         self.candidates = CandidateFiles(folder, source, workers.facts)
-        with budget.preparing():
+        with budget.preparing(), watching_builds(progress):
             specs = source.interface.model_inputs
             sets = ValidationSets(files.inputs, resolved.dataset, specs, source.request, progress)
             save_sets(files.timing_inputs, sets.for_engines.select(sets.timed))
@@ -83,7 +83,8 @@ class Evaluator:
         """Return the trials, which the study keeps. Those that outlast `seconds` are left out."""
         known, timeout_s = len(study.trials), self.budget.timeout_s(study.trials)
         parts = self.workers, self.candidates, self.validator, self.analysis, self.progress
-        Round(*parts, space, study, seconds, timeout_s).run(proposals)
+        with watching_builds(self.progress):
+            Round(*parts, space, study, seconds, timeout_s).run(proposals)
         return study.trials[known:]
 
     def judge_stored(self, plan: Plan) -> Judged:

@@ -17,9 +17,10 @@ from typing import IO, Any, TypeVar, get_type_hints
 from tacticopt.core import errors
 from tacticopt.core.children import Child, how_it_ended
 from tacticopt.core.errors import BackendError, disk_errors
+from tacticopt.core.progress import BUILD_WATCHER
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.core.verbose import is_verbose, print_log
-from tacticopt.workers.job_specs import JobSpec
+from tacticopt.workers.job_specs import BuildJob, JobSpec
 from tacticopt.workers.jobs import Jobs, Setup
 
 A = TypeVar("A", bound=JobSpec)
@@ -39,6 +40,14 @@ class WorkerTimeoutError(BackendError):
         )
 
 
+def build_reporter(job: JobSpec, phase: Callable[[], str]) -> Callable[[], None]:
+    """A function to call while the job is awaited. It tells the watcher how a build is doing."""
+    if not isinstance(job, BuildJob):
+        return lambda: None
+    began = time.monotonic()
+    return lambda: BUILD_WATCHER.get()(phase(), time.monotonic() - began)
+
+
 class WorkerProcess:
     """Starts on its first job, and restarts after any failure, which may have corrupted CUDA."""
 
@@ -48,6 +57,8 @@ class WorkerProcess:
         self._child: Child | None = None
         self._echo: _Echo | None = None
         self._answers: queue.Queue[str | None] = queue.Queue()
+        # Of the running build, if its back end names any.
+        self.phase = ""
 
     @property
     def has_answer(self) -> bool:
@@ -56,9 +67,10 @@ class WorkerProcess:
     def submit(self, job: Callable[[Jobs, A], R], argument: A) -> Callable[[float], R]:
         if self._child is None or self._child.process.poll() is not None:
             self._start()
+        self.phase, report = "", build_reporter(argument, lambda: self.phase)
         self._send({"job": job.__name__, "argument": to_json(argument)})
         result_type: type[R] = get_type_hints(job)["return"]
-        return lambda deadline: from_json(result_type, self._receive(deadline))
+        return lambda deadline: from_json(result_type, self._receive(deadline, report))
 
     def stop(self) -> None:
         child, self._child = self._child, None
@@ -82,8 +94,17 @@ class WorkerProcess:
         self._echo = _Echo(self._log) if is_verbose() else None
         self._answers = queue.Queue()
         pipe = (self._child.process.stdout, self._answers)
-        threading.Thread(target=_forward, args=pipe, daemon=True).start()
+        threading.Thread(target=self._forward, args=pipe, daemon=True).start()
         self._send(to_json(self._setup))
+
+    def _forward(self, pipe: IO[str], answers: queue.Queue[str | None]) -> None:
+        with pipe:
+            for line in filter(lambda line: line.endswith("\n"), pipe):
+                if line.startswith('"'):
+                    self.phase = json.loads(line)
+                else:
+                    answers.put(line)
+        answers.put(None)
 
     def _send(self, message: object) -> None:
         assert self._child
@@ -91,7 +112,7 @@ class WorkerProcess:
         with suppress(OSError):
             print(json.dumps(message), file=self._child.process.stdin, flush=True)
 
-    def _receive(self, deadline: float) -> Any:
+    def _receive(self, deadline: float, report: Callable[[], None]) -> Any:
         while True:
             try:
                 # Short waits, since on Windows Ctrl-C cannot interrupt a long wait.
@@ -101,6 +122,7 @@ class WorkerProcess:
                 if time.monotonic() >= deadline:
                     self.stop()
                     raise WorkerTimeoutError from None
+            report()
         answer = json.loads(line) if line else self._last_answer()
         if "error" in answer:
             self.stop()
@@ -149,11 +171,3 @@ class _Echo:
                 if lines.strip():
                     # ONNX Runtime colours its lines.
                     print_log(re.sub(r"\x1b\[[\d;]*m", "", lines))
-
-
-def _forward(pipe: IO[str], answers: queue.Queue[str | None]) -> None:
-    with pipe:
-        for line in pipe:
-            if line.endswith("\n"):
-                answers.put(line)
-    answers.put(None)

@@ -1,5 +1,6 @@
 """A worker process's entry point. It reads jobs and writes answers as JSON lines.
 
+A line that is a string is the phase of the running build.
 It is run as `python -m tacticopt.workers.worker`.
 """
 
@@ -14,6 +15,7 @@ from typing import Any, get_type_hints
 
 from tacticopt.core.children import become_child
 from tacticopt.core.errors import TacticoptError, disk_errors
+from tacticopt.core.progress import BUILD_WATCHER
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.workers.jobs import Jobs, Setup
 from tacticopt.workers.runtime_jobs import find_job
@@ -21,6 +23,13 @@ from tacticopt.workers.runtime_jobs import find_job
 
 def main() -> None:
     answers = os.fdopen(become_child(), "w", encoding="utf-8")
+    writing = threading.Lock()
+
+    def send(message: object) -> None:
+        with writing:
+            print(json.dumps(message), file=answers, flush=True)
+
+    BUILD_WATCHER.set(lambda phase, seconds: send(phase))
     lines: queue.Queue[str] = queue.Queue()
     threading.Thread(target=_listen, args=(lines,), daemon=True).start()
     setup = from_json(Setup, json.loads(lines.get()))
@@ -40,7 +49,7 @@ def main() -> None:
                 traceback.print_exc()
             cause = "out of memory" if isinstance(error, MemoryError) else repr(error)
             answer = {"error": "BackendError", "cause": cause, "cure": ""}
-        print(json.dumps(answer), file=answers, flush=True)
+        send(answer)
 
 
 def _do(jobs: Jobs, name: str, argument: object) -> Any:

@@ -55,9 +55,9 @@ def test_an_entry_by_its_name_model_folder_or_record(report, tuned, tmp_path):
     assert "--dim batch=1:4:8" in sections["result"]
     assert "Timed at --shapes x:4x16" in sections["result"]
     assert report("demo", "-o", "short.html")["report"] == str(tmp_path / "short.html")
-    assert "The CPU has no expert baseline" in sections["result"]
-    assert "too few trials to say" in sections["knobs"]
-    assert "The winner is the default baseline" in sections["layers"]
+    assert "expert" not in sections["result"]
+    assert "Accuracy: l2 error" in sections["result"]
+    assert not {"gain", "knobs", "history"} & sections.keys()
     assert 'tacticopt.load("demo", store="store")' in sections["use"]
     assert f"cd store/{tuned.entry.parent.name} optuna-dashboard sqlite:///" in sections["use"]
 
@@ -66,7 +66,7 @@ def test_a_name_stands_for_itself_alone(report, tuned):
     Names(tuned.store).set("production", Entry.read(tuned.entry))
     sections = page(report("production")).sections
     assert 'tacticopt.load("production"' in sections["use"]
-    assert "demo" not in sections["history"]
+    assert "demo" not in sections["use"]
 
 
 def test_its_search_command_finds_the_same_entry(report, tuned, tacticopt):

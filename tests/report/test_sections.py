@@ -88,8 +88,7 @@ def test_each_gain_gets_the_interval_of_its_two_engines(page):
         ("trials", "workspace=1KiB No room"),
         ("trials", "averaging=16 too big"),
         ("knobs", "cuda_graph: off → on 9 pairs 1.25x (1.25 to 1.25) faster"),
-        ("knobs", "precision: fp16 → int8 1 pair; rejected in 1"),
-        ("knobs", "-fuse: default → on 1 pair 1.13x too few to say"),
+        ("knobs", "pairs that a verdict needs: precision"),
         ("knobs", "never alone between two timed builds: workspace."),
         ("layers", "conv + relu hmma 75.0% 0.6000 fp16 gemm wide_tile"),
         ("layers", "2 of 3 groups of layers changed against the expert"),
@@ -154,7 +153,9 @@ def test_hostile_names_are_text_in_tables_and_charts(page):
 
 
 def test_dollars_in_a_chart_are_no_formula_whatever_the_matplotlibrc():
-    trials = (*RECORD.trials, trial(10, 0.9, settings={"-$\\x$<i>名": "on"}))
+    odd = {"-$\\x$<i>名": "on"}
+    own = [t for t in RECORD.trials if t.screening_ms]
+    trials = (*own, *(replace(t, number=10 + t.number, settings=t.settings | odd) for t in own))
     with matplotlib.rc_context({"text.usetex": True, "svg.fonttype": "path"}):
         source = page_of(replace(RECORD, trials=trials)).source
     assert ">-$\\x$&lt;i&gt;名: default → on</text>" in source
@@ -168,7 +169,7 @@ EXACT = Accuracy(0.0, (OutputError("y", "l2", 0.0),))
 LACKS = {
     "older": (
         with_outcome(layers={}, served_ms=(), confirmation=OLD_RACE),
-        ["no layer times", "does not say in which loads", "x:1x16 75.0% x:8x16"],
+        ["does not say in which loads", "x:1x16 75.0% x:8x16"],
     ),
     "no telemetry or tactics": (
         with_outcome(confirmation=Race(OLD_RACE.lanes), layers=NO_TACTICS),
@@ -176,7 +177,7 @@ LACKS = {
     ),
     "one trial": (
         replace(with_outcome(baselines={}, gains={}), trials=(trial(9, 0.8, 0.0),), accuracy=EXACT),
-        ["did not time one", "cannot be attributed", "No settings were built twice"],
+        ["1 of 1 trial passed", "l2 error 0 The tolerance is 0"],
     ),
     "one load, a newer cause": (
         with_outcome(confirmation=ONE_LOAD, latency_ms=UNBOUNDED, gains={"magic": 0.9}),
@@ -202,7 +203,10 @@ def test_a_lacking_record_gets_a_whole_report(lack):
     record, phrases = LACKS[lack]
     page = page_of(record, versions={"demo": VERSIONS[:1]})
     assert [phrase for phrase in phrases if phrase not in page.text] == []
-    assert "It has stood for one engine, of 1.000 ms" in page.sections["history"]
+    assert "history" not in page.sections
+    assert ("layers" in page.sections) == bool(record.outcome.layers)
+    assert not re.search(r"\bNone\b|too few to say", page.text)
+    assert "empty" not in page.attributes["class"]
     assert not re.search(r"\bnan\b", page.source)
 
 

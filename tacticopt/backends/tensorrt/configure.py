@@ -3,6 +3,7 @@
 Each is read back, since TensorRT ignores most bad values without an error.
 """
 
+import time
 from typing import Any
 
 from tacticopt.backends.tensorrt import knobs
@@ -12,6 +13,7 @@ from tacticopt.backends.tensorrt.network_typing import is_strong
 from tacticopt.backends.tensorrt.routes import spell_route
 from tacticopt.core.features import Features
 from tacticopt.core.knobs import PRECISION, Settings
+from tacticopt.core.progress import BUILD_WATCHER
 from tacticopt.core.request import Request
 from tacticopt.core.units import parse_size
 
@@ -61,6 +63,9 @@ class Configurator:
             self._set("build_route", route)
         # Keeps tactic names and layer origins in the plan, for `profile`.
         self._set("profiling_verbosity", trt.ProfilingVerbosity.DETAILED)
+        if hasattr(trt, "IProgressMonitor"):
+            # Kept here too, since it must live as long as the build.
+            self._monitor = config.progress_monitor = _progress_monitor(trt)
 
     def embed(self, libraries: list[str]) -> None:
         self._set("plugins_to_serialize", libraries)
@@ -110,3 +115,32 @@ class Configurator:
     def _confirm(self, what: str, wanted: object, found: object) -> None:
         if found != wanted:
             raise self._library.failure(f"did not take {what} = {wanted}, and reads back {found}")
+
+
+def _progress_monitor(trt: Any) -> Any:
+    """Tells the watcher of the two innermost phases. TensorRT may call it from any thread."""
+    watcher, began = BUILD_WATCHER.get(), time.monotonic()
+    # The steps done and the steps in all, from the outermost phase inwards.
+    phases: dict[str, tuple[int, int]] = {}
+
+    def report() -> None:
+        inner = [f"{name} {done}/{steps}" for name, (done, steps) in list(phases.items())[-2:]]
+        watcher(": ".join(inner), time.monotonic() - began)
+
+    class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
+        def phase_start(self, name: str, parent: str | None, steps: int) -> None:
+            phases[name] = 0, steps
+            report()
+
+        def step_complete(self, name: str, step: int) -> bool:
+            if counts := phases.get(name):
+                phases[name] = step + 1, counts[1]
+                report()
+            # False would cancel the build.
+            return True
+
+        def phase_finish(self, name: str) -> None:
+            phases.pop(name, None)
+            report()
+
+    return Monitor()

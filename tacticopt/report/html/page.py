@@ -93,6 +93,7 @@ def _environment() -> Environment:
         ratio=summary.format_ratio,
         latency=summary.format_latency,
         evidence=summary.describe_evidence,
+        inputs=summary.describe_inputs,
         overheads=summary.describe_overheads,
         size=summary.describe_size,
         value=format_value,

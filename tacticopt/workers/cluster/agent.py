@@ -77,6 +77,9 @@ class Agent:
             time.sleep(_POLL_S)
         return [self._waits.pop(worker)(math.inf)]
 
+    def phase(self, worker: str) -> str:
+        return self._workers[worker].phase
+
     def stop(self, worker: str) -> None:
         if process := self._workers.pop(worker, None):
             process.stop()

@@ -20,7 +20,7 @@ from tacticopt.workers.cluster.paths import CHUNK_BYTES, Stamp, files_to_send, s
 from tacticopt.workers.executors import ExecutorLostError, Facts
 from tacticopt.workers.job_specs import JobSpec
 from tacticopt.workers.jobs import JobInputs, Jobs
-from tacticopt.workers.processes import WorkerTimeoutError
+from tacticopt.workers.processes import WorkerTimeoutError, build_reporter
 
 A = TypeVar("A", bound=JobSpec)
 R = TypeVar("R")
@@ -119,6 +119,7 @@ class RemoteWorker:
 
     def submit(self, job: Callable[[Jobs, A], R], argument: A) -> Callable[[float], R]:
         executor, failure = self._executor, None
+        report = build_reporter(argument, lambda: executor.call("phase", self._name))
         try:
             executor.send(files_to_send(argument, self._job_inputs))
             executor.call("start", self._name, self._job_inputs, job.__name__, argument)
@@ -133,6 +134,7 @@ class RemoteWorker:
                 if time.monotonic() >= deadline:
                     self.stop()
                     raise WorkerTimeoutError
+                report()
             executor.fetch(list(argument.writes()))
             return cast(R, answer[0])
 

@@ -131,9 +131,8 @@ def effects(found: Sequence[Effect]) -> Canvas:
         ratio, colour = effect.speedup, COLOURS[_VERDICTS.get(effect.verdict or "", "muted")]
         axes.plot([1, 1], [row - 0.14, row + 0.14], color=COLOURS["ink"], linewidth=1)
         axes.axhline(row, color=COLOURS["grid"], linewidth=0.6, zorder=0)
-        if effect.verdict:
-            axes.plot([ratio.low, ratio.high], [row, row], color=colour, linewidth=2.5)
-        axes.plot(ratio.value, row, "o", color=colour, mfc=colour if effect.verdict else "none")
+        axes.plot([ratio.low, ratio.high], [row, row], color=colour, linewidth=2.5)
+        axes.plot(ratio.value, row, "o", color=colour)
     low, high = axes.dataLim.intervalx
     if high > _WIDEST_LINEAR * low:
         axes.set_xscale("log")
