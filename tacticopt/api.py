@@ -5,16 +5,19 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property, partial, wraps
+from pathlib import Path
 from typing import Any, ParamSpec, cast
 
+from tacticopt.core.errors import TacticoptError
 from tacticopt.core.knobs import Settings
 from tacticopt.core.options import as_keywords, naming_keywords
 from tacticopt.core.progress import LOG, Progress
 from tacticopt.core.record import Trial
 from tacticopt.core.text import printable
 from tacticopt.store.entry import Entry
+from tacticopt.store.store import Store
 from tacticopt.tuning import api, lifecycle
 
 P = ParamSpec("P")
@@ -27,9 +30,17 @@ class SearchResult(lifecycle.SearchResult):
     """A search's winner. Its text is the closing screen of `tacticopt search`."""
 
     def __repr__(self) -> str:
-        from tacticopt.report.summary import summary_text
+        from tacticopt.cli.entries import how_to_load
+        from tacticopt.report.console import short_path
+        from tacticopt.report.summary import load_call, summary_text
 
-        return summary_text(Entry(self.entry, self.record), self.status, as_keywords)
+        entry = Entry(self.entry, self.record)
+        call = load_call(short_path(self.entry), None)
+        # The model or the store may be gone by now.
+        with suppress(TacticoptError, OSError):
+            store, model = Store(self.entry.parents[1]), Path(self.record.model_path)
+            call = how_to_load(store, entry, short_path(model))
+        return summary_text(entry, self.status, call, as_keywords)
 
 
 class _Relay(Progress):

@@ -108,7 +108,7 @@ class Accuracy:
             return f"{worst.output!r} {worst.detail}"
         relation = "within" if self.passed else "above"
         detail = f" ({worst.detail})" if worst.detail else ""
-        early = f"; dropped after {self.dropped_after} input sets" if self.dropped_after else ""
+        early = "; dropped early" if self.dropped_after else ""
         return (
             f"{worst.gate} error {worst.error:.2g} on {worst.output!r}{detail}, "
             f"{relation} {self.tolerance:g}{early}"
@@ -137,6 +137,9 @@ class Evidence:
     kept_sets_error: float = 0.0
     # How often the winner was called, in every way of launching it, to see that its answers repeat.
     repeated_calls: int = 0
+    # The samples in `input_sets` and in `calibration_sets`. Zero if they were not counted.
+    samples: int = 0
+    calibration_samples: int = 0
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from rich.console import Console
 from tacticopt.core.commands import spell_features
 from tacticopt.core.interface import picture_channels
 from tacticopt.core.knobs import format_settings
-from tacticopt.core.record import DEFAULT, EXPERT, Baseline, Evidence, Record, Trial
+from tacticopt.core.record import DEFAULT, EXPERT, Baseline, Record, Trial
 from tacticopt.core.shape_text import shapes_value
 from tacticopt.core.timing import Estimate
 from tacticopt.core.units import counted, format_bytes, format_duration, format_ms
@@ -42,10 +42,10 @@ RELATIONS = {
 }
 
 
-def summary_text(entry: Entry, status: str, spell: Callable[[str], str]) -> str:
+def summary_text(entry: Entry, status: str, load_call: str, spell: Callable[[str], str]) -> str:
     page, width = io.StringIO(), shutil.get_terminal_size().columns
     console = Console(file=page, width=width, color_system=None, force_jupyter=False)
-    print_summary(console, entry, status, load_call(short_path(entry.folder), None), spell=spell)
+    print_summary(console, entry, status, load_call, spell=spell)
     return page.getvalue().rstrip()
 
 
@@ -216,18 +216,23 @@ def describe_repeats(calls: int) -> str:
     return f"its answers held over {calls:,} calls, launched in every way"
 
 
-def describe_inputs(evidence: Evidence) -> str:
+def describe_inputs(record: Record) -> str:
+    evidence = record.evidence
+    noun = "picture" if record.request.preprocess and not evidence.made_up_inputs else "sample"
+    count, noun = (
+        (evidence.samples, noun) if evidence.samples else (evidence.input_sets, "input set")
+    )
     if evidence.made_up_inputs:
-        return counted(evidence.input_sets, "made-up input")
-    return f"{counted(evidence.input_sets, 'input set')} of yours"
+        return counted(count, f"made-up {noun}")
+    return f"{counted(count, noun)} of yours"
 
 
 def describe_evidence(record: Record) -> str:
     evidence = record.evidence
-    words = f"against {evidence.reference} on {describe_inputs(evidence)}"
+    words = f"against {evidence.reference} on {describe_inputs(record)}"
     if evidence.resized_sets:
         words += ", and at other shapes"
     if evidence.made_up_inputs:
         return f"{words}; give real ones with --inputs"
-    others = evidence.calibration_sets
+    others = evidence.calibration_samples or evidence.calibration_sets
     return words + (f"; calibrated on {counted(others, 'other')}" if others else "")

@@ -120,11 +120,10 @@ class Budget:
         if not (trial_s := expected_trial_s(trials)):
             return None
         left, seconds = max(0, self.trials_left(trials)), max(0, self.remaining_s(trials))
-        pace = f"A trial takes about {format_duration(trial_s)}, so the search will take"
         if left * trial_s < seconds:
-            more = counted(int(left), "more trial")
-            return f"{pace} about {format_duration(left * trial_s)} for {more}, and a final race."
-        return f"{pace} up to {format_duration(seconds)} more. Set its length with --budget."
+            more = f"{format_duration(left * trial_s)} for {counted(int(left), 'more trial')}"
+            return f"The search will take about {more}, and a final race."
+        return f"The search will take up to {format_duration(seconds)} more. --budget changes that."
 
     def timeout_s(self, trials: Sequence[Trial]) -> float:
         """How long a step may take before it counts as hung."""

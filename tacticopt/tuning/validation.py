@@ -1,6 +1,6 @@
 """The accuracy gate of a search: which sets judge which engine, and the winner's own figure."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -141,18 +141,21 @@ class Validator:
 
     def evidence(self, settings: Settings, final: FinalCheck) -> Evidence:
         sets = self._sets
-        own = len(self._validating(settings)) - len(sets.resized)
+        own = {*self._validating(settings)} - {*sets.resized}
+        calibrating = {*range(sets.own_count)} - own
         return Evidence(
             self._reference.origin,
             sets.is_synthetic,
-            own,
+            len(own),
             len(sets.resized),
-            calibration_sets=sets.own_count - own,
+            calibration_sets=len(calibrating),
             held_out_sets=len(self._split.held_out),
             gates=None if self._kinds == self._source.request.gates else self._kinds,
             has_label_file=self._resolved.has_label_file,
             kept_sets_error=final.kept_sets_error,
             repeated_calls=final.repeated_calls,
+            samples=self._samples_in(own),
+            calibration_samples=self._samples_in(calibrating),
         )
 
     def save_for_entry(self, settings: Settings) -> list[Path]:
@@ -172,6 +175,14 @@ class Validator:
             path.unlink(missing_ok=True)
             save_sets(path, content)
         return paths
+
+    def _samples_in(self, indexes: Collection[int]) -> int:
+        """A first axis counts samples if they have names, or if an output has that axis too."""
+        (first,) = self._sets.samples([0])
+        outputs = self._reference.sets[0].values()
+        if not first.names and all(each.shape[:1] != (first.rows,) for each in outputs):
+            return len(indexes)
+        return sum(max(1, each.rows - each.repeated) for each in self._sets.samples(indexes))
 
     def _selecting(self, settings: Settings) -> list[int]:
         """An engine is never judged on the sets that calibrated it."""

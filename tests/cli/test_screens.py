@@ -15,7 +15,7 @@ import tacticopt
 from tacticopt.cli.progress import PlainProgress
 from tacticopt.cli.running import cli
 from tacticopt.core.options import as_keywords
-from tacticopt.core.record import TaskFigure
+from tacticopt.core.record import Evidence, TaskFigure
 from tacticopt.report.summary import print_summary
 from tacticopt.store.entry import Entry
 from tacticopt.tuning.budget import Budget, Limits
@@ -125,6 +125,21 @@ def closing_screen(record, said=()):
     page = io.StringIO()
     print_summary(Console(file=page), Entry(Path("entry"), record), "tuned", "", said)
     return " ".join(page.getvalue().split())
+
+
+@pytest.mark.parametrize(
+    ("counts", "preprocess", "words"),
+    [
+        ((1000, 200), "imagenet", "1,000 pictures of yours; calibrated on 200 others"),
+        ((1000, 200), None, "1,000 samples of yours; calibrated on 200 others"),
+        ((0, 0), "imagenet", "125 input sets of yours; calibrated on 25 others"),
+    ],
+)
+def test_inputs_are_counted_as_far_as_the_record_allows(counts, preprocess, words):
+    record = full_record()
+    evidence = Evidence("ORT", False, 125, 0, 25, samples=counts[0], calibration_samples=counts[1])
+    request = replace(record.request, preprocess=preprocess)
+    assert words in closing_screen(replace(record, evidence=evidence, request=request))
 
 
 def test_the_closing_screen_has_the_held_out_figure_and_no_notice_twice():

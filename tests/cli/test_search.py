@@ -102,7 +102,7 @@ def test_real_inputs_are_used_and_said_to_be(tacticopt, model, tmp_path):
         np.save(tmp_path / f"{batch}.npy", np.ones((batch, 16)))
     done = tacticopt("search", model("open_batch"), "--inputs", ".", "--trials", 1, *CPU)
     assert "x 2x16 to 5x16" in done.stdout
-    assert "2 input sets of yours" in done.stdout
+    assert "7 samples of yours" in done.stdout
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def test_the_store_can_come_from_the_environment(store, tuned, monkeypatch):
 
 def test_several_fitting_entries_ask_for_a_name(store, tuned):
     other = tuned.add(request=replace(tuned.record.request, tolerance=0.5))
-    with pytest.raises(InputError, match="--name") as raised:
+    with pytest.raises(InputError, match='name="NAME"') as raised:
         tacticopt.load(tuned.model, store)
     assert str(other.folder) in str(raised.value)
     assert str(tuned.entry) in str(raised.value)

@@ -93,7 +93,7 @@ def use_read_only(folder, model):
     search = partial(tacticopt.search, model, store=store, backend="cpu", dims=["batch=1:4:8"])
     assert search(name="demo").status == "cached"
     for options in ({"force": True}, {"name": "other"}, {"tolerance": 0.5}):
-        with pytest.raises(tacticopt.MachineError, match=r"(?s)Read-only file system.*--store"):
+        with pytest.raises(tacticopt.MachineError, match=r"(?s)Read-only file system.*`store=`"):
             search(**options)
     for words in (["list"], ["path", "demo"], ["prune", "--max-size", "1B", "--dry-run"]):
         subprocess.run([sys.executable, "-m", "tacticopt", *words, "--store", store], check=True)
