@@ -1,4 +1,4 @@
-"""The README's example, from a trained PyTorch module to a loaded engine, on real TensorRT."""
+"""From a PyTorch module to a loaded engine, on real TensorRT."""
 
 import re
 from functools import partial
@@ -12,25 +12,32 @@ pytestmark = [pytest.mark.gpu, pytest.mark.downloads]
 
 
 def test_the_readmes_module_becomes_an_engine(tmp_path, monkeypatch, sources):
-    torch, timm = pytest.importorskip("torch"), pytest.importorskip("timm")
-    data = pytest.importorskip("skimage.data")
-    blocks = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "README.md").read_text("utf-8"))
-    (example,) = (block for block in blocks if "search(module" in block)
+    torch = pytest.importorskip("torch")
+    example = re.search(r"(?ms)^```python\n(.*?)^```", (ROOT / "README.md").read_text("utf-8"))[1]
     monkeypatch.chdir(tmp_path)
     shortened = partial(tacticopt.search, trials=3, tactic_sources=sources)
     monkeypatch.setattr(tacticopt, "search", shortened)
-    photos = [each()[:224, :224] for each in (data.chelsea, data.coffee, data.astronaut)]
-    images = (torch.stack(list(map(torch.tensor, photos))).permute(0, 3, 1, 2) / 255 - 0.45) / 0.23
-    module = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-    names = {"tacticopt": tacticopt, "module": module, "images": images.contiguous()}
-    exec(example, names)
-    with names["engine"] as engine, torch.no_grad():
-        expected = module(images)
-        found = torch.as_tensor(engine({"x": names["images"].numpy()})["output"])
-        assert (found - expected).norm() < 0.01 * expected.norm()
+    names = {}
     exec(example, names)
     names["engine"].close()
-    assert names["result"].status == "cached"
+    expected = names["module"](names["images"]).detach()
+    assert (torch.as_tensor(names["features"]) - expected).norm() < 0.01 * expected.norm()
+
+
+def test_a_trained_module_becomes_an_engine(tmp_path, sources):
+    torch, timm = pytest.importorskip("torch"), pytest.importorskip("timm")
+    data = pytest.importorskip("skimage.data")
+    photos = [each()[:224, :224] for each in (data.chelsea, data.coffee, data.astronaut)]
+    pixels = torch.stack(list(map(torch.tensor, photos))).permute(0, 3, 1, 2).contiguous()
+    images = (pixels / 255 - 0.45) / 0.23
+    module = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    options = {"inputs": images, "dims": "batch=1:8:32", "trials": 3, "tactic_sources": sources}
+    result = tacticopt.search(module, store=tmp_path, **options)
+    with tacticopt.load(result.entry) as engine, torch.no_grad():
+        expected = module(images)
+        found = torch.as_tensor(engine({"x": images.numpy()})["output"])
+        assert (found - expected).norm() < 0.01 * expected.norm()
+    assert tacticopt.search(module, store=tmp_path, **options).status == "cached"
 
 
 def test_a_recurrent_layers_sequence_stays_open(tmp_path, sources):

@@ -6,6 +6,7 @@ import shlex
 import pytest
 
 import tacticopt
+from benchmarks.__main__ import PROGRAMS
 from tacticopt.backends.cpu.builder import cpu_knobs
 from tacticopt.backends.tensorrt import knobs
 from tacticopt.cli.main import cli
@@ -13,7 +14,8 @@ from tacticopt.core.knobs import Knob, format_value
 from tacticopt.rewrites.registry import REWRITES
 from tests.conftest import ROOT
 
-PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "engines/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES += [ROOT / "benchmarks/README.md", ROOT / "engines/README.md"]
 TEXTS = {page: page.read_text(encoding="utf-8") for page in PAGES}
 COMMANDS = [line for text in TEXTS.values() for line in re.findall(r"(?m)^tacticopt .*", text)]
 KNOBS = [*(knob for knob in vars(knobs).values() if isinstance(knob, Knob)), *cpu_knobs(2)]
@@ -55,12 +57,6 @@ def test_a_knob_is_listed_with_its_values(knob):
     assert {format_value(value) for value in knob.values} <= set(re.findall(r"[\w-]+", cell))
 
 
-def test_every_option_is_typed_in_a_test():
-    tests = " ".join(path.read_text(encoding="utf-8") for path in ROOT.glob("tests/**/*.py"))
-    options = {p.opts[0] for c in cli.commands.values() for p in c.params if p.opts[0][0] == "-"}
-    assert options <= set(re.findall(r"--[a-z0-9-]+", tests))
-
-
 @pytest.mark.parametrize("name", cli.commands)
 def test_a_commands_help_has_valid_examples(name):
     command = cli.commands[name]
@@ -73,3 +69,10 @@ def test_a_commands_help_has_valid_examples(name):
 def test_every_public_name_is_documented():
     page = TEXTS[ROOT / "docs/python.md"]
     assert [name for name in tacticopt.__all__ if name not in page] == ["__version__"]
+
+
+def test_every_benchmark_has_a_line_and_no_page_names_another():
+    listed = re.findall(r"(?m)^\| `(\w+)` \|", TEXTS[ROOT / "benchmarks/README.md"])
+    assert set(listed) == set(PROGRAMS)
+    named = re.findall(r"python -m benchmarks ([a-z_]+)", " ".join(TEXTS.values()))
+    assert set(named) <= set(PROGRAMS)

@@ -7,6 +7,7 @@ import json
 import re
 import shlex
 import shutil
+from importlib.util import find_spec
 
 import numpy as np
 import onnx
@@ -19,13 +20,12 @@ from tacticopt.tuning.lifecycle import Search
 from tests import cases, open_shapes
 from tests.accuracy.outputs import yolo
 from tests.cases import INT64, node, value, weight
+from tests.conftest import skip_outside_ci
 from tests.data.pictures import class_folders
 from tests.project.test_docs import TEXTS
 
-# What needs a GPU or PyTorch. test_docs.py checks that the commands among them parse.
-NEEDS_MORE = re.compile(
-    r"--cluster|--device 0,1|--build-route|--input-format|refit|\.cuda\(\)|\(module"
-)
+# What needs a GPU, the zoo or PyTorch. test_docs.py checks that the commands among them parse.
+NEEDS_MORE = re.compile(r"--cluster|--device 0,1|zoo/|\(module")
 BLOCKS = {
     page.name: blocks
     for page, text in TEXTS.items()
@@ -160,12 +160,27 @@ def on_the_cpu(text):
     return text.replace("--stretch wrong", "--stretch slowest")
 
 
-@pytest.mark.parametrize("page", BLOCKS)
-def test_a_pages_examples_run(page, desk, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(shutil.copytree(desk, tmp_path / "desk"))
+@pytest.fixture(autouse=True)
+def one_trial_on_the_cpu(monkeypatch):
     search, load = library.search, library.load
     monkeypatch.setattr(library, "search", lambda *a, **k: search(*a, **k, backend="cpu", trials=1))
     monkeypatch.setattr(library, "load", lambda *a, **k: load(*a, **k, backend="cpu"))
+
+
+def test_the_readmes_first_example_runs_in_an_empty_folder(tmp_path, monkeypatch):
+    if not find_spec("torch"):
+        skip_outside_ci("needs PyTorch")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(next(body for language, body in BLOCKS["README.md"] if language == "python"), names)
+    names["engine"].close()
+    expected = names["module"](names["images"]).detach()
+    np.testing.assert_allclose(names["features"], expected.numpy(), atol=1e-4)
+
+
+@pytest.mark.parametrize("page", BLOCKS)
+def test_a_pages_examples_run(page, desk, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(desk, tmp_path / "desk"))
     text = "".join(body for _, body in BLOCKS[page])
     for name, model in (("demo", "model.onnx"), ("detector", "old.onnx")):
         is_used = re.search(rf"(?m)^tacticopt (?!search).* {name}\b", text)
@@ -173,9 +188,7 @@ def test_a_pages_examples_run(page, desk, tmp_path, monkeypatch, capsys):
             library.search(model, name=name)
     if "slow.json" in text:
         assert run("tacticopt doctor --save slow.json") == 0
-    ids = np.ones((1, 128), np.int64)
-    names = {"ids": ids, "mask": ids, "batch": np.zeros((1, 3, 224, 224), "f")}
-    names["pictures"] = np.zeros((32, 3, 224, 224), "f")
+    names = {"batch": np.zeros((1, 3, 224, 224), "f")}
     for language, body in BLOCKS[page]:
         body = on_the_cpu(body)
         if language == "toml":
