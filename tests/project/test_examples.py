@@ -90,13 +90,11 @@ def desk(tmp_path_factory):
     onnx.save(retrained(classifier(1)), folder / "retrained.onnx")
     onnx.save(detector(), folder / "yolo.onnx")
     onnx.save(encoder("ids", "mask", ["batch", "sequence"]), folder / "bert.onnx")
-    onnx.save(encoder("input_ids", "attention_mask", [1, 128]), folder / "bert-base.onnx")
     onnx.save(open_shapes.optimum_decoder(rng), folder / "decoder.onnx")
     images = rng.normal(size=(2, 1, 3, 224, 224)).astype("f")
-    for name in ("samples", "pictures", "frames"):
-        (folder / name).mkdir()
-        for number, image in enumerate(images):
-            np.save(folder / name / f"{number}.npy", image)
+    (folder / "frames").mkdir()
+    for number, image in enumerate(images):
+        np.save(folder / "frames" / f"{number}.npy", image)
     class_folders(folder / "val")
     for name in ("photos", "footage", "night-footage"):
         class_folders(folder / name, [4])
