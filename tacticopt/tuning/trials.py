@@ -120,6 +120,7 @@ class Round:
                 build_s=step.seconds,
                 unheeded=step.built.unheeded,
                 unguarded=step.built.unguarded,
+                graph_sha256=step.graph_sha256,
                 engine_bytes=sum((folder / name).stat().st_size for name in files),
             )
             if attempt.trial.origin in ON_TACTICS:

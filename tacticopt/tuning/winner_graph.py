@@ -99,9 +99,8 @@ def export_graph(entry: Entry, model: Path, output: Path, force: bool) -> Winner
     fixed, required = _fixed_inputs(written.graph), required_types(written.graph, rules)
     build = command_for_graph(record, output, fixed, sorted(in_fp32), required)
     rewrites = [spec.knob for spec in rewrites_in(settings)]
-    return WinnerGraph(
-        files, rewrites, settings, profiles, replace(build, notes=(*build.notes, *doubts))
-    )
+    build = replace(build, notes=(*build.notes, *doubts))
+    return WinnerGraph(files, rewrites, settings, profiles, build)
 
 
 def _doubts(built_from: str | None, graph: Path) -> list[str]:

@@ -11,11 +11,11 @@ from statistics import median
 from typing import Any
 
 from tacticopt.backends.disagreements import Disagreement, Disagreements
-from tacticopt.backends.preparation import prepare_and_build, prepare_and_inspect
+from tacticopt.backends.preparation import prepare_and_build, prepare_and_inspect, prepare_graph
 from tacticopt.backends.protocol import Backend, Built, CacheMerger, RouteLister
 from tacticopt.backends.repeating import Repeater, varied_sets
 from tacticopt.backends.timers import loaded_timer, timer_of
-from tacticopt.core.files import sha256_folder
+from tacticopt.core.files import sha256_file, sha256_folder
 from tacticopt.core.knobs import Route
 from tacticopt.core.record import GRAPH, PLAIN
 from tacticopt.core.request import Workload, heaviest
@@ -72,6 +72,7 @@ class Step:
     memory_bytes: int | None = None
     # Of a run's last job. Its index is the set's place in the run.
     disagreement: Disagreement | None = None
+    graph_sha256: str | None = None
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,11 @@ class Jobs:
         built = prepare_and_build(
             self._builder, source, job.settings, job.folder, cache, job.recipe, job.refits
         )
-        return Step(time.monotonic() - started, sha256_folder(job.folder), built)
+        seconds = time.monotonic() - started
+        # This only finds the file that the build has written.
+        graph = prepare_graph(self._builder, source, job.settings, job.recipe)
+        checksum = source.model.file_sha256 if graph == source.path else sha256_file(graph)
+        return Step(seconds, sha256_folder(job.folder), built, graph_sha256=checksum)
 
     def merge(self, job: MergeJob) -> int:
         assert isinstance(self._builder, CacheMerger)

@@ -18,6 +18,7 @@ from tacticopt.cli.main import main
 from tacticopt.core.recipe import CALIBRATION_FILE, Recipe
 from tacticopt.model import weights
 from tacticopt.quantization.calibration import calibrate
+from tacticopt.store.documents import write_document
 from tacticopt.store.entry import Entry
 from tacticopt.store.keys import Key
 from tacticopt.tuning import convert as converting
@@ -186,3 +187,14 @@ def test_export_needs_the_very_model(run, tuned, model):
     assert "not the model" in run(*words, "--model", model("plain"), status=2).error
     run(*words, "--model", tuned.model)
     assert operators("a.onnx") == operators(tuned.model)
+
+
+def test_export_says_whether_it_wrote_the_graph_that_was_built(run, search, layered):
+    found = search(layered(version="11.0.0"), trials=1, precision="fp16")
+    words = ("-o", "winner.onnx", "--format", "onnx", "--force")
+    assert "search again" not in run("export", found.entry, *words).stderr
+
+    changed = replace(found.record.winner, graph_sha256="0" * 64)
+    for trial, said in ((changed, "differs"), (replace(changed, graph_sha256=None), "no hash")):
+        write_document(found.entry / "record.json", replace(found.record, trials=(trial,)))
+        assert said in run("export", found.entry, *words).stderr
