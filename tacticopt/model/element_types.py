@@ -1,7 +1,9 @@
 """Finding the FP32 tensors, even downstream of a plugin, where ONNX's type inference stops."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import cache
+from typing import TYPE_CHECKING, TypeVar
 
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto
@@ -9,6 +11,12 @@ from onnx.defs import OpSchema
 
 from tacticopt.model.graph import all_graphs, all_nodes, constants, stripped_copy
 from tacticopt.model.nodes import DEFAULT_DOMAINS, opset_of
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+# A tensor, or its name.
+_End = TypeVar("_End")
 
 
 def float_tensors(model: ModelProto, types: dict[str, set[int]] | None = None) -> set[str]:
@@ -19,7 +27,7 @@ def float_tensors(model: ModelProto, types: dict[str, set[int]] | None = None) -
     opset = opset_of(model)
     ties: dict[str, list[list[str]]] = defaultdict(list)
     for node in all_nodes(model.graph):
-        for group in tied_tensors(node, opset):
+        for group in tied_tensors(node, node.input, node.output, opset):
             for name in group:
                 ties[name].append(group)
     frontier = list(floats)
@@ -33,12 +41,14 @@ def float_tensors(model: ModelProto, types: dict[str, set[int]] | None = None) -
     return floats
 
 
-def tied_tensors(node: NodeProto, opset: int) -> list[list[str]]:
+def tied_tensors(
+    node: "NodeProto | ir.Node", inputs: Sequence[_End], outputs: Sequence[_End], opset: int
+) -> list[list[_End]]:
     """A node's inputs and outputs, in groups that the standard requires to have one type."""
     if node.domain not in DEFAULT_DOMAINS or not (schema := _schema(node.op_type, opset)):
         return []
-    groups: dict[str, list[str]] = defaultdict(list)
-    for names, declared in ((node.input, schema.inputs), (node.output, schema.outputs)):
+    groups: dict[str, list[_End]] = defaultdict(list)
+    for names, declared in ((inputs, schema.inputs), (outputs, schema.outputs)):
         for position, name in enumerate(names if declared else ()):
             # The last declared parameter may be variadic.
             parameter = declared[min(position, len(declared) - 1)]

@@ -1,20 +1,28 @@
-"""A model as onnx-ir, with its weights left on disk until a rewrite reads them.
+"""A model as onnx-ir, with its weights left on disk until a pass reads them.
 
 onnx-ir's own reader refuses external data behind symbolic links, which model caches use.
 """
 
 import logging
+from collections.abc import Sequence
+from itertools import count
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 from onnx import ModelProto, TensorProto, numpy_helper
 
+from tacticopt.core.errors import InputError
 from tacticopt.core.tensors import Array
-from tacticopt.model.graph import constants, is_small
-from tacticopt.model.weights import WeightPool, is_external, read_array, read_bytes
+from tacticopt.model.graph import all_graphs, all_nodes, is_small
+from tacticopt.model.nodes import DEFAULT_DOMAINS
+from tacticopt.model.weights import WeightPool, read_array, read_bytes
 
 # From this version on, weights need not be listed among the inputs.
 _OLDEST_IR = 4
+# The key, in a graph's `meta`, of the names that its nodes and tensors have.
+_TAKEN = "tacticopt.taken"
 
 # onnx-ir's warnings are meant for the authors of exporters, not for our users.
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
@@ -35,26 +43,101 @@ class _ExternalTensor(ir.TensorProtoTensor):
 
 
 def to_ir(proto: ModelProto, folder: Path) -> ir.Model:
-    """Every top-level constant becomes an initializer, and no initializer is an input."""
-    model = ir.from_proto(proto)
-    model.ir_version = max(model.ir_version, _OLDEST_IR)
-    graph = model.graph
-    stored = constants(proto.graph)
-    given = [value for value in graph.inputs if not value.is_initializer()]
-    graph.inputs.clear()
-    graph.inputs.extend(given)
-    for each in graph:
+    """Like `as_written`, and every top-level constant becomes an initializer."""
+    model = _read(proto, folder)
+    for each in model.graph:
         if each.op_type == "Constant":
-            _lift(each, graph)
-    for name, value in graph.initializers.items():
-        if name in stored and is_external(tensor := stored[name]):
-            # Shape inference reads small constants, and only from the model itself.
-            value.const_value = (
-                ir.TensorProtoTensor(numpy_helper.from_array(read_array(tensor, folder), name))
-                if is_small(tensor)
-                else _ExternalTensor(tensor, folder)
-            )
+            _lift(each, model.graph)
     return model
+
+
+def as_written(proto: ModelProto, folder: Path) -> ir.Model:
+    """The model with its own nodes under their own names. No initializer is an input."""
+    has_sparse = (a.HasField("sparse_tensor") for n in all_nodes(proto.graph) for a in n.attribute)
+    if any(has_sparse) or any(graph.sparse_initializer for graph in all_graphs(proto.graph)):
+        raise InputError(
+            "The model stores a tensor in ONNX's sparse format, which cannot be converted.",
+            "Export it with dense weights.",
+        )
+    for node in all_nodes(proto.graph):
+        # onnx-ir makes up a name that is absent, and keeps one that is empty.
+        node.name = node.name or ""
+    return _read(proto, folder)
+
+
+def graphs_of(model: ir.Model) -> list[ir.Graph]:
+    """Outermost first."""
+    return [model.graph, *model.graph.subgraphs()]
+
+
+def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
+    found: list[ir.Graph] = []
+    for each in node.attributes.values():
+        if each.type == ir.AttributeType.GRAPH:
+            found.append(each.as_graph())
+        elif each.type == ir.AttributeType.GRAPHS:
+            found += each.as_graphs()
+    return found
+
+
+def opset_in(graph: ir.Graph) -> int:
+    return max(graph.opset_imports.get(domain, 0) for domain in DEFAULT_DOMAINS)
+
+
+def stored_tensors(model: ir.Model) -> dict[ir.Value | None, ir.TensorProtocol]:
+    """Initializers, the results of Constant nodes, and their Identities in the same graph."""
+    stored: dict[ir.Value | None, ir.TensorProtocol] = {}
+    for graph in graphs_of(model):
+        made = (node.outputs[0] for node in graph if node.op_type == "Constant" and node.attributes)
+        own: dict[ir.Value | None, ir.TensorProtocol] = {
+            value: tensor
+            for value in (*graph.initializers.values(), *made)
+            if (tensor := ir.convenience.get_const_tensor(value)) is not None
+        }
+        for node in graph:
+            if node.op_type == "Identity" and node.inputs[0] in own:
+                own[node.outputs[0]] = own[node.inputs[0]]
+        stored |= own
+    return stored
+
+
+def fresh_name(top: ir.Graph, stem: str | None, suffix: str) -> str:
+    """One that no node or tensor has, in the model's top graph or within it."""
+    if _TAKEN not in top.meta:
+        nodes = list(top.all_nodes())
+        given = (v for g in (top, *top.subgraphs()) for v in (*g.inputs, *g.initializers.values()))
+        made = (value for node in nodes for value in node.outputs)
+        top.meta[_TAKEN] = {node.name for node in nodes} | {v.name for v in (*given, *made)}
+    spellings = (f"{stem}/{suffix}{number or ''}" for number in count())
+    name = next(each for each in spellings if each not in top.meta[_TAKEN])
+    top.meta[_TAKEN].add(name)
+    return name
+
+
+def add_initializer(graph: ir.Graph, name: str, data: Array | ir.LazyTensor) -> ir.Value:
+    tensor = data if isinstance(data, ir.LazyTensor) else ir.Tensor(np.asarray(data))
+    value = ir.val(name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
+    graph.register_initializer(value)
+    return value
+
+
+def add_before(
+    anchor: ir.Node, operator: str, inputs: Sequence[ir.Value | None], name: str, **given: Any
+) -> ir.Value:
+    """The result of a new node. Both are called `name`."""
+    result = ir.Value(name=name)
+    anchor.prepend(ir.node(operator, inputs, given, outputs=[result], name=name))
+    return result
+
+
+def drop_unread_constants(model: ir.Model) -> None:
+    """onnx-ir's own pass also changes the nodes that stay, and skips the weights of branches."""
+    for graph in reversed(graphs_of(model)):
+        for node in reversed(graph):
+            if node.op_type in ("Constant", "Identity") and _is_unread(node.outputs[0]):
+                graph.remove(node, safe=True)
+        for name in [name for name, value in graph.initializers.items() if _is_unread(value)]:
+            del graph.initializers[name]
 
 
 def save_ir(model: ir.Model, source_folder: Path, destination: Path) -> None:
@@ -69,6 +152,49 @@ def save_ir(model: ir.Model, source_folder: Path, destination: Path) -> None:
             pool.place(placed, tensor.tobytes())
             value.const_value = ir.TensorProtoTensor(placed)
     pool.save(ir.to_proto(model), source_folder, destination)
+
+
+def _read(proto: ModelProto, folder: Path) -> ir.Model:
+    model = ir.from_proto(proto)
+    model.ir_version = max(model.ir_version, _OLDEST_IR)
+    if "ai.onnx" in model.opset_imports:
+        # onnx-ir writes the nodes' domain in its short form.
+        model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
+    for graph in graphs_of(model):
+        given = [value for value in graph.inputs if not value.is_initializer()]
+        graph.inputs.clear()
+        graph.inputs.extend(given)
+        for value in graph.initializers.values():
+            if isinstance(value.const_value, ir.ExternalTensor):
+                value.const_value = _readable(value.const_value, folder)
+        for node in graph:
+            for name, each in list(node.attributes.items()):
+                if isinstance(each.value, ir.ExternalTensor):
+                    node.attributes[name] = ir.AttrTensor(name, _readable(each.value, folder))
+        if graph is not model.graph:
+            _connect_outer_results(graph, model.graph)
+    return model
+
+
+def _readable(external: ir.ExternalTensor, folder: Path) -> ir.TensorProtoTensor:
+    tensor = ir.serde.serialize_tensor(external)
+    if not is_small(tensor):
+        return _ExternalTensor(tensor, folder)
+    # Shape inference reads small constants, and only from the model itself.
+    return ir.TensorProtoTensor(numpy_helper.from_array(read_array(tensor, folder), tensor.name))
+
+
+def _connect_outer_results(branch: ir.Graph, top: ir.Graph) -> None:
+    """A branch may return an outer tensor as it is, which onnx-ir reads as another tensor."""
+    for result in branch.outputs:
+        if not (result.producer() or result.is_graph_input() or result.is_initializer()):
+            outer = ir.convenience.create_value_mapping(top).get(result.name or "")
+            result.name = fresh_name(top, result.name, "result")
+            branch.append(ir.node("Identity", [outer], outputs=[result], name=result.name))
+
+
+def _is_unread(value: ir.Value) -> bool:
+    return not (value.uses() or value.is_graph_output())
 
 
 def _lift(constant: ir.Node, graph: ir.Graph) -> None:

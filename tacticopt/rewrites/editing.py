@@ -9,10 +9,9 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass, ShapeInferencePass
 
 from tacticopt.core.tensors import Array
+from tacticopt.model.ir_model import add_initializer, fresh_name, opset_in
 from tacticopt.model.node_names import ORIGINS
-from tacticopt.model.nodes import DEFAULT_DOMAINS
 
-_TAKEN = "tacticopt.taken"
 # The first opset in which Split takes its sizes as an input.
 _SIZES_AS_INPUT = 13
 
@@ -23,12 +22,9 @@ class Replacement:
     def __init__(self, *replaced: ir.Node) -> None:
         self._anchor = replaced[0]
         assert self._anchor.graph is not None
-        self._graph = graph = self._anchor.graph
+        self._graph = self._anchor.graph
         self._stem = self._anchor.name or self._anchor.op_type
         self._origins = list(dict.fromkeys(name for node in replaced for name in _origins(node)))
-        if _TAKEN not in graph.meta:
-            graph.meta[_TAKEN] = _names_in(graph)
-        self._taken: set[str | None] = graph.meta[_TAKEN]
 
     def node(
         self,
@@ -55,13 +51,13 @@ class Replacement:
         return self.node(operator, *inputs, **options).outputs[0]
 
     def constant(self, array: Array) -> ir.Value:
-        return self._initializer(ir.Tensor(np.asarray(array)))
+        return add_initializer(self._graph, self._fresh("constant"), array)
 
     def integers(self, values: Sequence[int]) -> ir.Value:
         return self.constant(np.array(values, np.int64))
 
     def split(self, value: ir.Value, sizes: Sequence[int], axis: int) -> Sequence[ir.Value]:
-        if max(self._graph.opset_imports.get(d, 0) for d in DEFAULT_DOMAINS) < _SIZES_AS_INPUT:
+        if opset_in(self._graph) < _SIZES_AS_INPUT:
             return self.node("Split", value, outputs=len(sizes), axis=axis, split=sizes).outputs
         return self.node(
             "Split", value, self.integers(sizes), outputs=len(sizes), axis=axis
@@ -80,7 +76,8 @@ class Replacement:
         def tensor() -> ir.Tensor[Any]:
             return ir.Tensor(np.ascontiguousarray(compute(), dtype.numpy()).reshape(shape))
 
-        return self._initializer(ir.LazyTensor(tensor, dtype, ir.Shape(shape)))
+        lazy = ir.LazyTensor(tensor, dtype, ir.Shape(shape))
+        return add_initializer(self._graph, self._fresh("constant"), lazy)
 
     def substitute(self, old: ir.Value, new: ir.Value) -> None:
         """Every reader of `old` reads `new`, which takes over its name."""
@@ -88,19 +85,8 @@ class Replacement:
         new.type, new.shape = old.type, old.shape
         old.replace_all_uses_with(new, replace_graph_outputs=True)
 
-    def _initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
-        value = ir.val(
-            self._fresh("constant"), tensor.dtype, tensor.shape.numpy(), const_value=tensor
-        )
-        self._graph.register_initializer(value)
-        return value
-
     def _fresh(self, suffix: str) -> str:
-        name, count = f"{self._stem}/{suffix}", 0
-        while name in self._taken:
-            name = f"{self._stem}/{suffix}{(count := count + 1)}"
-        self._taken.add(name)
-        return name
+        return fresh_name(self._graph, self._stem, suffix)
 
 
 def bypass(node: ir.Node, source: ir.Value) -> None:
@@ -127,11 +113,3 @@ def tidy(model: ir.Model) -> None:
 def _origins(node: ir.Node) -> list[str]:
     listed = node.metadata_props.get(ORIGINS)
     return json.loads(listed) if listed else [node.name or ""]
-
-
-def _names_in(graph: ir.Graph) -> set[str | None]:
-    graphs = (graph, *graph.subgraphs())
-    names = {value.name for each in graphs for value in (*each.inputs, *each.initializers.values())}
-    for node in graph.all_nodes():
-        names.update([node.name, *(value.name for value in node.outputs)])
-    return names

@@ -10,22 +10,28 @@ from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+import onnx_ir as ir
 
-from tacticopt.core.tensors import Array
 from tacticopt.model.element_types import tied_tensors
-from tacticopt.model.graph import (
-    FreshNames,
-    carries_values,
-    constants,
-    drop_unread,
-    is_small,
-    subgraphs,
+from tacticopt.model.ir_model import (
+    add_initializer,
+    drop_unread_constants,
+    fresh_name,
+    opset_in,
+    save_ir,
+    subgraphs_of,
 )
 from tacticopt.model.node_names import descendants_of, read_with_node_names
-from tacticopt.model.nodes import opset_of
-from tacticopt.model.weights import WeightPool, read_array
-from tacticopt.rewrites.precision.dataflow import HEAVY, MOVES, Dataflow, key, kind, operators
+from tacticopt.rewrites.precision.dataflow import (
+    HEAVY,
+    MOVES,
+    Dataflow,
+    Tensor,
+    key,
+    kind,
+    operators,
+    reads_values,
+)
 from tacticopt.rewrites.precision.guards import TYPES, Guards, guard
 
 # TensorRT-RTX 1.4 may fail to build one of these in FP32 behind a cast.
@@ -62,19 +68,19 @@ def convert_model(
     only_nodes: Collection[str] | None = None,
 ) -> None:
     """Write the model at `precision` to `destination`, whose folder is a `WeightPool`."""
-    model = read_with_node_names(source)
-    pool = WeightPool(destination.parent)
-    guards = guard(model, source.parent, precision)
-    converter = _Converter(guards, TYPES[precision], source.parent, pool)
-    kept = descendants_of(fp32_nodes, model.graph)
+    proto = read_with_node_names(source)
+    kept = descendants_of(fp32_nodes, proto.graph)
+    guards = guard(proto, source.parent, precision)
+    model = guards.flow.model
+    nodes = {node for node in model.graph if node.name in kept}
     if only_nodes is not None:
-        kept |= {node.name for node in model.graph.node}.difference(only_nodes)
-    converter.convert(model.graph, None, kept)
-    drop_unread(model.graph)
-    pool.save(model, source.parent, destination)
+        nodes |= {node for node in model.graph if node.name not in only_nodes}
+    _Converter(guards, TYPES[precision]).convert(model.graph, None, nodes)
+    drop_unread_constants(model)
+    save_ir(model, source.parent, destination)
 
 
-def _harmless_powers(flow: Dataflow) -> set[str]:
+def _harmless_powers(flow: Dataflow) -> set[Tensor]:
     """Those that a layer would round anyway, or whose overflow a Tanh undoes, as in a GELU."""
     saturated = flow.feeding_only(
         lambda node, _: kind(node) in ("Erf", "Sigmoid", "Tanh"),
@@ -82,138 +88,131 @@ def _harmless_powers(flow: Dataflow) -> set[str]:
     )
     rounded = flow.feeding_only(lambda node, _: kind(node) in HEAVY, lambda *_: False)
     powers = (node for node in flow.nodes if kind(node) == "Pow")
-    return {key(n) for n in powers if flow.floats.issuperset(n.input)} & (saturated | rounded)
+    return {key(n) for n in powers if flow.floats.issuperset(n.inputs)} & (saturated | rounded)
 
 
 class _Scope:
     """The FP32 and the lowered version of each tensor, as far as one graph can see them."""
 
-    def __init__(self, graph: GraphProto, outer: "_Scope | None") -> None:
+    def __init__(self, graph: ir.Graph, outer: "_Scope | None") -> None:
         self.graph = graph
-        self.nodes: list[NodeProto] = []
-        self.constants: ChainMap[str, TensorProto] = ChainMap(constants(graph))
-        self.lowered: ChainMap[str, str] = ChainMap()
+        self.lowered: ChainMap[Tensor, ir.Value] = (
+            outer.lowered.new_child() if outer else ChainMap()
+        )
         # For tensors whose producer was lowered: the cast back, or None while there is none.
-        self.raised: ChainMap[str, str | None] = ChainMap()
-        if outer:
-            self.constants.maps += outer.constants.maps
-            self.lowered.maps += outer.lowered.maps
-            self.raised.maps += outer.raised.maps
+        self.raised: ChainMap[Tensor, Tensor] = outer.raised.new_child() if outer else ChainMap()
 
 
 class _Converter:
-    def __init__(self, guards: Guards, low: int, folder: Path, pool: WeightPool) -> None:
+    def __init__(self, guards: Guards, low: ir.DataType) -> None:
         flow = guards.flow
         self._low = low
-        self._folder = folder
-        self._pool = pool
+        self._top = flow.model.graph
         self._guarded = guards.in_fp32
         self._floats = flow.floats
         self._data = flow.data
+        self._stored = flow.stored
         self._powers = _harmless_powers(flow)
-        self._opset = opset_of(flow.model)
-        self._wide: set[str] = set()
-        self._fresh = FreshNames(flow.model.graph)
+        self._opset = opset_in(self._top)
+        self._wide: set[Tensor] = set()
 
-    def convert(self, graph: GraphProto, outer: _Scope | None, kept: Collection[str]) -> None:
-        scope = _Scope(graph, outer)
-        results = {value.name for value in graph.output}
-        for node in graph.node:
-            for inner in subgraphs(node):
+    def convert(self, graph: ir.Graph, outer: _Scope | None, kept: Collection[ir.Node]) -> None:
+        scope, lowered = _Scope(graph, outer), []
+        for node in list(graph):
+            for inner in subgraphs_of(node):
                 # A branch or a loop is kept or lowered as a whole. A cast breaks a Scan's build.
-                stays = node.name in kept or node.op_type == "Scan"
-                within = {each.name for each in inner.node} if stays else set()
-                self.convert(inner, scope, within)
+                stays = node in kept or node.op_type == "Scan"
+                self.convert(inner, scope, set(inner) if stays else ())
             is_lowerable = self._should_lower(node, scope)
-            is_kept = node.name in kept or key(node) in self._guarded or self._lacks_kernel(node)
+            is_kept = node in kept or key(node) in self._guarded or self._lacks_kernel(node)
             if is_lowerable and not is_kept:
-                self._lower(node, scope, results)
+                self._lower(node, scope)
+                lowered.append(node)
                 continue
             if not is_lowerable and node.op_type not in _HARMLESS:
-                self._wide.update(node.output)
-            for position, name in enumerate(node.input):
+                self._wide.update(node.outputs)
+            for position, tensor in enumerate(node.inputs):
                 # A shape can be read from either version, and a cast just for that costs time.
-                reads_shape = not carries_values(node, position) and name in scope.raised
-                node.input[position] = (
-                    scope.lowered[name] if reads_shape else self._full(name, scope)
-                )
-            scope.nodes.append(node)
-        for value in graph.output:
-            value.name = self._full(value.name, scope)
-        rewritten = GraphProto(
-            node=scope.nodes, value_info=[v for v in graph.value_info if v.name not in scope.raised]
-        )
-        for field in ("node", "value_info"):
-            graph.ClearField(field)
-            getattr(graph, field).extend(getattr(rewritten, field))
+                reads_shape = not reads_values(node) and tensor in scope.raised
+                read = scope.lowered[tensor] if reads_shape else self._full(tensor, node, scope)
+                node.replace_input_with(position, read)
+        # Last, since casts are named after the tensors as they were.
+        for result in (each for node in lowered for each in node.outputs if each in self._floats):
+            result.name, result.type, result.shape = self._fresh(result, "low"), None, None
+        graph.remove([node for node in lowered if node.op_type == "Cast"], safe=True)
 
-    def _lacks_kernel(self, node: NodeProto) -> bool:
+    def _lacks_kernel(self, node: ir.Node) -> bool:
         if node.op_type in _RECURRENT:
             # For these two, TensorRT's parser makes constants that are always FP32.
-            lengths, state = [*node.input[4:6], "", ""][:2]
+            lengths, state = [*node.inputs[4:6], None, None][:2]
             if lengths or not (state or node.op_type == "LSTM"):
                 return True
-        return self._low == TensorProto.BFLOAT16 and node.op_type in _NOT_IN_BF16
+        return self._low == ir.DataType.BFLOAT16 and node.op_type in _NOT_IN_BF16
 
-    def _should_lower(self, node: NodeProto, scope: _Scope) -> bool:
+    def _should_lower(self, node: ir.Node, scope: _Scope) -> bool:
         if kind(node) in _FOLLOWERS:
             changes_type = node.op_type == "Cast" and key(node) not in self._floats
-            return not changes_type and any(name in scope.raised for name in node.input)
+            return not changes_type and any(tensor in scope.raised for tensor in node.inputs)
         if kind(node) not in HEAVY | _LIGHT and key(node) not in self._powers:
             return False
-        if node.output[0] not in self._data or node.output[0] not in self._floats:
+        if node.outputs[0] not in self._data or node.outputs[0] not in self._floats:
             return False
-        for group in tied_tensors(node, self._opset):
-            if 0 < sum(name in self._floats for name in group) < len(group):
+        for group in tied_tensors(node, node.inputs, node.outputs, self._opset):
+            if 0 < sum(tensor in self._floats for tensor in group) < len(group):
                 return False
-        data = [name for name in node.input if name in self._data and name in self._floats]
+        data = [tensor for tensor in node.inputs if tensor in self._data and tensor in self._floats]
         return node.op_type in HEAVY or not data or not self._wide.issuperset(data)
 
-    def _lower(self, node: NodeProto, scope: _Scope, results: set[str]) -> None:
-        operands = node.input[:1] if node.op_type in _FIRST_INPUT_ONLY else node.input[:]
-        for position, name in enumerate(node.input):
-            is_operand = position < len(operands) and name in self._floats
-            node.input[position] = (self._lowered if is_operand else self._full)(name, scope)
-        produced = [name for name in node.output if name in self._floats]
-        for name in produced:
-            scope.lowered[name], scope.raised[name] = self._fresh(name, "low"), None
-        node.output[:] = [scope.lowered[name] if name in produced else name for name in node.output]
-        if node.op_type == "Cast":
-            # From FP32 to FP32, as exporters write around a Softmax.
-            scope.lowered[produced[0]] = node.input[0]
-        else:
-            scope.nodes.append(node)
-        for name in produced:
-            if name in results:
-                scope.raised[name] = self._cast(scope.lowered[name], name, TensorProto.FLOAT, scope)
-
-    def _lowered(self, name: str, scope: _Scope) -> str:
-        if name not in scope.lowered:
-            twin = scope.lowered[name] = self._fresh(name, "low")
-            if name in scope.constants:
-                self._store(twin, read_array(scope.constants[name], self._folder), scope)
+    def _lower(self, node: ir.Node, scope: _Scope) -> None:
+        operands = 1 if node.op_type in _FIRST_INPUT_ONLY else len(node.inputs)
+        for position, tensor in enumerate(node.inputs):
+            if tensor and position < operands and tensor in self._floats:
+                node.replace_input_with(position, self._lowered(tensor, node, scope))
             else:
-                self._cast(name, twin, self._low, scope)
-        return scope.lowered[name]
+                node.replace_input_with(position, self._full(tensor, node, scope))
+        for result in (each for each in node.outputs if each in self._floats):
+            # A Cast is from FP32 to FP32, as exporters write around a Softmax, and is dropped.
+            low = node.inputs[0] if node.op_type == "Cast" else result
+            assert low is not None
+            scope.lowered[result], scope.raised[result] = low, None
+            if result.is_graph_output():
+                full = ir.Value(name=result.name, type=result.type, shape=result.shape)
+                node.append(self._cast(low, full, ir.DataType.FLOAT))
+                scope.raised[result], outputs = full, scope.graph.outputs
+                for position in [at for at, each in enumerate(outputs) if each is result]:
+                    outputs[position] = full
 
-    def _full(self, name: str, scope: _Scope) -> str:
-        if name not in scope.raised:
-            return name
-        twin = scope.raised[name] or self._cast(
-            scope.lowered[name], self._fresh(name, "fp32"), TensorProto.FLOAT, scope
-        )
-        scope.raised[name] = twin
-        return twin
+    def _lowered(self, tensor: ir.Value, reader: ir.Node, scope: _Scope) -> ir.Value:
+        if tensor not in scope.lowered:
+            name = self._fresh(tensor, "low")
+            if tensor in self._stored:
+                twin = add_initializer(scope.graph, name, _rounded(self._stored[tensor], self._low))
+            else:
+                reader.prepend(self._cast(tensor, twin := ir.Value(name=name), self._low))
+            scope.lowered[tensor] = twin
+        return scope.lowered[tensor]
 
-    def _store(self, name: str, array: Array, scope: _Scope) -> None:
-        with np.errstate(over="ignore"):
-            lowered = array.astype(helper.tensor_dtype_to_np_dtype(self._low))
-        tensor = numpy_helper.from_array(lowered, name)
-        if not is_small(tensor):
-            self._pool.place(tensor, tensor.raw_data)
-        scope.graph.initializer.append(tensor)
+    def _full(self, tensor: Tensor, reader: ir.Node, scope: _Scope) -> Tensor:
+        if tensor is None or tensor not in scope.raised:
+            return tensor
+        if scope.raised[tensor] is None:
+            twin = scope.raised[tensor] = ir.Value(name=self._fresh(tensor, "fp32"))
+            reader.prepend(self._cast(scope.lowered[tensor], twin, ir.DataType.FLOAT))
+        return scope.raised[tensor]
 
-    def _cast(self, source: str, result: str, element_type: int, scope: _Scope) -> str:
+    def _cast(self, source: ir.Value, result: ir.Value, to: ir.DataType) -> ir.Node:
         name = self._fresh(result, "cast")
-        scope.nodes.append(helper.make_node("Cast", [source], [result], name, to=element_type))
-        return result
+        return ir.node("Cast", [source], {"to": int(to)}, outputs=[result], name=name)
+
+    def _fresh(self, tensor: ir.Value, suffix: str) -> str:
+        return fresh_name(self._top, tensor.name, suffix)
+
+
+def _rounded(tensor: ir.TensorProtocol, low: ir.DataType) -> ir.LazyTensor:
+    """It is computed only as it is saved, so that one weight is in memory at a time."""
+
+    def compute() -> ir.TensorProtocol:
+        with np.errstate(over="ignore"):
+            return ir.Tensor(tensor.numpy().astype(low.numpy()), low)
+
+    return ir.LazyTensor(compute, low, ir.Shape(tensor.shape.numpy()))

@@ -8,6 +8,7 @@ from tacticopt.rewrites.precision.dataflow import (
     PRODUCTS,
     ROUNDINGS,
     Dataflow,
+    Tensor,
     key,
     kind,
     operators,
@@ -17,12 +18,14 @@ _PERIODIC = operators("Cos Sin Tan")
 _STEPS = ARITHMETIC | MOVES | ROUNDINGS | operators("CumSum Exp Log ReduceSum Resize")
 
 
-def angle_nodes(flow: Dataflow) -> set[str]:
+def angle_nodes(flow: Dataflow) -> set[Tensor]:
     """Their keys, back to the integers or inputs that the angles come from."""
     found = {key(node) for node in flow.nodes if kind(node) in _PERIODIC}
     exact = _exact_tensors(flow) if found else set()
     for node in reversed(flow.nodes):
-        wanted = [key(reader) in found for name in node.output for reader, _ in flow.readers(name)]
+        wanted = [
+            key(reader) in found for tensor in node.outputs for reader, _ in flow.readers(tensor)
+        ]
         if key(node) in exact:
             is_needed = any(wanted)
         else:
@@ -33,15 +36,15 @@ def angle_nodes(flow: Dataflow) -> set[str]:
     return found
 
 
-def _exact_tensors(flow: Dataflow) -> set[str]:
+def _exact_tensors(flow: Dataflow) -> set[Tensor]:
     """Those that come of inputs or integers by arithmetic, and not by way of a network."""
     # How many more products each may pass. One projects coordinates, and two make a network.
-    products_left: dict[str, float] = dict.fromkeys(flow.inputs, 1)
+    products_left: dict[Tensor, float] = dict.fromkeys(flow.inputs, 1)
     for node in flow.nodes:
         if kind(node) in _STEPS | PRODUCTS:
             operands = flow.data_operands(node)
             # What is looked up in a table is no longer a position.
             start = math.inf if operands or kind(node) == "Cast" else 1
-            left = min((products_left.get(name, -1) for name in operands), default=start)
-            products_left |= dict.fromkeys(node.output, left - (kind(node) in PRODUCTS))
-    return {name for name, left in products_left.items() if left >= 0}
+            left = min((products_left.get(tensor, -1) for tensor in operands), default=start)
+            products_left |= dict.fromkeys(node.outputs, left - (kind(node) in PRODUCTS))
+    return {tensor for tensor, left in products_left.items() if left >= 0}

@@ -1,10 +1,19 @@
 """The nodes that a constant beyond the lower type's range needs in FP32, to keep its effect."""
 
 import numpy as np
-from onnx import NodeProto
+import onnx_ir as ir
 
 from tacticopt.model.nodes import attributes
-from tacticopt.rewrites.precision.dataflow import HEAVY, MOVES, Dataflow, key, kind, operators
+from tacticopt.rewrites.precision.dataflow import (
+    HEAVY,
+    MOVES,
+    Dataflow,
+    Tensor,
+    key,
+    kind,
+    maker,
+    operators,
+)
 from tacticopt.rewrites.precision.known_values import KnownValues
 from tacticopt.rewrites.precision.magnitudes import NORMALIZATIONS, Magnitudes
 
@@ -36,7 +45,7 @@ class ExtremeConstants:
         )
         self._raw -= flow.activations
 
-    def needing_fp32(self) -> set[str]:
+    def needing_fp32(self) -> set[Tensor]:
         """The keys of their readers, and of the nodes around those whose tensors are as extreme."""
         flow = self._flow
         nodes = [node for node in flow.nodes if key(node) in flow.data and kind(node)]
@@ -44,12 +53,12 @@ class ExtremeConstants:
         kept = {key(node) for node in readers}
         return kept | self._after(readers) | self._before(readers) | self._floors(nodes)
 
-    def _reads_extreme(self, node: NodeProto) -> bool:
+    def _reads_extreme(self, node: ir.Node) -> bool:
         operator = kind(node)
-        for position, name in enumerate(node.input):
-            if name in self._flow.data or name not in self._flow.floats:
+        for position, tensor in enumerate(node.inputs):
+            if tensor in self._flow.data or tensor not in self._flow.floats:
                 continue
-            low, high = self._sizes[name]
+            low, high = self._sizes[tensor]
             is_factor = operator in ("Div", "Mul") or (operator in NORMALIZATIONS and position == 1)
             is_weight = (operator in HEAVY and position < 2) or operator.startswith("Gather")
             least = self._tiny / _FACTOR_SLACK if is_factor else self._tiny if is_weight else 0
@@ -62,7 +71,7 @@ class ExtremeConstants:
             return any(self._huge < abs(each) < np.inf for each in given)
         return self._least_variance(node) < self._tiny / _CHANNEL_SLACK
 
-    def _is_muted(self, node: NodeProto) -> bool:
+    def _is_muted(self, node: ir.Node) -> bool:
         """Training leaves dead channels, whose gain of nearly 0 vanishes beside their bias."""
         flow = self._flow
         if kind(node) in NORMALIZATIONS:
@@ -72,38 +81,40 @@ class ExtremeConstants:
         readers = {kind(reader) for reader, _ in flow.readers(key(node))}
         return kind(node) == "Mul" and is_ordinary and readers == {"Add"}
 
-    def _after(self, readers: list[NodeProto]) -> set[str]:
+    def _after(self, readers: list[ir.Node]) -> set[Tensor]:
         """Until something brings the result back into range."""
         flow = self._flow
 
-        def carries(node: NodeProto, position: int) -> bool:
-            return position >= 0 and self._is_extreme(node.input[position])
+        def carries(node: ir.Node, position: int) -> bool:
+            return position >= 0 and self._is_extreme(node.inputs[position])
 
-        def carries_to_a_layer(node: NodeProto, position: int) -> bool:
+        def carries_to_a_layer(node: ir.Node, position: int) -> bool:
             return kind(node) not in HEAVY and carries(node, position)
 
         # A factor on a model's input is more likely there to bring that input into range.
         on_inputs = {
             key(node) for node in readers if kind(node) in ("Div", "Mul") and key(node) in self._raw
         }
-        others = (name for node in readers if key(node) not in on_inputs for name in node.output)
+        others = (
+            tensor for node in readers if key(node) not in on_inputs for tensor in node.outputs
+        )
         return flow.downstream(others, carries) | flow.downstream(on_inputs, carries_to_a_layer)
 
-    def _before(self, readers: list[NodeProto]) -> set[str]:
+    def _before(self, readers: list[ir.Node]) -> set[Tensor]:
         """An extreme factor may be there to undo an extreme operand."""
         flow, sizes = self._flow, self._sizes
 
-        def is_large(node: NodeProto) -> bool:
+        def is_large(node: ir.Node) -> bool:
             return key(node) in self._raw or sizes[key(node)].high > self._huge / _TAIL
 
-        def is_small(node: NodeProto) -> bool:
+        def is_small(node: ir.Node) -> bool:
             return 0 < sizes[key(node)].low < self._tiny
 
-        operands = (name for node in readers for name in flow.data_operands(node))
+        operands = (tensor for node in readers for tensor in flow.data_operands(node))
         magnified = (n for node in readers if self._magnifies(node) for n in flow.operands(node))
         return flow.upstream(operands, is_large) | flow.upstream(magnified, is_small)
 
-    def _magnifies(self, node: NodeProto) -> bool:
+    def _magnifies(self, node: ir.Node) -> bool:
         if kind(node) == "BatchNormalization":
             return self._least_variance(node) < self._tiny
         sizes = [self._sizes[n] for n in self._flow.operands(node) if n not in self._flow.data]
@@ -111,11 +122,11 @@ class ExtremeConstants:
             return any(size.low < self._tiny for size in sizes)
         return any(size.high > self._huge for size in sizes)
 
-    def _floors(self, nodes: list[NodeProto]) -> set[str]:
+    def _floors(self, nodes: list[ir.Node]) -> set[Tensor]:
         """From an epsilon to the division or logarithm that it keeps away from zero."""
         flow = self._flow
 
-        def has_epsilon(node: NodeProto) -> bool:
+        def has_epsilon(node: ir.Node) -> bool:
             given = [self._sizes[n].high for n in flow.operands(node) if n not in flow.data]
             given += [each for each in attributes(node).values() if isinstance(each, float)]
             return any(0 < abs(each) < self._tiny for each in given)
@@ -123,23 +134,25 @@ class ExtremeConstants:
         floors = (key(node) for node in nodes if kind(node) in _FLOORS and has_epsilon(node))
         floored = flow.downstream(floors, lambda node, _: kind(node) in MOVES | {"Sqrt"})
         poles = {
-            key(node): name
-            for name in floored
-            for node, position in flow.readers(name)
+            key(node): tensor
+            for tensor in floored
+            for node, position in flow.readers(tensor)
             if kind(node) in _POLES and position == (kind(node) == "Div")
         }
         # The inverse of an epsilon is huge, until it has been multiplied.
-        inverses = [name for name in poles if len(flow.data_operands(flow.makers[name])) == 1]
-        products = {key(n) for name in inverses for n, _ in flow.readers(name) if kind(n) == "Mul"}
+        inverses = [tensor for tensor in poles if len(flow.data_operands(maker(tensor))) == 1]
+        products = {
+            key(n) for tensor in inverses for n, _ in flow.readers(tensor) if kind(n) == "Mul"
+        }
         return {*poles, *products} | flow.upstream(poles.values(), lambda n: key(n) in floored)
 
-    def _is_extreme(self, name: str) -> bool:
-        high = self._sizes[name].high
+    def _is_extreme(self, tensor: Tensor) -> bool:
+        high = self._sizes[tensor].high
         return high > self._huge or 0 < high < self._tiny
 
-    def _least_variance(self, node: NodeProto) -> float:
-        is_batch_norm = kind(node) == "BatchNormalization" and node.input
-        variance = self._values.get(node.input[-1]) if is_batch_norm else None
+    def _least_variance(self, node: ir.Node) -> float:
+        is_batch_norm = kind(node) == "BatchNormalization" and node.inputs
+        variance = self._values.get(node.inputs[-1]) if is_batch_norm else None
         if variance is None:
             return np.inf
         epsilon: float = attributes(node).get("epsilon", _BATCH_NORM_EPSILON)

@@ -4,11 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 
-from onnx import GraphProto, ModelProto, NodeProto
+import onnx_ir as ir
 
-from tacticopt.model.element_types import element_types, float_tensors
-from tacticopt.model.graph import Flow, all_graphs, all_nodes, carries_values, constants, subgraphs
-from tacticopt.model.nodes import DEFAULT_DOMAINS
+from tacticopt.model.ir_model import graphs_of, stored_tensors, subgraphs_of
 
 
 def operators(names: str) -> frozenset[str]:
@@ -31,133 +29,167 @@ ROUNDINGS = operators("Ceil Floor Mod Round")
 # A product over no more terms than a point has homogeneous coordinates is geometry, not a layer.
 COORDINATES = 4
 
-Passes = Callable[[NodeProto, int], bool]
+# None is an optional input that was left out.
+Tensor = ir.Value | None
+Passes = Callable[[ir.Node, int], bool]
 # What each tensor of a trace has left to spend.
-Allowances = Mapping[str, float]
+Allowances = Mapping[Tensor, float]
 
 
-def kind(node: NodeProto | None) -> str:
+def kind(node: ir.Node | None) -> str:
     """The operator, or nothing for a plugin's."""
-    return node.op_type if node is not None and node.domain in DEFAULT_DOMAINS else ""
+    return node.op_type if node is not None and not node.domain else ""
 
 
-def key(node: NodeProto) -> str:
-    """Its first output. Nodes in a subgraph may have no names."""
-    return next(filter(None, node.output), "")
+def key(node: ir.Node) -> Tensor:
+    """Its first output, which stands for the node in sets of tensors."""
+    return next((each for each in node.outputs if each.name), None)
+
+
+def producer(tensor: Tensor) -> ir.Node | None:
+    return tensor.producer() if tensor else None
+
+
+def maker(tensor: Tensor) -> ir.Node:
+    """The producer of a tensor that is known to have one."""
+    node = producer(tensor)
+    assert node is not None
+    return node
+
+
+def reads_values(node: ir.Node) -> bool:
+    return node.op_type not in ("Shape", "Size")
 
 
 class Dataflow:
-    def __init__(self, model: ModelProto) -> None:
-        graphs = list(all_graphs(model.graph))
+    def __init__(self, model: ir.Model, types: Mapping[str, set[int]], floats: set[str]) -> None:
+        """`types` and `floats` are what ONNX infers, by name."""
+        graphs = graphs_of(model)
         self.model = model
-        self.nodes = list(all_nodes(model.graph))
-        self.types = element_types(model)
-        self.floats = float_tensors(model, self.types)
-        self.stored = {name: each for graph in graphs for name, each in constants(graph).items()}
-        self.makers = {name: node for node in self.nodes for name in node.output if name}
+        self.nodes = [node for graph in graphs for node in graph]
+        self.stored = stored_tensors(model)
         # A loop body's own inputs count as data too.
-        self.inputs = {value.name for graph in graphs for value in graph.input} - self.stored.keys()
-        self.model_inputs = self.inputs & {value.name for value in model.graph.input}
+        self.inputs: set[Tensor] = {value for graph in graphs for value in graph.inputs}
+        self.model_inputs: set[Tensor] = set(model.graph.inputs)
+        made = (value for node in self.nodes for value in node.outputs)
+        names = {v: v.name for v in (*self.inputs, *self.stored, *made) if v and v.name}
+        self.types: dict[Tensor, set[int]] = {v: types.get(n, set()) for v, n in names.items()}
+        self.floats: set[Tensor] = {
+            v for v, n in names.items() if n in floats or v.dtype == ir.DataType.FLOAT
+        }
         self._handed_from = _handovers(self.nodes)
-        self._results = {value.name for graph in graphs for value in graph.output}
-        self._flow = Flow(model.graph)
-        self.data = self._flow.reach(self.inputs, carries_values)
+        # The results of a branch or a loop body flow to the node that holds it.
+        self._holders: dict[Tensor, ir.Node] = {
+            value: node for node in self.nodes for g in subgraphs_of(node) for value in g.outputs
+        }
+        self.data = self.downstream(self.inputs, lambda *_: True)
 
     @cached_property
-    def activations(self) -> set[str]:
+    def activations(self) -> set[Tensor]:
         """The floats that a heavy node has had a part in."""
         made = (key(n) for n in self.nodes if kind(n) in HEAVY and key(n) in self.data)
         return self.downstream(made, lambda node, _: key(node) in self.floats)
 
-    def operands(self, node: NodeProto) -> list[str]:
+    def operands(self, node: ir.Node) -> list[Tensor]:
         """The floats whose values it reads."""
-        read = (name for at, name in enumerate(node.input) if carries_values(node, at))
-        return [name for name in read if name in self.floats]
+        return [each for each in node.inputs if each in self.floats and reads_values(node)]
 
-    def data_operands(self, node: NodeProto) -> list[str]:
-        return [name for name in self.operands(node) if name in self.data]
+    def data_operands(self, node: ir.Node) -> list[Tensor]:
+        return [tensor for tensor in self.operands(node) if tensor in self.data]
 
-    def readers(self, name: str) -> Iterator[tuple[NodeProto, int]]:
-        return (read for read in self._flow.readers([name]) if carries_values(*read))
+    def readers(self, tensor: Tensor) -> Iterator[tuple[ir.Node, int]]:
+        yield from (use for use in (tensor.uses() if tensor else ()) if reads_values(use.node))
+        if tensor in self._holders:
+            yield self._holders[tensor], -1
 
-    def downstream(self, starts: Iterable[str], passes: Passes) -> set[str]:
-        return self._flow.reach(starts, lambda n, at: carries_values(n, at) and passes(n, at))
+    def downstream(self, starts: Iterable[Tensor], passes: Passes) -> set[Tensor]:
+        """`starts`, and all that comes of them through the inputs that `passes` admits."""
+        reached = set(starts)
+        frontier = list(reached)
+        while frontier:
+            for node, position in self.readers(frontier.pop()):
+                if passes(node, position):
+                    frontier += (each for each in node.outputs if each not in reached)
+                    reached.update(node.outputs)
+        return reached
 
-    def upstream(self, starts: Iterable[str], passes: Callable[[NodeProto], bool]) -> set[str]:
+    def upstream(self, starts: Iterable[Tensor], passes: Callable[[ir.Node], bool]) -> set[Tensor]:
         """The keys of the nodes that lead to the starts, as far back as `passes` admits."""
-        found: set[str] = set()
+        found: set[Tensor] = set()
         frontier, handed_from = list(starts), dict(self._handed_from)
         while frontier:
-            node = self.makers.get(name := frontier.pop())
-            frontier += handed_from.pop(name, ())
+            node = producer(tensor := frontier.pop())
+            frontier += handed_from.pop(tensor, ())
             if node is not None and key(node) not in found and passes(node):
                 found.add(key(node))
                 frontier += self.operands(node)
         return found
 
     def trace(
-        self, starts: Allowances, step: Callable[[NodeProto, Allowances], float]
-    ) -> dict[str, float]:
+        self, starts: Allowances, step: Callable[[ir.Node, Allowances], float]
+    ) -> dict[Tensor, float]:
         """The floats that come of the starts, in and out of branches and loops too.
 
         `step` says what a node's results have left, given the trace so far. Below 0 it ends.
         """
         found = dict(starts)
 
-        def take_over(names: Iterable[str]) -> None:
-            for name in names:
-                if handed := [found[n] for n in self._handed_from.get(name, ()) if n in found]:
-                    found[name] = min(handed)
+        def take_over(tensors: Iterable[Tensor]) -> None:
+            for tensor in tensors:
+                if handed := [found[n] for n in self._handed_from.get(tensor, ()) if n in found]:
+                    found[tensor] = min(handed)
 
         for node in _in_running_order(self.model.graph):
-            take_over((*node.input, *node.output))
+            take_over((*node.inputs, *node.outputs))
             if key(node) in self.floats and (left := step(node, found)) >= 0:
-                found |= dict.fromkeys(self.floats.intersection(node.output), left)
+                found |= dict.fromkeys(self.floats.intersection(node.outputs), left)
         return found
 
-    def computed_from(self, tensors: Iterable[str], steps: frozenset[str]) -> set[str]:
+    def computed_from(self, tensors: Iterable[Tensor], steps: frozenset[str]) -> set[Tensor]:
         """`tensors`, and the floats that such steps make of them with no other data."""
 
-        def step(node: NodeProto, found: Allowances) -> float:
-            is_reached = kind(node) in steps and any(name in found for name in self.operands(node))
+        def step(node: ir.Node, found: Allowances) -> float:
+            is_reached = kind(node) in steps and any(
+                tensor in found for tensor in self.operands(node)
+            )
             return 0 if is_reached and all(n in found for n in self.data_operands(node)) else -1
 
         return set(self.trace(dict.fromkeys(tensors, 0), step))
 
-    def results_of(self, keys: Iterable[str]) -> set[str]:
-        return {name for each in keys for name in self.makers[each].output if name}
+    def results_of(self, keys: Iterable[Tensor]) -> set[Tensor]:
+        return {tensor for each in keys for tensor in maker(each).outputs if tensor.name}
 
-    def feeding_only(self, ends: Passes, passes: Passes) -> set[str]:
+    def feeding_only(self, ends: Passes, passes: Passes) -> set[Tensor]:
         """The tensors from which every path comes to an end, by way of reads that pass."""
-        found: set[str] = set()
+        found: set[Tensor] = set()
 
-        def leads_there(node: NodeProto, at: int) -> bool:
-            return ends(node, at) or (passes(node, at) and found.issuperset(node.output))
+        def leads_there(node: ir.Node, at: int) -> bool:
+            return ends(node, at) or (passes(node, at) and found.issuperset(node.outputs))
 
         for node in reversed(self.nodes):
-            for name in set(node.output) - self._results:
-                if (reads := list(self.readers(name))) and all(leads_there(*r) for r in reads):
-                    found.add(name)
+            for tensor in (each for each in node.outputs if not each.is_graph_output()):
+                if (reads := list(self.readers(tensor))) and all(leads_there(*r) for r in reads):
+                    found.add(tensor)
         return found
 
 
-def _in_running_order(graph: GraphProto) -> Iterator[NodeProto]:
-    for node in graph.node:
-        for inner in subgraphs(node):
+def _in_running_order(graph: ir.Graph) -> Iterator[ir.Node]:
+    for node in graph:
+        for inner in subgraphs_of(node):
             yield from _in_running_order(inner)
         yield node
 
 
-def _handovers(nodes: Iterable[NodeProto]) -> dict[str, list[str]]:
+def _handovers(nodes: Iterable[ir.Node]) -> dict[Tensor, list[Tensor]]:
     """For the tensors at the borders of branches and loops, those whose values they take."""
-    found = defaultdict(list)
+    found: dict[Tensor, list[Tensor]] = defaultdict(list)
     for node in nodes:
-        for inner in subgraphs(node):
-            inputs, outputs = ([v.name for v in side] for side in (inner.input, inner.output))
+        for inner in subgraphs_of(node):
+            inputs, outputs = list(inner.inputs), list(inner.outputs)
             pairs = [
                 # A loop's body has its condition ahead of the node's own results.
-                *zip(reversed(node.output), reversed(outputs), strict=False),
-                *zip(inputs, node.input, strict=False),
+                *zip(reversed(node.outputs), reversed(outputs), strict=False),
+                *zip(inputs, node.inputs, strict=False),
                 *zip(inputs[kind(node) == "Loop" :], outputs, strict=False),
             ]
             for taker, giver in pairs:

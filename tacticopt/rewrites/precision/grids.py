@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from onnx import NodeProto
+import onnx_ir as ir
 
 from tacticopt.model.nodes import attributes
 from tacticopt.rewrites.precision.dataflow import (
@@ -12,9 +12,12 @@ from tacticopt.rewrites.precision.dataflow import (
     PRODUCTS,
     ROUNDINGS,
     Dataflow,
+    Tensor,
     key,
     kind,
+    maker,
     operators,
+    producer,
 )
 from tacticopt.rewrites.precision.known_values import KnownValues
 
@@ -30,18 +33,18 @@ _STEPS = _EXACT_STEPS | operators(
 )
 
 
-def grid_nodes(flow: Dataflow, values: KnownValues) -> set[str]:
+def grid_nodes(flow: Dataflow, values: KnownValues) -> set[Tensor]:
     """Their keys, from the layers that predict a displacement to the nodes that sample."""
     samplers = [node for node in flow.nodes if kind(node) in _SAMPLERS]
-    grids = [name for node in samplers for name in node.input[_SAMPLERS[kind(node)] :][:1]]
+    grids = [tensor for node in samplers for tensor in node.inputs[_SAMPLERS[kind(node)] :][:1]]
 
-    def is_step(node: NodeProto) -> bool:
+    def is_step(node: ir.Node) -> bool:
         if kind(node) == "Conv":
             return _transforms_grid(node, flow, values)
         return kind(node) in _STEPS or (kind(node) in PRODUCTS and _is_geometry(node, flow, values))
 
     kept = flow.upstream([*grids, *_cast_to_places(flow)], is_step)
-    read = {name for each in kept for name in flow.operands(flow.makers[each])}
+    read = {tensor for each in kept for tensor in flow.operands(maker(each))}
     # The weights of an interpolation are differences of coordinates.
     derived = flow.computed_from(flow.results_of(kept) & flow.data, _EXACT_STEPS)
     derived |= _fractions(flow, kept, read)
@@ -50,63 +53,68 @@ def grid_nodes(flow: Dataflow, values: KnownValues) -> set[str]:
     return kept | derived | ends | _regressors(flow, kept)
 
 
-def _cast_to_places(flow: Dataflow) -> Iterator[str]:
+def _cast_to_places(flow: Dataflow) -> Iterator[Tensor]:
     """The floats that become the indices of a lookup, as in sampling that is written by hand."""
     others = flow.data - flow.floats
     casts = (node for node in flow.nodes if kind(node) == "Cast" and key(node) in others)
     for cast in (node for node in casts if flow.operands(node)):
         integers = flow.downstream(
-            cast.output, lambda node, _: kind(node) in _EXACT_STEPS and key(node) not in flow.floats
+            cast.outputs,
+            lambda node, _: kind(node) in _EXACT_STEPS and key(node) not in flow.floats,
         )
-        reads = (read for name in integers for read in flow.readers(name))
+        reads = (read for tensor in integers for read in flow.readers(tensor))
         if any(kind(node) in _LOOKUPS and position == 1 for node, position in reads):
-            yield from cast.input
+            yield from cast.inputs
 
 
-def _fractions(flow: Dataflow, kept: set[str], read: set[str]) -> set[str]:
+def _fractions(flow: Dataflow, kept: set[Tensor], read: set[Tensor]) -> set[Tensor]:
     """What is left of coordinates that come straight from an input or a layer, once rounded."""
     return {
         key(node)
-        for name in read
-        for node, _ in flow.readers(name)
-        if kind(node) == "Sub" and not kept.isdisjoint(node.input)
+        for tensor in read
+        for node, _ in flow.readers(tensor)
+        if kind(node) == "Sub" and not kept.isdisjoint(node.inputs)
     }
 
 
-def _regressors(flow: Dataflow, kept: set[str]) -> set[str]:
+def _regressors(flow: Dataflow, kept: set[Tensor]) -> set[Tensor]:
     """The layers that predict a transform's matrix, whose bias holds the identity."""
-    transforms = (flow.makers[k] for k in kept if kind(flow.makers[k]) in PRODUCTS | {"AffineGrid"})
-    operands = [name for node in transforms for name in flow.data_operands(node)]
+    transforms = (maker(k) for k in kept if kind(maker(k)) in PRODUCTS | {"AffineGrid"})
+    operands = [tensor for node in transforms for tensor in flow.data_operands(node)]
     moved = flow.upstream(operands, lambda node: kind(node) in MOVES)
-    operands += [name for each in moved for name in flow.operands(flow.makers[each])]
-    return {name for name in operands if kind(flow.makers.get(name)) == "Gemm"}
+    operands += [tensor for each in moved for tensor in flow.operands(maker(each))]
+    return {tensor for tensor in operands if kind(producer(tensor)) == "Gemm"}
 
 
-def _transforms_grid(node: NodeProto, flow: Dataflow, values: KnownValues) -> bool:
+def _transforms_grid(node: ir.Node, flow: Dataflow, values: KnownValues) -> bool:
     """Whether a convolution turns or smooths a map of points that has had its base added."""
-    weight = values.get(node.input[1]) if len(node.input) > 1 else None
+    weight = values.get(node.inputs[1]) if len(node.inputs) > 1 else None
     if weight is None or max(weight.shape[:2], default=1) > COORDINATES:
         return False
-    steps = flow.upstream(node.input[:1], lambda each: kind(each) in _STEPS)
+    steps = flow.upstream(node.inputs[:1], lambda each: kind(each) in _STEPS)
     bases = (
-        name
+        tensor
         for each in steps
-        if kind(flow.makers[each]) == "Add"
-        for name in flow.makers[each].input
-        if name not in flow.data
+        if kind(maker(each)) == "Add"
+        for tensor in maker(each).inputs
+        if tensor not in flow.data
     )
-    return any((base := values.get(name)) is None or base.size > COORDINATES for name in bases)
+    return any((base := values.get(tensor)) is None or base.size > COORDINATES for tensor in bases)
 
 
-def _is_geometry(node: NodeProto, flow: Dataflow, values: KnownValues) -> bool:
-    for position, name in enumerate(node.input[:2]):
-        if (weight := values.get(name)) is not None and weight.ndim:
+def _is_geometry(node: ir.Node, flow: Dataflow, values: KnownValues) -> bool:
+    for position, tensor in enumerate(node.inputs[:2]):
+        if (weight := values.get(tensor)) is not None and weight.ndim:
             is_turned = attributes(node).get(("transA", "transB")[position], 0)
             summed = weight.shape[-2:][0 if position != is_turned else -1]
             terms: int = min(weight.shape[-2:]) if kind(node) == "Einsum" else summed
             return terms <= COORDINATES
-        maker = flow.makers.get(name)
-        if maker and kind(maker) in ("Cast", "Transpose") and flow.stored.keys() & set(maker.input):
+        source = producer(tensor)
+        if (
+            source
+            and kind(source) in ("Cast", "Transpose")
+            and flow.stored.keys() & set(source.inputs)
+        ):
             # Too large to have been evaluated.
-            return min(flow.stored[maker.input[0]].dims, default=1) <= COORDINATES
+            return min(flow.stored[source.inputs[0]].shape.numpy(), default=1) <= COORDINATES
     return True

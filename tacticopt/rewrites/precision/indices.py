@@ -1,7 +1,7 @@
 """The nodes that compute with indices, ids and counts as floats. FP16 has no 2,049."""
 
 import numpy as np
-from onnx import NodeProto, TensorProto
+import onnx_ir as ir
 
 from tacticopt.rewrites.precision.dataflow import (
     ARITHMETIC,
@@ -12,8 +12,10 @@ from tacticopt.rewrites.precision.dataflow import (
     ROUNDINGS,
     Allowances,
     Dataflow,
+    Tensor,
     key,
     kind,
+    maker,
     operators,
 )
 from tacticopt.rewrites.precision.known_values import KnownValues
@@ -27,7 +29,7 @@ _COMPARISONS = operators("Equal Greater GreaterOrEqual Less LessOrEqual")
 _DISCRETE = ROUNDINGS | _COMPARISONS | operators("NonMaxSuppression OneHot")
 # Every value of these types survives as a float of 16 bits.
 _SMALL_TYPES = frozenset(
-    {TensorProto.BOOL, TensorProto.INT8, TensorProto.UINT8, TensorProto.FLOAT16}
+    {ir.DataType.BOOL, ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.FLOAT16}
 )
 # How often activations may join an index, as an offset and a box's size do. A position that is
 # added to a residual stream soon runs out.
@@ -58,12 +60,12 @@ class Indices:
         )
         self._indices = flow.trace(dict.fromkeys(self._tables, _MOST_JOINS), self._step)
 
-    def needing_fp32(self) -> set[str]:
+    def needing_fp32(self) -> set[Tensor]:
         """Their keys, up to an output, an integer, or the step that makes small numbers of them."""
         flow, indices, pure = self._flow, self._indices, self._pure
-        outputs = [value.name for value in flow.model.graph.output]
+        outputs: list[Tensor] = list(flow.model.graph.outputs)
         nodes = [node for node in flow.nodes if key(node) in flow.data]
-        discrete = [name for n in nodes if self._is_discrete(n) for name in flow.operands(n)]
+        discrete = [tensor for n in nodes if self._is_discrete(n) for tensor in flow.operands(n)]
         shrunk = [key(node) for node in nodes if self._shrinks(node)]
         kept = flow.upstream([*outputs, *discrete, *shrunk], lambda node: key(node) in indices)
         # Nothing tells a float input's ids from its features, except how they are used.
@@ -71,15 +73,15 @@ class Indices:
         exact = flow.results_of(kept) & pure & flow.data
         return kept | flow.computed_from(exact, _STEPS) | self._handed_through(outputs)
 
-    def _step(self, node: NodeProto, found: Allowances) -> float:
+    def _step(self, node: ir.Node, found: Allowances) -> float:
         """How many more activations may join its result."""
         flow, operator = self._flow, kind(node)
         if self._makes_whole_numbers(node):
             return _MOST_JOINS
-        own = [name for name in flow.operands(node) if name in found]
+        own = [tensor for tensor in flow.operands(node) if tensor in found]
         if not own or operator not in _STEPS | PRODUCTS:
             return -1
-        left = min(found[name] for name in own)
+        left = min(found[tensor] for tensor in own)
         others = [n for n in flow.data_operands(node) if n not in found and n not in self._pure]
         if operator in PRODUCTS:
             # A table is looked up by a one-hot code.
@@ -92,59 +94,59 @@ class Indices:
             return -1
         return left - bool(others and operator not in _SELECTIONS)
 
-    def _makes_whole_numbers(self, node: NodeProto) -> bool:
+    def _makes_whole_numbers(self, node: ir.Node) -> bool:
         if kind(node) == "Cast" and not self._flow.operands(node):
-            types = (self._flow.types.get(name, set()) for name in node.input)
+            types = (self._flow.types.get(tensor, set()) for tensor in node.inputs)
             return all(map(_SMALL_TYPES.isdisjoint, types))
         return kind(node) in _COUNTS or (kind(node) == "ReduceSum" and key(node) in self._pure)
 
-    def _is_table_of_ids(self, name: str) -> bool:
-        if self._sizes[name].high <= self._whole or self._values.scalar(name) is not None:
+    def _is_table_of_ids(self, tensor: Tensor) -> bool:
+        if self._sizes[tensor].high <= self._whole or self._values.scalar(tensor) is not None:
             return False
-        table = self._values.get(name)
+        table = self._values.get(tensor)
         # Beyond FP32's own whole numbers, it is a mask. The centres of pixels are halves.
-        return table is not None and self._sizes[name].high <= 2**24 and not np.any(table % 0.5)
+        return table is not None and self._sizes[tensor].high <= 2**24 and not np.any(table % 0.5)
 
-    def _transforms_points(self, node: NodeProto, found: Allowances) -> bool:
-        others = [name for name in self._flow.operands(node) if name not in found]
-        matrices = (self._values.get(name) for name in others if name not in self._flow.data)
+    def _transforms_points(self, node: ir.Node, found: Allowances) -> bool:
+        others = [tensor for tensor in self._flow.operands(node) if tensor not in found]
+        matrices = (self._values.get(tensor) for tensor in others if tensor not in self._flow.data)
         is_small = all(m is not None and max(m.shape, default=1) <= COORDINATES for m in matrices)
         return is_small and bool(others)
 
-    def _is_discrete(self, node: NodeProto) -> bool:
+    def _is_discrete(self, node: ir.Node) -> bool:
         is_integer = self._flow.types.get(key(node), set()).isdisjoint(_SMALL_TYPES)
         is_cast = kind(node) == "Cast" and key(node) not in self._flow.floats and is_integer
         return is_cast or kind(node) in _DISCRETE
 
-    def _shrinks(self, node: NodeProto) -> bool:
+    def _shrinks(self, node: ir.Node) -> bool:
         """Whether its result may suit the lower type though its operands do not."""
         if key(node) not in self._indices or key(node) not in self._pure:
             return False
         operands = self._flow.operands(node)
         if kind(node) in ("Add", "Sub"):
             # 1 - x turns a mask over.
-            return all(self._values.scalar(name) not in (-1, 1) for name in operands)
+            return all(self._values.scalar(tensor) not in (-1, 1) for tensor in operands)
         if kind(node) == "Mul":
-            return any(self._sizes[name].low < 1 for name in operands)
+            return any(self._sizes[tensor].low < 1 for tensor in operands)
         return kind(node) in ("Div", "Pow", "Reciprocal", "Sqrt")
 
-    def _handed_through(self, outputs: list[str]) -> set[str]:
+    def _handed_through(self, outputs: list[Tensor]) -> set[Tensor]:
         """Inputs that go around the layers on their way out, as ids do. A cache does not."""
         flow = self._flow
         layers = [node for node in flow.nodes if kind(node) in HEAVY]
-        read = {name for node in layers for name in node.input}
-        read.update(*(flow.makers[each].input for each in flow.upstream(read, lambda _: True)))
+        read = {tensor for node in layers for tensor in node.inputs}
+        read.update(*(maker(each).inputs for each in flow.upstream(read, lambda _: True)))
 
-        def passes(node: NodeProto, position: int) -> bool:
-            if node.input[position] not in flow.floats:
+        def passes(node: ir.Node, position: int) -> bool:
+            if node.inputs[position] not in flow.floats:
                 return kind(node) == "Cast" and key(node) in flow.floats
             return kind(node) in MOVES or (bool(layers) and self._counts_on(node))
 
         picked = flow.downstream(flow.model_inputs, passes)
         # A Split may part the ids from the features.
-        return flow.upstream(outputs, lambda n: key(n) in picked and not read.issuperset(n.output))
+        return flow.upstream(outputs, lambda n: key(n) in picked and not read.issuperset(n.outputs))
 
-    def _counts_on(self, node: NodeProto) -> bool:
+    def _counts_on(self, node: ir.Node) -> bool:
         """Whether it makes whole numbers of whole inputs."""
         if kind(node) not in ("Add", "Mul", "Sub") or key(node) not in self._pure:
             return False

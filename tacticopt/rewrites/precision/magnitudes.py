@@ -8,7 +8,7 @@ from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
-from onnx import NodeProto, numpy_helper
+import onnx_ir as ir
 
 from tacticopt.core.tensors import Array
 from tacticopt.model.nodes import attributes
@@ -17,6 +17,7 @@ from tacticopt.rewrites.precision.dataflow import (
     MOVES,
     PRODUCTS,
     Dataflow,
+    Tensor,
     key,
     kind,
     operators,
@@ -77,41 +78,43 @@ class Magnitudes:
     def __init__(self, flow: Dataflow, values: KnownValues) -> None:
         self._flow = flow
         self._values = values
-        self._found: dict[str, Magnitude] = {}
+        self._found: dict[Tensor, Magnitude] = {}
         # Tensors that are large only where they were padded or masked: with which sign, or 0.
-        self._filled: dict[str, float] = {}
+        self._filled: dict[Tensor, float] = {}
         for node in flow.nodes:
             if key(node) in flow.floats and key(node) not in flow.stored:
                 estimate = self._estimate(node)
                 if estimate.high > _USUAL and kind(node) in MOVES | {"Add", "Sub"}:
                     self._note_fill(node)
-                for name in node.output:
-                    known = values.get(name)
-                    self._found[name] = estimate if known is None else measure(known)
+                for tensor in node.outputs:
+                    known = values.get(tensor)
+                    self._found[tensor] = estimate if known is None else measure(known)
 
-    def __getitem__(self, name: str) -> Magnitude:
-        if name not in self._found:
-            known = self._values.get(name)
-            self._found[name] = ONE if known is None else measure(known)
-        return self._found[name]
+    def __getitem__(self, tensor: Tensor) -> Magnitude:
+        if tensor not in self._found:
+            known = self._values.get(tensor)
+            self._found[tensor] = ONE if known is None else measure(known)
+        return self._found[tensor]
 
-    def _note_fill(self, node: NodeProto) -> None:
-        large = [name for name in self._flow.operands(node) if self[name].high > _USUAL]
-        if all(name in self._filled or name not in self._flow.activations for name in large):
+    def _note_fill(self, node: ir.Node) -> None:
+        large = [tensor for tensor in self._flow.operands(node) if self[tensor].high > _USUAL]
+        if all(tensor in self._filled or tensor not in self._flow.activations for tensor in large):
             signs = {self._filled.get(n, np.sign(self._values.scalar(n) or 0)) for n in large}
             is_known = len(signs) == 1 and kind(node) != "Sub"
-            self._filled |= dict.fromkeys(node.output, signs.pop() if is_known else 0)
+            sign = signs.pop() if is_known else 0
+            self._filled.update((each, sign) for each in node.outputs)
 
-    def _estimate(self, node: NodeProto) -> Magnitude:
+    def _estimate(self, node: ir.Node) -> Magnitude:
         operator, flow = kind(node), self._flow
-        sizes = [self[name] for name in flow.operands(node)]
-        if operator == "Cast" and node.input:
-            return self[node.input[0]]
-        if operator in ("ConstantOfShape", "Pad") and (fill := attributes(node).get("value")):
-            sizes += [measure(np.array(fill) if operator == "Pad" else numpy_helper.to_array(fill))]
+        sizes = [self[tensor] for tensor in flow.operands(node)]
+        if operator == "Cast" and node.inputs:
+            return self[node.inputs[0]]
+        fill = attributes(node).get("value") if operator in ("ConstantOfShape", "Pad") else None
+        if fill is not None and (operator != "Pad" or fill):
+            sizes += [measure(np.array(fill) if operator == "Pad" else fill.numpy())]
         if not sizes or not operator or operator in _ABOUT_ONE:
             return ONE
-        if operator in _DROPS and self._filled.get(node.input[0]) in (0, _DROPS[operator]):
+        if operator in _DROPS and self._filled.get(node.inputs[0]) in (0, _DROPS[operator]):
             return ONE
         if operator in HEAVY:
             return self._of_layer(node)
@@ -123,28 +126,28 @@ class Magnitudes:
             return reduce(Magnitude.times, sizes)
         if operator == "Div":
             low, high = sizes[-1]
-            divisor = Magnitude(high if node.input[-1] in flow.data else low, high)
+            divisor = Magnitude(high if node.inputs[-1] in flow.data else low, high)
             return sizes[0].times(divisor.power(-1))
         if operator in _ROOTS or operator == "Pow":
-            return sizes[0].power(_ROOTS.get(operator) or self._values.scalar(node.input[-1]) or 1)
+            return sizes[0].power(_ROOTS.get(operator) or self._values.scalar(node.inputs[-1]) or 1)
         if operator == "Clip" and (bounds := self._bounds(node)):
             return Magnitude(min(sizes[0].low, bounds), min(sizes[0].high, bounds))
         if operator in ("Clip", "Max", "Min", "Resize"):
             # A bound that lies far out is seldom reached.
-            return _largest([self[name] for name in flow.data_operands(node)] or sizes[:1])
+            return _largest([self[tensor] for tensor in flow.data_operands(node)] or sizes[:1])
         return _largest(sizes)
 
-    def _bounds(self, node: NodeProto) -> float:
+    def _bounds(self, node: ir.Node) -> float:
         """The farther of a Clip's bounds, or 0 if it is open on one side."""
-        bounds = [*map(self._values.scalar, node.input[1:]), *attributes(node).values()]
+        bounds = [*map(self._values.scalar, node.inputs[1:]), *attributes(node).values()]
         known = [abs(bound) for bound in bounds if isinstance(bound, float)]
         return max(known) if len(known) == 2 else 0.0
 
-    def _of_layer(self, node: NodeProto) -> Magnitude:
-        result, factors = ONE, node.input[:2]
-        data = [self[name] for name in factors if name in self._flow.data]
-        for position, name in enumerate(factors):
-            if name in self._flow.data:
+    def _of_layer(self, node: ir.Node) -> Magnitude:
+        result, factors = ONE, node.inputs[:2]
+        data = [self[tensor] for tensor in factors if tensor in self._flow.data]
+        for position, tensor in enumerate(factors):
+            if tensor in self._flow.data:
                 continue
             if data and data[0].is_uneven and (rows := self._gain(node, position, True)).is_uneven:
                 data[0] = data[0].times(rows)
@@ -153,13 +156,13 @@ class Magnitudes:
         for _, high in data:
             if not 1 / _USUAL < high < _USUAL:
                 result = result.times(Magnitude(high, high))
-        return _largest([result, *(self[name] for name in node.input[2:3] if name)])
+        return _largest([result, *(self[tensor] for tensor in node.inputs[2:3] if tensor)])
 
-    def _gain(self, node: NodeProto, position: int, by_input: bool) -> Magnitude:
+    def _gain(self, node: ir.Node, position: int, by_input: bool) -> Magnitude:
         """What a weight multiplies by, in its weakest and its strongest input or output channel."""
-        weight = self._values.get(node.input[position])
+        weight = self._values.get(node.inputs[position])
         if weight is None or weight.ndim < 2 or not weight.size or weight.dtype != np.float32:
-            return self[node.input[position]]
+            return self[node.inputs[position]]
         axes = list(range(weight.ndim))
         pair = axes[-2:] if kind(node) in PRODUCTS else axes[:2]
         outputs_first = kind(node) == "Conv" or not position or attributes(node).get("transB")

@@ -3,7 +3,7 @@
 A loud note's power is beyond FP16's largest number, and a quiet one's is below its smallest.
 """
 
-from onnx import NodeProto
+import onnx_ir as ir
 
 from tacticopt.rewrites.precision.dataflow import (
     ARITHMETIC,
@@ -12,8 +12,10 @@ from tacticopt.rewrites.precision.dataflow import (
     PRODUCTS,
     Allowances,
     Dataflow,
+    Tensor,
     key,
     kind,
+    maker,
     operators,
 )
 from tacticopt.rewrites.precision.known_values import KnownValues
@@ -31,7 +33,7 @@ _LINEAR = MOVES | _SUMS | _AVERAGES | operators("DFT Div Mul Neg STFT")
 _FRONT_END_LAYERS = 3
 
 
-def power_nodes(flow: Dataflow, values: KnownValues, variances: set[str]) -> set[str]:
+def power_nodes(flow: Dataflow, values: KnownValues, variances: set[Tensor]) -> set[Tensor]:
     """Their keys, with those of the linear transform that takes an input to its spectrum.
 
     The roots among `variances` belong to normalizations, which say nothing of the layers before.
@@ -41,34 +43,36 @@ def power_nodes(flow: Dataflow, values: KnownValues, variances: set[str]) -> set
         return set()
     linear = _linear_in_inputs(flow)
 
-    def squares(node: NodeProto) -> bool:
+    def squares(node: ir.Node) -> bool:
         data = flow.data_operands(node)
         # Exporters slice the real part out once for each of its factors.
         is_product = len(data) == 2 and kind(node) in PRODUCTS | {"Mul"} and linear.issuperset(data)
-        is_power = is_square(node, flow, values) or is_sum_of_squares(node)
+        is_power = is_square(node, values) or is_sum_of_squares(node)
         return is_product or is_power or kind(node) in _MAGNITUDES
 
-    def step(node: NodeProto, found: Allowances) -> float:
+    def step(node: ir.Node, found: Allowances) -> float:
         """How many more layers, other than filter banks, it may pass. Two make a network."""
         data = flow.data_operands(node)
         if data and (squares(node) or kind(node) == "Exp"):
             return 1
         if kind(node) in HEAVY:
-            left = max((found.get(name, -1) for name in data), default=-1)
+            left = max((found.get(tensor, -1) for tensor in data), default=-1)
             may_pass = left >= 0 and all(n in found for n in flow.activations.intersection(data))
             return left - (not _is_filter_bank(node, values)) if may_pass else -1
         # What is divided by a power is normalized, and no power itself.
         if kind(node) not in _STEPS or (_exponent(node, values) or 0) < 0:
             return -1
-        lefts = [found.get(name, -1) for name in (node.input[:1] if kind(node) == "Div" else data)]
+        lefts = [
+            found.get(tensor, -1) for tensor in (node.inputs[:1] if kind(node) == "Div" else data)
+        ]
         # A mask or a gain leaves a power what it is.
         return (min if kind(node) in _SUMS else max)(lefts, default=-1)
 
     # An input may be a power spectrum already.
     powers = flow.trace(dict.fromkeys(flow.model_inputs & flow.floats, 0), step)
-    read = [name for end in ends for name in flow.data_operands(flow.makers[end])]
+    read = [tensor for end in ends for tensor in flow.data_operands(maker(end))]
     kept = flow.upstream(read, lambda node: key(node) in powers)
-    kept |= {end for end in ends if powers.keys() & flow.data_operands(flow.makers[end])}
+    kept |= {end for end in ends if powers.keys() & flow.data_operands(maker(end))}
     # Rounding a loud note, or the transform's weights, would drown the quiet bins beside it.
     spectra = flow.feeding_only(
         lambda node, _: key(node) in kept and squares(node), lambda node, _: key(node) in linear
@@ -76,29 +80,29 @@ def power_nodes(flow: Dataflow, values: KnownValues, variances: set[str]) -> set
     return kept | flow.upstream(spectra & linear, lambda node: key(node) in linear)
 
 
-def _compresses(node: NodeProto, values: KnownValues) -> bool:
+def _compresses(node: ir.Node, values: KnownValues) -> bool:
     # An exponent that differs by band is a learned compression.
     is_root = kind(node) == "Pow" and (_exponent(node, values) or 0) < 1
     return is_root or kind(node) in _COMPRESSIONS
 
 
-def _exponent(node: NodeProto, values: KnownValues) -> float | None:
-    if kind(node) == "Pow" and node.input:
-        return values.scalar(node.input[-1])
+def _exponent(node: ir.Node, values: KnownValues) -> float | None:
+    if kind(node) == "Pow" and node.inputs:
+        return values.scalar(node.inputs[-1])
     return -1 if kind(node) == "Reciprocal" else None
 
 
-def _is_filter_bank(node: NodeProto, values: KnownValues) -> bool:
-    weights = map(values.get, node.input[:2])
+def _is_filter_bank(node: ir.Node, values: KnownValues) -> bool:
+    weights = map(values.get, node.inputs[:2])
     return any(each is not None and each.min(initial=0) >= 0 for each in weights)
 
 
-def _linear_in_inputs(flow: Dataflow) -> set[str]:
-    def step(node: NodeProto, found: Allowances) -> float:
+def _linear_in_inputs(flow: Dataflow) -> set[Tensor]:
+    def step(node: ir.Node, found: Allowances) -> float:
         data = flow.data_operands(node)
         # Samples may come as integers.
         start = _FRONT_END_LAYERS if kind(node) == "Cast" else -1
-        left = min((found.get(name, -1) for name in data), default=start)
+        left = min((found.get(tensor, -1) for tensor in data), default=start)
         if kind(node) in HEAVY:
             return left - 1
         return left if kind(node) in _LINEAR else -1
