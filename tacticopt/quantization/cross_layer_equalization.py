@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
+import onnx_ir as ir
 from onnx import GraphProto, NodeProto, TensorProto
 
 from tacticopt.core.recipe import Equalization
@@ -31,7 +32,7 @@ class Factors:
     read: Array | None = None
     written: Array | None = None
 
-    def scaled_weight(self, node: NodeProto, weight: Array) -> Array:
+    def scaled_weight(self, node: NodeProto | ir.Node, weight: Array) -> Array:
         rows = np.moveaxis(weight, output_axis(node), 0)
         shape, groups = rows.shape, attributes(node).get("group", 1)
         grouped = rows.reshape(groups, shape[0] // groups, shape[1], -1)

@@ -2,27 +2,28 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import (
-    ModelProto,
-    NodeProto,
-    TensorProto,
-    helper,
-    numpy_helper,
-)
+import onnx_ir as ir
+from onnx import ModelProto
 
 from tacticopt.core.recipe import PLAIN_QDQ, Calibration, QdqForm, Site
 from tacticopt.core.tensors import Array
 from tacticopt.model.element_types import float_tensors
-from tacticopt.model.graph import FreshNames, constants, drop_unread, replace_nodes
+from tacticopt.model.ir_model import (
+    add_before,
+    add_initializer,
+    as_written,
+    drop_unread_constants,
+    fresh_name,
+    save_ir,
+    stored_tensors,
+)
 from tacticopt.model.node_names import descendants_of, read_with_node_names
 from tacticopt.model.nodes import attributes
 from tacticopt.model.opsets import at_least
-from tacticopt.model.weights import WeightPool, read_array
 from tacticopt.quantization.cross_layer_equalization import Factors, equalizing_factors
 from tacticopt.quantization.rounding import DTYPES, balanced, output_axis, scale_for
 
@@ -41,14 +42,14 @@ def quantize_model(
 ) -> None:
     """Write a Q/DQ copy of `source`, which is the calibrated model or its FP16 conversion."""
     quantizer = Quantizer(source, kind, calibration, form)
-    graph = quantizer.model.graph
-    chosen = {site.node for site in calibration.without(descendants_of(left_out, graph))}
-    groups = [quantizer.quantized(node) if node.name in chosen else [node] for node in graph.node]
-    quantizer.save([node for group in groups for node in group], destination)
+    chosen = {site.node for site in calibration.without(quantizer.descendants_of(left_out))}
+    for node in [node for node in quantizer.model.graph if node.name in chosen]:
+        quantizer.quantize(node)
+    quantizer.save(destination)
 
 
 class Quantizer:
-    """A model with its channels equalized, which gives the quantized form of each node."""
+    """A model with its channels equalized, whose nodes can be quantized one by one."""
 
     def __init__(self, source: Path, kind: str, calibration: Calibration, form: QdqForm) -> None:
         self._folder, self._kind, self._form = source.parent, kind, form
@@ -61,88 +62,93 @@ class Quantizer:
         if is_narrow:
             # The first version of the format with FP8.
             model.ir_version = max(model.ir_version, 9)
-        self.model = at_least(model, _NARROW_FLOATS if is_narrow else _PER_CHANNEL)
-        if self.model is not model:
+        self._proto = raised = at_least(model, _NARROW_FLOATS if is_narrow else _PER_CHANNEL)
+        if raised is not model:
             # Raising the opset may rename tensors.
-            self._fp32 = float_tensors(self.model)
-        graph = self.model.graph
-        self.fresh = FreshNames(graph)
-        self._stored = constants(graph)
-        self._nodes: list[NodeProto] = []
-        self._shared: dict[tuple[object, ...], str] = {}
-        peaks = {n: np.array(site.peaks) for n, site in self._inputs(self.model) if site.peaks}
+            self._fp32 = float_tensors(raised)
+        peaks = {n: np.array(site.peaks) for n, site in self._inputs(raised) if site.peaks}
         self._factors = equalizing_factors(
-            graph, peaks if kind == "int8" else {}, calibration.equalization
+            raised.graph, peaks if kind == "int8" else {}, calibration.equalization
         )
-        for node in graph.node:
-            if node.name in self._factors:
-                self._equalize(node, self._factors[node.name])
+        self.model = as_written(raised, self._folder)
+        self._stored = stored_tensors(self.model)
+        self._shared: dict[tuple[object, ...], ir.Value] = {}
+        for node in self.model.graph:
+            if factors := self._factors.get(node.name or ""):
+                self._equalize(node, factors)
 
-    def quantized(self, original: NodeProto) -> list[NodeProto]:
-        """The nodes that take the place of one. Nodes must be asked for in the graph's order."""
-        node, sites, self._nodes = deepcopy(original), self._sites[original.name], []
-        is_half = node.input[sites[0].position] not in self._fp32
+    def descendants_of(self, names: Iterable[str]) -> set[str]:
+        return descendants_of(names, self._proto.graph)
+
+    def quantize(self, node: ir.Node) -> None:
+        """Put pairs in front of the node. Nodes must come in the graph's order."""
+        sites = self._sites[node.name or ""]
+        is_half = _input(node, sites[0].position).name not in self._fp32
         # TensorRT-RTX converts a product's integer sum to the scales' type before it scales the
         # sum, which soon passes FP16's 65,504. So these products are FP32 ones between Casts.
         widens = is_half and self._kind == "int8" and sites[0].kind in ("product", "attention")
         dtype = np.float16 if is_half and not widens else np.float32
         for site in sites:
-            node.input[site.position] = self._activation(node.input[site.position], site, dtype)
+            node.replace_input_with(site.position, self._activation(node, site, dtype))
         if sites[0].kind not in ("residual", "attention"):
             self._quantize_weight(node, sites[0], dtype)
-        if not widens:
-            return [*self._nodes, node]
-        if any(node.input[2:]):
-            node.input[2] = self._add("Cast", [node.input[2]], "wide", to=TensorProto.FLOAT)
-        result, node.output[0] = node.output[0], self.fresh(node.output[0], "wide")
-        back = helper.make_node(
-            "Cast", node.output, [result], f"{result}/cast", to=TensorProto.FLOAT16
-        )
-        return [*self._nodes, node, back]
+        if widens:
+            self._widen(node)
 
-    def save(self, nodes: Iterable[NodeProto], destination: Path) -> None:
-        replace_nodes(self.model.graph, nodes)
-        drop_unread(self.model.graph)
-        WeightPool(destination.parent).save(self.model, self._folder, destination)
+    def save(self, destination: Path) -> None:
+        drop_unread_constants(self.model)
+        save_ir(self.model, self._folder, destination)
 
-    def constant(self, stem: str, suffix: str, array: Array) -> str:
-        name, tensors = self.fresh(stem, suffix), self.model.graph.initializer
-        tensors.append(numpy_helper.from_array(np.asarray(array), name))
-        self._stored[name] = tensors[-1]
-        return name
+    def fresh(self, stem: str | None, suffix: str) -> str:
+        return fresh_name(self.model.graph, stem, suffix)
+
+    def constant(self, stem: str | None, suffix: str, array: Array) -> ir.Value:
+        return add_initializer(self.model.graph, self.fresh(stem, suffix), array)
 
     def _inputs(self, model: ModelProto) -> Iterator[tuple[str, Site]]:
         for node in model.graph.node:
             yield from ((node.input[site.position], site) for site in self._sites[node.name])
 
-    def _equalize(self, node: NodeProto, factors: Factors) -> None:
-        weight = self._read(node.input[1])
+    def _equalize(self, node: ir.Node, factors: Factors) -> None:
+        weight = self._read(node, 1)
         scaled = factors.scaled_weight(node, weight.astype(np.float32))
-        node.input[1] = self.constant(node.name, "weight", scaled.astype(weight.dtype))
-        if factors.written is not None and any(node.input[2:]):
-            bias = self._read(node.input[2]) * factors.written
-            node.input[2] = self.constant(node.name, "bias", bias.astype(weight.dtype))
+        node.replace_input_with(1, self.constant(node.name, "weight", scaled.astype(weight.dtype)))
+        if factors.written is not None and any(node.inputs[2:]):
+            bias = self._read(node, 2) * factors.written
+            node.replace_input_with(2, self.constant(node.name, "bias", bias.astype(weight.dtype)))
 
-    def _activation(self, tensor: str, site: Site, dtype: type) -> str:
+    def _widen(self, node: ir.Node) -> None:
+        if any(node.inputs[2:]):
+            bias = self._add(node, "Cast", [_input(node, 2)], "wide", to=int(ir.DataType.FLOAT))
+            node.replace_input_with(2, bias)
+        wide = node.outputs[0]
+        result = ir.Value(name=wide.name, type=wide.type, shape=wide.shape)
+        wide.replace_all_uses_with(result, replace_graph_outputs=True)
+        wide.name, wide.type, wide.shape = self.fresh(wide.name, "wide"), None, None
+        to = {"to": int(ir.DataType.FLOAT16)}
+        node.append(ir.node("Cast", [wide], to, outputs=[result], name=f"{result.name}/cast"))
+
+    def _activation(self, node: ir.Node, site: Site, dtype: type) -> ir.Value:
+        tensor = _input(node, site.position)
         key = tensor, site.peak, site.smoothing, dtype
         if key not in self._shared or not self._form.shares_pairs:
-            if dtype is np.float32 and tensor not in self._fp32:
-                tensor = self._add("Cast", [tensor], "wide", to=TensorProto.FLOAT)
+            if dtype is np.float32 and tensor.name not in self._fp32:
+                tensor = self._add(node, "Cast", [tensor], "wide", to=int(ir.DataType.FLOAT))
             if site.smoothing:
-                factors = self.constant(tensor, "smoothing", (1 / _smoothing(site)).astype(dtype))
-                tensor = self._add("Mul", [tensor, factors], "smooth")
-            self._shared[key] = self._pair(tensor, scale_for(site.peak, self._kind).astype(dtype))
+                inverses: Array = (1 / _smoothing(site)).astype(dtype)
+                factors = self.constant(tensor.name, "smoothing", inverses)
+                tensor = self._add(node, "Mul", [tensor, factors], "smooth")
+            scale: Array = scale_for(site.peak, self._kind).astype(dtype)
+            self._shared[key] = self._pair(node, tensor, scale)
         return self._shared[key]
 
-    def _quantize_weight(self, node: NodeProto, site: Site, dtype: type) -> None:
+    def _quantize_weight(self, node: ir.Node, site: Site, dtype: type) -> None:
         # Rows are output channels from here on.
-        rows: Array = np.moveaxis(
-            self._read(node.input[1]).astype(np.float32), output_axis(node), 0
-        )
+        rows: Array = np.moveaxis(self._read(node, 1).astype(np.float32), output_axis(node), 0)
         means: Array = np.array(site.means, np.float32)
         if site.smoothing:
             rows, means = rows * _smoothing(site), means / _smoothing(site)
-        elif site.means and (gains := self._factors.get(node.name, Factors()).read) is not None:
+        elif site.means and (gains := self._factors.get(site.node, Factors()).read) is not None:
             means = means * gains
         is_product = site.kind == "product"
         per_channel = self._kind == "int8"
@@ -155,41 +161,48 @@ class Quantizer:
         axis = 0 if transposes else output_axis(node)
         weight = self.constant(node.name, "weight", np.moveaxis(rows, 0, axis).astype(dtype))
         along = {"axis": axis} if per_channel else {}
-        node.input[1] = self._pair(weight, scale.ravel() if per_channel else scale, **along)
+        weight = self._pair(node, weight, scale.ravel() if per_channel else scale, **along)
         if transposes and node.op_type == "Gemm":
-            kept = [each for each in node.attribute if each.name != "transB"]
-            node.ClearField("attribute")
-            node.attribute.extend([*kept, helper.make_attribute("transB", 1)])
+            node.attributes["transB"] = ir.AttrInt64("transB", 1)
         elif transposes:
-            node.input[1] = self._add("Transpose", [node.input[1]], "in_out", perm=[1, 0])
+            weight = self._add(node, "Transpose", [weight], "in_out", perm=[1, 0])
+        node.replace_input_with(1, weight)
 
-    def _read(self, name: str) -> Array:
-        return read_array(self._stored[name], self._folder)
+    def _read(self, node: ir.Node, position: int) -> Array:
+        value = _input(node, position)
+        tensor = self._stored[value] if value.const_value is None else value.const_value
+        return tensor.numpy()
 
-    def _pair(self, tensor: str, scale: Array, **axis: int) -> str:
-        zero = np.zeros(scale.shape, DTYPES[self._kind])
-        operands = [self.constant(tensor, "scale", scale), self.constant(tensor, "zero", zero)]
-        steps = self._add("QuantizeLinear", [tensor, *operands], "q", **axis)
-        return self._add("DequantizeLinear", [steps, *operands], "dq", **axis)
+    def _pair(self, reader: ir.Node, tensor: ir.Value, scale: Array, **axis: int) -> ir.Value:
+        arrays = {"scale": scale, "zero": np.zeros(scale.shape, DTYPES[self._kind])}
+        operands = [self.constant(tensor.name, role, each) for role, each in arrays.items()]
+        steps = self._add(reader, "QuantizeLinear", [tensor, *operands], "q", **axis)
+        return self._add(reader, "DequantizeLinear", [steps, *operands], "dq", **axis)
 
-    def _add(self, operator: str, inputs: Sequence[str], suffix: str, **given: Any) -> str:
-        result = self.fresh(inputs[0], suffix)
-        self._nodes.append(helper.make_node(operator, inputs, [result], result, **given))
-        return result
+    def _add(
+        self, reader: ir.Node, operator: str, inputs: Sequence[ir.Value], suffix: str, **given: Any
+    ) -> ir.Value:
+        return add_before(reader, operator, inputs, self.fresh(inputs[0].name, suffix), **given)
+
+
+def _input(node: ir.Node, position: int) -> ir.Value:
+    value = node.inputs[position]
+    assert value is not None
+    return value
 
 
 def _smoothing(site: Site) -> Array:
     return np.array(site.smoothing, np.float32)
 
 
-def _rounded_for(node: NodeProto, steps: Array, means: Array) -> Array:
+def _rounded_for(node: ir.Node, steps: Array, means: Array) -> Array:
     """Apply bias-aware rounding to a node's weight, whose rows are its output channels.
 
     Round-to-nearest shifts each output's mean, and the shifts add up over the layers.
     """
     outputs, width = steps.shape[:2]
     groups = attributes(node).get("group", 1)
-    # Release 0.1.0 calibrated before the space-to-depth stem, which repeats each channel.
+    # A stored calibration may be from before the space-to-depth stem, which repeats each channel.
     seen = np.resize(means.astype(np.float32), (groups, width))
     seen = seen.repeat(outputs // groups, axis=0).repeat(steps[0, 0].size, axis=1)
     return balanced(steps.reshape(outputs, -1), seen).reshape(steps.shape)

@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import onnx_ir as ir
 from onnx import NodeProto
 
 from tacticopt.core.tensors import Array
@@ -44,6 +45,6 @@ def balanced(rows: Array, means: Array) -> Array:
     return np.asarray(nearest + flips * is_flipped)
 
 
-def output_axis(node: NodeProto) -> int:
+def output_axis(node: NodeProto | ir.Node) -> int:
     """The axis of a node's weight that runs over its output channels."""
     return 0 if node.op_type == "Conv" or attributes(node).get("transB") else 1

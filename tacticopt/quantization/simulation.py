@@ -10,12 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, helper
+import onnx_ir as ir
 
 from tacticopt.core.errors import BackendError
 from tacticopt.core.recipe import Calibration, QdqForm
 from tacticopt.core.saved_sets import SavedSets, Sets, save_sets
 from tacticopt.core.tensors import Arrays
+from tacticopt.model.ir_model import add_before
 from tacticopt.quantization.qdq import Quantizer
 from tacticopt.reference.outputs import write_reference
 
@@ -30,23 +31,20 @@ class Simulation:
         graph = quantizer.model.graph
         self._path = destination
         self._nodes = list(dict.fromkeys(site.node for site in calibration.sites))
-        self._switches = switches = quantizer.fresh("switches", "on")
-        graph.input.append(helper.make_tensor_value_info(switches, TensorProto.BOOL, [None]))
-        numbers = {name: number for number, name in enumerate(self._nodes)}
-        nodes = []
-        for node in graph.node:
-            if node.name not in numbers:
-                nodes.append(node)
-                continue
+        self._switches = quantizer.fresh("switches", "on")
+        graph.inputs.append(switches := ir.val(self._switches, ir.DataType.BOOL, ir.Shape([None])))
+        numbers: dict[str | None, int] = {name: at for at, name in enumerate(self._nodes)}
+        for node in [node for node in graph if node.name in numbers]:
             number = quantizer.constant(node.name, "number", np.array(numbers[node.name]))
-            is_on = quantizer.fresh(node.name, "on")
-            branches = {
-                "then_branch": _branch(quantizer.quantized(node), quantizer),
-                "else_branch": _branch([node], quantizer),
-            }
-            nodes.append(helper.make_node("Gather", [switches, number], [is_on]))
-            nodes.append(helper.make_node("If", [is_on], node.output, **branches))
-        quantizer.save(nodes, destination)
+            is_on = add_before(node, "Gather", [switches, number], quantizer.fresh(node.name, "on"))
+            on, off = _branch(node, quantizer), _branch(node, quantizer)
+            quantizer.quantize(on[0])
+            (old,), name = node.outputs, quantizer.fresh(node.name, "switch")
+            new = add_before(node, "If", [is_on], name, then_branch=on, else_branch=off)
+            new.name, new.type, new.shape = old.name, old.type, old.shape
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+            graph.remove(node, safe=True)
+        quantizer.save(destination)
 
     def outputs(
         self,
@@ -74,9 +72,16 @@ class Simulation:
             yield from (every[first :: len(choices)] for first in range(len(choices)))
 
 
-def _branch(nodes: Sequence[NodeProto], quantizer: Quantizer) -> GraphProto:
-    name = quantizer.fresh(nodes[-1].output[0], "branch")
-    result = helper.make_tensor_value_info(name, TensorProto.FLOAT, None)
-    branch = helper.make_graph(nodes, name, [], [result])
-    branch.node[-1].output[0] = name
-    return branch
+def _branch(node: ir.Node, quantizer: Quantizer) -> ir.Graph:
+    """A graph of one copy of the node."""
+    result = ir.val(quantizer.fresh(node.outputs[0].name, "branch"), ir.DataType.FLOAT)
+    copy = ir.Node(
+        node.domain,
+        node.op_type,
+        node.inputs,
+        node.attributes.values(),
+        outputs=[result],
+        name=node.name,
+        metadata_props=dict(node.metadata_props),
+    )
+    return ir.Graph([], [result], nodes=[copy], name=result.name)
