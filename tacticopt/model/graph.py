@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 
 import numpy as np
@@ -104,25 +104,6 @@ def replace_nodes(graph: GraphProto, nodes: Iterable[NodeProto]) -> None:
     copies = GraphProto(node=nodes)
     graph.ClearField("node")
     graph.node.extend(copies.node)
-
-
-def drop_unread(graph: GraphProto, operators: Collection[str] = ()) -> None:
-    """Dead-code elimination: remove unused constants, and unused nodes of these operators."""
-    read = {value.name for inner in all_graphs(graph) for value in inner.output}
-    removable = {"Constant", "Identity", *operators}
-    # Innermost and last first, so that each node's readers have been seen before it.
-    for inner in reversed(list(all_graphs(graph))):
-        for index in reversed(range(len(inner.node))):
-            node = inner.node[index]
-            if node.op_type in removable and node.output[0] not in read:
-                del inner.node[index]
-            else:
-                read.update(node.input)
-        unread = {tensor.name for tensor in inner.initializer} - read
-        for entries in (inner.initializer, inner.input):
-            for index in reversed(range(len(entries))):
-                if entries[index].name in unread:
-                    del entries[index]
 
 
 class FreshNames:

@@ -101,7 +101,7 @@ class Magnitudes:
         if all(tensor in self._filled or tensor not in self._flow.activations for tensor in large):
             signs = {self._filled.get(n, np.sign(self._values.scalar(n) or 0)) for n in large}
             is_known = len(signs) == 1 and kind(node) != "Sub"
-            sign = signs.pop() if is_known else 0
+            sign = (is_known and signs.pop()) or 0
             self._filled.update((each, sign) for each in node.outputs)
 
     def _estimate(self, node: ir.Node) -> Magnitude:
