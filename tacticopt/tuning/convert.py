@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tacticopt.backends.choice import GPU_MODULES, is_installed
+from tacticopt.backends.preparation import prepare_and_inspect
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import Library, import_library
 from tacticopt.backends.tensorrt.network_typing import is_strong
@@ -113,7 +114,9 @@ def convert(
         can_parse = library.is_rtx and not isinstance(library, Release)
         if not can_parse:
             check_quantization(source)
-        for notice in TensorRTBuilder(library, None).inspect(source) if can_parse else ():
+        for notice in (
+            prepare_and_inspect(TensorRTBuilder(library, None), source) if can_parse else ()
+        ):
             progress.notice(notice)
         specs = source.interface.model_inputs
         sets = ValidationSets(source.scratch / "all.npz", resolved.dataset, specs, request)

@@ -95,9 +95,7 @@ class ExtremeConstants:
         on_inputs = {
             key(node) for node in readers if kind(node) in ("Div", "Mul") and key(node) in self._raw
         }
-        others = (
-            tensor for node in readers if key(node) not in on_inputs for tensor in node.outputs
-        )
+        others = (each for node in readers if key(node) not in on_inputs for each in node.outputs)
         return flow.downstream(others, carries) | flow.downstream(on_inputs, carries_to_a_layer)
 
     def _before(self, readers: list[ir.Node]) -> set[Tensor]:
@@ -141,9 +139,7 @@ class ExtremeConstants:
         }
         # The inverse of an epsilon is huge, until it has been multiplied.
         inverses = [tensor for tensor in poles if len(flow.data_operands(maker(tensor))) == 1]
-        products = {
-            key(n) for tensor in inverses for n, _ in flow.readers(tensor) if kind(n) == "Mul"
-        }
+        products = {key(n) for each in inverses for n, _ in flow.readers(each) if kind(n) == "Mul"}
         return {*poles, *products} | flow.upstream(poles.values(), lambda n: key(n) in floored)
 
     def _is_extreme(self, tensor: Tensor) -> bool:

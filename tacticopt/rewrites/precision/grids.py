@@ -109,12 +109,8 @@ def _is_geometry(node: ir.Node, flow: Dataflow, values: KnownValues) -> bool:
             summed = weight.shape[-2:][0 if position != is_turned else -1]
             terms: int = min(weight.shape[-2:]) if kind(node) == "Einsum" else summed
             return terms <= COORDINATES
-        source = producer(tensor)
-        if (
-            source
-            and kind(source) in ("Cast", "Transpose")
-            and flow.stored.keys() & set(source.inputs)
-        ):
+        is_moved = kind(producer(tensor)) in ("Cast", "Transpose")
+        if is_moved and (stored := [each for each in maker(tensor).inputs if each in flow.stored]):
             # Too large to have been evaluated.
-            return min(flow.stored[source.inputs[0]].shape.numpy(), default=1) <= COORDINATES
+            return min(flow.stored[stored[0]].shape.numpy(), default=1) <= COORDINATES
     return True

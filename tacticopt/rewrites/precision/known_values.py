@@ -68,6 +68,6 @@ class KnownValues:
                 warnings.simplefilter("ignore")
                 evaluator = ReferenceEvaluator(graph, opsets={"": opset_in(self._flow.model.graph)})
                 results = evaluator.run(None, feeds)
-        except Exception:  # a malformed node is for the back end to refuse, by tensor
+        except Exception:  # a malformed node is for the back end to refuse, by name
             return
         self._computed.update(zip(node.outputs, map(np.asarray, results), strict=False))
