@@ -1,0 +1,40 @@
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+from onnx import helper
+from onnx.reference import ReferenceEvaluator
+
+from tacticopt import InputError
+from tacticopt.rewrites.mixed_precision import convert_model
+from tests.cases import constant
+from tests.networks import save
+
+BRANCHES = """
+    <ir_version: 8, opset_import: ["" : 17]>
+    main (float[2,2] x, bool c) => (float[2,2] y) {
+        h = MatMul(x, x)
+        y = If(c) <
+            then_branch = a () => (float[2,2] h) {},
+            else_branch = b () => (float[2,2] n) { n = Neg(h) }
+        >
+    }"""
+
+
+def test_a_branch_may_return_an_outer_tensor_that_is_lowered(tmp_path):
+    path, result = save(onnx.parser.parse_model(BRANCHES), tmp_path), tmp_path / "half.onnx"
+    convert_model(path, result, "fp16")
+    onnx.checker.check_model(result, full_check=True)
+    x = np.arange(4, dtype="f").reshape(2, 2)
+    (y,) = ReferenceEvaluator(str(result)).run(None, {"x": x, "c": np.array(True)})
+    np.testing.assert_array_equal(y, x @ x, strict=True)
+
+
+def test_sparse_weights_are_refused_and_not_dropped(tmp_path):
+    proto = onnx.parser.parse_model(BRANCHES)
+    places = constant("", [0], np.int64)
+    proto.graph.sparse_initializer.append(
+        helper.make_sparse_tensor(constant("w", [1]), places, [2])
+    )
+    with pytest.raises(InputError, match="sparse format"):
+        convert_model(save(proto, tmp_path), tmp_path / "half.onnx", "fp16")
