@@ -40,7 +40,8 @@ def _build(record: Json) -> Json:
     build = {"profiles": to_json(lay_out(from_json(Request, record["request"]), settings))}
     if target["backend"] == "cpu":
         return build
-    is_rtx, major = target["backend"] == "tensorrt-rtx", int(target["version"].partition(".")[0])
+    is_rtx, first = target["backend"] == "tensorrt-rtx", target["version"].partition(".")[0]
+    major = int(first) if first.isdecimal() else 0
     # 0.1.0 had no such knob, and built FP8 weakly typed too.
     asked = "strongly_typed" in settings and (
         settings["strongly_typed"] or settings["precision"].startswith("fp8")

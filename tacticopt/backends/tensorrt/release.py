@@ -7,7 +7,7 @@ STRONGLY_TYPED = (11, 0)
 
 
 def release_of(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in version.split(".")[:2])
+    return tuple(int(part) for part in version.split(".")[:2] if part.isdecimal())
 
 
 class Release(Library):
