@@ -73,7 +73,7 @@ def test_another_gpus_cache_in_an_entry_is_named(entry, search, tmp_path):
 @pytest.mark.parametrize("name", ["model.engine", "record.json", "../current.json", "../study.db"])
 def test_force_mends_it_as_the_message_says_and_the_name_follows(entry, tmp_path, name):
     (entry.folder / name).write_bytes(b"junk" * 100)
-    with pytest.raises(MachineError, match="force=True"):
+    with pytest.raises(MachineError, match="--force"):
         victim.search(tmp_path, trials=4 if "study" in name else 3)
     mended = victim.forced_search(tmp_path)
     assert tacticopt.load("a", tmp_path / "store").path == mended.engine != entry.engine
