@@ -193,6 +193,7 @@ class Search:
 
     def _tune(self, slot: Slot) -> Entry:
         # Optuna and ONNX Runtime take a second to import, which a cached answer is spared.
+        from tacticopt.tuning.evaluator import Evaluator
         from tacticopt.tuning.reference_cache import ReferenceCache
         from tacticopt.tuning.tune import tune
 
@@ -208,17 +209,18 @@ class Search:
         try:
             if shared := self._shared_cache:
                 warm_start = replace(warm_start, given=shared.read(workers, slot.work))
-            draft = tune(
-                source,
-                task.resolved,
-                slot,
+            self.progress.stage("Checking the model and computing its reference outputs")
+            evaluator = Evaluator(
                 workers,
+                task.resolved,
+                slot.candidates,
+                ReferenceCache(slot, siblings),
                 self.budget,
                 self.progress,
-                self.seed,
-                earlier.record if earlier else None,
-                warm_start,
-                ReferenceCache(slot, siblings),
+                warm_start.calibration_method,
+            )
+            draft = tune(
+                evaluator, slot, earlier.record if earlier else None, warm_start, self.seed
             )
             self._check_unchanged(slot)
         except InputError:

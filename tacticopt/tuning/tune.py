@@ -7,11 +7,9 @@ from tacticopt.backends.tensorrt.release import Release
 from tacticopt.core.knobs import PRECISION, without_unset
 from tacticopt.core.origins import SURVEY
 from tacticopt.core.profiles import profiles_of
-from tacticopt.core.progress import Progress
 from tacticopt.core.recipe import Calibration, eight_bit_type
 from tacticopt.core.record import Build, Effort, Outcome, Record, StopReason, now
 from tacticopt.core.request import Request
-from tacticopt.core.source import Source
 from tacticopt.measure.disturbance import caveats
 from tacticopt.store.entry import Entry
 from tacticopt.store.slot import Slot
@@ -22,40 +20,19 @@ from tacticopt.tuning.evaluator import Evaluator
 from tacticopt.tuning.finals import Finals
 from tacticopt.tuning.notices import shortfalls
 from tacticopt.tuning.proposer import Proposer
-from tacticopt.tuning.reference_cache import ReferenceCache
-from tacticopt.tuning.request import Resolved
 from tacticopt.tuning.restrictions import without_precisions
 from tacticopt.tuning.space import Space
 from tacticopt.tuning.study import Study, quiet_optuna
 from tacticopt.tuning.validation import FinalCheck
 from tacticopt.tuning.warm_start import WarmStart
-from tacticopt.workers.group import WorkerGroup
 from tacticopt.workers.job_specs import RoutesJob
 from tacticopt.workers.jobs import Jobs
 
 
 def tune(
-    source: Source,
-    resolved: Resolved,
-    slot: Slot,
-    workers: WorkerGroup,
-    budget: Budget,
-    progress: Progress,
-    seed: int,
-    earlier: Record | None,
-    warm_start: WarmStart,
-    references: ReferenceCache,
-) -> Entry:
-    """Run or resume the search in the slot, going on from `earlier`. Returns a draft."""
-    progress.stage("Checking the model and computing its reference outputs")
-    method = warm_start.calibration_method
-    evaluator = Evaluator(workers, resolved, slot.candidates, references, budget, progress, method)
-    return _tune(evaluator, slot, earlier, warm_start, seed)
-
-
-def _tune(
     evaluator: Evaluator, slot: Slot, earlier: Record | None, warm_start: WarmStart, seed: int
 ) -> Entry:
+    """Run or resume the search in the slot, going on from `earlier`. Returns a draft."""
     workers, candidates, analysis = evaluator.workers, evaluator.candidates, evaluator.analysis
     offer, budget = evaluator.resolved.offer, evaluator.budget
     for notice in (*offer.notices, *evaluator.validator.notices):
