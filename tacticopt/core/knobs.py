@@ -13,7 +13,6 @@ CUDA_GRAPH = "cuda_graph"
 PRECISION = "precision"
 QUANTIZE_ATTENTION = "quantize_attention"
 STRONGLY_TYPED = "strongly_typed"
-WEIGHT_SCALES = "weight_scales"
 # The value of a build route that is left at TensorRT's default.
 UNSET = "default"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from tacticopt.core.files import write_atomically
-from tacticopt.core.knobs import QUANTIZE_ATTENTION, WEIGHT_SCALES, Settings
+from tacticopt.core.knobs import QUANTIZE_ATTENTION, Settings
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.core.units import counted
 
@@ -70,8 +70,6 @@ class Site:
     position: int
     # The largest magnitude that the input's scale covers, after equalization and smoothing.
     peak: float
-    # Local noise-to-signal ratios, which only release 0.1.0 fills in.
-    noise: dict[str, float]
     # Multiplications in one inference.
     work: float
     # The input's mean and largest magnitude by channel, where it has channels.
@@ -136,11 +134,6 @@ class QdqForm:
     shares_pairs: bool = False
     # A product's weights are stored as [out, in].
     transposes_weights: bool = False
-    # A product's INT8 weights have one scale, instead of one for each output channel.
-    has_tensor_scales: bool = False
-
-    def under(self, settings: Settings) -> "QdqForm":
-        return replace(self, has_tensor_scales=settings.get(WEIGHT_SCALES) == "tensor")
 
 
 PLAIN_QDQ = QdqForm()

@@ -114,7 +114,6 @@ class Calibrator:
             place.kind,
             place.position,
             limit,
-            noise={},
             work=seen.size * (_uses(node, self._dims(node)) if place.has_weight else 0.0),
             means=_listed(None if peaks is None else seen.means),
             peaks=_listed(peaks),

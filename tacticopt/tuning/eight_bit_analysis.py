@@ -11,7 +11,7 @@ from onnx import GraphProto
 from tacticopt.accuracy.gate import Gate
 from tacticopt.core.knobs import PRECISION, Offer, Settings
 from tacticopt.core.progress import Progress
-from tacticopt.core.recipe import CALIBRATION_FILE, PLAIN_QDQ, Calibration, QdqForm, eight_bit_type
+from tacticopt.core.recipe import CALIBRATION_FILE, PLAIN_QDQ, Calibration, eight_bit_type
 from tacticopt.core.saved_sets import SavedSets, save_sets
 from tacticopt.core.serial import digest
 from tacticopt.core.source import Source
@@ -62,12 +62,12 @@ class EightBitAnalysis:
 
     def most_harmful_first(self, settings: Settings) -> list[Group]:
         groups = tuple(groups_of(self.calibration(settings).sites))
-        return self._graph(settings).ranked(groups, PLAIN_QDQ.under(settings))
+        return self._graph(settings).ranked(groups)
 
     def simulated_error(self, settings: Settings, left_out: Collection[str]) -> float:
         """The error by L2, or by the user's gate where that grows steadily with the noise."""
         chosen = frozenset(site.node for site in self.calibration(settings).without(left_out))
-        return self._graph(settings).error(chosen, PLAIN_QDQ.under(settings))
+        return self._graph(settings).error(chosen)
 
     def _kinds(self, settings: Settings) -> Sequence[str]:
         return self._offer.quantizable.get(eight_bit_type(settings[PRECISION]) or "", ())
@@ -112,7 +112,6 @@ class _Graph:
         steady = {name: gate for name, gate in request.gates.items() if gate in _STEADY_GATES}
         self._l2 = Gate(outputs, {}, request.tolerance)
         self._steady = Gate(outputs, steady, request.tolerance)
-        self._simulation = cache(self._new_simulation)
         self.ranked, self.error = cache(self._rank), cache(self._error)
 
     @cached_property
@@ -133,17 +132,17 @@ class _Graph:
     def calibration(self) -> Calibration:
         return self._allowed(Calibration.read(self.calibration_file))
 
-    def _rank(self, groups: tuple[Group, ...], form: QdqForm) -> list[Group]:
+    def _rank(self, groups: tuple[Group, ...]) -> list[Group]:
         """Sensitivity analysis: rank groups by the error of each alone, for the time it saves."""
         alone, stage = [group.nodes for group in groups], "Measuring each node's effect in 8 bits"
-        errors = self._errors.of(self._simulation(form), alone, self._l2, stage)
+        errors = self._errors.of(self._simulation, alone, self._l2, stage)
         # Independent errors add up as squares.
         harms = {each: error**2 / each.saving for each, error in zip(groups, errors, strict=True)}
         return sorted(groups, key=lambda group: -harms[group])
 
-    def _error(self, nodes: frozenset[str], form: QdqForm) -> float:
+    def _error(self, nodes: frozenset[str]) -> float:
         stage = "Simulating a partly quantized graph"
-        return self._errors.of(self._simulation(form), [nodes], self._steady, stage)[0]
+        return self._errors.of(self._simulation, [nodes], self._steady, stage)[0]
 
     def _best_calibration(self, calibrator: Calibrator, plain: Calibration) -> Calibration:
         if named := self._known_method():
@@ -170,9 +169,10 @@ class _Graph:
         own = calibration.of_kinds(self._kinds)
         return replace(own, sites=tuple(own.without(required_types(graph, self._rules))))
 
-    def _new_simulation(self, form: QdqForm) -> Simulation:
-        path = self._folder / f"simulation-{digest(form)[:16]}.onnx"
-        return Simulation(self._path, path, self._kind, self.calibration, form)
+    @cached_property
+    def _simulation(self) -> Simulation:
+        path = self._folder / "simulation.onnx"
+        return Simulation(self._path, path, self._kind, self.calibration, PLAIN_QDQ)
 
     @cached_property
     def _errors(self) -> SimulatedErrors:

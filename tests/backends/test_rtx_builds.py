@@ -217,7 +217,7 @@ def test_a_plan_tells_the_names_of_an_input_that_is_an_output(
     assert engine_names(source.model, plan) == {"state": ("__state", "state")}
 
 
-@pytest.mark.parametrize("knobs", [{}, {"quantize_attention": True, "weight_scales": "tensor"}])
+@pytest.mark.parametrize("knobs", [{}, {"quantize_attention": True}])
 def test_every_int8_form_parses_with_its_types(rtx, builder, tmp_path, knobs):
     """RTX builds 8 bits only with a GPU."""
     path = save(attention_block(), tmp_path)

@@ -106,7 +106,7 @@ def test_load_runs_each_shape_on_its_profile(model, tmp_path, sources):
 
 
 @pytest.mark.parametrize("precision", ["int8+fp16", "fp8+fp16"])
-@pytest.mark.parametrize("knobs", [{}, {"quantize_attention": True}, {"weight_scales": "tensor"}])
+@pytest.mark.parametrize("knobs", [{}, {"quantize_attention": True}])
 def test_each_qdq_form_is_near_the_model(built, runtime, tmp_path, precision, knobs):
     if precision[:-5] not in runtime.library.quantizable(runtime.driver.device.compute_capability):
         pytest.skip("this TensorRT or GPU lacks the type")

@@ -69,7 +69,7 @@ def test_a_rare_spike_is_clipped(tmp_path):
 
 def test_readers_of_one_tensor_leave_together_and_a_convolution_takes_its_residual():
     def site(name, kind, tensor, work=0.0, partner=None):
-        return Site(name, kind, 0, 1.0, {}, work, partner=partner, size=1.0, tensor=tensor)
+        return Site(name, kind, 0, 1.0, work, partner=partner, size=1.0, tensor=tensor)
 
     sites = [site("q", "product", "x", 5), site("k", "product", "x", 5)]
     sites += [site("conv", "convolution", "y", 7), site("sum", "residual", "y", partner="conv")]
