@@ -21,6 +21,7 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 
 from tacticopt import TacticoptError
+from tacticopt.backends.preparation import prepare_and_build, prepare_graph
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import import_library
 from tacticopt.core.request import Request
@@ -64,7 +65,7 @@ def operators(path: Path) -> list[str]:
 
 def failure(builder: TensorRTBuilder, source: Source, precision: str) -> str:
     try:
-        builder.build(source, {"precision": precision}, source.scratch)
+        prepare_and_build(builder, source, {"precision": precision}, source.scratch)
     except TacticoptError as error:
         return " ".join(error.cause.split())
     return ""
@@ -78,7 +79,9 @@ def check(builder: TensorRTBuilder, name: str, path: Path) -> str:
         return "not a model that tacticopt takes"
     if any(None in spec.dims for spec in source.model.inputs):
         return "has an open or empty input, and no shapes for it"
-    graphs = {each: builder.graph_for(source, {"precision": each}) for each in ("tf32", *LOWER)}
+    graphs = {
+        each: prepare_graph(builder, source, {"precision": each}) for each in ("tf32", *LOWER)
+    }
     changed = [each for each in LOWER if operators(graphs[each]) != operators(path)]
     if not changed:
         return "unchanged"

@@ -37,9 +37,8 @@ def variants(model: Subject, arguments: argparse.Namespace) -> dict[str, tuple[S
         groups = model.analysis.most_harmful_first(settings)[:count]
         nodes = tuple(node for group in groups for node in group.nodes)
         found[f"INT8, {count} groups left out"] = settings, Recipe(unquantized=nodes)
-    for knob, value in (("quantize_attention", True), ("weight_scales", "tensor")):
-        if arguments.forms and knob in settings:
-            found[f"INT8, {knob}={value}"] = {**settings, knob: value}, NO_RECIPE
+    if arguments.forms and "quantize_attention" in settings:
+        found["INT8, with attention"] = {**settings, "quantize_attention": True}, NO_RECIPE
     return found
 
 
@@ -67,8 +66,8 @@ def compare(model: Subject, choice: BackendChoice, arguments: argparse.Namespace
             found = judge(name, folder, settings)
         if name != FP16:
             own = model.analysis.calibration(settings)
-            graph, form = rewritten_graph(source, settings), PLAIN_QDQ.under(settings)
-            simulation = Simulation(graph, folder / "simulation.onnx", "int8", own, form)
+            graph = rewritten_graph(source, settings)
+            simulation = Simulation(graph, folder / "simulation.onnx", "int8", own, PLAIN_QDQ)
             nodes = {site.node for site in own.without(recipe.unquantized)}
             (simulated,) = map(list, simulation.outputs([nodes], model.unseen[:1]))
             errors = l2(found[:1]).worst.error, l2(simulated).worst.error
@@ -86,7 +85,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="+", metavar="NAME")
     parser.add_argument("--left-out", type=int, nargs="*", default=[], metavar="GROUPS")
-    parser.add_argument("--forms", action="store_true", help="also each other Q/DQ form")
+    parser.add_argument("--forms", action="store_true", help="also with attention quantized")
     parser.add_argument("--tactic-sources")
     arguments = parser.parse_args()
     require_gpu()

@@ -52,5 +52,3 @@ class Preparing:
     """For callers that hand a builder the user's model."""
 
     build = prepare_and_build
-    inspect = prepare_and_inspect
-    graph_for = prepare_graph

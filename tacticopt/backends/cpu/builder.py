@@ -7,7 +7,6 @@ from typing import Any
 
 from tacticopt.backends.cpu.runtime import CpuRuntime, onnx_runtime, opening
 from tacticopt.backends.operator_origins import cure_by_origin
-from tacticopt.backends.preparation import Preparing
 from tacticopt.backends.protocol import Built
 from tacticopt.core.commands import spell_features
 from tacticopt.core.errors import BackendError, InputError
@@ -63,7 +62,7 @@ def cpu_knobs(cores: int) -> tuple[Knob, ...]:
     )
 
 
-class CpuBuilder(Preparing):
+class CpuBuilder:
     def __init__(self, cores: int) -> None:
         self._cores = cores
 
