@@ -46,9 +46,3 @@ def prepare_and_build(
     from tacticopt.rewrites.precision.guards import guarded_nodes
 
     return replace(built, unguarded=tuple(guarded_nodes(graph, "fp16")))
-
-
-class Preparing:
-    """For callers that hand a builder the user's model."""
-
-    build = prepare_and_build

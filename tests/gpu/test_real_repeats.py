@@ -3,6 +3,7 @@
 import pytest
 
 from tacticopt.backends.choice import BackendChoice
+from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.backends.protocol import Plan
 from tacticopt.backends.repeating import Repeater
 from tacticopt.data.synthetic import make_inputs
@@ -19,7 +20,7 @@ def test_answers_repeat_to_the_bit(builder, runtime, sources, model, tmp_path, n
         pytest.skip("TensorRT-RTX has no outputs whose shapes depend on the data")
     source = source_of(model(name), builder, tmp_path, tactic_sources=sources)
     settings = builder.reference_settings(source.model) | {"cuda_graph": True}
-    builder.build(source, settings, tmp_path)
+    prepare_and_build(builder, source, settings, tmp_path)
     plan = Plan(tmp_path / runtime.engine_file, None, settings, source.model.outputs)
     sets = dict(enumerate(make_inputs(source.model.inputs, source.request.shapes)))
     for cuda in DRIVERS:

@@ -96,7 +96,7 @@ def test_the_users_rows_serve_where_made_up_ones_are_invalid(tmp_path):
 def test_an_engine_answers_where_onnx_runtime_cannot(
     graph, is_batch, search, layered, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(process, "_open", lambda *_: 1 / 0)
+    monkeypatch.setattr(process, "open_session", lambda *_: 1 / 0)
     path, shapes = spelled(tmp_path, graph, **CONSTANTS), ShapeOptions(dims=["n=1:4:8"])
     record = search(layered(), trials=1, path=path, shapes=shapes).record
     assert record.evidence.reference == "an FP32 engine"

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tacticopt.backends.preparation import Preparing
 from tacticopt.backends.protocol import Built, GraphForm, Plan
 from tacticopt.backends.tensorrt.configure import Configurator
 from tacticopt.backends.tensorrt.features import check_dla_core, load_into, set_formats
@@ -44,7 +43,7 @@ from tacticopt.gpu.presence import tensorrt_cure
 _PORTABLE_CAPABILITY = (8, 0)
 
 
-class TensorRTBuilder(Preparing):
+class TensorRTBuilder:
     def __init__(self, library: Library, driver: Driver | None) -> None:
         """RTX can parse and build with no driver at all."""
         self._library = library
