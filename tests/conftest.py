@@ -18,6 +18,7 @@ from tacticopt.store.keys import Key
 from tacticopt.store.names import Names
 from tacticopt.store.store import Store
 from tests import cases
+from tests.backends.engines import built, runtime  # noqa: F401
 from tests.searching import layered, noisy, search  # noqa: F401
 
 ROOT = Path(__file__).parent.parent

@@ -9,12 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tacticopt.accuracy.gate import Gate
-from tacticopt.core.record import Accuracy, OutputError
+from tacticopt.core.record import WANDERING, Accuracy, OutputError
 from tacticopt.core.request import DEFAULT_TOLERANCE, Target
 from tacticopt.core.tensors import Arrays, ModelInfo
-
-# The `gate` of an output's error, where the output changes from call to call.
-WANDERING = "wandering"
 
 _DEFAULT_GATES = ("l2", "mismatch")
 _TIMES_THE_BETTER = 2
@@ -56,10 +53,6 @@ class RepeatGate:
         limit = max(DEFAULT_TOLERANCE, _TIMES_THE_BETTER * better)
         # An engine that passes must do so on every call.
         return min(limit, tolerance) if is_default and better <= tolerance else limit
-
-
-def wanders(accuracy: Accuracy | None) -> bool:
-    return accuracy is not None and any(each.gate == WANDERING for each in accuracy.outputs)
 
 
 def random_operators(model: ModelInfo) -> list[str]:

@@ -105,7 +105,8 @@ def export(
             raise InputError("An ONNX file holds one entry's graph.", "Export each by itself.")
         # These need onnx, which the other formats do not.
         from tacticopt.cli.views.graphs import explain_export
-        from tacticopt.tuning.winner_graph import export_graph, find_model
+        from tacticopt.store.originals import find_model
+        from tacticopt.tuning.winner_graph import export_graph
 
         entries = [entry_to_read(opened, references[0], choice)]
         found = find_model(entries[0], model, references[0])

@@ -12,7 +12,6 @@ from pathlib import Path
 from tacticopt.core.drafts import draft_in
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.serial import digest
-from tacticopt.core.tensors import ModelInfo
 
 StrPath = str | os.PathLike[str]
 
@@ -97,11 +96,6 @@ def sha256_model(file_sha256: str, folder: Path, weight_files: Iterable[str]) ->
     """The identity of a model: its own file and every weight file that it names."""
     weights = {name: sha256_file(folder / name) for name in weight_files}
     return digest([file_sha256, weights]) if weights else file_sha256
-
-
-def is_file_of(model: ModelInfo, path: Path) -> bool:
-    """Whether the file, with the weights beside it, has this very model's content."""
-    return sha256_model(sha256_file(path), path.parent, model.weight_files) == model.sha256
 
 
 def sha256_folder(folder: Path) -> dict[str, str]:

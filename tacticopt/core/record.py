@@ -24,6 +24,9 @@ StopReason = Literal["budget", "trials", "exhausted", "replayed"]
 Standing = Literal["eligible", "inaccurate", "not allowed"]
 Environment = dict[str, str | int | float | None]
 
+# The `gate` of an output's error, where the output changes from call to call.
+WANDERING = "wandering"
+
 
 def lane_of(trial: int, launch: str) -> str:
     """Return the name under which a race lists a trial's engine in one launch mode."""
@@ -303,3 +306,7 @@ class Record:
     @property
     def winner(self) -> Trial:
         return next(trial for trial in self.trials if trial.number == self.outcome.trial)
+
+
+def wanders(accuracy: Accuracy | None) -> bool:
+    return accuracy is not None and any(each.gate == WANDERING for each in accuracy.outputs)

@@ -1,7 +1,16 @@
 """Descriptions of a model and its tensors, which do not need the onnx package."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from tacticopt.core.files import sha256_file, sha256_model
+
+Shape = tuple[int, ...]
+# A size, the name of a dynamic ("open") dimension, or None for an unnamed dynamic dimension.
+Dim = int | str | None
+Selection = Literal["topk", "nms"]
+
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -11,10 +20,6 @@ else:
     # Looking into the store needs no NumPy, whose import would be a fifth of a long `list`.
     Array = Any
 Arrays = dict[str, Array]
-Shape = tuple[int, ...]
-# A size, the name of a dynamic ("open") dimension, or None for an unnamed dynamic dimension.
-Dim = int | str | None
-Selection = Literal["topk", "nms"]
 
 
 class DeviceView(NamedTuple):
@@ -130,3 +135,8 @@ def accepted_range(spec: TensorSpec, ranges: dict[str, ShapeRange]) -> ShapeRang
         return ranges[spec.name]
     shape = tuple(dim for dim in spec.dims if isinstance(dim, int))
     return ShapeRange(shape, shape, shape)
+
+
+def is_file_of(model: ModelInfo, path: Path) -> bool:
+    """Whether the file, with the weights beside it, has this very model's content."""
+    return sha256_model(sha256_file(path), path.parent, model.weight_files) == model.sha256

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import product
 
 from tacticopt.core.errors import InputError
-from tacticopt.core.shape_text import Sizes as Sizes
+from tacticopt.core.shape_text import Sizes
 from tacticopt.core.tensors import ShapeRange, TensorSpec
 from tacticopt.data.dim_formulas import Formula, parse_formula
 

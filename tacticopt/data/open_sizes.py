@@ -5,17 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tacticopt.core.errors import InputError
-from tacticopt.core.shape_text import dim_options, shape_options
+from tacticopt.core.shape_text import Sizes, dim_options, shape_options
 from tacticopt.core.tensors import ShapeRange, TensorSpec, format_shape
 from tacticopt.data.dim_formulas import Formula
-from tacticopt.data.dimensions import (
-    Sizes,
-    Symbol,
-    formulas_of,
-    range_from,
-    symbols_of,
-    with_results,
-)
+from tacticopt.data.dimensions import Symbol, formulas_of, range_from, symbols_of, with_results
 
 # A size for each missing dimension, or a range where it must follow one that was given.
 Guess = Mapping[Symbol, int | Sizes]

@@ -7,8 +7,9 @@ from contextlib import suppress
 
 from tacticopt.core.errors import InputError
 from tacticopt.core.request import Served
+from tacticopt.core.shape_text import Sizes
 from tacticopt.core.tensors import Shape, ShapeRange, TensorSpec, format_shape
-from tacticopt.data.dimensions import Sizes, Symbol, formulas_of, symbols_of, with_solutions
+from tacticopt.data.dimensions import Symbol, formulas_of, symbols_of, with_solutions
 from tacticopt.data.shape_grammar import ShapeSyntaxError
 from tacticopt.data.shapes import ShapeOptions, given_sizes
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tacticopt.core.errors import InputError, suggest
-from tacticopt.core.shape_text import range_options, spell_sizes
+from tacticopt.core.shape_text import Sizes, range_options, spell_sizes
 from tacticopt.core.tensors import (
     Arrays,
     Shape,
@@ -16,7 +16,6 @@ from tacticopt.core.tensors import (
 )
 from tacticopt.data.dim_formulas import Formula
 from tacticopt.data.dimensions import (
-    Sizes,
     Symbol,
     dimension_names,
     formulas_of,

@@ -14,11 +14,11 @@ from tacticopt.backends.protocol import Plan, Runtime, Session
 from tacticopt.backends.stored import stored_plan
 from tacticopt.core.arrays import check_names, check_shapes
 from tacticopt.core.errors import BackendError, InputError, MachineError, NoMatchingEntryError
-from tacticopt.core.files import is_file_of, user_path
+from tacticopt.core.files import user_path
 from tacticopt.core.knobs import CUDA_GRAPH
 from tacticopt.core.request import Workload, heaviest
 from tacticopt.core.shape_text import point_options
-from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec
+from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec, is_file_of
 from tacticopt.data.dataset import Dataset, Inputs
 from tacticopt.data.limits import check_input_sizes
 from tacticopt.data.readers import open_dataset

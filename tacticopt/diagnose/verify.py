@@ -4,9 +4,8 @@ import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tacticopt.accuracy.wandering import wanders
 from tacticopt.core.progress import Progress
-from tacticopt.core.record import Accuracy
+from tacticopt.core.record import Accuracy, wanders
 from tacticopt.core.request import Request
 from tacticopt.core.timing import Estimate, Overheads, Verdict
 from tacticopt.core.units import format_ms

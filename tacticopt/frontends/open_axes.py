@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from tacticopt.core.errors import InputError, suggest
+from tacticopt.core.shape_text import Sizes
 from tacticopt.core.tensors import Shape, format_shape
-from tacticopt.data.dimensions import Sizes
 from tacticopt.data.shape_grammar import parse_dims, parse_shapes
 from tacticopt.frontends.calls import OpenAxis
 

@@ -4,12 +4,11 @@ import math
 from contextlib import suppress
 from dataclasses import replace
 
-from tacticopt.accuracy.wandering import wanders
 from tacticopt.core.errors import TacticoptError
 from tacticopt.core.knobs import PRECISION, Settings, format_settings
 from tacticopt.core.origins import REFIT, SURVEY
 from tacticopt.core.recipe import eight_bit_type
-from tacticopt.core.record import DEFAULT, Outcome, StopReason, Trial
+from tacticopt.core.record import DEFAULT, Outcome, StopReason, Trial, wanders
 from tacticopt.core.units import counted, format_duration
 from tacticopt.tuning.budget import expected_trial_s
 from tacticopt.tuning.evaluator import Evaluator

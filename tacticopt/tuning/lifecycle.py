@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from tacticopt.core.errors import InputError, TacticoptError
-from tacticopt.core.files import is_file_of
 from tacticopt.core.interface import with_pixels
 from tacticopt.core.knobs import Settings
 from tacticopt.core.progress import Progress
 from tacticopt.core.record import Record
 from tacticopt.core.source import Source
-from tacticopt.core.tensors import ModelInfo
+from tacticopt.core.tensors import ModelInfo, is_file_of
 from tacticopt.data.limits import check_input_sizes
 from tacticopt.data.readers import open_dataset
 from tacticopt.data.reading import Reading

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from tacticopt.accuracy.wandering import wanders
 from tacticopt.core.errors import NoAccurateEngineError
 from tacticopt.core.origins import REFIT, REPLAY
 from tacticopt.core.recipe import NO_RECIPE
-from tacticopt.core.record import Effort, Outcome, Trial
+from tacticopt.core.record import Effort, Outcome, Trial, wanders
 from tacticopt.core.units import counted, format_duration
 from tacticopt.measure.race import LOADS
 from tacticopt.tuning.budget import expected_trial_s

@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from tacticopt.accuracy.wandering import wanders
 from tacticopt.backends.protocol import Plan, Survey
 from tacticopt.core.knobs import Settings, Value, format_settings
 from tacticopt.core.origins import ON_A_CACHE, STEADIED
 from tacticopt.core.recipe import NO_RECIPE, Recipe
-from tacticopt.core.record import Trial
+from tacticopt.core.record import Trial, wanders
 from tacticopt.tuning.space import Contender, Space
 
 

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tacticopt.accuracy.wandering import WANDERING, RepeatGate
+from tacticopt.accuracy.wandering import RepeatGate
 from tacticopt.backends.protocol import Plan
 from tacticopt.core.errors import BackendError
-from tacticopt.core.record import Accuracy, OutputError
+from tacticopt.core.record import WANDERING, Accuracy, OutputError
 from tacticopt.core.saved_sets import load_sets
 from tacticopt.core.tensors import Arrays
 from tacticopt.workers.group import WorkerGroup

@@ -117,7 +117,7 @@ class Sharing:
     def _from_model(self, entry: Entry, folder: Path) -> _StandIns | None:
         # These need onnx and ONNX Runtime, which the other ways do not.
         from tacticopt.reference.outputs import compute_reference
-        from tacticopt.tuning.winner_graph import find_model
+        from tacticopt.store.originals import find_model
 
         record = entry.record
         if eight_bit_type(record.outcome.settings.get(PRECISION)):

@@ -33,8 +33,8 @@ def _of_model(entry: Entry) -> _Answer:
         return None
     # ONNX Runtime and onnx are slow to import.
     from tacticopt.reference.outputs import keeping_open
+    from tacticopt.store.originals import find_model
     from tacticopt.tuning.host_checks import batches_on_host
-    from tacticopt.tuning.winner_graph import find_model
 
     try:
         path = find_model(entry, None, record.model_path)

@@ -12,13 +12,13 @@ from tacticopt.accuracy.choice import (
     suitable_gate,
 )
 from tacticopt.accuracy.gate import Gate, without_samples
-from tacticopt.accuracy.wandering import RepeatGate, wanders
+from tacticopt.accuracy.wandering import RepeatGate
 from tacticopt.backends.protocol import Plan
 from tacticopt.core.errors import InputError
 from tacticopt.core.knobs import PRECISION, Settings
 from tacticopt.core.progress import Progress
 from tacticopt.core.recipe import eight_bit_type
-from tacticopt.core.record import Accuracy, Evidence, TaskFigure
+from tacticopt.core.record import Accuracy, Evidence, TaskFigure, wanders
 from tacticopt.core.saved_sets import save_sets
 from tacticopt.core.source import Source
 from tacticopt.data.validation_sets import ValidationSets

@@ -9,9 +9,8 @@ from onnx import GraphProto
 from tacticopt.backends.tensorrt.release import Release
 from tacticopt.backends.tensorrt.trtexec import Trtexec, command_for_graph
 from tacticopt.core.errors import InputError
-from tacticopt.core.files import existing_file, is_file_of, sha256_file
+from tacticopt.core.files import sha256_file
 from tacticopt.core.knobs import PRECISION, Settings
-from tacticopt.core.originals import files_of
 from tacticopt.core.profiles import Profile
 from tacticopt.core.recipe import CALIBRATION_FILE, Recipe, eight_bit_type
 from tacticopt.core.record import EXPERT, Record
@@ -22,7 +21,6 @@ from tacticopt.rewrites.pipeline import model_for, with_interface
 from tacticopt.rewrites.precision.guards import is_marked
 from tacticopt.rewrites.registry import rewrites_in
 from tacticopt.store.entry import Entry
-from tacticopt.store.models import model_places
 from tacticopt.store.originals import originals_of
 from tacticopt.tuning.graph_file import GraphFile, read_for
 
@@ -35,26 +33,6 @@ class WinnerGraph:
     profiles: list[Profile]
     # None for an entry of the CPU.
     build: Trtexec | None
-
-
-def find_model(entry: Entry, given: str | None, reference: str) -> Path:
-    """The entry's model: at `given`, or else at the entry's reference or where it was tuned."""
-    record = entry.record
-    places = [existing_file(given, "model")] if given else [Path(reference), *model_places(entry)]
-    for path in places:
-        if all(f.is_file() for f in files_of(record.model, path)) and is_file_of(
-            record.model, path
-        ):
-            return path.absolute()
-    if given:
-        raise InputError(
-            f"{given} is not the model that this entry was tuned from.",
-            f"Give that {record.model.file_name}, with its weights, as --model.",
-        )
-    raise InputError(
-        f"The graph is made from {record.model_path}, which has moved or changed.",
-        "Give it with --model.",
-    )
 
 
 def export_graph(entry: Entry, model: Path, output: Path, force: bool) -> WinnerGraph:

@@ -13,6 +13,8 @@ OBJECTS = [
     ((420, 400, 150, 70), 2, 0.7),
 ]
 
+CLASSES = 30
+
 
 def passes(reference, candidate, gate=None, **options):
     return compared(reference, candidate, gate, **options).passed
@@ -138,3 +140,29 @@ DETECTORS = {
     },
     "efficient nms": _efficient_nms,
 }
+
+
+def spoken(lines=20, frames=48, blank=0, seed=0):
+    """A character of one or two frames in most groups of four."""
+    random = np.random.default_rng(seed)
+    letters = (blank + random.integers(1, CLASSES, (lines, frames // 4, 1))) % CLASSES
+    lasts = random.choice([0, 1, 1, 2], letters.shape)
+    return np.where(np.arange(4) < lasts, letters, blank).reshape(lines, frames)
+
+
+def without_some(ids, blank=0):
+    """Every tenth character is lost."""
+    groups = ids.reshape(-1, 4).copy()
+    groups[np.flatnonzero(groups[:, 0] != blank)[9::10]] = blank
+    return groups.reshape(ids.shape)
+
+
+def logits(ids, classes=CLASSES):
+    return 11 * np.eye(classes, dtype="f")[ids] + normal((*ids.shape, classes), spread=1)
+
+
+def discs(shift=0):
+    """Soft masks from 0 to 1."""
+    rows, columns = np.ogrid[:80, :80]
+    radii = np.arange(12, 24, 2)[:, None, None, None]
+    return sigmoid(radii - np.hypot(rows - 40, columns - 35 - shift)).astype("f")

@@ -5,30 +5,20 @@ from tacticopt import InputError
 from tacticopt.accuracy.choice import Circumstances, choose_gates
 from tacticopt.core.samples import Samples
 from tacticopt.core.tensors import TensorSpec
-from tests.accuracy.outputs import compared, normal, passes, rounded, sigmoid, softmax
+from tests.accuracy.outputs import (
+    CLASSES,
+    compared,
+    logits,
+    normal,
+    passes,
+    rounded,
+    sigmoid,
+    softmax,
+    spoken,
+    without_some,
+)
 
 pytestmark = pytest.mark.filterwarnings("error")
-
-CLASSES = 30
-
-
-def spoken(lines=20, frames=48, blank=0, seed=0):
-    """A character of one or two frames in most groups of four."""
-    random = np.random.default_rng(seed)
-    letters = (blank + random.integers(1, CLASSES, (lines, frames // 4, 1))) % CLASSES
-    lasts = random.choice([0, 1, 1, 2], letters.shape)
-    return np.where(np.arange(4) < lasts, letters, blank).reshape(lines, frames)
-
-
-def without_some(ids, blank=0):
-    """Every tenth character is lost."""
-    groups = ids.reshape(-1, 4).copy()
-    groups[np.flatnonzero(groups[:, 0] != blank)[9::10]] = blank
-    return groups.reshape(ids.shape)
-
-
-def logits(ids, classes=CLASSES):
-    return 11 * np.eye(classes, dtype="f")[ids] + normal((*ids.shape, classes), spread=1)
 
 
 def transcripts(ids):

@@ -4,9 +4,17 @@ import pytest
 from tacticopt.accuracy.gate import Gate
 from tacticopt.core.samples import CLASS, Samples
 from tacticopt.core.tensors import TensorSpec
-from tests.accuracy.outputs import OBJECTS, normal, rounded, softmax, yolo
-from tests.accuracy.test_ctc import logits, spoken, without_some
-from tests.accuracy.test_own_outputs import discs
+from tests.accuracy.outputs import (
+    OBJECTS,
+    discs,
+    logits,
+    normal,
+    rounded,
+    softmax,
+    spoken,
+    without_some,
+    yolo,
+)
 
 RESIZED = Samples(is_resized=True)
 

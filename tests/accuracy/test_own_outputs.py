@@ -7,7 +7,7 @@ from tacticopt import InputError, compare
 from tacticopt.accuracy.gate import Gate
 from tacticopt.core.samples import CLASS, Samples
 from tacticopt.core.tensors import TensorSpec
-from tests.accuracy.outputs import compared, detr, normal, passes, rounded, sigmoid, softmax
+from tests.accuracy.outputs import compared, detr, discs, normal, passes, rounded, sigmoid, softmax
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -79,13 +79,6 @@ def test_scores_with_one_axis_are_also_read_as_one_for_each_sample():
     scores = normal(400)
     assert passes(scores, rounded(scores), "top1")
     assert not passes(scores, np.abs(scores) * 2 + 9 * (scores == scores.max()), "top1")
-
-
-def discs(shift=0):
-    """Soft masks from 0 to 1."""
-    rows, columns = np.ogrid[:80, :80]
-    radii = np.arange(12, 24, 2)[:, None, None, None]
-    return sigmoid(radii - np.hypot(rows - 40, columns - 35 - shift)).astype("f")
 
 
 SLOPE = np.broadcast_to(np.linspace(0.01, 1, 80, dtype="f"), (6, 1, 80, 80))

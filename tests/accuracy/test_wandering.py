@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tacticopt.accuracy.wandering import RepeatGate, wanders
-from tacticopt.core.record import Accuracy, OutputError
+from tacticopt.accuracy.wandering import RepeatGate
+from tacticopt.core.record import Accuracy, OutputError, wanders
 from tacticopt.core.tensors import TensorSpec
 
 REFERENCE = np.random.default_rng(0).normal(size=(4, 100))

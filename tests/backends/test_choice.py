@@ -12,7 +12,7 @@ from tacticopt.diagnose.doctor import clashes
 from tacticopt.gpu import presence
 from tacticopt.gpu.choice import check_can_time
 from tacticopt.workers.machines import require_version
-from tests.deploy.test_exports import TARGET
+from tests.store.targets import TARGET
 
 
 @pytest.fixture

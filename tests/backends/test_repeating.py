@@ -9,12 +9,11 @@ import pytest
 from tacticopt.backends.device_caller import DeviceCaller
 from tacticopt.backends.repeating import Repeater, _one_round, varied_sets
 from tacticopt.backends.tensorrt.session import TensorRTSession
-from tests.backends.test_tensorrt_session import built, runtime  # noqa: F401
 from tests.fakes.driver import HostStream
 
 
 @pytest.fixture
-def repeated(runtime, built):  # noqa: F811
+def repeated(runtime, built):
     def run(batches=(4, 4, 1, 8), seconds=1.0, clock=lambda: 0.0, **settings):
         _, plan = built("open_batch", ["batch=1:4:8"], **settings)
         random = np.random.default_rng(0)
@@ -27,7 +26,7 @@ def repeated(runtime, built):  # noqa: F811
 
 
 @pytest.mark.parametrize("cuda_graph", [True, False])
-def test_a_sound_engine_gives_one_answer_on_hundreds_of_calls(repeated, runtime, cuda_graph):  # noqa: F811
+def test_a_sound_engine_gives_one_answer_on_hundreds_of_calls(repeated, runtime, cuda_graph):
     repeater = repeated(cuda_graph=cuda_graph)
     assert repeater.disagreements.widest is None
     assert repeater.calls >= 320
@@ -63,7 +62,7 @@ def test_a_fault_of_a_second_context_alone_is_found(repeated, monkeypatch):
     assert repeated().disagreements.widest.launches[1].endswith("beside another context")
 
 
-def test_a_fault_of_device_arrays_alone_is_found(repeated, runtime, monkeypatch):  # noqa: F811
+def test_a_fault_of_device_arrays_alone_is_found(repeated, runtime, monkeypatch):
     relay = runtime.driver.relay
 
     def without_copies():
@@ -87,7 +86,7 @@ def test_a_lone_set_alternates_with_other_inputs(repeated, monkeypatch):
     assert repeated(batches=(8,)).disagreements.widest
 
 
-def test_a_slow_engine_gets_fewer_calls_in_each_way(repeated, runtime):  # noqa: F811
+def test_a_slow_engine_gets_fewer_calls_in_each_way(repeated, runtime):
     repeater = repeated(clock=itertools.count().__next__)
     # Four in each of five ways, and three in the second context.
     assert repeater.calls == 23

@@ -21,7 +21,7 @@ from tacticopt.rewrites.spelling_out import spell_out
 from tests import cases
 from tests.backends.sources import source_of
 from tests.networks import attention_block, residual_network, save, tokens
-from tests.rewrites.test_spelling_out import EVERY, NODES, one_node
+from tests.rewrites.operators import EVERY, NODES, one_node
 
 # RTX lacks the operators of the first two, and asks the GPU about the third.
 UNBUILDABLE = ("nonzero_output", "nms_output", "qdq_int8")

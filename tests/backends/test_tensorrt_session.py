@@ -7,50 +7,21 @@ import onnxruntime
 import pytest
 
 from tacticopt import BackendError, InputError
-from tacticopt.backends.choice import BackendChoice, choose_backend
 from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.backends.protocol import Plan
 from tacticopt.backends.tensorrt import parsing
 from tacticopt.backends.tensorrt.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import Library
-from tacticopt.backends.tensorrt.runtime import TensorRTRuntime
 from tacticopt.data.synthetic import make_inputs
 from tests import cases
 from tests.backends.sources import source_of
 from tests.fakes.driver import HostDriver
-from tests.fakes.tensorrt import StandIn
 from tests.networks import save
 
 # For the cases that ask nothing of the stand-in but what TensorRT-RTX does too.
 also_real = pytest.mark.parametrize(
     "runtime", ["stand-in", pytest.param("real", marks=pytest.mark.gpu)], indirect=True
 )
-
-
-@pytest.fixture
-def runtime(request):
-    if getattr(request, "param", None) == "real":
-        if choose_backend("auto") != "tensorrt-rtx":
-            pytest.skip("needs TensorRT-RTX")
-        yield BackendChoice("tensorrt-rtx").runtime()
-        return
-    rtx = request.getfixturevalue("rtx")
-    driver = HostDriver()
-    yield TensorRTRuntime(Library("tensorrt-rtx", StandIn(rtx.trt, driver)), driver)
-    assert driver.open_resources == 0
-
-
-@pytest.fixture
-def built(runtime, model, tmp_path):
-    def build(name, dims=(), **settings):
-        builder = TensorRTBuilder(runtime.library, runtime.driver)
-        source = source_of(model(name), builder, tmp_path, dims)
-        settings = {"precision": "tf32", "cuda_graph": True, **settings}
-        prepare_and_build(builder, source, settings, tmp_path)
-        engine, cache = tmp_path / "model.engine", tmp_path / "runtime.cache"
-        return source, Plan(engine, cache, settings, source.model.outputs)
-
-    return build
 
 
 def assert_graph_launches(runtime, count):

@@ -12,7 +12,7 @@ from tacticopt.backends.tensorrt.configure import Configurator
 from tacticopt.backends.tensorrt.layer_types import constrain_types
 from tests.backends.sources import source_of
 from tests.networks import save
-from tests.rewrites.test_precision_guards import ANGLES, EXTREME, MASKS, SCORES, network
+from tests.rewrites.lowered import ANGLES, EXTREME, MASKS, SCORES, network
 
 
 @pytest.fixture

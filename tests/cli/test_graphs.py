@@ -25,7 +25,7 @@ from tacticopt.tuning import convert as converting
 from tests import cases, open_shapes
 from tests.conftest import remade
 from tests.networks import save
-from tests.store.test_store import TARGET
+from tests.store.targets import TARGET
 
 BATCHES = [{"x": np.random.default_rng(n).normal(size=(4, 16)).astype("f")} for n in range(2)]
 

@@ -9,29 +9,22 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import pytest
-from click.testing import CliRunner
 
 import tacticopt
 from tacticopt.backends.tensorrt.trtexec import command_for_graph, trtexec_for
-from tacticopt.cli.main import cli
 from tacticopt.core.commands import search_command
 from tacticopt.core.request import InputType
 from tacticopt.core.timing import Overheads
 from tacticopt.report.summary import transfer_advice
 from tacticopt.store.entry import Entry
+from tests.cli.running import command
 from tests.conftest import remade
 from tests.data.pictures import class_folders
 from tests.networks import residual_network, save
-from tests.rewrites.test_io_types import run
-from tests.tuning.test_io_types import imagenet, pixels
+from tests.rewrites.narrow import run
+from tests.tuning.pixels import imagenet, pixels
 
 TYPES = ("--preprocess", "imagenet", "--input-type", "uint8", "--output-type", "fp16")
-
-
-def command(*words):
-    result = CliRunner().invoke(cli, list(map(str, words)), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.stdout
 
 
 @pytest.fixture(scope="module")

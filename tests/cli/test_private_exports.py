@@ -19,7 +19,7 @@ from tacticopt.store.store import Store
 from tacticopt.tuning.stand_ins import save_stand_ins
 from tests import cases
 from tests.conftest import run_python
-from tests.store.test_store import TARGET
+from tests.store.targets import TARGET
 
 IDS = np.random.default_rng(7).integers(0, 500, (12, 2, 6))
 SERVING = ("--store", "serving")

@@ -7,7 +7,7 @@ import pytest
 
 import tacticopt
 from tests import cases
-from tests.cli.test_io_types import command
+from tests.cli.running import command
 from tests.data.pictures import save_picture
 from tests.networks import save
 

@@ -14,7 +14,7 @@ from tacticopt.data.dim_formulas import parse_formula
 from tacticopt.data.resizing import points_to_check, set_at
 from tacticopt.data.served_shapes import ShapeMix
 from tacticopt.data.shapes import ShapeOptions, resolve_shapes
-from tests.data.test_shapes import fixed, ranges, spec
+from tests.data.specs import fixed, ranges, spec
 
 DECODER = [spec("x", 1, "new"), spec("cache", 1, "past"), spec("mask", 1, "past + new")]
 STEP = [spec("cache", 1, "past"), spec("mask", 1, "past + 1")]

@@ -6,25 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tacticopt import InputError
-from tacticopt.core.tensors import ShapeRange, TensorSpec, format_shape
+from tacticopt.core.tensors import ShapeRange, format_shape
 from tacticopt.data.shape_grammar import parse_dims, parse_shapes
 from tacticopt.data.shapes import ShapeOptions, resolve_shapes
-
-
-def spec(name, *dims):
-    return TensorSpec(name, "float32", dims)
-
+from tests.data.specs import fixed, ranges, spec
 
 IMAGE = [spec("image", "N", 3, 224, 224)]
 TEXT = [spec("ids", "batch", "tokens"), spec("mask", "batch", "tokens")]
-
-
-def fixed(*shape):
-    return ShapeRange(shape, shape, shape)
-
-
-def ranges(inputs, samples=(), **options):
-    return resolve_shapes(inputs, ShapeOptions(**options), samples)[0]
 
 
 names = st.text("abc_/:.0", min_size=1, max_size=8)

@@ -15,7 +15,7 @@ from tacticopt.model.reading import read_model
 from tests.cases import constant
 from tests.fragile import BASIS
 from tests.networks import save
-from tests.rewrites.test_mixed_precision import converted
+from tests.rewrites.lowered import converted
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

@@ -12,44 +12,20 @@ from tacticopt import InputError
 from tacticopt.backends.tensorrt.trtexec import command_for_graph, trtexec_for
 from tacticopt.core.features import Features, LayerPrecision
 from tacticopt.core.profiles import tritons_profile
-from tacticopt.core.recipe import Recipe
 from tacticopt.core.record import Record
-from tacticopt.core.request import Served
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.core.tensors import ShapeRange
 from tacticopt.deploy.pbtxt import quoted
 from tacticopt.deploy.plain import export_plain
-from tacticopt.deploy.triton import export_triton
 from tacticopt.store.entry import Entry
 from tacticopt.store.slot import Slot
 from tacticopt.store.upgrade import upgraded
 from tests.conftest import remade
+from tests.export.conftest import schema
 from tests.serving.plans import planned
-from tests.store.test_store import TARGET
-
-schema = pytest.importorskip("tritonclient.grpc.model_config_pb2")
+from tests.store.targets import TARGET
 
 HOPPER = replace(TARGET, device="NVIDIA H100", compute_capability="9.0")
-
-
-@pytest.fixture
-def on_gpu(tuned):
-    def add(target=TARGET, graph=True, **changes):
-        outcome = replace(tuned.record.outcome, settings={"precision": "fp16", "cuda_graph": graph})
-        return tuned.add(target=target, outcome=outcome, **changes)
-
-    return add
-
-
-@pytest.fixture
-def export(tmp_path):
-    def run(*entries):
-        run.notices = []
-        export_triton(entries, tmp_path / "repository", "demo", run.notices.append)
-        return text_format.Parse((run.folder / "config.pbtxt").read_text(), schema.ModelConfig())
-
-    run.folder = tmp_path / "repository" / "demo"
-    return run
 
 
 def test_a_plan_for_each_capability_as_it_was_timed(export, on_gpu):
@@ -185,18 +161,6 @@ def test_the_trtexec_command_speaks_its_versions_flags(tuned, version, settings,
         *flags.split(),
     ]
     assert any("convert it to fp16" in note for note in found.notes) == version.startswith("11")
-
-
-@pytest.fixture
-def with_profiles(tuned):
-    served = tuple(Served({"x": (size, 16)}, 0.5) for size in (1, 4))
-    settings = {"precision": "fp16", "cuda_graph": True, "profiles": "exact", "-fuse": "on"}
-    return tuned.add(
-        target=replace(TARGET, version="11.4.0.1"),
-        request=replace(tuned.record.request, served=served),
-        outcome=replace(tuned.record.outcome, settings={**settings, "fold_stem": True}),
-        trials=(replace(tuned.record.winner, recipe=Recipe(fp32_nodes=("a", "b"))),),
-    )
 
 
 def test_triton_gets_every_profile_and_a_graph_for_each(export, with_profiles):

@@ -1,7 +1,6 @@
 """Triton gets a new version only if the configuration that a user has edited can serve it."""
 
 # The fixtures of the other export tests are imported, and then taken as arguments.
-# ruff: noqa: F811
 
 from dataclasses import replace
 
@@ -16,7 +15,7 @@ from tacticopt.deploy.pbtxt import parse, quoted
 from tacticopt.deploy.triton import export_triton
 from tacticopt.store.entry import Entry
 from tests.conftest import remade
-from tests.deploy.test_exports import export, on_gpu, schema, with_profiles  # noqa: F401
+from tests.export.conftest import schema
 from tests.serving.plans import planned
 
 X = 'input { name: "x" data_type: TYPE_FP32 dims: 16 }'

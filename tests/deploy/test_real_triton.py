@@ -13,7 +13,7 @@ from tacticopt.deploy.triton import export_triton
 from tacticopt.store.entry import Entry
 from tests.conftest import skip_outside_ci
 from tests.serving.plans import planned
-from tests.store.test_store import TARGET
+from tests.store.targets import TARGET
 
 pytest.importorskip("tritonclient.grpc")
 from tests.deploy import triton_server as triton

@@ -6,6 +6,7 @@ import time
 from contextlib import contextmanager, suppress
 
 import psutil
+import pytest
 
 from tacticopt.store.entry import Entry
 from tacticopt.store.inventory import take_inventory
@@ -14,6 +15,8 @@ from tests.conftest import python_environment
 
 # Signals, mounts and limits as Linux has them.
 collect_ignore_glob = [] if sys.platform == "linux" else ["test_*.py"]
+
+UNSHARE = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
 
 
 def wait_until(condition):
@@ -61,3 +64,22 @@ def check_whole(store):
     names = Names(store)
     for name in names.all():
         assert len(names.entries(name)) == len(names.namings(name))
+
+
+@pytest.fixture
+def after_mounting(tmp_path):
+    """Runs a test module's function on the test's folder, in a process that has these mounts."""
+    if subprocess.run(["env", *UNSHARE, "mount -t tmpfs disk ."], cwd=tmp_path).returncode:
+        pytest.skip("needs a mount namespace")
+
+    def run(mounts, function, *arguments):
+        module = function.__module__
+        call = f"{module}.{function.__name__}(*map(pathlib.Path, sys.argv[1:]))"
+        code = f"import pathlib, sys, {module}; {call}"
+        command = [f'{mounts} && exec "$@"', "sh", sys.executable, "-c", code, tmp_path, *arguments]
+        done = subprocess.run(
+            [*UNSHARE, *command], cwd=tmp_path, env=python_environment(), capture_output=True
+        )
+        assert done.returncode == 0, done.stderr.decode()
+
+    return run

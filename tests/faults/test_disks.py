@@ -16,30 +16,8 @@ from tacticopt.store.archive import import_archive, write_archive
 from tacticopt.store.entry import Entry
 from tacticopt.store.store import Store
 from tests import cases
-from tests.conftest import python_environment
 from tests.faults.conftest import check_whole
 from tests.searching import Recorder
-
-UNSHARE = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
-
-
-@pytest.fixture
-def after_mounting(tmp_path):
-    """Runs a test module's function on the test's folder, in a process that has these mounts."""
-    if subprocess.run(["env", *UNSHARE, "mount -t tmpfs disk ."], cwd=tmp_path).returncode:
-        pytest.skip("needs a mount namespace")
-
-    def run(mounts, function, *arguments):
-        module = function.__module__
-        call = f"{module}.{function.__name__}(*map(pathlib.Path, sys.argv[1:]))"
-        code = f"import pathlib, sys, {module}; {call}"
-        command = [f'{mounts} && exec "$@"', "sh", sys.executable, "-c", code, tmp_path, *arguments]
-        done = subprocess.run(
-            [*UNSHARE, *command], cwd=tmp_path, env=python_environment(), capture_output=True
-        )
-        assert done.returncode == 0, done.stderr.decode()
-
-    return run
 
 
 def leave_free(disk, size):

@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 from tests.faults import writers
-from tests.faults.test_disks import after_mounting  # noqa: F401
 
 pytestmark = pytest.mark.xdist_group("writers")
 
@@ -39,5 +38,5 @@ def fill_while_writing(folder, first):
 
 
 @pytest.mark.slow
-def test_a_full_disk_costs_no_plan_and_no_engine(after_mounting, first):  # noqa: F811
+def test_a_full_disk_costs_no_plan_and_no_engine(after_mounting, first):
     after_mounting("mkdir disk && mount -t tmpfs -o size=4m disk disk", fill_while_writing, first)

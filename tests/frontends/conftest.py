@@ -1,15 +1,18 @@
+import inspect
 from importlib.util import find_spec
 
 import pytest
 
+import tacticopt
 from tacticopt.backends.cpu.builder import CpuBuilder
 from tacticopt.frontends.objects import model_file
 from tacticopt.model.reading import read_model
 from tacticopt.store.store import Store
 from tacticopt.tuning.request import Options, resolve
 from tests.conftest import skip_outside_ci
-from tests.frontends.test_examples import DEFAULTS
 from tests.searching import Recorder
+
+DEFAULTS = {name: p.default for name, p in inspect.signature(tacticopt.search).parameters.items()}
 
 
 @pytest.fixture

@@ -1,15 +1,13 @@
 """How examples and shape options become a call. None of this needs PyTorch."""
 
-import inspect
-
 import numpy as np
 import pytest
 
 import tacticopt
 from tacticopt.frontends.examples import Parameters, read_examples
 from tacticopt.frontends.open_axes import traced_shapes
+from tests.frontends.conftest import DEFAULTS
 
-DEFAULTS = {name: p.default for name, p in inspect.signature(tacticopt.search).parameters.items()}
 X, CLASSES = np.zeros((2, 3), "f"), np.array([0, 1])
 ONE, TWO = Parameters.of(lambda x: x), Parameters.of(lambda a, b: a)
 TEXT = Parameters.of(lambda ids=None, mask=None, labels=None, **more: ids)

@@ -16,7 +16,7 @@ from tacticopt.tuning.request import Options
 from tacticopt.workers.executors import DevicePool, LocalExecutor
 from tests import spellings
 from tests.backends.sources import source_of
-from tests.gpu.test_real_searches import check_build
+from tests.gpu.checks import check_build
 
 pytestmark = pytest.mark.gpu
 

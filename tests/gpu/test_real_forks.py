@@ -6,7 +6,7 @@ import pytest
 
 import tacticopt
 from tests.conftest import run_python
-from tests.deploy.test_forks import PRELUDE
+from tests.deploy.forking import PRELUDE
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(sys.platform == "win32", reason="forks")]
 

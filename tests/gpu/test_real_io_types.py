@@ -9,7 +9,7 @@ import tacticopt
 from tacticopt.backends.stored import stored_plan
 from tests.gpu.reference import reference
 from tests.networks import residual_network, save
-from tests.tuning.test_io_types import imagenet, pixels
+from tests.tuning.pixels import imagenet, pixels
 
 pytestmark = pytest.mark.gpu
 

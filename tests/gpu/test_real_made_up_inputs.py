@@ -9,7 +9,7 @@ from tacticopt.rewrites.mixed_precision import convert_model
 from tests import fragile
 from tests.gpu.reference import reference
 from tests.networks import save
-from tests.rewrites.test_mixed_precision import types_of
+from tests.rewrites.lowered import types_of
 
 pytestmark = pytest.mark.gpu
 

@@ -11,18 +11,18 @@ from tacticopt.backends.preparation import prepare_and_build, prepare_and_inspec
 from tacticopt.backends.protocol import Plan
 from tests.backends.sources import source_of
 from tests.networks import save
-from tests.rewrites import test_precision_guards as guards
-from tests.rewrites.test_spelling_out import NODES, inputs_for, one_node
+from tests.rewrites.lowered import ANGLES, EXTREME, MASKS, SCORES, VARIANCES, X, network
+from tests.rewrites.operators import NODES, inputs_for, one_node
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
-ATTENTION = f"{guards.SCORES} {guards.MASKS['product']}; p = Softmax(a); m = MatMul(p, h)"
+ATTENTION = f"{SCORES} {MASKS['product']}; p = Softmax(a); m = MatMul(p, h)"
 # What lies between the two projections, a factor for the floats, and the integers.
 GUARDED = {
-    "constant": (guards.EXTREME["across a layer"], 1, range(8)),
+    "constant": (EXTREME["across a layer"], 1, range(8)),
     "mask": (ATTENTION, 1, [1] * 5 + [0] * 3),
-    "angle": (f"{guards.ANGLES['MatMul']}; s = Sin(a); m = Mul(h, s)", 1, range(4001, 4009)),
-    "variance": (f"g = Neg(h); {guards.VARIANCES['Mul']}; m = Mul(o, ones)", 1000, range(8)),
+    "angle": (f"{ANGLES['MatMul']}; s = Sin(a); m = Mul(h, s)", 1, range(4001, 4009)),
+    "variance": (f"g = Neg(h); {VARIANCES['Mul']}; m = Mul(o, ones)", 1000, range(8)),
 }
 
 
@@ -48,8 +48,8 @@ def test_a_guarded_node_keeps_its_effect(error_in_fp16, needs_attention, name):
     if name == "mask":
         needs_attention()
     body, factor, integers = GUARDED[name]
-    inputs = {"x": guards.X * factor, "n": np.array([integers], np.int64)}
-    assert error_in_fp16(guards.network(body), inputs) < 1e-2
+    inputs = {"x": X * factor, "n": np.array([integers], np.int64)}
+    assert error_in_fp16(network(body), inputs) < 1e-2
 
 
 @pytest.mark.parametrize("name", ["Gemm", "grouped heads", "rotary", "layer"])

@@ -9,7 +9,7 @@ from tacticopt.backends.repeating import Repeater
 from tacticopt.data.synthetic import make_inputs
 from tests import cases
 from tests.backends.sources import source_of
-from tests.gpu.test_real_searches import DRIVERS, NOT_ON_RTX
+from tests.gpu.checks import DRIVERS, NOT_ON_RTX
 
 pytestmark = pytest.mark.gpu
 

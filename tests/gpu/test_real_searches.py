@@ -1,27 +1,22 @@
 """Real TensorRT on a real GPU, with whichever flavour is installed."""
 
-import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
 
 import tacticopt as library
-from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.backends.protocol import Plan
 from tacticopt.data.synthetic import make_inputs
 from tests import cases
 from tests.backends.sources import source_of
 from tests.data.pictures import class_folders, classifier
+from tests.gpu.checks import DRIVERS, NOT_ON_RTX, check_build
 from tests.gpu.reference import reference
 
 pytestmark = pytest.mark.gpu
-
-DRIVERS = ["bindings", "pycuda"] if find_spec("pycuda") else ["bindings"]
-NOT_ON_RTX = {"nonzero_output", "nms_output"}
 
 
 def test_search_then_load_with_either_driver(tacticopt, model, tmp_path, sources):
@@ -83,27 +78,6 @@ def test_an_engine_without_branches_is_captured(builder, model, tmp_path, runtim
     plan = Plan(tmp_path / runtime.engine_file, None, settings, source.model.outputs)
     with closing(runtime.open(plan)) as session:
         assert session.prepare(make_inputs(source.model.inputs, source.request.shapes)[0])
-
-
-def check_build(builder, runtime, source, settings, folder):
-    try:
-        prepare_and_build(builder, source, settings, folder)
-    except library.BackendError as error:
-        if source.request.tactic_sources and re.search("ForeignNode|cuBLAS", error.cause):
-            pytest.skip("TensorRT 8 needs a working cuBLAS for this graph")
-        raise
-
-    inputs = make_inputs(source.model.inputs, source.request.shapes)
-    plan = Plan(folder / runtime.engine_file, None, settings, source.model.outputs)
-    with closing(runtime.open(plan)) as session:
-        outputs = [session.run(arrays) for arrays in inputs]
-        session.prepare(inputs[0])
-        assert min(session.time(3) + session.time_queued(3)) > 0
-        assert sum(layer.ms for layer in session.layers(3)) > 0
-    expected = [reference(source.path, arrays) for arrays in inputs]
-    accuracy = Gate(source.model.outputs, {}, 1e-2).judge(expected, outputs)
-    assert accuracy.passed, accuracy
-    assert [a.dtype for a in outputs[0].values()] == [a.dtype for a in expected[0].values()]
 
 
 @pytest.mark.parametrize("name", ["plain", "open_batch"])

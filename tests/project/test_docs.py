@@ -13,10 +13,8 @@ from tacticopt.cli.main import cli
 from tacticopt.core.knobs import Knob, format_value
 from tacticopt.rewrites.registry import REWRITES
 from tests.conftest import ROOT
+from tests.project.texts import PAGES, TEXTS
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
-PAGES += [ROOT / "benchmarks/README.md", ROOT / "engines/README.md"]
-TEXTS = {page: page.read_text(encoding="utf-8") for page in PAGES}
 COMMANDS = [line for text in TEXTS.values() for line in re.findall(r"(?m)^tacticopt .*", text)]
 KNOBS = [*(knob for knob in vars(knobs).values() if isinstance(knob, Knob)), *cpu_knobs(2)]
 KNOBS += [spec.as_knob() for spec in REWRITES]

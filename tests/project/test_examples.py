@@ -22,7 +22,7 @@ from tests.accuracy.outputs import yolo
 from tests.cases import INT64, node, value, weight
 from tests.conftest import skip_outside_ci
 from tests.data.pictures import class_folders
-from tests.project.test_docs import TEXTS
+from tests.project.texts import TEXTS
 
 # What needs a GPU, the zoo or PyTorch. test_docs.py checks that the commands among them parse.
 NEEDS_MORE = re.compile(r"--cluster|--device 0,1|zoo/|\(module")

@@ -14,7 +14,7 @@ from tacticopt.quantization.cross_layer_equalization import equalizing_factors
 from tacticopt.quantization.qdq import quantize_model
 from tests.cases import constant, model, node, value, weight
 from tests.networks import pictures, save
-from tests.quantization.test_qdq import SETS, error
+from tests.quantization.running import SETS, error
 
 pytestmark = pytest.mark.usefixtures("reference_in_process")
 

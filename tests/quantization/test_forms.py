@@ -16,7 +16,7 @@ from tacticopt.quantization.qdq import quantize_model
 from tacticopt.rewrites.mixed_precision import convert_model
 from tests.cases import model, node, value, weight
 from tests.networks import attention_block, save, tokens
-from tests.quantization.test_qdq import run
+from tests.quantization.running import run
 
 pytestmark = pytest.mark.usefixtures("reference_in_process")
 

@@ -4,7 +4,6 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
-from onnx.reference import ReferenceEvaluator
 
 from tacticopt.core.recipe import Recipe
 from tacticopt.core.request import Request
@@ -19,21 +18,11 @@ from tacticopt.rewrites.matching import describe_model
 from tacticopt.rewrites.mixed_precision import convert_model
 from tacticopt.rewrites.pipeline import model_for
 from tests.cases import constant, model, node, value, weight
-from tests.networks import pictures, residual_network, save, wide_product
+from tests.networks import residual_network, save, wide_product
+from tests.quantization.running import SETS, error, run
 from tests.rewrites.applying import rewritten
 
 pytestmark = pytest.mark.usefixtures("reference_in_process")
-
-SETS = [{"image": pictures(4, seed)} for seed in range(8)]
-
-
-def run(path, arrays=SETS[0]):
-    raised = onnx.version_converter.convert_version(onnx.load(path), 21)
-    return ReferenceEvaluator(raised).run(None, arrays)[0]
-
-
-def error(path, original):
-    return np.linalg.norm(run(path) - run(original)) / np.linalg.norm(run(original))
 
 
 def quantized(path, kind="int8", source=None, left_out=()):

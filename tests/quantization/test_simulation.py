@@ -11,7 +11,7 @@ from tacticopt.quantization.savings import groups_of
 from tacticopt.quantization.simulation import Simulation
 from tests.cases import model, node, value, weight
 from tests.networks import attention_block, pictures, residual_network, save, tokens
-from tests.quantization.test_qdq import run
+from tests.quantization.running import run
 
 pytestmark = pytest.mark.usefixtures("reference_in_process")
 

@@ -9,8 +9,7 @@ from onnx.reference import ReferenceEvaluator
 from tacticopt.rewrites.precision.guards import guarded_nodes
 from tests import fragile
 from tests.networks import save
-from tests.rewrites.test_mixed_precision import converted, types_of
-from tests.rewrites.test_precision_guards import network
+from tests.rewrites.lowered import converted, network, types_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import onnx.parser
-import onnxruntime
 import pytest
 
 from tacticopt.backends.cpu.builder import CpuBuilder
@@ -19,23 +18,7 @@ from tacticopt.data.synthetic import make_inputs
 from tacticopt.rewrites.pipeline import model_for, with_interface
 from tests.backends.sources import source_of
 from tests.networks import residual_network, save
-
-PIXELS = {"input_types": "uint8", "preprocess": "imagenet"}
-NARROW = {**PIXELS, "output_types": "fp16"}
-
-
-def written(text, folder, opset=17):
-    header = f'<ir_version: 8, opset_import: ["" : {opset}]>'
-    return save(onnx.parser.parse_model(f"{header} {text}"), folder)
-
-
-def run(path, arrays):
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(path, options)
-    return dict(
-        zip([o.name for o in session.get_outputs()], session.run(None, arrays), strict=True)
-    )
+from tests.rewrites.narrow import NARROW, PIXELS, run, written
 
 
 def made_up(source):

@@ -10,29 +10,16 @@ from tacticopt.data.shapes import ShapeOptions, resolve_shapes
 from tacticopt.data.synthetic import make_inputs
 from tacticopt.model.graph import all_nodes, all_tensors
 from tacticopt.model.reading import read_model
-from tacticopt.rewrites.mixed_precision import convert_model
 from tests import cases
 from tests.cases import constant, node, value
+from tests.rewrites.lowered import converted, types_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-
-
-def converted(path, precision="fp16"):
-    folder = path.parent / "converted"
-    folder.mkdir(exist_ok=True)
-    convert_model(path, folder / "model.onnx", precision)
-    return onnx.load(folder / "model.onnx")
 
 
 def saved(tmp_path, proto):
     onnx.save(proto, tmp_path / "made.onnx")
     return tmp_path / "made.onnx"
-
-
-def types_of(proto):
-    graph = onnx.shape_inference.infer_shapes(proto, strict_mode=True, check_type=True).graph
-    types = {v.name: v.type.tensor_type.elem_type for v in (*graph.value_info, *graph.output)}
-    return {each.name: types.get(each.output[0]) for each in graph.node}
 
 
 def worst_error(path, proto, sets=None):

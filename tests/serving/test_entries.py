@@ -11,10 +11,9 @@ from tacticopt.core.tensors import ShapeRange
 from tacticopt.serving.advice import advise
 from tacticopt.serving.job import EntryPlanning
 from tacticopt.serving.testbed import DeviceTestbed
-from tests.backends.test_tensorrt_session import built, runtime  # noqa: F401
 from tests.conftest import remade
 from tests.serving.plans import made_up_plan
-from tests.store.test_store import TARGET
+from tests.store.targets import TARGET
 
 GROWING = (ServiceTime(2, 4, 1.0), ServiceTime(2, 8, 1.2))
 FLAT = (ServiceTime(2, 4, 1.0), ServiceTime(2, 8, 2.0))
@@ -25,7 +24,7 @@ def with_batches(record, *batches):
     return remade(record, target=TARGET, request=replace(record.request, shapes=shapes))
 
 
-def test_every_batch_size_runs_its_own_graph_on_shared_weights(runtime, built):  # noqa: F811
+def test_every_batch_size_runs_its_own_graph_on_shared_weights(runtime, built):
     _, plan = built("open_batch", ["batch=1:4:8"])
     with ExitStack() as opened:
         testbed = DeviceTestbed(runtime, plan, {"x": np.ones((4, 16), "f")}, True, opened)

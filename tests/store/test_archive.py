@@ -11,7 +11,7 @@ from tacticopt.core.serial import digest
 from tacticopt.store.archive import import_archive, write_archive
 from tacticopt.store.names import Names
 from tacticopt.store.store import Store
-from tests.store.test_store import TARGET
+from tests.store.targets import TARGET
 
 
 @pytest.fixture

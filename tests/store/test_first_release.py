@@ -21,7 +21,6 @@ from tacticopt.backends.cpu.runtime import CpuRuntime
 from tacticopt.cli.main import cli, main
 from tacticopt.core.recipe import Calibration
 from tacticopt.core.record import Record
-from tacticopt.core.request import Target
 from tacticopt.core.serial import to_json
 from tacticopt.nightly.manifest import SHARED_KEYS
 from tacticopt.store.archive import import_archive
@@ -32,17 +31,11 @@ from tacticopt.store.slot import Pointer
 from tacticopt.store.store import Store
 from tests.conftest import python_environment
 from tests.networks import pictures
+from tests.store.releases import MOVED, TARGET, leaves
 
 FIXTURE = Path(__file__).parent / "fixtures" / "release-d1e5bc3.zip"
-TARGET = Target("cpu", "1.32.0", "Example CPU", 2, "Linux", "x86_64")
 INTERFACE = json.loads(zipfile.Path(FIXTURE, "interface.json").read_text())
 SEARCH = next(iter(INTERFACE["json_keys"])).split()
-# These undocumented fields of a model are read into its `rewrites`.
-MOVED = {
-    "has_aliases": "drop_aliases",
-    "has_stem": "fold_stem",
-    "has_projections": "merge_projections",
-}
 
 
 @pytest.fixture(autouse=True)
@@ -71,13 +64,6 @@ def _like_the_fixtures_processor():
     (logits,) = onnxruntime.InferenceSession(entry.engine).run(None, inputs)
     if not np.allclose(logits, expected["logits"], atol=1e-5):
         pytest.skip("ONNX Runtime itself cannot run the fixture's model on this processor")
-
-
-def leaves(data, path=()):
-    if isinstance(data, dict | list):
-        items = data.items() if isinstance(data, dict) else enumerate(data)
-        return {leaf for key, item in items for leaf in leaves(item, (*path, key))}
-    return {(path, data)}
 
 
 def key_paths(data, path=""):

@@ -26,7 +26,7 @@ from tacticopt.store.plans import read_plan
 from tacticopt.store.slot import Pointer
 from tacticopt.store.store import Store
 from tacticopt.tuning.warm_start import WarmStart
-from tests.store.test_first_release import MOVED, TARGET, leaves
+from tests.store.releases import MOVED, TARGET, leaves
 
 FIRST, SECOND = "classifier-41856429-2f11e31598bd", "classifier-6c8d98b2-0a1783dc9671"
 

@@ -10,7 +10,7 @@ import pytest
 import tacticopt
 from tacticopt import CorruptEntryError, InputError, MachineError, NoMatchingEntryError
 from tacticopt.core.files import sha256_file
-from tacticopt.core.request import Request, Target
+from tacticopt.core.request import Request
 from tacticopt.core.serial import digest
 from tacticopt.core.tensors import ModelInfo, ShapeRange
 from tacticopt.store import slot as slots
@@ -20,9 +20,9 @@ from tacticopt.store.keys import Key
 from tacticopt.store.lookup import find_entries
 from tacticopt.store.slot import Slot
 from tacticopt.store.store import Store
+from tests.store.targets import TARGET
 
 MODEL = ModelInfo("My Model.onnx", "a" * 64, "b" * 64, "c" * 64, (), 1, (), (), (), "fp32")
-TARGET = Target("tensorrt", "10.16.1.11", "NVIDIA L4", 58, "Linux", "x86_64", "8.9")
 
 
 def test_keys_never_change():

@@ -13,6 +13,7 @@ from tacticopt import MachineError, NoAccurateEngineError
 from tacticopt.gpu.lock import device_lock
 from tests.conftest import python_environment
 from tests.searching import Recorder
+from tests.tuning.waiting import wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 
@@ -123,14 +124,6 @@ budget = Budget(Limits(trials=4))
 store, pool = Store(Path(folder, "store")), DevicePool([LocalExecutor(backend)])
 Search(Task.of(Path(model), Options(), pool, store), pool, store, budget, Progress()).run()
 """
-
-
-def wait_until(condition):
-    for _ in range(2400):
-        if condition():
-            return
-        time.sleep(0.05)
-    raise AssertionError("it never happened")
 
 
 def is_running(pid):

@@ -16,8 +16,7 @@ from tacticopt.core.request import Request
 from tacticopt.core.tensors import ShapeRange, TensorSpec
 from tacticopt.data.dataset import ArrayDataset, Batch
 from tacticopt.data.validation_sets import ValidationSets
-from tests.accuracy.outputs import normal
-from tests.accuracy.test_ctc import logits, spoken
+from tests.accuracy.outputs import logits, normal, spoken
 
 SPECS = [TensorSpec("x", "float32", ("batch", 16))]
 SAMPLES = normal((64, 16))

@@ -10,8 +10,9 @@ from tacticopt.data.shapes import ShapeOptions
 from tacticopt.rewrites.matching import describe_model
 from tacticopt.tuning.request import Options, resolve
 from tests.networks import residual_network, save
-from tests.rewrites.test_io_types import NARROW, PIXELS, written
+from tests.rewrites.narrow import NARROW, PIXELS, written
 from tests.searching import Recorder
+from tests.tuning.pixels import imagenet, pixels
 
 MIXED = """g (float[1,3,4,4] x, float[1,1,4,4] mask, float[1,8] z, int64[1] n)
     => (float[1,3,4,4] y, float[1,8] w, int64[1] m) { y = Mul(x, mask) w = Neg(z) m = Neg(n) }"""
@@ -23,15 +24,6 @@ TIMED = ONE.replace("y = Neg(x)", "t = Concat<axis = 0>(x) y = Neg(t)")
 
 def resolved(text, folder, **options):
     return resolve(Options(**options), describe_model(written(text, folder)), CpuBuilder(1))
-
-
-def pixels(count, side=16):
-    return np.random.default_rng(0).integers(0, 256, (count, side, side, 3), np.uint8)
-
-
-def imagenet(array):
-    scaled = (array / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
-    return np.moveaxis(scaled, -1, -3).astype("f")
 
 
 @pytest.mark.parametrize(

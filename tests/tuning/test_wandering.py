@@ -3,7 +3,7 @@
 import pytest
 
 from tacticopt import BackendError, NoAccurateEngineError
-from tacticopt.accuracy.wandering import wanders
+from tacticopt.core.record import wanders
 from tests.fakes.noisy import NoisySession
 from tests.searching import Recorder
 

@@ -11,7 +11,7 @@ from tacticopt import InputError, MachineError
 from tacticopt.workers.executors import LocalExecutor, pools_of
 from tacticopt.workers.machines import Machines, parse_devices
 from tests.searching import Recorder
-from tests.tuning.test_faults import wait_until
+from tests.tuning.waiting import wait_until
 
 
 def test_each_device_builds_and_the_first_does_all_the_timing(noisy, search):

@@ -8,11 +8,10 @@ from tacticopt.core import saved_sets
 from tacticopt.core.saved_sets import SavedSets, ScaledPixels, save_sets
 from tacticopt.workers import feeding
 from tests import cases
-from tests.backends.test_tensorrt_session import built, runtime  # noqa: F401
 from tests.fakes.driver import HostStream
 
 
-def test_each_set_is_uploaded_from_where_it_was_read(runtime, built, tmp_path, monkeypatch):  # noqa: F811
+def test_each_set_is_uploaded_from_where_it_was_read(runtime, built, tmp_path, monkeypatch):
     monkeypatch.setattr(saved_sets, "_BLOCK_BYTES", 200)
     monkeypatch.setattr(feeding, "_SMALLEST_BYTES", 0)
     _, plan = built(cases.open_batch.__name__, ["batch=1:4:64"])

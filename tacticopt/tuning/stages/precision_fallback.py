@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from tacticopt.accuracy.wandering import wanders
 from tacticopt.core.origins import MIXED
 from tacticopt.core.recipe import NO_RECIPE, Recipe
-from tacticopt.core.record import DEFAULT, Trial
+from tacticopt.core.record import DEFAULT, Trial, wanders
 from tacticopt.tuning.analysis import Analysis
 from tacticopt.tuning.proposal import History, Proposal
 from tacticopt.tuning.stages.probing import (

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tacticopt.accuracy.wandering import wanders
+from tacticopt.core.record import wanders
 from tacticopt.tuning.analysis import Analysis
 from tacticopt.tuning.proposal import History, Proposal
 

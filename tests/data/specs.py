@@ -1,0 +1,16 @@
+"""Inputs with given dimensions, and their resolved ranges."""
+
+from tacticopt.core.tensors import ShapeRange, TensorSpec
+from tacticopt.data.shapes import ShapeOptions, resolve_shapes
+
+
+def spec(name, *dims):
+    return TensorSpec(name, "float32", dims)
+
+
+def fixed(*shape):
+    return ShapeRange(shape, shape, shape)
+
+
+def ranges(inputs, samples=(), **options):
+    return resolve_shapes(inputs, ShapeOptions(**options), samples)[0]
