@@ -22,10 +22,10 @@ from onnx.backend.test.case.node import collect_testcases
 
 from tacticopt import TacticoptError
 from tacticopt.backends.preparation import prepare_and_build, prepare_graph
-from tacticopt.backends.tensorrt.builder import TensorRTBuilder
+from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import import_library
-from tacticopt.core.request import Request
-from tacticopt.core.source import Source
+from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.request import Request
 from tacticopt.model.graph import all_nodes
 from tacticopt.model.reading import read_model
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
         NoMatchingEntryError,
         TacticoptError,
     )
-    from tacticopt.core.progress import Progress
+    from tacticopt.core.records.progress import Progress
     from tacticopt.deploy.engine import Engine
     from tacticopt.deploy.loading import load
 
@@ -52,7 +52,7 @@ _HOMES = {
     "compare": "tacticopt.accuracy.comparing",
     "Engine": "tacticopt.deploy.engine",
     "load": "tacticopt.deploy.loading",
-    "Progress": "tacticopt.core.progress",
+    "Progress": "tacticopt.core.records.progress",
     "SearchResult": "tacticopt.api",
     "search": "tacticopt.api",
 }

@@ -2,13 +2,13 @@
 
 import pytest
 
-from tacticopt.core.progress import Progress
+from tacticopt.core.records.progress import Progress
+from tacticopt.request.resolve import Options
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits
 from tacticopt.tuning.cache_file import CacheFile
 from tacticopt.tuning.lifecycle import Search, Task
-from tacticopt.tuning.request import Options
-from tacticopt.tuning.warm_start import WarmStart
+from tacticopt.tuning.strategy.warm_start import WarmStart
 from tacticopt.workers import jobs
 from tests.fakes.inline import inline_pools
 from tests.fakes.layered import LayeredBackend

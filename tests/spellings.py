@@ -4,10 +4,10 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from tacticopt.core.source import Source
-from tacticopt.data.shapes import ShapeOptions
+from tacticopt.core.records.build_input import Source
+from tacticopt.data.shapes.resolve import ShapeOptions
+from tacticopt.request.resolve import Options, resolve
 from tacticopt.rewrites.matching import describe_model
-from tacticopt.tuning.request import Options, resolve
 from tests import cases
 from tests.cases import BOOL, FLOAT, INT64, constant, dense, model, node, value, weight
 

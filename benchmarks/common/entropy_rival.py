@@ -9,12 +9,12 @@ from benchmarks.common.searched_sets import input_sets, reference_outputs
 from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.choice import BackendChoice
 from tacticopt.backends.protocol import Plan
-from tacticopt.backends.tensorrt.configure import Configurator
-from tacticopt.backends.tensorrt.runtime import TensorRTRuntime
+from tacticopt.backends.tensorrt.build.configure import Configurator
+from tacticopt.backends.tensorrt.run.runtime import TensorRTRuntime
 from tacticopt.backends.timers import loaded_timer
-from tacticopt.core.knobs import CUDA_GRAPH, PRECISION
-from tacticopt.core.source import Source
-from tacticopt.core.tensors import Arrays
+from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.knobs import CUDA_GRAPH, PRECISION
+from tacticopt.core.records.tensors import Arrays
 from tacticopt.gpu.lock import device_lock
 from tacticopt.measure.race import Loader
 from tacticopt.store.entry import Entry

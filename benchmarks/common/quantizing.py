@@ -10,19 +10,19 @@ import numpy as np
 
 from benchmarks.zoo import MODELS
 from tacticopt.accuracy.gate import Gate
+from tacticopt.backends.tensorrt.build.capabilities import make_offer
 from tacticopt.backends.tensorrt.library import Library
-from tacticopt.backends.tensorrt.offers import make_offer
-from tacticopt.core.knobs import PRECISION, Offer, Settings
-from tacticopt.core.progress import Progress
-from tacticopt.core.request import Request
-from tacticopt.core.saved_sets import SavedSets
-from tacticopt.core.source import Source
-from tacticopt.core.tensors import Arrays, ModelInfo
+from tacticopt.core.arrays.saved_sets import SavedSets
+from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.knobs import PRECISION, Offer, Settings
+from tacticopt.core.records.progress import Progress
+from tacticopt.core.records.request import Request
+from tacticopt.core.records.tensors import Arrays, ModelInfo
 from tacticopt.data.validation_sets import ValidationSets
+from tacticopt.request.resolve import Options, resolve
 from tacticopt.rewrites.matching import describe_model
-from tacticopt.tuning.eight_bit_analysis import EightBitAnalysis
-from tacticopt.tuning.request import Options, resolve
-from tacticopt.tuning.space import Space
+from tacticopt.tuning.strategy.analysis import EightBitAnalysis
+from tacticopt.tuning.strategy.space import Space
 
 _HOPPER = (9, 0)
 

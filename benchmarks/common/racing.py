@@ -18,12 +18,12 @@ from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.backends.protocol import Plan
 from tacticopt.backends.stored import stored_plan
 from tacticopt.backends.timers import loaded_timer
-from tacticopt.core.knobs import Settings, format_settings
-from tacticopt.core.profiles import PROFILES, WIDE
-from tacticopt.core.recipe import NO_RECIPE, Recipe
-from tacticopt.core.record import EXPERT, Record
-from tacticopt.core.source import Source
-from tacticopt.core.timing import Estimate
+from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.knobs import Settings, format_settings
+from tacticopt.core.records.profiles import PROFILES, WIDE
+from tacticopt.core.records.recipe import NO_RECIPE, Recipe
+from tacticopt.core.records.record import EXPERT, Record
+from tacticopt.core.records.timing import Estimate
 from tacticopt.gpu.lock import device_lock
 from tacticopt.measure.race import Loader, RacePlan, run_race
 from tacticopt.measure.statistics import estimate, speedup, verdict

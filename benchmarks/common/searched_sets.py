@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from tacticopt.core.saved_sets import SavedSets
-from tacticopt.data.readers import open_dataset
-from tacticopt.data.reading import Reading
+from tacticopt.core.arrays.saved_sets import SavedSets
+from tacticopt.data.readers.registry import open_dataset
+from tacticopt.data.reading_part import Reading
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.store.entry import Entry
 from tacticopt.store.slot import Slot

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.common.quantizing import Subject, subject
 from tacticopt.backends.tensorrt.release import Release
-from tacticopt.core.recipe import PLAIN_QDQ
+from tacticopt.core.records.recipe import PLAIN_QDQ
 from tacticopt.quantization.savings import saving_of
 from tacticopt.quantization.simulation import Simulation
 from tacticopt.rewrites.pipeline import rewritten_graph

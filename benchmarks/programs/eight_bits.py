@@ -17,8 +17,8 @@ from tacticopt.backends.choice import BackendChoice, choose_backend
 from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.backends.protocol import Plan
 from tacticopt.backends.timers import loaded_timer
-from tacticopt.core.knobs import CUDA_GRAPH, PRECISION, Settings
-from tacticopt.core.recipe import NO_RECIPE, PLAIN_QDQ, Recipe
+from tacticopt.core.records.knobs import CUDA_GRAPH, PRECISION, Settings
+from tacticopt.core.records.recipe import NO_RECIPE, PLAIN_QDQ, Recipe
 from tacticopt.gpu.lock import device_lock
 from tacticopt.measure.race import RacePlan, run_race
 from tacticopt.measure.statistics import speedup

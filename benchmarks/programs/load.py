@@ -26,7 +26,7 @@ UNCACHED = "bare, without the runtime cache"
 
 def time_once(module: str, how: str, *words: str) -> None:
     trt = import_module(module)
-    import_module("tacticopt.backends.tensorrt.runtime")
+    import_module("tacticopt.backends.tensorrt.run.runtime")
     import_module("tacticopt.gpu.bindings_driver")
     use_first_gpu()
     started = time.perf_counter()

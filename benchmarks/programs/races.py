@@ -15,14 +15,14 @@ from benchmarks.common.commands import require_gpu
 from benchmarks.common.staging import neighbour, tiny_model
 from tacticopt.backends.choice import BackendChoice, choose_backend
 from tacticopt.backends.preparation import prepare_and_build
-from tacticopt.core.request import Request
-from tacticopt.core.source import Source
+from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.request import Request
 from tacticopt.diagnose.bench import BenchPlan, race_subjects
 from tacticopt.diagnose.subjects import Setting, Subject, opened
 from tacticopt.measure.statistics import estimate, speedup, verdict
 from tacticopt.model.reading import read_model
+from tacticopt.request.resolve import parse_tactic_sources
 from tacticopt.store.store import Store
-from tacticopt.tuning.request import parse_tactic_sources
 
 LAYERS = (30, 29)
 USUAL_WARM_UP, USUAL_LAUNCHES = 20, 200

@@ -21,14 +21,14 @@ import numpy as np
 from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.choice import GPU_MODULES, BackendChoice
 from tacticopt.backends.preparation import prepare_and_build, prepare_and_inspect
-from tacticopt.core.source import Source
+from tacticopt.core.records.build_input import Source
 from tacticopt.store.entry import Entry
 
 LOAD_AND_COMPARE = """
 import sys
 from pathlib import Path
 import tacticopt
-from tacticopt.core.saved_sets import load_sets
+from tacticopt.core.arrays.saved_sets import load_sets
 from tacticopt.accuracy.gate import Gate
 from tacticopt.reference.outputs import compute_reference
 

@@ -21,9 +21,9 @@ import numpy as np
 import tacticopt
 from benchmarks.common.commands import command
 from tacticopt.backends.choice import BackendChoice
-from tacticopt.core.progress import Progress
-from tacticopt.core.serving import Goal, format_rate
-from tacticopt.core.units import parse_duration
+from tacticopt.core.records.progress import Progress
+from tacticopt.core.records.serving import Goal, format_rate
+from tacticopt.core.text import parse_duration
 from tacticopt.gpu.lock import device_lock
 from tacticopt.serving.job import EntryPlanning, run_plan_job
 from tacticopt.serving.load_generator import poisson_arrivals

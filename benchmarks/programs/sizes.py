@@ -27,8 +27,8 @@ import psutil
 from onnx import TensorProto, helper, numpy_helper
 
 from benchmarks.common.commands import TACTICOPT, watched
-from tacticopt.core.request import Request
-from tacticopt.core.source import Source
+from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.request import Request
 from tacticopt.rewrites.applying import applied_rewrites
 from tacticopt.rewrites.matching import describe_model
 from tacticopt.rewrites.pipeline import rewritten_graph
@@ -38,15 +38,15 @@ from tacticopt.store.store import Store
 
 READ = "from tacticopt.rewrites.matching import describe_model as step; arguments = [model]"
 CONVERT = (
-    "from tacticopt.rewrites.mixed_precision import convert_model as step; "
+    "from tacticopt.rewrites.precision.convert import convert_model as step; "
     "arguments = [model, model.with_name('half.onnx'), 'fp16']"
 )
 BUILD = """
 from tacticopt.backends.preparation import prepare_and_build as step
-from tacticopt.core.source import Source
-from tacticopt.backends.tensorrt.builder import TensorRTBuilder
+from tacticopt.core.records.build_input import Source
+from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import import_library
-from tacticopt.core.request import Request
+from tacticopt.core.records.request import Request
 from tacticopt.model.reading import read_model
 builder = TensorRTBuilder(import_library("tensorrt-rtx", "tensorrt_rtx"), None)
 source = Source(model, read_model(model), Request(), (), model.parent)

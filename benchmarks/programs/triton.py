@@ -24,7 +24,7 @@ from benchmarks.common.staging import Chain
 from tacticopt.serving.load_generator import poisson_arrivals
 from tacticopt.store.entry import Entry
 from tacticopt.store.plans import read_plan
-from tests.deploy import triton_server as triton
+from tests.export import triton_server as triton
 
 WIDTH = 2048
 ROWS = 4

@@ -19,9 +19,9 @@ from benchmarks.common.entropy_rival import ENTROPY, entropy_rival
 from benchmarks.common.racing import builds_until_near, race, search
 from benchmarks.zoo import MODELS
 from tacticopt.accuracy.gate import Gate
-from tacticopt.core.record import DEFAULT, EXPERT, Record
-from tacticopt.core.request import DEFAULT_TOLERANCE
-from tacticopt.core.timing import Estimate
+from tacticopt.core.records.record import DEFAULT, EXPERT, Record
+from tacticopt.core.records.request import DEFAULT_TOLERANCE
+from tacticopt.core.records.timing import Estimate
 from tacticopt.store.entry import Entry
 
 TORCH = "torch.compile"

@@ -6,18 +6,18 @@ from functools import partial
 
 import numpy as np
 
-from tacticopt.accuracy.box_recognition import find_layout
-from tacticopt.accuracy.class_maps import holds_masks
-from tacticopt.accuracy.decisions import check_labels
+from tacticopt.accuracy.metrics.class_maps import holds_masks
+from tacticopt.accuracy.metrics.decisions import check_labels
+from tacticopt.accuracy.metrics.detection.recognition import find_layout
 from tacticopt.accuracy.metrics.registry import METRICS
 from tacticopt.accuracy.metrics.task import TaskMetric
-from tacticopt.accuracy.metrics.vectors import without_pooled_axes
+from tacticopt.accuracy.metrics.text_recognition import holds_text, text_outputs
+from tacticopt.accuracy.metrics.vectors_part import without_pooled_axes
 from tacticopt.accuracy.ownership import CLASS_SCORES, own_outputs
 from tacticopt.accuracy.preview import Preview, is_named
-from tacticopt.accuracy.text_recognition import holds_text, text_outputs
 from tacticopt.accuracy.unused_labels import unused_labels
-from tacticopt.core.samples import Samples
-from tacticopt.core.tensors import Arrays, TensorSpec
+from tacticopt.core.arrays.samples import Samples
+from tacticopt.core.records.tensors import Arrays, TensorSpec
 
 _BOXES, _CTC, _IOU = "boxes", "ctc", "iou"
 _BY_CLASS = ("top1", "top5")

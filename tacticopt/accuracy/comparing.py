@@ -9,14 +9,14 @@ from numpy.typing import ArrayLike
 from tacticopt.accuracy.choice import Circumstances, choose_gates
 from tacticopt.accuracy.gate import Gate
 from tacticopt.accuracy.kinds import GatesOption, parse_gates
-from tacticopt.core.arrays import as_array
+from tacticopt.core.arrays.checks import as_array
+from tacticopt.core.arrays.samples import CLASS, Samples
 from tacticopt.core.errors import InputError
-from tacticopt.core.options import as_keywords, naming_keywords
-from tacticopt.core.record import Accuracy, OutputError
-from tacticopt.core.request import DEFAULT_TOLERANCE
-from tacticopt.core.samples import CLASS, Samples
-from tacticopt.core.tensors import Arrays, TensorSpec
-from tacticopt.core.units import parse_tolerance
+from tacticopt.core.records.options import as_keywords, naming_keywords
+from tacticopt.core.records.record import Accuracy, OutputError
+from tacticopt.core.records.request import DEFAULT_TOLERANCE
+from tacticopt.core.records.tensors import Arrays, TensorSpec
+from tacticopt.core.text import parse_tolerance
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tacticopt.accuracy.gate import Gate
-from tacticopt.core.record import OutputError
-from tacticopt.core.tensors import Array, Arrays, TensorSpec
+from tacticopt.core.records.record import OutputError
+from tacticopt.core.records.tensors import Array, Arrays, TensorSpec
 
 # Unrelated answers differ by about 1 or more, and a slight change by a few hundredths.
 WHOLESALE = 0.5

@@ -5,16 +5,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from tacticopt.accuracy.metrics.picked_rows import PickedRows
+from tacticopt.accuracy.metrics.detection.picked_rows import PickedRows
 from tacticopt.accuracy.metrics.protocol import Metric, MetricFactory
 from tacticopt.accuracy.metrics.registry import METRICS
 from tacticopt.accuracy.metrics.task import TaskMetric
 from tacticopt.accuracy.metrics.user_function import metric_of
 from tacticopt.accuracy.other_shapes import OtherShapes
+from tacticopt.core.arrays.samples import Samples
 from tacticopt.core.errors import InputError
-from tacticopt.core.record import Accuracy, TaskFigure
-from tacticopt.core.samples import Samples
-from tacticopt.core.tensors import Arrays, TensorSpec
+from tacticopt.core.records.record import Accuracy, TaskFigure
+from tacticopt.core.records.tensors import Arrays, TensorSpec
 from tacticopt.core.user_code import Function, import_function
 
 # After a few batches, a candidate is clearly bad if its error is so many tolerances, or under a

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tacticopt.core.tensors import Array
+from tacticopt.core.records.tensors import Array
 from tacticopt.measure.statistics import CONFIDENCE, t_critical
 
 # Samples are dealt into this many groups, so a metric's memory does not grow with the dataset.

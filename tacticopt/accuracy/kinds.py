@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tacticopt.core.errors import InputError, suggest
-from tacticopt.core.request import SELECTIVE_GATES, TASK_GATES
+from tacticopt.core.records.request import SELECTIVE_GATES, TASK_GATES
+from tacticopt.core.records.tensors import TensorSpec
 from tacticopt.core.serial import digest
-from tacticopt.core.tensors import TensorSpec
 from tacticopt.core.user_code import Function, import_function, name_of
 
 GatesOption = Function | Iterable[str | Function] | Mapping[str, str | Function]

@@ -12,10 +12,10 @@ from dataclasses import dataclass, field, replace
 from tacticopt.accuracy.intervals import chance_of_at_least, wilson
 from tacticopt.accuracy.metrics.protocol import Metric
 from tacticopt.accuracy.metrics.task import Changes, TaskMetric
+from tacticopt.core.arrays.samples import Samples
 from tacticopt.core.errors import InputError
-from tacticopt.core.record import OutputError
-from tacticopt.core.samples import Samples
-from tacticopt.core.tensors import Arrays
+from tacticopt.core.records.record import OutputError
+from tacticopt.core.records.tensors import Arrays
 
 # How often an engine that is just within the tolerance may fail by chance.
 _BY_CHANCE = 1e-3

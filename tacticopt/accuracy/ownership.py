@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tacticopt.accuracy.class_maps import channels_first
-from tacticopt.accuracy.decisions import as_decisions, first_choices, label_skill
-from tacticopt.accuracy.frames import frame_rank
-from tacticopt.accuracy.metrics.vectors import without_pooled_axes
+from tacticopt.accuracy.metrics.class_maps import channels_first
+from tacticopt.accuracy.metrics.ctc_frames import frame_rank
+from tacticopt.accuracy.metrics.decisions import as_decisions, first_choices, label_skill
+from tacticopt.accuracy.metrics.probabilities import are_distributions, are_probabilities
+from tacticopt.accuracy.metrics.soft_masks import WHITE, is_decided, is_soft
+from tacticopt.accuracy.metrics.text_recognition import text_outputs
+from tacticopt.accuracy.metrics.vectors_part import without_pooled_axes
 from tacticopt.accuracy.preview import Preview, is_named
-from tacticopt.accuracy.probabilities import are_distributions, are_probabilities
-from tacticopt.accuracy.soft_masks import WHITE, is_decided, is_soft
-from tacticopt.accuracy.text_recognition import text_outputs
-from tacticopt.core.samples import Samples
-from tacticopt.core.tensors import Array
+from tacticopt.core.arrays.samples import Samples
+from tacticopt.core.records.tensors import Array
 
 # A score is as often a rating as a chance.
 _CHANCES = "logit|prob"

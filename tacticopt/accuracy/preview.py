@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain, islice, repeat
 
-from tacticopt.core.samples import Samples
-from tacticopt.core.tensors import Array, Arrays
+from tacticopt.core.arrays.samples import Samples
+from tacticopt.core.records.tensors import Array, Arrays
 
 _MOST_SETS = 256
 _MOST_BYTES = 32 << 20

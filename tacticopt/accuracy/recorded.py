@@ -6,8 +6,8 @@ import numpy as np
 
 from tacticopt.accuracy.gate import Gate
 from tacticopt.accuracy.metrics.registry import METRICS
-from tacticopt.core.record import Record
-from tacticopt.core.tensors import Array
+from tacticopt.core.records.record import Record
+from tacticopt.core.records.tensors import Array
 from tacticopt.core.user_code import Function
 
 _INTACT = "only:shape and NaN"

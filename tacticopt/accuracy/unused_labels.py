@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Mapping
 
-from tacticopt.accuracy.frames import known_lines, label_lines, likely_layouts
-from tacticopt.accuracy.mean_iou import takes_labels
+from tacticopt.accuracy.metrics.ctc_frames import known_lines, label_lines, likely_layouts
+from tacticopt.accuracy.metrics.mean_iou import takes_labels
+from tacticopt.core.arrays.samples import CLASS, OBJECTS, Samples
 from tacticopt.core.errors import InputError
-from tacticopt.core.samples import CLASS, OBJECTS, Samples
-from tacticopt.core.tensors import Array, Arrays, format_shape
+from tacticopt.core.records.tensors import Array, Arrays, format_shape
 
 _LABELS_OF = {
     "ctc": "a row of class ids for each sample, padded with -1",

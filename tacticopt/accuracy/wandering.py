@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tacticopt.accuracy.gate import Gate
-from tacticopt.core.record import WANDERING, Accuracy, OutputError
-from tacticopt.core.request import DEFAULT_TOLERANCE, Target
-from tacticopt.core.tensors import Arrays, ModelInfo
+from tacticopt.core.records.record import WANDERING, Accuracy, OutputError
+from tacticopt.core.records.request import DEFAULT_TOLERANCE, Target
+from tacticopt.core.records.tensors import Arrays, ModelInfo
 
 _DEFAULT_GATES = ("l2", "mismatch")
 _TIMES_THE_BETTER = 2

@@ -34,7 +34,7 @@ class BackendChoice:
 
             return CpuRuntime()
         from tacticopt.backends.tensorrt.library import import_library
-        from tacticopt.backends.tensorrt.runtime import TensorRTRuntime
+        from tacticopt.backends.tensorrt.run.runtime import TensorRTRuntime
         from tacticopt.gpu.choice import open_driver
 
         driver = open_driver(self.cuda, self.device)
@@ -45,8 +45,8 @@ class BackendChoice:
             from tacticopt.backends.cpu.builder import CpuBuilder
 
             return CpuBuilder(runtime.target.cores)
-        from tacticopt.backends.tensorrt.builder import TensorRTBuilder
-        from tacticopt.backends.tensorrt.runtime import TensorRTRuntime
+        from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
+        from tacticopt.backends.tensorrt.run.runtime import TensorRTRuntime
         from tacticopt.gpu.choice import check_can_time
 
         assert isinstance(runtime, TensorRTRuntime)

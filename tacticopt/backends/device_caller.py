@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from tacticopt.backends.protocol import DeviceInputs, DeviceSession
-from tacticopt.core.tensors import Arrays, DeviceView, Shape
+from tacticopt.core.records.tensors import Arrays, DeviceView, Shape
 from tacticopt.gpu.driver import CallerStream
 
 

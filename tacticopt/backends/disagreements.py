@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tacticopt.core.tensors import Array, Arrays
+from tacticopt.core.records.tensors import Array, Arrays
 
 PLAINLY = "on a plain launch"
 UNDER_A_GRAPH = "under a CUDA graph"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tacticopt.core.record import Environment
+from tacticopt.core.records.record import Environment
 from tacticopt.core.version import __version__
 
 

@@ -8,13 +8,13 @@ from typing import Protocol, TypeVar
 
 from tacticopt.backends.choice import BACKENDS, BackendChoice, check_backend_name, is_installed
 from tacticopt.backends.protocol import Runtime
-from tacticopt.core.commands import search_command
 from tacticopt.core.errors import InputError, NoMatchingEntryError
-from tacticopt.core.features import AMPERE_PLUS, SAME_CAPABILITY
-from tacticopt.core.knobs import format_settings
-from tacticopt.core.record import Record
-from tacticopt.core.request import BACKEND_TITLES, Target
-from tacticopt.core.shape_text import range_options
+from tacticopt.core.records.commands import search_command
+from tacticopt.core.records.features import AMPERE_PLUS, SAME_CAPABILITY
+from tacticopt.core.records.knobs import format_settings
+from tacticopt.core.records.record import Record
+from tacticopt.core.records.request import BACKEND_TITLES, Target
+from tacticopt.core.records.shape_text import range_options
 from tacticopt.gpu.presence import has_nvidia_gpu, tensorrt_cure
 
 

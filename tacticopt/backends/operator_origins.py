@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from typing import Literal
 
-from tacticopt.core.tensors import ModelInfo
+from tacticopt.core.records.tensors import ModelInfo
 
 _Origin = Literal[
     "quantizer", "optimizer", "extensions", "classical", "pytorch", "tensorrt", "plugin", "custom"

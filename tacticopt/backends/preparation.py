@@ -4,9 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from tacticopt.backends.protocol import Builder, Built, Plan, Refitter
-from tacticopt.core.knobs import Settings
-from tacticopt.core.recipe import NO_RECIPE, Recipe
-from tacticopt.core.source import Source
+from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.knobs import Settings
+from tacticopt.core.records.recipe import NO_RECIPE, Recipe
 from tacticopt.rewrites.pipeline import model_for, spelled_graph, with_interface
 
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
-from tacticopt.core.features import Features
-from tacticopt.core.knobs import Offer, Route, Settings
-from tacticopt.core.recipe import PLAIN_QDQ, QdqForm, Recipe, Tactic
-from tacticopt.core.record import Environment
-from tacticopt.core.request import Request, Target
-from tacticopt.core.source import Source
-from tacticopt.core.tensors import (
+from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.features import Features
+from tacticopt.core.records.knobs import Offer, Route, Settings
+from tacticopt.core.records.recipe import PLAIN_QDQ, QdqForm, Recipe, Tactic
+from tacticopt.core.records.record import Environment
+from tacticopt.core.records.request import Request, Target
+from tacticopt.core.records.tensors import (
     Array,
     Arrays,
     DeviceView,
@@ -20,7 +20,7 @@ from tacticopt.core.tensors import (
     ShapeRange,
     TensorSpec,
 )
-from tacticopt.core.timing import Conditions, Layer, Overheads, Trace
+from tacticopt.core.records.timing import Conditions, Layer, Overheads, Trace
 from tacticopt.gpu.driver import CallerStream, Driver
 
 DeviceInputs = dict[str, DeviceView | Array]

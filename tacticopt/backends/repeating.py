@@ -20,8 +20,8 @@ from tacticopt.backends.device_caller import DeviceCaller
 from tacticopt.backends.disagreements import PLAINLY, UNDER_A_GRAPH, Disagreements
 from tacticopt.backends.protocol import DeviceSession, Plan, Runtime, Session
 from tacticopt.core.errors import BackendError
-from tacticopt.core.knobs import CUDA_GRAPH
-from tacticopt.core.tensors import Array, Arrays, Shape
+from tacticopt.core.records.knobs import CUDA_GRAPH
+from tacticopt.core.records.tensors import Array, Arrays, Shape
 
 # For a stored engine, the time after which a slow one has had its calls.
 CHECKING_S = 10.0

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from tacticopt.backends.protocol import Plan
 from tacticopt.core.errors import InputError
-from tacticopt.core.features import is_python_plugin
 from tacticopt.core.files import sha256_file, user_path
-from tacticopt.core.record import Record
+from tacticopt.core.records.features import is_python_plugin
+from tacticopt.core.records.record import Record
 
 _GIVE_IT = "give its place as --plugin"
 

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from statistics import fmean
 
 from tacticopt.backends.protocol import Plan, Runtime, Session
-from tacticopt.core.request import Objective, Workload
+from tacticopt.core.records.request import Objective, Workload
 
 # After a change of shape, the first launches pay for uploading a graph and filling the caches.
 _SETTLING_LAUNCHES = 2

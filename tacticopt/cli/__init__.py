@@ -1,1 +1,1 @@
-"""The command line. Each command's file parses arguments, calls the library and prints."""
+"""The command line."""

@@ -5,9 +5,9 @@ import shlex
 
 from tacticopt.backends.tensorrt.trtexec import graph_export_command, trtexec_for
 from tacticopt.cli.entries import how_to_load
-from tacticopt.core.commands import search_command
-from tacticopt.core.record import Record
-from tacticopt.core.units import format_duration
+from tacticopt.core.records.commands import search_command
+from tacticopt.core.records.record import Record
+from tacticopt.core.text import format_duration
 from tacticopt.report.console import short_path
 from tacticopt.report.html.subjects import Instruction
 from tacticopt.store.entry import Entry

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from tacticopt.core.options import OPTIONS, Option, keywords_in
+from tacticopt.core.records.options import OPTIONS, Option, keywords_in
 from tacticopt.core.verbose import verbosely
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]

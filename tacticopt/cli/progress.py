@@ -9,10 +9,10 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from tacticopt.core.knobs import Settings
-from tacticopt.core.progress import Progress
-from tacticopt.core.record import Trial
-from tacticopt.core.units import format_duration
+from tacticopt.core.records.knobs import Settings
+from tacticopt.core.records.progress import Progress
+from tacticopt.core.records.record import Trial
+from tacticopt.core.text import format_duration
 from tacticopt.report.console import make_console, print_line, text
 from tacticopt.report.trials import trial_line
 

@@ -11,7 +11,7 @@ from tacticopt.cli.instructions import instructions_for
 from tacticopt.core.errors import InputError, TacticoptError, suggest
 from tacticopt.core.files import path_from
 from tacticopt.core.serial import from_json
-from tacticopt.core.units import format_duration
+from tacticopt.core.text import format_duration
 from tacticopt.nightly.reports import FILES, explanation, headline, latencies
 from tacticopt.nightly.results import ModelResult, Night
 from tacticopt.report.html.subjects import NightRow, NightSubject, Subject

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import click
 
-from tacticopt.cli.commands import LazyCommands
+from tacticopt.cli.commands_part import LazyCommands
 from tacticopt.cli.foreign_flags import advice_for
 from tacticopt.cli.interrupts import Interrupts
 from tacticopt.cli.output import fail
@@ -74,7 +74,7 @@ def run(words: list[str], owns_process: bool) -> NoReturn:
 
 def _answer_trtexec_line(words: Sequence[str], as_json: bool) -> None:
     """Exit with `from-trtexec`'s answer, if the words that `search` refused are such a line."""
-    from tacticopt.cli.from_trtexec import answer_for, is_trtexec_line
+    from tacticopt.cli.commands.from_trtexec import answer_for, is_trtexec_line
 
     if not is_trtexec_line(words):
         return

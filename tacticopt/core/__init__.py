@@ -1,1 +1,1 @@
-"""Errors, and the frozen dataclasses that travel between packages."""
+"""What every package uses: errors, files, text and processes."""

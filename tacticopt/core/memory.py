@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tacticopt.core.errors import MachineError
-from tacticopt.core.units import format_bytes
+from tacticopt.core.text import format_bytes
 
 _WORDS = ("bad_alloc", "cannot allocate memory", "failed to allocate memory")
 # These mean the same only where the address space is limited.

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from statistics import median
 
 from tacticopt.core.errors import InputError
-from tacticopt.core.units import counted
+from tacticopt.core.text import counted
 
 _CURE = (
     "Spell each class one way, since an extra one shifts the numbers of the others. If they are "

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from tacticopt.core.saved_sets import ScaledPixels
-from tacticopt.core.tensors import Array
+from tacticopt.core.arrays.saved_sets import ScaledPixels
+from tacticopt.core.records.tensors import Array
 
 
 def row_hashes(inputs: Mapping[str, Array | ScaledPixels], rows: int) -> list[int]:

@@ -9,10 +9,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from tacticopt.core.arrays import check_shapes
-from tacticopt.core.samples import Samples
-from tacticopt.core.saved_sets import ScaledPixels
-from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec, accepted_range
+from tacticopt.core.arrays.checks import check_shapes
+from tacticopt.core.arrays.samples import Samples
+from tacticopt.core.arrays.saved_sets import ScaledPixels
+from tacticopt.core.records.tensors import Arrays, ShapeRange, TensorSpec, accepted_range
 from tacticopt.data.disk_arrays import in_memory, outlines
 from tacticopt.data.split import Split, calibration_sets
 

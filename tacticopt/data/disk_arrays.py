@@ -8,9 +8,9 @@ from typing import Any, cast
 
 import numpy as np
 
+from tacticopt.core.arrays.streaming import Spool, Spooled
 from tacticopt.core.errors import InputError
-from tacticopt.core.spool import Spool, Spooled
-from tacticopt.core.tensors import Array, Arrays, Shape
+from tacticopt.core.records.tensors import Array, Arrays, Shape
 
 BLOCK_BYTES = 8 << 20
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from tacticopt.core.arrays.saved_sets import ScaledPixels
 from tacticopt.core.errors import InputError
-from tacticopt.core.input_types import to_engine, unscaled
-from tacticopt.core.request import InputType
-from tacticopt.core.saved_sets import ScaledPixels
-from tacticopt.core.tensors import Array, Arrays
+from tacticopt.core.records.input_types import to_engine, unscaled
+from tacticopt.core.records.request import InputType
+from tacticopt.core.records.tensors import Array, Arrays
 from tacticopt.data.dataset import Batch
 
 # Resizing in floats overshoots at a few edges. More values than this beyond 0 to 255 are no pixels.

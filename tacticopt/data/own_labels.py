@@ -2,10 +2,10 @@
 
 from collections.abc import Container, Sequence
 
-from tacticopt.core.arrays import as_array
+from tacticopt.core.arrays.checks import as_array
+from tacticopt.core.arrays.samples import CLASS
 from tacticopt.core.errors import InputError
-from tacticopt.core.samples import CLASS
-from tacticopt.core.tensors import Array, Arrays, TensorSpec
+from tacticopt.core.records.tensors import Array, Arrays, TensorSpec
 from tacticopt.data.dataset import Batch
 
 # The keys under which a dict of inputs may hold its labels.

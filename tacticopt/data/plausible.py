@@ -9,8 +9,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tacticopt.core.interface import picture_channels
-from tacticopt.core.tensors import Array, InputRole, Shape, TensorSpec
+from tacticopt.core.records.interface import picture_channels
+from tacticopt.core.records.tensors import Array, InputRole, Shape, TensorSpec
 
 _LENGTH = re.compile(
     r"len(gth)?s?(_|$)|(^|_)(n|num|valid)_?(frames|samples|tokens)|(frame|sample|token)_count"

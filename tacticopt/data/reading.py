@@ -1,37 +1,51 @@
-"""The options that say how `--inputs` is read."""
+"""Limits on inputs. Far above what models take, so that only a mistake reaches one."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
 
 from tacticopt.core.errors import InputError
-from tacticopt.core.files import StrPath
-from tacticopt.core.progress import Progress
-from tacticopt.core.tensors import ShapeRange
-from tacticopt.core.user_code import Function
-from tacticopt.data.pictures.listing import PREPROCESS_CHOICES
+from tacticopt.core.records.tensors import (
+    Shape,
+    ShapeRange,
+    TensorSpec,
+    accepted_range,
+    format_shape,
+)
 
-# A file, a label for each sample in order, or a label for each picture's name.
-LabelsOption = StrPath | Iterable[Any]
+LARGEST_TENSOR_GIB = 16
+LONGEST_PICTURE_SIDE = 100_000
+# For a user's preprocessing, which may scale the short side up and the long one with it.
+THINNEST_PICTURE = 1000
+DEEPEST_NESTING = 100
+LARGEST_YAML_KIB = 1024
+MOST_YAML_ALIASES = 16
+LONGEST_LOADER = 10_000_000
+# What a loader may yield without a length, or beyond the one that it states.
+MOST_UNANNOUNCED_ITEMS = 100_000
+MOST_UNANNOUNCED_GIB = 4
 
 
-@dataclass(frozen=True)
-class Reading:
-    # The shapes that were given so far.
-    ranges: dict[str, ShapeRange] = field(default_factory=dict)
-    preprocess: str | Function | None = None
-    # What pictures get if no `preprocess` is given: the entry's own, or one that arrays may share.
-    usual_preprocess: str | Function | None = None
-    labels: LabelsOption | None = None
-    # Where a `module:function` is looked for first.
-    folder: Path = Path()
-    progress: Progress = field(default_factory=Progress)
+def too_deeply_nested(path: Path) -> InputError:
+    return InputError(
+        f"{path} is nested more than {DEEPEST_NESTING} levels deep, which is the limit.",
+        "Check that it is the right file, and write it again.",
+    )
 
-    def refuse_preprocess(self) -> None:
-        if self.preprocess is not None:
-            raise InputError(
-                "--preprocess is for a folder of pictures, and the inputs are arrays or a loader.",
-                "Leave it out, and give the arrays as the model takes them. Or give a folder of "
-                f"pictures as --inputs, with one of {PREPROCESS_CHOICES}.",
-            )
+
+def check_tensor_bytes(what: str, shape: Shape, dtype: DTypeLike) -> None:
+    if math.prod(shape) * np.dtype(dtype).itemsize > LARGEST_TENSOR_GIB << 30:
+        raise InputError(
+            f"{what} at {format_shape(shape)} is larger than {LARGEST_TENSOR_GIB} GiB.",
+            "Check the shapes for a typing error.",
+        )
+
+
+def check_input_sizes(specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange]) -> None:
+    """Check each input at its maximum shape, for which an engine allocates memory."""
+    for spec in specs:
+        largest = accepted_range(spec, ranges).max
+        check_tensor_bytes(f"Input {spec.name!r}", largest, spec.dtype)

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tacticopt.core.request import Request
-from tacticopt.core.tensors import Array, Arrays, Shape, ShapeRange, TensorSpec
-from tacticopt.data.dimensions import formulas_of
+from tacticopt.core.records.request import Request
+from tacticopt.core.records.tensors import Array, Arrays, Shape, ShapeRange, TensorSpec
+from tacticopt.data.shapes.dimensions import formulas_of
 from tacticopt.data.synthetic import make_inputs
 
 Point = Mapping[str, Shape]

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from tacticopt.core.tensors import Array
+from tacticopt.core.records.tensors import Array
 from tacticopt.data.dataset import Batch
 from tacticopt.data.split import Split, stratified_parts
 

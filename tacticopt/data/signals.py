@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from tacticopt.core.tensors import Array, Shape
+from tacticopt.core.records.tensors import Array, Shape
 
 Character = Literal["noise", "loud", "quiet"]
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tacticopt.core.saved_sets import Sets
-from tacticopt.core.tensors import Array, Arrays
+from tacticopt.core.arrays.saved_sets import Sets
+from tacticopt.core.records.tensors import Array, Arrays
 
 # Ranges settle long before these many, and calibration runs on the host.
 _MOST_CALIBRATION_SETS = 256

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from tacticopt.core.arrays import check_shapes
+from tacticopt.core.arrays.checks import check_shapes
+from tacticopt.core.arrays.samples import CLASS
+from tacticopt.core.arrays.streaming import Spool, Spooled
 from tacticopt.core.errors import InputError
-from tacticopt.core.samples import CLASS
-from tacticopt.core.spool import Spool, Spooled
-from tacticopt.core.tensors import Array, Arrays, ShapeRange, TensorSpec, accepted_range
+from tacticopt.core.records.tensors import Array, Arrays, ShapeRange, TensorSpec, accepted_range
 from tacticopt.data.dataset import ArrayDataset, Batch, Dataset
 from tacticopt.data.disk_arrays import in_spool, spooled
 from tacticopt.data.own_labels import partly_labelled

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tacticopt.core.input_types import to_model
-from tacticopt.core.interface import PixelSpec, channels_last, picture_channels
-from tacticopt.core.tensors import (
+from tacticopt.core.records.input_types import to_model
+from tacticopt.core.records.interface import PixelSpec, channels_last, picture_channels
+from tacticopt.core.records.tensors import (
     Array,
     Arrays,
     InputRole,
@@ -16,8 +16,8 @@ from tacticopt.core.tensors import (
     TensorSpec,
     accepted_range,
 )
-from tacticopt.data.limits import check_input_sizes
 from tacticopt.data.plausible import Plausible
+from tacticopt.data.reading import check_input_sizes
 from tacticopt.data.signals import Character, pixels, signal, with_peaks
 
 # The first set is the one that is timed.

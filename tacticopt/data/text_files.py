@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tacticopt.core.errors import InputError
-from tacticopt.data.limits import DEEPEST_NESTING, too_deeply_nested
+from tacticopt.data.reading import DEEPEST_NESTING, too_deeply_nested
 
 _NO_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 

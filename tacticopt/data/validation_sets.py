@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from tacticopt.core.arrays.samples import SavedSamples
+from tacticopt.core.arrays.saved_sets import SavedSets, ScaledPixels, save_sets, writing_sets
 from tacticopt.core.files import replacing
-from tacticopt.core.knobs import PRECISION
-from tacticopt.core.progress import Progress
-from tacticopt.core.recipe import eight_bit_type
-from tacticopt.core.request import TASK_GATES, Request
-from tacticopt.core.samples import SavedSamples
-from tacticopt.core.saved_sets import SavedSets, ScaledPixels, save_sets, writing_sets
-from tacticopt.core.tensors import Array, Arrays, TensorSpec
+from tacticopt.core.records.knobs import PRECISION
+from tacticopt.core.records.progress import Progress
+from tacticopt.core.records.recipe import eight_bit_type
+from tacticopt.core.records.request import TASK_GATES, Request
+from tacticopt.core.records.tensors import Array, Arrays, TensorSpec
 from tacticopt.data.copies import find_copies, row_hashes
 from tacticopt.data.dataset import Batch, Dataset
 from tacticopt.data.engine_inputs import EngineInputs

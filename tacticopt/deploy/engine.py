@@ -12,15 +12,15 @@ from pathlib import Path
 from typing import Any, NoReturn, cast
 
 from tacticopt.backends.protocol import DeviceInputs, DeviceSession, Session
-from tacticopt.core.arrays import check_names, check_shapes, conform
+from tacticopt.core.arrays.checks import check_names, check_shapes, conform
 from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.forks import FORK_CURE
-from tacticopt.core.options import naming_keywords
-from tacticopt.core.record import Record
-from tacticopt.core.size_steps import check_steps
-from tacticopt.core.tensors import DeviceView, TensorSpec
+from tacticopt.core.records.options import naming_keywords
+from tacticopt.core.records.record import Record
+from tacticopt.core.records.tensors import DeviceView, TensorSpec
 from tacticopt.deploy.context_pool import ContextPool
 from tacticopt.deploy.libraries import ArrayLibrary, caller_stream, device_library
+from tacticopt.deploy.size_steps import check_steps
 from tacticopt.gpu.driver import CallerStream
 from tacticopt.store.entry import Entry
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tacticopt.core.errors import InputError
 from tacticopt.core.forks import unless_forked
-from tacticopt.core.tensors import DeviceView, Shape
+from tacticopt.core.records.tensors import DeviceView, Shape
 from tacticopt.gpu.driver import CallerStream, DeviceMemory, Driver
 
 # The default stream's number in the CUDA array interface, where 0 is not allowed.

@@ -12,7 +12,7 @@ from tacticopt.backends.protocol import Session
 from tacticopt.backends.stored import stored_plan
 from tacticopt.core.errors import InputError, NoMatchingEntryError, disk_errors
 from tacticopt.core.files import StrPath, user_path
-from tacticopt.core.options import naming_keywords
+from tacticopt.core.records.options import naming_keywords
 from tacticopt.core.torn_imports import check_imports
 from tacticopt.deploy.engine import Engine
 from tacticopt.frontends.objects import Model, check_kind, entries_of, is_path

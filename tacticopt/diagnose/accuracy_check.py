@@ -11,12 +11,12 @@ from tacticopt.accuracy.kinds import Gates, parse_gates
 from tacticopt.accuracy.recorded import gate_of, kept_sets_tolerance, left_out
 from tacticopt.accuracy.wandering import RepeatGate
 from tacticopt.backends.repeating import CHECKING_S, Repeater, varied_sets
+from tacticopt.core.arrays.samples import Samples, SavedSamples
+from tacticopt.core.arrays.saved_sets import SavedSets
 from tacticopt.core.errors import InputError
-from tacticopt.core.progress import Progress
-from tacticopt.core.record import Accuracy
-from tacticopt.core.samples import Samples, SavedSamples
-from tacticopt.core.saved_sets import SavedSets
-from tacticopt.core.tensors import Arrays
+from tacticopt.core.records.progress import Progress
+from tacticopt.core.records.record import Accuracy
+from tacticopt.core.records.tensors import Arrays
 from tacticopt.core.user_code import is_importable
 from tacticopt.data.dataset import Batch
 from tacticopt.data.engine_inputs import EngineInputs

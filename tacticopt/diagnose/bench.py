@@ -9,14 +9,14 @@ from statistics import fmean
 from tacticopt.backends.host import others_cpu_seconds
 from tacticopt.backends.timers import loaded_timer
 from tacticopt.core.errors import BackendError
-from tacticopt.core.request import Objective, Target
-from tacticopt.core.timing import Estimate, Overheads, Race, Verdict
-from tacticopt.diagnose.findings import Finding
+from tacticopt.core.records.request import Objective, Target
+from tacticopt.core.records.timing import Estimate, Overheads, Race, Verdict
+from tacticopt.diagnose.findings_part import Finding
 from tacticopt.diagnose.subjects import Subject
 from tacticopt.diagnose.symptoms import Observation, diagnose, unknown_telemetry
 from tacticopt.measure.race import RacePlan, run_race
-from tacticopt.measure.sampling import screen
-from tacticopt.measure.series import Series, record_series
+from tacticopt.measure.sampling import Series, record_series
+from tacticopt.measure.sampling_part import screen
 from tacticopt.measure.statistics import estimate, speedup, verdict
 from tacticopt.measure.summary import Summary, summarize
 

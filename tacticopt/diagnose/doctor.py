@@ -13,10 +13,10 @@ from tacticopt.backends.choice import BackendChoice, choose_backend
 from tacticopt.backends.host import host_environment
 from tacticopt.core.errors import InputError, MachineError
 from tacticopt.core.files import write_atomically
-from tacticopt.core.record import Environment, now
+from tacticopt.core.records.record import Environment, now
 from tacticopt.core.serial import to_json
-from tacticopt.diagnose.findings import Finding
-from tacticopt.diagnose.state import state_under_load
+from tacticopt.diagnose.findings import state_under_load
+from tacticopt.diagnose.findings_part import Finding
 from tacticopt.gpu import jetson
 from tacticopt.gpu.choice import open_driver
 from tacticopt.gpu.presence import driver_cuda_version, has_nvidia_gpu, timing_failure

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from tacticopt.core.errors import InputError, TacticoptError, suggest
-from tacticopt.core.knobs import format_settings
-from tacticopt.core.tensors import Arrays
+from tacticopt.core.records.knobs import format_settings
+from tacticopt.core.records.tensors import Arrays
 from tacticopt.diagnose.locate import Locator
 from tacticopt.diagnose.profile import Profile
 from tacticopt.diagnose.subgraphs import SubgraphExtractor

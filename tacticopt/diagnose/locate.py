@@ -16,12 +16,12 @@ from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.backends.protocol import Builder, Plan, Runtime
 from tacticopt.core.errors import InputError
-from tacticopt.core.knobs import CUDA_GRAPH, PRECISION, Settings
-from tacticopt.core.recipe import CALIBRATION_FILE, NO_RECIPE, Recipe, eight_bit_type
-from tacticopt.core.record import OutputError, Record
-from tacticopt.core.source import Source
-from tacticopt.core.tensors import Arrays, TensorSpec
-from tacticopt.diagnose.findings import Finding
+from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.knobs import CUDA_GRAPH, PRECISION, Settings
+from tacticopt.core.records.recipe import CALIBRATION_FILE, NO_RECIPE, Recipe, eight_bit_type
+from tacticopt.core.records.record import OutputError, Record
+from tacticopt.core.records.tensors import Arrays, TensorSpec
+from tacticopt.diagnose.findings_part import Finding
 from tacticopt.diagnose.subgraphs import SubgraphExtractor, declare
 from tacticopt.diagnose.subjects import Notify, Setting, Subject
 

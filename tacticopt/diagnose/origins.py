@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tacticopt.core.layers import with_named_nodes
-from tacticopt.core.timing import Layer
+from tacticopt.core.records.layers import with_named_nodes
+from tacticopt.core.records.timing import Layer
 from tacticopt.diagnose.subgraphs import SubgraphExtractor
 
 # TensorRT 8 lists nodes only in a layer's name: `conv + relu`, `PWN(a, b)`, `{ForeignNode[a...z]}`.

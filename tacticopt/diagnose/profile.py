@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tacticopt.core.layers import Counterparts, pair_layers
-from tacticopt.core.timing import Layer
-from tacticopt.core.units import format_ms
-from tacticopt.diagnose.findings import Finding
+from tacticopt.core.records.layers import Counterparts, pair_layers
+from tacticopt.core.records.timing import Layer
+from tacticopt.core.text import format_ms
+from tacticopt.diagnose.findings_part import Finding
 from tacticopt.diagnose.origins import attach_nodes
 from tacticopt.diagnose.subgraphs import SubgraphExtractor
 from tacticopt.diagnose.subjects import Subject
-from tacticopt.measure.sampling import launches_within, screen
+from tacticopt.measure.sampling_part import launches_within, screen
 
 _PROFILING_MS = 300.0
 _DOMINANT = 0.5

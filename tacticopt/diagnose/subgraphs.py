@@ -8,7 +8,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
 from tacticopt.core.errors import InputError
-from tacticopt.core.tensors import Array, Arrays
+from tacticopt.core.records.tensors import Array, Arrays
 from tacticopt.model.graph import Flow, all_nodes, carries_values, subgraphs
 from tacticopt.model.reading import parse_model
 from tacticopt.model.weights import save_standalone

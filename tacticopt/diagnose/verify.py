@@ -4,16 +4,16 @@ import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tacticopt.core.progress import Progress
-from tacticopt.core.record import Accuracy, wanders
-from tacticopt.core.request import Request
-from tacticopt.core.timing import Estimate, Overheads, Verdict
-from tacticopt.core.units import format_ms
+from tacticopt.core.records.progress import Progress
+from tacticopt.core.records.record import Accuracy, wanders
+from tacticopt.core.records.request import Request
+from tacticopt.core.records.timing import Estimate, Overheads, Verdict
+from tacticopt.core.text import format_ms
 from tacticopt.diagnose.accuracy_check import AccuracyCheck
 from tacticopt.diagnose.bench import BenchPlan, lane_name, race_subjects
-from tacticopt.diagnose.findings import Finding
+from tacticopt.diagnose.findings import Difference, differences, state_under_load
+from tacticopt.diagnose.findings_part import Finding
 from tacticopt.diagnose.locate import Departure, Locator
-from tacticopt.diagnose.state import Difference, differences, state_under_load
 from tacticopt.diagnose.subgraphs import SubgraphExtractor
 from tacticopt.diagnose.subjects import Setting, Subject
 from tacticopt.measure.statistics import estimate, unpaired_speedup, verdict

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tacticopt.core.errors import InputError
+from tacticopt.core.records.tensors import Shape
 from tacticopt.core.serial import from_json, to_json
-from tacticopt.core.tensors import Shape
 
 # In a layout, `{"tensor": NAME}` stands for an input, and `{"constant": VALUE}` for itself.
 Layout = dict[str, Any]

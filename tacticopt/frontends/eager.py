@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tacticopt.core.errors import InputError
-from tacticopt.core.tensors import Arrays
+from tacticopt.core.records.tensors import Arrays
 from tacticopt.frontends.calls import Call, named_results
 from tacticopt.frontends.state import Snapshot, are_equal, parts_of
 from tacticopt.frontends.tracing import evaluating, name_of

@@ -13,7 +13,7 @@ import torch
 
 from tacticopt.core.code_hash import code_sha256
 from tacticopt.core.errors import InputError
-from tacticopt.core.progress import Progress
+from tacticopt.core.records.progress import Progress
 from tacticopt.core.user_code import name_of as function_name
 from tacticopt.core.user_code import running
 from tacticopt.frontends.calls import Call, Input

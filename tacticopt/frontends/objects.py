@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tacticopt.core.errors import InputError, NoMatchingEntryError
 from tacticopt.core.files import existing_file
-from tacticopt.core.progress import Progress
+from tacticopt.core.records.progress import Progress
 from tacticopt.store.entry import Entry
 from tacticopt.store.store import Store
 

@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from tacticopt.core.errors import InputError, suggest
-from tacticopt.core.shape_text import Sizes
-from tacticopt.core.tensors import Shape, format_shape
-from tacticopt.data.shape_grammar import parse_dims, parse_shapes
+from tacticopt.core.records.shape_text import Sizes
+from tacticopt.core.records.tensors import Shape, format_shape
+from tacticopt.data.shapes.grammar import parse_dims, parse_shapes
 from tacticopt.frontends.calls import OpenAxis
 
 # A module names no axis, so the usual names stand for their usual places.

@@ -18,8 +18,8 @@ from typing import Any
 import torch
 
 from tacticopt.core.errors import InputError, TacticoptError
+from tacticopt.core.records.tensors import Shape
 from tacticopt.core.serial import digest
-from tacticopt.core.tensors import Shape
 from tacticopt.frontends.calls import Call, Input, OpenAxis, is_tensor, named_results, unique
 from tacticopt.frontends.state import Snapshot, parts_of
 from tacticopt.frontends.torch_internals import capture, open_sequences, size_conditions

@@ -11,7 +11,7 @@ from cuda.bindings import __version__
 from cuda.bindings import driver as cu
 
 from tacticopt.core.errors import BackendError
-from tacticopt.core.tensors import Array
+from tacticopt.core.records.tensors import Array
 from tacticopt.gpu.driver import CallerStream, Device, Event, Graph, Stream, check_ordinal
 from tacticopt.gpu.presence import driver_cuda_version, driver_failure, timing_failure
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from tacticopt.core.errors import InputError
-from tacticopt.core.tensors import Array
+from tacticopt.core.records.tensors import Array
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numpy as np
 import pycuda.driver as cu
 
 from tacticopt.core.errors import BackendError, MachineError
-from tacticopt.core.tensors import Array
+from tacticopt.core.records.tensors import Array
 from tacticopt.gpu.driver import (
     CallerStream,
     Device,

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from tacticopt.core.record import Environment
-from tacticopt.core.timing import Conditions
+from tacticopt.core.records.record import Environment
+from tacticopt.core.records.timing import Conditions
 from tacticopt.gpu import jetson
 from tacticopt.gpu.driver import Device
 from tacticopt.gpu.presence import driver_cuda_version

@@ -1,7 +1,7 @@
 """Detects disturbed measurements from GPU telemetry: clocks, throttling and other processes."""
 
-from tacticopt.core.timing import Conditions, Race
-from tacticopt.core.units import counted
+from tacticopt.core.records.timing import Conditions, Race
+from tacticopt.core.text import counted
 
 POWER_CAP = "power cap"
 _CLOCK_STEP = 0.02

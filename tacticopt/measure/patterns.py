@@ -11,8 +11,8 @@ from typing import Literal
 
 import numpy as np
 
-from tacticopt.core.tensors import Array
-from tacticopt.measure.series import Series
+from tacticopt.core.records.tensors import Array
+from tacticopt.measure.sampling import Series
 
 Figure = Literal["median", "mean"]
 

@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 
-from tacticopt.core.request import Objective
-from tacticopt.core.timing import Conditions, Lane, Race
+from tacticopt.core.records.request import Objective
+from tacticopt.core.records.timing import Conditions, Lane, Race
 from tacticopt.measure.disturbance import is_disturbed
-from tacticopt.measure.sampling import TAIL_SAMPLES, Timer, launches_within, warm_up
+from tacticopt.measure.sampling_part import TAIL_SAMPLES, Timer, launches_within, warm_up
 from tacticopt.measure.statistics import estimate, figure, speedup, verdict
 
 # Loads an engine afresh for as long as the context lasts.

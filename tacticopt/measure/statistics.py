@@ -10,8 +10,8 @@ from functools import cache
 
 import numpy as np
 
-from tacticopt.core.request import Objective
-from tacticopt.core.timing import Estimate, Verdict
+from tacticopt.core.records.request import Objective
+from tacticopt.core.records.timing import Estimate, Verdict
 
 CONFIDENCE = 0.95
 # Gaps below this are not worth a claim.

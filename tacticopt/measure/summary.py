@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tacticopt.core.tensors import Array
+from tacticopt.core.records.tensors import Array
 
 # trtexec's default number of averaging iterations.
 _AVERAGED = 8

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from onnx import GraphProto, NodeProto, ValueInfoProto
 
-from tacticopt.core.tensors import InputRole, TensorSpec
+from tacticopt.core.records.tensors import InputRole, TensorSpec
 from tacticopt.model.graph import Flow, all_graphs, all_nodes, carries_values, constants
 from tacticopt.model.mask_polarity import keeping_value
 from tacticopt.model.roles import MOVERS, small_array

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnx import ModelProto, TensorProto, numpy_helper
 
 from tacticopt.core.errors import InputError
-from tacticopt.core.tensors import Array
+from tacticopt.core.records.tensors import Array
 from tacticopt.model.graph import all_graphs, all_nodes, is_small
 from tacticopt.model.nodes import DEFAULT_DOMAINS
 from tacticopt.model.weights import WeightPool, read_array, read_bytes

@@ -13,8 +13,8 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TensorShapeProt
 
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import sha256_file, sha256_model
-from tacticopt.core.tensors import Dim, ModelInfo, TensorSpec
-from tacticopt.core.units import format_bytes
+from tacticopt.core.records.tensors import Dim, ModelInfo, TensorSpec
+from tacticopt.core.text import format_bytes
 from tacticopt.model.formats import HEAD_BYTES, not_onnx, refuse_other_formats
 from tacticopt.model.graph import (
     Flow,

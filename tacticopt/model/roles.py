@@ -9,7 +9,7 @@ from contextlib import suppress
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, numpy_helper
 
-from tacticopt.core.tensors import Array, Selection
+from tacticopt.core.records.tensors import Array, Selection
 from tacticopt.model.graph import Flow, all_graphs, all_nodes, carries_values, constants
 
 # Data movement operators: they pass on their first input's values, rearranged or cast.

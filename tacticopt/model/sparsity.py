@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from onnx import GraphProto
 
-from tacticopt.core.tensors import Array
+from tacticopt.core.records.tensors import Array
 from tacticopt.model.graph import all_tensors, is_small
 from tacticopt.model.weights import read_array
 

@@ -12,7 +12,7 @@ import onnx
 from onnx import ModelProto, TensorProto, numpy_helper
 
 from tacticopt.core.errors import InputError
-from tacticopt.core.tensors import Array
+from tacticopt.core.records.tensors import Array
 from tacticopt.model.formats import LFS_POINTER
 from tacticopt.model.graph import all_graphs, all_tensors, empty, is_small
 

@@ -6,20 +6,20 @@ from pathlib import Path
 from typing import TypeVar
 
 from tacticopt.backends.stored import stored_plan
+from tacticopt.core.arrays.samples import SavedSamples
+from tacticopt.core.arrays.saved_sets import SavedSets
 from tacticopt.core.errors import InputError
-from tacticopt.core.record import Record
-from tacticopt.core.samples import SavedSamples
-from tacticopt.core.saved_sets import SavedSets
-from tacticopt.core.tensors import Arrays, TensorSpec
+from tacticopt.core.records.record import Record
+from tacticopt.core.records.tensors import Arrays, TensorSpec
 from tacticopt.data.dataset import Batch, Dataset
 from tacticopt.data.engine_inputs import EngineInputs
-from tacticopt.data.readers import open_dataset
-from tacticopt.data.reading import Reading
+from tacticopt.data.readers.registry import open_dataset
+from tacticopt.data.reading_part import Reading
 from tacticopt.data.validation_sets import save_batches
 from tacticopt.nightly.scores import Answers
+from tacticopt.request.resolve import Options
 from tacticopt.store.entry import Entry
 from tacticopt.tuning.lifecycle import Search
-from tacticopt.tuning.request import Options
 from tacticopt.workers.group import WorkerGroup
 from tacticopt.workers.job_specs import RunJob
 from tacticopt.workers.jobs import Jobs

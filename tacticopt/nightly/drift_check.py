@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from tacticopt.accuracy.drift import WHOLESALE, drift
 from tacticopt.backends.stored import stored_plan
+from tacticopt.core.arrays.saved_sets import load_sets
 from tacticopt.core.errors import BackendError, CorruptEntryError, InputError
-from tacticopt.core.saved_sets import load_sets
-from tacticopt.core.tensors import Arrays
+from tacticopt.core.records.tensors import Arrays
 from tacticopt.store.entry import INPUTS_FILE, Entry
 from tacticopt.tuning.lifecycle import Search
 from tacticopt.workers.job_specs import RunJob

@@ -10,13 +10,13 @@ from typing import Any
 
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.files import StrPath, existing_file, path_from, user_path
-from tacticopt.core.options import OPTIONS, Group
-from tacticopt.core.text import slug
-from tacticopt.data.files import NamedFiles, are_named_files
+from tacticopt.core.records.options import OPTIONS, Group
+from tacticopt.core.text_part import slug
+from tacticopt.data.readers.files import NamedFiles, are_named_files
 from tacticopt.nightly import values
+from tacticopt.request.resolve import Options
 from tacticopt.store.names import check_name
 from tacticopt.tuning.budget import Limits
-from tacticopt.tuning.request import Options
 from tacticopt.workers.machines import Machines
 
 if sys.version_info >= (3, 11):

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from tacticopt.backends.stored import stored_plan
 from tacticopt.core.files import existing_file
-from tacticopt.core.progress import Progress
-from tacticopt.core.record import Record
-from tacticopt.core.serving import Goal
+from tacticopt.core.records.progress import Progress
+from tacticopt.core.records.record import Record
+from tacticopt.core.records.serving import Goal
 from tacticopt.nightly.manifest import ModelConfig
 from tacticopt.nightly.promotion import MOVED, Decision, PromotionCheck, narrowed_by, race_seconds
 from tacticopt.nightly.refiling import refiled
@@ -24,7 +24,7 @@ from tacticopt.tuning.budget import Budget, Limits, expected_trial_s
 from tacticopt.tuning.cache_file import CacheFile
 from tacticopt.tuning.lifecycle import Search, Task
 from tacticopt.tuning.releases import Searched
-from tacticopt.tuning.warm_start import WarmStart
+from tacticopt.tuning.strategy.warm_start import WarmStart
 from tacticopt.workers.executors import DevicePool
 from tacticopt.workers.machines import require_version
 

@@ -9,27 +9,27 @@ from tacticopt.accuracy.recorded import gate_of, kept_sets_tolerance
 from tacticopt.accuracy.wandering import RepeatGate
 from tacticopt.backends.repeating import CHECKING_S
 from tacticopt.backends.stored import stored_plan
-from tacticopt.core.interface import WORDS
-from tacticopt.core.knobs import PRECISION
-from tacticopt.core.record import Accuracy, Record
-from tacticopt.core.request import Request
-from tacticopt.core.samples import SavedSamples
-from tacticopt.core.saved_sets import load_sets
-from tacticopt.core.timing import Estimate
+from tacticopt.core.arrays.samples import SavedSamples
+from tacticopt.core.arrays.saved_sets import load_sets
+from tacticopt.core.records.interface import WORDS
+from tacticopt.core.records.knobs import PRECISION
+from tacticopt.core.records.record import Accuracy, Record
+from tacticopt.core.records.request import Request
+from tacticopt.core.records.timing import Estimate
 from tacticopt.measure.race import RacePlan
 from tacticopt.measure.statistics import speedup, verdict
 from tacticopt.nightly.drift_check import check_drift, not_compared
 from tacticopt.nightly.manifest import ModelConfig
+from tacticopt.nightly.rejudging import Judged, rejudge
 from tacticopt.nightly.results import Scores
-from tacticopt.nightly.score_check import check_score
 from tacticopt.nightly.staleness import Assessment, could_answer, is_held_to_it, passes
+from tacticopt.nightly.version_checks import check_score
 from tacticopt.report.summary import format_ratio
 from tacticopt.store.entry import Entry
 from tacticopt.store.names import Names
 from tacticopt.tuning.finals import race_on
 from tacticopt.tuning.lifecycle import Search
-from tacticopt.tuning.rejudging import Judged, rejudge
-from tacticopt.tuning.repeat_check import RepeatCheck
+from tacticopt.tuning.validation.repeat_check import RepeatCheck
 from tacticopt.workers.job_specs import RaceJob, RunJob
 from tacticopt.workers.jobs import Jobs
 

@@ -11,9 +11,9 @@ from functools import partial
 
 from tacticopt.core.errors import CorruptEntryError, MachineError, TacticoptError, disk_errors
 from tacticopt.core.memory import memory_errors
-from tacticopt.core.progress import Progress
-from tacticopt.core.record import now
-from tacticopt.core.request import Target
+from tacticopt.core.records.progress import Progress
+from tacticopt.core.records.record import now
+from tacticopt.core.records.request import Target
 from tacticopt.nightly.manifest import Manifest, ModelConfig
 from tacticopt.nightly.model_job import ModelJob, seconds_to_improve
 from tacticopt.nightly.promotion import MOVED, race_seconds

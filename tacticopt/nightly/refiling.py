@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from tacticopt.measure.disturbance import caveats
+from tacticopt.nightly.rejudging import Judged
 from tacticopt.store.entry import CHECK_FILES, Entry
 from tacticopt.store.plans import intact_plan
 from tacticopt.store.slot import Slot
-from tacticopt.tuning.rejudging import Judged
 
 
 def refiled(champion: Entry, challenger: Entry, judged: Judged) -> Entry:

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from tacticopt.core.errors import CorruptEntryError
-from tacticopt.core.request import Target
-from tacticopt.core.serving import Goal
+from tacticopt.core.records.request import Target
+from tacticopt.core.records.serving import Goal
 from tacticopt.nightly.results import ModelResult
 from tacticopt.serving.job import EntryPlanning, JobResult, PlanJob, UnmetGoalError, plan_in_worker
 from tacticopt.serving.planner import DEFAULT_BUDGET_S
@@ -14,7 +14,7 @@ from tacticopt.store.names import Names
 from tacticopt.store.plans import intact_plan, read_plan, write_plan
 from tacticopt.store.store import Store
 from tacticopt.tuning.lifecycle import Search
-from tacticopt.tuning.stored_dimensions import with_dimensions
+from tacticopt.tuning.stored import with_dimensions
 
 # A plan that takes this many times its expected time has hung.
 _PATIENCE = 20

@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 
 from tacticopt.core.files import write_atomically
 from tacticopt.core.serial import to_json
-from tacticopt.core.text import printable
-from tacticopt.core.units import format_duration, format_ms
+from tacticopt.core.text import format_duration, format_ms
+from tacticopt.core.text_part import printable
 from tacticopt.nightly.results import ModelResult, Night
 
 FILES = ("result.json", "junit.xml", "summary.md")

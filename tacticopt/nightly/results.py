@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from tacticopt.core.request import Target
-from tacticopt.core.timing import Estimate
-from tacticopt.core.units import counted
+from tacticopt.core.records.request import Target
+from tacticopt.core.records.timing import Estimate
+from tacticopt.core.text import counted
 from tacticopt.nightly.staleness import Reason
 from tacticopt.store.exports import StaleExport
 

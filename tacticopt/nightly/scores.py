@@ -9,10 +9,10 @@ import numpy as np
 from tacticopt.accuracy.gate import Gate, Judgement
 from tacticopt.accuracy.metrics.registry import METRICS
 from tacticopt.accuracy.metrics.task import TaskMetric
+from tacticopt.core.arrays.samples import CLASS, OBJECTS, Samples
 from tacticopt.core.errors import InputError
-from tacticopt.core.record import TaskFigure
-from tacticopt.core.samples import CLASS, OBJECTS, Samples
-from tacticopt.core.tensors import Array, Arrays, TensorSpec
+from tacticopt.core.records.record import TaskFigure
+from tacticopt.core.records.tensors import Array, Arrays, TensorSpec
 from tacticopt.core.user_code import Function
 from tacticopt.nightly.results import Scores
 

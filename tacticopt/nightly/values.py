@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import Any
 
 from tacticopt.core.errors import InputError
-from tacticopt.core.knobs import format_value
-from tacticopt.core.options import Kind
-from tacticopt.core.units import parse_duration, parse_percentage, parse_size, parse_tolerance
-from tacticopt.tuning.keywords import of_kind
+from tacticopt.core.records.knobs import format_value
+from tacticopt.core.records.options import Kind
+from tacticopt.core.text import parse_duration, parse_percentage, parse_size, parse_tolerance
+from tacticopt.request.keywords import of_kind
 from tacticopt.workers.machines import parse_devices
 
 

@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 from onnx import NodeProto
 
-from tacticopt.core.recipe import Calibration, Equalization, Site
-from tacticopt.core.saved_sets import Sets
-from tacticopt.core.tensors import Array, ShapeRange
+from tacticopt.core.arrays.saved_sets import Sets
+from tacticopt.core.records.recipe import Calibration, Equalization, Site
+from tacticopt.core.records.tensors import Array, ShapeRange
 from tacticopt.model.graph import constants
 from tacticopt.model.node_names import read_with_node_names
 from tacticopt.model.nodes import attributes
 from tacticopt.model.weights import read_array
 from tacticopt.quantization.clipping import CLIPPINGS
 from tacticopt.quantization.cross_layer_equalization import Factors, equalizing_factors
-from tacticopt.quantization.rounding import output_axis
+from tacticopt.quantization.scales import output_axis
 from tacticopt.quantization.sites import Place, find_places
 from tacticopt.quantization.smooth_quant import smoothing_divisors
 from tacticopt.reference.activations import Activity, Channels, watch

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tacticopt.core.tensors import Array
-from tacticopt.quantization.rounding import rounded, scale_for
+from tacticopt.core.records.tensors import Array
+from tacticopt.quantization.scales import rounded, scale_for
 
 _PERCENTILE = 99.99
 _SHARES_OF_PEAK = np.geomspace(1, 1 / 8, 25)

@@ -12,11 +12,11 @@ import numpy as np
 import onnx_ir as ir
 from onnx import GraphProto, NodeProto, TensorProto
 
-from tacticopt.core.recipe import Equalization
-from tacticopt.core.tensors import Array
+from tacticopt.core.records.recipe import Equalization
+from tacticopt.core.records.tensors import Array
 from tacticopt.model.graph import Flow, all_nodes, carries_values, constants, subgraphs
 from tacticopt.model.nodes import attributes
-from tacticopt.quantization.rounding import output_axis
+from tacticopt.quantization.scales import output_axis
 
 _GLOBAL_POOLS = frozenset({"GlobalAveragePool", "GlobalMaxPool"})
 _HANDING_ON = _GLOBAL_POOLS | {"Add", "AveragePool", "Identity", "LeakyRelu", "MaxPool", "Relu"}

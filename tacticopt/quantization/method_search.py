@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import product, starmap
 
-from tacticopt.core.recipe import Calibration
+from tacticopt.core.records.recipe import Calibration
 from tacticopt.quantization.calibration import Calibrator, Method
 from tacticopt.quantization.clipping import CLIPPINGS
 

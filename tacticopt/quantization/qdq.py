@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx import ModelProto
 
-from tacticopt.core.recipe import PLAIN_QDQ, Calibration, QdqForm, Site
-from tacticopt.core.tensors import Array
+from tacticopt.core.records.recipe import PLAIN_QDQ, Calibration, QdqForm, Site
+from tacticopt.core.records.tensors import Array
 from tacticopt.model.element_types import float_tensors
 from tacticopt.model.ir_model import (
     add_before,
@@ -25,7 +25,7 @@ from tacticopt.model.node_names import descendants_of, read_with_node_names
 from tacticopt.model.nodes import attributes
 from tacticopt.model.opsets import at_least
 from tacticopt.quantization.cross_layer_equalization import Factors, equalizing_factors
-from tacticopt.quantization.rounding import DTYPES, balanced, output_axis, scale_for
+from tacticopt.quantization.scales import DTYPES, balanced, output_axis, scale_for
 
 # The first opsets with per-channel scales, and with FP8 types and FP16 scales.
 _PER_CHANNEL = 13

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tacticopt.core.recipe import Calibration, Site
+from tacticopt.core.records.recipe import Calibration, Site
 
 # An unquantized node among 8-bit convolutions needs its input in floats. Each element costs the
 # 8-bit saving of about this many multiplications: a rough estimate, from ResNet-50 on an H100.

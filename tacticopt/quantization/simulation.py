@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from tacticopt.core.arrays.saved_sets import SavedSets, Sets, save_sets
 from tacticopt.core.errors import BackendError
-from tacticopt.core.recipe import Calibration, QdqForm
-from tacticopt.core.saved_sets import SavedSets, Sets, save_sets
-from tacticopt.core.tensors import Arrays
+from tacticopt.core.records.recipe import Calibration, QdqForm
+from tacticopt.core.records.tensors import Arrays
 from tacticopt.model.ir_model import add_before
 from tacticopt.quantization.qdq import Quantizer
 from tacticopt.reference.outputs import write_reference

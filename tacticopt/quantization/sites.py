@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from onnx import GraphProto, NodeProto, TensorProto
 
-from tacticopt.core.recipe import SiteKind
+from tacticopt.core.records.recipe import SiteKind
 from tacticopt.model.graph import Flow, constants, data_tensors
 from tacticopt.model.nodes import DEFAULT_DOMAINS, attributes
 

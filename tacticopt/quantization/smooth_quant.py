@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tacticopt.core.tensors import Array
+from tacticopt.core.records.tensors import Array
 
 # A channel that is near zero in calibration may be larger on other inputs.
 _FAINTEST = 0.01

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from tacticopt.core.saved_sets import Sets
-from tacticopt.core.tensors import Array
+from tacticopt.core.arrays.saved_sets import Sets
+from tacticopt.core.records.tensors import Array
 from tacticopt.model.graph import FreshNames
 from tacticopt.model.nodes import opset_of
 from tacticopt.model.weights import save_standalone

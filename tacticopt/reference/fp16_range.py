@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto, NodeProto
 
-from tacticopt.core.saved_sets import Sets
+from tacticopt.core.arrays.saved_sets import Sets
 from tacticopt.model.element_types import float_tensors
 from tacticopt.model.graph import carries_values, data_tensors
 from tacticopt.model.node_names import origins_of, read_with_node_names

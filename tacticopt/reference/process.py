@@ -17,10 +17,10 @@ from typing import Any
 
 import numpy as np
 
+from tacticopt.core.arrays.saved_sets import SavedSets, writing_sets
 from tacticopt.core.children import become_child
-from tacticopt.core.saved_sets import SavedSets, writing_sets
+from tacticopt.core.records.tensors import Arrays, Shape, TensorSpec
 from tacticopt.core.serial import from_json
-from tacticopt.core.tensors import Arrays, Shape, TensorSpec
 from tacticopt.reference.ort_session import open_session
 
 # Statuses. The second comes with ONNX Runtime's message, and the third with an errno.

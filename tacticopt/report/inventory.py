@@ -5,8 +5,8 @@ from pathlib import Path
 
 from rich.console import Console
 
-from tacticopt.core.knobs import PRECISION
-from tacticopt.core.units import format_ms
+from tacticopt.core.records.knobs import PRECISION
+from tacticopt.core.text import format_ms
 from tacticopt.report.console import print_line, print_table
 from tacticopt.report.long_table import LONG_TABLE_ROWS, print_long_table
 from tacticopt.store.inventory import Item

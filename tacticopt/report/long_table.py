@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from rich.cells import cell_len
 from rich.console import Console
 
-from tacticopt.core.text import printable
+from tacticopt.core.text_part import printable
 from tacticopt.report.console import print_line, text
 
 LONG_TABLE_ROWS = 100

@@ -1,8 +1,8 @@
 """Sentences about a serving plan that the terminal and the HTML report share."""
 
-from tacticopt.core.request import Target
-from tacticopt.core.serving import ServingPlan, format_rate
-from tacticopt.core.units import counted
+from tacticopt.core.records.request import Target
+from tacticopt.core.records.serving import ServingPlan, format_rate
+from tacticopt.core.text import counted
 
 
 def describe_devices(plan: ServingPlan, target: Target) -> str:

@@ -1,8 +1,8 @@
 """An entry's shapes, as options that can be pasted into a command."""
 
-from tacticopt.core.record import Record
-from tacticopt.core.shape_text import point_options, range_options
-from tacticopt.core.tensors import accepted_range
+from tacticopt.core.records.record import Record
+from tacticopt.core.records.shape_text import point_options, range_options
+from tacticopt.core.records.tensors import accepted_range
 
 
 def timed_shapes(record: Record) -> str | None:

@@ -8,13 +8,13 @@ from collections.abc import Callable, Collection
 
 from rich.console import Console
 
-from tacticopt.core.commands import spell_features
-from tacticopt.core.interface import picture_channels
-from tacticopt.core.knobs import format_settings
-from tacticopt.core.record import DEFAULT, EXPERT, Baseline, Record, Trial
-from tacticopt.core.shape_text import shapes_value
-from tacticopt.core.timing import Estimate
-from tacticopt.core.units import counted, format_bytes, format_duration, format_ms
+from tacticopt.core.records.commands import spell_features
+from tacticopt.core.records.interface import picture_channels
+from tacticopt.core.records.knobs import format_settings
+from tacticopt.core.records.record import DEFAULT, EXPERT, Baseline, Record, Trial
+from tacticopt.core.records.shape_text import shapes_value
+from tacticopt.core.records.timing import Estimate
+from tacticopt.core.text import counted, format_bytes, format_duration, format_ms
 from tacticopt.report.console import print_line, print_row, short_path, text
 from tacticopt.report.shapes import accepted_shapes, interface_rows, timed_shapes
 from tacticopt.store.entry import Entry

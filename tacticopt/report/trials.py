@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from tacticopt.core.knobs import Settings, format_settings
-from tacticopt.core.record import DEFAULT, Trial
-from tacticopt.core.units import format_duration, format_ms
+from tacticopt.core.records.knobs import Settings, format_settings
+from tacticopt.core.records.record import DEFAULT, Trial
+from tacticopt.core.text import format_duration, format_ms
 from tacticopt.report.console import print_line, text
 
 _STYLES = {"passed": "green", "rejected": "yellow", "failed": "red"}

@@ -7,10 +7,10 @@ import onnx
 import onnx_ir as ir
 
 from tacticopt.core.errors import BackendError, TacticoptError
-from tacticopt.core.request import Request
+from tacticopt.core.records.request import Request
 from tacticopt.model.ir_model import save_ir, to_ir
 from tacticopt.model.node_names import read_with_node_names
-from tacticopt.rewrites.editing import tidy
+from tacticopt.rewrites.match.editing import tidy
 from tacticopt.rewrites.registry import RewriteSpec
 
 # The key in a rewritten model's metadata.

@@ -14,8 +14,8 @@ import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
-from tacticopt.core.interface import channels_last
-from tacticopt.core.request import InputType
+from tacticopt.core.records.interface import channels_last
+from tacticopt.core.records.request import InputType
 from tacticopt.model.compatibility import make_compatible
 from tacticopt.model.graph import FreshNames, all_graphs, all_nodes, all_tensors
 from tacticopt.model.node_names import read_with_node_names

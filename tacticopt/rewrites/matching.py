@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-from tacticopt.core.tensors import ModelInfo
+from tacticopt.core.records.tensors import ModelInfo
 from tacticopt.model.ir_model import to_ir
 from tacticopt.model.reading import read_with_graph
 from tacticopt.rewrites import registry

@@ -11,8 +11,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from tacticopt.core.knobs import PRECISION, Settings
-from tacticopt.core.recipe import (
+from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.knobs import PRECISION, Settings
+from tacticopt.core.records.recipe import (
     PLAIN_QDQ,
     Calibration,
     QdqForm,
@@ -21,7 +22,6 @@ from tacticopt.core.recipe import (
     float_type,
 )
 from tacticopt.core.serial import digest
-from tacticopt.core.source import Source
 from tacticopt.rewrites.registry import rewrites_in
 
 # No parser has the last three. Attention builds only at some types and head sizes, and a Gemm with
@@ -46,7 +46,7 @@ def spelled_graph(source: Source, path: Path, unparsed: Collection[str]) -> Path
     operators = ALWAYS_SPELLED_OUT.union(unparsed)
     if path == source.path and operators.isdisjoint(source.model.operators):
         return path
-    from tacticopt.rewrites.spelling_out import spell_out
+    from tacticopt.rewrites.decompose import spell_out
 
     step = partial(spell_out, operators=operators)
     return _variant(source, path, step, "spelled", sorted(operators))
@@ -69,7 +69,7 @@ def model_for(
     """
     from tacticopt.model.opsets import with_bounds_as_inputs
     from tacticopt.quantization.qdq import quantize_model
-    from tacticopt.rewrites.mixed_precision import convert_model
+    from tacticopt.rewrites.precision.convert import convert_model
     from tacticopt.rewrites.precision.guards import mark_guards
 
     model, precision = source.model, settings[PRECISION]

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING, Protocol, cast
 
-from tacticopt.core.knobs import Knob, Settings
-from tacticopt.core.request import Request
-from tacticopt.core.tensors import ModelInfo, accepted_range
+from tacticopt.core.records.knobs import Knob, Settings
+from tacticopt.core.records.request import Request
+from tacticopt.core.records.tensors import ModelInfo, accepted_range
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
 
 class Rewrite(Protocol):
-    """A module of this package."""
+    """A module of `passes`."""
 
     def matches(self, model: "ir.Model") -> bool:
         """Whether the model has the pattern. Large weights have only their type and shape here."""
@@ -40,7 +40,7 @@ class RewriteSpec:
     why_not: WhyNot | None = None
 
     def load(self) -> Rewrite:
-        return cast(Rewrite, import_module(f"{__package__}.{self.module}"))
+        return cast(Rewrite, import_module(f"{__package__}.passes.{self.module}"))
 
     def as_knob(self) -> Knob:
         return Knob(

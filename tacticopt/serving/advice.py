@@ -1,9 +1,9 @@
 """Where an entry's shapes hold a plan back, and the shapes that would do better."""
 
-from tacticopt.core.batching import why_unbatched
-from tacticopt.core.record import Record
-from tacticopt.core.serving import LARGEST_BATCH_WITH_GRAPHS, Advice, ServingPlan
-from tacticopt.core.tensors import ShapeRange, accepted_range
+from tacticopt.core.records.batching import why_unbatched
+from tacticopt.core.records.record import Record
+from tacticopt.core.records.serving import LARGEST_BATCH_WITH_GRAPHS, Advice, ServingPlan
+from tacticopt.core.records.tensors import ShapeRange, accepted_range
 
 _USUAL_BATCH = 32
 # The last doubling of the batch must have added this much throughput for another to be advised.

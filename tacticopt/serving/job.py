@@ -7,13 +7,18 @@ from pathlib import Path
 
 from tacticopt.backends.protocol import Runtime
 from tacticopt.backends.stored import stored_plan
-from tacticopt.core.batching import has_batch_axis, loses_graph, max_batch_size, why_unbatched
-from tacticopt.core.commands import spell_point
+from tacticopt.core.arrays.saved_sets import SavedSets
 from tacticopt.core.errors import TacticoptError
-from tacticopt.core.knobs import CUDA_GRAPH
-from tacticopt.core.progress import Progress
-from tacticopt.core.saved_sets import SavedSets
-from tacticopt.core.serving import (
+from tacticopt.core.records.batching import (
+    has_batch_axis,
+    loses_graph,
+    max_batch_size,
+    why_unbatched,
+)
+from tacticopt.core.records.commands import spell_point
+from tacticopt.core.records.knobs import CUDA_GRAPH
+from tacticopt.core.records.progress import Progress
+from tacticopt.core.records.serving import (
     LARGEST_BATCH,
     LARGEST_BATCH_WITH_GRAPHS,
     Advice,
@@ -21,7 +26,7 @@ from tacticopt.core.serving import (
     ServerConfig,
     ServingPlan,
 )
-from tacticopt.core.units import format_bytes, format_ms
+from tacticopt.core.text import format_bytes, format_ms
 from tacticopt.serving.advice import advise
 from tacticopt.serving.planner import Planned, Planner
 from tacticopt.serving.service_times import Choices, batch_sizes

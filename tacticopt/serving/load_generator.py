@@ -13,8 +13,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tacticopt.core.serving import ServerConfig
-from tacticopt.core.tensors import Array
+from tacticopt.core.records.serving import ServerConfig
+from tacticopt.core.records.tensors import Array
 
 # Runs a batch of so many requests, and returns once its outputs are on the host.
 RunBatch = Callable[[int], object]

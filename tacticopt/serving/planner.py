@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tacticopt.core.progress import Progress
-from tacticopt.core.record import now
-from tacticopt.core.serving import Goal, LoadRun, ServerConfig, ServingPlan, format_rate
-from tacticopt.core.units import format_duration
+from tacticopt.core.records.progress import Progress
+from tacticopt.core.records.record import now
+from tacticopt.core.records.serving import Goal, LoadRun, ServerConfig, ServingPlan, format_rate
+from tacticopt.core.text import format_duration
 from tacticopt.serving.load_generator import LONGEST_IDLE_S, Responses, poisson_arrivals
 from tacticopt.serving.service_times import Choices, means, measure_service_times
 from tacticopt.serving.shortlist import Limit, fastest, handicap, quickest

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tacticopt.core.errors import BackendError
-from tacticopt.core.serving import Goal, ServerConfig, ServiceTime
-from tacticopt.core.tensors import Array
-from tacticopt.core.units import counted
+from tacticopt.core.records.serving import Goal, ServerConfig, ServiceTime
+from tacticopt.core.records.tensors import Array
+from tacticopt.core.text import counted
 from tacticopt.serving.testbed import Testbed
 
 # Samples in seconds, by the number of busy contexts and the batch size.

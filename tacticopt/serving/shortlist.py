@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tacticopt.core.serving import ServerConfig
-from tacticopt.core.tensors import Array
+from tacticopt.core.records.serving import ServerConfig
+from tacticopt.core.records.tensors import Array
 from tacticopt.serving.simulation import MOST_LOAD, Simulation
 from tacticopt.serving.verdicts import allowed_late
 

@@ -7,8 +7,8 @@ from itertools import cycle
 
 import numpy as np
 
-from tacticopt.core.serving import CurvePoint, ServerConfig
-from tacticopt.core.tensors import Array
+from tacticopt.core.records.serving import CurvePoint, ServerConfig
+from tacticopt.core.records.tensors import Array
 from tacticopt.serving.load_generator import batch_end, due_time, poisson_arrivals
 from tacticopt.serving.service_times import Samples
 

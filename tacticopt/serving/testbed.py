@@ -8,9 +8,9 @@ from functools import partial
 from typing import Protocol
 
 from tacticopt.backends.protocol import BatchingSession, Plan, Runtime, Session
-from tacticopt.core.knobs import CUDA_GRAPH
-from tacticopt.core.serving import ServerConfig
-from tacticopt.core.tensors import Arrays
+from tacticopt.core.records.knobs import CUDA_GRAPH
+from tacticopt.core.records.serving import ServerConfig
+from tacticopt.core.records.tensors import Arrays
 from tacticopt.serving.load_generator import LoadGenerator, Responses
 
 # A context captures a CUDA graph on the second run of a shape.

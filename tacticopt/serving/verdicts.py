@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from tacticopt.core.serving import LoadRun, ServerConfig
+from tacticopt.core.records.serving import LoadRun, ServerConfig
 from tacticopt.serving.load_generator import Responses
 
 # The fewest requests of which, if none is late, the p99 is shown to be within the limit.

@@ -16,10 +16,10 @@ from typing import Literal, TypeVar
 
 from tacticopt.core.errors import CorruptEntryError, InputError, MachineError
 from tacticopt.core.files import replacing
-from tacticopt.core.record import Record
-from tacticopt.core.request import Target
-from tacticopt.core.serving import ServingPlan
-from tacticopt.core.units import format_bytes
+from tacticopt.core.records.record import Record
+from tacticopt.core.records.request import Target
+from tacticopt.core.records.serving import ServingPlan
+from tacticopt.core.text import format_bytes
 from tacticopt.store.documents import document_bytes, parse_document
 from tacticopt.store.entry import RECORD_FILE, Entry
 from tacticopt.store.names import Names, check_name

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from tacticopt.core.errors import CorruptEntryError
 from tacticopt.core.files import sha256_file
-from tacticopt.core.recipe import CALIBRATION_FILE
-from tacticopt.core.record import Record
-from tacticopt.core.request import Workload, heaviest
+from tacticopt.core.records.recipe import CALIBRATION_FILE
+from tacticopt.core.records.record import Record
+from tacticopt.core.records.request import Workload, heaviest
+from tacticopt.core.records.tensors import Arrays
 from tacticopt.core.serial import digest
-from tacticopt.core.tensors import Arrays
 from tacticopt.store.documents import REPLACE_CURE, read_document
 from tacticopt.store.keys import Key
 
@@ -125,6 +125,6 @@ class Entry:
 
 def load_sets(path: Path) -> list[Arrays]:
     """Load saved input or output sets. The import is lazy, so listing a store needs no NumPy."""
-    from tacticopt.core import saved_sets
+    from tacticopt.core.arrays import saved_sets
 
     return saved_sets.load_sets(path)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tacticopt.core.drafts import PREFIX, draft_in, is_abandoned
 from tacticopt.core.errors import TacticoptError
-from tacticopt.core.request import Target
+from tacticopt.core.records.request import Target
 from tacticopt.core.serial import digest
 from tacticopt.store.documents import document_bytes, read_document, write_document
 from tacticopt.store.entry import Entry

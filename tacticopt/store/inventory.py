@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Literal
 
 from tacticopt.core.errors import TacticoptError
-from tacticopt.core.knobs import Settings
-from tacticopt.core.request import Target
-from tacticopt.core.tensors import ShapeRange
+from tacticopt.core.records.knobs import Settings
+from tacticopt.core.records.request import Target
+from tacticopt.core.records.tensors import ShapeRange
 from tacticopt.store.names import Names
 from tacticopt.store.slot import Slot
 from tacticopt.store.store import Store

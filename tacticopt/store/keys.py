@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from tacticopt.core.request import Request, Target
+from tacticopt.core.records.request import Request, Target
+from tacticopt.core.records.tensors import ModelInfo
 from tacticopt.core.serial import digest
-from tacticopt.core.tensors import ModelInfo
-from tacticopt.core.text import slug
+from tacticopt.core.text_part import slug
 
 _MODEL_DIGITS = 8
 _KEY_DIGITS = 12

@@ -5,9 +5,9 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from tacticopt.core.commands import search_command
 from tacticopt.core.errors import NoMatchingEntryError, suggest
 from tacticopt.core.files import StrPath, user_path
+from tacticopt.core.records.commands import search_command
 from tacticopt.store.entry import RECORD_FILE, Entry
 from tacticopt.store.keys import folder_pattern, label
 from tacticopt.store.names import Names

@@ -10,7 +10,7 @@ from pathlib import Path
 from tacticopt.core.drafts import draft_in
 from tacticopt.core.errors import CorruptEntryError
 from tacticopt.core.files import flush_to_disk, sha256_file, sha256_folder
-from tacticopt.core.text import slug
+from tacticopt.core.text_part import slug
 from tacticopt.store.documents import read_document, write_document
 from tacticopt.store.entry import Entry
 from tacticopt.store.keys import folder_pattern, model_tag

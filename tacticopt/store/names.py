@@ -12,8 +12,8 @@ from tacticopt.core.errors import (
     NoMatchingEntryError,
     TacticoptError,
 )
-from tacticopt.core.record import now
-from tacticopt.core.request import Target
+from tacticopt.core.records.record import now
+from tacticopt.core.records.request import Target
 from tacticopt.store.documents import document_bytes, read_document, write_document
 from tacticopt.store.entry import RECORD_FILE, Entry
 from tacticopt.store.keys import target_tag

@@ -1,41 +1,76 @@
-"""What an export of entries must leave alone: their models, plugins and own files."""
+"""The user's own files, which nothing that tacticopt writes may replace, even with --force."""
 
-from collections.abc import Iterable, Sequence
+import filecmp
+import os
+import zipfile
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from tacticopt.core.errors import InputError
-from tacticopt.core.files import existing_file
-from tacticopt.core.originals import Originals, files_of
-from tacticopt.core.tensors import is_file_of
-from tacticopt.store.entry import Entry
-from tacticopt.store.models import model_places
+from tacticopt.core.files import sha256_file
+from tacticopt.core.records.tensors import ModelInfo
+
+_CURE = "Change --output."
 
 
-def originals_of(entries: Sequence[Entry], given_models: Iterable[Path] = ()) -> Originals:
-    paths, given = list[Path](), list(given_models)
-    for entry in entries:
-        record = entry.record
-        for place in (*model_places(entry), *given):
-            paths += files_of(record.model, place)
-        paths += (*map(Path, record.plugins), *entry.folder.iterdir())
-    return Originals(paths, [entry.record.model for entry in entries])
+def files_of(model: ModelInfo, path: Path) -> list[Path]:
+    return [path, *(path.parent / name for name in model.weight_files)]
 
 
-def find_model(entry: Entry, given: str | None, reference: str) -> Path:
-    """The entry's model: at `given`, or else at the entry's reference or where it was tuned."""
-    record = entry.record
-    places = [existing_file(given, "model")] if given else [Path(reference), *model_places(entry)]
-    for path in places:
-        if all(f.is_file() for f in files_of(record.model, path)) and is_file_of(
-            record.model, path
-        ):
-            return path.absolute()
-    if given:
+@dataclass(frozen=True)
+class Originals:
+    # Files that are known by their place, through any link.
+    paths: Sequence[Path]
+    # Models that are known by their content too, since they may have moved.
+    models: Sequence[ModelInfo] = ()
+
+    def check_place(self, place: Path) -> None:
+        if place.exists() and any(each.exists() and place.samefile(each) for each in self.paths):
+            raise InputError(f"{place} is one of the files that this is made from.", _CURE)
+
+    def check(self, place: Path, new: Path | None = None) -> None:
+        """Refuse `place` if it is an original. A mere copy may be replaced by an equal file."""
+        self.check_place(place)
+        if not place.is_file() or (new and filecmp.cmp(new, place, shallow=False)):
+            return
+        checksum = sha256_file(place)
+        for model in self.models:
+            if checksum == model.file_sha256 or _holds_weights(place, model):
+                raise InputError(
+                    f"{place} is {model.file_name} or its weights, which this is made from.", _CURE
+                )
+
+
+def real_output(path: Path) -> Path:
+    """`new/../model.onnx` names no file until `new` is made, and so would pass every check."""
+    return path.resolve() if ".." in path.parts and not os.path.lexists(path) else path
+
+
+def check_same_kind(place: Path, suffixes: Collection[str]) -> None:
+    """Refuse to replace a file of another kind: no record says where a search's inputs lie."""
+    if place.is_file() and (place.resolve().suffix.lower() not in suffixes or _has_arrays(place)):
         raise InputError(
-            f"{given} is not the model that this entry was tuned from.",
-            f"Give that {record.model.file_name}, with its weights, as --model.",
+            f"{place} is another kind of file, and may hold a model, inputs or labels.",
+            f"{_CURE} Or delete that file yourself.",
         )
-    raise InputError(
-        f"The graph is made from {record.model_path}, which has moved or changed.",
-        "Give it with --model.",
-    )
+
+
+def _holds_weights(place: Path, model: ModelInfo) -> bool:
+    """Whether a copy of the model nearby keeps its weights in this file."""
+    for name in model.weight_files:
+        folder = place.absolute().parents[: len(Path(name).parts)][-1]
+        if (folder / name).exists() and place.samefile(folder / name):
+            nearby = {folder / model.file_name, *folder.glob("*.onnx")}
+            if any(each.is_file() and sha256_file(each) == model.file_sha256 for each in nearby):
+                return True
+    return False
+
+
+def _has_arrays(place: Path) -> bool:
+    """NumPy's .npz is a zip file, and is read under any name."""
+    try:
+        with zipfile.ZipFile(place) as archive:
+            return any(name.endswith(".npy") for name in archive.namelist())
+    except zipfile.BadZipFile:
+        return False

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tacticopt.core.errors import CorruptEntryError, MachineError
-from tacticopt.core.serving import ServingPlan
+from tacticopt.core.records.serving import ServingPlan
 from tacticopt.store.documents import read_document, write_document
 
 PLAN_FILE = "plan.json"

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tacticopt.core.errors import CorruptEntryError
-from tacticopt.core.request import Target
+from tacticopt.core.records.request import Target
 from tacticopt.store.documents import read_document, write_document
 from tacticopt.store.entry import Entry
 from tacticopt.store.names import NAMES_FOLDER, Names, Naming

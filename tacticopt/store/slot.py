@@ -11,11 +11,11 @@ from pathlib import Path
 
 from tacticopt.core.errors import CorruptEntryError
 from tacticopt.core.files import flush_folder, flush_to_disk, sha256_folder
-from tacticopt.core.knobs import Settings
-from tacticopt.core.record import Record
-from tacticopt.core.request import Target
-from tacticopt.core.serving import ServingPlan
-from tacticopt.core.tensors import ShapeRange
+from tacticopt.core.records.knobs import Settings
+from tacticopt.core.records.record import Record
+from tacticopt.core.records.request import Target
+from tacticopt.core.records.serving import ServingPlan
+from tacticopt.core.records.tensors import ShapeRange
 from tacticopt.store.documents import read_document, write_document
 from tacticopt.store.entry import RECORD_FILE, Entry
 from tacticopt.store.plans import write_plan

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from tacticopt.core.errors import InputError, TacticoptError
 from tacticopt.core.files import StrPath, sha256_file, sha256_model, user_path
-from tacticopt.core.tensors import ModelInfo
+from tacticopt.core.records.tensors import ModelInfo
 from tacticopt.store.entry import Entry
 from tacticopt.store.keys import Key, folder_pattern, model_tag
 from tacticopt.store.slot import Slot

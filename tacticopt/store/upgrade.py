@@ -6,9 +6,9 @@ keys and fingerprints are hashes of them.
 
 from typing import Any
 
-from tacticopt.core.profiles import laid_out, profiles_of
-from tacticopt.core.record import Record
-from tacticopt.core.request import Request
+from tacticopt.core.records.profiles import laid_out, profiles_of
+from tacticopt.core.records.record import Record
+from tacticopt.core.records.request import Request
 from tacticopt.core.serial import from_json, to_json
 
 Json = dict[str, Any]

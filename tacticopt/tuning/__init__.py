@@ -1,1 +1,1 @@
-"""The search: its request, study, stages, trials and final race."""
+"""The search: its life cycle, loop, trials and final race."""

@@ -7,25 +7,25 @@ from tacticopt.accuracy.kinds import GatesOption
 from tacticopt.backends.choice import CPU_NOTICE
 from tacticopt.core.errors import disk_errors
 from tacticopt.core.files import StrPath
-from tacticopt.core.progress import Progress
-from tacticopt.core.request import DEFAULT_TOLERANCE
+from tacticopt.core.records.progress import Progress
+from tacticopt.core.records.request import DEFAULT_TOLERANCE
+from tacticopt.core.text import parse_duration
 from tacticopt.core.torn_imports import check_imports
-from tacticopt.core.units import parse_duration
 from tacticopt.core.user_code import Function
-from tacticopt.data.readers import InputsOption
-from tacticopt.data.reading import LabelsOption
-from tacticopt.data.served_shapes import ServeOption
-from tacticopt.data.shape_grammar import DimsOption, ShapesOption
+from tacticopt.data.readers.registry import InputsOption
+from tacticopt.data.reading_part import LabelsOption
+from tacticopt.data.shapes.grammar import DimsOption, ShapesOption
+from tacticopt.data.shapes.served import ServeOption
 from tacticopt.frontends.objects import Model, model_file
+from tacticopt.request.features import Assignments
+from tacticopt.request.io_types import TypesOption
+from tacticopt.request.keywords import checked_keywords
+from tacticopt.request.resolve import Options
+from tacticopt.request.restrictions import KnobsOption
 from tacticopt.store.names import check_name
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits
-from tacticopt.tuning.feature_options import Assignments
-from tacticopt.tuning.io_types import TypesOption
-from tacticopt.tuning.keywords import checked_keywords
 from tacticopt.tuning.lifecycle import Search, SearchResult, Task
-from tacticopt.tuning.request import Options
-from tacticopt.tuning.restrictions import KnobsOption
 from tacticopt.workers.machines import DevicesOption, Machines, parse_devices, require_version
 
 
@@ -128,7 +128,7 @@ def search(
                 progress.notice(CPU_NOTICE)
             task = Task.of(path, options, pool, opened, progress)
             if export:
-                from tacticopt.tuning.export_check import check_export
+                from tacticopt.tuning.validation.export_check import check_export
 
                 with clock.paused():
                     check_export(export, path, task.key.model, task.resolved, progress)

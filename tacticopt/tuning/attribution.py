@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from tacticopt.core.knobs import CUDA_GRAPH, PRECISION, Settings
-from tacticopt.core.origins import SURVEY
-from tacticopt.core.record import DEFAULT, Trial
-from tacticopt.tuning.space import Contender, Space
+from tacticopt.core.records.knobs import CUDA_GRAPH, PRECISION, Settings
+from tacticopt.core.records.origins import SURVEY
+from tacticopt.core.records.record import DEFAULT, Trial
+from tacticopt.tuning.strategy.space import Contender, Space
 
 REWRITES = "rewrites"
 BUILD_SETTINGS = "build_settings"

@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from tacticopt.core.errors import InputError
-from tacticopt.core.origins import REFIT
-from tacticopt.core.record import Record, Trial
-from tacticopt.core.units import counted, format_duration
+from tacticopt.core.records.origins import REFIT
+from tacticopt.core.records.record import Record, Trial
+from tacticopt.core.text import counted, format_duration
 
 _DEFAULT_BUILDS = 12
 _DEFAULT_RANGE_S = (20.0, 2 * 3600.0)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tacticopt.core.errors import BackendError
 from tacticopt.core.files import StrPath, check_output_file, user_path, write_atomically
-from tacticopt.core.progress import Progress
+from tacticopt.core.records.progress import Progress
 from tacticopt.workers.group import WorkerGroup
 from tacticopt.workers.job_specs import MergeJob
 from tacticopt.workers.jobs import Jobs

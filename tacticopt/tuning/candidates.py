@@ -5,9 +5,9 @@ from pathlib import Path
 
 from tacticopt.backends.protocol import Plan
 from tacticopt.core.files import sha256_folder
-from tacticopt.core.knobs import Settings
-from tacticopt.core.record import Trial
-from tacticopt.core.source import Source
+from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.knobs import Settings
+from tacticopt.core.records.record import Trial
 from tacticopt.workers.executors import Facts
 
 

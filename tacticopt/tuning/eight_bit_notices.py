@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from decimal import ROUND_CEILING, Context
 
-from tacticopt.core.knobs import Offer, Value
-from tacticopt.core.recipe import eight_bit_type
-from tacticopt.core.record import Outcome, Trial
-from tacticopt.core.tensors import ModelInfo
-from tacticopt.tuning.restrictions import QUANTIZED_CONVOLUTIONS
-from tacticopt.tuning.space import Space
-from tacticopt.tuning.stages.probing import WORTH_REPAIRING
+from tacticopt.core.records.knobs import Offer, Value
+from tacticopt.core.records.recipe import eight_bit_type
+from tacticopt.core.records.record import Outcome, Trial
+from tacticopt.core.records.tensors import ModelInfo
+from tacticopt.request.restrictions import QUANTIZED_CONVOLUTIONS
+from tacticopt.tuning.strategy.space import Space
+from tacticopt.tuning.strategy.stages.probing import WORTH_REPAIRING
 
 # Another build of the same recipe has a slightly different error.
 _MARGIN = 1.2

@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING
 from tacticopt.accuracy.gate import without_samples
 from tacticopt.backends.protocol import Plan
 from tacticopt.backends.repeating import CHECKING_S
+from tacticopt.core.arrays.saved_sets import save_sets
 from tacticopt.core.errors import BackendError
-from tacticopt.core.progress import Progress, watching_builds
-from tacticopt.core.record import Accuracy, Evidence, Trial
-from tacticopt.core.saved_sets import save_sets
+from tacticopt.core.records.progress import Progress, watching_builds
+from tacticopt.core.records.record import Accuracy, Evidence, Trial
 from tacticopt.data.validation_sets import ValidationSets
-from tacticopt.tuning.analysis import Analysis
+from tacticopt.request.resolve import Resolved
 from tacticopt.tuning.budget import Budget
 from tacticopt.tuning.candidates import CandidateFiles
-from tacticopt.tuning.proposal import Proposal
-from tacticopt.tuning.reference_cache import ReferenceCache
-from tacticopt.tuning.reference_outputs import ReferenceOutputs
-from tacticopt.tuning.request import Resolved
-from tacticopt.tuning.space import Space
-from tacticopt.tuning.stand_ins import winners_stand_ins
+from tacticopt.tuning.strategy.analysis_part import Analysis
+from tacticopt.tuning.strategy.proposal import Proposal
+from tacticopt.tuning.strategy.space import Space
 from tacticopt.tuning.trials import Round
-from tacticopt.tuning.validation import FinalCheck, Validator
+from tacticopt.tuning.validation.reference import ReferenceOutputs
+from tacticopt.tuning.validation.reference_cache import ReferenceCache
+from tacticopt.tuning.validation.stand_ins import winners_stand_ins
+from tacticopt.tuning.validation.validator import FinalCheck, Validator
 from tacticopt.workers.group import WorkerGroup
 
 if TYPE_CHECKING:

@@ -10,16 +10,16 @@ import numpy as np
 from tacticopt.backends.protocol import Plan
 from tacticopt.backends.repeating import CALLS
 from tacticopt.core.errors import BackendError
-from tacticopt.core.progress import Progress
-from tacticopt.core.record import Baseline, Outcome, Trial
-from tacticopt.core.timing import Layer, Race
-from tacticopt.core.units import counted
+from tacticopt.core.records.progress import Progress
+from tacticopt.core.records.record import Baseline, Outcome, Trial
+from tacticopt.core.records.timing import Layer, Race
+from tacticopt.core.text import counted
 from tacticopt.measure.race import LOADS, RacePlan, leader, sampling_seconds
 from tacticopt.measure.statistics import estimate, speedup, verdict
 from tacticopt.tuning.attribution import gains_of, steps_to
 from tacticopt.tuning.budget import Budget, TimeUse
 from tacticopt.tuning.candidates import CandidateFiles
-from tacticopt.tuning.space import Contender, Space
+from tacticopt.tuning.strategy.space import Contender, Space
 from tacticopt.workers.group import WorkerGroup
 from tacticopt.workers.job_specs import ProfileJob, RaceJob, TimingJob
 from tacticopt.workers.jobs import Jobs

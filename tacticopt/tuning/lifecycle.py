@@ -8,16 +8,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from tacticopt.core.errors import InputError, TacticoptError
-from tacticopt.core.interface import with_pixels
-from tacticopt.core.knobs import Settings
-from tacticopt.core.progress import Progress
-from tacticopt.core.record import Record
-from tacticopt.core.source import Source
-from tacticopt.core.tensors import ModelInfo, is_file_of
-from tacticopt.data.limits import check_input_sizes
-from tacticopt.data.readers import open_dataset
-from tacticopt.data.reading import Reading
+from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.interface import with_pixels
+from tacticopt.core.records.knobs import Settings
+from tacticopt.core.records.progress import Progress
+from tacticopt.core.records.record import Record
+from tacticopt.core.records.tensors import ModelInfo, is_file_of
+from tacticopt.data.readers.registry import open_dataset
+from tacticopt.data.reading import check_input_sizes
+from tacticopt.data.reading_part import Reading
 from tacticopt.gpu.lock import WhileWaiting, holding
+from tacticopt.request.resolve import Options, Resolved, resolve, resolve_or_advise, with_gate_files
 from tacticopt.rewrites.registry import unchecked_notices
 from tacticopt.store.entry import INPUTS_FILE, Entry
 from tacticopt.store.keys import Key
@@ -27,8 +28,7 @@ from tacticopt.store.slot import Slot
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget
 from tacticopt.tuning.releases import Searched
-from tacticopt.tuning.request import Options, Resolved, resolve, resolve_or_advise, with_gate_files
-from tacticopt.tuning.warm_start import WarmStart
+from tacticopt.tuning.strategy.warm_start import WarmStart
 from tacticopt.workers.executors import DevicePool
 
 if TYPE_CHECKING:
@@ -193,8 +193,8 @@ class Search:
     def _tune(self, slot: Slot) -> Entry:
         # Optuna and ONNX Runtime take a second to import, which a cached answer is spared.
         from tacticopt.tuning.evaluator import Evaluator
-        from tacticopt.tuning.reference_cache import ReferenceCache
         from tacticopt.tuning.tune import tune
+        from tacticopt.tuning.validation.reference_cache import ReferenceCache
 
         task = self.task.described_afresh(self.pool)
         for notice in unchecked_notices(task.key.model):

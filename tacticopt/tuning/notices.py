@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from tacticopt.core.errors import NoAccurateEngineError
-from tacticopt.core.origins import REFIT, REPLAY
-from tacticopt.core.recipe import NO_RECIPE
-from tacticopt.core.record import Effort, Outcome, Trial, wanders
-from tacticopt.core.units import counted, format_duration
+from tacticopt.core.records.origins import REFIT, REPLAY
+from tacticopt.core.records.recipe import NO_RECIPE
+from tacticopt.core.records.record import Effort, Outcome, Trial, wanders
+from tacticopt.core.text import counted, format_duration
 from tacticopt.measure.race import LOADS
 from tacticopt.tuning.budget import expected_trial_s
 from tacticopt.tuning.eight_bit_notices import eight_bit_notices
-from tacticopt.tuning.space import Space
+from tacticopt.tuning.strategy.space import Space
 
 
 def shortfalls(

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 from tacticopt.core import version
 from tacticopt.core.errors import CorruptEntryError
-from tacticopt.core.record import Record
-from tacticopt.core.units import counted
+from tacticopt.core.records.record import Record
+from tacticopt.core.text import counted
 from tacticopt.rewrites import registry
 from tacticopt.store.documents import read_document, write_document
 from tacticopt.store.entry import Entry

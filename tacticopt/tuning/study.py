@@ -16,12 +16,12 @@ from sqlalchemy.pool import NullPool
 
 from tacticopt.core.errors import MachineError
 from tacticopt.core.files import replacing
-from tacticopt.core.knobs import Settings
-from tacticopt.core.record import Accuracy, Trial
+from tacticopt.core.records.knobs import Settings
+from tacticopt.core.records.record import Accuracy, Trial
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.tuning.budget import TimeUse
-from tacticopt.tuning.proposal import Notes
-from tacticopt.tuning.space import Space
+from tacticopt.tuning.strategy.proposal import Notes
+from tacticopt.tuning.strategy.space import Space
 
 _TRIAL = "tacticopt"
 _NOTES = "tacticopt notes"

@@ -4,27 +4,27 @@ from dataclasses import replace
 
 from tacticopt.backends.tensorrt.network_typing import is_strong
 from tacticopt.backends.tensorrt.release import Release
-from tacticopt.core.knobs import PRECISION, without_unset
-from tacticopt.core.origins import SURVEY
-from tacticopt.core.profiles import profiles_of
-from tacticopt.core.recipe import Calibration, eight_bit_type
-from tacticopt.core.record import Build, Effort, Outcome, Record, StopReason, now
-from tacticopt.core.request import Request
+from tacticopt.core.records.knobs import PRECISION, without_unset
+from tacticopt.core.records.origins import SURVEY
+from tacticopt.core.records.profiles import profiles_of
+from tacticopt.core.records.recipe import Calibration, eight_bit_type
+from tacticopt.core.records.record import Build, Effort, Outcome, Record, StopReason, now
+from tacticopt.core.records.request import Request
 from tacticopt.measure.disturbance import caveats
+from tacticopt.request.restrictions import without_precisions
 from tacticopt.store.entry import Entry
 from tacticopt.store.slot import Slot
 from tacticopt.tuning.budget import Budget
-from tacticopt.tuning.driver import Driver
 from tacticopt.tuning.eight_bit_notices import nothing_to_quantize
 from tacticopt.tuning.evaluator import Evaluator
 from tacticopt.tuning.finals import Finals
+from tacticopt.tuning.loop import Driver
 from tacticopt.tuning.notices import shortfalls
-from tacticopt.tuning.proposer import Proposer
-from tacticopt.tuning.restrictions import without_precisions
-from tacticopt.tuning.space import Space
+from tacticopt.tuning.strategy.proposer import Proposer
+from tacticopt.tuning.strategy.space import Space
+from tacticopt.tuning.strategy.warm_start import WarmStart
 from tacticopt.tuning.study import Study, quiet_optuna
-from tacticopt.tuning.validation import FinalCheck
-from tacticopt.tuning.warm_start import WarmStart
+from tacticopt.tuning.validation.validator import FinalCheck
 from tacticopt.workers.job_specs import RoutesJob
 from tacticopt.workers.jobs import Jobs
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from tacticopt.backends.protocol import Backend
 from tacticopt.core.errors import BackendError, MachineError
-from tacticopt.core.knobs import Offer, Settings
-from tacticopt.core.record import Environment
-from tacticopt.core.request import Request, Target
-from tacticopt.core.tensors import ModelInfo
+from tacticopt.core.records.knobs import Offer, Settings
+from tacticopt.core.records.record import Environment
+from tacticopt.core.records.request import Request, Target
+from tacticopt.core.records.tensors import ModelInfo
 from tacticopt.gpu.lock import WhileWaiting, device_lock, holding
 
 # A cached search asks a pool for its offer, and starts no worker.

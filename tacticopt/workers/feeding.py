@@ -6,10 +6,10 @@ from itertools import islice
 from tacticopt.backends.disagreements import PLAINLY, UNDER_A_GRAPH, Disagreements
 from tacticopt.backends.host import usable_cores
 from tacticopt.backends.protocol import PinningSession, Plan, Session
-from tacticopt.core.knobs import CUDA_GRAPH
-from tacticopt.core.prefetch import prefetched
-from tacticopt.core.saved_sets import SavedSets
-from tacticopt.core.tensors import Arrays
+from tacticopt.core.arrays.prefetch import prefetched
+from tacticopt.core.arrays.saved_sets import SavedSets
+from tacticopt.core.records.knobs import CUDA_GRAPH
+from tacticopt.core.records.tensors import Arrays
 
 # The sets in pinned memory at a time. Pinning takes as long as many launches, so they are few.
 _SLOTS = 6

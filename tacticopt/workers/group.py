@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from tacticopt.core.knobs import Settings
-from tacticopt.core.record import Environment
-from tacticopt.core.tensors import ModelInfo
+from tacticopt.core.records.knobs import Settings
+from tacticopt.core.records.record import Environment
+from tacticopt.core.records.tensors import ModelInfo
 from tacticopt.gpu.lock import WhileWaiting
 from tacticopt.workers.executors import DevicePool, Executor, Worker
 from tacticopt.workers.job_specs import JobSpec

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tacticopt.backends.protocol import Plan
-from tacticopt.core.knobs import Settings
-from tacticopt.core.recipe import NO_RECIPE, Recipe
-from tacticopt.core.request import Request
-from tacticopt.core.source import Source
+from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.knobs import Settings
+from tacticopt.core.records.recipe import NO_RECIPE, Recipe
+from tacticopt.core.records.request import Request
 from tacticopt.measure.race import RacePlan
 
 

@@ -15,16 +15,16 @@ from tacticopt.backends.preparation import prepare_and_build, prepare_and_inspec
 from tacticopt.backends.protocol import Backend, Built, CacheMerger, RouteLister
 from tacticopt.backends.repeating import Repeater, varied_sets
 from tacticopt.backends.timers import loaded_timer, timer_of
+from tacticopt.core.arrays.saved_sets import SavedSets, load_sets, save_sets
 from tacticopt.core.files import sha256_file, sha256_folder
-from tacticopt.core.knobs import Route
-from tacticopt.core.record import GRAPH, PLAIN
-from tacticopt.core.request import Workload, heaviest
-from tacticopt.core.saved_sets import SavedSets, load_sets, save_sets
+from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.knobs import Route
+from tacticopt.core.records.record import GRAPH, PLAIN
+from tacticopt.core.records.request import Workload, heaviest
+from tacticopt.core.records.timing import Layer, Overheads, Race
 from tacticopt.core.serial import from_json, to_json
-from tacticopt.core.source import Source
-from tacticopt.core.timing import Layer, Overheads, Race
 from tacticopt.measure.race import run_race
-from tacticopt.measure.sampling import launches_within, screen, warm_up
+from tacticopt.measure.sampling_part import launches_within, screen, warm_up
 from tacticopt.workers.feeding import Feeder
 from tacticopt.workers.job_specs import (
     BuildJob,

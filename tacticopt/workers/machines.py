@@ -8,8 +8,8 @@ from importlib.util import find_spec
 
 from tacticopt.backends.choice import BackendChoice, check_backend_name, choose_backend
 from tacticopt.core.errors import InputError, MachineError
-from tacticopt.core.progress import Progress
-from tacticopt.core.request import Target
+from tacticopt.core.records.progress import Progress
+from tacticopt.core.records.request import Target
 from tacticopt.gpu.presence import tensorrt_cure
 from tacticopt.workers.executors import DevicePool, LocalExecutor, pools_of
 

@@ -17,7 +17,7 @@ from typing import IO, Any, TypeVar, get_type_hints
 from tacticopt.core import errors
 from tacticopt.core.children import Child, how_it_ended
 from tacticopt.core.errors import BackendError, disk_errors
-from tacticopt.core.progress import BUILD_WATCHER
+from tacticopt.core.records.progress import BUILD_WATCHER
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.core.verbose import is_verbose, print_log
 from tacticopt.workers.job_specs import BuildJob, JobSpec

@@ -3,8 +3,8 @@
 import numpy as np
 
 import tacticopt
-from tacticopt.accuracy.box_layouts import softmax
-from tacticopt.accuracy.detections import corners
+from tacticopt.accuracy.metrics.detection.layouts import softmax
+from tacticopt.accuracy.metrics.detection.matching import corners
 
 # Centre, size, class and score.
 OBJECTS = [

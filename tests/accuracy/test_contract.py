@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from tacticopt.accuracy.metrics.registry import METRICS
-from tacticopt.core.options import OPTIONS
-from tacticopt.core.record import OutputError
-from tacticopt.core.tensors import TensorSpec
-from tacticopt.data import readers
+from tacticopt.core.records.options import OPTIONS
+from tacticopt.core.records.record import OutputError
+from tacticopt.core.records.tensors import TensorSpec
 from tacticopt.data.dataset import ArrayDataset, Batch
+from tacticopt.data.readers import registry
 from tests.accuracy.outputs import yolo
 
 SPECS = [TensorSpec("y", "float32", (8, 40))]
@@ -75,6 +75,6 @@ def test_a_registered_metric_gets_a_registered_datasets_labels(search, noisy, mo
         return ArrayDataset(lambda: [batch], specs) if source == "labelled" else None
 
     monkeypatch.setitem(METRICS, "labels", LabelSum)
-    monkeypatch.setattr(readers, "READERS", (read, *readers.READERS))
+    monkeypatch.setattr(registry, "READERS", (read, *registry.READERS))
     record = search(noisy(), trials=1, inputs="labelled", gates=["labels"]).record
     assert record.accuracy.worst == OutputError("y", "labels", 28 / 1e4)

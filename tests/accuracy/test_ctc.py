@@ -3,8 +3,8 @@ import pytest
 
 from tacticopt import InputError
 from tacticopt.accuracy.choice import Circumstances, choose_gates
-from tacticopt.core.samples import Samples
-from tacticopt.core.tensors import TensorSpec
+from tacticopt.core.arrays.samples import Samples
+from tacticopt.core.records.tensors import TensorSpec
 from tests.accuracy.outputs import (
     CLASSES,
     compared,

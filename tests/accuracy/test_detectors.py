@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tacticopt.accuracy.gate import Gate
-from tacticopt.core.samples import INPUT_SIZE, OBJECTS, Samples
-from tacticopt.core.tensors import TensorSpec
+from tacticopt.core.arrays.samples import INPUT_SIZE, OBJECTS, Samples
+from tacticopt.core.records.tensors import TensorSpec
 from tests.accuracy.outputs import compared, normal, passes, rounded, rows, sigmoid
 
 pytestmark = pytest.mark.filterwarnings("error")

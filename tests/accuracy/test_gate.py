@@ -4,7 +4,7 @@ import pytest
 from tacticopt import InputError
 from tacticopt.accuracy.gate import Gate
 from tacticopt.accuracy.kinds import parse_gates
-from tacticopt.core.tensors import TensorSpec
+from tacticopt.core.records.tensors import TensorSpec
 
 
 def judge(reference, candidate, kind=None, selection=None):

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from tacticopt.accuracy.gate import Gate
-from tacticopt.core.samples import CLASS, Samples
-from tacticopt.core.tensors import TensorSpec
+from tacticopt.core.arrays.samples import CLASS, Samples
+from tacticopt.core.records.tensors import TensorSpec
 from tests.accuracy.outputs import (
     OBJECTS,
     discs,

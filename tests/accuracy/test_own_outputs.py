@@ -5,8 +5,8 @@ import pytest
 
 from tacticopt import InputError, compare
 from tacticopt.accuracy.gate import Gate
-from tacticopt.core.samples import CLASS, Samples
-from tacticopt.core.tensors import TensorSpec
+from tacticopt.core.arrays.samples import CLASS, Samples
+from tacticopt.core.records.tensors import TensorSpec
 from tests.accuracy.outputs import compared, detr, discs, normal, passes, rounded, sigmoid, softmax
 
 pytestmark = pytest.mark.filterwarnings("error")

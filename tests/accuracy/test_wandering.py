@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from tacticopt.accuracy.wandering import RepeatGate
-from tacticopt.core.record import Accuracy, OutputError, wanders
-from tacticopt.core.tensors import TensorSpec
+from tacticopt.core.records.record import Accuracy, OutputError, wanders
+from tacticopt.core.records.tensors import TensorSpec
 
 REFERENCE = np.random.default_rng(0).normal(size=(4, 100))
 

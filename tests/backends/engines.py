@@ -5,9 +5,9 @@ import pytest
 from tacticopt.backends.choice import BackendChoice, choose_backend
 from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.backends.protocol import Plan
-from tacticopt.backends.tensorrt.builder import TensorRTBuilder
+from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import Library
-from tacticopt.backends.tensorrt.runtime import TensorRTRuntime
+from tacticopt.backends.tensorrt.run.runtime import TensorRTRuntime
 from tests.backends.sources import source_of
 from tests.fakes.driver import HostDriver
 from tests.fakes.tensorrt import StandIn

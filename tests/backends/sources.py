@@ -1,7 +1,7 @@
-from tacticopt.core.source import Source
-from tacticopt.data.shapes import ShapeOptions
+from tacticopt.core.records.build_input import Source
+from tacticopt.data.shapes.resolve import ShapeOptions
+from tacticopt.request.resolve import Options, resolve
 from tacticopt.rewrites.matching import describe_model
-from tacticopt.tuning.request import Options, resolve
 from tests.cases import SHAPES
 
 

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from tacticopt.backends.tensorrt import configure
-from tacticopt.backends.tensorrt.builder import TensorRTBuilder
+from tacticopt.backends.tensorrt.build import configure
+from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import import_library
-from tacticopt.core.progress import Progress, watching_builds
+from tacticopt.core.records.progress import Progress, watching_builds
 from tacticopt.workers.job_specs import BuildJob
 from tacticopt.workers.jobs import JobInputs, Jobs, Setup
 from tacticopt.workers.processes import WorkerProcess

@@ -7,7 +7,7 @@ import pytest
 from tacticopt import InputError, MachineError
 from tacticopt.backends import choice
 from tacticopt.backends.tensorrt.library import import_library
-from tacticopt.backends.tensorrt.runtime import TensorRTRuntime
+from tacticopt.backends.tensorrt.run.runtime import TensorRTRuntime
 from tacticopt.diagnose.doctor import clashes
 from tacticopt.gpu import presence
 from tacticopt.gpu.choice import check_can_time

@@ -7,12 +7,12 @@ import pytest
 from tacticopt import InputError
 from tacticopt.backends.cpu.builder import CpuBuilder
 from tacticopt.backends.preparation import prepare_and_inspect
-from tacticopt.backends.tensorrt.builder import TensorRTBuilder
-from tacticopt.backends.tensorrt.operators import cure_for_unparsed
+from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
+from tacticopt.backends.tensorrt.build.unsupported import cure_for_unparsed
 from tacticopt.model.reading import read_model
 from tests import cases
 from tests.backends.sources import source_of
-from tests.open_shapes import foreign
+from tests.dynamic_shapes import foreign
 
 EVERYWHERE = [
     ("com.microsoft", "NhwcConv", "before that optimizer"),

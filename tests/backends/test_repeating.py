@@ -8,7 +8,7 @@ import pytest
 
 from tacticopt.backends.device_caller import DeviceCaller
 from tacticopt.backends.repeating import Repeater, _one_round, varied_sets
-from tacticopt.backends.tensorrt.session import TensorRTSession
+from tacticopt.backends.tensorrt.run.session import TensorRTSession
 from tests.fakes.driver import HostStream
 
 

@@ -9,7 +9,7 @@ from onnx.reference import ReferenceEvaluator
 from onnxruntime import quantization
 
 from tacticopt.backends.tensorrt.release import Release
-from tacticopt.tuning import convert as converting
+from tacticopt.export import convert as converting
 
 RANDOM = np.random.default_rng(0)
 W, V = (RANDOM.normal(size=(32, 32)).astype("f") / 6 for _ in range(2))

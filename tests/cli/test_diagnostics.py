@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from tacticopt.core.timing import Lane
+from tacticopt.core.records.timing import Lane
 from tests.conftest import ROOT, run_python
 
 STORE = ("--store", "store")

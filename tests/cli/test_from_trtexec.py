@@ -9,7 +9,7 @@ import pytest
 from tacticopt.backends.tensorrt import knobs
 from tacticopt.cli.main import cli, main
 from tacticopt.cli.trtexec.flags import FLAGS
-from tacticopt.core.knobs import Knob
+from tacticopt.core.records.knobs import Knob
 from tests import cases
 from tests.cases import INT64, node, value
 

@@ -15,14 +15,14 @@ from tacticopt.backends.tensorrt.library import import_library
 from tacticopt.backends.tensorrt.release import Release
 from tacticopt.cli.instructions import instructions_for
 from tacticopt.cli.main import main
-from tacticopt.core.recipe import CALIBRATION_FILE, Recipe
+from tacticopt.core.records.recipe import CALIBRATION_FILE, Recipe
+from tacticopt.export import convert as converting
 from tacticopt.model import weights
 from tacticopt.quantization.calibration import calibrate
 from tacticopt.store.documents import write_document
 from tacticopt.store.entry import Entry
 from tacticopt.store.keys import Key
-from tacticopt.tuning import convert as converting
-from tests import cases, open_shapes
+from tests import cases, dynamic_shapes
 from tests.conftest import remade
 from tests.networks import save
 from tests.store.targets import TARGET
@@ -105,7 +105,7 @@ def test_convert_leaves_precision_to_a_weakly_typed_builder(run, model, monkeypa
         (cases.plain, "-o a.engine", ".onnx"),
         (cases.nonzero_output, "", "no kernel"),
         (cases.truncated_file, "", ""),
-        (open_shapes.flattened, "--shapes x:1x1x8x8", "does not run"),
+        (dynamic_shapes.flattened, "--shapes x:1x1x8x8", "does not run"),
     ],
 )
 def test_convert_refuses_as_a_search_does(run, rtx, tmp_path, case, words, advice):

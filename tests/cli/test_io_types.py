@@ -12,14 +12,14 @@ import pytest
 
 import tacticopt
 from tacticopt.backends.tensorrt.trtexec import command_for_graph, trtexec_for
-from tacticopt.core.commands import search_command
-from tacticopt.core.request import InputType
-from tacticopt.core.timing import Overheads
+from tacticopt.core.records.commands import search_command
+from tacticopt.core.records.request import InputType
+from tacticopt.core.records.timing import Overheads
 from tacticopt.report.summary import transfer_advice
 from tacticopt.store.entry import Entry
 from tests.cli.running import command
 from tests.conftest import remade
-from tests.data.pictures import class_folders
+from tests.data.pictures.files import class_folders
 from tests.networks import residual_network, save
 from tests.rewrites.narrow import run
 from tests.tuning.pixels import imagenet, pixels

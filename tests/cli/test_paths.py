@@ -4,7 +4,7 @@ import click
 import pytest
 
 import tacticopt
-from tacticopt.cli.commands import LazyCommands
+from tacticopt.cli.commands_part import LazyCommands
 
 NOWHERE = "~nobody9/x"
 

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from tacticopt.cli.main import main
-from tacticopt.core.serving import Advice
-from tacticopt.core.tensors import ShapeRange
+from tacticopt.core.records.serving import Advice
+from tacticopt.core.records.tensors import ShapeRange
 from tacticopt.store.entry import Entry
 from tacticopt.store.names import Names
 from tacticopt.store.plans import PLAN_FILE, read_plan

@@ -9,14 +9,14 @@ import numpy as np
 import onnx
 import pytest
 
-from tacticopt.core.recipe import CALIBRATION_FILE
-from tacticopt.core.record import ChangedSample, TaskFigure
-from tacticopt.core.saved_sets import SavedSets, save_sets
+from tacticopt.core.arrays.saved_sets import SavedSets, save_sets
+from tacticopt.core.records.recipe import CALIBRATION_FILE
+from tacticopt.core.records.record import ChangedSample, TaskFigure
 from tacticopt.store.entry import STAND_IN_FILES, Entry
 from tacticopt.store.keys import Key
 from tacticopt.store.names import Names
 from tacticopt.store.store import Store
-from tacticopt.tuning.stand_ins import save_stand_ins
+from tacticopt.tuning.validation.stand_ins import save_stand_ins
 from tests import cases
 from tests.conftest import run_python
 from tests.store.targets import TARGET

@@ -14,8 +14,8 @@ from rich.console import Console
 import tacticopt
 from tacticopt.cli.progress import PlainProgress
 from tacticopt.cli.running import cli
-from tacticopt.core.options import as_keywords
-from tacticopt.core.record import Evidence, TaskFigure
+from tacticopt.core.records.options import as_keywords
+from tacticopt.core.records.record import Evidence, TaskFigure
 from tacticopt.report.summary import print_summary
 from tacticopt.store.entry import Entry
 from tacticopt.tuning.budget import Budget, Limits

@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from tacticopt.core.commands import search_command
+from tacticopt.core.records.commands import search_command
 from tacticopt.store.entry import Entry
 
 CPU = ("--backend", "cpu")

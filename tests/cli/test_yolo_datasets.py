@@ -8,7 +8,7 @@ import pytest
 import tacticopt
 from tests import cases
 from tests.cli.running import command
-from tests.data.pictures import save_picture
+from tests.data.pictures.files import save_picture
 from tests.networks import save
 
 pytestmark = pytest.mark.usefixtures("reference_in_process")

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from tacticopt import InputError
-from tacticopt.core.arrays import convert
-from tacticopt.core.saved_sets import load_sets, save_sets
-from tacticopt.core.text import printable
+from tacticopt.core.arrays.checks import convert
+from tacticopt.core.arrays.saved_sets import load_sets, save_sets
+from tacticopt.core.text_part import printable
 
 
 @pytest.mark.parametrize(

@@ -10,15 +10,15 @@ import pytest
 
 import tacticopt
 from tacticopt.cli.main import cli
-from tacticopt.core.commands import search_command
-from tacticopt.core.features import Features
-from tacticopt.core.options import OPTIONS, keywords_in
-from tacticopt.core.request import Objective, Request
-from tacticopt.data.shapes import ShapeOptions
+from tacticopt.core.records.commands import search_command
+from tacticopt.core.records.features import Features
+from tacticopt.core.records.options import OPTIONS, keywords_in
+from tacticopt.core.records.request import Objective, Request
+from tacticopt.data.shapes.resolve import ShapeOptions
 from tacticopt.nightly.manifest import SHARED_KEYS
 from tacticopt.nightly.staleness import could_answer
+from tacticopt.request.resolve import Options
 from tacticopt.store.entry import Entry
-from tacticopt.tuning.request import Options
 
 KEYWORDS = inspect.signature(tacticopt.search).parameters
 

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from tacticopt import InputError
-from tacticopt.core.originals import Originals
 from tacticopt.model.reading import read_model
+from tacticopt.store.originals import Originals
 
 
 def test_the_weights_of_a_model_that_has_moved_are_known_by_the_model_beside_them(model, tmp_path):

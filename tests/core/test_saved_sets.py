@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tacticopt import CorruptEntryError
-from tacticopt.core.saved_sets import SavedSets, save_sets
+from tacticopt.core.arrays.saved_sets import SavedSets, save_sets
 
 TABLE = np.arange(24.0).reshape(2, 3, 4)
 ARRAYS = {

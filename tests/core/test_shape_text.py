@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tacticopt import InputError
-from tacticopt.core.arrays import check_shapes
-from tacticopt.core.shape_text import point_options, range_options, shape_options
-from tacticopt.core.tensors import ShapeRange, TensorSpec, format_shape
-from tacticopt.data.shapes import ShapeOptions, resolve_shapes
+from tacticopt.core.arrays.checks import check_shapes
+from tacticopt.core.records.shape_text import point_options, range_options, shape_options
+from tacticopt.core.records.tensors import ShapeRange, TensorSpec, format_shape
+from tacticopt.data.shapes.resolve import ShapeOptions, resolve_shapes
 
 RANGE = ShapeRange((1, 16), (2, 32), (4, 64))
 names = st.text("ab0:,=' \"$;(", min_size=1, max_size=5).filter(lambda n: not {*"'\""} <= {*n})

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tacticopt import InputError
-from tacticopt.core import units
+from tacticopt.core import text as units
 
 
 @pytest.mark.parametrize(

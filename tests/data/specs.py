@@ -1,7 +1,7 @@
 """Inputs with given dimensions, and their resolved ranges."""
 
-from tacticopt.core.tensors import ShapeRange, TensorSpec
-from tacticopt.data.shapes import ShapeOptions, resolve_shapes
+from tacticopt.core.records.tensors import ShapeRange, TensorSpec
+from tacticopt.data.shapes.resolve import ShapeOptions, resolve_shapes
 
 
 def spec(name, *dims):

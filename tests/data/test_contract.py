@@ -5,11 +5,11 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from tacticopt.core.tensors import ShapeRange, TensorSpec
-from tacticopt.data import readers
+from tacticopt.core.records.tensors import ShapeRange, TensorSpec
 from tacticopt.data.dataset import ArrayDataset, Batch
-from tacticopt.data.files import NamedFiles
-from tacticopt.data.reading import Reading
+from tacticopt.data.readers import registry
+from tacticopt.data.readers.files import NamedFiles
+from tacticopt.data.reading_part import Reading
 from tests import cases
 from tests.networks import save
 
@@ -32,7 +32,7 @@ SOURCES = [
     lambda folder: ({"x": part} for part in (STACK[:2], STACK[2:])),
 ]
 # Pictures have tests of their own.
-OF_ARRAYS = [reader for reader in readers.READERS if reader is not readers.read_pictures]
+OF_ARRAYS = [reader for reader in registry.READERS if reader is not registry.read_pictures]
 
 
 @pytest.mark.parametrize("reader", OF_ARRAYS, ids=lambda reader: reader.__name__)
@@ -44,8 +44,8 @@ def test_a_reader_gives_repeatable_batches_under_one_fingerprint(reader, tmp_pat
     for dataset in datasets * 2:
         assert len(dataset) == 2
         np.testing.assert_equal([batch.inputs["x"] for batch in dataset], [STACK[:2], STACK[2:]])
-        assert dataset.fingerprint() == readers.open_dataset(SOURCES[1](None), SPECS).fingerprint()
-        assert dataset.fingerprint() != readers.open_dataset({"x": STACK}, SPECS).fingerprint()
+        assert dataset.fingerprint() == registry.open_dataset(SOURCES[1](None), SPECS).fingerprint()
+        assert dataset.fingerprint() != registry.open_dataset({"x": STACK}, SPECS).fingerprint()
 
 
 def test_labels_are_cut_with_their_samples_and_count_in_the_fingerprint():

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from tacticopt import InputError
-from tacticopt.core.tensors import ShapeRange, TensorSpec
-from tacticopt.data.readers import open_dataset
+from tacticopt.core.records.tensors import ShapeRange, TensorSpec
+from tacticopt.data.readers.registry import open_dataset
 from tacticopt.data.synthetic import make_inputs
 from tacticopt.model.reading import read_model
 from tests.data.reading import read_inputs

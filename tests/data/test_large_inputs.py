@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from tacticopt import InputError
-from tacticopt.core.tensors import TensorSpec
-from tacticopt.data import disk_arrays, file_formats
-from tacticopt.data.readers import open_dataset
-from tacticopt.data.reading import Reading
+from tacticopt.core.records.tensors import TensorSpec
+from tacticopt.data import disk_arrays
+from tacticopt.data.readers import formats
+from tacticopt.data.readers.registry import open_dataset
+from tacticopt.data.reading_part import Reading
 
 SPECS = [TensorSpec("x", "float32", (4, 4096))]
 STACK = np.random.default_rng(0).random((254, 4096), np.float32)
@@ -23,7 +24,7 @@ WRITERS = {
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    for module in (disk_arrays, file_formats):
+    for module in (disk_arrays, formats):
         monkeypatch.setattr(module, "BLOCK_BYTES", 128 << 10)
 
 

@@ -6,11 +6,11 @@ import pytest
 from PIL import Image
 
 from tacticopt import InputError
-from tacticopt.core.tensors import TensorSpec
-from tacticopt.data import iterables
-from tacticopt.data.readers import open_dataset
+from tacticopt.core.records.tensors import TensorSpec
+from tacticopt.data.readers import iterables
+from tacticopt.data.readers.registry import open_dataset
 from tacticopt.data.text_files import read_json
-from tests.data.pictures import only_input, opened, save_picture
+from tests.data.pictures.files import only_input, opened, save_picture
 
 SPECS = [TensorSpec("x", "float32", (1, "width"))]
 ROW = np.ones((1, 4), "f")

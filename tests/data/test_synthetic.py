@@ -8,8 +8,8 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from tacticopt.accuracy.gate import Gate
+from tacticopt.core.records.tensors import ShapeRange, TensorSpec
 from tacticopt.core.serial import from_json, to_json
-from tacticopt.core.tensors import ShapeRange, TensorSpec
 from tacticopt.data.synthetic import make_inputs
 from tacticopt.model.reading import read_model
 from tests.cases import constant

@@ -17,9 +17,9 @@ from tacticopt import InputError
 from tacticopt.backends.choice import BackendChoice, choose_backend
 from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.backends.protocol import Plan
-from tacticopt.backends.tensorrt.builder import TensorRTBuilder
+from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import Library
-from tacticopt.backends.tensorrt.runtime import TensorRTRuntime
+from tacticopt.backends.tensorrt.run.runtime import TensorRTRuntime
 from tacticopt.core.serial import to_json
 from tacticopt.data.synthetic import make_inputs
 from tacticopt.deploy.engine import Engine
@@ -261,7 +261,7 @@ from types import SimpleNamespace
 import numpy as np, pycuda.autoinit, pycuda.driver, pycuda.gpuarray
 from tacticopt.backends.choice import BackendChoice, choose_backend
 from tacticopt.backends.protocol import Plan
-from tacticopt.core.source import Source
+from tacticopt.core.records.build_input import Source
 from tacticopt.core.serial import from_json
 from tacticopt.deploy.engine import Engine
 source, plan, cuda = json.loads(sys.argv[1])

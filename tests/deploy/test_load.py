@@ -114,7 +114,7 @@ import sys
 for name in "click filelock ml_dtypes onnx optuna pynvml rich sqlalchemy".split():
     sys.modules[name] = None
 import numpy, tacticopt
-import tacticopt.backends.tensorrt.runtime, tacticopt.gpu.bindings_driver
+import tacticopt.backends.tensorrt.run.runtime, tacticopt.gpu.bindings_driver
 print(tacticopt.load(*sys.argv[1:])({"x": numpy.ones((2, 16))})["y"].shape)
 """
 

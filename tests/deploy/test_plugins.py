@@ -6,8 +6,8 @@ import pytest
 
 import tacticopt
 from tacticopt.backends.cpu import runtime
-from tacticopt.core.features import Features
 from tacticopt.core.files import sha256_file
+from tacticopt.core.records.features import Features
 
 
 @pytest.fixture

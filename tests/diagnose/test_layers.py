@@ -4,9 +4,9 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from tacticopt.backends.tensorrt.layers import join_layers
-from tacticopt.core.timing import Layer
-from tacticopt.data.shapes import ShapeOptions, resolve_shapes
+from tacticopt.backends.tensorrt.run.profiler import join_layers
+from tacticopt.core.records.timing import Layer
+from tacticopt.data.shapes.resolve import ShapeOptions, resolve_shapes
 from tacticopt.data.synthetic import make_inputs
 from tacticopt.diagnose.origins import attach_nodes
 from tacticopt.diagnose.profile import Profile, compare, layer_findings

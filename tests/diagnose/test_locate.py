@@ -8,13 +8,13 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from tacticopt.core.request import Request
+from tacticopt.core.records.request import Request
 from tacticopt.data.synthetic import make_inputs
 from tacticopt.diagnose import locate
 from tacticopt.diagnose.locate import Locator
 from tacticopt.diagnose.subgraphs import SubgraphExtractor
 from tacticopt.model.reading import read_model
-from tacticopt.rewrites.mixed_precision import convert_model
+from tacticopt.rewrites.precision.convert import convert_model
 from tests import cases
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -7,9 +7,9 @@ import pytest
 from tacticopt import InputError
 from tacticopt.backends.choice import BackendChoice
 from tacticopt.backends.preparation import prepare_and_build
-from tacticopt.backends.tensorrt.builder import TensorRTBuilder
+from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import Library
-from tacticopt.backends.tensorrt.runtime import TensorRTRuntime
+from tacticopt.backends.tensorrt.run.runtime import TensorRTRuntime
 from tacticopt.cli.views.bench import print_bench
 from tacticopt.diagnose.bench import BenchPlan, bench
 from tacticopt.diagnose.profile import profile

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tacticopt.core.timing import Conditions, Overheads
+from tacticopt.core.records.timing import Conditions, Overheads
 from tacticopt.diagnose import symptoms
 from tacticopt.diagnose.doctor import clashes, hazards
-from tacticopt.diagnose.state import differences
+from tacticopt.diagnose.findings import differences
 from tacticopt.diagnose.symptoms import Observation, diagnose, unknown_telemetry
 from tests.measure.synthetic import series_of
 

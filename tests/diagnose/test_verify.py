@@ -7,9 +7,9 @@ import pytest
 
 from tacticopt.backends.choice import BackendChoice
 from tacticopt.backends.cpu.runtime import CpuSession
-from tacticopt.core.timing import Lane, Overheads
+from tacticopt.core.records.timing import Lane, Overheads
 from tacticopt.diagnose import accuracy_check
-from tacticopt.diagnose.state import differences
+from tacticopt.diagnose.findings import differences
 from tacticopt.diagnose.subjects import Setting, opened
 from tacticopt.diagnose.verify import Questions, verify
 

@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 from google.protobuf import text_format
 
-from tacticopt.core.recipe import Recipe
-from tacticopt.core.request import Served
-from tacticopt.deploy.triton import export_triton
+from tacticopt.core.records.recipe import Recipe
+from tacticopt.core.records.request import Served
+from tacticopt.export.triton import export_triton
 from tests.store.targets import TARGET
 
 schema = pytest.importorskip("tritonclient.grpc.model_config_pb2")

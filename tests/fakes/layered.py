@@ -17,11 +17,11 @@ from tacticopt import BackendError
 from tacticopt.backends.protocol import Built, GraphForm
 from tacticopt.backends.tensorrt import knobs
 from tacticopt.backends.tensorrt.routes import read_routes, spell_route
-from tacticopt.core.knobs import Knob, Offer
-from tacticopt.core.profiles import choose_profile, layouts, profiles_of
-from tacticopt.core.recipe import Tactic
+from tacticopt.core.records.knobs import Knob, Offer
+from tacticopt.core.records.profiles import choose_profile, layouts, profiles_of
+from tacticopt.core.records.recipe import Tactic
+from tacticopt.core.records.tensors import ShapeRange
 from tacticopt.core.serial import from_json, to_json
-from tacticopt.core.tensors import ShapeRange
 from tacticopt.rewrites import registry
 from tests.fakes.noisy import (
     BUILD_S,

@@ -21,9 +21,9 @@ import onnxruntime
 from tacticopt.backends.protocol import Built
 from tacticopt.backends.tensorrt import knobs
 from tacticopt.core.errors import BackendError
-from tacticopt.core.knobs import Knob, Offer
-from tacticopt.core.request import Target
-from tacticopt.core.timing import Conditions, Layer, Overheads
+from tacticopt.core.records.knobs import Knob, Offer
+from tacticopt.core.records.request import Target
+from tacticopt.core.records.timing import Conditions, Layer, Overheads
 from tacticopt.workers import jobs
 
 # 20 layers with 6 tactics each, whose true costs lie up to 25% apart.

@@ -13,8 +13,8 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from tacticopt.core.records.tensors import ModelInfo
 from tacticopt.core.serial import from_json, to_json
-from tacticopt.core.tensors import ModelInfo
 from tacticopt.model.reading import read_model
 from tests.fakes.driver import memory_at
 from tests.fakes.formats import subscripts

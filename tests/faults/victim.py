@@ -17,13 +17,13 @@ import pytest
 import sqlalchemy
 
 import tacticopt.tuning.tune  # noqa: F401, so that each victim is forked with it imported
-from tacticopt.core import saved_sets
-from tacticopt.core.progress import Progress
+from tacticopt.core.arrays import saved_sets
+from tacticopt.core.records.progress import Progress
+from tacticopt.request.resolve import Options
 from tacticopt.store.archive import import_archive
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits
 from tacticopt.tuning.lifecycle import Search, Task
-from tacticopt.tuning.request import Options
 from tacticopt.workers.executors import DevicePool, LocalExecutor
 from tacticopt.workers.processes import WorkerProcess
 from tests.fakes.inline import inline_pools

@@ -18,7 +18,7 @@ import pytest
 
 from tacticopt.cli.main import cli
 from tacticopt.core.errors import MachineError, disk_errors
-from tacticopt.core.serving import Goal
+from tacticopt.core.records.serving import Goal
 from tacticopt.store.archive import import_archive, write_archive
 from tacticopt.store.models import Models
 from tacticopt.store.names import Names

@@ -7,8 +7,8 @@ import tacticopt
 from tacticopt.backends.cpu.builder import CpuBuilder
 from tacticopt.frontends.objects import model_file
 from tacticopt.model.reading import read_model
+from tacticopt.request.resolve import Options, resolve
 from tacticopt.store.store import Store
-from tacticopt.tuning.request import Options, resolve
 from tests.conftest import skip_outside_ci
 from tests.searching import Recorder
 
@@ -41,7 +41,7 @@ def module_of(torch):
 @pytest.fixture
 def export(torch, tmp_path, reference_in_process):
     """Exports a module and compares it with its export, as a search begins by doing."""
-    from tacticopt.tuning.export_check import check_export
+    from tacticopt.tuning.validation.export_check import check_export
 
     def run(module, **keywords):
         keywords, run.progress = DEFAULTS | keywords, Recorder()

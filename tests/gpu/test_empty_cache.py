@@ -6,13 +6,13 @@ import pytest
 
 import tacticopt
 from tacticopt.data.resizing import set_at
-from tests import cases, open_shapes
+from tests import cases, dynamic_shapes
 
 pytestmark = pytest.mark.gpu
 
 
 def test_an_engine_takes_an_empty_cache(tmp_path, sources):
-    path, store = cases.write(open_shapes.decoder, tmp_path), tmp_path / "store"
+    path, store = cases.write(dynamic_shapes.decoder, tmp_path), tmp_path / "store"
     dims = ["past=0:4:8", "new=1"]
     result = tacticopt.search(path, store=store, trials=2, dims=dims, tactic_sources=sources)
     assert result.backend != "cpu"

@@ -8,11 +8,11 @@ import pytest
 import tacticopt as library
 from tacticopt.backends.choice import BackendChoice
 from tacticopt.backends.preparation import prepare_and_inspect
-from tacticopt.core.progress import Progress
+from tacticopt.core.records.progress import Progress
+from tacticopt.request.resolve import Options
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits
 from tacticopt.tuning.lifecycle import Search, Task
-from tacticopt.tuning.request import Options
 from tacticopt.workers.executors import DevicePool, LocalExecutor
 from tests import spellings
 from tests.backends.sources import source_of

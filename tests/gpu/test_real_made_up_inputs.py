@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import tacticopt as library
-from tacticopt.rewrites.mixed_precision import convert_model
+from tacticopt.rewrites.precision.convert import convert_model
 from tests import fragile
 from tests.gpu.reference import reference
 from tests.networks import save

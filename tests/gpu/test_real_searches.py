@@ -12,7 +12,7 @@ from tacticopt.backends.protocol import Plan
 from tacticopt.data.synthetic import make_inputs
 from tests import cases
 from tests.backends.sources import source_of
-from tests.data.pictures import class_folders, classifier
+from tests.data.pictures.files import class_folders, classifier
 from tests.gpu.checks import DRIVERS, NOT_ON_RTX, check_build
 from tests.gpu.reference import reference
 

@@ -5,14 +5,14 @@ import pytest
 
 import tacticopt as library
 from tacticopt.backends.choice import BackendChoice
-from tacticopt.core.progress import Progress
-from tacticopt.core.recipe import Recipe
+from tacticopt.core.records.progress import Progress
+from tacticopt.core.records.recipe import Recipe
+from tacticopt.request.resolve import Options
 from tacticopt.store.entry import Entry
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits
 from tacticopt.tuning.lifecycle import Search, Task
-from tacticopt.tuning.request import Options
-from tacticopt.tuning.warm_start import WarmStart
+from tacticopt.tuning.strategy.warm_start import WarmStart
 from tacticopt.workers.executors import DevicePool, LocalExecutor
 from tests import cases
 from tests.gpu.reference import reference

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from tacticopt.measure.series import Series
+from tacticopt.measure.sampling import Series
 
 
 class Machine:

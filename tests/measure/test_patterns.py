@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from tacticopt.core.timing import Trace
-from tacticopt.measure import series as recording
+from tacticopt.core.records.timing import Trace
+from tacticopt.measure import sampling as recording
 from tacticopt.measure.patterns import find_changes, find_modes, find_stalls
-from tacticopt.measure.series import Series, record_series
+from tacticopt.measure.sampling import Series, record_series
 from tests.measure.synthetic import series_of
 
 SEEDS = range(20)

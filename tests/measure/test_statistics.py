@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from tacticopt.core.timing import Estimate
+from tacticopt.core.records.timing import Estimate
 from tacticopt.measure.statistics import estimate, speedup, t_critical, unpaired_speedup, verdict
 from tacticopt.measure.summary import summarize
 

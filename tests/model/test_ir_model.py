@@ -6,7 +6,7 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 from tacticopt import InputError
-from tacticopt.rewrites.mixed_precision import convert_model
+from tacticopt.rewrites.precision.convert import convert_model
 from tests.cases import constant
 from tests.networks import save
 

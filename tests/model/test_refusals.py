@@ -69,7 +69,7 @@ def test_a_model_is_known_by_its_content_whatever_its_name(tmp_path, name):
 
 
 def test_a_real_engine_is_named(rtx, tmp_path):
-    from tacticopt.backends.tensorrt.builder import TensorRTBuilder
+    from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
 
     builder = TensorRTBuilder(rtx, None)
     source = spellings.source_of(spellings.recent_opset, builder, tmp_path)

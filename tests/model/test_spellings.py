@@ -10,9 +10,9 @@ from onnx import helper
 
 import tacticopt
 from tacticopt.backends.preparation import prepare_and_build, prepare_and_inspect
-from tacticopt.backends.tensorrt.builder import TensorRTBuilder
+from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
 from tacticopt.model.reading import read_model
-from tacticopt.rewrites.mixed_precision import convert_model
+from tacticopt.rewrites.precision.convert import convert_model
 from tacticopt.store.entry import Entry
 from tests import cases, spellings
 from tests.backends.sources import source_of

@@ -8,10 +8,10 @@ import pytest
 
 from tacticopt.accuracy.drift import WHOLESALE, drift
 from tacticopt.core import version
-from tacticopt.core.tensors import TensorSpec
+from tacticopt.core.records.tensors import TensorSpec
 from tacticopt.nightly.reports import explanation
 from tacticopt.rewrites import registry
-from tacticopt.tuning.reference_outputs import ReferenceOutputs
+from tacticopt.tuning.validation.reference import ReferenceOutputs
 from tests import cases
 from tests.fakes.noisy import NoisyRuntime, NoisySession
 
@@ -31,7 +31,7 @@ def test_the_champion_is_judged_on_every_new_set(site, noisy, monkeypatch, last,
         return {name: a + (np.inf if overflows else 0) for name, a in run(session, inputs).items()}
 
     monkeypatch.setattr(NoisySession, "run", overflowing)
-    monkeypatch.setattr("tacticopt.tuning.validation._KEPT_BYTES", 1)
+    monkeypatch.setattr("tacticopt.tuning.validation.validator._KEPT_BYTES", 1)
     site.configure(trials="trials = 1")
     site.one(noisy())
     save_inputs(site, 0, last)
@@ -106,8 +106,8 @@ def test_an_upgrade_is_noticed_and_reopens_a_finished_search(site, noisy, monkey
     monkeypatch.setattr(NoisyRuntime, "environment", lambda _: {"tacticopt": version.__version__})
     site.configure(trials="trials = 1")
     with monkeypatch.context() as earlier:
-        earlier.setattr("tacticopt.tuning.stages.order.STAGES", ())
-        earlier.setattr("tacticopt.tuning.proposer.explore", lambda *arguments: None)
+        earlier.setattr("tacticopt.tuning.strategy.stages.order.STAGES", ())
+        earlier.setattr("tacticopt.tuning.strategy.proposer.explore", lambda *arguments: None)
         if news == "version":
             earlier.setattr(version, "__version__", "0.0.1")
         else:

@@ -5,7 +5,7 @@ import pytest
 
 import tacticopt
 from tacticopt import InputError
-from tacticopt.data.shape_grammar import parse_dims, parse_shapes
+from tacticopt.data.shapes.grammar import parse_dims, parse_shapes
 from tacticopt.nightly.manifest import SHARED_KEYS, read_manifest, store_of
 from tests.conftest import ROOT
 

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from tacticopt import BackendError
-from tacticopt.core.serving import Goal
+from tacticopt.core.records.serving import Goal
 from tacticopt.nightly.reports import explanation
 from tacticopt.serving import job
 from tacticopt.serving.planner import Planner

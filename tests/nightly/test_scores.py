@@ -9,13 +9,13 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from tacticopt.core.samples import CLASS, INPUT_SIZE, OBJECTS, Samples
+from tacticopt.core.arrays.samples import CLASS, INPUT_SIZE, OBJECTS, Samples
 from tacticopt.nightly.reports import write_reports
 from tacticopt.nightly.scores import Answers, Scorer
 from tacticopt.workers.machines import Machines
 from tests import cases
 from tests.accuracy import outputs
-from tests.data.pictures import class_folders, classifier
+from tests.data.pictures.files import class_folders, classifier
 from tests.fakes.noisy import NoisySession
 
 # Each class is 5 points of accuracy.

@@ -10,7 +10,7 @@ from benchmarks.__main__ import PROGRAMS
 from tacticopt.backends.cpu.builder import cpu_knobs
 from tacticopt.backends.tensorrt import knobs
 from tacticopt.cli.main import cli
-from tacticopt.core.knobs import Knob, format_value
+from tacticopt.core.records.knobs import Knob, format_value
 from tacticopt.rewrites.registry import REWRITES
 from tests.conftest import ROOT
 from tests.project.texts import PAGES, TEXTS

@@ -17,11 +17,11 @@ from onnx import numpy_helper
 import tacticopt as library
 from tacticopt.cli.main import cli, main
 from tacticopt.tuning.lifecycle import Search
-from tests import cases, open_shapes
+from tests import cases, dynamic_shapes
 from tests.accuracy.outputs import yolo
 from tests.cases import INT64, node, value, weight
 from tests.conftest import skip_outside_ci
-from tests.data.pictures import class_folders
+from tests.data.pictures.files import class_folders
 from tests.project.texts import TEXTS
 
 # What needs a GPU, the zoo or PyTorch. test_docs.py checks that the commands among them parse.
@@ -90,7 +90,7 @@ def desk(tmp_path_factory):
     onnx.save(retrained(classifier(1)), folder / "retrained.onnx")
     onnx.save(detector(), folder / "yolo.onnx")
     onnx.save(encoder("ids", "mask", ["batch", "sequence"]), folder / "bert.onnx")
-    onnx.save(open_shapes.optimum_decoder(rng), folder / "decoder.onnx")
+    onnx.save(dynamic_shapes.optimum_decoder(rng), folder / "decoder.onnx")
     images = rng.normal(size=(2, 1, 3, 224, 224)).astype("f")
     (folder / "frames").mkdir()
     for number, image in enumerate(images):

@@ -8,7 +8,7 @@ import pytest
 from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from tacticopt.core.recipe import Calibration, Equalization
+from tacticopt.core.records.recipe import Calibration, Equalization
 from tacticopt.quantization.calibration import Calibrator, Method
 from tacticopt.quantization.cross_layer_equalization import equalizing_factors
 from tacticopt.quantization.qdq import quantize_model

@@ -7,13 +7,13 @@ import onnx
 import pytest
 from onnx import TensorProto
 
-from tacticopt.core.features import LayerPrecision
-from tacticopt.core.recipe import PLAIN_QDQ, QdqForm
-from tacticopt.core.tensors import ShapeRange
+from tacticopt.core.records.features import LayerPrecision
+from tacticopt.core.records.recipe import PLAIN_QDQ, QdqForm
+from tacticopt.core.records.tensors import ShapeRange
 from tacticopt.model.node_names import required_types
 from tacticopt.quantization.calibration import Calibrator, Method, calibrate
 from tacticopt.quantization.qdq import quantize_model
-from tacticopt.rewrites.mixed_precision import convert_model
+from tacticopt.rewrites.precision.convert import convert_model
 from tests.cases import model, node, value, weight
 from tests.networks import attention_block, save, tokens
 from tests.quantization.running import run

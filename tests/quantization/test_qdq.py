@@ -5,18 +5,18 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from tacticopt.core.recipe import Recipe
-from tacticopt.core.request import Request
+from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.recipe import Recipe
+from tacticopt.core.records.request import Request
 from tacticopt.core.serial import to_json
-from tacticopt.core.source import Source
 from tacticopt.data.split import calibration_sets
 from tacticopt.quantization import qdq
 from tacticopt.quantization.calibration import calibrate
 from tacticopt.quantization.qdq import quantize_model
-from tacticopt.quantization.rounding import balanced
+from tacticopt.quantization.scales import balanced
 from tacticopt.rewrites.matching import describe_model
-from tacticopt.rewrites.mixed_precision import convert_model
 from tacticopt.rewrites.pipeline import model_for
+from tacticopt.rewrites.precision.convert import convert_model
 from tests.cases import constant, model, node, value, weight
 from tests.networks import residual_network, save, wide_product
 from tests.quantization.running import SETS, error, run

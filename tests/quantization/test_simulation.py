@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tacticopt.core.recipe import PLAIN_QDQ, Site
+from tacticopt.core.records.recipe import PLAIN_QDQ, Site
 from tacticopt.quantization.calibration import Calibrator, Method, calibrate
 from tacticopt.quantization.method_search import least_error_calibration, method_named
 from tacticopt.quantization.qdq import quantize_model

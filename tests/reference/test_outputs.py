@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tacticopt import InputError
-from tacticopt.core.saved_sets import save_sets
+from tacticopt.core.arrays.saved_sets import save_sets
 from tacticopt.reference.outputs import check_reference, write_reference
 
 

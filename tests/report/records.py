@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tacticopt.core.recipe import Recipe, Tactic
-from tacticopt.core.record import (
+from tacticopt.core.records.recipe import Recipe, Tactic
+from tacticopt.core.records.record import (
     Accuracy,
     Baseline,
     Effort,
@@ -16,9 +16,9 @@ from tacticopt.core.record import (
     Record,
     Trial,
 )
-from tacticopt.core.request import Request, Served, Target
-from tacticopt.core.tensors import ModelInfo, ShapeRange
-from tacticopt.core.timing import Conditions, Lane, Layer, Overheads, Race
+from tacticopt.core.records.request import Request, Served, Target
+from tacticopt.core.records.tensors import ModelInfo, ShapeRange
+from tacticopt.core.records.timing import Conditions, Lane, Layer, Overheads, Race
 from tacticopt.measure.statistics import estimate, speedup, verdict
 from tacticopt.store.names import NameVersion
 

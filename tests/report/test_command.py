@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tacticopt.cli.main import main
-from tacticopt.core.units import format_ms
+from tacticopt.core.text import format_ms
 from tacticopt.nightly.reports import write_reports
 from tacticopt.store.entry import Entry
 from tacticopt.store.names import Names

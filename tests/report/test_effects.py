@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tacticopt.core.recipe import Recipe
+from tacticopt.core.records.recipe import Recipe
 from tacticopt.report.html.builds import builds_of, twins_of
 from tacticopt.report.html.effects import knobs_of
 from tests.report.records import full_record, trial

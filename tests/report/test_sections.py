@@ -8,11 +8,11 @@ import matplotlib
 import numpy as np
 import pytest
 
-from tacticopt.core.record import Accuracy, OutputError
-from tacticopt.core.serving import format_rate
-from tacticopt.core.text import printable
-from tacticopt.core.timing import Layer, Race
-from tacticopt.core.units import format_ms
+from tacticopt.core.records.record import Accuracy, OutputError
+from tacticopt.core.records.serving import format_rate
+from tacticopt.core.records.timing import Layer, Race
+from tacticopt.core.text import format_ms
+from tacticopt.core.text_part import printable
 from tacticopt.measure.statistics import estimate
 from tacticopt.report.html.caveats import caveats_of
 from tacticopt.report.html.layers import layers_of

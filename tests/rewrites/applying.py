@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from tacticopt.core.request import Request
-from tacticopt.data.shapes import ShapeOptions, resolve_shapes
+from tacticopt.core.records.request import Request
+from tacticopt.data.shapes.resolve import ShapeOptions, resolve_shapes
 from tacticopt.data.synthetic import make_inputs
 from tacticopt.model.reading import read_model
 from tacticopt.rewrites.applying import apply_rewrites

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import onnx.parser
 
-from tacticopt.rewrites.mixed_precision import convert_model
+from tacticopt.rewrites.precision.convert import convert_model
 from tests.cases import constant
 
 RANDOM = np.random.default_rng(0)

@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 import pytest
 
-from tacticopt.core.recipe import Recipe
-from tacticopt.core.request import Request
-from tacticopt.core.source import Source
+from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.recipe import Recipe
+from tacticopt.core.records.request import Request
 from tacticopt.model import ir_model
 from tacticopt.model.node_names import origins_of, read_with_node_names
 from tacticopt.rewrites.applying import applied_rewrites

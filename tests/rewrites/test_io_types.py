@@ -10,10 +10,10 @@ import pytest
 
 from tacticopt.backends.cpu.builder import CpuBuilder
 from tacticopt.backends.preparation import prepare_and_build, prepare_graph
-from tacticopt.backends.tensorrt.builder import TensorRTBuilder
-from tacticopt.backends.tensorrt.layer_types import constrain_types
-from tacticopt.backends.tensorrt.parsing import parse
-from tacticopt.core.recipe import NO_RECIPE
+from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
+from tacticopt.backends.tensorrt.build.layer_precisions import constrain_types
+from tacticopt.backends.tensorrt.build.parsing import parse
+from tacticopt.core.records.recipe import NO_RECIPE
 from tacticopt.data.synthetic import make_inputs
 from tacticopt.rewrites.pipeline import model_for, with_interface
 from tests.backends.sources import source_of

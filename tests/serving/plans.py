@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tacticopt.core.serving import CurvePoint, Goal, LoadRun, ServiceTime, ServingPlan
+from tacticopt.core.records.serving import CurvePoint, Goal, LoadRun, ServiceTime, ServingPlan
 from tacticopt.store.plans import write_plan
 
 

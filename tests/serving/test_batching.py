@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 
 from tacticopt.backends.choice import BackendChoice
-from tacticopt.core.batching import max_batch_size, why_unbatched
-from tacticopt.core.serving import Goal
-from tacticopt.deploy.triton_config import TritonConfig
+from tacticopt.core.records.batching import max_batch_size, why_unbatched
+from tacticopt.core.records.serving import Goal
+from tacticopt.export.triton_config import TritonConfig
 from tacticopt.serving.job import EntryPlanning
-from tacticopt.tuning.stored_dimensions import with_dimensions
+from tacticopt.tuning.stored import with_dimensions
 from tests.serving.plans import made_up_plan
 
 

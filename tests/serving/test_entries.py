@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tacticopt.core.serving import Goal, ServerConfig, ServiceTime
-from tacticopt.core.tensors import ShapeRange
+from tacticopt.core.records.serving import Goal, ServerConfig, ServiceTime
+from tacticopt.core.records.tensors import ShapeRange
 from tacticopt.serving.advice import advise
 from tacticopt.serving.job import EntryPlanning
 from tacticopt.serving.testbed import DeviceTestbed

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from tacticopt.core.serving import ServerConfig
+from tacticopt.core.records.serving import ServerConfig
 from tacticopt.serving.load_generator import LoadGenerator, Responses, poisson_arrivals
 from tacticopt.serving.simulation import Simulation
 from tacticopt.serving.verdicts import FEWEST_REQUESTS, allowed_late, judge

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tacticopt.core.serving import Goal, ServerConfig
+from tacticopt.core.records.serving import Goal, ServerConfig
 from tacticopt.serving.load_generator import poisson_arrivals
 from tacticopt.serving.planner import Planner
 from tacticopt.serving.service_times import Choices, batch_sizes

@@ -16,7 +16,7 @@ from tacticopt.model.reading import read_model
 from tacticopt.report.console import print_table
 from tacticopt.report.inventory import print_inventory
 from tacticopt.report.long_table import print_long_table
-from tacticopt.rewrites.mixed_precision import convert_model
+from tacticopt.rewrites.precision.convert import convert_model
 from tacticopt.store import documents
 from tacticopt.store.inventory import take_inventory
 from tests import cases

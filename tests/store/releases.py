@@ -1,6 +1,6 @@
 """What the tests of earlier releases' stores share."""
 
-from tacticopt.core.request import Target
+from tacticopt.core.records.request import Target
 
 TARGET = Target("cpu", "1.32.0", "Example CPU", 2, "Linux", "x86_64")
 # These undocumented fields of a model are read into its `rewrites`.

@@ -19,8 +19,8 @@ import pytest
 import tacticopt as library
 from tacticopt.backends.cpu.runtime import CpuRuntime
 from tacticopt.cli.main import cli, main
-from tacticopt.core.recipe import Calibration
-from tacticopt.core.record import Record
+from tacticopt.core.records.recipe import Calibration
+from tacticopt.core.records.record import Record
 from tacticopt.core.serial import to_json
 from tacticopt.nightly.manifest import SHARED_KEYS
 from tacticopt.store.archive import import_archive
@@ -125,13 +125,13 @@ def test_its_search_is_cached_without_reading_the_model():
 import sys
 from tacticopt.backends.cpu.runtime import CpuRuntime
 from tacticopt.cli.main import main
-from tacticopt.core.request import Target
+from tacticopt.core.records.request import Target
 CpuRuntime.__init__ = lambda runtime: setattr(runtime, "target", {TARGET!r})
 try:
     main({[*SEARCH, "--json"]!r})
 finally:
     assert not {{"onnx", "onnx_ir", "optuna", "sympy"}} & set(sys.modules)
-    assert not {{"tacticopt.workers.jobs", "tacticopt.cli.bench"}} & set(sys.modules)
+    assert not {{"tacticopt.workers.jobs", "tacticopt.cli.commands.bench"}} & set(sys.modules)
 """
     output = subprocess.check_output([sys.executable, "-c", program], env=python_environment())
     assert json.loads(output)["status"] == "cached"

@@ -15,9 +15,9 @@ import pytest
 
 import tacticopt as library
 from tacticopt.backends.cpu.runtime import CpuRuntime
-from tacticopt.core.record import Record
+from tacticopt.core.records.record import Record
+from tacticopt.core.records.serving import ServingPlan
 from tacticopt.core.serial import to_json
-from tacticopt.core.serving import ServingPlan
 from tacticopt.store.archive import import_archive
 from tacticopt.store.documents import read_document
 from tacticopt.store.entry import Entry
@@ -25,7 +25,7 @@ from tacticopt.store.names import Names, Naming
 from tacticopt.store.plans import read_plan
 from tacticopt.store.slot import Pointer
 from tacticopt.store.store import Store
-from tacticopt.tuning.warm_start import WarmStart
+from tacticopt.tuning.strategy.warm_start import WarmStart
 from tests.store.releases import MOVED, TARGET, leaves
 
 FIRST, SECOND = "classifier-41856429-2f11e31598bd", "classifier-6c8d98b2-0a1783dc9671"

@@ -10,9 +10,9 @@ import pytest
 import tacticopt
 from tacticopt import CorruptEntryError, InputError, MachineError, NoMatchingEntryError
 from tacticopt.core.files import sha256_file
-from tacticopt.core.request import Request
+from tacticopt.core.records.request import Request
+from tacticopt.core.records.tensors import ModelInfo, ShapeRange
 from tacticopt.core.serial import digest
-from tacticopt.core.tensors import ModelInfo, ShapeRange
 from tacticopt.store import slot as slots
 from tacticopt.store.entry import Entry
 from tacticopt.store.inventory import take_inventory

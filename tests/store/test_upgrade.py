@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from tacticopt.core.recipe import PLAIN_QDQ, QdqForm
-from tacticopt.core.record import Build, Record
-from tacticopt.core.request import Served
+from tacticopt.core.records.recipe import PLAIN_QDQ, QdqForm
+from tacticopt.core.records.record import Build, Record
+from tacticopt.core.records.request import Served
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.store.upgrade import upgraded
 from tests.conftest import remade

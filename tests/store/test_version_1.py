@@ -8,7 +8,7 @@ import pytest
 
 import tacticopt as library
 from tacticopt.backends.cpu.runtime import CpuRuntime
-from tacticopt.core.request import Target
+from tacticopt.core.records.request import Target
 from tacticopt.store.archive import import_archive
 from tacticopt.store.entry import Entry
 from tacticopt.store.names import Names

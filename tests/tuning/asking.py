@@ -1,14 +1,14 @@
 """A search's questions to the reference, without its trials."""
 
 from tacticopt.backends.cpu.builder import CpuBuilder
-from tacticopt.cli.search import search
-from tacticopt.core.saved_sets import SavedSets
-from tacticopt.core.source import Source
+from tacticopt.cli.commands.search import search
+from tacticopt.core.arrays.saved_sets import SavedSets
+from tacticopt.core.records.build_input import Source
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.model.reading import read_model
 from tacticopt.reference.outputs import write_reference
-from tacticopt.tuning.host_checks import ask_host, check_range
-from tacticopt.tuning.request import Options, resolve
+from tacticopt.request.resolve import Options, resolve
+from tacticopt.tuning.validation.host_checks import ask_host, check_range
 
 
 def ask(path, words="", inputs=None):

@@ -114,8 +114,8 @@ from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits
 from tacticopt.tuning.lifecycle import Search, Task
 from tacticopt.workers.executors import LocalExecutor, DevicePool
-from tacticopt.tuning.request import Options
-from tacticopt.core.progress import Progress
+from tacticopt.request.resolve import Options
+from tacticopt.core.records.progress import Progress
 from tests.fakes.noisy import NoisyBackend
 
 model, folder = sys.argv[1:]

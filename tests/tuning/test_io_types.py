@@ -5,10 +5,10 @@ import pytest
 
 from tacticopt import InputError
 from tacticopt.backends.cpu.builder import CpuBuilder
-from tacticopt.core.saved_sets import load_sets
-from tacticopt.data.shapes import ShapeOptions
+from tacticopt.core.arrays.saved_sets import load_sets
+from tacticopt.data.shapes.resolve import ShapeOptions
+from tacticopt.request.resolve import Options, resolve
 from tacticopt.rewrites.matching import describe_model
-from tacticopt.tuning.request import Options, resolve
 from tests.networks import residual_network, save
 from tests.rewrites.narrow import NARROW, PIXELS, written
 from tests.searching import Recorder
@@ -162,7 +162,7 @@ def test_pictures_with_another_scaling_are_refused_though_they_are_in_range(
 
 
 def test_a_reference_engine_has_the_models_own_inputs(search, layered, tmp_path, monkeypatch):
-    monkeypatch.setattr("tacticopt.tuning.reference_outputs.write_reference", lambda *_: False)
+    monkeypatch.setattr("tacticopt.tuning.validation.reference.write_reference", lambda *_: False)
     path = written(TIMED, tmp_path)
     result = search(layered(), trials=1, path=path, **NARROW)
     assert result.record.evidence.reference == "an FP32 engine"

@@ -1,7 +1,7 @@
 """What a search says about rewrites that its engine never had."""
 
 from tacticopt.core import version
-from tacticopt.core.request import Request
+from tacticopt.core.records.request import Request
 from tacticopt.rewrites import registry
 from tacticopt.rewrites.matching import describe_model
 from tests import cases

@@ -17,7 +17,7 @@ from ray._private.node import Node
 from ray.cluster_utils import Cluster
 
 import tacticopt
-from tacticopt.core.progress import Progress
+from tacticopt.core.records.progress import Progress
 from tests import cases
 
 # It would ask cloud providers' metadata servers where it runs, even with usage reports off.

@@ -4,8 +4,8 @@ from contextlib import closing
 
 import numpy as np
 
-from tacticopt.core import saved_sets
-from tacticopt.core.saved_sets import SavedSets, ScaledPixels, save_sets
+from tacticopt.core.arrays import saved_sets
+from tacticopt.core.arrays.saved_sets import SavedSets, ScaledPixels, save_sets
 from tacticopt.workers import feeding
 from tests import cases
 from tests.fakes.driver import HostStream

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tacticopt.accuracy.metrics.elementwise import Elementwise
-from tacticopt.accuracy.metrics.vectors import as_rows
-from tacticopt.core.record import OutputError
-from tacticopt.core.tensors import Array, TensorSpec
+from tacticopt.accuracy.metrics.base import Elementwise
+from tacticopt.accuracy.metrics.vectors_part import as_rows
+from tacticopt.core.records.record import OutputError
+from tacticopt.core.records.tensors import Array, TensorSpec
 
 
 class AbsoluteError(Elementwise):

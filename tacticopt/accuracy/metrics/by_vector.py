@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from tacticopt.accuracy.metrics.elementwise import Elementwise
+from tacticopt.accuracy.metrics.base import Elementwise
 from tacticopt.accuracy.metrics.l2 import RelativeL2
-from tacticopt.accuracy.metrics.vectors import as_rows, without_pooled_axes
-from tacticopt.core.record import OutputError
-from tacticopt.core.tensors import Array, TensorSpec
+from tacticopt.accuracy.metrics.vectors_part import as_rows, without_pooled_axes
+from tacticopt.core.records.record import OutputError
+from tacticopt.core.records.tensors import Array, TensorSpec
 
 
 class ByVector(Elementwise):

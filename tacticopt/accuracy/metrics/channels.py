@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tacticopt.accuracy.metrics.protocol import Measured
-from tacticopt.core.tensors import Array, Shape
+from tacticopt.core.records.tensors import Array, Shape
 
 _SCALE_GAP = 10.0
 _MOST_CHANNELS = 2048

@@ -6,18 +6,18 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tacticopt.accuracy.decisions import are_signs, as_decisions, first_choices
 from tacticopt.accuracy.intervals import Scores, Tally, wilson
-from tacticopt.accuracy.metrics.elementwise import comparable
+from tacticopt.accuracy.metrics.base import comparable
+from tacticopt.accuracy.metrics.decisions import are_signs, as_decisions, first_choices
+from tacticopt.accuracy.metrics.numbering import LabelNumbering
+from tacticopt.accuracy.metrics.probabilities import are_distributions, are_probabilities
 from tacticopt.accuracy.metrics.protocol import Measured, worst
 from tacticopt.accuracy.metrics.task import Changes, TaskMetric, own_rows
-from tacticopt.accuracy.metrics.vectors import without_pooled_axes
-from tacticopt.accuracy.numbering import LabelNumbering
-from tacticopt.accuracy.probabilities import are_distributions, are_probabilities
-from tacticopt.accuracy.text_recognition import FEWEST_CLASSES
-from tacticopt.accuracy.ties import tie_widths
-from tacticopt.core.samples import CLASS, Samples
-from tacticopt.core.tensors import Array, Arrays, TensorSpec
+from tacticopt.accuracy.metrics.text_recognition import FEWEST_CLASSES
+from tacticopt.accuracy.metrics.vectors import tie_widths
+from tacticopt.accuracy.metrics.vectors_part import without_pooled_axes
+from tacticopt.core.arrays.samples import CLASS, Samples
+from tacticopt.core.records.tensors import Array, Arrays, TensorSpec
 
 # A reference that is right less often than this does not know the labels, however many classes.
 _POOR = 0.1

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from tacticopt.accuracy.metrics.by_vector import ByVector
-from tacticopt.core.record import OutputError
-from tacticopt.core.tensors import Array, TensorSpec
+from tacticopt.core.records.record import OutputError
+from tacticopt.core.records.tensors import Array, TensorSpec
 
 
 class CosineDistance(ByVector):

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tacticopt.accuracy.frames import (
+from tacticopt.accuracy.intervals import Scores, Tally
+from tacticopt.accuracy.metrics.base import comparable
+from tacticopt.accuracy.metrics.ctc_frames import (
     FrameLayout,
     best_ids,
     blank_votes,
@@ -14,14 +16,12 @@ from tacticopt.accuracy.frames import (
     label_lines,
     likely_layouts,
 )
-from tacticopt.accuracy.intervals import Scores, Tally
-from tacticopt.accuracy.metrics.elementwise import comparable
 from tacticopt.accuracy.metrics.protocol import Measured, worst
 from tacticopt.accuracy.metrics.task import Changes, TaskMetric, own_rows
-from tacticopt.accuracy.text_recognition import may_be_frames, text_layout
-from tacticopt.accuracy.ties import tie_widths
-from tacticopt.core.samples import Samples
-from tacticopt.core.tensors import Array, Arrays, TensorSpec
+from tacticopt.accuracy.metrics.text_recognition import may_be_frames, text_layout
+from tacticopt.accuracy.metrics.vectors import tie_widths
+from tacticopt.core.arrays.samples import Samples
+from tacticopt.core.records.tensors import Array, Arrays, TensorSpec
 
 # A reference with a lower character accuracy does not know the labels.
 _POOR = 0.75

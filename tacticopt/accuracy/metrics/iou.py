@@ -5,15 +5,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tacticopt.accuracy.class_maps import Maps, Overlap, class_maps, overlaps
 from tacticopt.accuracy.intervals import GROUPS, Scores, share_scores
-from tacticopt.accuracy.mean_iou import MeanIoU, with_truth
-from tacticopt.accuracy.metrics.elementwise import comparable
+from tacticopt.accuracy.metrics.base import comparable
+from tacticopt.accuracy.metrics.class_maps import Maps, Overlap, class_maps, overlaps
+from tacticopt.accuracy.metrics.mean_iou import MeanIoU, with_truth
 from tacticopt.accuracy.metrics.protocol import Measured, worst
+from tacticopt.accuracy.metrics.soft_masks import is_soft, white_of
 from tacticopt.accuracy.metrics.task import Changes, TaskMetric, own_rows
-from tacticopt.accuracy.soft_masks import is_soft, white_of
-from tacticopt.core.samples import CLASS, Samples
-from tacticopt.core.tensors import Array, Arrays, TensorSpec
+from tacticopt.core.arrays.samples import CLASS, Samples
+from tacticopt.core.records.tensors import Array, Arrays, TensorSpec
 
 # A class counts as covering at least so many pixels, or a hundredth of all if that is less.
 # Otherwise one stray pixel of a class that is absent would be an IoU of 0.

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tacticopt.accuracy.metrics.base import Elementwise
 from tacticopt.accuracy.metrics.channels import ChannelEnergies
-from tacticopt.accuracy.metrics.elementwise import Elementwise
+from tacticopt.accuracy.metrics.probabilities import are_probabilities
 from tacticopt.accuracy.metrics.protocol import Measured, worst
-from tacticopt.accuracy.probabilities import are_probabilities
-from tacticopt.core.record import OutputError
-from tacticopt.core.tensors import Array, TensorSpec
+from tacticopt.core.records.record import OutputError
+from tacticopt.core.records.tensors import Array, TensorSpec
 
 # The error of fewer elements than this is too noisy, so such batches are pooled.
 _SMALL = 64

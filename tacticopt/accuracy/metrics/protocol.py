@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from tacticopt.core.record import OutputError
-from tacticopt.core.tensors import Arrays, TensorSpec
+from tacticopt.core.records.record import OutputError
+from tacticopt.core.records.tensors import Arrays, TensorSpec
 
 # An error, and a note on where in the output it lies.
 Measured = tuple[float, str]

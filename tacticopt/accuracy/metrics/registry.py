@@ -1,11 +1,11 @@
 """The metric for each kind of `--gate`."""
 
 from tacticopt.accuracy.metrics.absolute import AbsoluteError
-from tacticopt.accuracy.metrics.boxes import BoxAgreement
 from tacticopt.accuracy.metrics.classification import TopFive, TopOne
 from tacticopt.accuracy.metrics.cosine import CosineDistance
 from tacticopt.accuracy.metrics.ctc import CharacterErrors
-from tacticopt.accuracy.metrics.detections import MatchedDetections
+from tacticopt.accuracy.metrics.detection.boxes import BoxAgreement
+from tacticopt.accuracy.metrics.detection.rows import MatchedDetections
 from tacticopt.accuracy.metrics.iou import ClassIoU
 from tacticopt.accuracy.metrics.l2 import RelativeL2
 from tacticopt.accuracy.metrics.protocol import MetricFactory

@@ -8,12 +8,12 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from tacticopt.accuracy.intervals import Scores
-from tacticopt.accuracy.metrics.elementwise import IncomparableError
+from tacticopt.accuracy.metrics.base import IncomparableError
 from tacticopt.accuracy.metrics.protocol import Measured
+from tacticopt.core.arrays.samples import Samples
 from tacticopt.core.errors import InputError
-from tacticopt.core.record import ChangedSample, OutputError, TaskFigure
-from tacticopt.core.samples import Samples
-from tacticopt.core.tensors import Array, Arrays, TensorSpec, format_shape
+from tacticopt.core.records.record import ChangedSample, OutputError, TaskFigure
+from tacticopt.core.records.tensors import Array, Arrays, TensorSpec, format_shape
 
 _MOST_CHANGED = 10
 

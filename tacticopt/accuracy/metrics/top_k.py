@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from tacticopt.accuracy.metrics.by_vector import ByVector
-from tacticopt.accuracy.ties import row_ranges
-from tacticopt.core.record import OutputError
-from tacticopt.core.tensors import Array, TensorSpec
+from tacticopt.accuracy.metrics.vectors import row_ranges
+from tacticopt.core.records.record import OutputError
+from tacticopt.core.records.tensors import Array, TensorSpec
 
 _TOP_K = 5
 # A place that goes to an entry this share of the range too low shows a wrong sample, which no

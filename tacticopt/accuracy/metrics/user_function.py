@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from tacticopt.accuracy.metrics.protocol import MetricFactory
-from tacticopt.accuracy.metrics.user_metric import UserMetric, as_python
-from tacticopt.core.record import OutputError
-from tacticopt.core.tensors import Array, Arrays, TensorSpec
+from tacticopt.accuracy.metrics.user import UserMetric, as_python
+from tacticopt.core.records.record import OutputError
+from tacticopt.core.records.tensors import Array, Arrays, TensorSpec
 from tacticopt.core.user_code import Function, running
 
 

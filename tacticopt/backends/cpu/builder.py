@@ -8,14 +8,14 @@ from typing import Any
 from tacticopt.backends.cpu.runtime import CpuRuntime, onnx_runtime, opening
 from tacticopt.backends.operator_origins import cure_by_origin
 from tacticopt.backends.protocol import Built
-from tacticopt.core.commands import spell_features
 from tacticopt.core.errors import BackendError, InputError
-from tacticopt.core.features import is_python_plugin
-from tacticopt.core.knobs import CUDA_GRAPH, PRECISION, Knob, Offer, Settings
-from tacticopt.core.recipe import Recipe
-from tacticopt.core.request import Request
-from tacticopt.core.source import Source
-from tacticopt.core.tensors import ModelInfo
+from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.commands import spell_features
+from tacticopt.core.records.features import is_python_plugin
+from tacticopt.core.records.knobs import CUDA_GRAPH, PRECISION, Knob, Offer, Settings
+from tacticopt.core.records.recipe import Recipe
+from tacticopt.core.records.request import Request
+from tacticopt.core.records.tensors import ModelInfo
 from tacticopt.reference.ort_session import open_given_model
 
 _LEVELS = {

@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from tacticopt.core.timing import Layer
+from tacticopt.core.records.timing import Layer
 
 _KERNEL = "_kernel_time"
 _PRECISIONS = {"float": "fp32", "float16": "fp16", "double": "fp64"}

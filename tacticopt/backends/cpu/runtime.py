@@ -16,12 +16,12 @@ from tacticopt.backends.cpu.layers import read_profile
 from tacticopt.backends.host import host_environment, processor_name, usable_cores
 from tacticopt.backends.protocol import Plan
 from tacticopt.core.errors import BackendError, MachineError
-from tacticopt.core.knobs import Settings
-from tacticopt.core.record import Environment
-from tacticopt.core.request import Target
-from tacticopt.core.tensors import Arrays, ShapeRange, TensorSpec
-from tacticopt.core.text import without_source_lines
-from tacticopt.core.timing import Conditions, Layer, Overheads, Trace
+from tacticopt.core.records.knobs import Settings
+from tacticopt.core.records.record import Environment
+from tacticopt.core.records.request import Target
+from tacticopt.core.records.tensors import Arrays, ShapeRange, TensorSpec
+from tacticopt.core.records.timing import Conditions, Layer, Overheads, Trace
+from tacticopt.core.text_part import without_source_lines
 from tacticopt.core.verbose import is_verbose
 
 _INFO, _FATAL_ONLY = 1, 4

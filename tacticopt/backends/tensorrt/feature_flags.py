@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from tacticopt.backends.tensorrt.knobs import SPARSE_WEIGHTS
 from tacticopt.backends.tensorrt.release import release_of
-from tacticopt.core.commands import spell_sources
-from tacticopt.core.features import AMPERE_PLUS, is_python_plugin, preview_key
-from tacticopt.core.record import Record
-from tacticopt.core.units import parse_size
+from tacticopt.core.records.commands import spell_sources
+from tacticopt.core.records.features import AMPERE_PLUS, is_python_plugin, preview_key
+from tacticopt.core.records.record import Record
+from tacticopt.core.text import parse_size
 
 _STATIC_PLUGINS = (8, 6)
 _SWITCHES = {

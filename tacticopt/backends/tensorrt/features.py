@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from tacticopt.backends.tensorrt.library import Library
-from tacticopt.core.echoes import ECHO_SUFFIX
 from tacticopt.core.errors import InputError, suggest
-from tacticopt.core.features import AMPERE_PLUS, Features, preview_key
+from tacticopt.core.records.echoes import ECHO_SUFFIX
+from tacticopt.core.records.features import AMPERE_PLUS, Features, preview_key
 
 _AMPERE = (8, 0)
 # The features that are one member of `BuilderFlag`.

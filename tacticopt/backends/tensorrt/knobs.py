@@ -1,7 +1,7 @@
 """TensorRT's knobs, as data."""
 
 from tacticopt.backends.tensorrt.library import LIBRARY_SOURCES
-from tacticopt.core.knobs import CUDA_GRAPH, QUANTIZE_ATTENTION, STRONGLY_TYPED, Knob
+from tacticopt.core.records.knobs import CUDA_GRAPH, QUANTIZE_ATTENTION, STRONGLY_TYPED, Knob
 
 AVERAGING = Knob(
     "avg_timing_iterations",

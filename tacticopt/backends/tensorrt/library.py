@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any, get_args
 
 from tacticopt.core.errors import BackendError, InputError, MachineError
-from tacticopt.core.features import is_python_plugin
-from tacticopt.core.recipe import QdqForm, SiteKind
-from tacticopt.core.request import BACKEND_TITLES
-from tacticopt.core.tensors import ShapeRange
+from tacticopt.core.records.features import is_python_plugin
+from tacticopt.core.records.recipe import QdqForm, SiteKind
+from tacticopt.core.records.request import BACKEND_TITLES
+from tacticopt.core.records.tensors import ShapeRange
 from tacticopt.core.verbose import is_verbose, print_log
 from tacticopt.gpu.presence import tensorrt_cure
 

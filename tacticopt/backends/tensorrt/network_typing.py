@@ -5,10 +5,10 @@ choose among the types that its flags allow.
 """
 
 from tacticopt.backends.tensorrt.library import Library
-from tacticopt.core.knobs import PRECISION, STRONGLY_TYPED, Settings
-from tacticopt.core.recipe import eight_bit_type
-from tacticopt.core.request import Request
-from tacticopt.core.tensors import ModelInfo
+from tacticopt.core.records.knobs import PRECISION, STRONGLY_TYPED, Settings
+from tacticopt.core.records.recipe import eight_bit_type
+from tacticopt.core.records.request import Request
+from tacticopt.core.records.tensors import ModelInfo
 
 _FIRST_WITH_BOTH = (10, 0)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from tacticopt.core.errors import InputError, suggest
-from tacticopt.core.knobs import Route, Settings, Value, is_route, without_unset
+from tacticopt.core.records.knobs import Route, Settings, Value, is_route, without_unset
 
 # Those that Torch-TensorRT's example sweeps. The listing's own order says nothing about gains.
 _LIKELIEST = (

@@ -9,15 +9,15 @@ from tacticopt.backends.tensorrt import knobs
 from tacticopt.backends.tensorrt.feature_flags import feature_flags
 from tacticopt.backends.tensorrt.release import STRONGLY_TYPED, release_of
 from tacticopt.backends.tensorrt.routes import spell_route
-from tacticopt.core.commands import spell_shapes, spell_sources
-from tacticopt.core.features import is_python_plugin
-from tacticopt.core.formats import LINEAR
-from tacticopt.core.interface import WORDS, in_model_layout
-from tacticopt.core.knobs import CUDA_GRAPH, PRECISION
-from tacticopt.core.profiles import Profile
-from tacticopt.core.recipe import eight_bit_type, float_type
-from tacticopt.core.record import Record
-from tacticopt.core.units import parse_size
+from tacticopt.core.records.commands import spell_shapes, spell_sources
+from tacticopt.core.records.features import is_python_plugin
+from tacticopt.core.records.formats import LINEAR
+from tacticopt.core.records.interface import WORDS, in_model_layout
+from tacticopt.core.records.knobs import CUDA_GRAPH, PRECISION
+from tacticopt.core.records.profiles import Profile
+from tacticopt.core.records.recipe import eight_bit_type, float_type
+from tacticopt.core.records.record import Record
+from tacticopt.core.text import parse_size
 from tacticopt.rewrites.registry import rewrites_in
 
 _COUNTS = {

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tacticopt.cli.trtexec.flags import CARRIED, FLAGS, UNSUPPORTED, Status, dashed
 from tacticopt.cli.trtexec.line import Line
 from tacticopt.core.errors import InputError, suggest
-from tacticopt.core.tensors import ModelInfo
+from tacticopt.core.records.tensors import ModelInfo
 
 # The options of `search` that `bench` has too.
 _OF_BENCH = ("--store", "--backend", "--cuda", "--inputs", "--plugin", "--objective")

@@ -6,7 +6,7 @@ from pathlib import Path
 from tacticopt.cli.trtexec.answer import Answer, bad_value, option
 from tacticopt.cli.trtexec.flags import NOT_NEEDED, SEARCHED, UNSUPPORTED
 from tacticopt.core.errors import InputError
-from tacticopt.core.units import format_size, parse_size
+from tacticopt.core.text import format_size, parse_size
 
 _SWITCHES = {
     "versionCompatible": ["--version-compatible"],

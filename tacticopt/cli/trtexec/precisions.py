@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from tacticopt.cli.trtexec.answer import Answer, bad_value, option
 from tacticopt.cli.trtexec.flags import NOT_NEEDED, SEARCHED, UNSUPPORTED
 from tacticopt.core.errors import InputError, suggest
-from tacticopt.core.tensors import TensorSpec
-from tacticopt.data.shape_grammar import split_items, unquote
+from tacticopt.core.records.tensors import TensorSpec
+from tacticopt.data.shapes.grammar import split_items, unquote
 
 _FLOATS = ("fp32", "fp16", "bf16")
 _TYPES = (*_FLOATS, "int8", "fp8", "int4", "fp4", "e8m0", "uint8", "int32", "int64", "bool")

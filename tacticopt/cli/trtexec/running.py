@@ -5,7 +5,7 @@ import re
 from tacticopt.cli.trtexec.answer import Answer, bad_value, option
 from tacticopt.cli.trtexec.flags import UNSUPPORTED
 from tacticopt.cli.trtexec.shapes import read_shapes
-from tacticopt.core.commands import spell_point
+from tacticopt.core.records.commands import spell_point
 
 _PLUGINS = ("plugins", "staticPlugins", "dynamicPlugins", "setPluginsToSerialize")
 _GATES = {"linf": "abs", "cos": "cosine"}

@@ -4,10 +4,10 @@ import re
 
 from tacticopt.cli.trtexec.answer import Answer, bad_value, option
 from tacticopt.cli.trtexec.flags import NOT_NEEDED
-from tacticopt.core.commands import spell_point
 from tacticopt.core.errors import InputError
-from tacticopt.core.tensors import Shape
-from tacticopt.data.shape_grammar import parse_shapes
+from tacticopt.core.records.commands import spell_point
+from tacticopt.core.records.tensors import Shape
+from tacticopt.data.shapes.grammar import parse_shapes
 
 Shapes = dict[str, Shape]
 # Under `min`, `opt` and `max`, as far as they are given.

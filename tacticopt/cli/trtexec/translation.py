@@ -9,7 +9,7 @@ from tacticopt.cli.trtexec.flags import CARRIED, FLAGS, NOT_NEEDED, SEARCHED, UN
 from tacticopt.cli.trtexec.line import read_line
 from tacticopt.cli.trtexec.shapes import translate_shapes
 from tacticopt.core.errors import InputError
-from tacticopt.deploy.plain import ENGINE_SUFFIXES
+from tacticopt.export.plain import ENGINE_SUFFIXES
 
 _SEARCH_RULES = (
     translate_shapes,

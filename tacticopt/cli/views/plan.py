@@ -7,10 +7,10 @@ from typing import Any
 
 from rich.console import Console
 
-from tacticopt.core.commands import search_command
+from tacticopt.core.records.commands import search_command
+from tacticopt.core.records.serving import Advice, ServingPlan, format_rate
 from tacticopt.core.serial import to_json
-from tacticopt.core.serving import Advice, ServingPlan, format_rate
-from tacticopt.core.units import format_bytes, format_duration, format_ms
+from tacticopt.core.text import format_bytes, format_duration, format_ms
 from tacticopt.report.console import print_row, short_path
 from tacticopt.report.serving import describe_devices
 from tacticopt.store.entry import Entry

@@ -5,10 +5,10 @@ from typing import Any
 
 from rich.console import Console
 
-from tacticopt.cli.views.findings import print_findings, show
+from tacticopt.cli.views.findings_part import print_findings, show
+from tacticopt.core.records.timing import Layer
 from tacticopt.core.serial import to_json
-from tacticopt.core.timing import Layer
-from tacticopt.core.units import counted, format_ms
+from tacticopt.core.text import counted, format_ms
 from tacticopt.diagnose.extract import Excerpt
 from tacticopt.diagnose.profile import Profile, compare
 from tacticopt.report.console import print_line, print_row, print_table, short_path, text

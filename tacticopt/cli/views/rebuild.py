@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from tacticopt.core.units import format_duration
+from tacticopt.core.text import format_duration
 from tacticopt.nightly.reports import explanation, headline, latencies
 from tacticopt.nightly.results import Night
 from tacticopt.report.console import print_line, print_row, short_path, text

@@ -10,24 +10,31 @@ from pathlib import Path
 
 import numpy as np
 
-from tacticopt.core.arrays import check_shapes
+from tacticopt.core.arrays.checks import check_shapes
+from tacticopt.core.arrays.prefetch import prefetched
+from tacticopt.core.arrays.samples import CLASS, INPUT_SIZE, OBJECTS
+from tacticopt.core.arrays.saved_sets import ScaledPixels
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import existing_file, path_from
-from tacticopt.core.prefetch import prefetched
-from tacticopt.core.samples import CLASS, INPUT_SIZE, OBJECTS
-from tacticopt.core.saved_sets import ScaledPixels
+from tacticopt.core.records.tensors import (
+    Array,
+    Arrays,
+    Shape,
+    ShapeRange,
+    TensorSpec,
+    accepted_range,
+)
 from tacticopt.core.serial import digest
-from tacticopt.core.tensors import Array, Arrays, Shape, ShapeRange, TensorSpec, accepted_range
-from tacticopt.core.units import counted
+from tacticopt.core.text import counted
 from tacticopt.data.dataset import Batch, Dataset
-from tacticopt.data.label_files import LabelFile, read_label_file
+from tacticopt.data.labels import LabelFile, read_label_file
 from tacticopt.data.pictures.decoding import BrokenPictureError, open_picture
 from tacticopt.data.pictures.labels import LabelSource, label_pictures
 from tacticopt.data.pictures.listing import YAML_SUFFIXES, PictureFiles
 from tacticopt.data.pictures.preprocessing import Frame, Prepared, open_preprocessor
 from tacticopt.data.pictures.survey import survey_pictures
 from tacticopt.data.pictures.yolo_labels import YoloLabels
-from tacticopt.data.reading import LabelsOption, Reading
+from tacticopt.data.reading_part import LabelsOption, Reading
 from tacticopt.data.sample_dataset import SampleDataset
 
 _THREADS = min(8, os.cpu_count() or 1)
@@ -170,7 +177,7 @@ def _given_labels(given: LabelsOption) -> LabelSource:
         if os.path.isdir(path):  # noqa: PTH112, as Path raises on a name that is too long
             return YoloLabels(path)
         if path.suffix.lower() in YAML_SUFFIXES:
-            from tacticopt.data.pictures.yolo_yaml import read_yolo_labels
+            from tacticopt.data.pictures.yolo import read_yolo_labels
 
             return read_yolo_labels(existing_file(path, "file of labels"))
     return read_label_file(given)

@@ -9,10 +9,10 @@ from typing import IO
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from tacticopt.core.tensors import Array
-from tacticopt.data.limits import LONGEST_PICTURE_SIDE
+from tacticopt.core.records.tensors import Array
 from tacticopt.data.pictures.deep_pixels import declared_white, deep_pixels, is_deep
 from tacticopt.data.pictures.depth import FULL_16_BITS, in_eight_bits
+from tacticopt.data.reading import LONGEST_PICTURE_SIDE
 
 # A drawing that is lighter than this on average would fade on white.
 _LIGHT = 191

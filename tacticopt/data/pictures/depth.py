@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tacticopt.core.errors import InputError
-from tacticopt.core.tensors import Array
+from tacticopt.core.records.tensors import Array
 
 FULL_16_BITS = 65535
 _WHITES = (1, *(2**bits - 1 for bits in (*range(8, 31, 2), 31, 32)))

@@ -11,10 +11,10 @@ from pathlib import PurePosixPath
 import numpy as np
 
 from tacticopt.core.errors import suggest
-from tacticopt.core.tensors import Array
-from tacticopt.core.units import counted
+from tacticopt.core.records.tensors import Array
+from tacticopt.core.text import counted
 from tacticopt.data.class_names import check_spelling
-from tacticopt.data.label_files import LabelFile, is_blank
+from tacticopt.data.labels import LabelFile, is_blank
 from tacticopt.data.pictures.listing import PictureFiles, is_picture
 from tacticopt.data.pictures.yolo_labels import YoloLabels
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tacticopt.core.errors import InputError
-from tacticopt.core.units import counted
+from tacticopt.core.text import counted
 
 PREPROCESS_CHOICES = (
     "imagenet (resize, crop the centre, normalize), yolo (letterbox, 0 to 1), "

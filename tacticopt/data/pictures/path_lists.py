@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import path_from
-from tacticopt.core.units import counted
-from tacticopt.data.label_files import LabelFile, table_of, text_lines
+from tacticopt.core.text import counted
+from tacticopt.data.labels import LabelFile, table_of, text_lines
 from tacticopt.data.pictures.listing import PictureFiles, absolute, is_picture
 from tacticopt.data.text_files import read_text
 

@@ -8,14 +8,14 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from PIL import Image
 
-from tacticopt.core.arrays import conform
+from tacticopt.core.arrays.checks import conform
+from tacticopt.core.arrays.saved_sets import ScaledPixels
 from tacticopt.core.code_hash import code_sha256
 from tacticopt.core.errors import InputError
-from tacticopt.core.saved_sets import ScaledPixels
-from tacticopt.core.tensors import Array, Arrays, Shape, TensorSpec, format_shape
+from tacticopt.core.records.tensors import Array, Arrays, Shape, TensorSpec, format_shape
 from tacticopt.core.user_code import Function, import_function, name_of, running
-from tacticopt.data.limits import THINNEST_PICTURE
 from tacticopt.data.pictures.listing import PREPROCESS_CHOICES
+from tacticopt.data.reading import THINNEST_PICTURE
 
 Size = tuple[int, int]
 

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tacticopt.core.errors import InputError
-from tacticopt.core.tensors import TensorSpec
+from tacticopt.core.records.tensors import TensorSpec
 from tacticopt.data.dataset import Inputs
-from tacticopt.data.files import read_path
 from tacticopt.data.pictures.listing import (
     LIST_SUFFIXES,
     PREPROCESS_CHOICES,
@@ -19,7 +18,8 @@ from tacticopt.data.pictures.listing import (
     is_picture,
     walk,
 )
-from tacticopt.data.reading import Reading
+from tacticopt.data.readers.files import read_path
+from tacticopt.data.reading_part import Reading
 
 if TYPE_CHECKING:
     from tacticopt.data.pictures.labels import LabelSource
@@ -53,7 +53,7 @@ def read_pictures(source: object, specs: Sequence[TensorSpec], reading: Reading)
 def _pictures_at(path: Path) -> tuple[PictureFiles, "LabelSource | None"]:
     suffix = "" if path.is_dir() else path.suffix.lower()
     if suffix in YAML_SUFFIXES:
-        from tacticopt.data.pictures.yolo_yaml import read_yolo_dataset
+        from tacticopt.data.pictures.yolo import read_yolo_dataset
 
         return read_yolo_dataset(path)
     if suffix in LIST_SUFFIXES:

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from tacticopt.core.errors import InputError
-from tacticopt.core.tensors import Array, TensorSpec
+from tacticopt.core.records.tensors import Array, TensorSpec
 from tacticopt.core.user_code import Function
 from tacticopt.data.pictures.preprocessing import built_in_scaling, open_preprocessor
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tacticopt.core.prefetch import prefetched
-from tacticopt.core.units import counted
+from tacticopt.core.arrays.prefetch import prefetched
+from tacticopt.core.text import counted
 from tacticopt.data.pictures.decoding import has_ground, opened
 from tacticopt.data.pictures.deep_pixels import declared_white, deep_pixels, is_deep
 from tacticopt.data.pictures.depth import FULL_16_BITS, Levels, white_of

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from tacticopt.core.errors import InputError
-from tacticopt.core.tensors import Array
-from tacticopt.data.label_files import text_lines
+from tacticopt.core.records.tensors import Array
+from tacticopt.data.labels import text_lines
 from tacticopt.data.pictures.listing import PictureFiles, absolute
 from tacticopt.data.text_files import read_text
 

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tacticopt.core.knobs import CUDA_GRAPH, Settings, format_settings, without_unset
-from tacticopt.core.origins import ON_A_CACHE
-from tacticopt.core.recipe import Recipe
-from tacticopt.core.record import DEFAULT, Record, Trial
+from tacticopt.core.records.knobs import CUDA_GRAPH, Settings, format_settings, without_unset
+from tacticopt.core.records.origins import ON_A_CACHE
+from tacticopt.core.records.recipe import Recipe
+from tacticopt.core.records.record import DEFAULT, Record, Trial
 from tacticopt.core.serial import digest
 from tacticopt.report.html.runners import launch_of
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tacticopt.core.record import Record
+from tacticopt.core.records.record import Record
 from tacticopt.report.html.runners import Runner
 
 # Loads of one engine on a quiet machine lie a few percent apart.

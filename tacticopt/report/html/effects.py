@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from tacticopt.core.knobs import CUDA_GRAPH, UNSET, Value, without_unset
-from tacticopt.core.record import GRAPH, PLAIN
+from tacticopt.core.records.knobs import CUDA_GRAPH, UNSET, Value, without_unset
+from tacticopt.core.records.record import GRAPH, PLAIN
+from tacticopt.core.records.timing import Estimate, Verdict
 from tacticopt.core.serial import digest
-from tacticopt.core.timing import Estimate, Verdict
 from tacticopt.measure.statistics import estimate, verdict
 from tacticopt.report.html.builds import Build, Twins, twins_of
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tacticopt.core.layers import Counterparts, pair_layers, with_named_nodes
-from tacticopt.core.record import Outcome
-from tacticopt.core.timing import Layer
+from tacticopt.core.records.layers import Counterparts, pair_layers, with_named_nodes
+from tacticopt.core.records.record import Outcome
+from tacticopt.core.records.timing import Layer
 from tacticopt.report.html.runners import Runner
 
 _CHANGES = {

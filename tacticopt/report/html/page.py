@@ -8,15 +8,15 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from tacticopt.core import units
+from tacticopt.core import text
 from tacticopt.core.errors import TacticoptError
-from tacticopt.core.knobs import format_value
-from tacticopt.core.record import now
-from tacticopt.core.serving import format_rate
-from tacticopt.core.shape_text import shapes_value
-from tacticopt.core.text import printable
+from tacticopt.core.records.knobs import format_value
+from tacticopt.core.records.record import now
+from tacticopt.core.records.serving import format_rate
+from tacticopt.core.records.shape_text import shapes_value
+from tacticopt.core.text_part import printable
 from tacticopt.core.version import __version__
-from tacticopt.measure.sampling import TAIL_SAMPLES
+from tacticopt.measure.sampling_part import TAIL_SAMPLES
 from tacticopt.measure.statistics import verdict
 from tacticopt.report import summary
 from tacticopt.report.html.builds import builds_of, changes_of, twins_of
@@ -86,10 +86,10 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        ms=units.format_ms,
-        bytes=units.format_bytes,
-        duration=units.format_duration,
-        counted=units.counted,
+        ms=text.format_ms,
+        bytes=text.format_bytes,
+        duration=text.format_duration,
+        counted=text.counted,
         ratio=summary.format_ratio,
         latency=summary.format_latency,
         evidence=summary.describe_evidence,

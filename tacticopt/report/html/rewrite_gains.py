@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tacticopt.core.record import Record
+from tacticopt.core.records.record import Record
 from tacticopt.report.html.effects import Effect
 
 

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from itertools import permutations
 
-from tacticopt.core.knobs import CUDA_GRAPH, Settings
-from tacticopt.core.record import DEFAULT, EXPERT, GRAPH, PLAIN, Outcome, lane_of
-from tacticopt.core.timing import Estimate, Lane
+from tacticopt.core.records.knobs import CUDA_GRAPH, Settings
+from tacticopt.core.records.record import DEFAULT, EXPERT, GRAPH, PLAIN, Outcome, lane_of
+from tacticopt.core.records.timing import Estimate, Lane
 from tacticopt.measure.statistics import estimate, speedup
 from tacticopt.measure.summary import Summary, summarize
 from tacticopt.report.summary import CAUSES

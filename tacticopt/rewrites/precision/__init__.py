@@ -1,1 +1,1 @@
-"""Finding what a model must keep in FP32, from its graph and its constants alone."""
+"""Converting a model to FP16 or BF16, and finding what it must keep in FP32."""

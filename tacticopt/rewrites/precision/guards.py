@@ -13,11 +13,11 @@ from tacticopt.model.node_names import read_with_node_names
 from tacticopt.rewrites.precision.angles import angle_nodes
 from tacticopt.rewrites.precision.constants import ExtremeConstants
 from tacticopt.rewrites.precision.dataflow import Dataflow, Tensor, key, kind
-from tacticopt.rewrites.precision.grids import grid_nodes
 from tacticopt.rewrites.precision.indices import Indices
 from tacticopt.rewrites.precision.known_values import KnownValues
 from tacticopt.rewrites.precision.magnitudes import Magnitudes
 from tacticopt.rewrites.precision.masks import clamp_masks
+from tacticopt.rewrites.precision.positions import grid_nodes
 from tacticopt.rewrites.precision.powers import power_nodes
 from tacticopt.rewrites.precision.variances import variance_nodes
 

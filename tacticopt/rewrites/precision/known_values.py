@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx import helper
 
-from tacticopt.core.tensors import Array
+from tacticopt.core.records.tensors import Array
 from tacticopt.model.ir_model import opset_in
 from tacticopt.rewrites.precision.dataflow import (
     ARITHMETIC,

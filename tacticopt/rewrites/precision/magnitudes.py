@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from tacticopt.core.tensors import Array
+from tacticopt.core.records.tensors import Array
 from tacticopt.model.nodes import attributes
 from tacticopt.rewrites.precision.dataflow import (
     HEAVY,

@@ -11,10 +11,10 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from tacticopt.core.errors import BackendError, TacticoptError
-from tacticopt.core.knobs import Offer, Settings
-from tacticopt.core.record import Environment
-from tacticopt.core.request import Request
-from tacticopt.core.tensors import ModelInfo
+from tacticopt.core.records.knobs import Offer, Settings
+from tacticopt.core.records.record import Environment
+from tacticopt.core.records.request import Request
+from tacticopt.core.records.tensors import ModelInfo
 from tacticopt.gpu.lock import WhileWaiting
 from tacticopt.workers.cluster.paths import CHUNK_BYTES, Stamp, files_to_send, stamp_of
 from tacticopt.workers.executors import ExecutorLostError, Facts

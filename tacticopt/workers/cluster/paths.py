@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tacticopt.backends.protocol import Plan
-from tacticopt.core.source import Source
+from tacticopt.core.records.build_input import Source
 from tacticopt.workers.job_specs import JobSpec
 from tacticopt.workers.jobs import JobInputs
 

@@ -17,7 +17,7 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 from matplotlib.ticker import MaxNLocator
 
-from tacticopt.core.text import printable
+from tacticopt.core.text_part import printable
 
 P = ParamSpec("P")
 

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 import numpy as np
 from matplotlib import dates
 
-from tacticopt.core.units import format_ms
+from tacticopt.core.text import format_ms
 from tacticopt.report.html.charts.canvas import COLOURS, Canvas, chart
 from tacticopt.report.html.history import Move
 from tacticopt.report.html.runners import Runner, Step

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from tacticopt.core.timing import Race
+from tacticopt.core.records.timing import Race
 from tacticopt.report.html.charts.canvas import COLOURS, Canvas, chart
 from tacticopt.report.html.runners import Runner
 

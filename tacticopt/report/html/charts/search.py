@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
-from tacticopt.core.knobs import format_value
-from tacticopt.core.record import TaskFigure
-from tacticopt.core.units import format_ms
+from tacticopt.core.records.knobs import format_value
+from tacticopt.core.records.record import TaskFigure
+from tacticopt.core.text import format_ms
 from tacticopt.report.html.builds import Build, Twins
 from tacticopt.report.html.charts.canvas import COLOURS, Canvas, chart
 from tacticopt.report.html.effects import Effect

@@ -1,7 +1,7 @@
 """The chart of a serving plan: p99 against the rate of requests."""
 
-from tacticopt.core.serving import ServerConfig, ServingPlan, format_rate
-from tacticopt.core.units import format_ms
+from tacticopt.core.records.serving import ServerConfig, ServingPlan, format_rate
+from tacticopt.core.text import format_ms
 from tacticopt.report.html.charts.canvas import COLOURS, Canvas, chart
 
 

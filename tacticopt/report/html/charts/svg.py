@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 from markupsafe import Markup
 
-from tacticopt.core.text import printable
+from tacticopt.core.text_part import printable
 from tacticopt.report.html.charts.canvas import COLOURS, Drawing
 
 _VARIABLES = {colour: f"var(--{role})" for role, colour in COLOURS.items()}

@@ -1,0 +1,1 @@
+"""The metrics of detectors, and the decoding of their outputs."""

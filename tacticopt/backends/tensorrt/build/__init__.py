@@ -1,0 +1,1 @@
+"""TensorRT's build half: from an ONNX file and settings to an engine."""

@@ -1,0 +1,72 @@
+"""Operators that TensorRT lacks, some of which RTX parses and then has no kernel for."""
+
+from typing import Any
+
+from tacticopt.backends.operator_origins import QUANTIZER_CURE, cure_by_origin, quantized_operators
+from tacticopt.backends.tensorrt.library import Library
+from tacticopt.core.errors import InputError
+from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.tensors import ModelInfo
+
+SIZED_BY_DATA = frozenset({"NonMaxSuppression", "NonZero"})
+
+
+def cure_for_unparsed(model: ModelInfo, refusal: str = "") -> str:
+    """`refusal` is the parser's message, which narrows the cure to the operator that it names."""
+    return cure_by_origin(model, refusal, on_cpu=False) or (
+        "If that is a custom operator, give its library with --plugin. Otherwise "
+        "export the model without it, or use a TensorRT that has it."
+    )
+
+
+def check_quantization(source: Source) -> None:
+    """Refuse a model that was quantized in a form that TensorRT does not read."""
+    from tacticopt.model.foreign_quantization import unreadable_forms
+
+    model = source.model
+    forms = [
+        *quantized_operators(model),
+        *(unreadable_forms(source.path) if model.quantized else ()),
+    ]
+    if forms:
+        raise InputError(
+            f"TensorRT reads only Q/DQ pairs that are signed and symmetric, with float biases, "
+            f"and {model.file_name} has others.",
+            QUANTIZER_CURE.format(names=", ".join(forms[:4]))
+            + " Or quantize it again with ONNX Runtime's quantize_static, in the QDQ format and "
+            "QInt8, with the extra options ActivationSymmetric=True and QuantizeBias=False.",
+        )
+
+
+def check_kernels(library: Library, builder: Any, source: Source) -> None:
+    """Refuse an operator that has no kernel, which would fail every candidate in turn."""
+    doubtful = SIZED_BY_DATA.intersection(source.model.operators) if library.is_rtx else ()
+    if not (missing := {name for name in doubtful if _lacks(library, builder, name)}):
+        return
+    from tacticopt.model.graph import Flow, all_nodes
+    from tacticopt.model.normalize import describe
+    from tacticopt.model.reading import parse_model
+
+    graph = parse_model(source.path.read_bytes(), source.path).graph
+    flow, outputs = Flow(graph), {value.name for value in graph.output}
+    for node in all_nodes(graph):
+        # The builder drops dead nodes, but does not constant-fold these operators.
+        if node.op_type in missing and outputs & flow.reach(node.output, lambda *_: True):
+            raise InputError(
+                f"{library.title} has no kernel for {describe(node)}.",
+                "Use --backend tensorrt, export the model without that step, "
+                "or replace it with a plugin's operator and give its library with --plugin.",
+            )
+
+
+def _lacks(library: Library, builder: Any, operator: str) -> bool:
+    """Whether the operator has no kernel, found by building a network of that one layer."""
+    trt, network = library.trt, library.create_network(builder)
+    values = network.add_input("values", trt.float32, (1, 4, 4))
+    if operator == "NonZero":
+        layer = network.add_non_zero(values)
+    else:
+        layer = network.add_nms(values, values, network.add_input("most", trt.int32, ()))
+    network.mark_output(layer.get_output(0))
+    plan = builder.build_serialized_network(network, builder.create_builder_config())
+    return plan is None and "no runners" in library.failure("").cause

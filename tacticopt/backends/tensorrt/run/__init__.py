@@ -1,0 +1,1 @@
+"""TensorRT's runtime half, which is all that a serving host needs."""

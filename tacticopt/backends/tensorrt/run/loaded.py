@@ -1,0 +1,136 @@
+"""A deserialized engine: the weights that all of its execution contexts share.
+
+Everything here is used inside `with driver.activate():`.
+"""
+
+import threading
+from mmap import ACCESS_READ, mmap
+from typing import Any
+
+from tacticopt.backends.protocol import Plan
+from tacticopt.backends.tensorrt.library import Library
+from tacticopt.backends.tensorrt.run.refit import refit_from_file
+from tacticopt.core.records.features import WEIGHTS_DATA_FILE, WEIGHTS_GRAPH_FILE
+from tacticopt.core.text import parse_percentage, parse_size
+
+
+class LoadedEngine:
+    """Reference-counted: freed when the last session releases it."""
+
+    def __init__(self, library: Library, plan: Plan) -> None:
+        self._library = library
+        self._plan = plan
+        self.engine: Any = None
+        self.runtime_cache: Any = None
+        self._runtime_config: Any = None
+        # The weights that stay on the host, and are copied in on every launch.
+        self.streamed_bytes = 0
+        beside = (plan.engine.with_name(name) for name in (WEIGHTS_GRAPH_FILE, WEIGHTS_DATA_FILE))
+        self._weights_files = [p for p in beside if plan.features.strip_weights and p.exists()]
+        self._holders: set[int] = set()
+        self._lock = threading.Lock()
+        try:
+            self._load()
+        except BaseException:
+            self._free()
+            raise
+
+    @property
+    def memory_bytes(self) -> int:
+        """The weights, and the working memory of one context for every profile."""
+        profiles = max(1, int(self.engine.num_optimization_profiles))
+        contexts = profiles * self._library.context_bytes(self.engine)
+        files = sum(path.stat().st_size for path in (self._plan.engine, *self._weights_files))
+        return files - self._plan.offset - self.streamed_bytes + contexts
+
+    def create_context(self) -> Any:
+        with self._lock:
+            context = self.engine.create_execution_context(*filter(None, [self._runtime_config]))
+        if context is None:
+            raise self._library.failure(
+                "cannot create an execution context", "Is the GPU's memory full?"
+            )
+        # It inherits the engine's detailed verbosity, which can double the time of an enqueue.
+        context.nvtx_verbosity = self._library.trt.ProfilingVerbosity.NONE
+        return context
+
+    def hold(self, holder: object) -> None:
+        with self._lock:
+            self._holders.add(id(holder))
+
+    def release(self, holder: object) -> None:
+        """Drop the reference of a holder that has closed its contexts."""
+        with self._lock:
+            self._holders.discard(id(holder))
+            if not self._holders:
+                self._free()
+
+    def _free(self) -> None:
+        # In this order: each holds a bare pointer to the next.
+        self._runtime_config = None
+        self.runtime_cache = None
+        self.engine = None
+
+    def _load(self) -> None:
+        library = self._library
+        logger = library.logger
+        inside = self._plan.features.embedded(self._plan.plugins)
+        library.load_plugins([path for path in self._plan.plugins if path not in inside])
+        library.forget_complaints()
+        plan, runtime = self._plan, library.trt.Runtime(logger)
+        if runs_host_code := plan.allows_host_code or plan.features.has_host_code:
+            self._allow_host_code(runtime)
+        if plan.features.dla_core is not None:
+            runtime.DLA_core = plan.features.dla_core
+        self.engine = engine = self._deserialize(runtime)
+        if engine is None:
+            cure = "An engine runs only on the TensorRT version, GPU and OS that it was built for."
+            # Only another tool's engine comes without its model's outputs.
+            if not (runs_host_code or plan.outputs):
+                cure += (
+                    " If it is version-compatible or has plugins inside, add --allow-host-code,"
+                    " which runs the plan's own code."
+                )
+            raise library.failure(f"cannot load {plan.engine}", cure)
+        if self._weights_files:
+            refit_from_file(library, engine, self._weights_files[0])
+        if plan.features.weight_budget and (streamable := engine.streamable_weights_size):
+            self._set_weight_budget(plan.features.weight_budget, streamable)
+        if library.is_rtx:
+            self._configure_rtx()
+
+    def _allow_host_code(self, runtime: Any) -> None:
+        # TensorRT 8.5 has no such setting, and no plan that needs it.
+        if hasattr(runtime, "engine_host_code_allowed"):
+            runtime.engine_host_code_allowed = True
+
+    def _set_weight_budget(self, budget: str, streamable: int) -> None:
+        is_share = budget.endswith("%")
+        size = int(parse_percentage(budget) * streamable) if is_share else parse_size(budget)
+        engine, size = self.engine, min(size, streamable)
+        engine.weight_streaming_budget_v2 = size
+        if engine.weight_streaming_budget_v2 != size:
+            raise self._library.failure(f"did not take the weight budget {budget}", "Lower it.")
+        self.streamed_bytes = streamable - size
+
+    def _deserialize(self, runtime: Any) -> Any:
+        plan = self._plan
+        if plan.engine.stat().st_size <= plan.offset:
+            return None
+        # Mapped, not read: a race loads the same large file dozens of times.
+        with plan.engine.open("rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as data:
+            return runtime.deserialize_cuda_engine(data[plan.offset :] if plan.offset else data)
+
+    def _configure_rtx(self) -> None:
+        """RTX compiles kernels for each context, which takes seconds unless a cache has them."""
+        engine, trt = self.engine, self._library.trt
+        self._runtime_config = runtime_config = engine.create_runtime_config()
+        self.runtime_cache = runtime_cache = runtime_config.create_runtime_cache()
+        if self._plan.cache and self._plan.cache.exists():
+            runtime_cache.deserialize(self._plan.cache.read_bytes())
+        runtime_config.set_runtime_cache(runtime_cache)
+        if strategy := self._plan.settings.get("specialization"):
+            wanted = getattr(trt.DynamicShapesKernelSpecializationStrategy, str(strategy).upper())
+            runtime_config.dynamic_shapes_kernel_specialization_strategy = wanted
+            if runtime_config.dynamic_shapes_kernel_specialization_strategy != wanted:
+                raise self._library.failure(f"did not take specialization = {strategy}")

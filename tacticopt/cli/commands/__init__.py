@@ -1,0 +1,1 @@
+"""One file for each command. It parses arguments, calls the library and prints."""

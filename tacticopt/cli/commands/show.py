@@ -1,0 +1,68 @@
+"""`tacticopt show`."""
+
+import click
+
+from tacticopt.cli.commands.completion import complete_entry
+from tacticopt.cli.options import json_option, machine_options, store_option
+from tacticopt.cli.output import notify, print_json
+
+
+@click.command()
+@click.argument("reference", metavar="ENTRY", shell_complete=complete_entry)
+@store_option
+@machine_options
+@json_option
+def show(
+    reference: str, store: str | None, backend: str, device: int, cuda: str | None, as_json: bool
+) -> None:
+    """Show an entry's result, its serving plan, its trtexec command and every trial.
+
+    ENTRY is a name, a model's path or a folder.
+
+    \b
+    Example:
+      tacticopt show resnet50.onnx
+    """
+    from tacticopt.backends.choice import BackendChoice
+    from tacticopt.backends.tensorrt.trtexec import graph_export_command, trtexec_for
+    from tacticopt.cli.entries import (
+        entry_json,
+        entry_to_read,
+        how_to_load,
+        notify_of_stale_exports,
+    )
+    from tacticopt.cli.views.plan import plan_json, print_plan
+    from tacticopt.core.errors import CorruptEntryError
+    from tacticopt.report.console import make_console, print_row, short_path
+    from tacticopt.report.summary import print_summary
+    from tacticopt.report.trials import print_trials
+    from tacticopt.store.names import Names
+    from tacticopt.store.plans import read_plan
+    from tacticopt.store.store import Store
+
+    opened = Store(store)
+    entry = entry_to_read(opened, reference, BackendChoice(backend, device, cuda))
+    trtexec = trtexec_for(entry.record, short_path(entry.folder))
+    try:
+        plan = read_plan(entry.folder)
+    except CorruptEntryError as error:
+        plan = None
+        notify(str(error))
+    stale = notify_of_stale_exports(opened, Names(opened).by_generation().get(entry.folder, []))
+    if as_json:
+        serving = {"plan": plan and plan_json(opened, entry, plan), "stale_exports": stale}
+        more = {**serving, "trtexec": trtexec, "record": entry.record}
+        print_json({**entry_json(opened, entry), **more})
+        return
+    console = make_console()
+    print_summary(console, entry, "stored", how_to_load(opened, entry, reference))
+    if trtexec:
+        print_row(console, "trtexec", trtexec.command, wrap=False)
+        print_row(console, "", " ".join(trtexec.notes), "dim")
+    elif export := graph_export_command(entry.record, short_path(entry.folder)):
+        print_row(console, "graph", export, wrap=False)
+    if plan:
+        console.print()
+        print_plan(console, opened, entry, plan)
+    console.print()
+    print_trials(console, entry.record.trials)

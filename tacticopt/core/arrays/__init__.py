@@ -1,0 +1,1 @@
+"""Named arrays: checking them, saving them and streaming them."""

@@ -1,0 +1,1 @@
+"""The frozen dataclasses that are stored or travel between packages, and the rules on them."""

@@ -1,0 +1,149 @@
+"""Per-node build choices that no builder flag expresses, and quantization calibration data."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+from tacticopt.core.files import write_atomically
+from tacticopt.core.records.knobs import QUANTIZE_ATTENTION, Settings
+from tacticopt.core.serial import from_json, to_json
+from tacticopt.core.text import counted
+
+# The precisions that a search may quantize a model to, alone or with FP16 for the other layers.
+EIGHT_BITS = ("int8", "fp8")
+CALIBRATION_FILE = "calibration.json"
+
+# Kinds of quantizable node. "stem" is an ungrouped Conv with few input channels, as on an image;
+# "depthwise" is a grouped Conv with few channels per group; "convolution" is any other Conv;
+# "product" is a MatMul or Gemm with a constant weight; "residual" is a skip connection's Add;
+# "attention" is the MatMul before or after a Softmax.
+SiteKind = Literal["stem", "depthwise", "convolution", "product", "residual", "attention"]
+
+
+@dataclass(frozen=True)
+class Tactic:
+    """One way to compute one layer."""
+
+    # TensorRT's number for the tactic, in hexadecimal.
+    id: str
+    # Also needed to force the tactic: its I/O formats, or its key in the timing cache.
+    place: str
+    # The kernel's name, where TensorRT reports it.
+    kernel: str = ""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    # Nodes of the user's model that stay FP32, as do the nodes that a rewrite derives from them.
+    fp32_nodes: tuple[str, ...] = ()
+    # Nodes that an 8-bit build leaves unquantized.
+    unquantized: tuple[str, ...] = ()
+    # Forced tactics by layer. An empty dict forces none, but records each layer's candidates.
+    tactics: dict[str, Tactic] | None = None
+
+    @property
+    def for_accuracy(self) -> "Recipe":
+        """The recipe without its tactics: the part that is valid for any other settings."""
+        return replace(self, tactics=None)
+
+    def in_short(self) -> list[str]:
+        parts = (
+            (self.fp32_nodes, "node", "in FP32"),
+            (self.unquantized, "node", "not quantized"),
+            (self.tactics, "tactic", "pinned"),
+        )
+        return [f"{counted(len(items), noun)} {how}" for items, noun, how in parts if items]
+
+
+NO_RECIPE = Recipe()
+
+
+@dataclass(frozen=True)
+class Site:
+    """A quantization site: a node input that can be 8-bit, with its calibration statistics."""
+
+    node: str
+    kind: SiteKind
+    # The index of the quantized input.
+    position: int
+    # The largest magnitude that the input's scale covers, after equalization and smoothing.
+    peak: float
+    # Multiplications in one inference.
+    work: float
+    # The input's mean and largest magnitude by channel, where it has channels.
+    means: tuple[float, ...] = ()
+    peaks: tuple[float, ...] = ()
+    # The node that it fuses with: a residual's convolution, or attention's other product.
+    partner: str | None = None
+    # The number of elements in the input.
+    size: float = 0.0
+    # SmoothQuant's divisor for each input channel, by which the weights are multiplied.
+    smoothing: tuple[float, ...] = ()
+    # Sites that quantize the same tensor have the same name here.
+    tensor: str = ""
+
+
+@dataclass(frozen=True)
+class Equalization:
+    """Cross-layer equalization. The defaults are those of a stored calibration that names none."""
+
+    # A channel's gain is this power of its gap to the largest channel.
+    strength: float = 0.5
+    crosses_concat: bool = False
+
+
+@dataclass(frozen=True)
+class Calibration:
+    sites: tuple[Site, ...] = ()
+    # How the scales were chosen, in words.
+    method: str = "max calibration"
+    # The simulated L2 error of each method that was tried.
+    errors: dict[str, float] = field(default_factory=dict)
+    equalization: Equalization = Equalization()
+
+    @classmethod
+    def read(cls, path: Path) -> "Calibration":
+        return from_json(cls, json.loads(path.read_bytes()))
+
+    def write(self, path: Path) -> Path:
+        write_atomically(path, json.dumps(to_json(self)).encode())
+        return path
+
+    def of_kinds(self, kinds: Collection[str]) -> "Calibration":
+        return replace(self, sites=tuple(site for site in self.sites if site.kind in kinds))
+
+    def under(self, settings: Settings) -> "Calibration":
+        """The sites that a build with these settings quantizes, unless its recipe says not to."""
+        is_wanted = settings.get(QUANTIZE_ATTENTION)
+        return replace(
+            self, sites=tuple(s for s in self.sites if s.kind != "attention" or is_wanted)
+        )
+
+    def without(self, nodes: Collection[str]) -> list[Site]:
+        """Return the sites other than `nodes`, and other than those that only fuse with them."""
+        return [s for s in self.sites if s.node not in nodes and s.partner not in nodes]
+
+
+@dataclass(frozen=True)
+class QdqForm:
+    """How Q/DQ nodes are written, which decides what a TensorRT can fuse."""
+
+    # One pair serves all readers of a tensor. TensorRT 8 fuses only a pair for each reader.
+    shares_pairs: bool = False
+    # A product's weights are stored as [out, in].
+    transposes_weights: bool = False
+
+
+PLAIN_QDQ = QdqForm()
+
+
+def eight_bit_type(precision: object) -> str | None:
+    """`int8` for `int8+fp16`."""
+    return kind if (kind := str(precision).partition("+")[0]) in EIGHT_BITS else None
+
+
+def float_type(precision: object) -> str | None:
+    """`fp16` for `int8+fp16` and for `fp16`, and None for `int8`."""
+    return None if (kind := str(precision).rpartition("+")[2]) in EIGHT_BITS else kind

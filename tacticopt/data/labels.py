@@ -1,0 +1,167 @@
+"""Reading `--labels FILE`: a table, a list in order, a list of class names, or COCO's JSON."""
+
+import csv
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from numbers import Real
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from tacticopt.core.arrays.samples import CLASS
+from tacticopt.core.errors import InputError
+from tacticopt.core.files import StrPath, existing_file
+from tacticopt.core.records.tensors import Array, format_shape
+from tacticopt.core.text import counted
+from tacticopt.data.class_names import check_spelling
+from tacticopt.data.dataset import Batch, Dataset
+from tacticopt.data.pictures.listing import is_picture
+from tacticopt.data.reading_part import LabelsOption
+from tacticopt.data.text_files import read_json, read_text
+
+FORMS = (
+    "Give lines like `cat.jpg,281`, one class id a line in the samples' order, a JSON object or "
+    "list or an .npy file of the same, or COCO's JSON."
+)
+_UNREAD = (".npz", ".pt", ".pth", ".pkl", ".pickle", ".mat", ".h5", ".parquet", ".xls", ".xlsx")
+# How pandas, R and spreadsheets write an empty cell, in lower case.
+_BLANKS = ("", "nan", "na", "<na>", "n/a", "#n/a", "null", "?")
+
+
+@dataclass(frozen=True)
+class LabelFile:
+    path: Path
+    # The cells of each line that is not empty.
+    rows: list[list[str]] = field(default_factory=list)
+    coco: dict[str, Any] | None = None
+    # An array with several labels in each row, such as maps or transcripts.
+    stack: Array | None = None
+
+    def error(self, what: str, cure: str = FORMS) -> InputError:
+        return InputError(f"{self.path.name} {what}.", cure)
+
+    def in_order(self, count: int) -> tuple[Array, list[str]]:
+        """One label for each sample, below a heading if there is one, and notices."""
+        if self.stack is not None:
+            if self.stack.size != count:
+                raise self.error(
+                    f"has labels of the shape {format_shape(self.stack.shape)} for {count} samples",
+                    "Give one class for each sample. Maps and transcripts need one row for each, "
+                    "and arrays as --inputs.",
+                )
+            return self.as_ids(list(map(str, self.stack.ravel().tolist())))
+        if self.coco or any(len(row) != 1 for row in self.rows):
+            raise self.error("names none of the samples, and is not a list of labels")
+        labels = [row[0] for row in self.rows]
+        if len(labels) == count + 1 and _as_id(labels[0]) is None:
+            del labels[0]
+        if len(labels) != count:
+            raise self.error(f"has {len(labels)} labels for {count} samples")
+        return self.as_ids(labels)
+
+    def as_ids(self, labels: Sequence[str]) -> tuple[Array, list[str]]:
+        """Class names are numbered in sorted order, as class folders are. Also returns notices."""
+        if blanks := [at for at, label in enumerate(labels, 1) if is_blank(label)]:
+            raise self.error(
+                f"has no label for {counted(len(blanks), 'sample')}, such as number {blanks[0]}",
+                "Give each a class id, or -1 for one that is not to count.",
+            )
+        ids = [_as_id(label) for label in labels]
+        if all(each is None for each in ids) and all(re.search(r"[^\W\d]", x) for x in labels):
+            if len(labels) > 1 and len(set(labels)) == 1:
+                raise self.error(
+                    f"gives every sample the label {labels[0]!r}, which shows no class's number",
+                    "Give class ids, in a column headed `label`.",
+                )
+            notices = check_spelling(labels, self.path.name)
+            names = [label.strip() for label in labels]
+            return np.unique(names, return_inverse=True)[1].astype(np.int64), notices
+        if None in ids:
+            raise self.error(f"has the label {labels[ids.index(None)]!r}, which is no class id")
+        return np.array(ids, np.int64), []
+
+
+def read_label_file(given: LabelsOption) -> LabelFile:
+    is_path = isinstance(given, str | os.PathLike)
+    path = existing_file(cast(StrPath, given), "file of labels") if is_path else Path("`labels`")
+    try:
+        if isinstance(given, np.ndarray) and _is_stack(given):
+            return LabelFile(path, stack=given)
+        if not is_path:
+            return _from_json(
+                path, given if isinstance(given, dict) else np.ravel(cast(Any, given)).tolist()
+            )
+        if path.suffix.lower() in _UNREAD:
+            raise InputError(f"Labels are not read from {path.suffix} files: {path.name}", FORMS)
+        if path.suffix.lower() == ".npy":
+            if _is_stack(array := np.load(path)):
+                return LabelFile(path, stack=array)
+            return LabelFile(path, [[str(label)] for label in array.ravel().tolist()])
+        if path.suffix.lower() == ".json":
+            return _from_json(path, read_json(path))
+        return LabelFile(path, table_of(text_lines(read_text(path))))
+    except (csv.Error, EOFError, ValueError) as error:
+        raise InputError(f"{path.name} cannot be read: {error}", FORMS) from error
+
+
+def with_labels(dataset: Dataset, file: LabelFile) -> tuple[Iterator[Batch], list[str]]:
+    """Give each row of each batch the file's next label. Also returns notices."""
+    sizes = [(next(iter(batch.inputs.values())).shape or (1,))[0] for batch in dataset]
+    if file.stack is not None and len(file.stack) == sum(sizes):
+        ids, notices = file.stack, list[str]()
+    else:
+        ids, notices = file.in_order(sum(sizes))
+    pairs = zip(dataset, np.split(ids, np.cumsum(sizes)[:-1]), strict=True)
+    return (Batch(batch.inputs, {CLASS: labels}) for batch, labels in pairs), notices
+
+
+def is_blank(label: str) -> bool:
+    return label.strip().lower() in _BLANKS
+
+
+def _is_stack(labels: Array) -> bool:
+    return labels.dtype.kind in "fiub" and labels.ndim > 1 and labels.size > len(labels)
+
+
+def _from_json(path: Path, data: object) -> LabelFile:
+    if isinstance(data, dict) and "annotations" in data:
+        return LabelFile(path, coco=data)
+    items = list(data.items()) if isinstance(data, dict) else data if isinstance(data, list) else []
+    rows = [list(item) if isinstance(item, list | tuple) else [item] for item in items]
+    if not rows or not all(isinstance(cell, str | Real | None) for row in rows for cell in row):
+        raise ValueError("it is neither an object nor a list of labels, nor COCO's format.")
+    return LabelFile(path, [["" if cell is None else str(cell) for cell in row] for row in rows])
+
+
+def text_lines(text: str) -> list[str]:
+    return [line for line in text.splitlines() if line.strip() and not line.startswith("#")]
+
+
+def table_of(lines: Sequence[str]) -> list[list[str]]:
+    for delimiter in "\t;,|":
+        if 2 * sum(delimiter in line for line in lines) > len(lines):
+            rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+            return [[cell.strip() for cell in row] for row in rows if "".join(row).strip()]
+    return [[cell.strip().strip('"') for cell in _split_at_a_space(line)] for line in lines]
+
+
+def _split_at_a_space(line: str) -> list[str]:
+    """After a picture's name if there is one, since it and its class may both have spaces."""
+    for word in re.finditer(r"\S+", line):
+        if is_picture(word[0].strip('"')) and (rest := line[word.end() :].strip()):
+            return [line[: word.end()], rest]
+    return line.rsplit(None, 1)
+
+
+def _as_id(text: str) -> int | None:
+    """NumPy saves 2 as 2.0e+00, and a European spreadsheet as 2,0."""
+    with suppress(ValueError):
+        if (number := float(re.sub(r",(?=0{1,2}$)", ".", text))).is_integer() and abs(
+            number
+        ) < 2**31:
+            return int(number) if "_" not in text else None
+    return None

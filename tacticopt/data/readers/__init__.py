@@ -1,0 +1,1 @@
+"""The readers that turn `--inputs` into a dataset."""

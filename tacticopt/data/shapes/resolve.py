@@ -1,0 +1,261 @@
+"""Resolving a range for each dynamic dimension, or naming the option that is missing."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tacticopt.core.errors import InputError, suggest
+from tacticopt.core.records.shape_text import Sizes, range_options, spell_sizes
+from tacticopt.core.records.tensors import (
+    Arrays,
+    Shape,
+    ShapeRange,
+    TensorSpec,
+    accepted_range,
+    format_shape,
+)
+from tacticopt.data.shapes.dim_formulas import Formula
+from tacticopt.data.shapes.dimensions import (
+    Symbol,
+    dimension_names,
+    formulas_of,
+    symbols_of,
+    value_count,
+    with_results,
+    with_solutions,
+)
+from tacticopt.data.shapes.grammar import DimsOption, ShapesOption, parse_dims, parse_shapes
+from tacticopt.data.shapes.missing import OpenSizes
+from tacticopt.data.shapes.sample_shapes import SampleShapes
+
+FROM_INPUTS = "Open dimensions take their sizes from --inputs."
+
+_NOT_A_BATCH = re.compile(r"seq|len|time|token|frame|step|num_|point|voxel|node|edge|height|width")
+
+
+@dataclass(frozen=True)
+class ShapeOptions:
+    shapes: ShapesOption = None
+    min_shapes: ShapesOption = None
+    opt_shapes: ShapesOption = None
+    max_shapes: ShapesOption = None
+    dims: DimsOption = ()
+
+
+def resolve_shapes(
+    inputs: Sequence[TensorSpec],
+    options: ShapeOptions,
+    samples: Iterable[Arrays] | SampleShapes = (),
+    served: Mapping[Symbol, Sizes] | None = None,
+) -> tuple[dict[str, ShapeRange], list[str]]:
+    """A range for each input that needs one, and notices about what had to be assumed.
+
+    A dimension takes its sizes from the first of: a shape option that names its input, `--dim`,
+    another input's option that shares its name, the `served` sizes, its name's arithmetic on any
+    of those, the sample inputs, and 1 if it is the batch. The samples' optimum is the typical set.
+    """
+    given, formulas = given_ranges(inputs, options), formulas_of(inputs)
+    stated = {**(served or {}), **given_sizes(inputs, options)}
+    sizes = dict(stated)
+    notices = []
+    unsized = [spec for spec in inputs if spec.is_open and spec.name not in given]
+    seen = samples if isinstance(samples, SampleShapes) else SampleShapes(inputs, samples)
+    sampled = seen.sizes([spec for spec in unsized if not spec.holds_shape], stated)
+    # A formula that reads a stated size follows that size, unless the samples disprove its name.
+    following = {
+        text
+        for text, formula in formulas.items()
+        if stated.keys() & set(formula.names) and not _is_disproved(text, formula, sampled)
+    }
+    from_samples = {s: c for s, c in sampled.items() if s not in (*stated, *following)}
+    sizes |= from_samples
+    sizes = with_solutions(formulas, sampled | with_results(formulas, sizes))
+    for spec in inputs:
+        if spec.holds_shape and not sizes.keys() >= set(symbols_of(spec)):
+            sizes = seen.sizes([spec], stated) | sizes
+    known = OpenSizes(inputs, given, sizes)
+    batches = [symbol for symbol in _batch_symbols(inputs) if symbol in known.missing]
+    assumed = with_results(formulas, sizes | dict.fromkeys(batches, (1, 1, 1)))
+    if (rest := OpenSizes(inputs, given, assumed)).missing:
+        raise rest.error(rest.missing)
+
+    ranges = rest.ranges({})
+    _check_not_empty(inputs, ranges)
+    if from_samples:
+        notices.append(_sampled_notice(inputs, ranges, from_samples))
+    for text in formulas:
+        if text not in stated and text not in from_samples:
+            notices.append(
+                f"The dimension {text!r} is worked out as {spell_sizes(assumed[text])}. "
+                "If its name is wrong, size it with --dim."
+            )
+    if batches:
+        option = known.option(dict.fromkeys(batches, 8))
+        notices.append(f"The batch size is open, so 1 is used. For another, add: {option}")
+    return ranges, notices
+
+
+def _sampled_notice(
+    inputs: Sequence[TensorSpec], ranges: dict[str, ShapeRange], sampled: Mapping[Symbol, Sizes]
+) -> str:
+    has_range = any(low != high for low, _, high in sampled.values())
+    typical = " The optimum, where engines are timed, is the typical set's." if has_range else ""
+    return (
+        f"{FROM_INPUTS}{typical} The engine will refuse other sizes. To widen the range, add "
+        f"these options with your own minimum and maximum: {range_options(inputs, ranges)}"
+    )
+
+
+def point_within(
+    inputs: Sequence[TensorSpec], options: ShapeOptions, ranges: Mapping[str, ShapeRange]
+) -> dict[str, Shape]:
+    """One shape for each input of an engine: as the options say, and otherwise its optimum."""
+    stated, formulas = given_sizes(inputs, options), formulas_of(inputs)
+    tuned = {
+        symbol: (size, size, size)
+        for spec in inputs
+        if spec.name in ranges
+        for symbol, size in zip(symbols_of(spec), ranges[spec.name].opt, strict=False)
+        if symbol
+    }
+    # A formula follows the sizes that were given, unless it did not hold for the engine either.
+    following = {
+        text
+        for text, formula in formulas.items()
+        if not _is_disproved(text, formula, tuned) and stated.keys() & {text, *formula.names}
+    }
+    solved = with_solutions({text: formulas[text] for text in following}, stated)
+    rest = {symbol: sizes for symbol, sizes in tuned.items() if symbol not in following}
+    sizes = tuned | with_results(formulas, rest | solved)
+    resolved = OpenSizes(inputs, given_ranges(inputs, options), sizes).ranges({})
+    return {name: each.opt for name, each in resolved.items()}
+
+
+def given_sizes(inputs: Sequence[TensorSpec], options: ShapeOptions) -> dict[Symbol, Sizes]:
+    given = given_ranges(inputs, options)
+    sizes: dict[Symbol, Sizes] = {}
+    for spec in inputs:
+        if spec.name in given:
+            columns = zip(*_corners(given[spec.name]), strict=True)
+            sizes |= {s: c for s, c in zip(symbols_of(spec), columns, strict=True) if s}
+    return sizes | _given_dims(inputs, options, sizes)
+
+
+def _corners(shapes: ShapeRange) -> tuple[Shape, Shape, Shape]:
+    return shapes.min, shapes.opt, shapes.max
+
+
+def given_ranges(inputs: Sequence[TensorSpec], options: ShapeOptions) -> dict[str, ShapeRange]:
+    plain, lows, bests, highs = (
+        _by_input(parse_shapes(option), inputs)
+        for option in (options.shapes, options.min_shapes, options.opt_shapes, options.max_shapes)
+    )
+    ranges = {}
+    for spec in inputs:
+        name = spec.name
+        if name in plain and bests.setdefault(name, plain[name]) != plain[name]:
+            raise InputError(
+                f"--shapes and --opt-shapes disagree about {name!r}.",
+                "Engines are timed at their optimum shape, so give only one of the two.",
+            )
+        # An omitted corner copies another, in trtexec's order of preference.
+        preferences = (lows, bests, highs), (bests, highs, lows), (highs, bests, lows)
+        if any(name in table for table in preferences[0]):
+            corners = (next(t[name] for t in tables if name in t) for tables in preferences)
+            ranges[name] = ShapeRange(*corners)
+            _check_range(spec, ranges[name])
+    return ranges
+
+
+def _by_input(shapes: dict[str, Shape], inputs: Sequence[TensorSpec]) -> dict[str, Shape]:
+    """Expand each `*`; an exact name wins."""
+    names = [spec.name for spec in inputs]
+    expanded: dict[str, Shape] = {}
+    for pattern, shape in shapes.items():
+        expression = ".*".join(map(re.escape, pattern.split("*")))
+        matches = [name for name in names if re.fullmatch(expression, name)]
+        if not matches:
+            raise InputError(f"The model has no input {pattern!r}.", suggest(pattern, names))
+        expanded |= {name: shapes.get(name, shape) for name in matches}
+    return expanded
+
+
+def _check_range(spec: TensorSpec, shapes: ShapeRange) -> None:
+    for shape in _corners(shapes):
+        if spec.holds_shape:
+            fits = len(shape) == value_count(spec)
+            declared = f"holds a shape of {value_count(spec)} numbers"
+        else:
+            fits = len(shape) == len(spec.dims) and all(
+                size == dim if isinstance(dim, int) else size >= 0
+                for size, dim in zip(shape, spec.dims, strict=True)
+            )
+            declared = f"is declared as {format_shape(spec.dims)}"
+        if not fits:
+            raise InputError(
+                f"Input {spec.name!r} {declared}, which {format_shape(shape)} does not fit.",
+                "Keep the rank and the fixed sizes, and give open dimensions a size of 0 or more. "
+                "To change a fixed size, export the model with that dimension open.",
+            )
+    if not shapes.contains(shapes.opt):
+        low, best, high = map(format_shape, _corners(shapes))
+        raise InputError(
+            f"The shapes of {spec.name!r} are out of order: min {low}, opt {best}, max {high}.",
+            "Every dimension needs min <= opt <= max.",
+        )
+
+
+def _check_not_empty(inputs: Sequence[TensorSpec], ranges: dict[str, ShapeRange]) -> None:
+    if all(0 in accepted_range(spec, ranges).opt for spec in inputs):
+        raise InputError(
+            "Every input is empty at the optimum shapes, so there is nothing to time.",
+            "Keep 0 as a minimum, and give an optimum of 1 or more, like --dim batch=0:8:32.",
+        )
+
+
+def _given_dims(
+    inputs: Sequence[TensorSpec], options: ShapeOptions, from_shapes: dict[Symbol, Sizes]
+) -> dict[Symbol, Sizes]:
+    names = dimension_names(inputs)
+    dims: dict[Symbol, Sizes] = {}
+    for name, sizes in parse_dims(options.dims).items():
+        if name not in names:
+            cure = suggest(name, names) if names else "The model names no dimension; use --shapes."
+            raise InputError(f"The model has no dimension {name!r}.", cure)
+        if from_shapes.get(name, sizes) != sizes:
+            raise InputError(f"--dim {name} contradicts a shape option.", "Drop one of the two.")
+        dims[name] = sizes
+    return dims
+
+
+def _is_disproved(text: str, formula: Formula, sampled: Mapping[Symbol, Sizes]) -> bool:
+    """Whether the typical sample breaks the formula, as several new tokens break `past + 1`."""
+    if not sampled.keys() >= {text, *formula.names}:
+        return False
+    return formula.size({name: sampled[name][1] for name in formula.names}) != sampled[text][1]
+
+
+def _batch_symbols(inputs: Sequence[TensorSpec]) -> list[Symbol]:
+    """Return the dimensions named batch, and the plausible ones that occur only on axis 0."""
+    axes: dict[Symbol, set[int]] = {}
+    in_multi_axis_input = set()
+    formulas = formulas_of(inputs)
+    for spec in (each for each in inputs if each.is_open):
+        for axis, symbol in enumerate(symbols_of(spec)):
+            if symbol is not None:
+                axes.setdefault(symbol, set()).add(axis)
+                if len(spec.dims) > 1:
+                    in_multi_axis_input.add(symbol)
+    # A name that occurs only in formulas, like `batch` in `2*batch`, lies on their axes.
+    for text, formula in formulas.items():
+        for name in formula.names:
+            axes.setdefault(name, axes[text])
+            if text in in_multi_axis_input and len(formula.names) == 1:
+                in_multi_axis_input.add(name)
+    names = {symbol: symbol.lower() if isinstance(symbol, str) else "" for symbol in axes}
+    return [
+        symbol
+        for symbol, name in names.items()
+        if "batch" in name
+        or (axes[symbol] == {0} and symbol in in_multi_axis_input and not _NOT_A_BATCH.search(name))
+    ]

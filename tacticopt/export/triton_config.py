@@ -1,0 +1,234 @@
+"""Generates the `config.pbtxt` under which Triton runs an engine as it was timed and planned."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from tacticopt.core.errors import CorruptEntryError, InputError
+from tacticopt.core.records.batching import loses_graph, max_batch_size, why_unbatched
+from tacticopt.core.records.commands import spell_point
+from tacticopt.core.records.echoes import echo_notice, engine_names
+from tacticopt.core.records.features import is_python_plugin
+from tacticopt.core.records.interface import in_engine_layout
+from tacticopt.core.records.knobs import CUDA_GRAPH
+from tacticopt.core.records.profiles import choose_profile, tritons_profile
+from tacticopt.core.records.serving import ServingPlan
+from tacticopt.core.records.tensors import Arrays, ShapeRange, TensorSpec, accepted_range
+from tacticopt.export.pbtxt import quoted
+from tacticopt.export.triton_ports import Point, Port
+from tacticopt.export.triton_warmup import Warmup
+from tacticopt.store.entry import Entry
+
+_FIRST_WITH_INT64 = 10
+
+
+class TritonConfig:
+    def __init__(
+        self,
+        entry: Entry,
+        name: str,
+        files: Mapping[str, str],
+        plan: ServingPlan | None,
+    ) -> None:
+        """`files` maps each compute capability to its engine's file."""
+        self._record = record = entry.record
+        self.name, self._plan = name, plan
+        if record.request.features.strip_weights or any(map(is_python_plugin, record.plugins)):
+            raise InputError(
+                "Triton's TensorRT back end can neither refit a stripped engine nor import a "
+                "Python plugin.",
+                "Search without --strip-weights and --python-plugin, or call tacticopt.load from "
+                "Triton's Python back end.",
+            )
+        self._inputs, self._outputs = record.interface.inputs, record.interface.outputs
+        self._request = in_engine_layout(record.request)
+        self._ranges = self._request.shapes
+        self._is_gpu = record.target.backend != "cpu"
+        if plan and set(plan.shapes) != {spec.name for spec in self._inputs}:
+            raise CorruptEntryError(
+                f"The serving plan in {entry.folder} is another model's.",
+                "Run `tacticopt plan` on the entry again.",
+            )
+        inputs, outputs = entry.checked_sets()
+        self.engine_batch = limit = max_batch_size(record, outputs)
+        self.why_unbatched = why_unbatched(record)
+        self._max_batch = min(limit, plan.max_batch) if plan else limit
+        self._points = self._expected_points()
+        self._echoes = engine_names(record.model, entry.engine) if self._is_gpu else {}
+        self.inputs = [self._port(spec, inputs, is_input=True) for spec in self._inputs]
+        self.outputs = [self._port(spec, outputs, is_input=False) for spec in self._outputs]
+        self.platform = "tensorrt_plan" if self._is_gpu else "onnxruntime_onnx"
+        self.profiles = list(record.build.profiles) if self._is_gpu else []
+        lines = [
+            f"name: {quoted(name)}",
+            f'platform: "{self.platform}"',
+            f"max_batch_size: {self._max_batch}",
+            *(f"input {{ {self._tensor(port)} }}" for port in self.inputs),
+            *(f"output {{ {self._tensor(port)} }}" for port in self.outputs),
+            *(self._for_tensorrt(files) if self._is_gpu else self._for_onnx_runtime(files)),
+        ]
+        if plan and self._max_batch:
+            delay = f"max_queue_delay_microseconds: {round(1000 * plan.queue_delay_ms)}"
+            lines.append(f"dynamic_batching {{ preferred_batch_size: {self._max_batch} {delay} }}")
+        # All but the warm-up.
+        self.settings = "\n".join(lines)
+
+    def with_warmup(self, examples: Sequence[Arrays]) -> tuple[str, dict[str, bytes]]:
+        """The whole text, and the files that its warm-up reads, by name."""
+        warmup = Warmup(self.inputs, examples, is_batched=bool(self._max_batch))
+        return "\n".join([self.settings, *warmup.samples(self._points), ""]), warmup.files
+
+    def notices(self) -> Iterator[str]:
+        """Where Triton will not run the engine as it was timed."""
+        record, features = self._record, self._request.features
+        yield from (echo_notice(name, *own) for name, own in self._echoes.items())
+        if self.why_unbatched:
+            yield self.why_unbatched
+        if features.has_host_code:
+            yield (
+                "The plan carries code of its own, so start Triton with "
+                "--backend-config=tensorrt,version-compatible=true."
+            )
+        if features.weight_budget:
+            yield "Triton streams no weights, so it needs room on the GPU for all of them."
+        if loses_graph(record, self._max_batch):
+            gain = record.outcome.gains.get(CUDA_GRAPH)
+            yield (
+                "Triton launches no CUDA graph for a model that it does not batch, so the graph's "
+                f"gain{f' of {gain:.2f}x' if gain else ''} is lost. It keeps the graph if every "
+                "input and output leads with a batch dimension whose range starts at 1."
+            )
+        profiles = self.profiles
+        for point in self._points if len(profiles) > 1 else ():
+            timed = choose_profile(profiles, point)
+            if (taken := tritons_profile(profiles, point, bool(self._max_batch))) != timed:
+                yield (
+                    f"Triton will run {spell_point(point)} on optimization profile {taken}, and "
+                    f"it was timed on profile {timed}. A search with --set profiles=wide gives an "
+                    "engine that Triton runs as it was timed."
+                )
+        if self._max_batch < self.engine_batch:
+            yield (
+                f"The plan's batch limit is {self._max_batch}, so Triton refuses a larger request, "
+                f"though the engine takes up to {self.engine_batch}."
+            )
+
+    def _expected_points(self) -> list[Point]:
+        """The shapes that were timed, and the plan's smallest and largest batch."""
+        optimum = {name: each.opt for name, each in self._ranges.items()}
+        fixed = {spec.name: accepted_range(spec, self._ranges).opt for spec in self._inputs}
+        timed = [each.shapes for each in self._request.served] or [optimum]
+        points = [{**fixed, **point} for point in timed]
+        if not self._max_batch:
+            return points
+        points = [point for point in points if _batch_of(point) <= self._max_batch]
+        return _distinct([*points, *self._planned_points({1, self._max_batch})])
+
+    def _planned_points(self, sizes: set[int]) -> list[Point]:
+        if not self._plan:
+            return []
+        shapes = self._plan.shapes
+        return [{name: (size, *shapes[name][1:]) for name in shapes} for size in sorted(sizes)]
+
+    def _port(self, spec: TensorSpec, sets: Sequence[Arrays], is_input: bool) -> Port:
+        seen = {arrays[spec.name].shape for arrays in sets}
+        shape, shapes = min(seen), self._ranges.get(spec.name)
+        rank = len(shape)
+        if shapes and not spec.holds_shape:
+            pairs = zip(shapes.min, shapes.max, strict=True)
+            dims = [low if low == high else -1 for low, high in pairs]
+        elif len(spec.dims) == rank:
+            dims = [dim if isinstance(dim, int) else -1 for dim in spec.dims]
+        else:
+            dims = [-1] * rank
+        if not dims:
+            raise InputError(
+                f"Triton has no scalars, and {spec.name!r} is one.",
+                "Export the model with the shape [1] for it.",
+            )
+        accepted = None if spec.holds_shape else shapes
+        has_one_shape = len(seen) == 1 and all(r.min == r.max for r in self._ranges.values())
+        if not accepted and (-1 not in dims or has_one_shape):
+            accepted = ShapeRange(shape, shape, shape)
+        features = self._request.features
+        return Port(
+            self._echoes.get(spec.name, (spec.name,) * 2)[not is_input],
+            spec,
+            self._dtype(spec),
+            tuple(dims),
+            accepted,
+            shapes if spec.holds_shape else None,
+            self._is_gpu,
+            spec.name in (features.input_formats if is_input else features.output_formats),
+        )
+
+    def _tensor(self, port: Port) -> str:
+        dims = list(port.dims[bool(self._max_batch) :])
+        fields = [f"name: {quoted(port.name)}", f"data_type: {port.data_type}"]
+        fields.append(f"dims: {dims}" if dims else "dims: [1] reshape { shape: [] }")
+        if port.is_shape:
+            fields.append("is_shape_tensor: true")
+        if port.is_non_linear:
+            fields.append("is_non_linear_format_io: true")
+        return " ".join(fields)
+
+    def _dtype(self, spec: TensorSpec) -> str:
+        """The engine's type, which is narrower where TensorRT lacks the model's."""
+        if not self._is_gpu:
+            return spec.dtype
+        has_int64 = int(self._record.target.version.partition(".")[0]) >= _FIRST_WITH_INT64
+        narrowed = {"float64": "float32", "int64": "int64" if has_int64 else "int32"}
+        return narrowed.get(spec.dtype, spec.dtype)
+
+    def _for_tensorrt(self, files: Mapping[str, str]) -> Iterator[str]:
+        # Triton fails to load a profile whose smallest batch is above its limit.
+        listed = " ".join(
+            f'profile: "{index}"'
+            for index, profile in enumerate(self.profiles)
+            if not self._max_batch or all(r.min[0] <= self._max_batch for r in profile.values())
+        )
+        if (core := self._request.features.dla_core) is not None:
+            listed += f" secondary_devices {{ kind: KIND_NVDLA device_id: {core} }}"
+        yield f"instance_group {{ kind: KIND_GPU count: {self._instances} {listed} }}"
+        for capability, file in files.items():
+            yield f"cc_model_filenames {{ key: {quoted(capability)} value: {quoted(file)} }}"
+        if self._record.outcome.settings.get(CUDA_GRAPH) and self._max_batch:
+            # A graph serves one shape, and under a lighter load every smaller batch forms.
+            planned = self._planned_points(set(range(1, self._max_batch + 1)))
+            yield "optimization { cuda { graphs: true"
+            yield from (f"  {self._graph(point)}" for point in _distinct([*planned, *self._points]))
+            yield "} }"
+
+    def _graph(self, point: Point) -> str:
+        fields = [f"batch_size: {_batch_of(point)}"]
+        # With no shapes given, Triton takes the other dimensions from each profile's optimum.
+        if any(each.min[1:] != each.max[1:] for each in self._ranges.values()):
+            shapes = {port.name: list(point[port.spec.name][1:]) for port in self.inputs}
+            fields += [
+                f"input {{ key: {quoted(name)} value {{ dim: {shape} }} }}"
+                for name, shape in shapes.items()
+            ]
+        return f"graph_spec {{ {' '.join(fields)} }}"
+
+    def _for_onnx_runtime(self, files: Mapping[str, str]) -> Iterator[str]:
+        settings = self._record.outcome.settings
+        yield f"default_model_filename: {quoted(files[''])}"
+        yield f"instance_group {{ kind: KIND_CPU count: {self._instances} }}"
+        parameters = {
+            "intra_op_thread_count": 0 if settings["threads"] == "auto" else settings["threads"],
+            "execution_mode": int(settings["execution_mode"] == "parallel"),
+            "enable_mem_arena": int(settings["memory_arena"]),
+            "enable_mem_pattern": int(settings["memory_pattern"]),
+        }
+        for key, value in parameters.items():
+            yield f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}'
+
+    @property
+    def _instances(self) -> int:
+        return self._plan.contexts if self._plan else 1
+
+
+def _batch_of(point: Point) -> int:
+    return next(iter(point.values()))[0]
+
+
+def _distinct(points: list[Point]) -> list[Point]:
+    return [point for index, point in enumerate(points) if point not in points[:index]]

@@ -1,0 +1,1 @@
+"""From a search's options, as typed, to a canonical `Request`."""

@@ -1,0 +1,231 @@
+"""From the options as typed to a canonical request."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, cast, get_args
+
+from tacticopt.accuracy.kinds import Gates, GatesOption, parse_gates
+from tacticopt.backends.protocol import Offerer
+from tacticopt.core.errors import InputError, suggest
+from tacticopt.core.files import StrPath, existing_file, sha256_file
+from tacticopt.core.records.interface import Interface, with_pixels
+from tacticopt.core.records.knobs import Offer
+from tacticopt.core.records.options import keywords_in
+from tacticopt.core.records.progress import Progress
+from tacticopt.core.records.request import DEFAULT_TOLERANCE, Objective, Request
+from tacticopt.core.records.tensors import ModelInfo
+from tacticopt.core.serial import digest
+from tacticopt.core.text import parse_size, parse_tolerance
+from tacticopt.core.user_code import Function, name_of
+from tacticopt.data.dataset import Dataset, Inputs
+from tacticopt.data.readers.registry import InputsOption, open_dataset
+from tacticopt.data.reading_part import LabelsOption, Reading
+from tacticopt.data.shapes.missing import OpenSizesError
+from tacticopt.data.shapes.resolve import ShapeOptions, given_ranges, resolve_shapes
+from tacticopt.data.shapes.sample_shapes import SampleShapes
+from tacticopt.data.shapes.served import ServeOption, ShapeMix
+from tacticopt.request.features import find_python_plugins, parse_features
+from tacticopt.request.io_types import IoTypes, TypesOption, parse_io_types
+from tacticopt.request.restrictions import (
+    KnobsOption,
+    parse_routes,
+    restrict_knobs,
+    without_uncalibrated,
+)
+
+_GATE_LEDGERS = ".gates"
+
+
+@dataclass(frozen=True)
+class Options:
+    shapes: ShapeOptions = field(default_factory=ShapeOptions)
+    inputs: InputsOption | None = None
+    precision: str | Sequence[str] | None = None
+    tolerance: str | float = DEFAULT_TOLERANCE
+    gates: GatesOption = ()
+    knobs: KnobsOption = ()
+    tactic_sources: str | None = None
+    plugins: Sequence[StrPath] = ()
+    cuda_graph: bool = True
+    objective: str = "median"
+    serve: ServeOption = ()
+    build_routes: str | Sequence[str] = ()
+    # Text such as `512MiB`, or bytes.
+    max_memory: str | int | None = None
+    max_engine_size: str | int | None = None
+    preprocess: str | Function | None = None
+    labels: LabelsOption | None = None
+    # Where the user's modules are looked for first: a manifest's folder.
+    folder: Path = Path()
+    input_types: TypesOption = ()
+    output_types: TypesOption = ()
+    python_plugins: str | Sequence[StrPath] = ()
+    # The builder features as typed, by their keywords.
+    features: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def from_keywords(cls, given: Mapping[str, Any]) -> "Options":
+        """Build the options from the keywords of `tacticopt.search`. Any may be missing."""
+        shapes, own, features = (
+            {keyword: given[keyword] for keyword in keywords_in(group) if keyword in given}
+            for group in ("shapes", "request", "features")
+        )
+        return cls(ShapeOptions(**shapes), **own, features=features)
+
+    def io_types(self, model: ModelInfo) -> IoTypes:
+        given = given_ranges(model.inputs, self.shapes)
+        return parse_io_types(
+            self.input_types, self.output_types, model, given, self.preprocess, self.folder
+        )
+
+
+@dataclass(frozen=True)
+class Resolved:
+    request: Request
+    offer: Offer
+    # The user's inputs, in batches that the engine accepts.
+    dataset: Dataset | None
+    plugins: tuple[str, ...]
+    notices: list[str]
+    gates: Gates = field(default_factory=Gates)
+    has_label_file: bool = False
+    # Those of the notices that say how the inputs were read, which the record keeps.
+    input_notices: tuple[str, ...] = ()
+
+
+def resolve(
+    options: Options, model: ModelInfo, builder: Offerer, progress: Progress | None = None
+) -> Resolved:
+    tolerance = parse_tolerance(options.tolerance)
+    if options.objective not in get_args(Objective):
+        raise InputError(
+            f"There is no objective {options.objective!r}.",
+            suggest(options.objective, get_args(Objective)),
+        )
+    gates = parse_gates(options.gates or (), model.outputs, options.folder)
+    gates.check_tolerance(tolerance)
+    types = options.io_types(model)
+    inputs = _open_inputs(options, model, types, progress or Progress())
+    samples = SampleShapes(model.inputs, () if inputs is None else inputs.examples())
+    mix = ShapeMix(options.serve, model.inputs)
+    ranges, notices = resolve_shapes(model.inputs, options.shapes, samples, mix.span)
+    types.check_channels(model, ranges)
+    input_notices = () if inputs is None else tuple(inputs.notices)
+    notices += (*types.notices, *input_notices)
+    dataset = None if inputs is None else inputs.fitted(ranges)
+    plugins = [existing_file(plugin, "plugin library") for plugin in options.plugins]
+    plugins += find_python_plugins(options.python_plugins, options.folder)
+    request = Request(
+        shapes=ranges,
+        inputs_sha256=None if dataset is None else dataset.fingerprint(),
+        tolerance=tolerance,
+        gates=gates.kinds,
+        tactic_sources=parse_tactic_sources(options.tactic_sources or ""),
+        plugins_sha256=tuple(sorted(map(sha256_file, plugins))),
+        objective=cast(Objective, options.objective),
+        served=mix.within(ranges),
+        max_memory=_ceiling("--max-memory", options.max_memory),
+        max_engine_size=_ceiling("--max-engine-size", options.max_engine_size),
+        preprocess=_preprocess_name(options.preprocess),
+        gates_sha256=gates.sha256(),
+        input_types=types.inputs,
+        output_types=types.outputs,
+    )
+    features = parse_features(options.features, Interface(model, request), plugins)
+    request = replace(request, features=features)
+    offer = builder.offer(model, request)
+    if request.max_memory and not offer.memory_knob:
+        notices.append("--max-memory has no effect: it is a limit on a GPU's memory.")
+        request = replace(request, max_memory=None)
+    knobs = restrict_knobs(options.knobs, options.precision, options.cuda_graph, offer, notices)
+    knobs = without_uncalibrated(knobs, offer, lambda: _can_calibrate(dataset), notices)
+    request = replace(request, knobs=knobs | parse_routes(options.build_routes, offer))
+    return Resolved(
+        request,
+        offer,
+        dataset,
+        tuple(map(str, plugins)),
+        notices,
+        gates,
+        options.labels is not None,
+        input_notices,
+    )
+
+
+def with_gate_files(resolved: Resolved, store_root: Path) -> Resolved:
+    """Watch which files the user's gates read, and tell the request by those that have changed."""
+    gates, request = resolved.gates, resolved.request
+    if not gates.functions:
+        return resolved
+    from tacticopt.accuracy.gate_files import GateFiles
+
+    files = GateFiles(store_root / _GATE_LEDGERS / f"{request.gates_sha256}.json")
+    functions = {kind: files.watching(function) for kind, function in gates.functions.items()}
+    resolved = replace(resolved, gates=replace(gates, functions=functions))
+    if changed := files.changed():
+        request = replace(request, gates_sha256=digest([request.gates_sha256, changed]))
+        return replace(resolved, request=request)
+    return resolved
+
+
+def resolve_or_advise(
+    options: Options,
+    model: ModelInfo,
+    builder: Offerer,
+    path: Path,
+    progress: Progress | None = None,
+) -> Resolved:
+    """Like `resolve`, but advice on open sizes is worked out from the model's file."""
+    try:
+        return resolve(options, model, builder, progress)
+    except OpenSizesError as error:
+        # Imported late, since a cached search needs no onnx.
+        from tacticopt.request.shape_advice import advise
+
+        raise advise(error.open_sizes, path, model, options.plugins) from None
+
+
+def parse_tactic_sources(text: str) -> dict[str, bool]:
+    """trtexec's `-CUBLAS,+CUDNN`: changes to TensorRT's default set."""
+    changes = {}
+    for item in filter(None, map(str.strip, text.upper().split(","))):
+        if not re.fullmatch(r"[+-]\w+", item):
+            raise InputError(
+                f"{item!r} does not turn a tactic source on or off.",
+                "Write it like --tactic-sources=-CUBLAS,+CUDNN.",
+            )
+        changes[item[1:]] = item[0] == "+"
+    return dict(sorted(changes.items()))
+
+
+def _open_inputs(
+    options: Options, model: ModelInfo, types: IoTypes, progress: Progress
+) -> Inputs | None:
+    given = given_ranges(model.inputs, options.shapes)
+    # For an engine that scales pixels, --preprocess also goes with arrays and with no inputs.
+    needed, usual = (None, options.preprocess) if types.has_pixels else (options.preprocess, None)
+    if options.inputs is not None:
+        reading = Reading(given, needed, usual, options.labels, options.folder, progress)
+        return open_dataset(options.inputs, with_pixels(model.inputs, types.inputs), reading)
+    if needed is not None or options.labels is not None:
+        raise InputError("--preprocess and --labels need --inputs.", "Add it, or leave them out.")
+    return None
+
+
+def _preprocess_name(given: str | Function | None) -> str | None:
+    if given is None or callable(given):
+        return None if given is None else name_of(given)
+    return given.strip() if ":" in given else given.strip().lower()
+
+
+def _can_calibrate(dataset: Dataset | None) -> bool:
+    return dataset is not None and dataset.can_calibrate()
+
+
+def _ceiling(option: str, given: str | int | None) -> int | None:
+    size = parse_size(given) if isinstance(given, str) else given
+    if size is not None and size < 1:
+        raise InputError(f"{option} cannot be {given!r}.", "Write it like 512MiB or 2GiB.")
+    return None if size is None else int(size)

@@ -1,0 +1,1 @@
+"""What the graph rewrites share: finding patterns, and replacing nodes."""

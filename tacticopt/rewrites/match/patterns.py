@@ -1,0 +1,108 @@
+"""Questions that the rewrites ask about nodes and values."""
+
+from collections.abc import Iterator
+from typing import Any, TypeGuard
+
+import numpy as np
+import onnx_ir as ir
+
+from tacticopt.core.records.request import Request
+from tacticopt.core.records.tensors import Array
+from tacticopt.model.graph import SMALL_ELEMENTS
+
+
+def is_op(node: ir.Node | None, *operators: str) -> TypeGuard[ir.Node]:
+    return node is not None and not node.domain and node.op_type in operators
+
+
+def nodes_of(model: ir.Model, *operators: str) -> Iterator[ir.Node]:
+    """The top-level nodes of these operators, as the graph stands now."""
+    return iter([node for node in model.graph if is_op(node, *operators)])
+
+
+def operand(node: ir.Node, position: int) -> ir.Value:
+    """An input that the operator requires."""
+    value = node.inputs[position]
+    assert value is not None
+    return value
+
+
+def made_by(value: ir.Value | None, *operators: str) -> ir.Node | None:
+    producer = value.producer() if value is not None else None
+    return producer if is_op(producer, *operators) else None
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def only_reader(value: ir.Value, *operators: str) -> ir.Node | None:
+    """The one node that needs a value, if it is in the same graph and of any given operators."""
+    readers = value.consumers()
+    if len(readers) != 1 or value.is_graph_output() or readers[0].graph is not value.graph:
+        return None
+    return readers[0] if not operators or is_op(readers[0], *operators) else None
+
+
+def other_operand(node: ir.Node, value: ir.Value | None) -> ir.Value:
+    """Of a node with two inputs."""
+    return operand(node, 1 if node.inputs[0] is value else 0)
+
+
+def constant(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """The stored tensor that a value is, also through Identity and Reshape. No weight is read."""
+    while identity := made_by(value, "Identity"):
+        value = identity.inputs[0]
+    if (reshape := made_by(value, "Reshape")) and len(reshape.inputs) == 2:
+        source, target = constant(reshape.inputs[0]), constant(reshape.inputs[1])
+        if (
+            source is not None
+            and target is not None
+            and 0 not in (sizes := target.numpy().tolist())
+        ):
+            shape = np.broadcast_to(0, source.size).reshape(sizes).shape
+            return ir.LazyTensor(
+                lambda: ir.Tensor(source.numpy().reshape(shape)), source.dtype, ir.Shape(shape)
+            )
+    return value.const_value if value is not None else None
+
+
+def small_constant(value: ir.Value | None) -> Array | None:
+    tensor = constant(value)
+    return tensor.numpy() if tensor is not None and tensor.size <= SMALL_ELEMENTS else None
+
+
+def scalar(value: ir.Value | None) -> float | None:
+    tensor = constant(value)
+    return float(tensor.numpy().item()) if tensor is not None and tensor.size == 1 else None
+
+
+def unscaled(value: ir.Value) -> tuple[ir.Value, float, list[ir.Node]]:
+    """A value as another one times a constant number, with the nodes that apply the number."""
+    factor, nodes = 1.0, []
+    while node := made_by(value, "Mul", "Div", "Neg"):
+        first, last = scalar(node.inputs[0]), scalar(node.inputs[-1])
+        if node.op_type == "Neg":
+            value, factor = operand(node, 0), -factor
+        elif last:
+            value, factor = operand(node, 0), factor * (last if node.op_type == "Mul" else 1 / last)
+        elif first and node.op_type == "Mul":
+            value, factor = operand(node, 1), factor * first
+        else:
+            break
+        nodes.append(node)
+    return value, factor, nodes
+
+
+def fixed_sizes(value: ir.Value, request: Request) -> list[int | None]:
+    """An input's dimensions, with None for each that neither the model nor the request fixes."""
+    sizes = [size if isinstance(size, int) and size > 0 else None for size in value.shape or ()]
+    ranges = request.shapes.get(value.name or "")
+    # The range of an input that holds a shape is of its values, and its own shape is fixed.
+    if ranges is None or None not in sizes:
+        return sizes
+    return [low if low == high else None for low, high in zip(ranges.min, ranges.max, strict=True)]
+
+
+def opset_of(model: ir.Model) -> int:
+    return max(model.opset_imports.get(domain, 0) for domain in ("", "ai.onnx"))

@@ -1,0 +1,1 @@
+"""The graph rewrites that a search tries, one for each knob."""

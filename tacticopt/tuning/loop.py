@@ -1,0 +1,163 @@
+"""The search loop: propose and try candidates until a limit is reached, then race the best."""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+
+from tacticopt.core.errors import TacticoptError
+from tacticopt.core.records.knobs import PRECISION, Settings, format_settings
+from tacticopt.core.records.origins import REFIT, SURVEY
+from tacticopt.core.records.recipe import eight_bit_type
+from tacticopt.core.records.record import DEFAULT, Outcome, StopReason, Trial, wanders
+from tacticopt.core.text import counted, format_duration
+from tacticopt.tuning.budget import expected_trial_s
+from tacticopt.tuning.evaluator import Evaluator
+from tacticopt.tuning.finals import Finals
+from tacticopt.tuning.notices import no_engine_error
+from tacticopt.tuning.strategy.proposal import History, Proposal
+from tacticopt.tuning.strategy.proposer import Proposer, spares_analysis
+from tacticopt.tuning.study import Study
+from tacticopt.tuning.validation.validator import FinalCheck
+
+
+class Driver:
+    def __init__(
+        self, evaluator: Evaluator, study: Study, proposer: Proposer, finals: Finals
+    ) -> None:
+        self.evaluator, self.study, self.proposer, self.finals = evaluator, study, proposer, finals
+        self.space, self.candidates = proposer.space, evaluator.candidates
+        self.budget, self.progress = evaluator.budget, evaluator.progress
+        # By trial and settings, since a leader may be checked before its race as well as after.
+        self._passed: dict[tuple[int, str], FinalCheck] = {}
+        self._has_forecast = False
+
+    @property
+    def _trials(self) -> list[Trial]:
+        return self.study.trials
+
+    def run(self) -> tuple[Outcome, FinalCheck, StopReason]:
+        self.budget.carry_over(self.study.spent_s, len(self._trials))
+        if self._trials:
+            self.progress.notice(
+                f"Going on from {counted(len(self._trials), 'finished trial')} "
+                f"and {format_duration(self.study.spent_s)} spent."
+            )
+        self.progress.searching(self.space.baselines[DEFAULT])
+        try:
+            while True:
+                stopped_by = self._try_candidates()
+                if not (ranking := self.space.ranking(self.candidates.on_disk(self._trials))):
+                    raise no_engine_error(self.space, self._trials, self.evaluator.validator.advice)
+                self.evaluator.workers.stop_idle()
+                # After one veto the next leader may well fail too, and is then not worth a race.
+                leader = ranking[0].trial.number, self.space.settings_of(ranking[0])
+                if self.study.vetoes and self._final_check(*leader).veto:
+                    continue
+                outcome = self.finals.run(self._trials)
+                if not (final := self._final_check(outcome.trial, outcome.settings)).veto:
+                    return outcome, final, stopped_by
+        finally:
+            with suppress(TacticoptError):
+                self.study.save_spent(self.budget.spent_s)
+
+    def _final_check(self, number: int, settings: Settings) -> FinalCheck:
+        plan = self.candidates.plan(self.candidates.folder(number), settings)
+        accuracy = next(trial.accuracy for trial in self._trials if trial.number == number)
+        assert accuracy
+        key, timeout_s = (number, format_settings(settings)), self.budget.timeout_s(self._trials)
+        final = self._passed.get(key) or self.evaluator.validator.final_check(
+            plan, accuracy, self.budget.repeating_s, timeout_s
+        )
+        if final.veto:
+            self.study.veto(number, final.veto)
+            how = "hundreds of times" if wanders(final.veto) else "on all samples"
+            self.progress.notice(
+                f"Trial {number} is rejected, now that it has run {how}: {final.veto}."
+            )
+            return final
+        self._passed[key] = final
+        if ruled_out := sum(not wanders(each) for each in self.study.vetoes.values()):
+            notice = (
+                f"The held-out samples ruled out {counted(ruled_out, 'engine')} "
+                "before this one, so its figure may be slightly too good."
+            )
+            return replace(final, notices=(*final.notices, notice))
+        return final
+
+    def _try_candidates(self) -> StopReason:
+        candidates, budget, trials = self.candidates, self.budget, self._trials
+        while True:
+            on_disk = candidates.on_disk(trials)
+            candidates.keep_only(self.finals.worth_keeping(on_disk) | self._foundations(on_disk))
+            with self.evaluator.workers.all_devices():
+                with budget.preparing():
+                    proposals, stopped_by = self._next_round(candidates.on_disk(trials))
+                    self.evaluator.prepare(proposals)
+                if not proposals:
+                    return stopped_by
+                if not self._has_forecast and (forecast := budget.forecast(trials)):
+                    self._has_forecast = True
+                    self.progress.forecast(forecast)
+                what = "; ".join(proposal.describe(self.space) for proposal in proposals)
+                self.progress.stage(f"Building {what}", budget.spent_s, budget.total_s(trials))
+                seconds = self._seconds_for_trials(on_disk)
+                finished = self.evaluator.evaluate(proposals, self.space, self.study, seconds)
+            self.study.save_spent(budget.spent_s)
+            if len(finished) < len(proposals):
+                return "budget"
+
+    def _foundations(self, on_disk: list[Trial]) -> set[int]:
+        """The trials whose timing caches the stages may build on."""
+        if not self.space.offer.has_timing_cache:
+            return set()
+        knob = self.space.accuracy_knob.name
+        repairable = [t for t in on_disk if t.recipe.tactics is None and t.status != "failed"]
+        latest = {t.settings[knob]: t for t in repairable}
+        surveys = [trial for trial in on_disk if trial.origin == SURVEY][-1:]
+        in_repair = [t for t in latest.values() if _may_be_mended(t)]
+        return {trial.number for trial in (*surveys, *in_repair)}
+
+    def _seconds_for_trials(self, on_disk: list[Trial]) -> float:
+        """Return the time left for trials, which is unlimited until there is an engine to store."""
+        if not self.space.ranking(on_disk):
+            return math.inf
+        reserve = self.finals.reserve_s(on_disk, self.budget.total_s(self._trials))
+        return self.budget.remaining_s(self._trials) - reserve
+
+    def _next_round(self, on_disk: list[Trial]) -> tuple[list[Proposal], StopReason]:
+        """Return the next round's proposals, and the reason why there are no more."""
+        seconds = self._seconds_for_trials(on_disk)
+        has_engine = bool(self.space.ranking(on_disk))
+        if (replays := self.proposer.replay.next_round(self._trials, has_engine)) is not None:
+            return replays, "replayed"
+        proposals: list[Proposal] = []
+        builds_left = min(
+            seconds / (expected_trial_s(self._trials) or 1.0),
+            self.budget.trials_left(self._trials),
+        )
+        # A refit that went wrong says nothing about its settings.
+        telling = [t for t in self._trials if t.origin != REFIT or t.status == "passed"]
+        history = History(self.space, telling, self.study.notes, builds_left)
+        while (
+            len(proposals) < self.space.offer.parallel_builds * self.evaluator.workers.device_count
+        ):
+            proposal = self.proposer.propose(replace(history, pending=tuple(proposals)), on_disk)
+            if proposal is None and not spares_analysis(history):
+                return proposals, "exhausted"
+            if proposal is None:
+                has_trials = self.budget.trials_left(self._trials) > 0
+                return proposals, "budget" if has_trials else "trials"
+            is_baseline = proposal.origin in self.space.baselines
+            if has_engine or proposals:
+                if not is_baseline and self.budget.trials_left(self._trials) <= len(proposals):
+                    return proposals, "trials"
+                # A baseline is worth starting even if it may not finish in time.
+                if seconds <= (0.0 if is_baseline else expected_trial_s(self._trials)):
+                    return proposals, "budget"
+            proposals.append(proposal)
+        return proposals, "exhausted"
+
+
+def _may_be_mended(trial: Trial) -> bool:
+    is_eight_bit = eight_bit_type(trial.settings.get(PRECISION))
+    return bool(not trial.is_accurate or trial.recipe.fp32_nodes or is_eight_bit)

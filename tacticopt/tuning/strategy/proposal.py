@@ -1,0 +1,133 @@
+"""`Proposal`, a candidate to build, and `History`, from which the stages derive proposals."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from tacticopt.backends.protocol import Plan, Survey
+from tacticopt.core.records.knobs import Settings, Value, format_settings
+from tacticopt.core.records.origins import ON_A_CACHE, STEADIED
+from tacticopt.core.records.recipe import NO_RECIPE, Recipe
+from tacticopt.core.records.record import Trial, wanders
+from tacticopt.tuning.strategy.space import Contender, Space
+
+
+@dataclass(frozen=True)
+class Proposal:
+    settings: Settings
+    origin: str
+    cache: Path | None = None
+    recipe: Recipe = NO_RECIPE
+    # An earlier trial whose timing cache saves most of this build's time.
+    builds_on: int | None = None
+    predicted_error: float | None = None
+    # An engine to refit, in the place of a build.
+    refits: Plan | None = None
+    # What is built, in words, where the settings do not say it.
+    purpose: str = field(default="", compare=False)
+
+    def repeats(self, other: "Proposal | Trial") -> bool:
+        return (self.settings, self.recipe) == (other.settings, other.recipe)
+
+    def describe(self, space: Space) -> str:
+        if self.origin in space.baselines:
+            return f"the {self.origin} baseline"
+        changes = {name: v for name, v in self.settings.items() if v != space.start[name]}
+        settings = format_settings(changes) or "the starting settings"
+        return self.purpose or ", ".join([settings, *self.recipe.in_short()])
+
+
+@dataclass(frozen=True)
+class Notes:
+    """A tactic search trial's survey and layer times, which are too large for the record."""
+
+    survey: Survey = field(default_factory=dict)
+    layers_ms: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class History:
+    """All the state that the stages read, so a resumed search continues where it stopped."""
+
+    space: Space
+    trials: Sequence[Trial]
+    notes: Mapping[int, Notes]
+    # About how many more builds the limits allow.
+    builds_left: float
+    # Proposals that will be built together with the next one.
+    pending: Sequence[Proposal] = ()
+
+    @cached_property
+    def ranking(self) -> list[Contender]:
+        return self.space.ranking(list(self.trials))
+
+    @property
+    def best_settings(self) -> Settings:
+        return self.ranking[0].trial.settings if self.ranking else self.space.start
+
+    def family_of(self, settings: Settings) -> Value:
+        """Return the "family": the accuracy knob's value, which on a GPU is the precision."""
+        return settings[self.space.accuracy_knob.name]
+
+    def of_family(self, family: Value) -> list[Trial]:
+        return [trial for trial in self.telling if self.family_of(trial.settings) == family]
+
+    @cached_property
+    def telling(self) -> list[Trial]:
+        """The trials less those that wandered and were built again, which say nothing more."""
+        return [t for t in self.trials if not (wanders(t.accuracy) and self._is_replaced(t))]
+
+    def steadied(self, trial: Trial) -> Proposal:
+        """The trial again, with the settings that may keep its answers from wandering."""
+        settings = trial.settings | self.space.offer.steadying
+        return Proposal(settings, STEADIED, recipe=trial.recipe.for_accuracy)
+
+    def _is_replaced(self, trial: Trial) -> bool:
+        twin = self.steadied(trial)
+        others: list[Proposal | Trial] = [*self.trials, *self.pending]
+        return twin.settings != trial.settings and any(map(twin.repeats, others))
+
+    def screening_ms(self, trial: Trial) -> float:
+        return self.space.contender(trial).screening_ms
+
+    def recipe_for(self, settings: Settings) -> Recipe:
+        """Return the cheapest recipe that has made the settings' precision accurate."""
+        return self._recipes.get(self.family_of(settings), NO_RECIPE)
+
+    def proposal(self, settings: Settings, origin: str) -> Proposal:
+        return Proposal(settings, origin, recipe=self.recipe_for(settings))
+
+    @cached_property
+    def comparable(self) -> list[Trial]:
+        """The trials with their precision's current recipe, which differ only in settings."""
+        return [trial for trial in self.trials if trial.recipe == self.recipe_for(trial.settings)]
+
+    @cached_property
+    def waiting(self) -> list[Proposal]:
+        """The pending proposals, except those that replay another build's timing cache."""
+        return [each for each in self.pending if each.origin not in ON_A_CACHE]
+
+    @property
+    def is_graph_settled(self) -> bool:
+        """False while a pending build, which may take the lead, has other graph rewrites."""
+        best = self.space.bundle_of(self.best_settings)
+        return all(self.space.bundle_of(each.settings) == best for each in self.waiting)
+
+    @cached_property
+    def tried(self) -> list[Settings]:
+        """Settings that need no further build."""
+        return [each.settings for each in self.comparable] + [p.settings for p in self.waiting]
+
+    def tried_in(self, family: Value) -> list[Settings]:
+        """Return the tried settings of one precision that the request allows."""
+        return [s for s in self.tried if self.family_of(s) == family and self.space.allows(s)]
+
+    @cached_property
+    def _recipes(self) -> dict[Value, Recipe]:
+        accurate = [trial for trial in self.trials if trial.is_accurate]
+        # Prefer trials within the limits, then the fewest FP32 nodes, then the fastest.
+        accurate.sort(
+            key=lambda t: (t.status != "passed", len(t.recipe.fp32_nodes), self.screening_ms(t))
+        )
+        return {self.family_of(t.settings): t.recipe.for_accuracy for t in reversed(accurate)}

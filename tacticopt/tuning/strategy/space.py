@@ -1,0 +1,177 @@
+"""The settings that one search may try: the back end's offer, narrowed by the request."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tacticopt.core.records.knobs import (
+    CUDA_GRAPH,
+    PRECISION,
+    Knob,
+    Offer,
+    Route,
+    Settings,
+    Value,
+    is_route,
+    without_unset,
+)
+from tacticopt.core.records.origins import ON_A_CACHE
+from tacticopt.core.records.profiles import profiles_of
+from tacticopt.core.records.recipe import NO_RECIPE, eight_bit_type
+from tacticopt.core.records.record import DEFAULT, EXPERT, GRAPH, PLAIN, Standing, Trial, lane_of
+from tacticopt.core.records.request import Request
+
+# A CUDA graph also saves host time, so a plain launch must be clearly faster to be chosen.
+_PLAIN_MUST_GAIN = 1.02
+
+
+@dataclass(frozen=True)
+class Contender:
+    """A trial's engine in one launch mode, plain or CUDA graph. Changing modes needs no build."""
+
+    trial: Trial
+    launch: str
+
+    @property
+    def name(self) -> str:
+        return lane_of(self.trial.number, self.launch)
+
+    @property
+    def screening_ms(self) -> float:
+        return self.trial.screening_ms[self.launch]
+
+
+class Space:
+    def __init__(self, offer: Offer, request: Request, routes: Sequence[Route] = ()) -> None:
+        self.offer = offer
+        self.request = request
+        self.routes = tuple(route.knob for route in routes)
+        self.routes_were_asked_for = any(map(is_route, request.knobs))
+        self._restricted = request.knobs | {knob.name: knob.values for knob in self.routes}
+        has_eight_bits = any(map(eight_bit_type, request.knobs.get(PRECISION, ())))
+        usable = (knob for knob in offer.knobs if has_eight_bits or not knob.needs_eight_bits)
+        own = (knob for knob in usable if knob.stage != "launch")
+        self.knobs = (*(_narrowed(k, request.knobs.get(k.name)) for k in own), *self.routes)
+        self.has_graphs = any(knob.name == CUDA_GRAPH for knob in offer.knobs)
+        self.accuracy_knob = next(k for k in self.knobs if k.name == offer.accuracy_knob)
+        self.bundled = tuple(knob for knob in self.knobs if knob.is_bundled)
+        self.baselines: dict[str, Settings] = {}
+        if offer.has_expert:
+            self.baselines[EXPERT] = {knob.name: _expert_value(knob) for knob in self.knobs}
+        self.baselines[DEFAULT] = {knob.name: knob.default for knob in self.knobs}
+
+    @property
+    def start(self) -> Settings:
+        """The allowed settings nearest to the expert's."""
+        return {
+            knob.name: next(
+                value
+                for value in (_expert_value(knob), *knob.leads, knob.default, *knob.values)
+                if value in knob.values
+            )
+            for knob in self.knobs
+        }
+
+    def nearest(self, settings: Settings) -> Settings:
+        """Adapt another search's settings to the knobs and values that this search allows."""
+        return self.start | {
+            knob.name: settings[knob.name]
+            for knob in self.knobs
+            if settings.get(knob.name) in (*knob.values, *knob.fallbacks)
+        }
+
+    def allows(self, settings: Settings) -> bool:
+        return all(
+            value in self._restricted[name]
+            for name, value in self._in_effect(settings).items()
+            if name in self._restricted
+        )
+
+    def structure(self, settings: Settings) -> Settings:
+        return {knob.name: settings[knob.name] for knob in self.knobs if knob.is_structural}
+
+    def bundle_of(self, settings: Settings) -> Settings:
+        """The values of the bundled knobs, which are mostly graph rewrites."""
+        return {knob.name: settings[knob.name] for knob in self.bundled}
+
+    def graph_of(self, settings: Settings) -> Settings:
+        """The values that, with a precision and a recipe, decide which graph is built."""
+        return {k.name: settings[k.name] for k in self.knobs if k.is_bundled or k.needs_eight_bits}
+
+    @property
+    def exact_bundle(self) -> Settings:
+        """Every exact rewrite on, and every inexact one off, as far as the request allows."""
+        start = self.start
+        return {k.name: k.leads[0] if k.is_exact else start[k.name] for k in self.bundled}
+
+    def is_exact(self, settings: Settings) -> bool:
+        """Whether the settings use no inexact rewrite beyond those that the request forces."""
+        exact = self.exact_bundle
+        return all(
+            settings[k.name] in (k.default, exact[k.name]) for k in self.bundled if not k.is_exact
+        )
+
+    def steers_tactics(self, settings: Settings) -> bool:
+        """Whether tactics can be forced.
+
+        With several profiles, a layer has one tactic per profile, under names that vary.
+        """
+        return self.offer.steers_tactics and len(profiles_of(self.request, settings)) == 1
+
+    def can_win(self, trial: Trial) -> bool:
+        return trial.status == "passed" and self.allows(trial.settings) and not trial.unguarded
+
+    def contender(self, trial: Trial) -> Contender:
+        """The trial with its best allowed launch."""
+        times, allowed = trial.screening_ms, self._restricted.get(CUDA_GRAPH, (True, False))
+        if GRAPH not in times or True not in allowed:
+            return Contender(trial, PLAIN)
+        plain_wins = False in allowed and times[PLAIN] * _PLAIN_MUST_GAIN < times[GRAPH]
+        return Contender(trial, PLAIN if plain_wins else GRAPH)
+
+    def ranking(self, trials: list[Trial]) -> list[Contender]:
+        """Every distinct engine that may win, the best at screening first."""
+        contenders = [self.contender(t) for t in trials if self.can_win(t) and t.same_as is None]
+        return sorted(contenders, key=lambda contender: contender.screening_ms)
+
+    def baseline_contenders(self, trials: list[Trial]) -> dict[str, Contender]:
+        """Return each baseline's first engine, however lucky or unlucky its tactics were."""
+        found = {}
+        for name, settings in self.baselines.items():
+            for trial in trials:
+                is_own = trial.same_as is None and trial.origin not in ON_A_CACHE
+                is_plain = (trial.settings, trial.recipe) == (settings, NO_RECIPE)
+                if is_plain and trial.screening_ms and is_own:
+                    has_graph = name == EXPERT and GRAPH in trial.screening_ms
+                    found[name] = Contender(trial, GRAPH if has_graph else PLAIN)
+                    break
+        return found
+
+    def settings_of(self, contender: Contender) -> Settings:
+        launch = {CUDA_GRAPH: contender.launch == GRAPH} if self.has_graphs else {}
+        return self._in_effect(without_unset({**contender.trial.settings, **launch}))
+
+    def _in_effect(self, settings: Settings) -> Settings:
+        if eight_bit_type(settings.get(PRECISION)):
+            return settings
+        idle = {knob.name for knob in self.knobs if knob.needs_eight_bits}
+        return {name: value for name, value in settings.items() if name not in idle}
+
+    def standing(self, contender: Contender) -> Standing:
+        if not contender.trial.is_accurate:
+            return "inaccurate"
+        settings = contender.trial.settings | self.settings_of(contender)
+        is_barred = contender.trial.excess or contender.trial.unguarded
+        is_allowed = self.allows(settings) and not is_barred
+        return "eligible" if is_allowed else "not allowed"
+
+
+def _expert_value(knob: Knob) -> Value:
+    return knob.default if knob.expert is None else knob.expert
+
+
+def _narrowed(knob: Knob, allowed: tuple[Value, ...] | None) -> Knob:
+    """Restrict a knob. Every value that the user lists becomes a lead, the known leads first."""
+    if allowed is None:
+        return knob
+    values = tuple(value for value in dict.fromkeys((*knob.leads, *allowed)) if value in allowed)
+    return replace(knob, values=values, leads=values, fallbacks=())

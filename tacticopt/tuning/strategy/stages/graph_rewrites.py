@@ -1,0 +1,88 @@
+"""Graph rewrites: the exact ones in one build, the inexact ones on top, and then one by one."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tacticopt.core.records.knobs import Value
+from tacticopt.core.records.origins import OPENING
+from tacticopt.tuning.strategy.analysis_part import Analysis
+from tacticopt.tuning.strategy.proposal import History, Proposal
+from tacticopt.tuning.strategy.stages.precisions import (
+    bundle_has_failed,
+    leading_family,
+    live_families,
+)
+
+
+@dataclass(frozen=True)
+class RewritesTogether:
+    """Tries all rewrites at once, at the fastest precision that may pass and at the leader's."""
+
+    def propose(self, history: History, analysis: Analysis) -> Iterator[Proposal]:
+        space, families = history.space, live_families(history)
+        if not (space.bundled and families):
+            return
+        approximations = {k.name: k.leads[0] for k in space.bundled if not k.is_exact}
+        for family in dict.fromkeys([families[0], leading_family(history, families)]):
+            best = {**history.best_settings, space.accuracy_knob.name: family}
+            tried = [space.bundle_of(settings) for settings in history.tried_in(family)]
+            if space.exact_bundle not in tried and not bundle_has_failed(history):
+                yield history.proposal(best | space.exact_bundle, OPENING)
+            if any(approximations.items() <= bundle.items() for bundle in tried):
+                continue
+            waiting = (
+                p.settings for p in history.waiting if history.family_of(p.settings) == family
+            )
+            passed = (c.trial.settings for c in history.ranking)
+            bases = [
+                *(each for each in waiting if space.bundle_of(each) == space.exact_bundle),
+                *(each for each in passed if history.family_of(each) == family),
+            ]
+            if approximations and bases:
+                yield history.proposal(bases[0] | approximations, OPENING)
+
+
+@dataclass(frozen=True)
+class RewritesApart:
+    """Ablation: toggles each rewrite on the leader, to find any that hurts or helps by itself."""
+
+    # Unless the rewrites failed or lost together, toggle only the builder's own bundled flags.
+    only_if_in_doubt: bool = False
+
+    def propose(self, history: History, analysis: Analysis) -> Iterator[Proposal]:
+        space, best = history.space, history.best_settings
+        if not history.ranking or any(
+            space.bundle_of(each.settings) == space.exact_bundle for each in history.waiting
+        ):
+            return
+        family, has_failed = history.family_of(best), bundle_has_failed(history)
+        passed = (each.trial.settings for each in history.ranking)
+        rewritten = (
+            settings
+            for settings in passed
+            if history.family_of(settings) == family
+            and any(settings[knob.name] != knob.default for knob in space.bundled)
+        )
+        # Rewrites that failed together are added one by one, and slow ones are taken away.
+        base = best if has_failed else next(rewritten, best)
+        is_in_doubt = has_failed or _have_lost_somewhere(history)
+        tried = [space.bundle_of(each) for each in history.tried_in(family)]
+        for knob in space.bundled:
+            if self.only_if_in_doubt and knob.is_structural and not is_in_doubt:
+                continue
+            for value in (each for each in knob.values if each != base[knob.name]):
+                others = (bundle for bundle in tried if bundle[knob.name] != value)
+                is_compared = any({**bundle, knob.name: value} in tried for bundle in others)
+                if not is_compared and knob.name not in analysis.idle_rewrites(base):
+                    yield history.proposal({**base, knob.name: value}, OPENING)
+
+
+def _have_lost_somewhere(history: History) -> bool:
+    """Whether at some precision the model as given is ahead of every rewritten one."""
+    space = history.space
+    by_family: dict[Value, list[bool]] = defaultdict(list)
+    for settings in (each.trial.settings for each in history.ranking):
+        is_rewritten = any(settings[knob.name] != knob.default for knob in space.bundled)
+        by_family[history.family_of(settings)].append(is_rewritten)
+    return any(any(ranked) and not ranked[0] for ranked in by_family.values())

@@ -1,0 +1,194 @@
+"""Partial quantization: leave out the nodes that simulation finds to harm most.
+
+Only an engine that is clearly ahead is repaired, and only a recipe that is predicted to pass and to
+stay ahead gets a build.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tacticopt.core.records.knobs import PRECISION, Value
+from tacticopt.core.records.origins import LEAVE_OUT, MIXED
+from tacticopt.core.records.recipe import Recipe, eight_bit_type, float_type
+from tacticopt.core.records.record import Trial
+from tacticopt.quantization.savings import saving_of
+from tacticopt.tuning.strategy.analysis import EightBitAnalysis
+from tacticopt.tuning.strategy.analysis_part import Analysis
+from tacticopt.tuning.strategy.proposal import History, Proposal
+from tacticopt.tuning.strategy.stages.precision_fallback import PrecisionFallback
+from tacticopt.tuning.strategy.stages.probing import (
+    MOST_PROBES,
+    WORTH_REPAIRING,
+    Prober,
+    UntriedError,
+    trial_to_repair,
+)
+
+# The share of the tolerance to aim at, since a prediction is not exact.
+_AIM = 0.9
+# After one repair has missed, another goes before the float stages only for such a gain.
+_LARGE_GAIN = 1.1
+
+
+@dataclass(frozen=True)
+class PartialQuantization:
+    only_if_promising: bool = False
+
+    def propose(self, history: History, analysis: Analysis) -> Iterator[Proposal]:
+        for family in eight_bit_families(history):
+            probes = sum(trial.origin == LEAVE_OUT for trial in history.of_family(family))
+            is_busy = any(history.family_of(each.settings) == family for each in history.waiting)
+            if is_busy or probes >= MOST_PROBES or not (first := trial_to_repair(history, family)):
+                continue
+            if self.only_if_promising and not _are_floats_settled(history, analysis):
+                continue
+            start = _Start(history, analysis.eight_bits, first)
+            try:
+                start.build()
+            except UntriedError as untried:
+                yield start.proposal(untried, LEAVE_OUT)
+            else:
+                least_gain = _LARGE_GAIN if self.only_if_promising and probes else WORTH_REPAIRING
+                yield from _repairs(history, analysis.eight_bits, family, least_gain)
+
+
+def eight_bit_families(history: History) -> list[Value]:
+    space = history.space
+    return [v for v in space.accuracy_knob.values if eight_bit_type(v) in space.offer.quantizable]
+
+
+def left_out_by(recipe: Recipe) -> set[str]:
+    return {*recipe.unquantized, *recipe.fp32_nodes}
+
+
+def leaving_out(analysis: EightBitAnalysis, trial: Trial, nodes: Collection[str]) -> Recipe:
+    """The trial's recipe with more nodes left out. They are listed in the graph's order."""
+    wanted, sites = {*trial.recipe.unquantized, *nodes}, analysis.calibration(trial.settings).sites
+    ordered = [site.node for site in sites if site.node in wanted]
+    # An inherited recipe may name nodes of another rewritten graph.
+    return Recipe(trial.recipe.fp32_nodes, tuple(dict.fromkeys([*ordered, *sorted(wanted)])))
+
+
+def _are_floats_settled(history: History, analysis: Analysis) -> bool:
+    """Whether it is known which nodes need FP32 between the 8-bit layers."""
+    is_mixing = any(each.origin == MIXED for each in history.waiting)
+    return not (is_mixing or any(PrecisionFallback(leaves_half=True).propose(history, analysis)))
+
+
+def _in_fp32(history: History, family: Value) -> tuple[str, ...]:
+    """Nodes that needed FP32 in the FP16 engine also need FP32 between 8-bit layers."""
+    floats = float_type(family)
+    return history.recipe_for({PRECISION: floats}).fp32_nodes if floats else ()
+
+
+def _rival_ms(history: History) -> float:
+    # An approximation is tried on top of a precision, so it is no reason to give that up.
+    exact = (each for each in history.ranking if history.space.is_exact(each.trial.settings))
+    return next((each.screening_ms for each in exact), math.inf)
+
+
+class _Start(Prober):
+    """Gets an engine with every node quantized that can be."""
+
+    def __init__(self, history: History, analysis: EightBitAnalysis, first: Trial) -> None:
+        super().__init__(history, first)
+        self._history, self._analysis = history, analysis
+        self._in_fp32 = _in_fp32(history, history.family_of(first.settings))
+
+    def build(self) -> None:
+        if self.first.status == "failed":
+            sites = self._analysis.calibration(self.first.settings).sites
+            self.make_it_build([*dict.fromkeys(site.node for site in sites)], self._leaving)
+        elif not self.first.is_accurate:
+            # The first trial may lack the FP32 nodes, or have an earlier winner's recipe.
+            is_ahead = WORTH_REPAIRING * self._history.screening_ms(self.first) <= _rival_ms(
+                self._history
+            )
+            if is_ahead or self.first.recipe.unquantized:
+                self._leaving(())
+
+    def _leaving(self, nodes: Iterable[str]) -> Trial:
+        plain = replace(self.first, recipe=Recipe(self._in_fp32))
+        return self.probe(leaving_out(self._analysis, plain, {*nodes, *self.unbuildable}))
+
+
+def _repairs(
+    history: History, analysis: EightBitAnalysis, family: Value, least_gain: float
+) -> Iterator[Proposal]:
+    space, limit_ms = history.space, _rival_ms(history) / least_gain
+    exact = [t for t in history.of_family(family) if t.screening_ms and space.is_exact(t.settings)]
+    exact = [trial for trial in exact if trial.recipe.fp32_nodes == _in_fp32(history, family)]
+    missed = [t for t in exact if not t.is_accurate and math.isfinite(t.error)]
+    base = min(missed, key=history.screening_ms, default=None)
+    if base is None or history.screening_ms(base) > limit_ms:
+        return
+    alike = [t for t in exact if space.graph_of(t.settings) == space.graph_of(base.settings)]
+    forecast = _Forecast(history, analysis, base, alike)
+    groups = analysis.most_harmful_first(base.settings)
+
+    def recipe(count: int) -> Recipe:
+        return leaving_out(analysis, base, {node for each in groups[:count] for node in each.nodes})
+
+    # Simulating takes time, so the recipes that would be too slow anyway are dropped first.
+    recipes = [each for each in map(recipe, range(1, len(groups))) if forecast.ms(each) <= limit_ms]
+    if not recipes or not forecast.passes(recipes[-1]):
+        return
+    chosen = recipes[bisect_left(recipes, True, hi=len(recipes) - 1, key=forecast.passes)]
+    settings, error = space.nearest(base.settings), forecast.error(chosen)
+    proposal = Proposal(settings, LEAVE_OUT, None, chosen, alike[-1].number, error)
+    if not any(map(proposal.repeats, history.trials)):
+        yield proposal
+
+
+class _Forecast:
+    """A recipe's time and error, interpolated between the engines that have been measured.
+
+    The simulation gives the noise on a few sets. The engines show what the gate makes of such noise
+    on all sets, whatever its metric.
+    """
+
+    def __init__(
+        self, history: History, analysis: EightBitAnalysis, base: Trial, alike: list[Trial]
+    ) -> None:
+        self._analysis, self._settings = analysis, base.settings
+        timed = (trial for trial in history.trials if trial.screening_ms)
+        floats = [t for t in timed if not eight_bit_type(history.family_of(t.settings))]
+        own_type = float_type(history.family_of(base.settings))
+        twins = [t for t in floats if history.family_of(t.settings) == own_type]
+        twins = [trial for trial in twins if trial.recipe.fp32_nodes == base.recipe.fp32_nodes]
+        float_ms = min(
+            map(history.screening_ms, twins or floats), default=history.screening_ms(base)
+        )
+        times = [(self._saving(trial.recipe), history.screening_ms(trial)) for trial in alike]
+        self._savings, self._times = np.array(sorted([(0.0, float_ms), *times])).T
+        floor = min((trial.error for trial in twins), default=0.0)
+        measured = sorted((self._noise(trial.recipe), trial.error) for trial in alike)
+        self._noises, errors = np.array([(0.0, floor), *measured]).T
+        # More noise is never predicted to do better, even if it has by chance.
+        self._errors = np.maximum.accumulate(errors)
+        tolerance = history.space.request.tolerance
+        self._aim = min(tolerance, max(_AIM * tolerance, (floor + tolerance) / 2))
+
+    def ms(self, recipe: Recipe) -> float:
+        if not (saving := self._saving(recipe)):
+            return math.inf
+        return float(np.interp(saving, self._savings, self._times))
+
+    def error(self, recipe: Recipe) -> float:
+        if not np.isfinite([noise := self._noise(recipe), *self._noises]).all():
+            return math.inf
+        # The errors of the floats and of the 8 bits are independent, and add up as squares.
+        return math.sqrt(np.interp(noise**2, self._noises**2, self._errors**2))
+
+    def passes(self, recipe: Recipe) -> bool:
+        return self.error(recipe) <= self._aim
+
+    def _saving(self, recipe: Recipe) -> float:
+        return saving_of(self._analysis.calibration(self._settings).without(left_out_by(recipe)))
+
+    def _noise(self, recipe: Recipe) -> float:
+        return self._analysis.simulated_error(self._settings, left_out_by(recipe))

@@ -1,0 +1,55 @@
+"""Warm start: the settings, recipe and timing caches that a search reuses from earlier work."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from tacticopt.backends.protocol import Plan
+from tacticopt.core.records.knobs import PRECISION, Settings
+from tacticopt.core.records.recipe import NO_RECIPE, Recipe, eight_bit_type
+from tacticopt.core.records.record import Record
+from tacticopt.store.keys import Key
+from tacticopt.tuning.strategy.proposal import Proposal
+from tacticopt.tuning.strategy.space import Space
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    # An earlier winner's settings, to be tried first.
+    settings: Settings = field(default_factory=dict)
+    # Build only those settings, on that winner's timing cache if any, and stop if they pass.
+    replays: bool = False
+    cache: Path | None = None
+    # The user's timing cache, on which one candidate is built.
+    given: Path | None = None
+    # The earlier winner's recipe, if the graph is the same.
+    recipe: Recipe = NO_RECIPE
+    # The earlier winner's engine, if it can take new weights. A replay then tries that first.
+    refittable: Plan | None = None
+    # A replay keeps it, since another method may change the graph, and the nodes that harm.
+    calibration_method: str | None = None
+
+    def with_trade_off(self, key: Key, records: Iterable[Record]) -> "WarmStart":
+        """Begin with an 8-bit engine that passes, if a search at another tolerance found one."""
+        tolerance = key.request.tolerance
+        passing = [
+            trial
+            for record in records
+            if (record.model.sha256, record.target) == (key.model.sha256, key.target)
+            and record.request != key.request == replace(record.request, tolerance=tolerance)
+            for trial in record.trials
+            if trial.screening_ms and trial.error <= tolerance and not trial.excess
+        ]
+        best = min(passing, key=lambda trial: min(trial.screening_ms.values()), default=None)
+        if self.settings or not (best and eight_bit_type(best.settings.get(PRECISION))):
+            return self
+        return replace(self, settings=best.settings, recipe=best.recipe)
+
+    def proposal(self, space: Space, origin: str, keeps_tactics: bool = False) -> Proposal:
+        """Propose the earlier winner, adapted to the settings that this search allows."""
+        settings, family = space.nearest(self.settings), space.accuracy_knob.name
+        recipe = self.recipe if settings[family] == self.settings.get(family) else NO_RECIPE
+        # Tactics hold for one GPU and one TensorRT, which only a replay is sure to have.
+        if not (keeps_tactics and recipe.tactics):
+            recipe = recipe.for_accuracy
+        return Proposal(settings, origin, recipe=recipe)

@@ -1,0 +1,229 @@
+"""The reference outputs of a search: ONNX Runtime's, or else those of the most exact engine."""
+
+import functools
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from tacticopt.accuracy.gate import Gate
+from tacticopt.accuracy.wandering import random_operators
+from tacticopt.backends.protocol import Plan
+from tacticopt.core.arrays.checks import check_shapes
+from tacticopt.core.arrays.saved_sets import SavedSets, load_sets, save_sets
+from tacticopt.core.errors import BackendError, InputError
+from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.progress import Progress
+from tacticopt.core.records.record import Record
+from tacticopt.core.records.request import DEFAULT_TOLERANCE
+from tacticopt.core.records.tensors import Arrays
+from tacticopt.core.serial import digest
+from tacticopt.data.validation_sets import ValidationSets
+from tacticopt.reference.outputs import (
+    ONNX_RUNTIME,
+    check_reference,
+    compute_reference,
+    keeping_open,
+    reporting,
+    write_reference,
+)
+from tacticopt.tuning.candidates import CandidateFiles
+from tacticopt.tuning.validation.batch_probe import BatchProbe
+from tacticopt.tuning.validation.host_checks import (
+    Findings,
+    ask_host,
+    check_range,
+    check_repeatable,
+    telling_sets,
+)
+from tacticopt.tuning.validation.reference_cache import ReferenceCache
+from tacticopt.workers.group import WorkerGroup
+from tacticopt.workers.job_specs import BuildJob, InspectJob, RunJob
+from tacticopt.workers.jobs import Jobs
+
+# With more sets than these, resized ones are tried first, so that none fails after all the others.
+_FEW_SETS = 16
+_ROUNDED_SETS = 4
+_ENGINE_FOLDER = "reference-engine"
+
+
+class ReferenceOutputs:
+    def __init__(
+        self,
+        source: Source,
+        sets: ValidationSets,
+        workers: WorkerGroup,
+        candidates: CandidateFiles,
+        cache: ReferenceCache,
+        progress: Progress,
+        timeout_s: float,
+    ) -> None:
+        """Refuses, before any trial, a model that cannot be built or judged."""
+        self._source, self._sets, self._cache, self._progress = source, sets, cache, progress
+        self._workers, self._candidates, self._timeout_s = workers, candidates, timeout_s
+        target = workers.facts.target
+        self._is_on_cpu = target.backend == "cpu"
+        self._custom_operators = source.plugins if self._is_on_cpu else ()
+        self.notices: list[str] = []
+        self.origin = ONNX_RUNTIME
+        with workers.first_device():
+            inspection = functools.cache(workers.submit(Jobs.inspect, InspectJob()))
+            if sets.own_count > _FEW_SETS:
+                # A refusal should not have to wait for a long reference.
+                inspection(timeout_s)
+            with keeping_open():
+                if path := self._from_host():
+                    self.sets = SavedSets(path)
+                    self._findings = ask_host(source, sets, self.sets, self._custom_operators)
+            self.notices += inspection(timeout_s)
+            if path is None:
+                # TensorRT-RTX multiplies in TF32 whatever its flag says.
+                self.origin = (
+                    "a TF32 engine" if target.backend == "tensorrt-rtx" else "an FP32 engine"
+                )
+                self.notices.append(
+                    f"ONNX Runtime cannot run this model, so the reference is {self.origin}."
+                )
+                self._from_engine()
+        self.notices += (*self._findings.notices, *check_reference(self.sets))
+
+    def noted_in(self, record: Record) -> Record:
+        """The record with what the reference showed about the open dimensions."""
+        notices = (*record.notices, *self._findings.notices)
+        return replace(record, dimensions=self._findings.dimensions, notices=notices)
+
+    def check_repeatable(self, gate: Gate) -> None:
+        if self.origin == ONNX_RUNTIME:
+            check_repeatable(
+                self._source, self._sets, self.sets, gate, self._custom_operators, self._is_on_cpu
+            )
+
+    def check_interface(self, gate: Gate) -> None:
+        """Refuse input and output types whose rounding alone would fail every candidate."""
+        source, sets = self._source, self._sets
+        request, interface = source.request, source.interface
+        if not (request.input_types or request.output_types):
+            return
+        first = range(min(len(sets.all), _ROUNDED_SETS))
+        expected = self.sets.select(first)
+
+        def check(outputs: Iterable[Arrays], flag: str, cure: str) -> None:
+            judgement = gate.begin()
+            judgement.add(expected, outputs, sets.samples(first))
+            is_whole = len(first) == len(sets.all) and not judgement.tasks
+            if judgement.is_hopeless() or (is_whole and not judgement.accuracy().passed):
+                raise InputError(
+                    f"The rounding of {flag} alone fails the accuracy gate, in the model as it "
+                    f"was given: {judgement.accuracy()}.",
+                    f"{cure} Or allow a larger --tolerance.",
+                )
+
+        if types := request.output_types:
+            with np.errstate(over="ignore"):
+                narrow = [e | {n: e[n].astype(t) for n, t in types.items()} for e in expected]
+            check(narrow, "--output-type", "Keep that output with --output-type NAME=fp32.")
+        rounded = [interface.to_model(arrays) for arrays in sets.for_engines.select(first)]
+        pairs = zip(rounded, sets.all, strict=False)
+        is_exact = all(np.array_equal(a[n], b[n]) for a, b in pairs for n in request.input_types)
+        if is_exact or self.origin != ONNX_RUNTIME:
+            return
+        if found := compute_reference(source.path, rounded, False, self._custom_operators):
+            check(found, "--input-type", "Keep an input with --input-type NAME=fp32.")
+
+    def _from_host(self) -> Path | None:
+        if self._sets.own_count > _FEW_SETS and not self._cache.find(self._identity(ONNX_RUNTIME)):
+            self._check_range()
+        try:
+            return self._cached(ONNX_RUNTIME, self._run_on_host)
+        except InputError:
+            if not self._check_range():
+                raise
+        return self._cached(ONNX_RUNTIME, self._run_on_host)
+
+    def _check_range(self) -> bool:
+        """Returns whether any set was mended."""
+        sets, before = self._sets, self._sets.all
+        self.notices += check_range(self._source, sets, self._custom_operators)
+        if sets.all is not before:
+            save_sets(self._workers.job_inputs.timing_inputs, sets.for_engines.select(sets.timed))
+        return sets.all is not before
+
+    def _from_engine(self) -> None:
+        source, sets = self._source, self._sets
+        inputs, outputs = (source.scratch / f"asked-{side}.npz" for side in ("in", "out"))
+        plan = functools.cache(self._reference_engine)
+
+        def write(given: Path, found: Path) -> bool:
+            job = RunJob(plan(), found, is_stored=True, inputs=given)
+            self._workers.call(Jobs.run, job, self._timeout_s)
+            return True
+
+        def run(asked: Sequence[Arrays]) -> list[Arrays] | None:
+            with suppress(BackendError, InputError):
+                for arrays in asked:
+                    check_shapes(arrays, source.model.inputs, source.request.shapes)
+                save_sets(inputs, asked)
+                write(inputs, outputs)
+                return load_sets(outputs)
+            return None
+
+        def write_all(found: Path) -> bool:
+            write(sets.all.path, found)
+            if not random_operators(source.model):
+                again = [index % len(sets.all) for index in range(_FEW_SETS)]
+                save_sets(inputs, sets.all.select(again))
+                write(inputs, outputs)
+                self._check_agreement(SavedSets(found).select(again), SavedSets(outputs))
+            return True
+
+        path = self._cached(self._workers.facts.target, write_all)
+        assert path
+        self.sets = SavedSets(path)
+        probe = BatchProbe(source.model, source.request, run, is_coarse=True)
+        self._findings = Findings(probe.dimensions(*telling_sets(sets, self.sets)))
+        shutil.rmtree(source.scratch / _ENGINE_FOLDER, ignore_errors=True)
+
+    def _check_agreement(self, first: SavedSets, again: SavedSets) -> None:
+        """An engine whose kernels race would be a wrong reference for every candidate."""
+        accuracy = Gate(self._source.model.outputs, {}, DEFAULT_TOLERANCE).judge(first, again)
+        if not accuracy.passed:
+            raise BackendError(
+                f"The reference is {self.origin}, and its answers change from call to call: "
+                f"{accuracy}.",
+                "Use another TensorRT, or export the model so that ONNX Runtime can run it.",
+            )
+
+    def _cached(self, origin: object, write: Callable[[Path], bool]) -> Path | None:
+        if found := self._cache.find(identity := self._identity(origin)):
+            return found
+        path = self._source.scratch / "all-reference.npz"
+        return self._cache.add(identity, path) if write(path) else None
+
+    def _identity(self, origin: object) -> str:
+        request = self._source.request
+        given = self._source.model.sha256, request.inputs_sha256, request.plugins_sha256
+        # The sets themselves count too, since another Pillow may decode a picture differently.
+        return digest([origin, given, self._sets.all.checksum()])[:32]
+
+    def _run_on_host(self, outputs: Path) -> bool:
+        sets, on_set = self._sets, reporting(self._progress, len(self._sets.all))
+        return write_reference(
+            self._source.path,
+            sets.all.path,
+            outputs,
+            sets.is_synthetic,
+            self._custom_operators,
+            on_set,
+        )
+
+    def _reference_engine(self) -> Plan:
+        self._progress.stage("Building an engine for the reference")
+        workers, folder = self._workers, self._source.scratch / _ENGINE_FOLDER
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        settings = workers.reference_settings(self._source.model)
+        workers.call(Jobs.build, BuildJob(settings, folder, as_given=True), self._timeout_s)
+        return replace(self._candidates.plan(folder, settings), outputs=self._source.model.outputs)

@@ -1,0 +1,232 @@
+"""The accuracy gate of a search: which sets judge which engine, and the winner's own figure."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tacticopt.accuracy.choice import (
+    Circumstances,
+    choose_gates,
+    has_something_to_find,
+    suitable_gate,
+)
+from tacticopt.accuracy.gate import Gate, without_samples
+from tacticopt.accuracy.wandering import RepeatGate
+from tacticopt.backends.protocol import Plan
+from tacticopt.core.arrays.saved_sets import save_sets
+from tacticopt.core.errors import InputError
+from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.knobs import PRECISION, Settings
+from tacticopt.core.records.progress import Progress
+from tacticopt.core.records.recipe import eight_bit_type
+from tacticopt.core.records.record import Accuracy, Evidence, TaskFigure, wanders
+from tacticopt.data.validation_sets import ValidationSets
+from tacticopt.request.resolve import Resolved
+from tacticopt.store.entry import INPUTS_FILE, REFERENCE_FILE, SAMPLES_FILE, TIMING_INPUTS_FILE
+from tacticopt.tuning.validation.engine_check import EngineCheck
+from tacticopt.tuning.validation.reference import ReferenceOutputs
+from tacticopt.tuning.validation.repeat_check import RepeatCheck
+from tacticopt.workers.group import WorkerGroup
+from tacticopt.workers.job_specs import RunJob
+from tacticopt.workers.jobs import Jobs, Step
+
+_KEPT_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class FinalCheck:
+    """What the winner shows on repeated calls, and on the samples that did not choose it."""
+
+    task: TaskFigure | None = None
+    notices: tuple[str, ...] = ()
+    # Its accuracy, if its answers wander or it fails the gate on the whole dataset.
+    veto: Accuracy | None = None
+    kept_sets_error: float = 0.0
+    repeated_calls: int = 0
+
+
+class Validator:
+    def __init__(
+        self,
+        source: Source,
+        resolved: Resolved,
+        sets: ValidationSets,
+        reference: ReferenceOutputs,
+        workers: WorkerGroup,
+        progress: Progress,
+    ) -> None:
+        self._source, self._resolved, self._sets = source, resolved, sets
+        self._reference, self._workers, self._progress = reference, workers, progress
+        request, split = source.request, sets.split
+        validating = split.without_holding_out().selection
+        known = Circumstances(
+            source.model.inputs, sets.is_synthetic, resolved.has_label_file, resolved.gates.named
+        )
+        choice = choose_gates(
+            request.gates, reference.sets.select(validating), sets.samples(validating), known
+        )
+        self._kinds, self._choice_notices = choice.kinds, [*sets.notices, *choice.notices]
+        self._gate = Gate(
+            source.model.outputs, choice.kinds, request.tolerance, resolved.gates.functions
+        )
+        self._repeat_gate = RepeatGate(source.model, workers.facts.target)
+        self._has_task = bool(self._gate.begin().tasks)
+        parts = map(reference.sets.select, (split.selection, split.held_out))
+        holds_out = self._has_task and all(has_something_to_find(choice.kinds, p) for p in parts)
+        holds_out = holds_out and any(each.has_originals for each in sets.samples(split.held_out))
+        self._split = split if holds_out else split.without_holding_out()
+        reference.check_repeatable(self._gate)
+        reference.check_interface(self._gate)
+        self.notices = [*reference.notices, *self._choice_notices]
+
+    def check(self, plan: Plan, outputs: Path) -> EngineCheck:
+        """A candidate's check, on the selection sets."""
+        return self._check(plan, self._judging(plan.settings), outputs, is_first=True)
+
+    def accuracy_of_stored(self, plan: Plan, timeout_s: float) -> Accuracy:
+        """The same check for an engine of the store, whose files must not change."""
+        return self._run(plan, self._judging(plan.settings), timeout_s).accuracy()
+
+    def final_check(
+        self, plan: Plan, accuracy: Accuracy, repeating_s: float, timeout_s: float
+    ) -> FinalCheck:
+        """The last checks of an engine that has shown `accuracy` as a candidate."""
+        self._progress.stage("Checking that the winner's answers repeat")
+        check = RepeatCheck(self._workers, self._repeat_gate, self._reference.sets)
+        indexes = self._judging(plan.settings)
+        repeated, calls = check.run(plan, accuracy, indexes, repeating_s, timeout_s)
+        if wanders(repeated):
+            return FinalCheck(veto=without_samples(repeated))
+        return replace(self._task_check(plan, timeout_s), repeated_calls=calls)
+
+    def _task_check(self, plan: Plan, timeout_s: float) -> FinalCheck:
+        """The held-out samples give the figure. The winner must also pass on all samples."""
+        if not self._has_task:
+            return FinalCheck(notices=tuple(self._choice_notices))
+        self._progress.stage("Measuring the winner's accuracy")
+        held_out, selecting = self._split.held_out, self._selecting(plan.settings)
+        check = self._run(plan, held_out or selecting, timeout_s)
+        accuracy, notices = check.accuracy(), [*self._choice_notices, *check.judgement.notices()]
+        if wanders(accuracy):
+            return FinalCheck(veto=without_samples(accuracy))
+        if held_out and not accuracy.passed:
+            whole = self._run(plan, self._validating(plan.settings), timeout_s).accuracy()
+            if not whole.passed:
+                return FinalCheck(veto=without_samples(whole))
+            notices.append(
+                f"On the held-out samples alone the winner misses the tolerance: {accuracy}. "
+                f"On all samples it has {whole}."
+            )
+        if not held_out and not self._sets.is_synthetic:
+            notices.append(
+                "There are too few inputs to hold any out, so the samples that chose the winner "
+                "also give its figure. Give more with --inputs."
+            )
+        kept_error = 0.0
+        # A user's metric may be undefined on so few samples.
+        with suppress(InputError):
+            kept = self._run(plan, self._kept(plan.settings), timeout_s).accuracy()
+            if wanders(kept):
+                return FinalCheck(veto=without_samples(kept))
+            kept_error = kept.worst.error
+        task = replace(accuracy.task, is_held_out=bool(held_out)) if accuracy.task else None
+        return FinalCheck(task, tuple(notices), kept_sets_error=kept_error)
+
+    def advice(self, output: str) -> str | None:
+        """The gate that suits an output, unless a task metric judges it already."""
+        if self._has_task:
+            return None
+        return suitable_gate(output, self._reference.sets[0])
+
+    def evidence(self, settings: Settings, final: FinalCheck) -> Evidence:
+        sets = self._sets
+        own = {*self._validating(settings)} - {*sets.resized}
+        calibrating = {*range(sets.own_count)} - own
+        return Evidence(
+            self._reference.origin,
+            sets.is_synthetic,
+            len(own),
+            len(sets.resized),
+            calibration_sets=len(calibrating),
+            held_out_sets=len(self._split.held_out),
+            gates=None if self._kinds == self._source.request.gates else self._kinds,
+            has_label_file=self._resolved.has_label_file,
+            kept_sets_error=final.kept_sets_error,
+            repeated_calls=final.repeated_calls,
+            samples=self._samples_in(own),
+            calibration_samples=self._samples_in(calibrating),
+        )
+
+    def save_for_entry(self, settings: Settings) -> list[Path]:
+        """Save the first sets and their reference, to check an entry without its model."""
+        sets, kept = self._sets, self._kept(settings)
+        contents = {
+            INPUTS_FILE: iter(sets.for_engines.select(kept)),
+            REFERENCE_FILE: iter(self._reference.sets.select(kept)),
+        }
+        if sets.timed != kept[:1]:
+            contents[TIMING_INPUTS_FILE] = iter(sets.for_engines.select(sets.timed))
+        if self._has_task or any(samples.labels for samples in sets.samples(kept)):
+            contents[SAMPLES_FILE] = iter(sets.samples(kept).sets)
+        paths = [self._source.scratch / name for name in contents]
+        for path, content in zip(paths, contents.values(), strict=True):
+            # An earlier generation may hold a link to a file left here.
+            path.unlink(missing_ok=True)
+            save_sets(path, content)
+        return paths
+
+    def _samples_in(self, indexes: Collection[int]) -> int:
+        """A first axis counts samples if they have names, or if an output has that axis too."""
+        (first,) = self._sets.samples([0])
+        outputs = self._reference.sets[0].values()
+        if not first.names and all(each.shape[:1] != (first.rows,) for each in outputs):
+            return len(indexes)
+        return sum(max(1, each.rows - each.repeated) for each in self._sets.samples(indexes))
+
+    def _selecting(self, settings: Settings) -> list[int]:
+        """An engine is never judged on the sets that calibrated it."""
+        quantizes = eight_bit_type(settings.get(PRECISION)) and not self._source.model.quantized
+        return sorted((*self._split.selection, *(() if quantizes else self._split.calibration)))
+
+    def _judging(self, settings: Settings) -> list[int]:
+        return [*self._selecting(settings), *self._sets.resized]
+
+    def _validating(self, settings: Settings) -> list[int]:
+        return sorted((*self._selecting(settings), *self._split.held_out, *self._sets.resized))
+
+    def _kept(self, settings: Settings) -> list[int]:
+        kept: list[int] = []
+        size = 0
+        for index in self._validating(settings):
+            for arrays in (self._sets.for_engines[index], self._reference.sets[index]):
+                size += sum(array.nbytes for array in arrays.values())
+            if kept and size > _KEPT_BYTES:
+                break
+            kept.append(index)
+        return kept
+
+    def _check(
+        self, plan: Plan, indexes: Sequence[int], outputs: Path, is_first: bool
+    ) -> EngineCheck:
+        return EngineCheck(
+            plan,
+            indexes,
+            self._sets,
+            self._reference.sets,
+            self._gate.begin(),
+            outputs,
+            self._progress,
+            is_first,
+            self._repeat_gate,
+        )
+
+    def _run(self, plan: Plan, indexes: Sequence[int], timeout_s: float) -> EngineCheck:
+        def submit(job: RunJob) -> Callable[[float], Step]:
+            wait = self._workers.submit(Jobs.run, job)
+            return lambda more_s: wait(timeout_s + more_s)
+
+        check = self._check(plan, indexes, self._source.scratch / "winner.npz", is_first=False)
+        with self._workers.first_device():
+            check.finish(submit(check.first_job())(0.0), submit)
+        return check
