@@ -15,7 +15,7 @@ from tacticopt.core.records.knobs import Settings
 from tacticopt.core.records.options import as_keywords, naming_keywords
 from tacticopt.core.records.progress import LOG, Progress
 from tacticopt.core.records.record import Trial
-from tacticopt.core.text_part import printable
+from tacticopt.core.text import printable
 from tacticopt.store.entry import Entry
 from tacticopt.store.store import Store
 from tacticopt.tuning import api, lifecycle

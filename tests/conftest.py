@@ -14,7 +14,7 @@ from hypothesis import settings
 from tacticopt.backends.choice import is_installed
 from tacticopt.gpu.presence import driver_cuda_version, has_nvidia_gpu
 from tacticopt.reference import outputs, process
-from tacticopt.store.keys import Key
+from tacticopt.store.entry import Key
 from tacticopt.store.names import Names
 from tacticopt.store.store import Store
 from tests import cases
@@ -119,7 +119,7 @@ def _searched_once(tmp_path_factory):
 
 def remade(record, **changes):
     """The record with changes, and with the profiles and typing that a search would give it."""
-    from tacticopt.tuning.tune import build_of
+    from tacticopt.tuning.loop import build_of
 
     record = replace(record, **changes)
     return replace(record, build=build_of(record))

@@ -7,7 +7,7 @@ from onnx import TensorProto, helper
 from tacticopt.core.records.build_input import Source
 from tacticopt.data.shapes.resolve import ShapeOptions
 from tacticopt.request.resolve import Options, resolve
-from tacticopt.rewrites.matching import describe_model
+from tacticopt.rewrites.applying import describe_model
 from tests import cases
 from tests.cases import BOOL, FLOAT, INT64, constant, dense, model, node, value, weight
 

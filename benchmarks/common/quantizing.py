@@ -20,7 +20,7 @@ from tacticopt.core.records.request import Request
 from tacticopt.core.records.tensors import Arrays, ModelInfo
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.request.resolve import Options, resolve
-from tacticopt.rewrites.matching import describe_model
+from tacticopt.rewrites.applying import describe_model
 from tacticopt.tuning.strategy.analysis import EightBitAnalysis
 from tacticopt.tuning.strategy.space import Space
 

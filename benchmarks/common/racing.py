@@ -14,9 +14,9 @@ from functools import partial
 from pathlib import Path
 
 from tacticopt.backends.choice import BackendChoice
+from tacticopt.backends.matching import stored_plan
 from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.backends.protocol import Plan
-from tacticopt.backends.stored import stored_plan
 from tacticopt.backends.timers import loaded_timer
 from tacticopt.core.records.build_input import Source
 from tacticopt.core.records.knobs import Settings, format_settings
@@ -30,7 +30,7 @@ from tacticopt.measure.statistics import estimate, speedup, verdict
 from tacticopt.report.summary import format_latency, format_ratio
 from tacticopt.rewrites.registry import REWRITES
 from tacticopt.store.entry import Entry
-from tacticopt.store.slot import Slot
+from tacticopt.store.store import Slot
 
 WINNER = "winner"
 _NEAR = 1.03

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from tacticopt.core.arrays.saved_sets import SavedSets
 from tacticopt.data.readers.registry import open_dataset
-from tacticopt.data.reading_part import Reading
+from tacticopt.data.reading import Reading
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.store.entry import Entry
-from tacticopt.store.slot import Slot
+from tacticopt.store.store import Slot
 
 
 def input_sets(entry: Entry, inputs: Path, scratch: Path) -> ValidationSets:

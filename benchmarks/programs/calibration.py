@@ -8,10 +8,10 @@ import argparse
 from pathlib import Path
 
 from benchmarks.common.quantizing import Subject, subject
-from tacticopt.backends.tensorrt.release import Release
+from tacticopt.backends.tensorrt.library import Release
 from tacticopt.core.records.recipe import PLAIN_QDQ
-from tacticopt.quantization.savings import saving_of
 from tacticopt.quantization.simulation import Simulation
+from tacticopt.quantization.sites import saving_of
 from tacticopt.rewrites.pipeline import rewritten_graph
 
 

@@ -19,14 +19,14 @@ from benchmarks.common.searched_sets import input_sets, reference_outputs
 from benchmarks.zoo import MODELS
 from tacticopt.accuracy.gate import Gate
 from tacticopt.accuracy.wandering import RepeatGate
-from tacticopt.backends.stored import stored_plan
+from tacticopt.backends.matching import stored_plan
 from tacticopt.core.records.build_input import Source
 from tacticopt.core.records.progress import Progress
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.store.entry import Entry
 from tacticopt.store.lookup import find_entries
 from tacticopt.store.store import Store
-from tacticopt.tuning.validation.engine_check import EngineCheck
+from tacticopt.tuning.validation.validator import EngineCheck
 from tacticopt.workers.group import WorkerGroup
 from tacticopt.workers.job_specs import RunJob, TimingJob
 from tacticopt.workers.jobs import JobInputs, Jobs, Step

@@ -26,11 +26,9 @@ from tacticopt.core.records.serving import Goal, format_rate
 from tacticopt.core.text import parse_duration
 from tacticopt.gpu.lock import device_lock
 from tacticopt.serving.job import EntryPlanning, run_plan_job
-from tacticopt.serving.load_generator import poisson_arrivals
-from tacticopt.serving.service_times import Choices
-from tacticopt.serving.verdicts import judge
-from tacticopt.store.entry import Entry
-from tacticopt.store.plans import read_plan
+from tacticopt.serving.load_generator import judge, poisson_arrivals
+from tacticopt.serving.testbed import Choices
+from tacticopt.store.entry import Entry, read_plan
 
 THREADS = 4
 ROUNDS = 5

@@ -29,14 +29,13 @@ from onnx import TensorProto, helper, numpy_helper
 from benchmarks.common.commands import TACTICOPT, watched
 from tacticopt.core.records.build_input import Source
 from tacticopt.core.records.request import Request
-from tacticopt.rewrites.applying import applied_rewrites
-from tacticopt.rewrites.matching import describe_model
+from tacticopt.rewrites.applying import applied_rewrites, describe_model
 from tacticopt.rewrites.pipeline import rewritten_graph
-from tacticopt.store.keys import Key
+from tacticopt.store.entry import Key
 from tacticopt.store.names import Names
 from tacticopt.store.store import Store
 
-READ = "from tacticopt.rewrites.matching import describe_model as step; arguments = [model]"
+READ = "from tacticopt.rewrites.applying import describe_model as step; arguments = [model]"
 CONVERT = (
     "from tacticopt.rewrites.precision.convert import convert_model as step; "
     "arguments = [model, model.with_name('half.onnx'), 'fp16']"

@@ -22,8 +22,7 @@ import numpy as np
 from benchmarks.common.commands import command
 from benchmarks.common.staging import Chain
 from tacticopt.serving.load_generator import poisson_arrivals
-from tacticopt.store.entry import Entry
-from tacticopt.store.plans import read_plan
+from tacticopt.store.entry import Entry, read_plan
 from tests.export import triton_server as triton
 
 WIDTH = 2048

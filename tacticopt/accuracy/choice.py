@@ -1,4 +1,4 @@
-"""Choosing each output's gate from the reference outputs, where the request leaves room."""
+"""Choosing each output's gate from the reference outputs, and saying so if none uses the labels."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,23 +7,35 @@ from functools import partial
 import numpy as np
 
 from tacticopt.accuracy.metrics.class_maps import holds_masks
-from tacticopt.accuracy.metrics.decisions import check_labels
+from tacticopt.accuracy.metrics.classification import check_labels
+from tacticopt.accuracy.metrics.ctc_frames import (
+    holds_text,
+    known_lines,
+    label_lines,
+    likely_layouts,
+    text_outputs,
+)
 from tacticopt.accuracy.metrics.detection.recognition import find_layout
+from tacticopt.accuracy.metrics.iou import takes_labels
 from tacticopt.accuracy.metrics.registry import METRICS
 from tacticopt.accuracy.metrics.task import TaskMetric
-from tacticopt.accuracy.metrics.text_recognition import holds_text, text_outputs
-from tacticopt.accuracy.metrics.vectors_part import without_pooled_axes
+from tacticopt.accuracy.metrics.vectors import without_pooled_axes
 from tacticopt.accuracy.ownership import CLASS_SCORES, own_outputs
 from tacticopt.accuracy.preview import Preview, is_named
-from tacticopt.accuracy.unused_labels import unused_labels
-from tacticopt.core.arrays.samples import Samples
-from tacticopt.core.records.tensors import Arrays, TensorSpec
+from tacticopt.core.arrays.saved_sets import CLASS, OBJECTS, Samples
+from tacticopt.core.errors import InputError
+from tacticopt.core.records.tensors import Array, Arrays, TensorSpec, format_shape
 
 _BOXES, _CTC, _IOU = "boxes", "ctc", "iou"
 _BY_CLASS = ("top1", "top5")
 _TOKENS = "ids|token|word"
 _SMALLEST_MAP = 16
 _FEWEST_MADE_UP_CHARACTERS = 100
+
+_LABELS_OF = {
+    "ctc": "a row of class ids for each sample, padded with -1",
+    "iou": "a map of class ids for each sample, as high and wide as the output",
+}
 
 
 @dataclass(frozen=True)
@@ -195,3 +207,43 @@ def _judged_by(kind: str, kinds: Mapping[str, str]) -> list[str]:
 
 def _listed(names: Iterable[str]) -> str:
     return " and ".join(map(repr, names))
+
+
+def unused_labels(
+    kinds: Mapping[str, str],
+    asked: Collection[str],
+    outputs: Arrays,
+    samples: Samples,
+    has_label_file: bool,
+) -> list[str]:
+    """`asked` has the kinds that the user chose. The outputs and samples are one batch's."""
+    labels = samples.labels or {}
+    if not labels or any(_uses(kind, outputs[name], samples) for name, kind in kinds.items()):
+        return []
+    # Pictures in subfolders have classes whether or not their owner meant them to.
+    are_folders = samples.names and all("/" in name for name in samples.names)
+    wanting = [kind for kind in _LABELS_OF if kind in asked and kind in kinds.values()]
+    if wanting and (has_label_file or not are_folders):
+        given = "annotated boxes"
+        if CLASS in labels:
+            given = f"{labels[CLASS].dtype.name} of the shape {format_shape(labels[CLASS].shape)}"
+        raise InputError(
+            f"A batch's labels are {given}, which the gate {wanting[0]} cannot use.",
+            f"Give {_LABELS_OF[wanting[0]]}, in saved sets or from a loader. Or leave the labels "
+            "out, to judge by the reference's own answers.",
+        )
+    if OBJECTS in labels:
+        return ["The labels are annotated boxes, which only --gate boxes uses."]
+    if kinds:
+        return []
+    return ["The inputs have labels, which L2 does not use. To judge by them, add --gate top1."]
+
+
+def _uses(kind: str, output: Array, samples: Samples) -> bool:
+    if kind == "ctc" and output.size:
+        lines = likely_layouts(output, known_lines(samples))[0].lines(output)
+        return label_lines(samples, len(lines)) is not None
+    if kind == "iou":
+        return takes_labels(output, samples)
+    label = {"top1": CLASS, "top5": CLASS, "boxes": OBJECTS}.get(kind)
+    return ":" in kind or label in (samples.labels or {})

@@ -1,20 +1,22 @@
 """The accuracy gate: a metric for each output, fed with a candidate's outputs batch by batch."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
-from tacticopt.accuracy.metrics.detection.picked_rows import PickedRows
-from tacticopt.accuracy.metrics.protocol import Metric, MetricFactory
+import numpy as np
+
+from tacticopt.accuracy.intervals import chance_of_at_least, wilson
+from tacticopt.accuracy.metrics.base import Metric, MetricFactory
+from tacticopt.accuracy.metrics.detection.rows import PickedRows
 from tacticopt.accuracy.metrics.registry import METRICS
-from tacticopt.accuracy.metrics.task import TaskMetric
-from tacticopt.accuracy.metrics.user_function import metric_of
-from tacticopt.accuracy.other_shapes import OtherShapes
-from tacticopt.core.arrays.samples import Samples
+from tacticopt.accuracy.metrics.task import Changes, TaskMetric
+from tacticopt.accuracy.metrics.user import metric_of
+from tacticopt.core.arrays.saved_sets import Samples
 from tacticopt.core.errors import InputError
-from tacticopt.core.records.record import Accuracy, TaskFigure
-from tacticopt.core.records.tensors import Arrays, TensorSpec
+from tacticopt.core.records.record import Accuracy, OutputError, Record, TaskFigure
+from tacticopt.core.records.tensors import Array, Arrays, TensorSpec
 from tacticopt.core.user_code import Function, import_function
 
 # After a few batches, a candidate is clearly bad if its error is so many tolerances, or under a
@@ -24,6 +26,19 @@ _HOPELESS_LOSS = 2
 
 # A metric, and the outputs that one instance of it judges.
 _Group = tuple[MetricFactory, list[TensorSpec]]
+
+# How often an engine that is just within the tolerance may fail by chance.
+_BY_CHANCE = 1e-3
+# The decisions of one sample tend to fail together.
+_MOST_FROM_ONE_SAMPLE = 20
+# Limits on the default gate's error: a floor, and a multiple of the error on a real batch. Eight
+# bits may reach the first floor and keep their answers.
+_GARBAGE = 0.25, 3
+_IF_ANSWERS_CHANGE = 0.05, 10
+
+_Pair = tuple[Arrays, Arrays]
+
+_INTACT = "only:shape and NaN"
 
 
 class Judgement:
@@ -175,3 +190,111 @@ def _grouped(outputs: Sequence[TensorSpec], factories: Mapping[str, MetricFactor
         is_per_output = getattr(factory, "is_per_output", False)
         groups += [(factory, [spec]) for spec in specs] if is_per_output else [(factory, specs)]
     return groups
+
+
+# The check of an engine at other shapes, for the outputs that a task metric judges. Resized sets
+# have no labels, and few samples. So an engine fails there if more answers change than chance can
+# explain, or if any change while its outputs are far noisier than on a real batch.
+
+
+@dataclass
+class _Shape:
+    first: _Pair
+    # For each task metric that can count changes, one that sees only this shape's sets.
+    counting: dict[TaskMetric, TaskMetric] = field(default_factory=dict)
+    rows: int = 0
+    copies: int = 0
+
+
+class OtherShapes:
+    def __init__(
+        self, tasks: Sequence[TaskMetric], default_metrics: Callable[[TaskMetric], list[Metric]]
+    ) -> None:
+        self._tasks, self._default_metrics = tasks, default_metrics
+        self._first: _Pair | None = None
+        self._shapes: dict[object, _Shape] = {}
+
+    def add(self, reference: Arrays, candidate: Arrays, samples: Samples) -> None:
+        if not self._tasks:
+            return
+        if not samples.is_resized:
+            self._first = self._first or (reference, candidate)
+            return
+        key = samples.size, *(array.shape for array in reference.values())
+        if (shape := self._shapes.get(key)) is None:
+            siblings = {task: each for task in self._tasks if (each := task.sibling())}
+            shape = self._shapes[key] = _Shape((reference, candidate), siblings)
+        shape.rows += max(1, samples.rows)
+        shape.copies += len(samples.copies or ())
+        for sibling in shape.counting.values():
+            # An output may be too small to read at the end of its range.
+            with suppress(InputError):
+                sibling.add(reference, candidate, samples._replace(copies=None))
+
+    def failures(self) -> Iterator[OutputError]:
+        for task in self._tasks if self._shapes else ():
+            usual = self._default_errors(task, self._first)
+            for shape in self._shapes.values():
+                for found in self._failures_at(shape, task, usual):
+                    detail = ", ".join(filter(None, [found.detail, "at another of its shapes"]))
+                    yield replace(found, detail=detail)
+
+    def _failures_at(
+        self, shape: _Shape, task: TaskMetric, usual: Sequence[OutputError]
+    ) -> Iterator[OutputError]:
+        limits = [_GARBAGE]
+        if sibling := shape.counting.get(task):
+            share, decisions = sibling.changes()
+            allowed = max(task.tolerance, _at_most(task.changes()))
+            trials = min(decisions, _MOST_FROM_ONE_SAMPLE * sibling.samples)
+            trials = math.ceil(trials * (1 - shape.copies / shape.rows))
+            is_sure = chance_of_at_least(round(share * trials, 6), trials, allowed) < _BY_CHANCE
+            if sibling.is_faulty or (share > allowed and is_sure):
+                yield from sibling.result()
+                return
+            if share > allowed:
+                limits.append(_IF_ANSWERS_CHANGE)
+            elif decisions and task.may_shift:
+                return
+        for found, real in zip(self._default_errors(task, shape.first), usual, strict=True):
+            if any(found.error > max(floor, times * real.error) for floor, times in limits):
+                yield found
+
+    def _default_errors(self, task: TaskMetric, pair: _Pair | None) -> list[OutputError]:
+        metrics = self._default_metrics(task)
+        if pair:
+            for metric in metrics:
+                metric.update(*pair, None)
+        return [error for metric in metrics for error in metric.result()]
+
+
+def _at_most(changes: Changes) -> float:
+    """The share that the engine may be changing on real sets. With labels it may be high."""
+    share, decisions = changes
+    return wilson(min(share, 1) * decisions, decisions)[1] if share and decisions else 0.0
+
+
+def gate_of(
+    record: Record, kinds: Mapping[str, str], tolerance: float, functions: Mapping[str, Function]
+) -> Gate:
+    """A record may come from anywhere, so no code is imported on its word.
+
+    The outputs of a gate that is not among `functions` need only be intact.
+    """
+    lost = left_out(kinds, functions)
+    usable = {name: _INTACT if kind in lost else kind for name, kind in kinds.items()}
+    return Gate(record.model.outputs, usable, tolerance, {**functions, _INTACT: _is_intact})
+
+
+def left_out(kinds: Mapping[str, str], functions: Mapping[str, Function]) -> list[str]:
+    return sorted({kind for kind in kinds.values() if kind not in (*METRICS, *functions)})
+
+
+def kept_sets_tolerance(record: Record) -> float:
+    """One flipped answer among the few kept samples must not fail the engine that gave it."""
+    return max(record.request.tolerance, record.evidence.kept_sets_error)
+
+
+def _is_intact(reference: Array, candidate: Array) -> bool:
+    is_alike = reference.shape == candidate.shape
+    return is_alike and bool(np.all(np.isfinite(candidate) | ~np.isfinite(reference)))

@@ -12,9 +12,8 @@ from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
-from tacticopt.core.code_hash import is_library
 from tacticopt.core.files import sha256_file, write_atomically
-from tacticopt.core.user_code import Function
+from tacticopt.core.user_code import Function, is_library
 
 _SYSTEM_FOLDERS = ("/proc/", "/sys/")
 # While a gate runs: each file that it has opened, and whether it ever wrote to it.

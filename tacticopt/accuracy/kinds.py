@@ -36,7 +36,7 @@ class Gates:
     def sha256(self) -> str | None:
         if not (self.functions or self.named):
             return None
-        from tacticopt.core.code_hash import code_sha256
+        from tacticopt.core.user_code import code_sha256
 
         hashes = {kind: code_sha256(function, kind) for kind, function in self.functions.items()}
         return digest([hashes, self.named] if self.named else hashes)

@@ -10,15 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tacticopt.accuracy.metrics.class_maps import channels_first
-from tacticopt.accuracy.metrics.ctc_frames import frame_rank
-from tacticopt.accuracy.metrics.decisions import as_decisions, first_choices, label_skill
-from tacticopt.accuracy.metrics.probabilities import are_distributions, are_probabilities
-from tacticopt.accuracy.metrics.soft_masks import WHITE, is_decided, is_soft
-from tacticopt.accuracy.metrics.text_recognition import text_outputs
-from tacticopt.accuracy.metrics.vectors_part import without_pooled_axes
+from tacticopt.accuracy.metrics.class_maps import WHITE, channels_first, is_decided, is_soft
+from tacticopt.accuracy.metrics.classification import as_decisions, first_choices, label_skill
+from tacticopt.accuracy.metrics.ctc_frames import frame_rank, text_outputs
+from tacticopt.accuracy.metrics.vectors import (
+    are_distributions,
+    are_probabilities,
+    without_pooled_axes,
+)
 from tacticopt.accuracy.preview import Preview, is_named
-from tacticopt.core.arrays.samples import Samples
+from tacticopt.core.arrays.saved_sets import Samples
 from tacticopt.core.records.tensors import Array
 
 # A score is as often a rating as a chance.

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain, islice, repeat
 
-from tacticopt.core.arrays.samples import Samples
+from tacticopt.core.arrays.saved_sets import Samples
 from tacticopt.core.records.tensors import Array, Arrays
 
 _MOST_SETS = 256

@@ -1,4 +1,4 @@
-"""Matching stored entries to this machine, with the reasons when no entry fits."""
+"""Matching stored entries to this machine: the files of the one that fits, or why none does."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -7,15 +7,22 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from tacticopt.backends.choice import BACKENDS, BackendChoice, check_backend_name, is_installed
-from tacticopt.backends.protocol import Runtime
+from tacticopt.backends.protocol import Plan, Runtime
 from tacticopt.core.errors import InputError, NoMatchingEntryError
-from tacticopt.core.records.commands import search_command
-from tacticopt.core.records.features import AMPERE_PLUS, SAME_CAPABILITY
+from tacticopt.core.files import sha256_file, user_path
+from tacticopt.core.records.commands import range_options, search_command
 from tacticopt.core.records.knobs import format_settings
 from tacticopt.core.records.record import Record
-from tacticopt.core.records.request import BACKEND_TITLES, Target
-from tacticopt.core.records.shape_text import range_options
+from tacticopt.core.records.request import (
+    AMPERE_PLUS,
+    BACKEND_TITLES,
+    SAME_CAPABILITY,
+    Target,
+    is_python_plugin,
+)
 from tacticopt.gpu.presence import has_nvidia_gpu, tensorrt_cure
+
+_GIVE_IT = "give its place as --plugin"
 
 
 class Stored(Protocol):
@@ -121,3 +128,55 @@ def _describe(entry: Stored) -> str:
         [range_options(record.model.inputs, ranges)] if (ranges := record.request.shapes) else []
     )
     return "; ".join([str(record.target), *shapes, format_settings(record.outcome.settings)])
+
+
+def stored_plan(folder: Path, record: Record, plugins: Sequence[str] | None = None) -> Plan:
+    """`plugins` say where the record's plugins are now. Either way their content is checked."""
+    return Plan(
+        engine=folder / record.engine_file,
+        cache=folder / record.cache_file if record.cache_file else None,
+        settings=record.outcome.settings,
+        outputs=record.interface.outputs,
+        plugins=_recorded(record) if plugins is None else _given(record, plugins),
+        features=record.request.features,
+    )
+
+
+def needed_plugins(record: Record) -> list[str]:
+    """Libraries inside the plan need not be on this machine."""
+    are_embedded = record.request.features.embed_plugins
+    return [path for path in record.plugins if is_python_plugin(path) or not are_embedded]
+
+
+def _recorded(record: Record) -> tuple[str, ...]:
+    paths = needed_plugins(record)
+    for path in paths:
+        # A loader would look for a relative path in other folders than the one that is checked.
+        if not (Path(path).is_absolute() and Path(path).is_file()):
+            raise InputError(
+                f"This engine needs the plugin {path}, which is not there.",
+                f"Put it back, or {_GIVE_IT}.",
+            )
+        if sha256_file(Path(path)) not in record.request.plugins_sha256:
+            raise _replaced(path)
+    return tuple(paths)
+
+
+def _given(record: Record, plugins: Sequence[str]) -> tuple[str, ...]:
+    """Other libraries may come along with the engine's own, but not in their place."""
+    # What is no file is left to the system's loader, which has its own search path.
+    files = {text: path.absolute() for text in plugins if (path := user_path(text)).is_file()}
+    own = set(record.request.plugins_sha256)
+    checksums = {text: sha256_file(path) for text, path in files.items() if own}
+    if not own <= set(checksums.values()):
+        for text, checksum in checksums.items():
+            if checksum not in own:
+                raise _replaced(text)
+    return tuple(str(files.get(text, text)) for text in plugins)
+
+
+def _replaced(path: str) -> InputError:
+    return InputError(
+        f"The plugin {path} is not the file that this engine was built and checked with.",
+        f"Search again with it. Or restore the earlier file, or {_GIVE_IT}.",
+    )

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from tacticopt.core.records.build_input import Source
-from tacticopt.core.records.features import Features
 from tacticopt.core.records.knobs import Offer, Route, Settings
 from tacticopt.core.records.recipe import PLAIN_QDQ, QdqForm, Recipe, Tactic
 from tacticopt.core.records.record import Environment
-from tacticopt.core.records.request import Request, Target
+from tacticopt.core.records.request import Features, Request, Target
 from tacticopt.core.records.tensors import (
     Array,
     Arrays,

@@ -7,7 +7,7 @@ from typing import NoReturn
 import click
 
 from tacticopt.core.serial import to_json
-from tacticopt.core.text_part import printable
+from tacticopt.core.text import printable
 
 
 def print_json(value: object) -> None:

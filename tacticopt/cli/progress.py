@@ -14,7 +14,7 @@ from tacticopt.core.records.progress import Progress
 from tacticopt.core.records.record import Trial
 from tacticopt.core.text import format_duration
 from tacticopt.report.console import make_console, print_line, text
-from tacticopt.report.trials import trial_line
+from tacticopt.report.summary import trial_line
 
 # A log gets a line when a step has taken this long, and then as that time doubles, up to the gap.
 _FIRST_LINE_S, _LONGEST_GAP_S = 15.0, 120.0

@@ -1,14 +1,17 @@
-"""Running a command line. Commands import the library only as they run, to keep --help quick."""
+"""Running a command line, and turning each failure or other tool's flag into advice.
+
+To keep --help quick, a command is imported on first use, and imports the library only as it runs.
+"""
 
 import io
 import sys
+from collections import UserDict
 from collections.abc import Sequence
-from typing import NoReturn
+from importlib import import_module
+from typing import Any, NoReturn
 
 import click
 
-from tacticopt.cli.commands_part import LazyCommands
-from tacticopt.cli.foreign_flags import advice_for
 from tacticopt.cli.interrupts import Interrupts
 from tacticopt.cli.output import fail
 from tacticopt.core.errors import TacticoptError, disk_errors
@@ -16,11 +19,79 @@ from tacticopt.core.memory import memory_errors
 from tacticopt.core.signals import INTERRUPTED
 from tacticopt.core.version import __version__
 
+# Each command's module in `commands`, its function there, and a summary that fits 80 columns.
+_COMMANDS = {
+    "bench": ("bench:bench", "Time engines, and diagnose what slows them."),
+    "completion": ("completion:completion", "Print a shell's completion script."),
+    "convert": ("convert:convert", "Write a model's graph at one precision, with no GPU."),
+    "doctor": ("doctor:doctor", "Check the installed stack and the GPU."),
+    "export": ("export:export", "Write entries as files, for Triton, or as an archive."),
+    "from-trtexec": ("from_trtexec:from_trtexec", "Turn a trtexec line into a search command."),
+    "import": ("importing:import_entries", "Merge an archive into the store."),
+    "list": ("listing:list_entries", "List the store's entries."),
+    "path": ("path:path", "Print the path of this machine's engine."),
+    "plan": ("plan:plan", "Plan batching to serve within a latency limit."),
+    "profile": ("profile:profile", "Show each layer's time, precision and tactic."),
+    "prune": ("prune:prune", "Remove entries by age or size."),
+    "rebuild": ("rebuild:rebuild", "Bring a manifest's models up to date."),
+    "report": ("report:report", "Explain an entry or a night in one HTML file."),
+    "rollback": ("rollback:rollback", "Point a name at its previous engine."),
+    "search": ("search:search", "Tune a model, and store its fastest accurate engine."),
+    "show": ("show:show", "Show an entry's result and its trials."),
+    "verify": ("verify:verify", "Check an entry's accuracy and latency."),
+}
+
 _USAGE = 2
 _RESUMING = {
     "search": "Finished trials are kept: run the command again, without --force, to resume.",
     "rebuild": "Finished trials are kept: run it again to resume, with --improve for --force.",
 }
+
+_ADVICE = {
+    ("onnx", "loadengine"): "Give the file by itself, with no flag.",
+    ("saveengine",): "A search stores its winner. Copy it out with: tacticopt export MODEL -o FILE",
+    ("fp16", "bf16", "tf32", "best"): "Precisions are searched. To limit them: --precision fp16",
+    ("notf32",): "Write: --precision fp32",
+    ("int8", "fp8", "calib"): "Write: --precision fp16,int8 --inputs YOUR_INPUTS",
+    ("loadinputs",): "Write --inputs, which reads the same files.",
+    ("avgtiming", "mintiming", "builderoptimizationlevel", "mempoolsize", "workspace"): (
+        "Builder settings are searched. To fix one, use --set, like --set workspace=1GiB."
+    ),
+    ("usecudagraph",): "A search tries a CUDA graph by itself, and bench takes --cuda-graph.",
+    ("plugins", "staticplugins"): "Write: --plugin LIB",
+    ("inputshapes", "trtminshapes", "trtoptshapes", "trtmaxshapes"): (
+        "Write --shapes, or --min-shapes, --opt-shapes and --max-shapes."
+    ),
+}
+
+
+class LazyCommands(UserDict[str, Any]):
+    def __init__(self) -> None:
+        super().__init__(_COMMANDS)
+
+    def __getitem__(self, name: str) -> click.Command:
+        if isinstance(self.data[name], tuple):
+            place, summary = self.data[name]
+            module, _, function = place.partition(":")
+            self.data[name] = getattr(import_module(f"{__package__}.commands.{module}"), function)
+            self.data[name].short_help = summary
+            for parameter in self.data[name].params:
+                if isinstance(parameter.type, click.Path) and not parameter.callback:
+                    parameter.callback = _expanded
+        command: click.Command = self.data[name]
+        return command
+
+
+def _expanded(context: click.Context, parameter: click.Parameter, value: Any) -> Any:
+    """Expand `~` in every path, as no shell does in `--store=~/x`, and refuse impossible ones."""
+    if isinstance(value, tuple):
+        return tuple(_expanded(context, parameter, each) for each in value)
+    is_plain_text = isinstance(value, str) and not value.startswith("~")
+    if value is None or is_plain_text or context.resilient_parsing:
+        return value
+    from tacticopt.core.files import user_path
+
+    return type(value)(user_path(value))
 
 
 @click.group(
@@ -83,3 +154,8 @@ def _answer_trtexec_line(words: Sequence[str], as_json: bool) -> None:
     except TacticoptError as error:
         fail(error.cause, error.cure, error.exit_status, as_json)
     fail("These are trtexec's flags. Run this instead:", text, _USAGE, as_json, False, **fields)
+
+
+def advice_for(flag: str) -> str:
+    bare = flag.replace("-", "").lower()
+    return next((advice for flags, advice in _ADVICE.items() if bare in flags), "")

@@ -1,4 +1,4 @@
-"""Durations and sizes, as people type and read them."""
+"""Durations and sizes as people type and read them, and foreign text made fit to be shown."""
 
 import math
 import re
@@ -98,3 +98,22 @@ def parse_tolerance(given: str | float) -> float:
     if not 0 <= tolerance < math.inf:
         raise InputError(f"The tolerance cannot be {given}.", "Give one like 1e-2 or 1%.")
     return tolerance
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a tensor's name cannot drive the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(
+        char if char.isprintable() or char == "\n" else char.encode("unicode_escape").decode()
+        for char in text
+    )
+
+
+def without_source_lines(message: str) -> str:
+    """Strip the C++ file and function signature that ONNX Runtime puts before its reason."""
+    return re.sub(r"/onnxruntime_src/\S+:\d+ [^()]*\([^()]*\)(?: const)? ?", "", message).strip()
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^a-z0-9_.]+", "-", text.lower())[:40].strip("-.") or "model"

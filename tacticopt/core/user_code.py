@@ -1,15 +1,27 @@
-"""A user's own functions: importing `module:function`, and running them."""
+"""A user's own functions: importing `module:function`, running them, and hashing them for a key."""
 
+import ast
+import hashlib
 import importlib
 import importlib.util
+import inspect
+import linecache
+import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+import sysconfig
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout, suppress
+from enum import Enum, EnumMeta
+from functools import lru_cache, partial
+from importlib.machinery import PathFinder
 from operator import attrgetter
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
+
+import numpy as np
 
 from tacticopt.core.errors import InputError, TacticoptError
 from tacticopt.core.files import path_from
@@ -93,3 +105,217 @@ def _run_script(path: Path) -> ModuleType:
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+# A hash of a user's function and of what it refers to, for the store's key. Code counts by its
+# source text, so every version of Python gives the same hash.
+
+
+def code_sha256(function: Function, name: str) -> str:
+    """The file that `name` imports counts whole. A library's code that it calls counts by name."""
+    module = sys.modules.get(module_name(name.rpartition(":")[0])) if is_importable(name) else None
+    checksum = hashlib.sha256()
+    with running(f"The code of {name} cannot be read", "Give a plain function that calls it."):
+        # The function itself may be in a package that the user has installed.
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        for part in _parts([function, code, module], {}):
+            checksum.update(part)
+    return checksum.hexdigest()
+
+
+def _parts(value: Any, seen: dict[int, Any]) -> Iterator[bytes]:
+    """Yield the bytes that identify a value, with no address among them."""
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        yield repr((value.dtype.str, value.shape)).encode() + value.tobytes()
+    elif isinstance(value, str | bytes | int | float | complex | None):
+        yield repr(value).encode()
+    elif isinstance(value, set | frozenset):
+        yield from sorted(b"".join(_parts(item, {})) for item in value)
+    elif isinstance(value, tuple):
+        # Never as seen before: which equal tuples are one object is the compiler's choice.
+        yield f"tuple of {len(value)}".encode()
+        for item in value:
+            yield from _parts(item, seen)
+    elif id(value) not in seen:
+        # The value is kept, so that no other takes its id.
+        seen[id(value)] = value
+        yield b"type" if isinstance(value, type) else type(value).__name__.encode()
+        for item in _references(value):
+            yield from _parts(item, seen)
+
+
+def _references(value: Any) -> list[Any]:
+    if isinstance(value, list):
+        return value
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if isinstance(value, CodeType):
+        # Only code that has no source, as at Python's prompt, is left to its bytecode.
+        return [_definition(value)[0] or (value.co_code, value.co_consts, value.co_names)]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, MethodType | staticmethod | classmethod):
+        owner = getattr(value, "__self__", None)
+        return [value.__func__, owner, *_attributes([owner], value.__func__)]
+    if isinstance(value, FunctionType):
+        if is_library(value.__code__.co_filename):
+            return [value.__qualname__, getattr(value, "__wrapped__", None)]
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, *_variables(value)]
+    if isinstance(value, ModuleType):
+        return [_own_source(getattr(value, "__file__", None))]
+    if isinstance(value, Enum):
+        return [value.name, value.value]
+    if isinstance(value, type):
+        return _class_parts(value)
+    if hasattr(type(value), "detach") and hasattr(type(value), "numpy"):
+        return [value.detach().cpu().float().numpy()]
+    state = {k: v for k, v in getattr(value, "__dict__", {}).items() if not k.startswith("__")}
+    if callable(value):
+        wrapped = getattr(value, "__dict__", {}).get("__wrapped__")
+        return [getattr(value, "__name__", None), type(value), state, wrapped]
+    # Of an object such as a configuration, only the plain values.
+    return [type(value), {k: v for k, v in state.items() if isinstance(v, str | int | float)}]
+
+
+def _class_parts(kind: type) -> list[Any]:
+    """What the user wrote in a class. What Python adds to one differs between its versions."""
+    file = getattr(sys.modules.get(kind.__module__), "__file__", "")
+    if is_library(file) or (not file and kind.__module__ in sys.stdlib_module_names):
+        return [kind.__name__]
+    if isinstance(kind, EnumMeta):
+        return [kind.__members__]
+
+    def is_written(name: str, member: Any) -> bool:
+        function = inspect.unwrap(getattr(member, "__func__", member))
+        if not isinstance(function, FunctionType):
+            return not name.startswith("__")
+        place = function.__code__.co_filename
+        return not (name.startswith("_") and (is_library(place) or (file and place == "<string>")))
+
+    factories = [
+        each.default_factory for each in vars(kind).get("__dataclass_fields__", {}).values()
+    ]
+    return [kind.__bases__, factories, {k: v for k, v in vars(kind).items() if is_written(k, v)}]
+
+
+def _definition(code: CodeType) -> tuple[str, list[ast.AST]]:
+    """The text of a function and its syntax nodes. Both are empty if no file has that code."""
+    linecache.checkcache(code.co_filename)
+    text = "".join(linecache.getlines(code.co_filename))
+    tree, codes = _compiled(text)
+    # Several lambdas may share a line, and the file may have been edited since it was imported.
+    on_line = [each for each in codes if each.co_firstlineno == code.co_firstlineno]
+    if code not in (namesakes := [each for each in on_line if each.co_name == code.co_name]):
+        return "", []
+    own = [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)
+        and [*getattr(node, "decorator_list", ()), node][0].lineno == code.co_firstlineno
+    ]
+    segments = [ast.get_source_segment(text, node) for node in own]
+    nodes = [inner for node in own for inner in ast.walk(node)]
+    return f"{namesakes.index(code)} {segments}" if own else "", nodes
+
+
+@lru_cache(maxsize=16)
+def _compiled(text: str) -> tuple[ast.Module, list[CodeType]]:
+    with suppress(SyntaxError, ValueError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        tree = ast.parse(text)
+        return tree, list(_within(compile(tree, "", "exec", dont_inherit=True)))
+    return ast.Module([], []), []
+
+
+def _within(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _within(inner)
+
+
+def _variables(function: FunctionType) -> list[Any]:
+    """The values that a function reads from outside, and the modules that it imports."""
+    code = function.__code__
+    names, (_, nodes) = _names(code), _definition(code)
+    named = sorted(inspect.getclosurevars(function).nonlocals.items())
+    named += [(name, function.__globals__[name]) for name in names if name in function.__globals__]
+    logs = _logs(nodes)
+    values = [value for name, value in named if not (name in logs and isinstance(value, list))]
+    if not {"environ", "getenv"}.isdisjoint(names):
+        texts = [*(each for inner in _within(code) for each in inner.co_consts), *values]
+        values.append({(t, os.environ[t]) for t in texts if isinstance(t, str) and t in os.environ})
+    imported = list(_own_imports(function, nodes))
+    files = [getattr(module, "__file__", None) for module in imported]
+    if not nodes:
+        # Without the text, any name may be that of an import.
+        files = [spec.origin for spec in map(PathFinder.find_spec, names) if spec]
+    return [*values, *map(_own_source, files), *_attributes([*values, *imported], function)]
+
+
+def _attributes(owners: list[Any], function: Any) -> list[Any]:
+    """What a function may reach through the user's modules and objects, as `config.limits`."""
+    if not isinstance(function, FunctionType) or is_library(function.__code__.co_filename):
+        return []
+    logs = _logs(_definition(function.__code__)[1])
+    names = [name for name in _names(function.__code__) if name not in logs]
+    reached = {id(owner): owner for owner in owners}
+    pending, known = list(owners), len(reached)
+    while pending:
+        owner = pending.pop()
+        is_foreign = isinstance(owner, ModuleType) and not _is_own_module(owner)
+        state = {} if is_foreign or callable(owner) else getattr(owner, "__dict__", {})
+        for value in (state[name] for name in names if name in state):
+            # An object's plain values and a module's file are in the hash already.
+            if id(value) not in reached and not isinstance(value, str | int | float):
+                reached[id(value)] = value
+                pending.append(value)
+    return list(reached.values())[known:]
+
+
+def _own_imports(function: FunctionType, nodes: list[ast.AST]) -> Iterator[ModuleType]:
+    """Run the function's import statements, except those of libraries."""
+    imports: list[tuple[str, list[str], int]] = []
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            imports += [(alias.name, [], 0) for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            imports.append((node.module or "", [alias.name for alias in node.names], node.level))
+    for name, members, level in imports:
+        spec = None if level else PathFinder.find_spec(name.partition(".")[0])
+        if level or (spec and _is_own(spec.origin, *spec.submodule_search_locations or ())):
+            with suppress(ImportError):
+                yield __import__(name, function.__globals__, {}, members, level)
+
+
+def _names(code: CodeType) -> list[str]:
+    return sorted({name for inner in _within(code) for name in inner.co_names})
+
+
+def _logs(nodes: list[ast.AST]) -> set[str]:
+    """The names that a function appends to. Such a list differs from call to call."""
+    lists = (n.value for n in nodes if isinstance(n, ast.Attribute) and n.attr == "append")
+    return {ast.unparse(each).rpartition(".")[2] for each in lists}
+
+
+def _is_own_module(module: ModuleType) -> bool:
+    # A package without an __init__.py has a path and no file.
+    return _is_own(vars(module).get("__file__"), *vars(module).get("__path__", ()))
+
+
+def _is_own(*places: str | None) -> bool:
+    return any(place and not is_library(place) for place in places)
+
+
+def _own_source(file: str | None) -> bytes | None:
+    with suppress(OSError):
+        return Path(file).read_bytes() if file and not is_library(file) else None
+    return None
+
+
+def is_library(file: str) -> bool:
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+    is_standard = file.startswith("<frozen ") or Path(file).is_relative_to(
+        sysconfig.get_path("stdlib")
+    )
+    return is_installed or is_standard

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from tacticopt.core.text_part import printable
+from tacticopt.core.text import printable
 
 VARIABLE = "TACTICOPT_VERBOSE"
 

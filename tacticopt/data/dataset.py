@@ -1,20 +1,23 @@
-"""The `Dataset` protocol, and its implementation for any source of named arrays."""
+"""The `Dataset` protocol, and its implementation for named arrays and the labels among them."""
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from tacticopt.core.arrays.checks import check_shapes
-from tacticopt.core.arrays.samples import Samples
-from tacticopt.core.arrays.saved_sets import ScaledPixels
-from tacticopt.core.records.tensors import Arrays, ShapeRange, TensorSpec, accepted_range
+from tacticopt.core.arrays.checks import as_array, check_shapes
+from tacticopt.core.arrays.saved_sets import CLASS, Samples, ScaledPixels
+from tacticopt.core.errors import InputError
+from tacticopt.core.records.tensors import Array, Arrays, ShapeRange, TensorSpec, accepted_range
 from tacticopt.data.disk_arrays import in_memory, outlines
 from tacticopt.data.split import Split, calibration_sets
+
+# The keys under which a dict of inputs may hold its labels.
+LABEL_KEYS = ("labels", "label", "target", "targets")
 
 
 class Batch(NamedTuple):
@@ -152,3 +155,32 @@ def _cut_into_batches(
         labels = {n: each[: end * samples][-samples:] for n, each in (stack.labels or {}).items()}
         repeated = max(0, end * samples - len(arrays[leading]))
         yield Batch(arrays | inputs, labels or None, repeated=repeated)
+
+
+def label_key(keys: Container[str], specs: Sequence[TensorSpec]) -> str | None:
+    names = [spec.name for spec in specs]
+    return next((key for key in LABEL_KEYS if key in keys and key not in names), None)
+
+
+def as_labels(given: object) -> Array:
+    try:
+        return as_array("The label", given)
+    except InputError as error:
+        raise InputError(
+            error.cause,
+            "Give class ids, or the inputs alone. For a detector's boxes, give a folder of "
+            "pictures as --inputs and COCO's JSON as --labels.",
+        ) from error
+
+
+def labelled(inputs: Arrays, labels: Array) -> Batch:
+    labels, rows = labels.reshape(labels.shape or 1), (next(iter(inputs.values())).shape or (1,))[0]
+    if len(labels) != rows:
+        raise InputError(
+            f"it has {len(labels)} labels for {rows} samples.", "Give a label for each sample."
+        )
+    return Batch(inputs, {CLASS: labels})
+
+
+def partly_labelled() -> InputError:
+    return InputError("Only some of the inputs have labels.", "Label all of them, or none.")

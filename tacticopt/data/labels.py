@@ -1,27 +1,31 @@
-"""Reading `--labels FILE`: a table, a list in order, a list of class names, or COCO's JSON."""
+"""Reading `--labels FILE`: a table, a list in order, a list of class names, or COCO's JSON.
+
+Class names are numbered in sorted order, so a misspelt one, which shifts the others, is looked for.
+"""
 
 import csv
 import os
 import re
-from collections.abc import Iterator, Sequence
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
+from statistics import median
 from typing import Any, cast
 
 import numpy as np
 
-from tacticopt.core.arrays.samples import CLASS
+from tacticopt.core.arrays.saved_sets import CLASS
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import StrPath, existing_file
 from tacticopt.core.records.tensors import Array, format_shape
 from tacticopt.core.text import counted
-from tacticopt.data.class_names import check_spelling
 from tacticopt.data.dataset import Batch, Dataset
 from tacticopt.data.pictures.listing import is_picture
-from tacticopt.data.reading_part import LabelsOption
-from tacticopt.data.text_files import read_json, read_text
+from tacticopt.data.reading import LabelsOption, read_json, read_text
 
 FORMS = (
     "Give lines like `cat.jpg,281`, one class id a line in the samples' order, a JSON object or "
@@ -30,6 +34,17 @@ FORMS = (
 _UNREAD = (".npz", ".pt", ".pth", ".pkl", ".pickle", ".mat", ".h5", ".parquet", ".xls", ".xlsx")
 # How pandas, R and spreadsheets write an empty cell, in lower case.
 _BLANKS = ("", "nan", "na", "<na>", "n/a", "#n/a", "null", "?")
+
+_CURE = (
+    "Spell each class one way, since an extra one shifts the numbers of the others. If they are "
+    "two classes, give --labels with class ids."
+)
+# Each slip makes a name at least so many times rarer than its class, and than the usual class.
+_RARER = 3
+# Shorter words are often one letter apart, like cat and car.
+_SHORTEST_DISTINCT = 4
+_SHORTEST_WITH_TWO_SLIPS = 7
+_NONE = ("", 0, 0)
 
 
 @dataclass(frozen=True)
@@ -165,3 +180,54 @@ def _as_id(text: str) -> int | None:
         ) < 2**31:
             return int(number) if "_" not in text else None
     return None
+
+
+def check_spelling(labels: Iterable[str], where: str) -> list[str]:
+    """Refuse two spellings of one class. Returns a notice for a pair that may be two classes."""
+    counts = Counter(labels)
+
+    def both(rare: str, common: str) -> str:
+        shown = (f"{name!r} ({counted(counts[name], 'sample')})" for name in (rare, common))
+        return f"{where} has the classes {' and '.join(shown)}"
+
+    names: dict[str, str] = {}
+    for name, _ in counts.most_common():
+        if (common := names.setdefault(_plain(name), name)) != name:
+            raise InputError(f"{both(name, common)}, which differ in case or spacing alone.", _CURE)
+    notices = []
+    for rare, common, slips in _near_pairs(names):
+        usual = median(count for name, count in counts.items() if name != rare)
+        is_swap = sorted(rare) == sorted(common)
+        is_distinct = is_swap or len(common) >= _SHORTEST_DISTINCT
+        if is_distinct and min(usual, counts[common]) >= _RARER**slips * counts[rare]:
+            raise InputError(f"{both(rare, common)}, and the first looks misspelt.", _CURE)
+        is_rare = max(usual, counts[common]) >= 2 * counts[rare]
+        if is_rare or (slips == 1 and (is_swap or len(rare) != len(common))):
+            notices.append(f"{both(rare, common)}. If one is misspelt, mend it: both count.")
+    return notices[:3]
+
+
+def _plain(name: str) -> str:
+    """Single letters keep their case, as in a data set of handwriting."""
+    text = unicodedata.normalize("NFKC", name).strip()
+    return text if len(text) == 1 else re.sub(r"[\s_\0\u200b]|(?<=\D)-(?=\D)", "", text.casefold())
+
+
+def _near_pairs(names: Mapping[str, str]) -> Iterator[tuple[str, str, int]]:
+    """A name, a more common one, and the slips between them. `names` has the most common first."""
+    from rapidfuzz.distance import OSA
+    from rapidfuzz.process import extractOne
+
+    # Names that differ in a number or in a lone letter, like `grade_a`, are counted off on purpose.
+    series: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for plain, name in names.items():
+        earlier = series[tuple(re.findall(r"\d+|(?<![^\W_])[^\W_](?![^\W_])", name))]
+        most = 1 if len(plain) < _SHORTEST_WITH_TWO_SLIPS else 2
+        other, slips, _ = (
+            extractOne(plain, earlier, scorer=OSA.distance, score_cutoff=most) or _NONE
+        )
+        # Two letters in front make an opposite, like unripe.
+        is_opposite = slips == 2 and (plain.endswith(other) or other.endswith(plain))
+        if len(other) > 2 and not is_opposite:
+            yield name, names[other], slips
+        earlier.append(plain)

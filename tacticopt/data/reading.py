@@ -1,13 +1,20 @@
-"""Limits on inputs. Far above what models take, so that only a mistake reaches one."""
+"""How inputs are read: the options, the limits that only a mistake reaches, and text files."""
 
+import json
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from tacticopt.core.errors import InputError
+from tacticopt.core.files import StrPath
+from tacticopt.core.records.progress import Progress
 from tacticopt.core.records.tensors import (
     Shape,
     ShapeRange,
@@ -15,6 +22,8 @@ from tacticopt.core.records.tensors import (
     accepted_range,
     format_shape,
 )
+from tacticopt.core.user_code import Function
+from tacticopt.data.pictures.listing import PREPROCESS_CHOICES
 
 LARGEST_TENSOR_GIB = 16
 LONGEST_PICTURE_SIDE = 100_000
@@ -27,6 +36,11 @@ LONGEST_LOADER = 10_000_000
 # What a loader may yield without a length, or beyond the one that it states.
 MOST_UNANNOUNCED_ITEMS = 100_000
 MOST_UNANNOUNCED_GIB = 4
+
+# A file, a label for each sample in order, or a label for each picture's name.
+LabelsOption = StrPath | Iterable[Any]
+
+_NO_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
 def too_deeply_nested(path: Path) -> InputError:
@@ -49,3 +63,46 @@ def check_input_sizes(specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange]
     for spec in specs:
         largest = accepted_range(spec, ranges).max
         check_tensor_bytes(f"Input {spec.name!r}", largest, spec.dtype)
+
+
+@dataclass(frozen=True)
+class Reading:
+    # The shapes that were given so far.
+    ranges: dict[str, ShapeRange] = field(default_factory=dict)
+    preprocess: str | Function | None = None
+    # What pictures get if no `preprocess` is given: the entry's own, or one that arrays may share.
+    usual_preprocess: str | Function | None = None
+    labels: LabelsOption | None = None
+    # Where a `module:function` is looked for first.
+    folder: Path = Path()
+    progress: Progress = field(default_factory=Progress)
+
+    def refuse_preprocess(self) -> None:
+        if self.preprocess is not None:
+            raise InputError(
+                "--preprocess is for a folder of pictures, and the inputs are arrays or a loader.",
+                "Leave it out, and give the arrays as the model takes them. Or give a folder of "
+                f"pictures as --inputs, with one of {PREPROCESS_CHOICES}.",
+            )
+
+
+def read_text(path: Path) -> str:
+    """Windows shells write UTF-16, and its editors a byte-order mark."""
+    try:
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.", "Check the path.") from error
+    except UnicodeError as error:
+        raise InputError(f"{path.name} is not UTF-8 text.", "Save it as UTF-8.") from error
+
+
+def read_json(path: Path) -> Any:
+    """The depth is checked first, since the parser recurses and can overflow the stack."""
+    text = read_text(path)
+    marks = text.encode().replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NO_STRUCTURE)
+    brackets = re.sub(rb'"[^"]*"', b"", marks.replace(b'""', b""))
+    depths = accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)
+    if any(depth > DEEPEST_NESTING for depth in depths):
+        raise too_deeply_nested(path)
+    return json.loads(text)

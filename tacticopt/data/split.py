@@ -1,12 +1,12 @@
-"""The split of a dataset into calibration, selection and held-out parts."""
+"""The split of a dataset into calibration, selection and held-out parts, and its copied samples."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from tacticopt.core.arrays.saved_sets import Sets
+from tacticopt.core.arrays.saved_sets import ScaledPixels, Sets
 from tacticopt.core.records.tensors import Array, Arrays
 
 # Ranges settle long before these many, and calibration runs on the host.
@@ -99,3 +99,25 @@ def _samples(arrays: Arrays, names: Sequence[str]) -> list[int]:
     batch = max((arrays[name] for name in names), key=np.size).shape[:1]
     stacks = [np.atleast_1d(arrays[name]) for name in names if arrays[name].shape[:1] == batch]
     return [hash(tuple(row.tobytes() for row in rows)) for rows in zip(*stacks, strict=True)]
+
+
+def row_hashes(inputs: Mapping[str, Array | ScaledPixels], rows: int) -> list[int]:
+    """A hash of each sample's inputs. An input without a row for each belongs to them all."""
+    arrays = [each.pixels if isinstance(each, ScaledPixels) else each for each in inputs.values()]
+    stacks = [each for each in arrays if rows and each.shape[:1] == (rows,)]
+    shared = hash(tuple(each.tobytes() for each in arrays if not rows or each.shape[:1] != (rows,)))
+    return [hash((shared, *(each[row].tobytes() for each in stacks))) for row in range(rows or 1)]
+
+
+def find_copies(batches: Iterable[tuple[Sequence[int], int]]) -> list[tuple[int, ...]]:
+    """For each batch, the rows that were seen before. A batch is its hashes and its filler rows."""
+    seen: set[int] = set()
+    copies = []
+    for hashes, repeated in batches:
+        own = []
+        for row in range(repeated, len(hashes)):
+            if hashes[row] in seen:
+                own.append(row)
+            seen.add(hashes[row])
+        copies.append(tuple(own))
+    return copies

@@ -1,26 +1,27 @@
-"""A loaded engine, as an application calls it."""
+"""A loaded engine as an application calls it, with contexts that are lent to one call at a time."""
 
 import atexit
 import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, NoReturn, cast
 
 from tacticopt.backends.protocol import DeviceInputs, DeviceSession, Session
 from tacticopt.core.arrays.checks import check_names, check_shapes, conform
 from tacticopt.core.errors import BackendError, InputError
-from tacticopt.core.forks import FORK_CURE
+from tacticopt.core.forks import FORK_CURE, unless_forked
+from tacticopt.core.records.interface import channels_last
 from tacticopt.core.records.options import naming_keywords
 from tacticopt.core.records.record import Record
-from tacticopt.core.records.tensors import DeviceView, TensorSpec
-from tacticopt.deploy.context_pool import ContextPool
+from tacticopt.core.records.tensors import Array, DeviceView, TensorSpec
 from tacticopt.deploy.libraries import ArrayLibrary, caller_stream, device_library
-from tacticopt.deploy.size_steps import check_steps
 from tacticopt.gpu.driver import CallerStream
 from tacticopt.store.entry import Entry
 
@@ -30,6 +31,8 @@ _NARROWED = {"int64": "int32", "float64": "float32"}
 # The handles of CUDA's default stream, which all threads share.
 _DEFAULT_STREAMS = (0, 1)
 _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+_REMEMBERED_CALLERS = 1024
 
 
 class Engine:
@@ -209,3 +212,71 @@ def _after_fork() -> None:
 
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=_after_fork)
+
+
+class ContextPool:
+    def __init__(self, first: Session, count: int) -> None:
+        with ExitStack() as opened:
+            opened.callback(first.close)
+            self.sessions = [first]
+            for _ in range(count - 1):
+                self.sessions.append(first.new_context())
+                opened.callback(self.sessions[-1].close)
+            self.close = unless_forked(opened.pop_all().close)
+        self._lock = threading.Lock()
+        self._free = set(range(count))
+        self._waiting: deque[SimpleQueue[int]] = deque()
+        self._homes: dict[Hashable, int] = {}
+
+    def take(self, caller: Hashable) -> int:
+        """The index of a free context, once there is one. Callers are served in order.
+
+        A caller gets the same context whenever that is free. It holds the CUDA graphs for the
+        caller's shapes and addresses, and no other caller's asynchronous work is queued before it.
+        """
+        with self._lock:
+            if free := self._free:
+                if (home := self._homes.get(caller)) is None:
+                    if len(self._homes) >= _REMEMBERED_CALLERS:
+                        self._homes.clear()
+                    home = self._homes[caller] = len(self._homes) % len(self.sessions)
+                index = home if home in free else min(free)
+                free.remove(index)
+                return index
+            turn: SimpleQueue[int] = SimpleQueue()
+            self._waiting.append(turn)
+        try:
+            return turn.get()
+        except BaseException:
+            # Interrupted, perhaps just as a context was handed over.
+            with self._lock:
+                if turn in self._waiting:
+                    self._waiting.remove(turn)
+            if not turn.empty():
+                self.give_back(turn.get())
+            raise
+
+    def give_back(self, index: int) -> None:
+        with self._lock:
+            if self._waiting:
+                self._waiting.popleft().put(index)
+            else:
+                self._free.add(index)
+
+
+def check_steps(record: Record, arrays: Mapping[str, Array | DeviceView]) -> None:
+    """Call this only after a failure, since some of the sizes in between may run."""
+    request = record.request
+    shape_tensors = {spec.name for spec in record.model.inputs if spec.holds_shape}
+    for dimension in record.dimensions or ():
+        for name in dimension.inputs.keys() - shape_tensors:
+            axis, shape, step = dimension.inputs[name], arrays[name].shape, dimension.step
+            low = request.shapes[name].min[axis]
+            if name in request.input_types and request.input_types[name].is_transposed:
+                axis = channels_last(tuple(range(len(shape)))).index(axis)
+            if short := (low - shape[axis]) % step:
+                raise InputError(
+                    f"Input {name!r} has {shape[axis]} on axis {axis}, but the model takes sizes "
+                    f"from {low} in steps of {step} there.",
+                    f"Pad or resize it to {shape[axis] + short}.",
+                )

@@ -7,9 +7,8 @@ from typing import Any
 
 import tacticopt
 from tacticopt.backends.choice import BackendChoice
-from tacticopt.backends.matching import match_machine
+from tacticopt.backends.matching import match_machine, stored_plan
 from tacticopt.backends.protocol import Session
-from tacticopt.backends.stored import stored_plan
 from tacticopt.core.errors import InputError, NoMatchingEntryError, disk_errors
 from tacticopt.core.files import StrPath, user_path
 from tacticopt.core.records.options import naming_keywords

@@ -1,28 +1,35 @@
-"""`bench`: times engines, races them against each other, and diagnoses slowdowns."""
+"""`bench`: times engines, races them, diagnoses slowdowns, and exports every sample."""
 
+import csv
+import io
+import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from statistics import fmean
 
 from tacticopt.backends.host import others_cpu_seconds
 from tacticopt.backends.timers import loaded_timer
 from tacticopt.core.errors import BackendError
+from tacticopt.core.files import write_atomically
 from tacticopt.core.records.request import Objective, Target
 from tacticopt.core.records.timing import Estimate, Overheads, Race, Verdict
-from tacticopt.diagnose.findings_part import Finding
+from tacticopt.diagnose.findings import Finding
 from tacticopt.diagnose.subjects import Subject
 from tacticopt.diagnose.symptoms import Observation, diagnose, unknown_telemetry
 from tacticopt.measure.race import RacePlan, run_race
-from tacticopt.measure.sampling import Series, record_series
-from tacticopt.measure.sampling_part import screen
-from tacticopt.measure.statistics import estimate, speedup, verdict
-from tacticopt.measure.summary import Summary, summarize
+from tacticopt.measure.sampling import Series, record_series, screen
+from tacticopt.measure.statistics import Summary, estimate, speedup, summarize, verdict
 
 # A single engine is watched this long without --duration, since a race's medians hide stalls.
 _GLANCE_S = 1.0
 _QUICK_MS = 30.0
+
+# `lane` is the engine's label in the race (A, B, ...). `phase` is `watch` for the time series, or
+# `race`. `load` numbers the race's fresh loads of the engine.
+_COLUMNS = ("lane", "engine", "phase", "load", "at_s", "device_ms", "host_ms", "wall_ms")
 
 
 @dataclass(frozen=True)
@@ -157,3 +164,26 @@ def _observe(subject: Subject, watch_s: float | None, interval_ms: float | None)
     return Observation(
         is_gpu, is_graph, steady_ms, queued_ms, overheads, graph_ms, series, busy_cores, interval_ms
     )
+
+
+def export_samples(result: Bench, path: Path) -> None:
+    """Write one row per launch: as JSON if the suffix is .json, and otherwise as CSV."""
+    text = io.StringIO()
+    if path.suffix.lower() == ".json":
+        json.dump([dict(zip(_COLUMNS, row, strict=True)) for row in _rows(result)], text)
+    else:
+        writer = csv.writer(text, lineterminator="\n")
+        writer.writerow(_COLUMNS)
+        writer.writerows(_rows(result))
+    write_atomically(path, text.getvalue().encode())
+
+
+def _rows(result: Bench) -> Iterator[tuple[object, ...]]:
+    for index, engine in enumerate(result.engines):
+        lane = lane_name(index)
+        if series := result.series.get(lane):
+            for row in zip(*(column.round(6).tolist() for column in series.columns), strict=True):
+                yield lane, engine.label, "watch", None, *row
+        for load, samples in enumerate(result.race.lanes[lane].samples):
+            for sample in samples:
+                yield lane, engine.label, "race", load, None, sample, None, None

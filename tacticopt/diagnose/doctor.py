@@ -15,9 +15,8 @@ from tacticopt.core.errors import InputError, MachineError
 from tacticopt.core.files import write_atomically
 from tacticopt.core.records.record import Environment, now
 from tacticopt.core.serial import to_json
-from tacticopt.diagnose.findings import state_under_load
-from tacticopt.diagnose.findings_part import Finding
-from tacticopt.gpu import jetson
+from tacticopt.diagnose.findings import Finding, state_under_load
+from tacticopt.gpu import telemetry as jetson
 from tacticopt.gpu.choice import open_driver
 from tacticopt.gpu.presence import driver_cuda_version, has_nvidia_gpu, timing_failure
 from tacticopt.gpu.telemetry import Telemetry

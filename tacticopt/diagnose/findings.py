@@ -1,4 +1,4 @@
-"""A machine's state as plain facts, and how two states differ."""
+"""What the diagnostic commands report: findings, a machine's state, and how two states differ."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -73,3 +73,12 @@ def state_under_load(readings: Sequence[Conditions]) -> Environment:
         "neighbours": max(neighbours, default=None),
         "throttle": (", ".join(reasons) or "none") if throttles else None,
     }
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    evidence: str
+    advice: str
+    # Seconds into the run at which it began, where that is known.
+    start_s: float | None = None

@@ -21,7 +21,7 @@ from tacticopt.core.records.knobs import CUDA_GRAPH, PRECISION, Settings
 from tacticopt.core.records.recipe import CALIBRATION_FILE, NO_RECIPE, Recipe, eight_bit_type
 from tacticopt.core.records.record import OutputError, Record
 from tacticopt.core.records.tensors import Arrays, TensorSpec
-from tacticopt.diagnose.findings_part import Finding
+from tacticopt.diagnose.findings import Finding
 from tacticopt.diagnose.subgraphs import SubgraphExtractor, declare
 from tacticopt.diagnose.subjects import Notify, Setting, Subject
 

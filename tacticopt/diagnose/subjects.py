@@ -9,20 +9,18 @@ from itertools import chain, islice
 from pathlib import Path
 
 from tacticopt.backends.choice import BackendChoice, choose_backend
-from tacticopt.backends.matching import match_machine
+from tacticopt.backends.matching import match_machine, stored_plan
 from tacticopt.backends.protocol import Plan, Runtime, Session
-from tacticopt.backends.stored import stored_plan
 from tacticopt.core.arrays.checks import check_names, check_shapes
 from tacticopt.core.errors import BackendError, InputError, MachineError, NoMatchingEntryError
 from tacticopt.core.files import user_path
+from tacticopt.core.records.commands import point_options
 from tacticopt.core.records.knobs import CUDA_GRAPH
 from tacticopt.core.records.request import Workload, heaviest
-from tacticopt.core.records.shape_text import point_options
 from tacticopt.core.records.tensors import Arrays, ShapeRange, TensorSpec, is_file_of
 from tacticopt.data.dataset import Dataset, Inputs
 from tacticopt.data.readers.registry import open_dataset
-from tacticopt.data.reading import check_input_sizes
-from tacticopt.data.reading_part import Reading
+from tacticopt.data.reading import Reading, check_input_sizes
 from tacticopt.data.resizing import Point, extent_of, has_shapes, set_at
 from tacticopt.data.shapes.resolve import (
     FROM_INPUTS,

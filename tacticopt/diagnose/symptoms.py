@@ -9,9 +9,9 @@ from statistics import median_low
 from tacticopt.backends.host import usable_cores
 from tacticopt.core.records.timing import Conditions, Overheads, Race
 from tacticopt.core.text import format_duration, format_ms
-from tacticopt.diagnose.findings_part import Finding
-from tacticopt.measure.disturbance import POWER_CAP, slowdowns
+from tacticopt.diagnose.findings import Finding
 from tacticopt.measure.patterns import Change, Stalls, find_changes, find_modes, find_stalls
+from tacticopt.measure.race import POWER_CAP, slowdowns
 from tacticopt.measure.sampling import Series
 
 # Stalls matter once they are this share of the time, and too many to be one hiccup.

@@ -14,13 +14,12 @@ from tacticopt.backends.preparation import prepare_and_inspect
 from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.build.capabilities import make_offer
 from tacticopt.backends.tensorrt.build.unsupported import check_quantization
-from tacticopt.backends.tensorrt.library import Library, import_library
+from tacticopt.backends.tensorrt.library import Library, Release, import_library
 from tacticopt.backends.tensorrt.network_typing import is_strong
-from tacticopt.backends.tensorrt.release import Release
 from tacticopt.core.errors import BackendError, InputError, MachineError
 from tacticopt.core.files import path_from
 from tacticopt.core.records.build_input import Source
-from tacticopt.core.records.echoes import echoed, graph_notices
+from tacticopt.core.records.formats import echoed, graph_notices
 from tacticopt.core.records.knobs import PRECISION, STRONGLY_TYPED, Offer, Settings
 from tacticopt.core.records.progress import Progress
 from tacticopt.core.records.recipe import EIGHT_BITS, NO_RECIPE, Recipe, eight_bit_type
@@ -29,16 +28,16 @@ from tacticopt.core.records.request import Request
 from tacticopt.core.records.tensors import ModelInfo, ShapeRange
 from tacticopt.data.reading import check_input_sizes
 from tacticopt.data.validation_sets import ValidationSets
-from tacticopt.export.graph_file import GraphFile, read_for
+from tacticopt.export.graph import GraphFile, read_for
 from tacticopt.export.simulated_repair import Repair, SimulatedGate
 from tacticopt.model.node_names import descendants_of
 from tacticopt.request.resolve import Options, Resolved, resolve_or_advise
-from tacticopt.rewrites.matching import describe_model
+from tacticopt.rewrites.applying import describe_model
 from tacticopt.rewrites.pipeline import model_for, with_interface
 from tacticopt.rewrites.registry import rewrites_in, unchecked_notices
 from tacticopt.store.originals import Originals, files_of, real_output
-from tacticopt.tuning.eight_bit_notices import nothing_to_quantize
-from tacticopt.tuning.strategy.analysis_part import Analysis
+from tacticopt.tuning.notices import nothing_to_quantize
+from tacticopt.tuning.strategy.analysis import Analysis
 from tacticopt.tuning.strategy.space import Space
 from tacticopt.tuning.validation.host_checks import check_on_host
 

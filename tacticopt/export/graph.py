@@ -1,28 +1,33 @@
-"""`export --format onnx`: the graph that an entry's engine was built from."""
+"""Writing an ONNX file that a user keeps: a candidate's graph, or a stored engine's."""
 
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from onnx import GraphProto
+import onnx
+from onnx import GraphProto, ModelProto
 
-from tacticopt.backends.tensorrt.release import Release
+from tacticopt.backends.tensorrt.library import Library, Release
 from tacticopt.backends.tensorrt.trtexec import Trtexec, command_for_graph
 from tacticopt.core.errors import InputError
-from tacticopt.core.files import sha256_file
+from tacticopt.core.files import replacing, sha256_file
 from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.formats import ECHO_SUFFIX
 from tacticopt.core.records.knobs import PRECISION, Settings
 from tacticopt.core.records.profiles import Profile
 from tacticopt.core.records.recipe import CALIBRATION_FILE, Recipe, eight_bit_type
 from tacticopt.core.records.record import EXPERT, Record
-from tacticopt.export.graph_file import GraphFile, read_for
-from tacticopt.model.graph import all_nodes
-from tacticopt.model.node_names import descendants_of, required_types
+from tacticopt.model.compatibility import make_compatible
+from tacticopt.model.graph import all_nodes, constants, opset_of
+from tacticopt.model.node_names import descendants_of, read_with_node_names, required_types
+from tacticopt.model.weights import embed_weights, fits_one_file, gather_weights
 from tacticopt.rewrites.pipeline import model_for, with_interface
 from tacticopt.rewrites.precision.guards import is_marked
 from tacticopt.rewrites.registry import rewrites_in
 from tacticopt.store.entry import Entry
-from tacticopt.store.originals_part import originals_of
+from tacticopt.store.originals import Originals, originals_of
+
+_OLDEST_PARSED_OPSET = 7
 
 
 @dataclass(frozen=True)
@@ -110,3 +115,68 @@ def _fixed_inputs(graph: GraphProto) -> set[str]:
         for value in graph.input
         if all(dim.dim_value > 0 for dim in value.type.tensor_type.shape.dim)
     }
+
+
+def read_for(library: Library | None, graph: Path) -> tuple[ModelProto, Path]:
+    """The graph as the builder gives it to this parser, and its weights' folder."""
+    model, folder = read_with_node_names(graph), graph.parent
+    if library is None:
+        return model, folder
+    if library.misreads_shorthands or 0 < opset_of(model) < _OLDEST_PARSED_OPSET:
+        data, folder = make_compatible(graph)
+        model = onnx.load_model_from_string(data)
+    _rename_echoes(model.graph)
+    return model, folder
+
+
+def _rename_echoes(graph: GraphProto) -> None:
+    """Otherwise the parser would rename an input that is also an output."""
+    inputs = {value.name for value in graph.input} - constants(graph).keys()
+    for value in graph.output:
+        if (name := value.name) in inputs:
+            value.name += ECHO_SUFFIX
+            graph.node.append(onnx.helper.make_node("Identity", [name], [value.name], value.name))
+
+
+@dataclass(frozen=True)
+class GraphFile:
+    """A destination. It is checked as it is made, before any work is spent on it."""
+
+    path: Path
+    force: bool
+    originals: Originals
+
+    def __post_init__(self) -> None:
+        if self.path.suffix.lower() != ".onnx":
+            raise InputError(f"{self.path} is not an ONNX file's name.", "End --output with .onnx.")
+        if file := next((each for each in self.path.parents if each.is_file()), None):
+            raise InputError(f"{file} is a file, where a folder is needed.", "Change --output.")
+        self._check(self.path)
+
+    def write(self, model: ModelProto, folder: Path) -> list[Path]:
+        """Write one file, or `NAME.onnx.data` too if the weights do not fit. `model` is changed."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        if fits_one_file(model, folder):
+            embed_weights(model, folder)
+            with replacing(self.path) as draft:
+                draft.write_bytes(model.SerializeToString())
+                self.originals.check(self.path, draft)
+            return [self.path]
+        weights = self.path.with_name(f"{self.path.name}.data")
+        self._check(weights)
+        # Shape inference reads small constants, and only from the model itself.
+        embed_weights(model, folder, only_small=True)
+        # Both drafts are whole before either is renamed, and the weights are renamed first.
+        with replacing(self.path) as draft, replacing(weights) as weights_draft:
+            gather_weights(model, folder, weights_draft, weights.name)
+            draft.write_bytes(model.SerializeToString())
+            self.originals.check(self.path, draft)
+            self.originals.check(weights, weights_draft)
+        return [self.path, weights]
+
+    def _check(self, place: Path) -> None:
+        if place.is_dir():
+            raise InputError(f"{place} is a folder.", "Change --output.")
+        self.originals.check_place(place)
+        if place.exists() and not self.force:
+            raise InputError(f"{place} exists.", "Add --force to replace it, or change --output.")

@@ -8,7 +8,7 @@ from pathlib import Path
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import replacing
 from tacticopt.store.entry import Entry
-from tacticopt.store.originals_part import originals_of
+from tacticopt.store.originals import originals_of
 
 ENGINE_SUFFIXES = (".engine", ".plan", ".trt", ".onnx")
 

@@ -6,19 +6,17 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tacticopt.accuracy.gate import without_samples
-from tacticopt.accuracy.recorded import gate_of, kept_sets_tolerance
+from tacticopt.accuracy.gate import gate_of, kept_sets_tolerance, without_samples
 from tacticopt.backends.choice import BackendChoice
 from tacticopt.backends.protocol import Session
-from tacticopt.core.arrays.samples import SavedSamples
-from tacticopt.core.arrays.saved_sets import SavedSets, save_sets
+from tacticopt.core.arrays.saved_sets import SavedSamples, SavedSets, save_sets
 from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.files import sha256_file
 from tacticopt.core.records.knobs import PRECISION
 from tacticopt.core.records.recipe import eight_bit_type
 from tacticopt.core.records.record import Record
 from tacticopt.core.records.tensors import Arrays
-from tacticopt.measure.disturbance import caveats
+from tacticopt.measure.race import caveats
 from tacticopt.store.archive import Contents, as_stored
 from tacticopt.store.entry import (
     INPUTS_FILE,
@@ -27,8 +25,7 @@ from tacticopt.store.entry import (
     STAND_IN_NOTICE,
     Entry,
 )
-from tacticopt.tuning.stored import with_dimensions
-from tacticopt.tuning.stored_session import with_session
+from tacticopt.tuning.stored import with_dimensions, with_session
 from tacticopt.tuning.validation.stand_ins import blank_outputs, save_stand_ins
 
 # These judge any outputs, as a user's own gate may. A task's metric finds little to judge in noise.
@@ -117,7 +114,7 @@ class Sharing:
     def _from_model(self, entry: Entry, folder: Path) -> _StandIns | None:
         # These need onnx and ONNX Runtime, which the other ways do not.
         from tacticopt.reference.outputs import compute_reference
-        from tacticopt.store.originals_part import find_model
+        from tacticopt.store.originals import find_model
 
         record = entry.record
         if eight_bit_type(record.outcome.settings.get(PRECISION)):

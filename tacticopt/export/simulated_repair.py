@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tacticopt.accuracy.choice import Circumstances, choose_gates
 from tacticopt.accuracy.gate import Gate, without_samples
-from tacticopt.accuracy.metrics.protocol import NEW_NAN
+from tacticopt.accuracy.metrics.base import NEW_NAN
 from tacticopt.core.arrays.saved_sets import SavedSets, save_sets
 from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.records.build_input import Source
@@ -21,7 +21,7 @@ from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.reference.half_simulation import write_simulation
 from tacticopt.reference.outputs import write_reference
 from tacticopt.request.resolve import Resolved
-from tacticopt.tuning.strategy.analysis_part import Analysis
+from tacticopt.tuning.strategy.analysis import Analysis
 from tacticopt.tuning.strategy.stages.probing import fewest
 
 # After so many simulations, the nodes that are still in doubt stay in FP32.

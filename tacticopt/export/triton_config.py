@@ -1,23 +1,73 @@
-"""Generates the `config.pbtxt` under which Triton runs an engine as it was timed and planned."""
+"""Generates the `config.pbtxt` under which Triton runs an engine as it was timed and planned.
 
+Its warm-up takes care: zeros may be no valid id, length or mask, and a failure fails the load.
+"""
+
+import hashlib
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
 
 from tacticopt.core.errors import CorruptEntryError, InputError
-from tacticopt.core.records.batching import loses_graph, max_batch_size, why_unbatched
 from tacticopt.core.records.commands import spell_point
-from tacticopt.core.records.echoes import echo_notice, engine_names
-from tacticopt.core.records.features import is_python_plugin
+from tacticopt.core.records.formats import echo_notice, engine_names
 from tacticopt.core.records.interface import in_engine_layout
 from tacticopt.core.records.knobs import CUDA_GRAPH
 from tacticopt.core.records.profiles import choose_profile, tritons_profile
-from tacticopt.core.records.serving import ServingPlan
-from tacticopt.core.records.tensors import Arrays, ShapeRange, TensorSpec, accepted_range
+from tacticopt.core.records.request import is_python_plugin
+from tacticopt.core.records.serving import ServingPlan, loses_graph, max_batch_size, why_unbatched
+from tacticopt.core.records.tensors import (
+    Array,
+    Arrays,
+    Shape,
+    ShapeRange,
+    TensorSpec,
+    accepted_range,
+)
 from tacticopt.export.pbtxt import quoted
-from tacticopt.export.triton_ports import Point, Port
-from tacticopt.export.triton_warmup import Warmup
 from tacticopt.store.entry import Entry
 
+# The shape of each input, or the values of one that holds a shape.
+Point = dict[str, Shape]
+
 _FIRST_WITH_INT64 = 10
+
+
+@dataclass(frozen=True)
+class Port:
+    # The engine's name for it, which is the model's unless an input is also an output.
+    name: str
+    spec: TensorSpec
+    dtype: str
+    # With the batch axis, and -1 for a size that varies.
+    dims: Shape
+    # The shapes that an input takes, or that an output has if the inputs have only one.
+    accepted: ShapeRange | None
+    # For an input that holds a shape: the range of its values.
+    values: ShapeRange | None
+    is_gpu: bool
+    is_non_linear: bool
+
+    @property
+    def data_type(self) -> str:
+        return f"TYPE_{self.dtype.upper().replace('FLOAT', 'FP')}"
+
+    @property
+    def is_shape(self) -> bool:
+        return self.spec.holds_shape and self.is_gpu
+
+    def is_open(self, axis: int) -> bool:
+        """ONNX Runtime's model keeps an axis open that was tuned at one size."""
+        declared = self.spec.dims[axis : axis + 1]
+        return self.dims[axis] == -1 or not (
+            self.is_gpu or isinstance(next(iter(declared), None), int)
+        )
+
+    def takes(self, axis: int, size: int) -> bool:
+        if self.accepted:
+            return self.accepted.min[axis] <= size <= self.accepted.max[axis]
+        return self.dims[axis] in (-1, size)
 
 
 class TritonConfig:
@@ -232,3 +282,52 @@ def _batch_of(point: Point) -> int:
 
 def _distinct(points: list[Point]) -> list[Point]:
     return [point for index, point in enumerate(points) if point not in points[:index]]
+
+
+def needs_example(port: Port) -> bool:
+    return port.dtype.startswith(("int", "bool")) and not port.spec.holds_shape
+
+
+def warmup_file_name(content: bytes) -> str:
+    return f"{hashlib.sha256(content).hexdigest()[:16]}.bin"
+
+
+class Warmup:
+    def __init__(self, ports: Sequence[Port], examples: Sequence[Arrays], is_batched: bool) -> None:
+        self._ports, self._examples, self._is_batched = ports, examples, is_batched
+        # The files that the samples read, by name.
+        self.files: dict[str, bytes] = {}
+
+    def samples(self, points: Sequence[Point]) -> Iterator[str]:
+        if not self._examples and any(map(needs_example, self._ports)):
+            return
+        for number, point in enumerate(points, 1):
+            batch = next(iter(point.values()))[0] if self._is_batched else 1
+            inputs = " ".join(self._input(port, point) for port in self._ports)
+            yield f'model_warmup {{ name: "shapes {number}" batch_size: {batch} {inputs} }}'
+
+    def _input(self, port: Port, point: Point) -> str:
+        name, extent = port.spec.name, point[port.spec.name]
+        shape, values = extent[self._is_batched :] or (1,), None
+        if port.spec.holds_shape:
+            shape, values = (len(extent),), np.array(extent)
+        elif needs_example(port) and all(shape) and (example := self._example(point)[name]).size:
+            values = np.resize(example, shape)
+        data = "zero_data: true" if values is None else self._file(values.astype(port.dtype))
+        value = f"data_type: {port.data_type} dims: {list(shape)} {data}"
+        return f"inputs {{ key: {quoted(port.name)} value {{ {value} }} }}"
+
+    def _example(self, point: Point) -> Arrays:
+        """A length or an index is valid only for the sizes that it was made for."""
+        axes = slice(self._is_batched, None)
+        shaped = [port.spec.name for port in self._ports if not port.spec.holds_shape]
+        fitting = (
+            each
+            for each in self._examples
+            if all(each[name].shape[axes] == point[name][axes] for name in shaped)
+        )
+        return next(fitting, self._examples[0])
+
+    def _file(self, values: Array) -> str:
+        self.files[name := warmup_file_name(values.tobytes())] = values.tobytes()
+        return f'input_data_file: "{name}"'

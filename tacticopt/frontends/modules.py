@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 
-from tacticopt.core.code_hash import code_sha256
 from tacticopt.core.errors import InputError
 from tacticopt.core.records.progress import Progress
+from tacticopt.core.user_code import code_sha256, running
 from tacticopt.core.user_code import name_of as function_name
-from tacticopt.core.user_code import running
 from tacticopt.frontends.calls import Call, Input
 from tacticopt.frontends.eager import Eager, sources_of
 from tacticopt.frontends.examples import (
@@ -24,10 +23,11 @@ from tacticopt.frontends.examples import (
     Parameters,
     example_of,
     read_examples,
+    stated_shapes,
+    traced_shapes,
 )
-from tacticopt.frontends.open_axes import stated_shapes, traced_shapes
+from tacticopt.frontends.state import named_weights, sha256_tensors
 from tacticopt.frontends.tracing import Assumption, Trace, name_of
-from tacticopt.frontends.weights import named_weights, sha256_tensors
 from tacticopt.store.entry import Entry
 from tacticopt.store.models import Models
 from tacticopt.store.store import Store

@@ -1,13 +1,16 @@
-"""What a module or an argument holds, so that a call's changes can be seen and undone."""
+"""What a module or an argument holds: its weights and their hash, and a call's changes, to undo."""
 
+import hashlib
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
+
+from tacticopt.core.errors import InputError
 
 # So many plain objects deep, as in a cache with an object for each layer. A trainer reaches far.
 _DEEPEST = 2
@@ -124,3 +127,27 @@ def _refill(container: Any, kept: list[Any]) -> None:
         container.clear()
         add = container.update if isinstance(container, dict | set) else container.extend
         add(dict(kept) if isinstance(container, dict) else kept)
+
+
+def named_weights(module: Any) -> list[tuple[str, Any]]:
+    return [*module.named_parameters(), *module.named_buffers()]
+
+
+def sha256_tensors(tensors: Iterable[tuple[str, Any]]) -> str:
+    checksum = hashlib.sha256()
+    for name, tensor in tensors:
+        is_plain = (
+            torch.is_tensor(tensor)
+            and not torch.nn.parameter.is_lazy(tensor)
+            and not (tensor.is_meta or tensor.is_quantized)
+        )
+        if not is_plain:
+            raise InputError(
+                f"The module's {name!r} is not a tensor with plain values.",
+                "Load its weights and run it once first. For 8 bits, give the float module "
+                "with precision='fp16,int8'.",
+            )
+        values = tensor.detach().to_dense().cpu().contiguous()
+        checksum.update(repr((name, values.dtype, tuple(values.shape))).encode())
+        checksum.update(values.reshape(-1).view(torch.uint8).numpy().data)
+    return checksum.hexdigest()

@@ -1,5 +1,7 @@
 """PyTorch's ONNX export in its two steps: the trace, which gives the key, and the conversion.
 
+Each private part of the exporter that is used is done without if it is gone.
+
 The file is made from the very trace that was hashed. So whatever changes the graph changes the
 key, be it a weight, an attribute, a hook or a global that `forward` reads.
 """
@@ -9,7 +11,7 @@ import io
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -21,9 +23,7 @@ from tacticopt.core.errors import InputError, TacticoptError
 from tacticopt.core.records.tensors import Shape
 from tacticopt.core.serial import digest
 from tacticopt.frontends.calls import Call, Input, OpenAxis, is_tensor, named_results, unique
-from tacticopt.frontends.state import Snapshot, parts_of
-from tacticopt.frontends.torch_internals import capture, open_sequences, size_conditions
-from tacticopt.frontends.weights import named_weights, sha256_tensors
+from tacticopt.frontends.state import Snapshot, named_weights, parts_of, sha256_tensors
 
 # The oldest that each exporter writes well. TensorRT 8 gets what it lacks of 18 spelled out.
 _OPSET, _SCRIPT_OPSET = 18, 17
@@ -320,3 +320,51 @@ def _reason(error: BaseException) -> str:
         error = error.__cause__
     lines = [line.strip() for line in str(error).strip().split("\n\n")[0].splitlines()]
     return f"{type(error).__name__}: {' '.join(lines[:3])[:600]}"
+
+
+def capture(module: Any, tensors: tuple[Any, ...], dynamic_shapes: Any) -> Any:
+    """The ONNX exporter's own first step.
+
+    It differs from `torch.export` for sizes of 1, and for code that asks
+    `torch.onnx.is_in_onnx_export`.
+    """
+    try:
+        from torch.onnx._internal.exporter._capture_strategies import TorchExportNonStrictStrategy
+        from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
+    except ImportError:
+        return torch.export.export(module, tensors, dynamic_shapes=dynamic_shapes, strict=False)
+    strategy = set_onnx_exporting_flag(TorchExportNonStrictStrategy())
+    result = strategy(module, tensors, {}, dynamic_shapes)
+    if result.exported_program is None:
+        raise result.exception
+    return result.exported_program
+
+
+def size_conditions(program: Any) -> list[Any]:
+    """The SymPy conditions on sizes under which a trace was made. The conversion drops them."""
+    with suppress(AttributeError, KeyError, StopIteration):
+        values = (node.meta["val"] for node in program.graph.nodes if node.op == "placeholder")
+        sizes = (size for value in values for size in value.shape)
+        known = next(size for size in sizes if isinstance(size, torch.SymInt)).node.shape_env
+        deferred = (each for some in known.deferred_runtime_asserts.values() for each in some)
+        return list(dict.fromkeys(each.expr for each in (*known.guards, *deferred)))
+    return []
+
+
+@contextmanager
+def open_sequences() -> Iterator[None]:
+    """Keep the sequence of an LSTM or a GRU open, in the conversion as in the trace.
+
+    PyTorch does so for the trace alone. Its conversion then declares the example's length, and
+    leaves a cached kernel behind that fixes the length in every later trace.
+    """
+    with ExitStack() as stack:
+        with suppress(AttributeError, ImportError):
+            from torch.export import _patches
+
+            stack.enter_context(_patches.register_lstm_while_loop_decomposition())
+            stack.enter_context(_patches.register_gru_while_loop_decomposition())
+            for operator in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
+                operator._dispatch_cache.clear()
+                stack.callback(operator._dispatch_cache.clear)
+        yield

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from tacticopt.core.text_part import slug
+from tacticopt.core.text import slug
 
 WhileWaiting = Callable[[], AbstractContextManager[object]]
 

@@ -1,13 +1,17 @@
-"""Reads a GPU's state through NVML. A missing reading is None, and no setting is changed."""
+"""Reads a GPU's state through NVML, or a Jetson's from files, since it has little or no NVML.
+
+A missing reading is None, and no setting is changed.
+"""
 
 import os
+import re
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tacticopt.core.records.record import Environment
 from tacticopt.core.records.timing import Conditions
-from tacticopt.gpu import jetson
 from tacticopt.gpu.driver import Device
 from tacticopt.gpu.presence import driver_cuda_version
 
@@ -22,6 +26,8 @@ _THROTTLE_BITS = {
 _SM_CLOCK = 1
 _MEMORY_CLOCK = 2
 _GPU_SENSOR = 0
+
+_GPU_CLOCKS = ("*.gpu", "*.ga10b", "*.gv11b", "*.gp10b", "gpu-gpc-*")
 
 
 class Telemetry:
@@ -45,7 +51,7 @@ class Telemetry:
             reasons = self._ask("CurrentClocksThrottleReasons")
         processes = self._ask("ComputeRunningProcesses")
         return Conditions(
-            clock_mhz=self._ask("ClockInfo", _SM_CLOCK) or jetson.clock_mhz("cur", self._root),
+            clock_mhz=self._ask("ClockInfo", _SM_CLOCK) or clock_mhz("cur", self._root),
             memory_clock_mhz=self._ask("ClockInfo", _MEMORY_CLOCK),
             throttle=None if reasons is None else _throttle_names(reasons),
             neighbours=None
@@ -63,8 +69,7 @@ class Telemetry:
             "gpu_memory_mib": self._device.memory_bytes >> 20,
             "driver": self._call("nvmlSystemGetDriverVersion"),
             "driver_cuda": f"{cuda[0]}.{cuda[1]}" if cuda else None,
-            "max_clock_mhz": self._ask("MaxClockInfo", _SM_CLOCK)
-            or jetson.clock_mhz("max", self._root),
+            "max_clock_mhz": self._ask("MaxClockInfo", _SM_CLOCK) or clock_mhz("max", self._root),
             "max_memory_clock_mhz": self._ask("MaxClockInfo", _MEMORY_CLOCK),
             "application_clock_mhz": self._ask("ApplicationsClock", _SM_CLOCK),
             "power_limit_w": self._watts("EnforcedPowerLimit"),
@@ -108,3 +113,20 @@ def count_neighbours(pids: Collection[int], holds_gpu: bool) -> int | None:
 
 def _throttle_names(reasons: int) -> tuple[str, ...]:
     return tuple(name for bit, name in _THROTTLE_BITS.items() if reasons & bit)
+
+
+def power_mode(root: Path = Path("/")) -> str | None:
+    """nvpmodel's mode, which changes how many cores run and how fast."""
+    with suppress(OSError):
+        if mode := re.search(r"pmode:(\d+)", (root / "var/lib/nvpmodel/status").read_text()):
+            return str(int(mode[1]))
+    return None
+
+
+def clock_mhz(which: str = "cur", root: Path = Path("/")) -> int | None:
+    """The GPU's `cur` or `max` clock."""
+    for pattern in _GPU_CLOCKS:
+        for path in root.glob(f"sys/class/devfreq/{pattern}/{which}_freq"):
+            with suppress(OSError, ValueError):
+                return int(path.read_text()) // 1_000_000
+    return None

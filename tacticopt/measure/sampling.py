@@ -1,22 +1,33 @@
-"""Records a time series of one engine's latency and the telemetry, from its first launches on."""
+"""Timing one engine: how many launches, when it is warm, and a series from its first launch."""
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
 import numpy as np
 
+from tacticopt.core.records.request import Objective
 from tacticopt.core.records.tensors import Array
 from tacticopt.core.records.timing import Conditions, Trace
-from tacticopt.measure.sampling_part import launches_within
+from tacticopt.measure.statistics import figure
 
 _BATCH_MS = 10.0
 _READING_S = 0.05
 # Beyond these counts a long run is decimated, so that its memory stays bounded.
 _MOST_SAMPLES = 2_000_000
 _MOST_READINGS = 5000
+
+# Launches an engine so many times and returns each launch's milliseconds.
+Timer = Callable[[int], Sequence[float]]
+
+_WARM_BATCH_MS = 2.0
+_WARM_LIMIT_MS = 100.0
+_WARM_BATCHES = 12
+_STABLE = 0.02
+# A 99th percentile of fewer samples than this is just their maximum.
+TAIL_SAMPLES = 200
 
 
 @dataclass(frozen=True)
@@ -75,3 +86,31 @@ def record_series(
             sleep((math.floor(now / period + 1e-9) + 1) * period - now)
     at_s, device_ms, host_ms, wall_ms = np.hstack(batches)
     return Series(at_s, device_ms, host_ms, wall_ms, tuple(readings))
+
+
+def launches_within(milliseconds: float, latency_ms: float, most: int) -> int:
+    return max(1, min(most, round(milliseconds / latency_ms)))
+
+
+def warm_up(timer: Timer) -> float:
+    """Launch until two batches in a row agree, and return the latency that they settled at."""
+    # The very first launch pays for lazy loading, and says nothing about the rest.
+    timer(1)
+    level = timer(1)[0]
+    spent = level
+    for batch in range(_WARM_BATCHES):
+        if spent > _WARM_LIMIT_MS:
+            break
+        samples = timer(launches_within(_WARM_BATCH_MS, level, most=20))
+        previous, level = level, median(samples)
+        spent += sum(samples)
+        if batch and abs(level - previous) <= _STABLE * level:
+            break
+    return level
+
+
+def screen(timer: Timer, objective: Objective = "median", sampling_ms: float = 100.0) -> float:
+    """Screening: a quick latency from one load, for choosing finalists but not for any claim."""
+    fewest = TAIL_SAMPLES if objective == "p99" else 3
+    launches = launches_within(sampling_ms, warm_up(timer), most=500)
+    return figure(timer(max(fewest, launches)), objective)

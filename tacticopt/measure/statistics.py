@@ -1,4 +1,4 @@
-"""Confidence intervals and verdicts over per-load figures.
+"""Summaries of latency samples, and confidence intervals and verdicts over per-load figures.
 
 Two loads of one engine differ by more than the samples within a load, so the load is the unit.
 Times are multiplicative, so the arithmetic is done on their logarithms.
@@ -6,16 +6,21 @@ Times are multiplicative, so the arithmetic is done on their logarithms.
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
 from tacticopt.core.records.request import Objective
+from tacticopt.core.records.tensors import Array
 from tacticopt.core.records.timing import Estimate, Verdict
 
 CONFIDENCE = 0.95
 # Gaps below this are not worth a claim.
 MARGIN = 0.01
+
+# trtexec's default number of averaging iterations.
+_AVERAGED = 8
 
 
 def figure(samples: Sequence[float], objective: Objective = "median") -> float:
@@ -69,3 +74,31 @@ def t_critical(degrees: int) -> float:
     density = np.cos(angles) ** (degrees - 1)
     mass = np.concatenate([[0.0], np.cumsum(density[1:] + density[:-1])])
     return math.sqrt(degrees) * math.tan(float(np.interp(CONFIDENCE * mass[-1], mass, angles)))
+
+
+@dataclass(frozen=True)
+class Summary:
+    samples: int
+    min_ms: float
+    median_ms: float
+    mean_ms: float
+    p90_ms: float
+    p99_ms: float
+    # How TensorRT's builder judges a tactic: the least of the means of 8 launches in a row.
+    min_of_averages_ms: float
+
+
+def summarize(samples: Sequence[float] | Array) -> Summary:
+    values = np.asarray(samples, dtype=np.float64)
+    size = min(_AVERAGED, len(values))
+    averages = values[: len(values) // size * size].reshape(-1, size).mean(axis=1)
+    median, p90, p99 = map(float, np.percentile(values, (50, 90, 99)))
+    return Summary(
+        len(values),
+        float(values.min()),
+        median,
+        float(values.mean()),
+        p90,
+        p99,
+        float(averages.min()),
+    )

@@ -1,22 +1,50 @@
-"""A compatibility copy of a model, for a parser or runtime that refuses the original file."""
+"""Fitting a model to its reader: a copy for a parser that refuses the file, or at a higher opset.
+
+No copy mends the quantization that ONNX Runtime's quantizers write, so that is only recognized.
+"""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import onnx.version_converter
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto, TensorProto, version_converter
 
-from tacticopt.model.graph import all_graphs, all_nodes, all_tensors, inferred_types, stripped_copy
-from tacticopt.model.nodes import DEFAULT_DOMAINS, attributes
+from tacticopt.core.errors import BackendError
+from tacticopt.model.graph import (
+    DEFAULT_DOMAINS,
+    all_graphs,
+    all_nodes,
+    all_tensors,
+    attributes,
+    constants,
+    inferred_types,
+    opset_of,
+    stripped_copy,
+)
+from tacticopt.model.node_names import read_with_node_names
 from tacticopt.model.reading import parse_model
 from tacticopt.model.trt8_workarounds import spell_out
-from tacticopt.model.weights import is_external
+from tacticopt.model.weights import WeightPool, is_external, read_array
 
 _OLDEST_OPSET = 7
 # From this IR version on, initializers need not be listed among the inputs.
 _OLDEST_IR = 4
+
+# The first opset in which Clip's bounds and Pad's value are inputs.
+_BOUNDS_AS_INPUTS = 11
+
+_PAIR = ("QuantizeLinear", "DequantizeLinear")
+_UNREAD_TYPES: dict[int, str] = {
+    TensorProto.INT32: "biases in int32",
+    TensorProto.UINT8: "uint8 values",
+    TensorProto.UINT4: "uint4 values",
+    TensorProto.INT16: "16-bit integers",
+    TensorProto.UINT16: "16-bit integers",
+}
 
 
 class CompatibleModel(NamedTuple):
@@ -86,3 +114,45 @@ def _follow_links(model: ModelProto, folder: Path) -> Path:
     for entry in entries:
         entry.value = files[entry.value].relative_to(common).as_posix()
     return common
+
+
+def at_least(model: ModelProto, opset: int) -> ModelProto:
+    # From version 4 on, weights need not be listed among the inputs.
+    model.ir_version = max(model.ir_version, 4)
+    if opset_of(model) >= opset:
+        return model
+    try:
+        return version_converter.convert_version(model, opset)
+    except (RuntimeError, version_converter.ConvertError) as error:
+        raise BackendError(
+            f"The model cannot be raised to opset {opset}, which quantizing needs: {error}",
+            f"Export it with opset {opset} or later.",
+        ) from error
+
+
+def with_bounds_as_inputs(source: Path, destination: Path) -> bool:
+    """ONNX's converter makes these inputs FP32, so it must run before the nodes are lowered."""
+    model = read_with_node_names(source)
+    if opset_of(model) >= _BOUNDS_AS_INPUTS:
+        return False
+    raised = at_least(model, _BOUNDS_AS_INPUTS)
+    WeightPool(destination.parent).save(raised, source.parent, destination)
+    return True
+
+
+def unreadable_forms(path: Path) -> list[str]:
+    """What the model's Q/DQ nodes have that TensorRT refuses, in words."""
+    graph = read_with_node_names(path).graph
+    stored = {name: t for inner in all_graphs(graph) for name, t in constants(inner).items()}
+    nodes = (node for node in all_nodes(graph) if node.op_type in _PAIR)
+    return sorted({form for node in nodes for form in _forms(node, stored, path.parent)})
+
+
+def _forms(node: NodeProto, stored: dict[str, TensorProto], folder: Path) -> Iterator[str]:
+    values, _, zero_point = (stored.get(name) for name in [*node.input, ""][:3])
+    types = [tensor.data_type for tensor in (values, zero_point) if tensor]
+    yield from (_UNREAD_TYPES[each] for each in types if each in _UNREAD_TYPES)
+    if zero_point and read_array(zero_point, folder).astype(np.float32).any():
+        yield "zero points other than 0"
+    if stated := _UNREAD_TYPES.get(attributes(node).get("output_dtype", 0)):
+        yield stated

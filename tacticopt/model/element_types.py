@@ -9,8 +9,14 @@ import onnx
 from onnx import ModelProto, NodeProto, TensorProto
 from onnx.defs import OpSchema
 
-from tacticopt.model.graph import all_graphs, all_nodes, constants, stripped_copy
-from tacticopt.model.nodes import DEFAULT_DOMAINS, opset_of
+from tacticopt.model.graph import (
+    DEFAULT_DOMAINS,
+    all_graphs,
+    all_nodes,
+    constants,
+    opset_of,
+    stripped_copy,
+)
 
 if TYPE_CHECKING:
     import onnx_ir as ir

@@ -1,13 +1,17 @@
-"""Walking an ONNX graph together with the subgraphs of its control flow."""
+"""Walking an ONNX graph with its control flow's subgraphs, and reading attributes and opsets."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 # Shape inference reads small constants (axes, target shapes) and has no use for larger ones.
 SMALL_ELEMENTS = 1024
@@ -18,6 +22,8 @@ _LITERALS = {
     "value_int": ("i", "int64"),
     "value_ints": ("ints", "int64"),
 }
+
+DEFAULT_DOMAINS = ("", "ai.onnx")
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
@@ -161,3 +167,13 @@ def data_tensors(graph: GraphProto) -> set[str]:
 def carries_values(node: NodeProto, position: int) -> bool:
     """Whether a node's outputs depend on an input's values, and not on its shape alone."""
     return node.op_type not in ("Shape", "Size")
+
+
+def attributes(node: "NodeProto | ir.Node") -> dict[str, Any]:
+    if not isinstance(node, NodeProto):
+        return {name: each.value for name, each in node.attributes.items()}
+    return {each.name: helper.get_attribute_value(each) for each in node.attribute}
+
+
+def opset_of(model: ModelProto) -> int:
+    return max((o.version for o in model.opset_import if o.domain in DEFAULT_DOMAINS), default=0)

@@ -12,8 +12,7 @@ from onnx import GraphProto, NodeProto, ValueInfoProto
 
 from tacticopt.core.records.tensors import InputRole, TensorSpec
 from tacticopt.model.graph import Flow, all_graphs, all_nodes, carries_values, constants
-from tacticopt.model.mask_polarity import keeping_value
-from tacticopt.model.roles import MOVERS, small_array
+from tacticopt.model.roles import MOVERS, keeping_value, small_array
 
 _SHIFTS = frozenset({"Add", "Sub"})
 _ARITHMETIC = frozenset({"Ceil", "Clip", "Concat", "Div", "Floor", "Max", "Min", "Mul", "Round"})

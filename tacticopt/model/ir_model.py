@@ -15,8 +15,7 @@ from onnx import ModelProto, TensorProto, numpy_helper
 
 from tacticopt.core.errors import InputError
 from tacticopt.core.records.tensors import Array
-from tacticopt.model.graph import all_graphs, all_nodes, is_small
-from tacticopt.model.nodes import DEFAULT_DOMAINS
+from tacticopt.model.graph import DEFAULT_DOMAINS, all_graphs, all_nodes, is_small
 from tacticopt.model.weights import WeightPool, read_array, read_bytes
 
 # From this version on, weights need not be listed among the inputs.

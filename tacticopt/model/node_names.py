@@ -13,7 +13,7 @@ from pathlib import Path
 from onnx import GraphProto, ModelProto, NodeProto
 
 from tacticopt.core.errors import InputError
-from tacticopt.core.records.features import LayerPrecision
+from tacticopt.core.records.request import LayerPrecision
 from tacticopt.model.reading import parse_model
 
 # The key in a node's metadata. Its value is a JSON list of names.

@@ -3,20 +3,23 @@
 import hashlib
 import math
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TensorShapeProto, ValueInfoProto
 
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import sha256_file, sha256_model
-from tacticopt.core.records.tensors import Dim, ModelInfo, TensorSpec
+from tacticopt.core.records.tensors import Array, Dim, ModelInfo, TensorSpec
 from tacticopt.core.text import format_bytes
 from tacticopt.model.formats import HEAD_BYTES, not_onnx, refuse_other_formats
 from tacticopt.model.graph import (
+    DEFAULT_DOMAINS,
     Flow,
     all_graphs,
     all_nodes,
@@ -24,15 +27,14 @@ from tacticopt.model.graph import (
     constants,
     empty,
     inferred_types,
+    is_small,
     strip_weights,
 )
 from tacticopt.model.input_roles import InputRoles
-from tacticopt.model.nodes import DEFAULT_DOMAINS
 from tacticopt.model.normalize import check_depth, normalized
 from tacticopt.model.roles import Roles
-from tacticopt.model.sparsity import has_sparse_weights
 from tacticopt.model.trt8_workarounds import has_shorthands
-from tacticopt.model.weights import weight_files
+from tacticopt.model.weights import read_array, weight_files
 
 # The size limit of a protocol buffer.
 _LARGEST_FILE = 2 << 30
@@ -47,6 +49,10 @@ _FLOAT_NAMES: dict[int, str] = {
     TensorProto.BFLOAT16: "bf16",
 }
 _NAMELESS = ("", "?", "-1", "None", "none")
+
+# A pruned model has nearly all its layers pruned, so a few weights tell.
+_SAMPLED = 8
+_MOST_ELEMENTS = 1 << 24
 
 
 def decode_model(data: bytes, path: Path) -> ModelProto:
@@ -251,3 +257,23 @@ def _quantized(graph: GraphProto) -> str | None:
     if not kinds:
         return None
     return "fp8" if any(kind.startswith("FLOAT8") for kind in kinds) else "int8"
+
+
+def has_sparse_weights(graph: GraphProto, folder: Path) -> bool:
+    large = (tensor for tensor in all_tensors(graph) if not is_small(tensor))
+    weights = [t for t in large if len(t.dims) >= 2 and math.prod(t.dims) <= _MOST_ELEMENTS]
+    for tensor in weights[:: math.ceil(len(weights) / _SAMPLED) or 1]:
+        # A malformed tensor is for the back end to refuse, by name.
+        with suppress(ValueError, TypeError, KeyError):
+            if _is_two_of_four(read_array(tensor, folder)):
+                return True
+    return False
+
+
+def _is_two_of_four(weight: Array) -> bool:
+    # A mask or an identity matrix is sparser than pruning makes a weight.
+    if not weight.size / 4 <= np.count_nonzero(weight) <= weight.size / 2:
+        return False
+    # The input channels are axis 1 of a convolution's or a Gemm's weight, and axis 0 of a MatMul's.
+    rows = (np.moveaxis(weight != 0, axis, -1) for axis in (0, 1) if not weight.shape[axis] % 4)
+    return any(each.reshape(-1, 4).sum(axis=1).max() <= 2 for each in rows)

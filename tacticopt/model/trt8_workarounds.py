@@ -7,8 +7,7 @@ ignores `start` and `end`. PyTorch's newer exporter writes both.
 import numpy as np
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
-from tacticopt.model.graph import FreshNames, all_graphs, all_nodes, replace_nodes
-from tacticopt.model.nodes import attributes
+from tacticopt.model.graph import FreshNames, all_graphs, all_nodes, attributes, replace_nodes
 
 _INTEGERS = frozenset({"value_int", "value_ints"})
 _BEYOND_ANY_RANK = 64

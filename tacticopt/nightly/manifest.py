@@ -11,7 +11,7 @@ from typing import Any
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.files import StrPath, existing_file, path_from, user_path
 from tacticopt.core.records.options import OPTIONS, Group
-from tacticopt.core.text_part import slug
+from tacticopt.core.text import slug
 from tacticopt.data.readers.files import NamedFiles, are_named_files
 from tacticopt.nightly import values
 from tacticopt.request.resolve import Options

@@ -5,20 +5,26 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from tacticopt.backends.stored import stored_plan
+from tacticopt.backends.matching import stored_plan
 from tacticopt.core.files import existing_file
 from tacticopt.core.records.progress import Progress
 from tacticopt.core.records.record import Record
 from tacticopt.core.records.serving import Goal
 from tacticopt.nightly.manifest import ModelConfig
-from tacticopt.nightly.promotion import MOVED, Decision, PromotionCheck, narrowed_by, race_seconds
-from tacticopt.nightly.refiling import refiled
+from tacticopt.nightly.promotion import (
+    MOVED,
+    Decision,
+    PromotionCheck,
+    narrowed_by,
+    race_seconds,
+    refiled,
+)
 from tacticopt.nightly.replanning import renew_plan
 from tacticopt.nightly.results import ModelResult, Status
 from tacticopt.nightly.staleness import assess
 from tacticopt.store.entry import Entry
+from tacticopt.store.leftovers import scratch_folder
 from tacticopt.store.names import Names
-from tacticopt.store.scratch import scratch_folder
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits, expected_trial_s
 from tacticopt.tuning.cache_file import CacheFile

@@ -1,35 +1,38 @@
-"""Champion/challenger promotion: decides whether a new engine replaces a name's current engine."""
+"""Champion/challenger promotion: decides whether a new engine replaces a name's current engine.
+
+A champion that stays is stored under its challenger's key, where the next night looks for it.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from tacticopt.accuracy.recorded import gate_of, kept_sets_tolerance
+from tacticopt.accuracy.gate import gate_of, kept_sets_tolerance
 from tacticopt.accuracy.wandering import RepeatGate
+from tacticopt.backends.matching import stored_plan
 from tacticopt.backends.repeating import CHECKING_S
-from tacticopt.backends.stored import stored_plan
-from tacticopt.core.arrays.samples import SavedSamples
-from tacticopt.core.arrays.saved_sets import load_sets
+from tacticopt.core.arrays.saved_sets import SavedSamples, load_sets
 from tacticopt.core.records.interface import WORDS
 from tacticopt.core.records.knobs import PRECISION
 from tacticopt.core.records.record import Accuracy, Record
 from tacticopt.core.records.request import Request
 from tacticopt.core.records.timing import Estimate
-from tacticopt.measure.race import RacePlan
+from tacticopt.measure.race import RacePlan, caveats
 from tacticopt.measure.statistics import speedup, verdict
-from tacticopt.nightly.drift_check import check_drift, not_compared
 from tacticopt.nightly.manifest import ModelConfig
-from tacticopt.nightly.rejudging import Judged, rejudge
 from tacticopt.nightly.results import Scores
 from tacticopt.nightly.staleness import Assessment, could_answer, is_held_to_it, passes
-from tacticopt.nightly.version_checks import check_score
+from tacticopt.nightly.version_checks import check_drift, check_score, not_compared
 from tacticopt.report.summary import format_ratio
-from tacticopt.store.entry import Entry
+from tacticopt.store.entry import CHECK_FILES, Entry, intact_plan
 from tacticopt.store.names import Names
+from tacticopt.store.store import Slot
+from tacticopt.tuning.evaluator import Evaluator, Judged
 from tacticopt.tuning.finals import race_on
 from tacticopt.tuning.lifecycle import Search
-from tacticopt.tuning.validation.repeat_check import RepeatCheck
+from tacticopt.tuning.validation.reference import ReferenceCache
+from tacticopt.tuning.validation.validator import RepeatCheck
 from tacticopt.workers.job_specs import RaceJob, RunJob
 from tacticopt.workers.jobs import Jobs
 
@@ -38,6 +41,8 @@ MOVED = "The name was moved meanwhile by another process, and is left as it is."
 _PASSED = "The new engine passed the accuracy gate."
 _FULL_PRECISIONS = (None, "fp32", "tf32")
 _LOADS_OF_A_RACE = 32
+
+__all__ = ["Judged", "rejudge"]
 
 
 @dataclass(frozen=True)
@@ -232,3 +237,51 @@ def race_seconds(record: Record) -> float:
     confirmation = record.outcome.confirmation
     timing_s = confirmation.timing_s / (confirmation.loads * len(confirmation.lanes))
     return _LOADS_OF_A_RACE * (timing_s + max(trial.load_s or 0.0 for trial in record.trials))
+
+
+def refiled(champion: Entry, challenger: Entry, judged: Judged) -> Entry:
+    """The challenger gives the request and the search's effort. All evidence is the champion's."""
+    old, new = champion.record, challenger.record
+    origin = (
+        f"This engine, with its trials and timings, is from a search of {old.created[:10]}. "
+        "Its accuracy was judged again for these options."
+    )
+    record = replace(
+        old,
+        created=new.created,
+        model=new.model,
+        model_path=new.model_path,
+        request=new.request,
+        plugins=new.plugins,
+        effort=new.effort,
+        dimensions=new.dimensions,
+        trials=tuple(
+            replace(trial, accuracy=judged.accuracy) if trial == old.winner else trial
+            for trial in old.trials
+        ),
+        accuracy=judged.accuracy,
+        evidence=judged.evidence,
+        task=judged.final.task,
+        notices=(*judged.final.notices, *caveats(old.outcome.confirmation), origin),
+    )
+    files = [champion.folder / name for name in old.files if name not in CHECK_FILES]
+    # The same engine at the same shapes serves as it did.
+    shapes = {(repr(each.request.shapes), repr(each.request.served)) for each in (old, new)}
+    is_alike = len(shapes) == 1 and old.request.max_memory == new.request.max_memory
+    plan = intact_plan(champion.folder) if is_alike else None
+    return Slot(challenger.folder.parent).add(record, [*files, *judged.files], plan)
+
+
+def rejudge(search: Search, entry: Entry, scratch: Path) -> Judged:
+    """The caller holds the lock of the search's key. The engine is of the search's model."""
+    task, store = search.task, search.store
+    references = ReferenceCache(store.slot(task.key), store.slots_of(task.key.model))
+    workers = search.workers_in(task.source(scratch))
+    try:
+        judged = Evaluator(
+            workers, task.resolved, scratch, references, search.budget, search.progress
+        ).judge_stored(stored_plan(entry.folder, entry.record, task.resolved.plugins))
+    finally:
+        workers.stop()
+    references.trim()
+    return judged

@@ -19,9 +19,8 @@ from tacticopt.nightly.model_job import ModelJob, seconds_to_improve
 from tacticopt.nightly.promotion import MOVED, race_seconds
 from tacticopt.nightly.replanning import goal_to_renew, with_plan
 from tacticopt.nightly.results import ModelResult, Night
-from tacticopt.store.entry import Entry
+from tacticopt.store.entry import Entry, intact_plan
 from tacticopt.store.exports import stale_exports
-from tacticopt.store.plans import intact_plan
 from tacticopt.store.store import Store
 from tacticopt.tuning.releases import Searched
 from tacticopt.workers.executors import DevicePool

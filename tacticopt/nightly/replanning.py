@@ -7,11 +7,10 @@ from tacticopt.core.records.request import Target
 from tacticopt.core.records.serving import Goal
 from tacticopt.nightly.results import ModelResult
 from tacticopt.serving.job import EntryPlanning, JobResult, PlanJob, UnmetGoalError, plan_in_worker
+from tacticopt.serving.load_generator import FEWEST_REQUESTS
 from tacticopt.serving.planner import DEFAULT_BUDGET_S
-from tacticopt.serving.verdicts import FEWEST_REQUESTS
-from tacticopt.store.entry import Entry
+from tacticopt.store.entry import Entry, intact_plan, read_plan, write_plan
 from tacticopt.store.names import Names
-from tacticopt.store.plans import intact_plan, read_plan, write_plan
 from tacticopt.store.store import Store
 from tacticopt.tuning.lifecycle import Search
 from tacticopt.tuning.stored import with_dimensions

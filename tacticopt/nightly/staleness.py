@@ -10,11 +10,10 @@ from tacticopt.core.records.knobs import PRECISION, QUANTIZE_ATTENTION, is_route
 from tacticopt.core.records.options import OPTIONS
 from tacticopt.core.records.record import Record
 from tacticopt.core.records.request import Request, Target
-from tacticopt.store.entry import Entry
-from tacticopt.store.keys import Key
+from tacticopt.store.entry import Entry, Key
 from tacticopt.store.names import Names, NameVersion, Naming
 from tacticopt.store.store import Store
-from tacticopt.tuning.strategy.constraints import keeps_within
+from tacticopt.tuning.strategy.space import keeps_within
 
 Reason = Literal[
     "unchanged",

@@ -1,21 +1,25 @@
-"""Whether a new version of a model scores as well on the labels as the name's last version."""
+"""Whether a new version of a model answers as the name's last version did, or scores as well."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tacticopt.core.arrays.samples import SavedSamples
+from tacticopt.accuracy.comparing import WHOLESALE, drift
+from tacticopt.backends.matching import stored_plan
+from tacticopt.core.arrays.saved_sets import SavedSamples, load_sets
 from tacticopt.core.errors import BackendError, CorruptEntryError, InputError
 from tacticopt.core.records.record import Record
-from tacticopt.nightly.answers import DatasetRuns, RenamedSets, new_names
-from tacticopt.nightly.drift_check import answers_on_kept_sets
+from tacticopt.core.records.tensors import Arrays
 from tacticopt.nightly.manifest import ModelConfig
 from tacticopt.nightly.results import Scores
-from tacticopt.nightly.scores import Answers, Scorer, scores_of
+from tacticopt.nightly.scores import Answers, DatasetRuns, RenamedSets, Scorer, new_names, scores_of
 from tacticopt.nightly.staleness import Assessment
-from tacticopt.store.entry import Entry
+from tacticopt.store.entry import INPUTS_FILE, Entry
 from tacticopt.tuning.lifecycle import Search
+from tacticopt.workers.job_specs import RunJob
+from tacticopt.workers.jobs import Jobs
 
 # A loss of just the tolerance must not fail by the rounding of two shares.
 _ROUNDING = 1e-9
@@ -115,3 +119,56 @@ def _on_kept_sets(search: Search, scorer: Scorer, old: Entry, new: Entry) -> Sco
             renamed = RenamedSets(before, new_names(was.model.outputs, now.model.outputs))
             return scorer.compare(Answers(renamed, samples), Answers(after, samples))
     return None
+
+
+@dataclass(frozen=True)
+class DriftCheck:
+    # None if the two could not be compared.
+    change: float | None
+    notice: str | None
+    is_too_much: bool
+
+
+def check_drift(search: Search, old: Entry, new: Entry, limit: float | None) -> DriftCheck:
+    """Compare on the inputs that `old` keeps. A limit that cannot be checked is not met."""
+    with suppress(BackendError, CorruptEntryError, InputError):
+        inputs, before = old.checked_sets()
+        if after := answers_on_kept_sets(search, old, new, inputs):
+            worst = drift(old.record.model.outputs, old.record.gates, before, after)
+            is_too_much = limit is not None and worst.error > limit
+            size = f"by {worst.error:.0%}" if math.isfinite(worst.error) else "beyond comparison"
+            notice = (
+                f"The answers drift: on the champion's inputs, {worst.output!r} differs {size} "
+                "from the champion's. Check that this is the model that you meant."
+            )
+            is_noticed = is_too_much or worst.error > WHOLESALE
+            return DriftCheck(worst.error, notice if is_noticed else None, is_too_much)
+    return not_compared(limit)
+
+
+def not_compared(limit: float | None) -> DriftCheck:
+    notice = "The new model's answers could not be compared with the champion's on its inputs."
+    return DriftCheck(None, notice, limit is not None)
+
+
+def answers_on_kept_sets(
+    search: Search, old: Entry, new: Entry, inputs: list[Arrays]
+) -> list[Arrays]:
+    """The new model's outputs for the `inputs` that `old` keeps, or none if it cannot run."""
+    from tacticopt.reference.outputs import compute_reference
+
+    was, now, plugins = old.record, new.record, search.task.resolved.plugins
+    is_alike = was.request.input_types == now.request.input_types
+    if is_alike and was.files[INPUTS_FILE] == now.files[INPUTS_FILE]:
+        return new.checked_sets()[1]
+    # The model takes shapes that its engine may not.
+    for_model = map(was.interface.to_model, inputs)
+    custom = plugins if now.target.backend == "cpu" else ()
+    if found := compute_reference(search.task.path, for_model, False, custom):
+        return found
+    if not is_alike:
+        return []
+    with search.workers_for(old) as (workers, scratch):
+        job = RunJob(stored_plan(new.folder, now, plugins), scratch / "outputs.npz", is_stored=True)
+        workers.call(Jobs.run, job, search.budget.timeout_s(now.trials))
+        return load_sets(job.outputs)

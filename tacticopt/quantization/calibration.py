@@ -1,9 +1,13 @@
-"""Calibration: measure the inputs of the quantizable nodes, and turn the statistics into scales."""
+"""Calibration: measure the inputs of the quantizable nodes, and turn the statistics into scales.
+
+The clipping, SmoothQuant's alpha and equalization's strength are chosen by simulation.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product, starmap
 from pathlib import Path
 
 import numpy as np
@@ -12,16 +16,16 @@ from onnx import NodeProto
 from tacticopt.core.arrays.saved_sets import Sets
 from tacticopt.core.records.recipe import Calibration, Equalization, Site
 from tacticopt.core.records.tensors import Array, ShapeRange
-from tacticopt.model.graph import constants
+from tacticopt.model.graph import attributes, constants
 from tacticopt.model.node_names import read_with_node_names
-from tacticopt.model.nodes import attributes
 from tacticopt.model.weights import read_array
-from tacticopt.quantization.clipping import CLIPPINGS
 from tacticopt.quantization.cross_layer_equalization import Factors, equalizing_factors
-from tacticopt.quantization.scales import output_axis
+from tacticopt.quantization.scales import CLIPPINGS, output_axis, smoothing_divisors
 from tacticopt.quantization.sites import Place, find_places
-from tacticopt.quantization.smooth_quant import smoothing_divisors
 from tacticopt.reference.activations import Activity, Channels, watch
+
+_ALPHAS = (None, 0.5, 0.7, 0.9)
+_STRENGTHS = (0.5, 0.75, 1.0)
 
 
 @dataclass(frozen=True)
@@ -175,3 +179,31 @@ def _uses(node: NodeProto, dims: Sequence[int]) -> float:
 
 def _listed(values: Array | None) -> tuple[float, ...]:
     return () if values is None else tuple(values.tolist())
+
+
+def least_error_calibration(
+    calibrator: Calibrator, error_of: Callable[[Calibration], float]
+) -> Calibration:
+    """Coordinate search: clipping last, since the others change what there is to clip."""
+    errors: dict[str, float] = {}
+    distinct: dict[tuple[float, ...], Calibration] = {}
+
+    def error(method: Method) -> float:
+        found = calibrator.calibration(method) or Calibration()
+        # Methods that give the same scales, as smoothing does without a product, are run once.
+        found = distinct.setdefault((method.equalization, *(s.peak for s in found.sites)), found)
+        if found.method not in errors:
+            errors[found.method] = error_of(found)
+        return errors[found.method]
+
+    smoothed = min((Method(alpha=alpha) for alpha in _ALPHAS), key=error)
+    strengths = _STRENGTHS if calibrator.can_equalize else _STRENGTHS[:1]
+    equalized = min((replace(smoothed, equalization=each) for each in strengths), key=error)
+    for clipping in CLIPPINGS:
+        error(replace(equalized, clipping=clipping))
+    return replace(min(distinct.values(), key=lambda each: errors[each.method]), errors=errors)
+
+
+def method_named(words: str | None) -> Method | None:
+    methods = starmap(Method, product(CLIPPINGS, _ALPHAS, _STRENGTHS))
+    return next((method for method in methods if str(method) == words), None)

@@ -14,8 +14,7 @@ from onnx import GraphProto, NodeProto, TensorProto
 
 from tacticopt.core.records.recipe import Equalization
 from tacticopt.core.records.tensors import Array
-from tacticopt.model.graph import Flow, all_nodes, carries_values, constants, subgraphs
-from tacticopt.model.nodes import attributes
+from tacticopt.model.graph import Flow, all_nodes, attributes, carries_values, constants, subgraphs
 from tacticopt.quantization.scales import output_axis
 
 _GLOBAL_POOLS = frozenset({"GlobalAveragePool", "GlobalMaxPool"})

@@ -11,7 +11,9 @@ from onnx import ModelProto
 
 from tacticopt.core.records.recipe import PLAIN_QDQ, Calibration, QdqForm, Site
 from tacticopt.core.records.tensors import Array
+from tacticopt.model.compatibility import at_least
 from tacticopt.model.element_types import float_tensors
+from tacticopt.model.graph import attributes
 from tacticopt.model.ir_model import (
     add_before,
     add_initializer,
@@ -22,8 +24,6 @@ from tacticopt.model.ir_model import (
     stored_tensors,
 )
 from tacticopt.model.node_names import descendants_of, read_with_node_names
-from tacticopt.model.nodes import attributes
-from tacticopt.model.opsets import at_least
 from tacticopt.quantization.cross_layer_equalization import Factors, equalizing_factors
 from tacticopt.quantization.scales import DTYPES, balanced, output_axis, scale_for
 

@@ -1,13 +1,14 @@
-"""Finding the node inputs that 8-bit kernels can read."""
+"""The node inputs that 8-bit kernels can read, their groups, and the time that each group saves."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from onnx import GraphProto, NodeProto, TensorProto
 
-from tacticopt.core.records.recipe import SiteKind
-from tacticopt.model.graph import Flow, constants, data_tensors
-from tacticopt.model.nodes import DEFAULT_DOMAINS, attributes
+from tacticopt.core.records.recipe import Calibration, Site, SiteKind
+from tacticopt.model.graph import DEFAULT_DOMAINS, Flow, attributes, constants, data_tensors
 
 # A narrower layer cannot fill an 8-bit tensor core.
 _FEWEST_CHANNELS = 16
@@ -15,6 +16,12 @@ _FEWEST_CHANNELS = 16
 _AROUND_SOFTMAX = frozenset(
     {"Add", "Cast", "Div", "Dropout", "Identity", "Mul", "Reshape", "Sub", "Where"}
 )
+
+# An unquantized node among 8-bit convolutions needs its input in floats. Each element costs the
+# 8-bit saving of about this many multiplications: a rough estimate, from ResNet-50 on an H100.
+_WORK_OF_CONVERTING = 1000
+# Measuring a group's effect takes one run of the model on the host.
+_MOST_GROUPS = 80
 
 
 class Place(NamedTuple):
@@ -84,3 +91,35 @@ def _attention(graph: GraphProto, data: set[str]) -> Iterator[Place]:
             taken.update(names)
             for node, other in ((scores, context), (context, scores)):
                 yield from (Place(node, "attention", at, other.name) for at in (0, 1))
+
+
+class Group(NamedTuple):
+    nodes: tuple[str, ...]
+    # In multiplications. Only the ratios between groups mean anything.
+    saving: float
+
+
+def groups_of(sites: Sequence[Site]) -> list[Group]:
+    """Layers that read one tensor are a group, and so is a residual addition or an attention.
+
+    In a large model, neighbouring groups are merged.
+    """
+    members: dict[object, list[Site]] = defaultdict(list)
+    for site in sites:
+        members[frozenset((site.node, site.partner)) if site.partner else site.tensor].append(site)
+    groups, step = list(members.values()), math.ceil(len(members) / _MOST_GROUPS) or 1
+    merged = (
+        [site for group in groups[start : start + step] for site in group]
+        for start in range(0, len(groups), step)
+    )
+    calibration = Calibration(tuple(sites))
+    names = (tuple(dict.fromkeys(site.node for site in own)) for own in merged)
+    whole = saving_of(sites)
+    # A convolution takes its residual addition with it.
+    return [Group(own, max(1.0, whole - saving_of(calibration.without(own)))) for own in names]
+
+
+def saving_of(sites: Sequence[Site]) -> float:
+    # The input of a stem convolution or a matrix product is in floats anyway.
+    converted = (site.size for site in sites if site.kind not in ("stem", "product"))
+    return sum(site.work for site in sites) + _WORK_OF_CONVERTING * sum(converted)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
+from tacticopt.model.compatibility import at_least
 from tacticopt.model.graph import (
     FreshNames,
     all_graphs,
@@ -19,7 +20,6 @@ from tacticopt.model.graph import (
     stripped_copy,
 )
 from tacticopt.model.node_names import read_with_node_names
-from tacticopt.model.opsets import at_least
 from tacticopt.model.weights import WeightPool, read_array
 
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)

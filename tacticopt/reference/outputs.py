@@ -18,7 +18,7 @@ from tacticopt.core.children import Child, how_it_ended, ran_out_of_memory
 from tacticopt.core.errors import InputError, MachineError
 from tacticopt.core.records.progress import Progress
 from tacticopt.core.records.tensors import Arrays
-from tacticopt.core.text_part import without_source_lines
+from tacticopt.core.text import without_source_lines
 from tacticopt.reference import process
 
 ONNX_RUNTIME = f"ONNX Runtime {onnxruntime.__version__}"

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tacticopt.core.text_part import printable
+from tacticopt.core.text import printable
 
 _PIPE_WIDTH = 200
 _WIDEST = 100

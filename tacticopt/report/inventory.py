@@ -1,15 +1,17 @@
-"""A store's entries as a table."""
+"""A store's entries as a table. It only pads cells, as Rich takes a millisecond for each row."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from rich.cells import cell_len
 from rich.console import Console
 
 from tacticopt.core.records.knobs import PRECISION
-from tacticopt.core.text import format_ms
-from tacticopt.report.console import print_line, print_table
-from tacticopt.report.long_table import LONG_TABLE_ROWS, print_long_table
-from tacticopt.store.inventory import Item
+from tacticopt.core.text import format_ms, printable
+from tacticopt.report.console import print_line, print_table, text
+from tacticopt.store.lookup import Item
+
+LONG_TABLE_ROWS = 100
 
 
 def print_inventory(console: Console, root: Path, items: Sequence[Item]) -> None:
@@ -34,3 +36,20 @@ def _row(item: Item) -> tuple[object, ...]:
         f"{format_ms(item.latency_ms)} ms" if item.latency_ms else "",
         (item.created or "")[:10],
     )
+
+
+def print_long_table(
+    console: Console, headings: Sequence[str], rows: Iterable[Sequence[object]]
+) -> None:
+    """As `print_table`, but a row is never folded."""
+    table = [[heading.removeprefix(">") for heading in headings]]
+    table += ([printable(str(cell)).replace("\n", " ") for cell in row] for row in rows)
+    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
+
+    def padded(cell: str, width: int, heading: str) -> str:
+        padding = " " * (width - cell_len(cell))
+        return padding + cell if heading.startswith(">") else cell + padding
+
+    first, *others = ("  ".join(map(padded, row, widths, headings)).rstrip() for row in table)
+    print_line(console, text(first, "bold"))
+    console.file.write("".join(f"{line}\n" for line in others))

@@ -1,22 +1,29 @@
-"""A search's terminal summary: the winner, its speed-up, its accuracy, and how to load it."""
+"""A search in words: its trials, and its winner's speed-up, accuracy, shapes and serving plan."""
 
 import io
 import json
 import shlex
 import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from rich.console import Console
+from rich.text import Text
 
-from tacticopt.core.records.commands import spell_features
+from tacticopt.core.records.commands import (
+    point_options,
+    range_options,
+    shapes_value,
+    spell_features,
+)
 from tacticopt.core.records.interface import picture_channels
-from tacticopt.core.records.knobs import format_settings
+from tacticopt.core.records.knobs import Settings, format_settings
 from tacticopt.core.records.record import DEFAULT, EXPERT, Baseline, Record, Trial
-from tacticopt.core.records.shape_text import shapes_value
+from tacticopt.core.records.request import Target
+from tacticopt.core.records.serving import ServingPlan, format_rate
+from tacticopt.core.records.tensors import accepted_range
 from tacticopt.core.records.timing import Estimate
 from tacticopt.core.text import counted, format_bytes, format_duration, format_ms
 from tacticopt.report.console import print_line, print_row, short_path, text
-from tacticopt.report.shapes import accepted_shapes, interface_rows, timed_shapes
 from tacticopt.store.entry import Entry
 
 CAUSES = {
@@ -40,6 +47,8 @@ RELATIONS = {
     "same": "the same as",
     "inconclusive": "too close to call against",
 }
+
+_STYLES = {"passed": "green", "rejected": "yellow", "failed": "red"}
 
 
 def summary_text(entry: Entry, status: str, load_call: str, spell: Callable[[str], str]) -> str:
@@ -236,3 +245,70 @@ def describe_evidence(record: Record) -> str:
         return f"{words}; give real ones with --inputs"
     others = evidence.calibration_samples or evidence.calibration_sets
     return words + (f"; calibrated on {counted(others, 'other')}" if others else "")
+
+
+def trial_line(trial: Trial, defaults: Settings) -> Text:
+    """Only the settings that differ from their defaults are shown."""
+    changes = {k: v for k, v in trial.settings.items() if defaults.get(k) != v}
+    latency = f"{format_ms(min(trial.screening_ms.values()))} ms" if trial.screening_ms else ""
+    remark = ""
+    if trial.same_as is not None:
+        remark = f"  (the same engine as trial {trial.same_as})"
+    elif trial.status != "passed":
+        remark = f"  ({trial.fault})"
+    elif trial.unheeded:
+        remark = f"  ({len(trial.unheeded)} not heeded)"
+    return Text.assemble(
+        text(f"trial {trial.number:<3} {trial.origin:<12}"),
+        text(f"{trial.status:<9}", _STYLES[trial.status]),
+        text(f"{latency:>11}", "bold"),
+        text(f"{format_duration(trial.seconds):>7}  ", "dim"),
+        text(", ".join([format_settings(changes) or "the defaults", *trial.recipe.in_short()])),
+        text(remark, "dim"),
+    )
+
+
+def print_trials(console: Console, trials: Sequence[Trial]) -> None:
+    defaults = next((trial.settings for trial in trials if trial.origin == DEFAULT), {})
+    for trial in trials:
+        print_line(console, trial_line(trial, defaults))
+
+
+def timed_shapes(record: Record) -> str | None:
+    """None where served shapes were timed, since each of those is listed with its own latency."""
+    inputs, request = record.model.inputs, record.request
+    point = {name: each.opt for name, each in request.shapes.items()}
+    point = point or {spec.name: accepted_range(spec, {}).opt for spec in inputs}
+    return point_options(inputs, point) if point and not request.served else None
+
+
+def accepted_shapes(record: Record) -> str | None:
+    """None for an engine of one shape."""
+    ranges = record.request.shapes
+    has_range = any(each.min != each.max for each in ranges.values())
+    return range_options(record.model.inputs, ranges) if has_range else None
+
+
+def interface_rows(record: Record) -> list[tuple[str, str, str]]:
+    """Each tensor's role, name and form, unless the timed shapes say the same."""
+    timed = (timed_shapes(record) or "").removeprefix("--shapes ").split(",")
+    return [row for row in record.interface.describe() if f"{row[1]}:{row[2]}" not in timed]
+
+
+def batch_size(record: Record) -> float | None:
+    """The samples in a timed call, if every input and output leads with the same dimension."""
+    model, request = record.model, record.request
+    leads = {spec.dims[:1] for spec in (*model.inputs, *model.outputs)}
+    if len(leads) != 1 or any(len(s.dims) < 2 or s.holds_shape for s in model.inputs):
+        return None
+    first = model.inputs[0]
+    if not request.served:
+        return accepted_range(first, request.shapes).opt[0]
+    optimum = accepted_range(first, request.shapes).opt
+    return sum(each.weight * each.shapes.get(first.name, optimum)[0] for each in request.served)
+
+
+def describe_devices(plan: ServingPlan, target: Target) -> str:
+    devices = counted(plan.gpus, "machine" if target.backend == "cpu" else "GPU")
+    total = format_rate(plan.gpus * plan.rate_per_s)
+    return f"{devices} like this one for {total} requests/s, each taking an equal share"

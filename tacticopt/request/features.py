@@ -10,7 +10,10 @@ from typing import Any
 
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.files import StrPath, existing_file, path_from
-from tacticopt.core.records.features import (
+from tacticopt.core.records.formats import FORMATS, LINEAR
+from tacticopt.core.records.interface import WORDS, Interface
+from tacticopt.core.records.options import OPTIONS
+from tacticopt.core.records.request import (
     AMPERE_PLUS,
     SAME_CAPABILITY,
     Features,
@@ -18,9 +21,6 @@ from tacticopt.core.records.features import (
     is_python_plugin,
     preview_key,
 )
-from tacticopt.core.records.formats import FORMATS, LINEAR
-from tacticopt.core.records.interface import WORDS, Interface
-from tacticopt.core.records.options import OPTIONS
 from tacticopt.core.records.tensors import TensorSpec
 from tacticopt.core.text import format_size, parse_percentage, parse_size
 

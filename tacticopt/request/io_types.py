@@ -163,7 +163,7 @@ def _as_pixels(
             f"Add --preprocess with one of: {PREPROCESS_CHOICES}.",
         )
     # Imported late, since only pictures need Pillow.
-    from tacticopt.data.pictures.scaling import scaling_of
+    from tacticopt.data.pictures.preprocessing import scaling_of
 
     axis, channels = picture_channels(spec, ranges) or (None, 1)
     scaling = scaling_of(preprocess, model.inputs, folder, spec.name, axis, channels)

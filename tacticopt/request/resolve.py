@@ -21,10 +21,9 @@ from tacticopt.core.text import parse_size, parse_tolerance
 from tacticopt.core.user_code import Function, name_of
 from tacticopt.data.dataset import Dataset, Inputs
 from tacticopt.data.readers.registry import InputsOption, open_dataset
-from tacticopt.data.reading_part import LabelsOption, Reading
+from tacticopt.data.reading import LabelsOption, Reading
 from tacticopt.data.shapes.missing import OpenSizesError
-from tacticopt.data.shapes.resolve import ShapeOptions, given_ranges, resolve_shapes
-from tacticopt.data.shapes.sample_shapes import SampleShapes
+from tacticopt.data.shapes.resolve import SampleShapes, ShapeOptions, given_ranges, resolve_shapes
 from tacticopt.data.shapes.served import ServeOption, ShapeMix
 from tacticopt.request.features import find_python_plugins, parse_features
 from tacticopt.request.io_types import IoTypes, TypesOption, parse_io_types

@@ -13,9 +13,8 @@ from tacticopt.core.errors import InputError
 from tacticopt.core.files import StrPath, existing_file
 from tacticopt.core.records.tensors import ModelInfo, Shape
 from tacticopt.core.serial import to_json
-from tacticopt.data.shapes.advice import guesses
+from tacticopt.data.shapes.advice import guesses, size_hints
 from tacticopt.data.shapes.missing import Guess, OpenSizes
-from tacticopt.data.shapes.size_hints import size_hints
 from tacticopt.model.graph import strip_weights
 from tacticopt.model.reading import parse_model
 from tacticopt.reference import process

@@ -1,6 +1,8 @@
-"""Applying graph rewrites to a model's file, all on one load."""
+"""Finding the graph rewrites whose patterns a model has, and applying them, all on one load."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 import onnx
@@ -8,8 +10,11 @@ import onnx_ir as ir
 
 from tacticopt.core.errors import BackendError, TacticoptError
 from tacticopt.core.records.request import Request
+from tacticopt.core.records.tensors import ModelInfo
 from tacticopt.model.ir_model import save_ir, to_ir
 from tacticopt.model.node_names import read_with_node_names
+from tacticopt.model.reading import read_with_graph
+from tacticopt.rewrites import registry
 from tacticopt.rewrites.match.editing import tidy
 from tacticopt.rewrites.registry import RewriteSpec
 
@@ -52,3 +57,20 @@ def applied_rewrites(path: Path) -> list[str]:
 def _wiring(model: ir.Model) -> list[object]:
     constants = [id(value.const_value) for value in model.graph.initializers.values()]
     return [*((node, tuple(node.inputs)) for node in model.graph), *constants]
+
+
+def describe_model(path: Path) -> ModelInfo:
+    info, stripped = read_with_graph(path)
+    model = cache(partial(to_ir, stripped, path.parent))
+    found, unchecked = {spec.knob: False for spec in registry.REWRITES}, {}
+    for spec in registry.REWRITES:
+        if stripped.graph.sparse_initializer:
+            unchecked[spec.knob] = "the model has sparse initializers, which a rewrite would drop"
+            continue
+        try:
+            found[spec.knob] = spec.load().matches(model())
+        # The search goes on: a malformed node is for the back end to refuse, by name.
+        except Exception as error:
+            detail = f"{type(error).__name__}: {error}".splitlines()[0]
+            unchecked[spec.knob] = f"looking for the pattern failed ({detail})"
+    return replace(info, rewrites=found, unchecked_rewrites=unchecked)

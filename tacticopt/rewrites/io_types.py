@@ -17,9 +17,15 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto,
 from tacticopt.core.records.interface import channels_last
 from tacticopt.core.records.request import InputType
 from tacticopt.model.compatibility import make_compatible
-from tacticopt.model.graph import FreshNames, all_graphs, all_nodes, all_tensors
+from tacticopt.model.graph import (
+    FreshNames,
+    all_graphs,
+    all_nodes,
+    all_tensors,
+    attributes,
+    opset_of,
+)
 from tacticopt.model.node_names import read_with_node_names
-from tacticopt.model.nodes import attributes, opset_of
 from tacticopt.model.weights import WeightPool, is_external
 
 # The key in a model's metadata, for the outputs that the builder is to make FP16.

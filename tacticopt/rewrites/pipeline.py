@@ -67,7 +67,7 @@ def model_for(
 
     A weakly typed build gets its masks clamped and its guards marked, unless `plain_flag` is set.
     """
-    from tacticopt.model.opsets import with_bounds_as_inputs
+    from tacticopt.model.compatibility import with_bounds_as_inputs
     from tacticopt.quantization.qdq import quantize_model
     from tacticopt.rewrites.precision.convert import convert_model
     from tacticopt.rewrites.precision.guards import mark_guards

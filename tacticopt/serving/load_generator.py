@@ -1,4 +1,4 @@
-"""An open-loop load generator with a dynamic batcher, in place of a server and its clients.
+"""An open-loop load generator with a dynamic batcher, and whether its run met the latency limit.
 
 Arrivals are a schedule and not a thread, so no sender can fall behind and a request costs nothing.
 """
@@ -10,10 +10,11 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
-from tacticopt.core.records.serving import ServerConfig
+from tacticopt.core.records.serving import LoadRun, ServerConfig
 from tacticopt.core.records.tensors import Array
 
 # Runs a batch of so many requests, and returns once its outputs are on the host.
@@ -22,6 +23,14 @@ RunBatch = Callable[[int], object]
 # Longer spells with no request in the system are skipped. Poisson arrivals have no memory, so no
 # latency changes, and a low rate takes seconds and not hours.
 LONGEST_IDLE_S = 0.002
+
+# The fewest requests of which, if none is late, the p99 is shown to be within the limit.
+FEWEST_REQUESTS = 459
+
+_LATE_SHARE = 0.01
+_RISK = 0.01
+# A queue keeps growing if latency rises by more than this share of the time that passes.
+_GROWTH = 0.03
 
 
 @dataclass(frozen=True)
@@ -134,3 +143,33 @@ class LoadGenerator:
             else:
                 self.sleep(min(due - now, LONGEST_IDLE_S))
         return now
+
+
+@cache
+def allowed_late(requests: int) -> int:
+    """The most late requests that a system with 1% late would get away with once in 100 runs.
+
+    This is the binomial test of MLPerf's server scenario. It is -1 for too few requests.
+    """
+    log_chance, total = requests * math.log1p(-_LATE_SHARE), 0.0
+    for late in range(requests):
+        if (total := total + math.exp(log_chance)) > _RISK:
+            return late - 1
+        log_chance += math.log((requests - late) / (late + 1) * _LATE_SHARE / (1 - _LATE_SHARE))
+    return -1
+
+
+def judge(
+    config: ServerConfig, rate_per_s: float, sent: int, responses: Responses, limit_ms: float | None
+) -> LoadRun:
+    ms = 1000 * responses.latencies
+    tenth = max(1, len(ms) // 10)
+    rise_ms = float(np.median(ms[-tenth:]) - np.median(ms[:tenth]))
+    # Under a generous limit, an overload would not show before the run ends.
+    kept_up = len(ms) == sent and rise_ms <= _GROWTH * 1000 * sent / rate_per_s
+    is_in_time = limit_ms is None or int(np.sum(ms > limit_ms)) <= allowed_late(sent)
+    p50, p99 = map(float, np.quantile(ms, (0.5, 0.99), method="higher"))
+    mean_batch = len(ms) / len(responses.service_times)
+    return LoadRun(
+        config, rate_per_s, len(ms), p50, p99, mean_batch, kept_up, kept_up and is_in_time
+    )

@@ -11,12 +11,23 @@ from tacticopt.core.records.progress import Progress
 from tacticopt.core.records.record import now
 from tacticopt.core.records.serving import Goal, LoadRun, ServerConfig, ServingPlan, format_rate
 from tacticopt.core.text import format_duration
-from tacticopt.serving.load_generator import LONGEST_IDLE_S, Responses, poisson_arrivals
-from tacticopt.serving.service_times import Choices, means, measure_service_times
-from tacticopt.serving.shortlist import Limit, fastest, handicap, quickest
-from tacticopt.serving.simulation import IDLE_LOAD, MOST_LOAD, Simulation
-from tacticopt.serving.testbed import Testbed
-from tacticopt.serving.verdicts import FEWEST_REQUESTS, judge
+from tacticopt.serving.load_generator import (
+    FEWEST_REQUESTS,
+    LONGEST_IDLE_S,
+    Responses,
+    judge,
+    poisson_arrivals,
+)
+from tacticopt.serving.simulation import (
+    IDLE_LOAD,
+    MOST_LOAD,
+    Limit,
+    Simulation,
+    fastest,
+    handicap,
+    quickest,
+)
+from tacticopt.serving.testbed import Choices, Testbed, means, measure_service_times
 
 DEFAULT_BUDGET_S = 45.0
 

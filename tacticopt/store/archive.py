@@ -21,12 +21,10 @@ from tacticopt.core.records.request import Target
 from tacticopt.core.records.serving import ServingPlan
 from tacticopt.core.text import format_bytes
 from tacticopt.store.documents import document_bytes, parse_document
-from tacticopt.store.entry import RECORD_FILE, Entry
+from tacticopt.store.entry import PLAN_FILE, RECORD_FILE, Entry, intact_plan, read_plan, write_plan
+from tacticopt.store.leftovers import scratch_folder
 from tacticopt.store.names import Names, check_name
-from tacticopt.store.plans import PLAN_FILE, intact_plan, read_plan, write_plan
-from tacticopt.store.scratch import scratch_folder
-from tacticopt.store.slot import Slot
-from tacticopt.store.store import Store
+from tacticopt.store.store import Slot, Store
 
 T = TypeVar("T")
 Status = Literal["added", "replaced", "unchanged"]

@@ -1,17 +1,26 @@
-"""One generation: an immutable folder with an engine, its cache and its record."""
+"""An entry's key, and one generation of it: a folder with an engine, its cache and its record.
 
+The serving plan is the one file in that folder that may be replaced.
+"""
+
+import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tacticopt.core.errors import CorruptEntryError
+from tacticopt.core.errors import CorruptEntryError, MachineError
 from tacticopt.core.files import sha256_file
 from tacticopt.core.records.recipe import CALIBRATION_FILE
 from tacticopt.core.records.record import Record
-from tacticopt.core.records.request import Workload, heaviest
-from tacticopt.core.records.tensors import Arrays
+from tacticopt.core.records.request import Request, Target, Workload, heaviest
+from tacticopt.core.records.serving import ServingPlan
+from tacticopt.core.records.tensors import Arrays, ModelInfo
 from tacticopt.core.serial import digest
-from tacticopt.store.documents import REPLACE_CURE, read_document
-from tacticopt.store.keys import Key
+from tacticopt.core.text import slug
+from tacticopt.store.documents import REPLACE_CURE, read_document, write_document
+
+_MODEL_DIGITS = 8
+_KEY_DIGITS = 12
 
 RECORD_FILE = "record.json"
 # The data that the engine was checked and timed on, so that `verify` needs no model.
@@ -28,6 +37,46 @@ STAND_IN_NOTICE = (
     "This copy has made-up inputs in the place of the real ones, and none of the search's notices "
     "about them."
 )
+
+PLAN_FILE = "plan.json"
+
+
+@dataclass(frozen=True)
+class Key:
+    model: ModelInfo
+    request: Request
+    target: Target
+
+    @property
+    def id(self) -> str:
+        """The key's id. The ONNX file's hash leads, so a model's entries are found without onnx."""
+        whole = digest([self.model.sha256, self.request.canonical(), self.target.canonical()])
+        return f"{model_tag(self.model.file_sha256)}-{whole[:_KEY_DIGITS]}"
+
+    @property
+    def folder_name(self) -> str:
+        """The id after a readable label. The same model under another name shares the key."""
+        return f"{label(self.model.file_name)}-{self.id}"
+
+
+def label(file_name: str) -> str:
+    return slug(Path(file_name).stem)
+
+
+def model_tag(file_sha256: str) -> str:
+    return file_sha256[:_MODEL_DIGITS]
+
+
+def target_tag(target: Target) -> str:
+    return digest(target.canonical())[:_KEY_DIGITS]
+
+
+def id_in(folder_name: str) -> str:
+    return folder_name[-(_MODEL_DIGITS + 1 + _KEY_DIGITS) :]
+
+
+def folder_pattern(tag: str = "?" * _MODEL_DIGITS, name: str = "*") -> str:
+    return f"{name}-{tag}-{'?' * _KEY_DIGITS}"
 
 
 @dataclass(frozen=True)
@@ -128,3 +177,33 @@ def load_sets(path: Path) -> list[Arrays]:
     from tacticopt.core.arrays import saved_sets
 
     return saved_sets.load_sets(path)
+
+
+def read_plan(folder: Path) -> ServingPlan | None:
+    if not (path := folder / PLAN_FILE).exists():
+        return None
+    try:
+        return read_document(path, ServingPlan)
+    except CorruptEntryError as error:
+        cure = "Run `tacticopt plan` on the entry again, or delete that file."
+        raise CorruptEntryError(error.cause, cure) from error
+
+
+def intact_plan(folder: Path) -> ServingPlan | None:
+    with suppress(CorruptEntryError):
+        return read_plan(folder)
+    return None
+
+
+def check_writable(folder: Path) -> None:
+    """Refuse before any time is spent on a plan that could not be kept."""
+    if not os.access(folder, os.W_OK):
+        raise MachineError(
+            f"The plan is stored with the entry, and {folder} cannot be written.",
+            "Mend the permissions, or plan in a copy of the store.",
+        )
+
+
+def write_plan(folder: Path, plan: ServingPlan) -> None:
+    """Replace the plan atomically, so that a kill leaves the old one or the new one."""
+    write_document(folder / PLAN_FILE, plan)

@@ -6,14 +6,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tacticopt.core.drafts import PREFIX, draft_in, is_abandoned
 from tacticopt.core.errors import TacticoptError
+from tacticopt.core.files import PREFIX, draft_in, is_abandoned
 from tacticopt.core.records.request import Target
 from tacticopt.core.serial import digest
 from tacticopt.store.documents import document_bytes, read_document, write_document
-from tacticopt.store.entry import Entry
+from tacticopt.store.entry import Entry, intact_plan
 from tacticopt.store.names import Names
-from tacticopt.store.plans import intact_plan
 from tacticopt.store.store import Store
 
 EXPORTS_FOLDER = "exports"

@@ -1,24 +1,26 @@
-"""Finds what killed writers left behind, in the store and at the places of its exports."""
+"""Locked scratch folders, and finding what killed writers left in the store and at its exports."""
 
+import shutil
+import uuid
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import get_args
+from typing import Literal, get_args
 
 from filelock import Timeout
 
-from tacticopt.core.drafts import PREFIX, is_abandoned, is_draft
+from tacticopt.core.files import PREFIX, is_abandoned, is_draft
+from tacticopt.store.entry import id_in
 from tacticopt.store.exports import EXPORTS_FOLDER, interrupted_exports
-from tacticopt.store.keys import id_in
 from tacticopt.store.models import Models
 from tacticopt.store.names import NAMES_FOLDER
-from tacticopt.store.scratch import Purpose
-from tacticopt.store.slot import INCOMING, TRASH, Slot
-from tacticopt.store.store import Store
+from tacticopt.store.store import INCOMING, TRASH, Slot, Store
 
 # In a work folder, what every run of a search writes anew: the generation, the input sets, the
 # outputs, and the engine and graphs that were half written. Calibrations are used again.
 _SCRATCH = ("generation", "reference-engine", "*.npz", "tmp*", "*/tmp*", "*/*.draft")
+
+Purpose = Literal["import", "judging"]
 
 
 def leftovers(store: Store, dry_run: bool) -> Iterator[Path]:
@@ -64,3 +66,27 @@ def _of_slot(slot: Slot) -> Iterator[Path]:
 
 def _abandoned_in(folder: Path) -> list[Path]:
     return [path for path in sorted(folder.glob(f"{PREFIX}*")) if is_abandoned(path)]
+
+
+@contextmanager
+def scratch_folder(store: Store, purpose: Purpose) -> Iterator[Path]:
+    """A new folder that is deleted afterwards. Those of killed processes are deleted first."""
+    for folder in store.root.glob(f".{purpose}-*"):
+        with suppress(Timeout), _clearing(store, folder):
+            pass
+    with _clearing(store, store.root / f".{purpose}-{uuid.uuid4().hex}") as folder:
+        folder.mkdir()
+        yield folder
+
+
+@contextmanager
+def _clearing(store: Store, folder: Path) -> Iterator[Path]:
+    lock = store.lock(folder.name)
+    lock.acquire(timeout=0)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        lock.release()
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()

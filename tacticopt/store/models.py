@@ -7,15 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tacticopt.core.drafts import draft_in
 from tacticopt.core.errors import CorruptEntryError
-from tacticopt.core.files import flush_to_disk, sha256_file, sha256_folder
-from tacticopt.core.text_part import slug
+from tacticopt.core.files import draft_in, flush_to_disk, sha256_file, sha256_folder
+from tacticopt.core.text import slug
 from tacticopt.store.documents import read_document, write_document
-from tacticopt.store.entry import Entry
-from tacticopt.store.keys import folder_pattern, model_tag
-from tacticopt.store.slot import Slot
-from tacticopt.store.store import Store
+from tacticopt.store.entry import Entry, folder_pattern, model_tag
+from tacticopt.store.store import Slot, Store
 
 _FOLDER = "models"
 _NOTE_FILE = "source.json"

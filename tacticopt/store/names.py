@@ -15,10 +15,8 @@ from tacticopt.core.errors import (
 from tacticopt.core.records.record import now
 from tacticopt.core.records.request import Target
 from tacticopt.store.documents import document_bytes, read_document, write_document
-from tacticopt.store.entry import RECORD_FILE, Entry
-from tacticopt.store.keys import target_tag
-from tacticopt.store.slot import Slot
-from tacticopt.store.store import Store
+from tacticopt.store.entry import RECORD_FILE, Entry, target_tag
+from tacticopt.store.store import Slot, Store
 
 NAMES_FOLDER = "names"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")

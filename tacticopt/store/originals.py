@@ -1,15 +1,17 @@
-"""The user's own files, which nothing that tacticopt writes may replace, even with --force."""
+"""The user's own files: finding an entry's model, and never replacing one, even with --force."""
 
 import filecmp
 import os
 import zipfile
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tacticopt.core.errors import InputError
-from tacticopt.core.files import sha256_file
-from tacticopt.core.records.tensors import ModelInfo
+from tacticopt.core.files import existing_file, sha256_file
+from tacticopt.core.records.tensors import ModelInfo, is_file_of
+from tacticopt.store.entry import Entry
+from tacticopt.store.models import model_places
 
 _CURE = "Change --output."
 
@@ -74,3 +76,33 @@ def _has_arrays(place: Path) -> bool:
             return any(name.endswith(".npy") for name in archive.namelist())
     except zipfile.BadZipFile:
         return False
+
+
+def originals_of(entries: Sequence[Entry], given_models: Iterable[Path] = ()) -> Originals:
+    paths, given = list[Path](), list(given_models)
+    for entry in entries:
+        record = entry.record
+        for place in (*model_places(entry), *given):
+            paths += files_of(record.model, place)
+        paths += (*map(Path, record.plugins), *entry.folder.iterdir())
+    return Originals(paths, [entry.record.model for entry in entries])
+
+
+def find_model(entry: Entry, given: str | None, reference: str) -> Path:
+    """The entry's model: at `given`, or else at the entry's reference or where it was tuned."""
+    record = entry.record
+    places = [existing_file(given, "model")] if given else [Path(reference), *model_places(entry)]
+    for path in places:
+        if all(f.is_file() for f in files_of(record.model, path)) and is_file_of(
+            record.model, path
+        ):
+            return path.absolute()
+    if given:
+        raise InputError(
+            f"{given} is not the model that this entry was tuned from.",
+            f"Give that {record.model.file_name}, with its weights, as --model.",
+        )
+    raise InputError(
+        f"The graph is made from {record.model_path}, which has moved or changed.",
+        "Give it with --model.",
+    )

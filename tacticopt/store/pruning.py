@@ -13,13 +13,11 @@ from pathlib import Path
 from filelock import Timeout
 
 from tacticopt.core.errors import TacticoptError
-from tacticopt.store.entry import Entry
-from tacticopt.store.keys import id_in
+from tacticopt.store.entry import Entry, id_in
 from tacticopt.store.leftovers import leftovers, unless_busy
 from tacticopt.store.models import Models
 from tacticopt.store.names import Names
-from tacticopt.store.slot import TRASH, Slot
-from tacticopt.store.store import Store
+from tacticopt.store.store import TRASH, Slot, Store
 
 # How long a stored model may be without a key, since its search may be about to make one.
 _GRACE_S = 3600

@@ -11,8 +11,7 @@ from tacticopt.core.errors import TacticoptError
 from tacticopt.store.documents import read_document, write_document
 from tacticopt.store.entry import Entry
 from tacticopt.store.names import Names
-from tacticopt.store.slot import Slot
-from tacticopt.store.store import Store
+from tacticopt.store.store import Slot, Store
 
 # The write-ahead intent record, in the key's work folder.
 _NOTE_FILE = "handover.json"

@@ -13,7 +13,7 @@ from tacticopt.core.text import parse_duration
 from tacticopt.core.torn_imports import check_imports
 from tacticopt.core.user_code import Function
 from tacticopt.data.readers.registry import InputsOption
-from tacticopt.data.reading_part import LabelsOption
+from tacticopt.data.reading import LabelsOption
 from tacticopt.data.shapes.grammar import DimsOption, ShapesOption
 from tacticopt.data.shapes.served import ServeOption
 from tacticopt.frontends.objects import Model, model_file

@@ -7,8 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from tacticopt.core.errors import InputError
-from tacticopt.core.records.origins import REFIT
-from tacticopt.core.records.record import Record, Trial
+from tacticopt.core.records.record import REFIT, Record, Trial
 from tacticopt.core.text import counted, format_duration
 
 _DEFAULT_BUILDS = 12

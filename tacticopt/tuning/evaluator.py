@@ -17,12 +17,11 @@ from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.request.resolve import Resolved
 from tacticopt.tuning.budget import Budget
 from tacticopt.tuning.candidates import CandidateFiles
-from tacticopt.tuning.strategy.analysis_part import Analysis
+from tacticopt.tuning.strategy.analysis import Analysis
 from tacticopt.tuning.strategy.proposal import Proposal
 from tacticopt.tuning.strategy.space import Space
 from tacticopt.tuning.trials import Round
-from tacticopt.tuning.validation.reference import ReferenceOutputs
-from tacticopt.tuning.validation.reference_cache import ReferenceCache
+from tacticopt.tuning.validation.reference import ReferenceCache, ReferenceOutputs
 from tacticopt.tuning.validation.stand_ins import winners_stand_ins
 from tacticopt.tuning.validation.validator import FinalCheck, Validator
 from tacticopt.workers.group import WorkerGroup

@@ -15,17 +15,14 @@ from tacticopt.core.records.progress import Progress
 from tacticopt.core.records.record import Record
 from tacticopt.core.records.tensors import ModelInfo, is_file_of
 from tacticopt.data.readers.registry import open_dataset
-from tacticopt.data.reading import check_input_sizes
-from tacticopt.data.reading_part import Reading
+from tacticopt.data.reading import Reading, check_input_sizes
 from tacticopt.gpu.lock import WhileWaiting, holding
 from tacticopt.request.resolve import Options, Resolved, resolve, resolve_or_advise, with_gate_files
 from tacticopt.rewrites.registry import unchecked_notices
-from tacticopt.store.entry import INPUTS_FILE, Entry
-from tacticopt.store.keys import Key
+from tacticopt.store.entry import INPUTS_FILE, Entry, Key
 from tacticopt.store.names import Names
 from tacticopt.store.publish import complete_publishing, publish_winner
-from tacticopt.store.slot import Slot
-from tacticopt.store.store import Store
+from tacticopt.store.store import Slot, Store
 from tacticopt.tuning.budget import Budget
 from tacticopt.tuning.releases import Searched
 from tacticopt.tuning.strategy.warm_start import WarmStart
@@ -193,8 +190,8 @@ class Search:
     def _tune(self, slot: Slot) -> Entry:
         # Optuna and ONNX Runtime take a second to import, which a cached answer is spared.
         from tacticopt.tuning.evaluator import Evaluator
-        from tacticopt.tuning.tune import tune
-        from tacticopt.tuning.validation.reference_cache import ReferenceCache
+        from tacticopt.tuning.loop import tune
+        from tacticopt.tuning.validation.reference import ReferenceCache
 
         task = self.task.described_afresh(self.pool)
         for notice in unchecked_notices(task.key.model):
@@ -266,7 +263,7 @@ class Search:
 
 
 def _describe_model(path: Path) -> ModelInfo:
-    from tacticopt.rewrites.matching import describe_model
+    from tacticopt.rewrites.applying import describe_model
 
     return describe_model(path)
 

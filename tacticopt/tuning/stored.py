@@ -1,20 +1,24 @@
-"""Asking about the batch axis of an entry whose record has no answer."""
+"""Running a stored engine in this process, and asking about a batch axis that its record lacks."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 from tacticopt.backends.choice import BackendChoice
+from tacticopt.backends.matching import match_machine, stored_plan
 from tacticopt.backends.protocol import Session
-from tacticopt.core.errors import BackendError, InputError
-from tacticopt.core.records.batching import lacks_answer
+from tacticopt.core.errors import BackendError, InputError, MachineError, NoMatchingEntryError
 from tacticopt.core.records.record import Dimension
+from tacticopt.core.records.serving import lacks_answer
 from tacticopt.core.records.tensors import Arrays
+from tacticopt.gpu.lock import device_lock, holding
 from tacticopt.store.entry import Entry
-from tacticopt.tuning.stored_session import with_session
 
 _Answer = tuple[Dimension, ...] | None
+
+T = TypeVar("T")
 
 
 def with_dimensions(entry: Entry, choice: BackendChoice | None = None) -> Entry:
@@ -33,7 +37,7 @@ def _of_model(entry: Entry) -> _Answer:
         return None
     # ONNX Runtime and onnx are slow to import.
     from tacticopt.reference.outputs import keeping_open
-    from tacticopt.store.originals_part import find_model
+    from tacticopt.store.originals import find_model
     from tacticopt.tuning.validation.host_checks import batches_on_host
 
     try:
@@ -48,7 +52,7 @@ def _of_model(entry: Entry) -> _Answer:
 
 def _of_engine(entry: Entry, session: Session) -> _Answer:
     """Only a yes counts: a no may come from the engine's rounding, or from its range."""
-    from tacticopt.tuning.validation.batch_probe import BatchProbe
+    from tacticopt.tuning.validation.host_checks import BatchProbe
 
     record = entry.record
 
@@ -62,3 +66,20 @@ def _of_engine(entry: Entry, session: Session) -> _Answer:
     probe = BatchProbe(record.model, record.request, run, is_coarse=True)
     dimensions = probe.dimensions(inputs, [session.run(arrays) for arrays in given])
     return dimensions if any(each.is_batch for each in dimensions) else None
+
+
+def with_session(entry: Entry, choice: BackendChoice, use: Callable[[Session], T]) -> T | None:
+    """What `use` returns, or None if the engine does not run here."""
+    entry.verify_engine()
+    try:
+        _, runtime = match_machine([entry], replace(choice, name=entry.record.target.backend))
+        plan = stored_plan(entry.folder, entry.record)
+    except (InputError, MachineError, NoMatchingEntryError):
+        return None
+    with (
+        holding(device_lock(runtime.device_id), nullcontext),
+        suppress(BackendError),
+        closing(runtime.open(plan)) as session,
+    ):
+        return use(session)
+    return None

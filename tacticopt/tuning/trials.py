@@ -17,14 +17,12 @@ from tacticopt.accuracy.gate import without_samples
 from tacticopt.backends.protocol import Plan
 from tacticopt.core.errors import BackendError
 from tacticopt.core.records.knobs import CUDA_GRAPH
-from tacticopt.core.records.origins import ON_TACTICS, REPEAT, SURVEY
 from tacticopt.core.records.progress import Progress
-from tacticopt.core.records.record import Trial
+from tacticopt.core.records.record import ON_TACTICS, REPEAT, SURVEY, Trial
 from tacticopt.tuning.candidates import CandidateFiles
-from tacticopt.tuning.strategy.analysis_part import Analysis
-from tacticopt.tuning.strategy.constraints import excess_of
+from tacticopt.tuning.strategy.analysis import Analysis
 from tacticopt.tuning.strategy.proposal import Notes, Proposal
-from tacticopt.tuning.strategy.space import Space
+from tacticopt.tuning.strategy.space import Space, excess_of
 from tacticopt.tuning.validation.validator import Validator
 from tacticopt.workers.executors import Worker
 from tacticopt.workers.group import WorkerGroup

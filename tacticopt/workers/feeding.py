@@ -3,11 +3,11 @@
 from collections.abc import Generator, Iterator
 from itertools import islice
 
-from tacticopt.backends.disagreements import PLAINLY, UNDER_A_GRAPH, Disagreements
 from tacticopt.backends.host import usable_cores
 from tacticopt.backends.protocol import PinningSession, Plan, Session
-from tacticopt.core.arrays.prefetch import prefetched
+from tacticopt.backends.repeating import PLAINLY, UNDER_A_GRAPH, Disagreements
 from tacticopt.core.arrays.saved_sets import SavedSets
+from tacticopt.core.arrays.streaming import prefetched
 from tacticopt.core.records.knobs import CUDA_GRAPH
 from tacticopt.core.records.tensors import Arrays
 

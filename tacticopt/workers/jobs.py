@@ -1,19 +1,22 @@
-"""The jobs that a worker process runs. Each takes and returns one JSON-serializable value."""
+"""The jobs that a worker process runs. Each takes and returns one JSON-serializable value.
+
+A job of a higher package needs only the runtime, and goes by its import path.
+"""
 
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, wraps
 from importlib import import_module
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, TypeVar
 
-from tacticopt.backends.disagreements import Disagreement, Disagreements
 from tacticopt.backends.preparation import prepare_and_build, prepare_and_inspect, prepare_graph
-from tacticopt.backends.protocol import Backend, Built, CacheMerger, RouteLister
-from tacticopt.backends.repeating import Repeater, varied_sets
+from tacticopt.backends.protocol import Backend, Built, CacheMerger, RouteLister, Runtime
+from tacticopt.backends.repeating import Disagreement, Disagreements, Repeater, varied_sets
 from tacticopt.backends.timers import loaded_timer, timer_of
 from tacticopt.core.arrays.saved_sets import SavedSets, load_sets, save_sets
 from tacticopt.core.files import sha256_file, sha256_folder
@@ -24,11 +27,12 @@ from tacticopt.core.records.request import Workload, heaviest
 from tacticopt.core.records.timing import Layer, Overheads, Race
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.measure.race import run_race
-from tacticopt.measure.sampling_part import launches_within, screen, warm_up
+from tacticopt.measure.sampling import launches_within, screen, warm_up
 from tacticopt.workers.feeding import Feeder
 from tacticopt.workers.job_specs import (
     BuildJob,
     InspectJob,
+    JobSpec,
     MergeJob,
     ProfileJob,
     RaceJob,
@@ -39,6 +43,9 @@ from tacticopt.workers.job_specs import (
 )
 
 _PROFILING_MS = 100.0
+
+A = TypeVar("A", bound=JobSpec)
+R = TypeVar("R")
 
 
 @dataclass(frozen=True)
@@ -235,3 +242,20 @@ class Jobs:
 def _saved(disagreements: Disagreements, path: Path) -> Disagreement | None:
     save_sets(path, disagreements.answers)
     return disagreements.widest
+
+
+def runtime_job(function: Callable[[Runtime, A], R]) -> Callable[[Jobs, A], R]:
+    """Let a module's function be submitted to a worker as a method of `Jobs` is."""
+
+    @wraps(function)
+    def job(jobs: Jobs, argument: A) -> R:
+        return function(jobs._runtime, argument)
+
+    job.__name__ = f"{function.__module__}:{function.__name__}"
+    return job
+
+
+def find_job(name: str) -> Callable[[Jobs, Any], Any]:
+    module, _, function = name.rpartition(":")
+    job: Callable[[Jobs, Any], Any] = getattr(import_module(module) if module else Jobs, function)
+    return job

@@ -17,8 +17,7 @@ from tacticopt.core.children import become_child
 from tacticopt.core.errors import TacticoptError, disk_errors
 from tacticopt.core.records.progress import BUILD_WATCHER
 from tacticopt.core.serial import from_json, to_json
-from tacticopt.workers.jobs import Jobs, Setup
-from tacticopt.workers.runtime_jobs import find_job
+from tacticopt.workers.jobs import Jobs, Setup, find_job
 
 
 def main() -> None:

@@ -3,7 +3,7 @@ import pytest
 
 from tacticopt import InputError
 from tacticopt.accuracy.choice import Circumstances, choose_gates
-from tacticopt.core.arrays.samples import Samples
+from tacticopt.core.arrays.saved_sets import Samples
 from tacticopt.core.records.tensors import TensorSpec
 from tests.accuracy.outputs import (
     CLASSES,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tacticopt.accuracy.gate import Gate
-from tacticopt.core.arrays.samples import INPUT_SIZE, OBJECTS, Samples
+from tacticopt.core.arrays.saved_sets import INPUT_SIZE, OBJECTS, Samples
 from tacticopt.core.records.tensors import TensorSpec
 from tests.accuracy.outputs import compared, normal, passes, rounded, rows, sigmoid
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tacticopt.accuracy.gate import Gate
-from tacticopt.core.arrays.samples import CLASS, Samples
+from tacticopt.core.arrays.saved_sets import CLASS, Samples
 from tacticopt.core.records.tensors import TensorSpec
 from tests.accuracy.outputs import (
     OBJECTS,

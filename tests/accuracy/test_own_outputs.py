@@ -5,7 +5,7 @@ import pytest
 
 from tacticopt import InputError, compare
 from tacticopt.accuracy.gate import Gate
-from tacticopt.core.arrays.samples import CLASS, Samples
+from tacticopt.core.arrays.saved_sets import CLASS, Samples
 from tacticopt.core.records.tensors import TensorSpec
 from tests.accuracy.outputs import compared, detr, discs, normal, passes, rounded, sigmoid, softmax
 

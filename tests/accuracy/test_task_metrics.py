@@ -4,8 +4,8 @@ import pytest
 from tacticopt import InputError, compare
 from tacticopt.accuracy.gate import Gate
 from tacticopt.accuracy.intervals import paired_shares
-from tacticopt.core.arrays.samples import CLASS, INPUT_SIZE, Samples
-from tacticopt.core.arrays.samples import OBJECTS as ANNOTATED
+from tacticopt.core.arrays.saved_sets import CLASS, INPUT_SIZE, Samples
+from tacticopt.core.arrays.saved_sets import OBJECTS as ANNOTATED
 from tacticopt.core.records.tensors import TensorSpec
 from tests.accuracy.outputs import (
     DETECTORS,

@@ -1,7 +1,7 @@
 from tacticopt.core.records.build_input import Source
 from tacticopt.data.shapes.resolve import ShapeOptions
 from tacticopt.request.resolve import Options, resolve
-from tacticopt.rewrites.matching import describe_model
+from tacticopt.rewrites.applying import describe_model
 from tests.cases import SHAPES
 
 

@@ -8,7 +8,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 from onnxruntime import quantization
 
-from tacticopt.backends.tensorrt.release import Release
+from tacticopt.backends.tensorrt.library import Release
 from tacticopt.export import convert as converting
 
 RANDOM = np.random.default_rng(0)

@@ -11,17 +11,15 @@ import onnx
 import onnxruntime
 import pytest
 
-from tacticopt.backends.tensorrt.library import import_library
-from tacticopt.backends.tensorrt.release import Release
-from tacticopt.cli.instructions import instructions_for
+from tacticopt.backends.tensorrt.library import Release, import_library
 from tacticopt.cli.main import main
+from tacticopt.cli.reporting import instructions_for
 from tacticopt.core.records.recipe import CALIBRATION_FILE, Recipe
 from tacticopt.export import convert as converting
 from tacticopt.model import weights
 from tacticopt.quantization.calibration import calibrate
 from tacticopt.store.documents import write_document
-from tacticopt.store.entry import Entry
-from tacticopt.store.keys import Key
+from tacticopt.store.entry import Entry, Key
 from tests import cases, dynamic_shapes
 from tests.conftest import remade
 from tests.networks import save

@@ -8,7 +8,7 @@ import onnx
 import pytest
 from google.protobuf import text_format
 
-from tacticopt.core.text_part import printable
+from tacticopt.core.text import printable
 from tacticopt.data.shapes.grammar import parse_shapes
 from tests import cases
 from tests.cases import node, value

@@ -4,7 +4,7 @@ import click
 import pytest
 
 import tacticopt
-from tacticopt.cli.commands_part import LazyCommands
+from tacticopt.cli.running import LazyCommands
 
 NOWHERE = "~nobody9/x"
 

@@ -11,9 +11,8 @@ import pytest
 from tacticopt.cli.main import main
 from tacticopt.core.records.serving import Advice
 from tacticopt.core.records.tensors import ShapeRange
-from tacticopt.store.entry import Entry
+from tacticopt.store.entry import PLAN_FILE, Entry, read_plan
 from tacticopt.store.names import Names
-from tacticopt.store.plans import PLAN_FILE, read_plan
 from tacticopt.store.store import Store
 from tests.serving.plans import planned
 
@@ -40,7 +39,7 @@ def entry(tuned):
 
 def test_a_real_plan_is_confirmed_stored_shown_and_exported(run, tmp_path, entry, monkeypatch):
     # However busy the machine, a queue that grows for a moment is no failure here.
-    monkeypatch.setattr("tacticopt.serving.verdicts._GROWTH", 1e6)
+    monkeypatch.setattr("tacticopt.serving.load_generator._GROWTH", 1e6)
     monkeypatch.setattr("tacticopt.serving.planner._HOPELESS", 1.0)
     run("export", "demo", "--format", "triton", "--output", "repository")
     done = run("plan", "demo", "--p99", "10min", "--budget", "0.5s", "--json")

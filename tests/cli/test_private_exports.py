@@ -12,8 +12,7 @@ import pytest
 from tacticopt.core.arrays.saved_sets import SavedSets, save_sets
 from tacticopt.core.records.recipe import CALIBRATION_FILE
 from tacticopt.core.records.record import ChangedSample, TaskFigure
-from tacticopt.store.entry import STAND_IN_FILES, Entry
-from tacticopt.store.keys import Key
+from tacticopt.store.entry import STAND_IN_FILES, Entry, Key
 from tacticopt.store.names import Names
 from tacticopt.store.store import Store
 from tacticopt.tuning.validation.stand_ins import save_stand_ins

@@ -4,7 +4,7 @@ import pytest
 from tacticopt import InputError
 from tacticopt.core.arrays.checks import convert
 from tacticopt.core.arrays.saved_sets import load_sets, save_sets
-from tacticopt.core.text_part import printable
+from tacticopt.core.text import printable
 
 
 @pytest.mark.parametrize(

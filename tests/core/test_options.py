@@ -11,9 +11,8 @@ import pytest
 import tacticopt
 from tacticopt.cli.main import cli
 from tacticopt.core.records.commands import search_command
-from tacticopt.core.records.features import Features
 from tacticopt.core.records.options import OPTIONS, keywords_in
-from tacticopt.core.records.request import Objective, Request
+from tacticopt.core.records.request import Features, Objective, Request
 from tacticopt.data.shapes.resolve import ShapeOptions
 from tacticopt.nightly.manifest import SHARED_KEYS
 from tacticopt.nightly.staleness import could_answer

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tacticopt import InputError
 from tacticopt.core.arrays.checks import check_shapes
-from tacticopt.core.records.shape_text import point_options, range_options, shape_options
+from tacticopt.core.records.commands import point_options, range_options, shape_options
 from tacticopt.core.records.tensors import ShapeRange, TensorSpec, format_shape
 from tacticopt.data.shapes.resolve import ShapeOptions, resolve_shapes
 

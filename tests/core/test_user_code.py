@@ -5,8 +5,7 @@ from functools import partial
 import pytest
 
 from tacticopt.core import user_code
-from tacticopt.core.code_hash import code_sha256
-from tacticopt.core.user_code import import_function, name_of, running
+from tacticopt.core.user_code import code_sha256, import_function, name_of, running
 
 
 def hashed(function):

@@ -1,5 +1,5 @@
 from tacticopt.data.readers.registry import open_dataset
-from tacticopt.data.reading_part import Reading
+from tacticopt.data.reading import Reading
 
 
 def read_inputs(source, specs, ranges=None):

@@ -5,9 +5,9 @@ import pytest
 
 from tacticopt import InputError
 from tacticopt.core.records.tensors import TensorSpec
-from tacticopt.data.class_names import check_spelling
+from tacticopt.data.labels import check_spelling
 from tacticopt.data.readers.registry import open_dataset
-from tacticopt.data.reading_part import Reading
+from tacticopt.data.reading import Reading
 from tests.data.pictures.files import labels_by_name, opened, save_picture
 
 CLASSES = ["cat", "horse", "polar bear"] * 3

@@ -9,7 +9,7 @@ from tacticopt.core.records.tensors import ShapeRange, TensorSpec
 from tacticopt.data.dataset import ArrayDataset, Batch
 from tacticopt.data.readers import registry
 from tacticopt.data.readers.files import NamedFiles
-from tacticopt.data.reading_part import Reading
+from tacticopt.data.reading import Reading
 from tests import cases
 from tests.networks import save
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from tacticopt import InputError
-from tacticopt.core.arrays.samples import CLASS
+from tacticopt.core.arrays.saved_sets import CLASS
 from tacticopt.core.records.tensors import TensorSpec
 from tacticopt.data.readers.registry import open_dataset
-from tacticopt.data.reading_part import Reading
+from tacticopt.data.reading import Reading
 
 MAPS = np.arange(6).repeat(4).reshape(6, 2, 2)
 

@@ -10,7 +10,7 @@ from tacticopt.core.records.tensors import TensorSpec
 from tacticopt.data import disk_arrays
 from tacticopt.data.readers import formats
 from tacticopt.data.readers.registry import open_dataset
-from tacticopt.data.reading_part import Reading
+from tacticopt.data.reading import Reading
 
 SPECS = [TensorSpec("x", "float32", (4, 4096))]
 STACK = np.random.default_rng(0).random((254, 4096), np.float32)

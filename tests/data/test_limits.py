@@ -9,7 +9,7 @@ from tacticopt import InputError
 from tacticopt.core.records.tensors import TensorSpec
 from tacticopt.data.readers import iterables
 from tacticopt.data.readers.registry import open_dataset
-from tacticopt.data.text_files import read_json
+from tacticopt.data.reading import read_json
 from tests.data.pictures.files import only_input, opened, save_picture
 
 SPECS = [TensorSpec("x", "float32", (1, "width"))]

@@ -7,7 +7,7 @@ import pytest
 import tacticopt
 from tacticopt.backends.cpu import runtime
 from tacticopt.core.files import sha256_file
-from tacticopt.core.records.features import Features
+from tacticopt.core.records.request import Features
 
 
 @pytest.fixture

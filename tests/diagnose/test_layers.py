@@ -8,8 +8,7 @@ from tacticopt.backends.tensorrt.run.profiler import join_layers
 from tacticopt.core.records.timing import Layer
 from tacticopt.data.shapes.resolve import ShapeOptions, resolve_shapes
 from tacticopt.data.synthetic import make_inputs
-from tacticopt.diagnose.origins import attach_nodes
-from tacticopt.diagnose.profile import Profile, compare, layer_findings
+from tacticopt.diagnose.profile import Profile, attach_nodes, compare, layer_findings
 from tacticopt.diagnose.subgraphs import SubgraphExtractor
 from tacticopt.diagnose.subjects import header_bytes
 from tacticopt.model.reading import read_model

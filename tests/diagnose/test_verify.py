@@ -8,7 +8,7 @@ import pytest
 from tacticopt.backends.choice import BackendChoice
 from tacticopt.backends.cpu.runtime import CpuSession
 from tacticopt.core.records.timing import Lane, Overheads
-from tacticopt.diagnose import accuracy_check
+from tacticopt.diagnose import verify as accuracy_check
 from tacticopt.diagnose.findings import differences
 from tacticopt.diagnose.subjects import Setting, opened
 from tacticopt.diagnose.verify import Questions, verify

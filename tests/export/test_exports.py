@@ -10,15 +10,15 @@ from google.protobuf import text_format
 
 from tacticopt import InputError
 from tacticopt.backends.tensorrt.trtexec import command_for_graph, trtexec_for
-from tacticopt.core.records.features import Features, LayerPrecision
 from tacticopt.core.records.profiles import tritons_profile
 from tacticopt.core.records.record import Record
+from tacticopt.core.records.request import Features, LayerPrecision
 from tacticopt.core.records.tensors import ShapeRange
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.export.pbtxt import quoted
 from tacticopt.export.plain import export_plain
 from tacticopt.store.entry import Entry
-from tacticopt.store.slot import Slot
+from tacticopt.store.store import Slot
 from tacticopt.store.upgrade import upgraded
 from tests.conftest import remade
 from tests.export.conftest import schema

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tacticopt.store.entry import Entry
-from tacticopt.store.inventory import take_inventory
+from tacticopt.store.lookup import take_inventory
 from tacticopt.store.names import Names
 from tests.conftest import python_environment
 

@@ -16,7 +16,7 @@ import psutil
 import pytest
 import sqlalchemy
 
-import tacticopt.tuning.tune  # noqa: F401, so that each victim is forked with it imported
+import tacticopt.tuning.loop  # noqa: F401, so that each victim is forked with it imported
 from tacticopt.core.arrays import saved_sets
 from tacticopt.core.records.progress import Progress
 from tacticopt.request.resolve import Options

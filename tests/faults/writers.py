@@ -20,9 +20,9 @@ from tacticopt.cli.main import cli
 from tacticopt.core.errors import MachineError, disk_errors
 from tacticopt.core.records.serving import Goal
 from tacticopt.store.archive import import_archive, write_archive
+from tacticopt.store.entry import read_plan
 from tacticopt.store.models import Models
 from tacticopt.store.names import Names
-from tacticopt.store.plans import read_plan
 from tacticopt.store.pruning import Policy, prune
 from tacticopt.store.store import Store
 from tacticopt.workers import jobs

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import tacticopt
-from tacticopt.frontends.examples import Parameters, read_examples
-from tacticopt.frontends.open_axes import traced_shapes
+from tacticopt.frontends.examples import Parameters, read_examples, traced_shapes
 from tests.frontends.conftest import DEFAULTS
 
 X, CLASSES = np.zeros((2, 3), "f"), np.array([0, 1])

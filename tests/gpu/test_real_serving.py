@@ -8,7 +8,7 @@ import pytest
 
 import tacticopt as library
 from tacticopt.backends.choice import BackendChoice
-from tacticopt.backends.stored import stored_plan
+from tacticopt.backends.matching import stored_plan
 
 pytestmark = pytest.mark.gpu
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from tacticopt.core.records.timing import Conditions
-from tacticopt.gpu import jetson
+from tacticopt.gpu import telemetry as jetson
 from tacticopt.gpu.presence import has_nvidia_gpu
 from tacticopt.gpu.telemetry import Telemetry, count_neighbours
 from tests.fakes.driver import HostDriver

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 from tacticopt.core.records.timing import Conditions
-from tacticopt.measure.disturbance import caveats
-from tacticopt.measure.race import RacePlan, leader, run_race
-from tacticopt.measure.sampling_part import warm_up
+from tacticopt.measure.race import RacePlan, caveats, leader, run_race
+from tacticopt.measure.sampling import warm_up
 from tacticopt.measure.statistics import estimate, speedup, verdict
 from tests.measure.synthetic import WEATHER, Machine
 

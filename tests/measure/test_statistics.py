@@ -5,8 +5,14 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from tacticopt.core.records.timing import Estimate
-from tacticopt.measure.statistics import estimate, speedup, t_critical, unpaired_speedup, verdict
-from tacticopt.measure.summary import summarize
+from tacticopt.measure.statistics import (
+    estimate,
+    speedup,
+    summarize,
+    t_critical,
+    unpaired_speedup,
+    verdict,
+)
 
 times = st.floats(1e-3, 1e4)
 loads = st.lists(times, min_size=3, max_size=16)

@@ -7,7 +7,7 @@ import pytest
 
 import tacticopt
 from tacticopt.model.compatibility import make_compatible
-from tacticopt.model.nodes import attributes
+from tacticopt.model.graph import attributes
 from tacticopt.model.reading import read_model
 from tacticopt.model.trt8_workarounds import has_shorthands
 from tests import cases, spellings

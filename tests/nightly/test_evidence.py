@@ -6,10 +6,10 @@ import numpy as np
 import onnx
 import pytest
 
-from tacticopt.accuracy.drift import WHOLESALE, drift
+from tacticopt.accuracy.comparing import WHOLESALE, drift
 from tacticopt.core import version
 from tacticopt.core.records.tensors import TensorSpec
-from tacticopt.nightly.reports import explanation
+from tacticopt.nightly.results import explanation
 from tacticopt.rewrites import registry
 from tacticopt.tuning.validation.reference import ReferenceOutputs
 from tests import cases

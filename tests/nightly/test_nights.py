@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tacticopt.nightly.reports import write_reports
+from tacticopt.nightly.results import write_reports
 from tacticopt.store.names import Names
 from tests.fakes.noisy import BUILD_S
 from tests.searching import Recorder

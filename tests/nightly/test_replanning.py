@@ -6,11 +6,11 @@ import pytest
 
 from tacticopt import BackendError
 from tacticopt.core.records.serving import Goal
-from tacticopt.nightly.reports import explanation
+from tacticopt.nightly.results import explanation
 from tacticopt.serving import job
 from tacticopt.serving.planner import Planner
+from tacticopt.store.entry import read_plan
 from tacticopt.store.exports import note_export
-from tacticopt.store.plans import read_plan
 from tests.fakes.queueing import QueueingTestbed
 from tests.serving.plans import planned
 

@@ -9,8 +9,8 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from tacticopt.core.arrays.samples import CLASS, INPUT_SIZE, OBJECTS, Samples
-from tacticopt.nightly.reports import write_reports
+from tacticopt.core.arrays.saved_sets import CLASS, INPUT_SIZE, OBJECTS, Samples
+from tacticopt.nightly.results import write_reports
 from tacticopt.nightly.scores import Answers, Scorer
 from tacticopt.workers.machines import Machines
 from tests import cases

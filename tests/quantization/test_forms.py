@@ -7,8 +7,8 @@ import onnx
 import pytest
 from onnx import TensorProto
 
-from tacticopt.core.records.features import LayerPrecision
 from tacticopt.core.records.recipe import PLAIN_QDQ, QdqForm
+from tacticopt.core.records.request import LayerPrecision
 from tacticopt.core.records.tensors import ShapeRange
 from tacticopt.model.node_names import required_types
 from tacticopt.quantization.calibration import Calibrator, Method, calibrate

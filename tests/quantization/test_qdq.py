@@ -14,7 +14,7 @@ from tacticopt.quantization import qdq
 from tacticopt.quantization.calibration import calibrate
 from tacticopt.quantization.qdq import quantize_model
 from tacticopt.quantization.scales import balanced
-from tacticopt.rewrites.matching import describe_model
+from tacticopt.rewrites.applying import describe_model
 from tacticopt.rewrites.pipeline import model_for
 from tacticopt.rewrites.precision.convert import convert_model
 from tests.cases import constant, model, node, value, weight

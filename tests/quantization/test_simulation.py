@@ -4,11 +4,16 @@ import numpy as np
 import pytest
 
 from tacticopt.core.records.recipe import PLAIN_QDQ, Site
-from tacticopt.quantization.calibration import Calibrator, Method, calibrate
-from tacticopt.quantization.method_search import least_error_calibration, method_named
+from tacticopt.quantization.calibration import (
+    Calibrator,
+    Method,
+    calibrate,
+    least_error_calibration,
+    method_named,
+)
 from tacticopt.quantization.qdq import quantize_model
-from tacticopt.quantization.savings import groups_of
 from tacticopt.quantization.simulation import Simulation
+from tacticopt.quantization.sites import groups_of
 from tests.cases import model, node, value, weight
 from tests.networks import attention_block, pictures, residual_network, save, tokens
 from tests.quantization.running import run

@@ -4,7 +4,7 @@ import pytest
 
 from tacticopt.data.synthetic import make_inputs
 from tacticopt.model.reading import read_model
-from tacticopt.reference.fp16_range import beyond_fp16, float_nodes
+from tacticopt.reference.activations import beyond_fp16, float_nodes
 from tests import cases
 from tests.cases import constant, node, value
 from tests.rewrites.applying import rewritten

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tacticopt.cli.instructions import instructions_for
-from tacticopt.core.text_part import printable
+from tacticopt.cli.reporting import instructions_for
+from tacticopt.core.text import printable
 from tacticopt.report.html.page import render
 from tacticopt.report.html.subjects import NightRow, NightSubject, Subject
 from tacticopt.store.documents import write_document

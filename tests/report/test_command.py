@@ -11,7 +11,7 @@ import pytest
 
 from tacticopt.cli.main import main
 from tacticopt.core.text import format_ms
-from tacticopt.nightly.reports import write_reports
+from tacticopt.nightly.results import write_reports
 from tacticopt.store.entry import Entry
 from tacticopt.store.names import Names
 from tests.conftest import python_environment, run_python

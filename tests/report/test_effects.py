@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from tacticopt.core.records.recipe import Recipe
-from tacticopt.report.html.builds import builds_of, twins_of
-from tacticopt.report.html.effects import knobs_of
+from tacticopt.report.html.effects import builds_of, knobs_of, twins_of
 from tests.report.records import full_record, trial
 
 RECORD = full_record()

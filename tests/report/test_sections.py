@@ -11,13 +11,10 @@ import pytest
 from tacticopt.core.records.record import Accuracy, OutputError
 from tacticopt.core.records.serving import format_rate
 from tacticopt.core.records.timing import Layer, Race
-from tacticopt.core.text import format_ms
-from tacticopt.core.text_part import printable
+from tacticopt.core.text import format_ms, printable
 from tacticopt.measure.statistics import estimate
-from tacticopt.report.html.caveats import caveats_of
-from tacticopt.report.html.layers import layers_of
 from tacticopt.report.html.page import render
-from tacticopt.report.html.runners import runners_of, steps_of
+from tacticopt.report.html.runners import caveats_of, layers_of, runners_of, steps_of
 from tacticopt.report.html.subjects import Subject
 from tacticopt.report.summary import format_ratio
 from tacticopt.store.entry import Entry

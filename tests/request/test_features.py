@@ -10,9 +10,8 @@ from tacticopt import InputError
 from tacticopt.backends.matching import _compatible
 from tacticopt.cli.main import cli, main
 from tacticopt.core.records.commands import spell_features
-from tacticopt.core.records.features import Features
 from tacticopt.core.records.interface import Interface
-from tacticopt.core.records.request import Request, Target
+from tacticopt.core.records.request import Features, Request, Target
 from tacticopt.model.reading import read_model
 from tacticopt.request.features import find_python_plugins, parse_features
 from tacticopt.request.resolve import Options

@@ -11,8 +11,7 @@ from tacticopt.core.records.recipe import Recipe
 from tacticopt.core.records.request import Request
 from tacticopt.model import ir_model
 from tacticopt.model.node_names import origins_of, read_with_node_names
-from tacticopt.rewrites.applying import applied_rewrites
-from tacticopt.rewrites.matching import describe_model
+from tacticopt.rewrites.applying import applied_rewrites, describe_model
 from tacticopt.rewrites.pipeline import model_for
 from tacticopt.rewrites.registry import REWRITES
 from tests import cases

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tacticopt.core.records.serving import CurvePoint, Goal, LoadRun, ServiceTime, ServingPlan
-from tacticopt.store.plans import write_plan
+from tacticopt.store.entry import write_plan
 
 
 def made_up_plan(**changes):

@@ -5,8 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tacticopt.backends.choice import BackendChoice
-from tacticopt.core.records.batching import max_batch_size, why_unbatched
-from tacticopt.core.records.serving import Goal
+from tacticopt.core.records.serving import Goal, max_batch_size, why_unbatched
 from tacticopt.export.triton_config import TritonConfig
 from tacticopt.serving.job import EntryPlanning
 from tacticopt.tuning.stored import with_dimensions

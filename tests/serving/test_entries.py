@@ -8,8 +8,7 @@ import pytest
 
 from tacticopt.core.records.serving import Goal, ServerConfig, ServiceTime
 from tacticopt.core.records.tensors import ShapeRange
-from tacticopt.serving.advice import advise
-from tacticopt.serving.job import EntryPlanning
+from tacticopt.serving.job import EntryPlanning, advise
 from tacticopt.serving.testbed import DeviceTestbed
 from tests.conftest import remade
 from tests.serving.plans import made_up_plan

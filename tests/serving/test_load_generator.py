@@ -7,9 +7,15 @@ import pytest
 from scipy import stats
 
 from tacticopt.core.records.serving import ServerConfig
-from tacticopt.serving.load_generator import LoadGenerator, Responses, poisson_arrivals
+from tacticopt.serving.load_generator import (
+    FEWEST_REQUESTS,
+    LoadGenerator,
+    Responses,
+    allowed_late,
+    judge,
+    poisson_arrivals,
+)
 from tacticopt.serving.simulation import Simulation
-from tacticopt.serving.verdicts import FEWEST_REQUESTS, allowed_late, judge
 
 
 class Device:

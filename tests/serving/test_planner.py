@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 from tacticopt.core.records.serving import Goal, ServerConfig
-from tacticopt.serving.load_generator import poisson_arrivals
+from tacticopt.serving.load_generator import FEWEST_REQUESTS, poisson_arrivals
 from tacticopt.serving.planner import Planner
-from tacticopt.serving.service_times import Choices, batch_sizes
-from tacticopt.serving.verdicts import FEWEST_REQUESTS
+from tacticopt.serving.testbed import Choices, batch_sizes
 from tests.fakes.queueing import QueueingTestbed
 from tests.searching import Recorder
 

@@ -14,11 +14,10 @@ from rich.console import Console
 import tacticopt
 from tacticopt.model.reading import read_model
 from tacticopt.report.console import print_table
-from tacticopt.report.inventory import print_inventory
-from tacticopt.report.long_table import print_long_table
+from tacticopt.report.inventory import print_inventory, print_long_table
 from tacticopt.rewrites.precision.convert import convert_model
 from tacticopt.store import documents
-from tacticopt.store.inventory import take_inventory
+from tacticopt.store.lookup import take_inventory
 from tests import cases
 from tests.cases import constant, node, value
 from tests.conftest import run_python
@@ -108,5 +107,5 @@ def test_a_long_table_looks_like_a_short_one():
 
 def test_a_list_imports_no_numpy(tuned):
     done = run_python("-X", "importtime", "-m", "tacticopt", "list", "--store", tuned.store.root)
-    assert "tacticopt.store.inventory" in done.stderr
+    assert "tacticopt.store.lookup" in done.stderr
     assert "numpy" not in done.stderr

@@ -27,8 +27,7 @@ from tacticopt.store.archive import import_archive
 from tacticopt.store.documents import read_document
 from tacticopt.store.entry import Entry
 from tacticopt.store.names import Names, Naming
-from tacticopt.store.slot import Pointer
-from tacticopt.store.store import Store
+from tacticopt.store.store import Pointer, Store
 from tests.conftest import python_environment
 from tests.networks import pictures
 from tests.store.releases import MOVED, TARGET, leaves

@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from tacticopt.core import drafts
+from tacticopt.core import files
 from tacticopt.store.entry import Entry
 from tacticopt.store.exports import exporting_to
+from tacticopt.store.leftovers import scratch_folder
 from tacticopt.store.pruning import Policy, prune
-from tacticopt.store.scratch import scratch_folder
 
 
 def swept(store, **policy):
@@ -41,9 +41,9 @@ def test_a_dead_writers_drafts_go_and_a_live_ones_stay(tuned, as_dead_writer, co
     store, slot = tuned.store, tuned.entry.parent
     folders = [store.root / name for name in ("names/demo", "exports", "reports", "models")]
     folders += [slot, tuned.entry]
-    live = [written(drafts.draft_in(folder)) for folder in folders]
+    live = [written(files.draft_in(folder)) for folder in folders]
     size = prune(store, Policy()).size_bytes
-    dead = {written(as_dead_writer(drafts.draft_in, folder)) for folder in folders}
+    dead = {written(as_dead_writer(files.draft_in, folder)) for folder in folders}
     dead.add(written(slot / f".draft-{'0' * 32}"))
     for folder in (slot / ".incoming", slot / ".trash-1", store.root / ".import-1"):
         dead.add(written(folder / "model.engine").parent)
@@ -66,8 +66,8 @@ def test_what_is_written_under_a_lock_stays_while_the_lock_is_held(tuned):
 
 def test_another_machines_draft_goes_after_a_day_without_a_write(tuned, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(drafts.platform, "node", lambda: "elsewhere")
-        draft = written(drafts.draft_in(tuned.entry))
+        patch.setattr(files.platform, "node", lambda: "elsewhere")
+        draft = written(files.draft_in(tuned.entry))
     assert swept(tuned.store) == set()
     os.utime(draft, (0, 0))
     assert swept(tuned.store) == {draft}
@@ -76,7 +76,7 @@ def test_another_machines_draft_goes_after_a_day_without_a_write(tuned, monkeypa
 def test_at_an_exports_place_only_drafts_go(tuned, tmp_path, as_dead_writer):
     place = tmp_path / "out"
     own = written(place / ".draft-of-my-thesis")
-    draft = written(as_dead_writer(drafts.draft_in, place))
+    draft = written(as_dead_writer(files.draft_in, place))
     assert swept(tuned.store) == set()
     never_ended = exporting_to(tuned.store, place)
     as_dead_writer(never_ended.__enter__)

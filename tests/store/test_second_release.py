@@ -20,11 +20,9 @@ from tacticopt.core.records.serving import ServingPlan
 from tacticopt.core.serial import to_json
 from tacticopt.store.archive import import_archive
 from tacticopt.store.documents import read_document
-from tacticopt.store.entry import Entry
+from tacticopt.store.entry import Entry, read_plan
 from tacticopt.store.names import Names, Naming
-from tacticopt.store.plans import read_plan
-from tacticopt.store.slot import Pointer
-from tacticopt.store.store import Store
+from tacticopt.store.store import Pointer, Store
 from tacticopt.tuning.strategy.warm_start import WarmStart
 from tests.store.releases import MOVED, TARGET, leaves
 

@@ -13,13 +13,10 @@ from tacticopt.core.files import sha256_file
 from tacticopt.core.records.request import Request
 from tacticopt.core.records.tensors import ModelInfo, ShapeRange
 from tacticopt.core.serial import digest
-from tacticopt.store import slot as slots
-from tacticopt.store.entry import Entry
-from tacticopt.store.inventory import take_inventory
-from tacticopt.store.keys import Key
-from tacticopt.store.lookup import find_entries
-from tacticopt.store.slot import Slot
-from tacticopt.store.store import Store
+from tacticopt.store import store as slots
+from tacticopt.store.entry import Entry, Key
+from tacticopt.store.lookup import find_entries, take_inventory
+from tacticopt.store.store import Slot, Store
 from tests.store.targets import TARGET
 
 MODEL = ModelInfo("My Model.onnx", "a" * 64, "b" * 64, "c" * 64, (), 1, (), (), (), "fp32")

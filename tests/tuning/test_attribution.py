@@ -8,7 +8,7 @@ from tacticopt.core.records.knobs import Knob, Offer
 from tacticopt.core.records.record import PLAIN, Trial
 from tacticopt.core.records.request import Request
 from tacticopt.rewrites.registry import REWRITES
-from tacticopt.tuning.attribution import gains_of, steps_to
+from tacticopt.tuning.finals import gains_of, steps_to
 from tacticopt.tuning.strategy.space import Contender, Space
 
 FACTORS = {"fp16": 2.0, "int8": 3.0, "fold_stem": 1.25, "tanh_gelu": 1.1, "level": 1.05}

@@ -8,7 +8,7 @@ from tacticopt.backends.cpu.builder import CpuBuilder
 from tacticopt.core.arrays.saved_sets import load_sets
 from tacticopt.data.shapes.resolve import ShapeOptions
 from tacticopt.request.resolve import Options, resolve
-from tacticopt.rewrites.matching import describe_model
+from tacticopt.rewrites.applying import describe_model
 from tests.networks import residual_network, save
 from tests.rewrites.narrow import NARROW, PIXELS, written
 from tests.searching import Recorder

@@ -3,7 +3,7 @@
 from tacticopt.core import version
 from tacticopt.core.records.request import Request
 from tacticopt.rewrites import registry
-from tacticopt.rewrites.matching import describe_model
+from tacticopt.rewrites.applying import describe_model
 from tests import cases
 from tests.searching import Recorder
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tacticopt.accuracy.intervals import Scores, Tally
-from tacticopt.accuracy.metrics.base import comparable
+from tacticopt.accuracy.metrics.base import Measured, comparable, worst
 from tacticopt.accuracy.metrics.ctc_frames import (
     FrameLayout,
     best_ids,
@@ -15,12 +15,12 @@ from tacticopt.accuracy.metrics.ctc_frames import (
     known_lines,
     label_lines,
     likely_layouts,
+    may_be_frames,
+    text_layout,
 )
-from tacticopt.accuracy.metrics.protocol import Measured, worst
 from tacticopt.accuracy.metrics.task import Changes, TaskMetric, own_rows
-from tacticopt.accuracy.metrics.text_recognition import may_be_frames, text_layout
 from tacticopt.accuracy.metrics.vectors import tie_widths
-from tacticopt.core.arrays.samples import Samples
+from tacticopt.core.arrays.saved_sets import Samples
 from tacticopt.core.records.tensors import Array, Arrays, TensorSpec
 
 # A reference with a lower character accuracy does not know the labels.

@@ -8,9 +8,8 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from tacticopt.accuracy.intervals import Scores
-from tacticopt.accuracy.metrics.base import IncomparableError
-from tacticopt.accuracy.metrics.protocol import Measured
-from tacticopt.core.arrays.samples import Samples
+from tacticopt.accuracy.metrics.base import IncomparableError, Measured
+from tacticopt.core.arrays.saved_sets import Samples
 from tacticopt.core.errors import InputError
 from tacticopt.core.records.record import ChangedSample, OutputError, TaskFigure
 from tacticopt.core.records.tensors import Array, Arrays, TensorSpec, format_shape

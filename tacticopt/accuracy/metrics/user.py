@@ -1,20 +1,31 @@
-"""A user's `metric(reference, candidate, labels)`, called once with the whole dataset's outputs."""
+"""`--gate module:function`: a user's own measure.
 
+A `function(reference, candidate)` is called for each batch, and a
+`metric(reference, candidate, labels)` once, with the whole dataset's outputs.
+"""
+
+import inspect
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tacticopt.accuracy.intervals import Scores, groups_of, jackknife_reach, share_scores
-from tacticopt.accuracy.metrics.base import check_stays_finite, finite_parts
-from tacticopt.accuracy.metrics.protocol import Measured
+from tacticopt.accuracy.metrics.base import (
+    Measured,
+    MetricFactory,
+    check_stays_finite,
+    finite_parts,
+)
 from tacticopt.accuracy.metrics.task import TaskMetric, own_rows
-from tacticopt.core.arrays.samples import CLASS, OBJECTS, Samples
+from tacticopt.core.arrays.saved_sets import CLASS, OBJECTS, Samples
 from tacticopt.core.arrays.streaming import Spool, Spooled
 from tacticopt.core.errors import InputError
+from tacticopt.core.records.record import OutputError
 from tacticopt.core.records.tensors import Array, Arrays, TensorSpec
 from tacticopt.core.user_code import Function, running
 
@@ -151,3 +162,51 @@ def _largest_changes(reference: Array, candidate: Array, rows: int) -> Array:
 
 def _difference(answer: float | tuple[float, float]) -> float:
     return answer[1] - answer[0] if isinstance(answer, tuple) else -answer
+
+
+def metric_of(kind: str, function: Function) -> MetricFactory:
+    """A function that takes labels, as its third argument, is a metric of the whole dataset."""
+    parameters = []
+    # A function that is written in C may have no signature.
+    with suppress(ValueError):
+        parameters = list(inspect.signature(function).parameters.values())
+    takes_labels = any(
+        each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+        and (each.default is each.empty or each.name == "labels")
+        for each in parameters[2:3]
+    )
+    return partial(UserMetric if takes_labels else UserFunction, kind, function)
+
+
+class UserFunction:
+    """A user's metric, which returns an error or a pass/fail bool. The worst batch counts."""
+
+    def __init__(
+        self,
+        kind: str,
+        function: Callable[[Array, Array], Any],
+        outputs: Sequence[TensorSpec],
+        tolerance: float,
+    ) -> None:
+        self._kind = kind
+        self._function = function
+        self._largest = {spec.name: -math.inf for spec in outputs}
+
+    def update(self, reference: Arrays, candidate: Arrays, labels: Arrays | None) -> None:
+        for name, largest in self._largest.items():
+            self._largest[name] = max(largest, self._call(reference[name], candidate[name]))
+
+    def result(self) -> tuple[OutputError, ...]:
+        kind = self._kind
+        return tuple(
+            OutputError(name, kind, error, f"fails {kind}" if error == math.inf else "")
+            for name, error in self._largest.items()
+        )
+
+    def _call(self, reference: Array, candidate: Array) -> float:
+        cure = "It takes a reference and a candidate array, and returns a number or a bool."
+        with running(f"The gate {self._kind} failed", cure):
+            result = as_python(self._function(reference.copy(), candidate.copy()))
+            if isinstance(result, bool):
+                return 0.0 if result else math.inf
+            return math.inf if math.isnan(result) else float(result)

@@ -1,4 +1,7 @@
-"""Near-ties: decisions that healthy rounding may settle either way."""
+"""The vectors in an output: finding them, telling probabilities from scores, and near-ties.
+
+A near-tie is a decision that healthy rounding may settle either way.
+"""
 
 import numpy as np
 
@@ -9,6 +12,9 @@ _OF_RANGE = 1e-2
 _OF_SIZE = 2e-3
 _FEW_CLASSES = 3
 _FEW_ROWS = 8
+
+# Rounding may put a probability this far outside 0 to 1. ONNX Runtime's Sigmoid exceeds 1.
+SLACK = 1e-3
 
 
 def row_ranges(scores: Array) -> Array:
@@ -68,3 +74,28 @@ def _ties(expected: Array, found: Array, scores: Array) -> Array | None:
             is_tie = (gaps <= tie_widths(rows)) & (places == given)
             return np.asarray(is_tie[..., 0] if is_dropped else np.moveaxis(is_tie, -1, axis))
     return None
+
+
+def without_pooled_axes(array: Array) -> Array:
+    """[N, C, 1, 1] as [N, C]."""
+    while array.ndim > 2 and array.shape[-1] == 1:
+        array = array[..., 0]
+    return array
+
+
+def as_rows(array: Array) -> Array:
+    """The vectors along the last axis, in float64. An empty array has none."""
+    width = array.shape[-1] if array.ndim and array.size else 1
+    return array.reshape(-1, width).astype(np.float64, copy=False)
+
+
+def are_probabilities(values: Array) -> bool:
+    return bool(values.min(initial=0) >= -SLACK and values.max(initial=0) <= 1 + SLACK)
+
+
+def are_distributions(scores: Array, axis: int = -1) -> bool:
+    """Whether a softmax along the axis made these scores, or its logarithm."""
+    if scores.size == 0 or scores.shape[axis] < 2 or not scores.max() <= 1 + SLACK:
+        return False
+    shares = scores if are_probabilities(scores) else np.exp(scores)
+    return bool(np.abs(shares.sum(axis=axis, dtype=np.float32) - 1).max() <= 1e-2)

@@ -11,10 +11,9 @@ from tacticopt.backends.protocol import Built
 from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.records.build_input import Source
 from tacticopt.core.records.commands import spell_features
-from tacticopt.core.records.features import is_python_plugin
 from tacticopt.core.records.knobs import CUDA_GRAPH, PRECISION, Knob, Offer, Settings
 from tacticopt.core.records.recipe import Recipe
-from tacticopt.core.records.request import Request
+from tacticopt.core.records.request import Request, is_python_plugin
 from tacticopt.core.records.tensors import ModelInfo
 from tacticopt.reference.ort_session import open_given_model
 

@@ -1,6 +1,7 @@
-"""Loading, running and timing a model that ONNX Runtime has optimized."""
+"""Loading, running, timing and profiling a model that ONNX Runtime has optimized."""
 
 import copy
+import json
 import platform
 import tempfile
 import time
@@ -8,11 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
 
-from tacticopt.backends.cpu.layers import read_profile
 from tacticopt.backends.host import host_environment, processor_name, usable_cores
 from tacticopt.backends.protocol import Plan
 from tacticopt.core.errors import BackendError, MachineError
@@ -21,7 +22,7 @@ from tacticopt.core.records.record import Environment
 from tacticopt.core.records.request import Target
 from tacticopt.core.records.tensors import Arrays, ShapeRange, TensorSpec
 from tacticopt.core.records.timing import Conditions, Layer, Overheads, Trace
-from tacticopt.core.text_part import without_source_lines
+from tacticopt.core.text import without_source_lines
 from tacticopt.core.verbose import is_verbose
 
 _INFO, _FATAL_ONLY = 1, 4
@@ -30,6 +31,9 @@ _CACHE_BYTES = 64 << 20
 # An event of the profile takes about 7 kB of memory by the time that it has been read.
 _MOST_EVENTS = 5000
 _FEWEST_PROFILED = 3
+
+_KERNEL = "_kernel_time"
+_PRECISIONS = {"float": "fp32", "float16": "fp16", "double": "fp64"}
 
 
 @cache
@@ -186,3 +190,23 @@ class CpuRuntime:
 
     def environment(self) -> Environment:
         return host_environment()
+
+
+def read_profile(path: Path) -> list[Layer]:
+    events: dict[str, list[Any]] = {}
+    runs = 0
+    for event in json.loads(path.read_text(encoding="utf-8", errors="replace"), strict=False):
+        runs += event["name"] == "model_run"
+        if event["name"].endswith(_KERNEL):
+            events.setdefault(event["name"].removesuffix(_KERNEL), []).append(event)
+    return [_layer(name, own, runs) for name, own in events.items()]
+
+
+def _layer(name: str, events: list[Any], runs: int) -> Layer:
+    details = events[0]["args"]
+    element = next((kind for shape in details.get("output_type_shape", ()) for kind in shape), None)
+    # A node in a loop is run several times a launch.
+    milliseconds = median(event["dur"] for event in events) / 1000 * len(events) / runs
+    operator = details["op_name"]
+    kernel = f"{operator} (NCHWc)" if name.endswith("_nchwc") else operator
+    return Layer(name, milliseconds, operator, _PRECISIONS.get(element or "", element), kernel)

@@ -5,8 +5,8 @@ from typing import Any
 
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.core.errors import InputError, suggest
-from tacticopt.core.records.echoes import ECHO_SUFFIX
-from tacticopt.core.records.features import AMPERE_PLUS, Features, preview_key
+from tacticopt.core.records.formats import ECHO_SUFFIX
+from tacticopt.core.records.request import AMPERE_PLUS, Features, preview_key
 
 _AMPERE = (8, 0)
 # The features that are one member of `BuilderFlag`.

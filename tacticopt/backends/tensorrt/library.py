@@ -1,4 +1,4 @@
-"""An imported TensorRT, and the one place that knows how its versions differ.
+"""An imported TensorRT and what its version can do, or a release known only by its version.
 
 Capabilities are probed on the bindings' classes, so no probe needs a GPU or a builder.
 """
@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import Any, get_args
 
 from tacticopt.core.errors import BackendError, InputError, MachineError
-from tacticopt.core.records.features import is_python_plugin
 from tacticopt.core.records.recipe import QdqForm, SiteKind
-from tacticopt.core.records.request import BACKEND_TITLES
+from tacticopt.core.records.request import BACKEND_TITLES, is_python_plugin
 from tacticopt.core.records.tensors import ShapeRange
 from tacticopt.core.verbose import is_verbose, print_log
 from tacticopt.gpu.presence import tensorrt_cure
@@ -42,6 +41,9 @@ _DTYPES = {
     "BOOL": "bool",
 }
 LIBRARY_SOURCES = ("CUBLAS", "CUBLAS_LT", "CUDNN")
+
+# The first version that takes precision from the graph only.
+STRONGLY_TYPED = (11, 0)
 
 
 @cache
@@ -253,3 +255,28 @@ def deprecations_accepted() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         yield
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".")[:2] if part.isdecimal())
+
+
+class Release(Library):
+    """It answers the questions that decide a graph, and has no builder settings."""
+
+    def __init__(self, backend: str, version: str) -> None:
+        self.backend = backend
+        self.version = version
+        self.release = release_of(version)
+        self.is_rtx = backend == "tensorrt-rtx"
+        self.strongly_typed = self.is_rtx or self.release >= STRONGLY_TYPED
+
+    def has_flag(self, name: str) -> bool:
+        return False
+
+    def has_setting(self, name: str) -> bool:
+        return False
+
+    @property
+    def tactic_sources(self) -> tuple[str, ...]:
+        return ()

@@ -1,4 +1,4 @@
-"""A record's winning settings as a trtexec command."""
+"""A record's winning settings, builder features and plugins as a trtexec command."""
 
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tacticopt.backends.tensorrt import knobs
-from tacticopt.backends.tensorrt.feature_flags import feature_flags
-from tacticopt.backends.tensorrt.release import STRONGLY_TYPED, release_of
+from tacticopt.backends.tensorrt.knobs import SPARSE_WEIGHTS
+from tacticopt.backends.tensorrt.library import STRONGLY_TYPED, release_of
 from tacticopt.backends.tensorrt.routes import spell_route
 from tacticopt.core.records.commands import spell_shapes, spell_sources
-from tacticopt.core.records.features import is_python_plugin
 from tacticopt.core.records.formats import LINEAR
 from tacticopt.core.records.interface import WORDS, in_model_layout
 from tacticopt.core.records.knobs import CUDA_GRAPH, PRECISION
 from tacticopt.core.records.profiles import Profile
 from tacticopt.core.records.recipe import eight_bit_type, float_type
 from tacticopt.core.records.record import Record
+from tacticopt.core.records.request import AMPERE_PLUS, is_python_plugin, preview_key
 from tacticopt.core.text import parse_size
 from tacticopt.rewrites.registry import rewrites_in
 
@@ -31,6 +31,26 @@ _INT64 = _PROFILES = (9, 0)
 _REPLAY_NOTE = (
     "To replay the winner's tactics, put its timing cache here first: `tacticopt export`."
 )
+
+_STATIC_PLUGINS = (8, 6)
+_SWITCHES = {
+    "version_compatible": "--versionCompatible",
+    "exclude_lean_runtime": "--excludeLeanRuntime",
+    "refit": "--refit",
+    "strip_weights": "--stripWeights",
+    "weight_streaming": "--allowWeightStreaming",
+    "gpu_fallback": "--allowGPUFallback",
+}
+_PREVIEWS = {
+    preview_key(name): name
+    for name in (
+        "fasterDynamicShapes0805",
+        "disableExternalTacticSourcesForCore0805",
+        "profileSharing0806",
+        "aliasedPluginIO1003",
+        "runtimeActivationResize",
+    )
+}
 
 
 @dataclass(frozen=True)
@@ -223,3 +243,26 @@ def _flags(record: Record) -> Iterator[str]:
     if bool(settings.get(CUDA_GRAPH)) != (release >= STRONGLY_TYPED):
         yield "--useCudaGraph" if settings.get(CUDA_GRAPH) else "--noCudaGraph"
     yield from (f"--timingCacheFile={record.cache_file}", f"--saveEngine={record.engine_file}")
+
+
+def feature_flags(record: Record) -> Iterator[str]:
+    features = record.request.features
+    yield from (flag for field, flag in _SWITCHES.items() if getattr(features, field))
+    if features.sparsity or record.outcome.settings.get(SPARSE_WEIGHTS.name):
+        yield "--sparsity=enable"
+    if level := features.hardware_compatibility:
+        word = level if level == AMPERE_PLUS else "sameComputeCapability"
+        yield f"--hardwareCompatibilityLevel={word}"
+    if budget := features.weight_budget:
+        size = budget if budget.endswith("%") else f"{parse_size(budget)}B"
+        yield f"--weightStreamingBudget={size}"
+    if features.dla_core is not None:
+        yield f"--useDLACore={features.dla_core}"
+    if previews := {_PREVIEWS.get(key, key): is_on for key, is_on in features.preview.items()}:
+        yield f"--preview={spell_sources(previews)}"
+    is_recent = release_of(record.target.version) >= _STATIC_PLUGINS
+    flags = ["--staticPlugins" if is_recent else "--plugins"]
+    if features.embed_plugins:
+        flags = ["--dynamicPlugins", "--setPluginsToSerialize"]
+    libraries = (path for path in record.plugins if not is_python_plugin(path))
+    yield from (f"{flag}={path}" for path in libraries for flag in flags)

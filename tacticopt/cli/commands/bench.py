@@ -59,7 +59,7 @@ def bench(
     from tacticopt.cli.views.bench import bench_json, print_bench
     from tacticopt.core.files import check_output_file
     from tacticopt.diagnose import bench as benching
-    from tacticopt.diagnose.samples import export_samples
+    from tacticopt.diagnose.bench import export_samples
     from tacticopt.diagnose.subjects import opened
     from tacticopt.report.console import make_console
 

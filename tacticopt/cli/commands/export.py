@@ -66,18 +66,17 @@ def export(
     from tacticopt.backends.choice import BackendChoice
     from tacticopt.cli.entries import entries_of_backend, entry_to_read, names_asked_for
     from tacticopt.core.errors import InputError
-    from tacticopt.core.records.echoes import echo_notice, echoed, engine_names, graph_notices
+    from tacticopt.core.records.formats import echo_notice, echoed, engine_names, graph_notices
     from tacticopt.core.serial import to_json
-    from tacticopt.core.text_part import printable
+    from tacticopt.core.text import printable
     from tacticopt.export.plain import ENGINE_SUFFIXES, export_plain
     from tacticopt.export.sharing import Sharing
     from tacticopt.export.triton import export_triton, servable
     from tacticopt.store.archive import as_stored, is_archive, write_archive
+    from tacticopt.store.entry import label
     from tacticopt.store.exports import exporting_to, note_export
-    from tacticopt.store.keys import label
     from tacticopt.store.names import check_name
-    from tacticopt.store.originals import check_same_kind, real_output
-    from tacticopt.store.originals_part import originals_of
+    from tacticopt.store.originals import check_same_kind, originals_of, real_output
     from tacticopt.store.store import Store
 
     opened, output = Store(store), real_output(output)
@@ -106,7 +105,7 @@ def export(
         # These need onnx, which the other formats do not.
         from tacticopt.cli.views.graphs import explain_export
         from tacticopt.export.graph import export_graph
-        from tacticopt.store.originals_part import find_model
+        from tacticopt.store.originals import find_model
 
         entries = [entry_to_read(opened, references[0], choice)]
         found = find_model(entries[0], model, references[0])

@@ -7,7 +7,7 @@ import click
 
 from tacticopt.cli.options import json_option
 from tacticopt.cli.output import print_json
-from tacticopt.core.text_part import printable
+from tacticopt.core.text import printable
 
 
 @click.command(context_settings={"ignore_unknown_options": True})

@@ -16,7 +16,7 @@ def list_entries(store: str | None, as_json: bool) -> None:
     Example:
       tacticopt list --store /srv/engines
     """
-    from tacticopt.store.inventory import take_inventory
+    from tacticopt.store.lookup import take_inventory
     from tacticopt.store.store import Store
 
     opened = Store(store)

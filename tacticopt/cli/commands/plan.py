@@ -66,9 +66,9 @@ def plan(
     from tacticopt.report.console import make_console, print_line, text
     from tacticopt.serving.job import EntryPlanning, UnmetGoalError, run_plan_job
     from tacticopt.serving.planner import DEFAULT_BUDGET_S
+    from tacticopt.store.entry import check_writable, write_plan
     from tacticopt.store.lookup import find_entries, search_options
     from tacticopt.store.names import Names
-    from tacticopt.store.plans import check_writable, write_plan
     from tacticopt.store.store import Store
     from tacticopt.tuning.stored import with_dimensions
 

@@ -51,7 +51,7 @@ def rebuild(
     from tacticopt.core.text import parse_duration
     from tacticopt.nightly.manifest import read_manifest, store_of
     from tacticopt.nightly.rebuild import Rebuild
-    from tacticopt.nightly.reports import clear_reports, write_reports
+    from tacticopt.nightly.results import clear_reports, write_reports
     from tacticopt.report.console import make_console
     from tacticopt.store.store import Store
 

@@ -49,7 +49,7 @@ def report(
     """
     from tacticopt.backends.choice import BackendChoice
     from tacticopt.cli.reporting import find_subject
-    from tacticopt.core.text_part import slug
+    from tacticopt.core.text import slug
     from tacticopt.report.console import make_console, print_line, short_path
     from tacticopt.report.html.destination import check_destination, write_page
     from tacticopt.report.html.subjects import Subject

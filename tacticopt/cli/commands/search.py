@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from tacticopt.cli.options import (
+    SectionedCommand,
     flags_for,
     given,
     json_option,
@@ -12,7 +13,6 @@ from tacticopt.cli.options import (
     verbose_option,
 )
 from tacticopt.cli.output import print_json
-from tacticopt.cli.sections import SectionedCommand
 from tacticopt.core.records.options import OPTIONS, keywords_in
 
 _SECTIONS = {

@@ -34,10 +34,9 @@ def show(
     from tacticopt.cli.views.plan import plan_json, print_plan
     from tacticopt.core.errors import CorruptEntryError
     from tacticopt.report.console import make_console, print_row, short_path
-    from tacticopt.report.summary import print_summary
-    from tacticopt.report.trials import print_trials
+    from tacticopt.report.summary import print_summary, print_trials
+    from tacticopt.store.entry import read_plan
     from tacticopt.store.names import Names
-    from tacticopt.store.plans import read_plan
     from tacticopt.store.store import Store
 
     opened = Store(store)

@@ -1,12 +1,16 @@
-"""The rules for the builder's flags: features are carried over, and knobs are searched."""
+"""The rules for the builder's flags: features and types carry over, and knobs are searched."""
 
+import glob
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from tacticopt.cli.trtexec.answer import Answer, bad_value, option
 from tacticopt.cli.trtexec.flags import NOT_NEEDED, SEARCHED, UNSUPPORTED
-from tacticopt.core.errors import InputError
+from tacticopt.core.errors import InputError, suggest
+from tacticopt.core.records.tensors import TensorSpec
 from tacticopt.core.text import format_size, parse_size
+from tacticopt.data.shapes.grammar import split_items, unquote
 
 _SWITCHES = {
     "versionCompatible": ["--version-compatible"],
@@ -27,6 +31,20 @@ _COUNTS = {
 _TILINGS = ("none", "fast", "moderate", "full")
 _LEVELS = {"ampere+": "ampere+", "samecomputecapability": "same-compute-capability"}
 _POOLS = ("workspace", "dlaSRAM", "dlaLocalDRAM", "dlaGlobalDRAM", "tacticSharedMem")
+
+_FLOATS = ("fp32", "fp16", "bf16")
+_TYPES = (*_FLOATS, "int8", "fp8", "int4", "fp4", "e8m0", "uint8", "int32", "int64", "bool")
+_FORMATS = (
+    *("chw", "chw2", "chw4", "chw16", "chw32", "cdhw32", "dla_linear", "dla_hwc4"),
+    *("hwc", "hwc8", "hwc16", "dhwc", "dhwc8"),
+)
+# The model's types that each of trtexec's leaves as they are. TensorRT narrows 64 bits by itself.
+_UNCHANGED = {
+    "fp32": ("float32", "float64"),
+    "int32": ("int32", "int64"),
+    **{name: (name,) for name in ("int64", "bool", "uint8", "int8")},
+}
+_NEEDS_INPUTS = "8 bits are tried only with --inputs of real samples, to calibrate on"
 
 
 def translate_knobs(answer: Answer) -> None:
@@ -151,3 +169,119 @@ def _size(flag: str, text: str, unit: str) -> str:
         return format_size(parse_size(text + unit if text[-1:].isdigit() else text))
     except InputError:
         raise bad_value(flag, text, "workspace:512M" if flag == "memPoolSize" else "512M") from None
+
+
+def translate_precision(answer: Answer) -> None:
+    line = answer.line
+    implied = {"fp16", "bf16", "int8"} if line.has("best") else set()
+    asked = [w for w in ("fp16", "bf16", "int8", "fp8") if line.has(w) or w in implied]
+    has_eight_bits = line.has("int8", "fp8", "best")
+    if has_eight_bits and answer.model and answer.model.quantized:
+        for flag in ("int8", "fp8", "best", "noTF32"):
+            answer.account(flag, SEARCHED, "The model's own Q/DQ nodes decide what has 8 bits")
+    elif has_eight_bits or line.has("noTF32"):
+        if line.has("noTF32"):
+            allowed = [*asked, "fp32"]
+        else:
+            allowed = list(dict.fromkeys(["fp16", *asked, "tf32", "fp32"]))
+        precision = option("--precision", ",".join(allowed))
+        for flag in ("fp16", "bf16", "noTF32"):
+            answer.carry(flag, precision)
+        for flag in ("int8", "fp8", "best"):
+            answer.carry(flag, precision, note=_NEEDS_INPUTS)
+    if not line.has("fp16", "bf16", "best", "noTF32"):
+        answer.notes.append(
+            "FP16 is tried too, and kept only if it passes the accuracy gate. "
+            + ("" if has_eight_bits else "To rule it out, add --precision tf32,fp32.")
+        )
+
+
+def translate_layer_precisions(answer: Answer) -> None:
+    computed = _layer_types(answer, "layerPrecisions")
+    returned = _layer_types(answer, "layerOutputTypes")
+    for name in [name for name, word in returned.items() if computed.get(name, word) != word]:
+        del returned[name]
+        answer.account("layerOutputTypes", UNSUPPORTED, "A node returns the type it computes in")
+    # In trtexec a name beats a wildcard wherever it stands. Here the last match counts.
+    ordered = sorted((computed | returned).items(), key=lambda i: ("*" not in i[0], i[0] != "*"))
+    options = {n: option("--layer-precision", f"{_as_glob(n)}={word}") for n, word in ordered}
+    answer.options += options.values()
+    is_idle = answer.line.value("precisionConstraints") in ("", "none")
+    note = "trtexec ignores it without --precisionConstraints" if is_idle else ""
+    for flag, own in (("layerPrecisions", computed), ("layerOutputTypes", returned)):
+        if own:
+            answer.carry(flag, *(options[name] for name in own), note=note)
+        elif not answer.is_accounted(flag):
+            answer.account(flag, NOT_NEEDED, "Integers and booleans keep their types")
+
+
+def _layer_types(answer: Answer, flag: str) -> dict[str, str]:
+    types = {}
+    for item in split_items(",".join(answer.line.values(flag))):
+        name, _, text = item.rpartition(":")
+        words = set(text.split("+"))
+        if not name or not words <= set(_TYPES):
+            raise bad_value(flag, item, "NAME:fp32,OTHER:fp16")
+        if len(words) == 1 and (word := min(words)) in _FLOATS:
+            types[unquote(name)] = word
+        elif not words <= {"int32", "int64", "bool"}:
+            answer.account(flag, UNSUPPORTED, "A node can be held to one of fp32, fp16 and bf16")
+    return types
+
+
+def _as_glob(name: str) -> str:
+    """trtexec's only wildcard is the star."""
+    return "*".join(map(glob.escape, name.split("*"))) if "*" in name else name
+
+
+def translate_io_formats(answer: Answer) -> None:
+    for side in ("input", "output"):
+        if text := answer.line.value(flag := f"{side}IOFormats"):
+            _translate_formats(answer, side, [_type_and_format(flag, i) for i in text.split(",")])
+
+
+def _type_and_format(flag: str, item: str) -> tuple[str, str]:
+    """trtexec 11 gives no type. Of several formats that are allowed, the plainest is taken."""
+    kind, _, text = item.strip().rpartition(":")
+    formats = text.split("+")
+    for word, known in ((kind or "fp32", _TYPES), *((each, _FORMATS) for each in formats)):
+        if word not in known:
+            raise InputError(f"--{flag} cannot hold {word!r}.", suggest(word, known))
+    return kind, "chw" if "chw" in formats else formats[0]
+
+
+def _translate_formats(answer: Answer, side: str, items: list[tuple[str, str]]) -> None:
+    flag, model = f"{side}IOFormats", answer.model
+    specs: Sequence[TensorSpec] = getattr(model, f"{side}s", ())
+    if specs and len(items) not in (1, len(specs)):
+        raise InputError(
+            f"--{flag} has {len(items)} formats for {len(specs)} {side}s.",
+            "Give one for each, or one for all.",
+        )
+    named: list[tuple[TensorSpec | None, tuple[str, str]]]
+    if specs and len(set(items)) > 1:
+        named = list(zip(specs, items, strict=True))
+    elif len({item for item in items if item[0] in ("", *_FLOATS)}) > 1:
+        why = f"It goes by the order of the model's {side}s: run this where the model is"
+        answer.account(flag, UNSUPPORTED, why)
+        return
+    else:
+        named = [(None, item) for item in dict.fromkeys(items)]
+    options = []
+    for spec, (kind, layout) in named:
+        prefix = f"{spec.name}=" if spec else ""
+        found = {each.dtype for each in ([spec] if spec else specs)}
+        usual = _UNCHANGED.get(kind, ())
+        is_kept = not kind or (found & set(usual) if found else usual and "8" not in kind)
+        if kind == "fp16":
+            options.append(option(f"--{side}-type", f"{prefix}fp16"))
+        elif not is_kept:
+            pixels = "; for pictures, see --input-type uint8" if side == "input" else ""
+            answer.account(flag, UNSUPPORTED, f"An {side} cannot be changed to {kind}{pixels}")
+            continue
+        if layout != "chw":
+            options.append(option(f"--{side}-format", f"{prefix}{layout}"))
+    if options:
+        answer.carry(flag, *options)
+    elif not answer.is_accounted(flag):
+        answer.account(flag, NOT_NEEDED, f"The {side}s keep the model's types, and are linear")

@@ -3,11 +3,12 @@
 import shlex
 from collections.abc import Mapping, Sequence
 
-from tacticopt.cli.trtexec import builder, precisions, running
+from tacticopt.cli.trtexec import builder, running
+from tacticopt.cli.trtexec import builder as precisions
 from tacticopt.cli.trtexec.answer import Answer, option
 from tacticopt.cli.trtexec.flags import CARRIED, FLAGS, NOT_NEEDED, SEARCHED, UNSUPPORTED
 from tacticopt.cli.trtexec.line import read_line
-from tacticopt.cli.trtexec.shapes import translate_shapes
+from tacticopt.cli.trtexec.running import translate_shapes
 from tacticopt.core.errors import InputError
 from tacticopt.export.plain import ENGINE_SUFFIXES
 

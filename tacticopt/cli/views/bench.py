@@ -5,11 +5,11 @@ from typing import Any
 
 from rich.console import Console
 
-from tacticopt.cli.views.findings_part import print_findings
+from tacticopt.cli.views.findings import print_findings
 from tacticopt.core.serial import to_json
 from tacticopt.core.text import format_duration, format_ms
 from tacticopt.diagnose.bench import Bench, Timed, lane_name
-from tacticopt.measure.disturbance import caveats
+from tacticopt.measure.race import caveats
 from tacticopt.report.console import print_line, print_row, text
 from tacticopt.report.summary import FIGURE_NAMES, RELATIONS, format_latency, format_ratio
 

@@ -1,14 +1,13 @@
-"""Terminal output of `tacticopt doctor`: a machine's state, or two states' differences."""
+"""Findings, a machine's state and two states' differences, as diagnostic commands print them."""
 
 from collections.abc import Sequence
 
 from rich.console import Console
 
-from tacticopt.cli.views.findings_part import print_differences, print_findings, show
 from tacticopt.core.records.request import BACKEND_TITLES
 from tacticopt.diagnose.doctor import Checkup
-from tacticopt.diagnose.findings import Difference
-from tacticopt.report.console import print_line, text
+from tacticopt.diagnose.findings import Difference, Finding
+from tacticopt.report.console import print_line, print_row, print_table, text
 
 
 def print_checkup(console: Console, checkup: Checkup) -> None:
@@ -39,3 +38,21 @@ def print_comparison(
         print_differences(console, before, after, differences)
     else:
         print_line(console, f"Nothing differs between {before} and {after}.")
+
+
+def print_findings(console: Console, findings: Sequence[Finding], about: str = "") -> None:
+    for finding in findings:
+        console.print()
+        print_row(console, f"Finding {about}", finding.evidence, "yellow")
+        print_row(console, "Try", finding.advice)
+
+
+def print_differences(
+    console: Console, before: str, after: str, differences: Sequence[Difference]
+) -> None:
+    rows = [(d.name, show(d.before), show(d.after), d.effect or "") for d in differences]
+    print_table(console, ("", before, after, "Why it matters"), rows)
+
+
+def show(value: object, missing: str = "-") -> str:
+    return missing if value is None else str(value)

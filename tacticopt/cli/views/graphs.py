@@ -1,9 +1,9 @@
 """What `convert` and `export --format onnx` say about the graph that they wrote."""
 
 from tacticopt.cli.output import notify
+from tacticopt.core.records.commands import shape_options
 from tacticopt.core.records.knobs import format_settings
 from tacticopt.core.records.request import BACKEND_TITLES
-from tacticopt.core.records.shape_text import shape_options
 from tacticopt.export.convert import Conversion
 from tacticopt.export.graph import WinnerGraph
 from tacticopt.report.console import make_console, print_row

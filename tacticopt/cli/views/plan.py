@@ -12,7 +12,7 @@ from tacticopt.core.records.serving import Advice, ServingPlan, format_rate
 from tacticopt.core.serial import to_json
 from tacticopt.core.text import format_bytes, format_duration, format_ms
 from tacticopt.report.console import print_row, short_path
-from tacticopt.report.serving import describe_devices
+from tacticopt.report.summary import describe_devices
 from tacticopt.store.entry import Entry
 from tacticopt.store.names import Names
 from tacticopt.store.store import Store

@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.console import Console
 
-from tacticopt.cli.views.findings_part import print_findings, show
+from tacticopt.cli.views.findings import print_findings, show
 from tacticopt.core.records.timing import Layer
 from tacticopt.core.serial import to_json
 from tacticopt.core.text import counted, format_ms

@@ -6,8 +6,7 @@ from pathlib import Path
 from rich.console import Console
 
 from tacticopt.core.text import format_duration
-from tacticopt.nightly.reports import explanation, headline, latencies
-from tacticopt.nightly.results import Night
+from tacticopt.nightly.results import Night, explanation, headline, latencies
 from tacticopt.report.console import print_line, print_row, short_path, text
 
 _STYLES = {"promoted": "bold green", "stale": "yellow", "held": "bold red", "failed": "bold red"}

@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.console import Console
 
-from tacticopt.cli.views.findings_part import print_differences, print_findings
+from tacticopt.cli.views.findings import print_differences, print_findings
 from tacticopt.core.records.record import wanders
 from tacticopt.core.serial import to_json
 from tacticopt.diagnose.verify import Verification

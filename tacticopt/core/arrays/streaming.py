@@ -1,14 +1,19 @@
-"""Arrays in a temporary file, for data that comes only once and may not fit in memory."""
+"""Streaming with bounded memory: arrays in a temporary file, and working ahead in threads."""
 
 import tempfile
 import threading
 import weakref
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from tacticopt.core.records.tensors import Array, Shape
+
+A = TypeVar("A")
+R = TypeVar("R")
 
 
 class Spooled(NamedTuple):
@@ -45,3 +50,18 @@ class Spool:
             return np.empty(shape, parts[0].dtype)
         self._file.flush()
         return np.asarray(np.memmap(self._file, parts[0].dtype, "c", shape=shape))
+
+
+def prefetched(function: Callable[[A], R], items: Iterable[A], threads: int) -> Iterator[R]:
+    """Like `map`, with at most `threads` items begun beyond the one that the caller holds."""
+    if threads < 1:
+        yield from map(function, items)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        begun: deque[Future[R]] = deque()
+        for item in items:
+            begun.append(pool.submit(function, item))
+            if len(begun) > threads:
+                yield begun.popleft().result()
+        while begun:
+            yield begun.popleft().result()

@@ -3,9 +3,8 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tacticopt.core.records.features import Features
 from tacticopt.core.records.interface import Interface
-from tacticopt.core.records.request import Request
+from tacticopt.core.records.request import Features, Request
 from tacticopt.core.records.tensors import ModelInfo
 
 

@@ -11,9 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from tacticopt.core.arrays.checks import check_shapes
-from tacticopt.core.arrays.prefetch import prefetched
-from tacticopt.core.arrays.samples import CLASS, INPUT_SIZE, OBJECTS
-from tacticopt.core.arrays.saved_sets import ScaledPixels
+from tacticopt.core.arrays.saved_sets import CLASS, INPUT_SIZE, OBJECTS, ScaledPixels
+from tacticopt.core.arrays.streaming import prefetched
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import existing_file, path_from
 from tacticopt.core.records.tensors import (
@@ -28,13 +27,12 @@ from tacticopt.core.serial import digest
 from tacticopt.core.text import counted
 from tacticopt.data.dataset import Batch, Dataset
 from tacticopt.data.labels import LabelFile, read_label_file
-from tacticopt.data.pictures.decoding import BrokenPictureError, open_picture
+from tacticopt.data.pictures.decoding import BrokenPictureError, open_picture, survey_pictures
 from tacticopt.data.pictures.labels import LabelSource, label_pictures
 from tacticopt.data.pictures.listing import YAML_SUFFIXES, PictureFiles
 from tacticopt.data.pictures.preprocessing import Frame, Prepared, open_preprocessor
-from tacticopt.data.pictures.survey import survey_pictures
-from tacticopt.data.pictures.yolo_labels import YoloLabels
-from tacticopt.data.reading_part import LabelsOption, Reading
+from tacticopt.data.pictures.yolo import YoloLabels
+from tacticopt.data.reading import LabelsOption, Reading
 from tacticopt.data.sample_dataset import SampleDataset
 
 _THREADS = min(8, os.cpu_count() or 1)

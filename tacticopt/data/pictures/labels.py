@@ -13,10 +13,9 @@ import numpy as np
 from tacticopt.core.errors import suggest
 from tacticopt.core.records.tensors import Array
 from tacticopt.core.text import counted
-from tacticopt.data.class_names import check_spelling
-from tacticopt.data.labels import LabelFile, is_blank
+from tacticopt.data.labels import LabelFile, check_spelling, is_blank
 from tacticopt.data.pictures.listing import PictureFiles, is_picture
-from tacticopt.data.pictures.yolo_labels import YoloLabels
+from tacticopt.data.pictures.yolo import YoloLabels
 
 LabelSource = LabelFile | YoloLabels
 

@@ -11,7 +11,7 @@ from tacticopt.core.files import path_from
 from tacticopt.core.text import counted
 from tacticopt.data.labels import LabelFile, table_of, text_lines
 from tacticopt.data.pictures.listing import PictureFiles, absolute, is_picture
-from tacticopt.data.text_files import read_text
+from tacticopt.data.reading import read_text
 
 
 def read_path_list(path: Path, roots: Sequence[Path] = ()) -> tuple[PictureFiles, LabelFile | None]:

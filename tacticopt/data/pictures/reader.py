@@ -19,7 +19,7 @@ from tacticopt.data.pictures.listing import (
     walk,
 )
 from tacticopt.data.readers.files import read_path
-from tacticopt.data.reading_part import Reading
+from tacticopt.data.reading import Reading
 
 if TYPE_CHECKING:
     from tacticopt.data.pictures.labels import LabelSource

@@ -17,8 +17,7 @@ from tacticopt.core.arrays.streaming import Spool, Spooled
 from tacticopt.core.errors import InputError
 from tacticopt.core.records.tensors import Array, Arrays, Shape, TensorSpec, format_shape
 from tacticopt.data.disk_arrays import BLOCK_BYTES, in_file, in_spool, is_large
-from tacticopt.data.reading import check_tensor_bytes
-from tacticopt.data.text_files import read_json
+from tacticopt.data.reading import check_tensor_bytes, read_json
 from tacticopt.model.formats import LFS_POINTER
 
 # NumPy's key for an array that was saved without a name.

@@ -12,10 +12,13 @@ from tacticopt.core.files import path_from
 from tacticopt.core.records.tensors import TensorSpec
 from tacticopt.core.text import counted
 from tacticopt.core.user_code import import_function, is_function_name, running
-from tacticopt.data.dataset import ArrayDataset, Batch, Inputs
-from tacticopt.data.own_labels import as_labels, label_key, labelled
-from tacticopt.data.reading import LONGEST_LOADER, MOST_UNANNOUNCED_GIB, MOST_UNANNOUNCED_ITEMS
-from tacticopt.data.reading_part import Reading
+from tacticopt.data.dataset import ArrayDataset, Batch, Inputs, as_labels, label_key, labelled
+from tacticopt.data.reading import (
+    LONGEST_LOADER,
+    MOST_UNANNOUNCED_GIB,
+    MOST_UNANNOUNCED_ITEMS,
+    Reading,
+)
 
 # The function that Polygraphy calls in a loader script.
 _POLYGRAPHY = "load_data"
@@ -64,7 +67,7 @@ def read_iterable(source: object, specs: Sequence[TensorSpec], reading: Reading)
         return None
     reading.refuse_preprocess()
     # Imported late, since a cached search of saved arrays has no use for it.
-    from tacticopt.data.spooled import SpooledDataset
+    from tacticopt.data.sample_dataset import SpooledDataset
 
     return SpooledDataset(_batches(source, specs, reading), specs)
 

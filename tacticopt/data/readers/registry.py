@@ -1,4 +1,4 @@
-"""The readers that turn `--inputs` into a dataset."""
+"""The readers that turn `--inputs` into a dataset, and the one for a Python caller's own arrays."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -6,21 +6,34 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from tacticopt.core.arrays.checks import conform
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import StrPath
 from tacticopt.core.records.tensors import TensorSpec
-from tacticopt.data.dataset import ArrayDataset, Inputs
+from tacticopt.data.dataset import ArrayDataset, Batch, Inputs, label_key
 from tacticopt.data.pictures.reader import read_pictures
 from tacticopt.data.readers.files import NamedFiles, read_named_files, read_path
-from tacticopt.data.readers.in_memory import read_arrays
 from tacticopt.data.readers.iterables import as_loader, read_iterable
-from tacticopt.data.reading_part import Reading
+from tacticopt.data.reading import Reading
 
 InputsOption = (
     Inputs | StrPath | NamedFiles | Mapping[str, ArrayLike] | Iterable[Any] | Callable[[], Any]
 )
 # Takes the option and the model's inputs. Returns None to pass the option on to the next reader.
 Reader = Callable[[object, Sequence[TensorSpec], Reading], Inputs | None]
+
+
+def read_arrays(source: object, specs: Sequence[TensorSpec], reading: Reading) -> Inputs | None:
+    sets = [source] if isinstance(source, Mapping) else source
+    if isinstance(sets, str) or not isinstance(sets, Sequence):
+        return None
+    if not sets:
+        raise InputError("The list of input sets is empty.", "Give at least one, or None.")
+    if not all(isinstance(arrays, Mapping) and not label_key(arrays, specs) for arrays in sets):
+        return None
+    batches = [Batch(conform(arrays, specs)) for arrays in sets]
+    return ArrayDataset(lambda: batches, specs)
+
 
 READERS: tuple[Reader, ...] = (
     read_arrays,
@@ -42,7 +55,7 @@ def open_dataset(
     if reading.labels is None:
         return found
     from tacticopt.data.labels import read_label_file, with_labels
-    from tacticopt.data.spooled import SpooledDataset
+    from tacticopt.data.sample_dataset import SpooledDataset
 
     batches, notices = with_labels(found, read_label_file(reading.labels))
     return SpooledDataset(batches, specs, [*found.notices, *notices])

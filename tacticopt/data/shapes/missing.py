@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tacticopt.core.errors import InputError
-from tacticopt.core.records.shape_text import Sizes, dim_options, shape_options
+from tacticopt.core.records.commands import Sizes, dim_options, shape_options
 from tacticopt.core.records.tensors import ShapeRange, TensorSpec, format_shape
-from tacticopt.data.shapes.dim_formulas import Formula
 from tacticopt.data.shapes.dimensions import (
+    Formula,
     Symbol,
     formulas_of,
     range_from,

@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tacticopt.core.records.shape_text import Sizes
+from tacticopt.core.records.commands import Sizes
 from tacticopt.core.records.tensors import Arrays, Shape, ShapeRange, TensorSpec
 from tacticopt.data.resizing import Point, extent_of
-from tacticopt.data.shapes.dim_formulas import Formula
-from tacticopt.data.shapes.dimensions import formulas_of, symbols_of, with_results
+from tacticopt.data.shapes.dimensions import Formula, formulas_of, symbols_of, with_results
 
 # A size for each dimension, in their order.
 Position = tuple[int, ...]

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from tacticopt.core.errors import InputError
+from tacticopt.core.records.commands import Sizes
 from tacticopt.core.records.request import Served
-from tacticopt.core.records.shape_text import Sizes
 from tacticopt.core.records.tensors import Shape, ShapeRange, TensorSpec, format_shape
 from tacticopt.data.shapes.dimensions import Symbol, formulas_of, symbols_of, with_solutions
 from tacticopt.data.shapes.grammar import ShapeSyntaxError

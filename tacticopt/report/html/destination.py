@@ -6,8 +6,7 @@ from pathlib import Path
 from tacticopt.core.errors import InputError, MachineError
 from tacticopt.core.files import check_output_file, write_atomically
 from tacticopt.store.entry import Entry
-from tacticopt.store.originals import check_same_kind
-from tacticopt.store.originals_part import originals_of
+from tacticopt.store.originals import check_same_kind, originals_of
 
 SIGNATURE = '<meta name="generator" content="tacticopt report">'
 _HEAD_BYTES = 256

@@ -1,21 +1,103 @@
-"""Each knob's effect, from matched pairs of builds that differ only in that knob.
+"""Trials as measurements: repeated builds, and the effect of each knob and graph rewrite.
+
+An effect comes from matched pairs of builds that differ only in that knob.
 
 A search has too few trials for a fitted model of importance, and picks trials by earlier results.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from statistics import geometric_mean
 
-from tacticopt.core.records.knobs import CUDA_GRAPH, UNSET, Value, without_unset
-from tacticopt.core.records.record import GRAPH, PLAIN
+from tacticopt.core.records.knobs import (
+    CUDA_GRAPH,
+    UNSET,
+    Settings,
+    Value,
+    format_settings,
+    without_unset,
+)
+from tacticopt.core.records.recipe import Recipe
+from tacticopt.core.records.record import DEFAULT, GRAPH, ON_A_CACHE, PLAIN, Record, Trial
 from tacticopt.core.records.timing import Estimate, Verdict
 from tacticopt.core.serial import digest
 from tacticopt.measure.statistics import estimate, verdict
-from tacticopt.report.html.builds import Build, Twins, twins_of
+from tacticopt.report.html.runners import launch_of
 
 FEWEST_PAIRS = 3
+
+
+@dataclass(frozen=True)
+class Build:
+    trial: Trial
+    # The screening time, in the winner's launch mode if possible. None if never timed.
+    ms: float | None
+    # Its settings where they differ from the winner's, and its recipe.
+    difference: str
+
+    @property
+    def error(self) -> float | None:
+        accuracy = self.trial.accuracy
+        return accuracy.worst.error if accuracy and accuracy.outputs else None
+
+    @property
+    def engine(self) -> int:
+        """The number of the first trial that produced this same engine."""
+        return self.trial.number if self.trial.same_as is None else self.trial.same_as
+
+
+@dataclass(frozen=True)
+class Twins:
+    """Repeated builds of the same settings and recipe, which show build-to-build variance."""
+
+    settings: Settings
+    recipe: Recipe
+    builds: tuple[Build, ...]
+
+    @property
+    def times(self) -> dict[int, float]:
+        """Screening times by engine, since an engine that was built twice was timed once."""
+        return {build.engine: build.ms for build in self.builds if build.ms}
+
+    @property
+    def spread(self) -> float:
+        return max(self.times.values()) / min(self.times.values()) - 1
+
+
+def builds_of(record: Record) -> list[Build]:
+    launch, winner = launch_of(record.outcome.settings), record.winner.settings
+    builds = []
+    for trial in sorted(record.trials, key=lambda trial: trial.number):
+        ms = trial.screening_ms.get(launch) or min(trial.screening_ms.values(), default=None)
+        changes = {k: v for k, v in trial.settings.items() if winner.get(k) != v}
+        unset = [f"{knob} unset" for knob in without_unset(winner) if knob not in trial.settings]
+        parts = filter(None, [format_settings(changes), *unset, *trial.recipe.in_short()])
+        builds.append(Build(trial, ms, ", ".join(parts)))
+    return builds
+
+
+def changes_of(record: Record) -> list[str]:
+    """The winner's settings where they are not the default baseline's, and its recipe."""
+    default = record.outcome.baselines.get(DEFAULT)
+    if default is None:
+        return []
+    settings = record.outcome.settings.items()
+    # Only its trial lists the knobs of 8 bits.
+    listed = next((trial.settings for trial in record.trials if trial.number == default.trial), {})
+    usual = {CUDA_GRAPH: False, **listed, **default.settings}
+    changed = [format_settings({k: v}) for k, v in settings if usual.get(k) != v]
+    return [*filter(None, changed), *record.winner.recipe.in_short()]
+
+
+def twins_of(builds: Iterable[Build]) -> list[Twins]:
+    """Group the timed builds that chose their own tactics by settings and recipe."""
+    groups: dict[str, list[Build]] = defaultdict(list)
+    for build in builds:
+        trial = build.trial
+        if build.ms and trial.origin not in ON_A_CACHE and trial.recipe.tactics is None:
+            groups[digest([without_unset(trial.settings), trial.recipe])].append(build)
+    return [Twins(g[0].trial.settings, g[0].trial.recipe, tuple(g)) for g in groups.values()]
 
 
 @dataclass(frozen=True)
@@ -111,3 +193,39 @@ def _typical_ms(twins: Twins) -> float:
 
 def _passed(twins: Twins) -> bool:
     return any(build.trial.status == "passed" for build in twins.builds)
+
+
+@dataclass(frozen=True)
+class RewriteGain:
+    knob: str
+    description: str
+    is_in_winner: bool
+    # From off to on. None if no two builds differ in this rewrite alone.
+    effect: Effect | None
+
+
+def rewrite_gains(
+    record: Record, effects: Sequence[Effect], descriptions: Mapping[str, str]
+) -> list[RewriteGain]:
+    """Every rewrite that some trial used: the winner's first, and the largest gain first."""
+    by_knob = {effect.knob: _switching_on(effect) for effect in effects}
+    gains = (
+        RewriteGain(
+            knob,
+            descriptions.get(knob, ""),
+            bool(record.winner.settings.get(knob)),
+            by_knob.get(knob),
+        )
+        for knob in {**descriptions, **record.model.rewrites}
+        if any(trial.settings.get(knob) for trial in record.trials)
+    )
+    return sorted(
+        gains, key=lambda g: (not g.is_in_winner, -g.effect.speedup.value if g.effect else 0)
+    )
+
+
+def _switching_on(effect: Effect) -> Effect:
+    if effect.new is not False:
+        return effect
+    ratios = tuple(1 / ratio for ratio in effect.ratios)
+    return replace(effect, old=False, new=True, ratios=ratios, spoiled=0)

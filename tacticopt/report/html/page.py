@@ -10,29 +10,37 @@ from markupsafe import Markup
 
 from tacticopt.core import text
 from tacticopt.core.errors import TacticoptError
+from tacticopt.core.records.commands import shapes_value
 from tacticopt.core.records.knobs import format_value
 from tacticopt.core.records.record import now
 from tacticopt.core.records.serving import format_rate
-from tacticopt.core.records.shape_text import shapes_value
-from tacticopt.core.text_part import printable
+from tacticopt.core.text import printable
 from tacticopt.core.version import __version__
-from tacticopt.measure.sampling_part import TAIL_SAMPLES
+from tacticopt.measure.sampling import TAIL_SAMPLES
 from tacticopt.measure.statistics import verdict
 from tacticopt.report import summary
-from tacticopt.report.html.builds import builds_of, changes_of, twins_of
-from tacticopt.report.html.caveats import caveats_of
-from tacticopt.report.html.charts import results, samples, search, serving
-from tacticopt.report.html.charts.svg import Inliner
+from tacticopt.report.html.charts import results, samples, search
+from tacticopt.report.html.charts import results as serving
+from tacticopt.report.html.charts.canvas import Inliner
 from tacticopt.report.html.destination import SIGNATURE
-from tacticopt.report.html.effects import FEWEST_PAIRS, knobs_of
-from tacticopt.report.html.history import moves_of
-from tacticopt.report.html.layers import layers_of
-from tacticopt.report.html.rewrite_gains import rewrite_gains
-from tacticopt.report.html.runners import runners_of, steps_of
-from tacticopt.report.html.subjects import NightSubject, Subject
-from tacticopt.report.serving import describe_devices
-from tacticopt.report.shapes import accepted_shapes, batch_size, interface_rows, timed_shapes
-from tacticopt.store.plans import read_plan
+from tacticopt.report.html.effects import (
+    FEWEST_PAIRS,
+    builds_of,
+    changes_of,
+    knobs_of,
+    rewrite_gains,
+    twins_of,
+)
+from tacticopt.report.html.runners import caveats_of, layers_of, runners_of, steps_of
+from tacticopt.report.html.subjects import NightSubject, Subject, moves_of
+from tacticopt.report.summary import (
+    accepted_shapes,
+    batch_size,
+    describe_devices,
+    interface_rows,
+    timed_shapes,
+)
+from tacticopt.store.entry import read_plan
 
 
 def render(subject: Subject | NightSubject) -> str:

@@ -1,17 +1,35 @@
-"""The engines of the confirmation, and the steps that lead from the default to the winner."""
+"""The engines of the confirmation: their caveats, their layers, and the steps to the winner."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import permutations
 
 from tacticopt.core.records.knobs import CUDA_GRAPH, Settings
-from tacticopt.core.records.record import DEFAULT, EXPERT, GRAPH, PLAIN, Outcome, lane_of
-from tacticopt.core.records.timing import Estimate, Lane
-from tacticopt.measure.statistics import estimate, speedup
-from tacticopt.measure.summary import Summary, summarize
+from tacticopt.core.records.record import DEFAULT, EXPERT, GRAPH, PLAIN, Outcome, Record, lane_of
+from tacticopt.core.records.timing import (
+    Counterparts,
+    Estimate,
+    Lane,
+    Layer,
+    pair_layers,
+    with_named_nodes,
+)
+from tacticopt.measure.statistics import Summary, estimate, speedup, summarize
 from tacticopt.report.summary import CAUSES
 
 WINNER = "winner"
+
+# Loads of one engine on a quiet machine lie a few percent apart.
+_UNSTEADY = 0.1
+
+_CHANGES = {
+    "tactic": "Another tactic",
+    "precision": "Another precision",
+    "fusion": "Fused differently",
+    "added": "Only in the winner",
+    "removed": "Only in the baseline",
+}
 
 
 @dataclass(frozen=True)
@@ -84,3 +102,56 @@ def _interval_of(outcome: Outcome, gain: float) -> Estimate | None:
     pairs = permutations(outcome.confirmation.lanes.values(), 2)
     ratios = (speedup(old.figures, new.figures) for old, new in pairs)
     return next((ratio for ratio in ratios if math.isclose(ratio.value, gain)), None)
+
+
+def caveats_of(record: Record, winner: Runner) -> Iterator[str]:
+    yield from record.notices
+    if record.evidence.made_up_inputs:
+        yield "Accuracy was checked on made-up inputs, which may not show what real ones do."
+    # A p99 rests on a few samples, so it varies that much anyway.
+    if winner.spread > _UNSTEADY and record.request.objective != "p99":
+        yield (
+            f"The winner's slowest load took {winner.spread:.0%} longer than its fastest. "
+            "The intervals allow for that; `tacticopt bench` looks for the cause."
+        )
+
+
+@dataclass(frozen=True)
+class Layers:
+    # The slowest first.
+    ranked: tuple[Layer, ...]
+    # The baseline whose layers were recorded too, which is side `a` of each pair.
+    rival: str | None
+    pairs: tuple[Counterparts, ...]
+
+    @property
+    def total_ms(self) -> float:
+        return sum(layer.ms for layer in self.ranked)
+
+    @property
+    def changed(self) -> dict[str, list[Counterparts]]:
+        """Changed pairs by kind, so that dozens of removed copies do not bury a changed tactic."""
+        kinds: dict[str, list[Counterparts]] = {kind: [] for kind in _CHANGES}
+        for pair in self.pairs:
+            if pair.changes:
+                kind = "added" if not pair.a else "removed" if not pair.b else pair.changes[0]
+                kinds[kind].append(pair)
+        return {_CHANGES[kind]: pairs for kind, pairs in kinds.items() if pairs}
+
+    @property
+    def names_tactics(self) -> bool:
+        return any(layer.tactic for layer in self.ranked)
+
+    def share(self, layer: Layer) -> float:
+        return layer.ms / self.total_ms if layer.ms else 0.0
+
+
+def layers_of(outcome: Outcome, runners: Sequence[Runner]) -> Layers | None:
+    if not (own := outcome.layers.get(outcome.lane)):
+        return None
+    ranked = tuple(sorted(own, key=lambda layer: -layer.ms))
+    for rival in runners:
+        if rival.name != outcome.lane and (theirs := outcome.layers.get(rival.name)):
+            pairs = pair_layers(with_named_nodes(theirs), with_named_nodes(own))
+            return Layers(ranked, rival.label, tuple(pairs))
+    return Layers(ranked, None, ())

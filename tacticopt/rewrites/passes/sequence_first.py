@@ -13,19 +13,25 @@ import numpy as np
 import onnx_ir as ir
 
 from tacticopt.core.records.request import Request
-from tacticopt.rewrites.match.attention import HEADS_FIRST, Projection
-from tacticopt.rewrites.match.attention_blocks import AttentionBlock, attention_blocks, nan_guard
+from tacticopt.rewrites.match.attention import (
+    HEADS_FIRST,
+    AttentionBlock,
+    Projection,
+    attention_blocks,
+    nan_guard,
+)
 from tacticopt.rewrites.match.editing import Replacement, infer_shapes
 from tacticopt.rewrites.match.linear_layers import LinearLayer
 from tacticopt.rewrites.match.patterns import (
     attribute,
     constant,
+    is_tokenwise,
     only_reader,
     operand,
     other_operand,
+    token_operands,
     unscaled,
 )
-from tacticopt.rewrites.match.tokenwise import is_tokenwise, token_operands
 
 _SWAP = (1, 0, 2)
 _KEY_ORDER = (0, 2, 3, 1)

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tacticopt.core.records.request import Request
-from tacticopt.rewrites.match.attention_blocks import AttentionBlock, attention_blocks
+from tacticopt.rewrites.match.attention import AttentionBlock, attention_blocks
 from tacticopt.rewrites.match.editing import Replacement, bypass, infer_shapes
 from tacticopt.rewrites.match.patterns import attribute, constant, made_by, operand, unscaled
 

@@ -13,12 +13,13 @@ from tacticopt.core.records.request import Request
 from tacticopt.rewrites.match.editing import Replacement, infer_shapes
 from tacticopt.rewrites.match.patterns import (
     attribute,
+    is_tokenwise,
     nodes_of,
     operand,
     opset_of,
     small_constant,
+    token_operands,
 )
-from tacticopt.rewrites.match.tokenwise import is_tokenwise, token_operands
 
 # Of batch, tokens and features.
 _USUAL_RANK = 3

@@ -10,16 +10,12 @@ from onnx import ModelProto, NodeProto
 from tacticopt.model.element_types import element_types, float_tensors
 from tacticopt.model.ir_model import as_written, drop_unread_constants, save_ir
 from tacticopt.model.node_names import read_with_node_names
-from tacticopt.rewrites.precision.angles import angle_nodes
-from tacticopt.rewrites.precision.constants import ExtremeConstants
+from tacticopt.rewrites.precision.constants import ExtremeConstants, clamp_masks
 from tacticopt.rewrites.precision.dataflow import Dataflow, Tensor, key, kind
 from tacticopt.rewrites.precision.indices import Indices
-from tacticopt.rewrites.precision.known_values import KnownValues
-from tacticopt.rewrites.precision.magnitudes import Magnitudes
-from tacticopt.rewrites.precision.masks import clamp_masks
-from tacticopt.rewrites.precision.positions import grid_nodes
-from tacticopt.rewrites.precision.powers import power_nodes
-from tacticopt.rewrites.precision.variances import variance_nodes
+from tacticopt.rewrites.precision.magnitudes import KnownValues, Magnitudes
+from tacticopt.rewrites.precision.positions import angle_nodes, grid_nodes
+from tacticopt.rewrites.precision.powers import power_nodes, variance_nodes
 
 TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 # Three masks and the scores can be added up without an overflow.

@@ -18,8 +18,7 @@ from tacticopt.rewrites.precision.dataflow import (
     maker,
     operators,
 )
-from tacticopt.rewrites.precision.known_values import KnownValues
-from tacticopt.rewrites.precision.magnitudes import Magnitudes
+from tacticopt.rewrites.precision.magnitudes import KnownValues, Magnitudes
 
 _SELECTIONS = MOVES | operators("Compress MaxPool ReduceMax ReduceMin Resize TopK")
 _STEPS = ARITHMETIC | ROUNDINGS | _SELECTIONS | operators("CumSum Mean ReduceMean ReduceSum Relu")

@@ -1,10 +1,14 @@
-"""The nodes that compute where to sample. Across 2,560 pixels, FP16's step is over half of one."""
+"""The nodes that compute a position: where to sample, or an angle.
 
+Across 2,560 pixels, FP16's step is over half of one. At 4,000 radians it counts in steps of two.
+"""
+
+import math
 from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from tacticopt.model.nodes import attributes
+from tacticopt.model.graph import attributes
 from tacticopt.rewrites.precision.dataflow import (
     ARITHMETIC,
     COORDINATES,
@@ -19,7 +23,7 @@ from tacticopt.rewrites.precision.dataflow import (
     operators,
     producer,
 )
-from tacticopt.rewrites.precision.known_values import KnownValues
+from tacticopt.rewrites.precision.magnitudes import KnownValues
 
 # Which input of each holds coordinates.
 _SAMPLERS = {"AffineGrid": 0, "DeformConv": 2, "GridSample": 1, "MaxRoiPool": 1, "RoiAlign": 1}
@@ -31,6 +35,9 @@ _STEPS = _EXACT_STEPS | operators(
     ReduceMin ReduceSum Relu Resize Sigmoid Sign Sin Tan Tanh Upsample
     """
 )
+
+_PERIODIC = operators("Cos Sin Tan")
+_ANGLE_STEPS = ARITHMETIC | MOVES | ROUNDINGS | operators("CumSum Exp Log ReduceSum Resize")
 
 
 def grid_nodes(flow: Dataflow, values: KnownValues) -> set[Tensor]:
@@ -114,3 +121,35 @@ def _is_geometry(node: ir.Node, flow: Dataflow, values: KnownValues) -> bool:
             # Too large to have been evaluated.
             return min(flow.stored[stored[0]].shape.numpy(), default=1) <= COORDINATES
     return True
+
+
+def angle_nodes(flow: Dataflow) -> set[Tensor]:
+    """Their keys, back to the integers or inputs that the angles come from."""
+    found = {key(node) for node in flow.nodes if kind(node) in _PERIODIC}
+    exact = _exact_tensors(flow) if found else set()
+    for node in reversed(flow.nodes):
+        wanted = [
+            key(reader) in found for tensor in node.outputs for reader, _ in flow.readers(tensor)
+        ]
+        if key(node) in exact:
+            is_needed = any(wanted)
+        else:
+            # A layer has rounded it already, so only the steps that serve the angle alone count.
+            is_needed = kind(node) in _ANGLE_STEPS and bool(wanted) and all(wanted)
+        if is_needed and key(node) in flow.floats:
+            found.add(key(node))
+    return found
+
+
+def _exact_tensors(flow: Dataflow) -> set[Tensor]:
+    """Those that come of inputs or integers by arithmetic, and not by way of a network."""
+    # How many more products each may pass. One projects coordinates, and two make a network.
+    products_left: dict[Tensor, float] = dict.fromkeys(flow.inputs, 1)
+    for node in flow.nodes:
+        if kind(node) in _ANGLE_STEPS | PRODUCTS:
+            operands = flow.data_operands(node)
+            # What is looked up in a table is no longer a position.
+            start = math.inf if operands or kind(node) == "Cast" else 1
+            left = min((products_left.get(tensor, -1) for tensor in operands), default=start)
+            products_left |= dict.fromkeys(node.outputs, left - (kind(node) in PRODUCTS))
+    return {tensor for tensor, left in products_left.items() if left >= 0}

@@ -1,15 +1,21 @@
-"""What simulation tells of 8 bits without a build: the best calibration, and each node's effect."""
+"""What running a graph on the host tells without a build.
 
+That is its activation ranges, its best calibration, and the effect of quantizing each node.
+"""
+
+import math
 import tempfile
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
+from itertools import count
 from pathlib import Path
 
 from onnx import GraphProto
 
 from tacticopt.accuracy.gate import Gate
 from tacticopt.core.arrays.saved_sets import SavedSets, save_sets
+from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.records.build_input import Source
 from tacticopt.core.records.knobs import PRECISION, Offer, Settings
 from tacticopt.core.records.progress import Progress
@@ -17,16 +23,79 @@ from tacticopt.core.records.recipe import CALIBRATION_FILE, PLAIN_QDQ, Calibrati
 from tacticopt.core.serial import digest
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.model.node_names import read_with_node_names, required_types
-from tacticopt.quantization.calibration import Calibrator, Method, calibrate
-from tacticopt.quantization.method_search import least_error_calibration, method_named
-from tacticopt.quantization.savings import Group, groups_of
+from tacticopt.quantization.calibration import (
+    Calibrator,
+    Method,
+    calibrate,
+    least_error_calibration,
+    method_named,
+)
 from tacticopt.quantization.simulation import Simulation
+from tacticopt.quantization.sites import Group, groups_of
+from tacticopt.reference.activations import beyond_fp16, float_nodes
+from tacticopt.reference.outputs import write_reference
+from tacticopt.rewrites.applying import applied_rewrites
 from tacticopt.rewrites.pipeline import rewritten_graph
 from tacticopt.rewrites.registry import rewrites_in
-from tacticopt.tuning.strategy.simulated_errors import SimulatedErrors
+
+# Work is counted in multiplications and not in seconds, so that every run gets the same answers.
+# A simulation takes as many sets as fit, and at least one.
+_WORK_OF_A_RUN = 3e11
+_WORK_OF_MANY_RUNS = 4e12
+_MOST_SETS = 8
+_MOST_OUTPUT_BYTES = 1 << 30
 
 # These grow steadily with the noise. Other gates count rare events, which a few sets seldom show.
 _STEADY_GATES = ("abs", "cosine")
+
+
+class SimulatedErrors:
+    def __init__(
+        self, graph: Path, folder: Path, sets: SavedSets, work: float, progress: Progress
+    ) -> None:
+        """`work` is the graph's multiplications for one set."""
+        self._graph, self._folder, self._progress = graph, folder, progress
+        self._work = max(1.0, work)
+        self._sets = sets[: min(_MOST_SETS, max(1, int(_WORK_OF_A_RUN / self._work)))]
+
+    def of(
+        self, simulation: Simulation, choices: Sequence[Collection[str]], gate: Gate, stage: str
+    ) -> list[float]:
+        """The worst output's error for each choice of nodes, or infinity if the graph fails."""
+        sets = self._sets[: max(1, int(_WORK_OF_MANY_RUNS / self._work / len(choices)))]
+        runs, total = count(1), len(sets) * len(choices)
+        self._progress.stage(stage)
+
+        def on_run() -> None:
+            self._progress.advance(stage, next(runs), total)
+
+        try:
+            return list(self._errors(simulation, choices, sets, gate, on_run))
+        except (BackendError, InputError):
+            return [math.inf] * len(choices)
+
+    def _errors(
+        self,
+        simulation: Simulation,
+        choices: Sequence[Collection[str]],
+        sets: SavedSets,
+        gate: Gate,
+        on_run: Callable[[], None],
+    ) -> Iterator[float]:
+        expected = self._expected[: len(sets)]
+        step = max(1, _MOST_OUTPUT_BYTES // expected.path.stat().st_size)
+        for start in range(0, len(choices), step):
+            for outputs in simulation.outputs(choices[start : start + step], sets, on_run):
+                yield gate.judge(expected, outputs).worst.error
+
+    @cached_property
+    def _expected(self) -> SavedSets:
+        inputs, outputs = (self._folder / f"float-{side}.npz" for side in ("inputs", "outputs"))
+        save_sets(inputs, self._sets)
+        if not write_reference(self._graph, inputs, outputs, made_up=False):
+            raise BackendError("ONNX Runtime cannot run the graph.", "")
+        inputs.unlink()
+        return SavedSets(outputs)
 
 
 class EightBitAnalysis:
@@ -182,3 +251,40 @@ class _Graph:
         sets = self._sets.all.select(self._sets.split.selection)
         work = sum(site.work for site in calibration.sites)
         return SimulatedErrors(self._path, self._folder, sets, work, self._progress)
+
+
+# Activation ranges and calibration, from running a graph on the host. Rewrites change which tensors
+# exist, so each analysis runs once for each rewritten graph.
+
+
+class Analysis:
+    def __init__(
+        self,
+        source: Source,
+        sets: ValidationSets,
+        offer: Offer,
+        progress: Progress,
+        calibration_method: str | None = None,
+    ) -> None:
+        self._source = source
+        self._sets = sets
+        self._progress = progress
+        self._float_nodes = cache(float_nodes)
+        self._beyond_fp16 = cache(self._find_beyond_fp16)
+        self._applied = cache(applied_rewrites)
+        self.eight_bits = EightBitAnalysis(source, sets, offer, progress, calibration_method)
+
+    def float_nodes(self, settings: Settings) -> list[str]:
+        return self._float_nodes(rewritten_graph(self._source, settings))
+
+    def beyond_fp16(self, settings: Settings) -> list[str]:
+        return self._beyond_fp16(rewritten_graph(self._source, settings))
+
+    def idle_rewrites(self, settings: Settings) -> set[str]:
+        """The rewrites in these settings that leave the graph as it is."""
+        wanted = {spec.knob for spec in rewrites_in(settings)}
+        return wanted and wanted - set(self._applied(rewritten_graph(self._source, settings)))
+
+    def _find_beyond_fp16(self, graph: Path) -> list[str]:
+        self._progress.stage("Looking for tensors beyond FP16's range")
+        return beyond_fp16(graph, self._sets.watched)

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from tacticopt.backends.protocol import Plan, Survey
 from tacticopt.core.records.knobs import Settings, Value, format_settings
-from tacticopt.core.records.origins import ON_A_CACHE, STEADIED
 from tacticopt.core.records.recipe import NO_RECIPE, Recipe
-from tacticopt.core.records.record import Trial, wanders
+from tacticopt.core.records.record import ON_A_CACHE, STEADIED, Trial, wanders
 from tacticopt.tuning.strategy.space import Contender, Space
 
 

@@ -4,19 +4,17 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from tacticopt.core.records.knobs import Value
-from tacticopt.core.records.origins import GIVEN_CACHE, INHERITED, OPENING, OPTUNA, REPEAT
 from tacticopt.core.records.recipe import NO_RECIPE
-from tacticopt.core.records.record import Trial
-from tacticopt.tuning.strategy.analysis_part import Analysis
+from tacticopt.core.records.record import GIVEN_CACHE, INHERITED, OPENING, OPTUNA, REPEAT, Trial
+from tacticopt.tuning.strategy.analysis import Analysis
 from tacticopt.tuning.strategy.proposal import History, Proposal
-from tacticopt.tuning.strategy.replay import Replay
 from tacticopt.tuning.strategy.space import Space
 from tacticopt.tuning.strategy.stages import order
 from tacticopt.tuning.strategy.stages.build_routes import promising_routes
 from tacticopt.tuning.strategy.stages.precisions import live_families
 from tacticopt.tuning.strategy.stages.quantization import eight_bit_families
 from tacticopt.tuning.strategy.stages.sampling import explore
-from tacticopt.tuning.strategy.warm_start import WarmStart
+from tacticopt.tuning.strategy.warm_start import Replay, WarmStart
 
 
 def spares_analysis(history: History) -> bool:

@@ -1,14 +1,14 @@
-"""Warm start: the settings, recipe and timing caches that a search reuses from earlier work."""
+"""Warm start: the settings, recipe and caches that a search reuses, and replaying a past winner."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tacticopt.backends.protocol import Plan
 from tacticopt.core.records.knobs import PRECISION, Settings
 from tacticopt.core.records.recipe import NO_RECIPE, Recipe, eight_bit_type
-from tacticopt.core.records.record import Record
-from tacticopt.store.keys import Key
+from tacticopt.core.records.record import REFIT, REPLAY, Record, Trial
+from tacticopt.store.entry import Key
 from tacticopt.tuning.strategy.proposal import Proposal
 from tacticopt.tuning.strategy.space import Space
 
@@ -53,3 +53,30 @@ class WarmStart:
         if not (keeps_tactics and recipe.tactics):
             recipe = recipe.for_accuracy
         return Proposal(settings, origin, recipe=recipe)
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Goes before all other stages, has its rounds to itself, and may end the search."""
+
+    space: Space
+    warm_start: WarmStart
+
+    def next_round(self, trials: Sequence[Trial], has_engine: bool) -> list[Proposal] | None:
+        """An empty round once the earlier winner has passed, and None if a search is needed."""
+        origins = {trial.origin for trial in trials}
+        if not (self.warm_start.replays and origins <= {REFIT, REPLAY}):
+            return None
+        if has_engine:
+            return []
+        if self.warm_start.refittable and REFIT not in origins:
+            refit = self._earlier_winner(REFIT, "nothing: the earlier winner is refitted")
+            return [replace(refit, refits=self.warm_start.refittable)]
+        if REPLAY not in origins:
+            replay = self._earlier_winner(REPLAY, "the earlier winner again")
+            return [replace(replay, cache=self.warm_start.cache)]
+        return None
+
+    def _earlier_winner(self, origin: str, purpose: str) -> Proposal:
+        proposal = self.warm_start.proposal(self.space, origin, keeps_tactics=True)
+        return replace(proposal, purpose=purpose)

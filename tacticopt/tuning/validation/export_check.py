@@ -13,10 +13,10 @@ import numpy as np
 from tacticopt.accuracy.gate import Gate
 from tacticopt.accuracy.wandering import random_operators
 from tacticopt.core.errors import InputError
+from tacticopt.core.records.commands import shapes_value
 from tacticopt.core.records.progress import Progress
 from tacticopt.core.records.record import OutputError
 from tacticopt.core.records.request import DEFAULT_TOLERANCE
-from tacticopt.core.records.shape_text import shapes_value
 from tacticopt.core.records.tensors import Arrays, ModelInfo
 from tacticopt.core.serial import digest
 from tacticopt.data.resizing import points_to_time, set_at

@@ -12,7 +12,7 @@ import numpy as np
 
 from tacticopt.core.errors import InputError
 from tacticopt.core.records.build_input import Source
-from tacticopt.core.records.shape_text import range_options, shapes_value
+from tacticopt.core.records.commands import range_options, shapes_value
 from tacticopt.core.records.tensors import Arrays, TensorSpec
 from tacticopt.data.resizing import points_to_time, set_at
 from tacticopt.data.shapes.ranges import OpenDimensions, Position, moved

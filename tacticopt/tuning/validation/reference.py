@@ -1,10 +1,14 @@
-"""The reference outputs of a search: ONNX Runtime's, or else those of the most exact engine."""
+"""The reference outputs of a search: ONNX Runtime's, or else those of the most exact engine.
+
+They are kept beside the search, for its later runs and the model's other searches.
+"""
 
 import functools
+import os
 import shutil
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +19,7 @@ from tacticopt.backends.protocol import Plan
 from tacticopt.core.arrays.checks import check_shapes
 from tacticopt.core.arrays.saved_sets import SavedSets, load_sets, save_sets
 from tacticopt.core.errors import BackendError, InputError
+from tacticopt.core.files import sha256_file
 from tacticopt.core.records.build_input import Source
 from tacticopt.core.records.progress import Progress
 from tacticopt.core.records.record import Record
@@ -30,24 +35,59 @@ from tacticopt.reference.outputs import (
     reporting,
     write_reference,
 )
+from tacticopt.store.store import Slot
 from tacticopt.tuning.candidates import CandidateFiles
-from tacticopt.tuning.validation.batch_probe import BatchProbe
 from tacticopt.tuning.validation.host_checks import (
+    BatchProbe,
     Findings,
     ask_host,
     check_range,
     check_repeatable,
     telling_sets,
 )
-from tacticopt.tuning.validation.reference_cache import ReferenceCache
 from tacticopt.workers.group import WorkerGroup
 from tacticopt.workers.job_specs import BuildJob, InspectJob, RunJob
 from tacticopt.workers.jobs import Jobs
+
+# A finished search keeps no more than this, as a detector's raw outputs may be many gigabytes.
+_MOST_KEPT_BYTES = 2 << 30
 
 # With more sets than these, resized ones are tried first, so that none fails after all the others.
 _FEW_SETS = 16
 _ROUNDED_SETS = 4
 _ENGINE_FOLDER = "reference-engine"
+
+
+@dataclass(frozen=True)
+class ReferenceCache:
+    """A file's name is the hash of all that its content depends on, and then its checksum."""
+
+    own: Slot
+    others: Sequence[Slot]
+
+    def find(self, identity: str) -> Path | None:
+        for slot in (self.own, *self.others):
+            # Another search's folder may be pruned, or lie where no link can be made.
+            with suppress(OSError):
+                for path in slot.references.glob(f"{identity}.*.npz"):
+                    if path.name == f"{identity}.{sha256_file(path)}.npz":
+                        if slot != self.own:
+                            os.link(path, self._emptied() / path.name)
+                        return self.own.references / path.name
+        return None
+
+    def add(self, identity: str, file: Path) -> Path:
+        return file.replace(self._emptied() / f"{identity}.{sha256_file(file)}.npz")
+
+    def trim(self) -> None:
+        for path in self.own.references.iterdir():
+            if path.stat().st_size > _MOST_KEPT_BYTES:
+                path.unlink()
+
+    def _emptied(self) -> Path:
+        shutil.rmtree(self.own.references, ignore_errors=True)
+        self.own.references.mkdir(exist_ok=True)
+        return self.own.references
 
 
 class ReferenceOutputs:

@@ -1,9 +1,10 @@
-"""The Ray actor on a node: a local executor and its workers, on copies of the driver's files.
+"""The Ray actor on a node: a local executor and its workers, on copies of each job's files.
 
 The driver is the process that runs the search. Every path in the actor's arguments and results is a
 path on the driver's machine.
 """
 
+import dataclasses
 import math
 import os
 import shutil
@@ -17,16 +18,22 @@ from typing import Any
 from filelock import Timeout
 
 from tacticopt.backends.choice import BackendChoice, choose_backend
+from tacticopt.backends.protocol import Plan
+from tacticopt.core.records.build_input import Source
 from tacticopt.core.version import __version__
 from tacticopt.gpu.lock import device_lock
-from tacticopt.workers.cluster.paths import CHUNK_BYTES, Stamp, relocated, stamp_of
 from tacticopt.workers.executors import Facts, LocalExecutor
-from tacticopt.workers.jobs import JobInputs
+from tacticopt.workers.job_specs import JobSpec
+from tacticopt.workers.jobs import JobInputs, find_job
 from tacticopt.workers.processes import WorkerProcess
-from tacticopt.workers.runtime_jobs import find_job
 
 _PATIENCE_S = 0.5
 _POLL_S = 0.005
+
+# A file's size and modification time, to detect changes. None for a folder.
+Stamp = tuple[int, int] | None
+
+CHUNK_BYTES = 32 << 20
 
 
 class Agent:
@@ -126,3 +133,30 @@ class Agent:
 
     def _here(self, path: Path) -> Path:
         return self._root.joinpath("files", *PurePath(os.path.normpath(path)).parts[1:])
+
+
+def stamp_of(path: Path) -> Stamp:
+    status = path.stat()
+    return None if path.is_dir() else (status.st_size, status.st_mtime_ns)
+
+
+def files_to_send(job: JobSpec, job_inputs: JobInputs) -> list[Path]:
+    """The files and folders that a job needs on its node. Some may not exist yet."""
+    source = job_inputs.source
+    shared = [source.scratch, job_inputs.inputs, job_inputs.timing_inputs]
+    return [*shared, *map(Path, source.plugins), *job.reads(source)]
+
+
+def relocated(value: Any, move: Callable[[Path], Path]) -> Any:
+    if isinstance(value, Path):
+        return move(value)
+    if isinstance(value, dict):
+        return {key: relocated(item, move) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(relocated(item, move) for item in value)
+    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+        return value
+    fields = {f.name: relocated(getattr(value, f.name), move) for f in dataclasses.fields(value)}
+    if isinstance(value, Plan | Source):
+        fields["plugins"] = tuple(str(move(Path(plugin))) for plugin in value.plugins)
+    return dataclasses.replace(value, **fields)

@@ -20,7 +20,7 @@ from tacticopt.backends.preparation import prepare_and_build, prepare_and_inspec
 from tacticopt.backends.protocol import Plan
 from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import Library
-from tacticopt.backends.tensorrt.run.refit import refit_from_network, refits_from_files
+from tacticopt.backends.tensorrt.run.loaded import refit_from_network, refits_from_files
 from tacticopt.backends.tensorrt.run.runtime import TensorRTRuntime
 from tacticopt.core.records.recipe import Recipe
 from tacticopt.core.serial import to_json

@@ -186,7 +186,7 @@ def test_no_name_in_the_source_escapes_these_checks():
     written = set()
     for path in (ROOT / "tacticopt/backends/tensorrt").rglob("*.py"):
         # Those are for RTX alone, and are tested with the real one.
-        if path.name in ("unsupported.py", "format_probe.py"):
+        if path.name == "unsupported.py":
             continue
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Attribute):

@@ -16,7 +16,7 @@ from tacticopt.backends.protocol import Plan
 from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.build.parsing import parse
 from tacticopt.backends.tensorrt.library import Library
-from tacticopt.backends.tensorrt.run.refit import refit_from_network
+from tacticopt.backends.tensorrt.run.loaded import refit_from_network
 from tacticopt.backends.tensorrt.run.runtime import TensorRTRuntime
 from tacticopt.core.records.recipe import Recipe
 from tacticopt.request.features import find_python_plugins

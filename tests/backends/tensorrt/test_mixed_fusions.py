@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tacticopt.backends.tensorrt.build.mixed_fusions import widen_fusions
+from tacticopt.backends.tensorrt.build.layer_precisions import widen_fusions
 
 # Each layer's type and inputs, by its output.
 HEAD = {

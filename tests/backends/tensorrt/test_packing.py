@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from tacticopt.backends.tensorrt.run.packing import pack, strides_of, unpack
+from tacticopt.backends.tensorrt.run.buffers import pack, strides_of, unpack
 from tacticopt.core.records.formats import FORMATS
 from tests.fakes.formats import subscripts
 

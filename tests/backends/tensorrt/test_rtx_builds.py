@@ -13,7 +13,7 @@ from tacticopt.backends.tensorrt.build import parsing
 from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.build.configure import Configurator
 from tacticopt.backends.tensorrt.build.parsing import parse
-from tacticopt.core.records.echoes import engine_names
+from tacticopt.core.records.formats import engine_names
 from tacticopt.core.records.recipe import Recipe
 from tacticopt.core.records.request import Request
 from tacticopt.quantization.calibration import Calibrator, Method

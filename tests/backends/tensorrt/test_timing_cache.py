@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from tacticopt import BackendError
-from tacticopt.backends.tensorrt.build.timing_cache import merge_caches
+from tacticopt.backends.tensorrt.build.configure import merge_caches
 from tacticopt.backends.tensorrt.library import Library
 
 

@@ -4,10 +4,10 @@ import numpy as np
 from onnx import numpy_helper
 from PIL import Image
 
-from tacticopt.core.arrays.samples import CLASS
+from tacticopt.core.arrays.saved_sets import CLASS
 from tacticopt.core.records.tensors import TensorSpec
 from tacticopt.data.readers.registry import open_dataset
-from tacticopt.data.reading_part import Reading
+from tacticopt.data.reading import Reading
 from tests import cases
 from tests.networks import save
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tacticopt import InputError
-from tacticopt.core.arrays.samples import OBJECTS
+from tacticopt.core.arrays.saved_sets import OBJECTS
 from tests.data.pictures.files import class_folders, labels_by_name, opened, save_picture
 
 NAMES = ["a.png", "b, c.png", "é.png"]

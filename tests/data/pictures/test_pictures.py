@@ -6,10 +6,10 @@ import pytest
 from PIL import Image
 
 from tacticopt import InputError
-from tacticopt.core.arrays.samples import OBJECTS
+from tacticopt.core.arrays.saved_sets import OBJECTS
 from tacticopt.core.records.tensors import TensorSpec
 from tacticopt.data.readers.registry import open_dataset
-from tacticopt.data.reading_part import Reading
+from tacticopt.data.reading import Reading
 from tests.data.pictures.files import (
     class_folders,
     labels_by_name,

@@ -8,7 +8,7 @@ import pytest
 from tacticopt import InputError
 from tacticopt.core.records.tensors import TensorSpec
 from tacticopt.data.readers.registry import open_dataset
-from tacticopt.data.reading_part import Reading
+from tacticopt.data.reading import Reading
 
 SPECS = [TensorSpec("x", "float32", (4, 3))]
 STACK = np.random.default_rng(0).random((8, 3), np.float32)

@@ -11,7 +11,7 @@ from tacticopt import InputError
 from tacticopt.core.records.request import Request
 from tacticopt.core.records.tensors import ShapeRange
 from tacticopt.data.resizing import points_to_check, set_at
-from tacticopt.data.shapes.dim_formulas import parse_formula
+from tacticopt.data.shapes.dimensions import parse_formula
 from tacticopt.data.shapes.resolve import ShapeOptions, resolve_shapes
 from tacticopt.data.shapes.served import ShapeMix
 from tests.data.specs import fixed, ranges, spec

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tacticopt.core.records.echoes import engine_names
+from tacticopt.core.records.formats import engine_names
 from tacticopt.core.records.recipe import NO_RECIPE
 from tacticopt.model.reading import read_model
 from tests import cases

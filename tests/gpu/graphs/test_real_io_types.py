@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tacticopt
-from tacticopt.backends.stored import stored_plan
+from tacticopt.backends.matching import stored_plan
 from tests.gpu.reference import reference
 from tests.networks import residual_network, save
 from tests.tuning.pixels import imagenet, pixels

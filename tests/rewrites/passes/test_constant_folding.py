@@ -1,6 +1,6 @@
 import numpy as np
 
-from tacticopt.rewrites.matching import describe_model
+from tacticopt.rewrites.applying import describe_model
 from tests.cases import INT64, value
 from tests.networks import save
 from tests.rewrites.applying import assert_same, checked, request_for, rewritten

@@ -3,7 +3,7 @@ import onnx
 import onnxruntime
 import pytest
 
-from tacticopt.rewrites.matching import describe_model
+from tacticopt.rewrites.applying import describe_model
 from tests import cases
 from tests.rewrites.applying import rewritten
 

@@ -1,4 +1,4 @@
-from tacticopt.rewrites.matching import describe_model
+from tacticopt.rewrites.applying import describe_model
 from tests.networks import residual_network, save
 from tests.rewrites.applying import operators, rewritten
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tacticopt.rewrites.matching import describe_model
+from tacticopt.rewrites.applying import describe_model
 from tests import cases
 from tests.cases import node, value, weight
 from tests.networks import save

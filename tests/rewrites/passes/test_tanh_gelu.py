@@ -1,6 +1,6 @@
 import pytest
 
-from tacticopt.rewrites.matching import describe_model
+from tacticopt.rewrites.applying import describe_model
 from tests.cases import value
 from tests.networks import save
 from tests.rewrites.applying import checked

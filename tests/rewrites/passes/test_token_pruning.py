@@ -1,7 +1,7 @@
 import onnx
 import pytest
 
-from tacticopt.rewrites.matching import describe_model
+from tacticopt.rewrites.applying import describe_model
 from tests.cases import value
 from tests.networks import save
 from tests.rewrites.applying import assert_same, checked, rewritten

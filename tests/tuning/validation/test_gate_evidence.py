@@ -10,10 +10,10 @@ import pytest
 from tacticopt import NoAccurateEngineError
 from tacticopt.accuracy.gate import Gate
 from tacticopt.accuracy.gate_files import GateFiles
-from tacticopt.core.code_hash import code_sha256
 from tacticopt.core.records.commands import search_command
 from tacticopt.core.records.request import Request
 from tacticopt.core.records.tensors import ShapeRange, TensorSpec
+from tacticopt.core.user_code import code_sha256
 from tacticopt.data.dataset import ArrayDataset, Batch
 from tacticopt.data.validation_sets import ValidationSets
 from tests.accuracy.outputs import logits, normal, spoken

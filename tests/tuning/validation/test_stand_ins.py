@@ -5,7 +5,7 @@ from contextlib import closing
 import numpy as np
 
 from tacticopt.backends.choice import BackendChoice
-from tacticopt.backends.stored import stored_plan
+from tacticopt.backends.matching import stored_plan
 from tacticopt.export.sharing import Sharing
 from tacticopt.store.archive import import_archive, write_archive
 from tacticopt.store.entry import STAND_IN_FILES, Entry

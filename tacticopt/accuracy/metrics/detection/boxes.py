@@ -1,13 +1,23 @@
-"""`--gate boxes`: the share of confident objects that changed, or with labels, the drop in mAP."""
+"""`--gate boxes`: the share of confident objects that changed, or with labels, the drop in mAP.
 
+An object's mask, keypoints or angle are compared too.
+"""
+
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from tacticopt.accuracy.intervals import Scores, Tally
-from tacticopt.accuracy.metrics.base import IncomparableError, check_stays_finite, comparable
-from tacticopt.accuracy.metrics.detection.layouts import Layout, Rows, Yolo
+from tacticopt.accuracy.metrics.base import (
+    IncomparableError,
+    Measured,
+    check_stays_finite,
+    comparable,
+    worst,
+)
+from tacticopt.accuracy.metrics.detection.layouts import Layout, RawHeads, RawPair, Rows, Yolo
 from tacticopt.accuracy.metrics.detection.matching import (
     CONFIDENT,
     Detections,
@@ -20,12 +30,10 @@ from tacticopt.accuracy.metrics.detection.mean_ap import (
     are_scored,
     mean_ap_scores,
 )
-from tacticopt.accuracy.metrics.detection.object_values import ObjectValues
 from tacticopt.accuracy.metrics.detection.recognition import find_layout
-from tacticopt.accuracy.metrics.detection.undecoded import RawHeads, RawPair
-from tacticopt.accuracy.metrics.protocol import Measured, worst
+from tacticopt.accuracy.metrics.l2 import ChannelEnergies
 from tacticopt.accuracy.metrics.task import Changes, TaskMetric, own_rows
-from tacticopt.core.arrays.samples import INPUT_SIZE, OBJECTS, Samples
+from tacticopt.core.arrays.saved_sets import INPUT_SIZE, OBJECTS, Samples
 from tacticopt.core.records.tensors import Array, Arrays, TensorSpec
 
 _MOST_OBJECTS = 1000
@@ -39,6 +47,9 @@ _WRONG_PICTURE_ERROR = 0.1
 # A reference with a lower mAP does not know the labels.
 _POOR = 0.05
 _NOTHING = Detections(np.zeros((0, 4), np.float32), np.zeros(0), np.zeros(0, int))
+
+# Keypoints' confidences must be told from their coordinates in a picture with few people too.
+_FEWEST_OBJECTS = 4
 
 
 class BoxAgreement(TaskMetric):
@@ -238,3 +249,34 @@ def _decoded(layout: Layout, reference: Arrays, candidate: Arrays) -> list[Detec
 def _in_pixels(detections: Detections, size: Array) -> Detections:
     is_in_shares = detections.boxes.max(initial=0) <= 2
     return detections._replace(boxes=detections.boxes * (np.tile(size, 2) if is_in_shares else 1))
+
+
+class ObjectValues:
+    """Relative L2 over all objects together, or for integers the mismatch rate."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+        self._noise = self._energy = 0.0
+        self._channels: ChannelEnergies | None = None
+
+    def add(self, reference: Array, candidate: Array) -> None:
+        """Both sides have the same objects along their first axis."""
+        if reference.dtype.kind != "f":
+            self._noise += int(np.count_nonzero(reference != candidate))
+            self._energy += reference.size
+        elif reference.size:
+            expected = np.atleast_1d(reference).astype(np.float64)
+            noise, energy = np.square(candidate - expected), np.square(expected)
+            self._noise += float(noise.sum())
+            self._energy += float(energy.sum())
+            self._channels = self._channels or ChannelEnergies((1, *expected.shape[1:]))
+            self._channels.add(noise, energy)
+
+    def errors(self) -> Iterator[Measured]:
+        ratio = self._noise / (self._energy or 1)
+        if not self._channels:
+            yield ratio, f"the mismatch rate of {self._what}"
+            return
+        yield math.sqrt(ratio), f"L2 of {self._what}"
+        for error, where in self._channels.faint_errors(_FEWEST_OBJECTS):
+            yield error, f"L2 of {self._what}, in {where}"

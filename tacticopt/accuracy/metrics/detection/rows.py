@@ -1,17 +1,20 @@
 """`--gate detections`: order-independent comparison of rows selected by score (top-k, NMS).
 
+The default metric for such outputs compares them in order, and failing that as sets.
+
 Healthy FP16 swaps rows whose scores nearly tie, and swaps the last row kept for the first row
 dropped. So rows are matched by content, and only rows safely above the score cutoff need a match.
 """
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tacticopt.accuracy.metrics.l2 import relative_l2
-from tacticopt.accuracy.metrics.protocol import NEW_NAN, Measured, worst
+from tacticopt.accuracy.metrics.base import NEW_NAN, Measured, finite_parts, worst
+from tacticopt.accuracy.metrics.l2 import RelativeL2, relative_l2
+from tacticopt.accuracy.metrics.vectors import as_rows
 from tacticopt.core.records.record import OutputError
 from tacticopt.core.records.tensors import Array, Arrays, TensorSpec
 
@@ -189,3 +192,40 @@ def _sorted_score_error(images: Sequence[_Image], score: int) -> float:
         expected.append(padded[0])
         found.append(padded[1])
     return relative_l2(np.concatenate(expected), np.concatenate(found))
+
+
+class PickedRows:
+    def __init__(self, outputs: Sequence[TensorSpec], tolerance: float) -> None:
+        self._tolerance = tolerance
+        self._in_order = RelativeL2(outputs, tolerance)
+        self._as_sets = MatchedDetections(outputs, tolerance)
+
+    def update(self, reference: Arrays, candidate: Arrays, labels: Arrays | None) -> None:
+        self._in_order.update(reference, candidate, labels)
+        self._as_sets.update(reference, candidate, labels)
+
+    def result(self) -> tuple[OutputError, ...]:
+        in_order = tuple(map(self._with_labels_checked, self._in_order.result()))
+        # Rows that kept their order need no matching, and may not be rows at all.
+        if _largest(in_order) <= self._tolerance:
+            return in_order
+        return min(in_order, self._as_sets.result(), key=_largest)
+
+    def _with_labels_checked(self, found: OutputError) -> OutputError:
+        """Count rows whose class changed, which L2 would miss beside large box coordinates."""
+        if found.gate != RelativeL2.kind or found.error == math.inf:
+            return found
+        pairs = zip(self._as_sets.reference, self._as_sets.candidate, strict=True)
+        finite = (finite_parts(a[found.output], b[found.output]) for a, b in pairs)
+        tables = [(as_rows(a), as_rows(b)) for a, b in finite if a.size]
+        if len({reference.shape[1] for reference, _ in tables}) != 1:
+            return found
+        reference, candidate = (np.concatenate(side) for side in zip(*tables, strict=True))
+        is_label = label_columns(reference) & (np.ptp(reference, axis=0) > 0)
+        differs = np.round(candidate[:, is_label]) != reference[:, is_label]
+        share = float(differs.any(axis=1).mean())
+        return replace(found, error=share, detail="labels") if share > found.error else found
+
+
+def _largest(errors: Sequence[OutputError]) -> float:
+    return max(each.error for each in errors)

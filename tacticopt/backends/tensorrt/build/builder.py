@@ -10,13 +10,12 @@ from typing import Any
 
 from tacticopt.backends.protocol import Built, GraphForm, Plan
 from tacticopt.backends.tensorrt.build.capabilities import make_offer, precision_knob
-from tacticopt.backends.tensorrt.build.configure import Configurator
-from tacticopt.backends.tensorrt.build.format_probe import check_formats
+from tacticopt.backends.tensorrt.build.configure import Configurator, attach_cache, merge_caches
 from tacticopt.backends.tensorrt.build.layer_precisions import constrain_types
 from tacticopt.backends.tensorrt.build.parsing import optimization_profile, parse, parse_with_parser
 from tacticopt.backends.tensorrt.build.tactics import steering
-from tacticopt.backends.tensorrt.build.timing_cache import attach_cache, merge_caches
 from tacticopt.backends.tensorrt.build.unsupported import (
+    check_formats,
     check_kernels,
     check_quantization,
     cure_for_unparsed,
@@ -25,8 +24,8 @@ from tacticopt.backends.tensorrt.features import check_dla_core, load_into, set_
 from tacticopt.backends.tensorrt.library import Library, deprecations_accepted
 from tacticopt.backends.tensorrt.network_typing import is_strong, must_be_strong
 from tacticopt.backends.tensorrt.routes import read_routes
-from tacticopt.backends.tensorrt.run.loaded import LoadedEngine
-from tacticopt.backends.tensorrt.run.refit import (
+from tacticopt.backends.tensorrt.run.loaded import (
+    LoadedEngine,
     refit_from_file,
     refit_from_network,
     refits_from_files,
@@ -34,11 +33,10 @@ from tacticopt.backends.tensorrt.run.refit import (
 from tacticopt.backends.tensorrt.run.runtime import ENGINE_FILE, TIMING_CACHE_FILE
 from tacticopt.core.errors import BackendError, InputError, MachineError
 from tacticopt.core.records.build_input import Source
-from tacticopt.core.records.features import WEIGHTS_DATA_FILE, WEIGHTS_GRAPH_FILE
 from tacticopt.core.records.knobs import PRECISION, STRONGLY_TYPED, Offer, Route, Settings
 from tacticopt.core.records.profiles import profiles_of
 from tacticopt.core.records.recipe import Recipe
-from tacticopt.core.records.request import Request
+from tacticopt.core.records.request import WEIGHTS_DATA_FILE, WEIGHTS_GRAPH_FILE, Request
 from tacticopt.core.records.tensors import ModelInfo
 from tacticopt.gpu.driver import Driver
 from tacticopt.gpu.presence import tensorrt_cure

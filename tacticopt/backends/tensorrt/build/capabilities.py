@@ -26,10 +26,9 @@ from tacticopt.backends.tensorrt.knobs import (
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.backends.tensorrt.network_typing import has_both_typings, must_be_strong
 from tacticopt.core.errors import InputError, suggest
-from tacticopt.core.records.features import AMPERE_PLUS, NO_FEATURES
 from tacticopt.core.records.knobs import PRECISION, Knob, Offer
 from tacticopt.core.records.profiles import PROFILES, WIDE, layouts
-from tacticopt.core.records.request import Request
+from tacticopt.core.records.request import AMPERE_PLUS, NO_FEATURES, Request
 from tacticopt.core.records.tensors import ModelInfo
 from tacticopt.core.text import format_size
 from tacticopt.rewrites import registry

@@ -7,7 +7,7 @@ from tacticopt.backends.tensorrt.build.unsupported import SIZED_BY_DATA
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.records.build_input import Source
-from tacticopt.core.records.echoes import ECHO_SUFFIX, ECHOED_PREFIX, echoed
+from tacticopt.core.records.formats import ECHO_SUFFIX, ECHOED_PREFIX, echoed
 from tacticopt.core.records.profiles import Profile
 from tacticopt.core.records.tensors import ModelInfo, accepted_range
 

@@ -1,11 +1,18 @@
-"""Operators that TensorRT lacks, some of which RTX parses and then has no kernel for."""
+"""What TensorRT lacks: operators, and I/O formats that RTX lists and then cannot build.
 
+RTX also parses some operators for which it has no kernel.
+"""
+
+from functools import partial
 from typing import Any
 
 from tacticopt.backends.operator_origins import QUANTIZER_CURE, cure_by_origin, quantized_operators
+from tacticopt.backends.tensorrt.features import set_formats
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.core.errors import InputError
 from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.formats import FORMATS, LINEAR
+from tacticopt.core.records.request import Features
 from tacticopt.core.records.tensors import ModelInfo
 
 SIZED_BY_DATA = frozenset({"NonMaxSuppression", "NonZero"})
@@ -21,7 +28,7 @@ def cure_for_unparsed(model: ModelInfo, refusal: str = "") -> str:
 
 def check_quantization(source: Source) -> None:
     """Refuse a model that was quantized in a form that TensorRT does not read."""
-    from tacticopt.model.foreign_quantization import unreadable_forms
+    from tacticopt.model.compatibility import unreadable_forms
 
     model = source.model
     forms = [
@@ -70,3 +77,41 @@ def _lacks(library: Library, builder: Any, operator: str) -> bool:
     network.mark_output(layer.get_output(0))
     plan = builder.build_serialized_network(network, builder.create_builder_config())
     return plan is None and "no runners" in library.failure("").cause
+
+
+def check_formats(library: Library, builder: Any, features: Features) -> None:
+    """Refuse a format that would fail every candidate in turn, with an internal error."""
+    if not library.is_rtx:
+        return
+    for side, formats in (("input", features.input_formats), ("output", features.output_formats)):
+        for name, word in formats.items():
+            layout = FORMATS[word]
+            builds = partial(_builds, library, builder, side, layout.dtypes[0], 1 - layout.axis)
+            # If the linear format fails too, the cause lies elsewhere, and a real build names it.
+            if builds(word) or not builds(LINEAR):
+                continue
+            alike = (
+                other
+                for other, each in FORMATS.items()
+                if each.axis == layout.axis
+                and layout.dtypes[0] in each.dtypes
+                and hasattr(library.trt.TensorFormat, other.upper())
+            )
+            raise InputError(
+                f"{library.title} cannot build the {side} {name!r} in the format {word}.",
+                f"Choose from: {', '.join(filter(builds, [LINEAR, *alike]))}. "
+                "Or use --backend tensorrt.",
+            )
+
+
+def _builds(library: Library, builder: Any, side: str, dtype: str, rank: int, word: str) -> bool:
+    trt, network = library.trt, library.create_network(builder)
+    x = network.add_input("input", getattr(trt, dtype), (4,) * rank)
+    y = network.add_activation(x, trt.ActivationType.RELU).get_output(0)
+    y.name = "output"
+    network.mark_output(y)
+    formats = {} if word == LINEAR else {side: word}
+    set_formats(trt, network, Features(input_formats=formats, output_formats=formats))
+    plan = builder.build_serialized_network(network, builder.create_builder_config())
+    library.forget_complaints()
+    return plan is not None

@@ -7,7 +7,7 @@ import numpy as np
 
 from tacticopt.backends.protocol import Allocate, DeviceInputs
 from tacticopt.backends.tensorrt.run.buffers import Buffer
-from tacticopt.backends.tensorrt.run.stream_contexts import StreamContexts
+from tacticopt.backends.tensorrt.run.context import StreamContexts
 from tacticopt.core.errors import InputError
 from tacticopt.core.records.tensors import Array, DeviceView, TensorSpec
 from tacticopt.gpu.driver import CallerStream, Relay

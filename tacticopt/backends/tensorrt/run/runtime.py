@@ -10,7 +10,7 @@ from tacticopt.backends.tensorrt.run.session import TensorRTSession
 from tacticopt.core.records.record import Environment
 from tacticopt.core.records.request import Target
 from tacticopt.core.records.timing import Conditions
-from tacticopt.gpu import jetson
+from tacticopt.gpu import telemetry as jetson
 from tacticopt.gpu.driver import Driver
 from tacticopt.gpu.telemetry import Telemetry
 

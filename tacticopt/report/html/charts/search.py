@@ -12,9 +12,8 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 from tacticopt.core.records.knobs import format_value
 from tacticopt.core.records.record import TaskFigure
 from tacticopt.core.text import format_ms
-from tacticopt.report.html.builds import Build, Twins
 from tacticopt.report.html.charts.canvas import COLOURS, Canvas, chart
-from tacticopt.report.html.effects import Effect
+from tacticopt.report.html.effects import Build, Effect, Twins
 
 # Trial statuses differ in marker shape as well as in colour.
 _MARKS: dict[str, dict[str, Any]] = {

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tacticopt.core.records.knobs import Settings, Value
-from tacticopt.core.records.origins import OPTUNA, REPEAT, ROUTE
-from tacticopt.tuning.strategy.analysis_part import Analysis
+from tacticopt.core.records.record import OPTUNA, REPEAT, ROUTE
+from tacticopt.tuning.strategy.analysis import Analysis
 from tacticopt.tuning.strategy.proposal import History, Proposal
 
 _CLEAR_GAIN = 1.01

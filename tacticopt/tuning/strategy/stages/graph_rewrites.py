@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tacticopt.core.records.knobs import Value
-from tacticopt.core.records.origins import OPENING
-from tacticopt.tuning.strategy.analysis_part import Analysis
+from tacticopt.core.records.record import OPENING
+from tacticopt.tuning.strategy.analysis import Analysis
 from tacticopt.tuning.strategy.proposal import History, Proposal
 from tacticopt.tuning.strategy.stages.precisions import (
     bundle_has_failed,

@@ -1,17 +1,26 @@
 """The stages, in the order of their likely gains. The first with a proposal gets the next build."""
 
+from collections.abc import Iterator
+from typing import Protocol
+
+from tacticopt.tuning.strategy.analysis import Analysis
+from tacticopt.tuning.strategy.proposal import History, Proposal
 from tacticopt.tuning.strategy.stages.build_routes import BuildRoutes
-from tacticopt.tuning.strategy.stages.eight_bit_forms import EightBitForms
 from tacticopt.tuning.strategy.stages.graph_rewrites import RewritesApart, RewritesTogether
-from tacticopt.tuning.strategy.stages.guarded_expert import GuardedExpert
 from tacticopt.tuning.strategy.stages.leads import CombinedLeads, Leads
 from tacticopt.tuning.strategy.stages.precision_fallback import PrecisionFallback
-from tacticopt.tuning.strategy.stages.precisions import Precisions
-from tacticopt.tuning.strategy.stages.protocol import Stage
-from tacticopt.tuning.strategy.stages.quantization import PartialQuantization
-from tacticopt.tuning.strategy.stages.remedies import WithinMemory
-from tacticopt.tuning.strategy.stages.steadying import Steadying
+from tacticopt.tuning.strategy.stages.precisions import GuardedExpert, Precisions
+from tacticopt.tuning.strategy.stages.quantization import EightBitForms, PartialQuantization
+from tacticopt.tuning.strategy.stages.remedies import Steadying, WithinMemory
 from tacticopt.tuning.strategy.stages.tactics import Tactics
+
+
+class Stage(Protocol):
+    """Keeps no state, so that a resumed search goes on just where it was."""
+
+    def propose(self, history: History, analysis: Analysis) -> Iterator[Proposal]:
+        """Candidates that have no trial yet, the likeliest first. The supply must run out."""
+
 
 STAGES: tuple[Stage, ...] = (
     Steadying(),

@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from tacticopt.core.records.origins import MIXED
 from tacticopt.core.records.recipe import NO_RECIPE, Recipe
-from tacticopt.core.records.record import DEFAULT, Trial, wanders
-from tacticopt.tuning.strategy.analysis_part import Analysis
+from tacticopt.core.records.record import DEFAULT, MIXED, Trial, wanders
+from tacticopt.tuning.strategy.analysis import Analysis
 from tacticopt.tuning.strategy.proposal import History, Proposal
 from tacticopt.tuning.strategy.stages.probing import (
     MOST_PROBES,

@@ -1,15 +1,17 @@
-"""One build for each precision, and which precisions may still give the winner."""
+"""One build for each precision, and which precisions may still give the winner.
+
+The expert baseline's settings are built again with FP32 for the nodes that FP16 would spoil.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tacticopt.core.records.knobs import Settings, Value
-from tacticopt.core.records.origins import INHERITED, OPENING
-from tacticopt.core.records.recipe import eight_bit_type
-from tacticopt.core.records.record import Trial
-from tacticopt.tuning.strategy.analysis_part import Analysis
-from tacticopt.tuning.strategy.constraints import overshoot
+from tacticopt.core.records.recipe import Recipe, eight_bit_type
+from tacticopt.core.records.record import INHERITED, OPENING, Trial
+from tacticopt.tuning.strategy.analysis import Analysis
 from tacticopt.tuning.strategy.proposal import History, Proposal
+from tacticopt.tuning.strategy.space import overshoot
 
 # A precision whose best is this much behind the leader's is not worth another build.
 _HOPELESSLY_SLOW = 1.25
@@ -128,3 +130,20 @@ def _is_ruled_out(history: History, family: Value) -> bool:
     if len(excesses) >= 4 or min(excesses, default=0.0) > _HOPELESSLY_LARGE:
         return True
     return sum(trial.status == "failed" for trial in own) >= 3
+
+
+@dataclass(frozen=True)
+class GuardedExpert:
+    """An unguarded expert cannot win, so its precision needs another build to stay in the race."""
+
+    def propose(self, history: History, analysis: Analysis) -> Iterator[Proposal]:
+        space = history.space
+        expert = next((t for t in history.trials if t.unguarded and space.allows(t.settings)), None)
+        if expert is None:
+            return
+        twin = Proposal(expert.settings, OPENING, recipe=Recipe(fp32_nodes=expert.unguarded))
+        family = history.family_of(expert.settings)
+        is_waiting = any(history.family_of(each.settings) == family for each in history.waiting)
+        has_stand_in = any(space.can_win(t) or twin.repeats(t) for t in history.of_family(family))
+        if not (is_waiting or has_stand_in):
+            yield twin

@@ -10,9 +10,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
 from tacticopt.core.records.knobs import Value
-from tacticopt.core.records.origins import INHERITED
 from tacticopt.core.records.recipe import Recipe
-from tacticopt.core.records.record import Trial
+from tacticopt.core.records.record import INHERITED, Trial
 from tacticopt.tuning.strategy.proposal import History, Proposal
 
 MOST_PROBES = 16

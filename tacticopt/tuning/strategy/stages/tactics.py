@@ -10,10 +10,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
-from tacticopt.core.records.origins import ON_TACTICS, RUNNERS_UP, SPLICE, SURVEY
 from tacticopt.core.records.recipe import Tactic
-from tacticopt.core.records.record import Trial
-from tacticopt.tuning.strategy.analysis_part import Analysis
+from tacticopt.core.records.record import ON_TACTICS, RUNNERS_UP, SPLICE, SURVEY, Trial
+from tacticopt.tuning.strategy.analysis import Analysis
 from tacticopt.tuning.strategy.proposal import History, Proposal
 
 _PROBES_A_SPLICE = 3
