@@ -24,7 +24,7 @@ from tacticopt import TacticoptError
 from tacticopt.backends.preparation import prepare_and_build, prepare_graph
 from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import import_library
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.request import Request
 from tacticopt.model.graph import all_nodes
 from tacticopt.model.reading import read_model
@@ -63,7 +63,7 @@ def operators(path: Path) -> list[str]:
     return [node.op_type for node in all_nodes(onnx.load(path, load_external_data=False).graph)]
 
 
-def failure(builder: TensorRTBuilder, source: Source, precision: str) -> str:
+def failure(builder: TensorRTBuilder, source: BuildInput, precision: str) -> str:
     try:
         prepare_and_build(builder, source, {"precision": precision}, source.scratch)
     except TacticoptError as error:
@@ -74,7 +74,7 @@ def failure(builder: TensorRTBuilder, source: Source, precision: str) -> str:
 def check(builder: TensorRTBuilder, name: str, path: Path) -> str:
     """Print each failure that counts, and return the case's outcome."""
     try:
-        source = Source(path, read_model(path), Request(), (), path.parent)
+        source = BuildInput(path, read_model(path), Request(), (), path.parent)
     except TacticoptError:
         return "not a model that tacticopt takes"
     if any(None in spec.dims for spec in source.model.inputs):
@@ -90,7 +90,7 @@ def check(builder: TensorRTBuilder, name: str, path: Path) -> str:
         return "built"
     if why := failure(builder, source, "tf32"):
         if graphs["tf32"] != path:
-            print(f"{name}, spelled out, does not build in FP32: {why}", flush=True)
+            print(f"{name}, decomposed, does not build in FP32: {why}", flush=True)
         return "does not build in FP32"
     for precision, why in lost.items():
         print(f"{name} loses {precision}: {why}", flush=True)

@@ -26,7 +26,7 @@ P = ParamSpec("P")
 _UNSEEN_S = 2.0
 
 
-class SearchResult(lifecycle.SearchResult):
+class SearchResult(lifecycle.StoredWinner):
     """A search's winner. Its text is the closing screen of `tacticopt search`."""
 
     def __repr__(self) -> str:
@@ -99,7 +99,7 @@ def _is_terminal(stream: object) -> bool:
     return bool(getattr(stream, "isatty", bool)())
 
 
-def _for_python(function: Callable[P, lifecycle.SearchResult]) -> Callable[P, SearchResult]:
+def _for_python(function: Callable[P, lifecycle.StoredWinner]) -> Callable[P, SearchResult]:
     @wraps(function)
     def search(*arguments: Any, progress: Progress | None = None, **keywords: Any) -> SearchResult:
         spell = partial(as_keywords, given=(*arguments, *keywords.values()))

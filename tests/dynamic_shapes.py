@@ -1,4 +1,4 @@
-"""Models whose open dimensions are hard to size: caches, formulas, layouts and strides."""
+"""Models whose dynamic dimensions are hard to size: caches, formulas, layouts and strides."""
 
 import numpy as np
 from onnx import helper

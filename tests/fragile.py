@@ -301,7 +301,7 @@ GRIDS = {
     "clipped": sampler(f"m = Add(flow, pixels); moved = Clip(m, zero, apart); {NORMALIZED}"),
     "given": sampler(f"moved = Reshape(at, points); {NORMALIZED}", GIVEN, at=PLACES.astype("f")),
     "affine": sampler(f"{MATRIX} grid = AffineGrid(theta, grid_size); {SAMPLE}", opset=20),
-    "affine, spelled out": sampler(
+    "affine, decomposed": sampler(
         f"""{MATRIX} t = {TURN}(theta); a = MatMul(homogeneous, t); grid = Reshape(a, points);
         {SAMPLE}"""
     ),

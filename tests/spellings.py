@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.data.shapes.resolve import ShapeOptions
 from tacticopt.request.resolve import Options, resolve
 from tacticopt.rewrites.applying import describe_model
@@ -317,6 +317,6 @@ def source_of(case, builder, folder, **options):
     (folder / "models").mkdir(exist_ok=True)
     path = write(case, folder / "models")
     info, shapes = describe_model(path), ShapeOptions(**OPTIONS.get(case.__name__, {}))
-    return Source(
+    return BuildInput(
         path, info, resolve(Options(shapes, **options), info, builder).request, (), folder
     )

@@ -8,11 +8,11 @@ from pathlib import Path
 from benchmarks.common.searched_sets import input_sets, reference_outputs
 from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.choice import BackendChoice
-from tacticopt.backends.protocol import Plan
+from tacticopt.backends.protocol import EngineFiles
 from tacticopt.backends.tensorrt.build.configure import Configurator
 from tacticopt.backends.tensorrt.run.runtime import TensorRTRuntime
 from tacticopt.backends.timers import loaded_timer
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.knobs import CUDA_GRAPH, PRECISION
 from tacticopt.core.records.tensors import Arrays
 from tacticopt.gpu.lock import device_lock
@@ -26,8 +26,10 @@ def entropy_rival(entry: Entry, inputs: Path, scratch: Path) -> Loader:
     """Calibrated on the samples that calibrated the search, and judged on its held-out ones."""
     record, sets = entry.record, input_sets(entry, inputs, scratch)
     runtime, held_out = BackendChoice(record.target.backend).runtime(), sets.split.held_out
-    source = Source(Path(record.model_path), record.model, record.request, (), scratch)
-    plan = Plan(scratch / runtime.engine_file, None, {CUDA_GRAPH: True}, record.model.outputs)
+    source = BuildInput(Path(record.model_path), record.model, record.request, (), scratch)
+    plan = EngineFiles(
+        scratch / runtime.engine_file, None, {CUDA_GRAPH: True}, record.model.outputs
+    )
     with device_lock(runtime.device_id):
         _build(runtime, source, sets.for_calibration(), plan.engine)
         with closing(runtime.open(plan)) as session:
@@ -41,7 +43,7 @@ def entropy_rival(entry: Entry, inputs: Path, scratch: Path) -> Loader:
 
 
 def _build(
-    runtime: TensorRTRuntime, source: Source, batches: Iterator[Arrays], engine: Path
+    runtime: TensorRTRuntime, source: BuildInput, batches: Iterator[Arrays], engine: Path
 ) -> None:
     library, driver, trt = runtime.library, runtime.driver, runtime.library.trt
     with driver.activate(), ExitStack() as stack:

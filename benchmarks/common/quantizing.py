@@ -13,15 +13,15 @@ from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.tensorrt.build.capabilities import make_offer
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.core.arrays.saved_sets import SavedSets
-from tacticopt.core.records.build_input import Source
-from tacticopt.core.records.knobs import PRECISION, Offer, Settings
+from tacticopt.core.records.build_input import BuildInput
+from tacticopt.core.records.knobs import PRECISION, Capabilities, Settings
 from tacticopt.core.records.progress import Progress
 from tacticopt.core.records.request import Request
 from tacticopt.core.records.tensors import Arrays, ModelInfo
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.request.resolve import Options, resolve
 from tacticopt.rewrites.applying import describe_model
-from tacticopt.tuning.strategy.analysis import EightBitAnalysis
+from tacticopt.tuning.strategy.analysis import QuantizationAnalysis
 from tacticopt.tuning.strategy.space import Space
 
 _HOPPER = (9, 0)
@@ -31,15 +31,15 @@ _HOPPER = (9, 0)
 class _Offers:
     library: Library
 
-    def offer(self, model: ModelInfo, request: Request) -> Offer:
+    def offer(self, model: ModelInfo, request: Request) -> Capabilities:
         return make_offer(self.library, _HOPPER, model, request)
 
 
 @dataclass(frozen=True)
 class Subject:
-    source: Source
+    source: BuildInput
     sets: ValidationSets
-    analysis: EightBitAnalysis
+    analysis: QuantizationAnalysis
     # Those of a search's first 8-bit candidate.
     settings: Settings
 
@@ -85,7 +85,7 @@ def subject(folder: Path, name: str, library: Library, **more: object) -> Iterat
     )
     space = Space(resolved.offer, request := resolved.request)
     with tempfile.TemporaryDirectory() as scratch:
-        source = Source(path, model, request, (), Path(scratch))
+        source = BuildInput(path, model, request, (), Path(scratch))
         sets = ValidationSets(source.scratch / "all.npz", resolved.dataset, model.inputs, request)
-        analysis = EightBitAnalysis(source, sets, resolved.offer, Progress())
+        analysis = QuantizationAnalysis(source, sets, resolved.offer, Progress())
         yield Subject(source, sets, analysis, space.start | space.exact_bundle)

@@ -16,9 +16,9 @@ from pathlib import Path
 from tacticopt.backends.choice import BackendChoice
 from tacticopt.backends.matching import stored_plan
 from tacticopt.backends.preparation import prepare_and_build
-from tacticopt.backends.protocol import Plan
+from tacticopt.backends.protocol import EngineFiles
 from tacticopt.backends.timers import loaded_timer
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.knobs import Settings, format_settings
 from tacticopt.core.records.profiles import PROFILES, WIDE
 from tacticopt.core.records.recipe import NO_RECIPE, Recipe
@@ -63,7 +63,9 @@ class Rivals:
     def _build(self, name: str, settings: Settings, recipe: Recipe = NO_RECIPE) -> None:
         record, folder = self._record, self._scratch / name
         folder.mkdir()
-        source = Source(Path(record.model_path), record.model, record.request, (), self._scratch)
+        source = BuildInput(
+            Path(record.model_path), record.model, record.request, (), self._scratch
+        )
         prepare_and_build(self._builder, source.for_engine(), settings, folder, recipe=recipe)
         self.plans[name] = self._plan(folder, settings)
         with closing(self.runtime.open(self.plans[name])) as session:
@@ -71,7 +73,7 @@ class Rivals:
                 session.prepare(arrays)
             session.save_cache()
 
-    def _plan(self, folder: Path, settings: Settings) -> Plan:
+    def _plan(self, folder: Path, settings: Settings) -> EngineFiles:
         runtime = self.runtime
         cache = folder / runtime.cache_file if runtime.cache_file else None
         own = {"engine": folder / runtime.engine_file, "cache": cache, "settings": settings}

@@ -1,6 +1,6 @@
 """INT8 engines of the zoo's models on the GPU: their speed, and their error beside its simulation.
 
-Usage: python -m benchmarks eight_bits FOLDER NAME ... [OPTIONS]
+Usage: python -m benchmarks quantization FOLDER NAME ... [OPTIONS]
 FOLDER is from `prepare_zoo`. Each engine is judged on sets that did not calibrate it.
 """
 
@@ -15,7 +15,7 @@ from benchmarks.common.quantizing import Subject, subject
 from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.choice import BackendChoice, choose_backend
 from tacticopt.backends.preparation import prepare_and_build
-from tacticopt.backends.protocol import Plan
+from tacticopt.backends.protocol import EngineFiles
 from tacticopt.backends.timers import loaded_timer
 from tacticopt.core.records.knobs import CUDA_GRAPH, PRECISION, Settings
 from tacticopt.core.records.recipe import NO_RECIPE, PLAIN_QDQ, Recipe
@@ -51,7 +51,9 @@ def compare(model: Subject, choice: BackendChoice, arguments: argparse.Namespace
     def judge(name: str, folder: Path, settings: Settings) -> list:
         cache = folder / runtime.cache_file if runtime.cache_file else None
         launched = {**settings, CUDA_GRAPH: True}
-        plans[name] = Plan(folder / runtime.engine_file, cache, launched, source.model.outputs)
+        plans[name] = EngineFiles(
+            folder / runtime.engine_file, cache, launched, source.model.outputs
+        )
         with closing(runtime.open(plans[name])) as session:
             found = [session.run(arrays) for arrays in model.unseen]
             session.save_cache()

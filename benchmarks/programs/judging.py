@@ -20,7 +20,7 @@ from benchmarks.zoo import MODELS
 from tacticopt.accuracy.gate import Gate
 from tacticopt.accuracy.wandering import RepeatGate
 from tacticopt.backends.matching import stored_plan
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.progress import Progress
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.store.entry import Entry
@@ -29,7 +29,7 @@ from tacticopt.store.store import Store
 from tacticopt.tuning.validation.validator import EngineCheck
 from tacticopt.workers.group import WorkerGroup
 from tacticopt.workers.job_specs import RunJob, TimingJob
-from tacticopt.workers.jobs import JobInputs, Jobs, Step
+from tacticopt.workers.jobs import JobInputs, JobResult, Jobs
 from tacticopt.workers.machines import Machines
 
 _REPEATS = 5
@@ -37,7 +37,7 @@ _TIMEOUT_S = 3600
 
 
 def judge_once(entry: Entry, sets: ValidationSets, workers: WorkerGroup) -> tuple[float, str]:
-    def submit(job: RunJob) -> Callable[[float], Step]:
+    def submit(job: RunJob) -> Callable[[float], JobResult]:
         wait = workers.submit(Jobs.run, job)
         return lambda more_s: wait(_TIMEOUT_S)
 
@@ -70,7 +70,7 @@ def main() -> None:
         scratch, started = Path(name), time.perf_counter()
         sets = input_sets(entry, arguments.folder / arguments.name / "inputs", scratch)
         print(f"Decoding, once for a search: {time.perf_counter() - started:.1f} s")
-        source = Source(Path(record.model_path), record.model, request, (), scratch)
+        source = BuildInput(Path(record.model_path), record.model, request, (), scratch)
         files = JobInputs(source, sets.all.path, entry.timing_inputs_file)
         workers = WorkerGroup(machines.only(pools), files, scratch, nullcontext)
         try:

@@ -15,10 +15,10 @@ from benchmarks.common.commands import require_gpu
 from benchmarks.common.staging import neighbour, tiny_model
 from tacticopt.backends.choice import BackendChoice, choose_backend
 from tacticopt.backends.preparation import prepare_and_build
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.request import Request
 from tacticopt.diagnose.bench import BenchPlan, race_subjects
-from tacticopt.diagnose.subjects import Setting, Subject, opened
+from tacticopt.diagnose.subjects import DiagnoseOptions, Subject, opened
 from tacticopt.measure.statistics import estimate, speedup, verdict
 from tacticopt.model.reading import read_model
 from tacticopt.request.resolve import parse_tactic_sources
@@ -38,7 +38,7 @@ def build_pair(folder: Path, tactic_sources: str) -> list[str]:
     for layers in LAYERS:
         path = tiny_model(folder / f"{layers}.onnx", layers)
         cache = folder / "timing.cache"
-        source = Source(path, read_model(path), request, (), folder)
+        source = BuildInput(path, read_model(path), request, (), folder)
         timings = cache.read_bytes() if cache.exists() else b""
         engine = path.with_suffix(".engine")
         if not engine.exists():
@@ -86,7 +86,7 @@ def main() -> None:
         folder = arguments.keep or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
         engines = build_pair(folder, arguments.tactic_sources)
-        with opened(engines, Setting(Store(scratch), cuda_graph=True)) as (longer, shorter):
+        with opened(engines, DiagnoseOptions(Store(scratch), cuda_graph=True)) as (longer, shorter):
             pairs = {"itself": (longer, longer), "one layer fewer": (longer, shorter)}
             for name, pair in pairs.items():
                 compare(f"Quiet, against {name}", pair, arguments.races)

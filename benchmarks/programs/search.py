@@ -21,7 +21,7 @@ import numpy as np
 from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.choice import GPU_MODULES, BackendChoice
 from tacticopt.backends.preparation import prepare_and_build, prepare_and_inspect
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.store.entry import Entry
 
 LOAD_AND_COMPARE = """
@@ -70,7 +70,7 @@ def time_rebuilds(entry: Entry) -> None:
     seconds = {}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        source = Source(
+        source = BuildInput(
             Path(record.model_path), record.model, record.request, record.plugins, folder
         )
         # Keeps the loading of TensorRT's builder out of both figures.

@@ -27,7 +27,7 @@ import psutil
 from onnx import TensorProto, helper, numpy_helper
 
 from benchmarks.common.commands import TACTICOPT, watched
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.request import Request
 from tacticopt.rewrites.applying import applied_rewrites, describe_model
 from tacticopt.rewrites.pipeline import rewritten_graph
@@ -42,13 +42,13 @@ CONVERT = (
 )
 BUILD = """
 from tacticopt.backends.preparation import prepare_and_build as step
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import import_library
 from tacticopt.core.records.request import Request
 from tacticopt.model.reading import read_model
 builder = TensorRTBuilder(import_library("tensorrt-rtx", "tensorrt_rtx"), None)
-source = Source(model, read_model(model), Request(), (), model.parent)
+source = BuildInput(model, read_model(model), Request(), (), model.parent)
 arguments = [builder, source, {"precision": "fp16"}, model.parent]
 """
 BARE_BUILD = """
@@ -166,7 +166,7 @@ def write_rewritable(path: Path) -> int:
 
 def rewrites(folder: Path, options: list[str]) -> None:
     size = write_rewritable(model := folder / "large.onnx")
-    source = Source(model, describe_model(model), Request(), (), folder)
+    source = BuildInput(model, describe_model(model), Request(), (), folder)
     knobs = ["drop_aliases", "subpixel_conv", "fold_stem"]
     print(f"weights: {size / (1 << 30):.2f} GiB")
     for chosen in (knobs, *([knob] for knob in knobs)):

@@ -7,7 +7,7 @@ import torch
 
 from .inputs import Batch
 
-# The names of the open dimensions, by axis.
+# The names of the dynamic dimensions, by axis.
 Axes = Mapping[int, str]
 BATCH: Axes = {0: "batch"}
 
@@ -19,7 +19,7 @@ def export_torchscript(
     outputs: list[str],
     axes: Mapping[str, Axes] | None = None,
 ) -> None:
-    """Export at opset 17. A tensor that `axes` does not name has an open batch."""
+    """Export at opset 17. A tensor that `axes` does not name has a dynamic batch."""
     torch.onnx.export(
         module.eval(),
         tuple(map(torch.from_numpy, batch.values())),
@@ -33,7 +33,7 @@ def export_torchscript(
 
 
 def export_dynamo(module: torch.nn.Module, folder: Path, batch: Batch, outputs: list[str]) -> None:
-    """Export at opset 18 with an open batch. The weights go to model.onnx.data."""
+    """Export at opset 18 with a dynamic batch. The weights go to model.onnx.data."""
     torch.onnx.export(
         module.eval(),
         tuple(map(torch.from_numpy, batch.values())),

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from tacticopt.backends.choice import BACKENDS, BackendChoice, check_backend_name, is_installed
-from tacticopt.backends.protocol import Plan, Runtime
+from tacticopt.backends.protocol import EngineFiles, Runtime
 from tacticopt.core.errors import InputError, NoMatchingEntryError
 from tacticopt.core.files import sha256_file, user_path
 from tacticopt.core.records.commands import range_options, search_command
@@ -130,9 +130,9 @@ def _describe(entry: Stored) -> str:
     return "; ".join([str(record.target), *shapes, format_settings(record.outcome.settings)])
 
 
-def stored_plan(folder: Path, record: Record, plugins: Sequence[str] | None = None) -> Plan:
+def stored_plan(folder: Path, record: Record, plugins: Sequence[str] | None = None) -> EngineFiles:
     """`plugins` say where the record's plugins are now. Either way their content is checked."""
-    return Plan(
+    return EngineFiles(
         engine=folder / record.engine_file,
         cache=folder / record.cache_file if record.cache_file else None,
         settings=record.outcome.settings,

@@ -3,35 +3,35 @@
 from dataclasses import replace
 from pathlib import Path
 
-from tacticopt.backends.protocol import Builder, Built, Plan, Refitter
-from tacticopt.core.records.build_input import Source
+from tacticopt.backends.protocol import Builder, Built, EngineFiles, Refitter
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.knobs import Settings
 from tacticopt.core.records.recipe import NO_RECIPE, Recipe
-from tacticopt.rewrites.pipeline import model_for, spelled_graph, with_interface
+from tacticopt.rewrites.pipeline import decomposed_graph, model_for, with_interface
 
 
 def prepare_graph(
-    builder: Builder, source: Source, settings: Settings, recipe: Recipe = NO_RECIPE
+    builder: Builder, source: BuildInput, settings: Settings, recipe: Recipe = NO_RECIPE
 ) -> Path:
     if form := builder.graph_form(source, settings, recipe):
         return model_for(source, settings, recipe, **vars(form))
     return with_interface(source, source.path)
 
 
-def prepare_and_inspect(builder: Builder, source: Source) -> list[str]:
+def prepare_and_inspect(builder: Builder, source: BuildInput) -> list[str]:
     unparsed = builder.unparsed_operators()
-    graph = source.path if unparsed is None else spelled_graph(source, source.path, unparsed)
+    graph = source.path if unparsed is None else decomposed_graph(source, source.path, unparsed)
     return builder.inspect_graph(graph, source)
 
 
 def prepare_and_build(
     builder: Builder,
-    source: Source,
+    source: BuildInput,
     settings: Settings,
     folder: Path,
     timing_cache: bytes = b"",
     recipe: Recipe = NO_RECIPE,
-    refits: Plan | None = None,
+    refits: EngineFiles | None = None,
 ) -> Built:
     """`refits` is an engine of the same graph, which then only gets the model's weights."""
     graph = prepare_graph(builder, source, settings, recipe)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
-from tacticopt.core.records.build_input import Source
-from tacticopt.core.records.knobs import Offer, Route, Settings
+from tacticopt.core.records.build_input import BuildInput
+from tacticopt.core.records.knobs import Capabilities, Route, Settings
 from tacticopt.core.records.recipe import PLAIN_QDQ, QdqForm, Recipe, Tactic
 from tacticopt.core.records.record import Environment
 from tacticopt.core.records.request import Features, Request, Target
@@ -30,7 +30,7 @@ Survey = dict[str, tuple[Tactic, ...]]
 
 
 @dataclass(frozen=True)
-class Plan:
+class EngineFiles:
     """A built engine, with the files and settings needed to load it."""
 
     engine: Path
@@ -109,7 +109,7 @@ class Session(Protocol):
         """Return the engine's device memory with every profile in use, if known."""
 
     def save_cache(self) -> None:
-        """Write the runtime cache, if there is one, to `Plan.cache`. It speeds up later loads."""
+        """Write the runtime cache, if any, to `EngineFiles.cache`. It speeds up later loads."""
 
     def close(self) -> None: ...
 
@@ -165,7 +165,7 @@ class Runtime(Protocol):
     # How many engines are worth loading at the same time.
     loading_threads: int
 
-    def open(self, plan: Plan) -> Session: ...
+    def open(self, plan: EngineFiles) -> Session: ...
 
     def conditions(self) -> Conditions:
         """Telemetry, as seen by a process that has an engine loaded."""
@@ -174,25 +174,27 @@ class Runtime(Protocol):
 
 
 class Offerer(Protocol):
-    def offer(self, model: ModelInfo, request: Request) -> Offer: ...
+    def offer(self, model: ModelInfo, request: Request) -> Capabilities: ...
 
 
 class Builder(Offerer, Protocol):
     """It edits no graph: each `graph` is a file that was prepared as the builder asked."""
 
-    def graph_form(self, source: Source, settings: Settings, recipe: Recipe) -> GraphForm | None:
+    def graph_form(
+        self, source: BuildInput, settings: Settings, recipe: Recipe
+    ) -> GraphForm | None:
         """None asks for the model as it is, with the request's input and output types."""
 
     def unparsed_operators(self) -> Collection[str] | None:
-        """Those to spell out before `inspect_graph`. None asks for the model as it is."""
+        """Those to decompose before `inspect_graph`. None asks for the model as it is."""
 
-    def inspect_graph(self, graph: Path, source: Source) -> list[str]:
+    def inspect_graph(self, graph: Path, source: BuildInput) -> list[str]:
         """Refuse a model that no candidate could build. Otherwise return notices about it."""
 
     def build_engine(
         self,
         graph: Path,
-        source: Source,
+        source: BuildInput,
         settings: Settings,
         folder: Path,
         timing_cache: bytes,
@@ -217,7 +219,12 @@ class Refitter(Protocol):
     """The extra interface of a builder that has the feature `refit`."""
 
     def refit(
-        self, graph: Path, source: Source, settings: Settings, folder: Path, earlier: Plan
+        self,
+        graph: Path,
+        source: BuildInput,
+        settings: Settings,
+        folder: Path,
+        earlier: EngineFiles,
     ) -> Built:
         """Like `build_engine`, but puts the new weights into an engine of the same graph."""
 

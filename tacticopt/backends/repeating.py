@@ -18,7 +18,7 @@ from itertools import cycle, islice
 
 import numpy as np
 
-from tacticopt.backends.protocol import DeviceInputs, DeviceSession, Plan, Runtime, Session
+from tacticopt.backends.protocol import DeviceInputs, DeviceSession, EngineFiles, Runtime, Session
 from tacticopt.core.errors import BackendError
 from tacticopt.core.records.knobs import CUDA_GRAPH
 from tacticopt.core.records.tensors import Array, Arrays, DeviceView, Shape
@@ -105,7 +105,7 @@ def varied_sets(sizes: Sequence[int]) -> list[int]:
 
 
 class Repeater:
-    def __init__(self, runtime: Runtime, plan: Plan, sets: Mapping[int, Arrays]) -> None:
+    def __init__(self, runtime: Runtime, plan: EngineFiles, sets: Mapping[int, Arrays]) -> None:
         """`sets` holds a few input sets, by their indexes."""
         self._runtime = runtime
         self._plan = plan

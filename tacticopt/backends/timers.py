@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from statistics import fmean
 
-from tacticopt.backends.protocol import Plan, Runtime, Session
+from tacticopt.backends.protocol import EngineFiles, Runtime, Session
 from tacticopt.core.records.request import Objective, Workload
 
 # After a change of shape, the first launches pay for uploading a graph and filling the caches.
@@ -37,7 +37,7 @@ def timer_of(
 
 
 def loaded_timer(
-    runtime: Runtime, plan: Plan, workload: Workload, objective: Objective
+    runtime: Runtime, plan: EngineFiles, workload: Workload, objective: Objective
 ) -> AbstractContextManager[Callable[[int], list[float]]]:
     """Loads the engine at once, which any thread may do. Entering captures its CUDA graphs."""
     session = runtime.open(plan)

@@ -18,7 +18,7 @@ from tacticopt.core.serial import from_json
 from tacticopt.core.text import format_duration
 from tacticopt.nightly.results import FILES, ModelResult, Night, explanation, headline, latencies
 from tacticopt.report.console import short_path
-from tacticopt.report.html.subjects import Instruction, NightRow, NightSubject, Subject
+from tacticopt.report.html.subjects import Instruction, NightRow, NightSubject, ReportSubject
 from tacticopt.rewrites.registry import REWRITES
 from tacticopt.store.entry import RECORD_FILE, Entry
 from tacticopt.store.names import Names
@@ -29,7 +29,7 @@ _RESULT_FILE = FILES[0]
 
 def find_subject(
     store: Store, reference: str | None, choice: BackendChoice
-) -> Subject | NightSubject:
+) -> ReportSubject | NightSubject:
     if reference is None:
         return _night_subject(store, _last_result(store))
     path, names = path_from(Path(), reference).absolute(), Names(store)
@@ -45,9 +45,9 @@ def find_subject(
     return _subject(store, entry, names.by_generation().get(entry.folder, []), reference)
 
 
-def _subject(store: Store, entry: Entry, names: Sequence[str], reference: str) -> Subject:
+def _subject(store: Store, entry: Entry, names: Sequence[str], reference: str) -> ReportSubject:
     versions = {name: Names(store).naming(name, entry.record.target).reigns for name in names}
-    return Subject(
+    return ReportSubject(
         names[0] if names else entry.record.model.file_name,
         entry,
         instructions_for(store, entry, reference),
@@ -86,7 +86,7 @@ def _night_subject(store: Store, path: Path) -> NightSubject:
     return NightSubject(*summary, str(night.manifest), night.dry_run, tuple(rows))
 
 
-def _served(result: ModelResult, roots: Sequence[Path]) -> tuple[Subject | None, str]:
+def _served(result: ModelResult, roots: Sequence[Path]) -> tuple[ReportSubject | None, str]:
     """A result's entry, or why it is missing. A missing entry must not fail the whole report."""
     if result.entry is None:
         return None, "The run gave no engine for this model."

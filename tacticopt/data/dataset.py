@@ -59,7 +59,7 @@ class Inputs(Protocol):
     notices: Sequence[str]
 
     def examples(self) -> Iterable[Arrays]:
-        """The input sets from which open dimensions may take their sizes."""
+        """The input sets from which dynamic dimensions may take their sizes."""
 
     def fitted(self, ranges: dict[str, ShapeRange]) -> Dataset:
         """The same samples, in batches that an engine for these shapes accepts."""

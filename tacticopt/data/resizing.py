@@ -72,7 +72,7 @@ def _middle(ranges: Mapping[str, ShapeRange], specs: Sequence[TensorSpec]) -> Po
         for name, each in ranges.items()
     }
     # After rounding, the middle of a sum need not be the sum of the middles.
-    opened = [spec for spec in specs if spec.is_open]
+    opened = [spec for spec in specs if spec.is_dynamic]
     pairs = (pair for spec in opened for pair in zip(spec.dims, point[spec.name], strict=True))
     sizes = {dim: size for dim, size in pairs if isinstance(dim, str)}
     results = {

@@ -18,7 +18,7 @@ from tacticopt.core.files import replacing
 from tacticopt.core.records.interface import to_engine, unscaled
 from tacticopt.core.records.knobs import PRECISION
 from tacticopt.core.records.progress import Progress
-from tacticopt.core.records.recipe import eight_bit_type
+from tacticopt.core.records.recipe import quantized_type
 from tacticopt.core.records.request import TASK_GATES, InputType, Request
 from tacticopt.core.records.tensors import Array, Arrays, TensorSpec
 from tacticopt.data.dataset import Batch, Dataset
@@ -166,7 +166,7 @@ class ValidationSets:
         # The number of sets before the resized ones.
         self.own_count = len(batches)
         self.split = dataset.split() if dataset else Split(selection=range(self.own_count))
-        if dataset and not any(map(eight_bit_type, request.knobs.get(PRECISION, ()))):
+        if dataset and not any(map(quantized_type, request.knobs.get(PRECISION, ()))):
             self.split = self.split.without_calibration()
         # The index of the set that is timed at each served shape, or at the optimum.
         self.timed: list[int] = []

@@ -16,10 +16,9 @@ from tacticopt.core.files import write_atomically
 from tacticopt.core.records.record import Environment, now
 from tacticopt.core.serial import to_json
 from tacticopt.diagnose.findings import Finding, state_under_load
-from tacticopt.gpu import telemetry as jetson
 from tacticopt.gpu.choice import open_driver
 from tacticopt.gpu.presence import driver_cuda_version, has_nvidia_gpu, timing_failure
-from tacticopt.gpu.telemetry import Telemetry
+from tacticopt.gpu.telemetry import Telemetry, jetson_power_mode
 
 _FORMAT = 1
 _LEAST_FREE_MIB = 1024
@@ -168,7 +167,7 @@ def _gpu_state(choice: BackendChoice) -> Environment:
         "gpu": device.name,
         "compute_capability": "{}.{}".format(*device.compute_capability),
         "multiprocessors": device.multiprocessors,
-        **({"power_mode": mode} if (mode := jetson.power_mode()) else {}),
+        **({"power_mode": mode} if (mode := jetson_power_mode()) else {}),
         **telemetry.environment(),
         "clock_mhz": reading.clock_mhz,
         "temperature_c": reading.temperature_c,

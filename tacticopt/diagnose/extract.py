@@ -14,7 +14,7 @@ from tacticopt.core.records.tensors import Arrays
 from tacticopt.diagnose.locate import Locator
 from tacticopt.diagnose.profile import Profile
 from tacticopt.diagnose.subgraphs import SubgraphExtractor
-from tacticopt.diagnose.subjects import Setting, Subject
+from tacticopt.diagnose.subjects import DiagnoseOptions, Subject
 
 SLOWEST = "slowest"
 WRONG = "wrong"
@@ -35,7 +35,7 @@ def extract(
     subject: Subject,
     profile: Profile,
     extractor: SubgraphExtractor,
-    setting: Setting,
+    options: DiagnoseOptions,
     stretch: str,
     folder: Path,
     precision: str | None = None,
@@ -44,7 +44,7 @@ def extract(
     labels = {extractor.label(index): index for index in range(len(extractor.nodes))}
     inputs = subject.for_model(subject.inputs)
     if stretch == WRONG:
-        chosen, inputs, why = _wrong_stretch(subject, extractor, setting, precision)
+        chosen, inputs, why = _wrong_stretch(subject, extractor, options, precision)
     elif stretch == SLOWEST:
         mapped = [layer for layer in profile.layers if layer.nodes]
         if not mapped:
@@ -77,11 +77,11 @@ def extract(
 
 
 def _wrong_stretch(
-    subject: Subject, extractor: SubgraphExtractor, setting: Setting, precision: str | None
+    subject: Subject, extractor: SubgraphExtractor, options: DiagnoseOptions, precision: str | None
 ) -> tuple[list[int], Arrays, str]:
-    sets = subject.input_sets(setting)
+    sets = subject.input_sets(options)
     tolerance = subject.require_entry().record.request.tolerance
-    departure = Locator.of(subject, extractor, setting).locate(sets, tolerance, precision)
+    departure = Locator.of(subject, extractor, options).locate(sets, tolerance, precision)
     if departure is None:
         raise TacticoptError(
             "No tensor departs from the reference on these inputs, so there is nothing to extract.",

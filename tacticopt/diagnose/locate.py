@@ -14,16 +14,16 @@ import numpy as np
 
 from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.preparation import prepare_and_build
-from tacticopt.backends.protocol import Builder, Plan, Runtime
+from tacticopt.backends.protocol import Builder, EngineFiles, Runtime
 from tacticopt.core.errors import InputError
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.knobs import CUDA_GRAPH, PRECISION, Settings
-from tacticopt.core.records.recipe import CALIBRATION_FILE, NO_RECIPE, Recipe, eight_bit_type
+from tacticopt.core.records.recipe import CALIBRATION_FILE, NO_RECIPE, Recipe, quantized_type
 from tacticopt.core.records.record import OutputError, Record
 from tacticopt.core.records.tensors import Arrays, TensorSpec
 from tacticopt.diagnose.findings import Finding
 from tacticopt.diagnose.subgraphs import SubgraphExtractor, declare
-from tacticopt.diagnose.subjects import Notify, Setting, Subject
+from tacticopt.diagnose.subjects import DiagnoseOptions, Notify, Subject
 
 # Outputs added to one build. Fewer keep more of the engine's fusions, and take more builds.
 _EXPOSED = 48
@@ -70,13 +70,15 @@ class Locator:
     calibration: Path | None = None
 
     @classmethod
-    def of(cls, subject: Subject, extractor: SubgraphExtractor, setting: Setting) -> "Locator":
+    def of(
+        cls, subject: Subject, extractor: SubgraphExtractor, options: DiagnoseOptions
+    ) -> "Locator":
         entry, runtime = subject.require_entry(), subject.runtime
         record = entry.record
         ranges = entry.verified(CALIBRATION_FILE) if CALIBRATION_FILE in record.files else None
-        builder = replace(setting.choice, name=runtime.target.backend).builder(runtime)
+        builder = replace(options.choice, name=runtime.target.backend).builder(runtime)
         return cls(
-            extractor, record, runtime, builder, subject.plan.plugins, setting.notify, ranges
+            extractor, record, runtime, builder, subject.plan.plugins, options.notify, ranges
         )
 
     def locate(
@@ -88,7 +90,7 @@ class Locator:
             knob = self.builder.offer(self.record.model, self.record.request).knob(PRECISION)
             settings[PRECISION] = knob.parse(precision)
         has_ranges = self.calibration or self.record.model.quantized
-        if eight_bit_type(wanted := settings.get(PRECISION)) and not has_ranges:
+        if quantized_type(wanted := settings.get(PRECISION)) and not has_ranges:
             raise InputError(
                 f"This entry has no calibration, so {wanted} cannot be built from it.",
                 f"Search with --precision {wanted} and a --tolerance that it passes. "
@@ -133,12 +135,14 @@ class Locator:
             self.extractor.save_with_outputs(outputs, path)
             model = replace(self.record.model, outputs=specs)
             request = self.record.request
-            source = Source(path, model, request, self.plugins, Path(scratch), self.calibration)
+            source = BuildInput(path, model, request, self.plugins, Path(scratch), self.calibration)
             prepare_and_build(
                 self.builder, source.as_given(), settings, folder, recipe=self._recipe(settings)
             )
             engine = folder / self.runtime.engine_file
-            plan = Plan(engine, None, settings, specs, self.plugins, features=request.features)
+            plan = EngineFiles(
+                engine, None, settings, specs, self.plugins, features=request.features
+            )
             with closing(self.runtime.open(plan)) as session:
                 found = [session.run(arrays) for arrays in sets]
         errors = Gate(specs, {}, tolerance).judge(reference, found).outputs

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tacticopt.backends.choice import BackendChoice, choose_backend
 from tacticopt.backends.matching import match_machine, stored_plan
-from tacticopt.backends.protocol import Plan, Runtime, Session
+from tacticopt.backends.protocol import EngineFiles, Runtime, Session
 from tacticopt.core.arrays.checks import check_names, check_shapes
 from tacticopt.core.errors import BackendError, InputError, MachineError, NoMatchingEntryError
 from tacticopt.core.files import user_path
@@ -43,7 +43,7 @@ MOST_IN_MEMORY = 64
 
 
 @dataclass(frozen=True)
-class Setting:
+class DiagnoseOptions:
     """Where to find engines, and how to run them."""
 
     store: Store
@@ -69,7 +69,7 @@ class Setting:
 class Subject:
     label: str
     runtime: Runtime
-    plan: Plan
+    plan: EngineFiles
     # The weighted input sets that the engine is raced on.
     workload: Workload
     entry: Entry | None = None
@@ -107,15 +107,15 @@ class Subject:
         """The engine's inputs, in the types and layout of the model's."""
         return self.entry.record.interface.to_model(arrays) if self.entry else arrays
 
-    def input_sets(self, setting: Setting) -> list[Arrays]:
+    def input_sets(self, options: DiagnoseOptions) -> list[Arrays]:
         """For the model: the user's first input sets if any, and otherwise the entry's own."""
-        if (dataset := self.dataset(setting)) is None:
+        if (dataset := self.dataset(options)) is None:
             return list(map(self.for_model, self.require_entry().checked_sets()[0]))
         return [batch.inputs for batch in islice(dataset, MOST_IN_MEMORY)]
 
-    def dataset(self, setting: Setting) -> Dataset | None:
+    def dataset(self, options: DiagnoseOptions) -> Dataset | None:
         record = self.require_entry().record
-        inputs = _given_inputs(record.interface.model_inputs, setting, record.request.preprocess)
+        inputs = _given_inputs(record.interface.model_inputs, options, record.request.preprocess)
         return None if inputs is None else inputs.fitted(record.request.shapes)
 
     def model_path(self, given: str | None) -> Path | None:
@@ -150,16 +150,16 @@ class Subject:
 
 
 @contextmanager
-def opened(references: Sequence[str], setting: Setting) -> Iterator[list[Subject]]:
+def opened(references: Sequence[str], options: DiagnoseOptions) -> Iterator[list[Subject]]:
     """Open the referenced engines, and hold their device's lock while the context lasts."""
 
     def announce() -> nullcontext[None]:
-        setting.notify("Waiting for another tacticopt process to finish with the device.")
+        options.notify("Waiting for another tacticopt process to finish with the device.")
         return nullcontext()
 
     with tempfile.TemporaryDirectory() as scratch:
         found = [
-            _find(reference, setting, Path(scratch, f"{index}.cache"))
+            _find(reference, options, Path(scratch, f"{index}.cache"))
             for index, reference in enumerate(references)
         ]
         devices = {subject.runtime.device_id for subject in found}
@@ -169,7 +169,7 @@ def opened(references: Sequence[str], setting: Setting) -> Iterator[list[Subject
                 "Choose one with --backend, or measure each by itself.",
             )
         with holding(device_lock(devices.pop()), announce):
-            yield _on_one_mix([_with_inputs(subject, setting) for subject in found], setting)
+            yield _on_one_mix([_with_inputs(subject, options) for subject in found], options)
 
 
 def header_bytes(path: Path) -> int:
@@ -184,37 +184,37 @@ def header_bytes(path: Path) -> int:
             return 0
 
 
-def _find(reference: str, setting: Setting, spare_cache: Path) -> Subject:
+def _find(reference: str, options: DiagnoseOptions, spare_cache: Path) -> Subject:
     try:
-        entries = find_entries(setting.store, reference)
+        entries = find_entries(options.store, reference)
     except NoMatchingEntryError:
         path = user_path(reference).absolute()
         if not path.is_file():
             raise
         is_model = path.suffix.lower() == ".onnx"
-        backend = choose_backend(setting.choice.name)
+        backend = choose_backend(options.choice.name)
         if is_model and backend != "cpu":
             raise
         if not is_model and backend == "cpu":
-            _refuse_engine_on_cpu(reference, setting)
+            _refuse_engine_on_cpu(reference, options)
         if is_model:
-            setting.notify(f"{reference} has no entry, so it runs with ONNX Runtime's defaults.")
-        runtime = replace(setting.choice, name=backend).runtime()
+            options.notify(f"{reference} has no entry, so it runs with ONNX Runtime's defaults.")
+        runtime = replace(options.choice, name=backend).runtime()
         offset = 0 if is_model else header_bytes(path)
-        plan = Plan(path, spare_cache, {}, plugins=setting.plugins, offset=offset)
-        plan = replace(plan, allows_host_code=setting.allow_host_code)
+        plan = EngineFiles(path, spare_cache, {}, plugins=options.plugins, offset=offset)
+        plan = replace(plan, allows_host_code=options.allow_host_code)
         entry = None
     else:
-        entry, runtime = match_machine(entries, setting.choice)
+        entry, runtime = match_machine(entries, options.choice)
         entry.verify_engine()
-        plan = stored_plan(entry.folder, entry.record, setting.plugins or None)
-    if setting.cuda_graph is not None:
-        plan = _launched(plan, setting.cuda_graph)
-    return Subject(reference, runtime, replace(plan, flush_l2=setting.flush_l2), (), entry)
+        plan = stored_plan(entry.folder, entry.record, options.plugins or None)
+    if options.cuda_graph is not None:
+        plan = _launched(plan, options.cuda_graph)
+    return Subject(reference, runtime, replace(plan, flush_l2=options.flush_l2), (), entry)
 
 
-def _refuse_engine_on_cpu(reference: str, setting: Setting) -> None:
-    if setting.choice.name == "cpu":
+def _refuse_engine_on_cpu(reference: str, options: DiagnoseOptions) -> None:
+    if options.choice.name == "cpu":
         raise InputError(
             f"{reference} is not an .onnx file, so the processor cannot run it.",
             "Leave out --backend cpu for a TensorRT engine.",
@@ -225,17 +225,17 @@ def _refuse_engine_on_cpu(reference: str, setting: Setting) -> None:
     )
 
 
-def _launched(plan: Plan, cuda_graph: bool) -> Plan:
+def _launched(plan: EngineFiles, cuda_graph: bool) -> EngineFiles:
     return replace(plan, settings={**plan.settings, CUDA_GRAPH: cuda_graph})
 
 
-def _with_inputs(subject: Subject, setting: Setting) -> Subject:
+def _with_inputs(subject: Subject, options: DiagnoseOptions) -> Subject:
     if entry := subject.entry:
         specs, ranges = entry.record.interface.model_inputs, entry.record.request.shapes
         subject = replace(subject, specs=specs)
-        if not (setting.inputs or setting.shapes or setting.dims):
+        if not (options.inputs or options.shapes or options.dims):
             return replace(subject, workload=entry.workload())
-        inputs = _choose_inputs(specs, ranges, setting, entry.record.request.preprocess)
+        inputs = _choose_inputs(specs, ranges, options, entry.record.request.preprocess)
         return replace(subject, workload=_narrowed(subject, [(inputs, 1.0)]))
     try:
         session = subject.runtime.open(subject.plan)
@@ -245,14 +245,14 @@ def _with_inputs(subject: Subject, setting: Setting) -> Subject:
         raise InputError(error.cause, cure) from error
     with closing(session):
         specs, ranges = session.interface()
-        inputs = _choose_inputs(specs, ranges, setting)
+        inputs = _choose_inputs(specs, ranges, options)
         # So that RTX compiles its kernels once, and not in each of a race's loads.
         session.prepare(inputs)
         session.save_cache()
     return replace(subject, workload=[(inputs, 1.0)], specs=specs)
 
 
-def _on_one_mix(subjects: list[Subject], setting: Setting) -> list[Subject]:
+def _on_one_mix(subjects: list[Subject], options: DiagnoseOptions) -> list[Subject]:
     """Give all subjects the same mix of shapes: times on different workloads do not compare."""
     mixed = next((subject for subject in subjects if len(subject.workload) > 1), None)
     if mixed is None:
@@ -274,7 +274,7 @@ def _on_one_mix(subjects: list[Subject], setting: Setting) -> list[Subject]:
                 f"{subject.label} cannot run the shapes that {mixed.label} serves. {error.cause}",
                 "Compare them at one shape, with --shapes or --dim.",
             ) from error
-    setting.notify(
+    options.notify(
         f"Races use the weighted mix of shapes that {mixed.label} serves, and other measurements "
         "use its most heavily weighted shape. For one shape, add --shapes."
     )
@@ -289,44 +289,43 @@ def _narrowed(subject: Subject, mix: Workload) -> Workload:
 
 
 def _given_inputs(
-    specs: Sequence[TensorSpec], setting: Setting, preprocess: str | None
+    specs: Sequence[TensorSpec], options: DiagnoseOptions, preprocess: str | None
 ) -> Inputs | None:
     """`preprocess` is the entry's own. A function of that name runs only if the user names it."""
-    ranges = given_ranges(specs, setting.shape_options)
-    if not setting.inputs:
-        if setting.preprocess or setting.labels:
+    ranges = given_ranges(specs, options.shape_options)
+    if not options.inputs:
+        if options.preprocess or options.labels:
             raise InputError(
                 "--preprocess and --labels need --inputs.", "Add it, or leave them out."
             )
         return None
     usual = None if ":" in (preprocess or "") else preprocess
-    reading = Reading(ranges, setting.preprocess, usual, setting.labels)
-    inputs = open_dataset(setting.inputs, specs, reading)
+    reading = Reading(ranges, options.preprocess, usual, options.labels)
+    inputs = open_dataset(options.inputs, specs, reading)
     for notice in inputs.notices:
-        setting.notify(notice)
+        options.notify(notice)
     return inputs
 
 
 def _choose_inputs(
     specs: Sequence[TensorSpec],
     ranges: dict[str, ShapeRange],
-    setting: Setting,
+    options: DiagnoseOptions,
     preprocess: str | None = None,
 ) -> Arrays:
-    dataset = _given_inputs(specs, setting, preprocess)
-    options = setting.shape_options
+    dataset = _given_inputs(specs, options, preprocess)
     if not ranges:
         # A plain ONNX file states no ranges, and takes whatever it is given.
         samples = () if dataset is None else dataset.examples()
-        ranges, notices = resolve_shapes(specs, options, samples)
+        ranges, notices = resolve_shapes(specs, options.shape_options, samples)
         for notice in (each for each in notices if not each.startswith(FROM_INPUTS)):
-            setting.notify(notice)
-    point = point_within(specs, options, ranges)
+            options.notify(notice)
+    point = point_within(specs, options.shape_options, ranges)
     if dataset is None:
         inputs = set_at(point, specs, None)
     else:
         inputs = _nearest(dataset.fitted(ranges), point, specs)
-        if setting.shapes or setting.dims:
+        if options.shapes or options.dims:
             check_input_sizes(specs, {name: ShapeRange(s, s, s) for name, s in point.items()})
             inputs = set_at(point, specs, inputs)
     check_shapes(inputs, specs, ranges)

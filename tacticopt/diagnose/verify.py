@@ -29,7 +29,7 @@ from tacticopt.diagnose.bench import BenchPlan, lane_name, race_subjects
 from tacticopt.diagnose.findings import Difference, Finding, differences, state_under_load
 from tacticopt.diagnose.locate import Departure, Locator
 from tacticopt.diagnose.subgraphs import SubgraphExtractor
-from tacticopt.diagnose.subjects import MOST_IN_MEMORY, Setting, Subject
+from tacticopt.diagnose.subjects import MOST_IN_MEMORY, DiagnoseOptions, Subject
 from tacticopt.measure.statistics import estimate, unpaired_speedup, verdict
 from tacticopt.reference.outputs import reporting, write_reference
 
@@ -76,7 +76,10 @@ class Verification:
 
 
 def verify(
-    subject: Subject, setting: Setting, questions: Questions, progress: Progress | None = None
+    subject: Subject,
+    options: DiagnoseOptions,
+    questions: Questions,
+    progress: Progress | None = None,
 ) -> Verification:
     entry = subject.require_entry()
     record = entry.record
@@ -87,7 +90,7 @@ def verify(
 
     asked = questions.model, questions.gates, questions.tolerance
     locates = bool(questions.locate or questions.precision)
-    checked = AccuracyCheck(subject, setting, *asked, progress or Progress(), locates).run()
+    checked = AccuracyCheck(subject, options, *asked, progress or Progress(), locates).run()
     accuracy = checked.accuracy
 
     recorded = record.outcome.confirmation.lanes[record.outcome.lane].figures
@@ -111,7 +114,7 @@ def verify(
         findings.append(_wandering(accuracy))
     elif locates:
         locator = Locator.of(
-            subject, SubgraphExtractor(subject.require_model(questions.model)), setting
+            subject, SubgraphExtractor(subject.require_model(questions.model)), options
         )
         departure = locator.locate(checked.sets, tolerance, questions.precision)
         if departure:
@@ -197,7 +200,7 @@ class Checked:
 @dataclass(frozen=True)
 class AccuracyCheck:
     subject: Subject
-    setting: Setting
+    options: DiagnoseOptions
     model: str | None
     # With no gates and no tolerance, the entry's own apply.
     gates: Sequence[str]
@@ -207,7 +210,7 @@ class AccuracyCheck:
 
     def run(self) -> Checked:
         entry = self.subject.require_entry()
-        if (dataset := self.subject.dataset(self.setting)) is None:
+        if (dataset := self.subject.dataset(self.options)) is None:
             samples = SavedSamples(entry.checked_samples())
             return self._judge(*entry.checked_sets(), samples, are_stored=True)
         model = self.subject.require_model(self.model)
@@ -249,7 +252,7 @@ class AccuracyCheck:
             tolerance = self.tolerance
             Gates(choice.kinds).check_tolerance(tolerance)
         judgement = gate_of(record, choice.kinds, tolerance, given.functions).begin()
-        narrowed = EngineInputs(record.request.input_types, self.setting.notify)
+        narrowed = EngineInputs(record.request.input_types, self.options.notify)
         sizes: list[int] = []
 
         def for_engine(arrays: Arrays) -> Arrays:

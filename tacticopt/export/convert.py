@@ -18,11 +18,11 @@ from tacticopt.backends.tensorrt.library import Library, Release, import_library
 from tacticopt.backends.tensorrt.network_typing import is_strong
 from tacticopt.core.errors import BackendError, InputError, MachineError
 from tacticopt.core.files import path_from
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.formats import echoed, graph_notices
-from tacticopt.core.records.knobs import PRECISION, STRONGLY_TYPED, Offer, Settings
+from tacticopt.core.records.knobs import PRECISION, STRONGLY_TYPED, Capabilities, Settings
 from tacticopt.core.records.progress import Progress
-from tacticopt.core.records.recipe import EIGHT_BITS, NO_RECIPE, Recipe, eight_bit_type
+from tacticopt.core.records.recipe import NO_RECIPE, QUANTIZED_TYPES, Recipe, quantized_type
 from tacticopt.core.records.record import Accuracy
 from tacticopt.core.records.request import Request
 from tacticopt.core.records.tensors import ModelInfo, ShapeRange
@@ -45,7 +45,7 @@ from tacticopt.tuning.validation.host_checks import check_on_host
 _CAPABILITY = (9, 0)
 _ASSUMED_VERSIONS = {"tensorrt": "11.0", "tensorrt-rtx": "1.4"}
 # A graph that is asked for in 8 bits has no wider one to fall back on, as a search has.
-_EIGHT_BIT_TOLERANCE = 0.1
+_QUANTIZED_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)
@@ -72,12 +72,12 @@ class _GraphKnobs:
 
     library: Library
 
-    def offer(self, model: ModelInfo, request: Request) -> Offer:
+    def offer(self, model: ModelInfo, request: Request) -> Capabilities:
         offer = make_offer(self.library, _CAPABILITY, model, request)
         own = tuple(
             k
             for k in offer.knobs
-            if k.name in (PRECISION, STRONGLY_TYPED) or k.is_bundled or k.needs_eight_bits
+            if k.name in (PRECISION, STRONGLY_TYPED) or k.is_bundled or k.needs_quantization
         )
         others = (k.name for k in offer.knobs if k not in own)
         reasons = dict.fromkeys(others, "it is a builder setting, and changes no graph")
@@ -107,7 +107,7 @@ def convert(
     for notice in (*_typing_notices(library, is_typed), *resolved.notices):
         progress.notice(notice)
     with tempfile.TemporaryDirectory() as scratch:
-        source = Source(path, model, request, resolved.plugins, Path(scratch))
+        source = BuildInput(path, model, request, resolved.plugins, Path(scratch))
         progress.stage("Checking the model")
         # Classic TensorRT's parser does not start without a GPU.
         can_parse = library.is_rtx and not isinstance(library, Release)
@@ -123,7 +123,7 @@ def convert(
             progress.notice(notice)
         analysis = Analysis(source, sets, resolved.offer, progress)
         _check_quantizable(resolved.offer, model, analysis, settings)
-        source = replace(source, calibration=analysis.eight_bits.calibration_file(settings))
+        source = replace(source, calibration=analysis.quantization.calibration_file(settings))
         graph_of = partial(_graph, library, source, settings)
         # Where a flag sets the precision, the typed graph shows what that flag does at worst.
         simulated = partial(graph_of, is_typed=True)
@@ -154,7 +154,7 @@ def convert(
 
 
 def _graph(
-    library: Library, source: Source, settings: Settings, recipe: Recipe, is_typed: bool
+    library: Library, source: BuildInput, settings: Settings, recipe: Recipe, is_typed: bool
 ) -> Path:
     graph = model_for(
         source.as_given(),
@@ -171,7 +171,7 @@ def _graph(
 
 def _repaired(
     graph_of: Callable[[Recipe], Path],
-    source: Source,
+    source: BuildInput,
     resolved: Resolved,
     sets: ValidationSets,
     analysis: Analysis,
@@ -204,8 +204,8 @@ def _flags_notice(nodes: Collection[str]) -> str:
 def _options(keywords: Mapping[str, Any]) -> Options:
     options = Options.from_keywords(keywords)
     options = replace(options, precision=_one_precision(options))
-    if eight_bit_type(options.precision) and "tolerance" not in keywords and not options.gates:
-        return replace(options, tolerance=_EIGHT_BIT_TOLERANCE)
+    if quantized_type(options.precision) and "tolerance" not in keywords and not options.gates:
+        return replace(options, tolerance=_QUANTIZED_TOLERANCE)
     return options
 
 
@@ -249,7 +249,7 @@ def _one_precision(options: Options) -> str | None:
     """A search's `fp16,int8` means one graph too: 8 bits, with the other layers in FP16."""
     given = options.precision or ()
     words = {w.strip().lower() for w in (given.split(",") if isinstance(given, str) else given)}
-    for kind in EIGHT_BITS:
+    for kind in QUANTIZED_TYPES:
         if words == {kind, "fp16"}:
             return f"{kind}+fp16"
     if len(words := words - {""}) > 1:
@@ -269,11 +269,11 @@ def _first_settings(resolved: Resolved) -> Settings:
 
 
 def _check_quantizable(
-    offer: Offer, model: ModelInfo, analysis: Analysis, settings: Settings
+    offer: Capabilities, model: ModelInfo, analysis: Analysis, settings: Settings
 ) -> None:
     precision = settings[PRECISION]
-    quantizes = eight_bit_type(precision) in offer.quantizable
-    if quantizes and not analysis.eight_bits.calibration(settings).sites:
+    quantizes = quantized_type(precision) in offer.quantizable
+    if quantizes and not analysis.quantization.calibration(settings).sites:
         raise InputError(
             nothing_to_quantize([precision], offer, model), "Give a wider --precision."
         )

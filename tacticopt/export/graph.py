@@ -11,11 +11,11 @@ from tacticopt.backends.tensorrt.library import Library, Release
 from tacticopt.backends.tensorrt.trtexec import Trtexec, command_for_graph
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import replacing, sha256_file
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.formats import ECHO_SUFFIX
 from tacticopt.core.records.knobs import PRECISION, Settings
 from tacticopt.core.records.profiles import Profile
-from tacticopt.core.records.recipe import CALIBRATION_FILE, Recipe, eight_bit_type
+from tacticopt.core.records.recipe import CALIBRATION_FILE, Recipe, quantized_type
 from tacticopt.core.records.record import EXPERT, Record
 from tacticopt.model.compatibility import make_compatible
 from tacticopt.model.graph import all_nodes, constants, opset_of
@@ -46,13 +46,13 @@ def export_graph(entry: Entry, model: Path, output: Path, force: bool) -> Winner
     profiles = list(record.build.profiles)
     if record.target.backend == "cpu":
         with tempfile.TemporaryDirectory() as scratch:
-            source = Source(model, record.model, record.request, (), Path(scratch))
+            source = BuildInput(model, record.model, record.request, (), Path(scratch))
             files = destination.write(*read_for(None, with_interface(source, model)))
         return WinnerGraph(files, [], settings, profiles, None)
     library = Release(record.target.backend, record.target.version)
     capability = tuple(map(int, (record.target.compute_capability or "0.0").split(".")))
     kinds = library.quantizable((capability[0], capability[1]))
-    quantizes = eight_bit_type(settings[PRECISION]) and not record.model.quantized
+    quantizes = quantized_type(settings[PRECISION]) and not record.model.quantized
     if quantizes and entry.has_stand_ins:
         raise InputError(
             "This copy of the entry lacks its calibration, which tells of the real inputs.",
@@ -61,7 +61,7 @@ def export_graph(entry: Entry, model: Path, output: Path, force: bool) -> Winner
     calibration = entry.verified(CALIBRATION_FILE) if quantizes else None
     recipe = record.winner.recipe
     with tempfile.TemporaryDirectory() as scratch:
-        source = Source(
+        source = BuildInput(
             model, record.model, record.request, record.plugins, Path(scratch), calibration
         )
         path = model_for(
@@ -109,7 +109,7 @@ def _fp32_layers(graph: GraphProto, recipe: Recipe) -> set[str]:
 
 
 def _fixed_inputs(graph: GraphProto) -> set[str]:
-    """The inputs with no open dimension. Constant folding writes single sizes into the graph."""
+    """The inputs with no dynamic dimension. Constant folding writes single sizes into the graph."""
     return {
         value.name
         for value in graph.input

@@ -13,7 +13,7 @@ from tacticopt.core.arrays.saved_sets import SavedSamples, SavedSets, save_sets
 from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.files import sha256_file
 from tacticopt.core.records.knobs import PRECISION
-from tacticopt.core.records.recipe import eight_bit_type
+from tacticopt.core.records.recipe import quantized_type
 from tacticopt.core.records.record import Record
 from tacticopt.core.records.tensors import Arrays
 from tacticopt.measure.race import caveats
@@ -117,7 +117,7 @@ class Sharing:
         from tacticopt.store.originals import find_model
 
         record = entry.record
-        if eight_bit_type(record.outcome.settings.get(PRECISION)):
+        if quantized_type(record.outcome.settings.get(PRECISION)):
             return None
         try:
             model = find_model(entry, self.model, record.model_path)

@@ -12,10 +12,10 @@ from tacticopt.accuracy.gate import Gate, without_samples
 from tacticopt.accuracy.metrics.base import NEW_NAN
 from tacticopt.core.arrays.saved_sets import SavedSets, save_sets
 from tacticopt.core.errors import BackendError, InputError
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.knobs import PRECISION, Settings
 from tacticopt.core.records.progress import Progress
-from tacticopt.core.records.recipe import NO_RECIPE, Recipe, eight_bit_type, float_type
+from tacticopt.core.records.recipe import NO_RECIPE, Recipe, float_type, quantized_type
 from tacticopt.core.records.record import Accuracy
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.reference.half_simulation import write_simulation
@@ -32,7 +32,7 @@ class SimulatedGate:
     """Judges graphs on the host. Raises BackendError where ONNX Runtime cannot run one."""
 
     def __init__(
-        self, source: Source, resolved: Resolved, sets: ValidationSets, progress: Progress
+        self, source: BuildInput, resolved: Resolved, sets: ValidationSets, progress: Progress
     ) -> None:
         self._scratch, self._progress = source.scratch, progress
         # A graph is never judged on the sets that calibrated it.
@@ -75,7 +75,7 @@ class Repair:
         self,
         judge: Callable[[Recipe], Accuracy],
         analysis: Analysis,
-        source: Source,
+        source: BuildInput,
         settings: Settings,
     ) -> None:
         self.accuracy = cache(judge)
@@ -83,7 +83,7 @@ class Repair:
         self._precision, model = settings[PRECISION], source.model
         is_lowerable = model.precision == "fp32" and not model.quantized
         self._floats = float_type(self._precision) if is_lowerable else None
-        self._quantizes = bool(eight_bit_type(self._precision)) and not model.quantized
+        self._quantizes = bool(quantized_type(self._precision)) and not model.quantized
 
     def within_range(self) -> Recipe:
         """Keep in FP32 what overflows or underflows, and leave mere rounding alone.
@@ -110,8 +110,8 @@ class Repair:
             return NO_RECIPE
         if not self._quantizes:
             return self._with_accurate_floats(NO_RECIPE)
-        groups = self._analysis.eight_bits.most_harmful_first(self._settings)
-        calibration = self._analysis.eight_bits.calibration(self._settings)
+        groups = self._analysis.quantization.most_harmful_first(self._settings)
+        calibration = self._analysis.quantization.calibration(self._settings)
 
         def without(count: int) -> tuple[str, ...]:
             return tuple(node for group in groups[:count] for node in group.nodes)

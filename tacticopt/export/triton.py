@@ -244,9 +244,9 @@ class Conflicts:
             why = f"takes at most {most}" if ours.engine_batch else "has no batch axis to join on"
             yield f"Its max_batch_size is {self._batch}, and the engine {why}."
             yield from filter(None, [ours.why_unbatched])
-        is_open = all(port.dims[0] == -1 for port in (*ours.inputs, *ours.outputs))
+        is_dynamic = all(port.dims[0] == -1 for port in (*ours.inputs, *ours.outputs))
         is_completed = not (self._batch or theirs.messages("input") or theirs.messages("output"))
-        if is_completed and is_open and not ours.engine_batch:
+        if is_completed and is_dynamic and not ours.engine_batch:
             yield "It lists no tensors, so Triton would join requests on an axis that is no batch."
 
     def _of_tensors(self, side: str, ports: Sequence[Port]) -> Iterator[str]:
@@ -281,7 +281,7 @@ class Conflicts:
         shape = self._engine_shape(tensor, tensor.numbers("dims"))
         is_batched = bool(self._batch) and not port.is_shape
         fits = len(shape) + is_batched == len(port.dims) and all(
-            port.is_open(axis) if size == -1 else port.takes(axis, size)
+            port.is_dynamic(axis) if size == -1 else port.takes(axis, size)
             for axis, size in enumerate(shape, is_batched)
         )
         if not fits:

@@ -57,8 +57,8 @@ class Port:
     def is_shape(self) -> bool:
         return self.spec.holds_shape and self.is_gpu
 
-    def is_open(self, axis: int) -> bool:
-        """ONNX Runtime's model keeps an axis open that was tuned at one size."""
+    def is_dynamic(self, axis: int) -> bool:
+        """ONNX Runtime's model keeps an axis dynamic that was tuned at one size."""
         declared = self.spec.dims[axis : axis + 1]
         return self.dims[axis] == -1 or not (
             self.is_gpu or isinstance(next(iter(declared), None), int)

@@ -16,7 +16,7 @@ Layout = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class OpenAxis:
+class DynamicAxis:
     axis: int
     name: str
     low: int
@@ -29,7 +29,7 @@ class Input:
     # PyTorch's name of the type, and the shape to trace at.
     dtype: str
     shape: Shape
-    open_axes: tuple[OpenAxis, ...] = ()
+    dynamic_axes: tuple[DynamicAxis, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from tacticopt.core.records.tensors import Shape, format_shape
 from tacticopt.core.user_code import running
 from tacticopt.data.dataset import LABEL_KEYS
 from tacticopt.data.shapes.grammar import parse_dims, parse_shapes
-from tacticopt.frontends.calls import OpenAxis, is_tensor, layout_of
+from tacticopt.frontends.calls import DynamicAxis, is_tensor, layout_of
 
 EXAMPLE_CURE = (
     "Give inputs=tensor, a tuple of its arguments, a dict of its keyword arguments, "
@@ -198,8 +198,8 @@ def stated_shapes(keywords: Mapping[str, Any]) -> list[dict[str, Shape]]:
 
 def traced_shapes(
     examples: Sequence[Mapping[str, Shape]], keywords: Mapping[str, Any]
-) -> dict[str, tuple[Shape, tuple[OpenAxis, ...]]]:
-    """For each input, the shape to trace at and its open axes."""
+) -> dict[str, tuple[Shape, tuple[DynamicAxis, ...]]]:
+    """For each input, the shape to trace at and its dynamic axes."""
     first = examples[0]
     sizes = _stated_sizes(first, stated_shapes(keywords))
     names: dict[Place, str] = {}
@@ -214,17 +214,17 @@ def traced_shapes(
             sizes[place] = [best, low, high]
     traced = {}
     for name, shape in first.items():
-        at, open_axes = [], []
+        at, dynamic_axes = [], []
         for axis in range(len(shape)):
             seen = [each[name][axis] for each in examples if len(each[name]) == len(shape)]
             own = sizes.get((name, axis), seen)
-            is_open = (name, axis) in names or len(set(own)) > 1
+            is_dynamic = (name, axis) in names or len(set(own)) > 1
             # PyTorch takes a size of 0 or 1 for a constant.
-            at.append(max(2, own[0]) if is_open else own[0])
-            if is_open:
+            at.append(max(2, own[0]) if is_dynamic else own[0])
+            if is_dynamic:
                 label = names.get((name, axis)) or _label(name, axis, own, sizes)
-                open_axes.append(OpenAxis(axis, label, min(own), max(own)))
-        traced[name] = tuple(at), tuple(open_axes)
+                dynamic_axes.append(DynamicAxis(axis, label, min(own), max(own)))
+        traced[name] = tuple(at), tuple(dynamic_axes)
     return traced
 
 

@@ -27,7 +27,7 @@ from tacticopt.frontends.examples import (
     traced_shapes,
 )
 from tacticopt.frontends.state import named_weights, sha256_tensors
-from tacticopt.frontends.tracing import Assumption, Trace, name_of
+from tacticopt.frontends.tracing import Assumption, ModuleTrace, name_of
 from tacticopt.store.entry import Entry
 from tacticopt.store.models import Models
 from tacticopt.store.store import Store
@@ -60,7 +60,7 @@ def keep(
     specs = (Input(n, _dtype(n, t, module), *traced[n]) for n, t in examples[0].tensors.items())
     call = Call(tuple(specs), examples[0].layout)
     progress.stage(f"Tracing {name}")
-    trace = Trace(module := _safe_to_export(module), call)
+    trace = ModuleTrace(module := _safe_to_export(module), call)
     if lost := [each for each, holds_tensors in trace.left_out.items() if holds_tensors]:
         raise InputError(
             f"{name} returns {lost[0]!r} as an object, so its engine would lack those tensors.",
@@ -88,7 +88,7 @@ def entries_of(module: Any, store: Store) -> list[Entry]:
     for call in sorted({note.call for note in models.notes() if note.weights_sha256 == weights}):
         # Another module with the same weights may not take this call.
         with suppress(InputError):
-            if path := models.find(Trace(module, Call.from_text(call)).fingerprint):
+            if path := models.find(ModuleTrace(module, Call.from_text(call)).fingerprint):
                 entries |= {entry.folder: entry for entry in store.entries_of_model(path)}
     return list(entries.values())
 

@@ -22,10 +22,10 @@ import torch
 from tacticopt.core.errors import InputError, TacticoptError
 from tacticopt.core.records.tensors import Shape
 from tacticopt.core.serial import digest
-from tacticopt.frontends.calls import Call, Input, OpenAxis, is_tensor, named_results, unique
+from tacticopt.frontends.calls import Call, DynamicAxis, Input, is_tensor, named_results, unique
 from tacticopt.frontends.state import Snapshot, named_weights, parts_of, sha256_tensors
 
-# The oldest that each exporter writes well. TensorRT 8 gets what it lacks of 18 spelled out.
+# The oldest that each exporter writes well. TensorRT 8 gets what it lacks of 18 decomposed.
 _OPSET, _SCRIPT_OPSET = 18, 17
 _OLDEST_TORCH = "2.7"
 _FIXED_AXIS = r"static shape of (\d+) for dimension inputs\S*\[(\d+)\]\.shape\[(\d+)\]"
@@ -94,7 +94,7 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
         return tuple(leaf for _, leaf in leaves if torch.is_tensor(leaf))
 
 
-class Trace:
+class ModuleTrace:
     def __init__(self, module: Any, call: Call) -> None:
         self._flat, self._call = Flat(module, call), call
         self.name = name_of(module)
@@ -114,7 +114,7 @@ class Trace:
     def assumptions(self) -> list[Assumption]:
         if self._program is None:
             return []
-        places = {size: (each.name, axis.axis) for each, axis, size in self._open_sizes()}
+        places = {size: (each.name, axis.axis) for each, axis, size in self._missing_sizes()}
         return [
             Assumption(condition, {symbol: places[symbol] for symbol in condition.free_symbols})
             for condition in size_conditions(self._program)
@@ -152,7 +152,7 @@ class Trace:
                 warnings.catch_warnings(),
                 torch.inference_mode(False),
                 torch.enable_grad(),
-                open_sequences(),
+                dynamic_sequences(),
             ):
                 warnings.simplefilter("ignore", FutureWarning)
                 warnings.simplefilter("ignore", DeprecationWarning)
@@ -169,17 +169,17 @@ class Trace:
                 else f"Mend that, or give {_SCRIPT} or {_TRACE}."
             )
             raise InputError(
-                f"PyTorch cannot export {self.name}: {reason}", cure + self._on_open_axes()
+                f"PyTorch cannot export {self.name}: {reason}", cure + self._on_dynamic_axes()
             ) from error
         finally:
             given.restore()
 
-    def _on_open_axes(self) -> str:
+    def _on_dynamic_axes(self) -> str:
         """A name's usual place may be the wrong one, as `length` is for a Conv1d."""
         opened = [
             f"axis {axis.axis} of {each.name!r} ({axis.name})"
             for each in self._call.inputs
-            for axis in each.open_axes
+            for axis in each.dynamic_axes
         ]
         if not opened:
             return ""
@@ -205,7 +205,9 @@ class Trace:
             file,
             input_names=[each.name for each in inputs],
             output_names=list(self.outputs),
-            dynamic_axes={each.name: {a.axis: a.name for a in each.open_axes} for each in inputs},
+            dynamic_axes={
+                each.name: {a.axis: a.name for a in each.dynamic_axes} for each in inputs
+            },
             opset_version=_SCRIPT_OPSET,
             **({"dynamo": False} if torch.__version__ >= "2.5" else {}),
         )
@@ -219,7 +221,7 @@ class Trace:
                 f"Upgrade it, or give {_SCRIPT} or {_TRACE}.",
             )
         dynamic = torch.export.Dim.DYNAMIC
-        axes = tuple({a.axis: dynamic for a in each.open_axes} for each in self._call.inputs)
+        axes = tuple({a.axis: dynamic for a in each.dynamic_axes} for each in self._call.inputs)
         shapes = (axes,) if any(axes) else None
         try:
             return capture(self._flat, self._tensors(), shapes)
@@ -231,12 +233,12 @@ class Trace:
                 f"Axis {axis} of {self._call.inputs[place].name!r} cannot be open: {self.name} "
                 f"fixes it at {size}.",
                 "Leave that axis as in the example, or open it in every input that shares it."
-                + self._on_open_axes(),
+                + self._on_dynamic_axes(),
             ) from error
 
     def _check_ranges(self) -> None:
         """A branch on a size makes the trace hold on one side of it only."""
-        for each, axis, symbol in self._open_sizes():
+        for each, axis, symbol in self._missing_sizes():
             held = self._program.range_constraints.get(symbol)
             if held and (held.upper < axis.high or held.lower > max(axis.low, 2)):
                 limit = f"up to {held.upper}" if held.upper < axis.high else f"from {held.lower}"
@@ -246,12 +248,12 @@ class Trace:
                     "Narrow that range, or make forward independent of the size.",
                 )
 
-    def _open_sizes(self) -> Iterator[tuple[Input, OpenAxis, Any]]:
-        """Each open axis, with PyTorch's expression for its size if it has one."""
+    def _missing_sizes(self) -> Iterator[tuple[Input, DynamicAxis, Any]]:
+        """Each dynamic axis, with PyTorch's expression for its size if it has one."""
         program = self._program
         nodes = {node.name: node for node in program.graph.nodes}
         for each, name in zip(self._call.inputs, program.graph_signature.user_inputs, strict=True):
-            for axis in each.open_axes:
+            for axis in each.dynamic_axes:
                 size = nodes[name].meta["val"].shape[axis.axis]
                 yield each, axis, getattr(size, "node", None) and size.node.expr
 
@@ -262,7 +264,7 @@ class Trace:
         inputs = [
             (each.name, each.dtype, dict(enumerate(each.shape)) | {a.axis: a.name for a in axes})
             for each in self._call.inputs
-            for axes in [each.open_axes]
+            for axes in [each.dynamic_axes]
         ]
         slots = [(spec.arg.name, spec.target) for spec in program.graph_signature.input_specs]
         exporter = str(torch.__version__), version("onnxscript"), _OPSET
@@ -274,7 +276,7 @@ class Trace:
 
         names: dict[str, str] = {}
         for each, value in zip(self._call.inputs, model.graph.inputs, strict=True):
-            for axis in each.open_axes:
+            for axis in each.dynamic_axes:
                 names.setdefault(str(value.shape[axis.axis]), axis.name)
 
         def renamed(dim: Any) -> Any:
@@ -289,7 +291,7 @@ class Trace:
                 value.shape = ir.Shape(map(renamed, value.shape))
         # Two names that PyTorch found to be equal must both be there for `dims` to find.
         for each, value in zip(self._call.inputs, model.graph.inputs, strict=True):
-            for axis in each.open_axes:
+            for axis in each.dynamic_axes:
                 if axis.name != f"{each.name}_{axis.axis}":
                     value.shape[axis.axis] = axis.name
 
@@ -352,8 +354,8 @@ def size_conditions(program: Any) -> list[Any]:
 
 
 @contextmanager
-def open_sequences() -> Iterator[None]:
-    """Keep the sequence of an LSTM or a GRU open, in the conversion as in the trace.
+def dynamic_sequences() -> Iterator[None]:
+    """Keep the sequence of an LSTM or a GRU dynamic, in the conversion as in the trace.
 
     PyTorch does so for the trace alone. Its conversion then declares the example's length, and
     leaves a cached kernel behind that fixes the length in every later trace.

@@ -115,7 +115,7 @@ def _throttle_names(reasons: int) -> tuple[str, ...]:
     return tuple(name for bit, name in _THROTTLE_BITS.items() if reasons & bit)
 
 
-def power_mode(root: Path = Path("/")) -> str | None:
+def jetson_power_mode(root: Path = Path("/")) -> str | None:
     """nvpmodel's mode, which changes how many cores run and how fast."""
     with suppress(OSError):
         if mode := re.search(r"pmode:(\d+)", (root / "var/lib/nvpmodel/status").read_text()):

@@ -27,7 +27,7 @@ from tacticopt.model.graph import (
 )
 from tacticopt.model.node_names import read_with_node_names
 from tacticopt.model.reading import parse_model
-from tacticopt.model.trt8_workarounds import spell_out
+from tacticopt.model.trt8_workarounds import decompose
 from tacticopt.model.weights import WeightPool, is_external, read_array
 
 _OLDEST_OPSET = 7
@@ -60,7 +60,7 @@ def make_compatible(path: Path) -> CompatibleModel:
     version set to the oldest that fit, and symbolic links to external data resolved.
     """
     model = parse_model(path.read_bytes(), path)
-    spell_out(model)
+    decompose(model)
     _state_kernel_shapes(model)
     with suppress(onnx.defs.SchemaError, onnx.version_converter.ConvertError, RuntimeError):
         model = _with_oldest_versions(model)

@@ -71,7 +71,7 @@ def decode_model(data: bytes, path: Path) -> ModelProto:
 def parse_model(data: bytes, path: Path) -> ModelProto:
     """Parse and normalize a model: local functions inlined, nodes sorted topologically."""
     model = normalized(decode_model(data, path), path.name)
-    _open_zero_dims(model.graph)
+    _make_zero_dims_dynamic(model.graph)
     return model
 
 
@@ -119,8 +119,8 @@ def read_with_graph(path: Path) -> tuple[ModelInfo, ModelProto]:
     return info, model
 
 
-def _open_zero_dims(graph: GraphProto) -> None:
-    """Some exporters declare an open dimension as 0, which shape inference takes for empty."""
+def _make_zero_dims_dynamic(graph: GraphProto) -> None:
+    """Some exporters declare a dynamic dimension as 0, which shape inference takes for empty."""
     stored = {tensor.name for tensor in graph.initializer}
     inputs = [value for value in graph.input if value.name not in stored]
     if _zero_dims(inputs):

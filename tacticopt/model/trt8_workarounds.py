@@ -18,13 +18,13 @@ def has_shorthands(model: ModelProto) -> bool:
     return any(map(_is_shorthand, all_nodes(model.graph)))
 
 
-def spell_out(model: ModelProto) -> None:
+def decompose(model: ModelProto) -> None:
     """Replace those attributes in place, with a tensor Constant and with Shape plus Slice."""
     fresh = FreshNames(model.graph)
     # Innermost first, since a graph's nodes are copied as they are written back.
     for graph in reversed(list(all_graphs(model.graph))):
         if any(map(_is_shorthand, graph.node)):
-            replace_nodes(graph, [n for node in graph.node for n in _spelled(node, fresh)])
+            replace_nodes(graph, [n for node in graph.node for n in _decomposed(node, fresh)])
 
 
 def _is_shorthand(node: NodeProto) -> bool:
@@ -33,7 +33,7 @@ def _is_shorthand(node: NodeProto) -> bool:
     return node.op_type == "Shape" and not node.domain and bool(node.attribute)
 
 
-def _spelled(node: NodeProto, fresh: FreshNames) -> list[NodeProto]:
+def _decomposed(node: NodeProto, fresh: FreshNames) -> list[NodeProto]:
     if not _is_shorthand(node):
         return [node]
     given, result = attributes(node), node.output[0]

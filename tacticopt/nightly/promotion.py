@@ -21,7 +21,7 @@ from tacticopt.core.records.timing import Estimate
 from tacticopt.measure.race import RacePlan, caveats
 from tacticopt.measure.statistics import speedup, verdict
 from tacticopt.nightly.manifest import ModelConfig
-from tacticopt.nightly.results import Scores
+from tacticopt.nightly.results import VersionScores
 from tacticopt.nightly.staleness import Assessment, could_answer, is_held_to_it, passes
 from tacticopt.nightly.version_checks import check_drift, check_score, not_compared
 from tacticopt.report.summary import format_ratio
@@ -57,7 +57,7 @@ class Decision:
     judged: Judged | None = None
     # How far a new model's answers lie from the champion's.
     output_change: float | None = None
-    scores: Scores | None = None
+    scores: VersionScores | None = None
     # How far below its best the name would score. None: as far as it does.
     score_lost: float | None = None
     notices: tuple[str, ...] = ()

@@ -6,7 +6,13 @@ from tacticopt.core.errors import CorruptEntryError
 from tacticopt.core.records.request import Target
 from tacticopt.core.records.serving import Goal
 from tacticopt.nightly.results import ModelResult
-from tacticopt.serving.job import EntryPlanning, JobResult, PlanJob, UnmetGoalError, plan_in_worker
+from tacticopt.serving.job import (
+    EntryPlanning,
+    PlanJob,
+    PlanningResult,
+    UnmetGoalError,
+    plan_in_worker,
+)
 from tacticopt.serving.load_generator import FEWEST_REQUESTS
 from tacticopt.serving.planner import DEFAULT_BUDGET_S
 from tacticopt.store.entry import Entry, intact_plan, read_plan, write_plan
@@ -37,7 +43,7 @@ def renew_plan(result: ModelResult, entry: Entry, goal: Goal, search: Search) ->
     search.progress.stage(f"Planning for {goal}")
     expected_s = DEFAULT_BUDGET_S + FEWEST_REQUESTS * entry.record.outcome.median_ms / 1000
 
-    def in_worker(job: PlanJob) -> JobResult:
+    def in_worker(job: PlanJob) -> PlanningResult:
         with search.workers_for(entry) as (workers, _):
             return workers.call(plan_in_worker, job, _PATIENCE * expected_s)
 

@@ -30,7 +30,7 @@ _JUNIT_TAGS = {1: "failure", 2: "error", 3: "error"}
 
 
 @dataclass(frozen=True)
-class Scores:
+class VersionScores:
     """The champion's score against labels and a new model's, on the same samples."""
 
     measure: str
@@ -81,7 +81,7 @@ class ModelResult:
     stale_exports: tuple[StaleExport, ...] = ()
     # How far a new version of the model answers from the last, as a share.
     output_change: float | None = None
-    scores: Scores | None = None
+    scores: VersionScores | None = None
     notices: tuple[str, ...] = ()
 
 

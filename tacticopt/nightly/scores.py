@@ -24,7 +24,7 @@ from tacticopt.data.dataset import Batch, Dataset
 from tacticopt.data.readers.registry import open_dataset
 from tacticopt.data.reading import Reading
 from tacticopt.data.validation_sets import EngineInputs, save_batches
-from tacticopt.nightly.results import Scores
+from tacticopt.nightly.results import VersionScores
 from tacticopt.request.resolve import Options
 from tacticopt.store.entry import Entry
 from tacticopt.tuning.lifecycle import Search
@@ -64,7 +64,7 @@ class Scorer:
         """Whether the labels say anything about this model."""
         return self.compare(answers, answers) is not None
 
-    def compare(self, old: Answers, new: Answers) -> Scores | None:
+    def compare(self, old: Answers, new: Answers) -> VersionScores | None:
         """By the gates that use labels, or else by the first metric that the labels fit."""
         own = dict.fromkeys(self._gates.values())
         by_gates = [scores for kind in own if (scores := self._by(kind, old, new))]
@@ -82,7 +82,7 @@ class Scorer:
     def _has_users_gate(self) -> bool:
         return any(kind not in METRICS for kind in self._gates.values())
 
-    def _by(self, kind: str, old: Answers, new: Answers) -> Scores | None:
+    def _by(self, kind: str, old: Answers, new: Answers) -> VersionScores | None:
         after = self._figures(kind, new)
         before = after if old is new or not after else self._figures(kind, old)
         if not (before and after):
@@ -101,7 +101,7 @@ class Scorer:
             return {n: f for n, f in figures.items() if f and f.candidate is not None}
         return {}
 
-    def _by_error(self, kind: str, old: Answers, new: Answers) -> Scores | None:
+    def _by_error(self, kind: str, old: Answers, new: Answers) -> VersionScores | None:
         """A user's metric may give only an error. One that fails both ways round is a distance."""
         if kind in METRICS or not _are_aligned(old, new):
             return None
@@ -111,7 +111,7 @@ class Scorer:
                 return None
             if self._judged(kind, new, old).accuracy().passed:
                 task = forward.tasks[0]
-                return Scores(task.measure(), None, None, task.samples, accuracy.worst.error)
+                return VersionScores(task.measure(), None, None, task.samples, accuracy.worst.error)
         return None
 
     def _judged(self, kind: str, reference: Answers, candidate: Answers) -> Judgement:
@@ -126,12 +126,12 @@ class Scorer:
         return judgement
 
 
-def scores_of(champion: TaskFigure, challenger: TaskFigure) -> Scores | None:
+def scores_of(champion: TaskFigure, challenger: TaskFigure) -> VersionScores | None:
     """None unless the two figures are alike."""
     if (champion.metric, champion.samples) != (challenger.metric, challenger.samples):
         return None
     before, after = _score(champion), _score(challenger)
-    return Scores(challenger.measure, before, after, challenger.samples, before - after)
+    return VersionScores(challenger.measure, before, after, challenger.samples, before - after)
 
 
 def _score(figure: TaskFigure) -> float:

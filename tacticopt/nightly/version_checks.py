@@ -13,7 +13,7 @@ from tacticopt.core.errors import BackendError, CorruptEntryError, InputError
 from tacticopt.core.records.record import Record
 from tacticopt.core.records.tensors import Arrays
 from tacticopt.nightly.manifest import ModelConfig
-from tacticopt.nightly.results import Scores
+from tacticopt.nightly.results import VersionScores
 from tacticopt.nightly.scores import Answers, DatasetRuns, RenamedSets, Scorer, new_names, scores_of
 from tacticopt.nightly.staleness import Assessment
 from tacticopt.store.entry import INPUTS_FILE, Entry
@@ -34,7 +34,7 @@ _UNUSABLE = (BackendError, CorruptEntryError, InputError)
 
 @dataclass(frozen=True)
 class ScoreCheck:
-    scores: Scores | None = None
+    scores: VersionScores | None = None
     # Why the new model must be held back, unless the manifest allows a lower score.
     fault: str | None = None
     notice: str | None = None
@@ -72,7 +72,7 @@ def check_score(
     return ScoreCheck(scores, _fault(scores, tolerance), notice)
 
 
-def _fault(scores: Scores, tolerance: float) -> str | None:
+def _fault(scores: VersionScores, tolerance: float) -> str | None:
     beyond = f"by more than the tolerance of {tolerance:g}"
     if scores.loss > tolerance + _ROUNDING:
         return f"The new model scores lower than the champion, {beyond}."
@@ -82,8 +82,8 @@ def _fault(scores: Scores, tolerance: float) -> str | None:
 
 
 def _each_on_its_own(
-    search: Search, scorer: Scorer, old: Entry, new: Entry, tonight: Scores
-) -> Scores | None:
+    search: Search, scorer: Scorer, old: Entry, new: Entry, tonight: VersionScores
+) -> VersionScores | None:
     """If each model is lost on the other's samples, beating the champion on these says nothing."""
 
     def is_lost(score: float | None, other: float | None) -> bool:
@@ -98,7 +98,7 @@ def _each_on_its_own(
     return replace(tonight, champion=kept.champion, loss=loss)
 
 
-def _as_recorded(old: Record, new: Record) -> Scores | None:
+def _as_recorded(old: Record, new: Record) -> VersionScores | None:
     """The searches' own figures, if both are of the same part of one dataset."""
     parts = {
         (r.request.inputs_sha256, r.evidence.held_out_sets, r.evidence.calibration_sets)
@@ -108,7 +108,7 @@ def _as_recorded(old: Record, new: Record) -> Scores | None:
     return scores_of(*figures) if len(figures) == 2 and len(parts) == 1 else None
 
 
-def _on_kept_sets(search: Search, scorer: Scorer, old: Entry, new: Entry) -> Scores | None:
+def _on_kept_sets(search: Search, scorer: Scorer, old: Entry, new: Entry) -> VersionScores | None:
     """On the samples that the old entry keeps, with its model's outputs for them."""
     was, now = old.record, new.record
     with suppress(*_UNUSABLE):

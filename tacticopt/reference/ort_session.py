@@ -30,7 +30,7 @@ def open_given_model(path: Path, options: Any, new_session: Callable[[Path | byt
     """Open the model, or else its compatibility copy. `new_session` must use these `options`."""
     try:
         session = new_session(path)
-        # ONNX Runtime takes a declared 0 for a fixed size, and the copy leaves it open.
+        # ONNX Runtime takes a declared 0 for a fixed size, and the copy leaves it dynamic.
         if not any(0 in each.shape for each in session.get_inputs()):
             return session
     except Exception as error:  # ONNX Runtime's errors share no base class

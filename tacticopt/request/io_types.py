@@ -35,7 +35,7 @@ class IoTypes:
         return any(kind.is_pixels for kind in self.inputs.values())
 
     def check_channels(self, model: ModelInfo, ranges: dict[str, ShapeRange]) -> None:
-        """Channels that a model leaves open were assumed, before all shapes were known."""
+        """Channels that a model leaves dynamic were assumed, before all shapes were known."""
         for spec in model.inputs:
             if (kind := self.inputs.get(spec.name)) and kind.is_pixels:
                 axis, channels = picture_channels(spec, ranges) or (None, 0)

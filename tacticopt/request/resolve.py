@@ -11,7 +11,7 @@ from tacticopt.backends.protocol import Offerer
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.files import StrPath, existing_file, sha256_file
 from tacticopt.core.records.interface import Interface, with_pixels
-from tacticopt.core.records.knobs import Offer
+from tacticopt.core.records.knobs import Capabilities
 from tacticopt.core.records.options import keywords_in
 from tacticopt.core.records.progress import Progress
 from tacticopt.core.records.request import DEFAULT_TOLERANCE, Objective, Request
@@ -22,7 +22,7 @@ from tacticopt.core.user_code import Function, name_of
 from tacticopt.data.dataset import Dataset, Inputs
 from tacticopt.data.readers.registry import InputsOption, open_dataset
 from tacticopt.data.reading import LabelsOption, Reading
-from tacticopt.data.shapes.missing import OpenSizesError
+from tacticopt.data.shapes.missing import MissingSizesError
 from tacticopt.data.shapes.resolve import SampleShapes, ShapeOptions, given_ranges, resolve_shapes
 from tacticopt.data.shapes.served import ServeOption, ShapeMix
 from tacticopt.request.features import find_python_plugins, parse_features
@@ -83,7 +83,7 @@ class Options:
 @dataclass(frozen=True)
 class Resolved:
     request: Request
-    offer: Offer
+    offer: Capabilities
     # The user's inputs, in batches that the engine accepts.
     dataset: Dataset | None
     plugins: tuple[str, ...]
@@ -106,7 +106,7 @@ def resolve(
     gates = parse_gates(options.gates or (), model.outputs, options.folder)
     gates.check_tolerance(tolerance)
     types = options.io_types(model)
-    inputs = _open_inputs(options, model, types, progress or Progress())
+    inputs = _dynamic_inputs(options, model, types, progress or Progress())
     samples = SampleShapes(model.inputs, () if inputs is None else inputs.examples())
     mix = ShapeMix(options.serve, model.inputs)
     ranges, notices = resolve_shapes(model.inputs, options.shapes, samples, mix.span)
@@ -176,14 +176,14 @@ def resolve_or_advise(
     path: Path,
     progress: Progress | None = None,
 ) -> Resolved:
-    """Like `resolve`, but advice on open sizes is worked out from the model's file."""
+    """Like `resolve`, but advice on dynamic sizes is worked out from the model's file."""
     try:
         return resolve(options, model, builder, progress)
-    except OpenSizesError as error:
+    except MissingSizesError as error:
         # Imported late, since a cached search needs no onnx.
         from tacticopt.request.shape_advice import advise
 
-        raise advise(error.open_sizes, path, model, options.plugins) from None
+        raise advise(error.missing_sizes, path, model, options.plugins) from None
 
 
 def parse_tactic_sources(text: str) -> dict[str, bool]:
@@ -199,7 +199,7 @@ def parse_tactic_sources(text: str) -> dict[str, bool]:
     return dict(sorted(changes.items()))
 
 
-def _open_inputs(
+def _dynamic_inputs(
     options: Options, model: ModelInfo, types: IoTypes, progress: Progress
 ) -> Inputs | None:
     given = given_ranges(model.inputs, options.shapes)

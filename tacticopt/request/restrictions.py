@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tacticopt.core.errors import InputError, suggest
-from tacticopt.core.records.knobs import CUDA_GRAPH, PRECISION, Offer, Value
-from tacticopt.core.records.recipe import eight_bit_type
+from tacticopt.core.records.knobs import CUDA_GRAPH, PRECISION, Capabilities, Value
+from tacticopt.core.records.recipe import quantized_type
 
 KnobsOption = Iterable[str] | Mapping[str, Value | Sequence[Value]]
 Restrictions = dict[str, tuple[Value, ...]]
@@ -14,7 +14,7 @@ _PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "int8+fp16", "fp8", "fp8+
 QUANTIZED_CONVOLUTIONS = (
     "Convolutions are quantized only to int8, and only with --backend tensorrt."
 )
-_FOR_EIGHT_BITS = f" Quantizing takes TensorRT and an FP32 model. {QUANTIZED_CONVOLUTIONS}"
+_FOR_QUANTIZATION = f" Quantizing takes TensorRT and an FP32 model. {QUANTIZED_CONVOLUTIONS}"
 _ROUTE = re.compile(r"\s*(-[^\s=\[\]|]+)=(?:\[([^\[\]]*)\]|([^\s\[\]|]+))(?:\s+|$)")
 
 
@@ -22,7 +22,7 @@ def restrict_knobs(
     knobs: KnobsOption,
     precision: str | Sequence[str] | None,
     cuda_graph: bool,
-    offer: Offer,
+    offer: Capabilities,
     notices: list[str],
 ) -> Restrictions:
     """Return the allowed values of each knob that the user restricted."""
@@ -38,8 +38,8 @@ def restrict_knobs(
     for name, chosen in implied.items():
         if chosen and allowed.setdefault(name, chosen) != chosen:
             raise InputError(f"--set {name} contradicts another option.", "Drop one of the two.")
-    if not any(map(eight_bit_type, allowed.get(PRECISION, ()))):
-        for name in (name for name in allowed if offer.knob(name).needs_eight_bits):
+    if not any(map(quantized_type, allowed.get(PRECISION, ()))):
+        for name in (name for name in allowed if offer.knob(name).needs_quantization):
             raise InputError(
                 f"{name} changes only 8-bit engines.",
                 "Allow those with --precision fp16,int8 or fp16,fp8, or leave it out.",
@@ -48,10 +48,13 @@ def restrict_knobs(
 
 
 def without_uncalibrated(
-    allowed: Restrictions, offer: Offer, can_calibrate: Callable[[], bool], notices: list[str]
+    allowed: Restrictions,
+    offer: Capabilities,
+    can_calibrate: Callable[[], bool],
+    notices: list[str],
 ) -> Restrictions:
     asked = allowed.get(PRECISION, ())
-    narrow = [str(value) for value in asked if eight_bit_type(value) in offer.quantizable]
+    narrow = [str(value) for value in asked if quantized_type(value) in offer.quantizable]
     if not narrow or can_calibrate():
         return allowed
     why = (
@@ -73,7 +76,7 @@ def without_precisions(
     return allowed | {PRECISION: others}
 
 
-def parse_routes(option: str | Sequence[str], offer: Offer) -> Restrictions:
+def parse_routes(option: str | Sequence[str], offer: Capabilities) -> Restrictions:
     """trtexec's `-knob=[a|b] -other=c`."""
     text = (option if isinstance(option, str) else " ".join(option)).strip()
     routes: dict[str, set[Value]] = {}
@@ -105,7 +108,7 @@ def _knob_items(option: KnobsOption) -> Iterable[tuple[str, Sequence[Value]]]:
     return items
 
 
-def _precisions(option: str | Sequence[str], offer: Offer, notices: list[str]) -> set[Value]:
+def _precisions(option: str | Sequence[str], offer: Capabilities, notices: list[str]) -> set[Value]:
     """Parse `--precision` as an allow-list, so one command suits machines that lack a type."""
     words = option.split(",") if isinstance(option, str) else option
     asked = [word.strip().lower() for word in words if word.strip()]
@@ -123,7 +126,7 @@ def _precisions(option: str | Sequence[str], offer: Offer, notices: list[str]) -
         raise InputError(
             f"This model cannot be built in {missing or 'no precision'} here.",
             f"Choose from: {', '.join(offered)}."
-            + _FOR_EIGHT_BITS * any(map(eight_bit_type, asked)),
+            + _FOR_QUANTIZATION * any(map(quantized_type, asked)),
         )
     if missing:
         notices.append(f"This model cannot be built in {missing} here, so that is left out.")

@@ -1,4 +1,4 @@
-"""Advice on open sizes that runs: guessed from the graph, and checked with ONNX Runtime."""
+"""Advice on dynamic sizes that runs: guessed from the graph, and checked with ONNX Runtime."""
 
 import json
 import math
@@ -14,7 +14,7 @@ from tacticopt.core.files import StrPath, existing_file
 from tacticopt.core.records.tensors import ModelInfo, Shape
 from tacticopt.core.serial import to_json
 from tacticopt.data.shapes.advice import guesses, size_hints
-from tacticopt.data.shapes.missing import Guess, OpenSizes
+from tacticopt.data.shapes.missing import Guess, MissingSizes
 from tacticopt.model.graph import strip_weights
 from tacticopt.model.reading import parse_model
 from tacticopt.reference import process
@@ -26,36 +26,38 @@ _MOST_ELEMENTS = 1 << 22
 
 
 def advise(
-    open_sizes: OpenSizes, path: Path, model: ModelInfo, plugins: Sequence[StrPath]
+    missing_sizes: MissingSizes, path: Path, model: ModelInfo, plugins: Sequence[StrPath]
 ) -> InputError:
     """The refusal of a request that leaves sizes open, with the best option that was found."""
-    tried, answer = _try(open_sizes, path, model, plugins)
+    tried, answer = _try(missing_sizes, path, model, plugins)
     if not tried:
-        return open_sizes.error(open_sizes.missing)
+        return missing_sizes.error(missing_sizes.missing)
     match answer:
         case [_, index]:
-            return open_sizes.error(tried[int(index)][0])
+            return missing_sizes.error(tried[int(index)][0])
         case [_]:
             remark = "ONNX Runtime ran it on no sizes that were tried, so those below are a guess."
         case _:
             remark = "The sizes below come from its graph, and were not checked by running it."
-    return open_sizes.error(tried[0][0], remark)
+    return missing_sizes.error(tried[0][0], remark)
 
 
 def shapes_that_run(
     path: Path, model: ModelInfo, plugins: Sequence[StrPath]
 ) -> dict[str, Shape] | None:
-    tried, answer = _try(OpenSizes(model.inputs, {}, {}), path, model, plugins)
+    tried, answer = _try(MissingSizes(model.inputs, {}, {}), path, model, plugins)
     return tried[int(answer[1])][1] if answer[1:] else None
 
 
 def _try(
-    open_sizes: OpenSizes, path: Path, model: ModelInfo, plugins: Sequence[StrPath]
+    missing_sizes: MissingSizes, path: Path, model: ModelInfo, plugins: Sequence[StrPath]
 ) -> tuple[list[tuple[Guess, dict[str, Shape]]], list[bytes]]:
     """The guesses with their shapes, and the words that the probe printed for them."""
     graph = parse_model(path.read_bytes(), path)
     strip_weights(graph)
-    tried = list(_affordable(open_sizes, guesses(open_sizes, size_hints(graph, model.inputs))))
+    tried = list(
+        _affordable(missing_sizes, guesses(missing_sizes, size_hints(graph, model.inputs)))
+    )
     if not tried or model.size_bytes > _LARGEST_CHECKED_MODEL:
         return tried, []
     probe = process.Probe(model.inputs, tuple(point for _, point in tried))
@@ -63,14 +65,14 @@ def _try(
 
 
 def _affordable(
-    open_sizes: OpenSizes, candidates: Iterable[Guess]
+    missing_sizes: MissingSizes, candidates: Iterable[Guess]
 ) -> Iterator[tuple[Guess, dict[str, Shape]]]:
     """Each guess with its optimum shapes, unless they are far larger than the first guess's."""
     limit = None
     for guess in candidates:
         # A formula may have no result at these sizes.
         with suppress(InputError):
-            point = {name: each.opt for name, each in open_sizes.ranges(guess).items()}
+            point = {name: each.opt for name, each in missing_sizes.ranges(guess).items()}
             elements = sum(map(math.prod, point.values()))
             limit = limit or max(2 * elements, _MOST_ELEMENTS)
             if elements <= limit:

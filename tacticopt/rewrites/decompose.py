@@ -43,7 +43,7 @@ _OPTIONAL_BIAS, _AXES_AS_INPUT = 11, 18
 _EPSILON = 1e-5
 
 
-def spell_out(source: Path, destination: Path, operators: Collection[str]) -> bool:
+def decompose(source: Path, destination: Path, operators: Collection[str]) -> bool:
     """Whether there was anything to write. The destination's folder is a `WeightPool`."""
     model = read_with_node_names(source)
 
@@ -57,7 +57,9 @@ def spell_out(source: Path, destination: Path, operators: Collection[str]) -> bo
     # Innermost first, since a graph's nodes are copied as they are written back.
     for graph in reversed(list(all_graphs(model.graph))):
         if any(map(is_wanted, graph.node)):
-            parts = (_spelled(n, types, opset, fresh) if is_wanted(n) else [n] for n in graph.node)
+            parts = (
+                _decomposed(n, types, opset, fresh) if is_wanted(n) else [n] for n in graph.node
+            )
             replace_nodes(graph, [node for part in parts for node in part])
     WeightPool(destination.parent).save(model, source.parent, destination)
     return True
@@ -70,7 +72,7 @@ def _types_of(model: ModelProto) -> _Types:
     return types
 
 
-def _spelled(node: NodeProto, types: _Types, opset: int, fresh: FreshNames) -> list[NodeProto]:
+def _decomposed(node: NodeProto, types: _Types, opset: int, fresh: FreshNames) -> list[NodeProto]:
     try:
         body = _body(node, types, opset)
     except (onnx.checker.ValidationError, LookupError, RuntimeError, ValueError):
@@ -114,7 +116,7 @@ def _body(node: NodeProto, types: _Types, opset: int) -> list[NodeProto]:
         names = [("", name) for name in (node.op_type, "Gelu", "Swish")]
         model = onnx.inliner.inline_selected_functions(model, names, inline_schema_functions=True)
     _state_casts(model)
-    trt8_workarounds.spell_out(model)
+    trt8_workarounds.decompose(model)
     return _needed(model.graph)
 
 

@@ -1,4 +1,4 @@
-"""The ONNX file that a candidate is built from: rewrites, spelling out, precision, then Q/DQ.
+"""The ONNX file that a candidate is built from: rewrites, decomposition, precision, then Q/DQ.
 
 Each step writes a variant of the graph into one folder, where the variants share their weights.
 onnx is imported only when a variant is written, which a cached search never does.
@@ -11,27 +11,27 @@ from typing import Any
 
 from filelock import FileLock
 
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.knobs import PRECISION, Settings
 from tacticopt.core.records.recipe import (
     PLAIN_QDQ,
     Calibration,
     QdqForm,
     Recipe,
-    eight_bit_type,
     float_type,
+    quantized_type,
 )
 from tacticopt.core.serial import digest
 from tacticopt.rewrites.registry import rewrites_in
 
 # No parser has the last three. Attention builds only at some types and head sizes, and a Gemm with
 # factors only in FP32.
-ALWAYS_SPELLED_OUT = frozenset({"Attention", "Gemm", "GeGLU", "SwiGLU", "Swish"})
+ALWAYS_DECOMPOSED = frozenset({"Attention", "Gemm", "GeGLU", "SwiGLU", "Swish"})
 _HALVES = ("fp16", "bf16")
 _HAVE_BOUNDS = frozenset({"Clip", "Pad"})
 
 
-def rewritten_graph(source: Source, settings: Settings) -> Path:
+def rewritten_graph(source: BuildInput, settings: Settings) -> Path:
     """The model with the settings' graph rewrites, in its own precision."""
     if not (specs := rewrites_in(settings)):
         return source.path
@@ -41,19 +41,19 @@ def rewritten_graph(source: Source, settings: Settings) -> Path:
     return _variant(source, source.path, step, "rewritten", [spec.knob for spec in specs])
 
 
-def spelled_graph(source: Source, path: Path, unparsed: Collection[str]) -> Path:
+def decomposed_graph(source: BuildInput, path: Path, unparsed: Collection[str]) -> Path:
     """The graph at `path`, with what TensorRT cannot parse or build in simpler operators."""
-    operators = ALWAYS_SPELLED_OUT.union(unparsed)
+    operators = ALWAYS_DECOMPOSED.union(unparsed)
     if path == source.path and operators.isdisjoint(source.model.operators):
         return path
-    from tacticopt.rewrites.decompose import spell_out
+    from tacticopt.rewrites.decompose import decompose
 
-    step = partial(spell_out, operators=operators)
+    step = partial(decompose, operators=operators)
     return _variant(source, path, step, "spelled", sorted(operators))
 
 
 def model_for(
-    source: Source,
+    source: BuildInput,
     settings: Settings,
     recipe: Recipe,
     strongly_typed: bool,
@@ -73,13 +73,13 @@ def model_for(
     from tacticopt.rewrites.precision.guards import mark_guards
 
     model, precision = source.model, settings[PRECISION]
-    path = spelled_graph(source, rewritten_graph(source, settings), unparsed)
+    path = decomposed_graph(source, rewritten_graph(source, settings), unparsed)
     floats, required = str(float_type(precision)), _required_types(source, path)
     # Casts between a model's own Q/DQ pair and its layer would undo the quantization.
     is_lowerable = model.precision == "fp32" and not model.quantized
     if is_lowerable and floats in _HALVES:
         if strongly_typed:
-            if eight_bit_type(precision) and not _HAVE_BOUNDS.isdisjoint(model.operators):
+            if quantized_type(precision) and not _HAVE_BOUNDS.isdisjoint(model.operators):
                 path = _variant(source, path, with_bounds_as_inputs, "raised", [])
             kept = [node for node in recipe.fp32_nodes if node not in required]
             kept += [node for node, wanted in required.items() if wanted != floats]
@@ -91,7 +91,7 @@ def model_for(
         if nodes := [node for node, wanted in required.items() if wanted == other]:
             lower = partial(convert_model, precision=other, only_nodes=nodes)
             path = _variant(source, path, lower, f"some-{other}", nodes)
-    if (kind := eight_bit_type(precision)) and not model.quantized:
+    if (kind := quantized_type(precision)) and not model.quantized:
         assert source.calibration, "a build that quantizes is given its calibration"
         calibration = Calibration.read(source.calibration).of_kinds(quantizable[kind])
         choices: dict[str, Any] = {
@@ -103,7 +103,7 @@ def model_for(
     return with_interface(source, path, casts_outputs=strongly_typed)
 
 
-def with_interface(source: Source, path: Path, casts_outputs: bool = True) -> Path:
+def with_interface(source: BuildInput, path: Path, casts_outputs: bool = True) -> Path:
     """The graph at `path` with the request's input and output types.
 
     This step is the last, so that rewrites and calibration see the model's own inputs.
@@ -117,7 +117,7 @@ def with_interface(source: Source, path: Path, casts_outputs: bool = True) -> Pa
     return _variant(source, path, step, "interface", [inputs, outputs, casts_outputs])
 
 
-def _required_types(source: Source, path: Path) -> dict[str, str]:
+def _required_types(source: BuildInput, path: Path) -> dict[str, str]:
     from tacticopt.model.node_names import read_with_node_names, required_types
 
     rules = source.request.features.layer_precisions
@@ -125,7 +125,7 @@ def _required_types(source: Source, path: Path) -> dict[str, str]:
 
 
 def _variant(
-    source: Source,
+    source: BuildInput,
     parent: Path,
     step: Callable[[Path, Path], bool | None],
     label: str,

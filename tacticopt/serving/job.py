@@ -67,28 +67,28 @@ class PlanJob(TimingJob):
 
 
 @dataclass(frozen=True)
-class JobResult:
+class PlanningResult:
     # None if not even one context fits in the memory.
     planned: Planned | None
     least_bytes: int
 
 
-def run_plan_job(runtime: Runtime, job: PlanJob, progress: Progress) -> JobResult:
+def run_plan_job(runtime: Runtime, job: PlanJob, progress: Progress) -> PlanningResult:
     """The caller holds the device's lock."""
     with ExitStack() as opened:
         testbed = job.testbed(runtime, opened)
         least_bytes = testbed.footprint.of(ServerConfig())
         if job.goal.max_memory is not None and least_bytes > job.goal.max_memory:
-            return JobResult(None, least_bytes)
+            return PlanningResult(None, least_bytes)
         planned = Planner(testbed, job.choices, job.goal, job.budget_s, progress).plan()
     if planned.plan:
         shapes = {name: array.shape for name, array in testbed.request.items()}
         planned = replace(planned, plan=replace(planned.plan, shapes=shapes))
-    return JobResult(planned, least_bytes)
+    return PlanningResult(planned, least_bytes)
 
 
 @runtime_job
-def plan_in_worker(runtime: Runtime, job: PlanJob) -> JobResult:
+def plan_in_worker(runtime: Runtime, job: PlanJob) -> PlanningResult:
     return run_plan_job(runtime, job, Progress())
 
 
@@ -122,7 +122,7 @@ class EntryPlanning:
         )
         self._goal = goal
 
-    def run(self, on_device: Callable[[PlanJob], JobResult]) -> ServingPlan:
+    def run(self, on_device: Callable[[PlanJob], PlanningResult]) -> ServingPlan:
         result = on_device(self.job)
         if result.planned is None:
             raise UnmetGoalError(

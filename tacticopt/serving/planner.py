@@ -22,7 +22,7 @@ from tacticopt.serving.simulation import (
     IDLE_LOAD,
     MOST_LOAD,
     Limit,
-    Simulation,
+    QueueSimulation,
     fastest,
     handicap,
     quickest,
@@ -85,7 +85,7 @@ class Planner:
         self._samples = measure_service_times(
             testbed, choices, goal, _MEASURING * budget_s, clock, self._notices.append
         )
-        self._simulation = Simulation(self._samples)
+        self._simulation = QueueSimulation(self._samples)
         self._simulated = min(int(_SIMULATED_PER_S * budget_s), _MOST_REQUESTS)
         self._alone_ms = 1000 * float(np.median(self._samples[1, 1]))
         self._limit = (

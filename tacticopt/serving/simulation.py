@@ -31,17 +31,19 @@ _SLACK_USED = 0.9
 _DELAY_SHARES = (0.05, 0.2)
 
 
-class Simulation:
+class QueueSimulation:
     def __init__(self, samples: Samples, requests: int = _FEWEST_REQUESTS) -> None:
         self._samples = samples
         self._requests = max(requests, _FEWEST_REQUESTS)
 
-    def longer(self, requests: int) -> "Simulation":
+    def longer(self, requests: int) -> "QueueSimulation":
         """Under a high load, the long queues that set the p99 are too rare for a short run."""
-        return Simulation(self._samples, requests)
+        return QueueSimulation(self._samples, requests)
 
-    def without_noise(self) -> "Simulation":
-        return Simulation({cell: np.array([np.median(s)]) for cell, s in self._samples.items()})
+    def without_noise(self) -> "QueueSimulation":
+        return QueueSimulation(
+            {cell: np.array([np.median(s)]) for cell, s in self._samples.items()}
+        )
 
     def configs(self, delays_ms: tuple[float, ...]) -> Iterator[ServerConfig]:
         for contexts, size in self._samples:
@@ -133,7 +135,7 @@ def handicap(config: ServerConfig) -> float:
     return delay * 1.02 ** (config.contexts - 1) * math.pow(1.005, math.log2(config.max_batch))
 
 
-def fastest(simulation: Simulation, limit: Limit, requests: int) -> dict[ServerConfig, float]:
+def fastest(simulation: QueueSimulation, limit: Limit, requests: int) -> dict[ServerConfig, float]:
     """The configurations that carry most within the limit, with their rates. The best is first.
 
     The rates are from simulations of so many requests.
@@ -155,7 +157,7 @@ def fastest(simulation: Simulation, limit: Limit, requests: int) -> dict[ServerC
     return {config: rates[config] for config in finalists}
 
 
-def quickest(simulation: Simulation, rate_per_s: float, alone_ms: float) -> list[ServerConfig]:
+def quickest(simulation: QueueSimulation, rate_per_s: float, alone_ms: float) -> list[ServerConfig]:
     """The configurations that have the lowest p99 at this rate. The best is first."""
     merits = {
         config: 1 / (simulation.p99_ms(config, rate_per_s) * handicap(config))

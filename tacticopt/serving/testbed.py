@@ -12,7 +12,7 @@ from typing import Protocol
 
 import numpy as np
 
-from tacticopt.backends.protocol import BatchingSession, Plan, Runtime, Session
+from tacticopt.backends.protocol import BatchingSession, EngineFiles, Runtime, Session
 from tacticopt.core.errors import BackendError
 from tacticopt.core.records.knobs import CUDA_GRAPH
 from tacticopt.core.records.serving import Goal, ServerConfig, ServiceTime
@@ -68,7 +68,12 @@ class Testbed(Protocol):
 
 class DeviceTestbed:
     def __init__(
-        self, runtime: Runtime, plan: Plan, inputs: Arrays, is_batched: bool, opened: ExitStack
+        self,
+        runtime: Runtime,
+        plan: EngineFiles,
+        inputs: Arrays,
+        is_batched: bool,
+        opened: ExitStack,
     ) -> None:
         """If `is_batched`, a request is one row of `inputs`, and otherwise all of them."""
         self._runtime = runtime

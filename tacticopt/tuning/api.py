@@ -25,7 +25,7 @@ from tacticopt.request.restrictions import KnobsOption
 from tacticopt.store.names import check_name
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits
-from tacticopt.tuning.lifecycle import Search, SearchResult, Task
+from tacticopt.tuning.lifecycle import Search, StoredWinner, Task
 from tacticopt.workers.machines import DevicesOption, Machines, parse_devices, require_version
 
 
@@ -85,7 +85,7 @@ def search(
     seed: int = 0,
     force: bool = False,
     progress: Progress | None = None,
-) -> SearchResult:
+) -> StoredWinner:
     """Tune a model for this machine and store the winner, or return the stored one.
 
     The model is a path, an `onnx.ModelProto`, or a `torch.nn.Module` with `inputs` as its examples.

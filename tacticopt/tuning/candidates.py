@@ -3,16 +3,16 @@
 import shutil
 from pathlib import Path
 
-from tacticopt.backends.protocol import Plan
+from tacticopt.backends.protocol import EngineFiles
 from tacticopt.core.files import sha256_folder
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.knobs import Settings
 from tacticopt.core.records.record import Trial
 from tacticopt.workers.executors import Facts
 
 
 class CandidateFiles:
-    def __init__(self, root: Path, source: Source, facts: Facts) -> None:
+    def __init__(self, root: Path, source: BuildInput, facts: Facts) -> None:
         self._root = root
         self._source = source
         self._facts = facts
@@ -28,12 +28,12 @@ class CandidateFiles:
         """Return a trial's files without the cache, which RTX writes only after a run."""
         return [name for name in trial.files if name != self._facts.cache_file]
 
-    def plan(self, folder: Path, settings: Settings) -> Plan:
+    def plan(self, folder: Path, settings: Settings) -> EngineFiles:
         facts, source = self._facts, self._source
         cache = folder / facts.cache_file if facts.cache_file else None
         engine = folder / facts.engine_file
         outputs, features = source.interface.outputs, source.request.features
-        return Plan(engine, cache, settings, outputs, source.plugins, features=features)
+        return EngineFiles(engine, cache, settings, outputs, source.plugins, features=features)
 
     def on_disk(self, trials: list[Trial]) -> list[Trial]:
         """Return the trials whose engine files still exist and match their checksums."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tacticopt.accuracy.gate import without_samples
-from tacticopt.backends.protocol import Plan
+from tacticopt.backends.protocol import EngineFiles
 from tacticopt.backends.repeating import CHECKING_S
 from tacticopt.core.arrays.saved_sets import save_sets
 from tacticopt.core.errors import BackendError
@@ -74,7 +74,7 @@ class Evaluator:
         """Calibrate on the host. A failure is left for the trial to meet again and record."""
         for proposal in proposals:
             with suppress(BackendError):
-                self.analysis.eight_bits.calibration_file(proposal.settings)
+                self.analysis.quantization.calibration_file(proposal.settings)
 
     def evaluate(
         self, proposals: Sequence[Proposal], space: Space, study: "Study", seconds: float
@@ -86,7 +86,7 @@ class Evaluator:
             Round(*parts, space, study, seconds, timeout_s).run(proposals)
         return study.trials[known:]
 
-    def judge_stored(self, plan: Plan) -> Judged:
+    def judge_stored(self, plan: EngineFiles) -> Judged:
         """Judge a stored engine of this model, as a search judges its winner."""
         validator, timeout_s = self.validator, self.budget.timeout_s([])
         accuracy = without_samples(validator.accuracy_of_stored(plan, timeout_s))
@@ -97,7 +97,7 @@ class Evaluator:
         files = self.files_for_entry(plan) if accuracy.passed else []
         return Judged(accuracy, validator.evidence(plan.settings, final), final, files)
 
-    def files_for_entry(self, plan: Plan) -> list[Path]:
+    def files_for_entry(self, plan: EngineFiles) -> list[Path]:
         """Save what an entry needs to check this engine without its model."""
         return [
             *self.validator.save_for_entry(plan.settings),

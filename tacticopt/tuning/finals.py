@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tacticopt.backends.protocol import Plan
+from tacticopt.backends.protocol import EngineFiles
 from tacticopt.backends.repeating import CALLS
 from tacticopt.core.errors import BackendError
 from tacticopt.core.records.knobs import CUDA_GRAPH, PRECISION, Settings
@@ -228,7 +228,7 @@ class Finals:
         self._use.timing_s += race.timing_s
         return race
 
-    def _plan_of(self, contender: Contender) -> Plan:
+    def _plan_of(self, contender: Contender) -> EngineFiles:
         folder = self._candidates.folder(contender.trial.number)
         return self._candidates.plan(folder, self._space.settings_of(contender))
 
@@ -246,13 +246,13 @@ def _by_name(contenders: Iterable[Contender]) -> dict[str, Contender]:
     return {contender.name: contender for contender in contenders}
 
 
-class Step(NamedTuple):
+class Cause(NamedTuple):
     # A cause can come twice, as precision does from FP32 to FP16 and later to 8 bits.
     place: int
     cause: str
 
 
-def gains_of(speedups: dict[Step, float]) -> dict[str, float]:
+def gains_of(speedups: dict[Cause, float]) -> dict[str, float]:
     """Turn the winner's speed-up over each step's engine into each cause's own factor."""
     gains: dict[str, float] = {}
     afterwards = [*list(speedups.values())[1:], 1.0]
@@ -261,7 +261,7 @@ def gains_of(speedups: dict[Step, float]) -> dict[str, float]:
     return gains
 
 
-def steps_to(space: Space, winner: Contender, trials: list[Trial]) -> dict[Step, Contender]:
+def steps_to(space: Space, winner: Contender, trials: list[Trial]) -> dict[Cause, Contender]:
     """Return the steps from the default baseline to the winner, one change at a time.
 
     Each step maps to the engine from before its change.
@@ -282,7 +282,7 @@ def steps_to(space: Space, winner: Contender, trials: list[Trial]) -> dict[Step,
     steps += [(route.cause(old.trial, new.trial), old) for old, new in pairwise(path)]
     if unspliced != winner:
         steps.append((TACTICS, unspliced))
-    return {Step(place, cause): engine for place, (cause, engine) in enumerate(steps)}
+    return {Cause(place, cause): engine for place, (cause, engine) in enumerate(steps)}
 
 
 class _Route:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from tacticopt.core.errors import InputError, TacticoptError
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.interface import with_pixels
 from tacticopt.core.records.knobs import Settings
 from tacticopt.core.records.progress import Progress
@@ -36,7 +36,7 @@ _THE_DEVICE = "another tacticopt process to finish with the device"
 
 
 @dataclass(frozen=True)
-class SearchResult:
+class StoredWinner:
     status: Literal["tuned", "cached"]
     # The entry's folder, and the engine's file in it.
     entry: Path
@@ -109,8 +109,10 @@ class Task:
         offer = pool.offer(model, self.key.request)
         return Task(self.path, replace(self.key, model=model), replace(self.resolved, offer=offer))
 
-    def source(self, scratch: Path) -> Source:
-        return Source(self.path, self.key.model, self.key.request, self.resolved.plugins, scratch)
+    def source(self, scratch: Path) -> BuildInput:
+        return BuildInput(
+            self.path, self.key.model, self.key.request, self.resolved.plugins, scratch
+        )
 
 
 @dataclass(frozen=True)
@@ -128,7 +130,7 @@ class Search:
     # Decides whether a winner replaces the stored engine. By default every winner does.
     admit: Callable[[Entry], bool] | None = None
 
-    def run(self) -> SearchResult:
+    def run(self) -> StoredWinner:
         key, resolved = self.task.key, self.task.resolved
         for notice in resolved.notices:
             self.progress.notice(notice)
@@ -163,7 +165,7 @@ class Search:
             finally:
                 workers.stop()
 
-    def workers_in(self, source: Source) -> "WorkerGroup":
+    def workers_in(self, source: BuildInput) -> "WorkerGroup":
         """Workers that run engines on the input sets that are saved in the scratch folder."""
         return self._workers(source, source.scratch / "all.npz", source.scratch / "timing.npz")
 
@@ -171,7 +173,7 @@ class Search:
     def _shared_cache(self) -> "CacheFile | None":
         return self.timing_cache if self.task.resolved.offer.has_timing_cache else None
 
-    def _workers(self, source: Source, inputs: Path, timing_inputs: Path) -> "WorkerGroup":
+    def _workers(self, source: BuildInput, inputs: Path, timing_inputs: Path) -> "WorkerGroup":
         from tacticopt.workers.group import WorkerGroup
         from tacticopt.workers.jobs import JobInputs
 
@@ -246,20 +248,20 @@ class Search:
         entry.verify_engine()
         return entry
 
-    def _cached(self, entry: Entry) -> SearchResult:
+    def _cached(self, entry: Entry) -> StoredWinner:
         # A nightly job, which admits its winners, has the release's notice in its own report.
         newer = None if self.admit else Searched.of(entry).notice()
         for notice in filter(None, [*unchecked_notices(entry.record.model), newer]):
             self.progress.notice(notice)
         return self._result("cached", entry)
 
-    def _result(self, status: Literal["tuned", "cached"], entry: Entry) -> SearchResult:
+    def _result(self, status: Literal["tuned", "cached"], entry: Entry) -> StoredWinner:
         if self.name:
             Names(self.store).set(self.name, entry)
         if (shared := self._shared_cache) and entry.cache:
             with self.workers_for(entry) as (workers, scratch):
                 shared.add(entry.cache, workers, scratch)
-        return SearchResult(status, entry.folder, entry.engine, entry.record)
+        return StoredWinner(status, entry.folder, entry.engine, entry.record)
 
 
 def _describe_model(path: Path) -> ModelInfo:

@@ -9,7 +9,7 @@ from tacticopt.backends.tensorrt.network_typing import is_strong
 from tacticopt.core.errors import TacticoptError
 from tacticopt.core.records.knobs import PRECISION, Settings, format_settings, without_unset
 from tacticopt.core.records.profiles import profiles_of
-from tacticopt.core.records.recipe import Calibration, eight_bit_type
+from tacticopt.core.records.recipe import Calibration, quantized_type
 from tacticopt.core.records.record import (
     DEFAULT,
     REFIT,
@@ -43,7 +43,7 @@ from tacticopt.workers.job_specs import RoutesJob
 from tacticopt.workers.jobs import Jobs
 
 
-class Driver:
+class SearchLoop:
     def __init__(
         self, evaluator: Evaluator, study: Study, proposer: Proposer, finals: Finals
     ) -> None:
@@ -182,8 +182,8 @@ class Driver:
 
 
 def _may_be_mended(trial: Trial) -> bool:
-    is_eight_bit = eight_bit_type(trial.settings.get(PRECISION))
-    return bool(not trial.is_accurate or trial.recipe.fp32_nodes or is_eight_bit)
+    is_quantized = quantized_type(trial.settings.get(PRECISION))
+    return bool(not trial.is_accurate or trial.recipe.fp32_nodes or is_quantized)
 
 
 def tune(
@@ -208,10 +208,10 @@ def tune(
             workers, candidates, budget, evaluator.progress, space, seed, champion, study.use
         )
         proposer = Proposer(space, analysis, seed, warm_start)
-        outcome, final, stopped_by = Driver(evaluator, study, proposer, finals).run()
+        outcome, final, stopped_by = SearchLoop(evaluator, study, proposer, finals).run()
     effort = _effort(budget, study, stopped_by, seed)
     record = _record(evaluator, space, study, outcome, effort, final)
-    if calibration := analysis.eight_bits.calibration_file(outcome.settings):
+    if calibration := analysis.quantization.calibration_file(outcome.settings):
         record = replace(record, calibration_method=Calibration.read(calibration).method)
     build = earlier.build if earlier and outcome.trial == champion else build_of(record)
     record = replace(record, build=build)
@@ -247,8 +247,8 @@ def _with_usable_precisions(evaluator: Evaluator) -> Request:
     futile = [
         value
         for value in allowed
-        if eight_bit_type(value) in quantizable
-        and not analysis.eight_bits.can_quantize({PRECISION: value})
+        if quantized_type(value) in quantizable
+        and not analysis.quantization.can_quantize({PRECISION: value})
     ]
     if not futile:
         return request

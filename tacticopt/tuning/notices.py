@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from decimal import ROUND_CEILING, Context
 
 from tacticopt.core.errors import NoAccurateEngineError
-from tacticopt.core.records.knobs import Offer, Value
-from tacticopt.core.records.recipe import NO_RECIPE, eight_bit_type
+from tacticopt.core.records.knobs import Capabilities, Value
+from tacticopt.core.records.recipe import NO_RECIPE, quantized_type
 from tacticopt.core.records.record import REFIT, REPLAY, Effort, Outcome, Trial, wanders
 from tacticopt.core.records.tensors import ModelInfo
 from tacticopt.core.text import counted, format_duration
@@ -58,7 +58,7 @@ def shortfalls(
                 f"{knob.name} is an approximation, which passed the accuracy gate. "
                 f"To keep the model's own arithmetic, add --set {knob.name}=off."
             )
-    yield from eight_bit_notices(space, trials, outcome)
+    yield from quantization_notices(space, trials, outcome)
     searched = sum(trial.origin not in space.baselines for trial in trials)
     if effort.budget_s and effort.stopped_by == "budget" and not searched:
         enough = effort.spent_s + 10 * expected_trial_s(trials)
@@ -111,7 +111,7 @@ def no_engine_error(
     return NoAccurateEngineError("\n".join([headline, *lines]), cure)
 
 
-def eight_bit_notices(space: Space, trials: Sequence[Trial], outcome: Outcome) -> Iterator[str]:
+def quantization_notices(space: Space, trials: Sequence[Trial], outcome: Outcome) -> Iterator[str]:
     knob = space.accuracy_knob
     winner = next(trial for trial in trials if trial.number == outcome.trial)
 
@@ -122,7 +122,7 @@ def eight_bit_notices(space: Space, trials: Sequence[Trial], outcome: Outcome) -
         what = ", ".join([f"trial {trial.number}", *trial.recipe.for_accuracy.in_short()])
         return f"({what}) screened at {gain(trial):.2f}x the winner's speed, with {trial.accuracy}"
 
-    for value in (each for each in knob.values if eight_bit_type(each) in space.offer.quantizable):
+    for value in (each for each in knob.values if quantized_type(each) in space.offer.quantizable):
         own = [trial for trial in trials if trial.settings[knob.name] == value]
         timed = sorted((trial for trial in own if trial.screening_ms), key=gain, reverse=True)
         ahead = [t for t in timed if not t.is_accurate and gain(t) >= WORTH_REPAIRING]
@@ -143,11 +143,11 @@ def eight_bit_notices(space: Space, trials: Sequence[Trial], outcome: Outcome) -
             yield f"There is no {value} engine: {why}"
 
 
-def nothing_to_quantize(precisions: Sequence[Value], offer: Offer, model: ModelInfo) -> str:
+def nothing_to_quantize(precisions: Sequence[Value], offer: Capabilities, model: ModelInfo) -> str:
     kinds = {
         kind
         for each in precisions
-        for kind in offer.quantizable.get(eight_bit_type(each) or "", ())
+        for kind in offer.quantizable.get(quantized_type(each) or "", ())
     }
     lacks_convolutions = "Conv" in model.operators and "convolution" not in kinds
     return (

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tacticopt.accuracy.gate import without_samples
-from tacticopt.backends.protocol import Plan
+from tacticopt.backends.protocol import EngineFiles
 from tacticopt.core.errors import BackendError
 from tacticopt.core.records.knobs import CUDA_GRAPH
 from tacticopt.core.records.progress import Progress
@@ -27,7 +27,7 @@ from tacticopt.tuning.validation.validator import Validator
 from tacticopt.workers.executors import Worker
 from tacticopt.workers.group import WorkerGroup
 from tacticopt.workers.job_specs import BuildJob, ProfileJob, RunJob, TimingJob
-from tacticopt.workers.jobs import Jobs, Step
+from tacticopt.workers.jobs import JobResult, Jobs
 from tacticopt.workers.processes import WorkerTimeoutError
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class _Attempt:
     trial: Trial
     worker: Worker
     cache: Path | None
-    refits: Plan | None = None
+    refits: EngineFiles | None = None
     calibration: Path | None = None
     notes: Notes | None = None
     is_over: bool = False
@@ -98,7 +98,7 @@ class Round:
         return _Attempt(trial, self._workers.worker(index), cache, proposal.refits)
 
     def _build(self, attempts: Sequence[_Attempt]) -> None:
-        def start(attempt: _Attempt) -> Callable[[float], Step]:
+        def start(attempt: _Attempt) -> Callable[[float], JobResult]:
             trial, folder = attempt.trial, self._candidates.folder(attempt.trial.number)
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
@@ -107,7 +107,7 @@ class Round:
 
         for attempt in attempts:
             with self._failures_of(attempt):
-                attempt.calibration = self._analysis.eight_bits.calibration_file(
+                attempt.calibration = self._analysis.quantization.calibration_file(
                     attempt.trial.settings
                 )
         for attempt, step in self._together([a for a in attempts if not a.is_over], start):
@@ -180,7 +180,7 @@ class Round:
             for number in [attempt.trial.number]
         }
 
-        def start(attempt: _Attempt) -> Callable[[float], Step]:
+        def start(attempt: _Attempt) -> Callable[[float], JobResult]:
             return attempt.worker.submit(Jobs.run, checks[attempt.trial.number].first_job())
 
         for attempt, first in self._together(attempts, start):
@@ -196,7 +196,7 @@ class Round:
                 )
                 attempt.trial = replace(trial, excess=excess_of(trial, self._space.request))
 
-    def _submit_run(self, worker: Worker, job: RunJob) -> Callable[[float], Step]:
+    def _submit_run(self, worker: Worker, job: RunJob) -> Callable[[float], JobResult]:
         wait = worker.submit(Jobs.run, job)
         return lambda more_s: wait(min(self._cutoff, time.monotonic() + self._timeout_s + more_s))
 
@@ -230,8 +230,10 @@ class Round:
             attempt.trial = replace(attempt.trial, seconds=attempt.trial.seconds + times.seconds)
 
     def _together(
-        self, attempts: Sequence[_Attempt], start: Callable[[_Attempt], Callable[[float], Step]]
-    ) -> Iterator[tuple[_Attempt, Step]]:
+        self,
+        attempts: Sequence[_Attempt],
+        start: Callable[[_Attempt], Callable[[float], JobResult]],
+    ) -> Iterator[tuple[_Attempt, JobResult]]:
         """Run one step of several attempts at once, and yield those that come through it."""
         waits = [start(attempt) for attempt in attempts]
         deadline = min(self._cutoff, time.monotonic() + self._timeout_s)
@@ -268,6 +270,6 @@ class Round:
         self._study.tell(attempt.trial, attempt.notes)
         self._progress.trial(attempt.trial)
 
-    def _plan(self, attempt: _Attempt) -> Plan:
+    def _plan(self, attempt: _Attempt) -> EngineFiles:
         settings = {**attempt.trial.settings, CUDA_GRAPH: self._space.has_graphs}
         return self._candidates.plan(self._candidates.folder(attempt.trial.number), settings)

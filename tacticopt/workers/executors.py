@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from tacticopt.backends.protocol import Backend
 from tacticopt.core.errors import BackendError, MachineError
-from tacticopt.core.records.knobs import Offer, Settings
+from tacticopt.core.records.knobs import Capabilities, Settings
 from tacticopt.core.records.record import Environment
 from tacticopt.core.records.request import Request, Target
 from tacticopt.core.records.tensors import ModelInfo
@@ -57,7 +57,7 @@ class Executor(Protocol):
     def hold(self, while_waiting: WhileWaiting) -> AbstractContextManager[None]:
         """Take the device's lock on its own machine."""
 
-    def offer(self, model: ModelInfo, request: Request) -> Offer: ...
+    def offer(self, model: ModelInfo, request: Request) -> Capabilities: ...
 
     def reference_settings(self, model: ModelInfo) -> Settings: ...
 
@@ -89,7 +89,7 @@ class LocalExecutor:
     def hold(self, while_waiting: WhileWaiting) -> AbstractContextManager[None]:
         return holding(device_lock(self.device_id), while_waiting)
 
-    def offer(self, model: ModelInfo, request: Request) -> Offer:
+    def offer(self, model: ModelInfo, request: Request) -> Capabilities:
         return self._builder.offer(model, request)
 
     def reference_settings(self, model: ModelInfo) -> Settings:
@@ -126,7 +126,7 @@ class DevicePool:
             except ExecutorLostError:
                 assert executor.is_lost
 
-    def offer(self, model: ModelInfo, request: Request) -> Offer:
+    def offer(self, model: ModelInfo, request: Request) -> Capabilities:
         return self.ask(lambda executor: executor.offer(model, request))
 
 

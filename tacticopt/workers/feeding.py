@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator
 from itertools import islice
 
 from tacticopt.backends.host import usable_cores
-from tacticopt.backends.protocol import PinningSession, Plan, Session
+from tacticopt.backends.protocol import EngineFiles, PinningSession, Session
 from tacticopt.backends.repeating import PLAINLY, UNDER_A_GRAPH, Disagreements
 from tacticopt.core.arrays.saved_sets import SavedSets
 from tacticopt.core.arrays.streaming import prefetched
@@ -24,7 +24,7 @@ class Feeder:
     So threads read ahead, straight into pinned memory from which the session uploads.
     """
 
-    def __init__(self, session: Session, plan: Plan, sets: SavedSets) -> None:
+    def __init__(self, session: Session, plan: EngineFiles, sets: SavedSets) -> None:
         self.session = session
         self.plan = plan
         # Between the plain call and the graph's, by the place of the set among those that ran.

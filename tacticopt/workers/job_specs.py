@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from tacticopt.backends.protocol import Plan
-from tacticopt.core.records.build_input import Source
+from tacticopt.backends.protocol import EngineFiles
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.knobs import Settings
 from tacticopt.core.records.recipe import NO_RECIPE, Recipe
 from tacticopt.core.records.request import Request
@@ -15,7 +15,7 @@ from tacticopt.measure.race import RacePlan
 
 class JobSpec(ABC):
     @abstractmethod
-    def reads(self, source: Source) -> Iterable[Path]:
+    def reads(self, source: BuildInput) -> Iterable[Path]:
         """The files and folders that the job needs, besides the input sets and plugins."""
 
     def writes(self) -> Iterable[Path]:
@@ -25,7 +25,7 @@ class JobSpec(ABC):
 
 @dataclass(frozen=True)
 class InspectJob(JobSpec):
-    def reads(self, source: Source) -> Iterable[Path]:
+    def reads(self, source: BuildInput) -> Iterable[Path]:
         return _model_files(source)
 
 
@@ -33,7 +33,7 @@ class InspectJob(JobSpec):
 class RoutesJob(JobSpec):
     request: Request
 
-    def reads(self, source: Source) -> Iterable[Path]:
+    def reads(self, source: BuildInput) -> Iterable[Path]:
         return ()
 
 
@@ -48,9 +48,9 @@ class BuildJob(JobSpec):
     # With the model's own inputs and outputs and no builder feature, whatever the request asks for.
     as_given: bool = False
     # An engine to refit, in the place of a build.
-    refits: Plan | None = None
+    refits: EngineFiles | None = None
 
-    def reads(self, source: Source) -> Iterable[Path]:
+    def reads(self, source: BuildInput) -> Iterable[Path]:
         own = [self.folder, self.cache, self.calibration]
         return filter(
             None,
@@ -66,7 +66,7 @@ class MergeJob(JobSpec):
     caches: tuple[Path, ...]
     merged: Path
 
-    def reads(self, source: Source) -> Iterable[Path]:
+    def reads(self, source: BuildInput) -> Iterable[Path]:
         return self.caches
 
     def writes(self) -> Iterable[Path]:
@@ -75,9 +75,9 @@ class MergeJob(JobSpec):
 
 @dataclass(frozen=True)
 class TimingJob(JobSpec):
-    plan: Plan
+    plan: EngineFiles
 
-    def reads(self, source: Source) -> Iterable[Path]:
+    def reads(self, source: BuildInput) -> Iterable[Path]:
         return _engine_files(self.plan)
 
 
@@ -88,7 +88,7 @@ class ProfileJob(TimingJob):
 
 @dataclass(frozen=True)
 class RunJob(JobSpec):
-    plan: Plan
+    plan: EngineFiles
     outputs: Path
     # A stored engine's folder never changes, so its runtime cache is not saved.
     is_stored: bool = False
@@ -100,7 +100,7 @@ class RunJob(JobSpec):
     # A file of input sets, in the place of the one that all jobs share.
     inputs: Path | None = None
 
-    def reads(self, source: Source) -> Iterable[Path]:
+    def reads(self, source: BuildInput) -> Iterable[Path]:
         return filter(None, [*_engine_files(self.plan), self.inputs])
 
     def writes(self) -> Iterable[Path]:
@@ -115,14 +115,14 @@ class RunJob(JobSpec):
 
 @dataclass(frozen=True)
 class RepeatJob(JobSpec):
-    plan: Plan
+    plan: EngineFiles
     # The indexes of the input sets to choose from.
     sets: tuple[int, ...]
     seconds: float
     # Where the two answers of a disagreement go.
     disagreeing: Path
 
-    def reads(self, source: Source) -> Iterable[Path]:
+    def reads(self, source: BuildInput) -> Iterable[Path]:
         return _engine_files(self.plan)
 
     def writes(self) -> Iterable[Path]:
@@ -131,18 +131,18 @@ class RepeatJob(JobSpec):
 
 @dataclass(frozen=True)
 class RaceJob(JobSpec):
-    plans: dict[str, Plan]
+    plans: dict[str, EngineFiles]
     race: RacePlan
 
-    def reads(self, source: Source) -> Iterable[Path]:
+    def reads(self, source: BuildInput) -> Iterable[Path]:
         return [path for plan in self.plans.values() for path in _engine_files(plan)]
 
 
-def _model_files(source: Source) -> list[Path]:
+def _model_files(source: BuildInput) -> list[Path]:
     return [source.path, *(source.path.parent / name for name in source.model.weight_files)]
 
 
-def _engine_files(plan: Plan) -> Iterator[Path]:
+def _engine_files(plan: EngineFiles) -> Iterator[Path]:
     yield plan.engine.parent
     yield from (path for path in plan.engine.parent.iterdir() if path.suffix != ".npz")
     yield from map(Path, plan.plugins)

@@ -20,7 +20,7 @@ from tacticopt.backends.repeating import Disagreement, Disagreements, Repeater, 
 from tacticopt.backends.timers import loaded_timer, timer_of
 from tacticopt.core.arrays.saved_sets import SavedSets, load_sets, save_sets
 from tacticopt.core.files import sha256_file, sha256_folder
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.knobs import Route
 from tacticopt.core.records.record import GRAPH, PLAIN
 from tacticopt.core.records.request import Workload, heaviest
@@ -52,7 +52,7 @@ R = TypeVar("R")
 class JobInputs:
     """The model and the files of input sets, which every job of a worker shares."""
 
-    source: Source
+    source: BuildInput
     inputs: Path
     timing_inputs: Path
 
@@ -70,7 +70,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Step:
+class JobResult:
     """A finished step of a trial: its duration, and the checksums of its files afterwards."""
 
     seconds: float
@@ -136,7 +136,7 @@ class Jobs:
         assert isinstance(self._builder, RouteLister)
         return self._builder.routes(job.request)
 
-    def build(self, job: BuildJob) -> Step:
+    def build(self, job: BuildJob) -> JobResult:
         started = time.monotonic()
         cache = job.cache.read_bytes() if job.cache else b""
         source = replace(self._job_inputs.source, calibration=job.calibration)
@@ -148,14 +148,14 @@ class Jobs:
         # This only finds the file that the build has written.
         graph = prepare_graph(self._builder, source, job.settings, job.recipe)
         checksum = source.model.file_sha256 if graph == source.path else sha256_file(graph)
-        return Step(seconds, sha256_folder(job.folder), built, graph_sha256=checksum)
+        return JobResult(seconds, sha256_folder(job.folder), built, graph_sha256=checksum)
 
     def merge(self, job: MergeJob) -> int:
         assert isinstance(self._builder, CacheMerger)
         caches = [path.read_bytes() for path in job.caches]
         return job.merged.write_bytes(self._builder.merge_caches(caches))
 
-    def run(self, job: RunJob) -> Step:
+    def run(self, job: RunJob) -> JobResult:
         """Save the engine's outputs for the driver to judge."""
         started, compiled = time.monotonic(), Built()
         feeder, self._feeder = self._feeder, None
@@ -175,7 +175,7 @@ class Jobs:
             if job.has_more:
                 self._feeder = feeder
                 stack.pop_all()
-                return Step(time.monotonic() - started, {}, compiled)
+                return JobResult(time.monotonic() - started, {}, compiled)
             if not job.is_stored:
                 # So that the kernels for the timed shapes are in the cache.
                 for arrays, _ in self._workload:
@@ -184,7 +184,7 @@ class Jobs:
             memory_bytes = session.memory_bytes()
         files = {} if job.is_stored else sha256_folder(job.plan.engine.parent)
         disagreement = _saved(feeder.disagreements, job.disagreeing)
-        return Step(time.monotonic() - started, files, compiled, memory_bytes, disagreement)
+        return JobResult(time.monotonic() - started, files, compiled, memory_bytes, disagreement)
 
     def repeat(self, job: RepeatJob) -> Repeats:
         sizes = [sum(self._sets.bytes_needed(index).values()) for index in job.sets]

@@ -4,7 +4,7 @@ import pytest
 
 from tacticopt.backends.choice import BackendChoice, choose_backend
 from tacticopt.backends.preparation import prepare_and_build
-from tacticopt.backends.protocol import Plan
+from tacticopt.backends.protocol import EngineFiles
 from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.backends.tensorrt.run.runtime import TensorRTRuntime
@@ -34,6 +34,6 @@ def built(runtime, model, tmp_path):
         settings = {"precision": "tf32", "cuda_graph": True, **settings}
         prepare_and_build(builder, source, settings, tmp_path)
         engine, cache = tmp_path / "model.engine", tmp_path / "runtime.cache"
-        return source, Plan(engine, cache, settings, source.model.outputs)
+        return source, EngineFiles(engine, cache, settings, source.model.outputs)
 
     return build

@@ -1,4 +1,4 @@
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.data.shapes.resolve import ShapeOptions
 from tacticopt.request.resolve import Options, resolve
 from tacticopt.rewrites.applying import describe_model
@@ -9,6 +9,6 @@ def source_of(path, builder, scratch, dims=(), **options):
     """What a search would build this case from."""
     model = describe_model(path)
     shapes = ShapeOptions(SHAPES.get(path.stem), dims=dims)
-    return Source(
+    return BuildInput(
         path, model, resolve(Options(shapes, **options), model, builder).request, (), scratch
     )

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tacticopt.backends.cpu import runtime
-from tacticopt.backends.protocol import Plan
+from tacticopt.backends.protocol import EngineFiles
 from tests import cases
 from tests.networks import save
 
@@ -15,7 +15,7 @@ from tests.networks import save
 def test_a_long_graph_is_profiled_in_fewer_launches(tmp_path, monkeypatch, nodes, launches):
     chain = [cases.node("Sin", [f"t{n}"], f"t{n + 1}") for n in range(nodes)]
     model = cases.model(chain, [cases.value("t0", [4])], [cases.value(f"t{nodes}", [4])])
-    plan = Plan(save(model, tmp_path), None, {}, ())
+    plan = EngineFiles(save(model, tmp_path), None, {}, ())
     with closing(runtime.CpuRuntime().open(plan)) as session:
         session.prepare({"t0": np.ones(4, np.float32)})
         asked, time = [], session.time

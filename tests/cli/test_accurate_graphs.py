@@ -109,7 +109,7 @@ def test_the_error_is_printed_and_a_healthy_graph_is_left_alone(convert, words, 
     assert not found["recipe"]["unquantized"]
 
 
-def test_eight_bits_leave_out_layers_or_are_refused(convert):
+def test_quantization_leaves_out_layers_or_is_refused(convert):
     write(PLAIN, a=0.1)
     whole = convert("--precision=fp8", "--json", x=X).json["accuracy"]["outputs"][0]["error"]
     said = convert("--precision=fp8", f"--tolerance={0.9 * whole}", x=X).stdout

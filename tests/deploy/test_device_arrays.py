@@ -16,7 +16,7 @@ import tacticopt
 from tacticopt import InputError
 from tacticopt.backends.choice import BackendChoice, choose_backend
 from tacticopt.backends.preparation import prepare_and_build
-from tacticopt.backends.protocol import Plan
+from tacticopt.backends.protocol import EngineFiles
 from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.backends.tensorrt.run.runtime import TensorRTRuntime
@@ -43,7 +43,7 @@ def build(case, runtime, folder):
     settings = {"precision": "fp32", "cuda_graph": True}
     prepare_and_build(builder, source, settings, folder)
     engine, kernels = folder / runtime.engine_file, folder / "runtime.cache"
-    return source, Plan(engine, kernels, settings, source.model.outputs)
+    return source, EngineFiles(engine, kernels, settings, source.model.outputs)
 
 
 @pytest.fixture(scope="module")
@@ -260,14 +260,14 @@ import json, sys
 from types import SimpleNamespace
 import numpy as np, pycuda.autoinit, pycuda.driver, pycuda.gpuarray
 from tacticopt.backends.choice import BackendChoice, choose_backend
-from tacticopt.backends.protocol import Plan
-from tacticopt.core.records.build_input import Source
+from tacticopt.backends.protocol import EngineFiles
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.serial import from_json
 from tacticopt.deploy.engine import Engine
 source, plan, cuda = json.loads(sys.argv[1])
 if cuda is None:
     sys.modules["cuda"] = None
-source, plan = from_json(Source, source), from_json(Plan, plan)
+source, plan = from_json(BuildInput, source), from_json(EngineFiles, plan)
 runtime = BackendChoice(choose_backend("auto"), None, cuda).runtime()
 engine = Engine(SimpleNamespace(record=source, engine=plan.engine), runtime.open(plan))
 x = pycuda.gpuarray.to_gpu(np.ones((4, 16), "f"))

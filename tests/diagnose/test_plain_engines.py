@@ -13,7 +13,7 @@ from tacticopt.backends.tensorrt.run.runtime import TensorRTRuntime
 from tacticopt.cli.views.bench import print_bench
 from tacticopt.diagnose.bench import BenchPlan, bench
 from tacticopt.diagnose.profile import profile
-from tacticopt.diagnose.subjects import Setting, opened
+from tacticopt.diagnose.subjects import DiagnoseOptions, opened
 from tacticopt.report.console import make_console
 from tacticopt.store.store import Store
 from tests.backends.sources import source_of
@@ -37,7 +37,7 @@ def files(rtx, model, tmp_path, monkeypatch):
 
 
 def setting(tmp_path, **options):
-    return Setting(Store(tmp_path / "store"), BackendChoice("tensorrt-rtx"), **options)
+    return DiagnoseOptions(Store(tmp_path / "store"), BackendChoice("tensorrt-rtx"), **options)
 
 
 def test_an_engine_races_its_copy_behind_a_header(files, tmp_path, capsys):

@@ -10,7 +10,7 @@ from tacticopt.backends.cpu.runtime import CpuSession
 from tacticopt.core.records.timing import Lane, Overheads
 from tacticopt.diagnose import verify as accuracy_check
 from tacticopt.diagnose.findings import differences
-from tacticopt.diagnose.subjects import Setting, opened
+from tacticopt.diagnose.subjects import DiagnoseOptions, opened
 from tacticopt.diagnose.verify import Questions, verify
 
 
@@ -30,7 +30,7 @@ def test_waiting_for_the_gpus_turn_is_a_slowdown(tuned, monkeypatch, wait_ms, re
     tuned.add("demo", outcome=recorded)
     monkeypatch.setattr(CpuSession, "time", lambda self, launches: [0.2] * launches)
     monkeypatch.setattr(CpuSession, "overheads", lambda self: Overheads(wait_ms=wait_ms))
-    setting = Setting(tuned.store, BackendChoice("cpu"))
+    setting = DiagnoseOptions(tuned.store, BackendChoice("cpu"))
     with opened(["demo"], setting) as (subject,):
         result = verify(subject, setting, Questions())
     assert result.regressions == regressions

@@ -205,7 +205,7 @@ def test_the_plan_becomes_instances_a_batcher_and_a_graph_for_each_size(export, 
     assert "refuses a larger request" in export.notices[0]
 
 
-def test_graphs_name_the_other_dimensions_where_those_are_open(export, on_gpu, tuned):
+def test_graphs_name_the_other_dimensions_where_those_are_dynamic(export, on_gpu, tuned):
     request = replace(tuned.record.request, shapes={"x": ShapeRange((1, 8), (4, 12), (8, 16))})
     graphs = export(planned(on_gpu(request=request), max_batch=4)).optimization.cuda.graph_spec
     assert [(each.batch_size, *each.input["x"].dim) for each in graphs[-2:]] == [(4, 16), (4, 12)]

@@ -17,7 +17,7 @@ from tacticopt import BackendError
 from tacticopt.backends.protocol import Built, GraphForm
 from tacticopt.backends.tensorrt import knobs
 from tacticopt.backends.tensorrt.routes import read_routes, spell_route
-from tacticopt.core.records.knobs import Knob, Offer
+from tacticopt.core.records.knobs import Capabilities, Knob
 from tacticopt.core.records.profiles import choose_profile, layouts, profiles_of
 from tacticopt.core.records.recipe import Tactic
 from tacticopt.core.records.tensors import ShapeRange
@@ -83,7 +83,7 @@ class _Builder(NoisyBuilder):
             for spec in registry.REWRITES
             if spec.knob in self.backend.rewrite_gains and model.rewrites.get(spec.knob)
         ]
-        return Offer(
+        return Capabilities(
             (precision, profiles, *rewrites, knobs.ATTENTION_QDQ, workspace, knobs.GRAPH),
             accuracy_knob="precision",
             has_expert=True,

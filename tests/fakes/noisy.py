@@ -21,7 +21,7 @@ import onnxruntime
 from tacticopt.backends.protocol import Built
 from tacticopt.backends.tensorrt import knobs
 from tacticopt.core.errors import BackendError
-from tacticopt.core.records.knobs import Knob, Offer
+from tacticopt.core.records.knobs import Capabilities, Knob
 from tacticopt.core.records.request import Target
 from tacticopt.core.records.timing import Conditions, Layer, Overheads
 from tacticopt.workers import jobs
@@ -102,7 +102,7 @@ class NoisyBuilder:
         timing = [knobs.MIN_FIND] * backend.has_min_find + [knobs.AVERAGING]
         streams = [replace(knobs.AUX_STREAMS, values=("auto",), leads=(), fallbacks=(0,))]
         others = [*streams * backend.has_aux_streams, knobs.WORKSPACE, knobs.GRAPH]
-        return Offer(
+        return Capabilities(
             (precision, *([] if backend.deterministic else timing), *others),
             accuracy_knob="precision",
             has_expert=True,

@@ -31,10 +31,10 @@ class QueueingTestbed:
             self.warmed[context] = set(sizes)
 
     def serve(self, config, arrivals, late_s=math.inf, most_late=0):
-        is_open = arrivals[-1] > 0
-        sizes = set(range(1, config.max_batch + 1)) if is_open else {config.max_batch}
+        is_dynamic = arrivals[-1] > 0
+        sizes = set(range(1, config.max_batch + 1)) if is_dynamic else {config.max_batch}
         assert all(sizes <= self.warmed[context] for context in range(config.contexts))
-        launch, row, transfer = (cost * (self.slowdown if is_open else 1) for cost in self.costs)
+        launch, row, transfer = (cost * (self.slowdown if is_dynamic else 1) for cost in self.costs)
         free, kernels_free, head, start, late = [0.0] * config.contexts, 0.0, 0, 0.0, 0
         finished, counts, service = [], [], []
         noise = self.random.lognormal(0, 0.02, len(arrivals)).tolist()
@@ -51,6 +51,6 @@ class QueueingTestbed:
             head += size
         self.now += min(kernels_free, sum(service) + 0.002 * len(service))
         latencies = np.repeat(finished, counts) - arrivals[:head]
-        if is_open and self.stalls:
+        if is_dynamic and self.stalls:
             latencies[head // 2], self.stalls = 1.0, self.stalls - 1
         return Responses(latencies, np.array(service))

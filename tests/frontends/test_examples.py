@@ -80,7 +80,7 @@ def traced(*examples, **keywords):
         ),
     ],
 )
-def test_the_options_open_axes(keywords, shape, axes):
+def test_the_options_dynamic_axes(keywords, shape, axes):
     assert traced({"x": (1, 3, 8, 8)}, **keywords) == {"x": (shape, axes)}
 
 

@@ -39,11 +39,11 @@ def test_a_module_is_tuned_once_and_loaded(torch, module_of, tmp_path):
 
 def test_whatever_changes_the_graph_changes_the_key(torch, module_of, monkeypatch):
     from tacticopt.frontends.calls import Call, Input
-    from tacticopt.frontends.tracing import Trace
+    from tacticopt.frontends.tracing import ModuleTrace
 
     module, offset = module_of(scaled), torch.zeros(3)
     call = Call((Input("x", "float32", (2, 4)),), '[[{"tensor": "x"}], {}]')
-    keys = [Trace(module, call).fingerprint]
+    keys = [ModuleTrace(module, call).fingerprint]
     for change in (
         lambda: module.linear.weight.data[0].add_(1e-6),
         lambda: monkeypatch.setitem(SETTINGS, "scale", 3.0),
@@ -52,9 +52,9 @@ def test_whatever_changes_the_graph_changes_the_key(torch, module_of, monkeypatc
         lambda: setattr(module, "forward", lambda x: module.linear(x).relu()),
     ):
         change()
-        keys.append(Trace(module, call).fingerprint)
+        keys.append(ModuleTrace(module, call).fingerprint)
     assert len(set(keys)) == len(keys)
-    assert Trace(module.eval(), call).fingerprint == keys[-1]
+    assert ModuleTrace(module.eval(), call).fingerprint == keys[-1]
 
 
 def test_keywords_constants_and_nested_results(torch, module_of, export):

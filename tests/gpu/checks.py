@@ -9,7 +9,7 @@ import pytest
 import tacticopt as library
 from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.preparation import prepare_and_build
-from tacticopt.backends.protocol import Plan
+from tacticopt.backends.protocol import EngineFiles
 from tacticopt.data.synthetic import make_inputs
 from tests.gpu.reference import reference
 
@@ -26,7 +26,7 @@ def check_build(builder, runtime, source, settings, folder):
         raise
 
     inputs = make_inputs(source.model.inputs, source.request.shapes)
-    plan = Plan(folder / runtime.engine_file, None, settings, source.model.outputs)
+    plan = EngineFiles(folder / runtime.engine_file, None, settings, source.model.outputs)
     with closing(runtime.open(plan)) as session:
         outputs = [session.run(arrays) for arrays in inputs]
         session.prepare(inputs[0])

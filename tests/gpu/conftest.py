@@ -7,7 +7,7 @@ import pytest
 from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.choice import BackendChoice, choose_backend
 from tacticopt.backends.preparation import prepare_and_build
-from tacticopt.backends.protocol import Plan
+from tacticopt.backends.protocol import EngineFiles
 from tacticopt.data.synthetic import make_inputs
 from tacticopt.quantization.calibration import calibrate
 from tests.backends.sources import source_of
@@ -54,7 +54,7 @@ def built(builder, runtime, sources, tmp_path):
             source = replace(source, calibration=ranges)
         told = prepare_and_build(builder, source, settings, tmp_path, timing_cache, recipe)
         sets = sets or make_inputs(source.model.inputs, source.request.shapes)
-        plan = Plan(tmp_path / runtime.engine_file, None, settings, source.model.outputs)
+        plan = EngineFiles(tmp_path / runtime.engine_file, None, settings, source.model.outputs)
         with closing(runtime.open(plan)) as session:
             outputs = [session.run(arrays) for arrays in sets]
             session.prepare(sets[0])

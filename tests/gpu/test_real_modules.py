@@ -40,7 +40,7 @@ def test_a_trained_module_becomes_an_engine(tmp_path, sources):
     assert tacticopt.search(module, store=tmp_path, **options).status == "cached"
 
 
-def test_a_recurrent_layers_sequence_stays_open(tmp_path, sources):
+def test_a_recurrent_layers_sequence_stays_dynamic(tmp_path, sources):
     torch = pytest.importorskip("torch")
     module, x = torch.nn.GRU(4, 3, batch_first=True), torch.randn(2, 9, 4)
     options = {"inputs": x[:, :5], "dims": "sequence=2:5:9", "trials": 2, "tactic_sources": sources}

@@ -4,7 +4,7 @@ import pytest
 
 from tacticopt.backends.choice import BackendChoice
 from tacticopt.backends.preparation import prepare_and_build
-from tacticopt.backends.protocol import Plan
+from tacticopt.backends.protocol import EngineFiles
 from tacticopt.backends.repeating import Repeater
 from tacticopt.data.synthetic import make_inputs
 from tests import cases
@@ -21,7 +21,7 @@ def test_answers_repeat_to_the_bit(builder, runtime, sources, model, tmp_path, n
     source = source_of(model(name), builder, tmp_path, tactic_sources=sources)
     settings = builder.reference_settings(source.model) | {"cuda_graph": True}
     prepare_and_build(builder, source, settings, tmp_path)
-    plan = Plan(tmp_path / runtime.engine_file, None, settings, source.model.outputs)
+    plan = EngineFiles(tmp_path / runtime.engine_file, None, settings, source.model.outputs)
     sets = dict(enumerate(make_inputs(source.model.inputs, source.request.shapes)))
     for cuda in DRIVERS:
         repeater = Repeater(BackendChoice(runtime.target.backend, cuda=cuda).runtime(), plan, sets)

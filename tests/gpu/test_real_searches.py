@@ -8,7 +8,7 @@ import pytest
 
 import tacticopt as library
 from tacticopt.backends.preparation import prepare_and_build
-from tacticopt.backends.protocol import Plan
+from tacticopt.backends.protocol import EngineFiles
 from tacticopt.data.synthetic import make_inputs
 from tests import cases
 from tests.backends.sources import source_of
@@ -75,7 +75,7 @@ def test_an_engine_without_branches_is_captured(builder, model, tmp_path, runtim
     source = source_of(model("plain"), builder, tmp_path, tactic_sources=sources)
     settings = {"precision": "fp16", "cuda_graph": True}
     prepare_and_build(builder, source, settings, tmp_path)
-    plan = Plan(tmp_path / runtime.engine_file, None, settings, source.model.outputs)
+    plan = EngineFiles(tmp_path / runtime.engine_file, None, settings, source.model.outputs)
     with closing(runtime.open(plan)) as session:
         assert session.prepare(make_inputs(source.model.inputs, source.request.shapes)[0])
 
@@ -91,7 +91,7 @@ def test_contexts_of_one_engine_run_side_by_side(builder, runtime, sources, mode
         with closing(context):
             return {context.run(inputs)["y"].tobytes() for _ in range(300)}
 
-    plan = Plan(tmp_path / runtime.engine_file, None, settings, source.model.outputs)
+    plan = EngineFiles(tmp_path / runtime.engine_file, None, settings, source.model.outputs)
     with closing(runtime.open(plan)) as session, ThreadPoolExecutor(len(sets)) as threads:
         found = list(threads.map(keep_running, [session.new_context() for _ in sets], sets))
         assert found == [{session.run(inputs)["y"].tobytes()} for inputs in sets]

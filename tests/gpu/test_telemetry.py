@@ -5,9 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from tacticopt.core.records.timing import Conditions
-from tacticopt.gpu import telemetry as jetson
 from tacticopt.gpu.presence import has_nvidia_gpu
-from tacticopt.gpu.telemetry import Telemetry, count_neighbours
+from tacticopt.gpu.telemetry import Telemetry, count_neighbours, jetson_power_mode
 from tests.fakes.driver import HostDriver
 
 DEVICE = HostDriver().device
@@ -84,7 +83,7 @@ def test_a_jetson_without_nvml_still_gives_its_clock_and_mode(tmp_path, monkeypa
     )
     telemetry = Telemetry(DEVICE, root)
     assert telemetry.read() == Conditions(clock_mhz=306)
-    assert (telemetry.environment()["max_clock_mhz"], jetson.power_mode(root)) == (1300, "2")
+    assert (telemetry.environment()["max_clock_mhz"], jetson_power_mode(root)) == (1300, "2")
 
 
 def test_a_partial_nvml_gives_what_it_has(tmp_path, monkeypatch):

@@ -52,7 +52,7 @@ def test_weights_may_be_a_link_to_anywhere(tmp_path):
 
 
 @pytest.mark.parametrize("part", [{"end": 1}, {"start": 1}, {"start": -2, "end": -1}, {"start": 9}])
-def test_shorthands_are_spelled_out_inside_branches_too(tmp_path, part):
+def test_shorthands_are_decomposed_inside_branches_too(tmp_path, part):
     def branch(name):
         nodes = [node("Shape", ["x"], f"{name}_part", **part)]
         nodes += [node("Constant", [], f"{name}_more", value_ints=[7, 8])]

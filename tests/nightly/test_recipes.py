@@ -48,7 +48,7 @@ def test_a_new_limit_unseats_a_faster_champion_that_breaks_it(site, layered):
 
 
 @pytest.mark.parametrize("change", ["no longer allowed", "halves swapped"])
-def test_an_eight_bit_champion_does_not_outlive_its_terms(site, layered, change):
+def test_a_quantized_champion_does_not_outlive_its_terms(site, layered, change):
     np.save(site.folder / "pictures.npy", stack := pictures(16))
     options = ['inputs = "pictures.npy"', "tolerance = 0.05", 'precision = "fp16,int8"']
     save(residual_network(), site.folder, "a")

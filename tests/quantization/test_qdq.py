@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.recipe import Recipe
 from tacticopt.core.records.request import Request
 from tacticopt.core.serial import to_json
@@ -133,7 +133,9 @@ def test_bounds_that_are_attributes_survive_int8_among_fp16(tmp_path, operator, 
     (calibration := tmp_path / "calibration.json").write_text(
         json.dumps(to_json(calibrate(path, SETS)))
     )
-    source = Source(path, describe_model(path), Request(), (), tmp_path, calibration=calibration)
+    source = BuildInput(
+        path, describe_model(path), Request(), (), tmp_path, calibration=calibration
+    )
     kinds = {"int8": ("stem", "convolution")}
     result = model_for(source, {"precision": "int8+fp16"}, Recipe(), True, kinds)
     assert "QuantizeLinear" in [each.op_type for each in onnx.load(result).graph.node]

@@ -5,7 +5,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 from tacticopt.report.html.page import render
-from tacticopt.report.html.subjects import Subject
+from tacticopt.report.html.subjects import ReportSubject
 from tacticopt.store.entry import Entry
 
 _INLINE = {"a", "b", "code", "span"}
@@ -36,4 +36,4 @@ class Page(HTMLParser):
 
 
 def page_of(record, **more):
-    return Page(render(Subject("demo", Entry(Path("key/gen-0002"), record), **more)))
+    return Page(render(ReportSubject("demo", Entry(Path("key/gen-0002"), record), **more)))

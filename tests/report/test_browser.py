@@ -8,7 +8,7 @@ import pytest
 from tacticopt.cli.reporting import instructions_for
 from tacticopt.core.text import printable
 from tacticopt.report.html.page import render
-from tacticopt.report.html.subjects import NightRow, NightSubject, Subject
+from tacticopt.report.html.subjects import NightRow, NightSubject, ReportSubject
 from tacticopt.store.documents import write_document
 from tacticopt.store.entry import RECORD_FILE, Entry
 from tacticopt.store.store import Store
@@ -45,7 +45,7 @@ def reports(tmp_path_factory):
         entry = Entry(folder, full_record(odd))
         write_document(folder / RECORD_FILE, entry.record)
         instructions = instructions_for(Store(folder), entry, str(folder))
-        return Subject(f"net{odd}", entry, instructions, {"net": VERSIONS})
+        return ReportSubject(f"net{odd}", entry, instructions, {"net": VERSIONS})
 
     rows = [NightRow(HOSTILE, HOSTILE, "promoted", "0.8 ms", HOSTILE, subject(HOSTILE))]
     rows += [NightRow("b", "", status, "", "Why.", None, HOSTILE) for status in ("stale", "held")]

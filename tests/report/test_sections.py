@@ -15,7 +15,7 @@ from tacticopt.core.text import format_ms, printable
 from tacticopt.measure.statistics import estimate
 from tacticopt.report.html.page import render
 from tacticopt.report.html.runners import caveats_of, layers_of, runners_of, steps_of
-from tacticopt.report.html.subjects import Subject
+from tacticopt.report.html.subjects import ReportSubject
 from tacticopt.report.summary import format_ratio
 from tacticopt.store.entry import Entry
 from tests.report.pages import Page, page_of
@@ -43,7 +43,7 @@ def test_the_questions_come_in_their_order(page):
 
 def test_a_serving_plan_is_plotted_against_the_rate(tmp_path):
     entry = planned(Entry(tmp_path, RECORD), gpus=2, notices=(HOSTILE,))
-    page = Page(render(Subject("demo", entry)))
+    page = Page(render(ReportSubject("demo", entry)))
     for words in ("5,000 requests/s at a p99 of 7.500 ms", "requests a second", "2 GPUs", "limit"):
         assert words in page.sections["serving"]
     assert not page.tags["script"]

@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import onnx.parser
 
-from tacticopt.rewrites.pipeline import ALWAYS_SPELLED_OUT
+from tacticopt.rewrites.pipeline import ALWAYS_DECOMPOSED
 
-EVERY = ALWAYS_SPELLED_OUT | {
+EVERY = ALWAYS_DECOMPOSED | {
     "Gelu",
     "LayerNormalization",
     "Mish",

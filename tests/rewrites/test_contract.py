@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.recipe import Recipe
 from tacticopt.core.records.request import Request
 from tacticopt.model import ir_model
@@ -80,7 +80,7 @@ def test_variants_share_one_copy_of_the_unchanged_weights(layout, tmp_path):
     if layout == "linked":
         (tmp_path / "weights").symlink_to((tmp_path / "weights").rename(tmp_path / "blob"))
     (scratch := tmp_path / "scratch").mkdir()
-    source = Source(path, describe_model(path), Request(), (), scratch)
+    source = BuildInput(path, describe_model(path), Request(), (), scratch)
 
     def written_by(precision, *knobs, kept=()):
         before = {file: file.stat().st_ino for file in scratch.glob("*/*")}
@@ -102,7 +102,7 @@ def test_variants_share_one_copy_of_the_unchanged_weights(layout, tmp_path):
 
 def test_a_node_stays_fp32_under_its_own_name_after_a_rewrite_has_merged_it(model, tmp_path):
     path = model("attention")
-    source = Source(path, describe_model(path), Request(), (), tmp_path)
+    source = BuildInput(path, describe_model(path), Request(), (), tmp_path)
 
     def fused_weight(*kept):
         settings = {"precision": "fp16", "merge_projections": True}

@@ -106,7 +106,7 @@ def test_rtx_builds_them_over_a_range_of_batches(rtx, tmp_path, options, setting
     assert ("SpaceToDepth" in operators) == ("fold_stem" in settings)
 
 
-def test_rtx_builds_a_fixed_picture_beside_an_open_input(rtx, tmp_path):
+def test_rtx_builds_a_fixed_picture_beside_a_dynamic_input(rtx, tmp_path):
     text = """g (float[1,3,4,6] x, float[n,1,1,1] k) => (float[n,3,4,6] y) { y = Mul(x, k) }"""
     builder, path = TensorRTBuilder(rtx, None), written(text, tmp_path)
     source = source_of(path, builder, tmp_path, ["n=1:2:3"], **PIXELS | {"input_types": "x=uint8"})

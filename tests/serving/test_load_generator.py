@@ -15,7 +15,7 @@ from tacticopt.serving.load_generator import (
     judge,
     poisson_arrivals,
 )
-from tacticopt.serving.simulation import Simulation
+from tacticopt.serving.simulation import QueueSimulation
 
 
 class Device:
@@ -84,7 +84,7 @@ def test_a_failing_context_ends_the_run_with_its_error():
 def test_the_simulation_agrees_with_the_generator_and_with_queueing_theory():
     config, simulation = (
         ServerConfig(4, 1, 1.0),
-        Simulation({(1, n): np.array([0.002]) for n in (1, 4)}),
+        QueueSimulation({(1, n): np.array([0.002]) for n in (1, 4)}),
     )
     simulated = simulation.latencies_ms(config, 1200)
     arrivals = poisson_arrivals(1200, len(simulated), np.random.default_rng(0))

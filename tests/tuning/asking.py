@@ -3,7 +3,7 @@
 from tacticopt.backends.cpu.builder import CpuBuilder
 from tacticopt.cli.commands.search import search
 from tacticopt.core.arrays.saved_sets import SavedSets
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.model.reading import read_model
 from tacticopt.reference.outputs import write_reference
@@ -17,7 +17,7 @@ def ask(path, words="", inputs=None):
     options = Options.from_keywords({k: v for k, v in typed.items() if v is not None})
     model, folder = read_model(path), path.parent
     resolved = resolve(options, model, CpuBuilder(1))
-    source = Source(path, model, resolved.request, (), folder)
+    source = BuildInput(path, model, resolved.request, (), folder)
     sets = ValidationSets(folder / "in.npz", resolved.dataset, model.inputs, resolved.request)
     notices = check_range(source, sets)
     assert write_reference(path, sets.all.path, folder / "out.npz", inputs is None)

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from tacticopt.core.records.knobs import Knob, Offer
+from tacticopt.core.records.knobs import Capabilities, Knob
 from tacticopt.core.records.record import PLAIN, Trial
 from tacticopt.core.records.request import Request
 from tacticopt.rewrites.registry import REWRITES
@@ -17,7 +17,7 @@ KNOBS = (
     Knob("level", "", (False, True), False),
     *(spec.as_knob() for spec in REWRITES if spec.knob in FACTORS),
 )
-SPACE = Space(Offer(KNOBS, "precision"), Request())
+SPACE = Space(Capabilities(KNOBS, "precision"), Request())
 
 
 def trial(number, changes):

@@ -70,7 +70,7 @@ def test_a_type_that_changes_nothing_keeps_the_plain_key_and_says_so(tmp_path):
     assert ["has no effect" in notice for notice in found.notices] == [True, True]
 
 
-def test_open_channels_are_taken_from_the_shapes(tmp_path):
+def test_dynamic_channels_are_taken_from_the_shapes(tmp_path):
     text = "g (float[n,c,h,w] x) => (float[n,c,h,w] y) { y = Neg(x) }"
     grey = resolved(text, tmp_path, shapes=ShapeOptions("x:2x1x4x4"), **PIXELS).request
     assert len(grey.input_types["x"].factors) == 1

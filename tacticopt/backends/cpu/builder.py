@@ -9,9 +9,9 @@ from tacticopt.backends.cpu.runtime import CpuRuntime, onnx_runtime, opening
 from tacticopt.backends.operator_origins import cure_by_origin
 from tacticopt.backends.protocol import Built
 from tacticopt.core.errors import BackendError, InputError
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.commands import spell_features
-from tacticopt.core.records.knobs import CUDA_GRAPH, PRECISION, Knob, Offer, Settings
+from tacticopt.core.records.knobs import CUDA_GRAPH, PRECISION, Capabilities, Knob, Settings
 from tacticopt.core.records.recipe import Recipe
 from tacticopt.core.records.request import Request, is_python_plugin
 from tacticopt.core.records.tensors import ModelInfo
@@ -65,14 +65,14 @@ class CpuBuilder:
     def __init__(self, cores: int) -> None:
         self._cores = cores
 
-    def offer(self, model: ModelInfo, request: Request) -> Offer:
+    def offer(self, model: ModelInfo, request: Request) -> Capabilities:
         if flags := list(spell_features(request.features)):
             raise InputError(
                 f"{flags[0].partition('=')[0]} is a feature of TensorRT's builder, and this search "
                 "runs ONNX Runtime on the processor.",
                 "Leave it out, or search on a GPU.",
             )
-        return Offer(
+        return Capabilities(
             cpu_knobs(self._cores),
             accuracy_knob="graph_optimization",
             absent={
@@ -81,13 +81,13 @@ class CpuBuilder:
             },
         )
 
-    def graph_form(self, source: Source, settings: Settings, recipe: Recipe) -> None:
+    def graph_form(self, source: BuildInput, settings: Settings, recipe: Recipe) -> None:
         return None
 
     def unparsed_operators(self) -> None:
         return None
 
-    def inspect_graph(self, graph: Path, source: Source) -> list[str]:
+    def inspect_graph(self, graph: Path, source: BuildInput) -> list[str]:
         if any(map(is_python_plugin, source.plugins)):
             raise InputError(
                 "Python plugins are for TensorRT, and this search runs on the processor.",
@@ -102,7 +102,7 @@ class CpuBuilder:
     def build_engine(
         self,
         graph: Path,
-        source: Source,
+        source: BuildInput,
         settings: Settings,
         folder: Path,
         timing_cache: bytes,
@@ -135,7 +135,7 @@ def _cure_for_unopened(model: ModelInfo, refusal: str) -> str:
     )
 
 
-def _open(graph: Path, source: Source, options: Any) -> None:
+def _open(graph: Path, source: BuildInput, options: Any) -> None:
     with opening(graph, options, source.plugins) as new_session:
         open_given_model(graph, options, new_session)
 

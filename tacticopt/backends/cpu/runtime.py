@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from tacticopt.backends.host import host_environment, processor_name, usable_cores
-from tacticopt.backends.protocol import Plan
+from tacticopt.backends.protocol import EngineFiles
 from tacticopt.core.errors import BackendError, MachineError
 from tacticopt.core.records.knobs import Settings
 from tacticopt.core.records.record import Environment
@@ -74,7 +74,7 @@ def opening(
 
 
 class CpuSession:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: EngineFiles) -> None:
         self._plan = plan
         self._session = open_model(plan.engine, _session_options(plan.settings), plan.plugins)
         self._names = [output.name for output in self._session.get_outputs()]
@@ -182,7 +182,7 @@ class CpuRuntime:
             architecture=platform.machine(),
         )
 
-    def open(self, plan: Plan) -> CpuSession:
+    def open(self, plan: EngineFiles) -> CpuSession:
         return CpuSession(plan)
 
     def conditions(self) -> Conditions:

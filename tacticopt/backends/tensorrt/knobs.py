@@ -117,7 +117,7 @@ ATTENTION_QDQ = Knob(
     default=False,
     # Where it was measured, it ran at under half of FP16's speed.
     on_request=(True,),
-    needs_eight_bits=True,
+    needs_quantization=True,
 )
 GRAPH = Knob(
     CUDA_GRAPH,

@@ -25,7 +25,7 @@ _OLDEST = (8, 5)
 _FIRST_WITH_INT8 = (6, 1)
 _FIRST_WITH_FP8 = (8, 9)
 _PRODUCTS = ("product", "attention")
-# From these releases on, the parser is sure to take the operator. Earlier ones get it spelled out.
+# From these releases on, the parser is sure to take the operator. Earlier ones get it decomposed.
 _PARSED_FROM = {
     (8, 6): ("GroupNormalization", "LayerNormalization"),
     (10, 1): ("CastLike", "Gelu", "HardSwish", "Mish"),

@@ -6,7 +6,7 @@ choose among the types that its flags allow.
 
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.core.records.knobs import PRECISION, STRONGLY_TYPED, Settings
-from tacticopt.core.records.recipe import eight_bit_type
+from tacticopt.core.records.recipe import quantized_type
 from tacticopt.core.records.request import Request
 from tacticopt.core.records.tensors import ModelInfo
 
@@ -37,6 +37,6 @@ def must_be_strong(library: Library, model: ModelInfo, request: Request) -> bool
 
 def is_strong(library: Library, settings: Settings) -> bool:
     # The FP8 flag is documented only for plugins, and NVIDIA builds FP8 strongly typed.
-    is_fp8 = eight_bit_type(settings.get(PRECISION)) == "fp8"
+    is_fp8 = quantized_type(settings.get(PRECISION)) == "fp8"
     asks_for_it = bool(settings.get(STRONGLY_TYPED)) or is_fp8
     return library.strongly_typed or (asks_for_it and library.release >= _FIRST_WITH_BOTH)

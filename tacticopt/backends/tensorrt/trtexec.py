@@ -14,7 +14,7 @@ from tacticopt.core.records.formats import LINEAR
 from tacticopt.core.records.interface import WORDS, in_model_layout
 from tacticopt.core.records.knobs import CUDA_GRAPH, PRECISION
 from tacticopt.core.records.profiles import Profile
-from tacticopt.core.records.recipe import eight_bit_type, float_type
+from tacticopt.core.records.recipe import float_type, quantized_type
 from tacticopt.core.records.record import Record
 from tacticopt.core.records.request import AMPERE_PLUS, is_python_plugin, preview_key
 from tacticopt.core.text import parse_size
@@ -122,7 +122,7 @@ def _is_lowered(record: Record) -> bool:
 def _layer_flags(record: Record, types: Mapping[str, str]) -> Iterator[str]:
     """A weakly typed TensorRT takes layers' types from flags, and not from the graph."""
     if types:
-        is_quantized = record.model.quantized or eight_bit_type(record.outcome.settings[PRECISION])
+        is_quantized = record.model.quantized or quantized_type(record.outcome.settings[PRECISION])
         is_obeyed = record.request.features.layer_precisions and not is_quantized
         yield f"--precisionConstraints={'obey' if is_obeyed else 'prefer'}"
         yield f"--layerPrecisions={','.join(map(':'.join, types.items()))}"
@@ -169,7 +169,7 @@ def _formats(record: Record, side: str) -> str:
 def _graph_changes(record: Record) -> list[str]:
     settings = record.outcome.settings
     rewrites = [spec.knob for spec in rewrites_in(settings)]
-    is_quantized = eight_bit_type(settings[PRECISION]) and not record.model.quantized
+    is_quantized = quantized_type(settings[PRECISION]) and not record.model.quantized
     changes = [*rewrites, *["its Q/DQ pairs"] * bool(is_quantized)]
     if record.request.input_types and not _has_input_flag(record):
         changes.append("its input types")

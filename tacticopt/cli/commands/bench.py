@@ -55,7 +55,7 @@ def bench(
       tacticopt bench bert --dim batch=1 --dim sequence=64
       tacticopt bench detector --duration 60s --interval 33ms
     """
-    from tacticopt.cli.subjects import setting_of
+    from tacticopt.cli.subjects import diagnose_options
     from tacticopt.cli.views.bench import bench_json, print_bench
     from tacticopt.core.files import check_output_file
     from tacticopt.diagnose import bench as benching
@@ -77,7 +77,7 @@ def bench(
         duration_s=parse_duration(duration) if duration else None,
         interval_ms=1000 * parse_duration(interval) if interval else None,
     )
-    with opened(references, setting_of(options)) as subjects:
+    with opened(references, diagnose_options(options)) as subjects:
         if plan.duration_s:
             notify(f"Watching for {format_duration(plan.duration_s * len(subjects))}...")
         result = benching.bench(subjects, plan)

@@ -51,7 +51,7 @@ def profile(
     precision: str | None,
     model: str | None,
     as_json: bool,
-    **options: Any,
+    **given: Any,
 ) -> None:
     """Show each layer's time, precision, tactic and ONNX nodes. Given two engines, compare them.
 
@@ -61,7 +61,7 @@ def profile(
       tacticopt profile old.engine new.engine --model resnet50.onnx
       tacticopt profile detector --extract report/ --stretch wrong --inputs bad.npz
     """
-    from tacticopt.cli.subjects import setting_of
+    from tacticopt.cli.subjects import diagnose_options
     from tacticopt.cli.views.profile import print_profiles, profiles_json
     from tacticopt.diagnose import profile as profiling
     from tacticopt.diagnose.extract import SLOWEST, WRONG, check_destination, extract
@@ -75,8 +75,8 @@ def profile(
         raise click.UsageError("--precision needs --stretch wrong.")
     if folder:
         check_destination(folder)
-    setting, excerpt = setting_of(options), None
-    with opened([first, second] if second else [first], setting) as subjects:
+    options, excerpt = diagnose_options(given), None
+    with opened([first, second] if second else [first], options) as subjects:
         paths = [subject.model_path(model) for subject in subjects]
         if folder:
             paths[0] = paths[0] or subjects[0].require_model(model)
@@ -90,7 +90,7 @@ def profile(
         if folder and paths[0]:
             extractor, which = extractors[paths[0]], stretch or SLOWEST
             excerpt = extract(
-                subjects[0], profiles[0], extractor, setting, which, folder, precision
+                subjects[0], profiles[0], extractor, options, which, folder, precision
             )
     if as_json:
         print_json(profiles_json(profiles, excerpt))

@@ -52,11 +52,11 @@ def report(
     from tacticopt.core.text import slug
     from tacticopt.report.console import make_console, print_line, short_path
     from tacticopt.report.html.destination import check_destination, write_page
-    from tacticopt.report.html.subjects import Subject
+    from tacticopt.report.html.subjects import ReportSubject
     from tacticopt.store.store import Store
 
     subject = find_subject(Store(store), reference, BackendChoice(backend, device, cuda))
-    if isinstance(subject, Subject):
+    if isinstance(subject, ReportSubject):
         kind, stem, subjects = "entry", slug(subject.title.removesuffix(".onnx")), [subject]
     else:
         kind, stem, subjects = "night", "nightly", [r.subject for r in subject.rows if r.subject]

@@ -39,7 +39,7 @@ def verify(
     max_slowdown: str | None,
     model: str | None,
     as_json: bool,
-    **options: Any,
+    **given: Any,
 ) -> int:
     """Check an entry's accuracy and latency against its record. Exits with 1 on a regression.
 
@@ -50,7 +50,7 @@ def verify(
       tacticopt verify classifier --inputs val/ --gate top1 --tolerance 1%
     """
     from tacticopt.cli.progress import lines_on_stderr
-    from tacticopt.cli.subjects import setting_of
+    from tacticopt.cli.subjects import diagnose_options
     from tacticopt.cli.views.verify import print_verification, verification_json
     from tacticopt.core.text import parse_percentage, parse_tolerance
     from tacticopt.diagnose import verify as verifying
@@ -60,9 +60,9 @@ def verify(
     margin = None if max_slowdown is None else parse_percentage(max_slowdown)
     limit = None if tolerance is None else parse_tolerance(tolerance)
     questions = verifying.Questions(model, limit, margin, locate, precision, gates)
-    setting = setting_of(options)
-    with opened([reference], setting) as (subject,):
-        result = verifying.verify(subject, setting, questions, lines_on_stderr())
+    options = diagnose_options(given)
+    with opened([reference], options) as (subject,):
+        result = verifying.verify(subject, options, questions, lines_on_stderr())
     if as_json:
         print_json(verification_json(result))
     else:

@@ -175,11 +175,11 @@ def translate_precision(answer: Answer) -> None:
     line = answer.line
     implied = {"fp16", "bf16", "int8"} if line.has("best") else set()
     asked = [w for w in ("fp16", "bf16", "int8", "fp8") if line.has(w) or w in implied]
-    has_eight_bits = line.has("int8", "fp8", "best")
-    if has_eight_bits and answer.model and answer.model.quantized:
+    is_quantized = line.has("int8", "fp8", "best")
+    if is_quantized and answer.model and answer.model.quantized:
         for flag in ("int8", "fp8", "best", "noTF32"):
             answer.account(flag, SEARCHED, "The model's own Q/DQ nodes decide what has 8 bits")
-    elif has_eight_bits or line.has("noTF32"):
+    elif is_quantized or line.has("noTF32"):
         if line.has("noTF32"):
             allowed = [*asked, "fp32"]
         else:
@@ -192,7 +192,7 @@ def translate_precision(answer: Answer) -> None:
     if not line.has("fp16", "bf16", "best", "noTF32"):
         answer.notes.append(
             "FP16 is tried too, and kept only if it passes the accuracy gate. "
-            + ("" if has_eight_bits else "To rule it out, add --precision tf32,fp32.")
+            + ("" if is_quantized else "To rule it out, add --precision tf32,fp32.")
         )
 
 

@@ -9,7 +9,7 @@ from tacticopt.core.records.tensors import ModelInfo
 
 
 @dataclass(frozen=True)
-class Source:
+class BuildInput:
     path: Path
     model: ModelInfo
     request: Request
@@ -23,18 +23,18 @@ class Source:
     def interface(self) -> Interface:
         return Interface(self.model, self.request)
 
-    def for_engine(self) -> "Source":
+    def for_engine(self) -> "BuildInput":
         """What a builder takes: `model` lists the inputs and outputs that the engine will have."""
         own = self.interface
         return replace(self, model=replace(self.model, inputs=own.inputs, outputs=own.outputs))
 
-    def as_given(self) -> "Source":
+    def as_given(self) -> "BuildInput":
         """For an engine with the model's own inputs and outputs."""
         features = replace(self.request.features, input_formats={}, output_formats={})
         request = replace(self.request, input_types={}, output_types={}, features=features)
         return replace(self, request=request)
 
-    def for_reference(self) -> "Source":
+    def for_reference(self) -> "BuildInput":
         """For an engine that stands in for ONNX Runtime, and so has no builder feature."""
         given = self.as_given()
         # It is loaded as the candidates are, and so must find its plugins where they do.

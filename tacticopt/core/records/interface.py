@@ -55,7 +55,7 @@ def picture_channels(
             return axis, size
     if len(dims) == 3:
         return None, 1
-    # Hugging Face's exporter leaves even the channels open.
+    # Hugging Face's exporter leaves even the channels dynamic.
     return None if shapes or isinstance(dims[1], int) else (-3, 3)
 
 
@@ -136,7 +136,7 @@ class Interface:
         return {n: to_model(a, types[n], dtypes[n]) if n in types else a for n, a in arrays.items()}
 
     def describe(self) -> list[tuple[str, str, str]]:
-        """The role, name and form of each input of open shape, and of each retyped tensor."""
+        """The role, name and form of each input of dynamic shape, and of each retyped tensor."""
         shapes, request = self.shapes, self.request
         forms = {name: str(each) for name, each in shapes.items()}
         for spec in self.inputs:

@@ -51,7 +51,7 @@ class Knob:
     # False where the lead changes the results by more than rounding, as an approximation does.
     is_exact: bool = True
     # The knob changes only 8-bit engines, and a search without such a precision drops it.
-    needs_eight_bits: bool = False
+    needs_quantization: bool = False
 
     @property
     def named_values(self) -> tuple[Value, ...]:
@@ -91,7 +91,7 @@ class Route:
 
 
 @dataclass(frozen=True)
-class Offer:
+class Capabilities:
     """The knobs and capabilities of a back end, for one model on one machine."""
 
     knobs: tuple[Knob, ...]

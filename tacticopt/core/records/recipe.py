@@ -12,7 +12,7 @@ from tacticopt.core.serial import from_json, to_json
 from tacticopt.core.text import counted
 
 # The precisions that a search may quantize a model to, alone or with FP16 for the other layers.
-EIGHT_BITS = ("int8", "fp8")
+QUANTIZED_TYPES = ("int8", "fp8")
 CALIBRATION_FILE = "calibration.json"
 
 # Kinds of quantizable node. "stem" is an ungrouped Conv with few input channels, as on an image;
@@ -139,11 +139,11 @@ class QdqForm:
 PLAIN_QDQ = QdqForm()
 
 
-def eight_bit_type(precision: object) -> str | None:
+def quantized_type(precision: object) -> str | None:
     """`int8` for `int8+fp16`."""
-    return kind if (kind := str(precision).partition("+")[0]) in EIGHT_BITS else None
+    return kind if (kind := str(precision).partition("+")[0]) in QUANTIZED_TYPES else None
 
 
 def float_type(precision: object) -> str | None:
     """`fp16` for `int8+fp16` and for `fp16`, and None for `int8`."""
-    return None if (kind := str(precision).rpartition("+")[2]) in EIGHT_BITS else kind
+    return None if (kind := str(precision).rpartition("+")[2]) in QUANTIZED_TYPES else kind

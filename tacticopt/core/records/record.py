@@ -181,7 +181,7 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Dimension:
-    """What the reference showed about one open dimension of the model."""
+    """What the reference showed about one dynamic dimension of the model."""
 
     name: str
     # The axis that has it, in each input, and for a batch in each output. In the model's layout.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from tacticopt.core.files import sha256_file, sha256_model
 
 Shape = tuple[int, ...]
-# A size, the name of a dynamic ("open") dimension, or None for an unnamed dynamic dimension.
+# A size, the name of a dynamic dimension, or None for an unnamed dynamic dimension.
 Dim = int | str | None
 Selection = Literal["topk", "nms"]
 
@@ -67,7 +67,7 @@ class TensorSpec:
     role: InputRole | None = field(default=None, compare=False)
 
     @property
-    def is_open(self) -> bool:
+    def is_dynamic(self) -> bool:
         return not all(isinstance(dim, int) for dim in self.dims)
 
     @property

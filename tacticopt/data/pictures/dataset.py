@@ -80,9 +80,9 @@ class Pictures:
         self._shapes: dict[str, Shape] = {}
 
     def examples(self) -> Iterable[Arrays]:
-        """Only a user's function can tell a size that the model leaves open."""
-        is_open = any(not isinstance(dim, int) for spec in self._specs for dim in spec.dims[1:])
-        if not is_open or ":" not in self._preprocessor.name:
+        """Only a user's function can tell a size that the model leaves dynamic."""
+        is_dynamic = any(not isinstance(dim, int) for spec in self._specs for dim in spec.dims[1:])
+        if not is_dynamic or ":" not in self._preprocessor.name:
             return ()
         return [self._first_inputs()]
 

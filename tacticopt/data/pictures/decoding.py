@@ -55,7 +55,7 @@ def open_picture(path: Path, whites: Mapping[str, int]) -> Image.Image:
             return _flattened(image)
         white = declared_white(image)
         pixels, alpha = deep_pixels(image, file)
-        pixels = in_eight_bits(pixels, white or whites.get(pixels.dtype.name, FULL_16_BITS))
+        pixels = to_uint8(pixels, white or whites.get(pixels.dtype.name, FULL_16_BITS))
         colours = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
         return _on_a_ground(colours.convert("RGB"), alpha)
 
@@ -96,7 +96,7 @@ def _on_a_ground(colours: Image.Image, alpha: Array | None) -> Image.Image:
     """On white, or on black if the drawing is light. What a clear pixel hides is mostly black."""
     if alpha is None or not has_ground(alpha):
         return colours
-    mask = Image.fromarray(in_eight_bits(alpha, int(alpha.max())))
+    mask = Image.fromarray(to_uint8(alpha, int(alpha.max())))
     is_light = np.average(np.asarray(colours.convert("L")), weights=alpha) > _LIGHT
     ground = Image.new("RGB", colours.size, "black" if is_light else "white")
     return Image.composite(colours, ground, mask)
@@ -162,7 +162,7 @@ def white_of(pictures: Sequence[Levels]) -> int:
     return white
 
 
-def in_eight_bits(pixels: Array, white: int) -> Array:
+def to_uint8(pixels: Array, white: int) -> Array:
     """A pixel that is NaN gets the picture's mean."""
     scaled = np.clip(pixels.astype(np.float32), 0, white) * (255 / white)
     if (gaps := np.isnan(scaled)).any():

@@ -189,7 +189,7 @@ def _read_named(
     shapes = {
         spec.name: accepted_range(spec, ranges).opt
         for spec in specs
-        if spec.name in ranges or not spec.is_open
+        if spec.name in ranges or not spec.is_dynamic
     }
     arrays = {s.name: load_named(files[s.name], s, shapes.get(s.name)) for s in specs}
     return _conform_at("--inputs", arrays, specs)

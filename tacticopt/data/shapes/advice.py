@@ -15,10 +15,10 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
 from tacticopt.core.records.tensors import TensorSpec
 from tacticopt.data.shapes.dimensions import Symbol, symbols_of
-from tacticopt.data.shapes.missing import USUAL_EXTENTS, Guess, OpenSizes
+from tacticopt.data.shapes.missing import USUAL_EXTENTS, Guess, MissingSizes
 from tacticopt.model.graph import all_graphs, all_nodes, attributes, constants, inferred_types
 
-# A tensor's axes: each a size, an input's open dimension, or None where it is unknown.
+# A tensor's axes: each a size, an input's dynamic dimension, or None where it is unknown.
 _Axes = Sequence[int | Symbol | None]
 
 _SLIDING = frozenset({"AveragePool", "Conv", "ConvTranspose", "LpPool", "MaxPool"})
@@ -71,10 +71,10 @@ def size_hints(stripped: ModelProto, inputs: Sequence[TensorSpec]) -> SizeHints:
 
 
 def _traced_shapes(model: ModelProto, inputs: Sequence[TensorSpec]) -> dict[str, _Axes]:
-    """Give each open dimension a label, and let shape inference carry it through the graph."""
+    """Give each dynamic dimension a label, and let shape inference carry it through the graph."""
     graph, labelled = model.graph, {}
     declared = {value.name: value.type.tensor_type.shape.dim for value in graph.input}
-    for spec in (each for each in inputs if each.is_open):
+    for spec in (each for each in inputs if each.is_dynamic):
         for dim, symbol in zip(declared[spec.name], symbols_of(spec), strict=True):
             if symbol is not None:
                 dim.dim_param = f"open {symbol!r}"
@@ -139,23 +139,23 @@ def _stride_after(node: NodeProto, before: int, stored: Mapping[str, TensorProto
     return before * step if node.op_type in _SLIDING or node.op_type == "SpaceToDepth" else before
 
 
-def guesses(open_sizes: OpenSizes, hints: SizeHints) -> Iterator[Guess]:
+def guesses(missing_sizes: MissingSizes, hints: SizeHints) -> Iterator[Guess]:
     """The graph's own suggestion, and then that with some dimensions at every other size."""
-    missing = open_sizes.missing
+    missing = missing_sizes.missing
     free = [symbol for symbol in missing if symbol not in hints.fixed]
     spatial = [symbol for symbol in free if symbol in hints.spatial]
-    every = [*dict.fromkeys([*missing, *open_sizes.sizes, *open_sizes.formulas])]
-    named = _named_like(_CACHE_NAME, open_sizes, every)
+    every = [*dict.fromkeys([*missing, *missing_sizes.sizes, *missing_sizes.formulas])]
+    named = _named_like(_CACHE_NAME, missing_sizes, every)
     caches = [
         symbol
         for symbol in dict.fromkeys([*hints.caches, *named])
-        if symbol not in (*hints.fixed, *hints.spatial, *open_sizes.formulas)
+        if symbol not in (*hints.fixed, *hints.spatial, *missing_sizes.formulas)
     ]
     others = [symbol for symbol in free if symbol not in (*spatial, *caches)]
     # A decoder's mask covers the cache and the new tokens, whatever its length is named.
-    masks = _named_like(_TOTAL_NAME, open_sizes, every) if caches else []
+    masks = _named_like(_TOTAL_NAME, missing_sizes, every) if caches else []
     totals = [symbol for symbol in others if symbol in masks]
-    misnamed = [text for text in open_sizes.formulas if text in masks]
+    misnamed = [text for text in missing_sizes.formulas if text in masks]
     steps = [symbol for symbol in others if symbol not in totals]
     open_caches = [symbol for symbol in caches if symbol in missing]
 
@@ -169,7 +169,7 @@ def guesses(open_sizes: OpenSizes, hints: SizeHints) -> Iterator[Guess]:
     def with_totals(guess: dict[Symbol, int], symbols: Sequence[Symbol]) -> Guess:
         if not symbols:
             return guess
-        sizes = {**open_sizes.sizes, **{symbol: (n, n, n) for symbol, n in guess.items()}}
+        sizes = {**missing_sizes.sizes, **{symbol: (n, n, n) for symbol, n in guess.items()}}
         step = hints.caches.get(caches[0]) or 1
         added = (step,) * 3 if isinstance(step, int) else sizes.get(step, (1, 1, 1))
         low, best, high = map(sum, zip(sizes.get(caches[0], (0, 0, 0)), added, strict=True))
@@ -191,12 +191,12 @@ def guesses(open_sizes: OpenSizes, hints: SizeHints) -> Iterator[Guess]:
 
 
 def _named_like(
-    pattern: re.Pattern[str], open_sizes: OpenSizes, symbols: Sequence[Symbol]
+    pattern: re.Pattern[str], missing_sizes: MissingSizes, symbols: Sequence[Symbol]
 ) -> list[Symbol]:
     """The symbols whose name matches, or that occur only in inputs whose names do."""
 
     def matches(symbol: Symbol) -> bool:
-        owners = [spec.name for spec in open_sizes.inputs if symbol in symbols_of(spec)]
+        owners = [spec.name for spec in missing_sizes.inputs if symbol in symbols_of(spec)]
         is_named = isinstance(symbol, str) and pattern.search(symbol)
         return bool(is_named or (owners and all(map(pattern.search, owners))))
 

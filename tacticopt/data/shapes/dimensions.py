@@ -136,7 +136,7 @@ def value_count(spec: TensorSpec) -> int:
 
 
 def symbols_of(spec: TensorSpec) -> list[Symbol | None]:
-    """A symbol for each open axis, or for each value of a shape tensor, with negative indexes."""
+    """A symbol for each dynamic axis, or each value of a shape tensor, with negative indexes."""
     if spec.holds_shape:
         return [(spec.name, place) for place in range(-value_count(spec), 0)]
     return [

@@ -1,4 +1,4 @@
-"""The sizes that a request leaves open, and the option that would give them."""
+"""The dynamic dimensions that a request leaves unsized, and the option that would size them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ USUAL_EXTENTS = {1: 1024, 2: 224, 3: 32}
 
 
 @dataclass(frozen=True)
-class OpenSizes:
+class MissingSizes:
     inputs: Sequence[TensorSpec]
     # The inputs that a shape option names.
     given: Mapping[str, ShapeRange]
@@ -63,7 +63,7 @@ class OpenSizes:
         return {
             spec.name: self.given.get(spec.name) or range_from(spec, sizes)
             for spec in self.inputs
-            if spec.is_open or spec.holds_shape
+            if spec.is_dynamic or spec.holds_shape
         }
 
     def option(self, guess: Guess) -> str:
@@ -72,8 +72,8 @@ class OpenSizes:
             return dim_options({str(symbol): sizes[symbol] for symbol in guess})
         return shape_options(self.ranges(guess))
 
-    def error(self, guess: Guess, remark: str = "") -> "OpenSizesError":
-        if each := [f"{s.name!r} is {format_shape(s.dims)}" for s in self.unsized if s.is_open]:
+    def error(self, guess: Guess, remark: str = "") -> "MissingSizesError":
+        if each := [f"{s.name!r} is {format_shape(s.dims)}" for s in self.unsized if s.is_dynamic]:
             rest = len(each) - _MOST_LISTED
             declared = ", ".join(each[:_MOST_LISTED]) + (f", and {rest} more" if rest > 0 else "")
             cause = f"The model leaves sizes open that only you can know: {declared}."
@@ -82,15 +82,15 @@ class OpenSizes:
             name = self.unsized[0].name
             cause = f"The values of input {name!r} decide a shape, so they cannot be made up."
             cure = "Give --inputs, or add this option, with the values that you will pass: "
-        error = OpenSizesError(f"{cause} {remark}".strip(), cure + self.option(guess))
-        error.open_sizes = self
+        error = MissingSizesError(f"{cause} {remark}".strip(), cure + self.option(guess))
+        error.missing_sizes = self
         return error
 
 
-class OpenSizesError(InputError):
+class MissingSizesError(InputError):
     """Its advice comes from the declarations alone. A caller that has the graph can improve it."""
 
-    open_sizes: OpenSizes
+    missing_sizes: MissingSizes
 
 
 def _usual_size(spec: TensorSpec, axis: int) -> int:

@@ -13,14 +13,14 @@ Position = tuple[int, ...]
 
 
 @dataclass
-class OpenDimension:
+class DynamicDimension:
     name: str
     sizes: Sizes
     # Each input's name with an axis, or for a shape tensor with the index of a value.
     places: list[tuple[str, int]] = field(default_factory=list)
 
 
-class OpenDimensions:
+class DynamicDimensions:
     """Axes are one dimension if they have one range, and one name or one place in two inputs.
 
     Exporters often name each input's batch and sequence anew, or not at all.
@@ -28,7 +28,7 @@ class OpenDimensions:
 
     def __init__(self, specs: Sequence[TensorSpec], ranges: Mapping[str, ShapeRange]) -> None:
         self._specs, self._ranges = [spec for spec in specs if spec.name in ranges], ranges
-        self.all: list[OpenDimension] = []
+        self.all: list[DynamicDimension] = []
         # The axes whose range was worked out from their name, like `past + 1`.
         self._following: dict[tuple[str, int], Formula] = {}
         axes = [
@@ -49,7 +49,7 @@ class OpenDimensions:
                 self._following[place] = formulas[symbol]
                 continue
             label = symbol if isinstance(symbol, str) else f"axis {place[1]} of {place[0]!r}"
-            index = self._index_for(OpenDimension(label, sizes), place, self._named.get(symbol))
+            index = self._index_for(DynamicDimension(label, sizes), place, self._named.get(symbol))
             self.all[index].places.append(place)
             self._named[symbol] = index
         self.low, self.best, self.high = (
@@ -76,7 +76,7 @@ class OpenDimensions:
         low, best, high = map(self.point, corners)
         return {name: ShapeRange(low[name], best[name], high[name]) for name in best}
 
-    def _index_for(self, new: OpenDimension, place: tuple[str, int], named: int | None) -> int:
+    def _index_for(self, new: DynamicDimension, place: tuple[str, int], named: int | None) -> int:
         alike = [index for index, each in enumerate(self.all) if each.sizes == new.sizes]
         if named in alike:
             return named

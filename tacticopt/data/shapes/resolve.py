@@ -28,7 +28,7 @@ from tacticopt.data.shapes.dimensions import (
     with_solutions,
 )
 from tacticopt.data.shapes.grammar import DimsOption, ShapesOption, parse_dims, parse_shapes
-from tacticopt.data.shapes.missing import OpenSizes
+from tacticopt.data.shapes.missing import MissingSizes
 
 # One set's shape for each input, and for each shape tensor its values.
 _Outline = tuple[tuple[Shape, Shape], ...]
@@ -42,12 +42,12 @@ class SampleShapes:
     """Reads the sets once, and only when a size is asked for."""
 
     def __init__(self, inputs: Sequence[TensorSpec], samples: Iterable[Arrays] = ()) -> None:
-        self._inputs = [spec for spec in inputs if spec.is_open or spec.holds_shape]
+        self._inputs = [spec for spec in inputs if spec.is_dynamic or spec.holds_shape]
         self._samples = samples
         self._counts: Counter[_Outline] | None = None
 
     def sizes(self, specs: Sequence[TensorSpec], stated: Collection[Symbol]) -> dict[Symbol, Sizes]:
-        """Each open dimension's least, typical and greatest size. `stated` ones pick no set."""
+        """Each dynamic dimension's least, typical and greatest size. `stated` ones pick no set."""
         rows: list[tuple[list[tuple[Symbol, int]], int, int]] = []
         for outline, count in self._read().items() if specs else ():
             pairs, volume = [], 0
@@ -132,7 +132,7 @@ def resolve_shapes(
     stated = {**(served or {}), **given_sizes(inputs, options)}
     sizes = dict(stated)
     notices = []
-    unsized = [spec for spec in inputs if spec.is_open and spec.name not in given]
+    unsized = [spec for spec in inputs if spec.is_dynamic and spec.name not in given]
     seen = samples if isinstance(samples, SampleShapes) else SampleShapes(inputs, samples)
     sampled = seen.sizes([spec for spec in unsized if not spec.holds_shape], stated)
     # A formula that reads a stated size follows that size, unless the samples disprove its name.
@@ -147,10 +147,10 @@ def resolve_shapes(
     for spec in inputs:
         if spec.holds_shape and not sizes.keys() >= set(symbols_of(spec)):
             sizes = seen.sizes([spec], stated) | sizes
-    known = OpenSizes(inputs, given, sizes)
+    known = MissingSizes(inputs, given, sizes)
     batches = [symbol for symbol in _batch_symbols(inputs) if symbol in known.missing]
     assumed = with_results(formulas, sizes | dict.fromkeys(batches, (1, 1, 1)))
-    if (rest := OpenSizes(inputs, given, assumed)).missing:
+    if (rest := MissingSizes(inputs, given, assumed)).missing:
         raise rest.error(rest.missing)
 
     ranges = rest.ranges({})
@@ -201,7 +201,7 @@ def point_within(
     solved = with_solutions({text: formulas[text] for text in following}, stated)
     rest = {symbol: sizes for symbol, sizes in tuned.items() if symbol not in following}
     sizes = tuned | with_results(formulas, rest | solved)
-    resolved = OpenSizes(inputs, given_ranges(inputs, options), sizes).ranges({})
+    resolved = MissingSizes(inputs, given_ranges(inputs, options), sizes).ranges({})
     return {name: each.opt for name, each in resolved.items()}
 
 
@@ -314,7 +314,7 @@ def _batch_symbols(inputs: Sequence[TensorSpec]) -> list[Symbol]:
     axes: dict[Symbol, set[int]] = {}
     in_multi_axis_input = set()
     formulas = formulas_of(inputs)
-    for spec in (each for each in inputs if each.is_open):
+    for spec in (each for each in inputs if each.is_dynamic):
         for axis, symbol in enumerate(symbols_of(spec)):
             if symbol is not None:
                 axes.setdefault(symbol, set()).add(axis)

@@ -78,7 +78,7 @@ class ShapeMix:
         }
 
     def _read(self, text: str) -> tuple[dict[Symbol, int], float]:
-        if not any(each.is_open or each.holds_shape for each in self._inputs):
+        if not any(each.is_dynamic or each.holds_shape for each in self._inputs):
             raise InputError(
                 "--serve has nothing to choose: every shape of this model is fixed.",
                 "Leave it out, or export the model with open dimensions.",

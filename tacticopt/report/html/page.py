@@ -20,7 +20,6 @@ from tacticopt.measure.sampling import TAIL_SAMPLES
 from tacticopt.measure.statistics import verdict
 from tacticopt.report import summary
 from tacticopt.report.html.charts import results, samples, search
-from tacticopt.report.html.charts import results as serving
 from tacticopt.report.html.charts.canvas import Inliner
 from tacticopt.report.html.destination import SIGNATURE
 from tacticopt.report.html.effects import (
@@ -32,7 +31,7 @@ from tacticopt.report.html.effects import (
     twins_of,
 )
 from tacticopt.report.html.runners import caveats_of, layers_of, runners_of, steps_of
-from tacticopt.report.html.subjects import NightSubject, Subject, moves_of
+from tacticopt.report.html.subjects import NightSubject, ReportSubject, moves_of
 from tacticopt.report.summary import (
     accepted_shapes,
     batch_size,
@@ -43,13 +42,13 @@ from tacticopt.report.summary import (
 from tacticopt.store.entry import read_plan
 
 
-def render(subject: Subject | NightSubject) -> str:
+def render(subject: ReportSubject | NightSubject) -> str:
     if isinstance(subject, NightSubject):
         return _environment().get_template("night.html").render(night=subject)
     return _environment().get_template("entry.html").render(subject=subject)
 
 
-def _findings(subject: Subject) -> dict[str, Any]:
+def _findings(subject: ReportSubject) -> dict[str, Any]:
     """The template data for one entry's sections."""
     record, folder = subject.entry.record, subject.entry.folder
     runners, builds = runners_of(record.outcome), builds_of(record)
@@ -117,7 +116,7 @@ def _environment() -> Environment:
     environment.globals.update(
         findings=_findings,
         inline=Inliner(),
-        charts={"results": results, "samples": samples, "search": search, "serving": serving},
+        charts={"results": results, "samples": samples, "search": search},
         signature=Markup(SIGNATURE),
         version=__version__,
         now=datetime.fromisoformat(now()),

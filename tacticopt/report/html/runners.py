@@ -64,7 +64,7 @@ class Runner:
 
 
 @dataclass(frozen=True)
-class Step:
+class GainStep:
     cause: str
     gain: float
     before_ms: float
@@ -87,12 +87,14 @@ def runners_of(outcome: Outcome) -> list[Runner]:
     return [Runner(n, roles.get(n, ()), lanes[n]) for n in {**roles, **lanes} if n in lanes]
 
 
-def steps_of(outcome: Outcome) -> list[Step]:
+def steps_of(outcome: Outcome) -> list[GainStep]:
     steps = []
     before_ms = outcome.latency_ms.value * math.prod(outcome.gains.values())
     for cause, gain in outcome.gains.items():
         interval = _interval_of(outcome, gain)
-        steps.append(Step(CAUSES.get(cause, cause), gain, before_ms, before_ms / gain, interval))
+        steps.append(
+            GainStep(CAUSES.get(cause, cause), gain, before_ms, before_ms / gain, interval)
+        )
         before_ms /= gain
     return steps
 

@@ -19,7 +19,7 @@ class Instruction:
 
 
 @dataclass(frozen=True)
-class Subject:
+class ReportSubject:
     title: str
     entry: Entry
     instructions: tuple[Instruction, ...] = ()
@@ -38,7 +38,7 @@ class NightRow:
     status: str
     latency: str
     explanation: str
-    subject: Subject | None
+    subject: ReportSubject | None
     # Why there is no subject.
     absence: str = ""
 

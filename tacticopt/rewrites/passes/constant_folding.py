@@ -57,7 +57,7 @@ def apply(model: ir.Model, request: Request) -> None:
 
 
 def _open(dim: int | ir.SymbolicDim) -> ir.SymbolicDim:
-    """Some exporters spell an open size as -1 or 0."""
+    """Some exporters spell a dynamic size as -1 or 0."""
     return dim if isinstance(dim, ir.SymbolicDim) else ir.SymbolicDim(None)
 
 

@@ -31,7 +31,7 @@ _NORMALIZING = ("Add", "Cast", "Div", "Identity", "Mul", "Sub")
 
 
 def matches(model: ir.Model) -> bool:
-    """A picture of open size counts, since the request may fix it."""
+    """A picture of dynamic size counts, since the request may fix it."""
     return any(_stems(model, None))
 
 

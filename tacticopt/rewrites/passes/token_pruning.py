@@ -107,14 +107,14 @@ def _tokenwise_before(pick: _Pick, model: ir.Model) -> list[ir.Node]:
 
 
 def _token_count(value: ir.Value, pick: _Pick) -> int | None:
-    """1 for a value that is broadcast over the tokens, and None for an open number."""
+    """1 for a value that is broadcast over the tokens, and None for a dynamic number."""
     shape = value.shape or ()
     count = shape[pick.axis] if len(shape) >= -pick.axis else 1
     return count if isinstance(count, int) else None
 
 
 def _is_understood(value: ir.Value, pick: _Pick) -> bool:
-    """An open number of tokens may turn out to be 1, which only the first and last index suit."""
+    """A dynamic number of tokens may turn out to be 1, which only the first and last index suit."""
     if value.shape is None:
         return False
     return pick.index in (0, -1) or _token_count(value, pick) is not None

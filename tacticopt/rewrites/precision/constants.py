@@ -22,7 +22,7 @@ from tacticopt.rewrites.precision.dataflow import (
 )
 from tacticopt.rewrites.precision.magnitudes import NORMALIZATIONS, KnownValues, Magnitudes
 
-# How far among the subnormal numbers a factor still has eight bits, and one channel of it six.
+# How far among the subnormal numbers a factor still has quantization, and one channel of it six.
 _FACTOR_SLACK, _CHANNEL_SLACK = 4, 16
 _FLOORS = operators("Add Clip Max Sub Sum Where")
 _POLES = operators("Div Log Pow Reciprocal")

@@ -16,10 +16,10 @@ from onnx import GraphProto
 from tacticopt.accuracy.gate import Gate
 from tacticopt.core.arrays.saved_sets import SavedSets, save_sets
 from tacticopt.core.errors import BackendError, InputError
-from tacticopt.core.records.build_input import Source
-from tacticopt.core.records.knobs import PRECISION, Offer, Settings
+from tacticopt.core.records.build_input import BuildInput
+from tacticopt.core.records.knobs import PRECISION, Capabilities, Settings
 from tacticopt.core.records.progress import Progress
-from tacticopt.core.records.recipe import CALIBRATION_FILE, PLAIN_QDQ, Calibration, eight_bit_type
+from tacticopt.core.records.recipe import CALIBRATION_FILE, PLAIN_QDQ, Calibration, quantized_type
 from tacticopt.core.serial import digest
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.model.node_names import read_with_node_names, required_types
@@ -98,12 +98,12 @@ class SimulatedErrors:
         return SavedSets(outputs)
 
 
-class EightBitAnalysis:
+class QuantizationAnalysis:
     def __init__(
         self,
-        source: Source,
+        source: BuildInput,
         sets: ValidationSets,
-        offer: Offer,
+        offer: Capabilities,
         progress: Progress,
         method: str | None = None,
     ) -> None:
@@ -122,7 +122,7 @@ class EightBitAnalysis:
 
     def calibration_file(self, settings: Settings) -> Path | None:
         """The calibration for these settings' graph, or None if they do not quantize."""
-        quantizes = eight_bit_type(settings.get(PRECISION)) and not self._source.model.quantized
+        quantizes = quantized_type(settings.get(PRECISION)) and not self._source.model.quantized
         return self._graph(settings).calibration_file if quantizes else None
 
     def calibration(self, settings: Settings) -> Calibration:
@@ -139,10 +139,10 @@ class EightBitAnalysis:
         return self._graph(settings).error(chosen)
 
     def _kinds(self, settings: Settings) -> Sequence[str]:
-        return self._offer.quantizable.get(eight_bit_type(settings[PRECISION]) or "", ())
+        return self._offer.quantizable.get(quantized_type(settings[PRECISION]) or "", ())
 
     def _graph(self, settings: Settings) -> "_Graph":
-        kind = str(eight_bit_type(settings[PRECISION]))
+        kind = str(quantized_type(settings[PRECISION]))
         name = f"{kind}-{digest([spec.knob for spec in rewrites_in(settings)])[:16]}"
         if name not in self._graphs:
             (folder := self._source.scratch / name).mkdir(exist_ok=True)
@@ -164,7 +164,7 @@ class _Graph:
 
     def __init__(
         self,
-        source: Source,
+        source: BuildInput,
         path: Path,
         folder: Path,
         kind: str,
@@ -260,9 +260,9 @@ class _Graph:
 class Analysis:
     def __init__(
         self,
-        source: Source,
+        source: BuildInput,
         sets: ValidationSets,
-        offer: Offer,
+        offer: Capabilities,
         progress: Progress,
         calibration_method: str | None = None,
     ) -> None:
@@ -272,7 +272,7 @@ class Analysis:
         self._float_nodes = cache(float_nodes)
         self._beyond_fp16 = cache(self._find_beyond_fp16)
         self._applied = cache(applied_rewrites)
-        self.eight_bits = EightBitAnalysis(source, sets, offer, progress, calibration_method)
+        self.quantization = QuantizationAnalysis(source, sets, offer, progress, calibration_method)
 
     def float_nodes(self, settings: Settings) -> list[str]:
         return self._float_nodes(rewritten_graph(self._source, settings))

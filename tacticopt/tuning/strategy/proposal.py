@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from tacticopt.backends.protocol import Plan, Survey
+from tacticopt.backends.protocol import EngineFiles, Survey
 from tacticopt.core.records.knobs import Settings, Value, format_settings
 from tacticopt.core.records.recipe import NO_RECIPE, Recipe
 from tacticopt.core.records.record import ON_A_CACHE, STEADIED, Trial, wanders
@@ -22,7 +22,7 @@ class Proposal:
     builds_on: int | None = None
     predicted_error: float | None = None
     # An engine to refit, in the place of a build.
-    refits: Plan | None = None
+    refits: EngineFiles | None = None
     # What is built, in words, where the settings do not say it.
     purpose: str = field(default="", compare=False)
 
@@ -65,12 +65,12 @@ class History:
     def best_settings(self) -> Settings:
         return self.ranking[0].trial.settings if self.ranking else self.space.start
 
-    def family_of(self, settings: Settings) -> Value:
-        """Return the "family": the accuracy knob's value, which on a GPU is the precision."""
+    def precision_of(self, settings: Settings) -> Value:
+        """The accuracy knob's value, which on a GPU is the precision."""
         return settings[self.space.accuracy_knob.name]
 
-    def of_family(self, family: Value) -> list[Trial]:
-        return [trial for trial in self.telling if self.family_of(trial.settings) == family]
+    def at_precision(self, precision: Value) -> list[Trial]:
+        return [trial for trial in self.telling if self.precision_of(trial.settings) == precision]
 
     @cached_property
     def telling(self) -> list[Trial]:
@@ -92,7 +92,7 @@ class History:
 
     def recipe_for(self, settings: Settings) -> Recipe:
         """Return the cheapest recipe that has made the settings' precision accurate."""
-        return self._recipes.get(self.family_of(settings), NO_RECIPE)
+        return self._recipes.get(self.precision_of(settings), NO_RECIPE)
 
     def proposal(self, settings: Settings, origin: str) -> Proposal:
         return Proposal(settings, origin, recipe=self.recipe_for(settings))
@@ -118,9 +118,9 @@ class History:
         """Settings that need no further build."""
         return [each.settings for each in self.comparable] + [p.settings for p in self.waiting]
 
-    def tried_in(self, family: Value) -> list[Settings]:
+    def tried_in(self, precision: Value) -> list[Settings]:
         """Return the tried settings of one precision that the request allows."""
-        return [s for s in self.tried if self.family_of(s) == family and self.space.allows(s)]
+        return [s for s in self.tried if self.precision_of(s) == precision and self.space.allows(s)]
 
     @cached_property
     def _recipes(self) -> dict[Value, Recipe]:
@@ -129,4 +129,4 @@ class History:
         accurate.sort(
             key=lambda t: (t.status != "passed", len(t.recipe.fp32_nodes), self.screening_ms(t))
         )
-        return {self.family_of(t.settings): t.recipe.for_accuracy for t in reversed(accurate)}
+        return {self.precision_of(t.settings): t.recipe.for_accuracy for t in reversed(accurate)}

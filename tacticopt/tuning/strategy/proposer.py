@@ -11,15 +11,15 @@ from tacticopt.tuning.strategy.proposal import History, Proposal
 from tacticopt.tuning.strategy.space import Space
 from tacticopt.tuning.strategy.stages import order
 from tacticopt.tuning.strategy.stages.build_routes import promising_routes
-from tacticopt.tuning.strategy.stages.precisions import live_families
-from tacticopt.tuning.strategy.stages.quantization import eight_bit_families
+from tacticopt.tuning.strategy.stages.precisions import live_precisions
+from tacticopt.tuning.strategy.stages.quantization import quantized_precisions
 from tacticopt.tuning.strategy.stages.sampling import explore
 from tacticopt.tuning.strategy.warm_start import Replay, WarmStart
 
 
 def spares_analysis(history: History) -> bool:
     """An 8-bit stage may run the model for minutes, which a build past the limits is not worth."""
-    return history.builds_left < 1 and bool(history.ranking and eight_bit_families(history))
+    return history.builds_left < 1 and bool(history.ranking and quantized_precisions(history))
 
 
 class Proposer:
@@ -50,14 +50,14 @@ class Proposer:
         for stage in order.STAGES:
             if staged := first_new(stage.propose(history, self._analysis)):
                 return staged
-        if not (history.is_graph_settled and (families := live_families(history))):
+        if not (history.is_graph_settled and (precisions := live_precisions(history))):
             return None
         if self.space.offer.repeat_best and history.ranking and origins[-1] != REPEAT:
             return history.proposal(history.best_settings, REPEAT)
-        settings = explore(history, self._choices(history, families), history.tried, self._seed)
+        settings = explore(history, self._choices(history, precisions), history.tried, self._seed)
         return history.proposal(settings, OPTUNA) if settings else None
 
-    def _choices(self, history: History, families: list[Value]) -> dict[str, list[Value]]:
+    def _choices(self, history: History, precisions: list[Value]) -> dict[str, list[Value]]:
         """Every allowed value, less the precisions, routes and approximations that have lost."""
         space = self.space
         choices = {knob.name: list(knob.values) for knob in space.knobs}
@@ -67,7 +67,7 @@ class Proposer:
                 choices[knob.name] = [space.exact_bundle[knob.name]]
         # These would repeat a float engine, and their own stage has tried them in 8 bits.
         choices |= {
-            k.name: [history.best_settings[k.name]] for k in space.knobs if k.needs_eight_bits
+            k.name: [history.best_settings[k.name]] for k in space.knobs if k.needs_quantization
         }
         # Switching off a rewrite that changed nothing would give the same engine again.
         choices |= (
@@ -75,7 +75,7 @@ class Proposer:
             if history.ranking
             else {}
         )
-        return choices | {space.accuracy_knob.name: families, **promising_routes(history)}
+        return choices | {space.accuracy_knob.name: precisions, **promising_routes(history)}
 
     def _essentials(self, history: History, on_disk: Sequence[Trial]) -> Iterator[Proposal]:
         """Propose the builds that the race needs: one engine that may win, and the baselines."""

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from tacticopt.core.records.knobs import (
     CUDA_GRAPH,
     PRECISION,
+    Capabilities,
     Knob,
-    Offer,
     Route,
     Settings,
     Value,
@@ -19,7 +19,7 @@ from tacticopt.core.records.knobs import (
     without_unset,
 )
 from tacticopt.core.records.profiles import profiles_of
-from tacticopt.core.records.recipe import NO_RECIPE, eight_bit_type
+from tacticopt.core.records.recipe import NO_RECIPE, quantized_type
 from tacticopt.core.records.record import (
     DEFAULT,
     EXPERT,
@@ -54,14 +54,14 @@ class Contender:
 
 
 class Space:
-    def __init__(self, offer: Offer, request: Request, routes: Sequence[Route] = ()) -> None:
+    def __init__(self, offer: Capabilities, request: Request, routes: Sequence[Route] = ()) -> None:
         self.offer = offer
         self.request = request
         self.routes = tuple(route.knob for route in routes)
         self.routes_were_asked_for = any(map(is_route, request.knobs))
         self._restricted = request.knobs | {knob.name: knob.values for knob in self.routes}
-        has_eight_bits = any(map(eight_bit_type, request.knobs.get(PRECISION, ())))
-        usable = (knob for knob in offer.knobs if has_eight_bits or not knob.needs_eight_bits)
+        is_quantized = any(map(quantized_type, request.knobs.get(PRECISION, ())))
+        usable = (knob for knob in offer.knobs if is_quantized or not knob.needs_quantization)
         own = (knob for knob in usable if knob.stage != "launch")
         self.knobs = (*(_narrowed(k, request.knobs.get(k.name)) for k in own), *self.routes)
         self.has_graphs = any(knob.name == CUDA_GRAPH for knob in offer.knobs)
@@ -108,7 +108,9 @@ class Space:
 
     def graph_of(self, settings: Settings) -> Settings:
         """The values that, with a precision and a recipe, decide which graph is built."""
-        return {k.name: settings[k.name] for k in self.knobs if k.is_bundled or k.needs_eight_bits}
+        return {
+            k.name: settings[k.name] for k in self.knobs if k.is_bundled or k.needs_quantization
+        }
 
     @property
     def exact_bundle(self) -> Settings:
@@ -164,9 +166,9 @@ class Space:
         return self._in_effect(without_unset({**contender.trial.settings, **launch}))
 
     def _in_effect(self, settings: Settings) -> Settings:
-        if eight_bit_type(settings.get(PRECISION)):
+        if quantized_type(settings.get(PRECISION)):
             return settings
-        idle = {knob.name for knob in self.knobs if knob.needs_eight_bits}
+        idle = {knob.name for knob in self.knobs if knob.needs_quantization}
         return {name: value for name, value in settings.items() if name not in idle}
 
     def standing(self, contender: Contender) -> Standing:

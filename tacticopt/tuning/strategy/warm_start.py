@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tacticopt.backends.protocol import Plan
+from tacticopt.backends.protocol import EngineFiles
 from tacticopt.core.records.knobs import PRECISION, Settings
-from tacticopt.core.records.recipe import NO_RECIPE, Recipe, eight_bit_type
+from tacticopt.core.records.recipe import NO_RECIPE, Recipe, quantized_type
 from tacticopt.core.records.record import REFIT, REPLAY, Record, Trial
 from tacticopt.store.entry import Key
 from tacticopt.tuning.strategy.proposal import Proposal
@@ -25,7 +25,7 @@ class WarmStart:
     # The earlier winner's recipe, if the graph is the same.
     recipe: Recipe = NO_RECIPE
     # The earlier winner's engine, if it can take new weights. A replay then tries that first.
-    refittable: Plan | None = None
+    refittable: EngineFiles | None = None
     # A replay keeps it, since another method may change the graph, and the nodes that harm.
     calibration_method: str | None = None
 
@@ -41,14 +41,14 @@ class WarmStart:
             if trial.screening_ms and trial.error <= tolerance and not trial.excess
         ]
         best = min(passing, key=lambda trial: min(trial.screening_ms.values()), default=None)
-        if self.settings or not (best and eight_bit_type(best.settings.get(PRECISION))):
+        if self.settings or not (best and quantized_type(best.settings.get(PRECISION))):
             return self
         return replace(self, settings=best.settings, recipe=best.recipe)
 
     def proposal(self, space: Space, origin: str, keeps_tactics: bool = False) -> Proposal:
         """Propose the earlier winner, adapted to the settings that this search allows."""
-        settings, family = space.nearest(self.settings), space.accuracy_knob.name
-        recipe = self.recipe if settings[family] == self.settings.get(family) else NO_RECIPE
+        settings, precision = space.nearest(self.settings), space.accuracy_knob.name
+        recipe = self.recipe if settings[precision] == self.settings.get(precision) else NO_RECIPE
         # Tactics hold for one GPU and one TensorRT, which only a replay is sure to have.
         if not (keeps_tactics and recipe.tactics):
             recipe = recipe.for_accuracy

@@ -20,7 +20,7 @@ from tacticopt.core.records.request import DEFAULT_TOLERANCE
 from tacticopt.core.records.tensors import Arrays, ModelInfo
 from tacticopt.core.serial import digest
 from tacticopt.data.resizing import points_to_time, set_at
-from tacticopt.data.shapes.ranges import OpenDimensions, Position, moved
+from tacticopt.data.shapes.ranges import DynamicDimensions, Position, moved
 from tacticopt.frontends.eager import Eager, ModuleError
 from tacticopt.frontends.modules import Export
 from tacticopt.reference.outputs import compute_reference, keeping_open
@@ -69,7 +69,7 @@ class _Comparison:
     ) -> None:
         self._export, self._path, self._model, self._progress = export, path, model, progress
         self._request, self._dataset = resolved.request, resolved.dataset
-        self._space = OpenDimensions(model.inputs, self._request.shapes)
+        self._space = DynamicDimensions(model.inputs, self._request.shapes)
         self._tolerance = max(_FINE, min(self._request.tolerance, DEFAULT_TOLERANCE) / 2)
         if model.has_halves or export.eager.may_use_tf32:
             self._tolerance = _COARSE if model.has_halves else DEFAULT_TOLERANCE

@@ -15,13 +15,13 @@ from tacticopt.accuracy.gate import Gate
 from tacticopt.accuracy.wandering import random_operators
 from tacticopt.core.arrays.saved_sets import SavedSets, save_sets
 from tacticopt.core.errors import InputError
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.commands import shapes_value
 from tacticopt.core.records.record import Dimension
 from tacticopt.core.records.request import Request
 from tacticopt.core.records.tensors import Arrays, ModelInfo, ShapeRange
 from tacticopt.data.resizing import extent_of
-from tacticopt.data.shapes.ranges import OpenDimension, OpenDimensions
+from tacticopt.data.shapes.ranges import DynamicDimension, DynamicDimensions
 from tacticopt.data.synthetic import make_inputs
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.reference.outputs import (
@@ -53,7 +53,7 @@ class Findings:
     notices: tuple[str, ...] = ()
 
 
-def check_on_host(source: Source, sets: ValidationSets) -> list[str]:
+def check_on_host(source: BuildInput, sets: ValidationSets) -> list[str]:
     """Refuse a model that does not run on these shapes and inputs. Otherwise return notices."""
     model, request = source.model, source.request
     inputs, outputs = (source.scratch / f"checked-{side}.npz" for side in ("in", "out"))
@@ -73,7 +73,7 @@ def check_on_host(source: Source, sets: ValidationSets) -> list[str]:
     return notices
 
 
-def check_range(source: Source, sets: ValidationSets, plugins: Sequence[str] = ()) -> list[str]:
+def check_range(source: BuildInput, sets: ValidationSets, plugins: Sequence[str] = ()) -> list[str]:
     """Refuse a range that the model cannot run, and mend the resized sets that are invalid."""
     probe = RangeProbe(source, sets, plugins)
     broken = {index: each for index in sets.resized if probe.failure_on(each := sets.all[index])}
@@ -95,9 +95,9 @@ def check_range(source: Source, sets: ValidationSets, plugins: Sequence[str] = (
 
 
 def ask_host(
-    source: Source, sets: ValidationSets, reference: SavedSets, plugins: Sequence[str]
+    source: BuildInput, sets: ValidationSets, reference: SavedSets, plugins: Sequence[str]
 ) -> Findings:
-    """Which open dimensions are batches, and what runs inside the range."""
+    """Which dynamic dimensions are batches, and what runs inside the range."""
     dimensions = batches_on_host(
         source.path, source.model, source.request, *telling_sets(sets, reference), plugins
     )
@@ -131,7 +131,7 @@ def telling_sets(sets: ValidationSets, reference: SavedSets) -> tuple[SavedSets,
 
 
 def check_repeatable(
-    source: Source,
+    source: BuildInput,
     sets: ValidationSets,
     reference: SavedSets,
     gate: Gate,
@@ -160,7 +160,7 @@ def check_repeatable(
     )
 
 
-# Asking the reference whether an open dimension is a batch. It is one if rows that run together
+# Asking the reference whether a dynamic dimension is a batch. It is one if rows that run together
 # give what they give apart. Kernels differ by shape, so that comparison must allow for rounding. A
 # second one need not, and so finds the faintest coupling: a row must keep its outputs when its
 # neighbours change.
@@ -174,7 +174,7 @@ class BatchProbe:
     def __init__(self, model: ModelInfo, request: Request, run: Run, is_coarse: bool) -> None:
         """`is_coarse` if the reference computes with fewer digits than FP32 has."""
         self._model, self._run = model, run
-        self._open = OpenDimensions(model.inputs, request.shapes).all
+        self._open = DynamicDimensions(model.inputs, request.shapes).all
         self._across_shapes = Gate(model.outputs, {}, _COARSE if is_coarse else _AT_TWO_SHAPES)
         plain = [replace(spec, selection=None) for spec in model.outputs]
         self._at_one_shape = Gate(plain, {}, _AT_ONE_SHAPE)
@@ -182,7 +182,7 @@ class BatchProbe:
     def dimensions(
         self, inputs: Sequence[Arrays], outputs: Sequence[Arrays]
     ) -> tuple[Dimension, ...]:
-        """An answer for each open dimension, given a few sets that ran, with their outputs."""
+        """An answer for each dynamic dimension, given a few sets that ran, with their outputs."""
         examples = list(inputs) if self._open else []
         answers = []
         for dimension in self._open:
@@ -198,7 +198,7 @@ class BatchProbe:
                 examples = [_row(each, axes, 0) for each in examples if _count(each, axes)]
         return tuple(answers)
 
-    def _ask(self, dimension: OpenDimension, examples: Sequence[Arrays]) -> dict[str, int]:
+    def _ask(self, dimension: DynamicDimension, examples: Sequence[Arrays]) -> dict[str, int]:
         """The dimension's axis in each output."""
         axes = dict(dimension.places)
         holds_shape = any(spec.holds_shape for spec in self._model.inputs if spec.name in axes)

@@ -11,11 +11,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from tacticopt.core.errors import InputError
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.commands import range_options, shapes_value
 from tacticopt.core.records.tensors import Arrays, TensorSpec
 from tacticopt.data.resizing import points_to_time, set_at
-from tacticopt.data.shapes.ranges import OpenDimensions, Position, moved
+from tacticopt.data.shapes.ranges import DynamicDimensions, Position, moved
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.reference.outputs import compute_reference
 from tacticopt.request.shape_advice import shapes_that_run
@@ -42,10 +42,12 @@ _MADE_UP, _RESIZED = _Filling(is_resized=False), _Filling(is_resized=True)
 class RangeProbe:
     """A size is at fault only if no values run there, of several that are valid at another size."""
 
-    def __init__(self, source: Source, sets: ValidationSets, plugins: Sequence[str] = ()) -> None:
+    def __init__(
+        self, source: BuildInput, sets: ValidationSets, plugins: Sequence[str] = ()
+    ) -> None:
         self._source, self._sets, self._plugins = source, sets, plugins
         self._specs = source.interface.model_inputs
-        self._space = OpenDimensions(source.model.inputs, source.request.shapes)
+        self._space = DynamicDimensions(source.model.inputs, source.request.shapes)
         self._failures: dict[tuple[Position, _Filling], str | None] = {}
         self._running: set[Position] = set()
         # The inputs whose valid values may depend on the sizes.

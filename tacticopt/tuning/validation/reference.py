@@ -15,12 +15,12 @@ import numpy as np
 
 from tacticopt.accuracy.gate import Gate
 from tacticopt.accuracy.wandering import random_operators
-from tacticopt.backends.protocol import Plan
+from tacticopt.backends.protocol import EngineFiles
 from tacticopt.core.arrays.checks import check_shapes
 from tacticopt.core.arrays.saved_sets import SavedSets, load_sets, save_sets
 from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.files import sha256_file
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.progress import Progress
 from tacticopt.core.records.record import Record
 from tacticopt.core.records.request import DEFAULT_TOLERANCE
@@ -93,7 +93,7 @@ class ReferenceCache:
 class ReferenceOutputs:
     def __init__(
         self,
-        source: Source,
+        source: BuildInput,
         sets: ValidationSets,
         workers: WorkerGroup,
         candidates: CandidateFiles,
@@ -131,7 +131,7 @@ class ReferenceOutputs:
         self.notices += (*self._findings.notices, *check_reference(self.sets))
 
     def noted_in(self, record: Record) -> Record:
-        """The record with what the reference showed about the open dimensions."""
+        """The record with what the reference showed about the dynamic dimensions."""
         notices = (*record.notices, *self._findings.notices)
         return replace(record, dimensions=self._findings.dimensions, notices=notices)
 
@@ -259,7 +259,7 @@ class ReferenceOutputs:
             on_set,
         )
 
-    def _reference_engine(self) -> Plan:
+    def _reference_engine(self) -> EngineFiles:
         self._progress.stage("Building an engine for the reference")
         workers, folder = self._workers, self._source.scratch / _ENGINE_FOLDER
         shutil.rmtree(folder, ignore_errors=True)

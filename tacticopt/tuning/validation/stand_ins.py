@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tacticopt.backends.protocol import Plan
+from tacticopt.backends.protocol import EngineFiles
 from tacticopt.core.arrays.saved_sets import SavedSets, save_sets
 from tacticopt.core.errors import BackendError, InputError
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.interface import Interface
 from tacticopt.core.records.tensors import Array, Arrays, TensorSpec, accepted_range
 from tacticopt.data.resizing import Point, points_to_check, points_to_time, set_at
@@ -32,7 +32,7 @@ _LARGEST_SET_BYTES = 32 << 20
 
 
 def winners_stand_ins(
-    source: Source, plan: Plan, workers: "WorkerGroup", timeout_s: float
+    source: BuildInput, plan: EngineFiles, workers: "WorkerGroup", timeout_s: float
 ) -> list[Path]:
     """The files for a search's entry, whose own sets are in the scratch folder already."""
     from tacticopt.workers.job_specs import RunJob

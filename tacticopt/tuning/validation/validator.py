@@ -18,14 +18,14 @@ from tacticopt.accuracy.choice import (
 )
 from tacticopt.accuracy.gate import Gate, Judgement, without_samples
 from tacticopt.accuracy.wandering import RepeatGate
-from tacticopt.backends.protocol import Plan
+from tacticopt.backends.protocol import EngineFiles
 from tacticopt.backends.repeating import Disagreement
 from tacticopt.core.arrays.saved_sets import SavedSets, load_sets, save_sets
 from tacticopt.core.errors import BackendError, InputError
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.knobs import PRECISION, Settings
 from tacticopt.core.records.progress import Progress
-from tacticopt.core.records.recipe import eight_bit_type
+from tacticopt.core.records.recipe import quantized_type
 from tacticopt.core.records.record import (
     WANDERING,
     Accuracy,
@@ -41,10 +41,10 @@ from tacticopt.store.entry import INPUTS_FILE, REFERENCE_FILE, SAMPLES_FILE, TIM
 from tacticopt.tuning.validation.reference import ReferenceOutputs
 from tacticopt.workers.group import WorkerGroup
 from tacticopt.workers.job_specs import RepeatJob, RunJob
-from tacticopt.workers.jobs import Jobs, Step
+from tacticopt.workers.jobs import JobResult, Jobs
 
 # Starts a job, and returns a function that waits for it, given seconds beyond the usual timeout.
-Submit = Callable[[RunJob], Callable[[float], Step]]
+Submit = Callable[[RunJob], Callable[[float], JobResult]]
 
 _FIRST_CHUNK = 4
 _LARGEST_CHUNK = 32
@@ -57,7 +57,7 @@ _KEPT_BYTES = 64 << 20
 
 @dataclass
 class EngineCheck:
-    plan: Plan
+    plan: EngineFiles
     indexes: Sequence[int]
     sets: ValidationSets
     reference: SavedSets
@@ -83,7 +83,7 @@ class EngineCheck:
     def first_job(self) -> RunJob:
         return self._job(0)
 
-    def finish(self, step: Step, submit: Submit) -> Step:
+    def finish(self, step: JobResult, submit: Submit) -> JobResult:
         """Go on from the first job's step. Returns the last job's, with the seconds of all."""
         seconds, done = step.seconds, 0
         for number, chunk in enumerate(self._chunks):
@@ -98,7 +98,7 @@ class EngineCheck:
                 last = self._job(number)
                 break
             # An 8-bit engine's error is advice on the tolerance, and steers the engine's repair.
-            is_float = not eight_bit_type(self.plan.settings.get(PRECISION))
+            is_float = not quantized_type(self.plan.settings.get(PRECISION))
             may_drop = self.is_first and is_float and number < _EARLY_VERDICTS
             is_hopeless = may_drop and self.judgement.is_hopeless()
             step = wait(_PATIENCE * step.seconds)
@@ -145,7 +145,7 @@ class FinalCheck:
 class Validator:
     def __init__(
         self,
-        source: Source,
+        source: BuildInput,
         resolved: Resolved,
         sets: ValidationSets,
         reference: ReferenceOutputs,
@@ -176,16 +176,16 @@ class Validator:
         reference.check_interface(self._gate)
         self.notices = [*reference.notices, *self._choice_notices]
 
-    def check(self, plan: Plan, outputs: Path) -> EngineCheck:
+    def check(self, plan: EngineFiles, outputs: Path) -> EngineCheck:
         """A candidate's check, on the selection sets."""
         return self._check(plan, self._judging(plan.settings), outputs, is_first=True)
 
-    def accuracy_of_stored(self, plan: Plan, timeout_s: float) -> Accuracy:
+    def accuracy_of_stored(self, plan: EngineFiles, timeout_s: float) -> Accuracy:
         """The same check for an engine of the store, whose files must not change."""
         return self._run(plan, self._judging(plan.settings), timeout_s).accuracy()
 
     def final_check(
-        self, plan: Plan, accuracy: Accuracy, repeating_s: float, timeout_s: float
+        self, plan: EngineFiles, accuracy: Accuracy, repeating_s: float, timeout_s: float
     ) -> FinalCheck:
         """The last checks of an engine that has shown `accuracy` as a candidate."""
         self._progress.stage("Checking that the winner's answers repeat")
@@ -196,7 +196,7 @@ class Validator:
             return FinalCheck(veto=without_samples(repeated))
         return replace(self._task_check(plan, timeout_s), repeated_calls=calls)
 
-    def _task_check(self, plan: Plan, timeout_s: float) -> FinalCheck:
+    def _task_check(self, plan: EngineFiles, timeout_s: float) -> FinalCheck:
         """The held-out samples give the figure. The winner must also pass on all samples."""
         if not self._has_task:
             return FinalCheck(notices=tuple(self._choice_notices))
@@ -282,7 +282,7 @@ class Validator:
 
     def _selecting(self, settings: Settings) -> list[int]:
         """An engine is never judged on the sets that calibrated it."""
-        quantizes = eight_bit_type(settings.get(PRECISION)) and not self._source.model.quantized
+        quantizes = quantized_type(settings.get(PRECISION)) and not self._source.model.quantized
         return sorted((*self._split.selection, *(() if quantizes else self._split.calibration)))
 
     def _judging(self, settings: Settings) -> list[int]:
@@ -303,7 +303,7 @@ class Validator:
         return kept
 
     def _check(
-        self, plan: Plan, indexes: Sequence[int], outputs: Path, is_first: bool
+        self, plan: EngineFiles, indexes: Sequence[int], outputs: Path, is_first: bool
     ) -> EngineCheck:
         return EngineCheck(
             plan,
@@ -317,8 +317,8 @@ class Validator:
             self._repeat_gate,
         )
 
-    def _run(self, plan: Plan, indexes: Sequence[int], timeout_s: float) -> EngineCheck:
-        def submit(job: RunJob) -> Callable[[float], Step]:
+    def _run(self, plan: EngineFiles, indexes: Sequence[int], timeout_s: float) -> EngineCheck:
+        def submit(job: RunJob) -> Callable[[float], JobResult]:
             wait = self._workers.submit(Jobs.run, job)
             return lambda more_s: wait(timeout_s + more_s)
 
@@ -337,7 +337,7 @@ class RepeatCheck:
 
     def run(
         self,
-        plan: Plan,
+        plan: EngineFiles,
         accuracy: Accuracy,
         indexes: Sequence[int],
         seconds: float,

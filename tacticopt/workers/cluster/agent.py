@@ -18,8 +18,8 @@ from typing import Any
 from filelock import Timeout
 
 from tacticopt.backends.choice import BackendChoice, choose_backend
-from tacticopt.backends.protocol import Plan
-from tacticopt.core.records.build_input import Source
+from tacticopt.backends.protocol import EngineFiles
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.version import __version__
 from tacticopt.gpu.lock import device_lock
 from tacticopt.workers.executors import Facts, LocalExecutor
@@ -157,6 +157,6 @@ def relocated(value: Any, move: Callable[[Path], Path]) -> Any:
     if not dataclasses.is_dataclass(value) or isinstance(value, type):
         return value
     fields = {f.name: relocated(getattr(value, f.name), move) for f in dataclasses.fields(value)}
-    if isinstance(value, Plan | Source):
+    if isinstance(value, EngineFiles | BuildInput):
         fields["plugins"] = tuple(str(move(Path(plugin))) for plugin in value.plugins)
     return dataclasses.replace(value, **fields)

@@ -15,7 +15,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tacticopt.core.errors import BackendError, InputError, MachineError, TacticoptError
-from tacticopt.core.records.knobs import Offer, Settings
+from tacticopt.core.records.knobs import Capabilities, Settings
 from tacticopt.core.records.record import Environment
 from tacticopt.core.records.request import Request
 from tacticopt.core.records.tensors import ModelInfo
@@ -78,8 +78,8 @@ class RayExecutor:
             with suppress(ExecutorLostError):
                 self.call("unlock")
 
-    def offer(self, model: ModelInfo, request: Request) -> Offer:
-        return cast(Offer, self.call("ask", "offer", model, request))
+    def offer(self, model: ModelInfo, request: Request) -> Capabilities:
+        return cast(Capabilities, self.call("ask", "offer", model, request))
 
     def reference_settings(self, model: ModelInfo) -> Settings:
         return cast(Settings, self.call("ask", "reference_settings", model))

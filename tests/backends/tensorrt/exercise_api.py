@@ -1,7 +1,7 @@
 """Run our TensorRT code against the names of one version's real bindings, and report as JSON.
 
-Usage: python -m tests.backends.tensorrt.exercise_api MODULE BACKEND. It is a process of its own because
-only one version can be imported at a time.
+Usage: python -m tests.backends.tensorrt.exercise_api MODULE BACKEND. It is a process of its
+own because only one version can be imported at a time.
 """
 
 import importlib
@@ -17,7 +17,7 @@ import numpy as np
 
 from tacticopt import BackendError, InputError
 from tacticopt.backends.preparation import prepare_and_build, prepare_and_inspect
-from tacticopt.backends.protocol import Plan
+from tacticopt.backends.protocol import EngineFiles
 from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.backends.tensorrt.run.loaded import refit_from_network, refits_from_files
@@ -106,7 +106,7 @@ def exercise(module, backend, folder):
         settings = {"cuda_graph": True, "specialization": "eager"}
         (folder / "cache").write_bytes(b"")
         with closing(
-            runtime.open(Plan(folder / "model.engine", folder / "cache", settings))
+            runtime.open(EngineFiles(folder / "model.engine", folder / "cache", settings))
         ) as session:
             specs, ranges = session.interface()
             assert each.request.served or ranges == each.request.shapes
@@ -182,7 +182,7 @@ def _feature(runtime, builder, folder, features):
     }
     prepare_and_build(builder, source, settings, folder)
     config, network = trt.configs[-1], trt.networks[-1]
-    plan = Plan(folder / "model.engine", None, settings, (), source.plugins)
+    plan = EngineFiles(folder / "model.engine", None, settings, (), source.plugins)
     plan = replace(plan, features=source.request.features)
     runtime.open(plan).close()
     if "refit" in features and hasattr(trt.real, "OnnxParserRefitter"):
@@ -195,9 +195,9 @@ def _feature(runtime, builder, folder, features):
     found += ["strong"] * _is_strong(trt)
     found += [trt.engines[-1].get_tensor_format("image").name] * ("input_formats" in features)
     try:
-        runtime.open(Plan(plan.engine, None, settings)).close()
+        runtime.open(EngineFiles(plan.engine, None, settings)).close()
     except BackendError as error:
-        runtime.open(Plan(plan.engine, None, settings, allows_host_code=True)).close()
+        runtime.open(EngineFiles(plan.engine, None, settings, allows_host_code=True)).close()
         found.append("host code" if "--allow-host-code" in error.cure else error.cure)
     return sorted(found)
 

@@ -12,7 +12,7 @@ import pytest
 
 from tacticopt import BackendError, InputError
 from tacticopt.backends.preparation import prepare_and_build, prepare_and_inspect, prepare_graph
-from tacticopt.backends.protocol import Plan
+from tacticopt.backends.protocol import EngineFiles
 from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.build.parsing import parse
 from tacticopt.backends.tensorrt.library import Library
@@ -47,7 +47,7 @@ def built(runtime, tmp_path):
         else:
             prepare_and_build(builder, source, TF32, folder)
         outputs, required = source.model.outputs, source.request.features
-        return Plan(folder / "model.engine", None, TF32, outputs, features=required)
+        return EngineFiles(folder / "model.engine", None, TF32, outputs, features=required)
 
     return build
 

@@ -17,7 +17,7 @@ from tacticopt.core.records.formats import engine_names
 from tacticopt.core.records.recipe import Recipe
 from tacticopt.core.records.request import Request
 from tacticopt.quantization.calibration import Calibrator, Method
-from tacticopt.rewrites.decompose import spell_out
+from tacticopt.rewrites.decompose import decompose
 from tests import cases
 from tests.backends.sources import source_of
 from tests.networks import attention_block, residual_network, save, tokens
@@ -66,7 +66,7 @@ def test_a_range_of_shapes_builds(builder, build, model, tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "tf32"])
-def test_a_dimension_that_is_declared_as_0_is_open(builder, build, tmp_path, precision):
+def test_a_dimension_that_is_declared_as_0_is_dynamic(builder, build, tmp_path, precision):
     x, y = (cases.value(name, [0, 4]) for name in "xy")
     path = save(cases.model([cases.node("Relu", ["x"], "y")], [x], [y]), tmp_path)
     source = source_of(path, builder, tmp_path)
@@ -164,7 +164,7 @@ def test_a_model_quantized_for_a_processor_is_told_to_come_as_floats(builder, tm
 
 
 @pytest.mark.parametrize("name", ["Gemm", "grouped heads", "past", "Swish"])
-def test_an_operator_without_a_kernel_is_spelled_out(builder, build, tmp_path, name):
+def test_an_operator_without_a_kernel_is_decomposed(builder, build, tmp_path, name):
     source = source_of(save(one_node(*NODES[name]), tmp_path), builder, tmp_path)
     prepare_and_inspect(builder, source)
     assert len({build(source, precision=each) for each in ("tf32", "fp16", "bf16")}) == 3
@@ -172,7 +172,7 @@ def test_an_operator_without_a_kernel_is_spelled_out(builder, build, tmp_path, n
 
 @pytest.mark.parametrize("name", ["rotary", "RMS", "layer", "Gelu"])
 def test_what_an_older_parser_gets_instead_builds(builder, build, tmp_path, name):
-    spell_out(save(one_node(*NODES[name]), tmp_path), path := tmp_path / "spelled.onnx", EVERY)
+    decompose(save(one_node(*NODES[name]), tmp_path), path := tmp_path / "spelled.onnx", EVERY)
     source = source_of(path, builder, tmp_path)
     assert build(source, precision="fp16") != build(source, precision="tf32")
 

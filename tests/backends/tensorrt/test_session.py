@@ -8,7 +8,7 @@ import pytest
 
 from tacticopt import BackendError, InputError
 from tacticopt.backends.preparation import prepare_and_build
-from tacticopt.backends.protocol import Plan
+from tacticopt.backends.protocol import EngineFiles
 from tacticopt.backends.tensorrt.build import parsing
 from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import Library
@@ -63,7 +63,7 @@ def test_an_input_that_is_also_an_output_keeps_its_name(
     if is_of_an_earlier_release:
         monkeypatch.setattr(parsing, "echoed", lambda model: [])
     prepare_and_build(builder, source, settings := {"precision": "tf32"}, tmp_path)
-    plan = Plan(tmp_path / "model.engine", None, settings, source.model.outputs)
+    plan = EngineFiles(tmp_path / "model.engine", None, settings, source.model.outputs)
     inputs = make_inputs(source.model.inputs, source.request.shapes)[0]
     with closing(runtime.open(plan)) as session:
         assert_right(runtime, source, inputs, session.run(inputs))
@@ -78,7 +78,7 @@ def test_an_input_that_is_also_an_output_keeps_its_range(runtime, tmp_path):
     builder = TensorRTBuilder(runtime.library, runtime.driver)
     source = source_of(path, builder, tmp_path, ["batch=1:2:4"])
     prepare_and_build(builder, source, settings := {"precision": "tf32"}, tmp_path)
-    plan = Plan(tmp_path / "model.engine", None, settings, source.model.outputs)
+    plan = EngineFiles(tmp_path / "model.engine", None, settings, source.model.outputs)
     inputs = make_inputs(source.model.inputs, source.request.shapes)[0]
     with closing(runtime.open(plan)) as session:
         assert session.interface()[1] == source.request.shapes
@@ -163,7 +163,7 @@ def test_each_call_takes_the_narrowest_profile_and_keeps_its_graph(runtime, mode
     source = source_of(model("open_batch"), builder, tmp_path, serve=serve)
     settings = {"precision": "tf32", "cuda_graph": True, "profiles": "exact"}
     prepare_and_build(builder, source, settings, tmp_path)
-    plan = Plan(tmp_path / "model.engine", None, settings, source.model.outputs)
+    plan = EngineFiles(tmp_path / "model.engine", None, settings, source.model.outputs)
     with closing(runtime.open(plan)) as session:
         for batch in (4, 1, 3, 8) * 2:
             inputs = {"x": np.random.default_rng(batch).normal(size=(batch, 16)).astype("f")}
@@ -206,7 +206,7 @@ def test_contexts_share_the_weights_and_nothing_else(runtime, built):
     assert second._loaded.engine is None
 
 
-def test_before_tensorrt_10_a_context_with_open_shapes_loads_the_engine_again(
+def test_before_tensorrt_10_a_context_with_dynamic_shapes_loads_the_engine_again(
     runtime, built, monkeypatch
 ):
     source, plan = built("open_batch", ["batch=1:4:8"])

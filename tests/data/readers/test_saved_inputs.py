@@ -107,7 +107,7 @@ def test_polygraphys_iterations_are_sets(tmp_path):
     assert [arrays[IDS].tolist() for arrays in read_inputs("in.json", SPECS)] == [[7, -1], [1, 2]]
 
 
-def test_a_raw_file_with_two_open_dimensions_needs_its_shape(tmp_path):
+def test_a_raw_file_with_two_dynamic_dimensions_needs_its_shape(tmp_path):
     raw(tmp_path)
     specs = [TensorSpec("x", "float32", (None, None))]
     with pytest.raises(InputError, match="--shapes"):

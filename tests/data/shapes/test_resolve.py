@@ -43,7 +43,7 @@ def test_dims():
     assert parse_dims(["a=4"]) == {"a": (4, 4, 4)}
 
 
-def test_an_open_batch_is_one_with_a_notice():
+def test_a_dynamic_batch_is_one_with_a_notice():
     found, (notice,) = resolve_shapes(IMAGE, ShapeOptions())
     assert found == {"image": fixed(1, 3, 224, 224)}
     assert "--dim N=8" in notice
@@ -63,7 +63,7 @@ def test_a_fixed_model_needs_no_ranges_and_accepts_its_own_shape():
         [spec("square", "n", "n")],
     ],
 )
-def test_other_open_dimensions_are_refused_with_an_option_that_works(inputs):
+def test_other_dynamic_dimensions_are_refused_with_an_option_that_works(inputs):
     with pytest.raises(InputError) as raised:
         ranges(inputs)
     words = shlex.split(raised.value.cure.partition("run: ")[2])

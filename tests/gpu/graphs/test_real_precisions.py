@@ -8,7 +8,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from tacticopt.backends.preparation import prepare_and_build, prepare_and_inspect
-from tacticopt.backends.protocol import Plan
+from tacticopt.backends.protocol import EngineFiles
 from tests.backends.sources import source_of
 from tests.networks import save
 from tests.rewrites.lowered import ANGLES, EXTREME, MASKS, SCORES, VARIANCES, X, network
@@ -34,7 +34,7 @@ def error_in_fp16(builder, runtime, sources, tmp_path):
         # Not the expert's settings, which keep the plain flag on a weakly typed TensorRT.
         settings = {"precision": "fp16", "workspace": "64MiB"}
         prepare_and_build(builder, source, settings, tmp_path)
-        plan = Plan(tmp_path / runtime.engine_file, None, settings, source.model.outputs)
+        plan = EngineFiles(tmp_path / runtime.engine_file, None, settings, source.model.outputs)
         with closing(runtime.open(plan)) as session:
             got = session.run(inputs)["y"]
         (wanted,) = ReferenceEvaluator(onnx.load(source.path)).run(["y"], inputs)
@@ -53,7 +53,7 @@ def test_a_guarded_node_keeps_its_effect(error_in_fp16, needs_attention, name):
 
 
 @pytest.mark.parametrize("name", ["Gemm", "grouped heads", "rotary", "layer"])
-def test_a_spelled_out_operator_computes_the_same(error_in_fp16, needs_attention, name):
+def test_a_decomposed_operator_computes_the_same(error_in_fp16, needs_attention, name):
     if name == "grouped heads":
         needs_attention()
     proto = one_node(*NODES[name])

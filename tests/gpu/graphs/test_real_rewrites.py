@@ -7,7 +7,7 @@ import pytest
 
 from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.preparation import prepare_and_build
-from tacticopt.backends.protocol import Plan
+from tacticopt.backends.protocol import EngineFiles
 from tacticopt.data.synthetic import make_inputs
 from tests import cases
 from tests.backends.sources import source_of
@@ -35,7 +35,7 @@ def test_all_rewrites_together_are_accurate_in_fp16(
     if is_encoder:
         # Fused attention must leave a wholly masked row to the model's guard.
         sets[0]["mask"] = np.array([[1] * 5, [0] * 5, [1, 1, 0, 0, 0]])
-    plan = Plan(tmp_path / runtime.engine_file, None, settings, source.model.outputs)
+    plan = EngineFiles(tmp_path / runtime.engine_file, None, settings, source.model.outputs)
     with closing(runtime.open(plan)) as session:
         outputs = [session.run(arrays) for arrays in sets]
     expected = [reference(path, arrays) for arrays in sets]

@@ -36,7 +36,7 @@ def test_the_products_see_one_token(tmp_path, g, pick):
 
 
 @pytest.mark.parametrize("tokens", [1, 7])
-def test_the_last_of_an_open_number_is_pruned_to(tmp_path, g, tokens):
+def test_the_last_of_a_dynamic_number_is_pruned_to(tmp_path, g, tokens):
     model = head(g, "last, by Gather", "tokens")
     assert "Slice" in checked(tmp_path, model, "prune_tokens", dims=[f"tokens={tokens}"])
 

@@ -94,7 +94,7 @@ def test_shape_arithmetic_is_not_rounded(tmp_path):
     assert ReferenceEvaluator(after).run(None, {"x": np.ones(2051, "f")})[0].shape == (4102,)
 
 
-def test_the_variance_of_a_spelled_out_normalization_stays_wide(tmp_path):
+def test_the_variance_of_a_decomposed_normalization_stays_wide(tmp_path):
     nodes = [
         node("ReduceMean", ["x"], "mean", axes=[-1]),
         node("Sub", ["x", "mean"], "centred"),

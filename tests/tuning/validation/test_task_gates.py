@@ -9,7 +9,7 @@ import pytest
 from tacticopt import NoAccurateEngineError
 from tacticopt.reference import process
 from tacticopt.report.html.page import render
-from tacticopt.report.html.subjects import Subject
+from tacticopt.report.html.subjects import ReportSubject
 from tacticopt.store.entry import Entry
 from tests.data.pictures.files import class_folders, classifier
 from tests.fakes.noisy import NoisySession
@@ -86,7 +86,7 @@ def test_the_report_plots_accuracy_and_lists_the_changed_samples(search, noisy, 
     changed = result.record.task.changed
     assert changed
     assert {sample.change for sample in changed} == {"class 2 became 0; the label is 2"}
-    page = render(Subject("demo", Entry(result.entry, result.record), [], {}))
+    page = render(ReportSubject("demo", Entry(result.entry, result.record), [], {}))
     assert "top-1 accuracy (%)" in page
     assert all(sample.name in page for sample in changed)
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tacticopt.backends.protocol import Built, GraphForm, Plan
+from tacticopt.backends.protocol import Built, EngineFiles, GraphForm
 from tacticopt.backends.tensorrt.build.capabilities import make_offer, precision_knob
 from tacticopt.backends.tensorrt.build.configure import Configurator, attach_cache, merge_caches
 from tacticopt.backends.tensorrt.build.layer_precisions import constrain_types
@@ -32,8 +32,8 @@ from tacticopt.backends.tensorrt.run.loaded import (
 )
 from tacticopt.backends.tensorrt.run.runtime import ENGINE_FILE, TIMING_CACHE_FILE
 from tacticopt.core.errors import BackendError, InputError, MachineError
-from tacticopt.core.records.build_input import Source
-from tacticopt.core.records.knobs import PRECISION, STRONGLY_TYPED, Offer, Route, Settings
+from tacticopt.core.records.build_input import BuildInput
+from tacticopt.core.records.knobs import PRECISION, STRONGLY_TYPED, Capabilities, Route, Settings
 from tacticopt.core.records.profiles import profiles_of
 from tacticopt.core.records.recipe import Recipe
 from tacticopt.core.records.request import WEIGHTS_DATA_FILE, WEIGHTS_GRAPH_FILE, Request
@@ -54,10 +54,10 @@ class TensorRTBuilder:
         # TensorRT unloads its kernel library with the last builder, and takes seconds to load it.
         self._idle_builder: Any = None
 
-    def offer(self, model: ModelInfo, request: Request) -> Offer:
+    def offer(self, model: ModelInfo, request: Request) -> Capabilities:
         return make_offer(self._library, self._capability, model, request)
 
-    def inspect_graph(self, graph: Path, source: Source) -> list[str]:
+    def inspect_graph(self, graph: Path, source: BuildInput) -> list[str]:
         with self._device(), deprecations_accepted():
             builder = self._builder_for(source)
             check_dla_core(builder, source.request.features.dla_core)
@@ -82,7 +82,7 @@ class TensorRTBuilder:
     def build_engine(
         self,
         graph: Path,
-        source: Source,
+        source: BuildInput,
         settings: Settings,
         folder: Path,
         timing_cache: bytes,
@@ -136,7 +136,12 @@ class TensorRTBuilder:
             return Built(seconds, *steerer.findings(plan)) if steerer else Built(seconds)
 
     def refit(
-        self, graph: Path, source: Source, settings: Settings, folder: Path, earlier: Plan
+        self,
+        graph: Path,
+        source: BuildInput,
+        settings: Settings,
+        folder: Path,
+        earlier: EngineFiles,
     ) -> Built:
         library = self._library
         path = _graph_to_parse(graph, source, folder)
@@ -159,7 +164,7 @@ class TensorRTBuilder:
             shutil.copyfile(earlier.cache, folder / earlier.cache.name)
         return Built(time.monotonic() - started)
 
-    def graph_form(self, source: Source, settings: Settings, recipe: Recipe) -> GraphForm:
+    def graph_form(self, source: BuildInput, settings: Settings, recipe: Recipe) -> GraphForm:
         library, settings = self._library, self._with_typing(source, settings)
         return GraphForm(
             is_strong(library, settings),
@@ -185,11 +190,11 @@ class TensorRTBuilder:
         knob = precision_knob(self._library, self._capability, model, Request())
         return {PRECISION: (*knob.fallbacks, knob.default)[0]}
 
-    def _with_typing(self, source: Source, settings: Settings) -> Settings:
+    def _with_typing(self, source: BuildInput, settings: Settings) -> Settings:
         is_forced = must_be_strong(self._library, source.model, source.request)
         return {**settings, STRONGLY_TYPED: True} if is_forced else settings
 
-    def _keeps_plain_flag(self, source: Source, settings: Settings, recipe: Recipe) -> bool:
+    def _keeps_plain_flag(self, source: BuildInput, settings: Settings, recipe: Recipe) -> bool:
         """Whether this is the expert baseline of a weakly typed TensorRT."""
         if is_strong(self._library, settings) or recipe.fp32_nodes:
             return False
@@ -203,7 +208,7 @@ class TensorRTBuilder:
     def _device(self) -> AbstractContextManager[None]:
         return self._driver.activate() if self._driver else nullcontext()
 
-    def _builder_for(self, source: Source) -> Any:
+    def _builder_for(self, source: BuildInput) -> Any:
         """A library that goes into the plan stays out of the global registry.
 
         Loading the engine registers the plan's own copy, which a second one would clash with.
@@ -229,7 +234,7 @@ class TensorRTBuilder:
             ) from error
 
 
-def _check_layer_precisions(library: Library, source: Source) -> None:
+def _check_layer_precisions(library: Library, source: BuildInput) -> None:
     from tacticopt.model.node_names import check_rules_match
 
     model, rules = source.model, source.request.features.layer_precisions
@@ -242,7 +247,7 @@ def _check_layer_precisions(library: Library, source: Source) -> None:
     check_rules_match(source.path, rules)
 
 
-def _graph_to_parse(path: Path, source: Source, folder: Path) -> Path:
+def _graph_to_parse(path: Path, source: BuildInput, folder: Path) -> Path:
     """A stripped engine is refitted as it is loaded, so its graph is saved beside it."""
     if not source.request.features.strip_weights:
         return path

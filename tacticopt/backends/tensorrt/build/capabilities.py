@@ -26,7 +26,7 @@ from tacticopt.backends.tensorrt.knobs import (
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.backends.tensorrt.network_typing import has_both_typings, must_be_strong
 from tacticopt.core.errors import InputError, suggest
-from tacticopt.core.records.knobs import PRECISION, Knob, Offer
+from tacticopt.core.records.knobs import PRECISION, Capabilities, Knob
 from tacticopt.core.records.profiles import PROFILES, WIDE, layouts
 from tacticopt.core.records.request import AMPERE_PLUS, NO_FEATURES, Request
 from tacticopt.core.records.tensors import ModelInfo
@@ -40,7 +40,7 @@ _NO_MIN_FIND = "TensorRT removed min-find iterations in 10.0"
 
 def make_offer(
     library: Library, capability: tuple[int, int], model: ModelInfo, request: Request
-) -> Offer:
+) -> Capabilities:
     if request.features != NO_FEATURES:
         check_features(library, capability, request.features)
     if model.quantized == "fp8" and request.features.hardware_compatibility == AMPERE_PLUS:
@@ -95,7 +95,7 @@ def make_offer(
     elif library.is_rtx:
         notices.append(f"{rtx_times_nothing}, so averaging and min-find iterations do not apply.")
     builds_at_once = library.is_rtx and model.size_bytes <= _LARGEST_PARALLEL_MODEL
-    return Offer(
+    return Capabilities(
         knobs=tuple(knob for knob, reason in candidates if not reason),
         accuracy_knob=PRECISION,
         absent={knob.name: str(reason) for knob, reason in candidates if reason},

@@ -6,20 +6,20 @@ from typing import Any
 from tacticopt.backends.tensorrt.build.unsupported import SIZED_BY_DATA
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.core.errors import BackendError, InputError
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.formats import ECHO_SUFFIX, ECHOED_PREFIX, echoed
 from tacticopt.core.records.profiles import Profile
 from tacticopt.core.records.tensors import ModelInfo, accepted_range
 
 
 def parse(
-    library: Library, builder: Any, path: Path, source: Source, is_strong: bool = False
+    library: Library, builder: Any, path: Path, source: BuildInput, is_strong: bool = False
 ) -> Any:
     return parse_with_parser(library, builder, path, source, is_strong)[0]
 
 
 def parse_with_parser(
-    library: Library, builder: Any, path: Path, source: Source, is_strong: bool
+    library: Library, builder: Any, path: Path, source: BuildInput, is_strong: bool
 ) -> tuple[Any, Any]:
     features = source.request.features
 
@@ -34,7 +34,7 @@ def parse_with_parser(
     network, parser = start()
     would_misread = source.model.has_shorthands and library.misreads_shorthands
     if not would_misread and parser.parse_from_file(str(path)):
-        # The parser takes a declared 0 for a fixed size, and the copy below leaves it open.
+        # The parser takes a declared 0 for a fixed size, and the copy below leaves it dynamic.
         inputs = map(network.get_input, range(network.num_inputs))
         if not any(0 in tuple(tensor.shape) for tensor in inputs):
             _restore_input_names(network, source.model)
@@ -66,7 +66,7 @@ def _restore_input_names(network: Any, model: ModelInfo) -> None:
             renamed.name = name
 
 
-def optimization_profile(builder: Any, network: Any, source: Source, ranges: Profile) -> Any:
+def optimization_profile(builder: Any, network: Any, source: BuildInput, ranges: Profile) -> Any:
     # TensorRT 8 cannot size a data-dependent tensor without a profile, even of fixed shapes.
     needs_profile = ranges or not SIZED_BY_DATA.isdisjoint(source.model.operators)
     profile = builder.create_optimization_profile() if needs_profile else None

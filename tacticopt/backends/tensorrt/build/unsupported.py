@@ -10,7 +10,7 @@ from tacticopt.backends.operator_origins import QUANTIZER_CURE, cure_by_origin, 
 from tacticopt.backends.tensorrt.features import set_formats
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.core.errors import InputError
-from tacticopt.core.records.build_input import Source
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.formats import FORMATS, LINEAR
 from tacticopt.core.records.request import Features
 from tacticopt.core.records.tensors import ModelInfo
@@ -26,7 +26,7 @@ def cure_for_unparsed(model: ModelInfo, refusal: str = "") -> str:
     )
 
 
-def check_quantization(source: Source) -> None:
+def check_quantization(source: BuildInput) -> None:
     """Refuse a model that was quantized in a form that TensorRT does not read."""
     from tacticopt.model.compatibility import unreadable_forms
 
@@ -45,7 +45,7 @@ def check_quantization(source: Source) -> None:
         )
 
 
-def check_kernels(library: Library, builder: Any, source: Source) -> None:
+def check_kernels(library: Library, builder: Any, source: BuildInput) -> None:
     """Refuse an operator that has no kernel, which would fail every candidate in turn."""
     doubtful = SIZED_BY_DATA.intersection(source.model.operators) if library.is_rtx else ()
     if not (missing := {name for name in doubtful if _lacks(library, builder, name)}):

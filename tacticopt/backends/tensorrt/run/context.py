@@ -78,8 +78,8 @@ class ExecutionContext:
             self.drop_graphs()
         self._bound = None
         for buffer, shape in zip(self.inputs, shapes, strict=True):
-            is_open = -1 in tuple(self.engine.get_tensor_shape(buffer.engine_name))
-            if is_open and not context.set_input_shape(buffer.engine_name, shape):
+            is_dynamic = -1 in tuple(self.engine.get_tensor_shape(buffer.engine_name))
+            if is_dynamic and not context.set_input_shape(buffer.engine_name, shape):
                 raise library.failure(f"refuses the shape of {buffer.name!r}")
         self._point_at(addresses)
         for buffer in self.outputs:

@@ -10,7 +10,7 @@ from typing import Any
 
 from numpy.lib.stride_tricks import as_strided
 
-from tacticopt.backends.protocol import Plan
+from tacticopt.backends.protocol import EngineFiles
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.core.records.request import WEIGHTS_DATA_FILE, WEIGHTS_GRAPH_FILE
 from tacticopt.core.records.tensors import Array
@@ -29,7 +29,7 @@ _LAYERS = {
 class LoadedEngine:
     """Reference-counted: freed when the last session releases it."""
 
-    def __init__(self, library: Library, plan: Plan) -> None:
+    def __init__(self, library: Library, plan: EngineFiles) -> None:
         self._library = library
         self._plan = plan
         self.engine: Any = None

@@ -4,15 +4,14 @@ import platform
 from functools import cached_property
 
 from tacticopt.backends.host import host_environment, usable_cores
-from tacticopt.backends.protocol import Plan
+from tacticopt.backends.protocol import EngineFiles
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.backends.tensorrt.run.session import TensorRTSession
 from tacticopt.core.records.record import Environment
 from tacticopt.core.records.request import Target
 from tacticopt.core.records.timing import Conditions
-from tacticopt.gpu import telemetry as jetson
 from tacticopt.gpu.driver import Driver
-from tacticopt.gpu.telemetry import Telemetry
+from tacticopt.gpu.telemetry import Telemetry, jetson_power_mode
 
 ENGINE_FILE = "model.engine"
 TIMING_CACHE_FILE = "timing.cache"
@@ -40,14 +39,14 @@ class TensorRTRuntime:
             os=platform.system(),
             architecture=platform.machine(),
             compute_capability="{}.{}".format(*device.compute_capability),
-            power_mode=jetson.power_mode(),
+            power_mode=jetson_power_mode(),
         )
 
     @cached_property
     def telemetry(self) -> Telemetry:
         return Telemetry(self.driver.device)
 
-    def open(self, plan: Plan) -> TensorRTSession:
+    def open(self, plan: EngineFiles) -> TensorRTSession:
         return TensorRTSession(self.library, self.driver, plan)
 
     def conditions(self) -> Conditions:

@@ -6,7 +6,7 @@ from itertools import pairwise
 from statistics import median
 from typing import Any
 
-from tacticopt.backends.protocol import Allocate, DeviceInputs, Plan
+from tacticopt.backends.protocol import Allocate, DeviceInputs, EngineFiles
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.backends.tensorrt.run.context import Addresses, StreamContexts
 from tacticopt.backends.tensorrt.run.device_calls import DeviceCalls
@@ -35,7 +35,11 @@ _QUEUE_DEPTH = 32
 
 class TensorRTSession:
     def __init__(
-        self, library: Library, driver: Driver, plan: Plan, shared: LoadedEngine | None = None
+        self,
+        library: Library,
+        driver: Driver,
+        plan: EngineFiles,
+        shared: LoadedEngine | None = None,
     ) -> None:
         self.driver = driver
         self._library = library

@@ -10,7 +10,7 @@ from matplotlib import dates
 from tacticopt.core.records.serving import ServerConfig, ServingPlan, format_rate
 from tacticopt.core.text import format_ms
 from tacticopt.report.html.charts.canvas import COLOURS, Canvas, chart
-from tacticopt.report.html.runners import Runner, Step
+from tacticopt.report.html.runners import GainStep, Runner
 from tacticopt.report.html.subjects import Move
 
 _BAR = 0.34
@@ -31,7 +31,7 @@ def latencies(runners: Sequence[Runner]) -> Canvas:
 
 
 @chart
-def waterfall(steps: Sequence[Step]) -> Canvas:
+def waterfall(steps: Sequence[GainStep]) -> Canvas:
     canvas, first, last = Canvas(), steps[0].before_ms, steps[-1].after_ms
     labels = [
         ("default", f"{format_ms(first)} ms"),

@@ -10,8 +10,8 @@ from tacticopt.tuning.strategy.analysis import Analysis
 from tacticopt.tuning.strategy.proposal import History, Proposal
 from tacticopt.tuning.strategy.stages.precisions import (
     bundle_has_failed,
-    leading_family,
-    live_families,
+    leading_precision,
+    live_precisions,
 )
 
 
@@ -20,24 +20,24 @@ class RewritesTogether:
     """Tries all rewrites at once, at the fastest precision that may pass and at the leader's."""
 
     def propose(self, history: History, analysis: Analysis) -> Iterator[Proposal]:
-        space, families = history.space, live_families(history)
-        if not (space.bundled and families):
+        space, precisions = history.space, live_precisions(history)
+        if not (space.bundled and precisions):
             return
         approximations = {k.name: k.leads[0] for k in space.bundled if not k.is_exact}
-        for family in dict.fromkeys([families[0], leading_family(history, families)]):
-            best = {**history.best_settings, space.accuracy_knob.name: family}
-            tried = [space.bundle_of(settings) for settings in history.tried_in(family)]
+        for precision in dict.fromkeys([precisions[0], leading_precision(history, precisions)]):
+            best = {**history.best_settings, space.accuracy_knob.name: precision}
+            tried = [space.bundle_of(settings) for settings in history.tried_in(precision)]
             if space.exact_bundle not in tried and not bundle_has_failed(history):
                 yield history.proposal(best | space.exact_bundle, OPENING)
             if any(approximations.items() <= bundle.items() for bundle in tried):
                 continue
             waiting = (
-                p.settings for p in history.waiting if history.family_of(p.settings) == family
+                p.settings for p in history.waiting if history.precision_of(p.settings) == precision
             )
             passed = (c.trial.settings for c in history.ranking)
             bases = [
                 *(each for each in waiting if space.bundle_of(each) == space.exact_bundle),
-                *(each for each in passed if history.family_of(each) == family),
+                *(each for each in passed if history.precision_of(each) == precision),
             ]
             if approximations and bases:
                 yield history.proposal(bases[0] | approximations, OPENING)
@@ -56,18 +56,18 @@ class RewritesApart:
             space.bundle_of(each.settings) == space.exact_bundle for each in history.waiting
         ):
             return
-        family, has_failed = history.family_of(best), bundle_has_failed(history)
+        precision, has_failed = history.precision_of(best), bundle_has_failed(history)
         passed = (each.trial.settings for each in history.ranking)
         rewritten = (
             settings
             for settings in passed
-            if history.family_of(settings) == family
+            if history.precision_of(settings) == precision
             and any(settings[knob.name] != knob.default for knob in space.bundled)
         )
         # Rewrites that failed together are added one by one, and slow ones are taken away.
         base = best if has_failed else next(rewritten, best)
         is_in_doubt = has_failed or _have_lost_somewhere(history)
-        tried = [space.bundle_of(each) for each in history.tried_in(family)]
+        tried = [space.bundle_of(each) for each in history.tried_in(precision)]
         for knob in space.bundled:
             if self.only_if_in_doubt and knob.is_structural and not is_in_doubt:
                 continue
@@ -81,8 +81,8 @@ class RewritesApart:
 def _have_lost_somewhere(history: History) -> bool:
     """Whether at some precision the model as given is ahead of every rewritten one."""
     space = history.space
-    by_family: dict[Value, list[bool]] = defaultdict(list)
+    by_precision: dict[Value, list[bool]] = defaultdict(list)
     for settings in (each.trial.settings for each in history.ranking):
         is_rewritten = any(settings[knob.name] != knob.default for knob in space.bundled)
-        by_family[history.family_of(settings)].append(is_rewritten)
-    return any(any(ranked) and not ranked[0] for ranked in by_family.values())
+        by_precision[history.precision_of(settings)].append(is_rewritten)
+    return any(any(ranked) and not ranked[0] for ranked in by_precision.values())

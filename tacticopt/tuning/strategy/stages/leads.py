@@ -8,7 +8,7 @@ from tacticopt.core.records.knobs import Settings, Value
 from tacticopt.core.records.record import OPENING
 from tacticopt.tuning.strategy.analysis import Analysis
 from tacticopt.tuning.strategy.proposal import History, Proposal
-from tacticopt.tuning.strategy.stages.precisions import leading_family, live_families
+from tacticopt.tuning.strategy.stages.precisions import leading_precision, live_precisions
 
 _CLEAR_GAIN = 1.005
 
@@ -19,13 +19,13 @@ class Leads:
 
     def propose(self, history: History, analysis: Analysis) -> Iterator[Proposal]:
         space = history.space
-        if not (history.is_graph_settled and (families := live_families(history))):
+        if not (history.is_graph_settled and (precisions := live_precisions(history))):
             return
-        family = leading_family(history, families)
-        siblings = history.tried_in(family)
-        base = {**history.best_settings, space.accuracy_knob.name: family}
+        precision = leading_precision(history, precisions)
+        siblings = history.tried_in(precision)
+        base = {**history.best_settings, space.accuracy_knob.name: precision}
         for knob in space.knobs:
-            is_own = not (knob is space.accuracy_knob or knob.is_bundled or knob.needs_eight_bits)
+            is_own = not (knob is space.accuracy_knob or knob.is_bundled or knob.needs_quantization)
             if is_own and (knob.is_structural or not self.only_structural):
                 untried = (v for v in knob.leads if all(s[knob.name] != v for s in siblings))
                 yield from (history.proposal({**base, knob.name: v}, OPENING) for v in untried)

@@ -10,7 +10,7 @@ from tacticopt.tuning.strategy.stages.graph_rewrites import RewritesApart, Rewri
 from tacticopt.tuning.strategy.stages.leads import CombinedLeads, Leads
 from tacticopt.tuning.strategy.stages.precision_fallback import PrecisionFallback
 from tacticopt.tuning.strategy.stages.precisions import GuardedExpert, Precisions
-from tacticopt.tuning.strategy.stages.quantization import EightBitForms, PartialQuantization
+from tacticopt.tuning.strategy.stages.quantization import PartialQuantization, QuantizedForms
 from tacticopt.tuning.strategy.stages.remedies import Steadying, WithinMemory
 from tacticopt.tuning.strategy.stages.tactics import Tactics
 
@@ -30,7 +30,7 @@ STAGES: tuple[Stage, ...] = (
     PartialQuantization(only_if_promising=True),
     RewritesApart(only_if_in_doubt=True),
     PrecisionFallback(leaves_half=True),
-    EightBitForms(only_if_leading=True),
+    QuantizedForms(only_if_leading=True),
     WithinMemory(),
     Leads(only_structural=True),
     BuildRoutes(only_if_asked_for=True),
@@ -43,6 +43,6 @@ STAGES: tuple[Stage, ...] = (
     Tactics(),
     # 8 bits that do not lead get no further build until the floats have had theirs.
     PartialQuantization(),
-    EightBitForms(),
+    QuantizedForms(),
     BuildRoutes(),
 )

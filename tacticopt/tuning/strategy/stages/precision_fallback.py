@@ -26,11 +26,11 @@ class PrecisionFallback:
 
     def propose(self, history: History, analysis: Analysis) -> Iterator[Proposal]:
         space = history.space
-        families = space.accuracy_knob.values if space.offer.mixes_precisions else ()
-        for family in (each for each in families if each in ("fp16", "bf16")):
-            probes = [trial for trial in history.of_family(family) if trial.origin == MIXED]
+        precisions = space.accuracy_knob.values if space.offer.mixes_precisions else ()
+        for precision in (each for each in precisions if each in ("fp16", "bf16")):
+            probes = [trial for trial in history.at_precision(precision) if trial.origin == MIXED]
             most = min(MOST_PROBES, history.builds_left) if self.leaves_half else MOST_PROBES
-            if len(probes) < most and (first := trial_to_repair(history, family)):
+            if len(probes) < most and (first := trial_to_repair(history, precision)):
                 repair = _Repair(history, analysis, first)
                 try:
                     repair.keep_in_fp32()
@@ -43,25 +43,25 @@ class _Repair(Prober):
         super().__init__(history, first)
         self._history = history
         self._analysis = analysis
-        self._family = history.family_of(first.settings)
+        self._precision = history.precision_of(first.settings)
 
     def keep_in_fp32(self) -> None:
         """Mixed precision: keep the nodes beyond FP16's range in FP32, then bisect."""
         history, settings = self._history, self.first.settings
         if self.first.status == "failed":
             # BF16 is no faster than an FP16 engine that has passed.
-            passed = {history.family_of(each.trial.settings) for each in history.ranking}
-            if self._family == "bf16" and "fp16" in passed:
+            passed = {history.precision_of(each.trial.settings) for each in history.ranking}
+            if self._precision == "bf16" and "fp16" in passed:
                 return
             if not self.make_it_build(self._analysis.float_nodes(settings), self._keeping):
                 return
         # The first trial may have inherited an earlier winner's recipe.
-        family = history.of_family(self._family)
-        unrepaired = (t for t in family if t is self.first or not t.recipe.fp32_nodes)
+        precision = history.at_precision(self._precision)
+        unrepaired = (t for t in precision if t is self.first or not t.recipe.fp32_nodes)
         if any(trial.is_accurate for trial in unrepaired):
             return
         plain = self._keeping(()) if self.unbuildable else self.probe(NO_RECIPE)
-        doubtful = self._analysis.beyond_fp16(settings) if self._family == "fp16" else []
+        doubtful = self._analysis.beyond_fp16(settings) if self._precision == "fp16" else []
         needed: list[str] = []
         if not doubtful or not self._keeping(doubtful).is_accurate:
             # Keeping more nodes in FP32 can at best reach the default baseline's accuracy.
@@ -75,7 +75,9 @@ class _Repair(Prober):
 
     def _may_win(self, trial: Trial) -> bool:
         history = self._history
-        others = (c for c in history.ranking if history.family_of(c.trial.settings) != self._family)
+        others = (
+            c for c in history.ranking if history.precision_of(c.trial.settings) != self._precision
+        )
         rival = next(others, None)
         if trial.status == "failed":
             return False

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tacticopt.core.records.knobs import Settings, Value
-from tacticopt.core.records.recipe import Recipe, eight_bit_type
+from tacticopt.core.records.recipe import Recipe, quantized_type
 from tacticopt.core.records.record import INHERITED, OPENING, Trial
 from tacticopt.tuning.strategy.analysis import Analysis
 from tacticopt.tuning.strategy.proposal import History, Proposal
@@ -24,26 +24,28 @@ _HOPELESSLY_LARGE = 1.25
 class Precisions:
     def propose(self, history: History, analysis: Analysis) -> Iterator[Proposal]:
         space, knob = history.space, history.space.accuracy_knob
-        for family in live_families(history):
-            is_due = family in (*knob.leads, *knob.fallbacks)
-            if is_due and not any(map(space.is_exact, history.tried_in(family))):
-                bundle = _first_bundle(history, family)
-                yield history.proposal({**space.start, **bundle, knob.name: family}, OPENING)
+        for precision in live_precisions(history):
+            is_due = precision in (*knob.leads, *knob.fallbacks)
+            if is_due and not any(map(space.is_exact, history.tried_in(precision))):
+                bundle = _first_bundle(history, precision)
+                yield history.proposal({**space.start, **bundle, knob.name: precision}, OPENING)
 
 
-def _first_bundle(history: History, family: Value) -> Settings:
+def _first_bundle(history: History, precision: Value) -> Settings:
     """All exact rewrites, or the leader's if they are likely to spoil this build."""
     space, best = history.space, history.best_settings
     # 8 bits are given up on one slow build, so that build must not carry a known handicap.
-    if bundle_has_failed(history) or (eight_bit_type(family) and _bundle_has_lost(history)):
+    if bundle_has_failed(history) or (quantized_type(precision) and _bundle_has_lost(history)):
         return space.exact_bundle | {k.name: best[k.name] for k in space.bundled if k.is_exact}
     return space.exact_bundle
 
 
 def _bundle_has_lost(history: History) -> bool:
     """Whether the exact rewrites together are clearly behind at the leader's precision."""
-    space, family = history.space, history.family_of(history.best_settings)
-    own = [each for each in history.ranking if history.family_of(each.trial.settings) == family]
+    space, precision = history.space, history.precision_of(history.best_settings)
+    own = [
+        each for each in history.ranking if history.precision_of(each.trial.settings) == precision
+    ]
     bundled = (each for each in own if space.bundle_of(each.trial.settings) == space.exact_bundle)
     fastest = next(bundled, None)
     return fastest is not None and fastest.screening_ms > _CLEARLY_BEHIND * own[0].screening_ms
@@ -57,7 +59,7 @@ def bundle_has_failed(history: History) -> bool:
         return space.bundle_of(trial.settings) == space.exact_bundle
 
     def spoils(trial: Trial) -> bool:
-        siblings = history.of_family(history.family_of(trial.settings))
+        siblings = history.at_precision(history.precision_of(trial.settings))
         others = (t for t in siblings if not is_bundle(t) and t.recipe == trial.recipe)
         if trial.status == "failed":
             return any(other.status != "failed" for other in others)
@@ -66,58 +68,58 @@ def bundle_has_failed(history: History) -> bool:
     return any(spoils(trial) for trial in history.telling if is_bundle(trial))
 
 
-def leading_family(history: History, families: list[Value]) -> Value:
-    best = history.family_of(history.best_settings)
-    return best if best in families else families[0]
+def leading_precision(history: History, precisions: list[Value]) -> Value:
+    best = history.precision_of(history.best_settings)
+    return best if best in precisions else precisions[0]
 
 
-def live_families(history: History) -> list[Value]:
+def live_precisions(history: History) -> list[Value]:
     """The values of the accuracy knob that are worth another build."""
     knob = history.space.accuracy_knob
     best: dict[Value, float] = {}
     for contender in history.ranking:
-        best.setdefault(history.family_of(contender.trial.settings), contender.screening_ms)
+        best.setdefault(history.precision_of(contender.trial.settings), contender.screening_ms)
     leader = min(best.values(), default=0.0)
     live = [
         value
         for value in knob.values
         if (best[value] <= _HOPELESSLY_SLOW * leader if value in best else True)
-        and not _has_lost_in_eight_bits(history, value)
+        and not _has_lost_quantized(history, value)
         and (value in best or not (_is_ruled_out(history, value) or _must_wait(history, value)))
     ]
     fallbacks = [v for v in knob.fallbacks if v in best or not _is_ruled_out(history, v)]
     return live if live and not best.keys() & set(fallbacks) else live + fallbacks
 
 
-def _has_lost_in_eight_bits(history: History, family: Value) -> bool:
+def _has_lost_quantized(history: History, precision: Value) -> bool:
     """Until 8 bits lead, only their own stage spends builds on them."""
-    leader = history.family_of(history.best_settings) if history.ranking else family
-    if leader == family or eight_bit_type(family) not in history.space.offer.quantizable:
+    leader = history.precision_of(history.best_settings) if history.ranking else precision
+    if leader == precision or quantized_type(precision) not in history.space.offer.quantizable:
         return False
-    own = history.of_family(family)
+    own = history.at_precision(precision)
     return any(trial.screening_ms and trial.origin != INHERITED for trial in own)
 
 
-def _must_wait(history: History, family: Value) -> bool:
+def _must_wait(history: History, precision: Value) -> bool:
     """Whether a second choice, like BF16, must wait until the first fails or needs FP32 nodes."""
     knob = history.space.accuracy_knob
     first = knob.values[0]
-    if family not in knob.second_choices or first in knob.second_choices:
+    if precision not in knob.second_choices or first in knob.second_choices:
         return False
-    own = [trial for trial in history.of_family(first) if history.space.is_exact(trial.settings)]
+    own = [trial for trial in history.at_precision(first) if history.space.is_exact(trial.settings)]
     if any(trial.status == "passed" and not trial.recipe.fp32_nodes for trial in own):
         return True
-    return not own or any(history.family_of(each.settings) == first for each in history.waiting)
+    return not own or any(history.precision_of(each.settings) == first for each in history.waiting)
 
 
-def _is_ruled_out(history: History, family: Value) -> bool:
+def _is_ruled_out(history: History, precision: Value) -> bool:
     """Whether a precision has failed too often or too widely to get another build.
 
     Trials with an inexact rewrite do not count, since the rewrite may be at fault. Accuracy misses
     count only once the exact rewrites, which may fix them, have been tried.
     """
     space = history.space
-    own = [trial for trial in history.of_family(family) if space.is_exact(trial.settings)]
+    own = [trial for trial in history.at_precision(precision) if space.is_exact(trial.settings)]
     misses = [t.accuracy for t in own if t.accuracy and t.status == "rejected"]
     misses = [miss for miss in misses if not miss.passed]
     has_bundle = any(space.bundle_of(trial.settings) == space.exact_bundle for trial in own)
@@ -142,8 +144,12 @@ class GuardedExpert:
         if expert is None:
             return
         twin = Proposal(expert.settings, OPENING, recipe=Recipe(fp32_nodes=expert.unguarded))
-        family = history.family_of(expert.settings)
-        is_waiting = any(history.family_of(each.settings) == family for each in history.waiting)
-        has_stand_in = any(space.can_win(t) or twin.repeats(t) for t in history.of_family(family))
+        precision = history.precision_of(expert.settings)
+        is_waiting = any(
+            history.precision_of(each.settings) == precision for each in history.waiting
+        )
+        has_stand_in = any(
+            space.can_win(t) or twin.repeats(t) for t in history.at_precision(precision)
+        )
         if not (is_waiting or has_stand_in):
             yield twin

@@ -26,11 +26,11 @@ class UntriedError(Exception):
         self.recipe = recipe
 
 
-def trial_to_repair(history: History, family: Value) -> Trial | None:
+def trial_to_repair(history: History, precision: Value) -> Trial | None:
     """Prefer the first trial with the exact rewrites, which may remove the nodes at fault."""
     space = history.space
-    waiting = (each for each in history.waiting if history.family_of(each.settings) == family)
-    own = [trial for trial in history.of_family(family) if space.is_exact(trial.settings)]
+    waiting = (each for each in history.waiting if history.precision_of(each.settings) == precision)
+    own = [trial for trial in history.at_precision(precision) if space.is_exact(trial.settings)]
     usable = [trial for trial in own if trial.status != "failed"]
     refused = [trial for trial in own if _REFUSAL.search(trial.failure or "")]
     builds_unaided = any(
@@ -78,7 +78,7 @@ class Prober:
         self.unbuildable: list[str] = []
         self._settings = history.space.nearest(first.settings)
         graph_of = history.space.graph_of
-        siblings = history.of_family(history.family_of(first.settings))
+        siblings = history.at_precision(history.precision_of(first.settings))
         self._trials = [t for t in siblings if graph_of(t.settings) == graph_of(first.settings)]
 
     def probe(self, recipe: Recipe) -> Trial:

@@ -14,10 +14,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tacticopt.core.records.knobs import PRECISION, Value
-from tacticopt.core.records.recipe import Recipe, eight_bit_type, float_type
+from tacticopt.core.records.recipe import Recipe, float_type, quantized_type
 from tacticopt.core.records.record import LEAVE_OUT, MIXED, OPENING, Trial
 from tacticopt.quantization.sites import saving_of
-from tacticopt.tuning.strategy.analysis import Analysis, EightBitAnalysis
+from tacticopt.tuning.strategy.analysis import Analysis, QuantizationAnalysis
 from tacticopt.tuning.strategy.proposal import History, Proposal
 from tacticopt.tuning.strategy.stages.precision_fallback import PrecisionFallback
 from tacticopt.tuning.strategy.stages.probing import (
@@ -43,33 +43,39 @@ class PartialQuantization:
     only_if_promising: bool = False
 
     def propose(self, history: History, analysis: Analysis) -> Iterator[Proposal]:
-        for family in eight_bit_families(history):
-            probes = sum(trial.origin == LEAVE_OUT for trial in history.of_family(family))
-            is_busy = any(history.family_of(each.settings) == family for each in history.waiting)
-            if is_busy or probes >= MOST_PROBES or not (first := trial_to_repair(history, family)):
+        for precision in quantized_precisions(history):
+            probes = sum(trial.origin == LEAVE_OUT for trial in history.at_precision(precision))
+            is_busy = any(
+                history.precision_of(each.settings) == precision for each in history.waiting
+            )
+            if (
+                is_busy
+                or probes >= MOST_PROBES
+                or not (first := trial_to_repair(history, precision))
+            ):
                 continue
             if self.only_if_promising and not _are_floats_settled(history, analysis):
                 continue
-            start = _Start(history, analysis.eight_bits, first)
+            start = _Start(history, analysis.quantization, first)
             try:
                 start.build()
             except UntriedError as untried:
                 yield start.proposal(untried, LEAVE_OUT)
             else:
                 least_gain = _LARGE_GAIN if self.only_if_promising and probes else WORTH_REPAIRING
-                yield from _repairs(history, analysis.eight_bits, family, least_gain)
+                yield from _repairs(history, analysis.quantization, precision, least_gain)
 
 
-def eight_bit_families(history: History) -> list[Value]:
+def quantized_precisions(history: History) -> list[Value]:
     space = history.space
-    return [v for v in space.accuracy_knob.values if eight_bit_type(v) in space.offer.quantizable]
+    return [v for v in space.accuracy_knob.values if quantized_type(v) in space.offer.quantizable]
 
 
 def left_out_by(recipe: Recipe) -> set[str]:
     return {*recipe.unquantized, *recipe.fp32_nodes}
 
 
-def leaving_out(analysis: EightBitAnalysis, trial: Trial, nodes: Collection[str]) -> Recipe:
+def leaving_out(analysis: QuantizationAnalysis, trial: Trial, nodes: Collection[str]) -> Recipe:
     """The trial's recipe with more nodes left out. They are listed in the graph's order."""
     wanted, sites = {*trial.recipe.unquantized, *nodes}, analysis.calibration(trial.settings).sites
     ordered = [site.node for site in sites if site.node in wanted]
@@ -83,9 +89,9 @@ def _are_floats_settled(history: History, analysis: Analysis) -> bool:
     return not (is_mixing or any(PrecisionFallback(leaves_half=True).propose(history, analysis)))
 
 
-def _in_fp32(history: History, family: Value) -> tuple[str, ...]:
+def _in_fp32(history: History, precision: Value) -> tuple[str, ...]:
     """Nodes that needed FP32 in the FP16 engine also need FP32 between 8-bit layers."""
-    floats = float_type(family)
+    floats = float_type(precision)
     return history.recipe_for({PRECISION: floats}).fp32_nodes if floats else ()
 
 
@@ -98,10 +104,10 @@ def _rival_ms(history: History) -> float:
 class _Start(Prober):
     """Gets an engine with every node quantized that can be."""
 
-    def __init__(self, history: History, analysis: EightBitAnalysis, first: Trial) -> None:
+    def __init__(self, history: History, analysis: QuantizationAnalysis, first: Trial) -> None:
         super().__init__(history, first)
         self._history, self._analysis = history, analysis
-        self._in_fp32 = _in_fp32(history, history.family_of(first.settings))
+        self._in_fp32 = _in_fp32(history, history.precision_of(first.settings))
 
     def build(self) -> None:
         if self.first.status == "failed":
@@ -121,11 +127,13 @@ class _Start(Prober):
 
 
 def _repairs(
-    history: History, analysis: EightBitAnalysis, family: Value, least_gain: float
+    history: History, analysis: QuantizationAnalysis, precision: Value, least_gain: float
 ) -> Iterator[Proposal]:
     space, limit_ms = history.space, _rival_ms(history) / least_gain
-    exact = [t for t in history.of_family(family) if t.screening_ms and space.is_exact(t.settings)]
-    exact = [trial for trial in exact if trial.recipe.fp32_nodes == _in_fp32(history, family)]
+    exact = [
+        t for t in history.at_precision(precision) if t.screening_ms and space.is_exact(t.settings)
+    ]
+    exact = [trial for trial in exact if trial.recipe.fp32_nodes == _in_fp32(history, precision)]
     missed = [t for t in exact if not t.is_accurate and math.isfinite(t.error)]
     base = min(missed, key=history.screening_ms, default=None)
     if base is None or history.screening_ms(base) > limit_ms:
@@ -156,13 +164,13 @@ class _Forecast:
     """
 
     def __init__(
-        self, history: History, analysis: EightBitAnalysis, base: Trial, alike: list[Trial]
+        self, history: History, analysis: QuantizationAnalysis, base: Trial, alike: list[Trial]
     ) -> None:
         self._analysis, self._settings = analysis, base.settings
         timed = (trial for trial in history.trials if trial.screening_ms)
-        floats = [t for t in timed if not eight_bit_type(history.family_of(t.settings))]
-        own_type = float_type(history.family_of(base.settings))
-        twins = [t for t in floats if history.family_of(t.settings) == own_type]
+        floats = [t for t in timed if not quantized_type(history.precision_of(t.settings))]
+        own_type = float_type(history.precision_of(base.settings))
+        twins = [t for t in floats if history.precision_of(t.settings) == own_type]
         twins = [trial for trial in twins if trial.recipe.fp32_nodes == base.recipe.fp32_nodes]
         float_ms = min(
             map(history.screening_ms, twins or floats), default=history.screening_ms(base)
@@ -199,32 +207,38 @@ class _Forecast:
 
 
 @dataclass(frozen=True)
-class EightBitForms:
+class QuantizedForms:
     only_if_leading: bool = False
 
     def propose(self, history: History, analysis: Analysis) -> Iterator[Proposal]:
         exact = [c for c in history.ranking if history.space.is_exact(c.trial.settings)]
-        for family in eight_bit_families(history):
-            own = (c for c in history.ranking if history.family_of(c.trial.settings) == family)
-            is_busy = any(history.family_of(each.settings) == family for each in history.waiting)
+        for precision in quantized_precisions(history):
+            own = (
+                c for c in history.ranking if history.precision_of(c.trial.settings) == precision
+            )
+            is_busy = any(
+                history.precision_of(each.settings) == precision for each in history.waiting
+            )
             if is_busy or not (best := next(own, None)):
                 continue
             slack = 1.0 if self.only_if_leading else _HOPELESSLY_SLOW
             if best.screening_ms <= slack * (exact or history.ranking)[0].screening_ms:
-                yield from _other_forms(history, analysis.eight_bits, best.trial)
-                yield from _fewer_kinds(history, analysis.eight_bits, best.trial)
+                yield from _other_forms(history, analysis.quantization, best.trial)
+                yield from _fewer_kinds(history, analysis.quantization, best.trial)
 
 
-def _other_forms(history: History, analysis: EightBitAnalysis, base: Trial) -> Iterator[Proposal]:
+def _other_forms(
+    history: History, analysis: QuantizationAnalysis, base: Trial
+) -> Iterator[Proposal]:
     """The leader's approximations, and each untried 8-bit form that is predicted to pass."""
     space, leader = history.space, history.best_settings
-    tried = [trial.settings for trial in history.of_family(history.family_of(base.settings))]
+    tried = [trial.settings for trial in history.at_precision(history.precision_of(base.settings))]
     settings, recipe = space.nearest(base.settings), base.recipe.for_accuracy
     approximations = {knob.name: leader[knob.name] for knob in space.bundled if not knob.is_exact}
     if not any(approximations.items() <= each.items() for each in tried):
         yield Proposal(settings | approximations, OPENING, recipe=recipe)
     assert base.accuracy
-    for knob in (knob for knob in space.knobs if knob.needs_eight_bits):
+    for knob in (knob for knob in space.knobs if knob.needs_quantization):
         for value in (v for v in knob.values if all(each[knob.name] != v for each in tried)):
             changed = settings | {knob.name: value}
             before, after = (
@@ -237,9 +251,11 @@ def _other_forms(history: History, analysis: EightBitAnalysis, base: Trial) -> I
                     yield Proposal(changed, OPENING, recipe=recipe, predicted_error=error)
 
 
-def _fewer_kinds(history: History, analysis: EightBitAnalysis, base: Trial) -> Iterator[Proposal]:
+def _fewer_kinds(
+    history: History, analysis: QuantizationAnalysis, base: Trial
+) -> Iterator[Proposal]:
     calibration = analysis.calibration(base.settings)
-    siblings = history.of_family(history.family_of(base.settings))
+    siblings = history.at_precision(history.precision_of(base.settings))
     remaining = [calibration.without(left_out_by(trial.recipe)) for trial in siblings]
     for kind in _DOUBTFUL_KINDS:
         if all(any(site.kind == kind for site in sites) for sites in remaining):

@@ -1,4 +1,4 @@
-from tacticopt.core.records.knobs import Knob, Offer
+from tacticopt.core.records.knobs import Capabilities, Knob
 from tacticopt.core.records.record import Accuracy, OutputError, Trial
 from tacticopt.core.records.request import Request
 from tacticopt.tuning.strategy.proposal import History
@@ -10,7 +10,7 @@ def test_leads_that_gained_side_by_side_are_combined_on_the_leader():
     switches = [
         Knob(name, "", (False, True), False, leads=(True,)) for name in ("good", "better", "bad")
     ]
-    space = Space(Offer((Knob("type", "", ("a", "b"), "a"), *switches), "type"), Request())
+    space = Space(Capabilities((Knob("type", "", ("a", "b"), "a"), *switches), "type"), Request())
     accuracy = Accuracy(1.0, (OutputError("y", "l2", 0.0),))
     times = [({}, 1.0), ({"good": True}, 0.97), ({"bad": True}, 1.1), ({"type": "b"}, 0.9)]
     times += [({"type": "b", "better": True}, 0.8)]

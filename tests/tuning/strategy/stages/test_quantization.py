@@ -13,7 +13,7 @@ from tests.networks import attention_block, pictures, residual_network, save, to
 from tests.searching import Recorder
 
 
-def eight_bit_trials(result):
+def quantized_trials(result):
     return [t for t in result.record.trials if t.settings["precision"].startswith("int8")]
 
 
@@ -29,7 +29,7 @@ def branches(search, layered, tmp_path):
 
 def test_one_build_repairs_the_node_whose_error_reaches_the_output(branches):
     result = branches()
-    whole, repaired = eight_bit_trials(result)[:2]
+    whole, repaired = quantized_trials(result)[:2]
     assert (whole.status, whole.recipe.unquantized) == ("rejected", ())
     assert (repaired.status, repaired.recipe.unquantized) == ("passed", ("cancelled_node",))
     assert repaired.predicted_error == pytest.approx(repaired.error, rel=0.3)
@@ -40,7 +40,7 @@ def test_one_build_repairs_the_node_whose_error_reaches_the_output(branches):
 def test_no_build_is_spent_on_a_recipe_that_would_pass_but_lose_its_lead(branches, monkeypatch):
     monkeypatch.setitem(fake.NODE_COSTS, "int8", 0.9)
     result = branches(tolerance=2.5e-3, trials=6)
-    assert len(eight_bit_trials(result)) == 1
+    assert len(quantized_trials(result)) == 1
     assert result.settings["precision"] == "fp16"
 
 
@@ -51,10 +51,10 @@ def test_nothing_is_simulated_for_a_build_that_the_limit_rules_out(search, layer
     assert not any("effect" in stage for stage in options["progress"].stages)
 
 
-def test_slow_eight_bits_cost_one_build_and_never_a_slower_winner(branches, monkeypatch):
+def test_slow_quantization_costs_one_build_and_never_a_slower_winner(branches, monkeypatch):
     monkeypatch.setitem(fake.NODE_COSTS, "int8", 0.99)
     without, allowed = branches("fp16", trials=3), branches(trials=4)
-    assert len(eight_bit_trials(branches(trials=6))) == 1
+    assert len(quantized_trials(branches(trials=6))) == 1
     assert allowed.settings == without.settings
     assert any("no clear gain, so no more builds" in each for each in allowed.record.notices)
 
@@ -72,23 +72,23 @@ def test_a_task_gate_is_repaired_by_the_same_ranking(search, layered, tmp_path):
     options = {"inputs": {"x": tokens(256)}, "precision": "fp16,int8", "gates": ["top1"]}
     path = save(two_branches(), tmp_path)
     result = search(layered(), trials=5, path=path, tolerance="2%", **options)
-    assert eight_bit_trials(result)[0].status == "rejected"
+    assert quantized_trials(result)[0].status == "rejected"
     assert "cancelled_node" in result.record.winner.recipe.unquantized
 
 
 def test_attention_is_quantized_on_request_once_the_rest_has_passed(search, layered, tmp_path):
     options = {"inputs": {"x": tokens(16)}, "precision": "fp16,int8", "tolerance": 0.1}
     options |= {"trials": 6, "path": save(attention_block(), tmp_path)}
-    unasked = eight_bit_trials(search(layered(), **options))
+    unasked = quantized_trials(search(layered(), **options))
     assert {trial.settings["quantize_attention"] for trial in unasked} == {False}
     result = search(layered(), knobs=["quantize_attention=off,on"], **options)
-    plain, with_attention = eight_bit_trials(result)[:2]
+    plain, with_attention = quantized_trials(result)[:2]
     assert [t.settings["quantize_attention"] for t in (plain, with_attention)] == [False, True]
     assert with_attention.predicted_error == pytest.approx(with_attention.error, rel=0.2)
     assert result.settings["quantize_attention"]
 
 
-def test_a_search_without_eight_bits_has_none_of_their_knobs(search, layered):
+def test_a_search_without_quantization_has_none_of_its_knobs(search, layered):
     assert "quantize_attention" not in search(layered(), trials=1).settings
     with pytest.raises(InputError, match="only 8-bit engines"):
         search(layered(), knobs=["quantize_attention=on"])
@@ -110,11 +110,11 @@ def test_the_first_8_bit_build_leaves_out_rewrites_that_clearly_lost(
     options = {"inputs": {"image": pictures(16)}, "precision": "fp16,int8", "tolerance": 0.05}
     backend = layered(rewrite_gains={"fold_stem": factor})
     result = search(backend, trials=4, path=save(residual_network(), tmp_path), **options)
-    assert [trial.settings["fold_stem"] for trial in eight_bit_trials(result)] == [is_kept]
+    assert [trial.settings["fold_stem"] for trial in quantized_trials(result)] == [is_kept]
     assert result.settings["precision"] == "int8+fp16"
 
 
-def test_eight_bits_leave_out_the_noisy_layer_and_the_slow_one(search, layered, tmp_path):
+def test_quantization_leaves_out_the_noisy_layer_and_the_slow_one(search, layered, tmp_path):
     path = save(residual_network(outlier=2000), tmp_path)
     inputs = {"image": pictures(32)}
     result = search(layered(), 1000, path=path, inputs=inputs, precision="fp16,int8")
@@ -131,7 +131,7 @@ def test_eight_bits_leave_out_the_noisy_layer_and_the_slow_one(search, layered, 
     assert entry.engine_files == ["model.engine"]
 
 
-def test_eight_bits_are_judged_on_inputs_that_did_not_calibrate_them(search, layered, tmp_path):
+def test_quantization_is_judged_on_inputs_that_did_not_calibrate_them(search, layered, tmp_path):
     inputs = {"image": np.concatenate([pictures(4), 20 * pictures(4, seed=1)])}
     path = save(residual_network(), tmp_path)
     result = search(layered(), 1000, path=path, inputs=inputs, precision="fp16,int8")
@@ -141,7 +141,7 @@ def test_eight_bits_are_judged_on_inputs_that_did_not_calibrate_them(search, lay
 
 
 @pytest.mark.parametrize("inputs", [None, [{"image": pictures(4)}], [{"image": pictures(4)}] * 2])
-def test_eight_bits_need_two_different_real_batches(search, layered, tmp_path, inputs):
+def test_quantization_needs_two_different_real_batches(search, layered, tmp_path, inputs):
     path, progress = save(residual_network(), tmp_path), Recorder()
     with pytest.raises(InputError, match="int8 needs real --inputs"):
         search(layered(), path=path, inputs=inputs, precision="int8")
@@ -152,7 +152,7 @@ def test_eight_bits_need_two_different_real_batches(search, layered, tmp_path, i
     assert any("left out" in notice for notice in progress.notices)
 
 
-def test_eight_bits_are_judged_at_an_end_that_only_calibration_had(search, layered, tmp_path):
+def test_quantization_is_judged_at_an_end_that_only_calibration_had(search, layered, tmp_path):
     inputs = [{"image": pictures(count, seed)} for seed, count in enumerate([1, 8, 4, 4])]
     options = {"inputs": inputs, "precision": "fp16,int8", "tolerance": 0.1}
     path, backend = (
@@ -162,7 +162,7 @@ def test_eight_bits_are_judged_at_an_end_that_only_calibration_had(search, layer
     assert search(backend, trials=3, path=path, **options).settings["precision"] == "fp16"
 
 
-def test_eight_bits_keep_in_fp32_what_fp16_had_to(search, layered, tmp_path):
+def test_quantization_keeps_in_fp32_what_fp16_had_to(search, layered, tmp_path):
     network = residual_network()
     network.graph.node[-1].output[0] = "raw"
     steps = (("Add", "raw", "two", "moved"), ("Mul", "moved", "big", "huge"))
