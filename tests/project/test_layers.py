@@ -1,6 +1,8 @@
 """Packages import only downwards, as docs/architecture.md lists them, and never in a cycle."""
 
 import ast
+from collections import Counter
+from functools import cache
 from graphlib import TopologicalSorter
 
 import pytest
@@ -9,7 +11,7 @@ from tests.conftest import ROOT
 
 GRAPHS = {"model", "data", "accuracy", "reference", "quantization", "rewrites"}
 ENGINES = {*GRAPHS, "gpu", "measure", "store", "backends"}
-SEARCH = {*ENGINES, "workers", "frontends", "tuning"}
+SEARCH = {*ENGINES, "workers", "frontends", "request", "tuning"}
 MAY_IMPORT = {
     **{name: set() for name in ("core", "gpu", "measure", "store", "model")},
     "data": {"model"},
@@ -20,14 +22,25 @@ MAY_IMPORT = {
     "backends": {"gpu", "model", "reference", "rewrites"},
     "workers": {"backends", "data", "gpu", "measure"},
     "frontends": {"model", "data", "store"},
+    "request": {"accuracy", "backends", "data", "model", "reference"},
     "tuning": SEARCH,
+    "export": SEARCH,
     "serving": {"backends", "store", "workers"},
     "deploy": {"backends", "frontends", "gpu", "store"},
     "diagnose": ENGINES,
     "report": {"measure", "store"},
     "nightly": {*SEARCH, "serving", "report"},
-    "cli": {*SEARCH, "serving", "deploy", "diagnose", "report", "nightly"},
+    "cli": {*SEARCH, "export", "serving", "deploy", "diagnose", "report", "nightly"},
 }
+# Within a package: the first never imports the second.
+KEPT_APART = [
+    ("backends.tensorrt.run", "backends.tensorrt.build"),
+    ("tuning.strategy", "tuning.validation"),
+    ("tuning.validation", "tuning.strategy"),
+    ("rewrites.match", "rewrites.passes"),
+    ("core.records", "core.arrays"),
+]
+MOST_MODULES = 20
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path
     for path in ROOT.glob("tacticopt/*/**/*.py")
@@ -35,23 +48,57 @@ MODULES = {
 PACKAGES = sorted(path.parent.name for path in ROOT.glob("tacticopt/*/__init__.py"))
 
 
-def imported_modules(module):
+@cache
+def imported_names(path):
     """Imports inside functions count too."""
     names = set()
-    for node in ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8"))):
+    for node in ast.walk(ast.parse(path.read_bytes())):
         if isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{module} has a relative import"
+            assert not node.level, f"{path} has a relative import"
             names |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
         elif isinstance(node, ast.Import):
             names |= {alias.name for alias in node.names}
-    return names & MODULES.keys()
+    return names
+
+
+def imported_modules(module):
+    return imported_names(MODULES[module]) & MODULES.keys()
+
+
+def modules_in(package):
+    found = {module for module in MODULES if module.startswith(f"tacticopt.{package}.")}
+    assert found, f"There is no package {package}."
+    return found
 
 
 @pytest.mark.parametrize("package", PACKAGES)
 def test_imports_point_downwards(package):
-    own = [module for module in MODULES if module.split(".")[1] == package]
+    own = modules_in(package)
     imported = {name.split(".")[1] for module in own for name in imported_modules(module)}
     assert imported - {package, "core"} <= MAY_IMPORT[package]
+
+
+@pytest.mark.parametrize(("package", "other"), KEPT_APART)
+def test_the_parts_of_a_package_stay_apart(package, other):
+    forbidden = modules_in(other)
+    assert [name for name in modules_in(package) if imported_modules(name) & forbidden] == []
+
+
+def test_the_top_of_core_knows_nothing_of_models():
+    inner = modules_in("core.records") | modules_in("core.arrays")
+    assert [name for name in modules_in("core") - inner if imported_modules(name) & inner] == []
+
+
+@pytest.mark.parametrize("top", ["tacticopt", "tests", "scripts", "benchmarks"])
+def test_no_folder_has_more_than_20_modules(top):
+    counts = Counter(path.parent for path in (ROOT / top).rglob("*.py"))
+    assert counts
+    assert {folder: count for folder, count in counts.items() if count > MOST_MODULES} == {}
+
+
+def test_nothing_imports_a_test_file():
+    names = {name for path in ROOT.glob("tests/**/*.py") for name in imported_names(path)}
+    assert [name for name in names if name.startswith("tests.") and ".test_" in name] == []
 
 
 def test_no_module_imports_itself_through_others():
