@@ -1,8 +1,4 @@
-"""Synthetic inputs: random, but valid and plausible for the way that the graph uses each input.
-
-Lengths, sizes, rates, times and positions fit the inputs that they describe. Pictures, sound and
-features are noise, a loud chord and a quiet hiss.
-"""
+"""Synthetic inputs: random, but valid and plausible for the way that the graph uses each input."""
 
 import math
 import re

@@ -22,7 +22,7 @@ from tacticopt.reference.half_simulation import write_simulation
 from tacticopt.reference.outputs import write_reference
 from tacticopt.request.resolve import Resolved
 from tacticopt.tuning.strategy.analysis import Analysis
-from tacticopt.tuning.strategy.stages.probing import fewest
+from tacticopt.tuning.strategy.stages.precision_fallback import fewest
 
 # After so many simulations, the nodes that are still in doubt stay in FP32.
 _MOST_SIMULATIONS = 48

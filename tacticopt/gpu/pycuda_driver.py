@@ -14,15 +14,7 @@ import pycuda.driver as cu
 
 from tacticopt.core.errors import BackendError, MachineError
 from tacticopt.core.records.tensors import Array
-from tacticopt.gpu.driver import (
-    CallerStream,
-    Device,
-    Event,
-    Graph,
-    Relay,
-    Stream,
-    check_ordinal,
-)
+from tacticopt.gpu.driver import CallerStream, Device, Event, Graph, Relay, Stream, check_ordinal
 from tacticopt.gpu.presence import bindings_requirement, driver_failure, has_bindings
 
 _NON_BLOCKING = 1

@@ -1,7 +1,4 @@
-"""The arithmetic of scales: TensorRT's symmetric rounding, clipping methods, and SmoothQuant.
-
-SmoothQuant (Xiao and others, 2022) moves an activation's outlier channels into the weights.
-"""
+"""Scales: TensorRT's symmetric rounding, clipping methods, and SmoothQuant."""
 
 from collections.abc import Callable, Sequence
 

@@ -1,6 +1,6 @@
 """Decomposing the operators that a TensorRT cannot parse or build into simpler ones.
 
-ONNX defines most of them as functions of others. The rest are in `plain_forms`.
+ONNX defines most of them as functions of others. The rest have forms of their own, below.
 """
 
 import json

@@ -17,7 +17,7 @@ from tacticopt.measure.race import LOADS
 from tacticopt.request.restrictions import QUANTIZED_CONVOLUTIONS
 from tacticopt.tuning.budget import expected_trial_s
 from tacticopt.tuning.strategy.space import Space
-from tacticopt.tuning.strategy.stages.probing import WORTH_REPAIRING
+from tacticopt.tuning.strategy.stages.precision_fallback import WORTH_REPAIRING
 
 # Another build of the same recipe has a slightly different error.
 _MARGIN = 1.2

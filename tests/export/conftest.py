@@ -1,3 +1,5 @@
+"""Entries for a GPU, and their export to a Triton repository."""
+
 from dataclasses import replace
 
 import pytest

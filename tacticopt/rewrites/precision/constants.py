@@ -165,10 +165,7 @@ class ExtremeConstants:
         return float(variance.min(initial=np.inf)) + epsilon
 
 
-# Clamping additive masks, the only constants whose exact value does not matter. A mask is clamped
-# where it joins the scores, so whatever computes or compares it sees it unchanged.
-
-
+# A mask is clamped where it joins the scores, so what computes or compares it sees it unchanged.
 def clamp_masks(flow: Dataflow, values: KnownValues, sizes: Magnitudes, limit: float) -> bool:
     """Whether there were any. If so, the three views no longer hold for the model."""
     if not (reads := dict.fromkeys(_mask_reads(flow, values, sizes, limit))):

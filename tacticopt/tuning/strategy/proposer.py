@@ -10,7 +10,7 @@ from tacticopt.tuning.strategy.analysis import Analysis
 from tacticopt.tuning.strategy.proposal import History, Proposal
 from tacticopt.tuning.strategy.space import Space
 from tacticopt.tuning.strategy.stages import order
-from tacticopt.tuning.strategy.stages.build_routes import promising_routes
+from tacticopt.tuning.strategy.stages.leads import promising_routes
 from tacticopt.tuning.strategy.stages.precisions import live_precisions
 from tacticopt.tuning.strategy.stages.quantization import quantized_precisions
 from tacticopt.tuning.strategy.stages.sampling import explore

@@ -1,7 +1,4 @@
-"""The checks of a search that need only ONNX Runtime, so that `convert` can make them too.
-
-One asks the reference whether a dynamic dimension is a batch.
-"""
+"""The checks of a search that need only ONNX Runtime, so that `convert` can make them too."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress

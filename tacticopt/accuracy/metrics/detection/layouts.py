@@ -1,7 +1,4 @@
-"""The layouts of detectors' outputs, and how each is decoded.
-
-Some detectors leave decoding to their caller: each anchor then has an offset and a log size.
-"""
+"""The layouts of detectors' outputs, and how each is decoded."""
 
 import math
 from dataclasses import dataclass, replace

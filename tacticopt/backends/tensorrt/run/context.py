@@ -171,8 +171,7 @@ class ExecutionContext:
 
 
 # One stream's execution contexts: one for each optimization profile that has been needed. Several
-# streams may share an engine, and then run concurrently. Everything here is used inside `with
-# driver.activate():`.
+# streams may share an engine, and then run concurrently.
 
 
 class StreamContexts:

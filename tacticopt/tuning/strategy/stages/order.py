@@ -5,9 +5,8 @@ from typing import Protocol
 
 from tacticopt.tuning.strategy.analysis import Analysis
 from tacticopt.tuning.strategy.proposal import History, Proposal
-from tacticopt.tuning.strategy.stages.build_routes import BuildRoutes
 from tacticopt.tuning.strategy.stages.graph_rewrites import RewritesApart, RewritesTogether
-from tacticopt.tuning.strategy.stages.leads import CombinedLeads, Leads
+from tacticopt.tuning.strategy.stages.leads import BuildRoutes, CombinedLeads, Leads
 from tacticopt.tuning.strategy.stages.precision_fallback import PrecisionFallback
 from tacticopt.tuning.strategy.stages.precisions import GuardedExpert, Precisions
 from tacticopt.tuning.strategy.stages.quantization import PartialQuantization, QuantizedForms

@@ -19,10 +19,10 @@ from tacticopt.core.records.record import LEAVE_OUT, MIXED, OPENING, Trial
 from tacticopt.quantization.sites import saving_of
 from tacticopt.tuning.strategy.analysis import Analysis, QuantizationAnalysis
 from tacticopt.tuning.strategy.proposal import History, Proposal
-from tacticopt.tuning.strategy.stages.precision_fallback import PrecisionFallback
-from tacticopt.tuning.strategy.stages.probing import (
+from tacticopt.tuning.strategy.stages.precision_fallback import (
     MOST_PROBES,
     WORTH_REPAIRING,
+    PrecisionFallback,
     Prober,
     UntriedError,
     trial_to_repair,

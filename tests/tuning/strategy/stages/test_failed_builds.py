@@ -2,7 +2,7 @@
 
 import pytest
 
-from tacticopt.tuning.strategy.stages.probing import _named_in
+from tacticopt.tuning.strategy.stages.precision_fallback import _named_in
 from tests.networks import fragile_chain, pictures, residual_network, save
 
 
