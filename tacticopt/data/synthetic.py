@@ -7,7 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from tacticopt.core.records.interface import PixelSpec, channels_last, picture_channels, to_model
+from tacticopt.core.records.input_types import to_model
+from tacticopt.core.records.interface import PixelSpec, channels_last, picture_channels
 from tacticopt.core.records.tensors import (
     Array,
     Arrays,

@@ -15,7 +15,7 @@ from tacticopt.core.arrays.saved_sets import (
 )
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import replacing
-from tacticopt.core.records.interface import to_engine, unscaled
+from tacticopt.core.records.input_types import to_engine, unscaled
 from tacticopt.core.records.knobs import PRECISION
 from tacticopt.core.records.progress import Progress
 from tacticopt.core.records.recipe import quantized_type

@@ -28,7 +28,7 @@ _MOST_ELEMENTS = 1 << 22
 def advise(
     missing_sizes: MissingSizes, path: Path, model: ModelInfo, plugins: Sequence[StrPath]
 ) -> InputError:
-    """The refusal of a request that leaves dimensions unsized, with the best option that was found."""
+    """The refusal of a request that leaves dimensions unsized, with the best option found."""
     tried, answer = _try(missing_sizes, path, model, plugins)
     if not tried:
         return missing_sizes.error(missing_sizes.missing)

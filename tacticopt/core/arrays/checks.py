@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.records.commands import widening_options
-from tacticopt.core.records.interface import PixelSpec, to_model
+from tacticopt.core.records.input_types import to_model
+from tacticopt.core.records.interface import PixelSpec
 from tacticopt.core.records.tensors import (
     Array,
     Arrays,

@@ -8,12 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-import numpy as np
-
-from tacticopt.core.errors import InputError
 from tacticopt.core.records.request import InputType, Request
 from tacticopt.core.records.tensors import (
-    Array,
     Arrays,
     ModelInfo,
     Shape,
@@ -127,11 +123,16 @@ class Interface:
         return with_pixels(self.model.inputs, self.request.input_types)
 
     def to_engine(self, arrays: Arrays) -> Arrays:
+        # Imported late, since listing a store needs no NumPy.
+        from tacticopt.core.records.input_types import to_engine
+
         types = self.request.input_types
         return {n: to_engine(n, a, types[n]) if n in types else a for n, a in arrays.items()}
 
     def to_model(self, arrays: Arrays) -> Arrays:
         """The values that the model's first layers see, when the engine is given these."""
+        from tacticopt.core.records.input_types import to_model
+
         types, dtypes = self.request.input_types, {s.name: s.dtype for s in self.model.inputs}
         return {n: to_model(a, types[n], dtypes[n]) if n in types else a for n, a in arrays.items()}
 
@@ -150,33 +151,3 @@ class Interface:
 def _retyped(spec: TensorSpec, kind: InputType) -> TensorSpec:
     dims = channels_last(spec.dims) if kind.is_transposed else spec.dims
     return replace(spec, dtype=kind.dtype, dims=dims)
-
-
-def to_engine(name: str, array: Array, kind: InputType) -> Array:
-    """The nearest values that the engine can be given."""
-    if kind.is_pixels:
-        return np.ascontiguousarray(np.rint(unscaled(array, kind)).clip(0, 255), np.uint8)
-    with np.errstate(over="ignore"):
-        narrow = array.astype(kind.dtype)
-    if (np.isinf(narrow) != np.isinf(array)).any():
-        raise InputError(
-            f"Input {name!r} has values beyond FP16's largest, 65504.",
-            f"Leave it as it is with --input-type {name}=fp32.",
-        )
-    return narrow
-
-
-def to_model(array: Array, kind: InputType, dtype: str) -> Array:
-    if kind.is_pixels:
-        array = array * np.array(kind.factors, np.float32) + np.array(kind.terms, np.float32)
-        array = np.moveaxis(array, -1, -3) if kind.is_transposed else array
-    return array.astype(dtype, order="C")
-
-
-def unscaled(array: Array, kind: InputType) -> Array:
-    """The pixels behind a model's input, channels last and not yet rounded."""
-    # Before the transposition, since NumPy's loops are slow along an axis of 3.
-    shape = (-1, 1, 1) if kind.is_transposed else (-1,)
-    factors, terms = (np.array(x, np.float32).reshape(shape) for x in (kind.factors, kind.terms))
-    pixels: Array = (np.nan_to_num(array) - terms) / factors
-    return np.moveaxis(pixels, -3, -1) if kind.is_transposed else pixels

@@ -14,8 +14,7 @@ from tacticopt.tuning.strategy.proposal import History, Proposal
 from tacticopt.tuning.strategy.stages.precisions import leading_precision, live_precisions
 
 _CLEAR_GAIN = 1.005
-
-_CLEAR_GAIN = 1.01
+_CLEAR_ROUTE_GAIN = 1.01
 # After this many builds, routes that nobody asked for take turns with Optuna and the repeats.
 _HEAD_START = 6
 
@@ -101,7 +100,7 @@ def promising_routes(history: History) -> dict[str, list[Value]]:
         own = (t for t in history.comparable if t.settings == settings and t.status == "passed")
         return min(map(history.screening_ms, own), default=None)
 
-    limit = (time_of(base) or float("inf")) / _CLEAR_GAIN
+    limit = (time_of(base) or float("inf")) / _CLEAR_ROUTE_GAIN
     found = {}
     for knob in history.space.routes:
         times = {value: time_of(base | {knob.name: value}) or limit for value in knob.values}
