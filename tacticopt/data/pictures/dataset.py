@@ -31,7 +31,7 @@ from tacticopt.data.pictures.decoding import BrokenPictureError, open_picture, s
 from tacticopt.data.pictures.labels import LabelSource, label_pictures
 from tacticopt.data.pictures.listing import YAML_SUFFIXES, PictureFiles
 from tacticopt.data.pictures.preprocessing import Frame, Prepared, open_preprocessor
-from tacticopt.data.pictures.yolo import YoloLabels
+from tacticopt.data.pictures.yolo_labels import YoloLabels
 from tacticopt.data.reading import LabelsOption, Reading
 from tacticopt.data.sample_dataset import SampleDataset
 
@@ -175,7 +175,7 @@ def _given_labels(given: LabelsOption) -> LabelSource:
         if os.path.isdir(path):  # noqa: PTH112, as Path raises on a name that is too long
             return YoloLabels(path)
         if path.suffix.lower() in YAML_SUFFIXES:
-            from tacticopt.data.pictures.yolo import read_yolo_labels
+            from tacticopt.data.pictures.yolo_yaml import read_yolo_labels
 
             return read_yolo_labels(existing_file(path, "file of labels"))
     return read_label_file(given)

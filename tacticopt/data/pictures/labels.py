@@ -15,7 +15,7 @@ from tacticopt.core.records.tensors import Array
 from tacticopt.core.text import counted
 from tacticopt.data.labels import LabelFile, check_spelling, is_blank
 from tacticopt.data.pictures.listing import PictureFiles, is_picture
-from tacticopt.data.pictures.yolo import YoloLabels
+from tacticopt.data.pictures.yolo_labels import YoloLabels
 
 LabelSource = LabelFile | YoloLabels
 

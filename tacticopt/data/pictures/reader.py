@@ -53,7 +53,7 @@ def read_pictures(source: object, specs: Sequence[TensorSpec], reading: Reading)
 def _pictures_at(path: Path) -> tuple[PictureFiles, "LabelSource | None"]:
     suffix = "" if path.is_dir() else path.suffix.lower()
     if suffix in YAML_SUFFIXES:
-        from tacticopt.data.pictures.yolo import read_yolo_dataset
+        from tacticopt.data.pictures.yolo_yaml import read_yolo_dataset
 
         return read_yolo_dataset(path)
     if suffix in LIST_SUFFIXES:
