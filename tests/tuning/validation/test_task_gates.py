@@ -164,7 +164,7 @@ def test_the_commands_take_pictures_labels_and_gates(tacticopt, tmp_path):
         "high",
         "samples",
     }
-    assert "Preparing the inputs [####################] 100%" in first.stderr
+    assert "Building the default baseline" in first.stderr
     again = tacticopt(*words, "--tolerance", "0.01").stdout
     assert "Cached" in again
     assert "top-1 accuracy" in again
