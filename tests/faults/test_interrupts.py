@@ -70,8 +70,13 @@ def again_and_again():
         send()
 
 def whole_group_with_forked_workers():
-    with multiprocessing.get_context("fork").Pool(2) as pool:
+    # One idle worker holds the queue's lock. A second could be stopped just as it takes that lock,
+    # before its `with` has begun, and only the watchdog ends the pool's wait for it.
+    with multiprocessing.get_context("fork").Pool(1) as pool:
         pool.map(abs, range(4))
+        while not pool._inqueue._rlock._semlock._is_zero():
+            time.sleep(0.01)
+        time.sleep(0.01)
         os.killpg(0, number)
         time.sleep(3600)
 
