@@ -28,9 +28,9 @@ def runtime(request):
 
 @pytest.fixture
 def built(runtime, model, tmp_path):
-    def build(name, dims=(), **settings):
+    def build(name, dims=(), shapes=None, **settings):
         builder = TensorRTBuilder(runtime.library, runtime.driver)
-        source = source_of(model(name), builder, tmp_path, dims)
+        source = source_of(model(name), builder, tmp_path, dims, shapes)
         settings = {"precision": "tf32", "cuda_graph": True, **settings}
         prepare_and_build(builder, source, settings, tmp_path)
         engine, cache = tmp_path / "model.engine", tmp_path / "runtime.cache"

@@ -5,10 +5,10 @@ from tacticopt.rewrites.applying import describe_model
 from tests.cases import SHAPES
 
 
-def source_of(path, builder, scratch, dims=(), **options):
+def source_of(path, builder, scratch, dims=(), shapes=None, **options):
     """What a search would build this case from."""
     model = describe_model(path)
-    shapes = ShapeOptions(SHAPES.get(path.stem), dims=dims)
+    shapes = shapes or ShapeOptions(SHAPES.get(path.stem), dims=dims)
     return BuildInput(
         path, model, resolve(Options(shapes, **options), model, builder).request, (), scratch
     )

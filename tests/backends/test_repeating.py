@@ -9,6 +9,7 @@ import pytest
 from tacticopt.backends.repeating import DeviceCaller, Repeater, _one_round, varied_sets
 from tacticopt.backends.tensorrt.run.session import TensorRTSession
 from tests.fakes.driver import HostStream
+from tests.fakes.tensorrt import IExecutionContext
 
 
 @pytest.fixture
@@ -117,16 +118,20 @@ def test_the_callers_stream_outlives_the_session(repeated, monkeypatch):
     assert closed == [TensorRTSession, TensorRTSession, DeviceCaller]
 
 
-def test_two_contexts_never_capture_at_once(repeated, monkeypatch):
-    capture, inside, counts = HostStream.capture, [], []
+@pytest.mark.parametrize("step", ["capture", "enqueue"])
+def test_two_contexts_of_rtx_take_turns(repeated, monkeypatch, step):
+    owner, name = (
+        (HostStream, "capture") if step == "capture" else (IExecutionContext, "execute_async_v3")
+    )
+    original, inside, counts = getattr(owner, name), [], []
 
-    def slowly(stream, enqueue):
-        inside.append(stream)
-        time.sleep(0.002)
+    def slowly(self, argument):
+        inside.append(self)
+        time.sleep(0.001)
         counts.append(len(inside))
-        inside.remove(stream)
-        return capture(stream, enqueue)
+        inside.remove(self)
+        return original(self, argument)
 
-    monkeypatch.setattr(HostStream, "capture", slowly)
+    monkeypatch.setattr(owner, name, slowly)
     repeated()
     assert set(counts) == {1}

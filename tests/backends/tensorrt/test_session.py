@@ -12,6 +12,7 @@ from tacticopt.backends.protocol import EngineFiles
 from tacticopt.backends.tensorrt.build import parsing
 from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.library import Library
+from tacticopt.data.shapes.resolve import ShapeOptions
 from tacticopt.data.synthetic import make_inputs
 from tests import cases
 from tests.backends.sources import source_of
@@ -97,7 +98,8 @@ def test_a_graph_is_never_replayed_for_other_shapes(runtime, built):
 
 @also_real
 def test_new_values_of_a_shape_input_are_bound_anew(runtime, built):
-    _, plan = built("shape_tensor_input")
+    shapes = ShapeOptions(None, "target:4x4", "target:8x8", "target:16x16")
+    _, plan = built("shape_tensor_input", shapes=shapes)
     with closing(runtime.open(plan)) as session:
         for target in ((8, 8), (8, 8), (4, 16)):
             outputs = session.run({"x": np.ones((4, 16), "f"), "target": np.array(target)})

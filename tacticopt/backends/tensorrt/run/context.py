@@ -34,13 +34,14 @@ class ExecutionContext:
         library: Library,
         driver: Driver,
         stream: Stream,
-        engine: Any,
+        loaded: LoadedEngine,
         context: Any,
         wants_graph: bool,
     ) -> None:
         self._library = library
         self.stream = stream
-        self.engine = engine
+        self.engine = engine = loaded.engine
+        self._enqueuing = loaded.enqueuing
         self.context = context
         self.wants_graph = wants_graph
         # Whether a shape's graphs outlive a change of shape. Triton's do. TensorRT promises nothing
@@ -160,7 +161,8 @@ class ExecutionContext:
             self._addresses = addresses
 
     def _enqueue(self, stream_handle: int) -> bool:
-        return bool(self.context.execute_async_v3(stream_handle))
+        with self._enqueuing:
+            return bool(self.context.execute_async_v3(stream_handle))
 
     def _buffer(self, driver: Driver, name: str) -> Buffer:
         library, trt, engine = self._library, self._library.trt, self.engine
@@ -245,7 +247,7 @@ class StreamContexts:
                 raise library.failure(f"cannot use optimization profile {index}")
             self.stream.synchronize()
         self._contexts[index] = ExecutionContext(
-            library, self._driver, self.stream, self._loaded.engine, native, self._wants_graph
+            library, self._driver, self.stream, self._loaded, native, self._wants_graph
         )
         self._contexts[index].keeps_graphs = self._keeps_graphs
         return self._contexts[index]

@@ -4,6 +4,7 @@ Everything here is used inside `with driver.activate():`.
 """
 
 import threading
+from contextlib import AbstractContextManager, nullcontext
 from mmap import ACCESS_READ, mmap
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,11 @@ class LoadedEngine:
         self._weights_files = [p for p in beside if plan.features.strip_weights and p.exists()]
         self._holders: set[int] = set()
         self._lock = threading.Lock()
+        # RTX promises only one thread for a network, and enqueues at once have failed in it. CUDA
+        # graphs are launched without TensorRT, so they still overlap.
+        self.enqueuing: AbstractContextManager[object] = (
+            threading.Lock() if library.is_rtx else nullcontext()
+        )
         try:
             self._load()
         except BaseException:
