@@ -92,8 +92,8 @@ def _import_current(name: str) -> ModuleType:
     module = importlib.import_module(name)
     if name != "__main__" and (file := Path(getattr(module, "__file__", None) or "")).is_file():
         source = file.read_bytes()
-        if _sources.get(file, source) != source:
-            module = importlib.reload(module)
+        if file.suffix == ".py" and _sources.get(file, source) != source:
+            _execute(module, file)
         _sources[file] = source
     return module
 
@@ -101,10 +101,14 @@ def _import_current(name: str) -> ModuleType:
 def _run_script(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(module_name(path.name), path)
     assert spec
-    assert spec.loader
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    _execute(module, path.absolute())
     return module
+
+
+def _execute(module: ModuleType, path: Path) -> None:
+    """Not from cached bytecode, which misses an edit that keeps a file's size and its second."""
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
 
 
 # A hash of a user's function and of what it refers to, for the store's key. Code counts by its

@@ -1,3 +1,4 @@
+import os
 import re
 import sys
 from functools import partial
@@ -201,3 +202,14 @@ def test_code_that_still_runs_is_not_taken_for_its_edited_file(tmp_path):
     stale = import_function("pinned.py:gate", "It", tmp_path)
     edited = from_file(tmp_path, "def gate(a): return a + 200")
     assert code_sha256(stale, "<callable>:gate") != edited
+
+
+@pytest.mark.parametrize("place", ["quickly_edited.py", "quickly_edited"])
+def test_an_edit_that_keeps_the_size_and_the_time_is_run(tmp_path, monkeypatch, place):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    monkeypatch.delitem(sys.modules, "quickly_edited", raising=False)
+    path = tmp_path / "quickly_edited.py"
+    for limit in (1, 2):
+        path.write_text(f"def limit():\n    return {limit}\n")
+        os.utime(path, (1e9, 1e9))
+        assert import_function(f"{place}:limit", "It", tmp_path)() == limit
