@@ -206,7 +206,8 @@ def _one_round(sets: Mapping[int, Arrays]) -> list[_Call]:
 def _shifted(array: Array) -> Array:
     """Other inputs that are as valid: the same values, moved along their longest axis."""
     # Whole numbers in order may be offsets, which are valid only so.
-    is_sorted = array.dtype.kind in "iu" and np.array_equal(array.ravel(), np.sort(array, None))
+    flat = array.ravel()
+    is_sorted = array.dtype.kind in "iu" and np.all(flat[:-1] <= flat[1:])
     if array.size < _SMALLEST_SIGNAL or is_sorted:
         return array
     return np.roll(array, max(array.shape) // 3, int(np.argmax(array.shape)))
