@@ -13,12 +13,13 @@ from hypothesis import settings
 
 from tacticopt.backends.choice import is_installed
 from tacticopt.gpu.presence import driver_cuda_version, has_nvidia_gpu
-from tacticopt.reference import outputs, process
+from tacticopt.reference import outputs
 from tacticopt.store.entry import Key
 from tacticopt.store.names import Names
 from tacticopt.store.store import Store
 from tests import cases
 from tests.backends.engines import built, runtime  # noqa: F401
+from tests.fakes.inline import run_model
 from tests.searching import layered, noisy, search  # noqa: F401
 
 ROOT = Path(__file__).parent.parent
@@ -50,7 +51,7 @@ def _own_store_and_locks(request, tmp_path, monkeypatch):
 @pytest.fixture
 def reference_in_process(monkeypatch):
     """Starting the reference's process is most of what a small model's run costs."""
-    monkeypatch.setattr(outputs, "_run_process", process.run_model)
+    monkeypatch.setattr(outputs, "_run_process", run_model)
 
 
 @pytest.fixture

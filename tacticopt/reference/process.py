@@ -38,13 +38,6 @@ class Probe:
     points: tuple[dict[str, Shape], ...]
 
 
-def run_model(
-    model: Path, inputs: Path, outputs: Path, *plugins: Path, on_set: Callable[[], object]
-) -> tuple[int, str]:
-    """The status, and its message."""
-    return _answer(partial(open_session, model, plugins), inputs, outputs, on_set)
-
-
 def _answer(
     opened: Callable[[], Any], inputs: Path, outputs: Path, on_set: Callable[[], object]
 ) -> tuple[int, str]:

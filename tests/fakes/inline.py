@@ -15,9 +15,14 @@ from tacticopt.workers.jobs import Jobs, Setup
 from tacticopt.workers.worker import _do
 
 
+def run_model(model, inputs, outputs, *plugins, on_set):
+    """What the reference's process would answer."""
+    return process._answer(lambda: process.open_session(model, plugins), inputs, outputs, on_set)
+
+
 def inline_pools(backends, monkeypatch):
     needs_processes = any(backend.faults or backend.deterministic for backend in backends)
-    monkeypatch.setattr(outputs, "_run_process", process.run_model)
+    monkeypatch.setattr(outputs, "_run_process", run_model)
     # The fakes' tensors have fewer elements than even this.
     monkeypatch.setattr(activations, "_SAMPLED", 1 << 14)
     # Enough calls for the fakes' races, whose launches are slow.
