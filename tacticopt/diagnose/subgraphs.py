@@ -2,14 +2,16 @@
 
 import tempfile
 from collections.abc import Collection, Iterable, Sequence
+from copy import copy
 from pathlib import Path
+from typing import cast
 
 import numpy as np
-from onnx import ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
+import onnx_ir as ir
 
 from tacticopt.core.errors import InputError
 from tacticopt.core.records.tensors import Array, Arrays
-from tacticopt.model.graph import Flow, all_nodes, carries_values, subgraphs
+from tacticopt.model.ir_model import Tensor, as_written, downstream, subgraphs_of
 from tacticopt.model.reading import parse_model
 from tacticopt.model.weights import save_standalone
 from tacticopt.reference.outputs import compute_reference
@@ -20,14 +22,15 @@ class SubgraphExtractor:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._model = parse_model(path.read_bytes(), path)
-        graph = self._model.graph
-        self.nodes = list(graph.node)
+        proto = parse_model(path.read_bytes(), path)
+        # As the file has them, which is with their tensors' names.
+        self.nodes = list(proto.graph.node)
+        self._model = as_written(proto, path.parent)
+        self._graph = graph = self._model.graph
+        self._reads = [_reads(node) for node in graph]
         self._producers = {name: i for i, n in enumerate(self.nodes) for name in n.output if name}
-        inputs = {value.name for value in graph.input} - {t.name for t in graph.initializer}
-        flow = Flow(graph)
-        self._data = flow.reach(inputs, carries_values)
-        self._variable = flow.reach(inputs, lambda node, position: True)
+        self._data = _names(downstream(graph.inputs))
+        self._variable = _names(downstream(graph.inputs, lambda *_: True))
 
     def label(self, index: int) -> str:
         node = self.nodes[index]
@@ -37,7 +40,7 @@ class SubgraphExtractor:
         return self._producers.get(tensor)
 
     def readers(self, tensor: str) -> list[int]:
-        return [index for index, node in enumerate(self.nodes) if tensor in _reads(node)]
+        return [index for index, names in enumerate(self._reads) if tensor in names]
 
     def computes_on_data(self, index: int) -> bool:
         return not self._data.isdisjoint(self.nodes[index].output)
@@ -51,7 +54,7 @@ class SubgraphExtractor:
         """Intermediate tensors as ONNX Runtime computes them, for each input set."""
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "exposed.onnx")
-            self.save_with_outputs([ValueInfoProto(name=name) for name in tensors], path)
+            self.save_with_outputs([ir.Value(name=name) for name in tensors], path)
             found = compute_reference(path, sets, made_up=False)
         if found is None:
             raise InputError(
@@ -62,12 +65,12 @@ class SubgraphExtractor:
             {k: v for k, v in outputs.items() if isinstance(v, np.ndarray)} for outputs in found
         ]
 
-    def save_with_outputs(self, outputs: Sequence[ValueInfoProto], destination: Path) -> None:
-        model = ModelProto()
-        model.CopyFrom(self._model)
-        model.graph.ClearField("output")
-        model.graph.output.extend(outputs)
-        save_standalone(model, self.path.parent, destination)
+    def save_with_outputs(self, outputs: Sequence[ir.Value], destination: Path) -> None:
+        """`outputs` stand for the model's tensors of their names, as those of `declare` do."""
+        graph = self._graph
+        self._save(
+            graph.name, graph.inputs, outputs, graph, graph.initializers.values(), destination
+        )
 
     def extract(
         self, chosen: Collection[int], inputs: Arrays, destination: Path
@@ -75,10 +78,9 @@ class SubgraphExtractor:
         """Write the nodes as a model of their own. Returns its inputs and reference outputs."""
         stretch = self._closed(chosen)
         made = {name for index in stretch for name in self.nodes[index].output if name}
-        read = list(dict.fromkeys(name for i in stretch for name in _reads(self.nodes[i])))
-        read_elsewhere = {value.name for value in self._model.graph.output} | {
-            name for i, node in enumerate(self.nodes) if i not in stretch for name in _reads(node)
-        }
+        read = list(dict.fromkeys(name for i in stretch for name in self._reads[i]))
+        others = (names for index, names in enumerate(self._reads) if index not in stretch)
+        read_elsewhere = _names(self._graph.outputs).union(*others)
         results = sorted(made & read_elsewhere or made - set(read))
         given = [name for name in read if name not in made]
         computed = [name for name in given if name in self._producers]
@@ -86,31 +88,50 @@ class SubgraphExtractor:
 
         # Tensors that do not depend on the data (weights, shapes) become constants.
         feeds = {name: values[name] for name in given if name in self._data}
-        graph = helper.make_graph(
-            [self.nodes[index] for index in sorted(stretch)],
+        stored = [value for name, value in self._graph.initializers.items() if name in given]
+        stored += [
+            ir.Value(name=n, const_value=ir.tensor(values[n]))
+            for n in computed
+            if n not in self._data
+        ]
+        self._save(
             f"{self.path.stem} excerpt",
             [declare(name, array) for name, array in feeds.items()],
             [declare(name, values[name]) for name in results],
-            [tensor for tensor in self._model.graph.initializer if tensor.name in given]
-            + [numpy_helper.from_array(values[n], n) for n in computed if n not in self._data],
+            [node for index, node in enumerate(self._graph) if index in stretch],
+            stored,
+            destination,
         )
-        excerpt = helper.make_model(
-            graph,
-            opset_imports=self._model.opset_import,
-            # From version 4 on, weights need not be listed among the inputs.
-            ir_version=max(4, self._model.ir_version),
-            functions=self._model.functions,
-        )
-        save_standalone(excerpt, self.path.parent, destination)
         return feeds, {name: values[name] for name in results}
+
+    def _save(
+        self,
+        name: str | None,
+        inputs: Sequence[ir.Value],
+        outputs: Sequence[ir.Value],
+        nodes: Iterable[ir.Node],
+        stored: Iterable[ir.Value],
+        destination: Path,
+    ) -> None:
+        """A view owns no node, so the model stays as it is."""
+        view = ir.GraphView(
+            inputs,
+            outputs,
+            nodes=nodes,
+            initializers=list(stored),
+            opset_imports=self._graph.opset_imports,
+            name=name,
+        )
+        model = copy(self._model)
+        model.graph = cast(ir.Graph, view)
+        save_standalone(ir.to_proto(model), self.path.parent, destination)
 
     def _closed(self, chosen: Collection[int]) -> set[int]:
         """The chosen nodes, every node on a path between them, and nodes that prepare weights."""
-        outputs = [name for index in chosen for name in self.nodes[index].output]
-        below = Flow(self._model.graph).reach(outputs, carries_values)
-        stretch = {*chosen, *self._ancestry(outputs, below)}
+        outputs = [value for index in chosen for value in self._graph[index].outputs]
+        stretch = {*chosen, *self._ancestry(_names(outputs), _names(downstream(outputs)))}
         constant = self._producers.keys() - self._variable
-        reads = [name for index in stretch for name in _reads(self.nodes[index])]
+        reads = [name for index in stretch for name in self._reads[index]]
         return stretch | self._ancestry(reads, constant)
 
     def _ancestry(self, tensors: Iterable[str], within: Collection[str]) -> set[int]:
@@ -122,21 +143,20 @@ class SubgraphExtractor:
             index = self._producers.get(name)
             if index is not None and index not in found and name in within:
                 found.add(index)
-                frontier += _reads(self.nodes[index])
+                frontier += self._reads[index]
         return found
 
 
-def declare(name: str, array: Array, with_shape: bool = True) -> ValueInfoProto:
-    element = helper.np_dtype_to_tensor_dtype(array.dtype)
-    return helper.make_tensor_value_info(name, element, array.shape if with_shape else None)
+def declare(name: str, array: Array, with_shape: bool = True) -> ir.Value:
+    return ir.val(name, ir.DataType.from_numpy(array.dtype), array.shape if with_shape else None)
 
 
-def _reads(node: NodeProto) -> list[str]:
+def _names(tensors: Iterable[Tensor]) -> set[str]:
+    return {each.name for each in tensors if each and each.name}
+
+
+def _reads(node: ir.Node) -> list[str]:
     """A node's inputs, and the outer tensors that its subgraphs use."""
-    names = [name for name in node.input if name]
-    for graph in subgraphs(node):
-        inner = list(all_nodes(graph))
-        own = {name for each in inner for name in each.output}
-        own |= {item.name for item in (*graph.input, *graph.initializer)}
-        names += [name for each in inner for name in each.input if name and name not in own]
-    return names
+    inner = (each for graph in subgraphs_of(node) for each in graph.all_nodes())
+    read = (tensor for each in (node, *inner) for tensor in each.inputs if tensor)
+    return [str(tensor.name) for tensor in read if tensor.graph is node.graph]

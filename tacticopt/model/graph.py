@@ -175,5 +175,9 @@ def attributes(node: "NodeProto | ir.Node") -> dict[str, Any]:
     return {each.name: helper.get_attribute_value(each) for each in node.attribute}
 
 
+def cast_type(node: NodeProto) -> int | None:
+    return next((a.i for a in node.attribute if node.op_type == "Cast" and a.name == "to"), None)
+
+
 def opset_of(model: ModelProto) -> int:
     return max((o.version for o in model.opset_import if o.domain in DEFAULT_DOMAINS), default=0)

@@ -4,24 +4,31 @@ onnx-ir's own reader refuses external data behind symbolic links, which model ca
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnx import ModelProto, TensorProto, numpy_helper
+from onnx import ModelProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
-from tacticopt.core.errors import InputError
 from tacticopt.core.records.tensors import Array
 from tacticopt.model.graph import DEFAULT_DOMAINS, all_graphs, all_nodes, is_small
+from tacticopt.model.node_names import read_with_node_names
 from tacticopt.model.weights import WeightPool, read_array, read_bytes
 
 # From this version on, weights need not be listed among the inputs.
 _OLDEST_IR = 4
 # The key, in a graph's `meta`, of the names that its nodes and tensors have.
 _TAKEN = "tacticopt.taken"
+# The key, in a branch's or a loop body's `meta`, of the node that holds it.
+_HOLDER = "tacticopt.holder"
+
+# None is an optional input that was left out.
+Tensor = ir.Value | None
+# Whether a walk goes on through this input of this node.
+Passes = Callable[[ir.Node, int], bool]
 
 # onnx-ir's warnings are meant for the authors of exporters, not for our users.
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
@@ -52,16 +59,15 @@ def to_ir(proto: ModelProto, folder: Path) -> ir.Model:
 
 def as_written(proto: ModelProto, folder: Path) -> ir.Model:
     """The model with its own nodes under their own names. No initializer is an input."""
-    has_sparse = (a.HasField("sparse_tensor") for n in all_nodes(proto.graph) for a in n.attribute)
-    if any(has_sparse) or any(graph.sparse_initializer for graph in all_graphs(proto.graph)):
-        raise InputError(
-            "The model stores a tensor in ONNX's sparse format, which cannot be converted.",
-            "Export it with dense weights.",
-        )
     for node in all_nodes(proto.graph):
         # onnx-ir makes up a name that is absent, and keeps one that is empty.
         node.name = node.name or ""
     return _read(proto, folder)
+
+
+def read_ir(path: Path) -> ir.Model:
+    """The file `as_written`, with a unique name for each top-level node."""
+    return as_written(read_with_node_names(path), path.parent)
 
 
 def graphs_of(model: ir.Model) -> list[ir.Graph]:
@@ -100,6 +106,31 @@ def stored_tensors(model: ir.Model) -> dict[ir.Value | None, ir.TensorProtocol]:
     return stored
 
 
+def reads_values(node: ir.Node, _position: int = 0) -> bool:
+    """Whether its results depend on an input's values, and not on its shape alone."""
+    return node.op_type not in ("Shape", "Size")
+
+
+def readers(tensors: Iterable[Tensor]) -> Iterator[tuple[ir.Node, int]]:
+    """Each read, with its position. An If or a Loop reads the results of its graphs, at -1."""
+    for tensor in filter(None, tensors):
+        yield from tensor.uses()
+        if tensor.is_graph_output() and tensor.graph is not None and _HOLDER in tensor.graph.meta:
+            yield tensor.graph.meta[_HOLDER], -1
+
+
+def downstream(starts: Iterable[Tensor], passes: Passes = reads_values) -> set[Tensor]:
+    """`starts`, and all that comes of them through the inputs that `passes` admits."""
+    reached = set(starts)
+    frontier = list(reached)
+    while frontier:
+        for node, position in readers([frontier.pop()]):
+            if passes(node, position):
+                frontier += (each for each in node.outputs if each not in reached)
+                reached.update(node.outputs)
+    return reached
+
+
 def fresh_name(top: ir.Graph, stem: str | None, suffix: str) -> str:
     """One that no node or tensor has, in the model's top graph or within it."""
     if _TAKEN not in top.meta:
@@ -120,13 +151,34 @@ def add_initializer(graph: ir.Graph, name: str, data: Array | ir.LazyTensor) -> 
     return value
 
 
+def named_node(operator: str, inputs: Sequence[Tensor], name: str, **given: Any) -> ir.Node:
+    """A node with one result. Both are called `name`."""
+    return ir.node(operator, inputs, given, outputs=[ir.Value(name=name)], name=name)
+
+
 def add_before(
-    anchor: ir.Node, operator: str, inputs: Sequence[ir.Value | None], name: str, **given: Any
+    anchor: ir.Node, operator: str, inputs: Sequence[Tensor], name: str, **given: Any
 ) -> ir.Value:
-    """The result of a new node. Both are called `name`."""
-    result = ir.Value(name=name)
-    anchor.prepend(ir.node(operator, inputs, given, outputs=[result], name=name))
-    return result
+    """The result of a new `named_node`."""
+    anchor.prepend(node := named_node(operator, inputs, name, **given))
+    return node.outputs[0]
+
+
+def put_first(graph: ir.Graph, nodes: Sequence[ir.Node]) -> None:
+    if len(graph):
+        graph.insert_before(graph[0], nodes)
+    else:
+        graph.extend(nodes)
+
+
+def converted(tensor: ir.TensorProtocol, to: ir.DataType) -> ir.LazyTensor:
+    """It is computed only as it is saved, so that one weight is in memory at a time."""
+
+    def compute() -> ir.TensorProtocol:
+        with np.errstate(over="ignore"):
+            return ir.Tensor(tensor.numpy().astype(to.numpy()), to)
+
+    return ir.LazyTensor(compute, to, ir.Shape(tensor.shape.numpy()))
 
 
 def drop_unread_constants(model: ir.Model) -> None:
@@ -154,6 +206,7 @@ def save_ir(model: ir.Model, source_folder: Path, destination: Path) -> None:
 
 
 def _read(proto: ModelProto, folder: Path) -> ir.Model:
+    _make_dense(proto, folder)
     model = ir.from_proto(proto)
     model.ir_version = max(model.ir_version, _OLDEST_IR)
     if "ai.onnx" in model.opset_imports:
@@ -167,12 +220,32 @@ def _read(proto: ModelProto, folder: Path) -> ir.Model:
             if isinstance(value.const_value, ir.ExternalTensor):
                 value.const_value = _readable(value.const_value, folder)
         for node in graph:
+            for inner in subgraphs_of(node):
+                inner.meta[_HOLDER] = node
             for name, each in list(node.attributes.items()):
                 if isinstance(each.value, ir.ExternalTensor):
                     node.attributes[name] = ir.AttrTensor(name, _readable(each.value, folder))
         if graph is not model.graph:
             _connect_outer_results(graph, model.graph)
     return model
+
+
+def _make_dense(proto: ModelProto, folder: Path) -> None:
+    """onnx-ir cannot read ONNX's sparse format."""
+
+    def dense(sparse: SparseTensorProto) -> TensorProto:
+        values, places = (read_array(each, folder) for each in (sparse.values, sparse.indices))
+        array = np.zeros(sparse.dims, values.dtype)
+        array.flat[places if places.ndim == 1 else np.ravel_multi_index(places.T, array.shape)] = (
+            values
+        )
+        return numpy_helper.from_array(array, sparse.values.name)
+
+    for graph in all_graphs(proto.graph):
+        graph.initializer.extend(map(dense, graph.sparse_initializer))
+        graph.ClearField("sparse_initializer")
+        for each in (a for node in graph.node for a in node.attribute if a.name == "sparse_value"):
+            each.CopyFrom(helper.make_attribute("value", dense(each.sparse_tensor)))
 
 
 def _readable(external: ir.ExternalTensor, folder: Path) -> ir.TensorProtoTensor:
@@ -198,8 +271,7 @@ def _is_unread(value: ir.Value) -> bool:
 
 def _lift(constant: ir.Node, graph: ir.Graph) -> None:
     (old,) = constant.outputs
-    is_sparse = "sparse_value" in constant.attributes
-    if old.is_graph_output() or is_sparse or not (tensor := ir.convenience.get_const_tensor(old)):
+    if old.is_graph_output() or not (tensor := ir.convenience.get_const_tensor(old)):
         return
     new = ir.val(old.name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
     old.replace_all_uses_with(new)

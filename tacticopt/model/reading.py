@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TensorShapeProto, ValueInfoProto
+from onnx import GraphProto, ModelProto, TensorProto, TensorShapeProto, ValueInfoProto
 
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import sha256_file, sha256_model
@@ -24,6 +24,7 @@ from tacticopt.model.graph import (
     all_graphs,
     all_nodes,
     all_tensors,
+    cast_type,
     constants,
     empty,
     inferred_types,
@@ -226,7 +227,8 @@ def _precision(graph: GraphProto) -> str:
     for inner in all_graphs(graph):
         for name, tensor in constants(inner).items():
             readers = [node for node, _ in flow.readers([name]) if node.op_type != "Identity"]
-            kinds = {_cast_type(node) or tensor.data_type for node in readers}
+            # Weights may be stored in FP16 only to halve the file.
+            kinds = {cast_type(node) or tensor.data_type for node in readers}
             if tensor.data_type in _FLOAT_NAMES and tensor.dims:
                 for kind in kinds & _FLOAT_NAMES.keys():
                     elements[_FLOAT_NAMES[kind]] += math.prod(tensor.dims)
@@ -237,13 +239,8 @@ def _precision(graph: GraphProto) -> str:
 
 
 def _has_halves(graph: GraphProto) -> bool:
-    types = {*map(_cast_type, all_nodes(graph)), *(each.data_type for each in all_tensors(graph))}
+    types = {*map(cast_type, all_nodes(graph)), *(each.data_type for each in all_tensors(graph))}
     return not types.isdisjoint((TensorProto.FLOAT16, TensorProto.BFLOAT16))
-
-
-def _cast_type(node: NodeProto) -> int | None:
-    """Return a Cast's target type. Weights may be stored in FP16 only to halve the file."""
-    return next((a.i for a in node.attribute if node.op_type == "Cast" and a.name == "to"), None)
 
 
 def _quantized(graph: GraphProto) -> str | None:

@@ -17,6 +17,7 @@ from tacticopt.core.arrays.saved_sets import Sets
 from tacticopt.core.records.recipe import Calibration, Equalization, Site
 from tacticopt.core.records.tensors import Array, ShapeRange
 from tacticopt.model.graph import attributes, constants
+from tacticopt.model.ir_model import read_ir
 from tacticopt.model.node_names import read_with_node_names
 from tacticopt.model.weights import read_array
 from tacticopt.quantization.cross_layer_equalization import Factors, equalizing_factors
@@ -75,9 +76,7 @@ class Calibrator:
             if layout := self._channels(place):
                 layouts.setdefault(place.tensor, layout)
         tensors = list(dict.fromkeys(place.tensor for place in places))
-        activity = (
-            watch(read_with_node_names(path), path.parent, tensors, sets, layouts) if places else {}
-        )
+        activity = watch(read_ir(path), path.parent, tensors, sets, layouts) if places else {}
         self._has_run = activity is not None
         self._activity = activity or {}
         self._layouts = layouts

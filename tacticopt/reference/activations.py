@@ -5,20 +5,29 @@ Each tensor is reduced inside the graph, since all the tensors together would no
 
 import math
 import tempfile
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+import onnx_ir as ir
 
 from tacticopt.core.arrays.saved_sets import Sets
 from tacticopt.core.records.tensors import Array
 from tacticopt.model.element_types import float_tensors
-from tacticopt.model.graph import FreshNames, carries_values, data_tensors, opset_of
+from tacticopt.model.ir_model import (
+    add_initializer,
+    as_written,
+    downstream,
+    fresh_name,
+    named_node,
+    opset_in,
+    reads_values,
+    save_ir,
+)
 from tacticopt.model.node_names import origins_of, read_with_node_names
-from tacticopt.model.weights import save_standalone
 from tacticopt.reference.outputs import compute_reference
 
 _SAMPLED = 1 << 18
@@ -55,7 +64,7 @@ class Activity:
 
 
 def watch(
-    model: ModelProto,
+    model: ir.Model,
     folder: Path,
     tensors: Sequence[str],
     sets: Sets,
@@ -68,15 +77,12 @@ def watch(
     """
     sampled = _SAMPLED // len(sets) if channels else 1
     places, channels = np.random.default_rng(0).random(max(1, sampled)), channels or {}
-    probes = _Probes(model, places)
-    watched = {
-        name: (probes.peak(name), probes.sample(name), probes.shape(name)) for name in tensors
-    }
-    by_channel = {name: probes.by_channel(name, layout) for name, layout in channels.items()}
+    probes, named = _Probes(model.graph, places), ir.convenience.create_value_mapping(model.graph)
+    watched = {name: probes.whole(named[name]) for name in tensors}
+    by_channel = {name: probes.by_channel(named[name], each) for name, each in channels.items()}
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "watched.onnx")
-        probes.expose([name for each in (*watched.values(), *by_channel.values()) for name in each])
-        save_standalone(model, folder, path)
+        save_ir(model, folder, path)
         found = compute_reference(path, sets, made_up=False)
     if found is None:
         return None
@@ -99,80 +105,78 @@ def watch(
 
 
 def _channels_at(places: Array, shape: Array, layout: Channels) -> Array:
-    """The channel of each element that `_Probes.sample` takes from a tensor of this shape."""
+    """The channel of each element that `_Probes.whole` samples from a tensor of this shape."""
     padded = [1] * ((layout.rank or 0) - len(shape)) + shape.tolist()
-    count, *inner = padded[1:] if layout.rank else padded[-1:]
+    width, *inner = padded[1:] if layout.rank else padded[-1:]
     positions = (places * shape.prod()).astype(int)
-    return np.asarray(positions // max(1, math.prod(inner)) % count, np.int32)
+    return np.asarray(positions // max(1, math.prod(inner)) % width, np.int32)
 
 
 class _Probes:
-    def __init__(self, model: ModelProto, places: Array) -> None:
-        self._graph = model.graph
-        self._opset = opset_of(model)
-        self._fresh = FreshNames(model.graph)
-        self._flat: dict[str, str] = {}
+    """Adds reductions to a graph, as its only outputs. Its methods return their names."""
+
+    def __init__(self, graph: ir.Graph, places: Array) -> None:
+        self._graph = graph
+        self._count = count()
         self._any_length = self._constant(np.array([-1]))
         self._zero = self._constant(np.zeros(1, np.float32))
         self._places = self._constant(places)
+        graph.outputs.clear()
 
-    def peak(self, name: str) -> str:
-        return self._add("ReduceMax", self._add("Abs", self._flattened(name)), keepdims=0)
+    def whole(self, tensor: ir.Value) -> list[str]:
+        """The peak, the sample and the shape."""
+        # With a zero appended, even an empty tensor has a value.
+        flat = self._add(
+            "Concat", self._add("Reshape", tensor, self._any_length), self._zero, axis=0
+        )
+        peak = self._add("ReduceMax", self._add("Abs", flat), keepdims=0)
+        size = self._add("Cast", self._add("Size", tensor), to=ir.DataType.DOUBLE)
+        places = self._add("Cast", self._add("Mul", self._places, size), to=ir.DataType.INT64)
+        return self._expose(peak, self._add("Gather", flat, places), self._add("Shape", tensor))
 
-    def shape(self, name: str) -> str:
-        return self._add("Shape", name)
-
-    def sample(self, name: str) -> str:
-        size = self._add("Cast", self._add("Size", name), to=TensorProto.DOUBLE)
-        scaled = self._add("Mul", self._places, size)
-        places = self._add("Cast", scaled, to=TensorProto.INT64)
-        return self._add("Gather", self._flattened(name), places)
-
-    def by_channel(self, name: str, layout: Channels) -> tuple[str, str]:
-        """Add per-channel reductions, and return the names of the means and of the peaks."""
+    def by_channel(self, tensor: ir.Value, layout: Channels) -> list[str]:
+        """The means and the peaks."""
         axes = [0, *range(2, layout.rank or 2)]
         if layout.rank:
             # The operand of an addition may have fewer axes than its sum.
-            name = self._add("Mul", name, self._constant(np.ones((1,) * layout.rank, np.float32)))
+            tensor = self._add(
+                "Mul", tensor, self._constant(np.ones((1,) * layout.rank, np.float32))
+            )
         else:
-            name = self._add("Reshape", name, self._constant(np.array([-1, layout.width])))
+            tensor = self._add("Reshape", tensor, self._constant(np.array([-1, layout.width])))
 
-        def reduced(operator: str, tensor: str) -> str:
-            if self._opset >= _AXES_ARE_AN_INPUT:
-                return self._add(operator, tensor, self._constant(np.array(axes)), keepdims=0)
-            return self._add(operator, tensor, axes=axes, keepdims=0)
+        def reduced(operator: str, operand: ir.Value) -> ir.Value:
+            if opset_in(self._graph) >= _AXES_ARE_AN_INPUT:
+                return self._add(operator, operand, self._constant(np.array(axes)), keepdims=0)
+            return self._add(operator, operand, axes=axes, keepdims=0)
 
-        return reduced("ReduceMean", name), reduced("ReduceMax", self._add("Abs", name))
+        return self._expose(
+            reduced("ReduceMean", tensor), reduced("ReduceMax", self._add("Abs", tensor))
+        )
 
-    def expose(self, names: Collection[str]) -> None:
-        self._graph.ClearField("output")
-        self._graph.output.extend(ValueInfoProto(name=name) for name in names)
+    def _expose(self, *results: ir.Value) -> list[str]:
+        self._graph.outputs.extend(results)
+        return [str(each.name) for each in results]
 
-    def _flattened(self, name: str) -> str:
-        """Flatten a tensor and append a zero, so that even an empty tensor has a value."""
-        if name not in self._flat:
-            flat = self._add("Reshape", name, self._any_length)
-            self._flat[name] = self._add("Concat", flat, self._zero, axis=0)
-        return self._flat[name]
+    def _constant(self, array: Array) -> ir.Value:
+        return add_initializer(self._graph, self._name(), array)
 
-    def _constant(self, array: Array) -> str:
-        return self._add("Constant", value=numpy_helper.from_array(array))
+    def _add(self, operator: str, *inputs: ir.Value, **given: Any) -> ir.Value:
+        self._graph.append(node := named_node(operator, inputs, self._name(), **given))
+        return node.outputs[0]
 
-    def _add(self, operator: str, *inputs: str, **attributes: object) -> str:
-        result = self._fresh("probe", str(len(self._graph.node)))
-        self._graph.node.append(helper.make_node(operator, inputs, [result], **attributes))  # type: ignore[arg-type]
-        return result
+    def _name(self) -> str:
+        return fresh_name(self._graph, "probe", str(next(self._count)))
 
 
 def float_nodes(path: Path) -> list[str]:
     """Return the nodes that read or write input-dependent FP32 tensors, in graph order."""
-    return list(_float_data(read_with_node_names(path)))
+    return list(_float_data(path)[1])
 
 
 def beyond_fp16(path: Path, sets: Sets) -> list[str]:
     """Return the nodes that touch a tensor whose peak, on any set, is beyond FP16's range."""
-    model = read_with_node_names(path)
-    by_node = _float_data(model)
+    model, by_node = _float_data(path)
     tensors = list(dict.fromkeys(name for names in by_node.values() for name in names))
     activity = (tensors and watch(model, path.parent, tensors, sets)) or {}
     # A tensor that is already infinite in FP32, such as a mask's bias, loses nothing.
@@ -184,17 +188,15 @@ def beyond_fp16(path: Path, sets: Sets) -> list[str]:
     return [node for node, names in by_node.items() if beyond.intersection(names)]
 
 
-def _float_data(model: ModelProto) -> dict[str, list[str]]:
-    """The FP32 activations that each of the user's nodes reads or writes."""
-    graph = model.graph
-    data = data_tensors(graph) & float_tensors(model)
-
-    def touched(node: NodeProto) -> list[str]:
-        read = (name for at, name in enumerate(node.input) if carries_values(node, at))
-        return [name for name in (*read, *node.output) if name in data]
-
+def _float_data(path: Path) -> tuple[ir.Model, dict[str, list[str]]]:
+    """The model, and the FP32 activations that each of the user's nodes reads or writes."""
+    proto = read_with_node_names(path)
+    floats, model = float_tensors(proto), as_written(proto, path.parent)
+    data = downstream(model.graph.inputs)
     by_origin: dict[str, list[str]] = {}
-    for node in graph.node:
-        for origin in origins_of(node) if (names := touched(node)) else ():
+    for node, written in zip(model.graph, proto.graph.node, strict=True):
+        touched = (*(node.inputs if reads_values(node) else ()), *node.outputs)
+        names = [each.name for each in touched if each and each in data and each.name in floats]
+        for origin in origins_of(written) if names else ():
             by_origin.setdefault(origin, []).extend(names)
-    return by_origin
+    return model, by_origin

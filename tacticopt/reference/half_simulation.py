@@ -6,87 +6,82 @@ an overflow, and has no BF16 products.
 
 from pathlib import Path
 
-import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+import onnx_ir as ir
 
 from tacticopt.model.compatibility import at_least
-from tacticopt.model.graph import (
-    FreshNames,
-    all_graphs,
-    all_nodes,
-    all_tensors,
-    inferred_types,
-    replace_nodes,
-    stripped_copy,
+from tacticopt.model.graph import all_nodes, cast_type, inferred_types, stripped_copy
+from tacticopt.model.ir_model import (
+    as_written,
+    converted,
+    fresh_name,
+    graphs_of,
+    named_node,
+    put_first,
+    save_ir,
 )
 from tacticopt.model.node_names import read_with_node_names
-from tacticopt.model.weights import WeightPool, read_array
 
-_HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_FLOAT = ir.DataType.FLOAT
+_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _FIRST_WITH_BF16 = 13
 
 
 def write_simulation(source: Path, destination: Path) -> None:
     """The inputs keep their types, and outputs in 16 bits become FP32."""
-    model = read_with_node_names(source)
-    types = inferred_types(stripped_copy(model))
+    proto = read_with_node_names(source)
+    types = inferred_types(stripped_copy(proto))
     found = {name: value.type.tensor_type.elem_type for name, value in types.items()}
-    found |= {node.output[0]: to for node in all_nodes(model.graph) if (to := _target(node))}
-    halves = {name: kind for name, kind in found.items() if kind in _HALVES}
-    for tensor in all_tensors(model.graph):
-        if tensor.data_type in _HALVES:
-            array = read_array(tensor, source.parent).astype(np.float32)
-            tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
-    stored = {tensor.name for tensor in model.graph.initializer}
-    given = {v.name: halves[v.name] for v in model.graph.input if v.name in halves.keys() - stored}
-    for graph in all_graphs(model.graph):
+    found |= {node.output[0]: to for node in all_nodes(proto.graph) if (to := cast_type(node))}
+    halves: dict[str | None, int] = {name: to for name, to in found.items() if to in _HALVES}
+    if ir.DataType.BFLOAT16 in halves.values():
+        proto = at_least(proto, _FIRST_WITH_BF16)
+    model = as_written(proto, source.parent)
+    top = model.graph
+    for graph in graphs_of(model):
         _widen(graph)
-    if TensorProto.BFLOAT16 in halves.values():
-        model = at_least(model, _FIRST_WITH_BF16)
-    fresh = FreshNames(model.graph)
-    # Innermost first, since replacing a graph's nodes copies their subgraphs.
-    for graph in reversed(list(all_graphs(model.graph))):
-        replace_nodes(graph, [n for node in graph.node for n in _rounded(node, halves, fresh)])
-    _take_as_given(model.graph, given, fresh)
-    WeightPool(destination.parent).save(model, source.parent, destination)
+        for node in [node for node in graph if node.op_type != "Constant"]:
+            for result in (each for each in node.outputs if each.name in halves):
+                node.append(_rounding(result, halves[result.name], top))
+    for given in (each for each in top.inputs if each.name in halves):
+        given.type = ir.TensorType(ir.DataType(halves[given.name]))
+        cast = named_node("Cast", [None], fresh_name(top, given.name, "fp32"), to=_FLOAT)
+        for reader, position in given.uses():
+            reader.replace_input_with(position, cast.outputs[0])
+        cast.replace_input_with(0, given)
+        put_first(top, [cast])
+    save_ir(model, source.parent, destination)
 
 
-def _target(node: NodeProto) -> int | None:
-    return next((a.i for a in node.attribute if node.op_type == "Cast" and a.name == "to"), None)
+def _widen(graph: ir.Graph) -> None:
+    for value in (*graph.inputs, *graph.initializers.values(), *graph.outputs):
+        if value.dtype in _HALVES:
+            value.dtype = _FLOAT
+        if value.const_value is not None:
+            value.const_value = _widened(value.const_value)
+    for node in graph:
+        for result in (each for each in node.outputs if not each.is_graph_output()):
+            result.type = result.shape = None
+        for name, each in list(node.attributes.items()):
+            if each.type == ir.AttributeType.TENSOR:
+                node.attributes[name] = ir.AttrTensor(name, _widened(each.value))
+            elif name in ("to", "dtype", "output_dtype") and each.value in _HALVES:
+                node.attributes[name] = ir.AttrInt64(name, _FLOAT)
 
 
-def _widen(graph: GraphProto) -> None:
-    graph.ClearField("value_info")
-    for value in (*graph.input, *graph.output):
-        if value.type.tensor_type.elem_type in _HALVES:
-            value.type.tensor_type.elem_type = TensorProto.FLOAT
-    for attribute in (each for node in graph.node for each in node.attribute):
-        if attribute.name in ("to", "dtype", "output_dtype") and attribute.i in _HALVES:
-            attribute.i = TensorProto.FLOAT
+def _widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    return converted(tensor, _FLOAT) if tensor.dtype in _HALVES else tensor
 
 
-def _rounded(node: NodeProto, halves: dict[str, int], fresh: FreshNames) -> list[NodeProto]:
-    nodes = [node]
-    for position, name in enumerate(node.output):
-        if name in halves and node.op_type != "Constant":
-            exact, half, kept = (fresh(name, step) for step in ("exact", "half", "kept"))
-            node.output[position] = exact
-            nodes += [
-                helper.make_node("Cast", [exact], [half], to=halves[name]),
-                # ONNX Runtime removes two casts in a row, even with its optimizer off.
-                helper.make_node("Identity", [half], [kept]),
-                helper.make_node("Cast", [kept], [name], to=TensorProto.FLOAT),
-            ]
-    return nodes
-
-
-def _take_as_given(graph: GraphProto, types: dict[str, int], fresh: FreshNames) -> None:
-    widened = {name: fresh(name, "fp32") for name in types}
-    for node in all_nodes(graph):
-        node.input[:] = [widened.get(name, name) for name in node.input]
-    for value in (each for each in graph.input if each.name in types):
-        value.type.tensor_type.elem_type = types[value.name]
-    casts = [
-        helper.make_node("Cast", [n], [wide], to=TensorProto.FLOAT) for n, wide in widened.items()
+def _rounding(exact: ir.Value, half: int, top: ir.Graph) -> list[ir.Node]:
+    """Nodes that round the tensor. Their result takes over its name and its readers."""
+    rounded = ir.Value(name=exact.name, type=exact.type, shape=exact.shape)
+    exact.replace_all_uses_with(rounded, replace_graph_outputs=True)
+    exact.name, narrow, kept = (fresh_name(top, rounded.name, s) for s in ("exact", "half", "kept"))
+    down = named_node("Cast", [exact], narrow, to=half)
+    # ONNX Runtime removes two casts in a row, even with its optimizer off.
+    between = named_node("Identity", down.outputs, kept)
+    return [
+        down,
+        between,
+        ir.node("Cast", between.outputs, {"to": _FLOAT}, outputs=[rounded], name=""),
     ]
-    replace_nodes(graph, [*casts, *graph.node])

@@ -5,7 +5,6 @@ import pytest
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
-from tacticopt import InputError
 from tacticopt.rewrites.precision.convert import convert_model
 from tests.cases import constant
 from tests.networks import save
@@ -30,11 +29,14 @@ def test_a_branch_may_return_an_outer_tensor_that_is_lowered(tmp_path):
     np.testing.assert_array_equal(y, x @ x, strict=True)
 
 
-def test_sparse_weights_are_refused_and_not_dropped(tmp_path):
-    proto = onnx.parser.parse_model(BRANCHES)
-    places = constant("", [0], np.int64)
-    proto.graph.sparse_initializer.append(
-        helper.make_sparse_tensor(constant("w", [1]), places, [2])
+@pytest.mark.parametrize("places", [[1, 2], [[0, 1], [1, 0]]])
+def test_sparse_weights_are_read_as_dense_ones(tmp_path, places):
+    proto = onnx.parser.parse_model(BRANCHES.replace("MatMul(x, x)", "MatMul(x, w)"))
+    sparse = helper.make_sparse_tensor(
+        constant("w", [3, 5]), constant("", places, np.int64), [2, 2]
     )
-    with pytest.raises(InputError, match="sparse format"):
-        convert_model(save(proto, tmp_path), tmp_path / "half.onnx", "fp16")
+    proto.graph.sparse_initializer.append(sparse)
+    convert_model(save(proto, tmp_path), result := tmp_path / "half.onnx", "fp16")
+    x = np.eye(2, dtype="f")
+    (y,) = ReferenceEvaluator(str(result)).run(None, {"x": x, "c": np.array(True)})
+    np.testing.assert_array_equal(y, [[0, 3], [5, 0]])

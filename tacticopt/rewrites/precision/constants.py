@@ -9,12 +9,11 @@ import numpy as np
 import onnx_ir as ir
 
 from tacticopt.model.graph import attributes
-from tacticopt.model.ir_model import add_before, add_initializer, fresh_name, opset_in
+from tacticopt.model.ir_model import Tensor, add_before, add_initializer, fresh_name, opset_in
 from tacticopt.rewrites.precision.dataflow import (
     HEAVY,
     MOVES,
     Dataflow,
-    Tensor,
     key,
     kind,
     maker,

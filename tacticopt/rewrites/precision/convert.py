@@ -9,15 +9,17 @@ from collections import ChainMap
 from collections.abc import Collection
 from pathlib import Path
 
-import numpy as np
 import onnx_ir as ir
 
 from tacticopt.model.element_types import tied_tensors
 from tacticopt.model.ir_model import (
+    Tensor,
     add_initializer,
+    converted,
     drop_unread_constants,
     fresh_name,
     opset_in,
+    reads_values,
     save_ir,
     subgraphs_of,
 )
@@ -26,11 +28,9 @@ from tacticopt.rewrites.precision.dataflow import (
     HEAVY,
     MOVES,
     Dataflow,
-    Tensor,
     key,
     kind,
     operators,
-    reads_values,
 )
 from tacticopt.rewrites.precision.guards import TYPES, Guards, guard
 
@@ -186,7 +186,9 @@ class _Converter:
         if tensor not in scope.lowered:
             name = self._fresh(tensor, "low")
             if tensor in self._stored:
-                twin = add_initializer(scope.graph, name, _rounded(self._stored[tensor], self._low))
+                twin = add_initializer(
+                    scope.graph, name, converted(self._stored[tensor], self._low)
+                )
             else:
                 reader.prepend(self._cast(tensor, twin := ir.Value(name=name), self._low))
             scope.lowered[tensor] = twin
@@ -206,13 +208,3 @@ class _Converter:
 
     def _fresh(self, tensor: ir.Value, suffix: str) -> str:
         return fresh_name(self._top, tensor.name, suffix)
-
-
-def _rounded(tensor: ir.TensorProtocol, low: ir.DataType) -> ir.LazyTensor:
-    """It is computed only as it is saved, so that one weight is in memory at a time."""
-
-    def compute() -> ir.TensorProtocol:
-        with np.errstate(over="ignore"):
-            return ir.Tensor(tensor.numpy().astype(low.numpy()), low)
-
-    return ir.LazyTensor(compute, low, ir.Shape(tensor.shape.numpy()))

@@ -6,7 +6,16 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from tacticopt.model.ir_model import graphs_of, stored_tensors, subgraphs_of
+from tacticopt.model.ir_model import (
+    Passes,
+    Tensor,
+    downstream,
+    graphs_of,
+    readers,
+    reads_values,
+    stored_tensors,
+    subgraphs_of,
+)
 
 
 def operators(names: str) -> frozenset[str]:
@@ -29,9 +38,6 @@ ROUNDINGS = operators("Ceil Floor Mod Round")
 # A product over no more terms than a point has homogeneous coordinates is geometry, not a layer.
 COORDINATES = 4
 
-# None is an optional input that was left out.
-Tensor = ir.Value | None
-Passes = Callable[[ir.Node, int], bool]
 # What each tensor of a trace has left to spend.
 Allowances = Mapping[Tensor, float]
 
@@ -57,10 +63,6 @@ def maker(tensor: Tensor) -> ir.Node:
     return node
 
 
-def reads_values(node: ir.Node) -> bool:
-    return node.op_type not in ("Shape", "Size")
-
-
 class Dataflow:
     def __init__(self, model: ir.Model, types: Mapping[str, set[int]], floats: set[str]) -> None:
         """`types` and `floats` are what ONNX infers, by name."""
@@ -78,11 +80,7 @@ class Dataflow:
             v for v, n in names.items() if n in floats or v.dtype == ir.DataType.FLOAT
         }
         self._handed_from = _handovers(self.nodes)
-        # The results of a branch or a loop body flow to the node that holds it.
-        self._holders: dict[Tensor, ir.Node] = {
-            value: node for node in self.nodes for g in subgraphs_of(node) for value in g.outputs
-        }
-        self.data = self.downstream(self.inputs, lambda *_: True)
+        self.data = downstream(self.inputs)
 
     @cached_property
     def activations(self) -> set[Tensor]:
@@ -98,20 +96,10 @@ class Dataflow:
         return [tensor for tensor in self.operands(node) if tensor in self.data]
 
     def readers(self, tensor: Tensor) -> Iterator[tuple[ir.Node, int]]:
-        yield from (use for use in (tensor.uses() if tensor else ()) if reads_values(use.node))
-        if tensor in self._holders:
-            yield self._holders[tensor], -1
+        return (read for read in readers([tensor]) if reads_values(*read))
 
     def downstream(self, starts: Iterable[Tensor], passes: Passes) -> set[Tensor]:
-        """`starts`, and all that comes of them through the inputs that `passes` admits."""
-        reached = set(starts)
-        frontier = list(reached)
-        while frontier:
-            for node, position in self.readers(frontier.pop()):
-                if passes(node, position):
-                    frontier += (each for each in node.outputs if each not in reached)
-                    reached.update(node.outputs)
-        return reached
+        return downstream(starts, lambda node, at: reads_values(node) and passes(node, at))
 
     def upstream(self, starts: Iterable[Tensor], passes: Callable[[ir.Node], bool]) -> set[Tensor]:
         """The keys of the nodes that lead to the starts, as far back as `passes` admits."""

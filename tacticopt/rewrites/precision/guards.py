@@ -8,10 +8,10 @@ import onnx_ir as ir
 from onnx import ModelProto, NodeProto
 
 from tacticopt.model.element_types import element_types, float_tensors
-from tacticopt.model.ir_model import as_written, drop_unread_constants, save_ir
+from tacticopt.model.ir_model import Tensor, as_written, drop_unread_constants, save_ir
 from tacticopt.model.node_names import read_with_node_names
 from tacticopt.rewrites.precision.constants import ExtremeConstants, clamp_masks
-from tacticopt.rewrites.precision.dataflow import Dataflow, Tensor, key, kind
+from tacticopt.rewrites.precision.dataflow import Dataflow, key, kind
 from tacticopt.rewrites.precision.indices import Indices
 from tacticopt.rewrites.precision.magnitudes import KnownValues, Magnitudes
 from tacticopt.rewrites.precision.positions import angle_nodes, grid_nodes

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from tacticopt.model.ir_model import Tensor
 from tacticopt.rewrites.precision.dataflow import (
     ARITHMETIC,
     COORDINATES,
@@ -12,7 +13,6 @@ from tacticopt.rewrites.precision.dataflow import (
     ROUNDINGS,
     Allowances,
     Dataflow,
-    Tensor,
     key,
     kind,
     maker,

@@ -14,14 +14,13 @@ from onnx import helper
 
 from tacticopt.core.records.tensors import Array
 from tacticopt.model.graph import attributes
-from tacticopt.model.ir_model import opset_in
+from tacticopt.model.ir_model import Tensor, opset_in
 from tacticopt.rewrites.precision.dataflow import (
     ARITHMETIC,
     HEAVY,
     MOVES,
     PRODUCTS,
     Dataflow,
-    Tensor,
     key,
     kind,
     operators,

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from tacticopt.model.graph import attributes
+from tacticopt.model.ir_model import Tensor
 from tacticopt.rewrites.precision.dataflow import (
     ARITHMETIC,
     COORDINATES,
@@ -16,7 +17,6 @@ from tacticopt.rewrites.precision.dataflow import (
     PRODUCTS,
     ROUNDINGS,
     Dataflow,
-    Tensor,
     key,
     kind,
     maker,

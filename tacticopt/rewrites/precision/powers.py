@@ -7,6 +7,7 @@ A loud note's power is beyond FP16's largest number, and a quiet one's is below 
 
 import onnx_ir as ir
 
+from tacticopt.model.ir_model import Tensor
 from tacticopt.rewrites.precision.dataflow import (
     ARITHMETIC,
     HEAVY,
@@ -14,7 +15,6 @@ from tacticopt.rewrites.precision.dataflow import (
     PRODUCTS,
     Allowances,
     Dataflow,
-    Tensor,
     key,
     kind,
     maker,
