@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
+import onnx_ir as ir
 from onnx import GraphProto, ModelProto
 
 from tacticopt.backends.tensorrt.library import Library, Release
@@ -18,7 +19,8 @@ from tacticopt.core.records.profiles import Profile
 from tacticopt.core.records.recipe import CALIBRATION_FILE, Recipe, quantized_type
 from tacticopt.core.records.record import EXPERT, Record
 from tacticopt.model.compatibility import make_compatible
-from tacticopt.model.graph import all_nodes, constants, opset_of
+from tacticopt.model.graph import all_nodes, opset_of
+from tacticopt.model.ir_model import as_written, named_node
 from tacticopt.model.node_names import descendants_of, read_with_node_names, required_types
 from tacticopt.model.weights import embed_weights, fits_one_file, gather_weights
 from tacticopt.rewrites.pipeline import model_for, with_interface
@@ -125,17 +127,22 @@ def read_for(library: Library | None, graph: Path) -> tuple[ModelProto, Path]:
     if library.misreads_shorthands or 0 < opset_of(model) < _OLDEST_PARSED_OPSET:
         data, folder = make_compatible(graph)
         model = onnx.load_model_from_string(data)
-    _rename_echoes(model.graph)
-    return model, folder
+    return _with_echoes_renamed(model, folder), folder
 
 
-def _rename_echoes(graph: GraphProto) -> None:
+def _with_echoes_renamed(proto: ModelProto, folder: Path) -> ModelProto:
     """Otherwise the parser would rename an input that is also an output."""
-    inputs = {value.name for value in graph.input} - constants(graph).keys()
-    for value in graph.output:
-        if (name := value.name) in inputs:
-            value.name += ECHO_SUFFIX
-            graph.node.append(onnx.helper.make_node("Identity", [name], [value.name], value.name))
+    if {value.name for value in proto.graph.input}.isdisjoint(v.name for v in proto.graph.output):
+        return proto
+    model = as_written(proto, folder)
+    for position, value in enumerate(list(model.graph.outputs)):
+        if value.is_graph_input():
+            model.graph.append(
+                copy := named_node("Identity", [value], f"{value.name}{ECHO_SUFFIX}")
+            )
+            echo = model.graph.outputs[position] = copy.outputs[0]
+            echo.type, echo.shape = value.type, value.shape
+    return ir.to_proto(model)
 
 
 @dataclass(frozen=True)

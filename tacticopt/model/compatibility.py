@@ -21,13 +21,11 @@ from tacticopt.model.graph import (
     all_tensors,
     attributes,
     constants,
-    inferred_types,
     opset_of,
-    stripped_copy,
 )
 from tacticopt.model.node_names import read_with_node_names
 from tacticopt.model.reading import parse_model
-from tacticopt.model.trt8_workarounds import decompose
+from tacticopt.model.trt8_workarounds import with_workarounds
 from tacticopt.model.weights import WeightPool, is_external, read_array
 
 _OLDEST_OPSET = 7
@@ -59,29 +57,11 @@ def make_compatible(path: Path) -> CompatibleModel:
     Local functions are inlined, nodes sorted, the TensorRT 8 workarounds applied, the opset and IR
     version set to the oldest that fit, and symbolic links to external data resolved.
     """
-    model = parse_model(path.read_bytes(), path)
-    decompose(model)
-    _state_kernel_shapes(model)
+    model = with_workarounds(parse_model(path.read_bytes(), path), path.parent)
     with suppress(onnx.defs.SchemaError, onnx.version_converter.ConvertError, RuntimeError):
         model = _with_oldest_versions(model)
     folder = _follow_links(model, path.parent)
     return CompatibleModel(model.SerializeToString(), folder)
-
-
-def _state_kernel_shapes(model: ModelProto) -> None:
-    """Add Conv's optional `kernel_shape`, which TensorRT 8 needs for a computed weight or bias."""
-    convolutions = (node for node in all_nodes(model.graph) if node.op_type == "Conv")
-    if not (lacking := [node for node in convolutions if "kernel_shape" not in attributes(node)]):
-        return
-    shapes = {
-        name: [dim.dim_value for dim in value.type.tensor_type.shape.dim]
-        for name, value in inferred_types(stripped_copy(model)).items()
-    }
-    shapes |= {t.name: list(t.dims) for each in all_graphs(model.graph) for t in each.initializer}
-    for node in lacking:
-        kernel = shapes.get(node.input[1], [])[2:] if len(node.input) > 1 else []
-        if kernel and all(kernel):
-            node.attribute.append(onnx.helper.make_attribute("kernel_shape", kernel))
 
 
 def _with_oldest_versions(model: ModelProto) -> ModelProto:

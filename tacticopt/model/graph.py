@@ -179,5 +179,15 @@ def cast_type(node: NodeProto) -> int | None:
     return next((a.i for a in node.attribute if node.op_type == "Cast" and a.name == "to"), None)
 
 
+def is_shorthand(node: "NodeProto | ir.Node") -> bool:
+    """Whether it is a Constant with `value_int(s)`, or a Shape with `start` or `end`."""
+    if node.op_type not in ("Constant", "Shape") or node.domain:
+        return False
+    names = (
+        {a.name for a in node.attribute} if isinstance(node, NodeProto) else set(node.attributes)
+    )
+    return not names.isdisjoint(("value_int", "value_ints", "start", "end"))
+
+
 def opset_of(model: ModelProto) -> int:
     return max((o.version for o in model.opset_import if o.domain in DEFAULT_DOMAINS), default=0)

@@ -13,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx import ModelProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
+from tacticopt.core.errors import InputError
 from tacticopt.core.records.tensors import Array
 from tacticopt.model.graph import DEFAULT_DOMAINS, all_graphs, all_nodes, is_small
 from tacticopt.model.node_names import read_with_node_names
@@ -207,7 +208,15 @@ def save_ir(model: ir.Model, source_folder: Path, destination: Path) -> None:
 
 def _read(proto: ModelProto, folder: Path) -> ir.Model:
     _make_dense(proto, folder)
-    model = ir.from_proto(proto)
+    try:
+        model = ir.from_proto(proto)
+    except ir.serde.SerdeError as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise InputError(
+            f"The model's graph is malformed: {str(cause).split('. ')[0]}.", "Export it again."
+        ) from error
     model.ir_version = max(model.ir_version, _OLDEST_IR)
     if "ai.onnx" in model.opset_imports:
         # onnx-ir writes the nodes' domain in its short form.

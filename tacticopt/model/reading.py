@@ -28,13 +28,13 @@ from tacticopt.model.graph import (
     constants,
     empty,
     inferred_types,
+    is_shorthand,
     is_small,
     strip_weights,
 )
 from tacticopt.model.input_roles import InputRoles
 from tacticopt.model.normalize import check_depth, normalized
 from tacticopt.model.roles import Roles
-from tacticopt.model.trt8_workarounds import has_shorthands
 from tacticopt.model.weights import read_array, weight_files
 
 # The size limit of a protocol buffer.
@@ -112,7 +112,7 @@ def read_with_graph(path: Path) -> tuple[ModelInfo, ModelProto]:
         operators=tuple(sorted({node.op_type for node in all_nodes(graph)})),
         precision=_precision(graph),
         quantized=_quantized(graph),
-        has_shorthands=has_shorthands(model),
+        has_shorthands=any(map(is_shorthand, all_nodes(graph))),
         custom_operators=_custom_operators(graph),
         has_halves=_has_halves(graph),
         has_sparse_weights=is_pruned,

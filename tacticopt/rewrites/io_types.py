@@ -6,32 +6,28 @@ values that the reference saw.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
+import onnx_ir as ir
+from onnx import ModelProto
 
 from tacticopt.core.records.interface import channels_last
 from tacticopt.core.records.request import InputType
 from tacticopt.model.compatibility import make_compatible
-from tacticopt.model.graph import (
-    FreshNames,
-    all_graphs,
-    all_nodes,
-    all_tensors,
-    attributes,
-    opset_of,
-)
+from tacticopt.model.graph import all_tensors, opset_of
+from tacticopt.model.ir_model import Tensor, as_written, fresh_name, put_first, save_ir
 from tacticopt.model.node_names import read_with_node_names
-from tacticopt.model.weights import WeightPool, is_external
+from tacticopt.model.weights import is_external
 
 # The key in a model's metadata, for the outputs that the builder is to make FP16.
 _HALF_OUTPUTS = "tacticopt.fp16_outputs"
 # The first opset in which Mul and Add broadcast.
 _OLDEST_OPSET = 7
+_FLOAT = ir.DataType.FLOAT
 
 
 def retype(
@@ -45,123 +41,92 @@ def retype(
 
     A weakly typed TensorRT refuses a Cast to FP16 unless every layer may use FP16.
     """
-    model, folder = read_with_node_names(path), path.parent
-    if 0 < opset_of(model) < _OLDEST_OPSET:
+    proto, folder = read_with_node_names(path), path.parent
+    if 0 < opset_of(proto) < _OLDEST_OPSET:
         data, folder = make_compatible(path)
-        model = onnx.load_model_from_string(data)
-    ends = _Ends(model.graph)
-    for value in model.graph.input:
-        if value.name in inputs:
-            ends.retype_input(value, inputs[value.name])
+        proto = onnx.load_model_from_string(data)
+    model = as_written(proto, folder)
+    graph = model.graph
+    for value in graph.inputs:
+        if value.name and value.name in inputs:
+            _retype_input(graph, value, inputs[value.name])
     if casts_outputs:
         for name, dtype in outputs.items():
-            ends.retype_output(name, _element_type(dtype))
+            _retype_output(graph, name, _element_type(dtype))
     elif outputs:
-        model.metadata_props.add(key=_HALF_OUTPUTS, value=json.dumps(list(outputs)))
-    if not opset_of(model):
-        model.opset_import.append(helper.make_opsetid("", 13))
-    if any(map(is_external, all_tensors(model.graph))):
-        WeightPool(destination.parent).save(model, folder, destination)
+        model.metadata_props[_HALF_OUTPUTS] = json.dumps(list(outputs))
+    model.opset_imports.setdefault("", 13)
+    if any(map(is_external, all_tensors(proto.graph))):
+        save_ir(model, folder, destination)
     else:
         # Whole, since the CPU's engine would go on referring to a pool's files.
-        destination.write_bytes(model.SerializeToString())
+        destination.write_bytes(ir.to_proto(model).SerializeToString())
 
 
 def marked_outputs(model: ModelProto) -> list[str]:
     return next((json.loads(p.value) for p in model.metadata_props if p.key == _HALF_OUTPUTS), [])
 
 
-class _Ends:
-    """The interface keeps the tensors' names, and the model's own tensors get new ones."""
+def _retype_input(graph: ir.Graph, given: ir.Value, kind: InputType) -> None:
+    """The input keeps its name, and its readers get what the new nodes make of it."""
+    own, narrow = given.dtype, _element_type(kind.dtype)
+    given.type = ir.TensorType(narrow)
+    # A Cast to the new type may as well read the input itself.
+    reads = [use for use in given.uses() if kind.is_pixels or not _is_cast(use.node, narrow)]
+    if not (reads or kind.is_pixels):
+        return
+    nodes: list[ir.Node] = []
 
-    def __init__(self, graph: GraphProto) -> None:
-        self._graph = graph
-        self._fresh = FreshNames(graph)
-        self._node_names = {node.name for node in all_nodes(graph)}
+    def add(operator: str, label: str, *operands: ir.Value, **attributes: Any) -> ir.Value:
+        result = ir.Value(name=fresh_name(graph, given.name, label))
+        nodes.append(_node(graph, operator, operands, result, **attributes))
+        return result
 
-    def retype_input(self, value: ValueInfoProto, kind: InputType) -> None:
-        name, tensor = value.name, value.type.tensor_type
-        own, tensor.elem_type = tensor.elem_type, _element_type(kind.dtype)
-        nodes: list[NodeProto] = []
+    def constant(label: str, values: tuple[float, ...]) -> ir.Value:
+        array = np.array(values, np.float32).reshape((-1, 1, 1) if kind.is_transposed else -1)
+        return add("Constant", label, value=ir.tensor(array))
 
-        def add(operator: str, label: str, *operands: str, **given: Any) -> str:
-            nodes.append(self._node(operator, operands, self._fresh(name, label), **given))
-            return str(nodes[-1].output[0])
-
-        def constant(label: str, values: tuple[float, ...]) -> str:
-            array = np.array(values, np.float32).reshape((-1, 1, 1) if kind.is_transposed else -1)
-            return add("Constant", label, value=onnx.numpy_helper.from_array(array))
-
-        if not kind.is_pixels:
-            self._rename(name, wide := add("Cast", "widened", name, to=own))
-            if self._skip_casts_of(wide, name, tensor.elem_type):
-                return
-        else:
-            last = add("Cast", "widened", name, to=TensorProto.FLOAT)
-            if kind.is_transposed:
-                dims = [onnx.TensorShapeProto.Dimension() for _ in tensor.shape.dim]
-                for copy, dim in zip(dims, tensor.shape.dim, strict=True):
-                    copy.CopyFrom(dim)
-                del tensor.shape.dim[:]
-                tensor.shape.dim.extend(channels_last(tuple(dims)))
-                order = np.argsort(channels_last(tuple(range(len(dims)))))
-                last = add("Transpose", "channels_first", last, perm=order.tolist())
-            if set(kind.factors) != {1}:
-                last = add("Mul", "scaled", last, constant("factors", kind.factors))
-            if any(kind.terms):
-                last = add("Add", "shifted", last, constant("terms", kind.terms))
-            if own != TensorProto.FLOAT:
-                last = add("Cast", "converted", last, to=own)
-            self._rename(name, last)
-        for node in reversed(nodes):
-            self._graph.node.insert(0, node)
-
-    def retype_output(self, name: str, element_type: int) -> None:
-        graph = self._graph
-        last = next((node for node in graph.node if name in node.output), None)
-        if last and last.op_type == "Cast" and not self._is_read(name):
-            # As after mixed precision, where a second Cast would only undo this one.
-            next(each for each in last.attribute if each.name == "to").i = element_type
-        else:
-            self._rename(name, wide := self._fresh(name, "wide"))
-            graph.node.append(self._node("Cast", (wide,), name, to=element_type))
-        for value in (*graph.output, *graph.value_info):
-            if value.name == name:
-                value.type.tensor_type.elem_type = element_type
-
-    def _skip_casts_of(self, wide: str, narrow: str, element_type: int) -> bool:
-        """Casts of `wide` back to its type read `narrow`. Returns whether `wide` is unread."""
-        for node in all_nodes(self._graph):
-            is_cast = node.op_type == "Cast" and node.input[:] == [wide]
-            if is_cast and attributes(node).get("to") == element_type:
-                node.input[0] = narrow
-        return not self._is_read(wide)
-
-    def _is_read(self, name: str) -> bool:
-        inner = (graph for graph in all_graphs(self._graph) if graph is not self._graph)
-        is_result = any(value.name == name for graph in inner for value in graph.output)
-        return is_result or any(name in node.input for node in all_nodes(self._graph))
-
-    def _rename(self, old: str, new: str) -> None:
-        """Everywhere but in the top graph's inputs and outputs."""
-        for node in all_nodes(self._graph):
-            for names in (node.input, node.output):
-                names[:] = [new if name == old else name for name in names]
-        for graph in all_graphs(self._graph):
-            inner = () if graph is self._graph else (*graph.input, *graph.output)
-            for each in (*inner, *graph.value_info, *graph.initializer):
-                if each.name == old:
-                    each.name = new
-
-    def _node(
-        self, operator: str, operands: tuple[str, ...], result: str, **given: Any
-    ) -> NodeProto:
-        name = f"{result}/{operator}"
-        while name in self._node_names:
-            name += "'"
-        self._node_names.add(name)
-        return helper.make_node(operator, operands, [result], name, **given)
+    last = add("Cast", "widened", given, to=_FLOAT if kind.is_pixels else own)
+    if kind.is_pixels:
+        if kind.is_transposed:
+            assert given.shape is not None
+            axes = channels_last(tuple(range(len(given.shape))))
+            given.shape = ir.Shape([given.shape[axis] for axis in axes])
+            last = add("Transpose", "channels_first", last, perm=np.argsort(axes).tolist())
+        if set(kind.factors) != {1}:
+            last = add("Mul", "scaled", last, constant("factors", kind.factors))
+        if any(kind.terms):
+            last = add("Add", "shifted", last, constant("terms", kind.terms))
+        if own != _FLOAT:
+            last = add("Cast", "converted", last, to=own)
+    for reader, position in reads:
+        reader.replace_input_with(position, last)
+    put_first(graph, nodes)
 
 
-def _element_type(dtype: str) -> int:
-    return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+def _retype_output(graph: ir.Graph, name: str, narrow: ir.DataType) -> None:
+    wide = next(value for value in graph.outputs if value.name == name)
+    if (last := wide.producer()) is not None and last.op_type == "Cast" and not wide.uses():
+        # As after mixed precision, where a second Cast would only undo this one.
+        last.attributes["to"], wide.type = ir.AttrInt64("to", narrow), ir.TensorType(narrow)
+        return
+    result = ir.Value(name=name, type=ir.TensorType(narrow), shape=wide.shape)
+    for position in [at for at, each in enumerate(graph.outputs) if each is wide]:
+        graph.outputs[position] = result
+    wide.name = fresh_name(graph, name, "wide")
+    graph.append(_node(graph, "Cast", [wide], result, to=narrow))
+
+
+def _is_cast(node: ir.Node, to: ir.DataType) -> bool:
+    return node.op_type == "Cast" and node.attributes.get_int("to") == to
+
+
+def _node(
+    graph: ir.Graph, operator: str, operands: Sequence[Tensor], result: ir.Value, **given: Any
+) -> ir.Node:
+    name = fresh_name(graph, result.name, operator)
+    return ir.node(operator, operands, given, outputs=[result], name=name)
+
+
+def _element_type(dtype: str) -> ir.DataType:
+    return ir.DataType.from_numpy(np.dtype(dtype))
