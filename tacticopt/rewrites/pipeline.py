@@ -1,4 +1,4 @@
-"""The ONNX file that a candidate is built from: rewrites, decomposition, precision, then Q/DQ.
+"""The ONNX file that a candidate is built from: rewrites, forms, decomposition, precision, Q/DQ.
 
 Each step writes a variant of the graph into one folder, where the variants share their weights.
 onnx is imported only when a variant is written, which a cached search never does.
@@ -41,6 +41,16 @@ def rewritten_graph(source: BuildInput, settings: Settings) -> Path:
     return _variant(source, source.path, step, "rewritten", [spec.knob for spec in specs])
 
 
+def formed_graph(source: BuildInput, path: Path, forms: Mapping[str, str]) -> Path:
+    """The graph at `path`, with these nodes written in these forms."""
+    if not forms:
+        return path
+    from tacticopt.rewrites.forms.applying import apply_forms
+
+    step = partial(apply_forms, forms=forms, request=source.request)
+    return _variant(source, path, step, "formed", sorted(forms.items()))
+
+
 def decomposed_graph(source: BuildInput, path: Path, unparsed: Collection[str]) -> Path:
     """The graph at `path`, with what TensorRT cannot parse or build in simpler operators."""
     operators = ALWAYS_DECOMPOSED.union(unparsed)
@@ -73,7 +83,8 @@ def model_for(
     from tacticopt.rewrites.precision.guards import mark_guards
 
     model, precision = source.model, settings[PRECISION]
-    path = decomposed_graph(source, rewritten_graph(source, settings), unparsed)
+    path = formed_graph(source, rewritten_graph(source, settings), recipe.forms)
+    path = decomposed_graph(source, path, unparsed)
     floats, required = str(float_type(precision)), _required_types(source, path)
     # Casts between a model's own Q/DQ pair and its layer would undo the quantization.
     is_lowerable = model.precision == "fp32" and not model.quantized

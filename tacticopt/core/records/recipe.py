@@ -42,6 +42,8 @@ class Recipe:
     unquantized: tuple[str, ...] = ()
     # Forced tactics by layer. An empty dict forces none, but records each layer's candidates.
     tactics: dict[str, Tactic] | None = None
+    # By node of the rewritten graph, the form in which it is written.
+    forms: dict[str, str] = field(default_factory=dict)
 
     @property
     def for_accuracy(self) -> "Recipe":
@@ -53,6 +55,7 @@ class Recipe:
             (self.fp32_nodes, "node", "in FP32"),
             (self.unquantized, "node", "not quantized"),
             (self.tactics, "tactic", "pinned"),
+            (self.forms, "layer", "in another form"),
         )
         return [f"{counted(len(items), noun)} {how}" for items, noun, how in parts if items]
 

@@ -1,0 +1,1 @@
+"""Forms: equivalent ways to write one layer, among which a search chooses by timing."""

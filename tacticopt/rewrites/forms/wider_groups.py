@@ -1,0 +1,29 @@
+"""A grouped convolution with its groups merged into wider ones, of N input channels each.
+
+The weights become block-diagonal. That multiplies by many zeros, but on tensor cores.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from tacticopt.rewrites.forms.convolution import MOST_WEIGHTS, Convolution, convolution
+from tacticopt.rewrites.forms.layout import Layout
+
+
+def values(node: ir.Node) -> Sequence[int]:
+    if not (conv := Convolution.of(node)):
+        return ()
+    counts = (n for n in range(conv.groups, 1, -1) if conv.groups % n == 0)
+    return [n * conv.inputs for n in counts if n * conv.layer.weight.size <= MOST_WEIGHTS]
+
+
+def apply(node: ir.Node, value: int) -> None:
+    conv, new = convolution(node), Layout(node)
+    merged, weight = value // conv.inputs, conv.read_weight()
+    blocks = weight.reshape(-1, merged, *weight.shape[1:])
+    wide = np.einsum("gmoi...,mn->gmoni...", blocks, np.eye(merged, dtype=weight.dtype))
+    wide = wide.reshape(len(blocks), merged * conv.outputs, value, *weight.shape[3:])
+    result = conv.written(new, conv.source, wide, conv.layer.read_bias(), conv.axes)
+    new.substitute(node.outputs[0], result)

@@ -1,0 +1,126 @@
+"""Random layers for the forms' contract. Each has a node called `layer`, and the input `x`."""
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+
+class Draft:
+    def __init__(self, rng, channels, sizes):
+        self.rng, self.nodes, self.weights = rng, [], []
+        self.shape = [int(rng.integers(1, 4)), channels, *map(int, sizes)]
+
+    def stored(self, array):
+        self.weights.append(numpy_helper.from_array(np.asarray(array), f"w{len(self.weights)}"))
+        return self.weights[-1].name
+
+    def noise(self, *shape):
+        return self.stored(self.rng.standard_normal(shape).astype("f"))
+
+    def add(self, operator, *inputs, name=None, **attributes):
+        name = name or f"n{len(self.nodes)}"
+        plain = {key: np.asarray(value).tolist() for key, value in attributes.items()}
+        self.nodes.append(helper.make_node(operator, inputs, [f"{name}.y"], name, **plain))
+        return f"{name}.y"
+
+    def convolve(self, source, groups, outputs, kernel, name=None, operator="Conv", **attributes):
+        inputs = self.shape[1] // groups
+        rows = (groups * outputs, inputs) if operator == "Conv" else (groups * inputs, outputs)
+        bias = [self.noise(groups * outputs)] if self.rng.random() < 0.7 else []
+        operands = source, self.noise(*rows, *kernel), *bias
+        return self.add(operator, *operands, name=name, group=groups, **attributes)
+
+    def model(self, dynamic=(), opset=17):
+        dims = [f"d{at}" if at in dynamic else size for at, size in enumerate(self.shape)]
+        given = helper.make_tensor_value_info("x", TensorProto.FLOAT, dims)
+        result = self.nodes[-1].output[0]
+        made = helper.make_tensor_value_info(result, TensorProto.FLOAT, [None] * len(dims))
+        graph = helper.make_graph(self.nodes, "layer", [given], [made], self.weights)
+        return helper.make_model(
+            graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8
+        )
+
+
+def channels(rng):
+    """Groups, and the inputs and outputs of each: dense, depthwise or grouped."""
+    some = [int(count) for count in rng.integers(1, 6, 3)]
+    return [(1, *some[1:]), (some[0] + 1, 1, 1), some][rng.integers(3)]
+
+
+def geometry(rng, rank, most_stride=3):
+    return rng.integers(1, 5, rank), {
+        "strides": rng.integers(1, most_stride + 1, rank),
+        "dilations": rng.choice([1, 1, 2, 3], rank),
+        "pads": rng.integers(0, 4, 2 * rank),
+    }
+
+
+def convolution(rng):
+    rank, (groups, inputs, outputs) = rng.integers(1, 4), channels(rng)
+    kernel, attributes = geometry(rng, rank)
+    draft = Draft(rng, groups * inputs, rng.integers(10, 16, rank))
+    draft.convolve("x", groups, outputs, kernel, "layer", **attributes)
+    return draft
+
+
+def temporal(rng):
+    (groups, inputs, outputs), (kernel, along) = channels(rng), geometry(rng, 1)
+    draft = Draft(rng, groups * inputs, rng.integers(10, 16, 3))
+    steps = {name: [along[name][0], 1, 1] for name in ("strides", "dilations")}
+    pads = [along["pads"][0], 0, 0, along["pads"][1], 0, 0]
+    draft.convolve("x", groups, outputs, [*kernel, 1, 1], "layer", pads=pads, **steps)
+    return draft
+
+
+def transposed(rng):
+    rank, (groups, inputs, outputs) = rng.integers(1, 4), channels(rng)
+    kernel, attributes = geometry(rng, rank, 4)
+    attributes["output_padding"] = rng.integers(0, attributes["strides"])
+    draft = Draft(rng, groups * inputs, rng.integers(7, 10, rank))
+    draft.convolve("x", groups, outputs, 2 * kernel - 1, "layer", "ConvTranspose", **attributes)
+    return draft
+
+
+def upsampling(rng):
+    rank, (groups, inputs, outputs) = rng.integers(1, 4), channels(rng)
+    kernel, attributes = geometry(rng, rank, 1)
+    draft = Draft(rng, groups * inputs, rng.integers(10, 13, rank))
+    scales = np.array([1, 1, *rng.choice([1, 2, 2, 2, 3, 4, 1.5], rank)], "f")
+    coordinates = rng.choice(["asymmetric", "half_pixel", "pytorch_half_pixel", "align_corners"])
+    rounding = rng.choice(["floor", "floor", "round_prefer_floor", "round_prefer_ceil"])
+    resized = draft.add(
+        "Resize",
+        *("x", draft.stored(np.zeros(0, "f")), draft.stored(scales)),
+        coordinate_transformation_mode=coordinates,
+        nearest_mode=rounding,
+    )
+    draft.convolve(resized, groups, outputs, kernel, "layer", **attributes)
+    return draft
+
+
+def branches(rng):
+    rank, (groups, inputs, outputs) = rng.integers(1, 3), channels(rng)
+    strides = rng.choice([1, 1, 2], rank)
+    draft = Draft(rng, groups * inputs, rng.integers(6, 12, rank))
+    terms = []
+    for name, halves in (("layer", [2] * rank), *((None, rng.integers(0, 2, rank)) for _ in "ab")):
+        halves, dilations = np.array(halves), rng.integers(1, 4, rank)
+        attributes = {"strides": strides, "dilations": dilations, "pads": [*halves * dilations] * 2}
+        terms.append(draft.convolve("x", groups, outputs, 2 * halves + 1, name, **attributes))
+    terms += ["x"] if inputs == outputs and set(strides) == {1} else []
+    terms += [draft.noise(groups * outputs, *[1] * rank)] if rng.random() < 0.5 else []
+    terms += [draft.add("Relu", terms[1])] if rng.random() < 0.3 else []
+    total, *rest = rng.permutation(terms).tolist()
+    for term in rest:
+        total = draft.add("Add", *rng.permutation([total, term]).tolist())
+    return draft
+
+
+def instance_norm(rng):
+    count = int(rng.integers(1, 6))
+    draft = Draft(rng, count, rng.integers(3, 9, rng.integers(1, 4)))
+    operands = "x", draft.noise(count), draft.noise(count)
+    draft.add("InstanceNormalization", *operands, name="layer", epsilon=rng.choice([1e-5, 0.3]))
+    return draft
+
+
+KINDS = (convolution, temporal, transposed, upsampling, branches, instance_norm)
