@@ -32,6 +32,13 @@ NODES = {
         "float[2,3,16] q, float[2,3,16] k",
         "y = Attention<q_num_heads=2, kv_num_heads=2>(q, k, k)",
     ),
+    "causal past": (
+        24,
+        f"{HEADS}, bool[2,1,3,7] m, float[2,2,2,8] pk, float[2,2,2,8] pv",
+        "y, keys, values = Attention<is_causal=1, softcap=2.0>(q, k, v, m, pk, pv)",
+    ),
+    "short mask": (24, f"{HEADS}, float[3,4] m", "y = Attention(q, k, v, m)"),
+    "scores shown": (23, HEADS, 'y, "", "", scores = Attention(q, k, v)'),
     "rotary": (
         23,
         "float[1,2,3,8] x, float[1,3,4] c, float[1,3,4] s",
@@ -50,7 +57,7 @@ def one_node(opset, inputs, text):
     proto = onnx.parser.parse_model(
         f'<ir_version: 10, opset_import: ["" : {opset}]> main ({inputs}) => () {{ [own] {text} }}'
     )
-    proto.graph.output.extend(onnx.ValueInfoProto(name=n) for n in proto.graph.node[0].output)
+    proto.graph.output.extend(onnx.ValueInfoProto(name=n) for n in proto.graph.node[0].output if n)
     return onnx.shape_inference.infer_shapes(proto)
 
 

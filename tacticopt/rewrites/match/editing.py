@@ -19,12 +19,18 @@ _SIZES_AS_INPUT = 13
 class Replacement:
     """The nodes that do the work of `replaced`. They are inserted before the first of those."""
 
-    def __init__(self, *replaced: ir.Node) -> None:
+    def __init__(self, *replaced: ir.Node, top: ir.Graph | None = None) -> None:
+        """`top` is the model's own graph, for nodes in a subgraph. It gets the constants."""
         self._anchor = replaced[0]
-        assert self._anchor.graph is not None
-        self._graph = self._anchor.graph
+        graph = self._anchor.graph if top is None else top
+        assert graph is not None
+        self._graph = graph
         self._stem = self._anchor.name or self._anchor.op_type
         self._origins = list(dict.fromkeys(name for node in replaced for name in _origins(node)))
+
+    @property
+    def opset(self) -> int:
+        return opset_in(self._graph)
 
     def node(
         self,
@@ -43,7 +49,7 @@ class Replacement:
         made = ir.node(
             operator, inputs, attributes, outputs=results, name=name, metadata_props=origins
         )
-        self._graph.insert_before(self._anchor, made)
+        self._anchor.prepend(made)
         return made
 
     def add(self, operator: str, *inputs: ir.Value | None, **options: Any) -> ir.Value:
@@ -56,8 +62,11 @@ class Replacement:
     def integers(self, values: Sequence[int]) -> ir.Value:
         return self.constant(np.array(values, np.int64))
 
+    def number(self, value: object, dtype: ir.DataType) -> ir.Value:
+        return self.constant(np.array(value, dtype.numpy()))
+
     def split(self, value: ir.Value, sizes: Sequence[int], axis: int) -> Sequence[ir.Value]:
-        if opset_in(self._graph) < _SIZES_AS_INPUT:
+        if self.opset < _SIZES_AS_INPUT:
             return self.node("Split", value, outputs=len(sizes), axis=axis, split=sizes).outputs
         return self.node(
             "Split", value, self.integers(sizes), outputs=len(sizes), axis=axis

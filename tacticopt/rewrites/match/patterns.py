@@ -99,6 +99,12 @@ def unscaled(value: ir.Value) -> tuple[ir.Value, float, list[ir.Node]]:
     return value, factor, nodes
 
 
+def known_size(value: ir.Value | None, axis: int) -> int | None:
+    shape = value.shape if value is not None and value.shape is not None else ()
+    size = shape[axis] if -len(shape) <= axis < len(shape) else None
+    return size if isinstance(size, int) and size > 0 else None
+
+
 def fixed_sizes(value: ir.Value, request: Request) -> list[int | None]:
     """An input's dimensions, with None for each that neither the model nor the request fixes."""
     sizes = [size if isinstance(size, int) and size > 0 else None for size in value.shape or ()]
