@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from tacticopt.core.errors import InputError
 from tacticopt.core.records.tensors import Array, Arrays
-from tacticopt.model.ir_model import Tensor, as_written, downstream, subgraphs_of
+from tacticopt.model.ir_model import Tensor, as_written, downstream, reads
 from tacticopt.model.reading import parse_model
 from tacticopt.model.weights import save_standalone
 from tacticopt.reference.outputs import compute_reference
@@ -27,7 +27,7 @@ class SubgraphExtractor:
         self.nodes = list(proto.graph.node)
         self._model = as_written(proto, path.parent)
         self._graph = graph = self._model.graph
-        self._reads = [_reads(node) for node in graph]
+        self._reads = [[str(tensor.name) for tensor in reads(node)] for node in graph]
         self._producers = {name: i for i, n in enumerate(self.nodes) for name in n.output if name}
         self._data = _names(downstream(graph.inputs))
         self._variable = _names(downstream(graph.inputs, lambda *_: True))
@@ -153,10 +153,3 @@ def declare(name: str, array: Array, with_shape: bool = True) -> ir.Value:
 
 def _names(tensors: Iterable[Tensor]) -> set[str]:
     return {each.name for each in tensors if each and each.name}
-
-
-def _reads(node: ir.Node) -> list[str]:
-    """A node's inputs, and the outer tensors that its subgraphs use."""
-    inner = (each for graph in subgraphs_of(node) for each in graph.all_nodes())
-    read = (tensor for each in (node, *inner) for tensor in each.inputs if tensor)
-    return [str(tensor.name) for tensor in read if tensor.graph is node.graph]

@@ -112,6 +112,13 @@ def reads_values(node: ir.Node, _position: int = 0) -> bool:
     return node.op_type not in ("Shape", "Size")
 
 
+def reads(node: ir.Node) -> list[ir.Value]:
+    """A node's inputs, and the tensors of its own graph that its subgraphs use."""
+    inner = (each for graph in subgraphs_of(node) for each in graph.all_nodes())
+    read = (tensor for each in (node, *inner) for tensor in each.inputs if tensor)
+    return [tensor for tensor in read if tensor.graph is node.graph]
+
+
 def readers(tensors: Iterable[Tensor]) -> Iterator[tuple[ir.Node, int]]:
     """Each read, with its position. An If or a Loop reads the results of its graphs, at -1."""
     for tensor in filter(None, tensors):

@@ -4,7 +4,7 @@ Each step writes a variant of the graph into one folder, where the variants shar
 onnx is imported only when a variant is written, which a cached search never does.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,16 @@ def rewritten_graph(source: BuildInput, settings: Settings) -> Path:
 
     step = partial(apply_rewrites, specs=specs, request=source.request)
     return _variant(source, source.path, step, "rewritten", [spec.knob for spec in specs])
+
+
+def traced_graph(source: BuildInput, settings: Settings, tensors: Sequence[str]) -> Path:
+    """The rewritten graph, with these of its tensors as outputs too."""
+    path = rewritten_graph(source, settings)
+    if not tensors:
+        return path
+    from tacticopt.rewrites.unfusing import expose
+
+    return _variant(source, path, partial(expose, tensors=tensors), "traced", tensors)
 
 
 def formed_graph(source: BuildInput, path: Path, forms: Mapping[str, str]) -> Path:
@@ -81,9 +91,10 @@ def model_for(
     from tacticopt.quantization.qdq import quantize_model
     from tacticopt.rewrites.precision.convert import convert_model
     from tacticopt.rewrites.precision.guards import mark_guards
+    from tacticopt.rewrites.unfusing import add_barriers
 
     model, precision = source.model, settings[PRECISION]
-    path = formed_graph(source, rewritten_graph(source, settings), recipe.forms)
+    path = formed_graph(source, traced_graph(source, settings, recipe.traced), recipe.forms)
     path = decomposed_graph(source, path, unparsed)
     floats, required = str(float_type(precision)), _required_types(source, path)
     # Casts between a model's own Q/DQ pair and its layer would undo the quantization.
@@ -111,6 +122,9 @@ def model_for(
             "form": qdq_form,
         }
         path = _variant(source, path, partial(quantize_model, kind=kind, **choices), kind, choices)
+    if recipe.barriers:
+        step = partial(add_barriers, nodes=recipe.barriers)
+        path = _variant(source, path, step, "unfused", recipe.barriers)
     return with_interface(source, path, casts_outputs=strongly_typed)
 
 

@@ -44,6 +44,17 @@ class Recipe:
     tactics: dict[str, Tactic] | None = None
     # By node of the rewritten graph, the form in which it is written.
     forms: dict[str, str] = field(default_factory=dict)
+    # Nodes of the user's model that TensorRT is kept from fusing with their readers.
+    barriers: tuple[str, ...] = ()
+    # For a trace, which is no candidate: the tensors of the rewritten graph that become outputs.
+    traced: tuple[str, ...] = ()
+    # Why the precision needs `fp32_nodes` and `barriers`, in a sentence or two.
+    cause: str = field(default="", compare=False)
+
+    @property
+    def repair(self) -> "Recipe":
+        """The part that makes FP16 or BF16 build and pass the gate."""
+        return Recipe(self.fp32_nodes, barriers=self.barriers, cause=self.cause)
 
     @property
     def for_accuracy(self) -> "Recipe":
@@ -53,6 +64,8 @@ class Recipe:
     def in_short(self) -> list[str]:
         parts = (
             (self.fp32_nodes, "node", "in FP32"),
+            (self.barriers, "node", "not fused"),
+            (self.traced, "tensor", "traced"),
             (self.unquantized, "node", "not quantized"),
             (self.tactics, "tactic", "pinned"),
             (self.forms, "layer", "in another form"),
