@@ -1,20 +1,26 @@
-"""Download the benchmark's trained models, export them to ONNX, and make their real inputs.
+"""Export the benchmark's models to ONNX, and make their inputs.
+
+The trained models are downloaded. The groups `wide` and `aside` need no network.
 
 Each model gets a folder FOLDER/NAME, which holds:
 
   model.onnx     the graph, with model.onnx.data where the exporter keeps the weights apart
-  inputs/        real inputs: batches as .npz files, or pictures
+  inputs/        batches as .npz files, or pictures
   torch/         the PyTorch model's config and FP16 weights, where there is such a model
 
 A model whose folder exists is skipped. Delete the folder to prepare it again.
 """
 
 import argparse
+import os
 import shutil
 import sys
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
-from benchmarks.zoo import MODELS, Model
+from benchmarks.zoo import MODELS, Model, select
 from benchmarks.zoo.packages import missing
 
 
@@ -26,15 +32,30 @@ def install_commands(models: list[Model]) -> list[str]:
     return [f"{command} {' '.join(names)}" for command, names in wanted.items() if names]
 
 
-def prepare(model: Model, folder: Path) -> None:
+def prepare(name: str, folder: Path) -> None:
     # An interrupted run must not leave a folder that looks finished.
     draft = folder.with_suffix(".draft")
     shutil.rmtree(draft, ignore_errors=True)
     try:
-        model.prepare(draft)
+        MODELS[name].prepare(draft)
         draft.replace(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def prepare_apart(name: str, folder: Path) -> bool:
+    """In a process of its own, so that one model's crash costs no other."""
+    started, state = time.perf_counter(), "already prepared"
+    if not folder.is_dir():
+        try:
+            with ProcessPoolExecutor(1, get_context("spawn")) as process:
+                process.submit(prepare, name, folder).result()
+        except (Exception, SystemExit) as error:  # The exporters' errors share no base class.
+            print(f"{name}: failed. {error.__cause__ or error}")
+            return False
+        state = f"prepared in {time.perf_counter() - started:.0f} s"
+    print(f"{name}: {state}, {megabytes(folder):.0f} MB in {folder}")
+    return True
 
 
 def megabytes(folder: Path) -> float:
@@ -46,20 +67,20 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("folder", metavar="FOLDER", type=Path)
-    parser.add_argument("names", metavar="NAME", nargs="*", help=f"default: {' '.join(MODELS)}")
-    arguments = parser.parse_args()
-    names = list(dict.fromkeys(arguments.names or MODELS))
-    if unknown := [name for name in names if name not in MODELS]:
-        parser.error(f"no model is named {', '.join(unknown)}. The names are {', '.join(MODELS)}.")
-    if arguments.folder.exists() and not arguments.folder.is_dir():
-        parser.error(f"{arguments.folder} is not a folder.")
-
-    pending = [name for name in names if not (arguments.folder / name).is_dir()]
-    if commands := install_commands([MODELS[name] for name in pending]):
+    parser.add_argument("names", metavar="NAME_OR_GROUP", nargs="*", help="default: all")
+    parser.add_argument("--jobs", type=int, default=1, help="models to prepare at once")
+    arguments = parser.parse_intermixed_args()
+    folder, jobs = arguments.folder, max(arguments.jobs, 1)
+    try:
+        models = select(arguments.names or MODELS)
+    except ValueError as error:
+        parser.error(str(error))
+    if folder.exists() and not folder.is_dir():
+        parser.error(f"{folder} is not a folder.")
+    if commands := install_commands([each for each in models if not (folder / each.name).is_dir()]):
         sys.exit("\n  ".join(["Some packages are missing. Install them with:", *commands]))
-    for name in names:
-        folder = arguments.folder / name
-        if name in pending:
-            prepare(MODELS[name], folder)
-        state = "prepared" if name in pending else "already prepared"
-        print(f"{name}: {state} in {folder}, {megabytes(folder):.0f} MB", flush=True)
+    if jobs > 1:
+        os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // jobs, 1)))
+    with ThreadPoolExecutor(jobs) as pool:
+        done = list(pool.map(lambda each: prepare_apart(each.name, folder / each.name), models))
+    sys.exit(not all(done))

@@ -63,7 +63,7 @@ def expert_is_accurate(record: Record) -> bool:
 def print_means(
     records: dict[str, Record], ratios: dict[str, dict[str, Estimate]], shares: dict[str, float]
 ) -> None:
-    counted = [name for name in records if MODELS[name].headline]
+    counted = [name for name in records if MODELS[name].group == "zoo"]
     for rival in (DEFAULT, EXPERT, TORCH):
         names = [name for name in counted if rival in ratios[name]]
         if names := [n for n in names if rival != EXPERT or expert_is_accurate(records[n])]:
@@ -88,7 +88,7 @@ def main() -> None:
     if arguments.entropy and "int8" not in (arguments.precision or ""):
         parser.error("--entropy needs int8 in --precision, which sets calibration samples aside.")
     folder = arguments.folder
-    names = arguments.names or [name for name, model in MODELS.items() if model.headline]
+    names = arguments.names or [name for name, model in MODELS.items() if model.group == "zoo"]
     if unknown := [n for n in names if n not in MODELS or not (folder / n / "model.onnx").exists()]:
         parser.error(
             f"{folder} lacks {', '.join(unknown)}. Run `python -m benchmarks prepare_zoo` first."

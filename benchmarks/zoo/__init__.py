@@ -1,12 +1,15 @@
-"""The benchmark's trained models, each with the shapes at which it is run.
+"""The benchmark's models, each with the shapes at which it is run.
 
 This registry needs only the standard library. A model's own file, and PyTorch with it, is
 imported when the model is prepared or loaded.
 """
 
-from .model import Model, define
+from collections.abc import Iterable
 
-__all__ = ["MODELS", "Model"]
+from .model import GROUPS, NEWCOMERS, Model, define
+from .wide import wide_models
+
+__all__ = ["MODELS", "Model", "select"]
 
 _EXPORT = ("torch", "onnx", "safetensors")
 _PHOTOGRAPHS = ("pillow", "torchvision", "scikit-image", "scikit-learn", "matplotlib")
@@ -19,6 +22,10 @@ _FASHION = {
     "fashion18": "timm/resnet18.a1_in1k",
     "fashion-mobile": "timm/mobilenetv2_100.ra_in1k",
 }
+_IMAGENET = {
+    "efficientnet": "timm/efficientnet_b0.ra_in1k",
+    "convnext": "timm/convnext_tiny.fb_in1k",
+}
 
 MODELS: dict[str, Model] = {
     model.name: model
@@ -29,7 +36,7 @@ MODELS: dict[str, Model] = {
             shapes="input:8x3x224x224",
             packages=(*_EXPORT, *_PHOTOGRAPHS, "timm"),
             module="resnet",
-            headline=False,
+            group=None,
         ),
         define(
             "resnet50",
@@ -46,7 +53,7 @@ MODELS: dict[str, Model] = {
                 packages=(*_EXPORT, *_PHOTOGRAPHS, "timm"),
                 options=("--preprocess", "imagenet", "--gate", "top1", "--tolerance", "1%"),
                 module="fashion",
-                headline=False,
+                group=None,
                 in_torch=False,
             )
             for name, source in _FASHION.items()
@@ -81,7 +88,7 @@ MODELS: dict[str, Model] = {
             shapes="pixel_values:1x3x800x800",
             packages=(*_EXPORT, *_PHOTOGRAPHS, "transformers", "timm"),
             options=("--preprocess", "imagenet"),
-            headline=False,
+            group=None,
         ),
         define(
             "ppocr",
@@ -98,7 +105,7 @@ MODELS: dict[str, Model] = {
             packages=("numpy", "pillow", "matplotlib"),
             data_packages=("rapidocr-onnxruntime",),
             module="ppocr_recognizer",
-            headline=False,
+            group=NEWCOMERS,
             in_torch=False,
         ),
         define(
@@ -114,5 +121,55 @@ MODELS: dict[str, Model] = {
             shapes=f"input_ids:8x1,attention_mask:8x128,position_ids:8x1,{_CACHE}",
             packages=(*_EXPORT, "transformers"),
         ),
+        define(
+            "wav2vec2",
+            source="facebook/wav2vec2-base-960h",
+            shapes="input_values:2x160000",
+            packages=(*_EXPORT, "transformers"),
+            data_packages=("pyannote.audio",),
+            group=NEWCOMERS,
+        ),
+        define(
+            "piper",
+            source="rhasspy/piper-voices",
+            shapes="latents:1x192x400",
+            packages=(*_EXPORT, "onnxruntime", "huggingface_hub"),
+            group=NEWCOMERS,
+        ),
+        *(
+            define(
+                name,
+                source=source,
+                shapes="input:16x3x224x224",
+                packages=(*_EXPORT, *_PHOTOGRAPHS, "timm"),
+                options=("--preprocess", "imagenet"),
+                module="imagenet",
+                group=NEWCOMERS,
+            )
+            for name, source in _IMAGENET.items()
+        ),
+        define(
+            "cross-encoder",
+            source="cross-encoder/ms-marco-MiniLM-L6-v2",
+            shapes=f"{_TOKENS},token_type_ids:32x128",
+            packages=(*_EXPORT, "transformers"),
+            module="cross_encoder",
+            group=NEWCOMERS,
+        ),
+        *wide_models(),
     )
 }
+
+
+def select(words: Iterable[str]) -> list[Model]:
+    """The models that these names and groups stand for, each once and in the order given."""
+    chosen = {}
+    for word in words:
+        found = {name: each for name, each in MODELS.items() if word in (name, each.group)}
+        if not found:
+            raise ValueError(
+                f"No model or group is named {word}. The groups are {', '.join(GROUPS)}, "
+                f"and the models {', '.join(MODELS)}."
+            )
+        chosen |= found
+    return list(chosen.values())

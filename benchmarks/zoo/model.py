@@ -14,10 +14,16 @@ if TYPE_CHECKING:
 
 Shapes = dict[str, tuple[int, ...]]
 
+# In a model's folder.
+WEIGHTS = Path("torch/model.safetensors")
+
+# The groups, each of which has a geometric mean of its own.
+ZOO, NEWCOMERS, WIDE, ASIDE = GROUPS = ("zoo", "newcomers", "wide", "aside")
+
 
 @dataclass(frozen=True)
 class Model:
-    """A trained model. Both of its functions take the model's own folder."""
+    """A model. Both of its functions take the model's own folder."""
 
     name: str
     source: str
@@ -25,15 +31,15 @@ class Model:
     shapes: str
     # More options for its search.
     options: tuple[str, ...]
-    # Whether the model counts toward the benchmark's headline figures.
-    headline: bool
+    # The one of GROUPS in whose mean it counts, if any.
+    group: str | None
     # What `prepare` needs, by pip's names. Data packages need none of their dependencies.
     packages: tuple[str, ...]
     data_packages: tuple[str, ...]
     # Writes model.onnx, inputs/ and, where there is a PyTorch model, torch/.
     prepare: Callable[[Path], None]
-    # Loads torch/ offline, in float32 and eval mode. The module takes the ONNX inputs in their
-    # order and returns a tuple of the ONNX outputs.
+    # Loads torch/ offline, in float32 and eval mode; without WEIGHTS, the weights are random. The
+    # module takes the ONNX inputs in their order and returns a tuple of the ONNX outputs.
     torch_module: Callable[[Path], torch.nn.Module] | None
 
 
@@ -46,24 +52,19 @@ def define(
     data_packages: tuple[str, ...] = (),
     options: tuple[str, ...] = (),
     module: str | None = None,
-    headline: bool = True,
+    group: str | None = ZOO,
     in_torch: bool = True,
 ) -> Model:
-    """An entry whose work is done by the file `module`, which by default has the model's name."""
+    """A trained model, whose work is done by the file `module`, by default of the same name."""
 
     def recipe() -> ModuleType:
-        return import_module(f".{module or name}", __package__)
+        return import_module(f".trained.{module or name}", __package__)
 
     def prepare(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         recipe().prepare(folder, source, parse_shapes(shapes))
 
     def torch_module(folder: Path) -> torch.nn.Module:
-        # Hugging Face's loaders would take a missing folder for the name of a repository.
-        if not (folder / "torch").is_dir():
-            raise FileNotFoundError(
-                f"{folder / 'torch'} is missing. Run `python -m benchmarks prepare_zoo` first."
-            )
         return recipe().load(folder).eval().requires_grad_(False)
 
     return Model(
@@ -71,7 +72,7 @@ def define(
         source=source,
         shapes=shapes,
         options=options,
-        headline=headline,
+        group=group,
         packages=packages,
         data_packages=data_packages,
         prepare=prepare,

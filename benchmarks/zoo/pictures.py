@@ -7,6 +7,7 @@ portrait of Grace Hopper is Matplotlib's sample, and the scans are scikit-image'
 """
 
 import random
+from pathlib import Path
 
 from PIL import Image, ImageOps
 
@@ -40,6 +41,12 @@ def photographs(count: int) -> list[Image.Image]:
     rng = random.Random(0)
     crops = [_crop(whole[index % len(whole)], rng) for index in range(len(whole), count)]
     return (whole + crops)[:count]
+
+
+def save_photographs(folder: Path, count: int) -> None:
+    (folder / "inputs").mkdir()
+    for index, photograph in enumerate(photographs(count)):
+        photograph.save(folder / "inputs" / f"{index:02}.jpg", quality=90)
 
 
 def _crop(image: Image.Image, rng: random.Random) -> Image.Image:

@@ -6,11 +6,12 @@ import torch
 from transformers import AutoFeatureExtractor, WhisperModel
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
-from .export import export_dynamo
-from .inputs import sample_count, save_inputs
-from .model import Shapes
+from benchmarks.zoo.export import export_dynamo
+from benchmarks.zoo.inputs import sample_count, save_inputs
+from benchmarks.zoo.model import Shapes
+from benchmarks.zoo.speech import clips
+
 from .pretrained import load_network, save_network
-from .speech import clips
 
 
 class Encoder(torch.nn.Module):

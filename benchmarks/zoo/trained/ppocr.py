@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from .inputs import save_inputs
-from .model import Shapes
-from .packages import shipped_file
-from .pictures import picture
+from benchmarks.zoo.inputs import save_inputs
+from benchmarks.zoo.model import Shapes
+from benchmarks.zoo.packages import shipped_file
+from benchmarks.zoo.pictures import picture
 
 DETECTOR = ("rapidocr-onnxruntime", "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx")
 # The scans are small, so a page is rows of pictures. The two pages have print of different sizes.

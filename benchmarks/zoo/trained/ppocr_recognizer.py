@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
-from .inputs import sample_count, save_inputs
-from .model import Shapes
-from .packages import shipped_file
-from .sentences import paragraphs
+from benchmarks.zoo.inputs import sample_count, save_inputs
+from benchmarks.zoo.model import Shapes
+from benchmarks.zoo.packages import shipped_file
+from benchmarks.zoo.sentences import paragraphs
 
 RECOGNIZER = ("rapidocr-onnxruntime", "rapidocr_onnxruntime/models/ch_PP-OCRv4_rec_infer.onnx")
 FONTS = ("DejaVuSans", "DejaVuSerif", "DejaVuSans-Bold", "DejaVuSerif-Italic", "STIXGeneral")

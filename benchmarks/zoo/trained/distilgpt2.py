@@ -8,11 +8,12 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer, DynamicCache, GPT2LMHeadModel
 
-from .export import export_torchscript
-from .inputs import sample_count, save_inputs
-from .model import Shapes
+from benchmarks.zoo.export import export_torchscript
+from benchmarks.zoo.inputs import sample_count, save_inputs
+from benchmarks.zoo.model import Shapes
+from benchmarks.zoo.sentences import paragraphs
+
 from .pretrained import load_network, save_network
-from .sentences import paragraphs
 
 # Some paragraphs of this length fill the cache, and the others leave a little padding.
 MIN_WORDS = 70
@@ -21,7 +22,7 @@ MIN_WORDS = 70
 class DecodingStep(torch.nn.Module):
     def __init__(self, source: str | Path) -> None:
         super().__init__()
-        self.network = load_network(GPT2LMHeadModel, source)
+        self.network = load_network(GPT2LMHeadModel, source, sizes={"n_layer": 6})
 
     def forward(
         self,

@@ -1,12 +1,15 @@
 """Load and keep the PyTorch models that come from Transformers."""
 
 import copy
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from transformers import AttentionInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from benchmarks.zoo.model import WEIGHTS
 
 Network = TypeVar("Network", bound=PreTrainedModel)
 
@@ -17,9 +20,19 @@ AttentionInterface.register(UNMASKED_SDPA, sdpa_attention_forward)
 
 
 def load_network(
-    kind: type[Network], source: str | Path, attention: str = "sdpa", **options: Any
+    kind: type[Network],
+    source: str | Path,
+    attention: str = "sdpa",
+    sizes: Mapping[str, int] | None = None,
+    **options: Any,
 ) -> Network:
-    """Load from a repository's name, or offline from a folder."""
+    """Load from a repository's name, or offline from a folder.
+
+    A folder without weights gives random ones. `sizes` is where the model differs from the
+    default configuration of its kind.
+    """
+    if isinstance(source, Path) and not (source / WEIGHTS.name).exists():
+        return kind(kind.config_class(attn_implementation=attention, **(sizes or {})), **options)
     return kind.from_pretrained(
         source,
         dtype=torch.float32,

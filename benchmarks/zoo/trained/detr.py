@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from transformers import DetrForObjectDetection
 
-from .export import export_torchscript
-from .model import Shapes
-from .pictures import photographs
+from benchmarks.zoo.export import export_torchscript
+from benchmarks.zoo.model import Shapes
+from benchmarks.zoo.pictures import save_photographs
+
 from .pretrained import UNMASKED_SDPA, load_network, save_network
 
 PICTURES = 72
@@ -17,7 +18,7 @@ PICTURES = 72
 class Detector(torch.nn.Module):
     def __init__(self, source: str | Path, attention: str = "sdpa") -> None:
         super().__init__()
-        self.network = load_network(DetrForObjectDetection, source, attention)
+        self.network = load_network(DetrForObjectDetection, source, attention, {"num_labels": 91})
 
     def forward(self, pixel_values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         found = self.network(pixel_values)
@@ -25,9 +26,7 @@ class Detector(torch.nn.Module):
 
 
 def prepare(folder: Path, source: str, shapes: Shapes) -> None:
-    (folder / "inputs").mkdir()
-    for index, photograph in enumerate(photographs(PICTURES)):
-        photograph.save(folder / "inputs" / f"{index:02}.jpg", quality=90)
+    save_photographs(folder, PICTURES)
     module = Detector(source)
     example = {"pixel_values": np.zeros(shapes["pixel_values"], np.float32)}
     export_torchscript(module, folder, example, ["logits", "pred_boxes"])

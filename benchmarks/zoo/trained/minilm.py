@@ -7,19 +7,21 @@ import torch
 from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer, BertModel
 
-from .inputs import sample_count, save_inputs
-from .model import Shapes
+from benchmarks.zoo.inputs import sample_count, save_inputs
+from benchmarks.zoo.model import Shapes
+from benchmarks.zoo.sentences import paragraphs
+
 from .pretrained import load_network, save_network
-from .sentences import paragraphs
 
 # The ONNX file was exported from this repository.
 TORCH_SOURCE = "sentence-transformers/all-MiniLM-L6-v2"
+SIZES = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
 
 
 class Encoder(torch.nn.Module):
     def __init__(self, source: str | Path) -> None:
         super().__init__()
-        self.network = load_network(BertModel, source, add_pooling_layer=False)
+        self.network = load_network(BertModel, source, sizes=SIZES, add_pooling_layer=False)
 
     def forward(
         self, input_ids: torch.Tensor, attention_mask: torch.Tensor, token_type_ids: torch.Tensor

@@ -5,11 +5,12 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer, DistilBertForSequenceClassification
 
-from .export import export_torchscript
-from .inputs import sample_count, save_inputs
-from .model import Shapes
+from benchmarks.zoo.export import export_torchscript
+from benchmarks.zoo.inputs import sample_count, save_inputs
+from benchmarks.zoo.model import Shapes
+from benchmarks.zoo.sentences import paragraphs
+
 from .pretrained import load_network, save_network
-from .sentences import paragraphs
 
 
 class Classifier(torch.nn.Module):

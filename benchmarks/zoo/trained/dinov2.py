@@ -5,17 +5,20 @@ from pathlib import Path
 import torch
 from transformers import AutoImageProcessor, Dinov2Model
 
-from .export import export_torchscript
-from .inputs import sample_count, save_inputs
-from .model import Shapes
-from .pictures import photographs
+from benchmarks.zoo.export import export_torchscript
+from benchmarks.zoo.inputs import sample_count, save_inputs
+from benchmarks.zoo.model import Shapes
+from benchmarks.zoo.pictures import photographs
+
 from .pretrained import load_network, save_network
+
+SIZES = {"hidden_size": 384, "num_attention_heads": 6, "image_size": 518}
 
 
 class Embedder(torch.nn.Module):
     def __init__(self, source: str | Path) -> None:
         super().__init__()
-        self.network = load_network(Dinov2Model, source)
+        self.network = load_network(Dinov2Model, source, sizes=SIZES)
 
     def forward(self, pixel_values: torch.Tensor) -> tuple[torch.Tensor]:
         return (self.network(pixel_values).pooler_output,)

@@ -5,17 +5,20 @@ from pathlib import Path
 import torch
 from transformers import AutoImageProcessor, ViTForImageClassification
 
-from .export import export_dynamo
-from .inputs import sample_count, save_inputs
-from .model import Shapes
-from .pictures import photographs
+from benchmarks.zoo.export import export_dynamo
+from benchmarks.zoo.inputs import sample_count, save_inputs
+from benchmarks.zoo.model import Shapes
+from benchmarks.zoo.pictures import photographs
+
 from .pretrained import UNMASKED_SDPA, load_network, save_network
 
 
 class Classifier(torch.nn.Module):
     def __init__(self, source: str | Path, attention: str = "sdpa") -> None:
         super().__init__()
-        self.network = load_network(ViTForImageClassification, source, attention)
+        self.network = load_network(
+            ViTForImageClassification, source, attention, {"num_labels": 1000}
+        )
 
     def forward(self, pixel_values: torch.Tensor) -> tuple[torch.Tensor]:
         return (self.network(pixel_values).logits,)

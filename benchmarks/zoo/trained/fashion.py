@@ -14,8 +14,9 @@ from PIL import Image
 from sklearn.linear_model import LogisticRegression
 from torchvision import transforms
 
-from .export import export_torchscript
-from .model import Shapes
+from benchmarks.zoo.export import export_torchscript
+from benchmarks.zoo.model import Shapes
+
 from .resnet import Classifier
 
 # Where Debian's and Ubuntu's package installs the data.
