@@ -6,7 +6,8 @@ import time
 import numpy as np
 import pytest
 
-from tacticopt.backends.repeating import DeviceCaller, Repeater, _one_round, varied_sets
+from tacticopt.backends.device_caller import DeviceCaller
+from tacticopt.backends.repeating import Repeater, _one_round, varied_sets
 from tacticopt.backends.tensorrt.run.session import TensorRTSession
 from tests.fakes.driver import HostStream
 from tests.fakes.tensorrt import IExecutionContext
