@@ -18,7 +18,7 @@ from tacticopt.core.records.knobs import PRECISION
 from tacticopt.core.records.record import Accuracy, Record
 from tacticopt.core.records.request import Request
 from tacticopt.core.records.timing import Estimate
-from tacticopt.measure.race import RacePlan, caveats
+from tacticopt.measure.race import caveats
 from tacticopt.measure.statistics import speedup, verdict
 from tacticopt.nightly.manifest import ModelConfig
 from tacticopt.nightly.results import VersionScores
@@ -33,7 +33,7 @@ from tacticopt.tuning.finals import race_on
 from tacticopt.tuning.lifecycle import Search
 from tacticopt.tuning.validation.reference import ReferenceCache
 from tacticopt.tuning.validation.validator import RepeatCheck
-from tacticopt.workers.job_specs import RaceJob, RunJob
+from tacticopt.workers.job_specs import RunJob
 from tacticopt.workers.jobs import Jobs
 
 MOVED = "The name was moved meanwhile by another process, and is left as it is."
@@ -41,8 +41,6 @@ MOVED = "The name was moved meanwhile by another process, and is left as it is."
 _PASSED = "The new engine passed the accuracy gate."
 _FULL_PRECISIONS = (None, "fp32", "tf32")
 _LOADS_OF_A_RACE = 32
-
-__all__ = ["Judged", "rejudge"]
 
 
 @dataclass(frozen=True)
@@ -201,11 +199,9 @@ class PromotionCheck:
             lane: stored_plan(entry.folder, entry.record, search.task.resolved.plugins)
             for lane, entry in (("champion", champion), ("challenger", challenger))
         }
-        side_by_side = search.pool.facts.idles_quietly
-        plan = RacePlan(record.request.objective, side_by_side=side_by_side, seed=search.seed)
         timeout_s = search.budget.timeout_s(record.trials) + 10 * race_seconds(record)
         with search.workers_for(challenger) as (workers, _):
-            race = race_on(workers, RaceJob(plans, plan), timeout_s)
+            race = race_on(workers, plans, search.seed, timeout_s)
         return speedup(*(lane.figures for lane in race.lanes.values()))
 
 

@@ -67,11 +67,7 @@ class Finals:
         self._space = space
         self._champion = champion
         self._use = use
-        self._plan = RacePlan(
-            objective=space.request.objective,
-            side_by_side=workers.facts.idles_quietly,
-            seed=seed,
-        )
+        self._seed = seed
 
     def worth_keeping(self, trials: list[Trial]) -> set[int]:
         """The trials whose engines the finals may need."""
@@ -134,7 +130,7 @@ class Finals:
             baseline=next((name for name, each in baselines.items() if each == winner), None),
             settings=space.settings_of(winner),
             latency_ms=latency,
-            median_ms=latency.value if self._plan.objective == "median" else median_ms,
+            median_ms=latency.value if self._space.request.objective == "median" else median_ms,
             overheads=costs.overheads,
             baselines={
                 name: Baseline(
@@ -196,8 +192,9 @@ class Finals:
         )
 
     def _load_seconds(self, contenders: Iterable[Contender]) -> float:
+        plan = RacePlan(self._space.request.objective)
         return sum(
-            (each.trial.load_s or 0.0) + sampling_seconds(each.screening_ms, self._plan)
+            (each.trial.load_s or 0.0) + sampling_seconds(each.screening_ms, plan)
             for each in _by_name(contenders).values()
         )
 
@@ -216,10 +213,10 @@ class Finals:
     ) -> Race:
         self._progress.stage(title, self._budget.spent_s, self._budget.total_s(trials))
         plans = {name: self._plan_of(contender) for name, contender in field.items()}
-        self._plan = replace(self._plan, seconds=seconds, seed=self._plan.seed + 1)
+        self._seed += 1
         timeout_s = self._budget.timeout_s(trials) + 10 * LOADS * self._load_seconds(field.values())
         try:
-            race = race_on(self._workers, RaceJob(plans, self._plan), timeout_s)
+            race = race_on(self._workers, plans, self._seed, timeout_s, seconds)
         except BackendError as error:
             raise BackendError(
                 f"The final race failed twice. {error.cause}",
@@ -233,13 +230,21 @@ class Finals:
         return self._candidates.plan(folder, self._space.settings_of(contender))
 
 
-def race_on(workers: WorkerGroup, job: RaceJob, timeout_s: float) -> Race:
+def race_on(
+    workers: WorkerGroup,
+    plans: dict[str, EngineFiles],
+    seed: int,
+    timeout_s: float,
+    seconds: float = math.inf,
+) -> Race:
+    """A race for the objective of the workers' request, in a search or a nightly rebuild."""
+    objective = workers.job_inputs.source.request.objective
+    plan = RacePlan(objective, side_by_side=workers.facts.idles_quietly, seconds=seconds, seed=seed)
     try:
-        return workers.call(Jobs.race, job, timeout_s)
+        return workers.call(Jobs.race, RaceJob(plans, plan), timeout_s)
     except BackendError:
         # Most likely the engines do not fit in memory together.
-        apart = replace(job, race=replace(job.race, side_by_side=False))
-        return workers.call(Jobs.race, apart, timeout_s)
+        return workers.call(Jobs.race, RaceJob(plans, replace(plan, side_by_side=False)), timeout_s)
 
 
 def _by_name(contenders: Iterable[Contender]) -> dict[str, Contender]:
