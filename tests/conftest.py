@@ -44,7 +44,11 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _own_store_and_locks(request, tmp_path, monkeypatch):
     monkeypatch.delenv("TACTICOPT_STORE", raising=False)
-    if not request.node.get_closest_marker("gpu"):
+    # Parallel tests would queue for minutes on the GPU's lock, so only those that measure take it.
+    has_turns = "PYTEST_XDIST_WORKER" not in os.environ or request.node.get_closest_marker(
+        "measures"
+    )
+    if not (request.node.get_closest_marker("gpu") and has_turns):
         monkeypatch.setenv("TACTICOPT_LOCK_DIR", str(tmp_path / "locks"))
 
 

@@ -81,7 +81,8 @@ def load(library, request, tmp_path, built_on_gpu):
                 cuda = "pycuda" if type(library) is libraries.PyCuda else "bindings"
                 runtime = BackendChoice(choose_backend("auto"), None, cuda).runtime()
                 source, plan = built_on_gpu(case)
-            entry = SimpleNamespace(record=source, engine=plan.engine)
+            record = SimpleNamespace(interface=source.interface, dimensions=(), **vars(source))
+            entry = SimpleNamespace(record=record, engine=plan.engine)
             engine = Engine(entry, runtime.open(plan), contexts)
             engine.driver = runtime.driver
             engine.reference = onnxruntime.InferenceSession(str(source.path))

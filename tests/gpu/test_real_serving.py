@@ -47,6 +47,7 @@ def test_the_graphs_that_a_context_keeps_in_tritons_place_stay_right(found):
             np.testing.assert_allclose(keeping.run(inputs)["y"], plain.run(inputs)["y"], atol=1e-3)
 
 
+@pytest.mark.measures
 def test_a_plan_batches_and_is_confirmed(found, tacticopt):
     plan = tacticopt("plan", found.entry, "--p99", "200ms", "--budget", "10s", "--json").json
     assert plan["max_batch"] > 1
