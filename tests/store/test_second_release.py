@@ -111,5 +111,5 @@ def test_a_winner_that_names_a_deleted_knob_is_replayed(search_branches):
     assert "weight_scales" in settings
     replayed = search_branches(warm_start=WarmStart(settings, replays=True, recipe=recipe)).record
     assert (replayed.effort.stopped_by, replayed.winner.recipe) == ("replayed", recipe)
-    with pytest.raises(library.InputError, match="Drop it from --set"):
+    with pytest.raises(library.InputError, match="no knob 'weight_scales'"):
         search_branches(knobs=["weight_scales=tensor"])

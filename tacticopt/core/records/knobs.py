@@ -123,11 +123,6 @@ class Capabilities:
         for knob in self.knobs:
             if knob.name == name:
                 return knob
-        if name == "weight_scales":
-            raise InputError(
-                f"There is no knob {name!r}: 8-bit weights always have a scale for each channel.",
-                "Drop it from --set.",
-            )
         names = [knob.name for knob in self.knobs]
         if name in self.absent:
             raise InputError(
