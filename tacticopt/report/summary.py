@@ -16,7 +16,7 @@ from tacticopt.core.records.commands import (
     spell_features,
 )
 from tacticopt.core.records.interface import picture_channels
-from tacticopt.core.records.knobs import Settings, format_settings
+from tacticopt.core.records.knobs import CUDA_GRAPH, Settings, format_settings
 from tacticopt.core.records.record import DEFAULT, EXPERT, Baseline, Record, Trial
 from tacticopt.core.records.request import Target
 from tacticopt.core.records.serving import ServingPlan, format_rate
@@ -78,7 +78,7 @@ def print_summary(
     print_line(console, text(f"{status.capitalize()}: {when}", "dim"))
     console.print()
     row("Winner", _winner(record), "bold")
-    row("Settings", format_settings(outcome.settings))
+    row("Settings", format_settings(changed_settings(record)) or "the defaults")
     if features := list(spell_features(record.request.features)):
         row("Built with", shlex.join(features))
     recipe = record.winner.recipe
@@ -130,6 +130,16 @@ def print_summary(
     if entry.cache:
         print_row(console, "Cache", short_path(entry.cache), wrap=False)
     print_row(console, "Load it", load_call, "bold", wrap=False)
+
+
+def changed_settings(record: Record) -> Settings:
+    """The winner's settings where they are not the default baseline's, or all if there is none."""
+    usual: Settings = {}
+    if default := record.outcome.baselines.get(DEFAULT):
+        # Only its trial lists the knobs of 8 bits.
+        listed = next((each.settings for each in record.trials if each.number == default.trial), {})
+        usual = {CUDA_GRAPH: False, **listed, **default.settings}
+    return {k: v for k, v in record.outcome.settings.items() if usual.get(k) != v}
 
 
 def load_call(reference: str, store: str | None, backend: str | None = None) -> str:

@@ -15,7 +15,7 @@ from tacticopt.cli.output import notify, print_json
 def show(
     reference: str, store: str | None, backend: str, device: int, cuda: str | None, as_json: bool
 ) -> None:
-    """Show an entry's result, its serving plan, its trtexec command and every trial.
+    """Show an entry's result, all its settings, serving plan, trtexec command and trials.
 
     ENTRY is a name, a model's path or a folder.
 
@@ -33,6 +33,7 @@ def show(
     )
     from tacticopt.cli.views.plan import plan_json, print_plan
     from tacticopt.core.errors import CorruptEntryError
+    from tacticopt.core.records.knobs import format_settings
     from tacticopt.report.console import make_console, print_row, short_path
     from tacticopt.report.summary import print_summary, print_trials
     from tacticopt.store.entry import read_plan
@@ -55,6 +56,7 @@ def show(
         return
     console = make_console()
     print_summary(console, entry, "stored", how_to_load(opened, entry, reference))
+    print_row(console, "All settings", format_settings(entry.record.outcome.settings))
     if trtexec:
         print_row(console, "trtexec", trtexec.command, wrap=False)
         print_row(console, "", " ".join(trtexec.notes), "dim")

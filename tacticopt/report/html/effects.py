@@ -24,6 +24,7 @@ from tacticopt.core.records.timing import Estimate, Verdict
 from tacticopt.core.serial import digest
 from tacticopt.measure.statistics import estimate, verdict
 from tacticopt.report.html.runners import launch_of
+from tacticopt.report.summary import changed_settings
 
 FEWEST_PAIRS = 3
 
@@ -79,14 +80,9 @@ def builds_of(record: Record) -> list[Build]:
 
 def changes_of(record: Record) -> list[str]:
     """The winner's settings where they are not the default baseline's, and its recipe."""
-    default = record.outcome.baselines.get(DEFAULT)
-    if default is None:
+    if DEFAULT not in record.outcome.baselines:
         return []
-    settings = record.outcome.settings.items()
-    # Only its trial lists the knobs of 8 bits.
-    listed = next((trial.settings for trial in record.trials if trial.number == default.trial), {})
-    usual = {CUDA_GRAPH: False, **listed, **default.settings}
-    changed = [format_settings({k: v}) for k, v in settings if usual.get(k) != v]
+    changed = [format_settings({k: v}) for k, v in changed_settings(record).items()]
     return [*filter(None, changed), *record.winner.recipe.in_short()]
 
 
