@@ -47,6 +47,10 @@ class BackendError(MachineError):
     """TensorRT, CUDA or ONNX Runtime failed to build, load or run an engine."""
 
 
+class LoadError(BackendError):
+    """An engine was built and cannot be loaded, however much memory is free."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, then lists the rest."""
     names = list(known)

@@ -1,6 +1,7 @@
 """Recognizing that memory ran out, which each library reports in its own way."""
 
 import errno
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,15 @@ from tacticopt.core.text import format_bytes
 _WORDS = ("bad_alloc", "cannot allocate memory", "failed to allocate memory")
 # These mean the same only where the address space is limited.
 _WORDS_UNDER_A_LIMIT = ("failed to map segment", "start new thread", "pthread_create")
+_ABOUT_A_FULL_GPU = re.compile(
+    r"(?i)out.?of.?memory|could not be allocated|insufficient memory|MemoryAllocation|ALLOC_FAILED"
+)
+
+
+def full_gpu_cure(message: str) -> str:
+    """Empty unless this message of CUDA or TensorRT says that the GPU's memory ran out."""
+    cure = "Free some of the GPU's memory (nvidia-smi lists its users), or use smaller shapes."
+    return cure if _ABOUT_A_FULL_GPU.search(message) else ""
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -11,6 +11,7 @@ from cuda.bindings import __version__
 from cuda.bindings import driver as cu
 
 from tacticopt.core.errors import BackendError
+from tacticopt.core.memory import full_gpu_cure
 from tacticopt.core.records.tensors import Array
 from tacticopt.gpu.driver import CallerStream, Device, Event, Graph, Stream, check_ordinal
 from tacticopt.gpu.presence import driver_cuda_version, driver_failure, timing_failure
@@ -19,7 +20,7 @@ from tacticopt.gpu.presence import driver_cuda_version, driver_failure, timing_f
 def _checked(result: tuple[Any, ...]) -> Any:
     """Unpack a cuda-bindings result of (status, value), and raise on an error status."""
     if result[0]:
-        raise BackendError(f"CUDA reports {result[0].name}.")
+        raise BackendError(f"CUDA reports {result[0].name}.", full_gpu_cure(result[0].name))
     return result[-1]
 
 

@@ -8,11 +8,24 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
+from tacticopt.core.errors import InputError
 from tacticopt.core.text import slug
 
 WhileWaiting = Callable[[], AbstractContextManager[object]]
 
 _SHARED_TEMP = Path("/tmp")
+# The device idles between two turns for about half of this.
+POLL_S = 0.02
+
+
+def locks_for_timing_alone() -> bool:
+    """Whether the user lets builds that need no device run without its lock."""
+    if (value := os.environ.get("TACTICOPT_LOCK", "")) not in ("", "timing"):
+        raise InputError(
+            f"TACTICOPT_LOCK cannot be {value!r}.",
+            "Set it to `timing`, or unset it to hold the device's lock during builds too.",
+        )
+    return bool(value)
 
 
 @contextmanager
@@ -22,7 +35,7 @@ def holding(lock: BaseFileLock, while_waiting: WhileWaiting) -> Iterator[None]:
         lock.acquire(timeout=0)
     except Timeout:
         with while_waiting():
-            lock.acquire()
+            lock.acquire(poll_interval=POLL_S)
     try:
         yield
     finally:

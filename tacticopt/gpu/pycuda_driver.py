@@ -13,6 +13,7 @@ import numpy as np
 import pycuda.driver as cu
 
 from tacticopt.core.errors import BackendError, MachineError
+from tacticopt.core.memory import full_gpu_cure
 from tacticopt.core.records.tensors import Array
 from tacticopt.gpu.driver import CallerStream, Device, Event, Graph, Relay, Stream, check_ordinal
 from tacticopt.gpu.presence import bindings_requirement, driver_failure, has_bindings
@@ -24,7 +25,7 @@ def _call(function: Callable[..., Any], *arguments: object) -> Any:
     try:
         return function(*arguments)
     except cu.Error as error:
-        raise BackendError(f"CUDA reports: {error}.") from error
+        raise BackendError(f"CUDA reports: {error}.", full_gpu_cure(str(error))) from error
 
 
 class _DeviceMemory:

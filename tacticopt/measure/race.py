@@ -10,8 +10,8 @@ import random
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, replace
 
 from tacticopt.core.records.request import Objective
 from tacticopt.core.records.timing import Conditions, Lane, Race
@@ -21,6 +21,8 @@ from tacticopt.measure.statistics import estimate, figure, speedup, verdict
 
 # Loads an engine afresh for as long as the context lasts.
 Loader = Callable[[], AbstractContextManager[Timer]]
+# Keeps other searches from launching for as long as the context lasts.
+DeviceTurn = Callable[[], AbstractContextManager[object]]
 
 LOADS = 8
 # The fewest loads that give a useful confidence interval. They run even when time has run out.
@@ -60,9 +62,13 @@ def run_race(
     plan: RacePlan,
     watch: Callable[[], Conditions] = Conditions,
     clock: Callable[[], float] = time.monotonic,
+    device_turn: DeviceTurn | None = None,
 ) -> Race:
-    """Race eight loads of each engine, and eight more if a verdict is still inconclusive."""
-    track = _Track(loaders, plan, watch, clock)
+    """Race eight loads of each engine, and eight more if a verdict is still inconclusive.
+
+    `device_turn` is taken for the launches of each load, unless the caller holds the device.
+    """
+    track = _Track(loaders, plan, watch, clock, device_turn)
     started = clock()
     for load in range(1, 2 * LOADS + 1):
         track.run_load()
@@ -102,7 +108,9 @@ class _Track:
         plan: RacePlan,
         watch: Callable[[], Conditions],
         clock: Callable[[], float],
+        device_turn: DeviceTurn | None,
     ) -> None:
+        self._device_turn = device_turn
         self._loaders = loaders
         self._plan = plan
         self._watch = watch
@@ -120,10 +128,12 @@ class _Track:
         names = self._shuffled(list(self._loaders))
         for group in [names] if self._plan.side_by_side else [[name] for name in names]:
             with ExitStack() as loaded:
-                timers = self._load(group, loaded)
-                started = self._clock()
-                last_reading = self._run_rounds(timers)
-                self._timing_s += self._clock() - started
+                loaders = self._loaded_ahead(group)
+                with (self._device_turn or nullcontext)():
+                    timers = {name: loaded.enter_context(load()) for name, load in loaders.items()}
+                    started = self._clock()
+                    last_reading = self._run_rounds(timers)
+                    self._timing_s += self._clock() - started
         self._conditions.append(last_reading)
         self._disturbances.append(self._repeated + self._disturbed - sum(self._disturbances))
 
@@ -139,16 +149,17 @@ class _Track:
             self._disturbed,
             self._timing_s,
             tuple(self._disturbances),
+            self._device_turn is not None,
         )
 
-    def _load(self, names: Sequence[str], loaded: ExitStack) -> dict[str, Timer]:
-        if self._plan.loading_threads == 1:
-            return {name: loaded.enter_context(self._loaders[name]()) for name in names}
+    def _loaded_ahead(self, names: Sequence[str]) -> dict[str, Loader]:
+        if self._plan.loading_threads == 1 and not self._device_turn:
+            return {name: self._loaders[name] for name in names}
         with ThreadPoolExecutor(self._plan.loading_threads) as threads:
             loads = {name: threads.submit(self._loaders[name]) for name in names}
         # Those that succeeded are entered first, so that a failure unloads them.
         ordered = sorted(names, key=lambda name: loads[name].exception() is not None)
-        return {name: loaded.enter_context(loads[name].result()) for name in ordered}
+        return {name: loads[name].result for name in ordered}
 
     def _run_rounds(self, timers: Mapping[str, Timer]) -> Conditions:
         latencies = {name: warm_up(timer) for name, timer in timers.items()}
@@ -162,6 +173,9 @@ class _Track:
                 for name in self._shuffled(list(timers))
             }
             before, after = after, self._watch()
+            if self._device_turn:
+                # Other searches come and go all the time, and launch nothing out of turn.
+                before = replace(before, neighbours=after.neighbours)
             if is_disturbed(before, after):
                 if repeats_left:
                     repeats_left -= 1
@@ -219,6 +233,12 @@ def caveats(race: Race) -> list[str]:
         notes.append(
             f"{others} held the GPU while it was timed. The engines took turns, so the ratios "
             "are fair, but the latencies may be high; nvidia-smi lists the processes."
+        )
+    if race.is_in_turns and any(reading.neighbours != 0 for reading in race.conditions):
+        notes.append(
+            "With TACTICOPT_LOCK=timing other searches may have loaded the host meanwhile, which "
+            "slows plain launches more than CUDA graphs, and a process that came or went repeated "
+            "no round. For figures to quote, run `tacticopt bench` on a quiet machine."
         )
     if reasons := sorted({reason for reading in race.conditions for reason in slowdowns(reading)}):
         notes.append(

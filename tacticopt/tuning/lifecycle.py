@@ -16,7 +16,7 @@ from tacticopt.core.records.record import Record
 from tacticopt.core.records.tensors import ModelInfo, is_file_of
 from tacticopt.data.readers.registry import open_dataset
 from tacticopt.data.reading import Reading, check_input_sizes
-from tacticopt.gpu.lock import WhileWaiting, holding
+from tacticopt.gpu.lock import WhileWaiting, holding, locks_for_timing_alone
 from tacticopt.request.resolve import Options, Resolved, resolve, resolve_or_advise, with_gate_files
 from tacticopt.rewrites.registry import unchecked_notices
 from tacticopt.store.entry import INPUTS_FILE, Entry, Key
@@ -132,6 +132,8 @@ class Search:
 
     def run(self) -> StoredWinner:
         key, resolved = self.task.key, self.task.resolved
+        # A wrong value is refused before anything is written.
+        locks_for_timing_alone()
         for notice in resolved.notices:
             self.progress.notice(notice)
         if self.timing_cache and not self._shared_cache:
@@ -178,7 +180,8 @@ class Search:
         from tacticopt.workers.jobs import JobInputs
 
         job_inputs = JobInputs(source, inputs, timing_inputs)
-        return WorkerGroup(self.pool, job_inputs, source.scratch, self._waiting_for(_THE_DEVICE))
+        waiting = self._waiting_for(_THE_DEVICE)
+        return WorkerGroup(self.pool, job_inputs, source.scratch, waiting, self.budget.paused)
 
     def _waiting_for(self, what: str) -> WhileWaiting:
         """Waiting for a lock is announced, and costs no budget."""

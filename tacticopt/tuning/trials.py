@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from tacticopt.accuracy.gate import without_samples
 from tacticopt.backends.protocol import EngineFiles
-from tacticopt.core.errors import BackendError
+from tacticopt.core.errors import BackendError, LoadError
 from tacticopt.core.records.knobs import CUDA_GRAPH
 from tacticopt.core.records.progress import Progress
 from tacticopt.core.records.record import ON_TACTICS, REPEAT, SURVEY, Trial
@@ -70,8 +70,15 @@ class Round:
         self._validator = validator
         self._analysis = analysis
         self._progress = progress
-        self._cutoff = time.monotonic() + seconds
+        self._end = self._now() + seconds
         self._timeout_s = timeout_s
+
+    def _now(self) -> float:
+        """A clock that stands still while a worker waits for its turn."""
+        return time.monotonic() - self._workers.waited_s
+
+    def _deadline(self, began: float, more_s: float = 0.0) -> float:
+        return min(self._end, began + self._timeout_s + more_s) + self._workers.waited_s
 
     def run(self, proposals: Sequence[Proposal]) -> None:
         attempts = [self._begin(proposal, index) for index, proposal in enumerate(proposals)]
@@ -198,7 +205,7 @@ class Round:
 
     def _submit_run(self, worker: Worker, job: RunJob) -> Callable[[float], JobResult]:
         wait = worker.submit(Jobs.run, job)
-        return lambda more_s: wait(min(self._cutoff, time.monotonic() + self._timeout_s + more_s))
+        return lambda more_s: wait(self._deadline(self._now(), more_s))
 
     def _screen(self, attempt: _Attempt) -> None:
         with self._failures_of(attempt):
@@ -236,12 +243,11 @@ class Round:
     ) -> Iterator[tuple[_Attempt, JobResult]]:
         """Run one step of several attempts at once, and yield those that come through it."""
         waits = [start(attempt) for attempt in attempts]
-        deadline = min(self._cutoff, time.monotonic() + self._timeout_s)
-        building_s = 0.0
+        began, building_s = self._now(), 0.0
         for attempt, wait in zip(attempts, waits, strict=True):
             step = None
-            with self._failures_of(attempt, may_be_cut=deadline == self._cutoff):
-                step = wait(deadline)
+            with self._failures_of(attempt, may_be_cut=self._end <= began + self._timeout_s):
+                step = wait(self._deadline(began))
             if step:
                 seconds = attempt.trial.seconds + step.seconds
                 attempt.trial = replace(attempt.trial, seconds=seconds, files=step.files)
@@ -252,17 +258,18 @@ class Round:
     @contextmanager
     def _failures_of(self, attempt: _Attempt, may_be_cut: bool = False) -> Iterator[None]:
         """A crash, a hang or a refusal costs this one trial. A full disk ends the search."""
-        started = time.monotonic()
+        started = self._now()
         try:
             yield
         except BackendError as error:
-            is_late = time.monotonic() >= self._cutoff
+            is_late = self._now() >= self._end
             if may_be_cut and is_late and isinstance(error, WorkerTimeoutError):
                 attempt.is_over = True
                 return
-            seconds = attempt.trial.seconds + time.monotonic() - started
+            seconds = attempt.trial.seconds + self._now() - started
             failure = " ".join(str(error).split())
-            attempt.trial = replace(attempt.trial, seconds=seconds, failure=failure, files={})
+            trial = replace(attempt.trial, seconds=seconds, failure=failure, files={})
+            attempt.trial = replace(trial, failed_to_load=isinstance(error, LoadError))
             self._finish(attempt)
 
     def _finish(self, attempt: _Attempt) -> None:

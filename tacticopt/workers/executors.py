@@ -40,8 +40,17 @@ class Facts:
     cache_file: str | None
     idles_quietly: bool
 
+    @property
+    def builds_on_host(self) -> bool:
+        """Whether building and loading an engine leave the device to others."""
+        return self.target.backend == "tensorrt-rtx"
+
 
 class Worker(Protocol):
+    # Given a way to read the job's phase, blocks while the job waits for its turn on the device.
+    # Returns the seconds, by which the job's deadline moves.
+    sit_out: Callable[[Callable[[], str]], float]
+
     def submit(self, job: Callable[["Jobs", A], R], argument: A) -> Callable[[float], R]:
         """Start a job, and return a function that waits for its result until a deadline."""
 

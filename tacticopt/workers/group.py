@@ -1,29 +1,44 @@
 """`WorkerGroup`: one task's worker processes across a device pool, and their device locks."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from tacticopt.core.records.knobs import Settings
 from tacticopt.core.records.record import Environment
 from tacticopt.core.records.tensors import ModelInfo
-from tacticopt.gpu.lock import WhileWaiting
+from tacticopt.gpu.lock import POLL_S, WhileWaiting, locks_for_timing_alone
 from tacticopt.workers.executors import DevicePool, Executor, Worker
 from tacticopt.workers.job_specs import JobSpec
 from tacticopt.workers.jobs import JobInputs, Jobs
+from tacticopt.workers.turns import WAITING
 
 A = TypeVar("A", bound=JobSpec)
 R = TypeVar("R")
 
+# A worker waits for hundreds of turns, and only the long waits are worth a word.
+_LONG_WAIT_S = 3.0
+
 
 class WorkerGroup:
     def __init__(
-        self, pool: DevicePool, job_inputs: JobInputs, logs: Path, while_waiting: WhileWaiting
+        self,
+        pool: DevicePool,
+        job_inputs: JobInputs,
+        logs: Path,
+        while_waiting: WhileWaiting,
+        while_waiting_briefly: WhileWaiting = nullcontext,
     ) -> None:
         self._pool = pool
-        self.job_inputs = job_inputs
+        takes_turns = locks_for_timing_alone() and pool.facts.builds_on_host
+        self.job_inputs = replace(job_inputs, takes_turns=takes_turns)
+        # For how long its workers' waits for their turns have held the driver up.
+        self.waited_s = 0.0
+        self._while_waiting_briefly = while_waiting_briefly
         self.facts = pool.facts
         self._logs = logs
         self._while_waiting = while_waiting
@@ -71,6 +86,8 @@ class WorkerGroup:
 
     @contextmanager
     def _holding(self, executors: Sequence[Executor]) -> Iterator[None]:
+        if self.job_inputs.takes_turns:
+            executors = ()
         with ExitStack() as locks:
             # A global lock order, so that two searches cannot deadlock.
             for executor in sorted(executors, key=lambda each: each.facts.identity):
@@ -79,6 +96,20 @@ class WorkerGroup:
                     self._held.add(identity)
                     locks.callback(self._held.remove, identity)
             yield
+
+    def _sit_out(self, phase: Callable[[], str]) -> float:
+        began = time.monotonic()
+        for waiting, until in (
+            (self._while_waiting_briefly, began + _LONG_WAIT_S),
+            (self._while_waiting, math.inf),
+        ):
+            if self.job_inputs.takes_turns and phase() == WAITING:
+                with waiting():
+                    while phase() == WAITING and time.monotonic() < until:
+                        time.sleep(POLL_S)
+        seconds = time.monotonic() - began
+        self.waited_s += seconds
+        return seconds
 
     def stop_idle(self) -> None:
         """Stop all workers but the first, whose telemetry would count them as other processes."""
@@ -95,4 +126,5 @@ class WorkerGroup:
         if (executor, seat) not in self._workers:
             log = self._logs / f"worker-{len(self._workers)}.log"
             self._workers[executor, seat] = executor.worker(self.job_inputs, log)
+            self._workers[executor, seat].sit_out = self._sit_out
         return self._workers[executor, seat]

@@ -12,14 +12,24 @@ from functools import cached_property, partial, wraps
 from importlib import import_module
 from pathlib import Path
 from statistics import median
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from tacticopt.backends.preparation import prepare_and_build, prepare_and_inspect, prepare_graph
-from tacticopt.backends.protocol import Backend, Built, CacheMerger, RouteLister, Runtime
+from tacticopt.backends.protocol import (
+    Backend,
+    Built,
+    CacheMerger,
+    EngineFiles,
+    RouteLister,
+    Runtime,
+    Session,
+)
 from tacticopt.backends.repeating import Disagreement, Disagreements, Repeater, varied_sets
 from tacticopt.backends.timers import loaded_timer, timer_of
 from tacticopt.core.arrays.saved_sets import SavedSets, load_sets, save_sets
+from tacticopt.core.errors import BackendError, LoadError
 from tacticopt.core.files import sha256_file, sha256_folder
+from tacticopt.core.memory import full_gpu_cure
 from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.knobs import Route
 from tacticopt.core.records.record import GRAPH, PLAIN
@@ -41,6 +51,7 @@ from tacticopt.workers.job_specs import (
     RunJob,
     TimingJob,
 )
+from tacticopt.workers.turns import RuntimeInTurns, Turns
 
 _PROFILING_MS = 100.0
 
@@ -55,6 +66,8 @@ class JobInputs:
     source: BuildInput
     inputs: Path
     timing_inputs: Path
+    # Whether a worker takes the device's lock itself, and only for its launches.
+    takes_turns: bool = False
 
 
 @dataclass(frozen=True)
@@ -116,8 +129,12 @@ class Jobs:
         backend: Backend = from_json(getattr(import_module(module), name), setup.backend_fields)
         self._job_inputs = setup.job_inputs
         self._objective = setup.job_inputs.source.request.objective
-        self._runtime = backend.runtime()
-        self._builder = backend.builder(self._runtime)
+        self._bare_runtime = runtime = backend.runtime()
+        self._builder = backend.builder(runtime)
+        device_id = runtime.device_id if setup.job_inputs.takes_turns else None
+        self.turns = Turns(device_id, time.monotonic)
+        self._runtime = cast(Runtime, RuntimeInTurns(runtime, self.turns))
+        self._now = self.turns.now
         # The engine of a run that has more jobs to come.
         self._feeder: Feeder | None = None
 
@@ -137,14 +154,14 @@ class Jobs:
         return self._builder.routes(job.request)
 
     def build(self, job: BuildJob) -> JobResult:
-        started = time.monotonic()
+        started = self._now()
         cache = job.cache.read_bytes() if job.cache else b""
         source = replace(self._job_inputs.source, calibration=job.calibration)
         source = source.for_reference() if job.as_given else source.for_engine()
         built = prepare_and_build(
             self._builder, source, job.settings, job.folder, cache, job.recipe, job.refits
         )
-        seconds = time.monotonic() - started
+        seconds = self._now() - started
         # This only finds the file that the build has written.
         graph = prepare_graph(self._builder, source, job.settings, job.recipe)
         checksum = source.model.file_sha256 if graph == source.path else sha256_file(graph)
@@ -157,80 +174,94 @@ class Jobs:
 
     def run(self, job: RunJob) -> JobResult:
         """Save the engine's outputs for the driver to judge."""
-        started, compiled = time.monotonic(), Built()
+        started, compiled = self._now(), Built()
         feeder, self._feeder = self._feeder, None
         assert feeder is None or feeder.plan == job.plan
         sets = SavedSets(job.inputs) if job.inputs else self._sets
         sets = sets if job.sets is None else sets.select(job.sets)
         if feeder and job.sets is not None:
             feeder.begin(sets)
-        if feeder is None:
+        if feeder:
+            self.turns.take()
+        else:
             # A cache that the build has not written holds kernels, which this first load compiles.
             compiles = job.plan.cache is not None and not job.plan.cache.exists()
-            feeder = Feeder(self._runtime.open(job.plan), job.plan, sets)
-            compiled = Built(time.monotonic() - started if compiles else 0.0)
+            feeder = Feeder(self._first_load(job.plan), job.plan, sets)
+            compiled = Built(self._now() - started if compiles else 0.0)
         with ExitStack() as stack:
             session = stack.enter_context(closing(feeder)).session
             save_sets(job.outputs, feeder.outputs(job.count))
             if job.has_more:
                 self._feeder = feeder
                 stack.pop_all()
-                return JobResult(time.monotonic() - started, {}, compiled)
+                return JobResult(self._now() - started, {}, compiled)
             if not job.is_stored:
                 # So that the kernels for the timed shapes are in the cache.
                 for arrays, _ in self._workload:
                     session.prepare(arrays)
+                self.turns.give_back()
                 session.save_cache()
             memory_bytes = session.memory_bytes()
         files = {} if job.is_stored else sha256_folder(job.plan.engine.parent)
         disagreement = _saved(feeder.disagreements, job.disagreeing)
-        return JobResult(time.monotonic() - started, files, compiled, memory_bytes, disagreement)
+        return JobResult(self._now() - started, files, compiled, memory_bytes, disagreement)
+
+    def _first_load(self, plan: EngineFiles) -> Session:
+        try:
+            return self._runtime.open(plan)
+        except BackendError as error:
+            # That says more about the GPU's other users than about the engine.
+            if full_gpu_cure(error.cause):
+                raise
+            raise LoadError(error.cause, error.cure) from error
 
     def repeat(self, job: RepeatJob) -> Repeats:
         sizes = [sum(self._sets.bytes_needed(index).values()) for index in job.sets]
         chosen = (job.sets[place] for place in varied_sets(sizes))
         repeater = Repeater(self._runtime, job.plan, {index: self._sets[index] for index in chosen})
-        repeater.run(job.seconds, time.monotonic)
+        repeater.run(job.seconds, self._now)
         return Repeats(repeater.calls, _saved(repeater.disagreements, job.disagreeing))
 
     def screen(self, job: TimingJob) -> Screening:
-        started, workload = time.monotonic(), self._workload
+        started, workload = self._now(), self._workload
         times = {}
         with closing(self._runtime.open(job.plan)) as session:
             is_graph = min(session.prepare(arrays) for arrays, _ in workload)
-            loaded = time.monotonic()
+            loaded = self._now()
             for launch in (PLAIN, GRAPH) if is_graph else (PLAIN,):
                 timer = timer_of(session, workload, self._objective, plainly=launch == PLAIN)
                 times[launch] = screen(timer, self._objective)
-            timing_s = time.monotonic() - loaded
-        seconds = time.monotonic() - started
+            timing_s = self._now() - loaded
+        seconds = self._now() - started
         return Screening(seconds, seconds - timing_s, times, timing_s)
 
     def layers(self, job: ProfileJob) -> LayerTimes:
         """Each layer's median over the loads, weighted over the workload."""
-        started, timing_s = time.monotonic(), 0.0
+        started, timing_s = self._now(), 0.0
         loads: list[dict[str, float]] = [defaultdict(float) for _ in range(job.loads)]
         found: dict[str, Layer] = {}
         for times in loads:
             for arrays, weight in self._workload:
                 with closing(self._runtime.open(job.plan)) as session:
                     session.prepare(arrays)
-                    loaded = time.monotonic()
+                    loaded = self._now()
                     launches = launches_within(_PROFILING_MS, warm_up(session.time), most=100)
                     for layer in session.layers(max(3, launches)):
                         times[layer.name] += weight * layer.ms
                         found[layer.name] = layer
-                    timing_s += time.monotonic() - loaded
+                    timing_s += self._now() - loaded
         layers = (replace(each, ms=median(t[name] for t in loads)) for name, each in found.items())
-        return LayerTimes(time.monotonic() - started, tuple(layers), timing_s)
+        return LayerTimes(self._now() - started, tuple(layers), timing_s)
 
     def race(self, job: RaceJob) -> Race:
+        runtime = self._bare_runtime
         loaders = {
-            name: partial(loaded_timer, self._runtime, plan, self._workload, self._objective)
+            name: partial(loaded_timer, runtime, plan, self._workload, self._objective)
             for name, plan in job.plans.items()
         }
-        plan = replace(job.race, loading_threads=self._runtime.loading_threads)
-        return run_race(loaders, plan, self._runtime.conditions, time.monotonic)
+        plan = replace(job.race, loading_threads=runtime.loading_threads)
+        turn = self.turns.taken if self._job_inputs.takes_turns else None
+        return run_race(loaders, plan, runtime.conditions, self._now, turn)
 
     def costs(self, job: TimingJob) -> Costs:
         with closing(self._runtime.open(job.plan)) as session:

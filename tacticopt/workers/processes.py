@@ -20,6 +20,7 @@ from tacticopt.core.errors import BackendError, disk_errors
 from tacticopt.core.records.progress import BUILD_WATCHER
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.core.verbose import is_verbose, print_log
+from tacticopt.gpu import lock
 from tacticopt.workers.job_specs import BuildJob, JobSpec
 from tacticopt.workers.jobs import Jobs, Setup
 
@@ -57,8 +58,9 @@ class WorkerProcess:
         self._child: Child | None = None
         self._echo: _Echo | None = None
         self._answers: queue.Queue[str | None] = queue.Queue()
-        # Of the running build, if its back end names any.
+        # Of the running build, if its back end names any, or of a job that waits for its turn.
         self.phase = ""
+        self.sit_out: Callable[[Callable[[], str]], float] = lambda phase: 0.0
 
     @property
     def has_answer(self) -> bool:
@@ -104,6 +106,8 @@ class WorkerProcess:
                     self.phase = json.loads(line)
                 else:
                     answers.put(line)
+        if answers is self._answers:
+            self.phase = ""
         answers.put(None)
 
     def _send(self, message: object) -> None:
@@ -113,12 +117,14 @@ class WorkerProcess:
             print(json.dumps(message), file=self._child.process.stdin, flush=True)
 
     def _receive(self, deadline: float, report: Callable[[], None]) -> Any:
+        # Short waits, since on Windows Ctrl-C cannot interrupt a long wait.
+        poll_s = lock.POLL_S if self._setup.job_inputs.takes_turns else _POLL_S
         while True:
             try:
-                # Short waits, since on Windows Ctrl-C cannot interrupt a long wait.
-                line = self._answers.get(timeout=min(_POLL_S, max(0, deadline - time.monotonic())))
+                line = self._answers.get(timeout=min(poll_s, max(0, deadline - time.monotonic())))
                 break
             except queue.Empty:
+                deadline += self.sit_out(lambda: self.phase)
                 if time.monotonic() >= deadline:
                     self.stop()
                     raise WorkerTimeoutError from None

@@ -1,6 +1,6 @@
 """A worker process's entry point. It reads jobs and writes answers as JSON lines.
 
-A line that is a string is the phase of the running build.
+A line that is a string is the phase of the running job.
 It is run as `python -m tacticopt.workers.worker`.
 """
 
@@ -54,7 +54,10 @@ def main() -> None:
 def _do(jobs: Jobs, name: str, argument: object) -> Any:
     job = find_job(name)
     *_, argument_type, _ = get_type_hints(job).values()
-    return to_json(job(jobs, from_json(argument_type, argument)))
+    try:
+        return to_json(job(jobs, from_json(argument_type, argument)))
+    finally:
+        jobs.turns.give_back()
 
 
 def _listen(lines: queue.Queue[str]) -> None:

@@ -5,6 +5,7 @@ Capabilities are probed on the bindings' classes, so no probe needs a GPU or a b
 
 import ctypes
 import importlib
+import re
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from tacticopt.core.errors import BackendError, InputError, MachineError
+from tacticopt.core.memory import full_gpu_cure
 from tacticopt.core.records.recipe import QdqForm, SiteKind
 from tacticopt.core.records.request import BACKEND_TITLES, is_python_plugin
 from tacticopt.core.records.tensors import ShapeRange
@@ -40,6 +42,7 @@ _DTYPES = {
     "UINT8": "uint8",
     "BOOL": "bool",
 }
+_ABOUT_A_COMPILER = re.compile(r"(?i)compilation.fail|failed to compile|NVRTC_ERROR")
 LIBRARY_SOURCES = ("CUBLAS", "CUBLAS_LT", "CUDNN")
 
 # The first version that takes precision from the graph only.
@@ -184,9 +187,19 @@ class Library:
         self._complaints.clear()
 
     def failure(self, what: str, cure: str = "") -> BackendError:
-        """Make an error from the log: TensorRT returns None or False, and only logs the reason."""
-        reasons = " ".join(list(dict.fromkeys(self._complaints))[:3])
+        """Make an error from the log: TensorRT returns None or False, and only logs the reason.
+
+        `cure` is for a reason that has none of its own.
+        """
+        complaints = list(dict.fromkeys(self._complaints))
         self.forget_complaints()
+        shown = complaints[:3]
+        # Memory comes first, since a compiler fails for lack of it too.
+        for cure_for in (full_gpu_cure, _compiler_cure):
+            if telling := next(filter(cure_for, complaints), None):
+                shown, cure = shown if telling in shown else [*shown, telling], cure_for(telling)
+                break
+        reasons = " ".join(shown)
         return BackendError(f"{self.title} {what}{': ' if reasons else '.'}{reasons}", cure)
 
     def load_plugins(self, paths: Sequence[str]) -> None:
@@ -247,6 +260,11 @@ class Library:
                 "Build it with float, integer or boolean inputs and outputs.",
             )
         return _DTYPES[dtype.name]
+
+
+def _compiler_cure(message: str) -> str:
+    cure = "TensorRT cannot compile one of its kernels. Use another precision, or another TensorRT."
+    return cure if _ABOUT_A_COMPILER.search(message) else ""
 
 
 @contextmanager

@@ -227,6 +227,8 @@ class Trial:
     predicted_error: float | None = None
     # Of the ONNX file that the builder was given, whose weights are named by their content.
     graph_sha256: str | None = None
+    # Whether the engine was built and then could not be loaded, for another reason than memory.
+    failed_to_load: bool = False
 
     @property
     def is_accurate(self) -> bool:

@@ -89,6 +89,8 @@ class Race:
     timing_s: float = 0.0
     # For each load, the number of disturbed rounds, whether repeated or kept.
     disturbances: tuple[int, ...] = ()
+    # Whether other searches were free to build and load engines meanwhile.
+    is_in_turns: bool = False
 
     @property
     def loads(self) -> int:

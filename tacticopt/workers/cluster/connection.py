@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 from urllib.parse import urlsplit
@@ -125,10 +126,12 @@ class RemoteWorker:
         self._executor = executor
         self._job_inputs = job_inputs
         self._name = uuid.uuid4().hex
+        self.sit_out: Callable[[Callable[[], str]], float] = lambda phase: 0.0
 
     def submit(self, job: Callable[[Jobs, A], R], argument: A) -> Callable[[float], R]:
         executor, failure = self._executor, None
-        report = build_reporter(argument, lambda: executor.call("phase", self._name))
+        phase = partial(executor.call, "phase", self._name)
+        report = build_reporter(argument, phase)
         try:
             executor.send(files_to_send(argument, self._job_inputs))
             executor.call("start", self._name, self._job_inputs, job.__name__, argument)
@@ -140,6 +143,7 @@ class RemoteWorker:
             if failure:
                 raise failure
             while not (answer := executor.call("finish", self._name)):
+                deadline += self.sit_out(phase)
                 if time.monotonic() >= deadline:
                     self.stop()
                     raise WorkerTimeoutError

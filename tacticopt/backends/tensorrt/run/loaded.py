@@ -25,6 +25,7 @@ _LAYERS = {
     "FULLY_CONNECTED": ("IFullyConnectedLayer", {"KERNEL": "kernel", "BIAS": "bias"}),
     "SCALE": ("IScaleLayer", {"SCALE": "scale", "SHIFT": "shift"}),
 }
+_ASK_THE_LOG = "For the reason, run the command again with --verbose, which prints TensorRT's log."
 
 
 class LoadedEngine:
@@ -65,9 +66,7 @@ class LoadedEngine:
         with self._lock:
             context = self.engine.create_execution_context(*filter(None, [self._runtime_config]))
         if context is None:
-            raise self._library.failure(
-                "cannot create an execution context", "Is the GPU's memory full?"
-            )
+            raise self._library.failure("cannot create an execution context", _ASK_THE_LOG)
         # It inherits the engine's detailed verbosity, which can double the time of an enqueue.
         context.nvtx_verbosity = self._library.trt.ProfilingVerbosity.NONE
         return context
