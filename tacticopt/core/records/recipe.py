@@ -43,7 +43,7 @@ class Recipe:
     # Forced tactics by layer. An empty dict forces none, but records each layer's candidates.
     tactics: dict[str, Tactic] | None = None
     # By node of the rewritten graph, the form in which it is written.
-    forms: dict[str, str] = field(default_factory=dict)
+    forms: dict[str, str] = field(default_factory=dict, hash=False)
     # Nodes of the user's model that TensorRT is kept from fusing with their readers.
     barriers: tuple[str, ...] = ()
     # For a trace, which is no candidate: the tensors of the rewritten graph that become outputs.
