@@ -29,7 +29,7 @@ from tacticopt.data.shapes.resolve import (
     point_within,
     resolve_shapes,
 )
-from tacticopt.gpu.lock import device_lock, holding
+from tacticopt.gpu.lock import holding_device
 from tacticopt.store.entry import Entry
 from tacticopt.store.lookup import find_entries
 from tacticopt.store.models import model_places
@@ -168,7 +168,7 @@ def opened(references: Sequence[str], options: DiagnoseOptions) -> Iterator[list
                 "An engine for the processor cannot be compared with one for the GPU.",
                 "Choose one with --backend, or measure each by itself.",
             )
-        with holding(device_lock(devices.pop()), announce):
+        with holding_device(devices.pop(), announce):
             yield _on_one_mix([_with_inputs(subject, options) for subject in found], options)
 
 

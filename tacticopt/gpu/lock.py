@@ -14,8 +14,9 @@ from tacticopt.core.text import slug
 WhileWaiting = Callable[[], AbstractContextManager[object]]
 
 _SHARED_TEMP = Path("/tmp")
-# The device idles between two turns for about half of this.
 POLL_S = 0.02
+# For the next in line alone. The device idles between two turns for about half of this.
+_NEXT_POLL_S = 0.005
 
 
 def locks_for_timing_alone() -> bool:
@@ -35,7 +36,23 @@ def holding(lock: BaseFileLock, while_waiting: WhileWaiting) -> Iterator[None]:
         lock.acquire(timeout=0)
     except Timeout:
         with while_waiting():
-            lock.acquire(poll_interval=POLL_S)
+            lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def holding_device(identity: str, while_waiting: WhileWaiting) -> Iterator[None]:
+    """The next in line holds a turnstile, so whoever has just had the device cannot jump in."""
+    lock, turnstile = device_lock(identity), device_lock(f"{identity} next")
+    try:
+        with turnstile.acquire(timeout=0):
+            lock.acquire(timeout=0)
+    except Timeout:
+        with while_waiting(), turnstile.acquire(poll_interval=POLL_S):
+            lock.acquire(poll_interval=_NEXT_POLL_S)
     try:
         yield
     finally:

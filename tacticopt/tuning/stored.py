@@ -13,7 +13,7 @@ from tacticopt.core.errors import BackendError, InputError, MachineError, NoMatc
 from tacticopt.core.records.record import Dimension
 from tacticopt.core.records.serving import lacks_answer
 from tacticopt.core.records.tensors import Arrays
-from tacticopt.gpu.lock import device_lock, holding
+from tacticopt.gpu.lock import holding_device
 from tacticopt.store.entry import Entry
 
 _Answer = tuple[Dimension, ...] | None
@@ -77,7 +77,7 @@ def with_session(entry: Entry, choice: BackendChoice, use: Callable[[Session], T
     except (InputError, MachineError, NoMatchingEntryError):
         return None
     with (
-        holding(device_lock(runtime.device_id), nullcontext),
+        holding_device(runtime.device_id, nullcontext),
         suppress(BackendError),
         closing(runtime.open(plan)) as session,
     ):

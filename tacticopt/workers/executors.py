@@ -13,7 +13,7 @@ from tacticopt.core.records.knobs import Capabilities, Settings
 from tacticopt.core.records.record import Environment
 from tacticopt.core.records.request import Request, Target
 from tacticopt.core.records.tensors import ModelInfo
-from tacticopt.gpu.lock import WhileWaiting, device_lock, holding
+from tacticopt.gpu.lock import WhileWaiting, holding_device
 
 # A cached search asks a pool for its offer, and starts no worker.
 if TYPE_CHECKING:
@@ -47,9 +47,13 @@ class Facts:
 
 
 class Worker(Protocol):
-    # Given a way to read the job's phase, blocks while the job waits for its turn on the device.
-    # Returns the seconds, by which the job's deadline moves.
-    sit_out: Callable[[Callable[[], str]], float]
+    # Blocks while the job waits for its turn on the device. Returns the seconds, by which the
+    # job's deadline moves.
+    sit_out: Callable[[], float]
+
+    @property
+    def phase(self) -> str:
+        """Of the running job, if it names one."""
 
     def submit(self, job: Callable[["Jobs", A], R], argument: A) -> Callable[[float], R]:
         """Start a job, and return a function that waits for its result until a deadline."""
@@ -96,7 +100,7 @@ class LocalExecutor:
         return WorkerProcess(Setup.of(self._backend, job_inputs), log)
 
     def hold(self, while_waiting: WhileWaiting) -> AbstractContextManager[None]:
-        return holding(device_lock(self.device_id), while_waiting)
+        return holding_device(self.device_id, while_waiting)
 
     def offer(self, model: ModelInfo, request: Request) -> Capabilities:
         return self._builder.offer(model, request)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,7 +16,7 @@ from tacticopt.gpu.lock import POLL_S, WhileWaiting, locks_for_timing_alone
 from tacticopt.workers.executors import DevicePool, Executor, Worker
 from tacticopt.workers.job_specs import JobSpec
 from tacticopt.workers.jobs import JobInputs, Jobs
-from tacticopt.workers.turns import WAITING
+from tacticopt.workers.turns import IN_TURN, WAITING
 
 A = TypeVar("A", bound=JobSpec)
 R = TypeVar("R")
@@ -97,15 +98,22 @@ class WorkerGroup:
                     locks.callback(self._held.remove, identity)
             yield
 
-    def _sit_out(self, phase: Callable[[], str]) -> float:
+    def _sit_out(self, worker: Worker) -> float:
+        def waits_for_others() -> bool:
+            # Not for one of our own, which might hang, and whose deadline only we can enforce.
+            own = (each.phase for each in self._workers.values())
+            return worker.phase == WAITING and IN_TURN not in own
+
+        if not waits_for_others():
+            return 0.0
         began = time.monotonic()
         for waiting, until in (
             (self._while_waiting_briefly, began + _LONG_WAIT_S),
             (self._while_waiting, math.inf),
         ):
-            if self.job_inputs.takes_turns and phase() == WAITING:
+            if waits_for_others():
                 with waiting():
-                    while phase() == WAITING and time.monotonic() < until:
+                    while waits_for_others() and time.monotonic() < until:
                         time.sleep(POLL_S)
         seconds = time.monotonic() - began
         self.waited_s += seconds
@@ -125,6 +133,6 @@ class WorkerGroup:
     def _worker_at(self, executor: Executor, seat: int) -> Worker:
         if (executor, seat) not in self._workers:
             log = self._logs / f"worker-{len(self._workers)}.log"
-            self._workers[executor, seat] = executor.worker(self.job_inputs, log)
-            self._workers[executor, seat].sit_out = self._sit_out
+            worker = self._workers[executor, seat] = executor.worker(self.job_inputs, log)
+            worker.sit_out = partial(self._sit_out, worker)
         return self._workers[executor, seat]

@@ -58,9 +58,8 @@ class WorkerProcess:
         self._child: Child | None = None
         self._echo: _Echo | None = None
         self._answers: queue.Queue[str | None] = queue.Queue()
-        # Of the running build, if its back end names any, or of a job that waits for its turn.
         self.phase = ""
-        self.sit_out: Callable[[Callable[[], str]], float] = lambda phase: 0.0
+        self.sit_out: Callable[[], float] = lambda: 0.0
 
     @property
     def has_answer(self) -> bool:
@@ -124,7 +123,7 @@ class WorkerProcess:
                 line = self._answers.get(timeout=min(poll_s, max(0, deadline - time.monotonic())))
                 break
             except queue.Empty:
-                deadline += self.sit_out(lambda: self.phase)
+                deadline += self.sit_out()
                 if time.monotonic() >= deadline:
                     self.stop()
                     raise WorkerTimeoutError from None

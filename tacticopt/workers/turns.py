@@ -10,16 +10,16 @@ from typing import Any
 
 from tacticopt.backends.protocol import EngineFiles, Runtime, Session
 from tacticopt.core.records.progress import BUILD_WATCHER
-from tacticopt.gpu.lock import device_lock, holding
+from tacticopt.gpu.lock import holding_device
 
-# The phase that a worker reports until its turn comes.
-WAITING = "waiting for the device"
+# The phases that a worker reports before its turn, and during it.
+WAITING, IN_TURN = "waiting for the device", "on the device"
 
 
 class Turns:
     def __init__(self, device_id: str | None, clock: Callable[[], float]) -> None:
         """With no `device_id` the driver holds the lock, and a turn is no more than a word."""
-        self._lock = device_lock(device_id) if device_id else None
+        self._device_id = device_id
         self._clock = clock
         self._held = ExitStack()
         self._waited_s = 0.0
@@ -29,8 +29,13 @@ class Turns:
         return self._clock() - self._waited_s
 
     def take(self) -> None:
-        if self._lock:
-            self._held.enter_context(holding(self._lock, self._waiting))
+        """Begin a turn, and end any that this worker has."""
+        self.give_back()
+        if self._device_id:
+            report = BUILD_WATCHER.get()
+            self._held.enter_context(holding_device(self._device_id, self._waiting))
+            report(IN_TURN, 0.0)
+            self._held.callback(report, "", 0.0)
 
     def give_back(self) -> None:
         self._held.close()
@@ -43,11 +48,10 @@ class Turns:
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:
-        began, report = self._clock(), BUILD_WATCHER.get()
-        report(WAITING, 0.0)
+        began = self._clock()
+        BUILD_WATCHER.get()(WAITING, 0.0)
         yield
         self._waited_s += self._clock() - began
-        report("", 0.0)
 
 
 class RuntimeInTurns:

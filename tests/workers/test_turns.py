@@ -4,15 +4,20 @@ import threading
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import count
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from filelock import Timeout
 
 from tacticopt import InputError
 from tacticopt.core.records.timing import Conditions
-from tacticopt.gpu.lock import device_lock
+from tacticopt.gpu.lock import device_lock, holding_device
 from tacticopt.measure.race import RacePlan, caveats, run_race
 from tacticopt.workers import group
+from tacticopt.workers.executors import LocalExecutor, pools_of
+from tacticopt.workers.jobs import JobInputs
+from tacticopt.workers.turns import IN_TURN, WAITING
 from tests.fakes.noisy import NoisyBackend, NoisyBuilder, NoisyRuntime, NoisySession
 from tests.searching import Recorder
 from tests.tuning.waiting import wait_until
@@ -26,9 +31,9 @@ class HostBuilding(NoisyBackend):
         return runtime
 
 
-def is_locked():
+def is_locked(identity="noisy-0"):
     try:
-        with device_lock("noisy-0").acquire(timeout=0):
+        with device_lock(identity).acquire(timeout=0):
             return False
     except Timeout:
         return True
@@ -80,6 +85,32 @@ def test_a_wait_is_announced_and_is_neither_a_hang_nor_spent(noisy, search, tmp_
     assert backend.now() > 3600
     assert record.effort.spent_s < 600
     assert all(trial.status == "passed" and trial.seconds < 600 for trial in record.trials)
+
+
+def test_whoever_has_just_had_the_device_goes_behind_the_next_in_line():
+    order = []
+
+    def take(name):
+        with holding_device("noisy-0", nullcontext):
+            order.append(name)
+
+    other = threading.Thread(target=take, args=["waiter"])
+    with holding_device("noisy-0", nullcontext):
+        other.start()
+        # Its first try holds the turnstile too, but only for an instant.
+        wait_until(lambda: all(is_locked("noisy-0 next") for _ in range(200)))
+    take("holder")
+    other.join()
+    assert order == ["waiter", "holder"]
+
+
+def test_deadlines_run_on_while_a_worker_waits_for_its_sibling(tmp_path, monkeypatch):
+    """Or else a worker that hung in its turn would stop every search for good."""
+    monkeypatch.setattr(LocalExecutor, "worker", lambda *_: SimpleNamespace(phase=""))
+    (pool,) = pools_of([LocalExecutor(HostBuilding(str(tmp_path)))])
+    workers = group.WorkerGroup(pool, JobInputs(None, Path(), Path()), tmp_path, nullcontext)
+    workers.worker(0).phase, workers.worker(1).phase = WAITING, IN_TURN
+    assert workers.worker(0).sit_out() == 0
 
 
 def test_another_value_is_refused(noisy, search, monkeypatch):

@@ -62,7 +62,7 @@ def plan(
     from tacticopt.cli.views.plan import advice_command, plan_json, print_plan
     from tacticopt.core.files import existing_file
     from tacticopt.core.records.serving import Goal
-    from tacticopt.gpu.lock import device_lock, holding
+    from tacticopt.gpu.lock import holding_device
     from tacticopt.report.console import make_console, print_line, text
     from tacticopt.serving.job import EntryPlanning, UnmetGoalError, run_plan_job
     from tacticopt.serving.planner import DEFAULT_BUDGET_S
@@ -92,7 +92,7 @@ def plan(
         return nullcontext()
 
     try:
-        with holding(device_lock(runtime.device_id), announce):
+        with holding_device(runtime.device_id, announce):
             found = planning.run(lambda job: run_plan_job(runtime, job, progress))
     except UnmetGoalError as error:
         command = advice_command(opened, entry, error.advice)

@@ -85,7 +85,7 @@ class Agent:
         return [self._waits.pop(worker)(math.inf)]
 
     def phase(self, worker: str) -> str:
-        return self._workers[worker].phase
+        return self._workers[worker].phase if worker in self._workers else ""
 
     def stop(self, worker: str) -> None:
         if process := self._workers.pop(worker, None):

@@ -6,7 +6,6 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 from urllib.parse import urlsplit
@@ -126,12 +125,17 @@ class RemoteWorker:
         self._executor = executor
         self._job_inputs = job_inputs
         self._name = uuid.uuid4().hex
-        self.sit_out: Callable[[Callable[[], str]], float] = lambda phase: 0.0
+        self.sit_out: Callable[[], float] = lambda: 0.0
+
+    @property
+    def phase(self) -> str:
+        with suppress(ExecutorLostError):
+            return cast(str, self._executor.call("phase", self._name))
+        return ""
 
     def submit(self, job: Callable[[Jobs, A], R], argument: A) -> Callable[[float], R]:
         executor, failure = self._executor, None
-        phase = partial(executor.call, "phase", self._name)
-        report = build_reporter(argument, phase)
+        report = build_reporter(argument, lambda: self.phase)
         try:
             executor.send(files_to_send(argument, self._job_inputs))
             executor.call("start", self._name, self._job_inputs, job.__name__, argument)
@@ -143,7 +147,7 @@ class RemoteWorker:
             if failure:
                 raise failure
             while not (answer := executor.call("finish", self._name)):
-                deadline += self.sit_out(phase)
+                deadline += self.sit_out()
                 if time.monotonic() >= deadline:
                     self.stop()
                     raise WorkerTimeoutError
