@@ -45,7 +45,7 @@ FAMILIES = {
     ),
     "windowed": (
         Architecture("swin_tiny_patch4_window7_224", "timm"),
-        Architecture("twins_svt_small", "timm", dynamo=True),
+        Architecture("twins_svt_small", "timm"),
         Architecture("swin2sr", "Swin2SRForImageSuperResolution", "4x3x64x64", _SWIN2SR),
     ),
     "hybrid": (
