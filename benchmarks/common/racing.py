@@ -8,11 +8,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from benchmarks.common.results import WINNER
 from tacticopt.backends.choice import BackendChoice
 from tacticopt.backends.matching import stored_plan
 from tacticopt.backends.preparation import prepare_and_build
@@ -24,7 +25,7 @@ from tacticopt.core.records.profiles import PROFILES, WIDE
 from tacticopt.core.records.recipe import NO_RECIPE, Recipe
 from tacticopt.core.records.record import EXPERT, Record
 from tacticopt.core.records.timing import Estimate
-from tacticopt.gpu.lock import device_lock
+from tacticopt.gpu.lock import device_lock, holding
 from tacticopt.measure.race import Loader, RacePlan, run_race
 from tacticopt.measure.statistics import estimate, speedup, verdict
 from tacticopt.report.summary import format_latency, format_ratio
@@ -32,8 +33,11 @@ from tacticopt.rewrites.registry import REWRITES
 from tacticopt.store.entry import Entry
 from tacticopt.store.store import Slot
 
-WINNER = "winner"
 _NEAR = 1.03
+
+
+def device_turn(device_id: str) -> AbstractContextManager[None]:
+    return holding(device_lock(device_id), nullcontext)
 
 
 class Rivals:
@@ -66,12 +70,13 @@ class Rivals:
         source = BuildInput(
             Path(record.model_path), record.model, record.request, (), self._scratch
         )
-        prepare_and_build(self._builder, source.for_engine(), settings, folder, recipe=recipe)
-        self.plans[name] = self._plan(folder, settings)
-        with closing(self.runtime.open(self.plans[name])) as session:
-            for arrays, _ in self._entry.workload():
-                session.prepare(arrays)
-            session.save_cache()
+        with device_turn(self.runtime.device_id):
+            prepare_and_build(self._builder, source.for_engine(), settings, folder, recipe=recipe)
+            self.plans[name] = self._plan(folder, settings)
+            with closing(self.runtime.open(self.plans[name])) as session:
+                for arrays, _ in self._entry.workload():
+                    session.prepare(arrays)
+                session.save_cache()
 
     def _plan(self, folder: Path, settings: Settings) -> EngineFiles:
         runtime = self.runtime
@@ -129,12 +134,14 @@ def builds_until_near(record: Record) -> int:
 
 
 def race(
-    entry: Entry, expert_builds: int, others: Mapping[str, Loader] | None = None
-) -> dict[str, Estimate]:
-    """The winner's speed-up over each rival. Where builds vary, the expert is the median one."""
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as held:
+    entry: Entry,
+    expert_builds: int,
+    others: Mapping[str, Loader] | None = None,
+    seconds: float = math.inf,
+) -> tuple[dict[str, Estimate], dict[str, Estimate]]:
+    """The latencies, and the winner's speed-ups. Where builds vary, the expert is the median."""
+    with tempfile.TemporaryDirectory() as scratch:
         rivals, workload = Rivals(entry, Path(scratch)), entry.workload()
-        held.enter_context(device_lock(rivals.runtime.device_id))
         rivals.complete(expert_builds)
         runtime = rivals.runtime
         loaders = {
@@ -144,10 +151,13 @@ def race(
         plan = RacePlan(
             side_by_side=runtime.idles_quietly,
             measured_against=WINNER,
+            seconds=seconds,
             loading_threads=runtime.loading_threads,
         )
-        lanes = run_race({**loaders, **(others or {})}, plan, runtime.conditions).lanes
-    figures = {name: lane.figures for name, lane in lanes.items()}
+        turn = partial(device_turn, runtime.device_id)
+        raced = run_race({**loaders, **(others or {})}, plan, runtime.conditions, device_turn=turn)
+    print(f"  raced {raced.loads} loads, with {raced.timing_s:.1f} s of launches")
+    figures = {name: lane.figures for name, lane in raced.lanes.items()}
     ours = figures.pop(WINNER)
     print(f"  {WINNER:<17}{format_latency(estimate(ours))}")
     experts = [figures.pop(name) for name in list(figures) if EXPERT in name]
@@ -159,4 +169,4 @@ def race(
     for name, ratio in ratios.items():
         latency = format_latency(estimate(figures[name]))
         print(f"  {name:<17}{latency}; the winner is {format_ratio(ratio)}, {verdict(ratio)}")
-    return ratios
+    return {name: estimate(own) for name, own in {WINNER: ours, **figures}.items()}, ratios

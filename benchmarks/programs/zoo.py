@@ -1,112 +1,147 @@
-"""Search each trained model of the zoo, and race its winner against the baselines and PyTorch.
+"""Search models of the zoo, and race each winner against the baselines and torch.compile.
 
-Usage: python -m benchmarks zoo FOLDER [NAME ...] [OPTIONS]
-
-FOLDER is from `prepare_zoo`. With no NAME, the models that are judged by L2 run.
-Each search is a command of its own. The races follow in this
-process, which has opened no engine before. With PyTorch installed, `torch.compile` races too.
+FOLDER is from `prepare_zoo`. Options that are not listed here go to `tacticopt search`, and come
+after the names. RESULTS/NAME gets the model's result, its record and its log.
 """
 
 import argparse
+import json
+import math
+import os
+import signal
 import subprocess
 import sys
-import tempfile
-from importlib.util import find_spec
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from statistics import geometric_mean
 
-from benchmarks.common.entropy_rival import ENTROPY, entropy_rival
-from benchmarks.common.racing import builds_until_near, race, search
-from benchmarks.zoo import MODELS
-from tacticopt.accuracy.gate import Gate
-from tacticopt.core.records.record import DEFAULT, EXPERT, Record
-from tacticopt.core.records.request import DEFAULT_TOLERANCE
-from tacticopt.core.records.timing import Estimate
-from tacticopt.store.entry import Entry
+from benchmarks.common.contest import Contest
+from benchmarks.common.results import RESULT_FILE, Result, table
+from benchmarks.zoo import MODELS, Model, select
+from benchmarks.zoo.model import GROUPS, NEWCOMERS, ZOO
+from tacticopt.backends.choice import choose_backend
+from tacticopt.backends.host import usable_cores
+from tacticopt.core.serial import to_json
 
-TORCH = "torch.compile"
-
-
-def search_options(folder: Path, name: str) -> list[object]:
-    options = ["--shapes", MODELS[name].shapes, "--inputs", folder / name / "inputs"]
-    return [*options, *MODELS[name].options]
+# Each starts when the other has ended, to show what the form timings in the store save.
+FOLLOWS = {"hubert": "wav2vec2"}
 
 
-def race_rivals(name: str, entry: Entry, arguments: argparse.Namespace) -> dict[str, Estimate]:
-    print(f"\n{name}")
-    others = {}
-    if MODELS[name].torch_module and find_spec("torch") and not arguments.no_torch:
-        from benchmarks.common.torch_rival import TorchRival
+def slowest_first(models: list[Model], folder: Path) -> list[Model]:
+    """A guess: the newcomers need repairs, and a kernel is compiled for each convolution."""
 
-        (inputs, *_), (reference, *_) = entry.checked_sets()
+    def rank(model: Model) -> tuple[bool, bool, int]:
+        file = folder / model.name / "model.onnx"
+        # A node's type as Protocol Buffers write it, so that no model is parsed.
+        convolutions = file.read_bytes().count(b"\x22\x04Conv") if file.exists() else 0
+        return model.name in FOLLOWS, model.group != NEWCOMERS, -convolutions
+
+    return sorted(models, key=rank)
+
+
+def run_apart(contest: Contest, seconds: float) -> str:
+    """Run a contest in a process of its own. Returns what went wrong, if anything."""
+    if not (contest.folder / "model.onnx").exists():
+        return "Not prepared."
+    if seconds <= 0:
+        return "Not started before the deadline."
+    log = contest.results / "log.txt"
+    command = [sys.executable, "-um", Contest.__module__, json.dumps(to_json(contest))]
+    start = partial(subprocess.Popen, command, stdin=subprocess.PIPE, start_new_session=True)
+    with log.open("wb") as file, start(stdout=file, stderr=file) as process:
         try:
-            rival = TorchRival(arguments.folder, name, inputs)
-            outputs = dict(zip(reference, rival.outputs, strict=True))
-            gate = Gate(entry.record.model.outputs, entry.record.gates, DEFAULT_TOLERANCE)
-            print(f"  {TORCH} has {gate.judge([reference], [outputs])}")
-            others[TORCH] = rival.loaded
-        except Exception as error:  # PyTorch's errors share no base class
-            print(f"  {TORCH} failed: {error}")
-    with tempfile.TemporaryDirectory() as scratch:
-        if arguments.entropy:
-            inputs = arguments.folder / name / "inputs"
-            others[ENTROPY] = entropy_rival(entry, inputs, Path(scratch))
-        return race(entry, arguments.expert_builds, others)
+            status = process.wait(seconds if math.isfinite(seconds) else None)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            return f"Stopped after {seconds:.0f} s."
+    last_words = " ".join(log.read_text("utf-8", "replace").splitlines()[-2:])
+    return f"Ended with status {status}: {last_words}" if status else ""
 
 
-def expert_is_accurate(record: Record) -> bool:
-    expert = record.outcome.baselines.get(EXPERT)
-    accuracies = (t.accuracy for t in record.trials if expert and t.number == expert.trial)
-    return any(each.passed for each in accuracies)
-
-
-def print_means(
-    records: dict[str, Record], ratios: dict[str, dict[str, Estimate]], shares: dict[str, float]
-) -> None:
-    counted = [name for name in records if MODELS[name].group == "zoo"]
-    for rival in (DEFAULT, EXPERT, TORCH):
-        names = [name for name in counted if rival in ratios[name]]
-        if names := [n for n in names if rival != EXPERT or expert_is_accurate(records[n])]:
-            mean = geometric_mean(ratios[name][rival].value for name in names)
-            print(f"Over {rival}: {mean:.3f}x, the geometric mean of {', '.join(names)}")
-    print(f"Time outside: {geometric_mean(shares.values()):.0%}, the geometric mean of all")
-    print(f"Builds until within 3%: at most {max(map(builds_until_near, records.values()))}")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MODELS))
-    parser.add_argument("--trials", type=int, default=9)
-    parser.add_argument("--backend", default="auto")
-    parser.add_argument("--precision")
-    parser.add_argument("--tactic-sources", default="")
-    parser.add_argument("--expert-builds", type=int, default=3, help="where builds vary")
-    parser.add_argument("--no-torch", action="store_true")
-    parser.add_argument("--entropy", action="store_true", help="race TensorRT's own INT8 too")
-    arguments = parser.parse_args()
-    if arguments.entropy and "int8" not in (arguments.precision or ""):
+def parse() -> tuple[argparse.Namespace, list[Model], list[str]]:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("folder", metavar="FOLDER", type=Path)
+    add("names", metavar="NAME_OR_GROUP", nargs="*", help=", ".join([*GROUPS, *MODELS]))
+    add("--jobs", type=int, default=1, help="models at once")
+    add("--timeout", type=float, default=math.inf, help="seconds for one model")
+    add("--deadline", type=float, default=math.inf, help="seconds for all")
+    add("--results", type=Path, help="default: FOLDER/results")
+    add("--store", type=Path, help="default: FOLDER/engines")
+    add("--backend", default="auto")
+    add("--trials", default="9", help="default: 9")
+    add("--expert-builds", type=int, default=3, help="where builds vary")
+    add("--no-torch", action="store_true")
+    add("--entropy", action="store_true", help="race TensorRT's own INT8 too")
+    add("--table", action="store_true", help="only print the table; FOLDER is a RESULTS")
+    arguments, options = parser.parse_known_args()
+    if arguments.table:
+        if not (files := sorted(arguments.folder.glob(f"*/{RESULT_FILE}"))):
+            parser.error(f"{arguments.folder} has no results. Give the folder of --results.")
+        print(table([Result.read(file.parent) for file in files]))
+        parser.exit()
+    if options and not options[0].startswith("-"):
+        parser.error(f"Put {options[0]} right after FOLDER, before any option.")
+    if arguments.entropy and not any("int8" in each for each in options):
         parser.error("--entropy needs int8 in --precision, which sets calibration samples aside.")
-    folder = arguments.folder
-    names = arguments.names or [name for name, model in MODELS.items() if model.group == "zoo"]
-    if unknown := [n for n in names if n not in MODELS or not (folder / n / "model.onnx").exists()]:
+    try:
+        models = select(arguments.names or [ZOO])
+    except ValueError as error:
+        parser.error(str(error))
+    if not any((arguments.folder / each.name / "model.onnx").exists() for each in models):
         parser.error(
-            f"{folder} lacks {', '.join(unknown)}. Run `python -m benchmarks prepare_zoo` first."
+            f"{arguments.folder} has none of them. Run `python -m benchmarks prepare_zoo`."
         )
-    entries, shares = {}, {}
-    for name in names:
-        options = search_options(folder, name)
-        options += ["--trials", arguments.trials, "--backend", arguments.backend]
-        options += [f"--tactic-sources={arguments.tactic_sources}"]
-        options += ["--precision", arguments.precision] if arguments.precision else []
-        try:
-            found = search(name, folder / name / "model.onnx", folder / "engines", options)
-        except subprocess.CalledProcessError as error:
-            print(f"\n{name}: the search ended with status {error.returncode}")
-        else:
-            entries[name], shares[name] = found
-    ratios = {name: race_rivals(name, entry, arguments) for name, entry in entries.items()}
-    if entries:
-        print()
-        print_means({name: entry.record for name, entry in entries.items()}, ratios, shares)
-    sys.exit(len(entries) < len(names))
+    return arguments, models, ["--trials", arguments.trials, *options]
+
+
+def main() -> int:
+    started = time.monotonic()
+    arguments, models, options = parse()
+    folder, jobs, backend = (
+        arguments.folder,
+        max(arguments.jobs, 1),
+        choose_backend(arguments.backend),
+    )
+    if jobs > 1:
+        os.environ["TACTICOPT_LOCK"] = "timing"
+        for name in ("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"):
+            os.environ.setdefault(name, str(max(usable_cores() // jobs, 1)))
+
+    out = arguments.results or folder / "results"
+    for model in models:
+        # So a run that is cut short leaves no earlier figure, and hides no model.
+        (out / model.name).mkdir(parents=True, exist_ok=True)
+        Result(model.name, model.group, "Not finished.").write(out / model.name)
+
+    def measure(model: Model, after: Future[Result] | None) -> Result:
+        contest = Contest(
+            folder=folder / model.name,
+            results=out / model.name,
+            store=arguments.store or folder / "engines",
+            backend=backend,
+            search_options=tuple(options),
+            expert_builds=arguments.expert_builds,
+            with_torch=not arguments.no_torch and backend != "cpu",
+            with_entropy=arguments.entropy,
+        )
+        if after:
+            after.result()
+        left = arguments.deadline - (time.monotonic() - started)
+        failure = run_apart(contest, min(arguments.timeout, left))
+        result = replace(Result.read(contest.results), failure=failure)
+        result.write(contest.results)
+        print(f"{time.monotonic() - started:4.0f} s  {model.name}: {failure or 'done'}")
+        return result
+
+    running: dict[str, Future[Result]] = {}
+    # Ctrl-C ends this process at once, and each contest with it.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    with ThreadPoolExecutor(jobs) as pool:
+        for model in slowest_first(models, folder):
+            running[model.name] = pool.submit(measure, model, running.get(FOLLOWS.get(model.name)))
+    results = [running[model.name].result() for model in models]
+    print(f"\n{table(results)}")
+    return int(any(each.failure for each in results))
