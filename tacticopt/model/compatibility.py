@@ -37,7 +37,6 @@ _BOUNDS_AS_INPUTS = 11
 
 _PAIR = ("QuantizeLinear", "DequantizeLinear")
 _UNREAD_TYPES: dict[int, str] = {
-    TensorProto.INT32: "biases in int32",
     TensorProto.UINT8: "uint8 values",
     TensorProto.UINT4: "uint4 values",
     TensorProto.INT16: "16-bit integers",

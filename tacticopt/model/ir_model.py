@@ -54,8 +54,23 @@ def to_ir(proto: ModelProto, folder: Path) -> ir.Model:
     model = _read(proto, folder)
     for each in model.graph:
         if each.op_type == "Constant":
-            _lift(each, model.graph)
+            lift_constant(each, model.graph)
     return model
+
+
+def lift_constant(constant: ir.Node, top: ir.Graph) -> bool:
+    """Make a Constant node an initializer of the top graph, unless it is its graph's result."""
+    (old,), graph = constant.outputs, constant.graph
+    if (
+        graph is None
+        or old.is_graph_output()
+        or not (tensor := ir.convenience.get_const_tensor(old))
+    ):
+        return False
+    name = old.name or "" if graph is top else fresh_name(top, old.name, "lifted")
+    graph.remove(constant)
+    old.replace_all_uses_with(add_initializer(top, name, tensor))
+    return True
 
 
 def as_written(proto: ModelProto, folder: Path) -> ir.Model:
@@ -84,6 +99,12 @@ def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
         elif each.type == ir.AttributeType.GRAPHS:
             found += each.as_graphs()
     return found
+
+
+def top_graph(node: ir.Node) -> ir.Graph:
+    """The model's own graph, also for a node in a branch or a loop."""
+    assert node.graph is not None
+    return top_graph(node.graph.meta[_HOLDER]) if _HOLDER in node.graph.meta else node.graph
 
 
 def opset_in(graph: ir.Graph) -> int:
@@ -152,8 +173,8 @@ def fresh_name(top: ir.Graph, stem: str | None, suffix: str) -> str:
     return name
 
 
-def add_initializer(graph: ir.Graph, name: str, data: Array | ir.LazyTensor) -> ir.Value:
-    tensor = data if isinstance(data, ir.LazyTensor) else ir.Tensor(np.asarray(data))
+def add_initializer(graph: ir.Graph, name: str, data: Array | ir.TensorProtocol) -> ir.Value:
+    tensor = ir.Tensor(np.asarray(data)) if isinstance(data, np.ndarray | np.generic) else data
     value = ir.val(name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
     graph.register_initializer(value)
     return value
@@ -283,13 +304,3 @@ def _connect_outer_results(branch: ir.Graph, top: ir.Graph) -> None:
 
 def _is_unread(value: ir.Value) -> bool:
     return not (value.uses() or value.is_graph_output())
-
-
-def _lift(constant: ir.Node, graph: ir.Graph) -> None:
-    (old,) = constant.outputs
-    if old.is_graph_output() or not (tensor := ir.convenience.get_const_tensor(old)):
-        return
-    new = ir.val(old.name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
-    old.replace_all_uses_with(new)
-    graph.remove(constant, safe=True)
-    graph.register_initializer(new)

@@ -49,7 +49,7 @@ _FLOAT_NAMES: dict[int, str] = {
     TensorProto.FLOAT16: "fp16",
     TensorProto.BFLOAT16: "bf16",
 }
-_NAMELESS = ("", "?", "-1", "None", "none")
+NAMELESS = ("", "?", "-1", "None", "none")
 
 # A pruned model has nearly all its layers pruned, so a few weights tell.
 _SAMPLED = 8
@@ -190,7 +190,7 @@ def _dims(value: ValueInfoProto) -> tuple[Dim, ...]:
         dim.dim_value
         if dim.dim_value > 0
         else None
-        if dim.dim_param in _NAMELESS or not isinstance(dim.dim_param, str)
+        if dim.dim_param in NAMELESS or not isinstance(dim.dim_param, str)
         else dim.dim_param
         for dim in value.type.tensor_type.shape.dim
     )

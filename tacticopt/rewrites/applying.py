@@ -15,7 +15,8 @@ from tacticopt.model.ir_model import save_ir, to_ir
 from tacticopt.model.node_names import read_with_node_names
 from tacticopt.model.reading import read_with_graph
 from tacticopt.rewrites import registry
-from tacticopt.rewrites.match.editing import tidy
+from tacticopt.rewrites.canonical.sweep import canonicalize
+from tacticopt.rewrites.match.editing import infer_shapes, tidy
 from tacticopt.rewrites.registry import RewriteSpec
 
 # The key in a rewritten model's metadata.
@@ -29,8 +30,10 @@ def apply_rewrites(
     tidy(model)
     applied = []
     for spec in specs:
-        before = _wiring(model)
         try:
+            if spec.needs_canonical:
+                canonicalize(model)
+            before = _wiring(model)
             spec.load().apply(model, request)
             tidy(model)
         except (OSError, MemoryError, TacticoptError):
@@ -42,6 +45,7 @@ def apply_rewrites(
             ) from error
         if _wiring(model) != before:
             applied.append(spec.knob)
+            infer_shapes(model)
     model.metadata_props[_APPLIED] = ",".join(applied)
     save_ir(model, path.parent, destination)
 
@@ -54,9 +58,8 @@ def applied_rewrites(path: Path) -> list[str]:
     ]
 
 
-def _wiring(model: ir.Model) -> list[object]:
-    constants = [id(value.const_value) for value in model.graph.initializers.values()]
-    return [*((node, tuple(node.inputs)) for node in model.graph), *constants]
+def _wiring(model: ir.Model) -> set[object]:
+    return {(node, *node.inputs) for node in model.graph.all_nodes()}
 
 
 def describe_model(path: Path) -> ModelInfo:
@@ -68,6 +71,8 @@ def describe_model(path: Path) -> ModelInfo:
             unchecked[spec.knob] = "the model has sparse initializers, which a rewrite would drop"
             continue
         try:
+            if spec.needs_canonical:
+                canonicalize(model(), has_weights=False)
             found[spec.knob] = spec.load().matches(model())
         # The search goes on: a malformed node is for the back end to refuse, by name.
         except Exception as error:

@@ -1,9 +1,10 @@
 """Decomposing the operators that a TensorRT cannot parse or build into simpler ones.
 
-ONNX defines most of them as functions of others. The rest are in `expansions`.
+ONNX defines most of them as functions of others, and more are in `expansions`. The rest can go only
+where their results are constant.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,42 +12,77 @@ import onnx.inliner
 import onnx_ir as ir
 from onnx import NodeProto, ValueInfoProto, helper
 
+from tacticopt.core.records.request import Request
 from tacticopt.model.graph import attributes, inferred_types
 from tacticopt.model.ir_model import read_ir, save_ir, to_ir
 from tacticopt.model.trt8_workarounds import expand_shorthands
+from tacticopt.rewrites.canonical.constants import is_integer_bias
+from tacticopt.rewrites.canonical.sweep import canonicalize, fix_sizes
 from tacticopt.rewrites.expansions import EXPANSIONS, element_type
-from tacticopt.rewrites.match.editing import Replacement, infer_shapes, tidy
-from tacticopt.rewrites.match.patterns import attribute, is_op
+from tacticopt.rewrites.match.editing import Replacement, bypass, infer_shapes, tidy
+from tacticopt.rewrites.match.patterns import attribute, constant, is_op
+
+# No simpler operators do their work.
+_ONLY_IF_CONSTANT = ("DequantizeLinear", "NonMaxSuppression", "NonZero")
 
 
-def decompose(source: Path, destination: Path, operators: Collection[str]) -> bool:
+def decompose(
+    source: Path, destination: Path, operators: Collection[str], request: Request | None = None
+) -> bool:
     """Whether there was anything to write. The destination's folder is a `WeightPool`."""
     model = read_ir(source)
-    nodes = [n for n in model.graph.all_nodes() if is_op(n, *operators) and not _is_plain_gemm(n)]
+    nodes = [n for n in model.graph.all_nodes() if is_op(n, *operators) and not _is_readable(n)]
     if not nodes:
         return False
     infer_shapes(model)
-    for node in nodes:
+    if wanted := [node for node in nodes if node.op_type in _ONLY_IF_CONSTANT]:
+        _store_if_constant(wanted, model, source, request)
+    for node in (node for node in nodes if node.op_type not in _ONLY_IF_CONSTANT):
         # A malformed node is for the back end to refuse, by name.
         with suppress(onnx.checker.ValidationError, LookupError, RuntimeError, ValueError):
-            decompose_node(node, model)
+            decompose_node(node)
     tidy(model)
     save_ir(model, source.parent, destination)
     return True
 
 
-def decompose_node(node: ir.Node, model: ir.Model) -> None:
+def decompose_node(node: ir.Node) -> None:
     """The node is left unread."""
-    new, expand = Replacement(node, top=model.graph), EXPANSIONS.get(node.op_type)
+    new, expand = Replacement(node), EXPANSIONS.get(node.op_type)
     results = (expand and expand(node, new)) or _inlined(node, new)
     for old, result in zip(node.outputs, results, strict=False):
         if old.name and result is not None:
             new.substitute(old, result)
 
 
-def _is_plain_gemm(node: ir.Node) -> bool:
-    """The parser makes FP32 constants of other factors, whatever the operands' type."""
-    return node.op_type == "Gemm" and attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1
+def _is_readable(node: ir.Node) -> bool:
+    """For the operators that the parser takes in most of their spellings."""
+    match node.op_type:
+        case "Gemm":
+            # It makes FP32 constants of other factors, whatever the operands' type.
+            return bool(attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1)
+        case "Einsum":
+            return not any(map(str.isupper, attribute(node, "equation", "")))
+        case "DequantizeLinear":
+            return not is_integer_bias(node)
+    return False
+
+
+def _store_if_constant(
+    nodes: Sequence[ir.Node], model: ir.Model, source: Path, request: Request | None
+) -> None:
+    """The values come from a copy in the canonical form, so that no other node changes."""
+    copy = read_ir(source)
+    twins = dict(zip(model.graph.all_nodes(), copy.graph.all_nodes(), strict=True))
+    # A reader that is in no graph is not swept away, and shows what became of the result.
+    probes = {node: ir.node("Identity", twins[node].outputs) for node in nodes}
+    canonicalize(copy, request)
+    for node, probe in probes.items():
+        if (tensor := constant(probe.inputs[0])) is not None:
+            bypass(node, Replacement(node).constant(tensor))
+            if request is not None and node.op_type != "DequantizeLinear":
+                # It may be constant only at these sizes.
+                fix_sizes(model.graph, request)
 
 
 def _inlined(node: ir.Node, new: Replacement) -> list[ir.Value | None]:

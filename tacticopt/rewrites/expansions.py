@@ -5,6 +5,7 @@ too roundabout to be fused. Each function here returns the node's results, or No
 """
 
 from collections.abc import Callable, Sequence
+from string import ascii_lowercase
 
 import numpy as np
 import onnx_ir as ir
@@ -41,6 +42,18 @@ def _gemm(node: ir.Node, new: Replacement) -> Results:
     if bias is None or not attribute(node, "beta", 1):
         return [product]
     return [new.add("Add", product, scaled(bias, "beta"))]
+
+
+def _einsum(node: ir.Node, new: Replacement) -> Results:
+    """In lower case."""
+    equation = attribute(node, "equation").replace(" ", "")
+    letters = sorted(set(filter(str.isalpha, equation)))
+    if "->" not in equation:
+        # The result has the letters that come once, in an order that other letters would change.
+        once = (letter for letter in letters if equation.count(letter) == 1)
+        equation += "->" + "..." * ("..." in equation) + "".join(once)
+    lowered = equation.translate(dict(zip(map(ord, letters), ascii_lowercase, strict=False)))
+    return [new.add("Einsum", *node.inputs, heir_of=node, equation=lowered)]
 
 
 def _normalization(node: ir.Node, new: Replacement) -> Results:
@@ -160,6 +173,7 @@ def _positions(value: ir.Value, axis: int, new: Replacement) -> ir.Value:
 
 EXPANSIONS: dict[str, Callable[[ir.Node, Replacement], Results]] = {
     "Attention": _attention,
+    "Einsum": _einsum,
     "Gemm": _gemm,
     "LayerNormalization": _normalization,
     "RMSNormalization": _normalization,

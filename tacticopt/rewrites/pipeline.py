@@ -24,9 +24,11 @@ from tacticopt.core.records.recipe import (
 from tacticopt.core.serial import digest
 from tacticopt.rewrites.registry import rewrites_in
 
-# No parser has the last three. Attention builds only at some types and head sizes, and a Gemm with
-# factors only in FP32.
-ALWAYS_DECOMPOSED = frozenset({"Attention", "Gemm", "GeGLU", "SwiGLU", "Swish"})
+# No parser has the gated activations. Attention builds only at some types and head sizes, and a
+# Gemm with factors only in FP32. The parser refuses capitals in an Einsum, and biases in int32.
+ALWAYS_DECOMPOSED = frozenset(
+    {"Attention", "DequantizeLinear", "Einsum", "Gemm", "GeGLU", "SwiGLU", "Swish"}
+)
 _HALVES = ("fp16", "bf16")
 _HAVE_BOUNDS = frozenset({"Clip", "Pad"})
 
@@ -39,6 +41,15 @@ def rewritten_graph(source: BuildInput, settings: Settings) -> Path:
 
     step = partial(apply_rewrites, specs=specs, request=source.request)
     return _variant(source, source.path, step, "rewritten", [spec.knob for spec in specs])
+
+
+def canonical_graph(source: BuildInput, path: Path) -> Path:
+    """The graph at `path` with its constants folded, for a parser that refuses it as it is."""
+    from tacticopt.rewrites.applying import apply_rewrites
+
+    specs = rewrites_in({"fold_constants": True})
+    step = partial(apply_rewrites, specs=specs, request=source.request)
+    return _variant(source, path, step, "canonical", [])
 
 
 def traced_graph(source: BuildInput, settings: Settings, tensors: Sequence[str]) -> Path:
@@ -68,7 +79,7 @@ def decomposed_graph(source: BuildInput, path: Path, unparsed: Collection[str]) 
         return path
     from tacticopt.rewrites.decompose import decompose
 
-    step = partial(decompose, operators=operators)
+    step = partial(decompose, operators=operators, request=source.request)
     return _variant(source, path, step, "spelled", sorted(operators))
 
 

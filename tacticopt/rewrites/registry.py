@@ -17,7 +17,7 @@ class Rewrite(Protocol):
     """A module of `passes`."""
 
     def matches(self, model: "ir.Model") -> bool:
-        """Whether the model has the pattern. Large weights have only their type and shape here."""
+        """Whether the canonical form has the pattern. Weights have only a type and a shape here."""
 
     def apply(self, model: "ir.Model", request: Request) -> None:
         """In place, through `editing.Replacement`. The pipeline removes what is left unused."""
@@ -38,6 +38,8 @@ class RewriteSpec:
     # False for an approximation, which is blamed first when the accuracy gate fails.
     exact: bool = True
     why_not: WhyNot | None = None
+    # False for those that come first, and do part or all of the canonical form's work themselves.
+    needs_canonical: bool = True
 
     def load(self) -> Rewrite:
         return cast(Rewrite, import_module(f"{__package__}.passes.{self.module}"))
@@ -94,12 +96,14 @@ REWRITES: tuple[RewriteSpec, ...] = (
         "Identity elimination: read a shared weight directly",
         "weight that is read through an Identity",
         why_not=_unless_classic,
+        needs_canonical=False,
     ),
     RewriteSpec(
         "fold_constants",
         "constant_folding",
         "Constant folding, with the sizes that the request fixes written into the graph",
         "shape arithmetic or computed constant",
+        needs_canonical=False,
     ),
     RewriteSpec(
         "fold_scales",

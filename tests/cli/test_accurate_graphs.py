@@ -161,7 +161,6 @@ def quantize(**options):
 @pytest.mark.parametrize(
     ("options", "fault"),
     [
-        ({"extra_options": {"ActivationSymmetric": True}}, "biases in int32"),
         ({"extra_options": {"QuantizeBias": False}}, "zero points"),
         ({"activation_type": quantization.QuantType.QUInt8}, "uint8"),
         ({"activation_type": quantization.QuantType.QInt16}, "16-bit"),
@@ -180,8 +179,9 @@ def test_onnx_runtimes_quantization_is_refused_as_such(convert, rtx, monkeypatch
     )
 
 
-def test_the_quantization_that_the_cure_advises_is_taken(convert, rtx, monkeypatch):
-    quantize(extra_options={"ActivationSymmetric": True, "QuantizeBias": False})
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_the_quantization_that_the_cure_advises_is_taken(convert, rtx, monkeypatch, per_channel):
+    quantize(extra_options={"ActivationSymmetric": True}, per_channel=per_channel)
     convert(x=X)
     monkeypatch.setattr(converting, "import_library", lambda *_: rtx)
     convert("--backend=tensorrt-rtx")

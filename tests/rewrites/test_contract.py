@@ -12,6 +12,7 @@ from tacticopt.core.records.request import Request
 from tacticopt.model import ir_model
 from tacticopt.model.node_names import origins_of, read_with_node_names
 from tacticopt.rewrites.applying import applied_rewrites, describe_model
+from tacticopt.rewrites.canonical.sweep import canonicalize
 from tacticopt.rewrites.pipeline import model_for
 from tacticopt.rewrites.registry import REWRITES
 from tests import cases
@@ -65,6 +66,8 @@ def test_matching_reads_no_external_weight(spec, monkeypatch, tmp_path):
         path = tmp_path / f"{case.__name__}.onnx"
         onnx.save(case(np.random.default_rng(0)), path, save_as_external_data=True)
         model = ir_model.to_ir(read_with_node_names(path), tmp_path)
+        if spec.needs_canonical:
+            canonicalize(model, has_weights=False)
         assert spec.load().matches(model) == describe_model(path).rewrites[spec.knob]
 
 

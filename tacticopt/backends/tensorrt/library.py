@@ -33,6 +33,8 @@ _PARSED_FROM = {
     (10, 1): ("CastLike", "Gelu", "HardSwish", "Mish"),
     (11, 0): ("RMSNormalization", "RotaryEmbedding"),
 }
+# RTX parses these, but has no kernel for them.
+SIZED_BY_DATA = frozenset({"NonMaxSuppression", "NonZero"})
 _DTYPES = {
     "FLOAT": "float32",
     "HALF": "float16",
@@ -116,7 +118,7 @@ class Library:
     @property
     def unparsed_operators(self) -> frozenset[str]:
         later = (names for first, names in _PARSED_FROM.items() if self.release < first)
-        return frozenset() if self.is_rtx else frozenset().union(*later)
+        return SIZED_BY_DATA if self.is_rtx else frozenset().union(*later)
 
     @property
     def binds_profiles(self) -> bool:

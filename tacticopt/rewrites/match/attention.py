@@ -119,10 +119,6 @@ class AttentionBlock:
     # The MatMul of the weights and the value.
     context: ir.Node
 
-    @property
-    def key(self) -> ir.Value:
-        return operand(self.scores, 1)
-
 
 def attention_blocks(model: ir.Model) -> Iterator[AttentionBlock]:
     for softmax in nodes_of(model, "Softmax"):

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass, ShapeInferencePass
 
 from tacticopt.core.records.tensors import Array
-from tacticopt.model.ir_model import add_initializer, fresh_name, opset_in
+from tacticopt.model.ir_model import add_initializer, fresh_name, opset_in, top_graph
 from tacticopt.model.node_names import ORIGINS
 
 # The first opset in which Split takes its sizes as an input.
@@ -19,14 +19,13 @@ _SIZES_AS_INPUT = 13
 class Replacement:
     """The nodes that do the work of `replaced`. They are inserted before the first of those."""
 
-    def __init__(self, *replaced: ir.Node, top: ir.Graph | None = None) -> None:
-        """`top` is the model's own graph, for nodes in a subgraph. It gets the constants."""
+    def __init__(self, *replaced: ir.Node) -> None:
         self._anchor = replaced[0]
-        graph = self._anchor.graph if top is None else top
-        assert graph is not None
-        self._graph = graph
+        self._graph = top_graph(self._anchor)
         self._stem = self._anchor.name or self._anchor.op_type
-        self._origins = list(dict.fromkeys(name for node in replaced for name in _origins(node)))
+        names = dict.fromkeys(name for node in replaced for name in _origins(node))
+        # The metadata of each new node.
+        self.origins = {ORIGINS: json.dumps(list(names))}
 
     @property
     def opset(self) -> int:
@@ -45,7 +44,7 @@ class Replacement:
         results = [ir.Value(name=self._fresh(f"{operator}_output")) for _ in range(outputs)]
         if heir_of is not None:
             name, heir_of.name = heir_of.name, name
-        origins = {ORIGINS: json.dumps(self._origins)}
+        origins = dict(self.origins)
         made = ir.node(
             operator, inputs, attributes, outputs=results, name=name, metadata_props=origins
         )
@@ -56,7 +55,7 @@ class Replacement:
         """The output of a new node that has one."""
         return self.node(operator, *inputs, **options).outputs[0]
 
-    def constant(self, array: Array) -> ir.Value:
+    def constant(self, array: Array | ir.TensorProtocol) -> ir.Value:
         return add_initializer(self._graph, self._fresh("constant"), array)
 
     def integers(self, values: Sequence[int]) -> ir.Value:
@@ -98,15 +97,17 @@ class Replacement:
         return fresh_name(self._graph, self._stem, suffix)
 
 
-def bypass(node: ir.Node, source: ir.Value) -> None:
-    """Every reader of the node's output reads `source`, which is equal to it."""
-    (result,) = node.outputs
-    if result.is_graph_output():
-        # The output keeps its name, and `source` may be an input or another output.
-        new = Replacement(node)
-        new.substitute(result, new.add("Identity", source))
-    else:
-        result.replace_all_uses_with(source)
+def bypass(node: ir.Node, *sources: ir.Value) -> None:
+    """Every reader of one of the node's results reads its source, which is equal to it."""
+    for result, source in zip((each for each in node.outputs if each.name), sources, strict=False):
+        for reader, position in tuple(result.uses()):
+            reader.replace_input_with(position, source)
+        if result.is_graph_output():
+            # The output keeps its name, which only a node's result that is no output yet can take.
+            new = Replacement(node)
+            is_free = source.producer() and source.graph is node.graph
+            is_free = is_free and not source.is_graph_output()
+            new.substitute(result, source if is_free else new.add("Identity", source))
 
 
 def infer_shapes(model: ir.Model) -> None:

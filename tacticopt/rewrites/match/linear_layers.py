@@ -49,16 +49,10 @@ class LinearLayer:
         dtype = self.weight.dtype.numpy()
         return np.zeros(self.channels, dtype) if self.bias is None else self.bias.numpy().ravel()
 
-    def is_per_channel(self, tensor: ir.TensorProtocol) -> bool:
-        """Whether it broadcasts onto the output with one value for each channel, or one for all."""
-        shape, rank = tensor.shape.numpy(), len(self.weight_shape)
-        after = rank - 2 if self.node.op_type in CONVOLUTIONS else 0
-        if self.node.op_type == "MatMul" and (result := self.node.outputs[0].shape) is not None:
-            rank = len(result)
-        elif self.node.op_type == "MatMul":
-            rank = 1
-        is_on_channels = len(shape) > after and shape[-1 - after] == tensor.size == self.channels
-        return len(shape) <= rank and (tensor.size == 1 or is_on_channels)
+    @property
+    def channel_axis(self) -> int:
+        """Of the output, counted from the last."""
+        return 1 - len(self.weight_shape) if self.node.op_type in CONVOLUTIONS else -1
 
     def scaled_weight(self, scales: Array) -> Array:
         """The weight that gives each output channel multiplied by its scale."""

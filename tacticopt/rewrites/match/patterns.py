@@ -3,13 +3,18 @@
 from collections.abc import Iterator
 from typing import Any, TypeGuard
 
-import numpy as np
 import onnx_ir as ir
 
 from tacticopt.core.records.request import Request
 from tacticopt.core.records.tensors import Array
 from tacticopt.model.graph import SMALL_ELEMENTS
+from tacticopt.model.ir_model import reads_values
+from tacticopt.model.reading import NAMELESS
 
+# A dynamic size is its name.
+Size = int | str
+
+RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 _ELEMENTWISE = """
     Add Cast Clip Div Elu Erf Exp Gelu HardSigmoid HardSwish Identity LeakyRelu Max Min Mul Neg Pow
     Reciprocal Relu Sigmoid Softplus Sqrt Sub Tanh
@@ -41,9 +46,9 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return node.attributes[name].value if name in node.attributes else default
 
 
-def only_reader(value: ir.Value, *operators: str) -> ir.Node | None:
+def only_reader(value: ir.Value, *operators: str, but_for_shape: bool = False) -> ir.Node | None:
     """The one node that needs a value, if it is in the same graph and of any given operators."""
-    readers = value.consumers()
+    readers = [node for node in value.consumers() if reads_values(node) or not but_for_shape]
     if len(readers) != 1 or value.is_graph_output() or readers[0].graph is not value.graph:
         return None
     return readers[0] if not operators or is_op(readers[0], *operators) else None
@@ -55,31 +60,47 @@ def other_operand(node: ir.Node, value: ir.Value | None) -> ir.Value:
 
 
 def constant(value: ir.Value | None) -> ir.TensorProtocol | None:
-    """The stored tensor that a value is, also through Identity and Reshape. No weight is read."""
+    """The stored tensor that a value is, also through Identity. No weight is read."""
     while identity := made_by(value, "Identity"):
         value = identity.inputs[0]
-    if (reshape := made_by(value, "Reshape")) and len(reshape.inputs) == 2:
-        source, target = constant(reshape.inputs[0]), constant(reshape.inputs[1])
-        if (
-            source is not None
-            and target is not None
-            and 0 not in (sizes := target.numpy().tolist())
-        ):
-            shape = np.broadcast_to(0, source.size).reshape(sizes).shape
-            return ir.LazyTensor(
-                lambda: ir.Tensor(source.numpy().reshape(shape)), source.dtype, ir.Shape(shape)
-            )
     return value.const_value if value is not None else None
 
 
 def small_constant(value: ir.Value | None) -> Array | None:
+    """A lazy one is made of a weight, which may not be there while patterns are looked for."""
     tensor = constant(value)
-    return tensor.numpy() if tensor is not None and tensor.size <= SMALL_ELEMENTS else None
+    if tensor is None or tensor.size > SMALL_ELEMENTS or isinstance(tensor, ir.LazyTensor):
+        return None
+    return tensor.numpy()
 
 
 def scalar(value: ir.Value | None) -> float | None:
     tensor = constant(value)
-    return float(tensor.numpy().item()) if tensor is not None and tensor.size == 1 else None
+    array = small_constant(value) if tensor is not None and tensor.size == 1 else None
+    return None if array is None else float(array.item())
+
+
+def sizes_of(value: ir.Value | None) -> tuple[Size, ...] | None:
+    """Equal names mean equal sizes."""
+    if value is None or value.shape is None:
+        return None
+
+    def named(axis: int, dim: int | ir.SymbolicDim) -> Size:
+        # Some exporters spell an input's dynamic size as -1 or 0.
+        if isinstance(dim, int) and (dim > 0 or not value.is_graph_input()):
+            return dim
+        name = "" if isinstance(dim, int) else str(dim)
+        return f"{value.name}/size{axis}" if name in NAMELESS else name
+
+    return tuple(named(*each) for each in enumerate(value.shape))
+
+
+def order_of(node: ir.Node) -> list[int] | None:
+    """A Transpose's permutation."""
+    if node.op_type != "Transpose":
+        return None
+    rank = len(sizes_of(node.inputs[0]) or ())
+    return list(attribute(node, "perm", range(rank)[::-1])) or None
 
 
 def unscaled(value: ir.Value) -> tuple[ir.Value, float, list[ir.Node]]:

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tacticopt.core.records.request import Request
-from tacticopt.rewrites.match.editing import Replacement, infer_shapes
+from tacticopt.rewrites.match.editing import Replacement
 from tacticopt.rewrites.match.linear_layers import LinearLayer, linear_layers
 from tacticopt.rewrites.match.patterns import attribute, nodes_of, only_reader, operand
 from tacticopt.rewrites.passes.scale_folding import folded_result
@@ -23,7 +23,6 @@ def matches(model: ir.Model) -> bool:
 
 
 def apply(model: ir.Model, request: Request) -> None:
-    infer_shapes(model)
     for add, layers in list(_sums(model, lambda layer: layer.node.outputs[0])):
         inputs = [operand(layer.node, 0) for layer in layers]
         if not _have_one_size(*inputs):

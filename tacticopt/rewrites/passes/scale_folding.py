@@ -4,7 +4,8 @@
 TensorRT may fold these too, but only after the precision pass has rounded each to FP16.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,9 +13,18 @@ import onnx_ir as ir
 
 from tacticopt.core.records.request import Request
 from tacticopt.core.records.tensors import Array
-from tacticopt.rewrites.match.editing import Replacement
+from tacticopt.rewrites.match.editing import Replacement, bypass
 from tacticopt.rewrites.match.linear_layers import LinearLayer, linear_layers
-from tacticopt.rewrites.match.patterns import attribute, constant, only_reader, other_operand
+from tacticopt.rewrites.match.patterns import (
+    RESHAPES,
+    Size,
+    attribute,
+    constant,
+    only_reader,
+    order_of,
+    other_operand,
+    sizes_of,
+)
 
 _AFFINE = ("Add", "BatchNormalization", "Div", "Mul", "Sub")
 
@@ -24,6 +34,7 @@ class _Step:
     """A node that scales and shifts each channel."""
 
     node: ir.Node
+    source: ir.Value
     # Reads the scale and the shift.
     read: Callable[[], tuple[Array | float, Array | float]]
 
@@ -56,12 +67,17 @@ def _fold(layer: LinearLayer, steps: list[_Step]) -> None:
     else:
         bias = bias or new.constant(np.zeros(layer.channels, layer.weight.dtype.numpy()))
         result = new.copy(layer.node, layer.node.inputs[0], weight, bias)
-    new.substitute(steps[-1].node.outputs[0], result)
+    for step in reversed(steps):
+        bypass(step.node, step.source)
+    new.substitute(layer.node.outputs[0], result)
 
 
 def folded_result(layer: LinearLayer) -> ir.Value:
     """The value that becomes the layer's own output once its scales and shifts are folded."""
-    return [layer.node, *(step.node for step in _steps(layer))][-1].outputs[0]
+    value = layer.node.outputs[0]
+    for step in _steps(layer):
+        value = step.node.outputs[0] if step.source is value else value
+    return value
 
 
 def _is_worth_folding(layer: LinearLayer, steps: list[_Step]) -> bool:
@@ -70,21 +86,48 @@ def _is_worth_folding(layer: LinearLayer, steps: list[_Step]) -> bool:
 
 
 def _steps(layer: LinearLayer) -> Iterator[_Step]:
-    value = layer.node.outputs[0]
-    while (node := only_reader(value, *_AFFINE)) and (step := _step(node, value, layer)):
-        yield step
+    """Also behind moves that keep the channels on an axis of their own, counted from the last."""
+    value, axis = layer.node.outputs[0], layer.channel_axis
+    while node := only_reader(value, *_AFFINE, "Transpose", *RESHAPES, but_for_shape=True):
+        if node.op_type not in _AFFINE:
+            if (moved := _moved_axis(node, axis)) is None:
+                return
+            axis = moved
+        elif step := _step(node, value, layer, axis):
+            yield step
+        else:
+            return
         value = node.outputs[0]
 
 
-def _step(node: ir.Node, value: ir.Value, layer: LinearLayer) -> _Step | None:
+def _moved_axis(node: ir.Node, axis: int) -> int | None:
+    before, after = sizes_of(node.inputs[0]), sizes_of(node.outputs[0])
+    if before is None or after is None:
+        return None
+    if order := order_of(node):
+        return order.index(axis % len(order)) - len(order)
+
+    def inner(sizes: Sequence[Size], at: int) -> object:
+        rest = sizes[at:][1:]
+        names = [size for size in rest if isinstance(size, str)]
+        return sizes[at], sorted(names), math.prod(s for s in rest if isinstance(s, int))
+
+    found = (at for at in range(-len(after), 0) if inner(after, at) == inner(before, axis))
+    return next(found, None)
+
+
+def _step(node: ir.Node, value: ir.Value, layer: LinearLayer, axis: int) -> _Step | None:
+    is_first, channels = node.inputs[0] is value, layer.channels
+    least_rank = 1 if layer.node.op_type == "MatMul" else len(layer.weight_shape)
+    rank = len(sizes_of(value) or ()) or least_rank
     if node.op_type == "BatchNormalization":
-        return _batch_norm(node, value, layer)
-    tensor, is_first = constant(other_operand(node, value)), node.inputs[0] is value
-    if (
-        tensor is None
-        or not layer.is_per_channel(tensor)
-        or (node.op_type == "Div" and not is_first)
-    ):
+        return _batch_norm(node, value, channels) if is_first and rank + axis == 1 else None
+    tensor = constant(other_operand(node, value))
+    if tensor is None or (node.op_type == "Div" and not is_first):
+        return None
+    shape = tensor.shape.numpy()
+    is_on_channels = len(shape) >= -axis and shape[axis] == tensor.size == channels
+    if len(shape) > rank or not (tensor.size == 1 or is_on_channels):
         return None
 
     def read() -> tuple[Array | float, Array | float]:
@@ -98,16 +141,13 @@ def _step(node: ir.Node, value: ir.Value, layer: LinearLayer) -> _Step | None:
                 return values, 0.0
         return 1 / values, 0.0
 
-    return _Step(node, read)
+    return _Step(node, value, read)
 
 
-def _batch_norm(node: ir.Node, value: ir.Value, layer: LinearLayer) -> _Step | None:
+def _batch_norm(node: ir.Node, value: ir.Value, channels: int) -> _Step | None:
     tensors = [tensor for each in node.inputs[1:] if (tensor := constant(each)) is not None]
     is_inference = len(node.outputs) == 1 and not attribute(node, "training_mode")
-    # After a MatMul, axis 1 is the channels' only at rank 2.
-    if not is_inference or layer.node.op_type == "MatMul" or node.inputs[0] is not value:
-        return None
-    if [tensor.shape.numpy() for tensor in tensors] != [(layer.channels,)] * 4:
+    if not is_inference or [each.shape.numpy() for each in tensors] != [(channels,)] * 4:
         return None
 
     def read() -> tuple[Array, Array]:
@@ -115,4 +155,4 @@ def _batch_norm(node: ir.Node, value: ir.Value, layer: LinearLayer) -> _Step | N
         scale = gain / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
         return scale, shift - mean * scale
 
-    return _Step(node, read)
+    return _Step(node, value, read)

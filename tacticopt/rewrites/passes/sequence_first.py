@@ -20,7 +20,7 @@ from tacticopt.rewrites.match.attention import (
     attention_blocks,
     nan_guard,
 )
-from tacticopt.rewrites.match.editing import Replacement, infer_shapes
+from tacticopt.rewrites.match.editing import Replacement
 from tacticopt.rewrites.match.linear_layers import LinearLayer
 from tacticopt.rewrites.match.patterns import (
     attribute,
@@ -59,9 +59,6 @@ def matches(model: ir.Model) -> bool:
 
 
 def apply(model: ir.Model, request: Request) -> None:
-    if not matches(model):
-        return
-    infer_shapes(model)
     blocks = {each.output.node: each for each in _self_attentions(model)}
     inner = {node for each in blocks.values() for p in each.projections for node in p.nodes}
     layout = _Layout()

@@ -1,8 +1,8 @@
 """Attention simplification: remove what exporters put between an attention block's two MatMuls.
 
-PyTorch's exporters spell scaled_dot_product_attention with a key transposed in three steps, a scale
-on both the query and the key, a mask even where it hides nothing, and a guard against NaN. Each
-costs kernels, or keeps TensorRT from fusing the block into one.
+PyTorch's exporters spell scaled_dot_product_attention with a scale on both the query and the key, a
+mask even where it hides nothing, and a guard against NaN. Each costs kernels, or keeps TensorRT
+from fusing the block into one.
 """
 
 import numpy as np
@@ -10,29 +10,19 @@ import onnx_ir as ir
 
 from tacticopt.core.records.request import Request
 from tacticopt.rewrites.match.attention import AttentionBlock, attention_blocks
-from tacticopt.rewrites.match.editing import Replacement, bypass, infer_shapes
-from tacticopt.rewrites.match.patterns import attribute, constant, made_by, operand, unscaled
+from tacticopt.rewrites.match.editing import Replacement, bypass
+from tacticopt.rewrites.match.patterns import constant, operand, unscaled
 
 
 def matches(model: ir.Model) -> bool:
-    return any(
-        block.nan_guard or _scales(block) or _key_in_three_steps(_bare(block.key))
-        for block in attention_blocks(model)
-    )
+    return any(block.nan_guard or _scales(block) for block in attention_blocks(model))
 
 
 def apply(model: ir.Model, request: Request) -> None:
-    if any(attention_blocks(model)):
-        infer_shapes(model)
     for block in attention_blocks(model):
         masks = [add for add in block.masks if not _drop_if_zero(add, block)]
         _move_guard(block, may_be_needed=bool(masks))
-        _transpose_key_once(_bare(block.key))
         _scale_once(block)
-
-
-def _bare(value: ir.Value) -> ir.Value:
-    return unscaled(value)[0]
 
 
 def _scales(block: AttentionBlock) -> list[ir.Node]:
@@ -60,34 +50,6 @@ def _move_guard(block: AttentionBlock, may_be_needed: bool) -> None:
     if may_be_needed:
         result = new.add("Where", new.add("IsNaN", result), where.inputs[1], result)
     new.substitute(block.context.outputs[0], result)
-
-
-def _key_in_three_steps(key: ir.Value) -> list[ir.Node]:
-    """Reshape to three axes, Transpose of the last two, Reshape back."""
-    back = made_by(key, "Reshape")
-    swap = made_by(back.inputs[0], "Transpose") if back else None
-    flat = made_by(swap.inputs[0], "Reshape") if swap else None
-    if back and swap and flat and tuple(attribute(swap, "perm", ())) == (0, 2, 1):
-        return [back, swap, flat]
-    return []
-
-
-def _transpose_key_once(key: ir.Value) -> None:
-    if not (steps := _key_in_three_steps(key)):
-        return
-    source = operand(steps[-1], 0)
-    before, flat, after = source.shape, steps[-1].outputs[0].shape, key.shape
-    if before is None or flat is None or after is None or len(before) != 4 or len(after) != 4:
-        return
-    _, heads, tokens, size = before
-    if before.has_unknown_dim() and not all(isinstance(dim, int) for dim in (heads, tokens, size)):
-        return
-    if list(flat[1:]) != [tokens, size] or list(after[1:]) != [heads, size, tokens]:
-        return
-    new, order = Replacement(*steps), [0, 1, 3, 2]
-    if (earlier := made_by(source, "Transpose")) and (first := attribute(earlier, "perm")):
-        source, order = operand(earlier, 0), [first[axis] for axis in order]
-    new.substitute(key, new.add("Transpose", source, perm=order))
 
 
 def _scale_once(block: AttentionBlock) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tacticopt.core.records.request import Request
-from tacticopt.rewrites.match.editing import Replacement, infer_shapes
+from tacticopt.rewrites.match.editing import Replacement
 from tacticopt.rewrites.match.patterns import (
     attribute,
     constant,
@@ -43,9 +43,6 @@ def matches(model: ir.Model) -> bool:
 
 
 def apply(model: ir.Model, request: Request) -> None:
-    if any(nodes_of(model, "Gelu")):
-        # The operator has no constant that would tell its type.
-        infer_shapes(model)
     for gelu in list(_gelus(model)):
         _replace(gelu)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from tacticopt.core.records.request import Request
-from tacticopt.rewrites.match.editing import Replacement, infer_shapes
+from tacticopt.rewrites.match.editing import Replacement
 from tacticopt.rewrites.match.patterns import (
     attribute,
     is_tokenwise,
@@ -41,14 +41,10 @@ def matches(model: ir.Model) -> bool:
 
 
 def apply(model: ir.Model, request: Request) -> None:
-    if not matches(model):
-        return
-    infer_shapes(model)
     for pick in _picks(model):
         nodes = _tokenwise_before(pick, model)
         if nodes and all(_is_understood(v, pick) for node in nodes for v in token_operands(node)):
             _prune(pick, nodes)
-    infer_shapes(model)
 
 
 def _prune(pick: _Pick, nodes: list[ir.Node]) -> None:

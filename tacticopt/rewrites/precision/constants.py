@@ -3,7 +3,7 @@
 Additive masks are clamped instead, as the only constants whose exact value does not matter.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -34,7 +34,11 @@ _LARGE = 100
 _JOINS = operators("Add Max Sub Sum Where")
 # A mask that is scaled with the scores must still drown them.
 _SMALLEST_SCALE = 1 / 64
-_BOUNDS_AS_INPUTS = 11
+_BOUNDS_AS_INPUTS, _MAX_BROADCASTS = 11, 8
+# In FP32, nothing is left of a score that is added to a mask of this size.
+_SWALLOWING = 5e8
+# The key, in a node's `meta`, that says to compute it in whichever type its input has.
+FOLLOWS = "tacticopt.follows"
 
 
 class ExtremeConstants:
@@ -165,11 +169,15 @@ class ExtremeConstants:
 
 
 # A mask is clamped where it joins the scores, so what computes or compares it sees it unchanged.
-def clamp_masks(flow: Dataflow, values: KnownValues, sizes: Magnitudes, limit: float) -> bool:
+def clamp_masks(
+    flow: Dataflow, values: KnownValues, sizes: Magnitudes, limit: float, evens_rows: bool
+) -> bool:
     """Whether there were any. If so, the three views no longer hold for the model."""
     if not (reads := dict.fromkeys(_mask_reads(flow, values, sizes, limit))):
         return False
     top = flow.model.graph
+    if evens_rows and limit < _SWALLOWING and opset_in(top) >= _MAX_BROADCASTS:
+        _even_masked_rows(reads, flow, values, sizes, limit)
 
     def clamp(mask: ir.Value, reader: ir.Node, graph: ir.Graph) -> ir.Value:
         name = fresh_name(top, mask.name, "clamped")
@@ -197,6 +205,45 @@ def clamp_masks(flow: Dataflow, values: KnownValues, sizes: Magnitudes, limit: f
         for position in (at for at, each in enumerate(node.inputs) if each is mask):
             node.replace_input_with(position, clamped[place])
     return True
+
+
+def _even_masked_rows(
+    reads: Iterable[tuple[ir.Node, Tensor]],
+    flow: Dataflow,
+    values: KnownValues,
+    sizes: Magnitudes,
+    limit: float,
+) -> None:
+    """A wholly masked row has equal weights in FP32. A floor under the scores keeps them equal."""
+
+    def may_fill_a_row(mask: Tensor) -> bool:
+        array = values.get(mask)
+        return array is None or bool(np.all(np.atleast_1d(abs(array)) > limit, axis=-1).any())
+
+    joins = {n for n, mask in reads if sizes[mask].high >= _SWALLOWING and may_fill_a_row(mask)}
+    top, floors, added = flow.model.graph, dict[Tensor, float](), set[Tensor]()
+    for node in flow.nodes:
+        masked = [tensor for tensor in flow.operands(node) if tensor in floors]
+        if not (masked or node in joins):
+            continue
+        floor = max((floors[tensor] for tensor in masked), default=-limit / 2)
+        if kind(node) == "Softmax":
+            if (scores := masked[0]) in added:
+                bound = add_initializer(
+                    top, fresh_name(top, node.name, "floor"), np.array(floor, "f")
+                )
+                evened = add_before(
+                    node, "Max", [scores, bound], fresh_name(top, node.name, "evened")
+                )
+                evened.dtype, maker(evened).meta[FOLLOWS] = ir.DataType.FLOAT, True
+                node.replace_input_with(0, evened)
+            continue
+        if kind(node) in ("Div", "Mul"):
+            (factor,) = (sizes[tensor] for tensor in node.inputs if tensor not in masked)
+            floor *= factor.power(1 if kind(node) == "Mul" else -1).low
+        floors |= dict.fromkeys(node.outputs, floor)
+        if kind(node) in ("Add", "Sub", "Sum") or not added.isdisjoint(masked):
+            added.update(node.outputs)
 
 
 def _mask_reads(

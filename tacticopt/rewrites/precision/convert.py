@@ -24,6 +24,7 @@ from tacticopt.model.ir_model import (
     subgraphs_of,
 )
 from tacticopt.model.node_names import descendants_of, read_with_node_names
+from tacticopt.rewrites.precision.constants import FOLLOWS
 from tacticopt.rewrites.precision.dataflow import (
     HEAVY,
     MOVES,
@@ -70,7 +71,7 @@ def convert_model(
     """Write the model at `precision` to `destination`, whose folder is a `WeightPool`."""
     proto = read_with_node_names(source)
     kept = descendants_of(fp32_nodes, proto.graph)
-    guards = guard(proto, source.parent, precision)
+    guards = guard(proto, source.parent, precision, is_typed=True)
     model = guards.flow.model
     nodes = {node for node in model.graph if node.name in kept}
     if only_nodes is not None:
@@ -150,7 +151,7 @@ class _Converter:
         return self._low == ir.DataType.BFLOAT16 and node.op_type in _NOT_IN_BF16
 
     def _should_lower(self, node: ir.Node, scope: _Scope) -> bool:
-        if kind(node) in _FOLLOWERS:
+        if kind(node) in _FOLLOWERS or FOLLOWS in node.meta:
             changes_type = node.op_type == "Cast" and key(node) not in self._floats
             return not changes_type and any(tensor in scope.raised for tensor in node.inputs)
         if kind(node) not in HEAVY | _LIGHT and key(node) not in self._powers:

@@ -32,8 +32,11 @@ class Guards:
     in_fp32: set[Tensor]
 
 
-def guard(proto: ModelProto, folder: Path, precision: str) -> Guards:
-    """The model with its masks clamped, and the nodes that `precision` would spoil."""
+def guard(proto: ModelProto, folder: Path, precision: str, is_typed: bool = False) -> Guards:
+    """The model with its masks clamped, and the nodes that `precision` would spoil.
+
+    An older, weakly typed TensorRT fuses few patterns, so its attention gets no further node.
+    """
     types = element_types(proto)
     floats, model = float_tensors(proto, types), as_written(proto, folder)
     flow = Dataflow(model, types, floats)
@@ -43,7 +46,7 @@ def guard(proto: ModelProto, folder: Path, precision: str) -> Guards:
         flow = Dataflow(model, types, floats)
     values = KnownValues(flow)
     sizes = Magnitudes(flow, values)
-    if has_masks := clamp_masks(flow, values, sizes, _MASK_LIMITS[precision]):
+    if has_masks := clamp_masks(flow, values, sizes, _MASK_LIMITS[precision], is_typed):
         flow = Dataflow(model, types, floats)
         values = KnownValues(flow)
         sizes = Magnitudes(flow, values)

@@ -79,6 +79,18 @@ def test_a_mask_is_clamped_and_attention_stays_in_one_piece(name, precision, tmp
     assert np.isfinite(lower(body, tmp_path, n=[0] * 8, precision=precision)[2])
 
 
+@pytest.mark.parametrize("after", ["b = Identity(a)", "b = Div(a, three)", "b = Add(a, h)"])
+@pytest.mark.parametrize("name", ["product", "subtracted", "chosen", "filled", "compared"])
+def test_a_wholly_masked_row_keeps_its_equal_weights(name, after, tmp_path):
+    body = f"{SCORES} {MASKS[name]}; {after}; p = Softmax(b); m = MatMul(p, h)"
+    assert lower(body, tmp_path, n=[0] * 8)[2] < 5e-3
+
+
+def test_scores_get_no_floor_where_no_row_can_be_wholly_masked(tmp_path):
+    body = f"{SCORES} a = Add(s, causal); p = Softmax(a); m = MatMul(p, h)"
+    assert "Max" not in [node.op_type for node in lower(body, tmp_path)[0].graph.node]
+
+
 def test_no_cast_follows_a_softmax_or_splits_a_gelu(tmp_path):
     body = f"""{SCORES} a = Cast<to=1>(s); p = Softmax(a); q = Cast<to=1>(p); c = IsNaN(q);
         r = Where(c, zero, q); u = MatMul(r, h);

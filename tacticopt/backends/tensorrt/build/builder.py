@@ -62,7 +62,7 @@ class TensorRTBuilder:
             builder = self._builder_for(source)
             check_dla_core(builder, source.request.features.dla_core)
             _check_layer_precisions(self._library, source)
-            check_kernels(self._library, builder, source)
+            check_kernels(self._library, builder, graph, source)
             check_formats(self._library, builder, source.request.features)
             try:
                 is_typed = must_be_strong(self._library, source.model, source.request)

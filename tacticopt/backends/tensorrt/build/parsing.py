@@ -1,15 +1,17 @@
 """From an ONNX file to a TensorRT network, and from shape ranges to its optimization profiles."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tacticopt.backends.tensorrt.build.unsupported import SIZED_BY_DATA
-from tacticopt.backends.tensorrt.library import Library
+from tacticopt.backends.tensorrt.library import SIZED_BY_DATA, Library
 from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.formats import ECHO_SUFFIX, ECHOED_PREFIX, echoed
 from tacticopt.core.records.profiles import Profile
 from tacticopt.core.records.tensors import ModelInfo, accepted_range
+from tacticopt.rewrites.pipeline import canonical_graph
 
 
 def parse(
@@ -42,18 +44,27 @@ def parse_with_parser(
     # TensorRT 8 cannot read local functions, and no version reads an opset below 7.
     from tacticopt.model.compatibility import make_compatible
 
-    data, folder = make_compatible(path)
-    network, parser = start()
-    if parser.parse(data, str(folder / path.name)):
-        library.forget_complaints()
-        _restore_input_names(network, source.model)
-        return network, parser
+    for graph in _spellings(path, source):
+        data, folder = make_compatible(graph)
+        network, parser = start()
+        if parser.parse(data, str(folder / graph.name)):
+            library.forget_complaints()
+            _restore_input_names(network, source.model)
+            return network, parser
     if not parser.num_errors:
         raise library.failure("cannot parse the model")
     error = parser.get_error(0)
     raise BackendError(
         f"{library.title} cannot parse {_describe_node(data, error.node())}: {error.desc()}"
     )
+
+
+def _spellings(path: Path, source: BuildInput) -> Iterator[Path]:
+    """An operator that the parser lacks may be constant, and one that it has may need constants."""
+    yield path
+    if not source.request.features.strip_weights:
+        with suppress(BackendError):
+            yield canonical_graph(source, path)
 
 
 def _restore_input_names(network: Any, model: ModelInfo) -> None:

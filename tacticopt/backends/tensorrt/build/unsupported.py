@@ -4,18 +4,17 @@ RTX also parses some operators for which it has no kernel.
 """
 
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from tacticopt.backends.operator_origins import QUANTIZER_CURE, cure_by_origin, quantized_operators
 from tacticopt.backends.tensorrt.features import set_formats
-from tacticopt.backends.tensorrt.library import Library
+from tacticopt.backends.tensorrt.library import SIZED_BY_DATA, Library
 from tacticopt.core.errors import InputError
 from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.formats import FORMATS, LINEAR
 from tacticopt.core.records.request import Features
 from tacticopt.core.records.tensors import ModelInfo
-
-SIZED_BY_DATA = frozenset({"NonMaxSuppression", "NonZero"})
 
 
 def cure_for_unparsed(model: ModelInfo, refusal: str = "") -> str:
@@ -37,28 +36,26 @@ def check_quantization(source: BuildInput) -> None:
     ]
     if forms:
         raise InputError(
-            f"TensorRT reads only Q/DQ pairs that are signed and symmetric, with float biases, "
+            f"TensorRT reads only Q/DQ pairs that are signed and symmetric, "
             f"and {model.file_name} has others.",
             QUANTIZER_CURE.format(names=", ".join(forms[:4]))
             + " Or quantize it again with ONNX Runtime's quantize_static, in the QDQ format and "
-            "QInt8, with the extra options ActivationSymmetric=True and QuantizeBias=False.",
+            "QInt8, with the extra option ActivationSymmetric=True.",
         )
 
 
-def check_kernels(library: Library, builder: Any, source: BuildInput) -> None:
+def check_kernels(library: Library, builder: Any, graph: Path, source: BuildInput) -> None:
     """Refuse an operator that has no kernel, which would fail every candidate in turn."""
     doubtful = SIZED_BY_DATA.intersection(source.model.operators) if library.is_rtx else ()
     if not (missing := {name for name in doubtful if _lacks(library, builder, name)}):
         return
-    from tacticopt.model.graph import Flow, all_nodes
+    from tacticopt.model.graph import all_nodes
     from tacticopt.model.normalize import describe
     from tacticopt.model.reading import parse_model
 
-    graph = parse_model(source.path.read_bytes(), source.path).graph
-    flow, outputs = Flow(graph), {value.name for value in graph.output}
-    for node in all_nodes(graph):
-        # The builder drops dead nodes, but does not constant-fold these operators.
-        if node.op_type in missing and outputs & flow.reach(node.output, lambda *_: True):
+    # Decomposition has dropped those that are constant or unread.
+    for node in all_nodes(parse_model(graph.read_bytes(), graph).graph):
+        if node.op_type in missing:
             raise InputError(
                 f"{library.title} has no kernel for {describe(node)}.",
                 "Use --backend tensorrt, export the model without that step, "
