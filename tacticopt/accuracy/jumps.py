@@ -1,7 +1,7 @@
 """The error of inner tensors, and where along a graph it jumps."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -27,10 +27,18 @@ def tensor_error(reference: Array, found: Array) -> float:
     return error if math.isfinite(error) else math.inf
 
 
+def tensor_errors(reference: Iterable[Arrays], found: Iterable[Arrays]) -> dict[str, float]:
+    """For each tensor that both sides have, its error on the set where that is largest."""
+    errors: dict[str, float] = {}
+    for expected, own in zip(reference, found, strict=True):
+        for name in (each for each in expected if each in own):
+            errors[name] = max(errors.get(name, 0.0), tensor_error(expected[name], own[name]))
+    return errors
+
+
 def outputs_error(reference: Arrays, found: Arrays) -> float:
-    """That of the worst of the reference's tensors."""
-    errors = (tensor_error(array, found[n]) for n, array in reference.items() if n in found)
-    return max(errors, default=0.0)
+    """That of the worst tensor."""
+    return max(tensor_errors([reference], [found]).values(), default=0.0)
 
 
 def _norm(array: Array) -> float:
@@ -54,13 +62,14 @@ class ErrorFlow:
             for source in sources[name]:
                 onward[source] = max(onward.get(source, 0.0), lasting)
 
-    def jumps(self, tolerance: float) -> list[str]:
-        """The tensors that are far worse than their sources, and spoil what follows."""
+    def jumps(self, tolerance: float, rounding: float) -> list[str]:
+        """The tensors far worse than their sources and than `rounding`, that spoil what follows."""
         least = min(tolerance, max(self._lasting.values(), default=0.0)) / 2
         return [
             name
             for name, before in self.incoming.items()
-            if self.errors[name] > _JUMP * before and self._lasting[name] > max(least, before)
+            if self.errors[name] > _JUMP * max(before, rounding)
+            and self._lasting[name] > max(least, before)
         ]
 
     def largest_steps(self, share: float) -> list[str]:

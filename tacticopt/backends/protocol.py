@@ -1,12 +1,12 @@
 """The back end protocols: a runtime half for deployment, and a build half for the search."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from tacticopt.core.records.build_input import BuildInput
-from tacticopt.core.records.knobs import Capabilities, Route, Settings
+from tacticopt.core.records.knobs import CUDA_GRAPH, Capabilities, Route, Settings
 from tacticopt.core.records.recipe import PLAIN_QDQ, QdqForm, Recipe, Tactic
 from tacticopt.core.records.record import Environment
 from tacticopt.core.records.request import Features, Request, Target
@@ -47,6 +47,11 @@ class EngineFiles:
     features: Features = field(default_factory=Features)
     # For an engine from another tool: whether the libraries inside its plan may run.
     allows_host_code: bool = False
+
+    def with_traced(self, tensors: Sequence[str]) -> "EngineFiles":
+        """For one plain call of an engine that has these inner tensors as outputs too."""
+        outputs = (*self.outputs, *(TensorSpec(name, "float32", ()) for name in tensors))
+        return replace(self, outputs=outputs, settings={**self.settings, CUDA_GRAPH: False})
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,7 @@ def entry_json(store: Store, entry: Entry) -> dict[str, Any]:
         "outputs": record.interface.outputs,
         "settings": outcome.settings,
         "recipe": record.winner.recipe,
+        "cause": record.cause,
         "engine_bytes": record.winner.engine_bytes,
         "memory_bytes": record.winner.memory_bytes,
         "served": [

@@ -102,7 +102,7 @@ def _is_expert(record: Record) -> bool:
     """Whether the winner has the expert baseline's settings, whose graph gets no guards."""
     expert = record.outcome.baselines.get(EXPERT)
     own = (trial.settings for trial in record.trials if expert and trial.number == expert.trial)
-    return record.winner.settings in own and not record.winner.recipe.fp32_nodes
+    return record.winner.settings in own and not record.winner.recipe.edits_graph
 
 
 def _fp32_layers(graph: GraphProto, recipe: Recipe) -> set[str]:

@@ -48,7 +48,7 @@ RELATIONS = {
     "inconclusive": "too close to call against",
 }
 
-_STYLES = {"passed": "green", "rejected": "yellow", "failed": "red"}
+_STYLES = {"passed": "green", "rejected": "yellow", "failed": "red", "traced": "cyan"}
 
 
 def summary_text(entry: Entry, status: str, load_call: str, spell: Callable[[str], str]) -> str:
@@ -82,7 +82,13 @@ def print_summary(
     if features := list(spell_features(record.request.features)):
         row("Built with", shlex.join(features))
     recipe = record.winner.recipe
-    for label, nodes in (("In FP32", recipe.fp32_nodes), ("Not 8-bit", recipe.unquantized)):
+    if record.cause:
+        row("Cause", record.cause)
+    for label, nodes in (
+        ("In FP32", recipe.fp32_nodes),
+        ("Not fused", recipe.barriers),
+        ("Not 8-bit", recipe.unquantized),
+    ):
         if nodes:
             row(label, _named(nodes))
     if record.calibration_method:

@@ -9,11 +9,12 @@ from tacticopt.backends.tensorrt.network_typing import is_strong
 from tacticopt.core.errors import TacticoptError
 from tacticopt.core.records.knobs import PRECISION, Settings, format_settings, without_unset
 from tacticopt.core.records.profiles import profiles_of
-from tacticopt.core.records.recipe import Calibration, quantized_type
+from tacticopt.core.records.recipe import NO_RECIPE, Calibration, quantized_type
 from tacticopt.core.records.record import (
     DEFAULT,
     REFIT,
     SURVEY,
+    TRACE,
     Build,
     Effort,
     Outcome,
@@ -134,7 +135,7 @@ class SearchLoop:
         if not self.space.offer.has_timing_cache:
             return set()
         knob = self.space.accuracy_knob.name
-        repairable = [t for t in on_disk if t.recipe.tactics is None and t.status != "failed"]
+        repairable = [t for t in on_disk if t.recipe.tactics is None and t.screening_ms]
         latest = {t.settings[knob]: t for t in repairable}
         surveys = [trial for trial in on_disk if trial.origin == SURVEY][-1:]
         in_repair = [t for t in latest.values() if _may_be_mended(t)]
@@ -160,7 +161,9 @@ class SearchLoop:
         )
         # A refit that went wrong says nothing about its settings.
         telling = [t for t in self._trials if t.origin != REFIT or t.status == "passed"]
-        history = History(self.space, telling, self.study.notes, builds_left)
+        traces = [trial for trial in telling if trial.origin == TRACE]
+        telling = [trial for trial in telling if trial.origin != TRACE]
+        history = History(self.space, telling, self.study.notes, builds_left, traces=traces)
         while (
             len(proposals) < self.space.offer.parallel_builds * self.evaluator.workers.device_count
         ):
@@ -183,7 +186,7 @@ class SearchLoop:
 
 def _may_be_mended(trial: Trial) -> bool:
     is_quantized = quantized_type(trial.settings.get(PRECISION))
-    return bool(not trial.is_accurate or trial.recipe.fp32_nodes or is_quantized)
+    return bool(not trial.is_accurate or trial.recipe.repair != NO_RECIPE or is_quantized)
 
 
 def tune(

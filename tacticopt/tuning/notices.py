@@ -10,7 +10,7 @@ from decimal import ROUND_CEILING, Context
 from tacticopt.core.errors import NoAccurateEngineError
 from tacticopt.core.records.knobs import Capabilities, Value
 from tacticopt.core.records.recipe import NO_RECIPE, quantized_type
-from tacticopt.core.records.record import REFIT, REPLAY, Effort, Outcome, Trial, wanders
+from tacticopt.core.records.record import REFIT, REPLAY, TRACE, Effort, Outcome, Trial, wanders
 from tacticopt.core.records.tensors import ModelInfo
 from tacticopt.core.text import counted, format_duration
 from tacticopt.measure.race import LOADS
@@ -85,7 +85,7 @@ def no_engine_error(
     reasons = {
         (trial.settings[knob], trial.failure): f"  {knob}={trial.settings[knob]}: {trial.fault}"
         for trial in sorted(trials, key=lambda trial: trial.error, reverse=True)
-        if trial.status != "passed"
+        if trial.status != "passed" and trial.origin != TRACE
     }
     lines = list(reasons.values())
     allowed = [t for t in trials if t.status == "rejected" and space.allows(t.settings)]
@@ -104,6 +104,7 @@ def no_engine_error(
         assert nearest.accuracy
         what = ", ".join([f"{knob}={nearest.settings[knob]}", *nearest.recipe.in_short()])
         lines.append(f"The nearest was trial {nearest.number} ({what}): {nearest.accuracy}.")
+        lines += [trial.fault for trial in trials if trial.status == "traced"][:1]
         cure = "Allow a wider --precision, give real --inputs, or choose another --gate."
         if math.isfinite(least := nearest.error):
             cure = " ".join(filter(None, [cure, advice(nearest.accuracy.worst.output)]))

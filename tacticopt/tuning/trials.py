@@ -15,10 +15,11 @@ from typing import TYPE_CHECKING
 
 from tacticopt.accuracy.gate import without_samples
 from tacticopt.backends.protocol import EngineFiles
+from tacticopt.core.arrays.saved_sets import load_sets
 from tacticopt.core.errors import BackendError, LoadError
 from tacticopt.core.records.knobs import CUDA_GRAPH
 from tacticopt.core.records.progress import Progress
-from tacticopt.core.records.record import ON_TACTICS, REPEAT, SURVEY, Trial
+from tacticopt.core.records.record import ON_TACTICS, REPEAT, SURVEY, TRACE, Trial
 from tacticopt.tuning.candidates import CandidateFiles
 from tacticopt.tuning.strategy.analysis import Analysis
 from tacticopt.tuning.strategy.proposal import Notes, Proposal
@@ -45,6 +46,8 @@ class _Attempt:
     refits: EngineFiles | None = None
     calibration: Path | None = None
     notes: Notes | None = None
+    # Only a trace has these.
+    set_errors: dict[int, float] | None = None
     is_over: bool = False
 
 
@@ -88,7 +91,7 @@ class Round:
             self._check([attempt for attempt in attempts if not attempt.is_over])
             for attempt in attempts:
                 if not attempt.is_over:
-                    self._screen(attempt)
+                    (self._trace if attempt.trial.origin == TRACE else self._screen)(attempt)
             for attempt, number in copies:
                 self._finish_copy(attempt, number)
         finally:
@@ -149,7 +152,7 @@ class Round:
             twins = (t for t in known if t.same_as is None and self._is_same_engine(t, trial))
             twin = next((t for t in twins if space.allows(t.settings) and not t.unguarded), None)
             # The race needs baselines and rebuilt engines on disk, even if they are duplicates.
-            if twin and trial.origin not in (*space.baselines, REPEAT, *ON_TACTICS):
+            if twin and trial.origin not in (*space.baselines, REPEAT, TRACE, *ON_TACTICS):
                 attempt.is_over = True
                 copies.append((attempt, twin.number))
             else:
@@ -192,6 +195,8 @@ class Round:
 
         for attempt, first in self._together(attempts, start):
             check = checks[attempt.trial.number]
+            if attempt.trial.origin == TRACE:
+                check.set_errors = attempt.set_errors = {}
             with self._failures_of(attempt, may_be_cut=True):
                 step = check.finish(first, partial(self._submit_run, attempt.worker))
                 trial = replace(
@@ -223,6 +228,22 @@ class Round:
                 load_s=screening.load_s,
                 screening_ms=screening.by_launch_ms,
             )
+            self._finish(attempt)
+
+    def _trace(self, attempt: _Attempt) -> None:
+        """Read the inner tensors on the set where the outputs are worst."""
+        trial, errors = attempt.trial, attempt.set_errors or {}
+        worst = max(errors, key=errors.__getitem__)
+        plan = self._plan(attempt).with_traced(trial.recipe.traced)
+        job = RunJob(plan, self._candidates.outputs_file(trial.number), True, (worst,))
+        with self._failures_of(attempt, may_be_cut=True):
+            seconds = self._submit_run(attempt.worker, job)(0.0).seconds
+            (found,) = load_sets(job.outputs)
+            job.outputs.unlink()
+            attempt.notes = Notes(repairs=self._analysis.tracer.repairs(trial, worst, found))
+            recipe = replace(trial.recipe, cause=attempt.notes.repairs[0].cause)
+            trial = replace(trial, status="traced", seconds=trial.seconds + seconds)
+            attempt.trial = replace(trial, recipe=recipe)
             self._finish(attempt)
 
     def _profile(self, attempt: _Attempt) -> None:

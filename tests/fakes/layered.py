@@ -59,6 +59,10 @@ class LayeredBackend(NoisyBackend):
     without_kernels: tuple[str, ...] = ()
     names_nodes: bool = True
     refit_fault: str | None = None
+    # Nodes that go wrong in FP16 where they fuse with the Add behind them.
+    misfused: tuple[str, ...] = ()
+    # Offers BF16, whose engines cannot be loaded.
+    has_broken_bf16: bool = False
 
     def runtime(self):
         super().runtime()
@@ -75,6 +79,9 @@ class _Builder(NoisyBuilder):
             on_request=("int8+fp16", "int8"),
             is_structural=True,
         )
+        if self.backend.has_broken_bf16:
+            values = ("fp16", "bf16", "tf32")
+            precision = replace(precision, values=values, leads=values, second_choices=values[1:])
         ways = layouts(request)
         profiles = Knob("profiles", "", ways, "wide", leads=ways[1:3], is_structural=True)
         workspace = replace(knobs.WORKSPACE, values=("default", "16MiB"), leads=("16MiB",))
@@ -111,7 +118,7 @@ class _Builder(NoisyBuilder):
         if self.backend.refit_fault == "refusal":
             raise BackendError("It could not refit the engine.")
         if self.backend.refit_fault != "stale weights":
-            model = onnx.load(graph)
+            model = _fused(onnx.load(graph), self.backend.misfused)
             plan["model"] = model.SerializeToString().hex()
         (folder / "model.engine").write_text(json.dumps(plan))
         (folder / "timing.cache").write_bytes(earlier.cache.read_bytes())
@@ -122,7 +129,7 @@ class _Builder(NoisyBuilder):
         backend.note("builds", json.dumps({**settings, "replays": bool(timing_cache)}))
         suffer(backend.faults.get(str(len(backend.builds))))
         backend.spend(BUILD_S)
-        model = onnx.load(graph)
+        model = _fused(onnx.load(graph), backend.misfused)
         for name, kind in _kinds(model).items() if backend.without_kernels else ():
             if name in backend.without_kernels and kind != "fp32":
                 reason = f"Could not find any implementation for node {name} + (Unnamed Layer* 3)."
@@ -145,6 +152,17 @@ class _Builder(NoisyBuilder):
         (folder / "timing.cache").write_text("{}")
         unheeded = tuple(name for name in recipe.tactics or () if name in backend.stubborn)
         return Built(BUILD_S, survey if recipe.tactics is not None else {}, unheeded)
+
+
+def _fused(model, misfused):
+    """A wrong fusion adds the node's result twice. An output, like any other reader, splits it."""
+    graph, kinds = model.graph, _kinds(model) if misfused else {}
+    for node in (each for each in graph.node if each.name in misfused):
+        readers = [each for each in graph.node if node.output[0] in each.input]
+        if kinds[node.name] == "fp16" and [each.op_type for each in readers] == ["Add"]:
+            readers[0].op_type = "Sum"
+            readers[0].input.append(node.output[0])
+    return model
 
 
 def _route_gains(settings):
@@ -180,6 +198,8 @@ def _evaluator(model):
 
 class _Runtime(NoisyRuntime):
     def open(self, plan):
+        if plan.settings["precision"] == "bf16":
+            raise BackendError("It could not compile the engine's kernels.")
         return _Session(self, plan)
 
 

@@ -48,13 +48,26 @@ class Recipe:
     barriers: tuple[str, ...] = ()
     # For a trace, which is no candidate: the tensors of the rewritten graph that become outputs.
     traced: tuple[str, ...] = ()
-    # Why the precision needs `fp32_nodes` and `barriers`, in a sentence or two.
+    # Why the precision needs `fp32_nodes` and `barriers`, in a sentence.
     cause: str = field(default="", compare=False)
 
     @property
     def repair(self) -> "Recipe":
         """The part that makes FP16 or BF16 build and pass the gate."""
         return Recipe(self.fp32_nodes, barriers=self.barriers, cause=self.cause)
+
+    @property
+    def edits_graph(self) -> bool:
+        """Whether the expert baseline's settings make another engine than the expert's with it."""
+        return bool(self.fp32_nodes or self.barriers or self.forms)
+
+    def with_repair(self, more: "Recipe") -> "Recipe":
+        return replace(
+            self,
+            fp32_nodes=tuple(dict.fromkeys((*self.fp32_nodes, *more.fp32_nodes))),
+            barriers=tuple(dict.fromkeys((*self.barriers, *more.barriers))),
+            cause=self.cause or more.cause,
+        )
 
     @property
     def for_accuracy(self) -> "Recipe":

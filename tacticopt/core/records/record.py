@@ -29,7 +29,11 @@ WANDERING = "wandering"
 
 # A likely winner, tried before Optuna: graph rewrites, a precision, or a knob's lead value.
 OPENING = "opening"
-# Mixed precision: FP16 or BF16 with some nodes kept in FP32.
+# An inaccurate engine built again with inner tensors as outputs. It is judged, but never timed.
+TRACE = "trace"
+# FP16 or BF16 with the nodes that a trace or their range gave away kept in FP32, or not fused.
+REPAIR = "repair"
+# Mixed precision by bisection: FP16 or BF16 with some nodes kept in FP32.
 MIXED = "mixed"
 # Partial quantization: INT8 or FP8 with some nodes left unquantized.
 LEAVE_OUT = "leave-out"
@@ -201,7 +205,7 @@ class Dimension:
 class Trial:
     number: int
     settings: Settings
-    status: Literal["passed", "rejected", "failed"]
+    status: Literal["passed", "rejected", "failed", "traced"]
     # Why the trial was proposed: a baseline's name, or a value from `core.origins`.
     origin: str
     seconds: float = 0.0
@@ -223,7 +227,7 @@ class Trial:
     excess: str | None = None
     # Nodes that need FP32 and may have got FP16. Such an engine is a baseline, and cannot win.
     unguarded: tuple[str, ...] = ()
-    # For a partly quantized engine: the gate's error as predicted by simulation, before the build.
+    # The gate's error as expected before the build: by simulation, or that of the engine traced.
     predicted_error: float | None = None
     # Of the ONNX file that the builder was given, whose weights are named by their content.
     graph_sha256: str | None = None
@@ -241,7 +245,9 @@ class Trial:
 
     @property
     def fault(self) -> str:
-        """The reason why the trial did not pass."""
+        """The reason why the trial did not pass, or what a trace has shown."""
+        if self.status == "traced":
+            return self.recipe.cause
         return self.failure or (self.is_accurate and self.excess) or str(self.accuracy)
 
 
@@ -342,6 +348,12 @@ class Record:
     @property
     def winner(self) -> Trial:
         return next(trial for trial in self.trials if trial.number == self.outcome.trial)
+
+    @property
+    def cause(self) -> str | None:
+        """Why the winner needs its repair, or else why a faster precision was inaccurate."""
+        traces = (trial.fault for trial in self.trials if trial.status == "traced")
+        return self.winner.recipe.cause or next(traces, None)
 
 
 def wanders(accuracy: Accuracy | None) -> bool:

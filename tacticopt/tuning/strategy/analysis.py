@@ -37,6 +37,7 @@ from tacticopt.reference.outputs import write_reference
 from tacticopt.rewrites.applying import applied_rewrites
 from tacticopt.rewrites.pipeline import rewritten_graph
 from tacticopt.rewrites.registry import rewrites_in
+from tacticopt.tuning.strategy.tracing import Tracer
 
 # Work is counted in multiplications and not in seconds, so that every run gets the same answers.
 # A simulation takes as many sets as fit, and at least one.
@@ -273,6 +274,7 @@ class Analysis:
         self._beyond_fp16 = cache(self._find_beyond_fp16)
         self._applied = cache(applied_rewrites)
         self.quantization = QuantizationAnalysis(source, sets, offer, progress, calibration_method)
+        self.tracer = Tracer(source, sets, progress)
 
     def float_nodes(self, settings: Settings) -> list[str]:
         return self._float_nodes(rewritten_graph(self._source, settings))

@@ -11,6 +11,9 @@ from tacticopt.core.records.recipe import NO_RECIPE, Recipe
 from tacticopt.core.records.record import ON_A_CACHE, STEADIED, Trial, wanders
 from tacticopt.tuning.strategy.space import Contender, Space
 
+# Screening cannot tell engines apart that are closer than this.
+SAME_SPEED = 1.01
+
 
 @dataclass(frozen=True)
 class Proposal:
@@ -39,10 +42,12 @@ class Proposal:
 
 @dataclass(frozen=True)
 class Notes:
-    """A tactic search trial's survey and layer times, which are too large for the record."""
+    """What a trial tells the stages, and is too large for the record."""
 
     survey: Survey = field(default_factory=dict)
     layers_ms: dict[str, float] = field(default_factory=dict)
+    # Those that a trace suggests, the cheapest first.
+    repairs: tuple[Recipe, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,8 @@ class History:
     builds_left: float
     # Proposals that will be built together with the next one.
     pending: Sequence[Proposal] = ()
+    # These are no candidates, and so not among `trials`.
+    traces: Sequence[Trial] = ()
 
     @cached_property
     def ranking(self) -> list[Contender]:
@@ -90,6 +97,10 @@ class History:
     def screening_ms(self, trial: Trial) -> float:
         return self.space.contender(trial).screening_ms
 
+    def leader_in(self, precision: Value) -> Trial | None:
+        trials = (each.trial for each in self.ranking)
+        return next((t for t in trials if self.precision_of(t.settings) == precision), None)
+
     def recipe_for(self, settings: Settings) -> Recipe:
         """Return the cheapest recipe that has made the settings' precision accurate."""
         return self._recipes.get(self.precision_of(settings), NO_RECIPE)
@@ -115,8 +126,17 @@ class History:
 
     @cached_property
     def tried(self) -> list[Settings]:
-        """Settings that need no further build."""
-        return [each.settings for each in self.comparable] + [p.settings for p in self.waiting]
+        """Settings that need no further build, not even once the recipe has become cheaper."""
+        proven = [(self.precision_of(t.settings), t.recipe) for t in self.trials if t.is_accurate]
+        earlier = (
+            trial
+            for trial in self.trials
+            if trial.recipe.tactics is None
+            and trial.recipe != self.recipe_for(trial.settings)
+            and (self.precision_of(trial.settings), trial.recipe) in proven
+        )
+        built = [trial.settings for trial in (*self.comparable, *earlier)]
+        return built + [each.settings for each in self.waiting]
 
     def tried_in(self, precision: Value) -> list[Settings]:
         """Return the tried settings of one precision that the request allows."""
@@ -124,9 +144,13 @@ class History:
 
     @cached_property
     def _recipes(self) -> dict[Value, Recipe]:
-        accurate = [trial for trial in self.trials if trial.is_accurate]
-        # Prefer trials within the limits, then the fewest FP32 nodes, then the fastest.
-        accurate.sort(
-            key=lambda t: (t.status != "passed", len(t.recipe.fp32_nodes), self.screening_ms(t))
-        )
+        def cost(trial: Trial) -> tuple[bool, bool, bool, int, float]:
+            """A smaller repair is better, unless it is slower, as when it splits a fused kernel."""
+            size = len(trial.recipe.fp32_nodes) + len(trial.recipe.barriers)
+            leader = self.leader_in(self.precision_of(trial.settings)) or trial
+            ms = self.screening_ms(trial)
+            is_behind = ms > SAME_SPEED * self.screening_ms(leader)
+            return trial.status != "passed", size > 0, is_behind, size, ms
+
+        accurate = sorted((trial for trial in self.trials if trial.is_accurate), key=cost)
         return {self.precision_of(t.settings): t.recipe.for_accuracy for t in reversed(accurate)}

@@ -5,7 +5,16 @@ from itertools import islice
 
 from tacticopt.core.records.knobs import Value
 from tacticopt.core.records.recipe import NO_RECIPE
-from tacticopt.core.records.record import GIVEN_CACHE, INHERITED, OPENING, OPTUNA, REPEAT, Trial
+from tacticopt.core.records.record import (
+    GIVEN_CACHE,
+    INHERITED,
+    OPENING,
+    OPTUNA,
+    REPAIR,
+    REPEAT,
+    TRACE,
+    Trial,
+)
 from tacticopt.tuning.strategy.analysis import Analysis
 from tacticopt.tuning.strategy.proposal import History, Proposal
 from tacticopt.tuning.strategy.space import Space
@@ -39,6 +48,9 @@ class Proposer:
         if essential := first_new(self._essentials(history, on_disk)):
             return essential
         if spares_analysis(history):
+            return None
+        if any(each.origin in (TRACE, REPAIR) for each in history.pending):
+            # Whatever was built beside it would tune a precision that is about to lose the lead.
             return None
         if history.ranking and not self.space.ranking(list(on_disk)):
             # Every engine that passed is gone from disk, and rebuilding has not replaced one.
@@ -81,12 +93,14 @@ class Proposer:
         """Propose the builds that the race needs: one engine that may win, and the baselines."""
         space, trials, ranking = self.space, history.trials, history.ranking
         built = space.baseline_contenders(list(on_disk))
-        failures = [t.settings for t in trials if t.status == "failed" and t.recipe == NO_RECIPE]
+        failed = [t for t in trials if t.status == "failed" and t.recipe == NO_RECIPE]
+        failures = [trial.settings for trial in failed]
+        unloadable = [trial.settings for trial in failed if trial.failed_to_load]
         missing = [
             Proposal(settings, name)
             for name, settings in space.baselines.items()
             # A crash may have been bad luck, so a baseline gets a second try.
-            if name not in built and failures.count(settings) < 2
+            if name not in built and failures.count(settings) < 2 and settings not in unloadable
         ]
         if not space.ranking(list(on_disk)):
             lost = (

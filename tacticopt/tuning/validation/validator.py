@@ -17,6 +17,7 @@ from tacticopt.accuracy.choice import (
     suitable_gate,
 )
 from tacticopt.accuracy.gate import Gate, Judgement, without_samples
+from tacticopt.accuracy.jumps import outputs_error
 from tacticopt.accuracy.wandering import RepeatGate
 from tacticopt.backends.protocol import EngineFiles
 from tacticopt.backends.repeating import Disagreement
@@ -68,6 +69,8 @@ class EngineCheck:
     # A candidate's first check may drop it early, and saves its runtime cache.
     is_first: bool
     repeat_gate: RepeatGate
+    # Filled only if it is given: the relative L2 error of each set that ran, by its index.
+    set_errors: dict[int, float] | None = None
     _dropped_after: int | None = None
     _disagreement: tuple[Disagreement, list[Arrays]] | None = None
 
@@ -92,6 +95,9 @@ class EngineCheck:
             path = self._job(number).outputs
             expected, samples = self.reference.select(chunk), self.sets.samples(chunk)
             self.judgement.add(expected, SavedSets(path), samples)
+            if self.set_errors is not None:
+                errors = map(outputs_error, expected, SavedSets(path))
+                self.set_errors.update(zip(chunk, errors, strict=True))
             path.unlink()
             self.progress.advance("Judging", done := done + len(chunk), len(self.indexes))
             if wait is None:

@@ -196,7 +196,7 @@ class TensorRTBuilder:
 
     def _keeps_plain_flag(self, source: BuildInput, settings: Settings, recipe: Recipe) -> bool:
         """Whether this is the expert baseline of a weakly typed TensorRT."""
-        if is_strong(self._library, settings) or recipe.fp32_nodes:
+        if is_strong(self._library, settings) or recipe.edits_graph:
             return False
         return all(
             settings.get(knob.name, knob.default)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tacticopt.core.records.knobs import Value
+from tacticopt.core.records.recipe import NO_RECIPE
 from tacticopt.core.records.record import OPENING
 from tacticopt.tuning.strategy.analysis import Analysis
 from tacticopt.tuning.strategy.proposal import History, Proposal
@@ -19,6 +20,9 @@ from tacticopt.tuning.strategy.stages.precisions import (
 class RewritesTogether:
     """Tries all rewrites at once, at the fastest precision that may pass and at the leader's."""
 
+    # A repair has taken builds already, so the larger gains go before its approximations.
+    only_if_unrepaired: bool = False
+
     def propose(self, history: History, analysis: Analysis) -> Iterator[Proposal]:
         space, precisions = history.space, live_precisions(history)
         if not (space.bundled and precisions):
@@ -26,14 +30,16 @@ class RewritesTogether:
         approximations = {k.name: k.leads[0] for k in space.bundled if not k.is_exact}
         for precision in dict.fromkeys([precisions[0], leading_precision(history, precisions)]):
             best = {**history.best_settings, space.accuracy_knob.name: precision}
+            if self.only_if_unrepaired and history.recipe_for(best).repair != NO_RECIPE:
+                continue
             tried = [space.bundle_of(settings) for settings in history.tried_in(precision)]
             if space.exact_bundle not in tried and not bundle_has_failed(history):
                 yield history.proposal(best | space.exact_bundle, OPENING)
             if any(approximations.items() <= bundle.items() for bundle in tried):
                 continue
-            waiting = (
-                p.settings for p in history.waiting if history.precision_of(p.settings) == precision
-            )
+            # A second choice must show that it works before it gets a second build.
+            pending = () if precision in space.accuracy_knob.second_choices else history.waiting
+            waiting = (p.settings for p in pending if history.precision_of(p.settings) == precision)
             passed = (c.trial.settings for c in history.ranking)
             bases = [
                 *(each for each in waiting if space.bundle_of(each) == space.exact_bundle),

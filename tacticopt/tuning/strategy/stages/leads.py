@@ -47,19 +47,20 @@ class CombinedLeads:
     def propose(self, history: History, analysis: Analysis) -> Iterator[Proposal]:
         if history.space.offer.builds_vary or not history.ranking:
             return
-        if (combined := combine_gains(history)) not in history.tried:
-            yield history.proposal(combined, OPENING)
+        combined = history.proposal(combine_gains(history), OPENING)
+        if not any(map(combined.repeats, history.trials)):
+            yield combined
 
 
 def combine_gains(history: History) -> Settings:
     """The best settings, with every change of one knob that has gained somewhere."""
-    space, passed = history.space, [t for t in history.comparable if history.space.can_win(t)]
+    space, passed = history.space, [t for t in history.trials if history.space.can_win(t)]
     leading = [k.name for k in space.knobs if k.leads and k is not space.accuracy_knob]
     gains: list[tuple[float, str, Value]] = []
     for before, after in itertools.permutations(passed, 2):
         changed = [name for name, value in after.settings.items() if value != before.settings[name]]
         gain = history.screening_ms(before) / history.screening_ms(after)
-        is_lead = len(changed) == 1 and changed[0] in leading
+        is_lead = len(changed) == 1 and changed[0] in leading and before.recipe == after.recipe
         if is_lead and gain > _CLEAR_GAIN:
             gains.append((gain, changed[0], after.settings[changed[0]]))
     start, best = space.start, history.best_settings

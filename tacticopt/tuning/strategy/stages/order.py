@@ -12,6 +12,7 @@ from tacticopt.tuning.strategy.stages.precisions import GuardedExpert, Precision
 from tacticopt.tuning.strategy.stages.quantization import PartialQuantization, QuantizedForms
 from tacticopt.tuning.strategy.stages.remedies import Steadying, WithinMemory
 from tacticopt.tuning.strategy.stages.tactics import Tactics
+from tacticopt.tuning.strategy.stages.traced_repair import TracedRepair
 
 
 class Stage(Protocol):
@@ -23,8 +24,10 @@ class Stage(Protocol):
 
 STAGES: tuple[Stage, ...] = (
     Steadying(),
-    RewritesTogether(),
+    TracedRepair(),
+    RewritesTogether(only_if_unrepaired=True),
     GuardedExpert(),
+    RewritesTogether(),
     Precisions(),
     PartialQuantization(only_if_promising=True),
     RewritesApart(only_if_in_doubt=True),

@@ -3,16 +3,17 @@
 The search for nodes to exempt, with one build for each step, serves quantization too.
 """
 
+import math
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from tacticopt.core.records.knobs import Value
 from tacticopt.core.records.recipe import NO_RECIPE, Recipe
-from tacticopt.core.records.record import DEFAULT, INHERITED, MIXED, Trial, wanders
+from tacticopt.core.records.record import DEFAULT, INHERITED, MIXED, REPAIR, Trial, wanders
 from tacticopt.tuning.strategy.analysis import Analysis
-from tacticopt.tuning.strategy.proposal import History, Proposal
+from tacticopt.tuning.strategy.proposal import SAME_SPEED, History, Proposal
 
 MOST_PROBES = 16
 # Exempting nodes costs speed, so a precision must start out at least this far ahead.
@@ -117,75 +118,135 @@ class Prober:
         return self.first.status != "failed"
 
 
+def halves(history: History) -> list[Value]:
+    """The allowed precisions that can be mixed with FP32."""
+    space = history.space
+    mixable = ("fp16", "bf16") if space.offer.mixes_precisions else ()
+    return [each for each in space.accuracy_knob.values if each in mixable]
+
+
+def is_ahead(history: History, trial: Trial, rivals: Iterable[Trial]) -> bool:
+    """Whether an inaccurate engine is fast enough to be worth a repair."""
+    rival_ms = min(map(history.screening_ms, rivals), default=math.inf)
+    return trial.status != "failed" and WORTH_REPAIRING * history.screening_ms(trial) < rival_ms
+
+
+def is_beyond_repair(history: History) -> bool:
+    """Keeping more nodes in FP32 can at best reach the default baseline's accuracy."""
+    judged = (t for t in history.trials if t.status != "failed" and not wanders(t.accuracy))
+    return any(trial.origin == DEFAULT and not trial.is_accurate for trial in judged)
+
+
+def range_repair(history: History, analysis: Analysis, trial: Trial) -> Recipe:
+    """FP32 for the nodes whose tensors leave FP16's range, as a run on the host shows."""
+    is_fp16 = history.precision_of(trial.settings) == "fp16"
+    if not (nodes := analysis.beyond_fp16(trial.settings) if is_fp16 else []):
+        return NO_RECIPE
+    cause = f"The model's values leave FP16's range, first at {nodes[0]!r}."
+    return Recipe(tuple(nodes), cause=cause)
+
+
 @dataclass(frozen=True)
 class PrecisionFallback:
-    """Proposes the next probe for each allowed precision that has been tried and needs one."""
+    """Bisection: shrinks a repair that costs time, or finds one where tracing has not."""
 
     # Stop once the probes outnumber the builds that are left for the other stages.
     leaves_half: bool = False
 
     def propose(self, history: History, analysis: Analysis) -> Iterator[Proposal]:
-        space = history.space
-        precisions = space.accuracy_knob.values if space.offer.mixes_precisions else ()
-        for precision in (each for each in precisions if each in ("fp16", "bf16")):
+        for precision in halves(history):
             probes = [trial for trial in history.at_precision(precision) if trial.origin == MIXED]
             most = min(MOST_PROBES, history.builds_left) if self.leaves_half else MOST_PROBES
             if len(probes) < most and (first := trial_to_repair(history, precision)):
-                repair = _Repair(history, analysis, first)
+                bisection = _Bisection(history, analysis, first)
                 try:
-                    repair.keep_in_fp32()
+                    bisection.run()
                 except UntriedError as untried:
-                    yield repair.proposal(untried, MIXED)
+                    yield bisection.proposal(untried, MIXED)
 
 
-class _Repair(Prober):
+class _Bisection(Prober):
+    """Its probes are built on the precision's leader, so that one that passes can take the lead."""
+
     def __init__(self, history: History, analysis: Analysis, first: Trial) -> None:
         super().__init__(history, first)
         self._history = history
         self._analysis = analysis
         self._precision = history.precision_of(first.settings)
+        self._siblings = history.at_precision(self._precision)
+        self._cause = ""
 
-    def keep_in_fp32(self) -> None:
-        """Mixed precision: keep the nodes beyond FP16's range in FP32, then bisect."""
-        history, settings = self._history, self.first.settings
+    def probe(self, recipe: Recipe) -> Trial:
+        own = (t for t in self._siblings if t.origin == MIXED and t.recipe.repair == recipe)
+        return next(own, None) or super().probe(recipe)
+
+    def proposal(self, untried: UntriedError, origin: str) -> Proposal:
+        proposal = super().proposal(untried, origin)
+        if not (leader := self._history.leader_in(self._precision)):
+            return proposal
+        recipe = replace(proposal.recipe, forms=leader.recipe.forms)
+        return replace(proposal, settings=leader.settings, recipe=recipe)
+
+    def run(self) -> None:
+        history, settings, name = self._history, self.first.settings, str(self._precision).upper()
         if self.first.status == "failed":
             # BF16 is no faster than an FP16 engine that has passed.
-            passed = {history.precision_of(each.trial.settings) for each in history.ranking}
-            if self._precision == "bf16" and "fp16" in passed:
+            if self._precision == "bf16" and history.leader_in("fp16"):
                 return
+            self._cause = f"TensorRT cannot build every node in {name}."
             if not self.make_it_build(self._analysis.float_nodes(settings), self._keeping):
                 return
-        # The first trial may have inherited an earlier winner's recipe.
-        precision = history.at_precision(self._precision)
-        unrepaired = (t for t in precision if t is self.first or not t.recipe.fp32_nodes)
-        if any(trial.is_accurate for trial in unrepaired):
-            return
+        accurate = [trial for trial in self._siblings if trial.is_accurate]
+        repaired = (trial for trial in accurate if trial.recipe.repair != NO_RECIPE)
+        if mended := [trial for trial in repaired if trial.origin in (REPAIR, INHERITED)]:
+            self._shrink(min(mended, key=history.screening_ms))
+        elif not any(t is self.first or t.recipe.repair == NO_RECIPE for t in accurate):
+            self._find(name)
+
+    def _find(self, name: str) -> None:
+        """Keep the nodes beyond FP16's range in FP32, then bisect."""
+        history = self._history
         plain = self._keeping(()) if self.unbuildable else self.probe(NO_RECIPE)
-        doubtful = self._analysis.beyond_fp16(settings) if self._precision == "fp16" else []
-        needed: list[str] = []
+        ranged = range_repair(history, self._analysis, self.first)
+        self._cause, needed, doubtful = ranged.cause, (), ranged.fp32_nodes
         if not doubtful or not self._keeping(doubtful).is_accurate:
-            # Keeping more nodes in FP32 can at best reach the default baseline's accuracy.
-            judged = (t for t in history.trials if t.status != "failed" and not wanders(t.accuracy))
-            if any(trial.origin == DEFAULT and not trial.is_accurate for trial in judged):
+            if is_beyond_repair(history):
                 return
-            needed, cleared = doubtful, set(doubtful)
-            doubtful = [n for n in self._analysis.float_nodes(settings) if n not in cleared]
-        if self._may_win(plain):
+            self._cause = f"{name} is inaccurate unless the nodes that bisection found are FP32."
+            needed, every = doubtful, self._analysis.float_nodes(self.first.settings)
+            doubtful = tuple(node for node in every if node not in needed)
+        trials = (each.trial for each in history.ranking)
+        rivals = (t for t in trials if history.precision_of(t.settings) != self._precision)
+        if is_ahead(history, plain, rivals):
             fewest(doubtful, lambda nodes: self._keeping([*needed, *nodes]).is_accurate)
 
-    def _may_win(self, trial: Trial) -> bool:
-        history = self._history
-        others = (
-            c for c in history.ranking if history.precision_of(c.trial.settings) != self._precision
+    def _shrink(self, mended: Trial) -> None:
+        history, whole = self._history, mended.recipe.repair
+        unrepaired = [t for t in self._siblings if t.recipe.repair == NO_RECIPE and t.screening_ms]
+        twins = (
+            trial
+            for trial in unrepaired
+            if (trial.settings, trial.recipe.forms) == (mended.settings, mended.recipe.forms)
         )
-        rival = next(others, None)
-        if trial.status == "failed":
-            return False
-        return rival is None or WORTH_REPAIRING * history.screening_ms(trial) < rival.screening_ms
+        least_ms = min(map(history.screening_ms, twins), default=0.0)
+        is_free = history.screening_ms(mended) <= SAME_SPEED * least_ms
+        if is_free or any(trial.is_accurate for trial in unrepaired):
+            return
+
+        def suffices(fp32_nodes: Collection[str], barriers: Collection[str]) -> bool:
+            smaller = replace(
+                whole,
+                fp32_nodes=tuple(node for node in whole.fp32_nodes if node in fp32_nodes),
+                barriers=tuple(node for node in whole.barriers if node in barriers),
+            )
+            return smaller == whole or (smaller != NO_RECIPE and self.probe(smaller).is_accurate)
+
+        kept = fewest(whole.fp32_nodes, lambda nodes: suffices(nodes, whole.barriers))
+        fewest(whole.barriers, lambda nodes: suffices(kept, nodes))
 
     def _keeping(self, nodes: Iterable[str]) -> Trial:
         kept = {*nodes, *self.unbuildable}
         ordered = tuple(
             node for node in self._analysis.float_nodes(self.first.settings) if node in kept
         )
-        return self.probe(Recipe(fp32_nodes=ordered))
+        return self.probe(Recipe(ordered, cause=self._cause if ordered else ""))

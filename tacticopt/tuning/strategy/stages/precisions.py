@@ -116,15 +116,18 @@ def _is_ruled_out(history: History, precision: Value) -> bool:
     """Whether a precision has failed too often or too widely to get another build.
 
     Trials with an inexact rewrite do not count, since the rewrite may be at fault. Accuracy misses
-    count only once the exact rewrites, which may fix them, have been tried.
+    and failed loads count only once the exact rewrites, which may fix them, have been tried.
     """
     space = history.space
     own = [trial for trial in history.at_precision(precision) if space.is_exact(trial.settings)]
     misses = [t.accuracy for t in own if t.accuracy and t.status == "rejected"]
     misses = [miss for miss in misses if not miss.passed]
     has_bundle = any(space.bundle_of(trial.settings) == space.exact_bundle for trial in own)
+    cannot_load = any(t.failed_to_load for t in own) and all(t.status == "failed" for t in own)
     if not has_bundle and not bundle_has_failed(history):
         misses = []
+    elif cannot_load:
+        return True
     # Another build may scrape past a near miss, but never past a wide one.
     if len(misses) >= 2 or any(m.worst.error > 2 * m.tolerance for m in misses):
         return True

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tacticopt.core.records.knobs import PRECISION, Value
-from tacticopt.core.records.recipe import Recipe, float_type, quantized_type
+from tacticopt.core.records.recipe import NO_RECIPE, Recipe, float_type, quantized_type
 from tacticopt.core.records.record import LEAVE_OUT, MIXED, OPENING, Trial
 from tacticopt.quantization.sites import saving_of
 from tacticopt.tuning.strategy.analysis import Analysis, QuantizationAnalysis
@@ -80,7 +80,8 @@ def leaving_out(analysis: QuantizationAnalysis, trial: Trial, nodes: Collection[
     wanted, sites = {*trial.recipe.unquantized, *nodes}, analysis.calibration(trial.settings).sites
     ordered = [site.node for site in sites if site.node in wanted]
     # An inherited recipe may name nodes of another rewritten graph.
-    return Recipe(trial.recipe.fp32_nodes, tuple(dict.fromkeys([*ordered, *sorted(wanted)])))
+    unquantized = tuple(dict.fromkeys([*ordered, *sorted(wanted)]))
+    return replace(trial.recipe.for_accuracy, unquantized=unquantized)
 
 
 def _are_floats_settled(history: History, analysis: Analysis) -> bool:
@@ -89,10 +90,10 @@ def _are_floats_settled(history: History, analysis: Analysis) -> bool:
     return not (is_mixing or any(PrecisionFallback(leaves_half=True).propose(history, analysis)))
 
 
-def _in_fp32(history: History, precision: Value) -> tuple[str, ...]:
-    """Nodes that needed FP32 in the FP16 engine also need FP32 between 8-bit layers."""
+def _float_repair(history: History, precision: Value) -> Recipe:
+    """What the FP16 engine needed is also needed between 8-bit layers."""
     floats = float_type(precision)
-    return history.recipe_for({PRECISION: floats}).fp32_nodes if floats else ()
+    return history.recipe_for({PRECISION: floats}).repair if floats else NO_RECIPE
 
 
 def _rival_ms(history: History) -> float:
@@ -107,7 +108,7 @@ class _Start(Prober):
     def __init__(self, history: History, analysis: QuantizationAnalysis, first: Trial) -> None:
         super().__init__(history, first)
         self._history, self._analysis = history, analysis
-        self._in_fp32 = _in_fp32(history, history.precision_of(first.settings))
+        self._repair = _float_repair(history, history.precision_of(first.settings))
 
     def build(self) -> None:
         if self.first.status == "failed":
@@ -122,7 +123,7 @@ class _Start(Prober):
                 self._leaving(())
 
     def _leaving(self, nodes: Iterable[str]) -> Trial:
-        plain = replace(self.first, recipe=Recipe(self._in_fp32))
+        plain = replace(self.first, recipe=self._repair)
         return self.probe(leaving_out(self._analysis, plain, {*nodes, *self.unbuildable}))
 
 
@@ -133,7 +134,7 @@ def _repairs(
     exact = [
         t for t in history.at_precision(precision) if t.screening_ms and space.is_exact(t.settings)
     ]
-    exact = [trial for trial in exact if trial.recipe.fp32_nodes == _in_fp32(history, precision)]
+    exact = [trial for trial in exact if trial.recipe.repair == _float_repair(history, precision)]
     missed = [t for t in exact if not t.is_accurate and math.isfinite(t.error)]
     base = min(missed, key=history.screening_ms, default=None)
     if base is None or history.screening_ms(base) > limit_ms:

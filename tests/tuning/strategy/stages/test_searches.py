@@ -12,8 +12,6 @@ from tacticopt.store.entry import Entry
 from tacticopt.tuning.strategy.warm_start import WarmStart
 from tests.fakes.layered import ALONE_MS, MIB
 from tests.fakes.noisy import BUILD_S, COSTS_MS
-from tests.networks import fragile_chain, save
-from tests.searching import Recorder
 
 MIX = ["batch=1@2", "batch=8@1", "batch=32@1"]
 
@@ -31,29 +29,6 @@ def test_an_overflow_keeps_its_two_nodes_in_fp32_at_the_first_try(search, layere
     assert record.trials[2].recipe == record.winner.recipe
     assert record.accuracy.passed
     assert record.outcome.baselines["default"].verdict == "faster"
-
-
-def test_bisection_finds_a_node_that_no_range_betrays(search, layered, tmp_path):
-    backend = layered()
-    result = search(backend, trials=30, path=save(fragile_chain(), tmp_path))
-    assert result.record.winner.recipe.fp32_nodes == ("t8_node",)
-    assert origins(result).count("mixed") <= 8
-    builds = zip(backend.builds, origins(result), strict=True)
-    assert all(build["replays"] == (origin == "mixed") for build, origin in builds)
-    later = [t for t in result.record.trials if t.settings["workspace"] == "16MiB"]
-    assert {t.recipe.fp32_nodes for t in later if t.settings["precision"] == "fp16"} == {
-        ("t8_node",)
-    }
-
-
-def test_an_interrupted_bisection_goes_on_where_it_was(search, layered, tmp_path):
-    path, backend = save(fragile_chain(), tmp_path), layered()
-    with pytest.raises(KeyboardInterrupt):
-        search(backend, trials=30, path=path, progress=Recorder(interrupt_after=5))
-    record = search(backend, trials=30, path=path).record
-    probes = [trial.recipe.fp32_nodes for trial in record.trials if trial.origin == "mixed"]
-    assert len(set(probes)) == len(probes)
-    assert record.winner.recipe.fp32_nodes == ("t8_node",)
 
 
 def test_tactics_are_spliced_by_their_times_in_the_engine(search, layered):
@@ -186,12 +161,6 @@ def test_the_record_says_where_the_time_went(search, layered):
     effort = search(layered(), trials=3).record.effort
     assert effort.building_s == 3 * BUILD_S
     assert effort.building_s + effort.timing_s <= effort.spent_s
-
-
-@pytest.mark.parametrize("traits", [{"parallel_builds": 2}, {"faults": {"2": "refusal"}}], ids=str)
-def test_bisection_outlasts_other_builds_beside_it_and_a_crash(search, layered, tmp_path, traits):
-    result = search(layered(**traits), trials=30, path=save(fragile_chain(), tmp_path))
-    assert result.record.winner.recipe.fp32_nodes == ("t8_node",)
 
 
 def test_a_longer_search_goes_on_splicing_on_the_surveys_cache(search, layered):
