@@ -1,7 +1,7 @@
 """`Evaluator`: builds, judges and times engines, for a search and for a nightly rebuild."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,7 +11,9 @@ from tacticopt.backends.protocol import EngineFiles
 from tacticopt.backends.repeating import CHECKING_S
 from tacticopt.core.arrays.saved_sets import save_sets
 from tacticopt.core.errors import BackendError
+from tacticopt.core.records.knobs import PRECISION
 from tacticopt.core.records.progress import Progress, watching_builds
+from tacticopt.core.records.recipe import quantized_type
 from tacticopt.core.records.record import Accuracy, Evidence, Trial
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.request.resolve import Resolved
@@ -28,6 +30,9 @@ from tacticopt.workers.group import WorkerGroup
 
 if TYPE_CHECKING:
     from tacticopt.tuning.study import Study
+
+# A larger model's builds and its reference might not fit into memory together.
+_LARGEST_BESIDE_BUILDS = 512 << 20
 
 
 @dataclass(frozen=True)
@@ -54,21 +59,63 @@ class Evaluator:
         progress: Progress,
         calibration_method: str | None = None,
     ) -> None:
-        """Engines go into `folder`. Refuses a model that cannot be built or judged."""
+        """Engines go into `folder`."""
         self.workers, self.resolved = workers, resolved
         self.budget, self.progress, self.references = budget, progress, references
         files, timeout_s = workers.job_inputs, budget.timeout_s([])
         self.source = source = files.source
         self.candidates = CandidateFiles(folder, source, workers.facts)
-        with budget.preparing(), watching_builds(progress):
+        with budget.preparing():
             specs = source.interface.model_inputs
             sets = ValidationSets(files.inputs, resolved.dataset, specs, source.request, progress)
             save_sets(files.timing_inputs, sets.for_engines.select(sets.timed))
             self.reference = ReferenceOutputs(
                 source, sets, workers, self.candidates, references, progress, timeout_s
             )
-        self.validator = Validator(source, resolved, sets, self.reference, workers, progress)
+        self._sets = sets
+        self._validator: Validator | None = None
         self.analysis = Analysis(source, sets, resolved.offer, progress, calibration_method)
+
+    @property
+    def has_reference(self) -> bool:
+        return self._validator is not None
+
+    @property
+    def validator(self) -> Validator:
+        """Its first use computes the reference, and refuses a model that cannot be judged."""
+        if self._validator is None:
+            with self.budget.preparing(), watching_builds(self.progress):
+                self.reference.complete()
+            parts = self.source, self.resolved, self._sets, self.reference, self.workers
+            self._validator = Validator(*parts, self.progress)
+        return self._validator
+
+    def begin_search(self, is_resumed: bool) -> None:
+        """Compute the reference now, unless that can be done beside the first builds."""
+        # Calibration takes it for granted that the model runs on the sets.
+        quantizes = any(map(quantized_type, self.source.request.knobs.get(PRECISION, ())))
+        is_large = self.source.model.size_bytes > _LARGEST_BESIDE_BUILDS
+        if is_resumed or quantizes or is_large or self.workers.facts.is_host:
+            self._announced_validator()
+        else:
+            with self.budget.preparing():
+                self.reference.inspect()
+
+    def _announced_validator(self) -> Validator:
+        for notice in () if self.has_reference else self.validator.notices:
+            self.progress.notice(notice)
+        return self.validator
+
+    def _beside_builds(self) -> None:
+        with self.budget.preparing():
+            is_from_host = self.reference.compute_on_host()
+        # So that a refusal waits for no build. A reference engine must wait for a worker.
+        if is_from_host:
+            self._announced_validator()
+
+    def holding_devices(self) -> AbstractContextManager[None]:
+        """For `evaluate`, which takes the locks itself while the reference is still to come."""
+        return self.workers.all_devices() if self.has_reference else nullcontext()
 
     def prepare(self, proposals: Sequence[Proposal]) -> None:
         """Calibrate on the host. A failure is left for the trial to meet again and record."""
@@ -81,9 +128,10 @@ class Evaluator:
     ) -> list[Trial]:
         """Return the trials, which the study keeps. Those that outlast `seconds` are left out."""
         known, timeout_s = len(study.trials), self.budget.timeout_s(study.trials)
-        parts = self.workers, self.candidates, self.validator, self.analysis, self.progress
+        parts = self.workers, self.candidates, self._announced_validator, self.analysis
+        meanwhile = None if self.has_reference else self._beside_builds
         with watching_builds(self.progress):
-            Round(*parts, space, study, seconds, timeout_s).run(proposals)
+            Round(*parts, self.progress, space, study, seconds, timeout_s).run(proposals, meanwhile)
         return study.trials[known:]
 
     def judge_stored(self, plan: EngineFiles) -> Judged:

@@ -206,7 +206,7 @@ class Search:
         records = (entry.record for entry in map(_current, siblings) if entry)
         warm_start = warm_start.with_trade_off(task.key, records)
         slot.begin(afresh=self.force)
-        workers = self.workers_in(source)
+        workers, is_resumed, evaluator = self.workers_in(source), slot.study.exists(), None
         try:
             if shared := self._shared_cache:
                 warm_start = replace(warm_start, given=shared.read(workers, slot.work))
@@ -220,12 +220,18 @@ class Search:
                 self.progress,
                 warm_start.calibration_method,
             )
+            evaluator.begin_search(is_resumed)
             draft = tune(
                 evaluator, slot, earlier.record if earlier else None, warm_start, self.seed
             )
             self._check_unchanged(slot)
-        except InputError:
-            slot.discard_if_untried()
+        except BaseException as error:
+            workers.stop()
+            if not (is_resumed or (evaluator and evaluator.has_reference)):
+                # Nothing has been judged, so there is nothing to go on from.
+                slot.study.unlink(missing_ok=True)
+            if isinstance(error, InputError):
+                slot.discard_if_untried()
             raise
         finally:
             workers.stop()

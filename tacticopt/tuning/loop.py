@@ -113,12 +113,12 @@ class SearchLoop:
         while True:
             on_disk = candidates.on_disk(trials)
             candidates.keep_only(self.finals.worth_keeping(on_disk) | self._foundations(on_disk))
-            with self.evaluator.workers.all_devices():
-                with budget.preparing():
-                    proposals, stopped_by = self._next_round(candidates.on_disk(trials))
-                    self.evaluator.prepare(proposals)
-                if not proposals:
-                    return stopped_by
+            with self.evaluator.workers.host_work(), budget.preparing():
+                proposals, stopped_by = self._next_round(candidates.on_disk(trials))
+                self.evaluator.prepare(proposals)
+            if not proposals:
+                return stopped_by
+            with self.evaluator.holding_devices():
                 if not self._has_forecast and (forecast := budget.forecast(trials)):
                     self._has_forecast = True
                     self.progress.forecast(forecast)
@@ -195,7 +195,7 @@ def tune(
     """Run or resume the search in the slot, going on from `earlier`. Returns a draft."""
     workers, candidates, analysis = evaluator.workers, evaluator.candidates, evaluator.analysis
     offer, budget = evaluator.resolved.offer, evaluator.budget
-    for notice in (*offer.notices, *evaluator.validator.notices):
+    for notice in offer.notices:
         evaluator.progress.notice(notice)
     request = _with_usable_precisions(evaluator)
     job, timeout_s = RoutesJob(request), budget.timeout_s([])

@@ -37,6 +37,8 @@ if TYPE_CHECKING:
 # Layer times differ between two loads of the same engine.
 _PROFILED_LOADS = 3
 
+Meanwhile = Callable[[], object] | None
+
 
 @dataclass
 class _Attempt:
@@ -58,7 +60,7 @@ class Round:
         self,
         workers: WorkerGroup,
         candidates: CandidateFiles,
-        validator: Validator,
+        validator: Callable[[], Validator],
         analysis: Analysis,
         progress: Progress,
         space: Space,
@@ -83,15 +85,18 @@ class Round:
     def _deadline(self, began: float, more_s: float = 0.0) -> float:
         return min(self._end, began + self._timeout_s + more_s) + self._workers.waited_s
 
-    def run(self, proposals: Sequence[Proposal]) -> None:
+    def run(self, proposals: Sequence[Proposal], meanwhile: Meanwhile = None) -> None:
+        """`meanwhile` is done during the builds. With it, the caller holds no device's lock."""
         attempts = [self._begin(proposal, index) for index, proposal in enumerate(proposals)]
         try:
-            self._build(attempts)
+            self._build(attempts, meanwhile)
+            validator = self._validator()
             copies = self._set_aside_copies(attempts)
-            self._check([attempt for attempt in attempts if not attempt.is_over])
-            for attempt in attempts:
-                if not attempt.is_over:
-                    (self._trace if attempt.trial.origin == TRACE else self._screen)(attempt)
+            with self._workers.all_devices():
+                self._check([attempt for attempt in attempts if not attempt.is_over], validator)
+                for attempt in attempts:
+                    if not attempt.is_over:
+                        (self._trace if attempt.trial.origin == TRACE else self._screen)(attempt)
             for attempt, number in copies:
                 self._finish_copy(attempt, number)
         finally:
@@ -107,20 +112,24 @@ class Round:
         trial = replace(trial, predicted_error=proposal.predicted_error)
         return _Attempt(trial, self._workers.worker(index), cache, proposal.refits)
 
-    def _build(self, attempts: Sequence[_Attempt]) -> None:
+    def _build(self, attempts: Sequence[_Attempt], meanwhile: Meanwhile) -> None:
+        takes_lock = meanwhile is not None and not self._workers.facts.builds_on_host
+
         def start(attempt: _Attempt) -> Callable[[float], JobResult]:
             trial, folder = attempt.trial, self._candidates.folder(attempt.trial.number)
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             job = BuildJob(trial.settings, folder, attempt.cache, trial.recipe, attempt.calibration)
-            return attempt.worker.submit(Jobs.build, replace(job, refits=attempt.refits))
+            job = replace(job, refits=attempt.refits, takes_lock=takes_lock)
+            return attempt.worker.submit(Jobs.build, job)
 
         for attempt in attempts:
             with self._failures_of(attempt):
                 attempt.calibration = self._analysis.quantization.calibration_file(
                     attempt.trial.settings
                 )
-        for attempt, step in self._together([a for a in attempts if not a.is_over], start):
+        building = [attempt for attempt in attempts if not attempt.is_over]
+        for attempt, step in self._together(building, start, meanwhile):
             folder = self._candidates.folder(attempt.trial.number)
             files = self._candidates.engine_files(attempt.trial)
             attempt.trial = replace(
@@ -181,11 +190,9 @@ class Round:
             )
             self._finish(attempt)
 
-    def _check(self, attempts: Sequence[_Attempt]) -> None:
+    def _check(self, attempts: Sequence[_Attempt], validator: Validator) -> None:
         checks = {
-            number: self._validator.check(
-                self._plan(attempt), self._candidates.outputs_file(number)
-            )
+            number: validator.check(self._plan(attempt), self._candidates.outputs_file(number))
             for attempt in attempts
             for number in [attempt.trial.number]
         }
@@ -261,9 +268,12 @@ class Round:
         self,
         attempts: Sequence[_Attempt],
         start: Callable[[_Attempt], Callable[[float], JobResult]],
+        meanwhile: Meanwhile = None,
     ) -> Iterator[tuple[_Attempt, JobResult]]:
         """Run one step of several attempts at once, and yield those that come through it."""
         waits = [start(attempt) for attempt in attempts]
+        if meanwhile:
+            meanwhile()
         began, building_s = self._now(), 0.0
         for attempt, wait in zip(attempts, waits, strict=True):
             step = None

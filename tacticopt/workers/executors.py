@@ -41,6 +41,11 @@ class Facts:
     idles_quietly: bool
 
     @property
+    def is_host(self) -> bool:
+        """Whether the device is the processor, so that any work disturbs another's timing."""
+        return self.target.backend == "cpu"
+
+    @property
     def builds_on_host(self) -> bool:
         """Whether building and loading an engine leave the device to others."""
         return self.target.backend == "tensorrt-rtx"

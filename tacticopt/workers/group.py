@@ -62,13 +62,15 @@ class WorkerGroup:
         seat, place = divmod(index, len(executors))
         return self._worker_at(executors[place], seat)
 
-    def submit(self, job: Callable[[Jobs, A], R], argument: A) -> Callable[[float], R]:
+    def submit(
+        self, job: Callable[[Jobs, A], R], argument: A, needs_device: bool = True
+    ) -> Callable[[float], R]:
         """Start a job on the first executor. Returns a function that waits, given a timeout."""
         started = self._pool.executors[0]
         wait = self._worker_at(started, 0).submit(job, argument)
 
         def result_from(executor: Executor, timeout_s: float) -> R:
-            with self._holding([executor]):
+            with self._holding([executor] if needs_device else []):
                 own = wait if executor is started else self.worker(0).submit(job, argument)
                 return own(time.monotonic() + timeout_s)
 
@@ -84,6 +86,10 @@ class WorkerGroup:
 
     def all_devices(self) -> AbstractContextManager[None]:
         return self._holding(self._pool.executors)
+
+    def host_work(self) -> AbstractContextManager[None]:
+        """For work on the host's cores, which leaves a GPU to other searches."""
+        return self.all_devices() if self.facts.is_host else nullcontext()
 
     @contextmanager
     def _holding(self, executors: Sequence[Executor]) -> Iterator[None]:

@@ -49,6 +49,8 @@ class BuildJob(JobSpec):
     as_given: bool = False
     # An engine to refit, in the place of a build.
     refits: EngineFiles | None = None
+    # Whether the worker takes the device's lock, which its driver then does not hold.
+    takes_lock: bool = False
 
     def reads(self, source: BuildInput) -> Iterable[Path]:
         own = [self.folder, self.cache, self.calibration]

@@ -154,6 +154,10 @@ class Jobs:
         return self._builder.routes(job.request)
 
     def build(self, job: BuildJob) -> JobResult:
+        with Turns(self._runtime.device_id if job.takes_lock else None, time.monotonic).taken():
+            return self._build(job)
+
+    def _build(self, job: BuildJob) -> JobResult:
         started = self._now()
         cache = job.cache.read_bytes() if job.cache else b""
         source = replace(self._job_inputs.source, calibration=job.calibration)

@@ -80,8 +80,12 @@ def test_a_full_disk_stops_the_search_and_loses_nothing(noisy, search):
     assert len(backend.builds) == 4
 
 
-def test_waiting_for_the_device_costs_no_budget(noisy, search):
-    backend, waiting = noisy(), threading.Event()
+@pytest.mark.parametrize("waiter", ["driver", "worker"])
+def test_waiting_for_the_device_costs_no_budget(noisy, search, monkeypatch, waiter):
+    backend, waiting = noisy(deterministic=waiter == "worker"), threading.Event()
+    monkeypatch.setattr("tacticopt.workers.group._LONG_WAIT_S", 0.0)
+    if waiter == "driver":
+        monkeypatch.setattr("tacticopt.tuning.evaluator._LARGEST_BESIDE_BUILDS", 0)
 
     class Watcher(Recorder):
         def stage(self, message, spent_s=0.0, budget_s=None):

@@ -8,7 +8,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from filelock import Timeout
 
 from tacticopt import InputError
 from tacticopt.core.records.timing import Conditions
@@ -20,7 +19,7 @@ from tacticopt.workers.jobs import JobInputs
 from tacticopt.workers.turns import IN_TURN, WAITING
 from tests.fakes.noisy import NoisyBackend, NoisyBuilder, NoisyRuntime, NoisySession
 from tests.searching import Recorder
-from tests.tuning.waiting import wait_until
+from tests.tuning.waiting import is_locked, wait_until
 
 
 @dataclass(frozen=True)
@@ -29,14 +28,6 @@ class HostBuilding(NoisyBackend):
         runtime = super().runtime()
         runtime.target = replace(runtime.target, backend="tensorrt-rtx")
         return runtime
-
-
-def is_locked(identity="noisy-0"):
-    try:
-        with device_lock(identity).acquire(timeout=0):
-            return False
-    except Timeout:
-        return True
 
 
 @pytest.mark.parametrize(
@@ -60,6 +51,8 @@ def test_what_runs_under_the_lock(noisy, search, tmp_path, monkeypatch, value, k
     monkeypatch.setattr(NoisySession, "new_context", lambda s: NoisySession(s.runtime, s.opened))
     record = search(kind(str(tmp_path)), trials=2).record
     on_host = {(name, not frees_builds) for name in ("build_engine", "open")}
+    # The first build runs beside the reference, and has the lock only if it needs the device.
+    on_host.add(("build_engine", kind is NoisyBackend))
     assert seen == on_host | {(name, True) for name in launches}
     assert any("TACTICOPT_LOCK" in notice for notice in record.notices) == frees_builds
     assert not is_locked()

@@ -101,33 +101,42 @@ class ReferenceOutputs:
         progress: Progress,
         timeout_s: float,
     ) -> None:
-        """Refuses, before any trial, a model that cannot be built or judged."""
+        """The steps are `inspect`, `compute_on_host` and `complete`. Each may refuse the model."""
         self._source, self._sets, self._cache, self._progress = source, sets, cache, progress
         self._workers, self._candidates, self._timeout_s = workers, candidates, timeout_s
-        target = workers.facts.target
-        self._is_on_cpu = target.backend == "cpu"
+        self._is_on_cpu = workers.facts.is_host
         self._custom_operators = source.plugins if self._is_on_cpu else ()
         self.notices: list[str] = []
         self.origin = ONNX_RUNTIME
-        with workers.first_device():
-            inspection = functools.cache(workers.submit(Jobs.inspect, InspectJob()))
-            if sets.own_count > _FEW_SETS:
-                # A refusal should not have to wait for a long reference.
-                inspection(timeout_s)
-            with keeping_open():
-                if path := self._from_host():
-                    self.sets = SavedSets(path)
-                    self._findings = ask_host(source, sets, self.sets, self._custom_operators)
-            self.notices += inspection(timeout_s)
-            if path is None:
-                # TensorRT-RTX multiplies in TF32 whatever its flag says.
-                self.origin = (
-                    "a TF32 engine" if target.backend == "tensorrt-rtx" else "an FP32 engine"
-                )
-                self.notices.append(
-                    f"ONNX Runtime cannot run this model, so the reference is {self.origin}."
-                )
-                self._from_engine()
+        wait = workers.submit(Jobs.inspect, InspectJob(), needs_device=False)
+        # The first worker is busy until this has been called.
+        self.inspect = functools.cache(lambda: wait(timeout_s))
+        self.compute_on_host = functools.cache(self._compute_on_host)
+
+    def _compute_on_host(self) -> bool:
+        """Whether ONNX Runtime runs the model. The workers may be building meanwhile."""
+        source, sets = self._source, self._sets
+        if sets.own_count > _FEW_SETS:
+            # A refusal should not have to wait for a long reference.
+            self.inspect()
+        with self._workers.host_work(), keeping_open():
+            if path := self._from_host():
+                self.sets = SavedSets(path)
+                self._findings = ask_host(source, sets, self.sets, self._custom_operators)
+        return path is not None
+
+    def complete(self) -> None:
+        """Only after this are there `sets`. A reference engine needs an idle worker."""
+        is_from_host = self.compute_on_host()
+        self.notices += self.inspect()
+        if not is_from_host:
+            # TensorRT-RTX multiplies in TF32 whatever its flag says.
+            is_rtx = self._workers.facts.target.backend == "tensorrt-rtx"
+            self.origin = "a TF32 engine" if is_rtx else "an FP32 engine"
+            self.notices.append(
+                f"ONNX Runtime cannot run this model, so the reference is {self.origin}."
+            )
+            self._from_engine()
         self.notices += (*self._findings.notices, *check_reference(self.sets))
 
     def noted_in(self, record: Record) -> Record:
