@@ -12,7 +12,7 @@ import onnx_ir as ir
 from tacticopt.core.errors import InputError
 from tacticopt.core.records.tensors import Array, Arrays
 from tacticopt.model.ir_model import Tensor, as_written, downstream, reads
-from tacticopt.model.reading import parse_model
+from tacticopt.model.normalize import parse_model
 from tacticopt.model.weights import save_standalone
 from tacticopt.reference.outputs import compute_reference
 

@@ -24,7 +24,7 @@ from tacticopt.model.graph import (
     opset_of,
 )
 from tacticopt.model.node_names import read_with_node_names
-from tacticopt.model.reading import parse_model
+from tacticopt.model.normalize import parse_model
 from tacticopt.model.trt8_workarounds import with_workarounds
 from tacticopt.model.weights import WeightPool, is_external, read_array
 

@@ -1,9 +1,7 @@
-"""Walking an ONNX graph with its control flow's subgraphs, and reading attributes and opsets."""
+"""Reading a graph as its file has it. Edits, and walks along its tensors, go through `ir_model`."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from itertools import count
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -103,70 +101,6 @@ def inferred_types(stripped: ModelProto) -> dict[str, ValueInfoProto]:
         graph = stripped.graph
     values = (v for g in all_graphs(graph) for v in (*g.input, *g.value_info, *g.output))
     return {value.name: value for value in values if value.type.ByteSize()}
-
-
-def replace_nodes(graph: GraphProto, nodes: Iterable[NodeProto]) -> None:
-    """Replace the graph's nodes. `nodes` are copied first, since they may be the graph's own."""
-    copies = GraphProto(node=nodes)
-    graph.ClearField("node")
-    graph.node.extend(copies.node)
-
-
-class FreshNames:
-    """Makes tensor names that the graph does not have yet."""
-
-    def __init__(self, graph: GraphProto) -> None:
-        self._taken = {value.name for inner in all_graphs(graph) for value in inner.input}
-        self._taken |= {name for node in all_nodes(graph) for name in node.output}
-        self._taken |= {tensor.name for tensor in all_tensors(graph)}
-
-    def __call__(self, name: str, suffix: str) -> str:
-        spellings = (f"{name}/{suffix}{number or ''}" for number in count())
-        fresh = next(spelling for spelling in spellings if spelling not in self._taken)
-        self._taken.add(fresh)
-        return fresh
-
-
-class Flow:
-    """An index of each tensor's consumers."""
-
-    def __init__(self, graph: GraphProto) -> None:
-        self._readers: dict[str, list[tuple[NodeProto, int]]] = defaultdict(list)
-        for node in all_nodes(graph):
-            for position, name in enumerate(node.input):
-                if name:
-                    self._readers[name].append((node, position))
-            # The outputs of a branch or loop body flow to the outputs of the enclosing node.
-            for inner in subgraphs(node):
-                for output in inner.output:
-                    self._readers[output.name].append((node, -1))
-
-    def readers(self, names: Iterable[str]) -> Iterator[tuple[NodeProto, int]]:
-        for name in names:
-            yield from self._readers.get(name, ())
-
-    def reach(self, starts: Iterable[str], passes: Callable[[NodeProto, int], bool]) -> set[str]:
-        """Return `starts` and all tensors downstream, through the inputs that `passes` admits."""
-        reached = set(starts)
-        frontier = list(reached)
-        while frontier:
-            for node, position in self.readers([frontier.pop()]):
-                if passes(node, position):
-                    fresh = set(node.output) - reached
-                    reached |= fresh
-                    frontier.extend(fresh)
-        return reached
-
-
-def data_tensors(graph: GraphProto) -> set[str]:
-    """Return the tensors that depend on the values of the graph's inputs."""
-    inputs = {value.name for value in graph.input} - constants(graph).keys()
-    return Flow(graph).reach(inputs, carries_values)
-
-
-def carries_values(node: NodeProto, position: int) -> bool:
-    """Whether a node's outputs depend on an input's values, and not on its shape alone."""
-    return node.op_type not in ("Shape", "Size")
 
 
 def attributes(node: "NodeProto | ir.Node") -> dict[str, Any]:

@@ -28,6 +28,7 @@ _HOLDER = "tacticopt.holder"
 
 # None is an optional input that was left out.
 Tensor = ir.Value | None
+Stored = dict[Tensor, ir.TensorProtocol]
 # Whether a walk goes on through this input of this node.
 Passes = Callable[[ir.Node, int], bool]
 
@@ -111,12 +112,12 @@ def opset_in(graph: ir.Graph) -> int:
     return max(graph.opset_imports.get(domain, 0) for domain in DEFAULT_DOMAINS)
 
 
-def stored_tensors(model: ir.Model) -> dict[ir.Value | None, ir.TensorProtocol]:
+def stored_tensors(model: ir.Model) -> Stored:
     """Initializers, the results of Constant nodes, and their Identities in the same graph."""
-    stored: dict[ir.Value | None, ir.TensorProtocol] = {}
+    stored: Stored = {}
     for graph in graphs_of(model):
         made = (node.outputs[0] for node in graph if node.op_type == "Constant" and node.attributes)
-        own: dict[ir.Value | None, ir.TensorProtocol] = {
+        own: Stored = {
             value: tensor
             for value in (*graph.initializers.values(), *made)
             if (tensor := ir.convenience.get_const_tensor(value)) is not None
@@ -126,6 +127,10 @@ def stored_tensors(model: ir.Model) -> dict[ir.Value | None, ir.TensorProtocol]:
                 own[node.outputs[0]] = own[node.inputs[0]]
         stored |= own
     return stored
+
+
+def name_of(each: Tensor | ir.Node) -> str:
+    return (each and each.name) or ""
 
 
 def reads_values(node: ir.Node, _position: int = 0) -> bool:
@@ -235,16 +240,19 @@ def save_ir(model: ir.Model, source_folder: Path, destination: Path) -> None:
 
 
 def _read(proto: ModelProto, folder: Path) -> ir.Model:
-    _make_dense(proto, folder)
     try:
-        model = ir.from_proto(proto)
-    except ir.serde.SerdeError as error:
+        _make_dense(proto, folder)
+        return _connected(ir.from_proto(proto), folder)
+    except (ir.serde.SerdeError, LookupError, TypeError, ValueError) as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
         raise InputError(
             f"The model's graph is malformed: {str(cause).split('. ')[0]}.", "Export it again."
         ) from error
+
+
+def _connected(model: ir.Model, folder: Path) -> ir.Model:
     model.ir_version = max(model.ir_version, _OLDEST_IR)
     if "ai.onnx" in model.opset_imports:
         # onnx-ir writes the nodes' domain in its short form.

@@ -14,7 +14,7 @@ from onnx import GraphProto, ModelProto, NodeProto
 
 from tacticopt.core.errors import InputError
 from tacticopt.core.records.request import LayerPrecision
-from tacticopt.model.reading import parse_model
+from tacticopt.model.normalize import parse_model
 
 # The key in a node's metadata. Its value is a JSON list of names.
 ORIGINS = "tacticopt.origins"

@@ -1,16 +1,18 @@
-"""Validating a graph's wiring, and normalizing the graph for the rewrites."""
+"""Parsing a model: its wiring is checked, its functions are inlined and its nodes sorted."""
 
 from collections import defaultdict
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
 
 import onnx.inliner
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorShapeProto, ValueInfoProto
 
 from tacticopt.core.errors import InputError
+from tacticopt.model.formats import HEAD_BYTES, not_onnx, refuse_other_formats
 from tacticopt.model.graph import subgraphs
 
 # Protocol buffers stop parsing at 100 nested messages, of which each subgraph takes three.
@@ -20,7 +22,27 @@ _FEWER_LEVELS = "Export it with fewer levels, for example by tracing instead of 
 _EXPORT_AGAIN = "Export it again. If a tool has edited it since, check that tool's output."
 
 
-def normalized(model: ModelProto, file_name: str) -> ModelProto:
+def decode_model(data: bytes, path: Path) -> ModelProto:
+    """The model exactly as its file has it."""
+    refuse_other_formats(data[:HEAD_BYTES], path)
+    try:
+        model = onnx.load_model_from_string(data)
+    except (DecodeError, UnicodeError):
+        _check_depth(data, path.name)
+        model = ModelProto()
+    if not (model.graph.output and model.opset_import):
+        raise not_onnx(path, len(data))
+    return model
+
+
+def parse_model(data: bytes, path: Path) -> ModelProto:
+    """Parse and normalize a model: local functions inlined, nodes sorted topologically."""
+    model = _normalized(decode_model(data, path), path.name)
+    _make_zero_dims_dynamic(model.graph)
+    return model
+
+
+def _normalized(model: ModelProto, file_name: str) -> ModelProto:
     """Return the model with local functions inlined and nodes sorted topologically."""
     try:
         if model.functions:
@@ -32,7 +54,7 @@ def normalized(model: ModelProto, file_name: str) -> ModelProto:
     return model
 
 
-def check_depth(data: bytes, file_name: str) -> None:
+def _check_depth(data: bytes, file_name: str) -> None:
     """Raise if a file failed to parse because of deep nesting, which protobuf does not report."""
     with suppress(DecodeError):
         graphs = _fields([data], ModelProto.GRAPH_FIELD_NUMBER)
@@ -47,6 +69,20 @@ def check_depth(data: bytes, file_name: str) -> None:
 def describe(node: NodeProto) -> str:
     domain = f" of the domain {node.domain}" if node.domain else ""
     return f"node {node.name or next(iter(node.output), '')!r}, operator {node.op_type}{domain}"
+
+
+def _make_zero_dims_dynamic(graph: GraphProto) -> None:
+    """Some exporters declare a dynamic dimension as 0, which shape inference takes for empty."""
+    stored = {tensor.name for tensor in graph.initializer}
+    inputs = [value for value in graph.input if value.name not in stored]
+    if _zero_dims(inputs):
+        for dim in _zero_dims([*inputs, *graph.value_info, *graph.output]):
+            dim.ClearField("dim_value")
+
+
+def _zero_dims(values: list[ValueInfoProto]) -> list[TensorShapeProto.Dimension]:
+    dims = (dim for value in values for dim in value.type.tensor_type.shape.dim)
+    return [dim for dim in dims if dim.HasField("dim_value") and not dim.dim_value]
 
 
 def _fields(messages: list[bytes], number: int) -> list[bytes]:

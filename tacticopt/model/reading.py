@@ -10,20 +10,20 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
-from onnx import GraphProto, ModelProto, TensorProto, TensorShapeProto, ValueInfoProto
+import onnx_ir as ir
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto
 
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import sha256_file, sha256_model
 from tacticopt.core.records.tensors import Array, Dim, ModelInfo, TensorSpec
 from tacticopt.core.text import format_bytes
-from tacticopt.model.formats import HEAD_BYTES, not_onnx, refuse_other_formats
+from tacticopt.model.formats import HEAD_BYTES, refuse_other_formats
 from tacticopt.model.graph import (
     DEFAULT_DOMAINS,
-    Flow,
     all_graphs,
     all_nodes,
     all_tensors,
+    attributes,
     cast_type,
     constants,
     empty,
@@ -33,7 +33,8 @@ from tacticopt.model.graph import (
     strip_weights,
 )
 from tacticopt.model.input_roles import InputRoles
-from tacticopt.model.normalize import check_depth, normalized
+from tacticopt.model.ir_model import readers, stored_tensors, to_ir
+from tacticopt.model.normalize import parse_model
 from tacticopt.model.roles import Roles
 from tacticopt.model.weights import read_array, weight_files
 
@@ -56,33 +57,13 @@ _SAMPLED = 8
 _MOST_ELEMENTS = 1 << 24
 
 
-def decode_model(data: bytes, path: Path) -> ModelProto:
-    """The model exactly as its file has it."""
-    refuse_other_formats(data[:HEAD_BYTES], path)
-    try:
-        model = onnx.load_model_from_string(data)
-    except (DecodeError, UnicodeError):
-        check_depth(data, path.name)
-        model = ModelProto()
-    if not (model.graph.output and model.opset_import):
-        raise not_onnx(path, len(data))
-    return model
-
-
-def parse_model(data: bytes, path: Path) -> ModelProto:
-    """Parse and normalize a model: local functions inlined, nodes sorted topologically."""
-    model = normalized(decode_model(data, path), path.name)
-    _make_zero_dims_dynamic(model.graph)
-    return model
-
-
 def read_model(path: Path) -> ModelInfo:
-    """Describe a model. `rewrites.matching.describe_model` adds the graph rewrites that match."""
+    """Describe a model. `rewrites.applying.describe_model` adds the graph rewrites that match."""
     return read_with_graph(path)[0]
 
 
-def read_with_graph(path: Path) -> tuple[ModelInfo, ModelProto]:
-    """The description, and the parsed model without its large weights."""
+def read_with_graph(path: Path) -> tuple[ModelInfo, ir.Model]:
+    """The description, and the model without its large weights."""
     model = parse_model(_read_whole(path), path)
     file_sha256 = sha256_file(path)
     weights = weight_files(model, path)
@@ -90,48 +71,36 @@ def read_with_graph(path: Path) -> tuple[ModelInfo, ModelProto]:
     is_pruned = has_sparse_weights(model.graph, path.parent)
     strip_weights(model)
     graph = model.graph
-    inferred = cache(partial(inferred_types, model))
-    roles, input_roles = Roles(graph, inferred), InputRoles(graph, inferred)
+    # Before onnx-ir reads it, which changes how a few things are spelled.
+    graph_sha256, has_shorthands = _graph_sha256(model), any(map(is_shorthand, all_nodes(graph)))
+    inferred, wired = cache(partial(inferred_types, model)), to_ir(model, path.parent)
+    roles, input_roles = Roles(wired, inferred), InputRoles(wired, inferred)
     # Old exporters list the weights among the inputs.
-    stored = {tensor.name for tensor in graph.initializer}
-    inputs = tuple(_input_spec(value, roles) for value in graph.input if value.name not in stored)
+    given = {value.name: value for value in wired.graph.inputs}
+    inputs = tuple(_input_spec(v, given[v.name], roles) for v in graph.input if v.name in given)
     if not inputs:
         raise InputError(f"{path} has no inputs.", "Export it with its inputs left variable.")
     info = ModelInfo(
         file_name=path.name,
         sha256=sha256_model(file_sha256, path.parent, weights),
         file_sha256=file_sha256,
-        graph_sha256=_graph_sha256(model),
+        graph_sha256=graph_sha256,
         weight_files=weights,
         size_bytes=size_bytes,
         inputs=tuple(replace(spec, role=input_roles.of(spec)) for spec in inputs),
         outputs=tuple(
-            TensorSpec(v.name, _dtype(v), _dims(v), selection=roles.selection(v.name))
-            for v in graph.output
+            TensorSpec(v.name, _dtype(v), _dims(v), selection=roles.selection(result))
+            for v, result in zip(graph.output, wired.graph.outputs, strict=True)
         ),
         operators=tuple(sorted({node.op_type for node in all_nodes(graph)})),
-        precision=_precision(graph),
+        precision=_precision(wired),
         quantized=_quantized(graph),
-        has_shorthands=any(map(is_shorthand, all_nodes(graph))),
+        has_shorthands=has_shorthands,
         custom_operators=_custom_operators(graph),
         has_halves=_has_halves(graph),
         has_sparse_weights=is_pruned,
     )
-    return info, model
-
-
-def _make_zero_dims_dynamic(graph: GraphProto) -> None:
-    """Some exporters declare a dynamic dimension as 0, which shape inference takes for empty."""
-    stored = {tensor.name for tensor in graph.initializer}
-    inputs = [value for value in graph.input if value.name not in stored]
-    if _zero_dims(inputs):
-        for dim in _zero_dims([*inputs, *graph.value_info, *graph.output]):
-            dim.ClearField("dim_value")
-
-
-def _zero_dims(values: list[ValueInfoProto]) -> list[TensorShapeProto.Dimension]:
-    dims = (dim for value in values for dim in value.type.tensor_type.shape.dim)
-    return [dim for dim in dims if dim.HasField("dim_value") and not dim.dim_value]
+    return info, wired
 
 
 def _read_whole(path: Path) -> bytes:
@@ -146,7 +115,7 @@ def _read_whole(path: Path) -> bytes:
     return path.read_bytes()
 
 
-def _input_spec(value: ValueInfoProto, roles: Roles) -> TensorSpec:
+def _input_spec(value: ValueInfoProto, tensor: ir.Value, roles: Roles) -> TensorSpec:
     dtype, dims = _dtype(value), _dims(value)
     if not value.type.tensor_type.HasField("shape"):
         raise InputError(
@@ -156,8 +125,8 @@ def _input_spec(value: ValueInfoProto, roles: Roles) -> TensorSpec:
     if "int" not in dtype:
         return TensorSpec(value.name, dtype, dims)
     is_short = len(dims) <= 1 and all(isinstance(dim, int) for dim in dims)
-    holds_shape = is_short and roles.holds_shape(value.name)
-    return TensorSpec(value.name, dtype, dims, holds_shape, roles.table_rows(value.name))
+    holds_shape = is_short and roles.holds_shape(tensor)
+    return TensorSpec(value.name, dtype, dims, holds_shape, roles.table_rows(tensor))
 
 
 def _dtype(value: ValueInfoProto) -> str:
@@ -220,21 +189,19 @@ def _graph_sha256(model: ModelProto) -> str:
     return hashlib.sha256(text).hexdigest()
 
 
-def _precision(graph: GraphProto) -> str:
+def _precision(model: ir.Model) -> str:
     """Return the type in which most weights are used, or the inputs' type if there are none."""
-    flow = Flow(graph)
     elements: Counter[str] = Counter()
-    for inner in all_graphs(graph):
-        for name, tensor in constants(inner).items():
-            readers = [node for node, _ in flow.readers([name]) if node.op_type != "Identity"]
-            # Weights may be stored in FP16 only to halve the file.
-            kinds = {cast_type(node) or tensor.data_type for node in readers}
-            if tensor.data_type in _FLOAT_NAMES and tensor.dims:
-                for kind in kinds & _FLOAT_NAMES.keys():
-                    elements[_FLOAT_NAMES[kind]] += math.prod(tensor.dims)
+    for value, tensor in stored_tensors(model).items():
+        nodes = (node for node, _ in readers([value]) if node.op_type != "Identity")
+        # Weights may be stored in FP16 only to halve the file.
+        kinds = {attributes(n).get("to") if n.op_type == "Cast" else tensor.dtype for n in nodes}
+        if tensor.dtype in _FLOAT_NAMES and len(tensor.shape):
+            for kind in _FLOAT_NAMES.keys() & kinds:
+                elements[_FLOAT_NAMES[kind]] += tensor.size
     if not elements:
-        types = (value.type.tensor_type.elem_type for value in graph.input)
-        elements.update(_FLOAT_NAMES[kind] for kind in types if kind in _FLOAT_NAMES)
+        types = (value.dtype for value in model.graph.inputs)
+        elements.update(_FLOAT_NAMES[kind] for kind in types if kind and kind in _FLOAT_NAMES)
     return max(elements, key=elements.__getitem__, default="fp32")
 
 

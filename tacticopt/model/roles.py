@@ -10,10 +10,12 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, numpy_helper
+import onnx_ir as ir
+from onnx import ValueInfoProto
 
 from tacticopt.core.records.tensors import Array, Selection
-from tacticopt.model.graph import Flow, all_graphs, all_nodes, carries_values, constants
+from tacticopt.model.graph import SMALL_ELEMENTS, attributes
+from tacticopt.model.ir_model import Tensor, downstream, name_of, readers, stored_tensors
 
 # Data movement operators: they pass on their first input's values, rearranged or cast.
 MOVERS = frozenset(
@@ -49,112 +51,107 @@ _SHAPE_INPUTS = {
 _PENALTY = -100
 
 # The one value that a tensor holds: None for data, and NaN for a constant that is not known.
-Fill = Callable[[str], float | None]
+Fill = Callable[[Tensor], float | None]
+# Runs shape inference, and gives its results by name.
+Inferred = Callable[[], Mapping[str, ValueInfoProto]]
 
 
 class Roles:
-    def __init__(
-        self, graph: GraphProto, inferred: Callable[[], Mapping[str, ValueInfoProto]] = dict
-    ) -> None:
-        """`inferred` runs shape inference, and is called only for a table that is no constant."""
+    def __init__(self, model: ir.Model, inferred: Inferred) -> None:
+        """`inferred` is called only for a table that is no constant."""
         self._inferred = inferred
-        self._flow = Flow(graph)
-        self._constants = {
-            name: tensor for inner in all_graphs(graph) for name, tensor in constants(inner).items()
-        }
-        pickers: dict[Selection, list[str]] = {"nms": [], "topk": []}
-        for node in all_nodes(graph):
+        self._constants = stored_tensors(model)
+        pickers: dict[Selection, list[Tensor]] = {"nms": [], "topk": []}
+        for node in model.graph.all_nodes():
             if node.op_type == "NonMaxSuppression" or "NMS" in node.op_type:
-                pickers["nms"].extend(node.output)
+                pickers["nms"].extend(node.outputs)
             elif node.op_type == "TopK":
-                pickers["topk"].extend(node.output)
-        self._picked = {
-            kind: self._flow.reach(names, carries_values) for kind, names in pickers.items()
-        }
+                pickers["topk"].extend(node.outputs)
+        self._picked = {kind: downstream(results) for kind, results in pickers.items()}
 
-    def table_rows(self, name: str) -> int | None:
+    def table_rows(self, ids: Tensor) -> int | None:
         """How many ids, from 0 up, stay inside every table that an integer input indexes."""
         counts = []
         # Each tensor that the ids reach, as scale * id + shift. None where the shift is unknown.
-        reached: dict[str, tuple[int, int | None]] = {name: (1, 0)}
-        frontier = [name]
+        reached: dict[Tensor, tuple[int, int | None]] = {ids: (1, 0)}
+        frontier = [ids]
         while frontier:
             scale, shift = reached[tensor := frontier.pop()]
-            for node, position in self._flow.readers([tensor]):
+            for node, position in readers([tensor]):
                 if node.op_type in _LOOKUPS and position == 1 and (rows := self._rows(node)):
                     # A shift by the table's whole size is how exporters wrap negative ids.
                     counts.append(1 if shift is None else (rows - 1 - shift % rows) // scale + 1)
                 elif _keeps_values(node, position):
-                    fresh = [output for output in node.output if output not in reached]
+                    fresh = [output for output in node.outputs if output not in reached]
                     reached |= dict.fromkeys(fresh, self._moved(node, position, scale, shift))
                     frontier += fresh
         return min(counts, default=None)
 
-    def holds_shape(self, name: str) -> bool:
+    def holds_shape(self, tensor: Tensor) -> bool:
         return any(
             position in _SHAPE_INPUTS.get(node.op_type, ())
-            for node, position in self._flow.readers(self._flow.reach([name], _keeps_sizes))
+            for node, position in readers(downstream([tensor], _keeps_sizes))
         )
 
-    def selection(self, name: str) -> Selection | None:
-        return next((kind for kind, names in self._picked.items() if name in names), None)
+    def selection(self, tensor: Tensor) -> Selection | None:
+        return next((kind for kind, picked in self._picked.items() if tensor in picked), None)
 
-    def _rows(self, lookup: NodeProto) -> int | None:
-        table = lookup.input[0]
+    def _rows(self, lookup: ir.Node) -> int | None:
+        table = lookup.inputs[0]
         if table in self._constants:
-            dims = list(self._constants[table].dims)
+            dims = list(self._constants[table].shape.numpy())
         else:
-            declared = self._inferred().get(table, ValueInfoProto())
+            declared = self._inferred().get(name_of(table), ValueInfoProto())
             dims = [dim.dim_value for dim in declared.type.tensor_type.shape.dim]
-        axis = next((a.i for a in lookup.attribute if a.name == "axis"), 0)
+        axis: int = attributes(lookup).get("axis", 0)
         return dims[axis] if -len(dims) <= axis < len(dims) and dims[axis] > 0 else None
 
     def _moved(
-        self, node: NodeProto, position: int, scale: int, shift: int | None
+        self, node: ir.Node, position: int, scale: int, shift: int | None
     ) -> tuple[int, int | None]:
-        if node.op_type not in ("Add", "Mul") or len(node.input) != 2 or shift is None:
+        if node.op_type not in ("Add", "Mul") or len(node.inputs) != 2 or shift is None:
             return scale, shift
-        operand = self._largest(node.input[1 - position])
+        operand = self._largest(node.inputs[1 - position])
         if node.op_type == "Add":
             return scale, None if operand is None else shift + max(0, operand)
         # A factor that is not a constant is a mask.
         factor = max(1, operand or 1)
         return scale * factor, shift * factor
 
-    def _largest(self, name: str) -> int | None:
-        array = small_array(self._constants.get(name))
+    def _largest(self, tensor: Tensor) -> int | None:
+        array = small_array(self._constants.get(tensor))
         return None if array is None else int(array.max())
 
 
-def small_array(tensor: TensorProto | None, may_be_infinite: bool = False) -> Array | None:
+def small_array(tensor: ir.TensorProtocol | None, may_be_infinite: bool = False) -> Array | None:
     """The values of a constant of a stripped model, if it still has any and they are numbers."""
-    if tensor is not None and tensor.data_location != TensorProto.EXTERNAL:
-        # A large constant has been emptied, and a damaged one is left for the back end to refuse.
+    if tensor is not None and tensor.size <= SMALL_ELEMENTS:
+        # A damaged one is left for the back end to refuse.
         with suppress(KeyError, TypeError, ValueError):
-            array = numpy_helper.to_array(tensor)
+            array = tensor.numpy()
             return array if array.size and (may_be_infinite or np.isfinite(array).all()) else None
     return None
 
 
-def _keeps_sizes(node: NodeProto, position: int) -> bool:
+def _keeps_sizes(node: ir.Node, position: int) -> bool:
     leaves_a_branch = node.op_type == "If" and position == -1
     return leaves_a_branch or node.op_type in _SIZE_ARITHMETIC or _keeps_values(node, position)
 
 
-def _keeps_values(node: NodeProto, position: int) -> bool:
+def _keeps_values(node: ir.Node, position: int) -> bool:
     return node.op_type in _ARITHMETIC or (node.op_type in MOVERS and position == 0)
 
 
-def keeping_value(name: str, flow: Flow, fill: Fill) -> int | None:
+def keeping_value(mask: Tensor, fill: Fill) -> int | None:
     """The mask's value where nothing is hidden: 0 or 1, or None unless all of its uses agree."""
     votes = set()
-    is_turned = {name: False}
-    frontier = [name]
+    is_turned = {mask: False}
+    frontier = [mask]
     for tensor in frontier:
-        for node, position in flow.readers([tensor]):
-            others = [fill(each) for at, each in enumerate(node.input) if at != position]
+        for node, position in readers([tensor]):
+            others = [fill(each) for at, each in enumerate(node.inputs) if at != position]
             if (turns := _turns(node, position, others)) is not None:
-                fresh = [output for output in node.output if output not in is_turned]
+                fresh = [output for output in node.outputs if output not in is_turned]
                 is_turned |= dict.fromkeys(fresh, is_turned[tensor] != turns)
                 frontier += fresh
             elif (keeps := _keeps(node, position, others)) is not None:
@@ -162,7 +159,7 @@ def keeping_value(name: str, flow: Flow, fill: Fill) -> int | None:
     return votes.pop() if len(votes) == 1 else None
 
 
-def _turns(node: NodeProto, position: int, others: list[float | None]) -> bool | None:
+def _turns(node: ir.Node, position: int, others: list[float | None]) -> bool | None:
     """Whether its result is the mask turned over, or None if that is no mask."""
     if node.op_type in MOVERS | {"And", "Or", "Resize"}:
         return False if position == 0 or node.op_type in ("And", "Or") else None
@@ -175,7 +172,7 @@ def _turns(node: NodeProto, position: int, others: list[float | None]) -> bool |
     return (node.op_type == "Less") != position if node.op_type in ("Greater", "Less") else None
 
 
-def _keeps(node: NodeProto, position: int, others: list[float | None]) -> bool | None:
+def _keeps(node: ir.Node, position: int, others: list[float | None]) -> bool | None:
     """Whether it keeps values where the mask is 1, or None if it applies no mask."""
     if any(math.isnan(each or 0) for each in others):
         return None

@@ -82,7 +82,3 @@ def _unstated_kernels(proto: ModelProto) -> dict[str | None, list[int]]:
     shapes |= {t.name: list(t.dims) for each in all_graphs(proto.graph) for t in each.initializer}
     kernels = {node.output[0]: shapes.get(node.input[1], [])[2:] for node in lacking}
     return {result: kernel for result, kernel in kernels.items() if kernel and all(kernel)}
-
-
-def decompose(model: ModelProto) -> None:
-    model.CopyFrom(with_workarounds(model, Path()))

@@ -11,15 +11,13 @@ from itertools import product, starmap
 from pathlib import Path
 
 import numpy as np
-from onnx import NodeProto
+import onnx_ir as ir
 
 from tacticopt.core.arrays.saved_sets import Sets
 from tacticopt.core.records.recipe import Calibration, Equalization, Site
 from tacticopt.core.records.tensors import Array, ShapeRange
-from tacticopt.model.graph import attributes, constants
-from tacticopt.model.ir_model import read_ir
-from tacticopt.model.node_names import read_with_node_names
-from tacticopt.model.weights import read_array
+from tacticopt.model.graph import attributes
+from tacticopt.model.ir_model import name_of, read_ir, stored_tensors
 from tacticopt.quantization.cross_layer_equalization import Factors, equalizing_factors
 from tacticopt.quantization.scales import CLIPPINGS, output_axis, smoothing_divisors
 from tacticopt.quantization.sites import Place, find_places
@@ -66,11 +64,10 @@ class Calibrator:
         ranges = {name: each for name, each in (shapes or {}).items() if name in first}
         growths = (math.prod(each.opt) / max(1, first[name].size) for name, each in ranges.items())
         self._growth = max([1.0, *growths])
-        self._folder = path.parent
-        self._graph = graph = read_with_node_names(path).graph
-        self._stored = constants(graph)
-        places = find_places(graph)
-        self._nodes = {node.name: node for node in graph.node}
+        self._model = read_ir(path)
+        self._stored = stored_tensors(self._model)
+        places = find_places(self._model)
+        self._nodes = {node.name: node for node in self._model.graph}
         layouts: dict[str, Channels] = {}
         for place in places:
             if layout := self._channels(place):
@@ -97,14 +94,14 @@ class Calibrator:
 
     def _factors(self, equalization: Equalization) -> dict[str, Factors]:
         peaks = {p.tensor: peaks for p in self._places if (peaks := self._peaks(p)) is not None}
-        return equalizing_factors(self._graph, peaks, equalization)
+        return equalizing_factors(self._model, peaks, equalization)
 
     def _site(
         self, place: Place, method: Method, factors: dict[str, Factors], divisors: dict[str, Array]
     ) -> Site:
         seen, node = self._activity[place.tensor], place.node
-        peaks, smoothing = self._peaks(place), divisors.get(node.name)
-        own = factors.get(place.partner or node.name, Factors())
+        peaks, smoothing = self._peaks(place), divisors.get(name_of(node))
+        own = factors.get(place.partner or name_of(node), Factors())
         gains = own.read if place.has_weight else own.written
         gains = gains if smoothing is None else 1 / smoothing
         sample, peak = seen.sample, seen.peak
@@ -113,7 +110,7 @@ class Calibrator:
         # Attention's few large probabilities carry its result, and must not be clipped.
         limit = peak if place.kind == "attention" else CLIPPINGS[method.clipping](sample, peak)
         return Site(
-            node.name,
+            name_of(node),
             place.kind,
             place.position,
             limit,
@@ -130,18 +127,18 @@ class Calibrator:
         """Products that read one tensor get the same divisors, so that they can share its Q/DQ."""
         readers: dict[str, list[Place]] = defaultdict(list)
         for place in self._places:
-            if place.kind == "product" and place.node.name not in factors:
+            if place.kind == "product" and name_of(place.node) not in factors:
                 readers[place.tensor].append(place)
         divisors: dict[str, Array] = {}
         for places in readers.values():
             if (peaks := self._peaks(places[0])) is not None:
                 nodes = [place.node for place in places if self._peaks(place) is not None]
                 shared = smoothing_divisors(peaks, [*map(self._weight_peaks, nodes)], alpha)
-                divisors |= {node.name: shared for node in nodes}
+                divisors |= {name_of(node): shared for node in nodes}
         return divisors
 
-    def _weight_peaks(self, node: NodeProto) -> Array:
-        weight = read_array(self._stored[node.input[1]], self._folder)
+    def _weight_peaks(self, node: ir.Node) -> Array:
+        weight = self._stored[node.inputs[1]].numpy()
         return np.asarray(np.abs(weight).max(axis=output_axis(node)))
 
     def _is_worthwhile(self, place: Place) -> bool:
@@ -156,20 +153,20 @@ class Calibrator:
         return self._activity[place.tensor].peaks if is_own else None
 
     def _channels(self, place: Place) -> Channels | None:
-        node = self._nodes[place.partner or place.node.name]
+        node = self._nodes[place.partner or name_of(place.node)]
         if place.kind == "attention" or attributes(node).get("transA"):
             return None
         is_product = place.kind == "product"
         return Channels(None, self._width(node)) if is_product else Channels(len(self._dims(node)))
 
-    def _dims(self, node: NodeProto) -> Sequence[int]:
-        return tuple(self._stored[node.input[1]].dims)
+    def _dims(self, node: ir.Node) -> Sequence[int]:
+        return self._stored[node.inputs[1]].shape.numpy()
 
-    def _width(self, product: NodeProto) -> int:
+    def _width(self, product: ir.Node) -> int:
         return self._dims(product)[1 - output_axis(product)]
 
 
-def _uses(node: NodeProto, dims: Sequence[int]) -> float:
+def _uses(node: ir.Node, dims: Sequence[int]) -> float:
     """The multiplications that each element of the input takes part in."""
     given = attributes(node)
     reach = math.prod(dims[2:]) / math.prod(given.get("strides", ()))

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
-from onnx import GraphProto, NodeProto, TensorProto
 
 from tacticopt.core.records.recipe import Equalization
 from tacticopt.core.records.tensors import Array
-from tacticopt.model.graph import Flow, all_nodes, attributes, carries_values, constants, subgraphs
+from tacticopt.model.graph import attributes
+from tacticopt.model.ir_model import Stored, Tensor, name_of, readers, reads_values, stored_tensors
 from tacticopt.quantization.scales import output_axis
 
 _GLOBAL_POOLS = frozenset({"GlobalAveragePool", "GlobalMaxPool"})
@@ -31,7 +31,7 @@ class Factors:
     read: Array | None = None
     written: Array | None = None
 
-    def scaled_weight(self, node: NodeProto | ir.Node, weight: Array) -> Array:
+    def scaled_weight(self, node: ir.Node, weight: Array) -> Array:
         rows = np.moveaxis(weight, output_axis(node), 0)
         shape, groups = rows.shape, attributes(node).get("group", 1)
         grouped = rows.reshape(groups, shape[0] // groups, shape[1], -1)
@@ -46,29 +46,33 @@ class Factors:
 class _Stream:
     """Channels that must be scaled alike in every tensor that holds them."""
 
-    writers: list[NodeProto]
+    writers: list[ir.Node]
     width: int
-    tensors: set[str] = field(default_factory=set)
+    tensors: set[Tensor] = field(default_factory=set)
 
 
 # For each tensor, the streams that lie one after another along its channels.
-_Layouts = dict[str, tuple[_Stream, ...]]
+_Layouts = dict[Tensor, tuple[_Stream, ...]]
 
 
 def equalizing_factors(
-    graph: GraphProto, peaks: Mapping[str, Array], how: Equalization
+    model: ir.Model, peaks: Mapping[str, Array], how: Equalization
 ) -> dict[str, Factors]:
     """Return each node's factors, given the per-channel peaks of the tensors to be quantized.
 
     A channel's gain is a power of its gap to the largest channel. Closing the whole gap suits the
     activations best, but widens the weights' range. No tensor's overall peak rises.
     """
-    stored = constants(graph)
+    graph, stored = model.graph, stored_tensors(model)
     layouts = _layouts(graph, stored, how.crosses_concat)
     exposed = _exposed(graph, stored, layouts)
     shares: dict[_Stream, Array] = {}
-    for name, streams in layouts.items():
-        if name in peaks and peaks[name].any() and not exposed.issuperset(streams):
+    for tensor, streams in layouts.items():
+        if (
+            (name := name_of(tensor)) in peaks
+            and peaks[name].any()
+            and not exposed.issuperset(streams)
+        ):
             ends = np.cumsum([stream.width for stream in streams])
             parts = np.split(peaks[name] / peaks[name].max(), ends[:-1])
             for stream, part in zip(streams, parts, strict=True):
@@ -77,65 +81,62 @@ def equalizing_factors(
     factors: dict[str, Factors] = defaultdict(Factors)
     for stream, own in gains.items():
         for writer in stream.writers:
-            factors[writer.name].written = own
-    for reader in (node for node in graph.node if _is_weighted(node, stored)):
-        if not gains.keys().isdisjoint(streams := layouts.get(reader.input[0], ())):
+            factors[name_of(writer)].written = own
+    for reader in (node for node in graph if _is_weighted(node, stored)):
+        if not gains.keys().isdisjoint(streams := layouts.get(reader.inputs[0], ())):
             parts = [gains.get(stream, np.ones(stream.width, np.float32)) for stream in streams]
-            factors[reader.name].read = np.concatenate(parts)
+            factors[name_of(reader)].read = np.concatenate(parts)
     return dict(factors)
 
 
-def _exposed(
-    graph: GraphProto, stored: Mapping[str, TensorProto], layouts: _Layouts
-) -> set[_Stream]:
+def _exposed(graph: ir.Graph, stored: Stored, layouts: _Layouts) -> set[_Stream]:
     """The streams that reach an output, or a node that can neither undo nor pass on a factor."""
-    flow, leaving = Flow(graph), {value.name for value in graph.output}
-    for inner in (inner for node in graph.node for inner in subgraphs(node)):
-        readers = (node for node in all_nodes(inner) if carries_values(node, 0))
-        leaving.update(name for node in readers for name in node.input)
 
-    def takes_factors(node: NodeProto) -> bool:
-        return node.output[0] in layouts or _is_weighted(node, stored)
+    def takes_factors(node: ir.Node) -> bool:
+        return node.graph is graph and (node.outputs[0] in layouts or _is_weighted(node, stored))
 
     return {
         stream
-        for name, streams in layouts.items()
-        if name in leaving
-        or any(carries_values(n, at) and not takes_factors(n) for n, at in flow.readers([name]))
+        for tensor, streams in layouts.items()
+        if tensor in graph.outputs
+        or any(reads_values(n, at) and not takes_factors(n) for n, at in readers([tensor]))
         for stream in streams
     }
 
 
-def _layouts(
-    graph: GraphProto, stored: Mapping[str, TensorProto], crosses_concat: bool
-) -> _Layouts:
+def _layouts(graph: ir.Graph, stored: Stored, crosses_concat: bool) -> _Layouts:
     layouts: _Layouts = {}
-    ranks: dict[str, int] = {}
+    ranks: dict[Tensor, int] = {}
     pooled = set()
-    for node in graph.node:
-        result = node.output[0]
-        operands = [layouts.get(name, ()) for name in node.input]
+    for node in graph:
+        result = node.outputs[0]
+        operands = [layouts.get(tensor, ()) for tensor in node.inputs]
         if node.op_type == "Conv" and _is_weighted(node, stored):
-            dims = stored[node.input[1]].dims
+            dims = stored[node.inputs[1]].shape.numpy()
             streams: tuple[_Stream, ...] = (_Stream([node], dims[0]),)
             ranks[result] = len(dims)
         elif node.domain or not operands or not all(operands):
             continue
         elif node.op_type == "Concat" and crosses_concat and _is_on_channels(node, ranks):
             streams = sum(operands, ())
-        elif node.op_type == "Flatten" and _is_on_channels(node, ranks) and node.input[0] in pooled:
+        elif (
+            node.op_type == "Flatten" and _is_on_channels(node, ranks) and node.inputs[0] in pooled
+        ):
             streams, ranks[result] = operands[0], 2
         elif node.op_type in _HANDING_ON:
             # An addition may broadcast one channel over many, or a vector over a feature map.
-            if len({(ranks[n], *(s.width for s in layouts[n])) for n in node.input}) > 1:
+            if len({(ranks[n], *(s.width for s in layouts[n])) for n in node.inputs}) > 1:
                 continue
             for index in range(len(operands[0])):
-                _merge(layouts, *(layouts[name][index] for name in (node.input[0], node.input[-1])))
-            streams = layouts[node.input[0]]
+                _merge(
+                    layouts,
+                    *(layouts[tensor][index] for tensor in (node.inputs[0], node.inputs[-1])),
+                )
+            streams = layouts[node.inputs[0]]
         else:
             continue
         layouts[result] = streams
-        ranks[result] = ranks.get(result) or ranks[node.input[0]]
+        ranks[result] = ranks.get(result) or ranks[node.inputs[0]]
         for stream in streams:
             stream.tensors.add(result)
         if node.op_type in _GLOBAL_POOLS:
@@ -148,14 +149,14 @@ def _merge(layouts: _Layouts, first: _Stream, second: _Stream) -> None:
     if small is not large:
         large.tensors |= small.tensors
         large.writers += small.writers
-        for name in small.tensors:
-            layouts[name] = tuple(large if each is small else each for each in layouts[name])
+        for tensor in small.tensors:
+            layouts[tensor] = tuple(large if each is small else each for each in layouts[tensor])
 
 
-def _is_on_channels(node: NodeProto, ranks: Mapping[str, int]) -> bool:
-    return attributes(node).get("axis", 1) in (1, 1 - ranks[node.input[0]])
+def _is_on_channels(node: ir.Node, ranks: Mapping[Tensor, int]) -> bool:
+    return attributes(node).get("axis", 1) in (1, 1 - ranks[node.inputs[0]])
 
 
-def _is_weighted(node: NodeProto, stored: Mapping[str, TensorProto]) -> bool:
+def _is_weighted(node: ir.Node, stored: Stored) -> bool:
     is_plain = node.op_type in ("Conv", "Gemm") and not attributes(node).get("transA")
-    return is_plain and not node.domain and all(n in stored for n in node.input[1:] if n)
+    return is_plain and not node.domain and all(n in stored for n in node.inputs[1:] if n)

@@ -67,10 +67,10 @@ class Quantizer:
             # Raising the opset may rename tensors.
             self._fp32 = float_tensors(raised)
         peaks = {n: np.array(site.peaks) for n, site in self._inputs(raised) if site.peaks}
-        self._factors = equalizing_factors(
-            raised.graph, peaks if kind == "int8" else {}, calibration.equalization
-        )
         self.model = as_written(raised, self._folder)
+        self._factors = equalizing_factors(
+            self.model, peaks if kind == "int8" else {}, calibration.equalization
+        )
         self._stored = stored_tensors(self.model)
         self._shared: dict[tuple[object, ...], ir.Value] = {}
         for node in self.model.graph:

@@ -2,13 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from onnx import GraphProto, NodeProto, TensorProto
+import onnx_ir as ir
 
 from tacticopt.core.records.recipe import Calibration, Site, SiteKind
-from tacticopt.model.graph import DEFAULT_DOMAINS, Flow, attributes, constants, data_tensors
+from tacticopt.model.graph import attributes
+from tacticopt.model.ir_model import Stored, Tensor, downstream, name_of, readers, stored_tensors
 
 # A narrower layer cannot fill an 8-bit tensor core.
 _FEWEST_CHANNELS = 16
@@ -25,68 +26,65 @@ _MOST_GROUPS = 80
 
 
 class Place(NamedTuple):
-    node: NodeProto
+    node: ir.Node
     kind: SiteKind
     position: int = 0
     partner: str | None = None
 
     @property
     def tensor(self) -> str:
-        return str(self.node.input[self.position])
+        return name_of(self.node.inputs[self.position])
 
     @property
     def has_weight(self) -> bool:
         return self.kind not in ("residual", "attention")
 
 
-def find_places(graph: GraphProto) -> list[Place]:
-    stored, data = constants(graph), data_tensors(graph)
-    return [*_layers(graph, stored, data), *_attention(graph, data)]
+def find_places(model: ir.Model) -> list[Place]:
+    graph, data = model.graph, downstream(model.graph.inputs)
+    return [*_layers(graph, stored_tensors(model), data), *_attention(graph, data)]
 
 
-def _layers(
-    graph: GraphProto, stored: Mapping[str, TensorProto], data: set[str]
-) -> Iterator[Place]:
+def _layers(graph: ir.Graph, stored: Stored, data: set[Tensor]) -> Iterator[Place]:
     # Each convolution's result, before and after a normalization that TensorRT folds into it.
-    convolved: dict[str, tuple[int, str]] = {}
-    for index, node in enumerate(graph.node):
-        if node.domain not in DEFAULT_DOMAINS or not node.input or node.input[0] not in data:
+    convolved: dict[Tensor, tuple[int, str | None]] = {}
+    for index, node in enumerate(graph):
+        if node.domain or not node.inputs or node.inputs[0] not in data:
             continue
-        weight = stored.get(node.input[1]) if len(node.input) > 1 else None
-        dims = weight.dims if weight and weight.data_type == TensorProto.FLOAT else ()
+        weight = stored.get(node.inputs[1]) if len(node.inputs) > 1 else None
+        dims = weight.shape.numpy() if weight and weight.dtype == ir.DataType.FLOAT else ()
         if dims and node.op_type == "Conv":
-            convolved[node.output[0]] = index, node.name
+            convolved[node.outputs[0]] = index, node.name
             thin: SiteKind = "depthwise" if attributes(node).get("group", 1) > 1 else "stem"
             yield Place(node, thin if dims[1] < _FEWEST_CHANNELS else "convolution")
         elif node.op_type in ("Gemm", "MatMul") and len(dims) == 2:
             if min(dims) >= _FEWEST_CHANNELS:
                 yield Place(node, "product")
-        elif node.op_type == "BatchNormalization" and node.input[0] in convolved:
-            convolved[node.output[0]] = convolved[node.input[0]]
-        elif node.op_type == "Add" and node.input[1] in data:
+        elif node.op_type == "BatchNormalization" and node.inputs[0] in convolved:
+            convolved[node.outputs[0]] = convolved[node.inputs[0]]
+        elif node.op_type == "Add" and node.inputs[1] in data:
             # The convolution's operand stays unquantized, so that Conv and Add fuse.
-            fused = [(*convolved[n], at) for at, n in enumerate(node.input) if n in convolved]
-            if fused and node.input[0] != node.input[1]:
+            fused = [(*convolved[n], at) for at, n in enumerate(node.inputs) if n in convolved]
+            if fused and node.inputs[0] != node.inputs[1]:
                 _, partner, position = min(fused)
                 yield Place(node, "residual", 1 - position, partner)
 
 
-def _attention(graph: GraphProto, data: set[str]) -> Iterator[Place]:
+def _attention(graph: ir.Graph, data: set[Tensor]) -> Iterator[Place]:
     """Both operands of the MatMul that feeds a Softmax, and of the MatMul that reads it."""
-    flow, top_level = Flow(graph), {node.name for node in graph.node}
 
-    def next_readers(node: NodeProto) -> Iterator[tuple[NodeProto, int]]:
-        reached = flow.reach(node.output, lambda reader, _: reader.op_type in _AROUND_SOFTMAX)
-        return flow.readers(sorted(reached))
+    def next_readers(node: ir.Node) -> Iterator[tuple[ir.Node, int]]:
+        reached = downstream(node.outputs, lambda reader, _: reader.op_type in _AROUND_SOFTMAX)
+        return readers(sorted(filter(None, reached), key=lambda each: each.name or ""))
 
-    def multiplies_data(node: NodeProto) -> bool:
-        return node.op_type == "MatMul" and node.name in top_level and data.issuperset(node.input)
+    def multiplies_data(node: ir.Node) -> bool:
+        return node.op_type == "MatMul" and node.graph is graph and data.issuperset(node.inputs)
 
-    taken: set[str] = set()
-    for scores in filter(multiplies_data, graph.node):
+    taken: set[str | None] = set()
+    for scores in filter(multiplies_data, graph):
         softmaxes = (node for node, _ in next_readers(scores) if node.op_type == "Softmax")
-        readers = (node for each in softmaxes for node, at in next_readers(each) if at == 0)
-        context = next(filter(multiplies_data, readers), None)
+        later = (node for each in softmaxes for node, at in next_readers(each) if at == 0)
+        context = next(filter(multiplies_data, later), None)
         if context and taken.isdisjoint(names := (scores.name, context.name)):
             taken.update(names)
             for node, other in ((scores, context), (context, scores)):

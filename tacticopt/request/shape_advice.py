@@ -16,7 +16,7 @@ from tacticopt.core.serial import to_json
 from tacticopt.data.shapes.advice import guesses, size_hints
 from tacticopt.data.shapes.missing import Guess, MissingSizes
 from tacticopt.model.graph import strip_weights
-from tacticopt.model.reading import parse_model
+from tacticopt.model.normalize import parse_model
 from tacticopt.reference import process
 
 # A refusal is not worth a longer wait, or more memory, than this.

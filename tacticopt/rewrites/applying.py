@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, partial
 from pathlib import Path
 
 import onnx
@@ -63,17 +62,13 @@ def _wiring(model: ir.Model) -> set[object]:
 
 
 def describe_model(path: Path) -> ModelInfo:
-    info, stripped = read_with_graph(path)
-    model = cache(partial(to_ir, stripped, path.parent))
+    info, model = read_with_graph(path)
     found, unchecked = {spec.knob: False for spec in registry.REWRITES}, {}
     for spec in registry.REWRITES:
-        if stripped.graph.sparse_initializer:
-            unchecked[spec.knob] = "the model has sparse initializers, which a rewrite would drop"
-            continue
         try:
             if spec.needs_canonical:
-                canonicalize(model(), has_weights=False)
-            found[spec.knob] = spec.load().matches(model())
+                canonicalize(model, has_weights=False)
+            found[spec.knob] = spec.load().matches(model)
         # The search goes on: a malformed node is for the back end to refuse, by name.
         except Exception as error:
             detail = f"{type(error).__name__}: {error}".splitlines()[0]

@@ -1,6 +1,7 @@
 """Cross-layer equalization scales what it can, and never changes what the model computes."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -9,6 +10,7 @@ from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from tacticopt.core.records.recipe import Calibration, Equalization
+from tacticopt.model.ir_model import as_written
 from tacticopt.quantization.calibration import Calibrator, Method
 from tacticopt.quantization.cross_layer_equalization import equalizing_factors
 from tacticopt.quantization.qdq import quantize_model
@@ -31,7 +33,8 @@ def factors_of(parts, peaks, how=FULL, outputs=("y",)):
     nodes = [part[0] if isinstance(part, tuple) else part for part in parts]
     weights = [part[1] for part in parts if isinstance(part, tuple)]
     built = model(nodes, [value("x", [1, 4, 2, 2])], [value(n, None) for n in outputs], weights)
-    factors = equalizing_factors(built.graph, {n: np.array(p, "f") for n, p in peaks.items()}, how)
+    wired = as_written(built, Path())
+    factors = equalizing_factors(wired, {n: np.array(p, "f") for n, p in peaks.items()}, how)
     x = {"x": np.random.default_rng(1).normal(size=(1, 4, 2, 2)).astype("f")}
     before = ReferenceEvaluator(built).run(None, x)
     stored = {tensor.name: tensor for tensor in built.graph.initializer}

@@ -50,8 +50,7 @@ def check_kernels(library: Library, builder: Any, graph: Path, source: BuildInpu
     if not (missing := {name for name in doubtful if _lacks(library, builder, name)}):
         return
     from tacticopt.model.graph import all_nodes
-    from tacticopt.model.normalize import describe
-    from tacticopt.model.reading import parse_model
+    from tacticopt.model.normalize import describe, parse_model
 
     # Decomposition has dropped those that are constant or unread.
     for node in all_nodes(parse_model(graph.read_bytes(), graph).graph):
