@@ -75,7 +75,7 @@ def _attention(graph: ir.Graph, data: set[Tensor]) -> Iterator[Place]:
 
     def next_readers(node: ir.Node) -> Iterator[tuple[ir.Node, int]]:
         reached = downstream(node.outputs, lambda reader, _: reader.op_type in _AROUND_SOFTMAX)
-        return readers(sorted(filter(None, reached), key=lambda each: each.name or ""))
+        return readers(sorted(reached, key=name_of))
 
     def multiplies_data(node: ir.Node) -> bool:
         return node.op_type == "MatMul" and node.graph is graph and data.issuperset(node.inputs)

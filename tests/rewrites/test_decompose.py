@@ -10,7 +10,9 @@ from tacticopt.model.graph import all_nodes
 from tacticopt.model.node_names import origins_of
 from tacticopt.model.trt8_workarounds import has_shorthands
 from tacticopt.rewrites.decompose import decompose
+from tests.cases import value
 from tests.networks import save
+from tests.rewrites.applying import assert_same, operators, request_for, run
 from tests.rewrites.operators import EVERY, NODES, inputs_for, one_node
 
 
@@ -42,3 +44,39 @@ def test_a_node_in_a_branch_is_decomposed_too(tmp_path):
         "Tanh",
         "Mul",
     }
+
+
+@pytest.mark.parametrize("equation", ["B i A, B a A -> B a i", "aBc,acZ", "...Ab,...bC"])
+def test_an_einsum_gets_lower_case_letters_and_keeps_its_order(equation, tmp_path, g):
+    x, weight = g.random(2, 3, 3, 3).astype("f")
+    result = g("Einsum", "x", weight, equation=equation)
+    rank = 2 if equation == "aBc,acZ" else 3
+    path = save(g.model([value("x", [3, 3, 3])], (result, rank)), tmp_path)
+    decompose(path, after := tmp_path / "spelled.onnx", ["Einsum"])
+    np.testing.assert_allclose(run(after, {"x": x})[0], np.einsum(equation, x, weight), atol=1e-6)
+    assert onnx.load(after).graph.node[0].attribute[0].s.islower()
+
+
+@pytest.mark.parametrize(("tokens", "is_left"), [("6", False), ("2:4:6", True)])
+def test_a_non_zero_goes_if_the_sizes_make_it_constant_and_no_other_node_does(
+    tokens, is_left, tmp_path, g
+):
+    places = g("Range", 0, g("Gather", g("Shape", "x"), 0), 1)
+    picked = g("Gather", "x", g("Squeeze", g("NonZero", g("Mod", places, 2)), [0]))
+    result = g("MatMul", g("Identity", picked), g("Transpose", g.random(4, 4)))
+    path = save(g.model([value("x", ["tokens", 4])], (result, 2)), tmp_path)
+    request = request_for(path, dims=[f"tokens={tokens}"])
+    decompose(path, after := tmp_path / "spelled.onnx", ["NonZero"], request)
+    assert_same(path, after, request)
+    assert ("NonZero" in operators(after)) == is_left
+    assert {"Identity", "Squeeze", "Transpose"} <= set(operators(after))
+
+
+@pytest.mark.parametrize("scale", [0.25, [0.5, 0.25, 2, 1]])
+def test_an_integer_bias_becomes_a_float_one_and_a_weight_stays_quantized(scale, tmp_path, g):
+    bias = g("DequantizeLinear", np.arange(4, dtype="i") - 9, scale, axis=0)
+    weight = g("DequantizeLinear", np.eye(4, dtype="b"), 0.5)
+    path = save(g.model([value("x", [2, 4])], (g("Gemm", "x", weight, bias), 2)), tmp_path)
+    decompose(path, after := tmp_path / "spelled.onnx", ["DequantizeLinear"])
+    assert_same(path, after)
+    assert operators(after) == ["DequantizeLinear", "Gemm"]

@@ -29,6 +29,7 @@ FORMS = {
     "summed_branches": "Parallel convolutions whose results are added, as one kernel",
     "frames": "A 3-D convolution as a 2-D one",
     "layer_norm": "InstanceNormalization as LayerNormalization, or as plain means",
+    "padded_heads": "Attention with its heads padded to N values, so that it is one kernel",
 }
 
 

@@ -49,7 +49,7 @@ class _SelfAttention:
 
 
 def matches(model: ir.Model) -> bool:
-    """The key and the guard are not looked at, since attention simplification comes first."""
+    """Scales and the guard are looked through, since attention simplification comes first."""
     for block in attention_blocks(model):
         query = Projection.ending_in(unscaled(operand(block.scores, 0))[0])
         value = Projection.ending_in(block.context.inputs[1])
@@ -142,6 +142,9 @@ def _self_attentions(model: ir.Model) -> Iterator[_SelfAttention]:
         guard = nan_guard(block.context.outputs[0])
         context = (guard[1] if guard else block.context).outputs[0]
         is_private = len(block.context.outputs[0].consumers()) == (2 if guard else 1)
+        # The key's bias shows in the scores, and only the Softmax may be blind to it.
+        inner = (node.outputs[0] for node in (block.scores, *block.steps))
+        is_private &= all(only_reader(each, but_for_shape=True) for each in inner)
         transpose = only_reader(context, "Transpose")
         reshape = only_reader(transpose.outputs[0], "Reshape") if transpose else None
         matmul = only_reader(reshape.outputs[0], "MatMul") if reshape else None

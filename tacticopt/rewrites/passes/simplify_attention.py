@@ -20,7 +20,7 @@ def matches(model: ir.Model) -> bool:
 
 def apply(model: ir.Model, request: Request) -> None:
     for block in attention_blocks(model):
-        masks = [add for add in block.masks if not _drop_if_zero(add, block)]
+        masks = [add for add in block.masks if not _drop_if_zero(add)]
         _move_guard(block, may_be_needed=bool(masks))
         _scale_once(block)
 
@@ -29,8 +29,8 @@ def _scales(block: AttentionBlock) -> list[ir.Node]:
     return [node for value in block.scores.inputs if value for node in unscaled(value)[2]]
 
 
-def _drop_if_zero(add: ir.Node, block: AttentionBlock) -> bool:
-    for scores, mask in (add.inputs, add.inputs[::-1]):
+def _drop_if_zero(add: ir.Node) -> bool:
+    for scores, mask in (add.inputs, add.inputs[::-1]) if add.op_type == "Add" else ():
         tensor, shape = constant(mask), scores.shape if scores else None
         # The mask must not be what gives the scores their batch or their heads.
         keeps_shape = shape is not None and shape == add.outputs[0].shape

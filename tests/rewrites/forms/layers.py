@@ -123,4 +123,20 @@ def instance_norm(rng):
     return draft
 
 
-KINDS = (convolution, temporal, transposed, upsampling, branches, instance_norm)
+def attention(rng):
+    """Of the tokens in `x`, with or without an axis for the heads."""
+    draft = Draft(rng, int(rng.integers(2, 5)), rng.integers(2, 7, rng.integers(1, 3)))
+    rank, size = len(draft.shape), int(rng.integers(1, 30))
+    tokens = draft.add("Slice", "x", *(draft.stored([each]) for each in (0, 1, -1)))
+    query, key, value = (
+        draft.add("Sin", draft.add("Mul", tokens, draft.noise(each)))
+        for each in (size, size, rng.choice([size, 2 * size]))
+    )
+    key = draft.add("Transpose", key, perm=[*range(rank - 2), rank - 1, rank - 2])
+    scores = draft.add("Div", draft.add("MatMul", query, key), draft.stored(np.float32(3)))
+    scores = draft.add("Add", scores, tokens) if rng.random() < 0.5 else scores
+    draft.add("MatMul", draft.add("Softmax", scores, name="layer", axis=-1), value)
+    return draft
+
+
+KINDS = (convolution, temporal, transposed, upsampling, branches, instance_norm, attention)

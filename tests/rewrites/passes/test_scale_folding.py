@@ -50,3 +50,29 @@ def test_a_variance_beyond_fp16_is_gone_after_folding(tmp_path, g):
     assert_same(path, result)
     weights = onnx.load(result).graph.initializer
     assert max(np.abs(onnx.numpy_helper.to_array(each)).max() for each in weights) < 10
+
+
+def restored(g, y, like):
+    return g("Reshape", y, g("Shape", like))
+
+
+def across(g, y):
+    return g("Transpose", y, perm=[0, 2, 1])
+
+
+# Of a product with 6 tokens and 6 channels, and whether its BatchNorm is on the channels.
+MOVED = {
+    "flattened": (lambda g, y: restored(g, g.batch_norm(g("Flatten", y, axis=2), 6), y), True),
+    "reshaped": (lambda g, y: restored(g, g.batch_norm(g("Reshape", y, [-1, 6]), 6), y), True),
+    "transposed": (lambda g, y: across(g, g.batch_norm(across(g, y), 6)), True),
+    "on the tokens": (lambda g, y: g.batch_norm(y, 6), False),
+    "mixed up": (lambda g, y: g.batch_norm(g("Reshape", y, [-1, 6, 2]), 6), False),
+}
+
+
+@pytest.mark.parametrize("name", MOVED)
+def test_a_batch_norm_is_folded_through_moves_that_keep_the_channels(tmp_path, g, name):
+    normalized, folds = MOVED[name]
+    model = g.model([value("x", ["batch", 6, 4])], (normalized(g, g.linear("x", 4, 6)), 3))
+    counts = checked(tmp_path, model, "fold_scales", dims=["batch=1:2:3"])
+    assert (counts["MatMul"], counts["BatchNormalization"]) == (1, not folds)
