@@ -3,9 +3,8 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
-from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.knobs import CUDA_GRAPH, Capabilities, Route, Settings
 from tacticopt.core.records.recipe import PLAIN_QDQ, QdqForm, Recipe, Tactic
 from tacticopt.core.records.record import Environment
@@ -21,6 +20,9 @@ from tacticopt.core.records.tensors import (
 )
 from tacticopt.core.records.timing import Conditions, Layer, Overheads, Trace
 from tacticopt.gpu.driver import CallerStream, Driver
+
+if TYPE_CHECKING:
+    from tacticopt.core.records.build_input import BuildInput
 
 DeviceInputs = dict[str, DeviceView | Array]
 # Allocates an array of the caller's library on the device. Returns the array and its address.
@@ -186,20 +188,20 @@ class Builder(Offerer, Protocol):
     """It edits no graph: each `graph` is a file that was prepared as the builder asked."""
 
     def graph_form(
-        self, source: BuildInput, settings: Settings, recipe: Recipe
+        self, source: "BuildInput", settings: Settings, recipe: Recipe
     ) -> GraphForm | None:
         """None asks for the model as it is, with the request's input and output types."""
 
     def unparsed_operators(self) -> Collection[str] | None:
         """Those to decompose before `inspect_graph`. None asks for the model as it is."""
 
-    def inspect_graph(self, graph: Path, source: BuildInput) -> list[str]:
+    def inspect_graph(self, graph: Path, source: "BuildInput") -> list[str]:
         """Refuse a model that no candidate could build. Otherwise return notices about it."""
 
     def build_engine(
         self,
         graph: Path,
-        source: BuildInput,
+        source: "BuildInput",
         settings: Settings,
         folder: Path,
         timing_cache: bytes,
@@ -226,7 +228,7 @@ class Refitter(Protocol):
     def refit(
         self,
         graph: Path,
-        source: BuildInput,
+        source: "BuildInput",
         settings: Settings,
         folder: Path,
         earlier: EngineFiles,

@@ -9,7 +9,6 @@ import linecache
 import os
 import re
 import sys
-import sysconfig
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout, suppress
@@ -318,6 +317,8 @@ def _own_source(file: str | None) -> bytes | None:
 
 
 def is_library(file: str) -> bool:
+    import sysconfig
+
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
     is_standard = file.startswith("<frozen ") or Path(file).is_relative_to(
         sysconfig.get_path("stdlib")

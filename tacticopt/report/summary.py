@@ -5,6 +5,7 @@ import json
 import shlex
 import shutil
 from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.text import Text
@@ -19,13 +20,14 @@ from tacticopt.core.records.interface import picture_channels
 from tacticopt.core.records.knobs import CUDA_GRAPH, Settings, format_settings
 from tacticopt.core.records.record import DEFAULT, EXPERT, Baseline, Record, Trial
 from tacticopt.core.records.request import Target
-from tacticopt.core.records.serving import ServingPlan, format_rate
 from tacticopt.core.records.tensors import accepted_range
 from tacticopt.core.records.timing import Estimate
 from tacticopt.core.text import counted, format_bytes, format_duration, format_ms
 from tacticopt.report.console import print_line, print_row, short_path, text
 from tacticopt.store.entry import Entry
 
+if TYPE_CHECKING:
+    from tacticopt.core.records.serving import ServingPlan
 CAUSES = {
     "precision": "precision",
     "cuda_graph": "CUDA graph",
@@ -324,7 +326,9 @@ def batch_size(record: Record) -> float | None:
     return sum(each.weight * each.shapes.get(first.name, optimum)[0] for each in request.served)
 
 
-def describe_devices(plan: ServingPlan, target: Target) -> str:
+def describe_devices(plan: "ServingPlan", target: Target) -> str:
+    from tacticopt.core.records.serving import format_rate
+
     devices = counted(plan.gpus, "machine" if target.backend == "cpu" else "GPU")
     total = format_rate(plan.gpus * plan.rate_per_s)
     return f"{devices} like this one for {total} requests/s, each taking an equal share"

@@ -7,18 +7,20 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tacticopt.core.errors import CorruptEntryError, MachineError
 from tacticopt.core.files import sha256_file
 from tacticopt.core.records.recipe import CALIBRATION_FILE
 from tacticopt.core.records.record import Record
 from tacticopt.core.records.request import Request, Target, Workload, heaviest
-from tacticopt.core.records.serving import ServingPlan
 from tacticopt.core.records.tensors import Arrays, ModelInfo
 from tacticopt.core.serial import digest
 from tacticopt.core.text import slug
 from tacticopt.store.documents import REPLACE_CURE, read_document, write_document
 
+if TYPE_CHECKING:
+    from tacticopt.core.records.serving import ServingPlan
 _MODEL_DIGITS = 8
 _KEY_DIGITS = 12
 
@@ -179,9 +181,12 @@ def load_sets(path: Path) -> list[Arrays]:
     return saved_sets.load_sets(path)
 
 
-def read_plan(folder: Path) -> ServingPlan | None:
+def read_plan(folder: Path) -> "ServingPlan | None":
     if not (path := folder / PLAN_FILE).exists():
         return None
+    # Its classes take milliseconds to make, which `load` and a cached search are spared.
+    from tacticopt.core.records.serving import ServingPlan
+
     try:
         return read_document(path, ServingPlan)
     except CorruptEntryError as error:
@@ -189,7 +194,7 @@ def read_plan(folder: Path) -> ServingPlan | None:
         raise CorruptEntryError(error.cause, cure) from error
 
 
-def intact_plan(folder: Path) -> ServingPlan | None:
+def intact_plan(folder: Path) -> "ServingPlan | None":
     with suppress(CorruptEntryError):
         return read_plan(folder)
     return None
@@ -204,6 +209,6 @@ def check_writable(folder: Path) -> None:
         )
 
 
-def write_plan(folder: Path, plan: ServingPlan) -> None:
+def write_plan(folder: Path, plan: "ServingPlan") -> None:
     """Replace the plan atomically, so that a kill leaves the old one or the new one."""
     write_document(folder / PLAN_FILE, plan)

@@ -26,13 +26,14 @@ from tacticopt.core.files import (
 from tacticopt.core.records.knobs import Settings
 from tacticopt.core.records.record import Record
 from tacticopt.core.records.request import Target
-from tacticopt.core.records.serving import ServingPlan
 from tacticopt.core.records.tensors import ModelInfo, ShapeRange
 from tacticopt.store.documents import read_document, write_document
 from tacticopt.store.entry import RECORD_FILE, Entry, Key, folder_pattern, model_tag, write_plan
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
+
+    from tacticopt.core.records.serving import ServingPlan
 
 POINTER_FILE = "current.json"
 _PROMISE_FILE = "rollback.json"
@@ -148,7 +149,9 @@ class Slot:
         self.point_to(entry)
         return entry
 
-    def add(self, record: Record, files: Iterable[Path], plan: ServingPlan | None = None) -> Entry:
+    def add(
+        self, record: Record, files: Iterable[Path], plan: "ServingPlan | None" = None
+    ) -> Entry:
         """Publish a generation made elsewhere, without marking the slot as an unfinished search."""
         draft = _assemble(self.folder / INCOMING, record, files)
         if plan:

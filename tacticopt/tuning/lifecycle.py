@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -25,11 +25,11 @@ from tacticopt.store.publish import complete_publishing, publish_winner
 from tacticopt.store.store import Slot, Store
 from tacticopt.tuning.budget import Budget
 from tacticopt.tuning.releases import Searched
-from tacticopt.tuning.strategy.warm_start import WarmStart
 from tacticopt.workers.executors import DevicePool
 
 if TYPE_CHECKING:
     from tacticopt.tuning.cache_file import CacheFile
+    from tacticopt.tuning.strategy.warm_start import WarmStart
     from tacticopt.workers.group import WorkerGroup
 
 _THE_DEVICE = "another tacticopt process to finish with the device"
@@ -125,7 +125,7 @@ class Search:
     name: str | None = None
     seed: int = 0
     force: bool = False
-    warm_start: WarmStart = field(default_factory=WarmStart)
+    warm_start: "WarmStart | None" = None
     timing_cache: "CacheFile | None" = None
     # Decides whether a winner replaces the stored engine. By default every winner does.
     admit: Callable[[Entry], bool] | None = None
@@ -196,15 +196,16 @@ class Search:
         # Optuna and ONNX Runtime take a second to import, which a cached answer is spared.
         from tacticopt.tuning.evaluator import Evaluator
         from tacticopt.tuning.loop import tune
+        from tacticopt.tuning.strategy.warm_start import WarmStart
         from tacticopt.tuning.validation.reference import ReferenceCache
 
         task = self.task.described_afresh(self.pool)
         for notice in unchecked_notices(task.key.model):
             self.progress.notice(notice)
-        earlier, warm_start, source = _current(slot), self.warm_start, task.source(slot.work)
+        earlier, source = _current(slot), task.source(slot.work)
         siblings = [] if self.force else self.store.slots_of(task.key.model)
         records = (entry.record for entry in map(_current, siblings) if entry)
-        warm_start = warm_start.with_trade_off(task.key, records)
+        warm_start = (self.warm_start or WarmStart()).with_trade_off(task.key, records)
         slot.begin(afresh=self.force)
         workers, is_resumed, evaluator = self.workers_in(source), slot.study.exists(), None
         try:

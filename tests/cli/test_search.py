@@ -59,6 +59,7 @@ def test_a_cached_answer_imports_nothing_heavy(tacticopt, tuned):
     assert done.json["status"] == "cached"
     assert "numpy" in imported
     assert not imported & {"onnx", "onnx_ir", "optuna", "sqlalchemy", "sympy"}
+    assert not imported & {"tacticopt.core.records.serving", "tacticopt.tuning.strategy.space"}
 
 
 def test_help_imports_no_library(tacticopt):

@@ -1,6 +1,5 @@
 """A tensor as TensorRT holds it: its I/O format, and its names if it is both input and output."""
 
-import mmap
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -68,6 +67,8 @@ def engine_names(model: ModelInfo, plan: Path) -> dict[str, tuple[str, str]]:
     """
     if not (names := echoed(model)):
         return {}
+    import mmap
+
     with plan.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         return {
             name: (ECHOED_PREFIX + name, name)
