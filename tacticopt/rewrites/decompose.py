@@ -40,19 +40,16 @@ def decompose(
     for node in (node for node in nodes if node.op_type not in _ONLY_IF_CONSTANT):
         # A malformed node is for the back end to refuse, by name.
         with suppress(onnx.checker.ValidationError, LookupError, RuntimeError, ValueError):
-            decompose_node(node)
+            _decompose_node(node)
     tidy(model)
     save_ir(model, source.parent, destination)
     return True
 
 
-def decompose_node(node: ir.Node) -> None:
+def _decompose_node(node: ir.Node) -> None:
     """The node is left unread."""
     new, expand = Replacement(node), EXPANSIONS.get(node.op_type)
-    results = (expand and expand(node, new)) or _inlined(node, new)
-    for old, result in zip(node.outputs, results, strict=False):
-        if old.name and result is not None:
-            new.substitute(old, result)
+    new.stand_for(node, (expand and expand(node, new)) or _inlined(node, new))
 
 
 def _is_readable(node: ir.Node) -> bool:

@@ -161,6 +161,36 @@ def test_attention_is_found_in_any_spelling(spelling, tmp_path, g):
     assert applied(g, tmp_path, (attend(g, "x", **spelling)[0], 3)) == {"sequence_first"}
 
 
+def projected(g, x):
+    return g(
+        "Reshape", g("Einsum", x, g.random(WIDTH, WIDTH), equation="btc,oc->bto"), [0, 0, 4, -1]
+    )
+
+
+def test_attention_is_found_in_einsums(tmp_path, g):
+    scores = g("Einsum", projected(g, "x"), projected(g, "x"), equation="bIhd,bJhd->bhIJ")
+    weights = g("Softmax", g("Div", scores, 30.0))
+    context = g("Einsum", weights, projected(g, "x"), equation="b h i j, b j h d -> b i h d")
+    result = g.linear(g("Reshape", context, [0, 0, -1]), WIDTH, WIDTH)
+    assert applied(g, tmp_path, (result, 3)) == {"sequence_first"}
+
+
+def test_attention_is_found_in_its_operator(tmp_path, rng):
+    g = Graph(rng, opset=23)
+    operands = (g.linear("x", WIDTH, WIDTH) for _ in range(3))
+    context = g("Attention", *operands, q_num_heads=4, kv_num_heads=4, is_causal=1, scale=0.03)
+    assert applied(g, tmp_path, (g.linear(context, WIDTH, WIDTH), 3)) == {"sequence_first"}
+
+
+@pytest.mark.parametrize(
+    "equation", ["abc,abc->ab", "abc,dbe->ade", "aab,cbd->acd", "abc,acd->ad", "abc,dcb->ad"]
+)
+def test_an_einsum_that_is_no_matrix_product_stays(equation, tmp_path, g):
+    rank = len(equation.partition("->")[2])
+    model = g.model([value("x", [3, 3, 3])], (g("Einsum", "x", "x", equation=equation), rank))
+    assert checked(tmp_path, model, "fold_constants") == {"Einsum": 1}
+
+
 def test_scores_that_are_shown_keep_the_keys_bias(tmp_path, g):
     result, scores = attend(g, "x")
     assert applied(g, tmp_path, (scores, 4), (result, 3)) == {"merge_projections"}

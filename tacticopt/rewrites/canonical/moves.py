@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
+from tacticopt.model.graph import attributes
 from tacticopt.rewrites.canonical.shapes import Shapes
 from tacticopt.rewrites.match.editing import Replacement
 from tacticopt.rewrites.match.patterns import (
@@ -36,7 +37,7 @@ def unchanged_source(node: ir.Node, shapes: Shapes) -> ir.Value | None:
             is_idle = len(node.outputs) == 1
         case "Dropout":
             is_idle = not any(node.inputs[2:]) or scalar(node.inputs[2]) == 0
-        case "Cast" | "CastLike":
+        case "Cast":
             is_idle = source.dtype is not None and source.dtype == result.dtype
         case "Transpose":
             is_idle = (order := order_of(node)) is not None and order == sorted(order)
@@ -68,7 +69,7 @@ def shortened(node: ir.Node, shapes: Shapes) -> ir.Node | None:
         return None
     elif earlier.op_type in RESHAPES and 0 not in (shapes.held(node.inputs[-1]) or [0]):
         new = Replacement(node, earlier)
-        made = new.node("Reshape", source, *node.inputs[1:], heir_of=node)
+        made = new.node("Reshape", source, *node.inputs[1:], heir_of=node, **attributes(node))
     elif order and (flat := made_by(source, *RESHAPES)):
         whole = operand(flat, 0)
         if not (order := _unmerged_order(sizes_of(whole), sizes_of(source), order)):

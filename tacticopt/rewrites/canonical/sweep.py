@@ -14,6 +14,7 @@ from tacticopt.model.ir_model import fresh_name, lift_constant, opset_in, subgra
 from tacticopt.rewrites.canonical.constants import Constants, is_foldable
 from tacticopt.rewrites.canonical.moves import shortened, unchanged_source
 from tacticopt.rewrites.canonical.shapes import Shapes
+from tacticopt.rewrites.canonical.synonyms import SYNONYMS
 from tacticopt.rewrites.match.editing import Replacement, bypass, tidy
 from tacticopt.rewrites.match.patterns import attribute, fixed_sizes, is_op, scalar
 
@@ -93,6 +94,15 @@ class _Sweep:
             self._constants.note(node, self._store(node, tensors))
         elif made := shortened(node, self._shapes):
             self._simplify(made)
+        elif node.op_type in SYNONYMS:
+            self._respell(node)
+
+    def _respell(self, node: ir.Node) -> None:
+        new = Replacement(node)
+        if results := SYNONYMS[node.op_type](node, new):
+            new.stand_for(node, results)
+            for each in new.nodes:
+                self._visit(each)
 
     def _store(self, node: ir.Node, tensors: Sequence[ir.TensorProtocol]) -> list[ir.Value]:
         new = Replacement(node)

@@ -26,6 +26,7 @@ class Replacement:
         names = dict.fromkeys(name for node in replaced for name in _origins(node))
         # The metadata of each new node.
         self.origins = {ORIGINS: json.dumps(list(names))}
+        self.nodes: list[ir.Node] = []
 
     @property
     def opset(self) -> int:
@@ -49,6 +50,7 @@ class Replacement:
             operator, inputs, attributes, outputs=results, name=name, metadata_props=origins
         )
         self._anchor.prepend(made)
+        self.nodes.append(made)
         return made
 
     def add(self, operator: str, *inputs: ir.Value | None, **options: Any) -> ir.Value:
@@ -92,6 +94,12 @@ class Replacement:
         old.name, new.name = self._fresh("replaced"), old.name
         new.type, new.shape = old.type, old.shape
         old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+    def stand_for(self, node: ir.Node, results: Sequence[ir.Value | None]) -> None:
+        """`substitute` for each result that the node has."""
+        for old, result in zip(node.outputs, results, strict=False):
+            if old.name and result is not None:
+                self.substitute(old, result)
 
     def _fresh(self, suffix: str) -> str:
         return fresh_name(self._graph, self._stem, suffix)
