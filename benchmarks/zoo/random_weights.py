@@ -110,6 +110,9 @@ def _set_statistics(layer: _BatchNorm, inputs: tuple[torch.Tensor]) -> None:
 
 def _rescale(layer: nn.Module, _: object, output: torch.Tensor) -> torch.Tensor:
     size = output.square().mean().sqrt()
+    # A head with one channel is often followed by a ReLU, which would leave nothing.
+    if len(layer.weight) == 1 and output.mean() < 0:
+        size = -size
     for parameter in layer.parameters(recurse=False):
         parameter.div_(size)
     return output / size
