@@ -18,6 +18,8 @@ def open_session(model: Path | bytes, plugins: Iterable[str | Path] = ()) -> Any
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = _FATAL_ONLY
+    # Builds and other searches share the cores, and threads that spin then slow them all.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     for plugin in plugins:
         options.register_custom_ops_library(str(plugin))
     new = partial(
