@@ -209,7 +209,7 @@ class Round:
                 trial = replace(
                     attempt.trial,
                     seconds=attempt.trial.seconds + step.seconds - first.seconds,
-                    files=step.files,
+                    files=attempt.trial.files | step.files,
                     accuracy=without_samples(check.accuracy()),
                     memory_bytes=step.memory_bytes,
                 )
@@ -281,7 +281,8 @@ class Round:
                 step = wait(self._deadline(began))
             if step:
                 seconds = attempt.trial.seconds + step.seconds
-                attempt.trial = replace(attempt.trial, seconds=seconds, files=step.files)
+                files = attempt.trial.files | step.files
+                attempt.trial = replace(attempt.trial, seconds=seconds, files=files)
                 building_s = max(building_s, step.built.seconds)
                 yield attempt, step
         self._study.use.building_s += building_s

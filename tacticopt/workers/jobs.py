@@ -84,7 +84,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class JobResult:
-    """A finished step of a trial: its duration, and the checksums of its files afterwards."""
+    """A finished step of a trial: its duration, and the checksums of the files that it wrote."""
 
     seconds: float
     files: dict[str, str]
@@ -206,7 +206,8 @@ class Jobs:
                 self.turns.give_back()
                 session.save_cache()
             memory_bytes = session.memory_bytes()
-        files = {} if job.is_stored else sha256_folder(job.plan.engine.parent)
+        cache = None if job.is_stored else job.plan.cache
+        files = {cache.name: sha256_file(cache)} if cache and cache.exists() else {}
         disagreement = _saved(feeder.disagreements, job.disagreeing)
         return JobResult(self._now() - started, files, compiled, memory_bytes, disagreement)
 
