@@ -17,6 +17,8 @@ from tacticopt.model.node_names import origins_of, read_with_node_names
 
 # With two operands that depend on the inputs, these are part of an attention.
 _PRODUCTS = {"Einsum", "Gemm", "MatMul"}
+_LINEAR = {"Conv", "ConvTranspose", *_PRODUCTS}
+_BIASES = ("Add", "BatchNormalization")
 _LAYERS = set(
     """
     Attention Conv ConvTranspose GRU GroupNormalization If InstanceNormalization LayerNormalization
@@ -98,7 +100,8 @@ class TracePoints:
     def fusions(self, tensors: Collection[str]) -> dict[str, tuple[str, ...]]:
         """The user's nodes that write these trace points, by the kind of fusion across them.
 
-        The likeliest to be fused come first: a bare layer whose only reader is pointwise.
+        The likeliest faults come first. TensorRT-RTX multiplies the weights of two linear layers in
+        a row, in their narrow type. Next is a bare layer whose only reader is pointwise.
         """
         kinds: dict[str, list[str]] = defaultdict(list)
         for name in sorted((t for t in self._layers if t in tensors), key=self._unlikeliness):
@@ -137,14 +140,24 @@ class TracePoints:
 
     def _kind(self, tensor: str) -> str:
         layer, last = self._layers[tensor], self._maker(tensor)
-        epilogue = f" ... {last.operator}" * (last is not layer)
+        if self._is_chained(tensor):
+            return "two linear layers in a row"
+        epilogue = f" and its {last.operator}" * (last is not layer)
         readers = " and ".join(sorted(set(self._readers[tensor])))
-        return f"{layer.description}{epilogue} with the {readers} behind it"
+        return f"a {layer.description}{epilogue} with the {readers} behind it"
 
     def _unlikeliness(self, tensor: str) -> tuple[bool, ...]:
         readers = self._readers[tensor]
-        is_bare = self._maker(tensor).operator in ("Add", self._layers[tensor].operator)
-        return len(readers) > 1, readers[0] not in _POINTWISE, not is_bare
+        is_chained, is_bare = self._is_chained(tensor), self._is_bare(tensor)
+        return not is_chained, len(readers) > 1, readers[0] not in _POINTWISE, not is_bare
+
+    def _is_chained(self, tensor: str) -> bool:
+        ends = [self._layers[tensor].operator, *self._readers[tensor]]
+        return len(ends) == 2 and _LINEAR.issuperset(ends) and self._is_bare(tensor)
+
+    def _is_bare(self, tensor: str) -> bool:
+        """Whether the layer has no activation."""
+        return self._maker(tensor).operator in (*_BIASES, self._layers[tensor].operator)
 
     def _maker(self, tensor: str) -> _Node:
         return self._nodes[self._places[tensor]]

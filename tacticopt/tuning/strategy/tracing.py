@@ -95,7 +95,7 @@ def _wrong_fusion(
     fusions: dict[str, tuple[str, ...]], precision: str, compared: str
 ) -> tuple[Recipe, ...]:
     kinds = list(fusions.values())
-    likeliest = f"In {precision}, TensorRT wrongly fuses a {next(iter(fusions))}: {compared}."
+    likeliest = f"In {precision}, TensorRT wrongly fuses {next(iter(fusions))}: {compared}."
     unknown = f"In {precision}, TensorRT gets a fusion wrong: {compared}."
     return (
         Recipe(barriers=kinds[0], cause=likeliest),

@@ -18,6 +18,8 @@ from tacticopt.tuning.strategy.proposal import SAME_SPEED, History, Proposal
 MOST_PROBES = 16
 # Exempting nodes costs speed, so a precision must start out at least this far ahead.
 WORTH_REPAIRING = 1.03
+# A repair of more nodes takes too many builds to shrink, unless it is seen to cost time.
+_FEW_NODES = 3
 # How a builder words a failure that a node may cause, as against a crash or a timeout.
 _REFUSAL = re.compile("cannot parse|could not build")
 
@@ -229,8 +231,9 @@ class _Bisection(Prober):
             if (trial.settings, trial.recipe.forms) == (mended.settings, mended.recipe.forms)
         )
         least_ms = min(map(history.screening_ms, twins), default=0.0)
-        is_free = history.screening_ms(mended) <= SAME_SPEED * least_ms
-        if is_free or any(trial.is_accurate for trial in unrepaired):
+        is_cheap = history.screening_ms(mended) <= SAME_SPEED * least_ms
+        is_large = len(whole.fp32_nodes) + len(whole.barriers) > _FEW_NODES
+        if (is_cheap and is_large) or any(trial.is_accurate for trial in unrepaired):
             return
 
         def suffices(fp32_nodes: Collection[str], barriers: Collection[str]) -> bool:

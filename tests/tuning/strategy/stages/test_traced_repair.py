@@ -10,6 +10,7 @@ from tacticopt.backends.matching import stored_plan
 from tacticopt.core.records.recipe import NO_RECIPE
 from tacticopt.report.summary import summary_text
 from tacticopt.store.entry import Entry
+from tacticopt.tuning.strategy.stages import precision_fallback
 from tacticopt.tuning.strategy.tracing import Tracer
 from tacticopt.tuning.strategy.warm_start import WarmStart
 from tests.cases import node
@@ -63,8 +64,13 @@ def test_a_wrong_fusion_is_prevented_before_anything_else_is_built(
     ]
 
 
-def test_a_repair_that_costs_no_time_is_not_shrunk(search, layered, network):
-    assert "mixed" not in origins(search(layered(**MISFUSED), trials=7, path=network).record)
+@pytest.mark.parametrize(("few", "probes"), [(1, []), (2, [("down1_node",)])])
+def test_a_repair_that_costs_no_time_is_shrunk_only_if_it_is_small(
+    search, layered, network, monkeypatch, few, probes
+):
+    monkeypatch.setattr(precision_fallback, "_FEW_NODES", few)
+    trials = search(layered(**MISFUSED), trials=7, path=network).record.trials
+    assert [trial.recipe.barriers for trial in trials if trial.origin == "mixed"] == probes
 
 
 def test_the_set_that_fails_is_the_one_that_is_traced(search, layered, tmp_path):
