@@ -13,13 +13,14 @@ from pathlib import Path
 import numpy as np
 
 from tacticopt.accuracy.gate import Gate
+from tacticopt.accuracy.jumps import tensor_errors
 from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.backends.protocol import Builder, EngineFiles, Runtime
 from tacticopt.core.errors import InputError
 from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.knobs import CUDA_GRAPH, PRECISION, Settings
 from tacticopt.core.records.recipe import CALIBRATION_FILE, NO_RECIPE, Recipe, quantized_type
-from tacticopt.core.records.record import OutputError, Record
+from tacticopt.core.records.record import Record
 from tacticopt.core.records.tensors import Arrays, TensorSpec
 from tacticopt.diagnose.findings import Finding
 from tacticopt.diagnose.subgraphs import SubgraphExtractor, declare
@@ -28,6 +29,7 @@ from tacticopt.diagnose.subjects import DiagnoseOptions, Notify, Subject
 # Outputs added to one build. Fewer keep more of the engine's fusions, and take more builds.
 _EXPOSED = 48
 _FP16_MAX = 65504.0
+_UNCOMPARABLE = "has a NaN, an infinity or a shape that the reference has not"
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,6 @@ class Departure:
     node: str
     operator: str
     error: float
-    detail: str
     # The largest magnitude in the reference.
     peak: float
     precision: str | None
@@ -54,7 +55,7 @@ class Departure:
                 f"{where}: it reaches {self.peak:.3g}, and FP16 ends at {_FP16_MAX:.0f}.",
                 f"Search again with these --inputs, to keep it in FP32, or rescale it. {extract}",
             )
-        how = self.detail if self.error == np.inf else f"has an error of {self.error:.2g}"
+        how = f"has an error of {self.error:.2g}" if self.error < np.inf else _UNCOMPARABLE
         return Finding("departure", f"{where}: it {how}.", f"Try a wider precision. {extract}")
 
 
@@ -104,29 +105,25 @@ class Locator:
             picks = np.linspace(0, len(suspects) - 1, min(_EXPOSED, len(suspects))).astype(int)
             exposed = [suspects[index] for index in picks]
             self.notify(f"Building the model again with {len(exposed)} inner tensors as outputs.")
-            errors = self._errors(exposed, sets, settings, tolerance)
-            wrong = next(
-                (name for name, (error, _) in errors.items() if error.error > tolerance), None
-            )
-            if wrong:
-                first = self._departure(*errors[wrong], settings)
-                suspects = extractor.upstream([wrong])
+            departures = self._compare(exposed, sets, settings, tolerance)
+            if wrong := next((each for each in departures if each.error > tolerance), None):
+                first, suspects = wrong, extractor.upstream([wrong.tensor])
             # The ancestors of an accurate tensor are assumed to be accurate too.
-            right = [name for name, (error, _) in errors.items() if error.error <= tolerance]
+            right = [each.tensor for each in departures if each.error <= tolerance]
             cleared.update(exposed, extractor.upstream(name for name in right if name in suspects))
             suspects = [name for name in suspects if name not in cleared]
         return first
 
-    def _errors(
+    def _compare(
         self, names: Sequence[str], sets: Sequence[Arrays], settings: Settings, tolerance: float
-    ) -> dict[str, tuple[OutputError, float]]:
-        """For each float tensor among `names`, in order: its error, and its reference's peak."""
+    ) -> list[Departure]:
+        """How far each float tensor among `names` departs, in their order."""
         reference = self.extractor.values(names, sets)
         floats = {
             n: a for n in names if (a := reference[0].get(n)) is not None and a.dtype.kind == "f"
         }
         if not floats:
-            return {}
+            return []
         specs = tuple(TensorSpec(name, array.dtype.name, ()) for name, array in floats.items())
         with tempfile.TemporaryDirectory() as scratch:
             path, folder = Path(scratch, "exposed.onnx"), Path(scratch, "engine")
@@ -145,8 +142,12 @@ class Locator:
             )
             with closing(self.runtime.open(plan)) as session:
                 found = [session.run(arrays) for arrays in sets]
-        errors = Gate(specs, {}, tolerance).judge(reference, found).outputs
-        return {error.output: (error, _peak(error.output, reference)) for error in errors}
+        errors = tensor_errors(reference, found)
+        # The gate, which also judges faint channels, is what an output has failed.
+        if ends := [spec for spec in self.record.model.outputs if spec.name in floats]:
+            judged = Gate(ends, {}, tolerance).judge(reference, found).outputs
+            errors |= {each.output: each.error for each in judged}
+        return [self._departure(n, errors[n], _peak(n, reference), settings) for n in floats]
 
     def _recipe(self, settings: Settings) -> Recipe:
         """The winner's recipe without pinned tactics, whose layers the exposed tensors split."""
@@ -154,16 +155,15 @@ class Locator:
         is_own = settings.get(PRECISION) == winner.settings.get(PRECISION)
         return winner.recipe.for_accuracy if is_own else NO_RECIPE
 
-    def _departure(self, error: OutputError, peak: float, settings: Settings) -> Departure:
-        index = self.extractor.producer(error.output)
+    def _departure(self, tensor: str, error: float, peak: float, settings: Settings) -> Departure:
+        index = self.extractor.producer(tensor)
         assert index is not None
         precision = settings.get(PRECISION)
         return Departure(
-            tensor=error.output,
+            tensor=tensor,
             node=self.extractor.label(index),
             operator=self.extractor.nodes[index].op_type,
-            error=error.error,
-            detail=error.detail,
+            error=error,
             peak=peak,
             precision=None if precision is None else str(precision),
         )

@@ -76,3 +76,11 @@ def test_a_long_model_takes_few_builds(find, tmp_path, monkeypatch, position):
     departure, builds = find(tmp_path / "long.onnx")
     assert departure.tensor == f"t{position + 1}"
     assert builds <= 2
+
+
+def test_a_mask_that_fp16_clamps_is_no_departure(find, tmp_path):
+    nodes = [cases.node("Add", ["x", "mask"], "masked"), cases.node("Softmax", ["masked"], "y")]
+    mask = cases.constant("mask", np.triu(np.full((16, 16), np.finfo("f").min), 1))
+    ends = ([cases.value(name, [16, 16])] for name in "xy")
+    onnx.save(cases.model(nodes, *ends, [mask]), tmp_path / "masked.onnx")
+    assert find(tmp_path / "masked.onnx") == (None, 1)

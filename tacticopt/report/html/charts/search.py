@@ -21,6 +21,7 @@ _MARKS: dict[str, dict[str, Any]] = {
     "passed": {"marker": "o", "color": COLOURS["good"], "markersize": 5.5, "alpha": 0.8},
     "rejected": {"marker": "D", "color": COLOURS["warn"], "markersize": 5, "alpha": 0.9},
     "failed": {"marker": "x", "color": COLOURS["bad"], "markersize": 6, "markeredgewidth": 1.6},
+    "traced": {"marker": "v", "color": COLOURS["muted"], "markersize": 5.5},
 }
 _VERDICTS = {"faster": "good", "slower": "bad"}
 _MOST_DECADES_NAMED = 4
