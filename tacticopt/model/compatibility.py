@@ -11,22 +11,22 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx.version_converter
-from onnx import ModelProto, NodeProto, TensorProto, version_converter
+import onnx_ir as ir
+from onnx import ModelProto, TensorProto, version_converter
 
 from tacticopt.core.errors import BackendError
 from tacticopt.model.graph import (
     DEFAULT_DOMAINS,
-    all_graphs,
     all_nodes,
     all_tensors,
     attributes,
-    constants,
     opset_of,
 )
+from tacticopt.model.ir_model import Stored, read_ir, stored_tensors
 from tacticopt.model.node_names import read_with_node_names
 from tacticopt.model.normalize import parse_model
 from tacticopt.model.trt8_workarounds import with_workarounds
-from tacticopt.model.weights import WeightPool, is_external, read_array
+from tacticopt.model.weights import WeightPool, is_external
 
 _OLDEST_OPSET = 7
 # From this IR version on, initializers need not be listed among the inputs.
@@ -121,17 +121,16 @@ def with_bounds_as_inputs(source: Path, destination: Path) -> bool:
 
 def unreadable_forms(path: Path) -> list[str]:
     """What the model's Q/DQ nodes have that TensorRT refuses, in words."""
-    graph = read_with_node_names(path).graph
-    stored = {name: t for inner in all_graphs(graph) for name, t in constants(inner).items()}
-    nodes = (node for node in all_nodes(graph) if node.op_type in _PAIR)
-    return sorted({form for node in nodes for form in _forms(node, stored, path.parent)})
+    stored = stored_tensors(model := read_ir(path))
+    nodes = (node for node in model.graph.all_nodes() if node.op_type in _PAIR)
+    return sorted({form for node in nodes for form in _forms(node, stored)})
 
 
-def _forms(node: NodeProto, stored: dict[str, TensorProto], folder: Path) -> Iterator[str]:
-    values, _, zero_point = (stored.get(name) for name in [*node.input, ""][:3])
-    types = [tensor.data_type for tensor in (values, zero_point) if tensor]
+def _forms(node: ir.Node, stored: Stored) -> Iterator[str]:
+    values, _, zero_point = (stored.get(value) for value in [*node.inputs, None][:3])
+    types = [tensor.dtype for tensor in (values, zero_point) if tensor]
     yield from (_UNREAD_TYPES[each] for each in types if each in _UNREAD_TYPES)
-    if zero_point and read_array(zero_point, folder).astype(np.float32).any():
+    if zero_point and zero_point.numpy().astype(np.float32).any():
         yield "zero points other than 0"
     if stated := _UNREAD_TYPES.get(attributes(node).get("output_dtype", 0)):
         yield stated

@@ -25,7 +25,6 @@ from tacticopt.model.graph import (
     all_tensors,
     attributes,
     cast_type,
-    constants,
     empty,
     inferred_types,
     is_shorthand,
@@ -94,7 +93,7 @@ def read_with_graph(path: Path) -> tuple[ModelInfo, ir.Model]:
         ),
         operators=tuple(sorted({node.op_type for node in all_nodes(graph)})),
         precision=_precision(wired),
-        quantized=_quantized(graph),
+        quantized=_quantized(wired),
         has_shorthands=has_shorthands,
         custom_operators=_custom_operators(graph),
         has_halves=_has_halves(graph),
@@ -210,13 +209,13 @@ def _has_halves(graph: GraphProto) -> bool:
     return not types.isdisjoint((TensorProto.FLOAT16, TensorProto.BFLOAT16))
 
 
-def _quantized(graph: GraphProto) -> str | None:
-    stored = {name: t for inner in all_graphs(graph) for name, t in constants(inner).items()}
+def _quantized(model: ir.Model) -> str | None:
+    stored = stored_tensors(model)
     kinds = {
-        TensorProto.DataType.Name(stored[name].data_type) if name in stored else ""
-        for node in all_nodes(graph)
+        stored[value].dtype.name if value in stored else ""
+        for node in model.graph.all_nodes()
         if node.op_type == "DequantizeLinear"
-        for name in node.input
+        for value in node.inputs
     }
     if not kinds:
         return None

@@ -12,6 +12,8 @@ from tacticopt.rewrites.match.patterns import is_op, small_constant
 
 # A larger result that is no rearranged weight would bloat the engine.
 _MOST_ELEMENTS = 1 << 22
+# Rearranging a weight holds it twice in memory, which no pattern is worth for a larger one.
+_LARGEST_WEIGHT = 1 << 26
 # Folding Q/DQ would undo the quantization.
 _NEVER = ("Bernoulli", "DequantizeLinear", "Dropout", "Multinomial", "QuantizeLinear", "Random")
 # A delayed result is computed anew for each reader, which a long chain would multiply.
@@ -55,7 +57,7 @@ class Constants:
         outputs = [value for value in node.outputs if value.name]
         counts = [_count(value) for value in outputs]
         size = sum(filter(None, counts))
-        if size > _MOST_ELEMENTS and size > sum(map(self._freed, given)):
+        if size > max(_MOST_ELEMENTS, min(_LARGEST_WEIGHT, sum(map(self._freed, given)))):
             return None
         if not (kernel := Kernel(node, self._opset)).exists or not all(
             map(_is_plain, given + outputs)
@@ -73,8 +75,9 @@ class Constants:
 
     def _freed(self, value: ir.Value) -> int:
         """Its elements, unless a layer reads it as it is, as with an embedding tied to the head."""
-        is_kept = any(node.outputs[0] in self._data for node in value.consumers())
-        return 0 if is_kept else _count(value) or 0
+        if (count := _count(value) or 0) <= SMALL_ELEMENTS:
+            return count
+        return 0 if any(node.outputs[0] in self._data for node in value.consumers()) else count
 
 
 def _signature(node: ir.Node) -> object:

@@ -15,13 +15,13 @@ from tacticopt.rewrites.match.patterns import (
     attribute,
     constant,
     is_op,
+    known_size,
     made_by,
     nodes_of,
     only_reader,
     operand,
     scalar,
     sizes_of,
-    small_constant,
     unscaled,
 )
 
@@ -58,7 +58,7 @@ class Projection:
             if matmul is None or weight is None or len(weight.shape) != 2:
                 continue
             width = weight.shape.numpy()[1]
-            size = _head_size(operand(reshape, 1), width)
+            size = _head_size(reshape.outputs[0], width)
             has_vector = add is None or (bias is not None and bias.shape.numpy() == (width,))
             if (
                 has_vector
@@ -101,16 +101,10 @@ class Projection:
         return bias.astype(self.weight.dtype.numpy())
 
 
-def _head_size(target: ir.Value, width: int) -> int:
-    """The last size in a Reshape's target, which may be -1 after the heads. 0 if it is unknown."""
-    concat = made_by(target, "Concat")
-    sizes: list[int] = []
-    for part in concat.inputs[-2:] if concat else [target]:
-        unsqueeze = made_by(part, "Unsqueeze")
-        values = small_constant(unsqueeze.inputs[0] if unsqueeze else part)
-        sizes += [0] if values is None else values.ravel().tolist()
-    heads, size = [0, 0, *sizes][-2:]
-    return width // heads if size == -1 and heads > 0 else size
+def _head_size(by_head: ir.Value, width: int) -> int:
+    """0 if it is unknown."""
+    heads = known_size(by_head, -2)
+    return known_size(by_head, -1) or (width // heads if heads else 0)
 
 
 @dataclass(frozen=True)

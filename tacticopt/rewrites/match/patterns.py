@@ -136,10 +136,6 @@ def fixed_sizes(value: ir.Value, request: Request) -> list[int | None]:
     return [low if low == high else None for low, high in zip(ranges.min, ranges.max, strict=True)]
 
 
-def opset_of(model: ir.Model) -> int:
-    return max(model.opset_imports.get(domain, 0) for domain in ("", "ai.onnx"))
-
-
 def is_tokenwise(node: ir.Node) -> bool:
     if len(node.outputs) > 1:
         return False

@@ -13,10 +13,7 @@ import onnx_ir as ir
 from tacticopt.core.records.request import Request
 from tacticopt.rewrites.match.attention import HEADS_FIRST, Projection
 from tacticopt.rewrites.match.editing import Replacement
-from tacticopt.rewrites.match.patterns import made_by, nodes_of, operand, small_constant
-
-_SHAPE_ARITHMETIC = ("Concat", "Gather", "Shape", "Slice", "Squeeze", "Unsqueeze")
-_DEEPEST_SHAPE = 6
+from tacticopt.rewrites.match.patterns import nodes_of, operand, sizes_of, small_constant
 
 
 def matches(model: ir.Model) -> bool:
@@ -54,23 +51,13 @@ def _fuse(group: Sequence[Projection]) -> None:
 
 
 def _groups(model: ir.Model) -> list[list[Projection]]:
-    """Projections that read one tensor, and work out their batch and tokens in the same way."""
+    """Projections that read one tensor, and give it the same batch and tokens."""
     groups: dict[object, list[Projection]] = defaultdict(list)
     for transpose in nodes_of(model, "Transpose"):
         if found := Projection.ending_in(transpose.outputs[0]):
-            flat, target = found.reshape.inputs
-            known = small_constant(target)
+            known = small_constant(found.reshape.inputs[1])
+            sizes = sizes_of(found.reshape.outputs[0]) if known is None else known.tolist()
             # Grouped-query attention has fewer heads for its key and value.
-            rows = _derivation(target, flat, _DEEPEST_SHAPE) if known is None else tuple(known[:2])
+            rows = tuple(sizes or ())[:2]
             groups[found.source, rows, found.head_size].append(found)
     return [group for group in groups.values() if len(group) > 1]
-
-
-def _derivation(value: ir.Value | None, own: ir.Value | None, depth: int) -> object:
-    """How a shape is computed. Exporters repeat that arithmetic for each projection."""
-    if (values := small_constant(value)) is not None:
-        return tuple(values.ravel().tolist())
-    if not depth or not (node := made_by(value, *_SHAPE_ARITHMETIC)):
-        return None if value is own else value
-    inputs = tuple(_derivation(each, own, depth - 1) for each in node.inputs)
-    return node.op_type, tuple(map(repr, node.attributes.values())), inputs

@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tacticopt.core.records.request import Request
+from tacticopt.model.ir_model import opset_in
 from tacticopt.rewrites.match.editing import Replacement
 from tacticopt.rewrites.match.patterns import (
     attribute,
@@ -19,7 +20,6 @@ from tacticopt.rewrites.match.patterns import (
     made_by,
     nodes_of,
     operand,
-    opset_of,
 )
 
 _MOST_CHANNELS = 4
@@ -27,7 +27,7 @@ _MOST_CHANNELS = 4
 _ALIGNMENT = 8
 _PADS_AS_INPUT = 11
 # Operators that scale and shift a picture, and leave its size alone.
-_NORMALIZING = ("Add", "Cast", "Div", "Identity", "Mul", "Sub")
+_NORMALIZING = ("Add", "Cast", "Div", "Mul", "Sub")
 
 
 def matches(model: ir.Model) -> bool:
@@ -47,7 +47,7 @@ def apply(model: ir.Model, request: Request) -> None:
             after.append((low + high - size) // stride + blocks - before[-1])
         given = weight.shape.numpy()[1]
         extra = next(n for n in count() if (given + n) * stride * stride % _ALIGNMENT == 0)
-        extra = extra if opset_of(model) >= _PADS_AS_INPUT else 0
+        extra = extra if opset_in(model.graph) >= _PADS_AS_INPUT else 0
         padded = np.pad(weight.numpy(), [(0, 0), (0, extra), *filling])
         outputs, channels, height, _ = padded.shape
         blocked = padded.reshape(outputs, channels, height // stride, stride, -1, stride)

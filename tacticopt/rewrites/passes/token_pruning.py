@@ -10,19 +10,17 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from tacticopt.core.records.request import Request
+from tacticopt.model.ir_model import opset_in
 from tacticopt.rewrites.match.editing import Replacement
 from tacticopt.rewrites.match.patterns import (
     attribute,
     is_tokenwise,
     nodes_of,
     operand,
-    opset_of,
     small_constant,
     token_operands,
 )
 
-# Of batch, tokens and features.
-_USUAL_RANK = 3
 _TO_THE_END = 1 << 30
 
 
@@ -37,7 +35,7 @@ class _Pick:
 
 
 def matches(model: ir.Model) -> bool:
-    return any(_tokenwise_before(pick, model) for pick in _picks(model, _USUAL_RANK))
+    return any(_tokenwise_before(pick, model) for pick in _picks(model))
 
 
 def apply(model: ir.Model, request: Request) -> None:
@@ -67,15 +65,13 @@ def _prune(pick: _Pick, nodes: list[ir.Node]) -> None:
     new.substitute(pick.node.outputs[0], token)
 
 
-def _picks(model: ir.Model, assumed_rank: int | None = None) -> Iterator[_Pick]:
+def _picks(model: ir.Model) -> Iterator[_Pick]:
     # From opset 10 on, Slice takes its limits as inputs.
-    for node in nodes_of(model, "Gather", "Slice") if opset_of(model) >= 10 else ():
+    for node in nodes_of(model, "Gather", "Slice") if opset_in(model.graph) >= 10 else ():
         arrays = [small_constant(value) for value in node.inputs[1:]]
         numbers = [int(each.item()) for each in arrays if each is not None and each.size == 1]
         shape = operand(node, 0).shape
-        if len(numbers) < len(arrays) or not (
-            rank := assumed_rank if shape is None else len(shape)
-        ):
+        if len(numbers) < len(arrays) or not shape:
             continue
         if node.op_type == "Gather":
             index, axis = numbers[0], attribute(node, "axis", 0)
@@ -83,7 +79,7 @@ def _picks(model: ir.Model, assumed_rank: int | None = None) -> Iterator[_Pick]:
             index, end, axis, step = (*numbers, *(0, 1)[len(numbers) - 2 :])
             if step != 1 or not (end == index + 1 != 0 or (index == -1 and end >= _TO_THE_END)):
                 continue
-        if (axis := axis % rank - rank) < -1 and (shape is None or shape[axis] != 1):
+        if (axis := axis % len(shape) - len(shape)) < -1 and shape[axis] != 1:
             yield _Pick(node, axis, index)
 
 
