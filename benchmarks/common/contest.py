@@ -88,7 +88,7 @@ class Contest:
             builds=len(record.trials),
             precision=str(outcome.settings.get(PRECISION, "fp32")),
             recipe=tuple(record.winner.recipe.in_short()),
-            cause=record.winner.recipe.cause,
+            cause=record.cause or "",
             search_s=time.perf_counter() - started,
         )
         result.write(self.results)

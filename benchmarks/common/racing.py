@@ -25,7 +25,7 @@ from tacticopt.core.records.profiles import PROFILES, WIDE
 from tacticopt.core.records.recipe import NO_RECIPE, Recipe
 from tacticopt.core.records.record import EXPERT, Record
 from tacticopt.core.records.timing import Estimate
-from tacticopt.gpu.lock import device_lock, holding
+from tacticopt.gpu.lock import holding_device
 from tacticopt.measure.race import Loader, RacePlan, run_race
 from tacticopt.measure.statistics import estimate, speedup, verdict
 from tacticopt.report.summary import format_latency, format_ratio
@@ -37,7 +37,7 @@ _NEAR = 1.03
 
 
 def device_turn(device_id: str) -> AbstractContextManager[None]:
-    return holding(device_lock(device_id), nullcontext)
+    return holding_device(device_id, nullcontext)
 
 
 class Rivals:
