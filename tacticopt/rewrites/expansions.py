@@ -57,12 +57,19 @@ def _einsum(node: ir.Node, new: Replacement) -> Results:
 
 
 def _normalization(node: ir.Node, new: Replacement) -> Results:
-    """As PyTorch spelled it before opset 17, which TensorRT fuses. Its statistics are FP32."""
-    source, gain, bias = operand(node, 0), node.inputs[1], (*node.inputs, None)[2]
     first = attribute(node, "axis", -1)
-    if first >= 0 and (first := first - len(source.shape or ())) >= 0:
+    if first >= 0 and (first := first - len(operand(node, 0).shape or ())) >= 0:
         raise ValueError("the rank is not known")
-    axes, dtype = list(range(first, 0)), element_type(source)
+    return normalized(node, new, node.inputs, list(range(first, 0)))
+
+
+def normalized(
+    node: ir.Node, new: Replacement, inputs: Sequence[ir.Value | None], axes: list[int]
+) -> Results:
+    """As PyTorch spelled it before opset 17, which TensorRT fuses. Its statistics are FP32."""
+    source, gain, bias = (*inputs, None)[:3]
+    dtype = element_type(operand(node, 0))
+    assert source is not None
 
     def mean(value: ir.Value) -> ir.Value:
         if new.opset < _AXES_AS_INPUT:

@@ -80,6 +80,18 @@ def _unless_rtx_at_one_shape(model: ModelInfo, request: Request, backend: str) -
     return _unless_rtx(model, request, backend) or ("it needs fixed shapes" if has_range else None)
 
 
+def _unless_rtx_with_one_range(model: ModelInfo, request: Request, backend: str) -> str | None:
+    ranges = (zip(each.min, each.max, strict=True) for each in request.shapes.values())
+    has_more = any(sum(low != high for low, high in each) > 1 for each in ranges)
+    reason = "it needs all sizes of an input but one fixed" if has_more else None
+    return _unless_rtx(model, request, backend) or reason
+
+
+def _unless_rtx_and_dense(model: ModelInfo, request: Request, backend: str) -> str | None:
+    pruned = "the weights are pruned 2:4" if model.has_sparse_weights else None
+    return _unless_rtx(model, request, backend) or pruned
+
+
 def _unless_picture_is_fixed(model: ModelInfo, request: Request, backend: str) -> str | None:
     pictures = (
         accepted_range(spec, request.shapes) for spec in model.inputs if len(spec.dims) == 4
@@ -134,6 +146,27 @@ REWRITES: tuple[RewriteSpec, ...] = (
         "token_pruning",
         "Token pruning: compute the last layers only for the token that is read",
         "layers whose result is read for one token only",
+    ),
+    RewriteSpec(
+        "channels_last",
+        "channels_last",
+        "Channels-last layout: go between pictures and tokens with no copy",
+        "move between pictures and tokens that needs a copy",
+        why_not=_unless_rtx_with_one_range,
+    ),
+    RewriteSpec(
+        "fuse_silu",
+        "fuse_silu",
+        "SiLU fusion: compute a product and its SiLU on two axes, where they are one kernel",
+        "SiLU after a MatMul on three or more axes",
+        why_not=_unless_rtx,
+    ),
+    RewriteSpec(
+        "align_channels",
+        "align_channels",
+        "Channel alignment: pad the weights, so that inner tensors have a multiple of 8 channels",
+        "inner tensor whose channels can be padded to a multiple of 8",
+        why_not=_unless_rtx_and_dense,
     ),
     RewriteSpec(
         "fold_stem",

@@ -6,6 +6,7 @@ from onnx import helper
 from tests import cases
 from tests.cases import INT64, constant, value
 from tests.networks import residual_network
+from tests.rewrites.hybrids import excited_block, mixed_block
 
 BATCH, TOKENS, HEADS, SIZE = 3, 5, 2, 8
 WIDTH = HEADS * SIZE
@@ -145,4 +146,22 @@ def attention(rng):
     return cases.attention(rng, "from the input")
 
 
-ALL = (residual, attention, encoder, dynamo_encoder, detector, siblings, bottleneck)
+def hybrid(rng):
+    return mixed_block(Graph(rng))
+
+
+def excited(rng):
+    return excited_block(Graph(rng))
+
+
+ALL = (
+    residual,
+    attention,
+    encoder,
+    dynamo_encoder,
+    detector,
+    siblings,
+    bottleneck,
+    hybrid,
+    excited,
+)

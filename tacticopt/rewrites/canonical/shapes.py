@@ -134,7 +134,7 @@ class Shapes:
 
     def _by_sizes(self, node: ir.Node) -> Sequence[Size | None] | None:
         """What ONNX cannot tell, since it does not follow dynamic sizes."""
-        if node.op_type not in ("ConstantOfShape", "Expand", "Range", "Reshape", "Slice"):
+        if node.op_type not in ("ConstantOfShape", "Expand", "Range", "Reshape", "Resize", "Slice"):
             return None
         source, held = sizes_of(operand(node, 0)), [self.held(value) for value in node.inputs]
         match node.op_type, held:
@@ -144,6 +144,9 @@ class Shapes:
                 return [limit]
             case "Reshape", [_, list(target)]:
                 return _reshaped(source, target, attribute(node, "allowzero"))
+            case "Resize", [_, _, _, list(target)] if "axes" not in node.attributes:
+                stretches = attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch"
+                return target if stretches and target else None
             case "Expand", [_, list(target)] if source is not None:
                 pairs = zip_longest(source[::-1], target[::-1], fillvalue=1)
                 return [_broadcast(*pair) for pair in pairs][::-1]
