@@ -179,6 +179,16 @@ def test_export_keeps_the_recipe_in_the_graph_or_in_flags(run, winner):
     assert {"--fp16", "--layerPrecisions=hidden_node:fp32"} <= set(found.build["command"].split())
 
 
+@pytest.mark.parametrize("version", ["8.5.3", "11.4.0"])
+def test_export_writes_a_barrier_that_no_flag_gives(run, tuned, winner, version):
+    entry = Entry.read(winner(version, "fp16", barriers=("hidden_node",)))
+    found = run("export", entry.folder, "--format", "onnx", "-o", "a.onnx")
+    assert operators("a.onnx").count("Slice") == 2
+    assert_close(tuned.model, "a.onnx", BATCHES[0], 2e-2)
+    assert "not fused" not in str(found.build)
+    assert "1 node not fused" in str(instructions_for(tuned.store, entry, "demo"))
+
+
 def test_export_needs_the_very_model(run, tuned, model):
     words = ["export", tuned.add(model_path="gone.onnx").folder, "--format", "onnx", "-o", "a.onnx"]
     assert "--model" in run(*words, status=2).cure

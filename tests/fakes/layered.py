@@ -61,6 +61,9 @@ class LayeredBackend(NoisyBackend):
     refit_fault: str | None = None
     # Nodes that go wrong in FP16 where they fuse with the Add behind them.
     misfused: tuple[str, ...] = ()
+    misfuses_only_in_forms: bool = False
+    # Any form multiplies the time by this.
+    form_gain: float = 1.0
     # Offers BF16, whose engines cannot be loaded.
     has_broken_bf16: bool = False
 
@@ -129,7 +132,8 @@ class _Builder(NoisyBuilder):
         backend.note("builds", json.dumps({**settings, "replays": bool(timing_cache)}))
         suffer(backend.faults.get(str(len(backend.builds))))
         backend.spend(BUILD_S)
-        model = _fused(onnx.load(graph), backend.misfused)
+        is_sound = backend.misfuses_only_in_forms and not recipe.forms
+        model = _fused(onnx.load(graph), () if is_sound else backend.misfused)
         for name, kind in _kinds(model).items() if backend.without_kernels else ():
             if name in backend.without_kernels and kind != "fp32":
                 reason = f"Could not find any implementation for node {name} + (Unnamed Layer* 3)."
@@ -140,6 +144,7 @@ class _Builder(NoisyBuilder):
         }
         wanted = {n: t for n, t in (recipe.tactics or {}).items() if n not in backend.stubborn}
         gains = [gain for knob, gain in backend.rewrite_gains.items() if settings.get(knob)]
+        gains += [backend.form_gain] * bool(recipe.forms)
         plan = {
             "model": model.SerializeToString().hex(),
             "precision": "fp16",

@@ -21,6 +21,18 @@ def test_new_weights_get_the_same_nodes_and_tactics_in_one_build(site, layered):
     assert (len(site.builds), site.serving().record.winner.recipe) == (1, recipe)
 
 
+def test_new_weights_get_the_same_barriers_in_one_build(site, layered):
+    site.configure(trials="trials = 4")
+    causes = []
+    for seed in range(2):
+        save(residual_network(seed=seed), site.folder, "a")
+        assert site.one(layered(misfused=("down1_node",))).status == "promoted"
+        assert "down1_node" in site.serving().record.winner.recipe.barriers
+        causes.append(site.serving().record.cause)
+    assert len(site.builds) == 1
+    assert "wrongly fuses" in causes[0] == causes[1]
+
+
 def test_new_weights_are_calibrated_anew(site, layered):
     np.save(site.folder / "pictures.npy", pictures(16))
     options = ('precision = "fp16,int8"', 'inputs = "pictures.npy"', "tolerance = 0.05")

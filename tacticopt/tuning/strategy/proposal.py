@@ -101,6 +101,14 @@ class History:
         trials = (each.trial for each in self.ranking)
         return next((t for t in trials if self.precision_of(t.settings) == precision), None)
 
+    def is_repaired_in_vain(self, trial: Trial) -> bool:
+        """Whether its precision has been accurate in the same forms with no repair."""
+        recipe, own = trial.recipe, self.at_precision(self.precision_of(trial.settings))
+        return recipe.repair != NO_RECIPE and any(
+            t.is_accurate and (t.recipe.repair, t.recipe.forms) == (NO_RECIPE, recipe.forms)
+            for t in own
+        )
+
     def recipe_for(self, settings: Settings) -> Recipe:
         """Return the cheapest recipe that has made the settings' precision accurate."""
         return self._recipes.get(self.precision_of(settings), NO_RECIPE)
@@ -150,7 +158,7 @@ class History:
             leader = self.leader_in(self.precision_of(trial.settings)) or trial
             ms = self.screening_ms(trial)
             is_behind = ms > SAME_SPEED * self.screening_ms(leader)
-            return trial.status != "passed", size > 0, is_behind, size, ms
+            return trial.status != "passed", self.is_repaired_in_vain(trial), is_behind, size, ms
 
         accurate = sorted((trial for trial in self.trials if trial.is_accurate), key=cost)
         return {self.precision_of(t.settings): t.recipe.for_accuracy for t in reversed(accurate)}

@@ -31,6 +31,13 @@ def spares_analysis(history: History) -> bool:
     return history.builds_left < 1 and bool(history.ranking and quantized_precisions(history))
 
 
+def _builds_alone(history: History, proposal: Proposal) -> bool:
+    """What is built beside a repair or new forms tunes an engine that is about to lose the lead."""
+    has_new_forms = proposal.recipe.forms != history.recipe_for(proposal.settings).forms
+    is_forming = has_new_forms and bool(proposal.recipe.forms and history.ranking)
+    return is_forming or proposal.origin in (TRACE, REPAIR)
+
+
 class Proposer:
     def __init__(self, space: Space, analysis: Analysis, seed: int, warm_start: WarmStart) -> None:
         self.replay = Replay(space, warm_start)
@@ -49,8 +56,7 @@ class Proposer:
             return essential
         if spares_analysis(history):
             return None
-        if any(each.origin in (TRACE, REPAIR) for each in history.pending):
-            # Whatever was built beside it would tune a precision that is about to lose the lead.
+        if any(_builds_alone(history, each) for each in history.pending):
             return None
         if history.ranking and not self.space.ranking(list(on_disk)):
             # Every engine that passed is gone from disk, and rebuilding has not replaced one.

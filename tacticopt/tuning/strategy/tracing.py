@@ -115,12 +115,12 @@ def _sudden_loss(observed: _Observed, jumps: list[str], precision: str) -> tuple
         f"{flow.incoming[worst]:.2g} to {_worded(flow.errors[worst])}{others}."
     )
     kept, repairs = set(jumps), []
+    readers = {name for name, block in blocks.items() if kept.intersection(block.sources)}
     for depth in range(_DEPTHS[-1] + 1):
-        if depth == _DEPTHS[-1]:
-            # A tensor that is out of range needs FP32 in its readers too.
-            kept |= {name for name, block in blocks.items() if set(jumps) & set(block.sources)}
+        # A tensor that is out of range needs FP32 in its readers too.
+        with_readers = math.isinf(flow.errors[worst]) or depth == _DEPTHS[-1]
         if depth in _DEPTHS:
-            repairs.append(observed.keeping(kept, cause))
+            repairs.append(observed.keeping(kept | readers if with_readers else kept, cause))
         kept |= {source for name in kept for source in blocks[name].sources}
     return tuple(repairs)
 

@@ -130,6 +130,7 @@ def exercise(module, backend, folder):
         "repeat_best": offer.repeat_best,
         "configs": configs,
         "steered": offer.steers_tactics and _steer(builder, convolution, defaults, folder, trt),
+        "repaired": _trace_and_unfuse(builder, source(cases.fp16_overflow), folder, trt),
         "in_fp32": _keep_in_fp32(builder, source(cases.fp16_overflow), folder, trt),
         "mixes": {name: _mix(builder, folder, trt, rules) for name, rules in MIXES.items()},
         "restates": _restates(builder, folder, trt),
@@ -283,6 +284,17 @@ def _keep_in_fp32(builder, source, folder, trt):
     prepare_and_build(builder, source, {"precision": "fp16"}, folder, recipe=Recipe(("huge_node",)))
     layers = (layer.fake for layer in trt.networks[-1].layers)
     return [layer.name for layer in layers if layer.precision is not None]
+
+
+def _trace_and_unfuse(builder, source, folder, trt):
+    found = []
+    for recipe in (Recipe(traced=("huge",)), Recipe(barriers=("huge_node",))):
+        built = prepare_and_build(builder, source, {"precision": "fp16"}, folder, recipe=recipe)
+        network = trt.networks[-1]
+        outputs = [network.get_output(at).name for at in range(network.num_outputs)]
+        found.append([outputs, sum("barrier" in layer.fake.name for layer in network.layers) > 0])
+        assert not built.unguarded
+    return found
 
 
 def _restates(builder, folder, trt):

@@ -99,6 +99,11 @@ def test_a_weakly_typed_network_holds_a_nodes_layers_to_fp32_but_not_its_weights
 
 
 @pytest.mark.parametrize("version", bindings.REQUIREMENTS)
+def test_a_trace_has_more_outputs_and_a_barrier_has_not(version):
+    assert report(version)["repaired"] == [[["y", "huge"], False], [["y"], True]]
+
+
+@pytest.mark.parametrize("version", bindings.REQUIREMENTS)
 def test_routes_are_listed_and_set_where_they_exist(version):
     listed = [{"name": "-fuse", "values": ["on", "off"], "default": "on"}]
     assert report(version)["routes"] == (version == "11.4" and ["-fuse=off", listed])

@@ -224,16 +224,12 @@ class _Bisection(Prober):
 
     def _shrink(self, mended: Trial) -> None:
         history, whole = self._history, mended.recipe.repair
-        unrepaired = [t for t in self._siblings if t.recipe.repair == NO_RECIPE and t.screening_ms]
-        twins = (
-            trial
-            for trial in unrepaired
-            if (trial.settings, trial.recipe.forms) == (mended.settings, mended.recipe.forms)
-        )
+        plain = Proposal(mended.settings, MIXED, recipe=Recipe(forms=mended.recipe.forms))
+        twins = (t for t in self._siblings if t.screening_ms and plain.repeats(t))
         least_ms = min(map(history.screening_ms, twins), default=0.0)
         is_cheap = history.screening_ms(mended) <= SAME_SPEED * least_ms
         is_large = len(whole.fp32_nodes) + len(whole.barriers) > _FEW_NODES
-        if (is_cheap and is_large) or any(trial.is_accurate for trial in unrepaired):
+        if (is_cheap and is_large) or history.is_repaired_in_vain(mended):
             return
 
         def suffices(fp32_nodes: Collection[str], barriers: Collection[str]) -> bool:

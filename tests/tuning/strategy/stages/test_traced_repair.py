@@ -1,20 +1,24 @@
 """Repair by tracing, in whole searches."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from tacticopt import BackendError, NoAccurateEngineError
 from tacticopt.backends.matching import stored_plan
-from tacticopt.core.records.recipe import NO_RECIPE
+from tacticopt.core.records.recipe import NO_RECIPE, Recipe
 from tacticopt.report.summary import summary_text
 from tacticopt.store.entry import Entry
-from tacticopt.tuning.strategy.stages import precision_fallback
+from tacticopt.tuning.strategy.proposal import Proposal
+from tacticopt.tuning.strategy.stages import order, precision_fallback
+from tacticopt.tuning.strategy.stages.precisions import GuardedExpert
 from tacticopt.tuning.strategy.tracing import Tracer
 from tacticopt.tuning.strategy.warm_start import WarmStart
 from tests.cases import node
 from tests.networks import fragile_chain, residual_network, save
+from tests.report.pages import page_of
 from tests.searching import Recorder
 
 MISFUSED = {"misfused": ("down1_node",)}
@@ -43,6 +47,7 @@ def test_one_trace_finds_the_block_and_bisection_shrinks_it(search, layered, cha
     assert record.cause.startswith("FP16 loses accuracy in the block that ends at 't8_node', where")
     screen = " ".join(summary_text(Entry.read(result.entry), "tuned", "", str).split())
     assert f"Cause {record.cause} In FP32 t8_node" in screen
+    assert record.cause in page_of(record).sections["gain"]
 
 
 @pytest.mark.parametrize("parallel_builds", [1, 4])
@@ -56,7 +61,7 @@ def test_a_wrong_fusion_is_prevented_before_anything_else_is_built(
     record = result.record
     assert origins(record) == ["expert", "default", "opening", "trace", "repair"]
     assert (record.winner.number, result.settings["precision"]) == (4, "fp16")
-    assert record.winner.recipe == replace(NO_RECIPE, barriers=("down0_node", "down1_node"))
+    assert record.winner.recipe == Recipe(barriers=("down0_node", "down1_node"))
     assert "wrongly fuses a Conv with the Add behind it" in record.cause
     plan = stored_plan(result.entry, record, ())
     assert list(backend.runtime().open(plan).run(Entry.read(result.entry).workload()[0][0])) == [
@@ -119,16 +124,51 @@ def test_bisection_takes_over_from_a_trace_that_fails(search, layered, chain, mo
     assert "bisection" in record.cause
 
 
-@pytest.mark.parametrize("refits", [False, True], ids=["replay", "refit"])
-def test_a_night_keeps_the_repair_and_its_cause(search, layered, network, tmp_path, refits):
+def test_a_refit_keeps_the_repair_and_its_cause(search, layered, network, tmp_path):
     first = search(layered(**MISFUSED), trials=4, path=network)
-    plan = stored_plan(first.entry, first.record, ()) if refits else None
-    recipe = first.record.winner.recipe
+    plan, recipe = stored_plan(first.entry, first.record, ()), first.record.winner.recipe
     warm_start = WarmStart(first.settings, replays=True, recipe=recipe, refittable=plan)
     retrained = save(residual_network(seed=1), tmp_path, "retrained")
     record = search(layered(**MISFUSED), path=retrained, warm_start=warm_start).record
-    assert origins(record) == ["refit" if refits else "replay"]
+    assert origins(record) == ["refit"]
     assert (record.winner.recipe.barriers, record.cause) == (recipe.barriers, first.record.cause)
+
+
+def test_an_inherited_repair_needs_no_trace(search, layered, network):
+    warm_start = WarmStart({"precision": "fp16"}, recipe=Recipe(barriers=("down1_node",)))
+    record = search(layered(**MISFUSED), trials=6, path=network, warm_start=warm_start).record
+    assert {"trace", "repair", "mixed"}.isdisjoint(origins(record))
+    assert record.winner.recipe == warm_start.recipe
+
+
+@pytest.fixture
+def forms(monkeypatch):
+    """A stage that gives the first accurate FP16 engine these forms."""
+    given = {"nowhere": "aligned:8"}
+
+    def propose(history, analysis):
+        leader = history.leader_in("fp16")
+        if leader and not any(each.recipe.forms for each in (*history.trials, *history.pending)):
+            yield Proposal(leader.settings, "opening", recipe=replace(leader.recipe, forms=given))
+
+    stages = list(order.STAGES)
+    stages.insert(stages.index(GuardedExpert()) + 1, SimpleNamespace(propose=propose))
+    monkeypatch.setattr(order, "STAGES", stages)
+    return given
+
+
+@pytest.mark.parametrize("parallel_builds", [1, 4])
+def test_later_stages_keep_the_leaders_forms(search, layered, chain, forms, parallel_builds):
+    backend = layered(form_gain=0.5, parallel_builds=parallel_builds)
+    record = search(backend, trials=14, path=chain).record
+    assert record.winner.recipe == Recipe(("t8_node",), forms=forms)
+
+
+def test_forms_that_spoil_an_engine_are_repaired_too(search, layered, network, forms):
+    backend = layered(**MISFUSED, misfuses_only_in_forms=True, form_gain=0.5)
+    record = search(backend, trials=7, path=network).record
+    assert origins(record)[2:] == ["opening", "trace", "repair", "mixed", "opening"]
+    assert record.trials[-1].recipe == Recipe(forms=forms, barriers=("down1_node",))
 
 
 def test_a_precision_that_failed_to_load_is_not_built_again(search, layered, chain):
