@@ -16,7 +16,15 @@ from tacticopt.tuning.strategy.warm_start import WarmStart
 from tacticopt.workers.executors import DevicePool, LocalExecutor
 from tests import cases
 from tests.gpu.reference import reference
-from tests.networks import attention_block, pictures, residual_network, save, tokens, wide_product
+from tests.networks import (
+    attention_block,
+    fragile_chain,
+    pictures,
+    residual_network,
+    save,
+    tokens,
+    wide_product,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -32,14 +40,24 @@ def test_a_search_mends_an_overflow(model, tmp_path, runtime):
     if not runtime.library.strongly_typed:
         pytest.skip("for layers this small, a weakly typed TensorRT may choose FP32 by itself")
     record = library.search(
-        model("fp16_overflow"), store=tmp_path, precision="fp16", trials=7
+        model("fp16_overflow"), store=tmp_path, precision="fp16", trials=12
     ).record
     assert record.outcome.baselines["expert"].standing == "inaccurate"
-    # RTX 1.4 cannot compile the kernels for just these two, so the bisection keeps some more.
+    # RTX 1.4 cannot compile the kernels for just these two, so the repair keeps some more.
     kept = record.winner.recipe.fp32_nodes
     assert {"huge_node", "tamed_node"} <= set(kept)
     assert "stem_node" not in kept
     assert record.accuracy.passed
+
+
+def test_one_trace_finds_the_block_that_fp16_spoils(tmp_path, runtime):
+    if not runtime.library.strongly_typed:
+        pytest.skip("for layers this small, a weakly typed TensorRT may choose FP32 by itself")
+    path = save(fragile_chain(), tmp_path)
+    record = library.search(path, store=tmp_path / "store", precision="fp16", trials=5).record
+    assert "traced" in [trial.status for trial in record.trials]
+    assert "t8_node" in record.winner.recipe.fp32_nodes
+    assert "t8_node" in record.cause
 
 
 def test_nodes_that_are_kept_in_fp32_run_so(built, model, runtime):
