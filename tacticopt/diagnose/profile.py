@@ -1,27 +1,26 @@
 """`profile`: an engine's layers with their times and ONNX nodes, and two engines layer by layer."""
 
-import re
+import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
+from tacticopt.backends.layer_costs import node_indices, with_costs
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.timing import Counterparts, Layer, pair_layers, with_named_nodes
 from tacticopt.core.text import format_ms
 from tacticopt.diagnose.findings import Finding
 from tacticopt.diagnose.subgraphs import SubgraphExtractor
 from tacticopt.diagnose.subjects import Subject
+from tacticopt.gpu.limits import Limits
 from tacticopt.measure.sampling import launches_within, screen
+from tacticopt.rewrites.forms.applying import timed_graph
+from tacticopt.rewrites.pipeline import rewritten_graph
 
 _PROFILING_MS = 300.0
 _DOMINANT = 0.5
 _FEWEST_LAYERS = 3
 _REFORMATTING = 0.25
-
-# TensorRT 8 lists nodes only in a layer's name: `conv + relu`, `PWN(a, b)`, `{ForeignNode[a...z]}`.
-_JOINERS = re.compile(r" \+ | \|\| |PWN\(|, |\)")
-_SPAN = re.compile(r"ForeignNode\[(.+?)\.\.\.(.+?)\]\}")
-_SPAN_OF_ONE = re.compile(r"ForeignNode\[(.+?)\]\}")
-# Prefixes and suffixes that runtimes add to a node's or a tensor's name.
-_DECORATION = re.compile(r"^node_of_|^fused |(_nchwc|_token_\d+|_myl\d+_\d+|/\w+Fusion/?)+$")
 _FUSED_DEPTH = 3
 
 
@@ -46,9 +45,27 @@ def profile(subject: Subject, extractor: SubgraphExtractor | None) -> Profile:
     with subject.loaded() as (session, _):
         latency_ms = screen(session.time)
         layers = session.layers(max(3, launches_within(_PROFILING_MS, latency_ms, most=50)))
-    layers = attach_nodes(layers, extractor)
+    layers = attach_nodes(_with_costs(layers, subject, extractor), extractor)
     findings = tuple(layer_findings(layers))
     return Profile(subject.label, latency_ms, tuple(layers), findings, subject.timed_at)
+
+
+def _with_costs(
+    layers: Sequence[Layer], subject: Subject, extractor: SubgraphExtractor | None
+) -> Sequence[Layer]:
+    """Without the model a layer's arithmetic is unknown, and so is its share of the GPU's limit."""
+    limits = Limits.of(subject.runtime.target, subject.runtime.environment())
+    record = subject.entry.record if subject.entry else None
+    forms = record.winner.recipe.forms if record else {}
+    if not (extractor and (limits or forms)):
+        return layers
+    shapes = {name: array.shape for name, array in subject.for_model(subject.inputs).items()}
+    with tempfile.TemporaryDirectory() as scratch:
+        path = extractor.path
+        if record:
+            source = BuildInput(path, record.model, record.request, (), Path(scratch))
+            path = rewritten_graph(source, record.outcome.settings)
+        return with_costs(layers, timed_graph(path, shapes), limits, forms)
 
 
 def layer_findings(layers: Sequence[Layer]) -> Iterator[Finding]:
@@ -90,27 +107,11 @@ def attach_nodes(layers: Sequence[Layer], extractor: SubgraphExtractor | None) -
     known = by_tensor | {extractor.label(index): index for index in range(len(extractor.nodes))}
     attached = []
     for layer in layers:
-        indices = set(_indices(layer, known))
+        indices = set(node_indices(layer, known))
         indices |= _fused_producers(layer, indices, extractor)
         nodes = (extractor.label(i) for i in sorted(indices) if extractor.computes_on_data(i))
         attached.append(replace(layer, nodes=tuple(nodes)))
     return attached
-
-
-def _indices(layer: Layer, known: dict[str, int]) -> Iterator[int]:
-    def find(text: str) -> list[int]:
-        pieces = [text] if text in known else [piece.strip() for piece in _JOINERS.split(text)]
-        names = (piece if piece in known else _DECORATION.sub("", piece) for piece in pieces)
-        return [known[name] for name in names if name in known]
-
-    if layer.nodes:
-        for name in layer.nodes:
-            yield from find(name)
-    elif span := _SPAN.search(layer.name) or _SPAN_OF_ONE.search(layer.name):
-        ends = [index for end in span.groups() for index in find(end)]
-        yield from range(min(ends), max(ends) + 1) if ends else ()
-    elif not layer.name.startswith("Reformat"):
-        yield from find(layer.name)
 
 
 def _fused_producers(layer: Layer, indices: set[int], extractor: SubgraphExtractor) -> set[int]:

@@ -71,6 +71,7 @@ class Telemetry:
             "driver_cuda": f"{cuda[0]}.{cuda[1]}" if cuda else None,
             "max_clock_mhz": self._ask("MaxClockInfo", _SM_CLOCK) or clock_mhz("max", self._root),
             "max_memory_clock_mhz": self._ask("MaxClockInfo", _MEMORY_CLOCK),
+            "memory_bus_bits": self._ask("MemoryBusWidth"),
             "application_clock_mhz": self._ask("ApplicationsClock", _SM_CLOCK),
             "power_limit_w": self._watts("EnforcedPowerLimit"),
             "default_power_limit_w": self._watts("PowerManagementDefaultLimit"),

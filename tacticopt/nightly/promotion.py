@@ -275,7 +275,13 @@ def rejudge(search: Search, entry: Entry, scratch: Path) -> Judged:
     workers = search.workers_in(task.source(scratch))
     try:
         judged = Evaluator(
-            workers, task.resolved, scratch, references, search.budget, search.progress
+            workers,
+            task.resolved,
+            search.store.root,
+            scratch,
+            references,
+            search.budget,
+            search.progress,
         ).judge_stored(stored_plan(entry.folder, entry.record, task.resolved.plugins))
     finally:
         workers.stop()

@@ -4,6 +4,7 @@ import io
 import json
 import shlex
 import shutil
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING
 
@@ -93,6 +94,8 @@ def print_summary(
     ):
         if nodes:
             row(label, _named(nodes))
+    if counts := Counter(form.partition(":")[0] for form in recipe.forms.values()):
+        row("Forms", ", ".join(f"{name} for {counted(n, 'layer')}" for name, n in counts.items()))
     if record.calibration_method:
         row("8-bit scales", record.calibration_method)
     if recipe.tactics:

@@ -12,6 +12,7 @@ from filelock import Timeout
 from tacticopt.core.files import PREFIX, is_abandoned, is_draft
 from tacticopt.store.entry import id_in
 from tacticopt.store.exports import EXPORTS_FOLDER, interrupted_exports
+from tacticopt.store.form_timings import FORMS_FOLDER
 from tacticopt.store.models import Models
 from tacticopt.store.names import NAMES_FOLDER
 from tacticopt.store.store import INCOMING, TRASH, Slot, Store
@@ -37,7 +38,8 @@ def leftovers(store: Store, dry_run: bool) -> Iterator[Path]:
                 with unless_busy(store, id_in(slot.folder.name), dry_run):
                     yield from _of_slot(slot)
     folders = [root / EXPORTS_FOLDER, root / "reports", Models(store).root]
-    for folder in (*folders, *sorted(root.glob(f"{NAMES_FOLDER}/*"))):
+    inner = (*root.glob(f"{NAMES_FOLDER}/*"), *root.glob(f"{FORMS_FOLDER}/*"))
+    for folder in (*folders, *sorted(inner)):
         yield from _abandoned_in(folder)
     for note, place in interrupted_exports(store):
         # The folder is the user's, so only names that are surely ours count.

@@ -54,6 +54,7 @@ class TimeUse:
 
     building_s: float = 0.0
     timing_s: float = 0.0
+    forms_s: float = 0.0
 
 
 class Budget:

@@ -28,8 +28,11 @@ class CandidateFiles:
         """Return a trial's files without the cache, which RTX writes only after a run."""
         return [name for name in trial.files if name != self._facts.cache_file]
 
-    def plan(self, folder: Path, settings: Settings) -> EngineFiles:
-        facts, source = self._facts, self._source
+    def plan(
+        self, folder: Path, settings: Settings, source: BuildInput | None = None
+    ) -> EngineFiles:
+        """`source` is for an engine of another model than the search's."""
+        facts, source = self._facts, source or self._source
         cache = folder / facts.cache_file if facts.cache_file else None
         engine = folder / facts.engine_file
         outputs, features = source.interface.outputs, source.request.features

@@ -19,6 +19,7 @@ from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.request.resolve import Resolved
 from tacticopt.tuning.budget import Budget
 from tacticopt.tuning.candidates import CandidateFiles
+from tacticopt.tuning.forms.choice import LayerForms
 from tacticopt.tuning.strategy.analysis import Analysis
 from tacticopt.tuning.strategy.proposal import Proposal
 from tacticopt.tuning.strategy.space import Space
@@ -53,6 +54,7 @@ class Evaluator:
         self,
         workers: WorkerGroup,
         resolved: Resolved,
+        store: Path,
         folder: Path,
         references: ReferenceCache,
         budget: Budget,
@@ -74,7 +76,10 @@ class Evaluator:
             )
         self._sets = sets
         self._validator: Validator | None = None
-        self.analysis = Analysis(source, sets, resolved.offer, progress, calibration_method)
+        self.forms = LayerForms(workers, self.candidates, store, budget, progress)
+        self.analysis = Analysis(
+            source, sets, resolved.offer, progress, calibration_method, self.forms
+        )
 
     @property
     def has_reference(self) -> bool:

@@ -215,6 +215,7 @@ class Search:
             evaluator = Evaluator(
                 workers,
                 task.resolved,
+                self.store.root,
                 slot.candidates,
                 ReferenceCache(slot, siblings),
                 self.budget,

@@ -116,6 +116,7 @@ class SearchLoop:
             with self.evaluator.workers.host_work(), budget.preparing():
                 proposals, stopped_by = self._next_round(candidates.on_disk(trials))
                 self.evaluator.prepare(proposals)
+            self.study.use.forms_s += self.evaluator.forms.take_seconds()
             if not proposals:
                 return stopped_by
             with self.evaluator.holding_devices():
@@ -213,6 +214,10 @@ def tune(
         proposer = Proposer(space, analysis, seed, warm_start)
         outcome, final, stopped_by = SearchLoop(evaluator, study, proposer, finals).run()
     effort = _effort(budget, study, stopped_by, seed)
+    own = next(trial for trial in study.trials if trial.number == outcome.trial)
+    if layers := outcome.layers.get(outcome.lane):
+        costed = {outcome.lane: evaluator.forms.with_costs(layers, own)}
+        outcome = replace(outcome, layers=outcome.layers | costed)
     record = _record(evaluator, space, study, outcome, effort, final)
     if calibration := analysis.quantization.calibration_file(outcome.settings):
         record = replace(record, calibration_method=Calibration.read(calibration).method)
@@ -263,9 +268,7 @@ def _with_usable_precisions(evaluator: Evaluator) -> Request:
 
 def _effort(budget: Budget, study: Study, stopped_by: StopReason, seed: int) -> Effort:
     limits = budget.total_s(study.trials), budget.trial_limit
-    return Effort(
-        *limits, budget.spent_s, stopped_by, seed, study.use.building_s, study.use.timing_s
-    )
+    return Effort(*limits, budget.spent_s, stopped_by, seed, **vars(study.use))
 
 
 def _record(

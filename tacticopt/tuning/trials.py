@@ -5,7 +5,6 @@ candidate has its own worker, and all builds of a round finish before any engine
 """
 
 import shutil
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -75,12 +74,8 @@ class Round:
         self._validator = validator
         self._analysis = analysis
         self._progress = progress
-        self._end = self._now() + seconds
+        self._end = self._workers.now() + seconds
         self._timeout_s = timeout_s
-
-    def _now(self) -> float:
-        """A clock that stands still while a worker waits for its turn."""
-        return time.monotonic() - self._workers.waited_s
 
     def _deadline(self, began: float, more_s: float = 0.0) -> float:
         return min(self._end, began + self._timeout_s + more_s) + self._workers.waited_s
@@ -217,7 +212,7 @@ class Round:
 
     def _submit_run(self, worker: Worker, job: RunJob) -> Callable[[float], JobResult]:
         wait = worker.submit(Jobs.run, job)
-        return lambda more_s: wait(self._deadline(self._now(), more_s))
+        return lambda more_s: wait(self._deadline(self._workers.now(), more_s))
 
     def _screen(self, attempt: _Attempt) -> None:
         with self._failures_of(attempt):
@@ -274,7 +269,7 @@ class Round:
         waits = [start(attempt) for attempt in attempts]
         if meanwhile:
             meanwhile()
-        began, building_s = self._now(), 0.0
+        began, building_s = self._workers.now(), 0.0
         for attempt, wait in zip(attempts, waits, strict=True):
             step = None
             with self._failures_of(attempt, may_be_cut=self._end <= began + self._timeout_s):
@@ -290,15 +285,15 @@ class Round:
     @contextmanager
     def _failures_of(self, attempt: _Attempt, may_be_cut: bool = False) -> Iterator[None]:
         """A crash, a hang or a refusal costs this one trial. A full disk ends the search."""
-        started = self._now()
+        started = self._workers.now()
         try:
             yield
         except BackendError as error:
-            is_late = self._now() >= self._end
+            is_late = self._workers.now() >= self._end
             if may_be_cut and is_late and isinstance(error, WorkerTimeoutError):
                 attempt.is_over = True
                 return
-            seconds = attempt.trial.seconds + self._now() - started
+            seconds = attempt.trial.seconds + self._workers.now() - started
             failure = " ".join(str(error).split())
             trial = replace(attempt.trial, seconds=seconds, failure=failure, files={})
             attempt.trial = replace(trial, failed_to_load=isinstance(error, LoadError))

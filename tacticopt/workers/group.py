@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.knobs import Settings
 from tacticopt.core.records.record import Environment
 from tacticopt.core.records.tensors import ModelInfo
@@ -49,6 +50,14 @@ class WorkerGroup:
     @property
     def device_count(self) -> int:
         return len(self._pool.executors)
+
+    @property
+    def source(self) -> BuildInput:
+        return self.job_inputs.source
+
+    def now(self) -> float:
+        """A clock that stands still while a worker waits for its turn."""
+        return time.monotonic() - self.waited_s
 
     def reference_settings(self, model: ModelInfo) -> Settings:
         return self._pool.ask(lambda executor: executor.reference_settings(model))

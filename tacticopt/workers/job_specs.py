@@ -10,6 +10,7 @@ from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.knobs import Settings
 from tacticopt.core.records.recipe import NO_RECIPE, Recipe
 from tacticopt.core.records.request import Request
+from tacticopt.core.records.tensors import TensorSpec
 from tacticopt.measure.race import RacePlan
 
 
@@ -135,6 +136,33 @@ class RepeatJob(JobSpec):
 class RaceJob(JobSpec):
     plans: dict[str, EngineFiles]
     race: RacePlan
+
+    def reads(self, source: BuildInput) -> Iterable[Path]:
+        return [path for plan in self.plans.values() for path in _engine_files(plan)]
+
+
+@dataclass(frozen=True)
+class CutoutJob(JobSpec):
+    source: BuildInput
+    recipe: Recipe
+    # The engine to build.
+    plan: EngineFiles
+    # Of an engine that has most of the same layers.
+    cache: Path | None
+
+    def reads(self, source: BuildInput) -> Iterable[Path]:
+        return filter(None, [self.source.path, self.plan.engine.parent, self.cache])
+
+    def writes(self) -> Iterable[Path]:
+        return [self.plan.engine.parent]
+
+
+@dataclass(frozen=True)
+class AlikeJob(JobSpec):
+    """Engines that should all give the first one's outputs."""
+
+    plans: dict[str, EngineFiles]
+    inputs: tuple[TensorSpec, ...]
 
     def reads(self, source: BuildInput) -> Iterable[Path]:
         return [path for plan in self.plans.values() for path in _engine_files(plan)]

@@ -38,9 +38,12 @@ from tacticopt.core.records.timing import Layer, Overheads, Race
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.measure.race import run_race
 from tacticopt.measure.sampling import launches_within, screen, warm_up
+from tacticopt.workers import cutouts
 from tacticopt.workers.feeding import Feeder
 from tacticopt.workers.job_specs import (
+    AlikeJob,
     BuildJob,
+    CutoutJob,
     InspectJob,
     JobSpec,
     MergeJob,
@@ -267,6 +270,17 @@ class Jobs:
         plan = replace(job.race, loading_threads=runtime.loading_threads)
         turn = self.turns.taken if self._job_inputs.takes_turns else None
         return run_race(loaders, plan, runtime.conditions, self._now, turn)
+
+    def build_cutout(self, job: CutoutJob) -> bool:
+        cutouts.build(self._builder, self._bare_runtime, job)
+        return True
+
+    def time_cutout(self, job: AlikeJob) -> dict[str, float]:
+        inputs, load = cutouts.noise_for(job.inputs), self._bare_runtime.open
+        with ExitStack() as loaded:
+            sessions = {n: loaded.enter_context(closing(load(p))) for n, p in job.plans.items()}
+            with self.turns.taken():
+                return cutouts.time_alike(sessions, inputs)
 
     def costs(self, job: TimingJob) -> Costs:
         with closing(self._runtime.open(job.plan)) as session:

@@ -1,7 +1,7 @@
 """TensorRT's knobs, as data."""
 
 from tacticopt.backends.tensorrt.library import LIBRARY_SOURCES
-from tacticopt.core.records.knobs import CUDA_GRAPH, QUANTIZE_ATTENTION, STRONGLY_TYPED, Knob
+from tacticopt.core.records.knobs import CUDA_GRAPH, FORMS, QUANTIZE_ATTENTION, STRONGLY_TYPED, Knob
 
 AVERAGING = Knob(
     "avg_timing_iterations",
@@ -118,6 +118,13 @@ ATTENTION_QDQ = Knob(
     # Where it was measured, it ran at under half of FP16's speed.
     on_request=(True,),
     needs_quantization=True,
+)
+LAYER_FORMS = Knob(
+    FORMS,
+    "Time other ways to write each slow layer, and build the fastest",
+    (True, False),
+    default=True,
+    stage="search",
 )
 GRAPH = Knob(
     CUDA_GRAPH,

@@ -21,7 +21,14 @@ def profiles_json(profiles: Sequence[Profile], excerpt: Excerpt | None) -> dict[
         {
             **to_json(profile),
             "total_ms": profile.total_ms,
-            "layers": [{**to_json(each), "share": profile.share(each)} for each in profile.layers],
+            "layers": [
+                {
+                    **to_json(each),
+                    "share": profile.share(each),
+                    "share_of_limit": each.share_of_limit,
+                }
+                for each in profile.layers
+            ],
         }
         for profile in profiles
     ]
@@ -70,6 +77,8 @@ def _print_layers(console: Console, profile: Profile, top: int) -> None:
         (
             f"{layer.ms:.4f}",
             f"{profile.share(layer):.1%}",
+            "" if layer.share_of_limit is None else f"{layer.share_of_limit:.0%}",
+            layer.form or "",
             show(layer.precision),
             _clip(", ".join(layer.nodes) or f"({layer.name})"),
             _clip(show(layer.tactic)),
@@ -79,8 +88,13 @@ def _print_layers(console: Console, profile: Profile, top: int) -> None:
     if rest := ranked[top:]:
         share = sum(map(profile.share, rest))
         others = f"{len(rest)} more; see --top or --json"
-        rows.append((f"{sum(layer.ms for layer in rest):.4f}", f"{share:.1%}", "", others, ""))
-    print_table(console, (">ms", ">Share", "Precision", "ONNX nodes (or layer)", "Tactic"), rows)
+        rows.append(
+            (f"{sum(layer.ms for layer in rest):.4f}", f"{share:.1%}", "", "", "", others, "")
+        )
+    titles = ">ms", ">Share", ">Of limit", "Form", "Precision", "ONNX nodes (or layer)", "Tactic"
+    # On a processor there are no limits or forms.
+    shown = [at for at in range(len(titles)) if any(row[at] for row in rows)]
+    print_table(console, [titles[at] for at in shown], [[row[at] for at in shown] for row in rows])
 
 
 def _print_comparison(console: Console, profiles: Sequence[Profile], top: int) -> None:

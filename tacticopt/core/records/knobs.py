@@ -10,6 +10,7 @@ Value = bool | int | str
 Settings = dict[str, Value]
 
 CUDA_GRAPH = "cuda_graph"
+FORMS = "forms"
 PRECISION = "precision"
 QUANTIZE_ATTENTION = "quantize_attention"
 STRONGLY_TYPED = "strongly_typed"
@@ -42,8 +43,9 @@ class Knob:
     # Other values that `--set` accepts: whole numbers between two bounds, or sizes.
     bounds: tuple[int, int] | None = None
     takes_sizes: bool = False
-    # When the value takes effect. Only `build` knobs shape the engine's file.
-    stage: Literal["build", "load", "launch"] = "build"
+    # When the value takes effect. Only `build` knobs shape the engine's file, and a `search` knob
+    # is no setting of any engine.
+    stage: Literal["build", "load", "launch", "search"] = "build"
     # The knob decides which layers the engine has, so it is settled before their tactics.
     is_structural: bool = False
     # The leads of all bundled knobs, such as the graph rewrites, are tried together in one build.

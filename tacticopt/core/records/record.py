@@ -35,6 +35,8 @@ TRACE = "trace"
 REPAIR = "repair"
 # Mixed precision by bisection: FP16 or BF16 with some nodes kept in FP32.
 MIXED = "mixed"
+# The leader with its slow layers in the forms that were fastest alone.
+FORMED = "forms"
 # Partial quantization: INT8 or FP8 with some nodes left unquantized.
 LEAVE_OUT = "leave-out"
 # Tactic search: the leader rebuilt, to record each layer's candidate tactics.
@@ -272,6 +274,8 @@ class Effort:
     # The parts of `spent_s` in the library's own builds, and in timed launches.
     building_s: float = 0.0
     timing_s: float = 0.0
+    # The time in which slow layers were found, and their forms built and timed.
+    forms_s: float = 0.0
 
 
 @dataclass(frozen=True)

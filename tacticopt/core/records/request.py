@@ -143,6 +143,12 @@ class Request:
         """The weight of each shape that engines are timed at."""
         return [each.weight for each in self.served] or [1.0]
 
+    @property
+    def timed_shapes(self) -> dict[str, Shape]:
+        """Those that count the most."""
+        served = max(self.served, key=lambda each: each.weight).shapes if self.served else {}
+        return {name: ranges.opt for name, ranges in self.shapes.items()} | served
+
     def workload(self, sets: Sequence[Arrays]) -> Workload:
         """Pair input sets with weights. `sets` begins with one set for each timed shape."""
         return list(zip(sets, self.weights, strict=False))

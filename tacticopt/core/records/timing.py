@@ -66,6 +66,16 @@ class Layer:
     precision: str | None = None
     tactic: str | None = None
     nodes: tuple[str, ...] = ()
+    # Of its inputs and outputs, where the engine tells their sizes.
+    tensor_bytes: int = 0
+    # The least time that the GPU's arithmetic and memory allow.
+    floor_ms: float | None = None
+    form: str | None = None
+
+    @property
+    def share_of_limit(self) -> float | None:
+        """A tensor that stays in the L2 cache can beat the memory's limit."""
+        return min(1.0, self.floor_ms / self.ms) if self.floor_ms and self.ms else None
 
 
 @dataclass(frozen=True)
@@ -122,6 +132,11 @@ class Counterparts:
             for what in ("precision", "tactic")
             if [getattr(each, what) for each in self.a] != [getattr(each, what) for each in self.b]
         )
+
+
+def bytes_of(precision: str | None) -> int:
+    """Of one number in a layer's precision."""
+    return {"bool": 1, "fp8": 1, "int8": 1, "fp16": 2, "bf16": 2}.get(precision or "", 4)
 
 
 def with_named_nodes(layers: Sequence[Layer]) -> list[Layer]:

@@ -144,6 +144,10 @@ class Layers:
     def names_tactics(self) -> bool:
         return any(layer.tactic for layer in self.ranked)
 
+    @property
+    def has_limits(self) -> bool:
+        return any(layer.floor_ms for layer in self.ranked)
+
     def share(self, layer: Layer) -> float:
         return layer.ms / self.total_ms if layer.ms else 0.0
 

@@ -5,8 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from tacticopt.rewrites.forms.convolution import ALIGNMENT, Convolution, convolution, rounded_up
-from tacticopt.rewrites.forms.layout import Layout
+from tacticopt.rewrites.forms.parts.convolution import (
+    ALIGNMENT,
+    Convolution,
+    convolution,
+    rounded_up,
+)
+from tacticopt.rewrites.forms.parts.layout import Layout
 
 
 def values(node: ir.Node) -> Sequence[int]:

@@ -6,8 +6,10 @@ from pathlib import Path
 import onnx_ir as ir
 
 from tacticopt.core.records.request import Request
+from tacticopt.core.records.tensors import Shape, ShapeRange
 from tacticopt.model.ir_model import opset_in, save_ir, to_ir
 from tacticopt.model.node_names import read_with_node_names
+from tacticopt.rewrites.canonical.sweep import canonicalize
 from tacticopt.rewrites.forms.registry import FORMS, load_form
 from tacticopt.rewrites.match.editing import infer_shapes, tidy
 from tacticopt.rewrites.match.patterns import fixed_sizes
@@ -30,6 +32,16 @@ def shaped_model(path: Path, request: Request) -> ir.Model:
     for value, shape in zip(model.graph.outputs, declared, strict=True):
         value.shape = shape if value.shape is None else value.shape
     return model
+
+
+def timed_graph(path: Path, shapes: Mapping[str, Shape]) -> ir.Graph:
+    """The graph for inputs of just these shapes, with every size that can then be known."""
+    request = Request({name: ShapeRange(each, each, each) for name, each in shapes.items()})
+    model = shaped_model(path, request)
+    results = (value for node in model.graph for value in node.outputs if value.uses())
+    if not all(value.shape is not None and value.shape.is_static() for value in results):
+        canonicalize(model, request)
+    return model.graph
 
 
 def forms_of(node: ir.Node) -> list[str]:

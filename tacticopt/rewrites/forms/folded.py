@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from tacticopt.rewrites.forms.convolution import Convolution, convolution
-from tacticopt.rewrites.forms.layout import Layout
-from tacticopt.rewrites.forms.polyphase import polyphase
+from tacticopt.rewrites.forms.parts.convolution import Convolution, convolution
+from tacticopt.rewrites.forms.parts.layout import Layout
+from tacticopt.rewrites.forms.parts.polyphase import polyphase
 
 _WIDE = 128
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from tacticopt.rewrites.forms.convolution import Axis, Convolution, convolution
-from tacticopt.rewrites.forms.layout import Layout, Size
+from tacticopt.rewrites.forms.parts.convolution import Axis, Convolution, convolution
+from tacticopt.rewrites.forms.parts.layout import Layout, Size
 
 _AS_SAMPLES, _AS_ROWS = 1, 2
 

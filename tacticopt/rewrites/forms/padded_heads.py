@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from tacticopt.rewrites.forms.layout import Layout, fixed_shape
+from tacticopt.rewrites.forms.parts.layout import Layout, fixed_shape
 from tacticopt.rewrites.match.attention import AttentionBlock, attention_at
 from tacticopt.rewrites.match.patterns import is_op, known_size, operand
 

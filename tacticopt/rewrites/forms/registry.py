@@ -28,7 +28,6 @@ FORMS = {
     "aligned": "A convolution's channels padded to a multiple of N",
     "summed_branches": "Parallel convolutions whose results are added, as one kernel",
     "frames": "A 3-D convolution as a 2-D one",
-    "layer_norm": "InstanceNormalization as LayerNormalization, or as plain means",
     "padded_heads": "Attention with its heads padded to N values, so that it is one kernel",
 }
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from tacticopt.rewrites.forms.convolution import Axis, Convolution, convolution
-from tacticopt.rewrites.forms.layout import Layout
+from tacticopt.rewrites.forms.parts.convolution import Axis, Convolution, convolution
+from tacticopt.rewrites.forms.parts.layout import Layout
 from tacticopt.rewrites.match.patterns import made_by, only_reader
 
 _CHANNELS = (slice(None),) * 3

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from tacticopt.rewrites.forms.convolution import Convolution, Pattern, convolution
-from tacticopt.rewrites.forms.layout import Layout, fixed_shape
-from tacticopt.rewrites.forms.polyphase import polyphase
+from tacticopt.rewrites.forms.parts.convolution import Convolution, Pattern, convolution
+from tacticopt.rewrites.forms.parts.layout import Layout, fixed_shape
+from tacticopt.rewrites.forms.parts.polyphase import polyphase
 from tacticopt.rewrites.match.patterns import attribute, made_by, operand, small_constant
 
 # The ways of rounding under which a whole factor repeats each pixel.

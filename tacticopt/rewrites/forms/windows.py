@@ -10,14 +10,14 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from tacticopt.rewrites.forms.convolution import (
+from tacticopt.rewrites.forms.parts.convolution import (
     ALIGNMENT,
     MOST_WEIGHTS,
     Convolution,
     Pattern,
     convolution,
 )
-from tacticopt.rewrites.forms.layout import Layout, Size
+from tacticopt.rewrites.forms.parts.layout import Layout, Size
 
 
 def values(node: ir.Node) -> Sequence[int]:

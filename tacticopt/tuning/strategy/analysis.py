@@ -37,6 +37,7 @@ from tacticopt.reference.outputs import write_reference
 from tacticopt.rewrites.applying import applied_rewrites
 from tacticopt.rewrites.pipeline import rewritten_graph
 from tacticopt.rewrites.registry import rewrites_in
+from tacticopt.tuning.forms.choice import LayerForms
 from tacticopt.tuning.strategy.tracing import Tracer
 
 # Work is counted in multiplications and not in seconds, so that every run gets the same answers.
@@ -266,7 +267,10 @@ class Analysis:
         offer: Capabilities,
         progress: Progress,
         calibration_method: str | None = None,
+        forms: LayerForms | None = None,
     ) -> None:
+        """Only a search has `forms`, which need a GPU."""
+        self.forms = forms
         self._source = source
         self._sets = sets
         self._progress = progress

@@ -40,6 +40,10 @@ class Proposal:
         return self.purpose or ", ".join([settings, *self.recipe.in_short()])
 
 
+# What a stage proposes when no build is to begin before the pending ones have ended.
+WAIT = Proposal({}, "")
+
+
 @dataclass(frozen=True)
 class Notes:
     """What a trial tells the stages, and is too large for the record."""

@@ -16,7 +16,7 @@ from tacticopt.core.records.record import (
     Trial,
 )
 from tacticopt.tuning.strategy.analysis import Analysis
-from tacticopt.tuning.strategy.proposal import History, Proposal
+from tacticopt.tuning.strategy.proposal import WAIT, History, Proposal
 from tacticopt.tuning.strategy.space import Space
 from tacticopt.tuning.strategy.stages import order
 from tacticopt.tuning.strategy.stages.leads import promising_routes
@@ -67,7 +67,7 @@ class Proposer:
             return Proposal(self.space.start, GIVEN_CACHE, self._warm_start.given, purpose=purpose)
         for stage in order.STAGES:
             if staged := first_new(stage.propose(history, self._analysis)):
-                return staged
+                return None if staged is WAIT else staged
         if not (history.is_graph_settled and (precisions := live_precisions(history))):
             return None
         if self.space.offer.repeat_best and history.ranking and origins[-1] != REPEAT:

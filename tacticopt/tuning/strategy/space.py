@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from tacticopt.core.records.knobs import (
     CUDA_GRAPH,
+    FORMS,
     PRECISION,
     Capabilities,
     Knob,
@@ -62,9 +63,11 @@ class Space:
         self._restricted = request.knobs | {knob.name: knob.values for knob in self.routes}
         is_quantized = any(map(quantized_type, request.knobs.get(PRECISION, ())))
         usable = (knob for knob in offer.knobs if is_quantized or not knob.needs_quantization)
-        own = (knob for knob in usable if knob.stage != "launch")
+        own = (knob for knob in usable if knob.stage in ("build", "load"))
         self.knobs = (*(_narrowed(k, request.knobs.get(k.name)) for k in own), *self.routes)
         self.has_graphs = any(knob.name == CUDA_GRAPH for knob in offer.knobs)
+        offers_forms = any(knob.name == FORMS for knob in offer.knobs)
+        self.has_forms = offers_forms and True in request.knobs.get(FORMS, (True,))
         self.accuracy_knob = next(k for k in self.knobs if k.name == offer.accuracy_knob)
         self.bundled = tuple(knob for knob in self.knobs if knob.is_bundled)
         self.baselines: dict[str, Settings] = {}

@@ -52,6 +52,7 @@ class WarmStart:
         # Tactics hold for one GPU and one TensorRT, which only a replay is sure to have.
         if not (keeps_tactics and recipe.tactics):
             recipe = recipe.for_accuracy
+        recipe = recipe if space.has_forms else replace(recipe, forms={})
         return Proposal(settings, origin, recipe=recipe)
 
 

@@ -10,6 +10,7 @@ from tacticopt.backends.tensorrt.knobs import (
     AVERAGING,
     GRAPH,
     L2_TILING_LIMIT,
+    LAYER_FORMS,
     MAX_TACTICS,
     MIN_FIND,
     OPTIMIZATION_LEVEL,
@@ -86,6 +87,7 @@ def make_offer(
         (MAX_TACTICS, rtx_times_nothing or lacks("max_num_tactics")),
         (TACTIC_HEURISTIC, _why_no_heuristic(library, capability)),
         (sources, rtx_times_nothing or (len(sources.values) < 2 and "no source is left to vary")),
+        (LAYER_FORMS, _why_no_forms(model, request)),
         (GRAPH, False),
     ]
     repeat_best = not library.is_rtx and not library.has_setting(MIN_FIND.name)
@@ -175,6 +177,12 @@ def _why_one_typing(library: Library, model: ModelInfo, request: Request) -> str
     is_convertible = model.precision == "fp32" and not model.quantized
     is_offered = is_convertible or must_be_strong(library, model, request)
     return not is_offered and "this model's graph cannot be converted to FP16"
+
+
+def _why_no_forms(model: ModelInfo, request: Request) -> str | bool:
+    if request.features.dla_core is not None:
+        return "forms are timed on the GPU, and not on DLA"
+    return bool(model.quantized) and "a form would part a layer from its Q/DQ pairs"
 
 
 def _why_dense(capability: tuple[int, int], model: ModelInfo, request: Request) -> str | bool:

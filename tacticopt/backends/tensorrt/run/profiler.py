@@ -1,12 +1,13 @@
 """Layer times from TensorRT's profiler, joined with the engine inspector's layer details."""
 
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from statistics import median
 from typing import Any
 
-from tacticopt.core.records.timing import Layer
+from tacticopt.core.records.timing import Layer, bytes_of
 
 # Narrowest first: a layer that reads or writes FP16 computes in it. Versions spell types two ways.
 _PRECISIONS = (
@@ -66,13 +67,22 @@ def _details(inspector_json: str) -> dict[str, Any]:
 
 def _layer(name: str, milliseconds: float, details: Mapping[str, Any]) -> Layer:
     tensors = (*details.get("Inputs", ()), *details.get("Outputs", ()))
-    types = " ".join(str(t.get("Format/Datatype", t.get("Datatype", ""))) for t in tensors).lower()
-    precision = next((label for label, words in _PRECISIONS if re.search(words, types)), None)
+    precision = _narrowest(tensors)
     tactic = details.get("TacticName") or details.get("TacticValue")
     if precision == "fp32" and "tf32" in (tactic or ""):
         precision = "tf32"
     # Entries end at a separator, since a node's name may itself hold brackets.
     nodes = re.findall(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f\[]|$)", details.get("Metadata", ""))
-    return Layer(
-        name, milliseconds, details.get("LayerType"), precision, tactic, tuple(dict.fromkeys(nodes))
-    )
+    kind, size = details.get("LayerType"), sum(map(_tensor_bytes, tensors))
+    return Layer(name, milliseconds, kind, precision, tactic, tuple(dict.fromkeys(nodes)), size)
+
+
+def _narrowest(tensors: Sequence[Mapping[str, Any]]) -> str | None:
+    types = " ".join(str(t.get("Format/Datatype", t.get("Datatype", ""))) for t in tensors).lower()
+    return next((label for label, words in _PRECISIONS if re.search(words, types)), None)
+
+
+def _tensor_bytes(tensor: Mapping[str, Any]) -> int:
+    """0 while a size is dynamic."""
+    sizes = (max(0, size) for size in tensor.get("Dimensions", [0]))
+    return math.prod(sizes) * bytes_of(_narrowest([tensor]))

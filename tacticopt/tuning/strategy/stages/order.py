@@ -5,6 +5,7 @@ from typing import Protocol
 
 from tacticopt.tuning.strategy.analysis import Analysis
 from tacticopt.tuning.strategy.proposal import History, Proposal
+from tacticopt.tuning.strategy.stages.forms import Forms
 from tacticopt.tuning.strategy.stages.graph_rewrites import RewritesApart, RewritesTogether
 from tacticopt.tuning.strategy.stages.leads import BuildRoutes, CombinedLeads, Leads
 from tacticopt.tuning.strategy.stages.precision_fallback import PrecisionFallback
@@ -30,6 +31,7 @@ STAGES: tuple[Stage, ...] = (
     RewritesTogether(),
     Precisions(),
     PartialQuantization(only_if_promising=True),
+    Forms(only_in_16_bits=True),
     RewritesApart(only_if_in_doubt=True),
     PrecisionFallback(leaves_half=True),
     QuantizedForms(only_if_leading=True),
@@ -40,6 +42,7 @@ STAGES: tuple[Stage, ...] = (
     Tactics(only_at_last_chance=True),
     Leads(),
     PrecisionFallback(),
+    Forms(),
     RewritesApart(),
     CombinedLeads(),
     Tactics(),

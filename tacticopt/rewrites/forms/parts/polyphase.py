@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from tacticopt.rewrites.forms.convolution import Axis, Convolution, Pattern
-from tacticopt.rewrites.forms.layout import Layout, Size
+from tacticopt.rewrites.forms.parts.convolution import Axis, Convolution, Pattern
+from tacticopt.rewrites.forms.parts.layout import Layout, Size
 
 # A dynamic size is stood in for by each remainder after so many steps.
 _MANY_STEPS = 1 << 16

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tacticopt.core.records.tensors import Array
-from tacticopt.rewrites.forms.layout import Layout, Size, fixed_shape
+from tacticopt.rewrites.forms.parts.layout import Layout, Size, fixed_shape
 from tacticopt.rewrites.match.linear_layers import LinearLayer
 from tacticopt.rewrites.match.patterns import attribute, is_op, operand
 

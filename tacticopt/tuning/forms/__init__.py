@@ -1,0 +1,1 @@
+"""Tactics of our own: the choice of a form for each slow layer."""
