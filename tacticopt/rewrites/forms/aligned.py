@@ -19,7 +19,8 @@ def values(node: ir.Node) -> Sequence[int]:
     if not conv or (conv.groups > 1 and not conv.inputs == conv.outputs == 1):
         return ()
     channels = (conv.groups * conv.inputs, conv.groups * conv.outputs)
-    return (ALIGNMENT,) if any(count % ALIGNMENT for count in channels) else ()
+    is_unaligned = any(count % ALIGNMENT for count in channels) and conv.taps > 1
+    return (ALIGNMENT,) if is_unaligned and conv.groups * conv.inputs > ALIGNMENT else ()
 
 
 def apply(node: ir.Node, value: int) -> None:

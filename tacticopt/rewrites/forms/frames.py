@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from tacticopt.rewrites.forms.parts.convolution import Axis, Convolution, convolution
-from tacticopt.rewrites.forms.parts.layout import Layout, Size
+from tacticopt.rewrites.forms.parts.convolution import POINT, Convolution, convolution
+from tacticopt.rewrites.forms.parts.layout import END, Layout, Size
 
 _AS_SAMPLES, _AS_ROWS = 1, 2
 
@@ -39,7 +39,7 @@ def _as_rows(
 ) -> tuple[ir.Value, list[list[str]]]:
     outer = [["batch"], ["group", "in"], ["t"]]
     source = new.rearrange(conv.source, [*outer, ["h"], ["w"]], [*outer, ["h", "w"]], sizes)
-    weight, axes = conv.read_weight()[..., 0], [conv.axes[0], Axis(None, 1, 1, 1, 0, 0)]
+    weight, axes = conv.read_weight()[..., 0], [conv.axes[0], POINT]
     result = conv.written(new, source, weight, conv.layer.read_bias(), axes)
     return result, [["batch"], ["out"], ["T"], ["H", "W"]]
 
@@ -52,7 +52,7 @@ def _as_samples(
     if (time.kernel, time.stride) != (1, 1):
         taps = []
         for start in range(0, time.reach, time.dilation):
-            end = start + 1 - time.reach or 1 << 30
+            end = start + 1 - time.reach or END
             bounds = ([start], [end], [2], [time.stride])
             taps.append(new.add("Slice", source, *map(new.integers, bounds)))
         source = new.add("Concat", *taps, axis=1)

@@ -27,6 +27,12 @@ FORMS = {
     "folded": "N neighbouring positions of a narrow convolution folded into its channels",
     "aligned": "A convolution's channels padded to a multiple of N",
     "summed_branches": "Parallel convolutions whose results are added, as one kernel",
+    "shifted_sums": "One pointwise product for all taps, and a sum of shifted maps",
+    "split_sum": "A long sum for few outputs, split into N groups",
+    "vector_product": "A convolution of one position as a plain product",
+    "staged_mean": "The mean of a large feature map in two stages",
+    "moments": "InstanceNormalization from the moments of its convolution's windows",
+    "unrolled": "An LSTM with its steps written out",
     "frames": "A 3-D convolution as a 2-D one",
     "padded_heads": "Attention with its heads padded to N values, so that it is one kernel",
 }

@@ -19,12 +19,17 @@ from tacticopt.rewrites.forms.parts.convolution import (
 )
 from tacticopt.rewrites.forms.parts.layout import Layout, Size
 
+_LONG = 16
+
 
 def values(node: ir.Node) -> Sequence[int]:
     conv = Convolution.of(node)
     if not conv or not all(axis.size for axis in conv.axes[1:]):
         return ()
-    return [n for n in (1, 4, 8, 16) if _weights(conv, _patterns(conv, n)) <= MOST_WEIGHTS]
+    is_long = conv.axes[-1].kernel >= _LONG and conv.axes[-1].stride == 1
+    is_raw = conv.groups == 1 and conv.inputs < ALIGNMENT and len(conv.axes) == 1
+    counts = (4, 8) if is_long else (1,) if is_raw else ()
+    return [n for n in counts if _weights(conv, _patterns(conv, n)) <= MOST_WEIGHTS]
 
 
 def apply(node: ir.Node, value: int) -> None:

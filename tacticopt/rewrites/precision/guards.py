@@ -55,6 +55,7 @@ def guard(proto: ModelProto, folder: Path, precision: str, is_typed: bool = Fals
     indices = Indices(flow, values, sizes, whole=2 / float(limits.eps))
     variances = variance_nodes(flow, values)
     in_fp32 = variances.union(
+        (key(node) for node in flow.nodes if _MARK in node.metadata_props),
         extremes.needing_fp32(),
         indices.needing_fp32(),
         angle_nodes(flow),
@@ -71,7 +72,7 @@ def mark_guards(source: Path, destination: Path, precision: str) -> bool:
         return False
     for node in guards.flow.nodes:
         if key(node) in guards.in_fp32:
-            node.metadata_props[_MARK] = precision
+            mark(node, precision)
     drop_unread_constants(guards.flow.model)
     save_ir(guards.flow.model, source.parent, destination)
     return True
@@ -83,6 +84,10 @@ def guarded_nodes(path: Path, precision: str) -> list[str]:
     kept = guards.in_fp32 & guards.flow.data
     nodes = (node for node in guards.flow.nodes if key(node) in kept)
     return [node.name or node.outputs[0].name or node.op_type for node in nodes]
+
+
+def mark(node: ir.Node, against: str = "fp16") -> None:
+    node.metadata_props[_MARK] = against
 
 
 def is_marked(node: NodeProto) -> bool:

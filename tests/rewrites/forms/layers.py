@@ -6,7 +6,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 class Draft:
     def __init__(self, rng, channels, sizes):
-        self.rng, self.nodes, self.weights = rng, [], []
+        self.rng, self.nodes, self.weights, self.opset = rng, [], [], None
         self.shape = [int(rng.integers(1, 4)), channels, *map(int, sizes)]
 
     def stored(self, array):
@@ -36,7 +36,7 @@ class Draft:
         made = helper.make_tensor_value_info(result, TensorProto.FLOAT, [None] * len(dims))
         graph = helper.make_graph(self.nodes, "layer", [given], [made], self.weights)
         return helper.make_model(
-            graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8
+            graph, opset_imports=[helper.make_opsetid("", self.opset or opset)], ir_version=8
         )
 
 
@@ -116,10 +116,81 @@ def branches(rng):
 
 
 def instance_norm(rng):
-    count = int(rng.integers(1, 6))
-    draft = Draft(rng, count, rng.integers(3, 9, rng.integers(1, 4)))
-    operands = "x", draft.noise(count), draft.noise(count)
+    rank, count = rng.integers(1, 3), int(rng.integers(1, 6))
+    kernel, attributes = geometry(rng, rank)
+    draft = Draft(
+        rng, int(rng.integers(1, 3)), rng.integers(15, 25, rank) * (30 if rank < 2 else 1)
+    )
+    operands = draft.convolve("x", 1, count, kernel, **attributes), *map(draft.noise, [count] * 2)
     draft.add("InstanceNormalization", *operands, name="layer", epsilon=rng.choice([1e-5, 0.3]))
+    return draft
+
+
+def long_kernel(rng):
+    """Along the last axis."""
+    rank, (groups, inputs, outputs) = rng.integers(1, 3), channels(rng)
+    kernel, attributes = geometry(rng, rank)
+    kernel[-1], attributes["strides"][-1] = rng.integers(16, 20), 1
+    draft = Draft(rng, groups * inputs, [11, rng.integers(60, 70)][-rank:])
+    draft.convolve("x", groups, outputs, kernel, "layer", **attributes)
+    return draft
+
+
+def depthwise(rng):
+    groups, kernel = int(rng.integers(2, 5)), rng.integers(6, 10, 2)
+    draft = Draft(rng, groups, rng.integers(6, rng.choice([9, 20]), 2))
+    draft.convolve("x", groups, rng.integers(1, 3), kernel, "layer", pads=rng.integers(2, 5, 4))
+    return draft
+
+
+def deep(rng):
+    """Many channels in, and few out."""
+    rank = rng.integers(1, 4)
+    kernel, attributes = geometry(rng, rank, rng.choice([1, 1, 2]))
+    kernel = np.minimum(kernel + 1, 3)
+    draft = Draft(rng, 32 * -(-64 // int(kernel.prod())) + rng.choice([0, 0, 1]), [7] * rank)
+    draft.shape[1] = int(draft.shape[1])
+    scaled = draft.add("Mul", "x", draft.stored(np.float32(0.02)))
+    draft.convolve(scaled, 1, rng.integers(1, 4), kernel, "layer", **attributes)
+    return draft
+
+
+def excitation(rng):
+    rank = rng.integers(1, 4)
+    draft = Draft(rng, int(rng.integers(1, 6)), [3] * rank)
+    squeezed = draft.add("GlobalMaxPool", "x")
+    result = draft.convolve(squeezed, 1, draft.shape[1], [1] * rank, "layer")
+    gate = draft.add("Mul", draft.add("Sigmoid", result), result)
+    gate = draft.add("Add", gate, draft.noise(*[1] * rng.integers(2)))
+    draft.add("Add", draft.add("Mul", "x", gate), result)
+    return draft
+
+
+def mean(rng):
+    draft = Draft(rng, int(rng.integers(1, 6)), rng.integers(20, 30, 2))
+    draft.opset, axes = int(rng.choice([13, 18])), [[2, 3], [-1, -2], [1, 2]][rng.integers(3)]
+    if rng.random() < 0.3:
+        draft.add("GlobalAveragePool", "x", name="layer")
+    elif draft.opset < 18:
+        draft.add("ReduceMean", "x", name="layer", axes=axes)
+    else:
+        draft.add("ReduceMean", "x", draft.stored(axes), name="layer")
+    return draft
+
+
+def lstm(rng):
+    """The first axis of `x` has the steps, and the second the samples."""
+    draft, width = Draft(rng, int(rng.integers(1, 4)), [3]), int(rng.integers(1, 5))
+    direction = str(rng.choice(["forward", "reverse", "bidirectional"]))
+    ways = 1 + (direction == "bidirectional")
+    weights = [draft.noise(ways, 4 * width, size) for size in (3, width)]
+    bias = draft.noise(ways, 8 * width) if rng.random() < 0.7 else ""
+    states = [draft.noise(ways, draft.shape[1], width) if rng.random() < 0.5 else "" for _ in "hc"]
+    attributes = {"direction": direction, "hidden_size": width}
+    sequence = draft.add("LSTM", "x", *weights, bias, "", *states, name="layer", **attributes)
+    draft.nodes[-1].output.extend(["hidden", "cell"])
+    total = draft.add("Add", draft.add("Add", sequence, "hidden"), "cell")
+    draft.add("Reshape", total, draft.stored([0, 0, -1]))
     return draft
 
 
@@ -139,4 +210,17 @@ def attention(rng):
     return draft
 
 
-KINDS = (convolution, temporal, transposed, upsampling, branches, instance_norm, attention)
+KINDS = (
+    *(
+        convolution,
+        temporal,
+        transposed,
+        upsampling,
+        upsampling,
+        branches,
+        long_kernel,
+        depthwise,
+        deep,
+    ),
+    *(excitation, mean, instance_norm, attention, lstm),
+)

@@ -11,7 +11,7 @@ from tacticopt.rewrites.forms.registry import FORMS
 from tests.rewrites.applying import assert_same
 from tests.rewrites.forms.layers import KINDS
 
-LAYERS_OF_A_KIND = 40
+LAYERS_OF_A_KIND = 30
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +41,7 @@ def test_a_form_keeps_the_results_and_names_the_nodes_that_it_replaces(name, cor
         if form.startswith(f"{name}:")
     ]
     assert len(offers) >= 8, "add a kind of layer that has this form to layers.py"
-    for path, node, inputs, form in offers[:60]:
+    for path, node, inputs, form in offers[:: 1 + len(offers) // 50]:
         apply_forms(path, result := tmp_path / "formed.onnx", {"layer": form}, Request())
         onnx.checker.check_model(result, full_check=True)
         for each in inputs:

@@ -1,5 +1,6 @@
 """A convolution with stored weights, and what each of its outputs reads."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -14,7 +15,7 @@ from tacticopt.rewrites.match.patterns import attribute, is_op, operand
 # Tensor cores load FP16 channels eight at a time.
 ALIGNMENT = 8
 # No form is offered whose weights would have more elements, since reading them takes longer.
-MOST_WEIGHTS = 1 << 25
+MOST_WEIGHTS = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,9 @@ class Axis:
         )
         added = self.before + self.after - self.reach + self.stride
         return Pattern(outputs, outputs * self.stride, reads, (1, added, self.stride))
+
+
+POINT = Axis(1, 1, 1, 1, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,10 @@ class Convolution:
     def node(self) -> ir.Node:
         return self.layer.node
 
+    @property
+    def taps(self) -> int:
+        return math.prod(axis.kernel for axis in self.axes)
+
     def read_weight(self) -> Array:
         """By group, output, input and then the kernel's axes."""
         weight = self.layer.weight.numpy()
@@ -108,12 +116,16 @@ class Convolution:
         return grouped if self.node.op_type == "Conv" else grouped.swapaxes(1, 2)
 
     def spread_weight(self, patterns: Sequence[Pattern], spans: Sequence[range]) -> Array:
-        """The Toeplitz form: each axis of the kernel becomes a phase and an offset in its span."""
+        """The Toeplitz form: each axis of the kernel becomes a phase and an offset in its span.
+
+        Offsets beyond the span must read only padding.
+        """
         weight = self.read_weight()
         for axis, pattern, span in zip(self.axes, patterns, spans, strict=True):
             places = np.zeros((axis.kernel, pattern.period, len(span)), weight.dtype)
             for phase, offset, tap in pattern.reads:
-                places[tap, phase, span.index(offset)] = 1
+                if offset in span:
+                    places[tap, phase, span.index(offset)] = 1
             weight = np.tensordot(weight, places, (3, 0))
         return weight
 

@@ -1,19 +1,27 @@
 """Moving a tensor's axes about, whether their sizes are fixed or known only at run time."""
 
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from tacticopt.rewrites.match.editing import Replacement
+from tacticopt.rewrites.precision.guards import mark
 
 # A dynamic size is a tensor with one element.
 Size = int | ir.Value
 # Each axis of a tensor, as the labels of the factors that it is made of, the outermost first.
 Axes = Sequence[Sequence[str]]
 
+# As the end of a slice, the end of any axis.
+END = 1 << 30
+
+# The first opsets in which these take their axes as an input.
+_AXES_AS_INPUT = {"ReduceMean": 18, "ReduceSum": 13}
 _ARITHMETIC = {
     "Add": operator.add,
     "Sub": operator.sub,
@@ -27,8 +35,28 @@ def fixed_shape(value: ir.Value) -> list[int | None]:
     return [size if isinstance(size, int) else None for size in value.shape or ()]
 
 
+def fixed_size(value: ir.Value) -> int:
+    """The number of elements, with each dynamic size taken as 1."""
+    return math.prod(size or 1 for size in fixed_shape(value))
+
+
 class Layout(Replacement):
     """A replacement that can also reshape, pad and crop."""
+
+    # Whether the nodes that are added now stay in FP32 at every precision.
+    needs_fp32 = False
+
+    def add(self, operator: str, *inputs: ir.Value | None, **options: Any) -> ir.Value:
+        node = self.node(operator, *inputs, **options)
+        if self.needs_fp32:
+            mark(node)
+        return node.outputs[0]
+
+    def reduce(self, operation: str, value: ir.Value, axes: Sequence[int]) -> ir.Value:
+        """The axes stay, with a size of 1."""
+        if self.opset < _AXES_AS_INPUT[operation]:
+            return self.add(operation, value, axes=axes)
+        return self.add(operation, value, self.integers(axes))
 
     def size_of(self, value: ir.Value, axis: int) -> Size:
         if (size := fixed_shape(value)[axis]) is not None:
@@ -77,6 +105,17 @@ class Layout(Replacement):
             given = [[label] for label in after]
         return self._reshape(value, given, wanted, sizes)
 
+    def rearrange_map(
+        self, value: ir.Value, given: Axes, wanted: Axes, sizes: Mapping[str, Size]
+    ) -> ir.Value:
+        """Of feature maps. Spelled with channels last, as TensorRT keeps them, or it transposes."""
+        if _factors(given, sizes) == _factors(wanted, sizes):
+            return value
+        value = self.add("Transpose", value, perm=[0, *range(2, len(given)), 1])
+        given, wanted = ([axes[0], *axes[2:], axes[1]] for axes in (given, wanted))
+        value = self.rearrange(value, given, wanted, sizes)
+        return self.add("Transpose", value, perm=[0, len(wanted) - 1, *range(1, len(wanted) - 1)])
+
     def pad(self, value: ir.Value, before: Sequence[Size], after: Sequence[Size]) -> ir.Value:
         """With zeros. Both lists cover every axis."""
         pads = [*before, *after]
@@ -92,12 +131,13 @@ class Layout(Replacement):
     def _reshape(
         self, value: ir.Value, given: Axes, wanted: Axes, sizes: Mapping[str, Size]
     ) -> ir.Value:
-        def factors(axes: Axes) -> list[list[str]]:
-            return [[label for label in axis if sizes[label] != 1] for axis in axes]
-
-        if factors(given) == factors(wanted):
+        if _factors(given, sizes) == _factors(wanted, sizes):
             return value
         one: Size = 1
         multiply = partial(self.compute, "Mul")
         target = [reduce(multiply, (sizes[label] for label in axis), one) for axis in wanted]
         return self.add("Reshape", value, self.sizes(target))
+
+
+def _factors(axes: Axes, sizes: Mapping[str, Size]) -> list[list[str]]:
+    return [[label for label in axis if sizes[label] != 1] for axis in axes]

@@ -49,17 +49,21 @@ def polyphase(new: Layout, conv: Convolution, patterns: Sequence[Pattern]) -> ir
 
     source = new.pad(conv.source, [0] * (2 + rank), [0, 0, *filling])
     spatial, deep = shuffled("in", "step", "steps")
-    source = new.rearrange(source, spatial, deep, sizes)
+    source = new.rearrange_map(source, spatial, deep, sizes)
     result = conv.written(new, source, *_weight_and_bias(conv, patterns, axes), axes)
     spatial, deep = shuffled("out", "phase", "periods")
-    return new.crop(new.rearrange(result, deep, spatial, sizes), bounds)
+    return new.crop(new.rearrange_map(result, deep, spatial, sizes), bounds)
 
 
 def _in_steps(new: Layout, axis: Axis, pattern: Pattern) -> tuple[Axis, bool]:
     """The axis of the new convolution, and whether that gives just the outputs that are wanted."""
     step, period = pattern.step, pattern.period
     before = max(0, -(pattern.first // step))
-    kernel = before + max(0, pattern.last // step) + 1
+    ahead = max(0, pattern.last // step)
+    if axis.size and axis.size <= step and pattern.end(new, axis.size) in range(period + 1):
+        # One block is the whole axis, and all around it is padding.
+        before = ahead = 0
+    kernel = before + ahead + 1
     sizes = [axis.size] if axis.size else range(_MANY_STEPS * step, (_MANY_STEPS + 1) * step)
     ends = [(-(-size // step), pattern.end(new, size)) for size in sizes]
     counts = [(steps + before - kernel + 1, end) for steps, end in ends if isinstance(end, int)]
