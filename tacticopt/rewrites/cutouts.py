@@ -170,8 +170,12 @@ def _made_from(value: ir.Value, graph: ir.Graph) -> ir.Value:
     weight = (noise / ALIGNMENT**0.5).astype(value.dtype.numpy())
     operands = [given, add_initializer(graph, f"{value.name}/weight", weight)]
     graph.append(widening := named_node("Conv", operands, f"{value.name}/Conv"))
-    # Without it, TensorRT would multiply this weight into the next one.
-    graph.append(ir.node("Relu", widening.outputs, outputs=[value], name=f"{value.name}/Relu"))
+    # TensorRT fuses nothing with a pool, and would multiply this weight into the next layer's.
+    more = [int(size > 1) for size in sizes]
+    window = {"kernel_shape": [1 + each for each in more], "pads": [0] * len(more) + more}
+    operator, attributes = ("MaxPool", window) if any(more) else ("Relu", {})
+    name = f"{value.name}/{operator}"
+    graph.append(ir.node(operator, widening.outputs, attributes, outputs=[value], name=name))
     return given
 
 

@@ -29,7 +29,7 @@ FORMS = {
     "summed_branches": "Parallel convolutions whose results are added, as one kernel",
     "shifted_sums": "One pointwise product for all taps, and a sum of shifted maps",
     "split_sum": "A long sum for few outputs, split into N groups",
-    "vector_product": "A convolution of one position as a plain product",
+    "vector_product": "Convolutions of a map with one position as plain products",
     "staged_mean": "The mean of a large feature map in two stages",
     "moments": "InstanceNormalization from the moments of its convolution's windows",
     "unrolled": "An LSTM with its steps written out",

@@ -162,6 +162,7 @@ def excitation(rng):
     result = draft.convolve(squeezed, 1, draft.shape[1], [1] * rank, "layer")
     gate = draft.add("Mul", draft.add("Sigmoid", result), result)
     gate = draft.add("Add", gate, draft.noise(*[1] * rng.integers(2)))
+    gate = draft.convolve(gate, 1, draft.shape[1], [1] * rank) if rng.random() < 0.7 else gate
     draft.add("Add", draft.add("Mul", "x", gate), result)
     return draft
 
