@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -88,9 +87,10 @@ class LayerForms:
         if (precision := leader.settings[PRECISION]) not in self._choices:
             started = self._workers.now()
             self._choices[precision] = []
-            # An engine that cannot be profiled is still a candidate.
-            with suppress(BackendError):
+            try:
                 self._choices[precision] = self._choose(leader, space, trials)
+            except BackendError as error:
+                self._progress.notice(f"No forms are tried for slow layers. {error.cause}")
             self._spent_s += self._workers.now() - started
         return self._choices[precision]
 
@@ -147,8 +147,10 @@ class LayerForms:
         typed = descendants_of(leader.recipe.fp32_nodes, proto.graph)
         typed.update(required_types(proto.graph, request.features.layer_precisions))
         lost_ms: dict[ir.Node, float] = defaultdict(float)
-        # The profiler adds about the time of the briefest layer to each.
-        added_ms = min((layer.ms for layer in layers if layer.ms), default=0.0)
+        # The profiler lengthens each layer. Parallel streams make it seem more than it can be.
+        times = [layer.ms for layer in layers if layer.ms] or [0.0]
+        excess_ms = max(0, sum(times) - min(leader.screening_ms.values()))
+        added_ms = min(excess_ms / len(times), *times)
         for layer, nodes in zip(layers, nodes_by_layer(layers, graph), strict=True):
             for node in (own := [node for node in nodes if node.name in offers]):
                 lost_ms[node] += max(0, layer.ms - added_ms - (layer.floor_ms or 0)) / len(own)
