@@ -65,7 +65,7 @@ def _normalization(node: ir.Node, new: Replacement) -> Results:
 
 def normalized(
     node: ir.Node, new: Replacement, inputs: Sequence[ir.Value | None], axes: list[int]
-) -> Results:
+) -> tuple[ir.Value, ir.Value | None, ir.Value]:
     """As PyTorch spelled it before opset 17, which TensorRT fuses. Its statistics are FP32."""
     source, gain, bias = (*inputs, None)[:3]
     dtype = element_type(operand(node, 0))
@@ -86,7 +86,7 @@ def normalized(
     epsilon = new.number(attribute(node, "epsilon", _EPSILON), _FLOAT)
     spread = new.add("Sqrt", new.add("Add", variance, epsilon))
     result = new.add("Mul", cast(new.add("Div", values, spread), dtype), gain)
-    return [new.add("Add", result, bias) if bias else result, center, new.add("Reciprocal", spread)]
+    return new.add("Add", result, bias) if bias else result, center, new.add("Reciprocal", spread)
 
 
 def _attention(node: ir.Node, new: Replacement) -> Results:

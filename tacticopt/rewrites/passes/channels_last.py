@@ -109,6 +109,9 @@ def _is_roundabout(move: TokenMove) -> bool:
     """Whether a Reshape stands between a picture and the Transpose that moves its channels."""
     if not (move.from_picture or move.to_picture) or not any(map(_is_transpose, move.nodes)):
         return False
+    # Joining a class token is a copy in any case.
+    if move.from_picture and only_reader(move.result, "Concat", but_for_shape=True):
+        return False
     ends = [move.nodes[0]] * move.from_picture + [move.nodes[-1]] * move.to_picture
     is_direct = len(move.nodes) == 1 or all(map(_is_transpose, ends))
     return not is_direct and not (move.from_picture and move.to_picture)
@@ -202,23 +205,23 @@ class _Pictures:
         bias = _bias_after(node)
         new, tokens = Replacement(node, *filter(None, [bias])), _operands(node)
         if layer := is_op(node, "MatMul") and LinearLayer.of(node):
-            shape = (*layer.weight_shape[::-1], *[1] * (rank - 2))
-            weights = [new.weight(lambda: layer.weight.numpy().T, layer.weight.dtype, shape)]
+            kernel = (*layer.weight_shape[::-1], *[1] * (rank - 2))
+            weights = [new.weight(lambda: layer.weight.numpy().T, layer.weight.dtype, kernel)]
             if bias:
                 weights.append(other_operand(bias, result))
                 result = bias.outputs[0]
             source = self._picture(new, tokens[0], sizes)
-            picture = new.add("Conv", source, *weights, heir_of=node, kernel_shape=shape[2:])
+            picture = new.add("Conv", source, *weights, heir_of=node, kernel_shape=kernel[2:])
         else:
             inputs = [
                 self._picture(new, value, sizes) if value in tokens else _column(new, value, rank)
                 for value in node.inputs
             ]
-            is_norm = is_op(node, _NORM)
-            # LayerNormalization has no way to say that only axis 1 is meant.
-            made = normalized(node, new, inputs, [1])[0] if is_norm else new.copy(node, *inputs)
-            assert made is not None
-            picture = made
+            if is_op(node, _NORM):
+                # LayerNormalization has no way to say that only axis 1 is meant.
+                picture = normalized(node, new, inputs, [1])[0]
+            else:
+                picture = new.copy(node, *inputs)
         restored, shape = as_tokens(new, picture, rank), fixed_form(sizes_of(node.outputs[0]) or ())
         restored = restored if shape == fixed_form(sizes) else reshaped(new, restored, shape)
         new.substitute(result, restored)
