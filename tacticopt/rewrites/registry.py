@@ -186,7 +186,7 @@ REWRITES: tuple[RewriteSpec, ...] = (
         "sequence_first",
         "sequence_first",
         "Sequence-first layout: write Q, K and V where the fused attention kernel reads them",
-        "self-attention block",
+        "attention block between projections",
         why_not=_unless_rtx_at_one_shape,
     ),
     RewriteSpec(

@@ -9,19 +9,17 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from tacticopt.rewrites.forms.parts.layout import Layout, fixed_shape
-from tacticopt.rewrites.match.attention import AttentionBlock, attention_at
+from tacticopt.rewrites.match.attention import AttentionBlock, attention_at, fused_size
 from tacticopt.rewrites.match.patterns import is_op, known_size, operand
-
-_SMALLEST, _LARGEST, _ALIGNMENT = 16, 256, 8
 
 
 def values(node: ir.Node) -> Sequence[int]:
     if not (block := _block(node)) or None in (known := _head_sizes(block)):
         return ()
-    size = max(_SMALLEST, *(-(-each // _ALIGNMENT) * _ALIGNMENT for each in known if each))
+    size = fused_size(*filter(None, known))
     # With one query, no size is fused.
-    is_fusable = size <= _LARGEST and known_size(block.scores.inputs[0], -2) != 1
-    return (size,) if is_fusable and set(known) != {size} else ()
+    has_queries = known_size(block.scores.inputs[0], -2) != 1
+    return (size,) if size and has_queries and set(known) != {size} else ()
 
 
 def neighbours(node: ir.Node) -> Sequence[ir.Node]:
@@ -51,8 +49,8 @@ def apply(node: ir.Node, value: int) -> None:
 
 def _block(node: ir.Node) -> AttentionBlock | None:
     block = attention_at(node) if is_op(node, "Softmax") else None
-    operands = (*block.scores.inputs, block.context.inputs[1]) if block else ()
-    return block if all(each and len(fixed_shape(each)) > 1 for each in operands) else None
+    operands = block.operands if block else ()
+    return block if all(len(fixed_shape(each)) > 1 for each in operands) else None
 
 
 def _head_sizes(block: AttentionBlock) -> tuple[int | None, int | None]:

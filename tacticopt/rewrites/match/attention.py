@@ -1,28 +1,21 @@
-"""Finding scaled dot-product attention that is decomposed, and the projections that feed it.
-
-A projection is a MatMul by a weight, a bias, and a split into heads.
-"""
+"""Finding scaled dot-product attention that is decomposed."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
-from tacticopt.core.records.tensors import Array
 from tacticopt.model.ir_model import opset_in, top_graph
 from tacticopt.rewrites.match.patterns import (
     attribute,
     constant,
     is_op,
-    known_size,
     made_by,
     nodes_of,
     only_reader,
     operand,
     scalar,
     sizes_of,
-    unscaled,
 )
 
 # From batch, tokens, heads, size. It is its own inverse.
@@ -33,78 +26,7 @@ _MOST_STEPS = 10
 # A score that is replaced by this or less is hidden.
 _HIDDEN = -1e4
 _LAST_AXIS_BY_DEFAULT = 13
-
-
-@dataclass(frozen=True)
-class Projection:
-    # From the MatMul to the Reshape and the Transpose, with any bias and constant scale between.
-    nodes: tuple[ir.Node, ...]
-    weight: ir.TensorProtocol
-    bias: ir.TensorProtocol | None
-    scale: float
-    head_size: int
-
-    @classmethod
-    def ending_in(cls, value: ir.Value | None) -> "Projection | None":
-        transpose = made_by(value, "Transpose")
-        reshape = made_by(transpose.inputs[0], "Reshape") if transpose else None
-        if not (transpose and reshape and len(reshape.inputs) == 2):
-            return None
-        flat, scale, scaling = unscaled(operand(reshape, 0))
-        add = made_by(flat, "Add")
-        for product, shift in (add.inputs, add.inputs[::-1]) if add else [(flat, None)]:
-            matmul, bias = made_by(product, "MatMul"), constant(shift)
-            weight = constant(matmul.inputs[1]) if matmul else None
-            if matmul is None or weight is None or len(weight.shape) != 2:
-                continue
-            width = weight.shape.numpy()[1]
-            size = _head_size(reshape.outputs[0], width)
-            has_vector = add is None or (bias is not None and bias.shape.numpy() == (width,))
-            if (
-                has_vector
-                and size > 0 == width % size
-                and len(attribute(transpose, "perm", ())) == 4
-            ):
-                nodes = (matmul, *filter(None, [add]), *reversed(scaling), reshape, transpose)
-                return cls(nodes, weight, bias, scale, size)
-        return None
-
-    @property
-    def source(self) -> ir.Value:
-        return operand(self.nodes[0], 0)
-
-    @property
-    def reshape(self) -> ir.Node:
-        return self.nodes[-2]
-
-    @property
-    def result(self) -> ir.Value:
-        return self.nodes[-1].outputs[0]
-
-    @property
-    def order(self) -> tuple[int, ...]:
-        return tuple(attribute(self.nodes[-1], "perm"))
-
-    @property
-    def width(self) -> int:
-        return self.weight.shape.numpy()[1]
-
-    @property
-    def heads(self) -> int:
-        return self.width // self.head_size
-
-    def read_weight(self) -> Array:
-        return np.asarray(self.weight.numpy() * self.scale)
-
-    def read_bias(self) -> Array:
-        bias = np.zeros(self.width) if self.bias is None else self.bias.numpy() * self.scale
-        return bias.astype(self.weight.dtype.numpy())
-
-
-def _head_size(by_head: ir.Value, width: int) -> int:
-    """0 if it is unknown."""
-    heads = known_size(by_head, -2)
-    return known_size(by_head, -1) or (width // heads if heads else 0)
+_SMALLEST_HEAD, _LARGEST_HEAD, _ALIGNMENT = 16, 256, 8
 
 
 @dataclass(frozen=True)
@@ -120,12 +42,23 @@ class AttentionBlock:
     context: ir.Node
 
     @property
+    def operands(self) -> tuple[ir.Value, ir.Value, ir.Value]:
+        """The query, the transposed key and the value."""
+        return operand(self.scores, 0), operand(self.scores, 1), operand(self.context, 1)
+
+    @property
     def masks(self) -> list[ir.Node]:
         return [node for node in self.steps if node.op_type in ("Add", "Sub", "Where")]
 
     @property
     def nodes(self) -> list[ir.Node]:
         return [self.scores, *self.steps, self.softmax, *(self.nan_guard or ()), self.context]
+
+
+def fused_size(*head_sizes: int) -> int | None:
+    """The least size that holds these heads and that TensorRT-RTX's fused kernel takes as it is."""
+    size = max(_SMALLEST_HEAD, -(-max(head_sizes) // _ALIGNMENT) * _ALIGNMENT)
+    return size if size <= _LARGEST_HEAD else None
 
 
 def attention_blocks(model: ir.Model) -> Iterator[AttentionBlock]:

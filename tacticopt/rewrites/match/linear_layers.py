@@ -7,7 +7,15 @@ import numpy as np
 import onnx_ir as ir
 
 from tacticopt.core.records.tensors import Array, Shape
-from tacticopt.rewrites.match.patterns import attribute, constant, nodes_of
+from tacticopt.rewrites.match.patterns import (
+    attribute,
+    constant,
+    made_by,
+    nodes_of,
+    only_reader,
+    operand,
+    other_operand,
+)
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 
@@ -69,6 +77,50 @@ class LinearLayer:
     @property
     def _has_channels_first(self) -> bool:
         return self.node.op_type == "Conv" or bool(attribute(self.node, "transB"))
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A MatMul by a weight, with the Add of its bias if it has one."""
+
+    nodes: tuple[ir.Node, ...]
+    weight: ir.TensorProtocol
+    bias: ir.TensorProtocol | None = None
+
+    @classmethod
+    def starting_at(cls, matmul: ir.Node) -> "Linear | None":
+        if not (layer := LinearLayer.of(matmul)):
+            return None
+        add = only_reader(matmul.outputs[0], "Add", but_for_shape=True)
+        bias = constant(other_operand(add, matmul.outputs[0])) if add else None
+        if add and bias is not None and bias.shape.numpy() == (layer.channels,):
+            return cls((matmul, add), layer.weight, bias)
+        return cls((matmul,), layer.weight)
+
+    @classmethod
+    def ending_in(cls, value: ir.Value) -> "Linear | None":
+        add = made_by(value, "Add")
+        products = filter(
+            None, (made_by(each, "MatMul") for each in (add.inputs if add else [value]))
+        )
+        found = filter(None, map(cls.starting_at, products))
+        return next((each for each in found if each.result is value), None)
+
+    @property
+    def source(self) -> ir.Value:
+        return operand(self.nodes[0], 0)
+
+    @property
+    def result(self) -> ir.Value:
+        return self.nodes[-1].outputs[0]
+
+    @property
+    def width(self) -> int:
+        return self.weight.shape.numpy()[1]
+
+    def read_bias(self) -> Array:
+        dtype = self.weight.dtype.numpy()
+        return np.zeros(self.width, dtype) if self.bias is None else self.bias.numpy()
 
 
 def linear_layers(model: ir.Model, *operators: str) -> Iterator[LinearLayer]:

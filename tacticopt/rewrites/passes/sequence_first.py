@@ -3,64 +3,59 @@
 TensorRT-RTX's fused attention reads Q, K and V as dense [tokens, batch x heads, size] tensors, and
 copies them there after every projection. In this layout, one batched MatMul writes them in place,
 provided that it has no bias. The key's bias cancels in the Softmax, the value's moves into the
-output projection since the weights sum to 1, and only the query's is left to add.
+output projection since the weights sum to 1, and only the query's is left to add. The kernel
+also needs aligned heads, which are padded in the weights here, and not by further copies.
 """
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
 from tacticopt.core.records.request import Request
+from tacticopt.core.records.tensors import Array, Shape
 from tacticopt.rewrites.match.attention import (
-    HEADS_FIRST,
     AttentionBlock,
-    Projection,
     attention_blocks,
+    fused_size,
     nan_guard,
 )
 from tacticopt.rewrites.match.editing import Replacement
-from tacticopt.rewrites.match.linear_layers import LinearLayer
+from tacticopt.rewrites.match.heads import Heads, Joining, Route, static_shape
 from tacticopt.rewrites.match.patterns import (
-    attribute,
-    constant,
     is_tokenwise,
     only_reader,
-    operand,
-    other_operand,
+    order_of,
     token_operands,
-    unscaled,
 )
 
 _SWAP = (1, 0, 2)
-_KEY_ORDER = (0, 2, 3, 1)
 
 
 @dataclass(frozen=True)
-class _SelfAttention:
-    projections: tuple[Projection, Projection, Projection]
-    # The attention's result by head, after any guard against NaN.
-    context: ir.Value
-    guard: ir.Node | None
-    # The Transpose and the Reshape that join the heads.
-    joining: tuple[ir.Node, ir.Node]
-    output: LinearLayer
+class _Attention:
+    block: AttentionBlock
+    # The query's, the key's and the value's.
+    heads: tuple[Heads, ...]
+    # Of a head, once it is padded.
+    size: int
+    # The IsNaN and the Where that follow the second product.
+    guard: tuple[ir.Node, ...]
+    joining: Joining
 
 
 def matches(model: ir.Model) -> bool:
-    """Scales and the guard are looked through, since attention simplification comes first."""
-    for block in attention_blocks(model):
-        query = Projection.ending_in(unscaled(operand(block.scores, 0))[0])
-        value = Projection.ending_in(block.context.inputs[1])
-        if query and value and query.source is value.source:
-            return True
-    return False
+    """What the moves do is not looked at, since the request may fix their shapes."""
+    return any(all(map(Route.to, block.operands)) for block in attention_blocks(model))
 
 
 def apply(model: ir.Model, request: Request) -> None:
-    blocks = {each.output.node: each for each in _self_attentions(model)}
-    inner = {node for each in blocks.values() for p in each.projections for node in p.nodes}
+    found = filter(None, map(_attention, attention_blocks(model)))
+    blocks = {each.joining.linear.nodes[0]: each for each in found}
+    inner = {node for each in blocks.values() for h in each.heads for node in h.route.nodes}
     layout = _Layout()
     for node in list(model.graph):
         if node in blocks:
@@ -97,78 +92,113 @@ class _Layout:
         self.replace(node.outputs[0], new.copy(node, *inputs), new)
 
 
-def _rewrite(block: _SelfAttention, layout: _Layout) -> None:
-    query, _, value = projections = block.projections
-    assert query.source.shape is not None
-    batch, tokens, features = query.source.shape.numpy()
-    heads, size, dtype = query.heads, query.head_size, query.weight.dtype
-    new = Replacement(*(node for each in projections for node in each.nodes))
-    rows = new.add("Reshape", layout.twin_of(query.source, new), new.integers([1, -1, features]))
-    weights = new.weight(
-        lambda: np.stack([each.read_weight() for each in projections]),
-        dtype,
-        (3, features, query.width),
-    )
-    parts = list(new.split(new.copy(query.nodes[0], rows, weights), [1, 1, 1], axis=0))
-    if query.bias:
-        parts[0] = new.add("Add", parts[0], new.constant(query.read_bias()))
-    for projection, part in zip(projections, parts, strict=True):
-        is_key = projection.order == _KEY_ORDER
+def _rewrite(attention: _Attention, layout: _Layout) -> None:
+    block, size = attention.block, attention.size
+    new = Replacement(*(node for each in attention.heads for node in each.route.nodes))
+    parts = _projected(attention.heads, size, layout, new)
+    if (first := attention.heads[0]).route.linear.bias:
+        parts[0] = new.add("Add", parts[0], new.constant(first.read_bias(size)))
+    for at, (each, old) in enumerate(zip(attention.heads, block.operands, strict=True)):
+        (batch, heads, tokens, _), is_key = each.shape, at == 1
         # With batch and heads as one axis. TensorRT copies the tensor if they are two.
-        part = new.add("Reshape", part, new.integers([tokens, batch * heads, size]))
+        part = new.add("Reshape", parts[at], new.integers([tokens, batch * heads, size]))
         part = new.add("Transpose", part, perm=(1, 2, 0) if is_key else _SWAP)
-        shape = [batch, heads, size, tokens] if is_key else [batch, heads, tokens, size]
-        new.substitute(projection.result, new.add("Reshape", part, new.integers(shape)))
-
-    output, shift = block.output, value.read_bias()
-    add = only_reader(output.node.outputs[0], "Add")
-    bias = constant(other_operand(add, output.node.outputs[0])) if add else None
-    add = add if bias is not None and bias.shape.numpy() == (output.channels,) else None
-    new = Replacement(output.node, *block.joining, *filter(None, [add]))
-    if block.guard:
+        shape = *_shape(old)[:-2], *((size, tokens) if is_key else (tokens, size))
+        parts[at] = new.add("Reshape", part, new.integers(shape))
+    for position in (0, 1):
+        block.scores.replace_input_with(position, parts[position])
+    new = Replacement(block.context, *attention.guard)
+    context = new.copy(block.context, block.context.inputs[0], parts[2])
+    if _shape(block.context.outputs[0])[:-1] != first.shape[:-1]:
+        context = new.add("Reshape", context, new.integers([*first.shape[:-1], size]))
+    if attention.guard:
         # A wholly masked row must still end as zeros, once the value's bias has been added.
-        block.guard.replace_input_with(1, new.constant(-shift.reshape(heads, 1, size)))
-    joined = new.add("Transpose", block.context, perm=(2, 0, 1, 3))
-    joined = new.add("Reshape", joined, new.integers([tokens, batch, query.width]))
-    total = shift.astype(np.float64) @ output.weight.numpy() + (bias.numpy() if add and bias else 0)
-    result = new.copy(output.node, joined, output.node.inputs[1])
+        shift = new.constant(-attention.heads[2].read_bias(size).reshape(-1, 1, size))
+        context = new.add("Where", new.add("IsNaN", context), shift, context)
+    _join(attention, context, layout)
+
+
+def _projected(
+    operands: Sequence[Heads], size: int, layout: _Layout, new: Replacement
+) -> list[ir.Value]:
+    """With one batched MatMul for those that read one tensor."""
+    groups: dict[object, list[int]] = defaultdict(list)
+    for at, each in enumerate(operands):
+        groups[each.route.linear.source, each.shape[:3]].append(at)
+    parts: dict[int, ir.Value] = {}
+    for members in groups.values():
+        group = [operands[at] for at in members]
+        linear, (batch, heads, tokens, _) = group[0].route.linear, group[0].shape
+        source, features = linear.source, _shape(linear.source)[-1]
+        if _shape(source) != (batch, tokens, features):
+            source = new.add("Reshape", source, new.integers([batch, tokens, features]))
+        rows = new.add("Reshape", layout.twin_of(source, new), new.integers([1, -1, features]))
+        shape = len(group), features, heads * size
+        weights = new.weight(partial(_stacked, group, size), linear.weight.dtype, shape)
+        product = new.copy(linear.nodes[0], rows, weights)
+        split = new.split(product, [1] * len(group), axis=0) if len(group) > 1 else [product]
+        parts.update(zip(members, split, strict=True))
+    return [parts[at] for at in range(len(operands))]
+
+
+def _stacked(group: Sequence[Heads], size: int) -> Array:
+    return np.stack([each.read_weight(size) for each in group])
+
+
+def _join(attention: _Attention, context: ir.Value, layout: _Layout) -> None:
+    joining, size, value = attention.joining, attention.size, attention.heads[2]
+    (batch, heads, tokens, _), own, output = (
+        attention.heads[0].shape,
+        value.shape[3],
+        joining.linear,
+    )
+    new = Replacement(*output.nodes, *joining.nodes, *joining.reordering)
+    joined = new.add("Transpose", context, perm=(2, 0, 1, 3))
+    joined = new.add("Reshape", joined, new.integers([tokens, batch, heads * size]))
+    stays = not joining.reordering and _shape(output.result)[:-1] == (batch, tokens)
+    if not stays:
+        joined = new.add("Transpose", joined, perm=_SWAP)
+        for node in (joining.nodes[-1], *joining.reordering):
+            if node in joining.reordering and (order := order_of(node)):
+                joined = new.add("Transpose", joined, perm=order)
+            else:
+                shape = *_shape(node.outputs[0])[:-1], heads * size
+                joined = new.add("Reshape", joined, new.integers(shape))
+
+    def padded() -> Array:
+        by_head = output.weight.numpy().reshape(heads, own, -1)
+        return np.pad(by_head, [(0, 0), (0, size - own), (0, 0)])
+
+    dtype, weight = output.weight.dtype, output.nodes[0].inputs[1]
+    weight = weight if size == own else new.weight(padded, dtype, (heads * size, output.width))
+    total = value.read_bias(own).astype(np.float64) @ output.weight.numpy() + output.read_bias()
+    result = new.copy(output.nodes[0], joined, weight)
     result = new.add("Add", result, new.constant(total.astype(dtype.numpy())))
-    layout.replace((add or output.node).outputs[0], result, new)
+    if stays:
+        layout.replace(output.result, result, new)
+    else:
+        new.substitute(output.result, result)
 
 
-def _self_attentions(model: ir.Model) -> Iterator[_SelfAttention]:
-    for block in attention_blocks(model):
-        projections = _projections(block)
-        guard = nan_guard(block.context.outputs[0])
-        context = (guard[1] if guard else block.context).outputs[0]
-        is_private = len(block.context.outputs[0].consumers()) == (2 if guard else 1)
-        # The key's bias shows in the scores, and only the Softmax may be blind to it.
-        inner = (node.outputs[0] for node in (block.scores, *block.steps))
-        is_private &= all(only_reader(each, but_for_shape=True) for each in inner)
-        transpose = only_reader(context, "Transpose")
-        reshape = only_reader(transpose.outputs[0], "Reshape") if transpose else None
-        matmul = only_reader(reshape.outputs[0], "MatMul") if reshape else None
-        output = LinearLayer.of(matmul) if matmul else None
-        if not (projections and is_private and transpose and reshape and output) or block.nan_guard:
-            continue
-        rows = projections[0].source.shape
-        is_joined = tuple(attribute(transpose, "perm", ())) == HEADS_FIRST
-        if is_joined and rows and reshape.outputs[0].shape == [*rows[:2], projections[0].width]:
-            guarding = guard[1] if guard else None
-            yield _SelfAttention(projections, context, guarding, (transpose, reshape), output)
+def _shape(value: ir.Value) -> Shape:
+    return static_shape(value) or ()
 
 
-def _projections(block: AttentionBlock) -> tuple[Projection, Projection, Projection] | None:
-    """Three of one size, from one tensor of a fixed shape, which only this block reads."""
-    query, key, value = map(Projection.ending_in, (*block.scores.inputs, block.context.inputs[1]))
-    if not (query and key and value) or (shape := query.source.shape) is None:
+def _attention(block: AttentionBlock) -> _Attention | None:
+    query, key, value = (Heads.of(each, at == 1) for at, each in enumerate(block.operands))
+    if not (query and key and value) or block.nan_guard:
         return None
-    if len(shape) != 3 or not shape.is_static():
+    guard = nan_guard(block.context.outputs[0]) or ()
+    joining = Joining.of((block.context, *guard)[-1].outputs[0], (*query.shape[:3], value.shape[3]))
+    size = fused_size(query.shape[3], value.shape[3]) or query.shape[3]
+    is_alike = query.shape[:2] == key.shape[:2] and key.shape[:3] == value.shape[:3]
+    if not (joining and is_alike and size >= max(query.shape[3], value.shape[3])):
         return None
-    by_head = [*shape[:2], query.heads, query.head_size]
-    for each, order in ((query, HEADS_FIRST), (key, _KEY_ORDER), (value, HEADS_FIRST)):
-        is_private = all(only_reader(node.outputs[0]) for node in each.nodes)
-        is_alike = each.source is query.source and each.reshape.outputs[0].shape == by_head
-        if not (is_private and is_alike and each.order == order):
-            return None
-    return query, key, value
+    # Nothing else may need the old projections, nor the scores, which lose the key's bias.
+    routes = [node for each in (query, key, value) for node in each.route.nodes]
+    own = {*routes, *block.nodes, *guard, *joining.nodes}
+    results = (each for node in (*routes, block.context) for each in node.outputs)
+    is_private = all(own.issuperset(v.consumers()) and not v.is_graph_output() for v in results)
+    inner = block.scores, *block.steps
+    is_private &= all(only_reader(node.outputs[0], but_for_shape=True) for node in inner)
+    return _Attention(block, (query, key, value), size, guard, joining) if is_private else None

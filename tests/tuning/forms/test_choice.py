@@ -55,7 +55,7 @@ def test_each_distinct_slow_layer_is_timed_once_and_the_winners_make_one_candida
     assert origins(record).index("forms") == max(2, parallel_builds)
     assert record.winner.recipe.forms == dict.fromkeys(SLOW, "wider_groups:64")
     assert sorted(backend.cutouts) == sorted(
-        ["as written", "wider_groups:32", "wider_groups:64"] * 5
+        ["as written", "wider_groups:32", "wider_groups:64"] * 4
     )
     assert record.outcome.baselines["expert"].speedup.low > 5
     assert record.effort.forms_s > 0
@@ -140,5 +140,5 @@ class TestWhereGroupsOf32AreFastest:
         backend = formed(fault_at_32="wrong", spares_cutouts=True)
         record = search(backend, trials=12, path=network()).record
         tried = [(t.status, len(t.recipe.forms)) for t in record.trials if t.origin == "forms"]
-        assert tried == [("rejected", 6), ("rejected", 3)]
+        assert tried == [("rejected", 6), ("rejected", 4)]
         assert not record.winner.recipe.forms

@@ -210,7 +210,8 @@ class _Bisection(Prober):
         history = self._history
         plain = self._keeping(()) if self.unbuildable else self.probe(NO_RECIPE)
         ranged = range_repair(history, self._analysis, self.first)
-        self._cause, needed, doubtful = ranged.cause, (), ranged.fp32_nodes
+        self._cause, doubtful = ranged.cause, ranged.fp32_nodes
+        needed: tuple[str, ...] = ()
         if not doubtful or not self._keeping(doubtful).is_accurate:
             if is_beyond_repair(history):
                 return
