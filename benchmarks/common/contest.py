@@ -90,6 +90,7 @@ class Contest:
             recipe=tuple(record.winner.recipe.in_short()),
             cause=record.cause or "",
             search_s=time.perf_counter() - started,
+            forms_s=record.effort.forms_s,
         )
         result.write(self.results)
         shutil.copyfile(entry.folder / RECORD_FILE, self.results / RECORD_FILE)

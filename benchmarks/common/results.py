@@ -18,7 +18,8 @@ WINNER = "winner"
 TORCH = "torch.compile"
 RIVALS = (DEFAULT, EXPERT, TORCH)
 
-_COLUMNS = ("Model", "ms", *(f"Over {each}" for each in RIVALS), "Builds", "Search, s", "Engine")
+_COSTS = ("Builds", "Search, s", "Forms, s")
+_COLUMNS = ("Model", "ms", *(f"Over {each}" for each in RIVALS), *_COSTS, "Engine")
 _LEGEND = (
     "\\* The expert fails the gate. † From the search's own last race. "
     "Builds are until the winner, and in all."
@@ -46,6 +47,8 @@ class Result:
     recipe: tuple[str, ...] = ()
     cause: str = ""
     search_s: float = 0.0
+    # Of which on finding slow layers, and on building and timing their forms.
+    forms_s: float = 0.0
 
     @classmethod
     def read(cls, folder: Path) -> "Result":
@@ -81,6 +84,7 @@ def _row(result: Result) -> list[str]:
         *(ratios.get(rival, "") for rival in RIVALS),
         f"{result.builds_until_winner} of {result.builds}",
         f"{result.search_s:.0f}",
+        f"{result.forms_s:.0f}",
         ", ".join([result.precision, *result.recipe]),
     ]
 

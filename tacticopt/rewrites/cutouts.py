@@ -46,6 +46,10 @@ class Cutout:
     # The whole graph's feature maps, less its own inputs and outputs.
     maps: Collection[ir.Value]
 
+    def __str__(self) -> str:
+        shapes = (str(value.shape) for value in self.layer.inputs[:2] if value)
+        return f"{self.layer.op_type} of {' and '.join(shapes)}"
+
     @cached_property
     def signature(self) -> str:
         """The same for layers that differ only in their names and weights."""

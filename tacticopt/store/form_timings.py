@@ -16,6 +16,8 @@ FORMS_FOLDER = "forms"
 class FormTimes:
     """Of one cut-out. A form that could not be built, or that was wrong, is absent."""
 
+    # For whoever reads the file.
+    layer: str
     as_written_ms: float | None
     by_form_ms: dict[str, float]
 

@@ -67,7 +67,7 @@ class CutoutTimer:
                 if not engines.had_bad_luck:
                     with suppress(BackendError):
                         times = self.workers.call(Jobs.time_cutout, job, self.timeout_s)
-                        yield key, FormTimes(times.pop(_AS_WRITTEN, None), times)
+                        yield key, FormTimes(str(cutouts[key]), times.pop(_AS_WRITTEN, None), times)
 
     def _save(self, cutout: Cutout, folder: Path) -> BuildInput:
         folder.mkdir()
