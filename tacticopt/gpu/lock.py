@@ -46,7 +46,7 @@ def holding(lock: BaseFileLock, while_waiting: WhileWaiting) -> Iterator[None]:
 @contextmanager
 def holding_device(identity: str, while_waiting: WhileWaiting) -> Iterator[None]:
     """The next in line holds a turnstile, so whoever has just had the device cannot jump in."""
-    lock, turnstile = device_lock(identity), device_lock(f"{identity} next")
+    lock, turnstile = device_lock(identity), device_lock(identity, "next")
     try:
         with turnstile.acquire(timeout=0):
             lock.acquire(timeout=0)
@@ -59,11 +59,11 @@ def holding_device(identity: str, while_waiting: WhileWaiting) -> Iterator[None]
         lock.release()
 
 
-def device_lock(identity: str) -> BaseFileLock:
+def device_lock(identity: str, suffix: str = "lock") -> BaseFileLock:
     # Not TMPDIR where there is a /tmp: schedulers give each job its own.
     temp = _SHARED_TEMP if os.name == "posix" and _SHARED_TEMP.is_dir() else tempfile.gettempdir()
     folder = Path(os.environ.get("TACTICOPT_LOCK_DIR") or Path(temp, "tacticopt-locks"))
     with suppress(FileExistsError):
         folder.mkdir(parents=True)
         folder.chmod(0o777)
-    return FileLock(folder / f"{slug(identity)}.lock", mode=0o666)
+    return FileLock(folder / f"{slug(identity)}.{suffix}", mode=0o666)

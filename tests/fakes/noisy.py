@@ -33,6 +33,11 @@ LAUNCH_MS = 0.04
 BUILD_S = 20.0
 
 
+def gpu_uuid(device=0):
+    """As long as a real one, which fills the whole name of its lock's file."""
+    return f"GPU-00000000-0000-0000-0000-{device:012}"
+
+
 def pick_tactics(averaging, min_find, random):
     timings = COSTS_MS[..., None, None] * random.lognormal(0, 0.25, (20, 6, min_find, averaging))
     return timings.mean(axis=3).min(axis=2).argmin(axis=1)
@@ -176,7 +181,7 @@ class NoisyRuntime:
     def __init__(self, backend):
         self.backend = backend
         self.target = Target("tensorrt", backend.version, "Noisy GPU", 10, "Linux", "x86_64", "9.0")
-        self.device_id = f"noisy-{backend.device}"
+        self.device_id = gpu_uuid(backend.device)
         self.random = np.random.default_rng(1)
         self.loaded = 0
 

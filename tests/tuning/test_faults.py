@@ -12,6 +12,7 @@ import pytest
 from tacticopt import MachineError, NoAccurateEngineError
 from tacticopt.gpu.lock import device_lock
 from tests.conftest import python_environment
+from tests.fakes.noisy import gpu_uuid
 from tests.searching import Recorder
 from tests.tuning.waiting import wait_until
 
@@ -93,7 +94,7 @@ def test_waiting_for_the_device_costs_no_budget(noisy, search, monkeypatch, wait
                 waiting.set()
 
     def occupy():
-        with device_lock("noisy-0"):
+        with device_lock(gpu_uuid()):
             held.set()
             waiting.wait(60)
             time.sleep(0.2)

@@ -5,6 +5,7 @@ import time
 from filelock import Timeout
 
 from tacticopt.gpu.lock import device_lock
+from tests.fakes.noisy import gpu_uuid
 
 
 def wait_until(condition):
@@ -15,9 +16,9 @@ def wait_until(condition):
     raise AssertionError("it never happened")
 
 
-def is_locked(identity="noisy-0"):
+def is_locked(suffix="lock"):
     try:
-        with device_lock(identity).acquire(timeout=0):
+        with device_lock(gpu_uuid(), suffix).acquire(timeout=0):
             return False
     except Timeout:
         return True

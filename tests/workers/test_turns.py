@@ -17,7 +17,7 @@ from tacticopt.workers import group
 from tacticopt.workers.executors import LocalExecutor, pools_of
 from tacticopt.workers.jobs import JobInputs
 from tacticopt.workers.turns import IN_TURN, WAITING
-from tests.fakes.noisy import NoisyBackend, NoisyBuilder, NoisyRuntime, NoisySession
+from tests.fakes.noisy import NoisyBackend, NoisyBuilder, NoisyRuntime, NoisySession, gpu_uuid
 from tests.searching import Recorder
 from tests.tuning.waiting import is_locked, wait_until
 
@@ -65,7 +65,7 @@ def test_a_wait_is_announced_and_is_neither_a_hang_nor_spent(noisy, search, tmp_
     held = threading.Event()
 
     def hold_for_an_hour():
-        with device_lock("noisy-0"):
+        with device_lock(gpu_uuid()):
             held.set()
             wait_until(lambda: any("Waiting" in stage for stage in progress.stages))
             backend.spend(3600)
@@ -84,14 +84,14 @@ def test_whoever_has_just_had_the_device_goes_behind_the_next_in_line():
     order = []
 
     def take(name):
-        with holding_device("noisy-0", nullcontext):
+        with holding_device(gpu_uuid(), nullcontext):
             order.append(name)
 
     other = threading.Thread(target=take, args=["waiter"])
-    with holding_device("noisy-0", nullcontext):
+    with holding_device(gpu_uuid(), nullcontext):
         other.start()
         # Its first try holds the turnstile too, but only for an instant.
-        wait_until(lambda: all(is_locked("noisy-0 next") for _ in range(200)))
+        wait_until(lambda: all(is_locked("next") for _ in range(200)))
     take("holder")
     other.join()
     assert order == ["waiter", "holder"]
