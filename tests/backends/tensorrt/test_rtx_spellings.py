@@ -7,10 +7,12 @@ from tacticopt.backends.preparation import prepare_and_build, prepare_and_inspec
 from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
 from tacticopt.core.records.recipe import Recipe
 from tacticopt.rewrites.forms.applying import forms_of, shaped_model
+from tacticopt.rewrites.forms.registry import FORMS
 from tests.backends.sources import source_of
 from tests.cases import BOOL, value
 from tests.networks import save
 from tests.rewrites.examples import Graph
+from tests.rewrites.forms.layers import layer_with
 
 FUSED = b"_gemm_mha"
 
@@ -66,3 +68,11 @@ def test_padded_heads_are_fused(sizes, plan_of, g):
 
 def test_attention_is_fused_with_a_floor_under_its_masked_scores(plan_of, g):
     assert FUSED in plan_of(attention(g, 32, 32, g("Where", "keep", 0.0, -1e30)))
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_each_form_builds(name, rtx, tmp_path):
+    (path, form), builder = layer_with(name, tmp_path), TensorRTBuilder(rtx, None)
+    source, recipe = source_of(path, builder, tmp_path), Recipe(forms={"layer": form})
+    prepare_and_build(builder, source, {"precision": "fp16"}, tmp_path, recipe=recipe)
+    assert (tmp_path / "model.engine").stat().st_size

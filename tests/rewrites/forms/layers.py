@@ -1,7 +1,11 @@
 """Random layers for the forms' contract. Each has a node called `layer`, and the input `x`."""
 
 import numpy as np
+import onnx
 from onnx import TensorProto, helper, numpy_helper
+
+from tacticopt.core.records.request import Request
+from tacticopt.rewrites.forms.applying import forms_of, shaped_model
 
 
 class Draft:
@@ -225,3 +229,14 @@ KINDS = (
     ),
     *(excitation, mean, instance_norm, attention, lstm),
 )
+
+
+def layer_with(name, folder):
+    """The file of a layer that has this form, and the form with its first value."""
+    rng, path = np.random.default_rng(0), folder / "layer.onnx"
+    for kind in KINDS * 30:
+        onnx.save(kind(rng).model(), path)
+        for form in forms_of(shaped_model(path, Request()).graph.node("layer")):
+            if form.startswith(f"{name}:"):
+                return path, form
+    raise AssertionError(f"no layer has the form {name}")
