@@ -52,7 +52,7 @@ class Cutout:
 
     @cached_property
     def signature(self) -> str:
-        """The same for layers that differ only in their names and weights."""
+        """The same for layers that differ only in their names, weights and activations."""
         numbers: dict[ir.Value | None, int] = {}
 
         def described(value: ir.Value | None) -> object:
@@ -74,6 +74,7 @@ class Cutout:
                     [described(value) for value in (*node.inputs, *node.outputs)],
                 ]
                 for node in self.nodes
+                if not is_op(node, *ELEMENTWISE)
             ]
         )
 

@@ -7,6 +7,8 @@ from importlib import import_module
 import pytest
 
 from benchmarks.__main__ import PROGRAMS, main
+from benchmarks.programs import forms
+from tacticopt.rewrites.forms.registry import FORMS
 from tests.conftest import ROOT
 
 NEEDS = {"export_models": "torch", "calls": "cuda.bindings", "load": "cuda.bindings"}
@@ -48,3 +50,8 @@ def test_with_no_name_all_are_listed(run):
 
 def test_an_unknown_name_gets_the_known_ones(run):
     assert "prepare_zoo" in run("zo")[0]
+
+
+def test_every_form_has_a_layer_to_be_timed_on(tmp_path):
+    offered = {form for name in forms.LAYERS for form in forms.cutout_of(name, tmp_path).forms}
+    assert {form.partition(":")[0] for form in offered} == set(FORMS)

@@ -15,7 +15,7 @@ def cutout_of(draft, folder, dynamic=()):
     return Cutter(graph).around(layer, forms_of(layer) or ["aligned:8"])
 
 
-def block(seed=0, size=6, kernel=3):
+def block(seed=0, size=6, kernel=3, activation="Relu"):
     """Two convolutions on each side of the layer, which has a SiLU and a skip connection."""
     draft = Draft(np.random.default_rng(seed), 4, [size, size])
     draft.shape[0] = 2
@@ -24,7 +24,7 @@ def block(seed=0, size=6, kernel=3):
         return draft.convolve(source, 1, 4, [kernel] * 2, name, pads=[kernel // 2] * 4)
 
     skip = convolve("x")
-    result = convolve(draft.add("Relu", convolve(skip, "before")), "layer")
+    result = convolve(draft.add(activation, convolve(skip, "before")), "layer")
     result = draft.add("Add", draft.add("Mul", result, draft.add("Sigmoid", result)), skip)
     convolve(convolve(result, "after"))
     for node in draft.nodes:
@@ -44,9 +44,10 @@ def test_its_maps_come_from_stand_ins_and_go_to_them(tmp_path):
     assert [each.shape for each in session.get_outputs()] == [[2, 4, 2, 2]]
 
 
-def test_a_signature_goes_by_shapes_and_not_by_weights_or_dynamic_sizes(tmp_path):
+def test_a_signature_goes_by_shapes_and_not_by_weights_activations_or_dynamic_sizes(tmp_path):
     first = cutout_of(block(), tmp_path).signature
     assert cutout_of(block(seed=1), tmp_path, dynamic=(0, 2)).signature == first
+    assert cutout_of(block(activation="Tanh"), tmp_path).signature == first
     assert cutout_of(block(size=7), tmp_path).signature != first
     assert cutout_of(block(kernel=1), tmp_path).signature != first
 

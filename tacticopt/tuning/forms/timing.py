@@ -35,6 +35,24 @@ def kernel_request(request: Request) -> Request:
     return Request(tactic_sources=request.tactic_sources, features=features)
 
 
+def saved_cutout(cutout: Cutout, folder: Path, request: Request, settings: Settings) -> BuildInput:
+    """In FP16 its inputs and outputs are FP16 too, as they are inside the whole engine."""
+    folder.mkdir()
+    cutout.save(path := folder / "cutout.onnx")
+    model, request = read_model(path), kernel_request(request)
+    if settings[PRECISION] == "fp16":
+        inputs, outputs = (
+            [spec.name for spec in specs if spec.dtype == "float32"]
+            for specs in (model.inputs, model.outputs)
+        )
+        request = replace(
+            request,
+            input_types=dict.fromkeys(inputs, InputType("float16")),
+            output_types=dict.fromkeys(outputs, "float16"),
+        )
+    return BuildInput(path, model, request, (), folder)
+
+
 @dataclass
 class _Engines:
     """Of one cut-out."""
@@ -70,20 +88,7 @@ class CutoutTimer:
                         yield key, FormTimes(str(cutouts[key]), times.pop(_AS_WRITTEN, None), times)
 
     def _save(self, cutout: Cutout, folder: Path) -> BuildInput:
-        folder.mkdir()
-        cutout.save(path := folder / "cutout.onnx")
-        model, request = read_model(path), kernel_request(self.workers.source.request)
-        if self.settings[PRECISION] == "fp16":
-            inputs, outputs = (
-                [spec.name for spec in specs if spec.dtype == "float32"]
-                for specs in (model.inputs, model.outputs)
-            )
-            request = replace(
-                request,
-                input_types=dict.fromkeys(inputs, InputType("float16")),
-                output_types=dict.fromkeys(outputs, "float16"),
-            )
-        return BuildInput(path, model, request, (), folder)
+        return saved_cutout(cutout, folder, self.workers.source.request, self.settings)
 
     def _build(self, wanted: Iterable[tuple[_Engines, str]]) -> None:
         running: deque[Callable[[], None]] = deque()
