@@ -23,6 +23,7 @@ from tacticopt.core.verbose import is_verbose, print_log
 from tacticopt.gpu import lock
 from tacticopt.workers.job_specs import BuildJob, JobSpec
 from tacticopt.workers.jobs import Jobs, Setup
+from tacticopt.workers.turns import IN_TURN
 
 A = TypeVar("A", bound=JobSpec)
 R = TypeVar("R")
@@ -46,7 +47,12 @@ def build_reporter(job: JobSpec, phase: Callable[[], str]) -> Callable[[], None]
     if not isinstance(job, BuildJob):
         return lambda: None
     began = time.monotonic()
-    return lambda: BUILD_WATCHER.get()(phase(), time.monotonic() - began)
+
+    def report() -> None:
+        # That a build has the device is no phase of it.
+        BUILD_WATCHER.get()(phase().removeprefix(IN_TURN), time.monotonic() - began)
+
+    return report
 
 
 class WorkerProcess:

@@ -9,7 +9,8 @@ from tacticopt.backends.tensorrt.library import import_library
 from tacticopt.core.records.progress import Progress, watching_builds
 from tacticopt.workers.job_specs import BuildJob
 from tacticopt.workers.jobs import JobInputs, Jobs, Setup
-from tacticopt.workers.processes import WorkerProcess
+from tacticopt.workers.processes import WorkerProcess, build_reporter
+from tacticopt.workers.turns import IN_TURN, WAITING
 from tests.backends.sources import source_of
 
 
@@ -24,9 +25,10 @@ class BuildingOnly:
 
 class Watcher(Progress):
     def __init__(self):
-        self.seconds = []
+        self.phases, self.seconds = [], []
 
     def building(self, phase, seconds):
+        self.phases.append(phase)
         self.seconds.append(seconds)
 
 
@@ -57,3 +59,12 @@ def test_a_workers_build_names_its_phases(rtx, model, tmp_path, monkeypatch):
     assert 0 < watcher.seconds[0] < watcher.seconds[-1]
     monkeypatch.setattr(configure, "_progress_monitor", lambda trt: None)
     assert Jobs(setup).build(job).files == watched.files
+
+
+def test_a_build_that_takes_the_lock_itself_shows_only_its_wait(tmp_path):
+    phases, watcher = iter([WAITING, IN_TURN, "Timing 3/9"]), Watcher()
+    report = build_reporter(BuildJob({}, tmp_path), lambda: next(phases))
+    with watching_builds(watcher):
+        for _ in range(3):
+            report()
+    assert watcher.phases == [WAITING, "", "Timing 3/9"]
