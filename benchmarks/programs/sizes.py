@@ -1,10 +1,11 @@
-"""How tacticopt copes with size: a large model, a long graph, a full store. Needs Linux.
+"""How tacticopt copes with size: a large model, a long graph, a dataset, a full store. Needs Linux.
 
 Usage: python -m benchmarks sizes PART [--folder DIR]
   weights  peak memory of each process in a search and an FP16 conversion of a 2.5 GB model
   rtx      that of an FP16 build of it by TensorRT-RTX, which needs no GPU, beside a bare one
   rewrites bytes written by three graph rewrites of a model with 1 GiB of weights
   nodes    time and memory of reading, converting and searching 2,000 and 20,000 nodes
+  pictures time and memory of a search on 5,000 pictures, and on 50,000
   store    `list` and `load` among 1,000 entries
   prompt   `--help`, and how soon a search ends after Ctrl-C or SIGTERM
 Options that it does not know go to `tacticopt search`.
@@ -25,6 +26,7 @@ import numpy as np
 import onnx
 import psutil
 from onnx import TensorProto, helper, numpy_helper
+from PIL import Image
 
 from benchmarks.common.commands import TACTICOPT, watched
 from tacticopt.core.records.build_input import BuildInput
@@ -61,6 +63,7 @@ def step():
 arguments = []
 """
 LOAD = "import sys, tacticopt; tacticopt.load(*sys.argv[1:])"
+_BATCH, _SIDE, _CLASSES = 32, 224, 1000
 
 
 def write_chain(path: Path, layers: int, width: int, table_rows: int = 0) -> int:
@@ -200,6 +203,41 @@ def timed(*command: object) -> str:
     return f"{wall:.2f} s, {processor:.2f} s of the processor's"
 
 
+def write_pooling(path: Path) -> None:
+    """A pooling and a product, so that the figures are those of the data's way alone."""
+    weight = np.random.default_rng(0).standard_normal((3, _CLASSES), np.float32)
+    nodes = [
+        helper.make_node("ReduceMean", ["x"], ["colour"], axes=[2, 3], keepdims=0),
+        helper.make_node("MatMul", ["colour", "weight"], ["logits"]),
+    ]
+    inputs = [helper.make_tensor_value_info("x", TensorProto.FLOAT, [_BATCH, 3, _SIDE, _SIDE])]
+    outputs = [helper.make_tensor_value_info("logits", TensorProto.FLOAT, [_BATCH, _CLASSES])]
+    graph = helper.make_graph(
+        nodes, "colours", inputs, outputs, [numpy_helper.from_array(weight, "weight")]
+    )
+    onnx.save(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path
+    )
+
+
+def write_pictures(folder: Path, count: int) -> None:
+    random = np.random.default_rng(0)
+    for number in range(count):
+        (place := folder / f"class-{number % _CLASSES:03}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(random.integers(0, 256, (8, 8, 3), np.uint8)).save(place / f"{number}.png")
+
+
+def pictures(folder: Path, options: list[str]) -> None:
+    write_pooling(model := folder / "model.onnx")
+    for count in (5_000, 50_000):
+        write_pictures(inputs := folder / f"val-{count}", count)
+        command = [*TACTICOPT, "search", model, "--inputs", inputs, "--store", folder / "store"]
+        command += ["--preprocess", "imagenet", "--gate", "top1", "--trials", 1, *options]
+        seconds, peaks = watched(command)
+        sizes = ", ".join(f"{kind} {size / 1e6:.0f} MB" for kind, size in peaks.items())
+        print(f"{count} pictures: {seconds:.0f} s; {sizes}; cached in {watched(command)[0]:.1f} s")
+
+
 def store(folder: Path, options: list[str]) -> None:
     write_chain(model := folder / "small.onnx", layers=1, width=16)
     watched([*search_words(model, options), "--name", "first"])
@@ -244,7 +282,9 @@ def prompt(folder: Path, options: list[str]) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (weights, rtx, rewrites, nodes, store, prompt)}
+    parts = {
+        part.__name__: part for part in (weights, rtx, rewrites, nodes, pictures, store, prompt)
+    }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

@@ -20,6 +20,7 @@ EVERYWHERE = {
     "fold_stem",
     "aux_streams",
     "tactic_sources",
+    "forms",
     "cuda_graph",
 }
 SINCE_10 = {"tiling", "l2_tiling_limit", "max_tactics"}
@@ -62,7 +63,8 @@ def test_every_value_of_every_knob_changes_the_build_and_none_shares_a_cache(ver
     found = report(version)
     for knob, values in found["knobs"].items():
         configs = [str(found["configs"][f"{knob}={value}"]) for value in values]
-        assert len(set(configs)) == (1 if knob == "cuda_graph" else len(values)), knob
+        # Those two are not the builder's.
+        assert len(set(configs)) == (1 if knob in ("forms", "cuda_graph") else len(values)), knob
     assert {config["cache"] for config in found["configs"].values()} == {""}
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tacticopt import BackendError, InputError
+from tacticopt import InputError
 from tacticopt.backends.preparation import prepare_and_build, prepare_and_inspect
 from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
 from tests import cases, spellings
@@ -71,19 +71,10 @@ def test_it_is_refused_with_its_own_node(inspect, case, words):
         inspect(case)
 
 
-@pytest.mark.parametrize("case", [constant_nonzero, nonzero_of_a_shape])
-def test_one_that_reads_no_data_is_refused_since_it_would_not_build(case, rtx, tmp_path):
+@pytest.mark.parametrize("case", [constant_nonzero, nonzero_of_a_shape, unread_nonzero])
+def test_one_that_reads_no_data_or_that_no_output_needs_builds(case, rtx, tmp_path):
     builder = TensorRTBuilder(rtx, None)
     source = source_of(cases.write(case, tmp_path), builder, tmp_path)
-    with pytest.raises(InputError, match="no kernel for node 'range_node'"):
-        prepare_and_inspect(builder, source)
-    with pytest.raises(BackendError, match="range_node has no runners"):
-        prepare_and_build(builder, source, {"precision": "tf32"}, tmp_path)
-
-
-def test_one_that_no_output_needs_is_accepted_since_it_builds(rtx, tmp_path):
-    builder = TensorRTBuilder(rtx, None)
-    source = source_of(cases.write(unread_nonzero, tmp_path), builder, tmp_path)
     assert prepare_and_inspect(builder, source) == []
     prepare_and_build(builder, source, {"precision": "tf32"}, tmp_path)
     assert (tmp_path / "model.engine").stat().st_size

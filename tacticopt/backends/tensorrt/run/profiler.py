@@ -82,7 +82,7 @@ def _narrowest(tensors: Sequence[Mapping[str, Any]]) -> str | None:
     return next((label for label, words in _PRECISIONS if re.search(words, types)), None)
 
 
-def _tensor_bytes(tensor: Mapping[str, Any]) -> int:
+def _tensor_bytes(described: Mapping[str, Any]) -> int:
     """0 while a size is dynamic."""
-    sizes = (max(0, size) for size in tensor.get("Dimensions", [0]))
-    return math.prod(sizes) * bytes_of(_narrowest([tensor]))
+    sizes = (max(0, size) for size in described.get("Dimensions", [0]))
+    return math.prod(sizes) * bytes_of(_narrowest([described]))
