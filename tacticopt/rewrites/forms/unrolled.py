@@ -5,6 +5,7 @@ A step is then two kernels in the place of four, and both directions share them.
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import takewhile
 
 import numpy as np
 import onnx_ir as ir
@@ -12,20 +13,28 @@ import onnx_ir as ir
 from tacticopt.rewrites.forms.parts.layout import END, Layout, Size, fixed_shape
 from tacticopt.rewrites.match.patterns import attribute, constant, is_op, operand
 
-# Longer ones take minutes to build.
-_MOST_STEPS = 256
+# In the whole graph, since a build's time grows faster than their number: 256 add a minute.
+_MOST_STEPS = 192
 _GATES = 4
 
 
 def values(node: ir.Node) -> Sequence[int]:
-    if not is_op(node, "LSTM"):
+    if not (_steps(node) and node.graph):
         return ()
+    earlier = takewhile(lambda each: each is not node, node.graph)
+    return (1,) if sum(map(_steps, (*earlier, node))) <= _MOST_STEPS else ()
+
+
+def _steps(node: ir.Node) -> int:
+    """0 unless it is an LSTM that can be unrolled."""
+    if not is_op(node, "LSTM"):
+        return 0
     given = {name for name, each in node.attributes.items() if each.value}
     source, *weights, lengths, _, _, peepholes = _operands(node)
     is_plain = given <= {"direction", "hidden_size"} and not (lengths or peepholes)
     is_stored = all(constant(each) is not None for each in weights if each)
     steps = [*fixed_shape(source), None][0] if source else None
-    return (1,) if is_plain and is_stored and steps and steps <= _MOST_STEPS else ()
+    return steps if is_plain and is_stored and steps and steps <= _MOST_STEPS else 0
 
 
 def apply(node: ir.Node, value: int) -> None:

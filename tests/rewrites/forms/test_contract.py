@@ -9,7 +9,7 @@ from tacticopt.model.node_names import origins_of
 from tacticopt.rewrites.forms.applying import apply_forms, forms_of, nodes_taken, shaped_model
 from tacticopt.rewrites.forms.registry import FORMS
 from tests.rewrites.applying import assert_same
-from tests.rewrites.forms.layers import KINDS
+from tests.rewrites.forms.layers import KINDS, Draft
 
 LAYERS_OF_A_KIND = 30
 
@@ -56,3 +56,15 @@ def test_a_form_that_does_not_suit_its_node_is_left_out(corpus, tmp_path):
     for forms in ({"layer": "phases:1"}, {"layer": "unheard_of:1"}, {"gone": "windows:1"}):
         apply_forms(path, result := tmp_path / "formed.onnx", forms, Request())
         assert [node.op_type for node in onnx.load(result).graph.node] == ["Conv"]
+
+
+@pytest.mark.parametrize(("steps", "unrolled"), [(40, 4), (100, 1), (200, 0)])
+def test_a_graphs_unrolled_steps_stay_few_enough_to_build(steps, unrolled, tmp_path):
+    draft, source = Draft(np.random.default_rng(0), 2, [3]), "x"
+    draft.shape[0] = steps
+    for _ in range(6):
+        states = draft.add("LSTM", source, *(draft.noise(1, 12, 3) for _ in "wr"), hidden_size=3)
+        source = draft.add("Squeeze", states, draft.stored([1]))
+    onnx.save(draft.model(), path := tmp_path / "stack.onnx")
+    layers = [node for node in shaped_model(path, Request()).graph if node.op_type == "LSTM"]
+    assert list(map(forms_of, layers)) == [["unrolled:1"]] * unrolled + [[]] * (6 - unrolled)
