@@ -98,7 +98,7 @@ def cutout_of(name: str, folder: Path) -> Cutout:
     onnx.save(onnx.shape_inference.infer_shapes(model), path := folder / "layer.onnx")
     shaped = timed_graph(path, {})
     layer, ends = shaped.node(LAYER), (*shaped.inputs, *shaped.outputs)
-    # A model's own input is no map, and neither are tokens.
+    # Three channels or fewer mark a model's own input or output, which is no map. Nor are tokens.
     maps = () if layer.op_type in ("LSTM", "Softmax") else [v for v in ends if v.shape[1] > 3]
     computed = tuple(node for node in shaped if node.op_type != "Constant")
     return Cutout(layer, tuple(forms_of(layer)), computed, maps)

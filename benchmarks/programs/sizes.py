@@ -121,6 +121,10 @@ def search_words(model: Path, options: list[str], trials: int = 2) -> list[objec
     return [*TACTICOPT, "search", model, "--store", store, "--trials", trials, *options]
 
 
+def megabytes(peaks: dict[str, int]) -> str:
+    return ", ".join(f"{kind} {peak / 1e6:.0f} MB" for kind, peak in peaks.items())
+
+
 def weights(folder: Path, options: list[str]) -> None:
     model = folder / "large.onnx"
     # The worst case is one table. The search is of the last, which is more like a language model.
@@ -187,8 +191,7 @@ def nodes(folder: Path, options: list[str]) -> None:
             seconds, growth = min(step_alone(setup, model) for _ in range(3))
             print(f"{count} nodes, {label}: {seconds:.3f} s, {growth / 1e6:.0f} MB")
         seconds, peaks = watched(search_words(model, options, trials=1))
-        memory = ", ".join(f"{kind} {peak / 1e6:.0f} MB" for kind, peak in peaks.items())
-        print(f"{count} nodes, search: {seconds:.1f} s; {memory}")
+        print(f"{count} nodes, search: {seconds:.1f} s; {megabytes(peaks)}")
 
 
 def timed(*command: object) -> str:
@@ -231,11 +234,11 @@ def pictures(folder: Path, options: list[str]) -> None:
     write_pooling(model := folder / "model.onnx")
     for count in (5_000, 50_000):
         write_pictures(inputs := folder / f"val-{count}", count)
-        command = [*TACTICOPT, "search", model, "--inputs", inputs, "--store", folder / "store"]
-        command += ["--preprocess", "imagenet", "--gate", "top1", "--trials", 1, *options]
+        own = ["--inputs", str(inputs), "--preprocess", "imagenet", "--gate", "top1"]
+        command = search_words(model, [*own, *options], trials=1)
         seconds, peaks = watched(command)
-        sizes = ", ".join(f"{kind} {size / 1e6:.0f} MB" for kind, size in peaks.items())
-        print(f"{count} pictures: {seconds:.0f} s; {sizes}; cached in {watched(command)[0]:.1f} s")
+        cached_s, _ = watched(command)
+        print(f"{count} pictures: {seconds:.0f} s; {megabytes(peaks)}; cached in {cached_s:.1f} s")
 
 
 def store(folder: Path, options: list[str]) -> None:

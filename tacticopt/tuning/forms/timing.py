@@ -74,9 +74,13 @@ class CutoutTimer:
 
     def time(self, cutouts: Mapping[str, Cutout]) -> Iterator[tuple[str, FormTimes]]:
         """Nothing is timed before every build has ended."""
+        request = self.workers.source.request
         folder = tempfile.TemporaryDirectory(dir=self.workers.source.scratch)
         with folder as scratch, self.workers.all_devices():
-            built = {key: _Engines(self._save(c, Path(scratch, key))) for key, c in cutouts.items()}
+            built = {
+                key: _Engines(saved_cutout(cutout, Path(scratch, key), request, self.settings))
+                for key, cutout in cutouts.items()
+            }
             self._build((engines, _AS_WRITTEN) for engines in built.values())
             usable = [key for key, engines in built.items() if engines.by_form]
             self._build((built[key], form) for key in usable for form in cutouts[key].forms)
@@ -86,9 +90,6 @@ class CutoutTimer:
                     with suppress(BackendError):
                         times = self.workers.call(Jobs.time_cutout, job, self.timeout_s)
                         yield key, FormTimes(str(cutouts[key]), times.pop(_AS_WRITTEN, None), times)
-
-    def _save(self, cutout: Cutout, folder: Path) -> BuildInput:
-        return saved_cutout(cutout, folder, self.workers.source.request, self.settings)
 
     def _build(self, wanted: Iterable[tuple[_Engines, str]]) -> None:
         running: deque[Callable[[], None]] = deque()
