@@ -3,6 +3,7 @@
 A job of a higher package needs only the runtime, and goes by its import path.
 """
 
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -57,6 +58,8 @@ from tacticopt.workers.job_specs import (
 from tacticopt.workers.turns import RuntimeInTurns, Turns
 
 _PROFILING_MS = 100.0
+# CUDA repeats these for as long as the process lives.
+_EARLIER_FAULT = re.compile(r"(?i)illegal.(address|memory|instruction)|launch.fail")
 
 A = TypeVar("A", bound=JobSpec)
 R = TypeVar("R")
@@ -218,8 +221,8 @@ class Jobs:
         try:
             return self._runtime.open(plan)
         except BackendError as error:
-            # That says more about the GPU's other users than about the engine.
-            if full_gpu_cure(error.cause):
+            # These say more about the GPU's other users, or an earlier kernel, than the engine.
+            if full_gpu_cure(error.cause) or _EARLIER_FAULT.search(error.cause):
                 raise
             raise LoadError(error.cause, error.cure) from error
 

@@ -155,3 +155,9 @@ def test_a_ruined_worker_costs_one_trial_and_is_replaced(fault, words, noisy, se
     assert [trial.status for trial in trials] == ["passed", "passed", "failed", "passed"]
     assert words in trials[2].failure
     assert len({build["pid"] for build in backend.builds}) == 2
+
+
+def test_a_baseline_that_met_a_ruined_worker_is_built_again(noisy, search, tmp_path):
+    record = search(FaultyBackend(str(tmp_path), faults={"1": "poison"}), trials=2).record
+    assert (record.trials[0].origin, record.trials[0].status) == ("expert", "failed")
+    assert set(record.outcome.baselines) == {"default", "expert"}

@@ -18,7 +18,7 @@ from tests import cases
 from tests.gpu.reference import reference
 from tests.networks import (
     attention_block,
-    fragile_chain,
+    offset_chain,
     pictures,
     residual_network,
     save,
@@ -53,11 +53,11 @@ def test_a_search_mends_an_overflow(model, tmp_path, runtime):
 def test_one_trace_finds_the_block_that_fp16_spoils(tmp_path, runtime):
     if not runtime.library.strongly_typed:
         pytest.skip("for layers this small, a weakly typed TensorRT may choose FP32 by itself")
-    path = save(fragile_chain(), tmp_path)
-    record = library.search(path, store=tmp_path / "store", precision="fp16", trials=5).record
+    path = save(offset_chain(), tmp_path)
+    record = library.search(path, store=tmp_path / "store", precision="fp16", trials=7).record
     assert "traced" in [trial.status for trial in record.trials]
-    assert "t8_node" in record.winner.recipe.fp32_nodes
-    assert "t8_node" in record.cause
+    assert {"raised_node", "lowered_node"} <= set(record.winner.recipe.fp32_nodes)
+    assert "FP16 loses accuracy" in record.cause
 
 
 def test_nodes_that_are_kept_in_fp32_run_so(built, model, runtime):

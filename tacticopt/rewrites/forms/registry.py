@@ -33,7 +33,7 @@ FORMS = {
     "staged_mean": "The mean of a large feature map in two stages",
     "moments": "InstanceNormalization from the moments of its convolution's windows",
     "unrolled": "An LSTM with its steps written out",
-    "frames": "A 3-D convolution as a 2-D one",
+    "frames": "A 3-D convolution along time alone as a 2-D one",
     "padded_heads": "Attention with its heads padded to N values, so that it is one kernel",
 }
 

@@ -1,7 +1,6 @@
 """The mean of a large feature map in two stages, down its columns and then along the one row left.
 
-In one stage a whole map is one thread block's work. Value 1 is a ReduceMean, which fuses with an
-activation before it, and value 2 a pool.
+In one stage a whole map is one thread block's work.
 """
 
 from collections.abc import Sequence
@@ -11,7 +10,6 @@ import onnx_ir as ir
 from tacticopt.rewrites.forms.parts.layout import Layout, fixed_shape
 from tacticopt.rewrites.match.patterns import attribute, is_op, operand, small_constant
 
-_REDUCED, _POOLED = 1, 2
 _FEWEST_POSITIONS = 400
 
 
@@ -24,13 +22,10 @@ def values(node: ir.Node) -> Sequence[int]:
     given = small_constant([*node.inputs, None][1])
     axes = attribute(node, "axes", ()) if given is None else given.tolist()
     is_spatial = node.op_type != "ReduceMean" or sorted(axis % 4 for axis in axes) == [2, 3]
-    return (_REDUCED, _POOLED) if is_spatial else ()
+    return (1,) if is_spatial else ()
 
 
 def apply(node: ir.Node, value: int) -> None:
     source, new = operand(node, 0), Layout(node)
-    if value == _POOLED:
-        row = new.add("AveragePool", source, kernel_shape=[fixed_shape(source)[2], 1])
-    else:
-        row = new.reduce("ReduceMean", source, [2])
+    row = new.add("AveragePool", source, kernel_shape=[fixed_shape(source)[2], 1])
     new.substitute(node.outputs[0], new.copy(node, row, *node.inputs[1:]))

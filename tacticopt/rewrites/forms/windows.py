@@ -27,8 +27,7 @@ def values(node: ir.Node) -> Sequence[int]:
     if not conv or not all(axis.size for axis in conv.axes[1:]):
         return ()
     is_long = conv.axes[-1].kernel >= _LONG and conv.axes[-1].stride == 1
-    is_raw = conv.groups == 1 and conv.inputs < ALIGNMENT and len(conv.axes) == 1
-    counts = (4, 8) if is_long else (1,) if is_raw else ()
+    counts = (4, 8) if is_long else ()
     return [n for n in counts if _weights(conv, _patterns(conv, n)) <= MOST_WEIGHTS]
 
 

@@ -119,7 +119,9 @@ class LayerForms:
         layers = self._workers.call(Jobs.layers, ProfileJob(plan), timeout_s).layers
         of_whole_models = {PROFILES, *(spec.knob for spec in REWRITES)}
         own = (k.name for k in space.knobs if k.stage == "build" and k.name not in of_whole_models)
-        settings = {name: leader.settings[name] for name in own} | launch
+        # The target architecture often leads by a tie, which must not decide what can be reused.
+        usual = leader.settings | space.exact_bundle
+        settings = {name: usual[name] for name in own} | launch
         groups = self._groups(leader, self.with_costs(layers, leader), settings)
         least_ms = _SLOW_SHARE * min(leader.screening_ms.values())
         untimed = [each for each in groups if not each.times and each.lost_ms >= least_ms]
