@@ -10,7 +10,11 @@ from pathlib import Path
 
 from tacticopt.core.errors import TacticoptError
 
-PROGRAMS = {path.stem: path for path in sorted(Path(__file__).parent.glob("programs/[!_]*.py"))}
+PROGRAMS = {
+    path.stem: path
+    for folder in ("preparing", "programs")
+    for path in sorted(Path(__file__).with_name(folder).glob("[!_]*.py"))
+}
 
 
 def summary(name: str) -> str:
@@ -29,7 +33,7 @@ def main() -> int | None:
     sys.argv = [f"python -m benchmarks {name}", *arguments]
     sys.stdout.reconfigure(line_buffering=True)
     try:
-        return import_module(f"benchmarks.programs.{name}").main()
+        return import_module(f"benchmarks.{PROGRAMS[name].parent.name}.{name}").main()
     except TacticoptError as error:
         sys.exit(str(error))
     except ModuleNotFoundError as error:

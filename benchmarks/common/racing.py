@@ -81,7 +81,12 @@ class Rivals:
     def _plan(self, folder: Path, settings: Settings) -> EngineFiles:
         runtime = self.runtime
         cache = folder / runtime.cache_file if runtime.cache_file else None
-        own = {"engine": folder / runtime.engine_file, "cache": cache, "settings": settings}
+        own = {
+            "engine": folder / runtime.engine_file,
+            "cache": cache,
+            "settings": settings,
+            "buckets": None,
+        }
         return replace(self.plans[WINNER], **own)
 
 

@@ -22,13 +22,16 @@ from tacticopt.measure.statistics import estimate, speedup, verdict
 from tacticopt.report.summary import describe_overheads, format_latency, format_ratio
 from tacticopt.store.entry import Entry
 
-FP32, UINT8 = "FP32", "uint8"
+FP32, PINNED, UINT8 = "FP32", "FP32 in engine.empty", "uint8"
 
 
 @contextmanager
-def whole_calls(entry: Entry) -> Iterator[Callable[[int], list[float]]]:
+def whole_calls(entry: Entry, is_pinned: bool = False) -> Iterator[Callable[[int], list[float]]]:
     inputs = entry.timing_inputs()
     with tacticopt.load(entry.folder) as engine:
+        for name, array in inputs.items() if is_pinned else ():
+            inputs[name] = engine.empty(name, array.shape)
+            inputs[name][...] = array
 
         def take(calls: int) -> list[float]:
             samples = []
@@ -57,6 +60,7 @@ def main() -> None:
     }
     runtime = BackendChoice(entries[FP32].record.target.backend).runtime()
     loaders = {name: partial(whole_calls, entry) for name, entry in entries.items()}
+    loaders[PINNED] = partial(whole_calls, entries[FP32], is_pinned=True)
     plan = RacePlan(side_by_side=runtime.idles_quietly, measured_against=FP32)
     lanes = run_race(loaders, plan, runtime.conditions).lanes
     print(f"\n{arguments.model} on {runtime.target}")
@@ -65,5 +69,6 @@ def main() -> None:
         print(f"  {name}: a call takes {format_latency(estimate(lanes[name].figures))}")
         print(f"    the engine takes {format_latency(record.outcome.latency_ms)}")
         print(f"    {describe_overheads(record) or 'no transfers'}; {record.accuracy}")
-    ratio = speedup(lanes[FP32].figures, lanes[UINT8].figures)
-    print(f"  {UINT8} over {FP32}: {format_ratio(ratio)}, {verdict(ratio)}")
+    for name in (PINNED, UINT8):
+        ratio = speedup(lanes[FP32].figures, lanes[name].figures)
+        print(f"  {name} over {FP32}: {format_ratio(ratio)}, {verdict(ratio)}")

@@ -139,6 +139,7 @@ def stored_plan(folder: Path, record: Record, plugins: Sequence[str] | None = No
         outputs=record.interface.outputs,
         plugins=_recorded(record) if plugins is None else _given(record, plugins),
         features=record.request.features,
+        buckets=record.outcome.buckets,
     )
 
 

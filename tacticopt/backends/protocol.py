@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
+from tacticopt.core.records.buckets import Buckets
 from tacticopt.core.records.knobs import CUDA_GRAPH, Capabilities, Route, Settings
 from tacticopt.core.records.recipe import PLAIN_QDQ, QdqForm, Recipe, Tactic
 from tacticopt.core.records.record import Environment
@@ -49,6 +50,8 @@ class EngineFiles:
     features: Features = field(default_factory=Features)
     # For an engine from another tool: whether the libraries inside its plan may run.
     allows_host_code: bool = False
+    # With these, calls are padded, and a CUDA graph outlives a change of shape.
+    buckets: Buckets | None = None
 
     def with_traced(self, tensors: Sequence[str]) -> "EngineFiles":
         """For one plain call of an engine that has these inner tensors as outputs too."""
@@ -100,6 +103,14 @@ class Session(Protocol):
 
     def time_queued(self, launches: int) -> list[float]:
         """Like `time`, but with launches queued back to back, as on a server under load."""
+
+    def replay(
+        self, calls: Sequence[Arrays], plainly: bool = False, with_transfers: bool = False
+    ) -> list[float]:
+        """Make the calls in order as `run` does, and return the milliseconds of each.
+
+        A change of shape counts. Shapes outside the buckets are taken as never seen before.
+        """
 
     def trace(self, launches: int) -> Trace:
         """Like `time`, with the host's times for each launch besides the device's."""
@@ -157,8 +168,21 @@ class BatchingSession(Protocol):
 class PinningSession(Protocol):
     """The extra interface of a session that uploads its inputs."""
 
-    def pinned_bytes(self, size: int, replacing: Array | None = None) -> Array:
-        """Host memory from which `run` uploads with no copy. It is freed with the session."""
+    def pinned(self, shape: Shape, dtype: str) -> Array:
+        """An array from which `run` uploads with no copy."""
+
+
+@runtime_checkable
+class GraphSession(Protocol):
+    """The extra interface of a session that launches CUDA graphs."""
+
+    def make_ready(self) -> None:
+        """Compile the kernels and capture the graph of each bucket, so that no call waits."""
+
+
+def make_ready(session: Session) -> None:
+    if isinstance(session, GraphSession):
+        session.make_ready()
 
 
 class Runtime(Protocol):

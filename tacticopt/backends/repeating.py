@@ -180,14 +180,14 @@ class Disagreements:
         self._distance = 0.0
 
     def compare(self, index: int, launches: tuple[str, str], first: Arrays, other: Arrays) -> None:
-        distance = max(_distance(first[name], other[name]) for name in first)
-        if distance > self._distance:
+        apart = max(distance(first[name], other[name]) for name in first)
+        if apart > self._distance:
             self.widest, self.answers = Disagreement(index, launches), [first, other]
-            self._distance = distance
+            self._distance = apart
 
 
-def _distance(first: Array, other: Array) -> float:
-    """A rough relative error, which only ranks the differences."""
+def distance(first: Array, other: Array) -> float:
+    """A rough relative error, which knows nothing of what an output means."""
     if np.array_equal(first, other):
         return 0.0
     finite = np.isfinite(first)

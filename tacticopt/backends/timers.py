@@ -2,22 +2,28 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
+from itertools import islice
 from statistics import fmean
 
-from tacticopt.backends.protocol import EngineFiles, Runtime, Session
+import numpy as np
+
+from tacticopt.backends.protocol import EngineFiles, Runtime, Session, make_ready
 from tacticopt.core.records.request import Objective, Workload
+from tacticopt.core.records.traffic import Replay
 
 # After a change of shape, the first launches pay for uploading a graph and filling the caches.
 _SETTLING_LAUNCHES = 2
 
 
 def timer_of(
-    session: Session, workload: Workload, objective: Objective, plainly: bool = False
+    session: Session, workload: Workload | Replay, objective: Objective, plainly: bool = False
 ) -> Callable[[int], list[float]]:
     """Return a timer.
 
     With several input sets, a sample is the weighted mean of a launch on each.
     """
+    if isinstance(workload, Replay):
+        return _replay_timer(session, workload.calls, objective, plainly)
     timer = session.time_queued if objective == "throughput" else session.time
     for arrays, _ in workload:
         session.prepare(arrays, plainly)
@@ -36,8 +42,29 @@ def timer_of(
     return time_mix
 
 
+def _replay_timer(
+    session: Session, calls: Workload, objective: Objective, plainly: bool
+) -> Callable[[int], list[float]]:
+    """A sample is one call for the p99. Otherwise it is a whole replay, by the calls' weights."""
+    inputs, weights = [arrays for arrays, _ in calls], [weight for _, weight in calls]
+
+    def samples() -> Iterator[float]:
+        while True:
+            times = session.replay(inputs, plainly)
+            if objective == "p99":
+                yield from times
+            else:
+                yield len(times) * float(np.average(times, weights=weights))
+
+    make_ready(session)
+    # The first call at each shape may compile kernels.
+    session.replay(inputs, plainly)
+    stream = samples()
+    return lambda count: list(islice(stream, count))
+
+
 def loaded_timer(
-    runtime: Runtime, plan: EngineFiles, workload: Workload, objective: Objective
+    runtime: Runtime, plan: EngineFiles, workload: Workload | Replay, objective: Objective
 ) -> AbstractContextManager[Callable[[int], list[float]]]:
     """Loads the engine at once, which any thread may do. Entering captures its CUDA graphs."""
     session = runtime.open(plan)

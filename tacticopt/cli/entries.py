@@ -80,6 +80,14 @@ def entry_json(store: Store, entry: Entry) -> dict[str, Any]:
             {"shapes": each.shapes, "weight": each.weight, "latency_ms": ms}
             for each, ms in zip(record.request.served, outcome.served_ms, strict=False)
         ],
+        "buckets": outcome.buckets.sizes if outcome.buckets else {},
+        "traffic": outcome.traffic
+        and {
+            "origin": outcome.traffic.origin,
+            "calls": outcome.traffic.calls,
+            "unpadded": outcome.traffic.unpadded,
+            "times": outcome.calls,
+        },
         "objective": record.request.objective,
         "latency_ms": outcome.median_ms,
         "objective_ms": outcome.latency_ms,

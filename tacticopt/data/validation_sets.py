@@ -22,7 +22,14 @@ from tacticopt.core.records.recipe import quantized_type
 from tacticopt.core.records.request import TASK_GATES, InputType, Request
 from tacticopt.core.records.tensors import Array, Arrays, TensorSpec
 from tacticopt.data.dataset import Batch, Dataset
-from tacticopt.data.resizing import has_shapes, points_to_check, points_to_time, set_at
+from tacticopt.data.resizing import (
+    Point,
+    extent_of,
+    has_shapes,
+    points_to_check,
+    points_to_time,
+    set_at,
+)
 from tacticopt.data.split import Split, calibration_sets, find_copies, row_hashes
 from tacticopt.data.synthetic import make_inputs
 
@@ -170,6 +177,8 @@ class ValidationSets:
             self.split = self.split.without_calibration()
         # The index of the set that is timed at each served shape, or at the optimum.
         self.timed: list[int] = []
+        # The shapes of each of the user's sets.
+        self.own_points: list[Point] = []
         every = self._with_resized(batches, specs, request)
         self.notices: list[str] = []
         self._for_engine = EngineInputs(request.input_types, self.notices.append)
@@ -230,6 +239,9 @@ class ValidationSets:
                     firsts.setdefault(place, index)
                     if index not in self.split.calibration:
                         validated.add(place)
+            if not self.is_synthetic:
+                ranged = (spec for spec in specs if spec.name in request.shapes)
+                self.own_points.append({s.name: extent_of(s, batch.inputs[s.name]) for s in ranged})
             yield batch
         kinds = set() if self.is_synthetic else set(request.gates.values())
         counts_answers = kinds.intersection(TASK_GATES) and not any(":" in each for each in kinds)

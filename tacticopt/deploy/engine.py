@@ -6,21 +6,29 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NoReturn, cast
 
-from tacticopt.backends.protocol import DeviceInputs, DeviceSession, Session
+import numpy as np
+
+from tacticopt.backends.protocol import (
+    DeviceInputs,
+    DeviceSession,
+    PinningSession,
+    Session,
+    make_ready,
+)
 from tacticopt.core.arrays.checks import check_names, check_shapes, conform
-from tacticopt.core.errors import BackendError, InputError
+from tacticopt.core.errors import BackendError, InputError, suggest
 from tacticopt.core.forks import FORK_CURE, unless_forked
 from tacticopt.core.records.interface import channels_last
 from tacticopt.core.records.options import naming_keywords
 from tacticopt.core.records.record import Record
-from tacticopt.core.records.tensors import Array, DeviceView, TensorSpec
+from tacticopt.core.records.tensors import Array, DeviceView, TensorSpec, accepted_range
 from tacticopt.deploy.libraries import ArrayLibrary, caller_stream, device_library
 from tacticopt.gpu.driver import CallerStream
 from tacticopt.store.entry import Entry
@@ -109,6 +117,29 @@ class Engine:
             return self._run_on_device(inputs, chosen, library, first)
         with library.using(chosen, first):
             return self._run_on_device(inputs, chosen, library, first)
+
+    def empty(self, name: str, shape: Sequence[int] | None = None) -> Array:
+        """An array for the input `name`, which a call uploads without copying it first.
+
+        It has the largest shape that the input takes, unless `shape` is given. Making one is slow,
+        so fill it again for each call. Its leading rows, like `array[:5]`, need no copy either.
+        """
+        specs = {spec.name: spec for spec in self.inputs}
+        if name not in specs:
+            raise InputError(f"The model has no input {name!r}.", suggest(str(name), specs))
+        spec, session = specs[name], self._pool.sessions[0]
+        accepted = accepted_range(spec, self._shapes)
+        sizes = accepted.max if shape is None else tuple(shape)
+        if not accepted.contains(sizes):
+            raise InputError(
+                f"Input {name!r} cannot have the shape {sizes}.", f"It takes {accepted}."
+            )
+        if self._is_inherited:
+            self._leave_parent()
+        self._check_open()
+        if isinstance(session, PinningSession):
+            return session.pinned(sizes, spec.dtype)
+        return np.empty(sizes, spec.dtype)
 
     def close(self) -> None:
         """Free the engine's memory once running calls end. So does dropping the last reference."""
@@ -222,6 +253,8 @@ class ContextPool:
             for _ in range(count - 1):
                 self.sessions.append(first.new_context())
                 opened.callback(self.sessions[-1].close)
+            for session in self.sessions:
+                make_ready(session)
             self.close = unless_forked(opened.pop_all().close)
         self._lock = threading.Lock()
         self._free = set(range(count))

@@ -2,17 +2,16 @@
 
 import math
 import sys
-import weakref
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from tacticopt.core.errors import InputError
-from tacticopt.core.forks import unless_forked
 from tacticopt.core.records.tensors import DeviceView, Shape
-from tacticopt.gpu.driver import CallerStream, DeviceMemory, Driver
+from tacticopt.gpu.driver import CallerStream, Driver
+from tacticopt.gpu.pinned import free_with
 
 # The default stream's number in the CUDA array interface, where 0 is not allowed.
 _DEFAULT_STREAM = 1
@@ -25,7 +24,7 @@ class DeviceArray:
         self.shape = shape
         self.dtype = np.dtype(dtype)
         memory = driver.allocate(max(1, math.prod(shape) * self.dtype.itemsize))
-        weakref.finalize(self, unless_forked(partial(_free, driver, memory))).atexit = False
+        free_with(self, driver, memory)
         self.__cuda_array_interface__ = {
             "version": 3,
             "shape": shape,
@@ -34,11 +33,6 @@ class DeviceArray:
             "strides": None,
             "stream": stream or _DEFAULT_STREAM,
         }
-
-
-def _free(driver: Driver, memory: DeviceMemory) -> None:
-    with driver.activate():
-        memory.close()
 
 
 class ArrayLibrary:

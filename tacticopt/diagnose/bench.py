@@ -16,6 +16,7 @@ from tacticopt.core.errors import BackendError
 from tacticopt.core.files import write_atomically
 from tacticopt.core.records.request import Objective, Target
 from tacticopt.core.records.timing import Estimate, Overheads, Race, Verdict
+from tacticopt.core.records.traffic import calls_per_sample
 from tacticopt.diagnose.findings import Finding
 from tacticopt.diagnose.subjects import Subject
 from tacticopt.diagnose.symptoms import Observation, diagnose, unknown_telemetry
@@ -59,6 +60,8 @@ class Timed:
     findings: tuple[Finding, ...]
     # The options that ask for `shapes`, which keep the model's layout.
     timed_at: str = ""
+    # The number of calls in the traffic that was raced. Only the other figures are at `shapes`.
+    calls: int = 0
 
 
 @dataclass(frozen=True)
@@ -74,9 +77,11 @@ class Bench:
 
 def race_subjects(subjects: Sequence[Subject], plan: BenchPlan) -> Race:
     """Race the engines. Lanes are named by position, since an engine may race against itself."""
-    runtime = subjects[0].runtime
+    runtime, replay = subjects[0].runtime, subjects[0].replay
     loaders = {
-        lane_name(index): partial(loaded_timer, s.runtime, s.plan, s.workload, plan.objective)
+        lane_name(index): partial(
+            loaded_timer, s.runtime, s.plan, s.replay or s.workload, plan.objective
+        )
         for index, s in enumerate(subjects)
     }
     race_plan = RacePlan(
@@ -85,6 +90,7 @@ def race_subjects(subjects: Sequence[Subject], plan: BenchPlan) -> Race:
         interval_ms=plan.interval_ms,
         measured_against=lane_name(0),
         seed=plan.seed,
+        calls_per_sample=calls_per_sample(len(replay.calls) if replay else 0, plan.objective),
     )
     try:
         return run_race(loaders, race_plan, runtime.conditions)
@@ -101,6 +107,9 @@ def lane_name(index: int) -> str:
 
 
 def bench(subjects: Sequence[Subject], plan: BenchPlan) -> Bench:
+    if plan.interval_ms:
+        # A frame rate is about one shape.
+        subjects = [replace(subject, replay=None) for subject in subjects]
     watch_s = plan.duration_s or (_GLANCE_S if len(subjects) == 1 else None)
     # Watched first, while the device is as an application would find it.
     observations = [_observe(subject, watch_s, plan.interval_ms) for subject in subjects]
@@ -128,6 +137,7 @@ def bench(subjects: Sequence[Subject], plan: BenchPlan) -> Bench:
                 verdict=verdict(ratio) if ratio else None,
                 findings=tuple(diagnose(replace(seen, paced_ms=paced_ms), race)),
                 timed_at=subject.timed_at,
+                calls=len(subject.replay.calls) if subject.replay else 0,
             )
         )
     runtime = subjects[0].runtime

@@ -12,12 +12,14 @@ from tacticopt.backends.choice import BackendChoice, choose_backend
 from tacticopt.backends.matching import match_machine, stored_plan
 from tacticopt.backends.protocol import EngineFiles, Runtime, Session
 from tacticopt.core.arrays.checks import check_names, check_shapes
+from tacticopt.core.arrays.saved_sets import SavedSets
 from tacticopt.core.errors import BackendError, InputError, MachineError, NoMatchingEntryError
 from tacticopt.core.files import user_path
 from tacticopt.core.records.commands import point_options
 from tacticopt.core.records.knobs import CUDA_GRAPH
 from tacticopt.core.records.request import Workload, heaviest
-from tacticopt.core.records.tensors import Arrays, ShapeRange, TensorSpec, is_file_of
+from tacticopt.core.records.tensors import Arrays, Shape, ShapeRange, TensorSpec, is_file_of
+from tacticopt.core.records.traffic import Replay
 from tacticopt.data.dataset import Dataset, Inputs
 from tacticopt.data.readers.registry import open_dataset
 from tacticopt.data.reading import Reading, check_input_sizes
@@ -29,8 +31,9 @@ from tacticopt.data.shapes.resolve import (
     point_within,
     resolve_shapes,
 )
+from tacticopt.data.traffic import replay_of
 from tacticopt.gpu.lock import holding_device
-from tacticopt.store.entry import Entry
+from tacticopt.store.entry import INPUTS_FILE, Entry
 from tacticopt.store.lookup import find_entries
 from tacticopt.store.models import model_places
 from tacticopt.store.store import Store
@@ -75,6 +78,17 @@ class Subject:
     entry: Entry | None = None
     # The model's inputs, or a plain engine's own.
     specs: Sequence[TensorSpec] = ()
+    # Raced on in the place of the workload.
+    replay: Replay | None = None
+
+    def as_tuned(self) -> "Subject":
+        """With the inputs and the traffic that the entry's search timed."""
+        entry = self.require_entry()
+        workload, replay = entry.workload(), None
+        if calls := entry.record.outcome.replayed:
+            kept = SavedSets(entry.verified(INPUTS_FILE))
+            replay = replay_of(calls, entry.record.interface.inputs, workload, kept)
+        return replace(self, workload=workload, replay=replay)
 
     @property
     def inputs(self) -> Arrays:
@@ -169,7 +183,8 @@ def opened(references: Sequence[str], options: DiagnoseOptions) -> Iterator[list
                 "Choose one with --backend, or measure each by itself.",
             )
         with holding_device(devices.pop(), announce):
-            yield _on_one_mix([_with_inputs(subject, options) for subject in found], options)
+            subjects = [_with_inputs(subject, options) for subject in found]
+            yield _on_one_traffic(_on_one_mix(subjects, options), options)
 
 
 def header_bytes(path: Path) -> int:
@@ -234,7 +249,7 @@ def _with_inputs(subject: Subject, options: DiagnoseOptions) -> Subject:
         specs, ranges = entry.record.interface.model_inputs, entry.record.request.shapes
         subject = replace(subject, specs=specs)
         if not (options.inputs or options.shapes or options.dims):
-            return replace(subject, workload=entry.workload())
+            return subject.as_tuned()
         inputs = _choose_inputs(specs, ranges, options, entry.record.request.preprocess)
         return replace(subject, workload=_narrowed(subject, [(inputs, 1.0)]))
     try:
@@ -259,16 +274,8 @@ def _on_one_mix(subjects: list[Subject], options: DiagnoseOptions) -> list[Subje
         return subjects
     mix = [(mixed.for_model(arrays), weight) for arrays, weight in mixed.workload]
     for subject in subjects:
-        if subject.entry:
-            specs, ranges = subject.entry.record.model.inputs, subject.entry.record.request.shapes
-        else:
-            with closing(subject.runtime.open(subject.plan)) as session:
-                specs, ranges = session.interface()
         try:
-            for arrays, _ in mix:
-                check_names(arrays, specs)
-                if ranges or subject.entry:
-                    check_shapes(arrays, specs, ranges)
+            _check_runs(subject, mix)
         except InputError as error:
             raise InputError(
                 f"{subject.label} cannot run the shapes that {mixed.label} serves. {error.cause}",
@@ -279,6 +286,43 @@ def _on_one_mix(subjects: list[Subject], options: DiagnoseOptions) -> list[Subje
         "use its most heavily weighted shape. For one shape, add --shapes."
     )
     return [replace(subject, workload=_narrowed(subject, mix)) for subject in subjects]
+
+
+def _on_one_traffic(subjects: list[Subject], options: DiagnoseOptions) -> list[Subject]:
+    """Give all subjects the first one's traffic that has any, or none if one cannot run it."""
+    first = next((subject for subject in subjects if subject.replay), None)
+    if len(subjects) == 1 or not (first and first.replay):
+        return subjects
+    calls = [(first.for_model(arrays), weight) for arrays, weight in first.replay.calls]
+    for subject in subjects:
+        try:
+            _check_runs(subject, calls)
+        except InputError:
+            options.notify(
+                f"{subject.label} cannot run the traffic of {first.label}, so each engine is "
+                "timed at its own shapes. To choose them, add --shapes or --dim."
+            )
+            return [replace(each, replay=None) for each in subjects]
+    return [replace(each, replay=Replay(_narrowed(each, calls))) for each in subjects]
+
+
+def _check_runs(subject: Subject, mix: Workload) -> None:
+    if subject.entry:
+        specs, ranges = subject.entry.record.model.inputs, subject.entry.record.request.shapes
+    else:
+        with closing(subject.runtime.open(subject.plan)) as session:
+            specs, ranges = session.interface()
+    for arrays, _ in mix:
+        check_names(arrays, specs)
+        if ranges or subject.entry:
+            check_shapes(arrays, specs, ranges)
+        elif not all(_fits(spec, arrays[spec.name].shape) for spec in specs):
+            raise InputError("Its inputs have other shapes.")
+
+
+def _fits(spec: TensorSpec, shape: Shape) -> bool:
+    pairs = zip(spec.dims, shape, strict=False)
+    return all(dim == size or not isinstance(dim, int) for dim, size in pairs)
 
 
 def _narrowed(subject: Subject, mix: Workload) -> Workload:

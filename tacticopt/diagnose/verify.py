@@ -94,7 +94,7 @@ def verify(
     accuracy = checked.accuracy
 
     recorded = record.outcome.confirmation.lanes[record.outcome.lane].figures
-    as_tuned = replace(subject, workload=entry.workload())
+    as_tuned = subject.as_tuned()
     # A slowdown must show twice, so that one bad moment fails nobody's pipeline.
     for seed in range(2):
         race = race_subjects([as_tuned], BenchPlan(record.request.objective, seed=seed))

@@ -15,6 +15,7 @@ from tacticopt.core.records.formats import echo_notice, engine_names
 from tacticopt.core.records.interface import in_engine_layout
 from tacticopt.core.records.knobs import CUDA_GRAPH
 from tacticopt.core.records.profiles import choose_profile, tritons_profile
+from tacticopt.core.records.record import export_notice
 from tacticopt.core.records.request import is_python_plugin
 from tacticopt.core.records.serving import ServingPlan, loses_graph, max_batch_size, why_unbatched
 from tacticopt.core.records.tensors import (
@@ -92,6 +93,12 @@ class TritonConfig:
         self._request = in_engine_layout(record.request)
         self._ranges = self._request.shapes
         self._is_gpu = record.target.backend != "cpu"
+        if self._is_gpu and "TensorScatter" in record.model.operators:
+            raise InputError(
+                "This engine writes its cache in place, and Triton's TensorRT back end gives "
+                "every output a buffer of its own.",
+                "Call tacticopt.load from Triton's Python back end.",
+            )
         if plan and set(plan.shapes) != {spec.name for spec in self._inputs}:
             raise CorruptEntryError(
                 f"The serving plan in {entry.folder} is another model's.",
@@ -137,6 +144,8 @@ class TritonConfig:
                 "The plan carries code of its own, so start Triton with "
                 "--backend-config=tensorrt,version-compatible=true."
             )
+        if record.outcome.buckets:
+            yield export_notice(record.outcome)
         if features.weight_budget:
             yield "Triton streams no weights, so it needs room on the GPU for all of them."
         if loses_graph(record, self._max_batch):
@@ -171,6 +180,13 @@ class TritonConfig:
             return points
         points = [point for point in points if _batch_of(point) <= self._max_batch]
         return _distinct([*points, *self._planned_points({1, self._max_batch})])
+
+    def _bucket_points(self) -> list[Point]:
+        """Triton pads nothing, so a bucket of another dimension than the batch is rarely met."""
+        buckets = self._record.outcome.buckets
+        if not buckets or any(each.min[1:] != each.max[1:] for each in self._ranges.values()):
+            return []
+        return [point for point in buckets.ready if _batch_of(point) <= self._max_batch]
 
     def _planned_points(self, sizes: set[int]) -> list[Point]:
         if not self._plan:
@@ -244,7 +260,8 @@ class TritonConfig:
             # A graph serves one shape, and under a lighter load every smaller batch forms.
             planned = self._planned_points(set(range(1, self._max_batch + 1)))
             yield "optimization { cuda { graphs: true"
-            yield from (f"  {self._graph(point)}" for point in _distinct([*planned, *self._points]))
+            points = _distinct([*planned, *self._points, *self._bucket_points()])
+            yield from (f"  {self._graph(point)}" for point in points)
             yield "} }"
 
     def _graph(self, point: Point) -> str:

@@ -3,6 +3,7 @@
 import ctypes
 import uuid
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from functools import cached_property
 from typing import Any, cast
 
@@ -50,15 +51,17 @@ class _PinnedMemory:
 
 
 class _Graph:
-    def __init__(self, executable: Any, stream: Any) -> None:
+    def __init__(self, executable: Any, stream: Any, constants: ExitStack) -> None:
         self.executable = executable
         self._stream = stream
+        self._constants = constants
 
     def launch(self) -> None:
         _checked(cu.cuGraphLaunch(self.executable, self._stream))
 
     def close(self) -> None:
         cu.cuGraphExecDestroy(self.executable)
+        self._constants.close()
 
 
 def capture_graph(stream_handle: int, enqueue: Callable[[], bool]) -> Graph | None:
@@ -73,36 +76,53 @@ def capture_graph(stream_handle: int, enqueue: Callable[[], bool]) -> Graph | No
         failed, graph = cu.cuStreamEndCapture(stream)
     if failed:
         return None
-    try:
-        if not enqueued or _reports_to_host(graph):
+    with ExitStack() as afterwards, ExitStack() as constants:
+        afterwards.callback(cu.cuGraphDestroy, graph)
+        copies = _copies_in(graph) if enqueued else []
+        # TensorRT copies an If's condition to the host to choose a branch, and a graph would
+        # freeze that choice.
+        if not enqueued or any(_is_on_host(c.dstMemoryType, c.dstDevice) for _, c in copies):
             return None
+        for node, copy in copies:
+            if _is_on_host(copy.srcMemoryType, copy.srcDevice):
+                constants.enter_context(closing(_frozen(node, copy, stream)))
         failed, executable = cu.cuGraphInstantiate(graph, 0)
-        return None if failed else _Graph(executable, stream)
-    finally:
-        cu.cuGraphDestroy(graph)
+        return None if failed else _Graph(executable, stream, constants.pop_all())
 
 
-def _reports_to_host(graph: Any) -> bool:
-    """Whether the CUDA graph contains a device-to-host copy.
-
-    TensorRT copies an If's condition to the host to choose a branch, and a graph would freeze that
-    choice.
-    """
+def _copies_in(graph: Any) -> list[tuple[Any, Any]]:
+    """Each node that copies memory, with its parameters."""
     count = _checked(cu.cuGraphGetNodes(graph))
     nodes = cu.cuGraphGetNodes(graph, count)[1] if count else ()
     copying = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEMCPY
     copies = (node for node in nodes if _checked(cu.cuGraphNodeGetType(node)) == copying)
-    return any(_ends_on_host(_checked(cu.cuGraphMemcpyNodeGetParams(node))) for node in copies)
+    return [(node, _checked(cu.cuGraphMemcpyNodeGetParams(node))) for node in copies]
 
 
-def _ends_on_host(copy: Any) -> bool:
-    kind = copy.dstMemoryType
+def _is_on_host(kind: Any, address: Any) -> bool:
     if kind == cu.CUmemorytype.CU_MEMORYTYPE_UNIFIED:
         attribute = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
-        is_pageable, kind = cu.cuPointerGetAttribute(attribute, int(copy.dstDevice))
+        is_pageable, kind = cu.cuPointerGetAttribute(attribute, int(address))
         if is_pageable:
             return True
     return bool(kind == cu.CUmemorytype.CU_MEMORYTYPE_HOST)
+
+
+def _frozen(node: Any, copy: Any, stream: Any) -> _DeviceMemory:
+    """Make a copy from the host read, ever after, what the host holds now.
+
+    TensorRT uploads numbers that depend on the shapes from a buffer that it fills anew for other
+    shapes. A graph that read it again would give wrong answers.
+    """
+    last_row = (copy.srcZ + copy.Depth - 1) * copy.srcHeight + copy.srcY + copy.Height - 1
+    size = last_row * copy.srcPitch + copy.srcXInBytes + copy.WidthInBytes
+    is_unified = copy.srcMemoryType == cu.CUmemorytype.CU_MEMORYTYPE_UNIFIED
+    source, memory = int(copy.srcDevice if is_unified else copy.srcHost), _DeviceMemory(size)
+    _checked(cu.cuMemcpyHtoDAsync(memory.address, source, size, stream))
+    _checked(cu.cuStreamSynchronize(stream))
+    copy.srcMemoryType, copy.srcDevice = cu.CUmemorytype.CU_MEMORYTYPE_UNIFIED, memory.address
+    _checked(cu.cuGraphMemcpyNodeSetParams(node, copy))
+    return memory
 
 
 class _Stream:
@@ -155,6 +175,8 @@ class _Event:
 class BindingsRelay:
     def __init__(self) -> None:
         self._mark = _checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING.value))
+        self._rows = rows = cu.CUDA_MEMCPY2D()
+        rows.srcMemoryType = rows.dstMemoryType = cu.CUmemorytype.CU_MEMORYTYPE_DEVICE
         self._handle = 0
         self._stream = cu.CUstream(0)
 
@@ -166,6 +188,18 @@ class BindingsRelay:
 
     def copy(self, destination: int, source: int, size: int) -> None:
         _checked(cu.cuMemcpyDtoDAsync(destination, source, size, self._stream))
+
+    def copy_rows(
+        self, destination: int, source: int, pitches: tuple[int, int], width: int, rows: int
+    ) -> None:
+        copy = self._rows
+        copy.dstDevice, copy.srcDevice = destination, source
+        copy.dstPitch, copy.srcPitch = pitches
+        copy.WidthInBytes, copy.Height = width, rows
+        _checked(cu.cuMemcpy2DAsync(copy, self._stream))
+
+    def clear(self, address: int, size: int) -> None:
+        _checked(cu.cuMemsetD8Async(address, 0, size, self._stream))
 
     def launch(self, graph: Any) -> None:
         _checked(cu.cuGraphLaunch(graph.executable, self._stream))

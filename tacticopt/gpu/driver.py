@@ -56,7 +56,7 @@ class Stream(Protocol):
         """Capture `enqueue` as a CUDA graph, or return None if it fails or cannot be captured.
 
         Work that copies to the host cannot be captured: the graph would omit the host's use of the
-        copy.
+        copy. What the work copies from the host is read once, now.
         """
 
     def synchronize(self) -> None: ...
@@ -93,6 +93,13 @@ class Relay(Protocol):
         """Switch to a stream, and make it wait for the event that `mark` last recorded."""
 
     def copy(self, destination: int, source: int, size: int) -> None: ...
+
+    def copy_rows(
+        self, destination: int, source: int, pitches: tuple[int, int], width: int, rows: int
+    ) -> None:
+        """Copy rows of `width` bytes. `pitches` are their distances at the two ends, in order."""
+
+    def clear(self, address: int, size: int) -> None: ...
 
     def launch(self, graph: Graph) -> None: ...
 

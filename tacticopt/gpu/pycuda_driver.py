@@ -116,6 +116,20 @@ class _Relay:
     def copy(self, destination: int, source: int, size: int) -> None:
         _call(cu.memcpy_dtod_async, destination, source, size, self._stream)
 
+    def copy_rows(
+        self, destination: int, source: int, pitches: tuple[int, int], width: int, rows: int
+    ) -> None:
+        copy = cu.Memcpy2D()
+        copy.set_dst_device(destination)
+        copy.set_src_device(source)
+        copy.dst_pitch, copy.src_pitch = pitches
+        copy.width_in_bytes, copy.height = width, rows
+        # In the place of a stream, False asks for an unaligned copy on the default one.
+        _call(copy, self._stream or False)
+
+    def clear(self, address: int, size: int) -> None:
+        _call(cu.memset_d8_async, address, 0, size, self._stream)
+
     def launch(self, graph: Graph) -> None:
         raise AssertionError("no graph is captured without cuda-bindings")
 

@@ -55,6 +55,8 @@ class RacePlan:
     seed: int = 0
     # Engines that race side by side are loaded in so many threads, before any is timed.
     loading_threads: int = 1
+    # A timer's sample may be the time of several calls. The result has the time of one.
+    calls_per_sample: int = 1
 
 
 def run_race(
@@ -88,6 +90,7 @@ def leader(race: Race, among: Sequence[str] | None = None) -> str:
 def sampling_seconds(latency_ms: float, plan: RacePlan) -> float:
     """About how long one load of one engine is launched for, warm-up included."""
     fewest = TAIL_SAMPLES if plan.objective == "p99" else _SLOW_ROUNDS
+    latency_ms *= plan.calls_per_sample
     usual_ms = min(plan.sampling_ms, _ROUNDS * _LONGEST_TURN * latency_ms)
     return (2 * usual_ms + (fewest + 3) * latency_ms) / 1000
 
@@ -186,7 +189,8 @@ class _Track:
                 kept[name].extend(samples)
             rounds_left -= 1
         for name, samples in kept.items():
-            self._samples[name].append(tuple(round(sample, 6) for sample in samples))
+            calls = self._plan.calls_per_sample
+            self._samples[name].append(tuple(round(sample / calls, 6) for sample in samples))
         return after
 
     def _take_turn(self, timer: Timer, latency_ms: float, rounds: int) -> Sequence[float]:

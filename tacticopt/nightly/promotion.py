@@ -201,7 +201,7 @@ class PromotionCheck:
         }
         timeout_s = search.budget.timeout_s(record.trials) + 10 * race_seconds(record)
         with search.workers_for(challenger) as (workers, _):
-            race = race_on(workers, plans, search.seed, timeout_s)
+            race = race_on(workers, plans, record.outcome.replayed, search.seed, timeout_s)
         return speedup(*(lane.figures for lane in race.lanes.values()))
 
 
@@ -282,7 +282,10 @@ def rejudge(search: Search, entry: Entry, scratch: Path) -> Judged:
             references,
             search.budget,
             search.progress,
-        ).judge_stored(stored_plan(entry.folder, entry.record, task.resolved.plugins))
+        ).judge_stored(
+            stored_plan(entry.folder, entry.record, task.resolved.plugins),
+            entry.record.outcome.replayed,
+        )
     finally:
         workers.stop()
     references.trim()

@@ -18,11 +18,12 @@ from tacticopt.core.records.commands import (
     spell_features,
 )
 from tacticopt.core.records.interface import picture_channels
-from tacticopt.core.records.knobs import CUDA_GRAPH, Settings, format_settings
-from tacticopt.core.records.record import DEFAULT, EXPERT, Baseline, Record, Trial
+from tacticopt.core.records.knobs import BUCKETS, CUDA_GRAPH, Settings, format_settings
+from tacticopt.core.records.record import DEFAULT, EXPERT, Baseline, Outcome, Record, Trial
 from tacticopt.core.records.request import Target
 from tacticopt.core.records.tensors import accepted_range
 from tacticopt.core.records.timing import Estimate
+from tacticopt.core.records.traffic import EXPORTED, WINNER, CallTimes, Traffic
 from tacticopt.core.text import counted, format_bytes, format_duration, format_ms
 from tacticopt.report.console import print_line, print_row, short_path, text
 from tacticopt.store.entry import Entry
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 CAUSES = {
     "precision": "precision",
     "cuda_graph": "CUDA graph",
+    "buckets": "buckets",
     "rewrites": "rewrites",
     "build_settings": "build settings",
     "precision_and_rewrites": "precision with rewrites",
@@ -43,6 +45,18 @@ _NODES_NAMED = 8
 _NOTABLE_TRANSFERS = 0.2
 _WIDE = ("float32", "float64")
 FIGURE_NAMES = {"median": "median", "p99": "99th percentile", "throughput": "mean, launches queued"}
+
+_ORIGINS = {
+    "inputs": "with the shapes of your input sets",
+    "served": "with the shapes of --serve",
+    "range": "spread over the range; for your own traffic, give --inputs of its shapes or --serve",
+}
+_CALLERS = {
+    WINNER: "through load, from host arrays to host arrays",
+    EXPORTED: "the same engine without buckets, as in another runtime",
+    EXPERT: "the expert baseline",
+    DEFAULT: "the default baseline",
+}
 
 RELATIONS = {
     "faster": "faster than",
@@ -110,6 +124,10 @@ def print_summary(
         row("", "MIN:OPT:MAX. " * accepted.startswith("--dim") + WIDENING, "dim")
     if timed := timed_shapes(record):
         row("Timed at", timed, wrap=False)
+    if outcome.traffic:
+        row("Timed on", describe_traffic(outcome.traffic))
+    for label, words in bucket_rows(outcome):
+        row(label, words)
     row("Latency", _latency(record), "bold green")
     for served, ms in zip(record.request.served, outcome.served_ms, strict=False):
         point = shapes_value(served.shapes)
@@ -121,6 +139,9 @@ def print_summary(
     for name in (DEFAULT, EXPERT):
         if name in outcome.baselines:
             row(f"vs {name}", _comparison(outcome.baselines[name], name == outcome.baseline))
+    for index, (role, times) in enumerate(call_rows(outcome)):
+        figures = f"mean {format_ms(times.mean_ms)} ms, p99 {format_ms(times.p99_ms)} ms"
+        row("" if index else "Whole calls", f"{figures}: {role}")
     if outcome.gains:
         gains = sorted(outcome.gains.items(), key=lambda gain: -gain[1])
         row("Gain from", ", ".join(f"{CAUSES[cause]} {gain:.2f}x" for cause, gain in gains))
@@ -149,7 +170,7 @@ def changed_settings(record: Record) -> Settings:
     if default := record.outcome.baselines.get(DEFAULT):
         # Only its trial lists the knobs of 8 bits.
         listed = next((each.settings for each in record.trials if each.number == default.trial), {})
-        usual = {CUDA_GRAPH: False, **listed, **default.settings}
+        usual = {CUDA_GRAPH: False, BUCKETS: False, **listed, **default.settings}
     return {k: v for k, v in record.outcome.settings.items() if usual.get(k) != v}
 
 
@@ -190,11 +211,41 @@ def describe_size(winner: Trial) -> str:
 
 
 def _latency(record: Record) -> str:
-    loads = record.outcome.confirmation.loads
-    figure = FIGURE_NAMES[record.request.objective]
-    if len(record.request.served) > 1:
-        figure += " of the weighted mix"
+    loads, figure = record.outcome.confirmation.loads, name_of_figure(record)
     return f"{format_latency(record.outcome.latency_ms)}: {figure}, 95% interval over {loads} loads"
+
+
+def name_of_figure(record: Record) -> str:
+    objective = record.request.objective
+    if record.outcome.traffic:
+        return figure_over_traffic(objective)
+    return FIGURE_NAMES[objective] + " of the weighted mix" * (len(record.request.served) > 1)
+
+
+def figure_over_traffic(objective: str) -> str:
+    return f"{FIGURE_NAMES['p99'] if objective == 'p99' else 'mean'} over the calls"
+
+
+def describe_traffic(traffic: Traffic) -> str:
+    return f"{counted(len(traffic.calls), 'call')} in mixed order, {_ORIGINS[traffic.origin]}"
+
+
+def bucket_rows(outcome: Outcome) -> list[tuple[str, str]]:
+    if not (outcome.traffic and outcome.buckets):
+        return []
+    sizes = outcome.buckets.sizes.items()
+    padded = "; ".join(f"{name} {', '.join(map(str, own))}" for name, own in sizes)
+    reasons = outcome.traffic.unpadded.items()
+    return [
+        ("Buckets", padded or "none, but each shape that recurs keeps its CUDA graph"),
+        *(("Not padded", f"{name}, since {reason}") for name, reason in reasons),
+    ]
+
+
+def call_rows(outcome: Outcome) -> list[tuple[str, CallTimes]]:
+    """Who made the traffic's calls, in words, and what they took with their transfers."""
+    roles = (role for role in _CALLERS if role != EXPORTED or outcome.buckets)
+    return [(_CALLERS[role], outcome.calls[role]) for role in roles if role in outcome.calls]
 
 
 def describe_overheads(record: Record) -> str | None:
@@ -296,11 +347,15 @@ def print_trials(console: Console, trials: Sequence[Trial]) -> None:
 
 
 def timed_shapes(record: Record) -> str | None:
-    """None where served shapes were timed, since each of those is listed with its own latency."""
+    """None where traffic or served shapes were timed."""
     inputs, request = record.model.inputs, record.request
     point = {name: each.opt for name, each in request.shapes.items()}
     point = point or {spec.name: accepted_range(spec, {}).opt for spec in inputs}
-    return point_options(inputs, point) if point and not request.served else None
+    return (
+        point_options(inputs, point)
+        if point and not (request.served or record.outcome.traffic)
+        else None
+    )
 
 
 def accepted_shapes(record: Record) -> str | None:
@@ -323,6 +378,8 @@ def batch_size(record: Record) -> float | None:
     if len(leads) != 1 or any(len(s.dims) < 2 or s.holds_shape for s in model.inputs):
         return None
     first = model.inputs[0]
+    if calls := [each for each in record.outcome.replayed if first.name in each.shapes]:
+        return sum(each.weight * each.shapes[first.name][0] for each in calls)
     if not request.served:
         return accepted_range(first, request.shapes).opt[0]
     optimum = accepted_range(first, request.shapes).opt

@@ -101,7 +101,8 @@ class EntryPlanning:
         self._record = record = entry.record
         self._batch_limit = max_batch_size(record, entry.checked_sets()[1])
         self._loses_graph = loses_graph(record, self._batch_limit)
-        plan = stored_plan(entry.folder, record, plugins)
+        # Triton pads nothing.
+        plan = replace(stored_plan(entry.folder, record, plugins), buckets=None)
         if self._loses_graph:
             plan = replace(plan, settings={**plan.settings, CUDA_GRAPH: False})
         most = LARGEST_BATCH_WITH_GRAPHS if plan.settings.get(CUDA_GRAPH) else LARGEST_BATCH

@@ -1,13 +1,15 @@
 """The candidates' engines on disk, with a folder for each trial."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from tacticopt.backends.protocol import EngineFiles
 from tacticopt.core.files import sha256_folder
 from tacticopt.core.records.build_input import BuildInput
-from tacticopt.core.records.knobs import Settings
+from tacticopt.core.records.knobs import BUCKETS, Settings
 from tacticopt.core.records.record import Trial
+from tacticopt.core.records.traffic import Traffic
 from tacticopt.workers.executors import Facts
 
 
@@ -37,6 +39,11 @@ class CandidateFiles:
         engine = folder / facts.engine_file
         outputs, features = source.interface.outputs, source.request.features
         return EngineFiles(engine, cache, settings, outputs, source.plugins, features=features)
+
+    def launched(self, number: int, settings: Settings, traffic: Traffic | None) -> EngineFiles:
+        """A trial's engine as `load` would run it with these settings."""
+        buckets = traffic.buckets if traffic and settings.get(BUCKETS) else None
+        return replace(self.plan(self.folder(number), settings), buckets=buckets)
 
     def on_disk(self, trials: list[Trial]) -> list[Trial]:
         """Return the trials whose engine files still exist and match their checksums."""

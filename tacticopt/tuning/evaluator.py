@@ -15,6 +15,7 @@ from tacticopt.core.records.knobs import PRECISION
 from tacticopt.core.records.progress import Progress, watching_builds
 from tacticopt.core.records.recipe import quantized_type
 from tacticopt.core.records.record import Accuracy, Evidence, Trial
+from tacticopt.core.records.request import Served
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.request.resolve import Resolved
 from tacticopt.tuning.budget import Budget
@@ -23,6 +24,7 @@ from tacticopt.tuning.forms.choice import LayerForms
 from tacticopt.tuning.strategy.analysis import Analysis
 from tacticopt.tuning.strategy.proposal import Proposal
 from tacticopt.tuning.strategy.space import Space
+from tacticopt.tuning.traffic import TrafficChoice
 from tacticopt.tuning.trials import Round
 from tacticopt.tuning.validation.reference import ReferenceCache, ReferenceOutputs
 from tacticopt.tuning.validation.stand_ins import winners_stand_ins
@@ -74,8 +76,9 @@ class Evaluator:
             self.reference = ReferenceOutputs(
                 source, sets, workers, self.candidates, references, progress, timeout_s
             )
-        self._sets = sets
+        self._sets, self._traffic = sets, TrafficChoice(source, sets, self.reference)
         self._validator: Validator | None = None
+        self._proves_padding = False
         self.forms = LayerForms(workers, self.candidates, store, budget, progress)
         self.analysis = Analysis(
             source, sets, resolved.offer, progress, calibration_method, self.forms
@@ -97,6 +100,8 @@ class Evaluator:
 
     def begin_search(self, is_resumed: bool) -> None:
         """Compute the reference now, unless that can be done beside the first builds."""
+        space = Space(self.resolved.offer, self.source.request)
+        self._proves_padding = space.has_buckets and not is_resumed
         # Calibration takes it for granted that the model runs on the sets.
         quantizes = any(map(quantized_type, self.source.request.knobs.get(PRECISION, ())))
         is_large = self.source.model.size_bytes > _LARGEST_BESIDE_BUILDS
@@ -117,6 +122,12 @@ class Evaluator:
         # So that a refusal waits for no build. A reference engine must wait for a worker.
         if is_from_host:
             self._announced_validator()
+            self._prove_padding()
+
+    def _prove_padding(self) -> None:
+        """Ahead of its use, which is under the device's lock."""
+        if self._proves_padding and self.has_reference:
+            self.reference.padding_proof()
 
     def holding_devices(self) -> AbstractContextManager[None]:
         """For `evaluate`, which takes the locks itself while the reference is still to come."""
@@ -124,6 +135,7 @@ class Evaluator:
 
     def prepare(self, proposals: Sequence[Proposal]) -> None:
         """Calibrate on the host. A failure is left for the trial to meet again and record."""
+        self._prove_padding()
         for proposal in proposals:
             with suppress(BackendError):
                 self.analysis.quantization.calibration_file(proposal.settings)
@@ -133,19 +145,25 @@ class Evaluator:
     ) -> list[Trial]:
         """Return the trials, which the study keeps. Those that outlast `seconds` are left out."""
         known, timeout_s = len(study.trials), self.budget.timeout_s(study.trials)
-        parts = self.workers, self.candidates, self._announced_validator, self.analysis
+        parts = (
+            self.workers,
+            self.candidates,
+            self._announced_validator,
+            self.analysis,
+            self._traffic,
+        )
         meanwhile = None if self.has_reference else self._beside_builds
         with watching_builds(self.progress):
             Round(*parts, self.progress, space, study, seconds, timeout_s).run(proposals, meanwhile)
         return study.trials[known:]
 
-    def judge_stored(self, plan: EngineFiles) -> Judged:
+    def judge_stored(self, plan: EngineFiles, calls: Sequence[Served]) -> Judged:
         """Judge a stored engine of this model, as a search judges its winner."""
         validator, timeout_s = self.validator, self.budget.timeout_s([])
         accuracy = without_samples(validator.accuracy_of_stored(plan, timeout_s))
         final = FinalCheck()
         if accuracy.passed:
-            final = validator.final_check(plan, accuracy, CHECKING_S, timeout_s)
+            final = validator.final_check(plan, accuracy, CHECKING_S, timeout_s, calls)
         accuracy = final.veto or accuracy
         files = self.files_for_entry(plan) if accuracy.passed else []
         return Judged(accuracy, validator.evidence(plan.settings, final), final, files)

@@ -12,18 +12,21 @@ import numpy as np
 from tacticopt.backends.protocol import EngineFiles
 from tacticopt.backends.repeating import CALLS
 from tacticopt.core.errors import BackendError
-from tacticopt.core.records.knobs import CUDA_GRAPH, PRECISION, Settings
+from tacticopt.core.records.knobs import BUCKETS, CUDA_GRAPH, PRECISION, Settings
 from tacticopt.core.records.progress import Progress
-from tacticopt.core.records.record import DEFAULT, SURVEY, Baseline, Outcome, Trial
+from tacticopt.core.records.record import BUCKETED, DEFAULT, SURVEY, Baseline, Outcome, Trial
+from tacticopt.core.records.request import Served
 from tacticopt.core.records.timing import Layer, Race
+from tacticopt.core.records.traffic import EXPORTED, WINNER, CallTimes, calls_per_sample
 from tacticopt.core.text import counted
 from tacticopt.measure.race import LOADS, RacePlan, leader, sampling_seconds
 from tacticopt.measure.statistics import estimate, speedup, verdict
-from tacticopt.tuning.budget import Budget, TimeUse
+from tacticopt.tuning.budget import Budget
 from tacticopt.tuning.candidates import CandidateFiles
 from tacticopt.tuning.strategy.space import Contender, Space
+from tacticopt.tuning.study import Study
 from tacticopt.workers.group import WorkerGroup
-from tacticopt.workers.job_specs import ProfileJob, RaceJob, TimingJob
+from tacticopt.workers.job_specs import ProfileJob, RaceJob, TimingJob, TrafficJob
 from tacticopt.workers.jobs import Jobs
 
 _FINALISTS = 4
@@ -57,7 +60,7 @@ class Finals:
         space: Space,
         seed: int,
         champion: int | None,
-        use: TimeUse,
+        study: Study,
     ) -> None:
         """`champion` is the trial that an earlier run of this search stored. It always races."""
         self._workers = workers
@@ -66,7 +69,7 @@ class Finals:
         self._progress = progress
         self._space = space
         self._champion = champion
-        self._use = use
+        self._study, self._use = study, study.use
         self._seed = seed
 
     def worth_keeping(self, trials: list[Trial]) -> set[int]:
@@ -148,7 +151,30 @@ class Finals:
             confirmation=confirmation,
             served_ms=costs.medians_ms if request.served else (),
             layers=self._layers([winner, *list(baselines.values())[:1]], all_trials),
+            traffic=self._study.traffic,
+            calls=self._call_times(winner, baselines, all_trials),
         )
+
+    @property
+    def _calls(self) -> tuple[Served, ...]:
+        return self._study.traffic.calls if self._study.traffic else ()
+
+    def _call_times(
+        self, winner: Contender, baselines: dict[str, Contender], trials: Sequence[Trial]
+    ) -> dict[str, CallTimes]:
+        if not self._calls:
+            return {}
+        exported = self._space.unpadded(winner.trial) if winner.launch == BUCKETED else winner
+        field = {WINNER: winner, EXPORTED: exported, **baselines}
+        timeout_s = self._budget.timeout_s(trials)
+        jobs = {
+            n: TrafficJob(self._plan_of(c), self._calls)
+            for n, c in _by_name(field.values()).items()
+        }
+        times = {
+            name: self._workers.call(Jobs.call_times, job, timeout_s) for name, job in jobs.items()
+        }
+        return {role: times[contender.name] for role, contender in field.items()}
 
     def _layers(
         self, contenders: list[Contender], trials: Sequence[Trial]
@@ -192,7 +218,8 @@ class Finals:
         )
 
     def _load_seconds(self, contenders: Iterable[Contender]) -> float:
-        plan = RacePlan(self._space.request.objective)
+        objective = self._space.request.objective
+        plan = RacePlan(objective, calls_per_sample=calls_per_sample(len(self._calls), objective))
         return sum(
             (each.trial.load_s or 0.0) + sampling_seconds(each.screening_ms, plan)
             for each in _by_name(contenders).values()
@@ -216,7 +243,7 @@ class Finals:
         self._seed += 1
         timeout_s = self._budget.timeout_s(trials) + 10 * LOADS * self._load_seconds(field.values())
         try:
-            race = race_on(self._workers, plans, self._seed, timeout_s, seconds)
+            race = race_on(self._workers, plans, self._calls, self._seed, timeout_s, seconds)
         except BackendError as error:
             raise BackendError(
                 f"The final race failed twice. {error.cause}",
@@ -226,13 +253,14 @@ class Finals:
         return race
 
     def _plan_of(self, contender: Contender) -> EngineFiles:
-        folder = self._candidates.folder(contender.trial.number)
-        return self._candidates.plan(folder, self._space.settings_of(contender))
+        settings = self._space.settings_of(contender)
+        return self._candidates.launched(contender.trial.number, settings, self._study.traffic)
 
 
 def race_on(
     workers: WorkerGroup,
     plans: dict[str, EngineFiles],
+    calls: tuple[Served, ...],
     seed: int,
     timeout_s: float,
     seconds: float = math.inf,
@@ -241,10 +269,12 @@ def race_on(
     objective = workers.job_inputs.source.request.objective
     plan = RacePlan(objective, side_by_side=workers.facts.idles_quietly, seconds=seconds, seed=seed)
     try:
-        return workers.call(Jobs.race, RaceJob(plans, plan), timeout_s)
+        return workers.call(Jobs.race, RaceJob(plans, plan, calls), timeout_s)
     except BackendError:
         # Most likely the engines do not fit in memory together.
-        return workers.call(Jobs.race, RaceJob(plans, replace(plan, side_by_side=False)), timeout_s)
+        return workers.call(
+            Jobs.race, RaceJob(plans, replace(plan, side_by_side=False), calls), timeout_s
+        )
 
 
 def _by_name(contenders: Iterable[Contender]) -> dict[str, Contender]:
@@ -276,7 +306,7 @@ def steps_to(space: Space, winner: Contender, trials: list[Trial]) -> dict[Cause
         return {}
     steps = []
     if here.launch != winner.launch and winner.launch in here.trial.screening_ms:
-        steps.append((CUDA_GRAPH, here))
+        steps.append((BUCKETS if winner.launch == BUCKETED else CUDA_GRAPH, here))
         here = Contender(here.trial, winner.launch)
     unspliced = _before_splicing(winner, trials)
     route = _Route(space, winner.launch, trials)

@@ -7,7 +7,13 @@ from dataclasses import replace
 from tacticopt.backends.tensorrt.library import Release
 from tacticopt.backends.tensorrt.network_typing import is_strong
 from tacticopt.core.errors import TacticoptError
-from tacticopt.core.records.knobs import PRECISION, Settings, format_settings, without_unset
+from tacticopt.core.records.knobs import (
+    BUCKETS,
+    PRECISION,
+    Settings,
+    format_settings,
+    without_unset,
+)
 from tacticopt.core.records.profiles import profiles_of
 from tacticopt.core.records.recipe import NO_RECIPE, Calibration, quantized_type
 from tacticopt.core.records.record import (
@@ -54,6 +60,7 @@ class SearchLoop:
         # By trial and settings, since a leader may be checked before its race as well as after.
         self._passed: dict[tuple[int, str], FinalCheck] = {}
         self._has_forecast = False
+        self._notices: list[str] = []
 
     @property
     def _trials(self) -> list[Trial]:
@@ -79,19 +86,34 @@ class SearchLoop:
                     continue
                 outcome = self.finals.run(self._trials)
                 if not (final := self._final_check(outcome.trial, outcome.settings)).veto:
-                    return outcome, final, stopped_by
+                    return (
+                        outcome,
+                        replace(final, notices=(*final.notices, *self._notices)),
+                        stopped_by,
+                    )
         finally:
             with suppress(TacticoptError):
                 self.study.save_spent(self.budget.spent_s)
 
     def _final_check(self, number: int, settings: Settings) -> FinalCheck:
-        plan = self.candidates.plan(self.candidates.folder(number), settings)
+        traffic = self.study.traffic
+        plan, calls = (
+            self.candidates.launched(number, settings, traffic),
+            traffic.calls if traffic else (),
+        )
         accuracy = next(trial.accuracy for trial in self._trials if trial.number == number)
         assert accuracy
         key, timeout_s = (number, format_settings(settings)), self.budget.timeout_s(self._trials)
         final = self._passed.get(key) or self.evaluator.validator.final_check(
-            plan, accuracy, self.budget.repeating_s, timeout_s
+            plan, accuracy, self.budget.repeating_s, timeout_s, calls
         )
+        if final.veto and plan.buckets and not self.space.needs_buckets:
+            unpadded = self._final_check(number, settings | {BUCKETS: False})
+            if not unpadded.veto:
+                # The engine is right and its buckets are not, so the race is run again without.
+                self.space.give_up_buckets()
+                self._notices.append(f"No buckets are used, since with them {final.veto}.")
+            return final
         if final.veto:
             self.study.veto(number, final.veto)
             how = "hundreds of times" if wanders(final.veto) else "on all samples"
@@ -209,7 +231,7 @@ def tune(
         stored = earlier.winner.files if earlier else None
         champion = next((trial.number for trial in study.trials if trial.files == stored), None)
         finals = Finals(
-            workers, candidates, budget, evaluator.progress, space, seed, champion, study.use
+            workers, candidates, budget, evaluator.progress, space, seed, champion, study
         )
         proposer = Proposer(space, analysis, seed, warm_start)
         outcome, final, stopped_by = SearchLoop(evaluator, study, proposer, finals).run()
@@ -226,7 +248,9 @@ def tune(
     folder = candidates.folder(outcome.trial)
     files = [
         *folder.iterdir(),
-        *evaluator.files_for_entry(candidates.plan(folder, outcome.settings)),
+        *evaluator.files_for_entry(
+            candidates.launched(outcome.trial, outcome.settings, study.traffic)
+        ),
         *filter(None, [calibration]),
     ]
     draft = slot.draft(record, files)

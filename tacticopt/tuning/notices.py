@@ -58,6 +58,8 @@ def shortfalls(
                 f"{knob.name} is an approximation, which passed the accuracy gate. "
                 f"To keep the model's own arithmetic, add --set {knob.name}=off."
             )
+    if space.needs_buckets and not outcome.buckets:
+        yield "The winner has no buckets: they did not run, or did not fit into --max-memory."
     yield from quantization_notices(space, trials, outcome)
     searched = sum(trial.origin not in space.baselines for trial in trials)
     if effort.budget_s and effort.stopped_by == "budget" and not searched:

@@ -18,6 +18,7 @@ from tacticopt.core.errors import MachineError
 from tacticopt.core.files import replacing
 from tacticopt.core.records.knobs import Settings
 from tacticopt.core.records.record import Accuracy, Trial
+from tacticopt.core.records.traffic import Traffic
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.tuning.budget import TimeUse
 from tacticopt.tuning.strategy.proposal import Notes
@@ -28,6 +29,7 @@ _NOTES = "tacticopt notes"
 _SPENT = "spent_s"
 _USE = "time use"
 _VETOES = "vetoes"
+_TRAFFIC = "traffic"
 
 
 @contextmanager
@@ -65,6 +67,9 @@ class Study:
             stored = self._study.get_trials(deepcopy=False)
             self.spent_s: float = self._study.user_attrs.get(_SPENT, 0.0)
             self.use = from_json(TimeUse, self._study.user_attrs.get(_USE, {}))
+            traffic = self._study.user_attrs.get(_TRAFFIC)
+        # Settled once, so that all trials are timed alike and have the same kernels compiled.
+        self.traffic = from_json(Traffic, traffic) if traffic else None
         # The accuracy of each winner that failed its final check, by its trial's number.
         self.vetoes: dict[str, Accuracy] = {}
         self._open: dict[int, optuna.Trial] = {}
@@ -116,6 +121,17 @@ class Study:
                 is_rejected = trial.status == "rejected"
                 self._study.tell(asked, state=TrialState.PRUNED if is_rejected else TrialState.FAIL)
         self.trials.append(trial)
+
+    @property
+    def lacks_traffic(self) -> bool:
+        """A study whose trials were timed without traffic goes on without."""
+        is_timed = any(trial.screening_ms for trial in self.trials)
+        return self._space.request.has_ranges and not (self.traffic or is_timed)
+
+    def settle(self, traffic: Traffic) -> None:
+        with self._guarded():
+            self._study.set_user_attr(_TRAFFIC, to_json(traffic))
+        self.traffic = traffic
 
     def veto(self, number: int, accuracy: Accuracy) -> None:
         """Reject a finished trial, which Optuna itself lets nobody change."""

@@ -18,15 +18,18 @@ from tacticopt.core.arrays.saved_sets import load_sets
 from tacticopt.core.errors import BackendError, LoadError
 from tacticopt.core.records.knobs import CUDA_GRAPH
 from tacticopt.core.records.progress import Progress
-from tacticopt.core.records.record import ON_TACTICS, REPEAT, SURVEY, TRACE, Trial
+from tacticopt.core.records.record import BUCKETED, ON_TACTICS, REPEAT, SURVEY, TRACE, Trial
+from tacticopt.core.records.request import Served
+from tacticopt.tuning.buckets import GRAPH_BYTES
 from tacticopt.tuning.candidates import CandidateFiles
 from tacticopt.tuning.strategy.analysis import Analysis
 from tacticopt.tuning.strategy.proposal import Notes, Proposal
-from tacticopt.tuning.strategy.space import Space, excess_of
+from tacticopt.tuning.strategy.space import Contender, Space, excess_of
+from tacticopt.tuning.traffic import TrafficChoice
 from tacticopt.tuning.validation.validator import Validator
 from tacticopt.workers.executors import Worker
 from tacticopt.workers.group import WorkerGroup
-from tacticopt.workers.job_specs import BuildJob, ProfileJob, RunJob, TimingJob
+from tacticopt.workers.job_specs import BuildJob, CompileJob, ProfileJob, RunJob, TrafficJob
 from tacticopt.workers.jobs import JobResult, Jobs
 from tacticopt.workers.processes import WorkerTimeoutError
 
@@ -49,7 +52,12 @@ class _Attempt:
     notes: Notes | None = None
     # Only a trace has these.
     set_errors: dict[int, float] | None = None
+    has_buckets: bool = False
     is_over: bool = False
+
+    def add(self, step: JobResult) -> None:
+        seconds, files = self.trial.seconds + step.seconds, self.trial.files | step.files
+        self.trial = replace(self.trial, seconds=seconds, files=files)
 
 
 class Round:
@@ -61,6 +69,7 @@ class Round:
         candidates: CandidateFiles,
         validator: Callable[[], Validator],
         analysis: Analysis,
+        traffic: TrafficChoice,
         progress: Progress,
         space: Space,
         study: "Study",
@@ -73,6 +82,7 @@ class Round:
         self._space = space
         self._validator = validator
         self._analysis = analysis
+        self._traffic = traffic
         self._progress = progress
         self._end = self._workers.now() + seconds
         self._timeout_s = timeout_s
@@ -89,6 +99,7 @@ class Round:
             copies = self._set_aside_copies(attempts)
             with self._workers.all_devices():
                 self._check([attempt for attempt in attempts if not attempt.is_over], validator)
+                self._compile([a for a in attempts if not a.is_over and a.trial.origin != TRACE])
                 for attempt in attempts:
                     if not attempt.is_over:
                         (self._trace if attempt.trial.origin == TRACE else self._screen)(attempt)
@@ -214,21 +225,65 @@ class Round:
         wait = worker.submit(Jobs.run, job)
         return lambda more_s: wait(self._deadline(self._workers.now(), more_s))
 
+    def _compile(self, attempts: Sequence[_Attempt]) -> None:
+        """Make the engines ready for the traffic, side by side and before any is timed."""
+        for attempt in attempts:
+            if self._study.lacks_traffic:
+                with self._failures_of(attempt):
+                    self._settle_traffic(attempt)
+        if not (traffic := self._study.traffic):
+            return
+
+        def start(attempt: _Attempt, plan: EngineFiles) -> Callable[[float], JobResult]:
+            return attempt.worker.submit(Jobs.compile, CompileJob(plan, traffic.calls))
+
+        going_on = [attempt for attempt in attempts if not attempt.is_over]
+        compiled = [a for a, _ in self._together(going_on, lambda a: start(a, self._plan(a)))]
+        padding = [attempt for attempt in compiled if self._has_room_for_buckets(attempt.trial)]
+        waits = [start(attempt, self._bucketed_plan(attempt)) for attempt in padding]
+        began = self._workers.now()
+        for attempt, wait in zip(padding, waits, strict=True):
+            try:
+                step = wait(began + self._timeout_s + self._workers.waited_s)
+            except BackendError as error:
+                # The engine may still win without them.
+                self._progress.notice(f"Trial {attempt.trial.number} has no buckets. {error.cause}")
+            else:
+                attempt.has_buckets = True
+                attempt.add(step)
+
+    def _settle_traffic(self, attempt: _Attempt) -> None:
+        def measure(calls: Sequence[Served]) -> Sequence[float]:
+            job = TrafficJob(self._plan(attempt), tuple(calls))
+            return self._workers.call(Jobs.steady_times, job, self._timeout_s)
+
+        memory_bytes = attempt.trial.memory_bytes
+        self._study.settle(self._traffic.settle(measure, self._space.has_buckets, memory_bytes))
+
+    def _has_room_for_buckets(self, trial: Trial) -> bool:
+        traffic, limit = self._study.traffic, self._space.request.max_memory
+        if not (traffic and traffic.buckets and self._space.has_buckets):
+            return False
+        needed = (trial.memory_bytes or 0) + len(traffic.buckets.ready) * GRAPH_BYTES
+        return not (limit and trial.memory_bytes) or needed <= limit
+
     def _screen(self, attempt: _Attempt) -> None:
         with self._failures_of(attempt):
             # Screening is cheap beside the build, so the budget does not cut it short.
-            job = TimingJob(self._plan(attempt))
-            screening = self._workers.call(Jobs.screen, job, self._timeout_s)
-            self._study.use.timing_s += screening.timing_s
+            calls = self._study.traffic.calls if self._study.traffic else ()
+            plans = [self._plan(attempt), *[self._bucketed_plan(attempt)] * attempt.has_buckets]
+            jobs = (TrafficJob(plan, calls) for plan in plans)
+            screenings = [self._workers.call(Jobs.screen, job, self._timeout_s) for job in jobs]
+            self._study.use.timing_s += sum(each.timing_s for each in screenings)
             self._profile(attempt)
             trial = attempt.trial
             is_fit = trial.accuracy and trial.accuracy.passed and not trial.excess
             attempt.trial = replace(
                 trial,
                 status="passed" if is_fit else "rejected",
-                seconds=trial.seconds + screening.seconds,
-                load_s=screening.load_s,
-                screening_ms=screening.by_launch_ms,
+                seconds=trial.seconds + sum(each.seconds for each in screenings),
+                load_s=screenings[-1].load_s,
+                screening_ms={k: ms for each in screenings for k, ms in each.by_launch_ms.items()},
             )
             self._finish(attempt)
 
@@ -275,9 +330,7 @@ class Round:
             with self._failures_of(attempt, may_be_cut=self._end <= began + self._timeout_s):
                 step = wait(self._deadline(began))
             if step:
-                seconds = attempt.trial.seconds + step.seconds
-                files = attempt.trial.files | step.files
-                attempt.trial = replace(attempt.trial, seconds=seconds, files=files)
+                attempt.add(step)
                 building_s = max(building_s, step.built.seconds)
                 yield attempt, step
         self._study.use.building_s += building_s
@@ -307,3 +360,7 @@ class Round:
     def _plan(self, attempt: _Attempt) -> EngineFiles:
         settings = {**attempt.trial.settings, CUDA_GRAPH: self._space.has_graphs}
         return self._candidates.plan(self._candidates.folder(attempt.trial.number), settings)
+
+    def _bucketed_plan(self, attempt: _Attempt) -> EngineFiles:
+        settings = self._space.settings_of(Contender(attempt.trial, BUCKETED))
+        return self._candidates.launched(attempt.trial.number, settings, self._study.traffic)

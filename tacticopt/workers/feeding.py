@@ -44,6 +44,7 @@ class Feeder:
     def close(self) -> None:
         # First, so that no thread still reads into the session's memory.
         self._outputs.close()
+        self._slots.clear()
         self.session.close()
 
     def _run(self, sets: SavedSets) -> Generator[Arrays, None, None]:
@@ -68,7 +69,7 @@ class Feeder:
         for slot in self._slots[: len(sets)]:
             for name, size in largest.items():
                 if len(slot.get(name, ())) < size:
-                    slot[name] = self.session.pinned_bytes(size, replacing=slot.get(name))
+                    slot[name] = self.session.pinned((size,), "uint8")
         # A thread takes a whole set, since every handover delays the thread that launches.
         yield from prefetched(
             lambda index: sets.read(index, self._slots[index % _SLOTS]),

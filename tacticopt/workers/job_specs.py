@@ -9,7 +9,7 @@ from tacticopt.backends.protocol import EngineFiles
 from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.knobs import Settings
 from tacticopt.core.records.recipe import NO_RECIPE, Recipe
-from tacticopt.core.records.request import Request
+from tacticopt.core.records.request import Request, Served
 from tacticopt.core.records.tensors import TensorSpec
 from tacticopt.measure.race import RacePlan
 
@@ -85,6 +85,18 @@ class TimingJob(JobSpec):
 
 
 @dataclass(frozen=True)
+class TrafficJob(TimingJob):
+    # With none, the engine is timed at its request's shapes.
+    calls: tuple[Served, ...] = ()
+
+
+@dataclass(frozen=True)
+class CompileJob(TrafficJob):
+    def writes(self) -> Iterable[Path]:
+        return [self.plan.engine.parent]
+
+
+@dataclass(frozen=True)
 class ProfileJob(TimingJob):
     loads: int = 1
 
@@ -136,6 +148,7 @@ class RepeatJob(JobSpec):
 class RaceJob(JobSpec):
     plans: dict[str, EngineFiles]
     race: RacePlan
+    calls: tuple[Served, ...] = ()
 
     def reads(self, source: BuildInput) -> Iterable[Path]:
         return [path for plan in self.plans.values() for path in _engine_files(plan)]

@@ -6,7 +6,7 @@ A job of a higher package needs only the runtime, and goes by its import path.
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial, wraps
@@ -24,6 +24,7 @@ from tacticopt.backends.protocol import (
     RouteLister,
     Runtime,
     Session,
+    make_ready,
 )
 from tacticopt.backends.repeating import Disagreement, Disagreements, Repeater, varied_sets
 from tacticopt.backends.timers import loaded_timer, timer_of
@@ -33,17 +34,20 @@ from tacticopt.core.files import sha256_file, sha256_folder
 from tacticopt.core.memory import full_gpu_cure
 from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.knobs import Route
-from tacticopt.core.records.record import GRAPH, PLAIN
-from tacticopt.core.records.request import Workload, heaviest
+from tacticopt.core.records.record import BUCKETED, GRAPH, PLAIN
+from tacticopt.core.records.request import Served, Workload, heaviest
 from tacticopt.core.records.timing import Layer, Overheads, Race
+from tacticopt.core.records.traffic import CallTimes, Replay, calls_per_sample
 from tacticopt.core.serial import from_json, to_json
+from tacticopt.data.traffic import replay_of
 from tacticopt.measure.race import run_race
 from tacticopt.measure.sampling import launches_within, screen, warm_up
-from tacticopt.workers import cutouts
+from tacticopt.workers import cutouts, replays
 from tacticopt.workers.feeding import Feeder
 from tacticopt.workers.job_specs import (
     AlikeJob,
     BuildJob,
+    CompileJob,
     CutoutJob,
     InspectJob,
     JobSpec,
@@ -54,6 +58,7 @@ from tacticopt.workers.job_specs import (
     RoutesJob,
     RunJob,
     TimingJob,
+    TrafficJob,
 )
 from tacticopt.workers.turns import RuntimeInTurns, Turns
 
@@ -152,6 +157,13 @@ class Jobs:
     def _workload(self) -> Workload:
         return self._job_inputs.source.request.workload(load_sets(self._job_inputs.timing_inputs))
 
+    def _work(self, calls: Sequence[Served]) -> Workload | Replay:
+        return self._replay(calls) if calls else self._workload
+
+    def _replay(self, calls: Sequence[Served]) -> Replay:
+        specs = self._job_inputs.source.interface.inputs
+        return replay_of(calls, specs, self._workload, self._sets)
+
     def inspect(self, job: InspectJob) -> tuple[str, ...]:
         return tuple(prepare_and_inspect(self._builder, self._job_inputs.source))
 
@@ -233,18 +245,45 @@ class Jobs:
         repeater.run(job.seconds, self._now)
         return Repeats(repeater.calls, _saved(repeater.disagreements, job.disagreeing))
 
-    def screen(self, job: TimingJob) -> Screening:
-        started, workload = self._now(), self._workload
+    def compile(self, job: CompileJob) -> JobResult:
+        """Put the kernels for the calls' shapes, or for the plan's buckets, into its cache."""
+        started, cache = self._now(), job.plan.cache
+        with closing(self._runtime.open(job.plan)) as session:
+            make_ready(session)
+            session.replay([arrays for arrays, _ in self._replay(job.calls).calls], plainly=True)
+            self.turns.give_back()
+            session.save_cache()
+        files = {cache.name: sha256_file(cache)} if cache and cache.exists() else {}
+        return JobResult(self._now() - started, files)
+
+    def screen(self, job: TrafficJob) -> Screening:
+        """With buckets, only that way of launching is timed."""
+        started, work, objective = self._now(), self._work(job.calls), self._objective
         times = {}
         with closing(self._runtime.open(job.plan)) as session:
-            is_graph = min(session.prepare(arrays) for arrays, _ in workload)
+            make_ready(session)
+            is_graph = min(session.prepare(arrays) for arrays, _ in self._workload)
             loaded = self._now()
-            for launch in (PLAIN, GRAPH) if is_graph else (PLAIN,):
-                timer = timer_of(session, workload, self._objective, plainly=launch == PLAIN)
-                times[launch] = screen(timer, self._objective)
+            for launch in (BUCKETED,) if job.plan.buckets else (PLAIN, GRAPH)[: 1 + is_graph]:
+                timer = timer_of(session, work, objective, plainly=launch == PLAIN)
+                times[launch] = screen(timer, objective) / calls_per_sample(
+                    len(job.calls), objective
+                )
             timing_s = self._now() - loaded
         seconds = self._now() - started
         return Screening(seconds, seconds - timing_s, times, timing_s)
+
+    def steady_times(self, job: TrafficJob) -> tuple[float, ...]:
+        with closing(self._runtime.open(job.plan)) as session:
+            return replays.steady_times(session, self._replay(job.calls).calls)
+
+    def call_times(self, job: TrafficJob) -> CallTimes:
+        with closing(self._runtime.open(job.plan)) as session:
+            return replays.call_times(session, self._replay(job.calls).calls, self._now)
+
+    def graphs_error(self, job: TrafficJob) -> float:
+        calls = [arrays for arrays, _ in self._replay(job.calls).calls]
+        return replays.graphs_error(self._runtime, job.plan, calls)
 
     def layers(self, job: ProfileJob) -> LayerTimes:
         """Each layer's median over the loads, weighted over the workload."""
@@ -265,12 +304,13 @@ class Jobs:
         return LayerTimes(self._now() - started, tuple(layers), timing_s)
 
     def race(self, job: RaceJob) -> Race:
-        runtime = self._bare_runtime
+        runtime, work = self._bare_runtime, self._work(job.calls)
         loaders = {
-            name: partial(loaded_timer, runtime, plan, self._workload, self._objective)
+            name: partial(loaded_timer, runtime, plan, work, self._objective)
             for name, plan in job.plans.items()
         }
         plan = replace(job.race, loading_threads=runtime.loading_threads)
+        plan = replace(plan, calls_per_sample=calls_per_sample(len(job.calls), self._objective))
         turn = self.turns.taken if self._job_inputs.takes_turns else None
         return run_race(loaders, plan, runtime.conditions, self._now, turn)
 

@@ -12,6 +12,11 @@ from tests.backends.sources import source_of
 from tests.fakes.driver import HostDriver
 from tests.fakes.tensorrt import StandIn
 
+# For the cases that ask nothing of the stand-in but what TensorRT-RTX does too.
+also_real = pytest.mark.parametrize(
+    "runtime", ["stand-in", pytest.param("real", marks=pytest.mark.gpu)], indirect=True
+)
+
 
 @pytest.fixture
 def runtime(request):

@@ -23,6 +23,7 @@ from tacticopt.backends.tensorrt.run.runtime import TensorRTRuntime
 from tacticopt.core.serial import to_json
 from tacticopt.data.synthetic import make_inputs
 from tacticopt.deploy.engine import Engine
+from tacticopt.gpu.pinned import is_pinned
 from tests import cases
 from tests.backends.sources import source_of
 from tests.conftest import run_python
@@ -287,3 +288,18 @@ def test_the_callers_context_is_used_and_left_cleanly(built_on_gpu, cuda):
     expected = session.run(None, {"x": np.ones((4, 16), "f")})
     np.testing.assert_allclose(done.json, expected * 3, atol=1e-2)
     assert not done.stderr
+
+
+def test_an_array_from_the_engine_is_uploaded_as_it_lies_and_outlives_it(load):
+    engine = load()
+    rows = engine.empty("x")
+    assert (rows.shape, rows.dtype, is_pinned(rows[:5])) == ((64, 16), "float32", True)
+    assert not is_pinned(rows.copy())
+    rows[:5] = batch(5)
+    np.testing.assert_array_equal(engine({"x": rows[:5]})["y"], engine({"x": batch(5)})["y"])
+    with pytest.raises(InputError, match="It takes 1x16 to 64x16"):
+        engine.empty("x", (65, 16))
+    with pytest.raises(InputError, match="has no input 'z'"):
+        engine.empty("z")
+    engine.close()
+    np.testing.assert_array_equal(rows[:5], batch(5))

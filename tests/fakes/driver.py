@@ -104,7 +104,13 @@ class HostDriver:
             self.copies_from.append(source)
             relay.stream.upload(destination, memory_at(source, size))
 
-        relay.copy = copy
+        def copy_rows(destination, source, pitches, width, rows):
+            assert width <= min(pitches)
+            for row in range(rows):
+                copy(destination + row * pitches[0], source + row * pitches[1], width)
+
+        relay.copy, relay.copy_rows = copy, copy_rows
+        relay.clear = lambda address, size: relay.stream.fill(address, size, 0)
         return relay
 
 

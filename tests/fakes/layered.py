@@ -14,9 +14,11 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 
 from tacticopt import BackendError
+from tacticopt.backends.bucket_knob import SHAPE_BUCKETS, why_no_buckets
 from tacticopt.backends.protocol import Built, GraphForm
 from tacticopt.backends.tensorrt import knobs
 from tacticopt.backends.tensorrt.routes import read_routes, spell_route
+from tacticopt.core.arrays.padding import Padder, padded
 from tacticopt.core.records.knobs import Capabilities, Knob
 from tacticopt.core.records.profiles import choose_profile, layouts, profiles_of
 from tacticopt.core.records.recipe import Tactic
@@ -65,6 +67,7 @@ class LayeredBackend(NoisyBackend):
     # Any form multiplies the time by this.
     form_gain: float = 1.0
     # Offers BF16, whose engines cannot be loaded.
+    kept_graphs_error: float = 0.0
     has_broken_bf16: bool = False
 
     def runtime(self):
@@ -93,8 +96,9 @@ class _Builder(NoisyBuilder):
             for spec in registry.REWRITES
             if spec.knob in self.backend.rewrite_gains and model.rewrites.get(spec.knob)
         ]
+        launch = [knobs.GRAPH, *([] if why_no_buckets(model, request) else [SHAPE_BUCKETS])]
         return Capabilities(
-            (precision, profiles, *rewrites, knobs.ATTENTION_QDQ, workspace, knobs.GRAPH),
+            (precision, profiles, *rewrites, knobs.ATTENTION_QDQ, workspace, *launch),
             accuracy_knob="precision",
             has_expert=True,
             has_timing_cache=True,
@@ -222,10 +226,13 @@ class _Session(NoisySession):
             raise BackendError(f"It could not run the engine: {error}") from error
         broken = self.backend.broken_batch.get(self.plan["settings"]["precision"])
         factor = 2 if len(next(iter(inputs.values()))) == broken else 1
+        if self.opened.buckets and self.has_graph:
+            factor *= 1 + self.backend.kept_graphs_error
         return {n: factor * o for n, o in zip(evaluator.output_names, outputs, strict=True)}
 
     def prepare(self, inputs, plainly=False):
         is_graph = self.has_graph and not plainly
+        inputs = padded(inputs, Padder(self.opened.buckets).place(inputs), {})
         shapes = {name: array.shape for name, array in inputs.items()}
         profile = self.profiles[choose_profile(self.profiles, shapes)]
         # Kernels suit the optimum, and a range of shapes costs something by itself.

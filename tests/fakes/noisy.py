@@ -30,6 +30,7 @@ from tacticopt.workers import jobs
 COSTS_MS = 0.01 * (1 + 0.25 * np.random.default_rng(0).random((20, 6)))
 SPEED = {"fp32": 2.2, "tf32": 1.8, "fp16": 1.0}
 LAUNCH_MS = 0.04
+TRANSFERS_MS = 0.03
 BUILD_S = 20.0
 
 
@@ -242,6 +243,16 @@ class NoisySession:
 
     def time_queued(self, launches):
         return [sample * 0.9 for sample in self.time(launches)]
+
+    def replay(self, calls, plainly=False, with_transfers=False):
+        """Only with buckets does a graph outlive a change of shape."""
+        shapes = {tuple(array.shape for array in call.values()) for call in calls}
+        plainly = plainly or (len(shapes) > 1 and not self.opened.buckets)
+        samples = []
+        for call in calls:
+            self.prepare(call, plainly)
+            samples += self.time(1)
+        return [sample + TRANSFERS_MS * with_transfers for sample in samples]
 
     def overheads(self):
         return Overheads(0.005, 0.02, 0.01)

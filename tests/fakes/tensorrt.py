@@ -76,6 +76,8 @@ class StandIn:
         self.contexts = []
         self.engines = []
         self.dla_cores = 0
+        # For each output that an engine writes in place, the input.
+        self.aliases = {}
 
     def __getattr__(self, name):
         value = getattr(self.real, name)
@@ -390,6 +392,9 @@ class ICudaEngine:
     def get_tensor_name(self, index):
         return list(self.specs)[index]
 
+    def get_aliased_input_tensor(self, name):
+        return self.module.aliases.get(name)
+
     def get_tensor_dtype(self, name):
         return getattr(self.trt.DataType, _TYPES[self.specs[name].dtype])
 
@@ -450,6 +455,7 @@ class IExecutionContext:
         self.shapes = {s.name: engine.get_tensor_shape(s.name) for s in engine.model.inputs}
         self.addresses = {}
         self.allocators = {}
+        self.last_run = None
         self.profiler = None
         self.enqueue_emits_profile = True
         self.profile = 0
@@ -506,6 +512,13 @@ class IExecutionContext:
         stream = self.module.driver.streams[handle]
         if stream.recording is not None and self.module.refuses_capture:
             return False
+        for output, source in self.module.aliases.items():
+            if self.addresses[output] != self.addresses[source]:
+                return False
+        # As on TensorRT-RTX, the first launch on new shapes cannot be captured.
+        if stream.recording is not None and self.shapes != self.last_run:
+            return False
+        self.last_run = dict(self.shapes)
         # A captured launch keeps the shapes and addresses of its capture, as on a GPU.
         shapes, addresses = dict(self.shapes), dict(self.addresses)
         stream.enqueue(lambda: self.compute(shapes, addresses), milliseconds=0.5)

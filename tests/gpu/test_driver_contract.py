@@ -9,6 +9,7 @@ import pytest
 
 from tacticopt import InputError
 from tacticopt.gpu.choice import open_driver
+from tacticopt.gpu.driver import CallerStream
 from tests.fakes.driver import HostDriver
 
 REAL = [pytest.param(name, marks=pytest.mark.gpu) for name in ("bindings", "pycuda")]
@@ -104,6 +105,35 @@ def test_work_that_the_host_reads_back_is_not_captured(driver, stream, memory):
     with closing(driver.pin(SIZE)) as pinned:
         assert stream.capture(lambda: not stream.download(pinned.array, memory.address)) is None
         stream.capture(lambda: not stream.upload(memory.address, pinned.array)).close()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_unified", [False, True])
+def test_a_graph_keeps_what_the_host_held_at_its_capture(is_unified):
+    from cuda.bindings import driver as cu
+
+    driver, numbers, found = opened("bindings"), np.arange(8, dtype="B"), np.zeros(8, "B")
+    copy = cu.cuMemcpyAsync if is_unified else cu.cuMemcpyHtoDAsync
+    with driver.activate(), closing(driver.stream()) as stream, closing(driver.allocate(8)) as to:
+        graph = stream.capture(
+            lambda: not copy(to.address, numbers.ctypes.data, 8, stream.handle)[0]
+        )
+        numbers += 100
+        with closing(graph):
+            graph.launch()
+            stream.download(found, to.address)
+            stream.synchronize()
+    assert found.tolist() == list(range(8))
+
+
+def test_rows_are_copied_at_any_pitch_and_cleared(driver, stream, memory, read):
+    stream.fill(memory.address, SIZE, 1)
+    stream.fill(memory.address + 100, 20, 2)
+    with closing(driver.relay()) as relay:
+        relay.enter(CallerStream(stream.handle, getattr(stream, "native", None)))
+        relay.clear(memory.address, 30)
+        relay.copy_rows(memory.address + 1, memory.address + 100, (7, 3), 3, 4)
+        assert read()[:31].tolist() == [0, 2, 2, 2, 0, 0, 0] * 4 + [0, 0, 1]
 
 
 @pytest.mark.gpu

@@ -45,7 +45,7 @@ def test_with_no_name_all_are_listed(run):
     status, screen = run()
     listed = {line.split()[0] for line in screen.splitlines() if line}
     assert status == 0
-    assert {path.stem for path in ROOT.glob("benchmarks/programs/*.py")} - listed == {"__init__"}
+    assert {path.stem for path in ROOT.glob("benchmarks/pr*/*.py")} - listed == {"__init__"}
 
 
 def test_an_unknown_name_gets_the_known_ones(run):

@@ -36,7 +36,7 @@ BLOCKS = {
 PRINTED = {
     "howto-classifier.md": ("top-1 accuracy", "held-out"),
     "howto-detector.md": ("boxes error", "1x640x640x3, uint8", "No regression"),
-    "howto-triton.md": ("--shapes ids:8x64,mask:8x64", "--shapes ids:1x256,mask:1x256"),
+    "howto-triton.md": ("calls in mixed order", "--shapes ids:1x256,mask:1x256"),
     "howto-nightly.md": ("weights have changed", "promoted"),
 }
 

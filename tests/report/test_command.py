@@ -53,7 +53,7 @@ def test_an_entry_by_its_name_model_folder_or_record(report, tuned, tmp_path):
     assert f"{format_ms(tuned.record.outcome.latency_ms.value)} ms" in sections["result"]
     assert "The default baseline won" in sections["result"]
     assert "--dim batch=1:4:8" in sections["result"]
-    assert "Timed at --shapes x:4x16" in sections["result"]
+    assert "calls in mixed order, spread over the range" in sections["result"]
     assert report("demo", "-o", "short.html")["report"] == str(tmp_path / "short.html")
     assert "expert" not in sections["result"]
     assert "Accuracy: l2 error" in sections["result"]

@@ -21,14 +21,15 @@ def test_each_set_is_uploaded_from_where_it_was_read(runtime, built, tmp_path, m
     floats = [each.pixels * np.float32(0.01) - 1 for each in given]
     save_sets(tmp_path / "in.npz", ({"x": (given, floats)[n % 2][n]} for n in range(20)))
     sets, sources, upload = SavedSets(tmp_path / "in.npz"), [], HostStream.upload
-    with closing(runtime.open(plan)) as session:
+    session = runtime.open(plan)
+    with closing(feeding.Feeder(session, plan, sets[:8])) as feeder:
         wanted = [session.run({"x": x}) for x in floats]
         monkeypatch.setattr(
             HostStream, "upload", lambda s, a, h: sources.append(h) or upload(s, a, h)
         )
-        feeder = feeding.Feeder(session, plan, sets[:8])
         found = [*feeder.outputs(3), *feeder.outputs(None)]
         feeder.begin(sets[8:])
         found += feeder.outputs(None)
         assert len({source.ctypes.data for source in sources[-24:]}) == 6
+        sources.clear()
     np.testing.assert_equal(found, wanted)

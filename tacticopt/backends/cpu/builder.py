@@ -2,16 +2,25 @@
 
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tacticopt.backends.bucket_knob import SHAPE_BUCKETS, why_no_buckets
 from tacticopt.backends.cpu.runtime import CpuRuntime, onnx_runtime, opening
 from tacticopt.backends.operator_origins import cure_by_origin
 from tacticopt.backends.protocol import Built
 from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.commands import spell_features
-from tacticopt.core.records.knobs import CUDA_GRAPH, PRECISION, Capabilities, Knob, Settings
+from tacticopt.core.records.knobs import (
+    BUCKETS,
+    CUDA_GRAPH,
+    PRECISION,
+    Capabilities,
+    Knob,
+    Settings,
+)
 from tacticopt.core.records.recipe import Recipe
 from tacticopt.core.records.request import Request, is_python_plugin
 from tacticopt.core.records.tensors import ModelInfo
@@ -72,12 +81,16 @@ class CpuBuilder:
                 "runs ONNX Runtime on the processor.",
                 "Leave it out, or search on a GPU.",
             )
+        # With no graphs to keep, padding is only more work.
+        buckets = replace(SHAPE_BUCKETS, values=(False,), on_request=(True,))
+        why_not = why_no_buckets(model, request)
         return Capabilities(
-            cpu_knobs(self._cores),
+            (*cpu_knobs(self._cores), *(() if why_not else [buckets])),
             accuracy_knob="graph_optimization",
             absent={
                 PRECISION: "the processor runs the model in its own precision",
                 CUDA_GRAPH: "the processor has no CUDA graphs",
+                **({BUCKETS: why_not} if why_not else {}),
             },
         )
 

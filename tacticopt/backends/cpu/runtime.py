@@ -16,6 +16,7 @@ import numpy as np
 
 from tacticopt.backends.host import host_environment, processor_name, usable_cores
 from tacticopt.backends.protocol import EngineFiles
+from tacticopt.core.arrays.padding import Padder, cropped, padded
 from tacticopt.core.errors import BackendError, MachineError
 from tacticopt.core.records.knobs import Settings
 from tacticopt.core.records.record import Environment
@@ -79,6 +80,7 @@ class CpuSession:
         self._session = open_model(plan.engine, _session_options(plan.settings), plan.plugins)
         self._names = [output.name for output in self._session.get_outputs()]
         self._prepared: Arrays = {}
+        self._padder = Padder(plan.buckets)
         self._filler = np.zeros(_CACHE_BYTES if plan.flush_l2 else 0, np.uint8)
 
     def new_context(self) -> "CpuSession":
@@ -86,11 +88,13 @@ class CpuSession:
         return copy.copy(self)
 
     def run(self, inputs: Arrays) -> Arrays:
+        placement = self._padder.place(inputs)
         with reporting("run the model"):
-            return dict(zip(self._names, self._session.run(self._names, inputs), strict=True))
+            found = self._session.run(self._names, padded(inputs, placement, self._padder.fills))
+        return cropped(dict(zip(self._names, found, strict=True)), placement)
 
     def prepare(self, inputs: Arrays, plainly: bool = False) -> bool:
-        self._prepared = inputs
+        self._prepared = padded(inputs, self._padder.place(inputs), self._padder.fills)
         return False
 
     def time(self, launches: int) -> list[float]:
@@ -105,6 +109,17 @@ class CpuSession:
 
     def time_queued(self, launches: int) -> list[float]:
         return self.time(launches)
+
+    def replay(
+        self, calls: Sequence[Arrays], plainly: bool = False, with_transfers: bool = False
+    ) -> list[float]:
+        samples = []
+        for inputs in calls:
+            self._filler += 1
+            started = time.perf_counter()
+            self.run(inputs)
+            samples.append((time.perf_counter() - started) * 1000)
+        return samples
 
     def trace(self, launches: int) -> Trace:
         samples = self.time(launches)

@@ -67,6 +67,7 @@ def export(
     from tacticopt.cli.entries import entries_of_backend, entry_to_read, names_asked_for
     from tacticopt.core.errors import InputError
     from tacticopt.core.records.formats import echo_notice, echoed, engine_names, graph_notices
+    from tacticopt.core.records.record import export_notice
     from tacticopt.core.serial import to_json
     from tacticopt.core.text import printable
     from tacticopt.export.plain import ENGINE_SUFFIXES, export_plain
@@ -124,6 +125,8 @@ def export(
         if entries[0].record.target.backend != "cpu":
             for own, pair in engine_names(entries[0].record.model, entries[0].engine).items():
                 notify(echo_notice(own, *pair))
+        if entries[0].record.outcome.buckets:
+            notify(export_notice(entries[0].record.outcome))
         is_misnamed = output in files and output.suffix.lower() != ".onnx"
         if entries[0].record.target.backend == "cpu" and is_misnamed:
             notify(f"Despite its name, {output} is an ONNX model that was tuned for the processor.")

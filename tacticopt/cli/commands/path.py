@@ -4,7 +4,7 @@ import click
 
 from tacticopt.cli.commands.completion import complete_entry
 from tacticopt.cli.options import json_option, machine_options, store_option
-from tacticopt.cli.output import print_json
+from tacticopt.cli.output import notify, print_json
 
 
 @click.command()
@@ -23,6 +23,7 @@ def path(
     """
     from tacticopt.backends.choice import BackendChoice
     from tacticopt.backends.matching import match_machine
+    from tacticopt.core.records.record import export_notice
     from tacticopt.store.lookup import find_entries, search_options
     from tacticopt.store.store import Store
 
@@ -30,6 +31,8 @@ def path(
     entries = find_entries(opened, reference)
     entry, _ = match_machine(entries, choice, lambda: search_options(opened, reference))
     entry.verify_engine()
+    if entry.record.outcome.buckets:
+        notify(export_notice(entry.record.outcome))
     if as_json:
         print_json({"entry": entry.folder, "engine": entry.engine, "cache": entry.cache})
     else:

@@ -11,7 +11,13 @@ from tacticopt.core.text import format_duration, format_ms
 from tacticopt.diagnose.bench import Bench, Timed, lane_name
 from tacticopt.measure.race import caveats
 from tacticopt.report.console import print_line, print_row, text
-from tacticopt.report.summary import FIGURE_NAMES, RELATIONS, format_latency, format_ratio
+from tacticopt.report.summary import (
+    FIGURE_NAMES,
+    RELATIONS,
+    figure_over_traffic,
+    format_latency,
+    format_ratio,
+)
 
 
 def bench_json(result: Bench) -> dict[str, Any]:
@@ -73,6 +79,9 @@ def _print_engine(console: Console, engine: Timed, result: Bench) -> None:
     row, summary, costs = partial(print_row, console), engine.summary, engine.overheads
     row("Timed at", engine.timed_at, wrap=False)
     figure = FIGURE_NAMES[result.plan.objective]
+    if engine.calls:
+        figure = figure_over_traffic(result.plan.objective)
+        row("", f"but for the race, which replays the search's {engine.calls} calls")
     row("Latency", f"{format_latency(engine.latency_ms)}: {figure}, 95% interval", "bold green")
     if (interval := result.plan.interval_ms) and summary.median_ms > interval:
         row("", f"It cannot keep up with a launch every {interval:g} ms.", "yellow")
@@ -85,9 +94,14 @@ def _print_engine(console: Console, engine: Timed, result: Bench) -> None:
     }
     row("Samples", "  ".join(f"{name} {format_ms(value)}" for name, value in figures.items()))
     duration_s = result.plan.duration_s
+    unit = (
+        "replays"
+        if engine.calls and not duration_s and result.plan.objective != "p99"
+        else "launches"
+    )
     span = f" in {format_duration(duration_s)}" if duration_s else ""
     averages = format_ms(summary.min_of_averages_ms)
-    row("", f"{summary.samples} launches{span}; TensorRT's min-of-averages {averages}")
+    row("", f"{summary.samples} {unit}{span}; TensorRT's min-of-averages {averages}")
     row("Throughput", f"{engine.throughput_per_s:,.1f} inferences/s")
     if costs.enqueue_ms is not None:
         launch = "as a CUDA graph" if engine.cuda_graph else "without a CUDA graph"

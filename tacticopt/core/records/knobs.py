@@ -9,6 +9,7 @@ from tacticopt.core.text import format_size, parse_size
 Value = bool | int | str
 Settings = dict[str, Value]
 
+BUCKETS = "buckets"
 CUDA_GRAPH = "cuda_graph"
 FORMS = "forms"
 PRECISION = "precision"

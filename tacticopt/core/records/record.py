@@ -5,19 +5,22 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Literal
 
+from tacticopt.core.records.buckets import Buckets
 from tacticopt.core.records.interface import Interface
-from tacticopt.core.records.knobs import Settings
+from tacticopt.core.records.knobs import BUCKETS, CUDA_GRAPH, Settings
 from tacticopt.core.records.recipe import NO_RECIPE, PLAIN_QDQ, QdqForm, Recipe
-from tacticopt.core.records.request import Request, Target
+from tacticopt.core.records.request import Request, Served, Target
 from tacticopt.core.records.tensors import ModelInfo, ShapeRange
 from tacticopt.core.records.timing import Estimate, Layer, Overheads, Race, Verdict
-from tacticopt.core.text import counted
+from tacticopt.core.records.traffic import EXPORTED, WINNER, CallTimes, Traffic
+from tacticopt.core.text import counted, format_ms
 
 DEFAULT = "default"
 EXPERT = "expert"
-# The ways to launch an engine: a plain enqueue, or a CUDA graph.
+# The ways to launch an engine: a plain enqueue, a CUDA graph, or the graph of a call's bucket.
 PLAIN = "plain"
 GRAPH = "graph"
+BUCKETED = "buckets"
 
 StopReason = Literal["budget", "trials", "exhausted", "replayed"]
 # Whether a baseline may win: it may, it fails the accuracy gate, or the request rules it out.
@@ -71,6 +74,10 @@ ON_TACTICS = (SURVEY, RUNNERS_UP, SPLICE)
 def lane_of(trial: int, launch: str) -> str:
     """Return the name under which a race lists a trial's engine in one launch mode."""
     return f"trial {trial} {launch}"
+
+
+def launch_of(settings: Settings) -> str:
+    return BUCKETED if settings.get(BUCKETS) else GRAPH if settings.get(CUDA_GRAPH) else PLAIN
 
 
 def now() -> str:
@@ -213,7 +220,7 @@ class Trial:
     seconds: float = 0.0
     build_s: float | None = None
     load_s: float | None = None
-    # Quick timings by launch mode: `plain`, and `graph` where the engine could be captured.
+    # Quick timings by launch mode: `plain`, and where they work `graph` and `buckets`.
     screening_ms: dict[str, float] = field(default_factory=dict)
     accuracy: Accuracy | None = None
     failure: str | None = None
@@ -301,6 +308,19 @@ class Outcome:
     served_ms: tuple[float, ...] = ()
     # Layer profiles by lane: the winner's, and the expert baseline's or else the default's.
     layers: dict[str, tuple[Layer, ...]] = field(default_factory=dict)
+    # With these calls, every latency above but the served shapes' is a mean over them.
+    traffic: Traffic | None = None
+    # What they took as `winner`, as `exported`, and for each baseline.
+    calls: dict[str, CallTimes] = field(default_factory=dict)
+
+    @property
+    def replayed(self) -> tuple[Served, ...]:
+        return self.traffic.calls if self.traffic else ()
+
+    @property
+    def buckets(self) -> Buckets | None:
+        """Those that `load` uses."""
+        return self.traffic.buckets if self.traffic and self.settings.get(BUCKETS) else None
 
 
 @dataclass(frozen=True)
@@ -362,3 +382,12 @@ class Record:
 
 def wanders(accuracy: Accuracy | None) -> bool:
     return accuracy is not None and any(each.gate == WANDERING for each in accuracy.outputs)
+
+
+def export_notice(outcome: Outcome) -> str:
+    """What an engine with buckets loses without `load`."""
+    own, exported = (format_ms(outcome.calls[role].mean_ms) for role in (WINNER, EXPORTED))
+    return (
+        "Only tacticopt.load pads calls to their buckets. On the search's traffic a call took "
+        f"{own} ms with them, and {exported} ms as another runtime makes it."
+    )

@@ -139,6 +139,10 @@ class Request:
     features: Features = field(default_factory=Features)
 
     @property
+    def has_ranges(self) -> bool:
+        return any(shapes.min != shapes.max for shapes in self.shapes.values())
+
+    @property
     def weights(self) -> list[float]:
         """The weight of each shape that engines are timed at."""
         return [each.weight for each in self.served] or [1.0]

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from statistics import geometric_mean
 
 from tacticopt.core.records.knobs import (
+    BUCKETS,
     CUDA_GRAPH,
     UNSET,
     Settings,
@@ -19,11 +20,19 @@ from tacticopt.core.records.knobs import (
     without_unset,
 )
 from tacticopt.core.records.recipe import Recipe
-from tacticopt.core.records.record import DEFAULT, GRAPH, ON_A_CACHE, PLAIN, Record, Trial
+from tacticopt.core.records.record import (
+    BUCKETED,
+    DEFAULT,
+    GRAPH,
+    ON_A_CACHE,
+    PLAIN,
+    Record,
+    Trial,
+    launch_of,
+)
 from tacticopt.core.records.timing import Estimate, Verdict
 from tacticopt.core.serial import digest
 from tacticopt.measure.statistics import estimate, verdict
-from tacticopt.report.html.runners import launch_of
 from tacticopt.report.summary import changed_settings
 
 FEWEST_PAIRS = 3
@@ -145,13 +154,16 @@ def knobs_of(builds: Sequence[Build]) -> Knobs:
 
 
 def _of_the_graph(builds: Sequence[Build]) -> list[Effect]:
-    """The CUDA graph's effect.
+    """The effects of a CUDA graph and of buckets.
 
-    An engine is screened with and without one, so it is its own pair.
+    An engine is screened with and without them, so it is its own pair.
     """
     times = {build.engine: build.trial.screening_ms for build in builds}.values()
-    ratios = tuple(ms[PLAIN] / ms[GRAPH] for ms in times if ms.get(PLAIN) and ms.get(GRAPH))
-    return [Effect(CUDA_GRAPH, False, True, ratios)] if ratios else []
+    ratios = {
+        knob: tuple(ms[PLAIN] / ms[launch] for ms in times if ms.get(PLAIN) and ms.get(launch))
+        for knob, launch in ((CUDA_GRAPH, GRAPH), (BUCKETS, BUCKETED))
+    }
+    return [Effect(knob, False, True, own) for knob, own in ratios.items() if own]
 
 
 def _effects(knob: str, twins: Sequence[Twins]) -> Iterator[Effect]:

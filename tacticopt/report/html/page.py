@@ -35,8 +35,12 @@ from tacticopt.report.html.subjects import NightSubject, ReportSubject, moves_of
 from tacticopt.report.summary import (
     accepted_shapes,
     batch_size,
+    bucket_rows,
+    call_rows,
     describe_devices,
+    describe_traffic,
     interface_rows,
+    name_of_figure,
     timed_shapes,
 )
 from tacticopt.store.entry import read_plan
@@ -73,6 +77,10 @@ def _findings(subject: ReportSubject) -> dict[str, Any]:
         "rewrites": rewrite_gains(record, knobs.effects, subject.rewrites),
         "interface": interface_rows(record),
         "timed_shapes": timed_shapes(record),
+        "figure": name_of_figure(record),
+        "traffic": record.outcome.traffic and describe_traffic(record.outcome.traffic),
+        "buckets": bucket_rows(record.outcome),
+        "calls": call_rows(record.outcome),
         "accepted_shapes": accepted_shapes(record),
         "batch_size": batch_size(record),
         "layers": layers_of(record.outcome, runners),

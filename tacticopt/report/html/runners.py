@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import permutations
 
-from tacticopt.core.records.knobs import CUDA_GRAPH, Settings
-from tacticopt.core.records.record import DEFAULT, EXPERT, GRAPH, PLAIN, Outcome, Record, lane_of
+from tacticopt.core.records.record import DEFAULT, EXPERT, Outcome, Record, lane_of, launch_of
 from tacticopt.core.records.timing import (
     Counterparts,
     Estimate,
@@ -15,10 +14,9 @@ from tacticopt.core.records.timing import (
     pair_layers,
     with_named_nodes,
 )
+from tacticopt.core.records.traffic import WINNER
 from tacticopt.measure.statistics import Summary, estimate, speedup, summarize
 from tacticopt.report.summary import CAUSES
-
-WINNER = "winner"
 
 # Loads of one engine on a quiet machine lie a few percent apart.
 _UNSTEADY = 0.1
@@ -70,10 +68,6 @@ class GainStep:
     before_ms: float
     after_ms: float
     interval: Estimate | None
-
-
-def launch_of(settings: Settings) -> str:
-    return GRAPH if settings.get(CUDA_GRAPH) else PLAIN
 
 
 def runners_of(outcome: Outcome) -> list[Runner]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tacticopt.core.records.knobs import (
+    BUCKETS,
     CUDA_GRAPH,
     FORMS,
     PRECISION,
@@ -22,6 +23,7 @@ from tacticopt.core.records.knobs import (
 from tacticopt.core.records.profiles import profiles_of
 from tacticopt.core.records.recipe import NO_RECIPE, quantized_type
 from tacticopt.core.records.record import (
+    BUCKETED,
     DEFAULT,
     EXPERT,
     GRAPH,
@@ -36,11 +38,13 @@ from tacticopt.core.text import format_bytes
 
 # A CUDA graph also saves host time, so a plain launch must be clearly faster to be chosen.
 _PLAIN_MUST_GAIN = 1.02
+# Buckets also serve the shapes that the sample lacks, for which RTX stops to compile.
+_UNPADDED_MUST_GAIN = 1.05
 
 
 @dataclass(frozen=True)
 class Contender:
-    """A trial's engine in one launch mode, plain or CUDA graph. Changing modes needs no build."""
+    """A trial's engine in one launch mode. Changing modes needs no build."""
 
     trial: Trial
     launch: str
@@ -66,6 +70,15 @@ class Space:
         own = (knob for knob in usable if knob.stage in ("build", "load"))
         self.knobs = (*(_narrowed(k, request.knobs.get(k.name)) for k in own), *self.routes)
         self.has_graphs = any(knob.name == CUDA_GRAPH for knob in offer.knobs)
+        buckets = next((knob for knob in offer.knobs if knob.name == BUCKETS), None)
+        self._names_buckets = buckets is not None
+        self._graphs = request.knobs.get(CUDA_GRAPH, (True, False) if self.has_graphs else (False,))
+        usual = (
+            buckets.values
+            if buckets and (True in self._graphs or not self.has_graphs)
+            else (False,)
+        )
+        self._buckets = request.knobs.get(BUCKETS, usual)
         offers_forms = any(knob.name == FORMS for knob in offer.knobs)
         self.has_forms = offers_forms and True in request.knobs.get(FORMS, (True,))
         self.accuracy_knob = next(k for k in self.knobs if k.name == offer.accuracy_knob)
@@ -86,6 +99,17 @@ class Space:
             )
             for knob in self.knobs
         }
+
+    @property
+    def has_buckets(self) -> bool:
+        return True in self._buckets
+
+    @property
+    def needs_buckets(self) -> bool:
+        return False not in self._buckets
+
+    def give_up_buckets(self) -> None:
+        self._buckets = (False,)
 
     def nearest(self, settings: Settings) -> Settings:
         """Adapt another search's settings to the knobs and values that this search allows."""
@@ -140,11 +164,14 @@ class Space:
 
     def contender(self, trial: Trial) -> Contender:
         """The trial with its best allowed launch."""
-        times, allowed = trial.screening_ms, self._restricted.get(CUDA_GRAPH, (True, False))
-        if GRAPH not in times or True not in allowed:
-            return Contender(trial, PLAIN)
-        plain_wins = False in allowed and times[PLAIN] * _PLAIN_MUST_GAIN < times[GRAPH]
-        return Contender(trial, PLAIN if plain_wins else GRAPH)
+        times, launch = trial.screening_ms, _unpadded_launch(trial, self._graphs)
+        if BUCKETED in times and self.has_buckets:
+            loses = not self.needs_buckets and times[launch] * _UNPADDED_MUST_GAIN < times[BUCKETED]
+            launch = launch if loses else BUCKETED
+        return Contender(trial, launch)
+
+    def unpadded(self, trial: Trial) -> Contender:
+        return Contender(trial, _unpadded_launch(trial, self._graphs))
 
     def ranking(self, trials: list[Trial]) -> list[Contender]:
         """Every distinct engine that may win, the best at screening first."""
@@ -159,13 +186,18 @@ class Space:
                 is_own = trial.same_as is None and trial.origin not in ON_A_CACHE
                 is_plain = (trial.settings, trial.recipe) == (settings, NO_RECIPE)
                 if is_plain and trial.screening_ms and is_own:
-                    has_graph = name == EXPERT and GRAPH in trial.screening_ms
-                    found[name] = Contender(trial, GRAPH if has_graph else PLAIN)
+                    # An expert would do without a graph that changing shapes make a loss.
+                    graphs = (True, False) if self.request.has_ranges else (True,)
+                    launch = _unpadded_launch(trial, graphs) if name == EXPERT else PLAIN
+                    found[name] = Contender(trial, launch)
                     break
         return found
 
     def settings_of(self, contender: Contender) -> Settings:
-        launch = {CUDA_GRAPH: contender.launch == GRAPH} if self.has_graphs else {}
+        is_bucketed = contender.launch == BUCKETED
+        has_graph = contender.launch == GRAPH or (is_bucketed and True in self._graphs)
+        launch = {CUDA_GRAPH: has_graph} if self.has_graphs else {}
+        launch |= {BUCKETS: is_bucketed} if self._names_buckets else {}
         return self._in_effect(without_unset({**contender.trial.settings, **launch}))
 
     def _in_effect(self, settings: Settings) -> Settings:
@@ -181,6 +213,13 @@ class Space:
         is_barred = contender.trial.excess or contender.trial.unguarded
         is_allowed = self.allows(settings) and not is_barred
         return "eligible" if is_allowed else "not allowed"
+
+
+def _unpadded_launch(trial: Trial, graphs: Sequence[Value]) -> str:
+    times = trial.screening_ms
+    if GRAPH not in times or True not in graphs:
+        return PLAIN
+    return PLAIN if False in graphs and times[PLAIN] * _PLAIN_MUST_GAIN < times[GRAPH] else GRAPH
 
 
 def _expert_value(knob: Knob) -> Value:

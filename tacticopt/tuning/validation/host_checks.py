@@ -112,13 +112,21 @@ def batches_on_host(
     outputs: Sequence[Arrays],
     plugins: Sequence[str],
 ) -> tuple[Dimension, ...]:
+    probe = BatchProbe(model, request, run_on_host(path, plugins), is_coarse(model))
+    return probe.dimensions(inputs, outputs)
+
+
+def run_on_host(path: Path, plugins: Sequence[str]) -> Run:
     def run(asked: Sequence[Arrays]) -> list[Arrays] | None:
         with suppress(InputError):
             return compute_reference(path, asked, True, plugins)
         return None
 
-    is_coarse = model.has_halves or bool(model.quantized)
-    return BatchProbe(model, request, run, is_coarse).dimensions(inputs, outputs)
+    return run
+
+
+def is_coarse(model: ModelInfo) -> bool:
+    return model.has_halves or bool(model.quantized)
 
 
 def telling_sets(sets: ValidationSets, reference: SavedSets) -> tuple[SavedSets, SavedSets]:

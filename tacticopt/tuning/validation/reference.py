@@ -22,7 +22,7 @@ from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.files import sha256_file
 from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.progress import Progress
-from tacticopt.core.records.record import Record
+from tacticopt.core.records.record import Dimension, Record
 from tacticopt.core.records.request import DEFAULT_TOLERANCE
 from tacticopt.core.records.tensors import Arrays
 from tacticopt.core.serial import digest
@@ -40,11 +40,15 @@ from tacticopt.tuning.candidates import CandidateFiles
 from tacticopt.tuning.validation.host_checks import (
     BatchProbe,
     Findings,
+    Run,
     ask_host,
     check_range,
     check_repeatable,
+    is_coarse,
+    run_on_host,
     telling_sets,
 )
+from tacticopt.tuning.validation.padding_proof import PaddingProbe, Proof
 from tacticopt.workers.group import WorkerGroup
 from tacticopt.workers.job_specs import BuildJob, InspectJob, RunJob
 from tacticopt.workers.jobs import Jobs
@@ -108,6 +112,7 @@ class ReferenceOutputs:
         self._custom_operators = source.plugins if self._is_on_cpu else ()
         self.notices: list[str] = []
         self.origin = ONNX_RUNTIME
+        self._proof: Proof | None = None
         wait = workers.submit(Jobs.inspect, InspectJob(), needs_device=False)
         # The first worker is busy until this has been called.
         self.inspect = functools.cache(lambda: wait(timeout_s))
@@ -143,6 +148,24 @@ class ReferenceOutputs:
         """The record with what the reference showed about the dynamic dimensions."""
         notices = (*record.notices, *self._findings.notices)
         return replace(record, dimensions=self._findings.dimensions, notices=notices)
+
+    @property
+    def dimensions(self) -> tuple[Dimension, ...]:
+        return self._findings.dimensions
+
+    def padding_proof(self) -> Proof:
+        source = self._source
+        if self._proof is None:
+            self._progress.stage("Checking which dimensions may be padded")
+            run = run_on_host(source.path, self._custom_operators)
+            with keeping_open():
+                self._proof = self._prove(run, is_coarse(source.model))
+        return self._proof
+
+    def _prove(self, run: Run, is_coarse: bool) -> Proof:
+        source, examples = self._source, telling_sets(self._sets, self.sets)[0]
+        parts = run, is_coarse, self.dimensions, examples
+        return PaddingProbe(source.model, source.request, *parts).proof()
 
     def check_repeatable(self, gate: Gate) -> None:
         if self.origin == ONNX_RUNTIME:
@@ -233,6 +256,8 @@ class ReferenceOutputs:
         self.sets = SavedSets(path)
         probe = BatchProbe(source.model, source.request, run, is_coarse=True)
         self._findings = Findings(probe.dimensions(*telling_sets(sets, self.sets)))
+        # Now, while there is an engine to ask.
+        self._proof = self._prove(run, is_coarse=True)
         shutil.rmtree(source.scratch / _ENGINE_FOLDER, ignore_errors=True)
 
     def _check_agreement(self, first: SavedSets, again: SavedSets) -> None:

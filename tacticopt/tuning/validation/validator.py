@@ -24,7 +24,7 @@ from tacticopt.backends.repeating import Disagreement
 from tacticopt.core.arrays.saved_sets import SavedSets, load_sets, save_sets
 from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.records.build_input import BuildInput
-from tacticopt.core.records.knobs import PRECISION, Settings
+from tacticopt.core.records.knobs import CUDA_GRAPH, PRECISION, Settings
 from tacticopt.core.records.progress import Progress
 from tacticopt.core.records.recipe import quantized_type
 from tacticopt.core.records.record import (
@@ -35,13 +35,14 @@ from tacticopt.core.records.record import (
     TaskFigure,
     wanders,
 )
+from tacticopt.core.records.request import Served
 from tacticopt.core.records.tensors import Arrays
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.request.resolve import Resolved
 from tacticopt.store.entry import INPUTS_FILE, REFERENCE_FILE, SAMPLES_FILE, TIMING_INPUTS_FILE
 from tacticopt.tuning.validation.reference import ReferenceOutputs
 from tacticopt.workers.group import WorkerGroup
-from tacticopt.workers.job_specs import RepeatJob, RunJob
+from tacticopt.workers.job_specs import RepeatJob, RunJob, TrafficJob
 from tacticopt.workers.jobs import JobResult, Jobs
 
 # Starts a job, and returns a function that waits for it, given seconds beyond the usual timeout.
@@ -54,6 +55,8 @@ _EARLY_VERDICTS = 4
 _PATIENCE = 6
 
 _KEPT_BYTES = 64 << 20
+# Two launches of the same kernels differ at most by the order of their atomic sums.
+_SAME_KERNELS = 2e-3
 
 
 @dataclass
@@ -191,16 +194,44 @@ class Validator:
         return self._run(plan, self._judging(plan.settings), timeout_s).accuracy()
 
     def final_check(
-        self, plan: EngineFiles, accuracy: Accuracy, repeating_s: float, timeout_s: float
+        self,
+        plan: EngineFiles,
+        accuracy: Accuracy,
+        repeating_s: float,
+        timeout_s: float,
+        calls: Sequence[Served],
     ) -> FinalCheck:
         """The last checks of an engine that has shown `accuracy` as a candidate."""
+        if (
+            plan.buckets
+            and not (found := self._in_buckets(plan, calls, accuracy, timeout_s)).passed
+        ):
+            return FinalCheck(veto=without_samples(found))
         self._progress.stage("Checking that the winner's answers repeat")
         check = RepeatCheck(self._workers, self._repeat_gate, self._reference.sets)
         indexes = self._judging(plan.settings)
-        repeated, calls = check.run(plan, accuracy, indexes, repeating_s, timeout_s)
+        repeated, count = check.run(plan, accuracy, indexes, repeating_s, timeout_s)
         if wanders(repeated):
             return FinalCheck(veto=without_samples(repeated))
-        return replace(self._task_check(plan, timeout_s), repeated_calls=calls)
+        return replace(self._task_check(plan, timeout_s), repeated_calls=count)
+
+    def _in_buckets(
+        self, plan: EngineFiles, calls: Sequence[Served], accuracy: Accuracy, timeout_s: float
+    ) -> Accuracy:
+        """A candidate was judged unpadded, as other runtimes run it. This is how `load` does."""
+        assert plan.buckets
+        self._progress.stage("Checking the winner's buckets")
+        try:
+            padded = self._run(plan, self._judging(plan.settings), timeout_s).accuracy()
+            if not (padded.passed and plan.settings.get(CUDA_GRAPH)):
+                return padded
+            job = TrafficJob(plan, (*(Served(point, 0) for point in plan.buckets.ready), *calls))
+            error = self._workers.call(Jobs.graphs_error, job, timeout_s)
+        except BackendError as failure:
+            return _failed(accuracy, f"is lost in a bucket: {failure.cause}")
+        if error > _SAME_KERNELS:
+            return _failed(accuracy, f"is off by {error:.2g} in a graph that was kept")
+        return padded
 
     def _task_check(self, plan: EngineFiles, timeout_s: float) -> FinalCheck:
         """The held-out samples give the figure. The winner must also pass on all samples."""
@@ -356,9 +387,13 @@ class RepeatCheck:
             repeats = self.workers.call(Jobs.repeat, job, timeout_s + seconds)
         except BackendError as error:
             detail = f"is lost when the engine is called again and again: {error.cause}"
-            failed = OutputError(accuracy.worst.output, WANDERING, math.inf, detail.rstrip("."))
-            return replace(accuracy, outputs=(failed,)), 0
+            return _failed(accuracy, detail), 0
         if found := repeats.disagreement:
             answers, expected = load_sets(job.disagreeing), self.reference[found.index]
             accuracy = self.gate.judge(accuracy, expected, answers, found.launches)
         return accuracy, repeats.calls
+
+
+def _failed(accuracy: Accuracy, detail: str) -> Accuracy:
+    failed = OutputError(accuracy.worst.output, WANDERING, math.inf, detail.rstrip("."))
+    return replace(accuracy, outputs=(failed,))

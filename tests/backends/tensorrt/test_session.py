@@ -15,14 +15,10 @@ from tacticopt.backends.tensorrt.library import Library
 from tacticopt.data.shapes.resolve import ShapeOptions
 from tacticopt.data.synthetic import make_inputs
 from tests import cases
+from tests.backends.engines import also_real
 from tests.backends.sources import source_of
 from tests.fakes.driver import HostDriver
 from tests.networks import save
-
-# For the cases that ask nothing of the stand-in but what TensorRT-RTX does too.
-also_real = pytest.mark.parametrize(
-    "runtime", ["stand-in", pytest.param("real", marks=pytest.mark.gpu)], indirect=True
-)
 
 
 def assert_graph_launches(runtime, count):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tacticopt.backends.bucket_knob import SHAPE_BUCKETS, why_no_buckets
 from tacticopt.backends.host import usable_cores
 from tacticopt.backends.tensorrt.features import check_features
 from tacticopt.backends.tensorrt.knobs import (
@@ -56,7 +57,6 @@ def make_offer(
     profiles = Knob(
         PROFILES, "How the shapes are split", ways, WIDE, leads=likeliest, is_structural=True
     )
-    has_ranges = any(shapes.min != shapes.max for shapes in request.shapes.values())
     rtx_times_nothing = library.is_rtx and "TensorRT-RTX does not time or search tactics"
     not_rtx = not library.is_rtx and "only TensorRT-RTX has it"
 
@@ -76,7 +76,7 @@ def make_offer(
         (_typing_knob(library, model, request), _why_one_typing(library, model, request)),
         (SPARSE_WEIGHTS, _why_dense(capability, model, request)),
         (ATTENTION_QDQ, not_quantized or (not has_attention and "the model has no attention")),
-        (SPECIALIZATION, not_rtx or (not has_ranges and "every input has a single shape")),
+        (SPECIALIZATION, not_rtx or (not request.has_ranges and "every input has a single shape")),
         (OPTIMIZATION_LEVEL, rtx_times_nothing or lacks("builder_optimization_level")),
         (MIN_FIND, rtx_times_nothing or (bool(lacks(MIN_FIND.name)) and _NO_MIN_FIND)),
         (_workspace_knob(library, request), False),
@@ -89,6 +89,7 @@ def make_offer(
         (sources, rtx_times_nothing or (len(sources.values) < 2 and "no source is left to vary")),
         (LAYER_FORMS, _why_no_forms(model, request)),
         (GRAPH, False),
+        (SHAPE_BUCKETS, why_no_buckets(model, request)),
     ]
     repeat_best = not library.is_rtx and not library.has_setting(MIN_FIND.name)
     notices = []

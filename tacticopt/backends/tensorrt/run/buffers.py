@@ -1,18 +1,29 @@
 """The memory behind an engine's inputs and outputs, and an array's bytes in each I/O format."""
 
 import math
-from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
 from typing import Any
 
 import numpy as np
 
+from tacticopt.backends.host import usable_cores
 from tacticopt.core.arrays.checks import convert
+from tacticopt.core.arrays.padding import pad_into
+from tacticopt.core.records.buckets import Margins, grown
 from tacticopt.core.records.formats import Format
 from tacticopt.core.records.tensors import Array, DeviceView, Shape
 from tacticopt.gpu.driver import DeviceMemory, Driver, PinnedMemory, Stream
+from tacticopt.gpu.pinned import is_pinned
 
 # TensorRT wants a real address even for an empty tensor.
 _SMALLEST_BYTES = 256
+# From this size on, bytes cost more than a call to the driver does.
+LARGE_BYTES = 256 << 10
+# One core copies to pinned memory at a fraction of the upload's speed. A smaller piece would take
+# less time than handing it to a thread.
+_PIECE_BYTES = 2 << 20
+_COPYING_THREADS = 4
 
 
 class Buffer:
@@ -29,16 +40,24 @@ class Buffer:
         # None for the linear format. Callers see ordinary arrays either way.
         self.layout = layout
         self.shape: Shape = (0,)
-        # In bytes.
-        self.size = 0
+        # In bytes: the tensor's, the room for it, and how much of that has ever been sent values.
+        self.size = self.capacity = self.written = 0
+        # For an input: the value of its padding, and the shape and margins that hold it now.
+        self.fill = 0
+        self.filled: tuple[Shape, Margins] | None = None
+        # For an output that the engine writes in place, as it does a cache: the input.
+        self.aliased: Buffer | None = None
+        self.is_overwritten = False
         self._driver = driver
-        self.capacity = 0
         self._pinned: PinnedMemory | None = None
         self._device: DeviceMemory | None = None
-        self._in_place: Array | None = None
+        self._blank: DeviceMemory | None = None
+        self._sent: Array | None = None
 
     @property
     def address(self) -> int:
+        if self.aliased:
+            return self.aliased.address
         return self._device.address if self._device else int(self._bytes().ctypes.data)
 
     @property
@@ -58,19 +77,24 @@ class Buffer:
         padded = self.layout.padded(shape, self.dtype.itemsize) if self.layout else shape
         size = math.prod(padded) * self.dtype.itemsize
         self.reserve(size)
-        self.shape, self.size, self._in_place = shape, size, None
+        self.shape, self.size = shape, size
 
-    def stage(self, array: Array, pinned: Iterable[Array] = ()) -> None:
-        """Copy an input to pinned memory, unless it lies in one of the `pinned` arrays."""
+    def send(self, array: Array, margins: Margins, stream: Stream) -> None:
+        """Enqueue the upload of an input, within its padding."""
         converted = convert(self.name, array, self.dtype)
-        self.resize(converted.shape)
-        may_stay = converted.flags.c_contiguous and not self.on_host
+        self.resize(grown(converted.shape, margins))
+        self.filled, self.written = None, max(self.written, self.size)
+        self._sent = self._bytes()
         if self.layout:
-            pack(converted, self.layout, self._bytes().view(self.dtype))
-        elif may_stay and any(np.may_share_memory(converted, memory) for memory in pinned):
-            self._in_place = converted.reshape(-1).view(np.uint8)
+            pack(converted, self.layout, self._sent.view(self.dtype))
+        elif self._goes_as_it_is(converted, margins):
+            self._send_flat(converted.reshape(-1).view(np.uint8), stream)
+            return
+        elif margins:
+            pad_into(self.host, converted, margins, self.fill)
         else:
             np.copyto(self.host, converted)
+        self.upload(stream)
 
     def reserve(self, size: int) -> None:
         """Grow the buffer if needed, which changes its address and loses its content."""
@@ -78,27 +102,79 @@ class Buffer:
         if size > self.capacity:
             self.close()
             self._pinned = self._driver.pin(size)
-            self._device = None if self.on_host else self._driver.allocate(size)
+            self._device = None if self.on_host or self.aliased else self._driver.allocate(size)
             self.capacity = size
 
-    def upload(self, stream: Stream) -> None:
-        if self._device and self.size:
-            source = self._bytes() if self._in_place is None else self._in_place
-            stream.upload(self._device.address, source)
+    def blank(self, stream: Stream) -> int:
+        """The address of device memory that holds nothing but padding, as much as there is room."""
+        if self._blank is None:
+            self._blank = self._driver.allocate(self.capacity)
+            values = np.full(self.capacity // self.dtype.itemsize, self.fill, self.dtype)
+            stream.upload(self._blank.address, values)
+            stream.synchronize()
+        return self._blank.address
 
-    def download(self, stream: Stream) -> None:
-        if self._device and self.size:
-            stream.download(self._bytes(), self._device.address)
+    def upload(self, stream: Stream) -> None:
+        """Upload again what was last sent."""
+        if self._device and self._sent is not None and self._sent.size:
+            stream.upload(self._device.address, self._sent)
+
+    def download(self, stream: Stream, margins: Margins = ()) -> None:
+        """Rows of padding at the end stay on the device."""
+        if self.size and not self.on_host:
+            rows = margins[0][2] if margins and margins[0][0] == 0 else 0
+            size = self.size - (rows and self.size // self.shape[0] * rows)
+            stream.download(self._bytes()[:size], self.address)
 
     def close(self) -> None:
-        for memory in (self._pinned, self._device):
+        for memory in (self._pinned, self._device, self._blank):
             if memory:
                 memory.close()
-        self._pinned, self._device, self.capacity = None, None, 0
+        self._pinned = self._device = self._blank = self._sent = self.filled = None
+        self.capacity = self.written = 0
+
+    def _goes_as_it_is(self, array: Array, margins: Margins) -> bool:
+        """Whether a large or pinned array's bytes are the buffer's first, with zeros after them."""
+        is_leading = not margins or (margins[-1][:2] == (0, 0) and not self.fill)
+        is_worthwhile = (array.nbytes >= LARGE_BYTES or is_pinned(array)) and not self.on_host
+        return is_worthwhile and is_leading and array.flags.c_contiguous
+
+    def _send_flat(self, flat: Array, stream: Stream) -> None:
+        if is_pinned(flat):
+            self._sent = flat
+            self.upload(stream)
+        else:
+            self._sent = self._bytes()[: flat.size]
+            _upload_in_pieces(flat, self._sent, self.address, stream)
+        if flat.size < self.size:
+            stream.fill(self.address + flat.size, self.size - flat.size, 0)
 
     def _bytes(self) -> Array:
         assert self._pinned, "a buffer is sized before it is used"
         return self._pinned.array[: self.size]
+
+
+def _upload_in_pieces(source: Array, pinned: Array, address: int, stream: Stream) -> None:
+    """Threads copy to pinned memory, and each piece is uploaded while later ones are copied."""
+    count = min(2 * _COPYING_THREADS, source.size // _PIECE_BYTES) or 1
+    length = -(-source.size // count)
+    first, *rest = (slice(start, start + length) for start in range(0, source.size, length))
+    copies = [_copiers().submit(np.copyto, pinned[piece], source[piece]) for piece in rest]
+    try:
+        np.copyto(pinned[first], source[first])
+        stream.upload(address, pinned[first])
+        for piece, copy in zip(rest, copies, strict=True):
+            copy.result()
+            stream.upload(address + piece.start, pinned[piece])
+    except BaseException:
+        # No thread may still write to memory that the caller goes on to free.
+        wait(copies)
+        raise
+
+
+@cache
+def _copiers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(_COPYING_THREADS, usable_cores()), "tacticopt-copy")
 
 
 def output_allocator(trt: Any, buffer: Buffer) -> Any:

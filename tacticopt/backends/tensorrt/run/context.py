@@ -5,12 +5,14 @@ Everything here is used inside `with driver.activate():`.
 
 import threading
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.backends.tensorrt.run.buffers import Buffer, output_allocator
 from tacticopt.backends.tensorrt.run.loaded import LoadedEngine
+from tacticopt.core.records.buckets import Buckets, Placement, grown
 from tacticopt.core.records.formats import ECHO_SUFFIX, ECHOED_PREFIX, FORMATS
 from tacticopt.core.records.profiles import Profile, choose_profile, tritons_profile
 from tacticopt.core.records.tensors import Array, DeviceView, Shape
@@ -18,7 +20,10 @@ from tacticopt.gpu.driver import Driver, Graph, Stream
 
 # The address of each input, in the engine's order.
 Addresses = tuple[int, ...]
-_Graphs = dict[Addresses, Graph | None]
+# The inputs' shapes, and the values of the shape tensors.
+_Key = tuple[tuple[Shape, ...], tuple[bytes, ...]]
+# Blocks until no earlier call still uses the context or its buffers.
+Wait = Callable[[], None]
 
 # A CUDA graph fixes its inputs' addresses, and a caching allocator reuses the same few.
 _REMEMBERED_ADDRESSES = 16
@@ -26,9 +31,31 @@ _REMEMBERED_ADDRESSES = 16
 _capturing = threading.Lock()
 
 _REMEMBERED_SHAPES = 1024
+# Besides the buckets. Each may hold a graph.
+_KEPT_SHAPES = 128
+
+
+@dataclass
+class _Shaped:
+    """What is known of one set of input shapes."""
+
+    key: _Key
+    # None for an output whose shape depends on the data.
+    outputs: list[Shape | None]
+    # Least recently used first. None marks addresses that were seen only once.
+    graphs: dict[Addresses, Graph | None] = field(default_factory=dict)
+    # A bucket is never forgotten.
+    is_bucket: bool = False
+
+    def drop_graphs(self) -> None:
+        while self.graphs:
+            if graph := self.graphs.popitem()[1]:
+                graph.close()
 
 
 class ExecutionContext:
+    """A graph is launched without TensorRT, which is told of shapes only when it must run."""
+
     def __init__(
         self,
         library: Library,
@@ -44,78 +71,77 @@ class ExecutionContext:
         self._enqueuing = loaded.enqueuing
         self.context = context
         self.wants_graph = wants_graph
-        # Whether a shape's graphs outlive a change of shape. Triton's do. TensorRT promises nothing
-        # for a graph whose context has changed, so an application's results never rely on this.
+        # Whether a shape's graphs outlive a change of shape. TensorRT promises nothing for them, so
+        # a search checks each bucket's.
         self.keeps_graphs = False
         self.inputs: list[Buffer] = []
         self.outputs: list[Buffer] = []
         for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
             is_input = engine.get_tensor_mode(name) == library.trt.TensorIOMode.INPUT
             (self.inputs if is_input else self.outputs).append(self._buffer(driver, name))
+        self._in_place = self._find_aliases()
         echoed = {ECHOED_PREFIX + buffer.name: buffer.name for buffer in self.outputs}
         echoed |= {buffer.name + ECHO_SUFFIX: buffer.name for buffer in self.inputs}
         for buffer in (*self.inputs, *self.outputs):
             buffer.name = echoed.get(buffer.name, buffer.name)
         self._shape_inputs = [each for each in self.inputs if each.on_host]
         self._can_capture = True
-        # The inputs' shapes, and the values of the shape tensors.
-        self._bound: tuple[list[Shape], list[bytes]] | None = None
+        # Least recently used first.
+        self._known: dict[_Key, _Shaped] = {}
+        self._shaped = _Shaped(((), ()), [])
+        # The shapes that TensorRT's context has, and whether it has run on them.
+        self._bound: _Key | None = None
+        self._has_run = False
         self._addresses: Addresses = ()
-        # Least recently used first. None marks addresses that were seen only once.
-        self._graphs: _Graphs = {}
-        self._kept: dict[tuple[Shape, ...], _Graphs] = {}
         self._allocators: dict[str, Any] = {}
 
-    def is_bound(self, shapes: list[Shape]) -> bool:
-        return self._bound == (shapes, self._held_shapes())
-
-    def bind(self, shapes: list[Shape], addresses: Addresses) -> None:
-        """Size the context and the outputs for inputs of these shapes."""
-        library, context = self._library, self.context
-        if self.keeps_graphs and self._bound and not self._shape_inputs:
-            self._kept[tuple(self._bound[0])] = self._graphs
-            self._graphs = self._kept.pop(tuple(shapes), {})
+    def select(self, shapes: tuple[Shape, ...], addresses: Addresses, wait: Wait) -> None:
+        """Size the outputs for inputs of these shapes."""
+        held = tuple(b.host.tobytes() for b in self._shape_inputs) if self._shape_inputs else ()
+        key, known = (shapes, held), self._known
+        if key == self._shaped.key and key in known:
+            return
+        if shaped := known.pop(key, None):
+            for buffer, shape in zip(self.outputs, shaped.outputs, strict=True):
+                if shape is not None:
+                    buffer.resize(shape)
         else:
-            self.drop_graphs()
-        self._bound = None
-        for buffer, shape in zip(self.inputs, shapes, strict=True):
-            is_dynamic = -1 in tuple(self.engine.get_tensor_shape(buffer.engine_name))
-            if is_dynamic and not context.set_input_shape(buffer.engine_name, shape):
-                raise library.failure(f"refuses the shape of {buffer.name!r}")
-        self._point_at(addresses)
-        for buffer in self.outputs:
-            try:
-                shape = tuple(context.get_tensor_shape(buffer.engine_name))
-            except ValueError as error:  # a rank of -1, which is how TensorRT refuses
-                raise library.failure("cannot run these input shapes together") from error
-            if -1 not in shape:
-                capacity = buffer.capacity
-                buffer.resize(shape)
-                if buffer.capacity != capacity:
-                    self.drop_graphs()
-                context.set_tensor_address(buffer.engine_name, buffer.address)
-            elif buffer.engine_name not in self._allocators:
-                self._allocators[buffer.engine_name] = output_allocator(library.trt, buffer)
-                context.set_output_allocator(
-                    buffer.engine_name, self._allocators[buffer.engine_name]
-                )
-                # Sizing an output synchronizes with the host, which a CUDA graph cannot capture.
-                self._can_capture = False
-        self._bound = (shapes, self._held_shapes())
+            wait()
+            self.forget(keeping=_KEPT_SHAPES if self.keeps_graphs else 0)
+            self._shaped = _Shaped(((), ()), [])
+            shaped = _Shaped(key, self._bind(key, addresses))
+        self._shaped = known[key] = shaped
 
-    def is_due_for_capture(self, addresses: Addresses) -> bool:
-        """Capture only addresses seen before, since a capture costs as much as many launches."""
-        is_seen_once = addresses in self._graphs and self._graphs[addresses] is None
-        return is_seen_once and self.wants_graph and self._can_capture
+    def graph_for(self, addresses: Addresses, wait: Wait) -> Graph | None:
+        """A capture costs as much as many launches, so it waits for the addresses' second call."""
+        graphs = self._shaped.graphs
+        is_seen = addresses in graphs
+        graph = graphs.pop(addresses, None)
+        if graph is None and is_seen:
+            graph = self._capture(addresses, wait)
+        graphs[addresses] = graph
+        if len(graphs) > _REMEMBERED_ADDRESSES and (oldest := graphs.pop(next(iter(graphs)))):
+            wait()
+            oldest.close()
+        return graph
 
-    def capture(self, addresses: Addresses) -> None:
+    def keep_as_bucket(self, addresses: Addresses) -> None:
+        """Capture the selected shapes now, and never forget them."""
+        shaped = self._shaped
+        shaped.is_bucket = True
+        if not shaped.graphs.get(addresses):
+            shaped.graphs[addresses] = self._capture(addresses, self.stream.synchronize)
+
+    def enqueue(self, addresses: Addresses, stream_handle: int, wait: Wait) -> None:
+        if self._bound != self._shaped.key:
+            wait()
+            self._bind(self._shaped.key, addresses)
         self._point_at(addresses)
-        with _capturing:
-            graph = self.stream.capture(lambda: self._enqueue(self.stream.handle))
-        self._graphs[addresses] = graph
-        if graph is None:
-            self._can_capture = False
-            self.clear_error()
+        if not self._enqueue(stream_handle):
+            # Whatever went wrong, the next call must bind again and not trust this binding.
+            self._bound = None
+            raise self._library.failure("could not run the engine")
+        self._has_run = True
 
     def clear_error(self) -> None:
         """Clear CUDA's lingering last error with a spare enqueue, which that error may fail."""
@@ -123,27 +149,15 @@ class ExecutionContext:
         self.stream.synchronize()
         self._library.forget_complaints()
 
-    def graph_for(self, addresses: Addresses) -> Graph | None:
-        """Return the CUDA graph for these addresses, if any, and mark the addresses as seen."""
-        graphs = self._graphs
-        graph = graphs[addresses] = graphs.pop(addresses, None)
-        if len(graphs) > _REMEMBERED_ADDRESSES and (oldest := graphs.pop(next(iter(graphs)))):
-            oldest.close()
-        return graph
-
-    def enqueue(self, addresses: Addresses, stream_handle: int) -> None:
-        self._point_at(addresses)
-        if not self._enqueue(stream_handle):
-            # Whatever went wrong, the next call must bind again and not trust this binding.
-            self._bound = None
-            raise self._library.failure("could not run the engine")
+    def forget(self, keeping: int = 0) -> None:
+        """Forget the shapes that are no buckets, but for the latest few."""
+        passing = [key for key, shaped in self._known.items() if not shaped.is_bucket]
+        for key in passing[: max(0, len(passing) - keeping)]:
+            self._known.pop(key).drop_graphs()
 
     def drop_graphs(self) -> None:
-        for graphs in (self._graphs, *self._kept.values()):
-            while graphs:
-                if graph := graphs.popitem()[1]:
-                    graph.close()
-        self._kept.clear()
+        for shaped in self._known.values():
+            shaped.drop_graphs()
 
     def close(self) -> None:
         self.drop_graphs()
@@ -151,13 +165,70 @@ class ExecutionContext:
         for buffer in (*self.inputs, *self.outputs):
             buffer.close()
 
-    def _held_shapes(self) -> list[bytes]:
-        return [b.host.tobytes() for b in self._shape_inputs] if self._shape_inputs else []
+    def _bind(self, key: _Key, addresses: Addresses) -> list[Shape | None]:
+        """Give TensorRT the inputs' shapes, and return the outputs'."""
+        library, context = self._library, self.context
+        self._bound, self._has_run = None, False
+        for buffer, shape in zip(self.inputs, key[0], strict=True):
+            is_dynamic = -1 in tuple(self.engine.get_tensor_shape(buffer.engine_name))
+            if is_dynamic and not context.set_input_shape(buffer.engine_name, shape):
+                raise library.failure(f"refuses the shape of {buffer.name!r}")
+        self._point_at(addresses)
+        outputs = list(map(self._bind_output, self.outputs))
+        self._bound = key
+        return outputs
+
+    def _bind_output(self, buffer: Buffer) -> Shape | None:
+        library, context = self._library, self.context
+        try:
+            shape = tuple(context.get_tensor_shape(buffer.engine_name))
+        except ValueError as error:  # a rank of -1, which is how TensorRT refuses
+            raise library.failure("cannot run these input shapes together") from error
+        if -1 not in shape:
+            capacity = buffer.capacity
+            buffer.resize(shape)
+            if buffer.capacity != capacity:
+                self.drop_graphs()
+            context.set_tensor_address(buffer.engine_name, buffer.address)
+            return shape
+        if buffer.engine_name not in self._allocators:
+            self._allocators[buffer.engine_name] = output_allocator(library.trt, buffer)
+            context.set_output_allocator(buffer.engine_name, self._allocators[buffer.engine_name])
+            # Sizing an output synchronizes with the host, which a CUDA graph cannot capture.
+            self._can_capture = False
+        return None
+
+    def _capture(self, addresses: Addresses, wait: Wait) -> Graph | None:
+        if not (self.wants_graph and self._can_capture):
+            return None
+        wait()
+        # The first enqueue after a change of shapes does work on the host that cannot be captured.
+        if self._bound != self._shaped.key or not self._has_run:
+            self.enqueue(addresses, self.stream.handle, wait)
+            self.stream.synchronize()
+        self._point_at(addresses)
+        with _capturing:
+            graph = self.stream.capture(lambda: self._enqueue(self.stream.handle))
+        if graph is None:
+            self._can_capture = False
+            self.clear_error()
+        return graph
+
+    def _find_aliases(self) -> list[Buffer]:
+        """The outputs that must have an input's address."""
+        inputs = {buffer.name: buffer for buffer in self.inputs}
+        if aliased_input := getattr(self.engine, "get_aliased_input_tensor", None):
+            for buffer in self.outputs:
+                if source := inputs.get(aliased_input(buffer.name)):
+                    buffer.aliased, source.is_overwritten = source, True
+        return [buffer for buffer in self.outputs if buffer.aliased]
 
     def _point_at(self, addresses: Addresses) -> None:
         if addresses != self._addresses:
             for buffer, address in zip(self.inputs, addresses, strict=True):
                 self.context.set_tensor_address(buffer.engine_name, address)
+            for buffer in self._in_place:
+                self.context.set_tensor_address(buffer.engine_name, buffer.address)
             self._addresses = addresses
 
     def _enqueue(self, stream_handle: int) -> bool:
@@ -178,7 +249,12 @@ class ExecutionContext:
 
 class StreamContexts:
     def __init__(
-        self, library: Library, driver: Driver, loaded: LoadedEngine, wants_graph: bool
+        self,
+        library: Library,
+        driver: Driver,
+        loaded: LoadedEngine,
+        wants_graph: bool,
+        buckets: Buckets | None,
     ) -> None:
         self._library = library
         self._driver = driver
@@ -188,7 +264,8 @@ class StreamContexts:
         self._contexts: dict[int, ExecutionContext] = {}
         self._choices: dict[tuple[Shape, ...], int] = {}
         self._choose: Callable[[list[Profile], dict[str, Shape]], int] = choose_profile
-        self._keeps_graphs = False
+        self._keeps_graphs = buckets is not None
+        self._fills = buckets.fills if buckets else {}
         self.stream = driver.stream()
         try:
             self.first = self._start(0)
@@ -198,10 +275,15 @@ class StreamContexts:
             self.close()
             raise
 
-    def context_for(self, inputs: Mapping[str, DeviceView | Array]) -> ExecutionContext:
+    def context_for(
+        self, inputs: Mapping[str, DeviceView | Array], placement: Placement
+    ) -> ExecutionContext:
         if len(self._profiles) == 1:
             return self.first
-        shapes = tuple(self._extent(name, inputs[name]) for name in self._profiles[0])
+        shapes = tuple(
+            grown(self._extent(name, inputs[name]), placement.inputs.get(name, ()))
+            for name in self._profiles[0]
+        )
         if (index := self._choices.get(shapes)) is None:
             if len(self._choices) > _REMEMBERED_SHAPES:
                 self._choices.clear()
@@ -216,6 +298,16 @@ class StreamContexts:
         self._keeps_graphs = True
         for execution in self._contexts.values():
             execution.keeps_graphs = True
+
+    def forget(self) -> None:
+        for execution in self._contexts.values():
+            execution.forget()
+
+    def forget_values(self) -> None:
+        """No engine may be timed on what its inputs now hold: zeros draw less power."""
+        for execution in self._contexts.values():
+            for buffer in execution.inputs:
+                buffer.written = 0
 
     def close(self) -> None:
         while self._contexts:
@@ -246,8 +338,10 @@ class StreamContexts:
             if not native.set_optimization_profile_async(index, self.stream.handle):
                 raise library.failure(f"cannot use optimization profile {index}")
             self.stream.synchronize()
-        self._contexts[index] = ExecutionContext(
+        execution = self._contexts[index] = ExecutionContext(
             library, self._driver, self.stream, self._loaded, native, self._wants_graph
         )
-        self._contexts[index].keeps_graphs = self._keeps_graphs
-        return self._contexts[index]
+        execution.keeps_graphs = self._keeps_graphs
+        for buffer in execution.inputs:
+            buffer.fill = self._fills.get(buffer.name, 0)
+        return execution

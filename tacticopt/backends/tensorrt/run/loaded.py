@@ -147,6 +147,8 @@ class LoadedEngine:
             runtime_cache.deserialize(self._plan.cache.read_bytes())
         runtime_config.set_runtime_cache(runtime_cache)
         if strategy := self._plan.settings.get("specialization"):
+            # A graph would keep the fallback kernels, which run while a lazy compile goes on.
+            strategy = "eager" if strategy == "lazy" and self._plan.buckets else strategy
             wanted = getattr(trt.DynamicShapesKernelSpecializationStrategy, str(strategy).upper())
             runtime_config.dynamic_shapes_kernel_specialization_strategy = wanted
             if runtime_config.dynamic_shapes_kernel_specialization_strategy != wanted:

@@ -1,19 +1,33 @@
 """One load of a TensorRT engine, run on a stream of its own and timed with CUDA events."""
 
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from statistics import median
 from typing import Any
 
+import numpy as np
+
 from tacticopt.backends.protocol import Allocate, DeviceInputs, EngineFiles
 from tacticopt.backends.tensorrt.library import Library
+from tacticopt.backends.tensorrt.run.buffers import LARGE_BYTES
 from tacticopt.backends.tensorrt.run.context import Addresses, StreamContexts
 from tacticopt.backends.tensorrt.run.device_calls import DeviceCalls
 from tacticopt.backends.tensorrt.run.loaded import LoadedEngine
 from tacticopt.backends.tensorrt.run.profiler import describe_layers, layer_recorder
+from tacticopt.core.arrays.padding import Padder, inside
+from tacticopt.core.records.buckets import UNPADDED, grown
 from tacticopt.core.records.knobs import CUDA_GRAPH
-from tacticopt.core.records.tensors import Array, Arrays, ShapeRange, TensorSpec
+from tacticopt.core.records.tensors import (
+    Array,
+    Arrays,
+    Shape,
+    ShapeRange,
+    TensorSpec,
+    accepted_range,
+)
 from tacticopt.core.records.timing import Layer, Overheads, Trace
 from tacticopt.gpu.driver import (
     CallerStream,
@@ -21,9 +35,9 @@ from tacticopt.gpu.driver import (
     Driver,
     Event,
     Graph,
-    PinnedMemory,
     Stream,
 )
+from tacticopt.gpu.pinned import pinned_array
 
 _OVERHEAD_SAMPLES = 15
 _OVERHEAD_MS = 300.0
@@ -52,7 +66,9 @@ class TensorRTSession:
                 wants_graph = (
                     bool(plan.settings.get(CUDA_GRAPH)) and not self._loaded.streamed_bytes
                 )
-                self._contexts = StreamContexts(library, driver, self._loaded, wants_graph)
+                self._contexts = StreamContexts(
+                    library, driver, self._loaded, wants_graph, plan.buckets
+                )
             except BaseException:
                 self._loaded.release(self)
                 raise
@@ -63,8 +79,8 @@ class TensorRTSession:
         self._device_calls: DeviceCalls | None = None
         self._addresses: Addresses = ()
         self._graph: Graph | None = None
-        # The pinned memory that callers fill, by the identity of its array.
-        self._lent: dict[int, PinnedMemory] = {}
+        self._padder = Padder(plan.buckets)
+        self._placement, self._is_ready = UNPADDED, False
 
     @property
     def shares_weights(self) -> bool:
@@ -81,22 +97,41 @@ class TensorRTSession:
     def run(self, inputs: Arrays) -> Arrays:
         with self.driver.activate():
             self._stage(inputs)
-            self._choose_launch()
-            self._launch()
+            self._select_and_launch()
             self._download()
             self._stream.synchronize()
-            results = {buffer.name: buffer.host for buffer in self._execution.outputs}
+            margins = self._placement.outputs
+            results = {
+                buffer.name: inside(buffer.host, margins.get(buffer.name, ()))
+                for buffer in self._execution.outputs
+            }
             if not self._plan.outputs:
                 return {name: array.copy() for name, array in results.items()}
             return {spec.name: results[spec.name].astype(spec.dtype) for spec in self._plan.outputs}
 
-    def pinned_bytes(self, size: int, replacing: Array | None = None) -> Array:
+    def pinned(self, shape: Shape, dtype: str) -> Array:
+        return pinned_array(self.driver, shape, dtype)
+
+    def make_ready(self) -> None:
+        if (buckets := self._plan.buckets) is None or self._is_ready:
+            return
+        specs, _ = self.interface()
         with self.driver.activate():
-            if replacing is not None:
-                self._lent.pop(id(replacing)).close()
-            memory = self.driver.pin(size)
-        self._lent[id(memory.array)] = memory
-        return memory.array
+            # The largest first, since a buffer that grows takes the graphs with it.
+            for point in sorted(buckets.ready, key=lambda p: -sum(map(math.prod, p.values()))):
+                shapes = ((s, point.get(s.name) or accepted_range(s, {}).opt) for s in specs)
+                blank = {spec.name: np.zeros(shape, spec.dtype) for spec, shape in shapes}
+                for name, fill in buckets.fills.items():
+                    blank[name][...] = fill
+                self._stage(blank, spares_large=True)
+                self._select_and_launch(plainly=True)
+                self._execution.keep_as_bucket(self._addresses)
+                if graph := self._execution.graph_for(self._addresses, self._stream.synchronize):
+                    # A graph's first launch uploads it.
+                    graph.launch()
+                self._stream.synchronize()
+            self._contexts.forget_values()
+        self._is_ready = True
 
     def run_on_device(
         self,
@@ -108,12 +143,13 @@ class TensorRTSession:
         with self.driver.activate():
             if self._device_calls is None:
                 relay = self.driver.relay()
-                self._device_calls = DeviceCalls(self._contexts, relay, self._plan.outputs)
+                self._device_calls = DeviceCalls(self._contexts, relay, self._plan, self._padder)
             return self._device_calls.run(inputs, stream, allocate, on_own_stream)
 
     def prepare(self, inputs: Arrays, plainly: bool = False) -> bool:
         with self.driver.activate():
             self._stage(inputs)
+            self._select()
             if plainly:
                 self._graph = None
             else:
@@ -130,6 +166,23 @@ class TensorRTSession:
     def time_queued(self, launches: int) -> list[float]:
         with self.driver.activate():
             return self._stopwatch.time_queued(self._launch, launches)
+
+    def replay(
+        self, calls: Sequence[Arrays], plainly: bool = False, with_transfers: bool = False
+    ) -> list[float]:
+        if self._plan.buckets:
+            with self.driver.activate():
+                self._contexts.forget()
+        if with_transfers:
+            return [_wall_ms(partial(self.run, inputs)) for inputs in calls]
+        samples = []
+        with self.driver.activate():
+            for inputs in calls:
+                self._stage(inputs, spares_large=True)
+                self._stream.synchronize()
+                launch = partial(self._select_and_launch, plainly)
+                samples += self._stopwatch.trace(launch, 1, self._plan.flush_l2).device_ms
+        return samples
 
     def overheads(self) -> Overheads:
         launches = max(3, min(_OVERHEAD_SAMPLES, int(_OVERHEAD_MS / self.time(1)[0])))
@@ -182,8 +235,6 @@ class TensorRTSession:
                 if calls:
                     calls.close()
             finally:
-                while self._lent:
-                    self._lent.popitem()[1].close()
                 self._stopwatch.close()
                 self._contexts.close()
                 self._loaded.release(self)
@@ -200,22 +251,33 @@ class TensorRTSession:
             if under_graph:
                 execution.context.report_to_profiler()
 
-    def _stage(self, inputs: Arrays) -> None:
+    def _stage(self, inputs: Arrays, spares_large: bool = False) -> None:
+        """Where only times count, a large array of floats or pixels may keep an earlier call's."""
         if self._device_calls:
             self._device_calls.drain()
-        self._execution = execution = self._contexts.context_for(inputs)
+        self._placement = placement = self._padder.place(inputs)
+        self._execution = execution = self._contexts.context_for(inputs, placement)
         for buffer in execution.inputs:
-            buffer.stage(inputs[buffer.name], (memory.array for memory in self._lent.values()))
-        shapes = [buffer.shape for buffer in execution.inputs]
-        self._addresses = tuple(buffer.address for buffer in execution.inputs)
-        if not execution.is_bound(shapes):
-            execution.bind(shapes, self._addresses)
-        self._upload()
+            array, margins = inputs[buffer.name], placement.inputs.get(buffer.name, ())
+            if spares_large and buffer.dtype.kind in "fu":
+                shape = grown(array.shape, margins)
+                if LARGE_BYTES <= math.prod(shape) * buffer.dtype.itemsize <= buffer.written:
+                    buffer.resize(shape)
+                    continue
+            buffer.send(array, margins, self._stream)
+        self._addresses = tuple([buffer.address for buffer in execution.inputs])
+
+    def _select(self) -> None:
+        shapes = tuple([buffer.shape for buffer in self._execution.inputs])
+        self._execution.select(shapes, self._addresses, _no_wait)
 
     def _choose_launch(self) -> None:
-        if self._execution.is_due_for_capture(self._addresses):
-            self._execution.capture(self._addresses)
-        self._graph = self._execution.graph_for(self._addresses)
+        self._graph = self._execution.graph_for(self._addresses, _no_wait)
+
+    def _select_and_launch(self, plainly: bool = False) -> None:
+        self._select()
+        self._graph = None if plainly else self._execution.graph_for(self._addresses, _no_wait)
+        self._launch()
 
     def _warm_and_capture(self) -> None:
         self._choose_launch()
@@ -227,7 +289,7 @@ class TensorRTSession:
         if self._graph:
             self._graph.launch()
         else:
-            self._execution.enqueue(self._addresses, self._stream.handle)
+            self._execution.enqueue(self._addresses, self._stream.handle, _no_wait)
 
     def _upload(self) -> None:
         for buffer in self._execution.inputs:
@@ -235,7 +297,17 @@ class TensorRTSession:
 
     def _download(self) -> None:
         for buffer in self._execution.outputs:
-            buffer.download(self._stream)
+            buffer.download(self._stream, self._placement.outputs.get(buffer.name, ()))
+
+
+def _no_wait() -> None:
+    """Every call on host arrays has ended before the next begins."""
+
+
+def _wall_ms(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return (time.perf_counter() - started) * 1000
 
 
 class Stopwatch:
