@@ -28,18 +28,18 @@ def fragile_chain(length=12, fragile=7):
 
 
 def offset_chain(length=12, fragile=7):
-    """FP16 fails in a sum, where TF32 in the products does no harm."""
+    """FP16 fails in a sum, where TF32 in the convolutions does no harm."""
     rng = np.random.default_rng(0)
-    nodes, weights = [], [constant("offset", np.float32(1024))]
+    nodes, weights, shape = [], [constant("offset", 1024)], [2, 32, 16, 16]
     for index in range(length):
         if index == fragile:
             nodes += [node("Add", [f"t{index}", "offset"], "raised")]
-            nodes += [node("Softmax", ["raised"], "lowered")]
+            nodes += [node("Abs", ["raised"], "kept"), node("Sub", ["kept", "offset"], "lowered")]
         source = "lowered" if index == fragile else f"t{index}"
-        nodes.append(node("MatMul", [source, f"w{index}"], f"t{index + 1}"))
+        nodes.append(node("Conv", [source, f"w{index}"], f"t{index + 1}"))
         matrix = np.linalg.qr(rng.normal(size=(32, 32)))[0]
-        weights.append(constant(f"w{index}", matrix.astype("f")))
-    return model(nodes, [value("t0", [8, 32])], [value(f"t{length}", [8, 32])], weights)
+        weights.append(constant(f"w{index}", matrix[..., None, None]))
+    return model(nodes, [value("t0", shape)], [value(f"t{length}", shape)], weights)
 
 
 def residual_network(batch=4, outlier=1.0, seed=0):

@@ -64,7 +64,7 @@ class _Graph:
         self._constants.close()
 
 
-def capture_graph(stream_handle: int, enqueue: Callable[[], bool]) -> Graph | None:
+def capture_graph(stream_handle: int, enqueue: Callable[[], bool], in_order: bool) -> Graph | None:
     """Capture a CUDA graph on any stream of the current context, whichever library made it."""
     stream = cu.CUstream(stream_handle)
     # Thread-local, so that the application's other threads may go on using CUDA meanwhile.
@@ -86,6 +86,8 @@ def capture_graph(stream_handle: int, enqueue: Callable[[], bool]) -> Graph | No
         for node, copy in copies:
             if _is_on_host(copy.srcMemoryType, copy.srcDevice):
                 constants.enter_context(closing(_frozen(node, copy, stream)))
+        if in_order:
+            _without_early_starts(graph)
         failed, executable = cu.cuGraphInstantiate(graph, 0)
         return None if failed else _Graph(executable, stream, constants.pop_all())
 
@@ -97,6 +99,21 @@ def _copies_in(graph: Any) -> list[tuple[Any, Any]]:
     copying = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEMCPY
     copies = (node for node in nodes if _checked(cu.cuGraphNodeGetType(node)) == copying)
     return [(node, _checked(cu.cuGraphMemcpyNodeGetParams(node))) for node in copies]
+
+
+def _without_early_starts(graph: Any) -> None:
+    """Make each programmatic dependency an ordinary one."""
+    # The bindings for CUDA 12 have these with a suffix.
+    edges, remove, add = (
+        getattr(cu, f"{name}_v2", None) or getattr(cu, name)
+        for name in ("cuGraphGetEdges", "cuGraphRemoveDependencies", "cuGraphAddDependencies")
+    )
+    count = _checked(edges(graph))
+    every = zip(*edges(graph, count)[1:4], strict=True) if count else ()
+    if early := [edge for edge in every if edge[2].type]:
+        sources, targets, kinds = map(list, zip(*early, strict=True))
+        _checked(remove(graph, sources, targets, kinds, len(early)))
+        _checked(add(graph, sources, targets, None, len(early)))
 
 
 def _is_on_host(kind: Any, address: Any) -> bool:
@@ -139,8 +156,8 @@ class _Stream:
     def fill(self, address: int, size: int, byte: int) -> None:
         _checked(cu.cuMemsetD8Async(address, byte, size, self._stream))
 
-    def capture(self, enqueue: Callable[[], bool]) -> Graph | None:
-        return capture_graph(self.handle, enqueue)
+    def capture(self, enqueue: Callable[[], bool], in_order: bool = False) -> Graph | None:
+        return capture_graph(self.handle, enqueue, in_order)
 
     def synchronize(self) -> None:
         _checked(cu.cuStreamSynchronize(self._stream))

@@ -52,11 +52,12 @@ class Stream(Protocol):
 
     def fill(self, address: int, size: int, byte: int) -> None: ...
 
-    def capture(self, enqueue: Callable[[], bool]) -> Graph | None:
+    def capture(self, enqueue: Callable[[], bool], in_order: bool = False) -> Graph | None:
         """Capture `enqueue` as a CUDA graph, or return None if it fails or cannot be captured.
 
         Work that copies to the host cannot be captured: the graph would omit the host's use of the
-        copy. What the work copies from the host is read once, now.
+        copy. What the work copies from the host is read once, now. With `in_order`, no kernel
+        starts before those that it depends on have ended.
         """
 
     def synchronize(self) -> None: ...

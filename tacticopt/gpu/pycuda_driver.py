@@ -59,12 +59,12 @@ class _Stream:
     def fill(self, address: int, size: int, byte: int) -> None:
         _call(cu.memset_d8_async, address, byte, size, self.native)
 
-    def capture(self, enqueue: Callable[[], bool]) -> Graph | None:
+    def capture(self, enqueue: Callable[[], bool], in_order: bool = False) -> Graph | None:
         if not has_bindings():
             return None
         from tacticopt.gpu.bindings_driver import capture_graph
 
-        return capture_graph(self.handle, enqueue)
+        return capture_graph(self.handle, enqueue, in_order)
 
     def synchronize(self) -> None:
         _call(self.native.synchronize)

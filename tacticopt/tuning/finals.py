@@ -1,7 +1,7 @@
 """The end of a search: race the finalists, measure the winner afresh, and attribute its gain."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
@@ -27,7 +27,7 @@ from tacticopt.tuning.strategy.space import Contender, Space
 from tacticopt.tuning.study import Study
 from tacticopt.workers.group import WorkerGroup
 from tacticopt.workers.job_specs import ProfileJob, RaceJob, TimingJob, TrafficJob
-from tacticopt.workers.jobs import Jobs
+from tacticopt.workers.jobs import A, Jobs, R
 
 _FINALISTS = 4
 # Screening times one load, so it can be wrong by a few percent, but not by this factor.
@@ -122,9 +122,7 @@ class Finals:
             winner = min(better, key=lambda each: ratios[each.name].value)
             eligible = [each for each in eligible if each != winner]
 
-        costs = self._workers.call(
-            Jobs.costs, TimingJob(self._plan_of(winner)), self._budget.timeout_s(all_trials)
-        )
+        costs = self._measured(Jobs.costs, TimingJob(self._plan_of(winner)), all_trials)
         latency, request = estimate(figures[winner.name]), space.request
         median_ms = float(np.average(costs.medians_ms, weights=request.weights))
         return Outcome(
@@ -166,15 +164,18 @@ class Finals:
             return {}
         exported = self._space.unpadded(winner.trial) if winner.launch == BUCKETED else winner
         field = {WINNER: winner, EXPORTED: exported, **baselines}
-        timeout_s = self._budget.timeout_s(trials)
         jobs = {
             n: TrafficJob(self._plan_of(c), self._calls)
             for n, c in _by_name(field.values()).items()
         }
-        times = {
-            name: self._workers.call(Jobs.call_times, job, timeout_s) for name, job in jobs.items()
-        }
+        times = {name: self._measured(Jobs.call_times, job, trials) for name, job in jobs.items()}
         return {role: times[contender.name] for role, contender in field.items()}
+
+    def _measured(self, job: Callable[[Jobs, A], R], argument: A, trials: Sequence[Trial]) -> R:
+        """The engine has just raced, so a crash is bad luck, and must not cost the search."""
+        with suppress(BackendError):
+            return self._workers.call(job, argument, self._budget.timeout_s(trials))
+        return self._workers.call(job, argument, self._budget.timeout_s(trials))
 
     def _layers(
         self, contenders: list[Contender], trials: Sequence[Trial]

@@ -63,8 +63,8 @@ from tacticopt.workers.job_specs import (
 from tacticopt.workers.turns import RuntimeInTurns, Turns
 
 _PROFILING_MS = 100.0
-# CUDA repeats these for as long as the process lives.
-_EARLIER_FAULT = re.compile(r"(?i)illegal.(address|memory|instruction)|launch.fail")
+# CUDA repeats a kernel's fault for as long as the process lives. TensorRT may only name CUDA.
+_EARLIER_FAULT = re.compile(r"(?i)illegal.(address|memory|instruction)|launch.fail|cuda runtime")
 
 A = TypeVar("A", bound=JobSpec)
 R = TypeVar("R")

@@ -48,13 +48,18 @@ def graphs_error(runtime: Runtime, plan: EngineFiles, calls: Sequence[Arrays]) -
     TensorRT promises nothing for a graph once its context has run other shapes.
     """
     plain = replace(plan, settings={**plan.settings, CUDA_GRAPH: False})
-    chance, worst = random.Random(0), 0.0
+    order = random.Random(0).sample(calls, len(calls))
     with closing(runtime.open(plain)) as yardstick, closing(runtime.open(plan)) as session:
         make_ready(session)
         # A shape that is no bucket gets its graph on the second call, and keeps it for the third.
         for arrays in (*calls, *calls):
             session.run(arrays)
-        for arrays in chance.sample(calls, len(calls)):
-            expected, found = yardstick.run(arrays), session.run(arrays)
-            worst = max(worst, *(distance(expected[name], found[name]) for name in expected))
-    return worst
+        # What another shape has left behind shows each time, unlike a plain launch's rare race.
+        rounds = [
+            [_apart(yardstick.run(each), session.run(each)) for each in order] for _ in range(2)
+        ]
+    return max(map(min, *rounds))
+
+
+def _apart(expected: Arrays, found: Arrays) -> float:
+    return max(distance(expected[name], found[name]) for name in expected)

@@ -45,6 +45,7 @@ class HostDriver:
         self.now_ms = 0.0
         self.open_resources = 0
         self.graph_launches = 0
+        self.captures_in_order = []
         self.streams = {}
         # Addresses that stand for another device's, and those that were copied on this one.
         self.elsewhere = set()
@@ -144,7 +145,8 @@ class HostStream:
     def fill(self, address, size, byte):
         self.enqueue(lambda: memory_at(address, size).fill(byte))
 
-    def capture(self, enqueue):
+    def capture(self, enqueue, in_order=False):
+        self._driver.captures_in_order.append(in_order)
         self.recording = recorded = []
         self._has_downloaded = False
         try:

@@ -69,6 +69,8 @@ class NoisyBackend:
     # The precisions whose engines race, each with how many of a load's calls go by for a wrong one.
     races: dict[str, int] = field(default_factory=dict)
     has_aux_streams: bool = False
+    # Once, when whole calls are timed.
+    crashes_in_calls: bool = False
 
     def runtime(self):
         jobs.time = SimpleNamespace(monotonic=self.now)
@@ -246,6 +248,9 @@ class NoisySession:
 
     def replay(self, calls, plainly=False, with_transfers=False):
         """Only with buckets does a graph outlive a change of shape."""
+        if with_transfers and self.backend.crashes_in_calls and not self.backend.lines("crashed"):
+            self.backend.note("crashed", "")
+            raise BackendError("The worker died of SIGSEGV.")
         shapes = {tuple(array.shape for array in call.values()) for call in calls}
         plainly = plainly or (len(shapes) > 1 and not self.opened.buckets)
         samples = []

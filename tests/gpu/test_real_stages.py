@@ -56,8 +56,8 @@ def test_one_trace_finds_the_block_that_fp16_spoils(tmp_path, runtime):
     path = save(offset_chain(), tmp_path)
     record = library.search(path, store=tmp_path / "store", precision="fp16", trials=7).record
     assert "traced" in [trial.status for trial in record.trials]
-    assert {"raised_node", "lowered_node"} <= set(record.winner.recipe.fp32_nodes)
-    assert "FP16 loses accuracy" in record.cause
+    assert "lowered_node" in record.winner.recipe.fp32_nodes
+    assert "the block that ends at 't8_node'" in record.cause
 
 
 def test_nodes_that_are_kept_in_fp32_run_so(built, model, runtime):

@@ -124,6 +124,13 @@ def test_graphs_that_go_wrong_when_kept_cost_the_buckets_alone(search, layered, 
     assert any(notice.startswith("No buckets are used") for notice in record.notices)
 
 
+def test_a_crash_after_the_race_does_not_cost_the_search(search, layered, model):
+    backend = layered(crashes_in_calls=True)
+    record = search(backend, trials=2, path=model("open_batch"), shapes=RANGE).record
+    assert backend.lines("crashed")
+    assert record.outcome.calls.keys() == {"winner", "exported", "expert", "default"}
+
+
 def test_a_resumed_search_keeps_its_traffic(search, layered, model):
     options = {"path": model("open_batch"), "shapes": RANGE}
     first = search(layered(), trials=2, **options).record.outcome.traffic

@@ -46,8 +46,10 @@ def apply(node: ir.Node, value: int) -> None:
     outer = new.add("Mul", new.add("Transpose", means, perm=[0, 1, 3, 2]), means)
 
     def by_channel(statistic: ir.Value, factors: np.ndarray) -> ir.Value:
-        """Not a MatMul, which would round to TF32."""
-        return new.reduce("ReduceSum", new.add("Mul", statistic, new.constant(factors)), [2, 3])
+        """Not a MatMul, which would round to TF32. RTX 1.4 can sum two axes of it wrongly."""
+        row = new.add("Reshape", statistic, new.sizes([0, 1, 1, -1]))
+        terms = new.add("Mul", row, new.constant(factors.reshape(conv.outputs, 1, -1)))
+        return new.reduce("ReduceSum", terms, [3])
 
     variance = by_channel(new.add("Sub", moments, outer), weight[:, :, None] * weight[:, None])
     epsilon = new.constant(np.array(attribute(node, "epsilon", 1e-5), weight.dtype))

@@ -98,9 +98,11 @@ def test_a_replay_takes_shapes_outside_the_buckets_as_new(runtime, tmp_path):
     assert runtime.driver.graph_launches == 0
 
 
-def test_rtx_compiles_a_buckets_kernels_before_its_graph_is_captured(runtime, tmp_path):
+def test_on_rtx_a_buckets_graph_has_its_own_kernels_and_starts_none_early(runtime, tmp_path):
     _, plan = bucketed(runtime, "pairs", tmp_path)
-    with closing(runtime.open(plan)):
+    with closing(runtime.open(plan)) as session:
+        session.make_ready()
+        assert runtime.driver.captures_in_order == [True] * len(plan.buckets.ready)
         (config,) = runtime.library.trt.runtime_configs
         assert config.dynamic_shapes_kernel_specialization_strategy.name == "EAGER"
 

@@ -207,8 +207,10 @@ class ExecutionContext:
             self.enqueue(addresses, self.stream.handle, wait)
             self.stream.synchronize()
         self._point_at(addresses)
+        # RTX 1.4's kernels may start early, and then race on rare calls where shapes change.
+        in_order = self.keeps_graphs and self._library.is_rtx
         with _capturing:
-            graph = self.stream.capture(lambda: self._enqueue(self.stream.handle))
+            graph = self.stream.capture(lambda: self._enqueue(self.stream.handle), in_order)
         if graph is None:
             self._can_capture = False
             self.clear_error()
