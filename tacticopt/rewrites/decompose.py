@@ -24,6 +24,7 @@ from tacticopt.rewrites.match.patterns import attribute, constant, is_op
 
 # No simpler operators do their work.
 _ONLY_IF_CONSTANT = ("DequantizeLinear", "NonMaxSuppression", "NonZero")
+_LOOPS = ("GRU", "LSTM", "Loop", "RNN", "Scan")
 
 
 def decompose(
@@ -60,6 +61,8 @@ def _is_readable(node: ir.Node) -> bool:
             return bool(attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1)
         case "Einsum":
             return not any(map(str.isupper, attribute(node, "equation", "")))
+        case "Elu":
+            return not any(is_op(each, *_LOOPS) for each in node.graph or ())
         case "DequantizeLinear":
             return not is_integer_bias(node)
     return False

@@ -56,6 +56,16 @@ def _einsum(node: ir.Node, new: Replacement) -> Results:
     return [new.add("Einsum", *node.inputs, heir_of=node, equation=lowered)]
 
 
+def _elu(node: ir.Node, new: Replacement) -> Results:
+    """Only the negative part is raised to a power, so nothing overflows."""
+    source = operand(node, 0)
+    dtype, positive = element_type(source), new.add("Relu", source)
+    power = new.add("Exp", new.add("Sub", source, positive))
+    negative = new.add("Sub", power, new.number(1, dtype))
+    scaled = new.add("Mul", negative, new.number(attribute(node, "alpha", 1.0), dtype))
+    return [new.add("Add", positive, scaled)]
+
+
 def _normalization(node: ir.Node, new: Replacement) -> Results:
     first = attribute(node, "axis", -1)
     if first >= 0 and (first := first - len(operand(node, 0).shape or ())) >= 0:
@@ -181,6 +191,7 @@ def _positions(value: ir.Value, axis: int, new: Replacement) -> ir.Value:
 EXPANSIONS: dict[str, Callable[[ir.Node, Replacement], Results]] = {
     "Attention": _attention,
     "Einsum": _einsum,
+    "Elu": _elu,
     "Gemm": _gemm,
     "LayerNormalization": _normalization,
     "RMSNormalization": _normalization,

@@ -58,7 +58,7 @@ def graphs_error(runtime: Runtime, plan: EngineFiles, calls: Sequence[Arrays]) -
         rounds = [
             [_apart(yardstick.run(each), session.run(each)) for each in order] for _ in range(2)
         ]
-    return max(map(min, *rounds))
+    return float(np.min(rounds, axis=0).max())
 
 
 def _apart(expected: Arrays, found: Arrays) -> float:

@@ -7,6 +7,7 @@ import pytest
 
 import tacticopt
 from benchmarks.__main__ import PROGRAMS
+from tacticopt.backends.bucket_knob import SHAPE_BUCKETS
 from tacticopt.backends.cpu.builder import cpu_knobs
 from tacticopt.backends.tensorrt import knobs
 from tacticopt.cli.main import cli
@@ -17,7 +18,7 @@ from tests.project.texts import PAGES, TEXTS
 
 COMMANDS = [line for text in TEXTS.values() for line in re.findall(r"(?m)^tacticopt .*", text)]
 KNOBS = [*(knob for knob in vars(knobs).values() if isinstance(knob, Knob)), *cpu_knobs(2)]
-KNOBS += [spec.as_knob() for spec in REWRITES]
+KNOBS += [SHAPE_BUCKETS, *(spec.as_knob() for spec in REWRITES)]
 
 
 def anchors(text):

@@ -37,6 +37,7 @@ PRINTED = {
     "howto-classifier.md": ("top-1 accuracy", "held-out"),
     "howto-detector.md": ("boxes error", "1x640x640x3, uint8", "No regression"),
     "howto-triton.md": ("calls in mixed order", "--shapes ids:1x256,mask:1x256"),
+    "howto-text.md": ("with the shapes of your input sets", "Whole calls"),
     "howto-nightly.md": ("weights have changed", "promoted"),
 }
 

@@ -118,7 +118,8 @@ class Library:
     @property
     def unparsed_operators(self) -> frozenset[str]:
         later = (names for first, names in _PARSED_FROM.items() if self.release < first)
-        return SIZED_BY_DATA if self.is_rtx else frozenset().union(*later)
+        # RTX 1.4 cannot build a second Elu in a graph that has a loop.
+        return SIZED_BY_DATA | {"Elu"} if self.is_rtx else frozenset().union(*later)
 
     @property
     def binds_profiles(self) -> bool:

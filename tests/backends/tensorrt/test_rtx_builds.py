@@ -8,7 +8,11 @@ import onnx.parser
 import pytest
 
 from tacticopt import BackendError, InputError
-from tacticopt.backends.preparation import prepare_and_build, prepare_and_inspect, prepare_graph
+from tacticopt.backends.preparation import (
+    prepare_and_build,
+    prepare_and_inspect,
+    prepare_graph,
+)
 from tacticopt.backends.tensorrt.build import parsing
 from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.build.configure import Configurator
@@ -20,6 +24,7 @@ from tacticopt.quantization.calibration import Calibrator, Method
 from tacticopt.rewrites.decompose import decompose
 from tests import cases
 from tests.backends.sources import source_of
+from tests.gpu.reference import reference
 from tests.networks import attention_block, residual_network, save, tokens
 from tests.rewrites.operators import EVERY, NODES, one_node
 
@@ -259,3 +264,21 @@ def test_a_recurrent_layer_that_fp16_would_break_stays_fp32(builder, build, tmp_
     ends = [cases.value("x", [5, 4, 16])], [cases.value("y", [5, 1, 4, 16])]
     source = source_of(save(cases.model(nodes, *ends, weights), tmp_path), builder, tmp_path)
     assert build(source, precision="fp16")
+
+
+@pytest.mark.parametrize("has_loop", [True, False])
+def test_two_elus_beside_a_loop_are_decomposed_and_build(builder, build, tmp_path, has_loop):
+    rng = np.random.default_rng(0)
+    first = cases.node("LSTM", ["x", "w", "r"], "steps", hidden_size=16)
+    nodes = [first if has_loop else cases.node("Unsqueeze", ["x", "axis"], "steps")]
+    nodes += [cases.node("Elu", ["steps"], "once", alpha=0.5), cases.node("Elu", ["once"], "y")]
+    weights = [cases.weight(rng, name, (1, 64, 16)) for name in "wr"]
+    ends = [cases.value("x", [5, 2, 16])], [cases.value("y", [5, 1, 2, 16])]
+    given = weights if has_loop else [cases.constant("axis", [1], np.int64)]
+    source = source_of(save(cases.model(nodes, *ends, given), tmp_path), builder, tmp_path)
+    assert build(source, precision="tf32")
+    graph = prepare_graph(builder, source, {"precision": "tf32"})
+    assert ("Elu" in {node.op_type for node in onnx.load(graph).graph.node}) != has_loop
+    x = {"x": 3 * rng.standard_normal((5, 2, 16), "f")}
+    found, expected = (reference(path, x)["y"] for path in (graph, source.path))
+    np.testing.assert_allclose(found, expected, atol=1e-6)
