@@ -80,6 +80,44 @@ MODELS = {
         factor = Where(is_long, mild, unit)
         y = Mul(x, factor)""",
     ),
+    "least_number": (
+        "int64[batch, sequence] ids",
+        "int64[batch] y",
+        "y = ReduceMin<axes=[1], keepdims=0>(ids)",
+    ),
+    "largest_number": (
+        "int64[batch, sequence] ids",
+        "int64[batch] y",
+        "y = ReduceMax<axes=[1], keepdims=0>(ids)",
+    ),
+    "other_positions_when_long": (
+        _FRAMES,
+        _TOKENS,
+        """size = Shape<start=1, end=2>(x)
+        is_long = Greater(size, middle)
+        rate = Where(is_long, mild, unit)
+        count = Squeeze(size)
+        back = Neg(count)
+        steps = Range(first, back, last)
+        positions = Cast<to=1>(steps)
+        angles = Mul(positions, rate)
+        turns = Cos(angles)
+        column = Unsqueeze(turns, one)
+        y = Mul(x, column)""",
+    ),
+    "last_token_by_all_masks": (
+        _TEXT,
+        _POOLED,
+        f"""{_EMBEDDED}
+        ends = Gather<axis=1>(mask, last)
+        least = ReduceMin<keepdims=0>(ends)
+        is_left_padded = Cast<to=9>(least)
+        lengths = ReduceSum(mask, one)
+        places = Sub(lengths, one)
+        counted = GatherND<batch_dims=1>(x, places)
+        final = Gather<axis=1>(x, last)
+        y = Where(is_left_padded, final, counted)""",
+    ),
     "pairs": (
         _FRAMES,
         "float[batch, sequence, sequence] y",
@@ -95,7 +133,15 @@ def write(name, folder):
     model = onnx.parser.parse_model(f"{_HEADER} graph ({inputs}) => ({outputs}) {{ {nodes} }}")
     table = np.random.default_rng(0).normal(0, 0.5, (50, 16)).astype("f")
     table[0] = 0
-    constants = {"table": table, "one": [1], "two": [2], "long": [38], "last": -1, "first": 0}
+    constants = {
+        "table": table,
+        "one": [1],
+        "two": [2],
+        "long": [38],
+        "middle": [20],
+        "last": -1,
+        "first": 0,
+    }
     constants |= {"unit": np.float32(1), "lowest": np.float32(-1e4), "mild": np.float32(-6)}
     used = {name for node in model.graph.node for name in node.input}
     for constant in sorted(used & constants.keys()):

@@ -129,8 +129,8 @@ class Engine:
             raise InputError(f"The model has no input {name!r}.", suggest(str(name), specs))
         spec, session = specs[name], self._pool.sessions[0]
         accepted = accepted_range(spec, self._shapes)
-        sizes = accepted.max if shape is None else tuple(shape)
-        if not accepted.contains(sizes):
+        sizes = accepted.max if shape is None else tuple(np.ravel(shape).tolist())
+        if not (all(isinstance(size, int) for size in sizes) and accepted.contains(sizes)):
             raise InputError(
                 f"Input {name!r} cannot have the shape {sizes}.", f"It takes {accepted}."
             )

@@ -48,6 +48,7 @@ FIGURE_NAMES = {"median": "median", "p99": "99th percentile", "throughput": "mea
 
 _ORIGINS = {
     "inputs": "with the shapes of your input sets",
+    "optimum": "at the optimum, since the model does not run on resized inputs",
     "served": "with the shapes of --serve",
     "range": "spread over the range; for your own traffic, give --inputs of its shapes or --serve",
 }
@@ -227,7 +228,8 @@ def figure_over_traffic(objective: str) -> str:
 
 
 def describe_traffic(traffic: Traffic) -> str:
-    return f"{counted(len(traffic.calls), 'call')} in mixed order, {_ORIGINS[traffic.origin]}"
+    order = " in mixed order" * (len(traffic.calls) > 1)
+    return f"{counted(len(traffic.calls), 'call')}{order}, {_ORIGINS[traffic.origin]}"
 
 
 def bucket_rows(outcome: Outcome) -> list[tuple[str, str]]:

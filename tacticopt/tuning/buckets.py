@@ -51,8 +51,12 @@ def choose_buckets(
         list(model.ladders(index, fixed[index], _candidates(each, each.size_in(lowest) or 0), most))
         for index, each in enumerate(paddings)
     ]
+    choices: list[tuple[set[int], ...]] = [()]
+    for ladder in ladders:
+        longer = ((*chosen, sizes) for chosen in choices for sizes in ladder)
+        choices = [each for each in longer if _count(each) <= most]
     best = min(
-        (sizes for sizes in product(*ladders) if _count(sizes) <= most),
+        choices,
         key=lambda sizes: model.mean_ms(dict(enumerate(sizes))) * (1 + _PRICE * _count(sizes)),
     )
     sized = (replace(p, sizes=tuple(sorted(s))) for p, s in zip(paddings, best, strict=True))

@@ -13,7 +13,7 @@ from tacticopt.core.records.interface import channels_last
 from tacticopt.core.records.request import Served
 from tacticopt.core.records.tensors import Array, Shape
 from tacticopt.core.records.traffic import Origin, Traffic
-from tacticopt.data.resizing import Point, extent_of
+from tacticopt.data.resizing import Point, extent_of, points_to_time
 from tacticopt.data.shapes.ranges import DynamicDimensions
 from tacticopt.data.traffic import spread, tally, thinned, volume
 from tacticopt.data.validation_sets import ValidationSets
@@ -40,10 +40,15 @@ class TrafficChoice:
 
     def settle(self, measure: Measure, with_buckets: bool, memory_bytes: int | None) -> Traffic:
         """`memory_bytes` is what the engine needs without buckets."""
-        checked = self._sample(self._checked_points())
-        cost = _fitted([volume(each.shapes) for each in checked], measure(checked))
-        origin: Origin = "range"
-        sample = calls = checked
+        # Only the timed sets are sure to run: an entry does not keep all others, and resized values
+        # may not be valid.
+        origin: Origin = "optimum"
+        sample = calls = self._sample(points_to_time(self.source.request))
+        try:
+            times_ms = measure(priced := self._sample(self._checked_points()))
+        except BackendError:
+            times_ms = measure(priced := calls)
+        cost = _fitted([volume(each.shapes) for each in priced], times_ms)
         for source, offered in self._samples():
             mean_ms = np.dot(
                 [e.weight for e in offered], cost(np.array([volume(e.shapes) for e in offered]))

@@ -274,8 +274,12 @@ class Jobs:
         return Screening(seconds, seconds - timing_s, times, timing_s)
 
     def steady_times(self, job: TrafficJob) -> tuple[float, ...]:
+        """On resized timing inputs alone, which is all that a stored entry is sure to have."""
+        specs = self._job_inputs.source.interface.inputs
         with closing(self._runtime.open(job.plan)) as session:
-            return replays.steady_times(session, self._replay(job.calls).calls)
+            return replays.steady_times(
+                session, replay_of(job.calls, specs, self._workload, ()).calls
+            )
 
     def call_times(self, job: TrafficJob) -> CallTimes:
         with closing(self._runtime.open(job.plan)) as session:

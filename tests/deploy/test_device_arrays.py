@@ -297,8 +297,9 @@ def test_an_array_from_the_engine_is_uploaded_as_it_lies_and_outlives_it(load):
     assert not is_pinned(rows.copy())
     rows[:5] = batch(5)
     np.testing.assert_array_equal(engine({"x": rows[:5]})["y"], engine({"x": batch(5)})["y"])
-    with pytest.raises(InputError, match="It takes 1x16 to 64x16"):
-        engine.empty("x", (65, 16))
+    for shape in ((65, 16), 5, (2.0, 16)):
+        with pytest.raises(InputError, match="It takes 1x16 to 64x16"):
+            engine.empty("x", shape)
     with pytest.raises(InputError, match="has no input 'z'"):
         engine.empty("z")
     engine.close()

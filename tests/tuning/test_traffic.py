@@ -11,8 +11,9 @@ from tacticopt.core.records.tensors import ShapeRange
 from tacticopt.data.shapes.resolve import ShapeOptions
 from tacticopt.data.traffic import tally
 from tacticopt.tuning.buckets import choose_buckets
-from tests import padded_models
+from tests import cases, padded_models
 from tests.fakes.noisy import TRANSFERS_MS
+from tests.networks import save
 from tests.report.pages import page_of
 from tests.searching import Recorder
 
@@ -88,6 +89,21 @@ def test_every_command_knows_the_traffic_and_the_buckets(command, tmp_path):
     command("export", "maximum", "--output", "shipped.zip")
     command("import", "shipped.zip", "--store", "elsewhere")
     command("verify", "maximum", "--store", "elsewhere", "--max-slowdown", "100000%")
+
+
+def test_a_model_that_runs_on_no_resized_input_is_timed_at_its_optimum(command, tmp_path):
+    nodes = [cases.node("GatherElements", ["x", "edges"], "y")]
+    inputs = [cases.value("x", ["nodes"]), cases.value("edges", ["nodes"], cases.INT64)]
+    path = save(cases.model(nodes, inputs, [cases.value("y", ["nodes"])]), tmp_path)
+    (tmp_path / "graphs").mkdir()
+    for size in (5, 30, 60):
+        arrays = {"x": np.arange(size, dtype="f"), "edges": np.arange(size)[::-1]}
+        np.savez(tmp_path / "graphs" / f"{size}.npz", **arrays)
+    options = ("--inputs", "graphs", "--backend", "cpu", "--trials", 1, "--json")
+    traffic = command("search", path, *options).json["traffic"]
+    assert traffic["origin"] == "optimum"
+    assert [each["shapes"]["x"] for each in traffic["calls"]] == [[30]]
+    command("verify", path, "--max-slowdown", "100000%")
 
 
 def test_the_processor_pads_only_on_request(command, tmp_path):

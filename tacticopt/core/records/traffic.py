@@ -6,7 +6,7 @@ from typing import Literal
 from tacticopt.core.records.buckets import Buckets
 from tacticopt.core.records.request import Objective, Served, Workload
 
-Origin = Literal["inputs", "served", "range"]
+Origin = Literal["inputs", "served", "range", "optimum"]
 # Beside the baselines' names: the winner as `load` runs it, and as any other runtime does.
 WINNER, EXPORTED = "winner", "exported"
 

@@ -13,13 +13,12 @@ import numpy as np
 
 from tacticopt.accuracy.gate import Gate
 from tacticopt.core.arrays.padding import cropped, hides_a_whole_row, inside, padded
-from tacticopt.core.records.buckets import Axes, Padding, Placement, grown
+from tacticopt.core.records.buckets import Axes, Padding, Placement
 from tacticopt.core.records.record import Dimension
 from tacticopt.core.records.request import Request
-from tacticopt.core.records.tensors import Array, Arrays, ModelInfo, Shape, ShapeRange, TensorSpec
+from tacticopt.core.records.tensors import Array, Arrays, ModelInfo, Shape, TensorSpec
 from tacticopt.data.resizing import set_at
 from tacticopt.data.shapes.ranges import DynamicDimensions, Position, moved
-from tacticopt.data.synthetic import make_inputs
 from tacticopt.tuning.validation.host_checks import Run
 
 # The errors that rounding explains: at one shape, at two, and at two with less than FP32.
@@ -69,7 +68,7 @@ class PaddingProbe:
         self._examples = list(examples)
         self._space = space = DynamicDimensions(model.inputs, request.shapes)
         self._open = [at for at, each in enumerate(space.all) if each.sizes[0] < each.sizes[2]]
-        self._masks = [spec for spec in model.inputs if self._is_mask(spec)]
+        self._masks = [spec for spec in model.inputs if _is_mask(spec)]
         self._across_shapes = Gate(model.outputs, {}, _COARSE if is_coarse else _AT_TWO_SHAPES)
         plain = [replace(spec, selection=None) for spec in model.outputs]
         self._at_one_shape = Gate(plain, {}, _AT_ONE_SHAPE)
@@ -135,14 +134,16 @@ class PaddingProbe:
         """The padding with its outputs' axes. The cheap cases come first."""
         span, is_batch = self._span(group[0]), self._known[group[0]].is_batch
         short = min(_SHORT, span - 1)
-        cheap = [(0, 1), (short, min(_SHORT, span - short))]
-        # That a batch's rows are independent is known, for loud neighbours and at its largest too.
-        cases = [(0, 1), (short, span - short)] if is_batch else [*cheap, (0, span), (span - 1, 1)]
+        # Every row of a batch costs the reference as much as a whole call.
+        cheap = [(min(1, short), 1)] if is_batch else [(0, 1), (short, min(_SHORT, span - short))]
+        # A model may switch at some length, which shows only if a call has several positions.
+        starts = (short,) if is_batch else (0, min(1, short), short, span - 1)
+        cases = [*cheap, *((start, span - start) for start in starts)]
         outputs: Axes | None = None
         for offset, amount in dict.fromkeys(cases):
             point = self._space.point(moved(self._start(group), group, offset))
-            is_thorough = not is_batch and (offset, amount) in cheap
-            has_run, with_noise = False, is_thorough or not (is_batch or offset)
+            is_thorough = (offset, amount) in cheap
+            has_run, with_noise = False, is_thorough or not offset
             for arrays in self._calls_at(point, padding, fills):
                 if alone := self._unpadded_run(arrays, padding, fills):
                     has_run = True
@@ -155,8 +156,7 @@ class PaddingProbe:
                 raise _NoRunError("the reference does not run it alone at the ends of its range")
         assert outputs is not None
         proved = replace(padding, outputs=outputs)
-        if not is_batch:
-            self._check_given(proved, fills)
+        self._check_given(proved, fills, is_batch)
         return proved
 
     def _check(
@@ -177,17 +177,19 @@ class PaddingProbe:
         placement = Placement.of([(replace(padding, outputs=growing), amount)])
         _compare(self._across_shapes, expected, found := cropped(whole, placement))
         for sign in (1, -1) if with_noise else ():
-            if noisy := self._with_noise(arrays, placement, fills, padding, sign):
-                _compare(self._at_one_shape, found, cropped(self._padded_run(noisy), placement))
+            noisy = (
+                self._with_noise(arrays, placement, fills, padding, sign, m) for m in (False, True)
+            )
+            _compare(self._at_one_shape, found, cropped(self._padded_run(*noisy), placement))
         return growing
 
-    def _check_given(self, padding: Padding, fills: Fills) -> None:
+    def _check_given(self, padding: Padding, fills: Fills, is_batch: bool) -> None:
         """On a few rows of each example, at its own size."""
         for example in self._examples:
             position = self._space.position_of(example)
             few = tuple(map(self._with_few_rows, range(len(position)), position))
             arrays = set_at(self._space.point(few), self._specs, example)
-            amount = padding.shortfall(_shapes(arrays))
+            amount = 1 if is_batch else padding.shortfall(_shapes(arrays))
             if amount and (alone := self._unpadded_run(arrays, padding, fills)):
                 self._check(padding, amount, arrays, alone[0], fills, padding.outputs, False)
 
@@ -209,42 +211,48 @@ class PaddingProbe:
         is_hidden = hides_a_whole_row(arrays, padding.masks.items(), fills)
         return None if is_hidden else self._run([arrays])
 
-    def _padded_run(self, arrays: Arrays) -> Arrays:
-        if not (found := self._run([arrays])):
+    def _padded_run(self, *choices: Arrays) -> Arrays:
+        """The outputs for the first of these that runs."""
+        if not (found := next(filter(None, (self._run([each]) for each in choices)), None)):
             raise _NoRunError("the model does not run on padded inputs")
         return found[0]
 
     def _calls_at(
         self, point: dict[str, Shape], padding: Padding, fills: Fills
     ) -> Iterator[Arrays]:
-        """With full masks, the user's, masks that hide the start, and one value all along."""
-        masks = {spec.name: spec for spec in self._masks if spec.name in padding.masks}
+        """With full masks, the user's, masks that hide either end, and one value all along."""
         made_up, own = (set_at(point, self._specs, like) for like in (None, self._examples[0]))
-        full = {name: np.full_like(own[name], not fills.get(name, 0)) for name in masks}
+        full = {s.name: np.full_like(own[s.name], not fills.get(s.name)) for s in self._masks}
         yield own | full
         yield made_up | full
-        yield own
-        holed = {name: array.copy() for name, array in full.items()}
-        for name, array in holed.items():
-            leading = np.moveaxis(array, padding.masks[name], 0)
-            leading[: len(leading) // 2] = fills.get(name, 0)
-        yield made_up | holed
+        if full:
+            yield own
+        for direction in (1, -1) if full else ():
+            holed = {name: array.copy() for name, array in full.items()}
+            for spec in self._masks:
+                along = np.moveaxis(holed[spec.name], padding.masks.get(spec.name, -1), 0)
+                along[::direction][: len(along) // 2] = fills.get(spec.name, 0)
+            yield made_up | holed
         yield {
             name: _all_alike(a, padding.inputs.get(name, ())) for name, a in made_up.items()
         } | full
 
     def _with_noise(
-        self, arrays: Arrays, placement: Placement, fills: Fills, padding: Padding, sign: int
-    ) -> Arrays | None:
-        """None if no input's padding is free to change."""
-        whole, noisy = padded(arrays, placement, fills), {}
+        self,
+        arrays: Arrays,
+        placement: Placement,
+        fills: Fills,
+        padding: Padding,
+        sign: int,
+        is_mild: bool,
+    ) -> Arrays:
+        whole = padded(arrays, placement, fills)
         for spec in self._specs:
             if (margins := placement.inputs.get(spec.name)) and spec.name not in padding.masks:
                 array = arrays[spec.name]
-                if (noise := _noise(spec, array, grown(array.shape, margins), sign)) is not None:
-                    inside(noise, margins)[...] = array
-                    noisy[spec.name] = noise
-        return whole | noisy if noisy else None
+                whole[spec.name] = _noise(spec, array, whole[spec.name].shape, sign, is_mild)
+                inside(whole[spec.name], margins)[...] = array
+        return whole
 
     def _fills_to_try(self) -> list[Fills]:
         usual = {spec.name: int(_shows_at_zero(spec)) for spec in self._masks}
@@ -264,13 +272,6 @@ class PaddingProbe:
 
     def _tokens(self, names: Axes) -> list[TensorSpec]:
         return [spec for spec in self._specs if spec.table_rows and spec.name in names][:1]
-
-    def _is_mask(self, spec: TensorSpec) -> bool:
-        kind = spec.role.kind if spec.role else ""
-        if kind == "length" or spec.table_rows or not spec.is_dynamic:
-            return False
-        is_binary = all(np.isin(each[spec.name], (0, 1)).all() for each in self._examples)
-        return kind == "mask" or "mask" in spec.name.lower() or (is_binary and len(spec.dims) > 1)
 
     def _start(self, group: Sequence[int]) -> Position:
         """The start of the group's range, with few rows, and the optimum of other dimensions."""
@@ -315,17 +316,30 @@ def _compare(gate: Gate, expected: Arrays, found: Arrays) -> None:
         raise _LeakError(f"padding it changes {accuracy.worst.output!r}")
 
 
-def _noise(spec: TensorSpec, like: Array, shape: Shape, sign: int) -> Array | None:
-    """Of one sign, to win every maximum or minimum. None where few values may be valid."""
+def _noise(spec: TensorSpec, like: Array, shape: Shape, sign: int, is_mild: bool) -> Array:
+    """Of one sign, to win every maximum or minimum.
+
+    Whole numbers may be indices or lengths. Mild noise keeps to values that they already have.
+    """
     random = np.random.default_rng(1 + sign)
     if spec.table_rows:
         return random.integers(0, min(spec.table_rows, np.iinfo(like.dtype).max), shape, like.dtype)
-    if like.dtype.kind not in "fu" and like.itemsize > 2:
-        return None
-    if like.dtype.kind != "f":
-        return make_inputs([spec], {spec.name: ShapeRange(shape, shape, shape)}, 1)[0][spec.name]
-    level = min(_LOUD * float(np.abs(like).max(initial=1)), float(np.finfo(like.dtype).max))
-    return (sign * level * random.uniform(0.5, 1, shape)).astype(like.dtype)
+    if like.dtype.kind == "b":
+        return np.full(shape, sign > 0)
+    if is_mild and like.dtype.kind != "f":
+        extreme = (np.max if sign > 0 else np.min)(like) if like.size else 0
+        return np.full(shape, extreme, like.dtype)
+    limits = np.finfo(like.dtype) if like.dtype.kind == "f" else np.iinfo(like.dtype)
+    noise = sign * _LOUD * float(np.abs(like).max(initial=1)) * random.uniform(0.5, 1, shape)
+    return np.asarray(noise.clip(float(limits.min), float(limits.max))).astype(like.dtype)
+
+
+def _is_mask(spec: TensorSpec) -> bool:
+    """Not by its values, since made-up whole numbers are 0 and 1 too."""
+    kind = spec.role.kind if spec.role else ""
+    if kind == "length" or spec.table_rows or not spec.is_dynamic:
+        return False
+    return kind == "mask" or "mask" in spec.name.lower() or spec.dtype == "bool"
 
 
 def _shows_at_zero(spec: TensorSpec) -> bool:

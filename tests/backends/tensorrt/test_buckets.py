@@ -1,5 +1,6 @@
 """A session with buckets, on a stand-in and on a GPU."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from itertools import product
@@ -18,7 +19,7 @@ from tacticopt.core.records.buckets import Buckets, Padding
 from tests import cases, padded_models
 from tests.backends.engines import also_real
 from tests.backends.sources import source_of
-from tests.fakes.driver import HostDriver, HostStream
+from tests.fakes.driver import HostDriver, HostStream, memory_at
 from tests.networks import save
 
 # For each model: the axes of its inputs and outputs that have the length, and the fills.
@@ -134,6 +135,15 @@ def test_large_rows_go_up_in_pieces_and_their_padding_is_cleared(
     if isinstance(runtime.driver, HostDriver):
         assert sum(uploads) == 31 * 17 * 4
         assert (len(uploads) == 4) == is_pinned
+
+
+def test_a_large_input_goes_up_when_python_has_stopped_its_pools(monkeypatch):
+    with ThreadPoolExecutor(1) as stopped:
+        monkeypatch.setattr(buffers, "_copiers", lambda: stopped)
+    driver, array = HostDriver(), np.arange(2 << 20, dtype="f")
+    with driver.activate(), closing(buffers.Buffer(driver, "x", "float32", False)) as buffer:
+        buffer.send(array, (), driver.stream())
+        np.testing.assert_array_equal(memory_at(buffer.address, buffer.size).view("f"), array)
 
 
 @also_real

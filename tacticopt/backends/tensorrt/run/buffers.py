@@ -1,7 +1,8 @@
 """The memory behind an engine's inputs and outputs, and an array's bytes in each I/O format."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -158,17 +159,22 @@ def _upload_in_pieces(source: Array, pinned: Array, address: int, stream: Stream
     """Threads copy to pinned memory, and each piece is uploaded while later ones are copied."""
     count = min(2 * _COPYING_THREADS, source.size // _PIECE_BYTES) or 1
     length = -(-source.size // count)
-    first, *rest = (slice(start, start + length) for start in range(0, source.size, length))
-    copies = [_copiers().submit(np.copyto, pinned[piece], source[piece]) for piece in rest]
+    pieces = [slice(start, start + length) for start in range(0, source.size, length)]
+    copies: dict[int, Future[None]] = {}
+    # Python stops its pools when the main thread returns, though other threads may serve on.
+    with suppress(RuntimeError):
+        for index, piece in enumerate(pieces[1:], 1):
+            copies[index] = _copiers().submit(np.copyto, pinned[piece], source[piece])
     try:
-        np.copyto(pinned[first], source[first])
-        stream.upload(address, pinned[first])
-        for piece, copy in zip(rest, copies, strict=True):
-            copy.result()
+        for index, piece in enumerate(pieces):
+            if index in copies:
+                copies[index].result()
+            else:
+                np.copyto(pinned[piece], source[piece])
             stream.upload(address + piece.start, pinned[piece])
     except BaseException:
         # No thread may still write to memory that the caller goes on to free.
-        wait(copies)
+        wait(copies.values())
         raise
 
 
