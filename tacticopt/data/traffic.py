@@ -4,6 +4,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -73,7 +74,7 @@ def replay_of(
     points = {key_of(each.shapes): each.shapes for each in calls}
     ranged = [spec for spec in specs if spec.name in calls[0].shapes]
     found: dict[Key, Arrays] = {}
-    for arrays in (*(arrays for arrays, _ in timed), *_first(others)):
+    for arrays in chain((arrays for arrays, _ in timed), _first(others)):
         key = key_of({spec.name: extent_of(spec, arrays[spec.name]) for spec in ranged})
         if key in points:
             found.setdefault(key, arrays)

@@ -153,19 +153,15 @@ class Finals:
             calls=self._call_times(winner, baselines, all_trials),
         )
 
-    @property
-    def _calls(self) -> tuple[Served, ...]:
-        return self._study.traffic.calls if self._study.traffic else ()
-
     def _call_times(
         self, winner: Contender, baselines: dict[str, Contender], trials: Sequence[Trial]
     ) -> dict[str, CallTimes]:
-        if not self._calls:
+        if not self._study.calls:
             return {}
         exported = self._space.unpadded(winner.trial) if winner.launch == BUCKETED else winner
         field = {WINNER: winner, EXPORTED: exported, **baselines}
         jobs = {
-            n: TrafficJob(self._plan_of(c), self._calls)
+            n: TrafficJob(self._plan_of(c), self._study.calls)
             for n, c in _by_name(field.values()).items()
         }
         times = {name: self._measured(Jobs.call_times, job, trials) for name, job in jobs.items()}
@@ -220,7 +216,9 @@ class Finals:
 
     def _load_seconds(self, contenders: Iterable[Contender]) -> float:
         objective = self._space.request.objective
-        plan = RacePlan(objective, calls_per_sample=calls_per_sample(len(self._calls), objective))
+        plan = RacePlan(
+            objective, calls_per_sample=calls_per_sample(len(self._study.calls), objective)
+        )
         return sum(
             (each.trial.load_s or 0.0) + sampling_seconds(each.screening_ms, plan)
             for each in _by_name(contenders).values()
@@ -244,7 +242,7 @@ class Finals:
         self._seed += 1
         timeout_s = self._budget.timeout_s(trials) + 10 * LOADS * self._load_seconds(field.values())
         try:
-            race = race_on(self._workers, plans, self._calls, self._seed, timeout_s, seconds)
+            race = race_on(self._workers, plans, self._study.calls, self._seed, timeout_s, seconds)
         except BackendError as error:
             raise BackendError(
                 f"The final race failed twice. {error.cause}",

@@ -86,26 +86,19 @@ class SearchLoop:
                     continue
                 outcome = self.finals.run(self._trials)
                 if not (final := self._final_check(outcome.trial, outcome.settings)).veto:
-                    return (
-                        outcome,
-                        replace(final, notices=(*final.notices, *self._notices)),
-                        stopped_by,
-                    )
+                    notices = (*final.notices, *self._notices)
+                    return outcome, replace(final, notices=notices), stopped_by
         finally:
             with suppress(TacticoptError):
                 self.study.save_spent(self.budget.spent_s)
 
     def _final_check(self, number: int, settings: Settings) -> FinalCheck:
-        traffic = self.study.traffic
-        plan, calls = (
-            self.candidates.launched(number, settings, traffic),
-            traffic.calls if traffic else (),
-        )
+        plan = self.candidates.launched(number, settings, self.study.traffic)
         accuracy = next(trial.accuracy for trial in self._trials if trial.number == number)
         assert accuracy
         key, timeout_s = (number, format_settings(settings)), self.budget.timeout_s(self._trials)
         final = self._passed.get(key) or self.evaluator.validator.final_check(
-            plan, accuracy, self.budget.repeating_s, timeout_s, calls
+            plan, accuracy, self.budget.repeating_s, timeout_s, self.study.calls
         )
         if final.veto and plan.buckets and not self.space.needs_buckets:
             unpadded = self._final_check(number, settings | {BUCKETS: False})

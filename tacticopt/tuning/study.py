@@ -18,6 +18,7 @@ from tacticopt.core.errors import MachineError
 from tacticopt.core.files import replacing
 from tacticopt.core.records.knobs import Settings
 from tacticopt.core.records.record import Accuracy, Trial
+from tacticopt.core.records.request import Served
 from tacticopt.core.records.traffic import Traffic
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.tuning.budget import TimeUse
@@ -121,6 +122,10 @@ class Study:
                 is_rejected = trial.status == "rejected"
                 self._study.tell(asked, state=TrialState.PRUNED if is_rejected else TrialState.FAIL)
         self.trials.append(trial)
+
+    @property
+    def calls(self) -> tuple[Served, ...]:
+        return self.traffic.calls if self.traffic else ()
 
     @property
     def lacks_traffic(self) -> bool:

@@ -50,9 +50,8 @@ class TrafficChoice:
             times_ms = measure(priced := calls)
         cost = _fitted([volume(each.shapes) for each in priced], times_ms)
         for source, offered in self._samples():
-            mean_ms = np.dot(
-                [e.weight for e in offered], cost(np.array([volume(e.shapes) for e in offered]))
-            )
+            each_ms = cost(np.array([volume(each.shapes) for each in offered]))
+            mean_ms = np.dot([each.weight for each in offered], each_ms)
             count = int(np.clip(_REPLAY_MS / mean_ms, _FEWEST_CALLS, _MOST_CALLS))
             chosen = thinned(offered, count, keeps_all=source == "served")
             # Inside a range only a few sizes are known to run, and no trial may fail for that.

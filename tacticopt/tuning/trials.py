@@ -270,9 +270,8 @@ class Round:
     def _screen(self, attempt: _Attempt) -> None:
         with self._failures_of(attempt):
             # Screening is cheap beside the build, so the budget does not cut it short.
-            calls = self._study.traffic.calls if self._study.traffic else ()
             plans = [self._plan(attempt), *[self._bucketed_plan(attempt)] * attempt.has_buckets]
-            jobs = (TrafficJob(plan, calls) for plan in plans)
+            jobs = (TrafficJob(plan, self._study.calls) for plan in plans)
             screenings = [self._workers.call(Jobs.screen, job, self._timeout_s) for job in jobs]
             self._study.use.timing_s += sum(each.timing_s for each in screenings)
             self._profile(attempt)

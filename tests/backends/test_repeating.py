@@ -126,12 +126,12 @@ def test_two_contexts_of_rtx_take_turns(repeated, monkeypatch, step):
     )
     original, inside, counts = getattr(owner, name), [], []
 
-    def slowly(self, argument):
+    def slowly(self, *arguments):
         inside.append(self)
         time.sleep(0.001)
         counts.append(len(inside))
         inside.remove(self)
-        return original(self, argument)
+        return original(self, *arguments)
 
     monkeypatch.setattr(owner, name, slowly)
     repeated()

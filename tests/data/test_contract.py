@@ -65,7 +65,8 @@ def test_a_search_holds_no_more_of_a_large_dataset_than_of_a_small_one(
     tensors = [cases.value("x", [256, 1024])], [cases.value("y", [256, 1024])]
     path = save(cases.model([cases.node("Relu", ["x"], "y")], *tensors), tmp_path)
     peaks = {}
-    for count in (2, 8, 40):
+    # The first search imports, and from about 20 sets on every bounded buffer is full.
+    for count in (2, 20, 60):
         (folder := tmp_path / f"{count}-mib").mkdir()
         for index in range(count):
             np.save(folder / f"{index}.npy", np.full((256, 1024), index + 1, "f"))
@@ -76,4 +77,4 @@ def test_a_search_holds_no_more_of_a_large_dataset_than_of_a_small_one(
         finally:
             tracemalloc.stop()
         assert record.evidence.input_sets == count
-    assert peaks[40] < peaks[8] + (4 << 20)
+    assert peaks[60] < peaks[20] + (4 << 20)

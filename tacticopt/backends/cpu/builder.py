@@ -2,7 +2,6 @@
 
 import time
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -81,11 +80,9 @@ class CpuBuilder:
                 "runs ONNX Runtime on the processor.",
                 "Leave it out, or search on a GPU.",
             )
-        # With no graphs to keep, padding is only more work.
-        buckets = replace(SHAPE_BUCKETS, values=(False,), on_request=(True,))
         why_not = why_no_buckets(model, request)
         return Capabilities(
-            (*cpu_knobs(self._cores), *(() if why_not else [buckets])),
+            (*cpu_knobs(self._cores), *(() if why_not else [SHAPE_BUCKETS])),
             accuracy_knob="graph_optimization",
             absent={
                 PRECISION: "the processor runs the model in its own precision",

@@ -73,11 +73,8 @@ class Space:
         buckets = next((knob for knob in offer.knobs if knob.name == BUCKETS), None)
         self._names_buckets = buckets is not None
         self._graphs = request.knobs.get(CUDA_GRAPH, (True, False) if self.has_graphs else (False,))
-        usual = (
-            buckets.values
-            if buckets and (True in self._graphs or not self.has_graphs)
-            else (False,)
-        )
+        # Without graphs, buckets are only tried on request.
+        usual = buckets.values if buckets and True in self._graphs else (False,)
         self._buckets = request.knobs.get(BUCKETS, usual)
         offers_forms = any(knob.name == FORMS for knob in offer.knobs)
         self.has_forms = offers_forms and True in request.knobs.get(FORMS, (True,))
