@@ -1,7 +1,7 @@
 """The accuracy gate: a metric for each output, fed with a candidate's outputs batch by batch."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -13,10 +13,10 @@ from tacticopt.accuracy.metrics.detection.rows import PickedRows
 from tacticopt.accuracy.metrics.registry import METRICS
 from tacticopt.accuracy.metrics.task import Changes, TaskMetric
 from tacticopt.accuracy.metrics.user import metric_of
-from tacticopt.core.arrays.saved_sets import Samples
+from tacticopt.core.arrays.saved_sets import CLASS, Samples
 from tacticopt.core.errors import InputError
 from tacticopt.core.records.record import Accuracy, OutputError, Record, TaskFigure
-from tacticopt.core.records.tensors import Array, Arrays, TensorSpec
+from tacticopt.core.records.tensors import Array, Arrays, TensorSpec, TokenMask
 from tacticopt.core.user_code import Function, import_function
 
 # After a few batches, a candidate is clearly bad if its error is so many tolerances, or under a
@@ -39,12 +39,20 @@ _IF_ANSWERS_CHANGE = 0.05, 10
 _Pair = tuple[Arrays, Arrays]
 
 _INTACT = "only:shape and NaN"
+_NO_LABEL = -100
 
 
 class Judgement:
     """One candidate's metrics, as far as they have been fed."""
 
-    def __init__(self, groups: Sequence[_Group], names: Sequence[str], tolerance: float) -> None:
+    def __init__(
+        self,
+        groups: Sequence[_Group],
+        names: Sequence[str],
+        tolerance: float,
+        padded: Collection[str] = (),
+    ) -> None:
+        self._padded = padded
         self._metrics = metrics = [factory(specs, tolerance) for factory, specs in groups]
         self._names = names
         self._tolerance = tolerance
@@ -65,9 +73,10 @@ class Judgement:
         for expected, found in zip(reference, candidate, strict=True):
             rows, found = next(remaining, Samples()), _widened(found, expected)
             self._other_shapes.add(expected, found, rows)
+            tokens, rows = _without_padding(expected, found, rows, self._padded)
             for metric in self._metrics:
                 if not isinstance(metric, TaskMetric):
-                    metric.update(expected, found, rows.labels)
+                    metric.update(*tokens, rows.labels)
                 elif not rows.is_resized:
                     metric.add(expected, found, rows._replace(copies=None))
             if rows.copies is not None and not rows.is_resized:
@@ -137,6 +146,26 @@ def _widened(found: Arrays, expected: Arrays) -> Arrays:
     return found | {name: found[name].astype(expected[name].dtype, copy=False) for name in wider}
 
 
+def _without_padding(
+    expected: Arrays, found: Arrays, rows: Samples, padded: Collection[str]
+) -> tuple[_Pair, Samples]:
+    """Less the positions that are zero on both sides, which would dilute any share of errors.
+
+    A task metric needs its samples apart, so for that those positions lose their labels.
+    """
+    for name in (name for name in padded if expected[name].shape == found[name].shape):
+        is_set = (expected[name] != 0) | (found[name] != 0)
+        is_token = is_set.any(axis=tuple(range(2, is_set.ndim)))
+        labels = (rows.labels or {}).get(CLASS)
+        if labels is not None and labels.shape == is_token.shape and is_set.ndim > 2:
+            tagged = np.where(is_token, labels.astype(np.int64), _NO_LABEL)
+            rows = rows._replace(labels={**(rows.labels or {}), CLASS: tagged})
+        # One score for each token is a vector along the text, and adds nothing where it is zero.
+        if is_set.ndim > 2 or expected[name].dtype.kind != "f":
+            expected, found = (side | {name: side[name][is_token]} for side in (expected, found))
+    return (expected, found), rows
+
+
 def _importance(figure: TaskFigure) -> tuple[bool, float]:
     return figure.is_labelled, (figure.reference or 0) if figure.is_labelled else -figure.difference
 
@@ -148,15 +177,20 @@ class Gate:
         kinds: Mapping[str, str],
         tolerance: float,
         functions: Mapping[str, Function] | None = None,
+        ignored: TokenMask | None = None,
     ) -> None:
-        """A `module:function` kind that `functions` lacks is imported."""
+        """A `module:function` kind that `functions` lacks is imported.
+
+        `ignored` is the mask under `--ignore-padding`.
+        """
+        self._padded = ignored.outputs if ignored else {}
         self._names = [spec.name for spec in outputs]
         self._tolerance = tolerance
         factories = {kind: _factory(kind, functions or {}) for kind in set(kinds.values())}
         self._groups = _grouped(outputs, {name: factories[kind] for name, kind in kinds.items()})
 
     def begin(self) -> Judgement:
-        return Judgement(self._groups, self._names, self._tolerance)
+        return Judgement(self._groups, self._names, self._tolerance, self._padded)
 
     def judge(
         self,
@@ -283,7 +317,8 @@ def gate_of(
     """
     lost = left_out(kinds, functions)
     usable = {name: _INTACT if kind in lost else kind for name, kind in kinds.items()}
-    return Gate(record.model.outputs, usable, tolerance, {**functions, _INTACT: _is_intact})
+    known, ignored = {**functions, _INTACT: _is_intact}, record.interface.ignored_padding
+    return Gate(record.model.outputs, usable, tolerance, known, ignored)
 
 
 def left_out(kinds: Mapping[str, str], functions: Mapping[str, Function]) -> list[str]:

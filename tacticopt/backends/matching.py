@@ -131,7 +131,17 @@ def _describe(entry: Stored) -> str:
 
 
 def stored_plan(folder: Path, record: Record, plugins: Sequence[str] | None = None) -> EngineFiles:
-    """`plugins` say where the record's plugins are now. Either way their content is checked."""
+    """The engine as `load` runs it."""
+    return exported_plan(folder, record, plugins).on_traffic(record.outcome.traffic)
+
+
+def exported_plan(
+    folder: Path, record: Record, plugins: Sequence[str] | None = None
+) -> EngineFiles:
+    """The engine as another runtime runs it, with no buckets and no packing.
+
+    `plugins` say where the record's plugins are now. Either way their content is checked.
+    """
     return EngineFiles(
         engine=folder / record.engine_file,
         cache=folder / record.cache_file if record.cache_file else None,
@@ -139,7 +149,6 @@ def stored_plan(folder: Path, record: Record, plugins: Sequence[str] | None = No
         outputs=record.interface.outputs,
         plugins=_recorded(record) if plugins is None else _given(record, plugins),
         features=record.request.features,
-        buckets=record.outcome.buckets,
     )
 
 

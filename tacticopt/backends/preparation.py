@@ -6,8 +6,10 @@ from pathlib import Path
 from tacticopt.backends.protocol import Builder, Built, EngineFiles, Refitter
 from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.knobs import Settings
+from tacticopt.core.records.packing import Packing
+from tacticopt.core.records.profiles import PROFILES
 from tacticopt.core.records.recipe import NO_RECIPE, Recipe
-from tacticopt.rewrites.pipeline import decomposed_graph, model_for, with_interface
+from tacticopt.rewrites.pipeline import decomposed_graph, model_for, packed_graph, with_interface
 
 
 def prepare_graph(
@@ -16,6 +18,22 @@ def prepare_graph(
     if form := builder.graph_form(source, settings, recipe):
         return model_for(source, settings, recipe, **vars(form))
     return with_interface(source, source.path)
+
+
+def pack_and_build(
+    builder: Builder,
+    source: BuildInput,
+    settings: Settings,
+    folder: Path,
+    timing_cache: bytes,
+    recipe: Recipe,
+    packing: Packing,
+) -> Built:
+    """Put the packed engine into a folder that has the plain one."""
+    graph = packed_graph(source, prepare_graph(builder, source, settings, recipe))
+    wide = {name: value for name, value in settings.items() if name != PROFILES}
+    packed = source.for_packed_engine(packing)
+    return builder.build_engine(graph, packed, wide, folder, timing_cache, recipe)
 
 
 def prepare_and_inspect(builder: Builder, source: BuildInput) -> list[str]:

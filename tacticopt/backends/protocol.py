@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from tacticopt.core.records.buckets import Buckets
 from tacticopt.core.records.knobs import CUDA_GRAPH, Capabilities, Route, Settings
+from tacticopt.core.records.packing import packed_file
 from tacticopt.core.records.recipe import PLAIN_QDQ, QdqForm, Recipe, Tactic
 from tacticopt.core.records.record import Environment
 from tacticopt.core.records.request import Features, Request, Target
@@ -18,8 +19,10 @@ from tacticopt.core.records.tensors import (
     Shape,
     ShapeRange,
     TensorSpec,
+    TokenMask,
 )
 from tacticopt.core.records.timing import Conditions, Layer, Overheads, Trace
+from tacticopt.core.records.traffic import Traffic
 from tacticopt.gpu.driver import CallerStream, Driver
 
 if TYPE_CHECKING:
@@ -52,6 +55,18 @@ class EngineFiles:
     allows_host_code: bool = False
     # With these, calls are padded, and a CUDA graph outlives a change of shape.
     buckets: Buckets | None = None
+    # For a packed engine: the mask by which each call's texts are placed.
+    packed_by: TokenMask | None = None
+
+    def on_traffic(self, traffic: Traffic | None) -> "EngineFiles":
+        """As `load` runs it under its settings, which may be another engine beside this one."""
+        if traffic is None:
+            return self
+        padded = replace(self, buckets=traffic.buckets_under(self.settings))
+        if not (packing := traffic.packing_under(self.settings)):
+            return padded
+        engine, cache = packed_file(self.engine), self.cache and packed_file(self.cache)
+        return replace(padded, engine=engine, cache=cache, packed_by=packing.mask)
 
     def with_traced(self, tensors: Sequence[str]) -> "EngineFiles":
         """For one plain call of an engine that has these inner tensors as outputs too."""

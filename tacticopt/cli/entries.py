@@ -81,6 +81,8 @@ def entry_json(store: Store, entry: Entry) -> dict[str, Any]:
             for each, ms in zip(record.request.served, outcome.served_ms, strict=False)
         ],
         "buckets": outcome.buckets.sizes if outcome.buckets else {},
+        "packing": outcome.packing
+        and {"mask": outcome.packing.mask.name, "rows_share": outcome.packing.rows_share},
         "traffic": outcome.traffic
         and {
             "origin": outcome.traffic.origin,

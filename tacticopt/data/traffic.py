@@ -8,9 +8,11 @@ from itertools import chain
 
 import numpy as np
 
-from tacticopt.core.records.request import Served, Workload
-from tacticopt.core.records.tensors import Arrays, Shape, TensorSpec
-from tacticopt.core.records.traffic import Replay
+from tacticopt.core.arrays.packing import with_lengths
+from tacticopt.core.records.packing import SPANS, TEXTS
+from tacticopt.core.records.request import Workload
+from tacticopt.core.records.tensors import Arrays, Shape, TensorSpec, TokenMask
+from tacticopt.core.records.traffic import Call, Replay
 from tacticopt.data.resizing import Point, extent_of, set_at
 from tacticopt.data.shapes.ranges import DynamicDimensions
 
@@ -31,10 +33,10 @@ def volume(point: Point) -> int:
     return sum(map(math.prod, point.values()))
 
 
-def tally(points: Sequence[Point]) -> list[Served]:
+def tally(points: Sequence[Point]) -> list[Call]:
     """Each distinct point, with its share."""
     counts = Counter(map(key_of, points))
-    return [Served(dict(key), count / len(points)) for key, count in counts.items()]
+    return [Call(dict(key), count / len(points)) for key, count in counts.items()]
 
 
 def spread(space: DynamicDimensions, steps: Sequence[int], together: bool = False) -> list[Point]:
@@ -54,23 +56,39 @@ def spread(space: DynamicDimensions, steps: Sequence[int], together: bool = Fals
     return [space.point(position) for position in zip(*columns, strict=True)]
 
 
-def thinned(sample: Sequence[Served], count: int, keeps_all: bool = False) -> tuple[Served, ...]:
+def thinned(sample: Sequence[Call], count: int, keeps_all: bool = False) -> tuple[Call, ...]:
     """About so many calls in mixed order, which have the sample's spread of sizes."""
     if keeps_all:
         repeats = [(each, max(1, round(each.weight * count))) for each in sample]
-        calls = [Served(each.shapes, each.weight / n) for each, n in repeats for _ in range(n)]
+        calls = [Call(each.shapes, each.weight / n) for each, n in repeats for _ in range(n)]
     else:
         ordered = sorted(sample, key=lambda each: volume(each.shapes))
         reached = np.cumsum([each.weight for each in ordered])
         places = np.searchsorted(reached, (np.arange(count) + 0.5) / count * reached[-1])
-        calls = [Served(ordered[place].shapes, 1 / count) for place in places]
+        calls = [Call(ordered[place].shapes, 1 / count) for place in places]
     return tuple(random.Random(0).sample(calls, len(calls)))
 
 
+def call_in_bucket(bucket: Point) -> Call:
+    """A call of these very shapes. For a packed engine, its texts fill about so many rows."""
+    shapes = {name: shape for name, shape in bucket.items() if name not in (TEXTS, SPANS)}
+    if TEXTS not in bucket:
+        return Call(shapes, 0)
+    (rows, width), texts = bucket[TEXTS], bucket[SPANS][0]
+    return Call(shapes, 0, tuple(width if text < rows - 1 else 1 for text in range(texts)))
+
+
 def replay_of(
-    calls: Sequence[Served], specs: Sequence[TensorSpec], timed: Workload, others: Iterable[Arrays]
+    calls: Sequence[Call],
+    specs: Sequence[TensorSpec],
+    timed: Workload,
+    others: Iterable[Arrays],
+    mask: TokenMask | None = None,
 ) -> Replay:
-    """A call gets an input set that has its shapes, or else the first timed set, resized."""
+    """A call gets an input set that has its shapes, or else the first timed set, resized.
+
+    The `mask` in that set is then given the lengths of the call's texts.
+    """
     points = {key_of(each.shapes): each.shapes for each in calls}
     ranged = [spec for spec in specs if spec.name in calls[0].shapes]
     found: dict[Key, Arrays] = {}
@@ -80,7 +98,14 @@ def replay_of(
             found.setdefault(key, arrays)
     missing = {key: point for key, point in points.items() if key not in found}
     found |= zip(missing, _resized(timed[0][0], list(missing.values()), specs), strict=True)
-    return Replay([(found[key_of(each.shapes)], each.weight) for each in calls])
+
+    def inputs_of(call: Call) -> Arrays:
+        arrays = found[key_of(call.shapes)]
+        if not (mask and call.lengths):
+            return arrays
+        return arrays | {mask.name: with_lengths(arrays[mask.name], mask, call.lengths)}
+
+    return Replay([(inputs_of(each), each.weight) for each in calls])
 
 
 def _first(sets: Iterable[Arrays]) -> Iterator[Arrays]:

@@ -87,7 +87,8 @@ class Subject:
         workload, replay = entry.workload(), None
         if calls := entry.record.outcome.replayed:
             kept = SavedSets(entry.verified(INPUTS_FILE))
-            replay = replay_of(calls, entry.record.interface.inputs, workload, kept)
+            specs, mask = entry.record.interface.inputs, entry.record.model.mask
+            replay = replay_of(calls, specs, workload, kept, mask)
         return replace(self, workload=workload, replay=replay)
 
     @property

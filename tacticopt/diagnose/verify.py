@@ -220,7 +220,8 @@ class AccuracyCheck:
             inputs, outputs = Path(scratch, "inputs.npz"), Path(scratch, "reference.npz")
             sets, saved = save_batches(inputs, dataset, len(dataset), self.progress)
             on_set = reporting(self.progress, len(sets))
-            if not write_reference(model, inputs, outputs, False, plugins, on_set):
+            ignored = entry.record.interface.ignored_padding
+            if not write_reference(model, inputs, outputs, False, plugins, on_set, ignored):
                 raise InputError(
                     f"ONNX Runtime cannot run {model.name}, so new inputs have no reference.",
                     "Leave out --inputs, or search again with them.",

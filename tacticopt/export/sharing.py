@@ -126,7 +126,8 @@ class Sharing:
 
         def run(inputs: Path, outputs: Path) -> None:
             sets = map(record.interface.to_model, SavedSets(inputs))
-            if not (found := compute_reference(model, sets, made_up=True)):
+            ignored = record.interface.ignored_padding
+            if not (found := compute_reference(model, sets, made_up=True, ignored=ignored)):
                 raise BackendError("ONNX Runtime cannot run the model.")
             save_sets(outputs, found)
 

@@ -21,6 +21,8 @@ from tacticopt.model.weights import WeightPool, read_array, read_bytes
 
 # From this version on, weights need not be listed among the inputs.
 _OLDEST_IR = 4
+# A protobuf holds 2 GiB.
+_LARGEST_WHOLE = 1900 << 20
 # The key, in a graph's `meta`, of the names that its nodes and tensors have.
 _TAKEN = "tacticopt.taken"
 # The key, in a branch's or a loop body's `meta`, of the node that holds it.
@@ -237,6 +239,16 @@ def save_ir(model: ir.Model, source_folder: Path, destination: Path) -> None:
             pool.place(placed, tensor.tobytes())
             value.const_value = ir.TensorProtoTensor(placed)
     pool.save(ir.to_proto(model), source_folder, destination)
+
+
+def save_like(model: ir.Model, source: Path, destination: Path) -> None:
+    """Whole if `source` is, since the CPU's engine would go on referring to a pool's files."""
+    stored = (value.const_value for value in model.graph.initializers.values())
+    is_large = source.stat().st_size > _LARGEST_WHOLE
+    if is_large or any(isinstance(tensor, _ExternalTensor) for tensor in stored):
+        save_ir(model, source.parent, destination)
+    else:
+        destination.write_bytes(ir.to_proto(model).SerializeToString())
 
 
 def _read(proto: ModelProto, folder: Path) -> ir.Model:

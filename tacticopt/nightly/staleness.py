@@ -6,7 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from tacticopt.core.errors import CorruptEntryError
-from tacticopt.core.records.knobs import PRECISION, QUANTIZE_ATTENTION, is_route
+from tacticopt.core.records.knobs import (
+    BUCKET_PROFILES,
+    BUCKETS,
+    FORMS,
+    PACKING,
+    PRECISION,
+    QUANTIZE_ATTENTION,
+    is_route,
+)
 from tacticopt.core.records.options import OPTIONS
 from tacticopt.core.records.record import Record
 from tacticopt.core.records.request import Request, Target
@@ -106,7 +114,11 @@ def passes(check: Callable[[], None]) -> bool:
 
 def could_answer(record: Record, request: Request) -> bool:
     """Whether the record's engine meets the request's constraints, as far as the record shows."""
-    old, settings = record.request, record.outcome.settings
+    old, recipe = record.request, record.winner.recipe
+    settings = {BUCKETS: False, PACKING: False, **record.outcome.settings}
+    # These are no settings of an engine, and one that does without them suits either value.
+    used = {FORMS: recipe.forms, BUCKET_PROFILES: recipe.profiles}
+    settings |= dict.fromkeys(used, True)
     fields = {option.request_field for option in OPTIONS if option.must_match_for_reuse}
     is_alike = all(getattr(old, name) == getattr(request, name) for name in fields if name)
     # A route that is not set has its default, which only a running builder knows.
@@ -114,7 +126,7 @@ def could_answer(record: Record, request: Request) -> bool:
         settings.get(knob) in values or (is_route(knob) and old.knobs.get(knob) == values)
         for knob, values in request.knobs.items()
         # A float engine's settings lack this knob, which does not change it.
-        if knob in settings or knob != QUANTIZE_ATTENTION
+        if (knob in settings or knob != QUANTIZE_ATTENTION) and used.get(knob, True)
     )
     if record.evidence.calibration_sets:
         # 8 bits must be requested, and other inputs might include the engine's calibration data.

@@ -164,7 +164,8 @@ def answers_on_kept_sets(
     # The model takes shapes that its engine may not.
     for_model = map(was.interface.to_model, inputs)
     custom = plugins if now.target.backend == "cpu" else ()
-    if found := compute_reference(search.task.path, for_model, False, custom):
+    ignored = now.interface.ignored_padding
+    if found := compute_reference(search.task.path, for_model, False, custom, ignored):
         return found
     if not is_alike:
         return []

@@ -13,11 +13,12 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from tacticopt.core.arrays.saved_sets import load_sets, save_sets
+from tacticopt.core.arrays.packing import without_padding
+from tacticopt.core.arrays.saved_sets import SavedSets, load_sets, save_sets
 from tacticopt.core.children import Child, how_it_ended, ran_out_of_memory
 from tacticopt.core.errors import InputError, MachineError
 from tacticopt.core.records.progress import Progress
-from tacticopt.core.records.tensors import Arrays
+from tacticopt.core.records.tensors import Arrays, TokenMask
 from tacticopt.core.text import without_source_lines
 from tacticopt.reference import process
 
@@ -44,13 +45,20 @@ def keeping_open() -> Iterator[_Children]:
 
 
 def compute_reference(
-    path: Path, sets: Iterable[Arrays], made_up: bool, plugins: Sequence[str] = ()
+    path: Path,
+    sets: Iterable[Arrays],
+    made_up: bool,
+    plugins: Sequence[str] = (),
+    ignored: TokenMask | None = None,
 ) -> list[Arrays] | None:
-    """The outputs for each input set, or None if ONNX Runtime cannot open this model."""
+    """The outputs for each input set, or None if ONNX Runtime cannot open this model.
+
+    `ignored` is the mask under `--ignore-padding`.
+    """
     with tempfile.TemporaryDirectory() as folder:
         inputs, outputs = Path(folder, "inputs.npz"), Path(folder, "outputs.npz")
         save_sets(inputs, sets)
-        has_run = write_reference(path, inputs, outputs, made_up, plugins)
+        has_run = write_reference(path, inputs, outputs, made_up, plugins, ignored=ignored)
         return load_sets(outputs) if has_run else None
 
 
@@ -61,6 +69,7 @@ def write_reference(
     made_up: bool,
     plugins: Sequence[str] = (),
     on_set: Callable[[], object] = lambda: None,
+    ignored: TokenMask | None = None,
 ) -> bool:
     """Like `compute_reference`, but streaming from file to file with one set in memory."""
     status, message = _run_process(path, inputs, outputs, *map(Path, plugins), on_set=on_set)
@@ -78,6 +87,11 @@ def write_reference(
             f"The process that computes the reference outputs {how_it_ended(status)}.",
             "Free some memory, or use smaller shapes.",
         )
+    if ignored and status == 0:
+        whole = outputs.replace(outputs.with_suffix(".padded.npz"))
+        pairs = zip(SavedSets(inputs), SavedSets(whole), strict=True)
+        save_sets(outputs, (without_padding(given, found, ignored) for given, found in pairs))
+        whole.unlink()
     return status == 0
 
 

@@ -18,8 +18,8 @@ from tacticopt.core.records.commands import (
     spell_features,
 )
 from tacticopt.core.records.interface import picture_channels
-from tacticopt.core.records.knobs import BUCKETS, CUDA_GRAPH, Settings, format_settings
-from tacticopt.core.records.record import DEFAULT, EXPERT, Baseline, Outcome, Record, Trial
+from tacticopt.core.records.knobs import BUCKETS, CUDA_GRAPH, PACKING, Settings, format_settings
+from tacticopt.core.records.record import DEFAULT, EXPERT, PACKED, Baseline, Outcome, Record, Trial
 from tacticopt.core.records.request import Target
 from tacticopt.core.records.tensors import accepted_range
 from tacticopt.core.records.timing import Estimate
@@ -34,6 +34,8 @@ CAUSES = {
     "precision": "precision",
     "cuda_graph": "CUDA graph",
     "buckets": "buckets",
+    "bucket_profiles": "profiles for buckets",
+    "packing": "packing",
     "rewrites": "rewrites",
     "build_settings": "build settings",
     "precision_and_rewrites": "precision with rewrites",
@@ -54,7 +56,7 @@ _ORIGINS = {
 }
 _CALLERS = {
     WINNER: "through load, from host arrays to host arrays",
-    EXPORTED: "the same engine without buckets, as in another runtime",
+    EXPORTED: "as in another runtime, with no buckets or packing",
     EXPERT: "the expert baseline",
     DEFAULT: "the default baseline",
 }
@@ -113,6 +115,8 @@ def print_summary(
         row("Forms", ", ".join(f"{name} for {counted(n, 'layer')}" for name, n in counts.items()))
     if record.calibration_method:
         row("8-bit scales", record.calibration_method)
+    if recipe.profiles:
+        row("Profiles", f"one for each of {counted(len(recipe.profiles), 'bucket')}, and the range")
     if recipe.tactics:
         row(
             "Tactics",
@@ -171,7 +175,7 @@ def changed_settings(record: Record) -> Settings:
     if default := record.outcome.baselines.get(DEFAULT):
         # Only its trial lists the knobs of 8 bits.
         listed = next((each.settings for each in record.trials if each.number == default.trial), {})
-        usual = {CUDA_GRAPH: False, BUCKETS: False, **listed, **default.settings}
+        usual = {CUDA_GRAPH: False, BUCKETS: False, PACKING: False, **listed, **default.settings}
     return {k: v for k, v in record.outcome.settings.items() if usual.get(k) != v}
 
 
@@ -233,12 +237,16 @@ def describe_traffic(traffic: Traffic) -> str:
 
 
 def bucket_rows(outcome: Outcome) -> list[tuple[str, str]]:
+    rows = []
+    if packing := outcome.packing:
+        rows.append(("Packing", f"texts share rows, and need {packing.rows_share:.0%} as many"))
     if not (outcome.traffic and outcome.buckets):
-        return []
+        return rows
     sizes = outcome.buckets.sizes.items()
     padded = "; ".join(f"{name} {', '.join(map(str, own))}" for name, own in sizes)
     reasons = outcome.traffic.unpadded.items()
     return [
+        *rows,
         ("Buckets", padded or "none, but each shape that recurs keeps its CUDA graph"),
         *(("Not padded", f"{name}, since {reason}") for name, reason in reasons),
     ]
@@ -246,7 +254,7 @@ def bucket_rows(outcome: Outcome) -> list[tuple[str, str]]:
 
 def call_rows(outcome: Outcome) -> list[tuple[str, CallTimes]]:
     """Who made the traffic's calls, in words, and what they took with their transfers."""
-    roles = (role for role in _CALLERS if role != EXPORTED or outcome.buckets)
+    roles = (role for role in _CALLERS if role != EXPORTED or outcome.buckets or outcome.packing)
     return [(_CALLERS[role], outcome.calls[role]) for role in roles if role in outcome.calls]
 
 
@@ -324,7 +332,8 @@ def describe_evidence(record: Record) -> str:
 def trial_line(trial: Trial, defaults: Settings) -> Text:
     """Only the settings that differ from their defaults are shown."""
     changes = {k: v for k, v in trial.settings.items() if defaults.get(k) != v}
-    latency = f"{format_ms(min(trial.screening_ms.values()))} ms" if trial.screening_ms else ""
+    times = trial.screening_ms
+    latency = f"{format_ms(times.get(PACKED) or min(times.values()))} ms" if times else ""
     remark = ""
     if trial.same_as is not None:
         remark = f"  (the same engine as trial {trial.same_as})"

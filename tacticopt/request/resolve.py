@@ -60,6 +60,7 @@ class Options:
     folder: Path = Path()
     input_types: TypesOption = ()
     output_types: TypesOption = ()
+    ignore_padding: bool = False
     python_plugins: str | Sequence[StrPath] = ()
     # The builder features as typed, by their keywords.
     features: Mapping[str, Any] = field(default_factory=dict)
@@ -131,6 +132,7 @@ def resolve(
         gates_sha256=gates.sha256(),
         input_types=types.inputs,
         output_types=types.outputs,
+        ignore_padding=bool(options.ignore_padding) and _has_padded_outputs(model, notices),
     )
     features = parse_features(options.features, Interface(model, request), plugins)
     request = replace(request, features=features)
@@ -211,6 +213,18 @@ def _dynamic_inputs(
     if needed is not None or options.labels is not None:
         raise InputError("--preprocess and --labels need --inputs.", "Add it, or leave them out.")
     return None
+
+
+def _has_padded_outputs(model: ModelInfo, notices: list[str]) -> bool:
+    if model.mask is None:
+        raise InputError(
+            f"--ignore-padding needs one mask like [batch, tokens] among the inputs of "
+            f"{model.file_name}, and opset 11 or later.",
+            "Export the model with its attention mask as an input, or leave the option out.",
+        )
+    if not model.mask.outputs:
+        notices.append("--ignore-padding has no effect: no output has a value for each token.")
+    return bool(model.mask.outputs)
 
 
 def _preprocess_name(given: str | Function | None) -> str | None:

@@ -1,6 +1,7 @@
 """Finding the graph rewrites whose patterns a model has, and applying them, all on one load."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from tacticopt.model.reading import read_with_graph
 from tacticopt.rewrites import registry
 from tacticopt.rewrites.canonical.sweep import canonicalize
 from tacticopt.rewrites.match.editing import infer_shapes, tidy
+from tacticopt.rewrites.packing.token_mask import find_mask
 from tacticopt.rewrites.registry import RewriteSpec
 
 # The key in a rewritten model's metadata.
@@ -73,4 +75,7 @@ def describe_model(path: Path) -> ModelInfo:
         except Exception as error:
             detail = f"{type(error).__name__}: {error}".splitlines()[0]
             unchecked[spec.knob] = f"looking for the pattern failed ({detail})"
-    return replace(info, rewrites=found, unchecked_rewrites=unchecked)
+    mask = None
+    with suppress(Exception):
+        mask = find_mask(info, model)
+    return replace(info, rewrites=found, unchecked_rewrites=unchecked, mask=mask)

@@ -140,10 +140,14 @@ def model_for(
 
 
 def with_interface(source: BuildInput, path: Path, casts_outputs: bool = True) -> Path:
-    """The graph at `path` with the request's input and output types.
+    """The graph at `path` with the request's input and output types, and `--ignore-padding`.
 
     This step is the last, so that rewrites and calibration see the model's own inputs.
     """
+    if mask := source.interface.ignored_padding:
+        from tacticopt.rewrites.packing.token_mask import zero_padding
+
+        path = _variant(source, path, partial(zero_padding, mask=mask), "blanked", mask)
     inputs, outputs = source.request.input_types, source.request.output_types
     if not (inputs or outputs):
         return path
@@ -151,6 +155,15 @@ def with_interface(source: BuildInput, path: Path, casts_outputs: bool = True) -
 
     step = partial(retype, inputs=inputs, outputs=outputs, casts_outputs=casts_outputs)
     return _variant(source, path, step, "interface", [inputs, outputs, casts_outputs])
+
+
+def packed_graph(source: BuildInput, path: Path) -> Path:
+    """The graph at `path`, with several texts in a row. Nothing comes after this step."""
+    from tacticopt.rewrites.packing.packed_graph import pack
+
+    assert source.model.mask
+    step = partial(pack, mask=source.model.mask, request=source.request)
+    return _variant(source, path, step, "packed", [])
 
 
 def _required_types(source: BuildInput, path: Path) -> dict[str, str]:

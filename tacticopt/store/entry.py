@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from tacticopt.core.errors import CorruptEntryError, MachineError
 from tacticopt.core.files import sha256_file
+from tacticopt.core.records.packing import PACKED_PREFIX
 from tacticopt.core.records.recipe import CALIBRATION_FILE
 from tacticopt.core.records.record import Record
 from tacticopt.core.records.request import Request, Target, Workload, heaviest
@@ -104,14 +105,20 @@ class Entry:
 
     @property
     def engine_files(self) -> list[str]:
-        """The names of the engine's file and of any weights that lie beside it."""
+        """The names of the plain engine's file and of any weights that lie beside it."""
+        return [name for name in self._all_engine_files if not name.startswith(PACKED_PREFIX)]
+
+    @property
+    def _all_engine_files(self) -> list[str]:
         others = (*CHECK_FILES, CALIBRATION_FILE, self.record.cache_file)
-        return [name for name in self.record.files if name not in others]
+        return [
+            name for name in self.record.files if name.removeprefix(PACKED_PREFIX) not in others
+        ]
 
     @property
     def fingerprint(self) -> str:
         """A hash of the engine's files and settings, equal for entries that run the same way."""
-        files = {name: self.record.files[name] for name in self.engine_files}
+        files = {name: self.record.files[name] for name in self._all_engine_files}
         return digest([files, self.record.outcome.settings])
 
     @property

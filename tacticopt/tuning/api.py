@@ -53,6 +53,7 @@ def search(
     labels: LabelsOption | None = None,
     input_types: TypesOption = (),
     output_types: TypesOption = (),
+    ignore_padding: bool = False,
     precision: str | Sequence[str] | None = None,
     tolerance: str | float = DEFAULT_TOLERANCE,
     gates: GatesOption = (),

@@ -8,8 +8,8 @@ from itertools import product
 import numpy as np
 
 from tacticopt.core.records.buckets import Buckets, Padding, Placement
-from tacticopt.core.records.request import Served
 from tacticopt.core.records.tensors import Array, Shape, ShapeRange
+from tacticopt.core.records.traffic import Call
 from tacticopt.data.resizing import Point
 from tacticopt.data.traffic import key_of
 
@@ -32,15 +32,19 @@ Cost = Callable[[Array], Array]
 def choose_buckets(
     unsized: Buckets,
     ranges: dict[str, ShapeRange],
-    sample: Sequence[Served],
-    unseen: Sequence[Served],
+    sample: Sequence[Call],
+    unseen: Sequence[Call],
     recurring: Sequence[Point],
     cost: Cost,
     most: int,
+    work: Mapping[str, float] | None = None,
 ) -> Buckets:
-    """Rank each dimension's sizes by what they save, and share out the graphs among them."""
+    """Rank each dimension's sizes by what they save, and share out the graphs among them.
+
+    With `work`, only those inputs' values count towards the cost, each by its factor.
+    """
     paddings, lowest = unsized.paddings, {name: each.min for name, each in ranges.items()}
-    model = _Latency(paddings, sample, unseen, cost)
+    model = _Latency(paddings, sample, unseen, cost, work or dict.fromkeys(ranges, 1.0))
     fixed = [set(each.sizes) for each in paddings]
     # A shape that recurs may have a profile of its own, which padding would take it out of.
     for point in recurring:
@@ -70,11 +74,12 @@ class _Latency:
     def __init__(
         self,
         paddings: Sequence[Padding],
-        sample: Sequence[Served],
-        unseen: Sequence[Served],
+        sample: Sequence[Call],
+        unseen: Sequence[Call],
         cost: Cost,
+        work: Mapping[str, float],
     ) -> None:
-        self._paddings, self._cost = paddings, cost
+        self._paddings, self._cost, self._work = paddings, cost, work
         calls = [each.shapes for each in (*sample, *unseen)]
         self._sizes = [np.array([p.size_in(c) or p.sizes[-1] for c in calls]) for p in paddings]
         self._shapes = {name: np.array([call[name] for call in calls], int) for name in calls[0]}
@@ -105,7 +110,8 @@ class _Latency:
             ladder, given = np.array(sorted(chosen)), self._sizes[index]
             for name, axes in self._paddings[index].inputs.items():
                 whole[name][:, axes] += (ladder[np.searchsorted(ladder, given)] - given)[:, None]
-        return self._cost(np.sum([each.prod(axis=1) for each in whole.values()], axis=0))
+        values = [self._work.get(name, 0) * each.prod(axis=1) for name, each in whole.items()]
+        return self._cost(np.sum(values, axis=0))
 
 
 def _count(sizes: Sequence[set[int]]) -> int:

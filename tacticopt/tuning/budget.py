@@ -45,7 +45,7 @@ class Limits:
             return False
         used_s = effort.budget_s if effort.stopped_by == "budget" else effort.spent_s
         has_time = self.budget_s is None or self.budget_s > (used_s or 0.0)
-        return has_time and (self.trials is None or self.trials > len(record.trials))
+        return has_time and (self.trials is None or self.trials > len(searched(record.trials)))
 
 
 @dataclass
@@ -113,7 +113,7 @@ class Budget:
         return (self.total_s(trials) or math.inf) - self.spent_s
 
     def trials_left(self, trials: Sequence[Trial]) -> float:
-        return (self.trial_limit or math.inf) - len(trials)
+        return (self.trial_limit or math.inf) - len(searched(trials))
 
     def forecast(self, trials: Sequence[Trial]) -> str | None:
         """How long the search will take, once a finished build gives the means to tell."""
@@ -133,8 +133,13 @@ class Budget:
         return max(_SHORTEST_TIMEOUT_S, _TIMEOUT_FACTOR * slowest)
 
 
+def searched(trials: Sequence[Trial]) -> list[Trial]:
+    """The candidates, without the leader's last builds."""
+    return [trial for trial in trials if trial.finishes is None]
+
+
 def expected_trial_s(trials: Sequence[Trial]) -> float:
-    whole = [trial.seconds for trial in _built(trials) if trial.same_as is None]
+    whole = [trial.seconds for trial in _built(searched(trials)) if trial.same_as is None]
     return max(whole[-3:], default=0.0)
 
 

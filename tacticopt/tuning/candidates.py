@@ -1,14 +1,14 @@
 """The candidates' engines on disk, with a folder for each trial."""
 
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 from tacticopt.backends.protocol import EngineFiles
 from tacticopt.core.files import sha256_folder
 from tacticopt.core.records.build_input import BuildInput
-from tacticopt.core.records.knobs import BUCKETS, Settings
-from tacticopt.core.records.record import Trial
+from tacticopt.core.records.knobs import Settings
+from tacticopt.core.records.packing import PACKED_PREFIX
+from tacticopt.core.records.record import PACKED, Trial
 from tacticopt.core.records.traffic import Traffic
 from tacticopt.workers.executors import Facts
 
@@ -27,8 +27,10 @@ class CandidateFiles:
         return self._source.scratch / f"outputs-{number}.npz"
 
     def engine_files(self, trial: Trial) -> list[str]:
-        """Return a trial's files without the cache, which RTX writes only after a run."""
-        return [name for name in trial.files if name != self._facts.cache_file]
+        """Return the files that a trial built, less the cache, which RTX writes after a run."""
+        prefix = PACKED_PREFIX if trial.origin == PACKED else ""
+        own = (name for name in trial.files if name.startswith(prefix))
+        return [name for name in own if name.removeprefix(prefix) != self._facts.cache_file]
 
     def plan(
         self, folder: Path, settings: Settings, source: BuildInput | None = None
@@ -42,8 +44,7 @@ class CandidateFiles:
 
     def launched(self, number: int, settings: Settings, traffic: Traffic | None) -> EngineFiles:
         """A trial's engine as `load` would run it with these settings."""
-        buckets = traffic.buckets if traffic and settings.get(BUCKETS) else None
-        return replace(self.plan(self.folder(number), settings), buckets=buckets)
+        return self.plan(self.folder(number), settings).on_traffic(traffic)
 
     def on_disk(self, trials: list[Trial]) -> list[Trial]:
         """Return the trials whose engine files still exist and match their checksums."""

@@ -15,7 +15,7 @@ from tacticopt.core.records.knobs import PRECISION
 from tacticopt.core.records.progress import Progress, watching_builds
 from tacticopt.core.records.recipe import quantized_type
 from tacticopt.core.records.record import Accuracy, Evidence, Trial
-from tacticopt.core.records.request import Served
+from tacticopt.core.records.traffic import Call
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.request.resolve import Resolved
 from tacticopt.tuning.budget import Budget
@@ -30,6 +30,8 @@ from tacticopt.tuning.validation.reference import ReferenceCache, ReferenceOutpu
 from tacticopt.tuning.validation.stand_ins import winners_stand_ins
 from tacticopt.tuning.validation.validator import FinalCheck, Validator
 from tacticopt.workers.group import WorkerGroup
+from tacticopt.workers.job_specs import TrafficJob
+from tacticopt.workers.jobs import Jobs
 
 if TYPE_CHECKING:
     from tacticopt.tuning.study import Study
@@ -76,7 +78,7 @@ class Evaluator:
             self.reference = ReferenceOutputs(
                 source, sets, workers, self.candidates, references, progress, timeout_s
             )
-        self._sets, self._traffic = sets, TrafficChoice(source, sets, self.reference)
+        self._sets, self.traffic = sets, TrafficChoice(source, sets, self.reference)
         self._validator: Validator | None = None
         self._proves_padding = False
         self.forms = LayerForms(workers, self.candidates, store, budget, progress)
@@ -145,19 +147,32 @@ class Evaluator:
     ) -> list[Trial]:
         """Return the trials, which the study keeps. Those that outlast `seconds` are left out."""
         known, timeout_s = len(study.trials), self.budget.timeout_s(study.trials)
+        timeout_s *= 1 + max(len(proposal.recipe.profiles) for proposal in proposals)
         parts = (
             self.workers,
             self.candidates,
             self._announced_validator,
             self.analysis,
-            self._traffic,
+            self.traffic,
         )
         meanwhile = None if self.has_reference else self._beside_builds
         with watching_builds(self.progress):
             Round(*parts, self.progress, space, study, seconds, timeout_s).run(proposals, meanwhile)
         return study.trials[known:]
 
-    def judge_stored(self, plan: EngineFiles, calls: Sequence[Served]) -> Judged:
+    def why_not_packed(self) -> str | None:
+        self._announced_validator()
+        with self.workers.host_work():
+            return self.reference.why_not_packed()
+
+    def steady_times(self, trial: Trial, space: Space, calls: Sequence[Call]) -> Sequence[float]:
+        plan = self.candidates.launched(
+            trial.number, space.settings_of(space.unpadded(trial)), None
+        )
+        job, timeout_s = TrafficJob(plan, tuple(calls)), self.budget.timeout_s([trial])
+        return self.workers.call(Jobs.steady_times, job, timeout_s)
+
+    def judge_stored(self, plan: EngineFiles, calls: Sequence[Call]) -> Judged:
         """Judge a stored engine of this model, as a search judges its winner."""
         validator, timeout_s = self.validator, self.budget.timeout_s([])
         accuracy = without_samples(validator.accuracy_of_stored(plan, timeout_s))

@@ -12,16 +12,30 @@ import numpy as np
 from tacticopt.backends.protocol import EngineFiles
 from tacticopt.backends.repeating import CALLS
 from tacticopt.core.errors import BackendError
-from tacticopt.core.records.knobs import BUCKETS, CUDA_GRAPH, PRECISION, Settings
+from tacticopt.core.records.knobs import (
+    BUCKET_PROFILES,
+    BUCKETS,
+    CUDA_GRAPH,
+    PACKING,
+    PRECISION,
+    Settings,
+)
 from tacticopt.core.records.progress import Progress
-from tacticopt.core.records.record import BUCKETED, DEFAULT, SURVEY, Baseline, Outcome, Trial
-from tacticopt.core.records.request import Served
+from tacticopt.core.records.record import (
+    BUCKETED,
+    DEFAULT,
+    PACKED,
+    SURVEY,
+    Baseline,
+    Outcome,
+    Trial,
+)
 from tacticopt.core.records.timing import Layer, Race
-from tacticopt.core.records.traffic import EXPORTED, WINNER, CallTimes, calls_per_sample
+from tacticopt.core.records.traffic import EXPORTED, WINNER, Call, CallTimes, calls_per_sample
 from tacticopt.core.text import counted
 from tacticopt.measure.race import LOADS, RacePlan, leader, sampling_seconds
 from tacticopt.measure.statistics import estimate, speedup, verdict
-from tacticopt.tuning.budget import Budget
+from tacticopt.tuning.budget import Budget, searched
 from tacticopt.tuning.candidates import CandidateFiles
 from tacticopt.tuning.strategy.space import Contender, Space
 from tacticopt.tuning.study import Study
@@ -158,7 +172,8 @@ class Finals:
     ) -> dict[str, CallTimes]:
         if not self._study.calls:
             return {}
-        exported = self._space.unpadded(winner.trial) if winner.launch == BUCKETED else winner
+        needs_load = winner.launch in (BUCKETED, PACKED)
+        exported = self._space.unpadded(winner.trial) if needs_load else winner
         field = {WINNER: winner, EXPORTED: exported, **baselines}
         jobs = {
             n: TrafficJob(self._plan_of(c), self._study.calls)
@@ -196,6 +211,8 @@ class Finals:
 
     def _finalists(self, trials: list[Trial], count: int) -> list[Contender]:
         ranking = self._space.ranking(trials)
+        if self._space.needs_packing:
+            ranking = [each for each in ranking if each.launch == PACKED] or ranking
         limit = _IN_CONTENTION * ranking[0].screening_ms if ranking else 0.0
         return [
             contender
@@ -259,7 +276,7 @@ class Finals:
 def race_on(
     workers: WorkerGroup,
     plans: dict[str, EngineFiles],
-    calls: tuple[Served, ...],
+    calls: tuple[Call, ...],
     seed: int,
     timeout_s: float,
     seconds: float = math.inf,
@@ -303,12 +320,19 @@ def steps_to(space: Space, winner: Contender, trials: list[Trial]) -> dict[Cause
     here = space.baseline_contenders(trials).get(DEFAULT)
     if here is None:
         return {}
-    steps = []
+    steps, last_steps = [], []
+    if plain := next((t for t in trials if t.number == winner.trial.finishes), None):
+        is_packed = winner.launch == PACKED
+        winner = space.unpacked(plain)
+        last_steps.append((PACKING if is_packed else BUCKET_PROFILES, winner))
+    elif winner.launch == PACKED:
+        winner = space.unpacked(winner.trial)
+        last_steps.append((PACKING, winner))
     if here.launch != winner.launch and winner.launch in here.trial.screening_ms:
         steps.append((BUCKETS if winner.launch == BUCKETED else CUDA_GRAPH, here))
         here = Contender(here.trial, winner.launch)
-    unspliced = _before_splicing(winner, trials)
-    route = _Route(space, winner.launch, trials)
+    unspliced = _before_splicing(winner, searched(trials))
+    route = _Route(space, winner.launch, searched(trials))
     path = [here]
     for each in (*route.between(here.trial, unspliced.trial), unspliced.trial):
         if path[-1] != unspliced and (stop := Contender(each, winner.launch)) not in path:
@@ -316,7 +340,9 @@ def steps_to(space: Space, winner: Contender, trials: list[Trial]) -> dict[Cause
     steps += [(route.cause(old.trial, new.trial), old) for old, new in pairwise(path)]
     if unspliced != winner:
         steps.append((TACTICS, unspliced))
-    return {Cause(place, cause): engine for place, (cause, engine) in enumerate(steps)}
+    return {
+        Cause(place, cause): engine for place, (cause, engine) in enumerate([*steps, *last_steps])
+    }
 
 
 class _Route:

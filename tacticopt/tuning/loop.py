@@ -14,7 +14,7 @@ from tacticopt.core.records.knobs import (
     format_settings,
     without_unset,
 )
-from tacticopt.core.records.profiles import profiles_of
+from tacticopt.core.records.profiles import profiles_of, with_buckets
 from tacticopt.core.records.recipe import NO_RECIPE, Calibration, quantized_type
 from tacticopt.core.records.record import (
     DEFAULT,
@@ -36,9 +36,10 @@ from tacticopt.measure.race import caveats
 from tacticopt.request.restrictions import without_precisions
 from tacticopt.store.entry import Entry
 from tacticopt.store.store import Slot
-from tacticopt.tuning.budget import Budget, expected_trial_s
+from tacticopt.tuning.budget import Budget, expected_trial_s, searched
 from tacticopt.tuning.evaluator import Evaluator
 from tacticopt.tuning.finals import Finals
+from tacticopt.tuning.finishing import Finishing
 from tacticopt.tuning.notices import no_engine_error, nothing_to_quantize, shortfalls
 from tacticopt.tuning.strategy.proposal import History, Proposal
 from tacticopt.tuning.strategy.proposer import Proposer, spares_analysis
@@ -52,8 +53,14 @@ from tacticopt.workers.jobs import Jobs
 
 class SearchLoop:
     def __init__(
-        self, evaluator: Evaluator, study: Study, proposer: Proposer, finals: Finals
+        self,
+        evaluator: Evaluator,
+        study: Study,
+        proposer: Proposer,
+        finals: Finals,
+        finishing: Finishing,
     ) -> None:
+        self.finishing = finishing
         self.evaluator, self.study, self.proposer, self.finals = evaluator, study, proposer, finals
         self.space, self.candidates = proposer.space, evaluator.candidates
         self.budget, self.progress = evaluator.budget, evaluator.progress
@@ -67,7 +74,7 @@ class SearchLoop:
         return self.study.trials
 
     def run(self) -> tuple[Outcome, FinalCheck, StopReason]:
-        self.budget.carry_over(self.study.spent_s, len(self._trials))
+        self.budget.carry_over(self.study.spent_s, len(searched(self._trials)))
         if self._trials:
             self.progress.notice(
                 f"Going on from {counted(len(self._trials), 'finished trial')} "
@@ -75,10 +82,14 @@ class SearchLoop:
             )
         self.progress.searching(self.space.baselines[DEFAULT])
         try:
+            self.finishing.check()
             while True:
                 stopped_by = self._try_candidates()
-                if not (ranking := self.space.ranking(self.candidates.on_disk(self._trials))):
+                self._finish_leader()
+                on_disk = self.candidates.on_disk(self._trials)
+                if not (ranking := self.space.ranking(on_disk)):
                     raise no_engine_error(self.space, self._trials, self.evaluator.validator.advice)
+                self.finishing.check_outcome(on_disk)
                 self.evaluator.workers.stop_idle()
                 # After one veto the next leader may well fail too, and is then not worth a race.
                 leader = ranking[0].trial.number, self.space.settings_of(ranking[0])
@@ -86,7 +97,7 @@ class SearchLoop:
                     continue
                 outcome = self.finals.run(self._trials)
                 if not (final := self._final_check(outcome.trial, outcome.settings)).veto:
-                    notices = (*final.notices, *self._notices)
+                    notices = (*final.notices, *self._notices, *self.finishing.notices())
                     return outcome, replace(final, notices=notices), stopped_by
         finally:
             with suppress(TacticoptError):
@@ -94,13 +105,16 @@ class SearchLoop:
 
     def _final_check(self, number: int, settings: Settings) -> FinalCheck:
         plan = self.candidates.launched(number, settings, self.study.traffic)
-        accuracy = next(trial.accuracy for trial in self._trials if trial.number == number)
+        trial = next(trial for trial in self._trials if trial.number == number)
+        accuracy = trial.accuracy
         assert accuracy
+        if plan.packed_by and (exported := self._exported_check(trial)).veto:
+            return exported
         key, timeout_s = (number, format_settings(settings)), self.budget.timeout_s(self._trials)
         final = self._passed.get(key) or self.evaluator.validator.final_check(
             plan, accuracy, self.budget.repeating_s, timeout_s, self.study.calls
         )
-        if final.veto and plan.buckets and not self.space.needs_buckets:
+        if final.veto and plan.buckets and not (plan.packed_by or self.space.needs_buckets):
             unpadded = self._final_check(number, settings | {BUCKETS: False})
             if not unpadded.veto:
                 # The engine is right and its buckets are not, so the race is run again without.
@@ -123,11 +137,32 @@ class SearchLoop:
             return replace(final, notices=(*final.notices, notice))
         return final
 
+    def _exported_check(self, packed: Trial) -> FinalCheck:
+        """The plain engine beside a packed one is stored too, and other runtimes are given it."""
+        assert packed.finishes is not None
+        is_kept = packed.finishes in (t.number for t in self.candidates.on_disk(self._trials))
+        settings = self.space.settings_of(self.space.unpadded(packed))
+        return self._final_check(packed.finishes if is_kept else packed.number, settings)
+
+    def _finish_leader(self) -> None:
+        budget, trials, finishing = self.budget, self._trials, self.finishing
+        while proposal := finishing.propose(self.candidates.on_disk(trials)):
+            self.evaluator.prepare([proposal])
+            with self.evaluator.holding_devices():
+                what = f"Building {proposal.purpose}"
+                self.progress.stage(what, budget.spent_s, budget.total_s(trials))
+                seconds = math.inf if finishing.is_needed() else budget.remaining_s(trials)
+                if not self.evaluator.evaluate([proposal], self.space, self.study, seconds):
+                    return
+            self.study.save_spent(budget.spent_s)
+
     def _try_candidates(self) -> StopReason:
         candidates, budget, trials = self.candidates, self.budget, self._trials
         while True:
             on_disk = candidates.on_disk(trials)
-            candidates.keep_only(self.finals.worth_keeping(on_disk) | self._foundations(on_disk))
+            kept = self.finals.worth_keeping(on_disk) | self._foundations(searched(on_disk))
+            leader = self.finishing.leader(on_disk)
+            candidates.keep_only(kept | ({leader.number} if leader else set()))
             with self.evaluator.workers.host_work(), budget.preparing():
                 proposals, stopped_by = self._next_round(candidates.on_disk(trials))
                 self.evaluator.prepare(proposals)
@@ -162,13 +197,15 @@ class SearchLoop:
         if not self.space.ranking(on_disk):
             return math.inf
         reserve = self.finals.reserve_s(on_disk, self.budget.total_s(self._trials))
+        reserve += self.finishing.reserve_s(self._trials)
         return self.budget.remaining_s(self._trials) - reserve
 
     def _next_round(self, on_disk: list[Trial]) -> tuple[list[Proposal], StopReason]:
         """Return the next round's proposals, and the reason why there are no more."""
         seconds = self._seconds_for_trials(on_disk)
         has_engine = bool(self.space.ranking(on_disk))
-        if (replays := self.proposer.replay.next_round(self._trials, has_engine)) is not None:
+        candidates = searched(self._trials)
+        if (replays := self.proposer.replay.next_round(candidates, has_engine)) is not None:
             return replays, "replayed"
         proposals: list[Proposal] = []
         builds_left = min(
@@ -176,7 +213,7 @@ class SearchLoop:
             self.budget.trials_left(self._trials),
         )
         # A refit that went wrong says nothing about its settings.
-        telling = [t for t in self._trials if t.origin != REFIT or t.status == "passed"]
+        telling = [t for t in candidates if t.origin != REFIT or t.status == "passed"]
         traces = [trial for trial in telling if trial.origin == TRACE]
         telling = [trial for trial in telling if trial.origin != TRACE]
         history = History(self.space, telling, self.study.notes, builds_left, traces=traces)
@@ -227,7 +264,9 @@ def tune(
             workers, candidates, budget, evaluator.progress, space, seed, champion, study
         )
         proposer = Proposer(space, analysis, seed, warm_start)
-        outcome, final, stopped_by = SearchLoop(evaluator, study, proposer, finals).run()
+        finishing = Finishing(evaluator, space, study, warm_start)
+        loop = SearchLoop(evaluator, study, proposer, finals, finishing)
+        outcome, final, stopped_by = loop.run()
     effort = _effort(budget, study, stopped_by, seed)
     own = next(trial for trial in study.trials if trial.number == outcome.trial)
     if layers := outcome.layers.get(outcome.lane):
@@ -257,7 +296,9 @@ def tune(
 def build_of(record: Record) -> Build:
     """How this tacticopt builds the record's winner."""
     settings, target = record.outcome.settings, record.target
-    profiles = tuple(profiles_of(record.request, settings))
+    profiles = tuple(
+        with_buckets(profiles_of(record.request, settings), record.winner.recipe.profiles)
+    )
     if target.backend == "cpu":
         return Build(profiles)
     library = Release(target.backend, target.version)

@@ -15,7 +15,7 @@ from tacticopt.core.records.tensors import ModelInfo
 from tacticopt.core.text import counted, format_duration
 from tacticopt.measure.race import LOADS
 from tacticopt.request.restrictions import QUANTIZED_CONVOLUTIONS
-from tacticopt.tuning.budget import expected_trial_s
+from tacticopt.tuning.budget import expected_trial_s, searched
 from tacticopt.tuning.strategy.space import Space
 from tacticopt.tuning.strategy.stages.precision_fallback import WORTH_REPAIRING
 
@@ -61,8 +61,8 @@ def shortfalls(
     if space.needs_buckets and not outcome.buckets:
         yield "The winner has no buckets: they did not run, or did not fit into --max-memory."
     yield from quantization_notices(space, trials, outcome)
-    searched = sum(trial.origin not in space.baselines for trial in trials)
-    if effort.budget_s and effort.stopped_by == "budget" and not searched:
+    has_searched = any(trial.origin not in space.baselines for trial in searched(trials))
+    if effort.budget_s and effort.stopped_by == "budget" and not has_searched:
         enough = effort.spent_s + 10 * expected_trial_s(trials)
         yield (
             f"The budget of {format_duration(effort.budget_s)} was too small to search. "

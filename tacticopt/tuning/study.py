@@ -17,9 +17,8 @@ from sqlalchemy.pool import NullPool
 from tacticopt.core.errors import MachineError
 from tacticopt.core.files import replacing
 from tacticopt.core.records.knobs import Settings
-from tacticopt.core.records.record import Accuracy, Trial
-from tacticopt.core.records.request import Served
-from tacticopt.core.records.traffic import Traffic
+from tacticopt.core.records.record import PACKED, Accuracy, Trial
+from tacticopt.core.records.traffic import Call, Traffic
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.tuning.budget import TimeUse
 from tacticopt.tuning.strategy.proposal import Notes
@@ -124,7 +123,7 @@ class Study:
         self.trials.append(trial)
 
     @property
-    def calls(self) -> tuple[Served, ...]:
+    def calls(self) -> tuple[Call, ...]:
         return self.traffic.calls if self.traffic else ()
 
     @property
@@ -148,7 +147,7 @@ class Study:
         self.vetoes[str(number)] = accuracy
         self.trials[:] = [
             replace(t, status="rejected", accuracy=accuracy)
-            if number in (t.number, t.same_as)
+            if number in (t.number, t.same_as) or (t.origin, t.finishes) == (PACKED, number)
             else t
             for t in self.trials
         ]

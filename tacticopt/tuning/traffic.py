@@ -10,9 +10,9 @@ from tacticopt.core.errors import BackendError
 from tacticopt.core.records.buckets import Axes, Buckets
 from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.interface import channels_last
-from tacticopt.core.records.request import Served
+from tacticopt.core.records.request import Request
 from tacticopt.core.records.tensors import Array, Shape
-from tacticopt.core.records.traffic import Origin, Traffic
+from tacticopt.core.records.traffic import Call, Origin, Traffic
 from tacticopt.data.resizing import Point, extent_of, points_to_time
 from tacticopt.data.shapes.ranges import DynamicDimensions
 from tacticopt.data.traffic import spread, tally, thinned, volume
@@ -29,7 +29,7 @@ _RECURRING_SHARE = 0.1
 _FEWEST_GRAPHS = 4
 
 # Runs each call on the first engine, and returns their milliseconds. It raises if one fails.
-Measure = Callable[[Sequence[Served]], Sequence[float]]
+Measure = Callable[[Sequence[Call]], Sequence[float]]
 
 
 @dataclass(frozen=True)
@@ -44,16 +44,12 @@ class TrafficChoice:
         # may not be valid.
         origin: Origin = "optimum"
         sample = calls = self._sample(points_to_time(self.source.request))
-        try:
-            times_ms = measure(priced := self._sample(self._checked_points()))
-        except BackendError:
-            times_ms = measure(priced := calls)
-        cost = _fitted([volume(each.shapes) for each in priced], times_ms)
+        priced, times_ms = self.priced(measure)
+        cost = fitted([volume(each.shapes) for each in priced], times_ms)
         for source, offered in self._samples():
             each_ms = cost(np.array([volume(each.shapes) for each in offered]))
             mean_ms = np.dot([each.weight for each in offered], each_ms)
-            count = int(np.clip(_REPLAY_MS / mean_ms, _FEWEST_CALLS, _MOST_CALLS))
-            chosen = thinned(offered, count, keeps_all=source == "served")
+            chosen = thinned(offered, calls_in_replay(mean_ms), keeps_all=source == "served")
             # Inside a range only a few sizes are known to run, and no trial may fail for that.
             with suppress(BackendError):
                 if source != "served":
@@ -62,29 +58,38 @@ class TrafficChoice:
                 break
         if not with_buckets:
             return Traffic(origin, tuple(calls))
-        proof, limit = self.reference.padding_proof(), self.source.request.max_memory
-        room = (limit - memory_bytes) // GRAPH_BYTES if limit and memory_bytes else MOST_GRAPHS
+        proof = self.reference.padding_proof()
         buckets = choose_buckets(
             self._unsized(proof),
             self.source.interface.shapes,
             sample,
-            self._sample(self._spread()),
+            self.whole_range(),
             self._recurring(origin, sample),
             cost,
-            min(max(room, _FEWEST_GRAPHS), MOST_GRAPHS),
+            most_graphs(self.source.request, memory_bytes),
         )
         return Traffic(origin, tuple(calls), buckets, proof.unpadded)
 
-    def _samples(self) -> Iterator[tuple[Origin, list[Served]]]:
+    def priced(self, measure: Measure) -> tuple[list[Call], Sequence[float]]:
+        """A few calls, from small to large, and their milliseconds."""
+        with suppress(BackendError):
+            return (calls := self._sample(self._checked_points())), measure(calls)
+        return (calls := self._sample(points_to_time(self.source.request))), measure(calls)
+
+    def whole_range(self) -> list[Call]:
+        request = self.source.request
+        return self._sample(self._spread() if request.has_ranges else points_to_time(request))
+
+    def _samples(self) -> Iterator[tuple[Origin, list[Call]]]:
         """The likeliest first. Input sets of one shape are examples, and no sample of calls."""
         if served := self.source.request.served:
-            yield "served", [replace(each, shapes=self._moved(each.shapes)) for each in served]
+            yield "served", [Call(self._moved(each.shapes), each.weight) for each in served]
         if len(own := self._sample(self.sets.own_points)) > 1:
             yield "inputs", own
-        yield "range", self._sample(self._spread())
+        yield "range", self.whole_range()
         yield "range", self._sample(self._spread(together=True))
 
-    def _recurring(self, origin: Origin, sample: Sequence[Served]) -> list[Point]:
+    def _recurring(self, origin: Origin, sample: Sequence[Call]) -> list[Point]:
         count = len(self.sets.own_points) if origin == "inputs" else len(self._spread())
         least = 0 if origin == "served" else max(_RECURRING_SHARE, 1.5 / count)
         heaviest = sorted(sample, key=lambda each: -each.weight)
@@ -102,7 +107,7 @@ class TrafficChoice:
         resized = sets.all.select(dict.fromkeys([*sets.timed, *sets.resized]))
         return [*own, *({s.name: extent_of(s, a[s.name]) for s in specs} for a in resized)]
 
-    def _sample(self, points: Sequence[Point]) -> list[Served]:
+    def _sample(self, points: Sequence[Point]) -> list[Call]:
         return tally([self._moved(point) for point in points])
 
     def _moved(self, point: Point) -> dict[str, Shape]:
@@ -131,7 +136,18 @@ class TrafficChoice:
         return name in types and types[name].is_transposed
 
 
-def _fitted(volumes: Sequence[int], times_ms: Sequence[float]) -> Cost:
+def calls_in_replay(mean_ms: float) -> int:
+    return int(np.clip(_REPLAY_MS / mean_ms, _FEWEST_CALLS, _MOST_CALLS))
+
+
+def most_graphs(request: Request, memory_bytes: int | None) -> int:
+    """For an engine that needs so much memory without them."""
+    limit = request.max_memory
+    room = (limit - memory_bytes) // GRAPH_BYTES if limit and memory_bytes else MOST_GRAPHS
+    return min(max(room, _FEWEST_GRAPHS), MOST_GRAPHS)
+
+
+def fitted(volumes: Sequence[int], times_ms: Sequence[float]) -> Cost:
     """A straight line through the smallest call and the largest, which never falls."""
     points = sorted(zip(volumes, times_ms, strict=True))
     (least, least_ms), (most, most_ms) = points[0], points[-1]

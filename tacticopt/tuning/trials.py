@@ -18,8 +18,8 @@ from tacticopt.core.arrays.saved_sets import load_sets
 from tacticopt.core.errors import BackendError, LoadError
 from tacticopt.core.records.knobs import CUDA_GRAPH
 from tacticopt.core.records.progress import Progress
-from tacticopt.core.records.record import BUCKETED, ON_TACTICS, REPEAT, SURVEY, TRACE, Trial
-from tacticopt.core.records.request import Served
+from tacticopt.core.records.record import BUCKETED, ON_TACTICS, PACKED, REPEAT, SURVEY, TRACE, Trial
+from tacticopt.core.records.traffic import Call
 from tacticopt.tuning.buckets import GRAPH_BYTES
 from tacticopt.tuning.candidates import CandidateFiles
 from tacticopt.tuning.strategy.analysis import Analysis
@@ -48,6 +48,8 @@ class _Attempt:
     worker: Worker
     cache: Path | None
     refits: EngineFiles | None = None
+    # For a packed engine: the trial whose plain one it lies beside.
+    plain: Trial | None = None
     calibration: Path | None = None
     notes: Notes | None = None
     # Only a trace has these.
@@ -116,7 +118,9 @@ class Round:
         number = self._study.ask(settings)
         trial = Trial(number, settings, "failed", proposal.origin, recipe=proposal.recipe)
         trial = replace(trial, predicted_error=proposal.predicted_error)
-        return _Attempt(trial, self._workers.worker(index), cache, proposal.refits)
+        trial = replace(trial, finishes=proposal.finishes.number if proposal.finishes else None)
+        plain = proposal.finishes if proposal.origin == PACKED else None
+        return _Attempt(trial, self._workers.worker(index), cache, proposal.refits, plain)
 
     def _build(self, attempts: Sequence[_Attempt], meanwhile: Meanwhile) -> None:
         takes_lock = meanwhile is not None and not self._workers.facts.builds_on_host
@@ -124,9 +128,12 @@ class Round:
         def start(attempt: _Attempt) -> Callable[[float], JobResult]:
             trial, folder = attempt.trial, self._candidates.folder(attempt.trial.number)
             shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
+            if attempt.plain:
+                shutil.copytree(self._candidates.folder(attempt.plain.number), folder)
+            folder.mkdir(exist_ok=True)
             job = BuildJob(trial.settings, folder, attempt.cache, trial.recipe, attempt.calibration)
-            job = replace(job, refits=attempt.refits, takes_lock=takes_lock)
+            packing = self._study.traffic.packing if attempt.plain and self._study.traffic else None
+            job = replace(job, refits=attempt.refits, takes_lock=takes_lock, packing=packing)
             return attempt.worker.submit(Jobs.build, job)
 
         for attempt in attempts:
@@ -146,6 +153,11 @@ class Round:
                 graph_sha256=step.graph_sha256,
                 engine_bytes=sum((folder / name).stat().st_size for name in files),
             )
+            if plain := attempt.plain:
+                # An export gives the plain engine, so the record must say how that was built.
+                attempt.trial = replace(
+                    attempt.trial, recipe=plain.recipe, graph_sha256=plain.graph_sha256
+                )
             if attempt.trial.origin in ON_TACTICS:
                 attempt.notes = Notes()
             if attempt.trial.origin == SURVEY:
@@ -158,7 +170,7 @@ class Round:
     def _set_aside_copies(self, attempts: Sequence[_Attempt]) -> list[tuple[_Attempt, int]]:
         """Return the attempts that duplicate an earlier trial's engine, with its number."""
         space = self._space
-        known = [trial for trial in self._study.trials if trial.screening_ms]
+        known = [t for t in self._study.trials if t.screening_ms and t.origin != PACKED]
         copies = []
         for attempt in attempts:
             if attempt.is_over:
@@ -193,6 +205,7 @@ class Round:
                 seconds=own.seconds,
                 build_s=own.build_s,
                 same_as=number,
+                finishes=own.finishes,
             )
             self._finish(attempt)
 
@@ -239,8 +252,8 @@ class Round:
 
         going_on = [attempt for attempt in attempts if not attempt.is_over]
         compiled = [a for a, _ in self._together(going_on, lambda a: start(a, self._plan(a)))]
-        padding = [attempt for attempt in compiled if self._has_room_for_buckets(attempt.trial)]
-        waits = [start(attempt, self._bucketed_plan(attempt)) for attempt in padding]
+        padding = [a for a in compiled if not a.plain and self._has_room_for_buckets(a.trial)]
+        waits = [start(attempt, self._launched(attempt, BUCKETED)) for attempt in padding]
         began = self._workers.now()
         for attempt, wait in zip(padding, waits, strict=True):
             try:
@@ -253,7 +266,7 @@ class Round:
                 attempt.add(step)
 
     def _settle_traffic(self, attempt: _Attempt) -> None:
-        def measure(calls: Sequence[Served]) -> Sequence[float]:
+        def measure(calls: Sequence[Call]) -> Sequence[float]:
             job = TrafficJob(self._plan(attempt), tuple(calls))
             return self._workers.call(Jobs.steady_times, job, self._timeout_s)
 
@@ -270,7 +283,10 @@ class Round:
     def _screen(self, attempt: _Attempt) -> None:
         with self._failures_of(attempt):
             # Screening is cheap beside the build, so the budget does not cut it short.
-            plans = [self._plan(attempt), *[self._bucketed_plan(attempt)] * attempt.has_buckets]
+            plans = [
+                self._plan(attempt),
+                *[self._launched(attempt, BUCKETED)] * attempt.has_buckets,
+            ]
             jobs = (TrafficJob(plan, self._study.calls) for plan in plans)
             screenings = [self._workers.call(Jobs.screen, job, self._timeout_s) for job in jobs]
             self._study.use.timing_s += sum(each.timing_s for each in screenings)
@@ -282,7 +298,8 @@ class Round:
                 status="passed" if is_fit else "rejected",
                 seconds=trial.seconds + sum(each.seconds for each in screenings),
                 load_s=screenings[-1].load_s,
-                screening_ms={k: ms for each in screenings for k, ms in each.by_launch_ms.items()},
+                screening_ms=(attempt.plain.screening_ms if attempt.plain else {})
+                | {launch: ms for each in screenings for launch, ms in each.by_launch_ms.items()},
             )
             self._finish(attempt)
 
@@ -357,9 +374,11 @@ class Round:
         self._progress.trial(attempt.trial)
 
     def _plan(self, attempt: _Attempt) -> EngineFiles:
+        if attempt.plain:
+            return self._launched(attempt, PACKED)
         settings = {**attempt.trial.settings, CUDA_GRAPH: self._space.has_graphs}
         return self._candidates.plan(self._candidates.folder(attempt.trial.number), settings)
 
-    def _bucketed_plan(self, attempt: _Attempt) -> EngineFiles:
-        settings = self._space.settings_of(Contender(attempt.trial, BUCKETED))
+    def _launched(self, attempt: _Attempt, launch: str) -> EngineFiles:
+        settings = self._space.settings_of(Contender(attempt.trial, launch))
         return self._candidates.launched(attempt.trial.number, settings, self._study.traffic)

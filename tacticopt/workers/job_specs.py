@@ -8,9 +8,11 @@ from pathlib import Path
 from tacticopt.backends.protocol import EngineFiles
 from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.knobs import Settings
+from tacticopt.core.records.packing import Packing
 from tacticopt.core.records.recipe import NO_RECIPE, Recipe
-from tacticopt.core.records.request import Request, Served
+from tacticopt.core.records.request import Request
 from tacticopt.core.records.tensors import TensorSpec
+from tacticopt.core.records.traffic import Call
 from tacticopt.measure.race import RacePlan
 
 
@@ -52,6 +54,8 @@ class BuildJob(JobSpec):
     refits: EngineFiles | None = None
     # Whether the worker takes the device's lock, which its driver then does not hold.
     takes_lock: bool = False
+    # Build the packed engine, beside the plain one that the folder has.
+    packing: Packing | None = None
 
     def reads(self, source: BuildInput) -> Iterable[Path]:
         own = [self.folder, self.cache, self.calibration]
@@ -87,7 +91,7 @@ class TimingJob(JobSpec):
 @dataclass(frozen=True)
 class TrafficJob(TimingJob):
     # With none, the engine is timed at its request's shapes.
-    calls: tuple[Served, ...] = ()
+    calls: tuple[Call, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -148,7 +152,7 @@ class RepeatJob(JobSpec):
 class RaceJob(JobSpec):
     plans: dict[str, EngineFiles]
     race: RacePlan
-    calls: tuple[Served, ...] = ()
+    calls: tuple[Call, ...] = ()
 
     def reads(self, source: BuildInput) -> Iterable[Path]:
         return [path for plan in self.plans.values() for path in _engine_files(plan)]

@@ -15,7 +15,12 @@ from pathlib import Path
 from statistics import median
 from typing import Any, TypeVar, cast
 
-from tacticopt.backends.preparation import prepare_and_build, prepare_and_inspect, prepare_graph
+from tacticopt.backends.preparation import (
+    pack_and_build,
+    prepare_and_build,
+    prepare_and_inspect,
+    prepare_graph,
+)
 from tacticopt.backends.protocol import (
     Backend,
     Built,
@@ -34,10 +39,10 @@ from tacticopt.core.files import sha256_file, sha256_folder
 from tacticopt.core.memory import full_gpu_cure
 from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.knobs import Route
-from tacticopt.core.records.record import BUCKETED, GRAPH, PLAIN
-from tacticopt.core.records.request import Served, Workload, heaviest
+from tacticopt.core.records.record import BUCKETED, GRAPH, PACKED, PLAIN
+from tacticopt.core.records.request import Workload, heaviest
 from tacticopt.core.records.timing import Layer, Overheads, Race
-from tacticopt.core.records.traffic import CallTimes, Replay, calls_per_sample
+from tacticopt.core.records.traffic import Call, CallTimes, Replay, calls_per_sample
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.data.traffic import replay_of
 from tacticopt.measure.race import run_race
@@ -157,12 +162,14 @@ class Jobs:
     def _workload(self) -> Workload:
         return self._job_inputs.source.request.workload(load_sets(self._job_inputs.timing_inputs))
 
-    def _work(self, calls: Sequence[Served]) -> Workload | Replay:
+    def _work(self, calls: Sequence[Call]) -> Workload | Replay:
         return self._replay(calls) if calls else self._workload
 
-    def _replay(self, calls: Sequence[Served]) -> Replay:
-        specs = self._job_inputs.source.interface.inputs
-        return replay_of(calls, specs, self._workload, self._sets)
+    def _replay(self, calls: Sequence[Call]) -> Replay:
+        source = self._job_inputs.source
+        return replay_of(
+            calls, source.interface.inputs, self._workload, self._sets, source.model.mask
+        )
 
     def inspect(self, job: InspectJob) -> tuple[str, ...]:
         return tuple(prepare_and_inspect(self._builder, self._job_inputs.source))
@@ -180,9 +187,11 @@ class Jobs:
         cache = job.cache.read_bytes() if job.cache else b""
         source = replace(self._job_inputs.source, calibration=job.calibration)
         source = source.for_reference() if job.as_given else source.for_engine()
-        built = prepare_and_build(
-            self._builder, source, job.settings, job.folder, cache, job.recipe, job.refits
-        )
+        parts = self._builder, source, job.settings, job.folder, cache, job.recipe
+        if job.packing:
+            built = pack_and_build(*parts, job.packing)
+        else:
+            built = prepare_and_build(*parts, job.refits)
         seconds = self._now() - started
         # This only finds the file that the build has written.
         graph = prepare_graph(self._builder, source, job.settings, job.recipe)
@@ -257,14 +266,15 @@ class Jobs:
         return JobResult(self._now() - started, files)
 
     def screen(self, job: TrafficJob) -> Screening:
-        """With buckets, only that way of launching is timed."""
+        """With buckets or packing, only that way of launching is timed."""
         started, work, objective = self._now(), self._work(job.calls), self._objective
         times = {}
         with closing(self._runtime.open(job.plan)) as session:
             make_ready(session)
             is_graph = min(session.prepare(arrays) for arrays, _ in self._workload)
             loaded = self._now()
-            for launch in (BUCKETED,) if job.plan.buckets else (PLAIN, GRAPH)[: 1 + is_graph]:
+            own = PACKED if job.plan.packed_by else BUCKETED if job.plan.buckets else None
+            for launch in (own,) if own else (PLAIN, GRAPH)[: 1 + is_graph]:
                 timer = timer_of(session, work, objective, plainly=launch == PLAIN)
                 times[launch] = screen(timer, objective) / calls_per_sample(
                     len(job.calls), objective

@@ -14,7 +14,7 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 
 from tacticopt import BackendError
-from tacticopt.backends.bucket_knob import SHAPE_BUCKETS, why_no_buckets
+from tacticopt.backends.call_knobs import SHAPE_BUCKETS, why_no_buckets
 from tacticopt.backends.protocol import Built, GraphForm
 from tacticopt.backends.tensorrt import knobs
 from tacticopt.backends.tensorrt.routes import read_routes, spell_route

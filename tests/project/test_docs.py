@@ -7,7 +7,7 @@ import pytest
 
 import tacticopt
 from benchmarks.__main__ import PROGRAMS
-from tacticopt.backends.bucket_knob import SHAPE_BUCKETS
+from tacticopt.backends.call_knobs import SHAPE_BUCKETS
 from tacticopt.backends.cpu.builder import cpu_knobs
 from tacticopt.backends.tensorrt import knobs
 from tacticopt.cli.main import cli

@@ -5,7 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tacticopt.backends.bucket_knob import SHAPE_BUCKETS, why_no_buckets
+from tacticopt.backends.call_knobs import (
+    SEQUENCE_PACKING,
+    SHAPE_BUCKETS,
+    why_no_buckets,
+    why_no_packing,
+)
 from tacticopt.backends.cpu.runtime import CpuRuntime, onnx_runtime, opening
 from tacticopt.backends.operator_origins import cure_by_origin
 from tacticopt.backends.protocol import Built
@@ -13,7 +18,6 @@ from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.commands import spell_features
 from tacticopt.core.records.knobs import (
-    BUCKETS,
     CUDA_GRAPH,
     PRECISION,
     Capabilities,
@@ -80,14 +84,17 @@ class CpuBuilder:
                 "runs ONNX Runtime on the processor.",
                 "Leave it out, or search on a GPU.",
             )
-        why_not = why_no_buckets(model, request)
+        reasons = {
+            SHAPE_BUCKETS: why_no_buckets(model, request),
+            SEQUENCE_PACKING: why_no_packing(model, request),
+        }
         return Capabilities(
-            (*cpu_knobs(self._cores), *(() if why_not else [SHAPE_BUCKETS])),
+            (*cpu_knobs(self._cores), *(knob for knob, why in reasons.items() if not why)),
             accuracy_knob="graph_optimization",
             absent={
                 PRECISION: "the processor runs the model in its own precision",
                 CUDA_GRAPH: "the processor has no CUDA graphs",
-                **({BUCKETS: why_not} if why_not else {}),
+                **{knob.name: why for knob, why in reasons.items() if why},
             },
         )
 
@@ -119,16 +126,17 @@ class CpuBuilder:
         recipe: Recipe,
     ) -> Built:
         options = _options(str(settings["graph_optimization"]))
-        options.optimized_model_filepath = str(folder / CpuRuntime.engine_file)
+        engine = folder / f"{source.prefix}{CpuRuntime.engine_file}"
+        options.optimized_model_filepath = str(engine)
         if source.model.weight_files or source.model.size_bytes > _LARGEST_SINGLE_FILE:
             setting = "session.optimized_model_external_initializers_"
-            options.add_session_config_entry(f"{setting}file_name", "model.weights")
+            options.add_session_config_entry(f"{setting}file_name", f"{engine.stem}.weights")
             options.add_session_config_entry(f"{setting}min_size_in_bytes", "1024")
         started = time.monotonic()
         _open(graph, source, options)
         # ONNX Runtime gives the group no write permission, whatever the umask.
         with suppress(OSError):
-            (folder / CpuRuntime.engine_file).chmod(folder.stat().st_mode & 0o666)
+            engine.chmod(folder.stat().st_mode & 0o666)
         return Built(time.monotonic() - started)
 
     def reference_settings(self, model: ModelInfo) -> Settings:

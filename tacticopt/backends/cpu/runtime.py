@@ -16,9 +16,11 @@ import numpy as np
 
 from tacticopt.backends.host import host_environment, processor_name, usable_cores
 from tacticopt.backends.protocol import EngineFiles
+from tacticopt.core.arrays.packing import for_engine
 from tacticopt.core.arrays.padding import Padder, cropped, padded
 from tacticopt.core.errors import BackendError, MachineError
 from tacticopt.core.records.knobs import Settings
+from tacticopt.core.records.packing import SPANS, TEXTS
 from tacticopt.core.records.record import Environment
 from tacticopt.core.records.request import Target
 from tacticopt.core.records.tensors import Arrays, ShapeRange, TensorSpec
@@ -88,12 +90,14 @@ class CpuSession:
         return copy.copy(self)
 
     def run(self, inputs: Arrays) -> Arrays:
+        inputs = for_engine(inputs, self._plan.packed_by)
         placement = self._padder.place(inputs)
         with reporting("run the model"):
             found = self._session.run(self._names, padded(inputs, placement, self._padder.fills))
         return cropped(dict(zip(self._names, found, strict=True)), placement)
 
     def prepare(self, inputs: Arrays, plainly: bool = False) -> bool:
+        inputs = for_engine(inputs, self._plan.packed_by)
         self._prepared = padded(inputs, self._padder.place(inputs), self._padder.fills)
         return False
 
@@ -150,7 +154,7 @@ class CpuSession:
             element = declared.type.removeprefix("tensor(").removesuffix(")")
             dtype = {"float": "float32", "double": "float64"}.get(element, element)
             specs.append(TensorSpec(declared.name, dtype, tuple(declared.shape)))
-        return tuple(specs), {}
+        return tuple(spec for spec in specs if spec.name not in (TEXTS, SPANS)), {}
 
     def memory_bytes(self) -> None:
         """ONNX Runtime does not report its memory use."""

@@ -1,7 +1,14 @@
 """TensorRT's knobs, as data."""
 
 from tacticopt.backends.tensorrt.library import LIBRARY_SOURCES
-from tacticopt.core.records.knobs import CUDA_GRAPH, FORMS, QUANTIZE_ATTENTION, STRONGLY_TYPED, Knob
+from tacticopt.core.records.knobs import (
+    BUCKET_PROFILES,
+    CUDA_GRAPH,
+    FORMS,
+    QUANTIZE_ATTENTION,
+    STRONGLY_TYPED,
+    Knob,
+)
 
 AVERAGING = Knob(
     "avg_timing_iterations",
@@ -141,3 +148,10 @@ SOURCES_LEFT_OUT: dict[str, tuple[str, ...]] = {
     "no-jit": ("JIT_CONVOLUTIONS",),
     "no-libraries": LIBRARY_SOURCES,
 }
+OWN_PROFILES = Knob(
+    BUCKET_PROFILES,
+    "Build the leader again with an optimization profile for each of its busiest buckets",
+    (True, False),
+    default=True,
+    stage="search",
+)

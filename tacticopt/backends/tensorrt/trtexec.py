@@ -175,6 +175,8 @@ def _graph_changes(record: Record) -> list[str]:
         changes.append("its input types")
     if record.request.output_types and record.build.is_strongly_typed:
         changes.append("its output types")
+    if record.request.ignore_padding:
+        changes.append("its zeros at padded positions")
     if record.request.features.layer_precisions and not _named_layers(record):
         changes.append("its layer precisions")
     return changes

@@ -125,8 +125,8 @@ def export(
         if entries[0].record.target.backend != "cpu":
             for own, pair in engine_names(entries[0].record.model, entries[0].engine).items():
                 notify(echo_notice(own, *pair))
-        if entries[0].record.outcome.buckets:
-            notify(export_notice(entries[0].record.outcome))
+        if loss := export_notice(entries[0].record.outcome):
+            notify(loss)
         is_misnamed = output in files and output.suffix.lower() != ".onnx"
         if entries[0].record.target.backend == "cpu" and is_misnamed:
             notify(f"Despite its name, {output} is an ONNX model that was tuned for the processor.")

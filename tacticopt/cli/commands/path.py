@@ -31,8 +31,8 @@ def path(
     entries = find_entries(opened, reference)
     entry, _ = match_machine(entries, choice, lambda: search_options(opened, reference))
     entry.verify_engine()
-    if entry.record.outcome.buckets:
-        notify(export_notice(entry.record.outcome))
+    if loss := export_notice(entry.record.outcome):
+        notify(loss)
     if as_json:
         print_json({"entry": entry.folder, "engine": entry.engine, "cache": entry.cache})
     else:

@@ -27,7 +27,7 @@ _SECTIONS = {
         *("max_memory", "max_engine_size"),
     ],
     "What every engine must have": [
-        *("input_types", "output_types", "plugins", "python_plugins"),
+        *("input_types", "output_types", "ignore_padding", "plugins", "python_plugins"),
         *keywords_in("features"),
     ],
     "Machines": [*keywords_in("machines"), "require_tensorrt"],

@@ -43,11 +43,15 @@ def hides_a_whole_row(
     """
     for name, axis in masks:
         mask, fill = inputs[name], fills.get(name, 0)
-        if not isinstance(mask, DeviceView):
-            shown = mask > fill if fill < 0 else mask != fill if fill else mask
-            if not shown.any(axis).all():
-                return True
+        if not (isinstance(mask, DeviceView) or shown(mask, fill).any(axis).all()):
+            return True
     return False
+
+
+def shown(mask: Array, fill: int) -> Array:
+    """The positions that a mask does not hide, if `fill` is the value of its padding."""
+    visible: Array = mask > fill if fill < 0 else mask != fill
+    return visible
 
 
 def padded(inputs: Arrays, placement: Placement, fills: Mapping[str, int]) -> Arrays:

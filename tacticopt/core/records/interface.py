@@ -15,6 +15,7 @@ from tacticopt.core.records.tensors import (
     Shape,
     ShapeRange,
     TensorSpec,
+    TokenMask,
     accepted_range,
 )
 
@@ -118,6 +119,11 @@ class Interface:
         return in_engine_layout(self.request).shapes
 
     @property
+    def ignored_padding(self) -> TokenMask | None:
+        """Under `--ignore-padding`, the mask, with the outputs that are zero where it hides."""
+        return self.model.mask if self.request.ignore_padding else None
+
+    @property
     def model_inputs(self) -> tuple[TensorSpec, ...]:
         """What a dataset for this engine is read or made up for."""
         return with_pixels(self.model.inputs, self.request.input_types)
@@ -145,7 +151,12 @@ class Interface:
                 scaled = f" in HWC; the engine scales it as {request.preprocess}" * kind.is_pixels
                 forms[spec.name] = f"{accepted_range(spec, shapes)}, {kind.dtype}{scaled}"
         rows = [("Input", *pair) for pair in forms.items()]
-        return rows + [("Output", *pair) for pair in request.output_types.items()]
+        outputs = dict(request.output_types)
+        if mask := self.ignored_padding:
+            zeros = f"zero where {mask.name} hides a token"
+            for name in mask.outputs:
+                outputs[name] = f"{outputs[name]}, {zeros}" if name in outputs else f"is {zeros}"
+        return rows + [("Output", *pair) for pair in outputs.items()]
 
 
 def _retyped(spec: TensorSpec, kind: InputType) -> TensorSpec:

@@ -10,8 +10,10 @@ Value = bool | int | str
 Settings = dict[str, Value]
 
 BUCKETS = "buckets"
+BUCKET_PROFILES = "bucket_profiles"
 CUDA_GRAPH = "cuda_graph"
 FORMS = "forms"
+PACKING = "packing"
 PRECISION = "precision"
 QUANTIZE_ATTENTION = "quantize_attention"
 STRONGLY_TYPED = "strongly_typed"
@@ -111,6 +113,8 @@ class Capabilities:
     # Concurrent builds per device.
     parallel_builds: int = 1
     has_timing_cache: bool = False
+    # How many buckets may get an optimization profile of their own.
+    bucket_profiles: int = 0
     # Whether a build can keep chosen nodes in FP32, and whether it can force tactics.
     mixes_precisions: bool = False
     steers_tactics: bool = False

@@ -64,6 +64,12 @@ def profiles_of(request: Request, settings: Settings) -> list[Profile]:
     return min([profiles, *([_tuned_for(whole, opt), *profiles[1:]] for opt in optima)], key=misses)
 
 
+def with_buckets(profiles: list[Profile], points: Sequence[Mapping[str, Shape]]) -> list[Profile]:
+    """With one more profile for each of these shapes alone."""
+    own = ({name: ShapeRange(s, s, s) for name, s in point.items()} for point in points)
+    return [*profiles, *(profile for profile in own if profile not in profiles)]
+
+
 def laid_out(request: Request, settings: Settings) -> list[Profile]:
     """The settings' layout, with no regard for Triton."""
     layout, whole = str(settings.get(PROFILES, WIDE)), request.shapes

@@ -8,6 +8,7 @@ from typing import Literal
 
 from tacticopt.core.files import write_atomically
 from tacticopt.core.records.knobs import QUANTIZE_ATTENTION, Settings
+from tacticopt.core.records.tensors import Shape
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.core.text import counted
 
@@ -48,6 +49,8 @@ class Recipe:
     barriers: tuple[str, ...] = ()
     # For a trace, which is no candidate: the tensors of the rewritten graph that become outputs.
     traced: tuple[str, ...] = ()
+    # The buckets that get an optimization profile of their own, in the engine's layout.
+    profiles: tuple[dict[str, Shape], ...] = field(default=(), hash=False)
     # Why the precision needs `fp32_nodes` and `barriers`, in a sentence.
     cause: str = field(default="", compare=False)
 
@@ -71,8 +74,8 @@ class Recipe:
 
     @property
     def for_accuracy(self) -> "Recipe":
-        """The recipe without its tactics: the part that is valid for any other settings."""
-        return replace(self, tactics=None)
+        """The part that is valid for any other settings and shapes."""
+        return replace(self, tactics=None, profiles=())
 
     def in_short(self) -> list[str]:
         parts = (
@@ -82,6 +85,7 @@ class Recipe:
             (self.unquantized, "node", "not quantized"),
             (self.tactics, "tactic", "pinned"),
             (self.forms, "layer", "in another form"),
+            (self.profiles, "bucket", "with a profile"),
         )
         return [f"{counted(len(items), noun)} {how}" for items, noun, how in parts if items]
 

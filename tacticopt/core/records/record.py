@@ -7,20 +7,23 @@ from typing import Literal
 
 from tacticopt.core.records.buckets import Buckets
 from tacticopt.core.records.interface import Interface
-from tacticopt.core.records.knobs import BUCKETS, CUDA_GRAPH, Settings
+from tacticopt.core.records.knobs import BUCKETS, CUDA_GRAPH, PACKING, Settings
+from tacticopt.core.records.packing import Packing
 from tacticopt.core.records.recipe import NO_RECIPE, PLAIN_QDQ, QdqForm, Recipe
-from tacticopt.core.records.request import Request, Served, Target
+from tacticopt.core.records.request import Request, Target
 from tacticopt.core.records.tensors import ModelInfo, ShapeRange
 from tacticopt.core.records.timing import Estimate, Layer, Overheads, Race, Verdict
-from tacticopt.core.records.traffic import EXPORTED, WINNER, CallTimes, Traffic
+from tacticopt.core.records.traffic import EXPORTED, WINNER, Call, CallTimes, Traffic
 from tacticopt.core.text import counted, format_ms
 
 DEFAULT = "default"
 EXPERT = "expert"
-# The ways to launch an engine: a plain enqueue, a CUDA graph, or the graph of a call's bucket.
+# The ways to launch an engine: a plain enqueue, a CUDA graph, the graph of a call's bucket, or on
+# packed rows. The last is also the origin of a trial that adds the engine for that to the leader's.
 PLAIN = "plain"
 GRAPH = "graph"
 BUCKETED = "buckets"
+PACKED = "packed"
 
 StopReason = Literal["budget", "trials", "exhausted", "replayed"]
 # Whether a baseline may win: it may, it fails the accuracy gate, or the request rules it out.
@@ -64,6 +67,8 @@ REPLAY = "replay"
 REFIT = "refit"
 # A build on the user's `--timing-cache`.
 GIVEN_CACHE = "given cache"
+# The leader with an optimization profile for each of its busiest buckets.
+PROFILED = "profiles"
 
 # Origins whose tactics another build chose, through its timing cache.
 ON_A_CACHE = (REPLAY, REFIT, GIVEN_CACHE)
@@ -77,6 +82,8 @@ def lane_of(trial: int, launch: str) -> str:
 
 
 def launch_of(settings: Settings) -> str:
+    if settings.get(PACKING):
+        return PACKED
     return BUCKETED if settings.get(BUCKETS) else GRAPH if settings.get(CUDA_GRAPH) else PLAIN
 
 
@@ -242,6 +249,8 @@ class Trial:
     graph_sha256: str | None = None
     # Whether the engine was built and then could not be loaded, for another reason than memory.
     failed_to_load: bool = False
+    # For a packed or a profiled engine: the leader that it was made from, when the search ended.
+    finishes: int | None = None
 
     @property
     def is_accurate(self) -> bool:
@@ -314,13 +323,18 @@ class Outcome:
     calls: dict[str, CallTimes] = field(default_factory=dict)
 
     @property
-    def replayed(self) -> tuple[Served, ...]:
+    def replayed(self) -> tuple[Call, ...]:
         return self.traffic.calls if self.traffic else ()
 
     @property
     def buckets(self) -> Buckets | None:
         """Those that `load` uses."""
-        return self.traffic.buckets if self.traffic and self.settings.get(BUCKETS) else None
+        return self.traffic.buckets_under(self.settings) if self.traffic else None
+
+    @property
+    def packing(self) -> Packing | None:
+        """How `load` packs texts, if it does."""
+        return self.traffic.packing_under(self.settings) if self.traffic else None
 
 
 @dataclass(frozen=True)
@@ -384,10 +398,13 @@ def wanders(accuracy: Accuracy | None) -> bool:
     return accuracy is not None and any(each.gate == WANDERING for each in accuracy.outputs)
 
 
-def export_notice(outcome: Outcome) -> str:
-    """What an engine with buckets loses without `load`."""
+def export_notice(outcome: Outcome) -> str | None:
+    """What an engine with buckets or packing loses without `load`."""
+    if not (outcome.buckets or outcome.packing):
+        return None
     own, exported = (format_ms(outcome.calls[role].mean_ms) for role in (WINNER, EXPORTED))
+    what = "packs texts into fewer rows" if outcome.packing else "pads calls to their buckets"
     return (
-        "Only tacticopt.load pads calls to their buckets. On the search's traffic a call took "
-        f"{own} ms with them, and {exported} ms as another runtime makes it."
+        f"Only tacticopt.load {what}. On the search's traffic a call took {own} ms that way, "
+        f"and {exported} ms as another runtime makes it."
     )

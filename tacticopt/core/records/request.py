@@ -137,6 +137,8 @@ class Request:
     input_types: dict[str, InputType] = field(default_factory=dict)
     output_types: dict[str, str] = field(default_factory=dict)
     features: Features = field(default_factory=Features)
+    # Whether the outputs for each token are zero at the positions that the mask hides.
+    ignore_padding: bool = False
 
     @property
     def has_ranges(self) -> bool:

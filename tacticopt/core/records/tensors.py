@@ -10,6 +10,8 @@ Shape = tuple[int, ...]
 # A size, the name of a dynamic dimension, or None for an unnamed dynamic dimension.
 Dim = int | str | None
 Selection = Literal["topk", "nms"]
+# Hides a position in a mask that is added to the scores, and fits FP16.
+HIDDEN_SCORE = -10_000
 
 
 if TYPE_CHECKING:
@@ -71,6 +73,21 @@ class TensorSpec:
         return not all(isinstance(dim, int) for dim in self.dims)
 
     @property
+    def is_mask(self) -> bool:
+        """Not by its values, since made-up whole numbers are 0 and 1 too."""
+        kind = self.role.kind if self.role else ""
+        if kind == "length" or self.table_rows:
+            return False
+        return kind == "mask" or "mask" in self.name.lower() or self.dtype == "bool"
+
+    @property
+    def shows_at_zero(self) -> bool:
+        """For a mask."""
+        if self.role and self.role.kind == "mask":
+            return self.role.value == 0
+        return self.dtype == "bool" and "pad" in self.name.lower()
+
+    @property
     def is_one_per_sample(self) -> bool:
         return all(dim == 1 for dim in self.dims[1:])
 
@@ -92,6 +109,20 @@ class ShapeRange:
         if self.min == self.max:
             return format_shape(self.opt)
         return f"{format_shape(self.min)} to {format_shape(self.max)}"
+
+
+@dataclass(frozen=True)
+class TokenMask:
+    """The input that tells a text's tokens from its padding. Its axes are texts and tokens."""
+
+    name: str
+    # The value that hides a position. If it is negative, so does any lower one.
+    fill: int = 0
+    # The inputs that lead with the same two axes, and such outputs with their ranks.
+    inputs: tuple[str, ...] = ()
+    outputs: dict[str, int] = field(default_factory=dict, hash=False)
+    # Whether most of the model's products could run on packed rows.
+    can_pack: bool = False
 
 
 @dataclass(frozen=True)
@@ -120,6 +151,7 @@ class ModelInfo:
     # Whether any weight or Cast is FP16 or BF16, and whether the weights are pruned 2:4.
     has_halves: bool = False
     has_sparse_weights: bool = False
+    mask: TokenMask | None = None
 
 
 def format_shape(dims: tuple[Dim, ...]) -> str:

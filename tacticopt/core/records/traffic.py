@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tacticopt.core.records.buckets import Buckets
+from tacticopt.core.records.knobs import BUCKETS, PACKING, Settings
+from tacticopt.core.records.packing import Packing
 from tacticopt.core.records.request import Objective, Served, Workload
 
 Origin = Literal["inputs", "served", "range", "optimum"]
@@ -12,14 +14,30 @@ WINNER, EXPORTED = "winner", "exported"
 
 
 @dataclass(frozen=True)
+class Call(Served):
+    # For texts: the tokens in each row. What a packed engine takes depends on them.
+    lengths: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class Traffic:
     origin: Origin
     # In the order in which they are replayed, and in the engine's layout.
-    calls: tuple[Served, ...]
+    calls: tuple[Call, ...]
     # None where the search may not use any.
     buckets: Buckets | None = None
     # For each dimension with a range that is not padded, the reason.
     unpadded: dict[str, str] = field(default_factory=dict)
+    # Once the reference has shown that the model may be packed.
+    packing: Packing | None = None
+
+    def packing_under(self, settings: Settings) -> Packing | None:
+        return self.packing if settings.get(PACKING) else None
+
+    def buckets_under(self, settings: Settings) -> Buckets | None:
+        if packing := self.packing_under(settings):
+            return packing.buckets
+        return self.buckets if settings.get(BUCKETS) else None
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from tacticopt.core.records.record import (
     DEFAULT,
     GRAPH,
     ON_A_CACHE,
+    PACKED,
     PLAIN,
     Record,
     Trial,
@@ -100,7 +101,7 @@ def twins_of(builds: Iterable[Build]) -> list[Twins]:
     groups: dict[str, list[Build]] = defaultdict(list)
     for build in builds:
         trial = build.trial
-        if build.ms and trial.origin not in ON_A_CACHE and trial.recipe.tactics is None:
+        if build.ms and trial.origin not in (*ON_A_CACHE, PACKED) and trial.recipe.tactics is None:
             groups[digest([without_unset(trial.settings), trial.recipe])].append(build)
     return [Twins(g[0].trial.settings, g[0].trial.recipe, tuple(g)) for g in groups.values()]
 
@@ -158,7 +159,8 @@ def _of_the_graph(builds: Sequence[Build]) -> list[Effect]:
 
     An engine is screened with and without them, so it is its own pair.
     """
-    times = {build.engine: build.trial.screening_ms for build in builds}.values()
+    plain = (build for build in builds if build.trial.origin != PACKED)
+    times = {build.engine: build.trial.screening_ms for build in plain}.values()
     ratios = {
         knob: tuple(ms[PLAIN] / ms[launch] for ms in times if ms.get(PLAIN) and ms.get(launch))
         for knob, launch in ((CUDA_GRAPH, GRAPH), (BUCKETS, BUCKETED))

@@ -26,6 +26,8 @@ class Proposal:
     predicted_error: float | None = None
     # An engine to refit, in the place of a build.
     refits: EngineFiles | None = None
+    # The leader, for one of its last builds.
+    finishes: Trial | None = None
     # What is built, in words, where the settings do not say it.
     purpose: str = field(default="", compare=False)
 

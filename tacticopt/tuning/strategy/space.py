@@ -8,9 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tacticopt.core.records.knobs import (
+    BUCKET_PROFILES,
     BUCKETS,
     CUDA_GRAPH,
     FORMS,
+    PACKING,
     PRECISION,
     Capabilities,
     Knob,
@@ -28,6 +30,7 @@ from tacticopt.core.records.record import (
     EXPERT,
     GRAPH,
     ON_A_CACHE,
+    PACKED,
     PLAIN,
     Standing,
     Trial,
@@ -70,14 +73,16 @@ class Space:
         own = (knob for knob in usable if knob.stage in ("build", "load"))
         self.knobs = (*(_narrowed(k, request.knobs.get(k.name)) for k in own), *self.routes)
         self.has_graphs = any(knob.name == CUDA_GRAPH for knob in offer.knobs)
-        buckets = next((knob for knob in offer.knobs if knob.name == BUCKETS), None)
-        self._names_buckets = buckets is not None
+        self._offered = offered = {knob.name for knob in offer.knobs}
         self._graphs = request.knobs.get(CUDA_GRAPH, (True, False) if self.has_graphs else (False,))
         # Without graphs, buckets are only tried on request.
-        usual = buckets.values if buckets and True in self._graphs else (False,)
+        usual = (True, False) if BUCKETS in offered and self.uses_graphs else (False,)
         self._buckets = request.knobs.get(BUCKETS, usual)
-        offers_forms = any(knob.name == FORMS for knob in offer.knobs)
-        self.has_forms = offers_forms and True in request.knobs.get(FORMS, (True,))
+        self.has_forms, self.may_pack, self.may_give_profiles = (
+            name in offered and True in request.knobs.get(name, (True,))
+            for name in (FORMS, PACKING, BUCKET_PROFILES)
+        )
+        self.needs_packing = request.knobs.get(PACKING) == (True,)
         self.accuracy_knob = next(k for k in self.knobs if k.name == offer.accuracy_knob)
         self.bundled = tuple(knob for knob in self.knobs if knob.is_bundled)
         self.baselines: dict[str, Settings] = {}
@@ -96,6 +101,10 @@ class Space:
             )
             for knob in self.knobs
         }
+
+    @property
+    def uses_graphs(self) -> bool:
+        return True in self._graphs
 
     @property
     def has_buckets(self) -> bool:
@@ -161,6 +170,9 @@ class Space:
 
     def contender(self, trial: Trial) -> Contender:
         """The trial with its best allowed launch."""
+        return Contender(trial, PACKED) if PACKED in trial.screening_ms else self.unpacked(trial)
+
+    def unpacked(self, trial: Trial) -> Contender:
         times, launch = trial.screening_ms, _unpadded_launch(trial, self._graphs)
         if BUCKETED in times and self.has_buckets:
             loses = not self.needs_buckets and times[launch] * _UNPADDED_MUST_GAIN < times[BUCKETED]
@@ -180,7 +192,7 @@ class Space:
         found = {}
         for name, settings in self.baselines.items():
             for trial in trials:
-                is_own = trial.same_as is None and trial.origin not in ON_A_CACHE
+                is_own = trial.same_as is None and trial.origin not in (*ON_A_CACHE, PACKED)
                 is_plain = (trial.settings, trial.recipe) == (settings, NO_RECIPE)
                 if is_plain and trial.screening_ms and is_own:
                     # An expert would do without a graph that changing shapes make a loss.
@@ -191,10 +203,13 @@ class Space:
         return found
 
     def settings_of(self, contender: Contender) -> Settings:
-        is_bucketed = contender.launch == BUCKETED
-        has_graph = contender.launch == GRAPH or (is_bucketed and True in self._graphs)
-        launch = {CUDA_GRAPH: has_graph} if self.has_graphs else {}
-        launch |= {BUCKETS: is_bucketed} if self._names_buckets else {}
+        way = contender.launch
+        values = {
+            CUDA_GRAPH: way == GRAPH or (way in (BUCKETED, PACKED) and self.uses_graphs),
+            BUCKETS: way == BUCKETED or (way == PACKED and self.has_buckets),
+            PACKING: way == PACKED,
+        }
+        launch = {name: value for name, value in values.items() if name in self._offered}
         return self._in_effect(without_unset({**contender.trial.settings, **launch}))
 
     def _in_effect(self, settings: Settings) -> Settings:

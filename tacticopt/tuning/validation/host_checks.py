@@ -14,9 +14,10 @@ from tacticopt.core.arrays.saved_sets import SavedSets, save_sets
 from tacticopt.core.errors import InputError
 from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.commands import shapes_value
+from tacticopt.core.records.interface import Interface
 from tacticopt.core.records.record import Dimension
 from tacticopt.core.records.request import Request
-from tacticopt.core.records.tensors import Arrays, ModelInfo, ShapeRange
+from tacticopt.core.records.tensors import Arrays, ModelInfo, ShapeRange, TokenMask
 from tacticopt.data.resizing import extent_of
 from tacticopt.data.shapes.ranges import DynamicDimension, DynamicDimensions
 from tacticopt.data.synthetic import make_inputs
@@ -112,14 +113,15 @@ def batches_on_host(
     outputs: Sequence[Arrays],
     plugins: Sequence[str],
 ) -> tuple[Dimension, ...]:
-    probe = BatchProbe(model, request, run_on_host(path, plugins), is_coarse(model))
+    run = run_on_host(path, plugins, Interface(model, request).ignored_padding)
+    probe = BatchProbe(model, request, run, is_coarse(model))
     return probe.dimensions(inputs, outputs)
 
 
-def run_on_host(path: Path, plugins: Sequence[str]) -> Run:
+def run_on_host(path: Path, plugins: Sequence[str], ignored: TokenMask | None = None) -> Run:
     def run(asked: Sequence[Arrays]) -> list[Arrays] | None:
         with suppress(InputError):
-            return compute_reference(path, asked, True, plugins)
+            return compute_reference(path, asked, True, plugins, ignored)
         return None
 
     return run
@@ -151,7 +153,10 @@ def check_repeatable(
     inputs, outputs = (source.scratch / f"again-{side}.npz" for side in ("in", "out"))
     # Every new session repeats a seed's random numbers, so only a second pass differs.
     save_sets(inputs, first if keeps_seeds else chain(first, first))
-    if not write_reference(source.path, inputs, outputs, sets.is_synthetic, plugins):
+    ignored = source.interface.ignored_padding
+    if not write_reference(
+        source.path, inputs, outputs, sets.is_synthetic, plugins, ignored=ignored
+    ):
         return
     again = SavedSets(outputs)[-count:]
     if (accuracy := gate.judge(reference[:count], again, sets.samples(range(count)))).passed:

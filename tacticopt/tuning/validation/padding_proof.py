@@ -16,7 +16,7 @@ from tacticopt.core.arrays.padding import cropped, hides_a_whole_row, inside, pa
 from tacticopt.core.records.buckets import Axes, Padding, Placement
 from tacticopt.core.records.record import Dimension
 from tacticopt.core.records.request import Request
-from tacticopt.core.records.tensors import Array, Arrays, ModelInfo, Shape, TensorSpec
+from tacticopt.core.records.tensors import HIDDEN_SCORE, Array, Arrays, ModelInfo, Shape, TensorSpec
 from tacticopt.data.resizing import set_at
 from tacticopt.data.shapes.ranges import DynamicDimensions, Position, moved
 from tacticopt.tuning.validation.host_checks import Run
@@ -27,8 +27,6 @@ _ROWS = 2
 # A size at which masks can differ, and runs are still cheap.
 _SHORT = 7
 _LOUD = 10
-# Hides a position in a mask that is added to the scores, and fits FP16.
-_HIDDEN_SCORE = -10_000
 
 Fills = dict[str, int]
 # The indexes of dimensions that are padded as one.
@@ -68,7 +66,7 @@ class PaddingProbe:
         self._examples = list(examples)
         self._space = space = DynamicDimensions(model.inputs, request.shapes)
         self._open = [at for at, each in enumerate(space.all) if each.sizes[0] < each.sizes[2]]
-        self._masks = [spec for spec in model.inputs if _is_mask(spec)]
+        self._masks = [spec for spec in model.inputs if spec.is_mask and spec.is_dynamic]
         self._across_shapes = Gate(model.outputs, {}, _COARSE if is_coarse else _AT_TWO_SHAPES)
         plain = [replace(spec, selection=None) for spec in model.outputs]
         self._at_one_shape = Gate(plain, {}, _AT_ONE_SHAPE)
@@ -255,14 +253,14 @@ class PaddingProbe:
         return whole
 
     def _fills_to_try(self) -> list[Fills]:
-        usual = {spec.name: int(_shows_at_zero(spec)) for spec in self._masks}
+        usual = {spec.name: int(spec.shows_at_zero) for spec in self._masks}
         floats = [spec.name for spec in self._masks if spec.dtype.startswith("float")]
         tokens = [spec.name for spec in self._tokens(self._space.point(self._space.best))]
         counts = [s.name for s in self._specs if "int" in s.dtype and s.name not in usual]
         options = [
             usual,
             {name: 1 - value for name, value in usual.items()},
-            usual | dict.fromkeys(floats, _HIDDEN_SCORE),
+            usual | dict.fromkeys(floats, HIDDEN_SCORE),
             usual
             | {name: _commonest_last(each[name] for each in self._examples) for name in tokens},
             usual | dict.fromkeys(counts, 1),
@@ -332,20 +330,6 @@ def _noise(spec: TensorSpec, like: Array, shape: Shape, sign: int, is_mild: bool
     limits = np.finfo(like.dtype) if like.dtype.kind == "f" else np.iinfo(like.dtype)
     noise = sign * _LOUD * float(np.abs(like).max(initial=1)) * random.uniform(0.5, 1, shape)
     return np.asarray(noise.clip(float(limits.min), float(limits.max))).astype(like.dtype)
-
-
-def _is_mask(spec: TensorSpec) -> bool:
-    """Not by its values, since made-up whole numbers are 0 and 1 too."""
-    kind = spec.role.kind if spec.role else ""
-    if kind == "length" or spec.table_rows or not spec.is_dynamic:
-        return False
-    return kind == "mask" or "mask" in spec.name.lower() or spec.dtype == "bool"
-
-
-def _shows_at_zero(spec: TensorSpec) -> bool:
-    if spec.role and spec.role.kind == "mask":
-        return spec.role.value == 0
-    return spec.dtype == "bool" and "pad" in spec.name.lower()
 
 
 def _commonest_last(arrays: Iterator[Array]) -> int:

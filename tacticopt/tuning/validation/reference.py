@@ -48,6 +48,7 @@ from tacticopt.tuning.validation.host_checks import (
     run_on_host,
     telling_sets,
 )
+from tacticopt.tuning.validation.packing_proof import PackingProbe
 from tacticopt.tuning.validation.padding_proof import PaddingProbe, Proof
 from tacticopt.workers.group import WorkerGroup
 from tacticopt.workers.job_specs import BuildJob, InspectJob, RunJob
@@ -110,6 +111,7 @@ class ReferenceOutputs:
         self._workers, self._candidates, self._timeout_s = workers, candidates, timeout_s
         self._is_on_cpu = workers.facts.is_host
         self._custom_operators = source.plugins if self._is_on_cpu else ()
+        self._ignored = source.interface.ignored_padding
         self.notices: list[str] = []
         self.origin = ONNX_RUNTIME
         self._proof: Proof | None = None
@@ -128,12 +130,19 @@ class ReferenceOutputs:
             if path := self._from_host():
                 self.sets = SavedSets(path)
                 self._findings = ask_host(source, sets, self.sets, self._custom_operators)
+                if self._ignored:
+                    self._packing_probe().check_ignorable()
         return path is not None
 
     def complete(self) -> None:
         """Only after this are there `sets`. A reference engine needs an idle worker."""
         is_from_host = self.compute_on_host()
         self.notices += self.inspect()
+        if not is_from_host and self._ignored:
+            raise InputError(
+                "ONNX Runtime cannot run this model, so it cannot show what its mask hides.",
+                "Leave out --ignore-padding.",
+            )
         if not is_from_host:
             # TensorRT-RTX multiplies in TF32 whatever its flag says.
             is_rtx = self._workers.facts.target.backend == "tensorrt-rtx"
@@ -157,10 +166,22 @@ class ReferenceOutputs:
         source = self._source
         if self._proof is None:
             self._progress.stage("Checking which dimensions may be padded")
-            run = run_on_host(source.path, self._custom_operators)
+            run = run_on_host(source.path, self._custom_operators, self._ignored)
             with keeping_open():
                 self._proof = self._prove(run, is_coarse(source.model))
         return self._proof
+
+    def why_not_packed(self) -> str | None:
+        """None once the packed graph has given the model's own answers."""
+        if self.origin != ONNX_RUNTIME:
+            return "ONNX Runtime cannot run the model to check that"
+        self._progress.stage("Checking that texts may be packed")
+        with keeping_open():
+            return self._packing_probe().objection()
+
+    def _packing_probe(self) -> PackingProbe:
+        examples = self._sets.all[: min(self._sets.own_count, _ROUNDED_SETS)]
+        return PackingProbe(self._source, examples, self._custom_operators)
 
     def _prove(self, run: Run, is_coarse: bool) -> Proof:
         source, examples = self._source, telling_sets(self._sets, self.sets)[0]
@@ -202,7 +223,8 @@ class ReferenceOutputs:
         is_exact = all(np.array_equal(a[n], b[n]) for a, b in pairs for n in request.input_types)
         if is_exact or self.origin != ONNX_RUNTIME:
             return
-        if found := compute_reference(source.path, rounded, False, self._custom_operators):
+        plugins = self._custom_operators
+        if found := compute_reference(source.path, rounded, False, plugins, self._ignored):
             check(found, "--input-type", "Keep an input with --input-type NAME=fp32.")
 
     def _from_host(self) -> Path | None:
@@ -278,7 +300,8 @@ class ReferenceOutputs:
 
     def _identity(self, origin: object) -> str:
         request = self._source.request
-        given = self._source.model.sha256, request.inputs_sha256, request.plugins_sha256
+        given = [self._source.model.sha256, request.inputs_sha256, request.plugins_sha256]
+        given += ["without padding"] * request.ignore_padding
         # The sets themselves count too, since another Pillow may decode a picture differently.
         return digest([origin, given, self._sets.all.checksum()])[:32]
 
@@ -291,6 +314,7 @@ class ReferenceOutputs:
             sets.is_synthetic,
             self._custom_operators,
             on_set,
+            self._ignored,
         )
 
     def _reference_engine(self) -> EngineFiles:

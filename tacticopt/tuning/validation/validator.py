@@ -35,8 +35,9 @@ from tacticopt.core.records.record import (
     TaskFigure,
     wanders,
 )
-from tacticopt.core.records.request import Served
 from tacticopt.core.records.tensors import Arrays
+from tacticopt.core.records.traffic import Call
+from tacticopt.data.traffic import call_in_bucket
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.request.resolve import Resolved
 from tacticopt.store.entry import INPUTS_FILE, REFERENCE_FILE, SAMPLES_FILE, TIMING_INPUTS_FILE
@@ -172,9 +173,8 @@ class Validator:
             request.gates, reference.sets.select(validating), sets.samples(validating), known
         )
         self._kinds, self._choice_notices = choice.kinds, [*sets.notices, *choice.notices]
-        self._gate = Gate(
-            source.model.outputs, choice.kinds, request.tolerance, resolved.gates.functions
-        )
+        functions, ignored = resolved.gates.functions, source.interface.ignored_padding
+        self._gate = Gate(source.model.outputs, choice.kinds, request.tolerance, functions, ignored)
         self._repeat_gate = RepeatGate(source.model, workers.facts.target)
         self._has_task = bool(self._gate.begin().tasks)
         parts = map(reference.sets.select, (split.selection, split.held_out))
@@ -199,7 +199,7 @@ class Validator:
         accuracy: Accuracy,
         repeating_s: float,
         timeout_s: float,
-        calls: Sequence[Served],
+        calls: Sequence[Call],
     ) -> FinalCheck:
         """The last checks of an engine that has shown `accuracy` as a candidate."""
         if (
@@ -216,7 +216,7 @@ class Validator:
         return replace(self._task_check(plan, timeout_s), repeated_calls=count)
 
     def _in_buckets(
-        self, plan: EngineFiles, calls: Sequence[Served], accuracy: Accuracy, timeout_s: float
+        self, plan: EngineFiles, calls: Sequence[Call], accuracy: Accuracy, timeout_s: float
     ) -> Accuracy:
         """A candidate was judged unpadded, as other runtimes run it. This is how `load` does."""
         assert plan.buckets
@@ -225,7 +225,7 @@ class Validator:
             padded = self._run(plan, self._judging(plan.settings), timeout_s).accuracy()
             if not (padded.passed and plan.settings.get(CUDA_GRAPH)):
                 return padded
-            job = TrafficJob(plan, (*(Served(point, 0) for point in plan.buckets.ready), *calls))
+            job = TrafficJob(plan, (*map(call_in_bucket, plan.buckets.ready), *calls))
             error = self._workers.call(Jobs.graphs_error, job, timeout_s)
         except BackendError as failure:
             return _failed(accuracy, f"is lost in a bucket: {failure.cause}")

@@ -34,7 +34,7 @@ from tacticopt.backends.tensorrt.run.runtime import ENGINE_FILE, TIMING_CACHE_FI
 from tacticopt.core.errors import BackendError, InputError, MachineError
 from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.knobs import PRECISION, STRONGLY_TYPED, Capabilities, Route, Settings
-from tacticopt.core.records.profiles import profiles_of
+from tacticopt.core.records.profiles import profiles_of, with_buckets
 from tacticopt.core.records.recipe import Recipe
 from tacticopt.core.records.request import WEIGHTS_DATA_FILE, WEIGHTS_GRAPH_FILE, Request
 from tacticopt.core.records.tensors import ModelInfo
@@ -112,7 +112,7 @@ class TensorRTBuilder:
             if not is_typed and (recipe.fp32_nodes or rules or path != source.path):
                 constrain_types(library.trt, network, config, path, recipe.fp32_nodes, rules)
             set_formats(library.trt, network, features)
-            for ranges in profiles_of(source.request, settings):
+            for ranges in with_buckets(profiles_of(source.request, settings), recipe.profiles):
                 profile = optimization_profile(builder, network, source, ranges)
                 if profile is not None and config.add_optimization_profile(profile) < 0:
                     raise library.failure("refuses the shapes")
@@ -126,11 +126,11 @@ class TensorRTBuilder:
             if plan is None:
                 raise library.failure("could not build the engine")
             seconds = time.monotonic() - started
-            (folder / ENGINE_FILE).write_bytes(plan)
+            (folder / f"{source.prefix}{ENGINE_FILE}").write_bytes(plan)
             if cache is not None:
                 # Other tools are better served by a similar build's timings than by none.
                 kept = timing_cache if steerer and not steerer.fills_a_cache else b""
-                (folder / TIMING_CACHE_FILE).write_bytes(
+                (folder / f"{source.prefix}{TIMING_CACHE_FILE}").write_bytes(
                     kept or config.get_timing_cache().serialize()
                 )
             return Built(seconds, *steerer.findings(plan)) if steerer else Built(seconds)

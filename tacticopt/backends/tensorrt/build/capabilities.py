@@ -2,7 +2,12 @@
 
 from dataclasses import replace
 
-from tacticopt.backends.bucket_knob import SHAPE_BUCKETS, why_no_buckets
+from tacticopt.backends.call_knobs import (
+    SEQUENCE_PACKING,
+    SHAPE_BUCKETS,
+    why_no_buckets,
+    why_no_packing,
+)
 from tacticopt.backends.host import usable_cores
 from tacticopt.backends.tensorrt.features import check_features
 from tacticopt.backends.tensorrt.knobs import (
@@ -15,6 +20,7 @@ from tacticopt.backends.tensorrt.knobs import (
     MAX_TACTICS,
     MIN_FIND,
     OPTIMIZATION_LEVEL,
+    OWN_PROFILES,
     SOURCES_LEFT_OUT,
     SPARSE_WEIGHTS,
     SPECIALIZATION,
@@ -90,6 +96,8 @@ def make_offer(
         (LAYER_FORMS, _why_no_forms(model, request)),
         (GRAPH, False),
         (SHAPE_BUCKETS, why_no_buckets(model, request)),
+        (OWN_PROFILES, why_no_buckets(model, request) or _why_no_own_profiles(request)),
+        (SEQUENCE_PACKING, why_no_packing(model, request)),
     ]
     repeat_best = not library.is_rtx and not library.has_setting(MIN_FIND.name)
     notices = []
@@ -107,6 +115,8 @@ def make_offer(
         builds_vary=not library.is_rtx,
         repeat_best=repeat_best,
         has_timing_cache=not library.is_rtx,
+        # Classic TensorRT times its tactics again for each profile.
+        bucket_profiles=7 if library.is_rtx else 3,
         mixes_precisions=model.precision == "fp32" and not model.quantized,
         steers_tactics=not library.is_rtx,
         quantizable=quantizable,
@@ -184,6 +194,14 @@ def _why_no_forms(model: ModelInfo, request: Request) -> str | bool:
     if request.features.dla_core is not None:
         return "forms are timed on the GPU, and not on DLA"
     return bool(model.quantized) and "a form would part a layer from its Q/DQ pairs"
+
+
+def _why_no_own_profiles(request: Request) -> str | bool:
+    if request.served:
+        return f"with --serve, the knob {PROFILES} does that"
+    features = request.features
+    is_refitted = features.refit or features.strip_weights
+    return (is_refitted or features.dla_core is not None) and "it would need a build, on the GPU"
 
 
 def _why_dense(capability: tuple[int, int], model: ModelInfo, request: Request) -> str | bool:

@@ -17,9 +17,11 @@ from tacticopt.backends.tensorrt.run.context import Addresses, StreamContexts
 from tacticopt.backends.tensorrt.run.device_calls import DeviceCalls
 from tacticopt.backends.tensorrt.run.loaded import LoadedEngine
 from tacticopt.backends.tensorrt.run.profiler import describe_layers, layer_recorder
+from tacticopt.core.arrays.packing import for_engine
 from tacticopt.core.arrays.padding import Padder, inside
 from tacticopt.core.records.buckets import UNPADDED, grown
 from tacticopt.core.records.knobs import CUDA_GRAPH
+from tacticopt.core.records.packing import SPANS, TEXTS
 from tacticopt.core.records.tensors import (
     Array,
     Arrays,
@@ -85,7 +87,7 @@ class TensorRTSession:
     @property
     def shares_weights(self) -> bool:
         """Before TensorRT 10 only one context of an engine may use an optimization profile."""
-        return not (self._library.binds_profiles and self.interface()[1])
+        return not (self._library.binds_profiles and self._declared()[1])
 
     def new_context(self) -> "TensorRTSession":
         shared = self._loaded if self.shares_weights else None
@@ -115,7 +117,7 @@ class TensorRTSession:
     def make_ready(self) -> None:
         if (buckets := self._plan.buckets) is None or self._is_ready:
             return
-        specs, _ = self.interface()
+        specs, _ = self._declared()
         with self.driver.activate():
             # The largest first, since a buffer that grows takes the graphs with it.
             for point in sorted(buckets.ready, key=lambda p: -sum(map(math.prod, p.values()))):
@@ -177,11 +179,16 @@ class TensorRTSession:
             return [_wall_ms(partial(self.run, inputs)) for inputs in calls]
         samples = []
         with self.driver.activate():
-            for inputs in calls:
+            for given in calls:
+                started = time.perf_counter()
+                inputs = for_engine(given, self._plan.packed_by)
+                # No other engine has that work to do, so it is part of this one's time.
+                packing_ms = (time.perf_counter() - started) * 1000 * (inputs is not given)
                 self._stage(inputs, spares_large=True)
                 self._stream.synchronize()
                 launch = partial(self._select_and_launch, plainly)
-                samples += self._stopwatch.trace(launch, 1, self._plan.flush_l2).device_ms
+                (device_ms,) = self._stopwatch.trace(launch, 1, self._plan.flush_l2).device_ms
+                samples.append(packing_ms + device_ms)
         return samples
 
     def overheads(self) -> Overheads:
@@ -211,6 +218,11 @@ class TensorRTSession:
             return describe_layers(library.trt, execution.engine, recorder.times)
 
     def interface(self) -> tuple[tuple[TensorSpec, ...], dict[str, ShapeRange]]:
+        specs, ranges = self._declared()
+        given = tuple(spec for spec in specs if spec.name not in (TEXTS, SPANS))
+        return given, {spec.name: ranges[spec.name] for spec in given if spec.name in ranges}
+
+    def _declared(self) -> tuple[tuple[TensorSpec, ...], dict[str, ShapeRange]]:
         engine = self._loaded.engine
         specs, ranges = [], {}
         for buffer in self._execution.inputs:
@@ -255,6 +267,7 @@ class TensorRTSession:
         """Where only times count, a large array of floats or pixels may keep an earlier call's."""
         if self._device_calls:
             self._device_calls.drain()
+        inputs = for_engine(inputs, self._plan.packed_by)
         self._placement = placement = self._padder.place(inputs)
         self._execution = execution = self._contexts.context_for(inputs, placement)
         for buffer in execution.inputs:

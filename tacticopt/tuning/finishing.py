@@ -1,0 +1,219 @@
+"""The leader's last builds: its packed twin, or else profiles of their own for its buckets.
+
+Either would make every later build slower, so they come when the search has ended. The stages
+never see them, and the race decides whether they stay.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+
+from tacticopt.core.errors import BackendError, InputError
+from tacticopt.core.records.buckets import Buckets
+from tacticopt.core.records.knobs import BUCKET_PROFILES, PACKING
+from tacticopt.core.records.packing import packed_file
+from tacticopt.core.records.record import PACKED, PROFILED, Trial
+from tacticopt.core.records.tensors import Shape
+from tacticopt.data.resizing import Point
+from tacticopt.data.traffic import Key, key_of
+from tacticopt.tuning.budget import expected_trial_s, searched
+from tacticopt.tuning.evaluator import Evaluator
+from tacticopt.tuning.packing import PackedTraffic
+from tacticopt.tuning.strategy.proposal import Proposal
+from tacticopt.tuning.strategy.space import Space
+from tacticopt.tuning.strategy.warm_start import WarmStart
+from tacticopt.tuning.study import Study
+from tacticopt.tuning.traffic import most_graphs
+
+# Texts that still need this share of their rows gain less than the moves cost.
+_FULLEST = 0.9
+# Profiles are built unasked only if that takes at most this share of what the limits allow.
+_LARGEST_SHARE = 1 / 3
+# What each profile adds to a trial's time, where TensorRT times tactics and where it does not.
+_PER_PROFILE = {True: 1.0, False: 0.15}
+_WITHOUT_PACKING = "Leave out --set packing=on."
+
+
+class Finishing:
+    def __init__(
+        self, evaluator: Evaluator, space: Space, study: Study, warm_start: WarmStart
+    ) -> None:
+        self._evaluator, self._space, self._study = evaluator, space, study
+        self._budget, self._warm_start = evaluator.budget, warm_start
+        self._is_out_of_time = False
+
+    def check(self) -> None:
+        """Refuse what was asked for and cannot be, before any time goes into builds."""
+        if self._space.needs_packing and self._objection:
+            raise InputError(
+                f"This model cannot be packed, since {self._objection}.", _WITHOUT_PACKING
+            )
+
+    def leader(self, trials: Sequence[Trial]) -> Trial | None:
+        return next((each.trial for each in self._space.ranking(searched(trials))), None)
+
+    def reserve_s(self, trials: Sequence[Trial]) -> float:
+        """The time to hold back from trials, once there has been one."""
+        if not expected_trial_s(trials):
+            return 0.0
+        if self._packs:
+            return self._seconds(trials, self._packed_profiles)
+        return self._seconds(trials, self._profiles) if self._gives_profiles(trials) else 0.0
+
+    def propose(self, on_disk: Sequence[Trial]) -> Proposal | None:
+        """The next build that the leader has not had."""
+        if not (leader := self.leader(on_disk)):
+            return None
+        trials = self._study.trials
+        # One that passed and lost its files is built again only if nothing else may win.
+        may_be_lost = self._space.needs_packing
+        done = {
+            trial.origin
+            for trial in trials
+            if trial.finishes == leader.number
+            and (trial in on_disk or trial.status != "passed" or not may_be_lost)
+        }
+        if PACKED not in done and self._packs:
+            return self._packed(leader) if self._has_time(trials, self._packed_profiles) else None
+        best = self._space.ranking(list(on_disk))[0].trial
+        if best != leader or PROFILED in done or not self._gives_profiles(trials):
+            return None
+        return self._profiled(leader) if self._has_time(trials, self._profiles) else None
+
+    def is_needed(self) -> bool:
+        """Whether a build must be made, whatever the budget."""
+        asked = self._space.request.knobs.get(BUCKET_PROFILES) == (True,)
+        return self._space.needs_packing or asked or self._is_replay
+
+    def check_outcome(self, on_disk: Sequence[Trial]) -> None:
+        if self._space.needs_packing and not any(
+            each.launch == PACKED for each in self._space.ranking(list(on_disk))
+        ):
+            faults = [trial.fault for trial in self._study.trials if trial.origin == PACKED]
+            raise BackendError(f"The packed engine did not pass: {faults[-1]}", _WITHOUT_PACKING)
+
+    def notices(self) -> Iterator[str]:
+        """Why texts that are largely padding are not packed."""
+        if not self._would_pay:
+            return
+        padding = f"Packing would save {1 - self._traffic.rows_share:.0%} of these texts' rows"
+        packed = [trial for trial in self._study.trials if trial.origin == PACKED]
+        if self._objection:
+            yield f"{padding}, but {self._objection}."
+        elif packed and all(trial.status != "passed" for trial in packed):
+            yield f"{padding}, but the packed engine did not pass: {packed[-1].fault}"
+        elif self._is_out_of_time and not packed:
+            yield f"{padding}. To try it, run again with a larger --budget."
+
+    @property
+    def _is_replay(self) -> bool:
+        return self._warm_start.replays and len(searched(self._study.trials)) == 1
+
+    @cached_property
+    def _traffic(self) -> PackedTraffic:
+        mask = self._evaluator.source.model.mask
+        assert mask
+        return PackedTraffic(self._evaluator.traffic, mask)
+
+    @property
+    def _would_pay(self) -> bool:
+        """Made-up inputs say nothing of how full a service's batches are."""
+        space = self._space
+        if not space.may_pack or space.needs_packing:
+            return space.needs_packing
+        if self._is_replay and not self._warm_start.settings.get(PACKING):
+            return False
+        return bool(space.request.inputs_sha256) and self._traffic.rows_share <= _FULLEST
+
+    @cached_property
+    def _objection(self) -> str | None:
+        if self._study.traffic and self._study.traffic.packing:
+            return None
+        with self._budget.preparing():
+            return self._evaluator.why_not_packed()
+
+    @property
+    def _packs(self) -> bool:
+        return self._would_pay and not self._objection
+
+    @property
+    def _profiles(self) -> int:
+        return self._space.offer.bucket_profiles
+
+    @property
+    def _packed_profiles(self) -> int:
+        """At one shape, a packed engine must stand against one that was built for that alone."""
+        request = self._space.request
+        is_asked_for = request.knobs.get(BUCKET_PROFILES) == (True,)
+        return self._profiles if is_asked_for or not request.has_ranges else 0
+
+    def _gives_profiles(self, trials: Sequence[Trial]) -> bool:
+        space, traffic = self._space, self._study.traffic
+        if not (space.may_give_profiles and space.has_buckets and traffic and traffic.buckets):
+            return False
+        if self._is_replay:
+            return bool(self._warm_start.recipe.profiles)
+        seconds, limit = self._seconds(trials, self._profiles), self._budget.trial_limit
+        allowed_s = self._budget.total_s(trials) or (limit or 0) * expected_trial_s(trials)
+        return self.is_needed() or seconds <= _LARGEST_SHARE * allowed_s
+
+    def _seconds(self, trials: Sequence[Trial], profiles: int) -> float:
+        each = _PER_PROFILE[self._space.offer.builds_vary]
+        return (1 + each * profiles) * expected_trial_s(searched(trials))
+
+    def _has_time(self, trials: Sequence[Trial], profiles: int) -> bool:
+        left_s = self._budget.remaining_s(trials)
+        self._is_out_of_time = not self.is_needed() and left_s < self._seconds(trials, profiles)
+        return not self._is_out_of_time
+
+    def _packed(self, leader: Trial) -> Proposal:
+        space, study, evaluator = self._space, self._study, self._evaluator
+        if not (study.traffic and study.traffic.packing):
+            measure = partial(evaluator.steady_times, leader, space)
+            most = most_graphs(space.request, leader.memory_bytes)
+            parts = space.has_buckets, space.uses_graphs, most
+            study.settle(self._traffic.settle(study.traffic, measure, *parts))
+        assert study.traffic
+        assert study.traffic.packing
+        calls = ((self._traffic.packed_shapes(call), call.weight) for call in study.calls)
+        profiles = _busiest(study.traffic.packing.buckets, calls, self._packed_profiles)
+        return Proposal(
+            leader.settings,
+            PACKED,
+            _existing(self._warm_start.cache and packed_file(self._warm_start.cache)),
+            replace(leader.recipe.for_accuracy, profiles=profiles),
+            finishes=leader,
+            purpose=f"trial {leader.number} again, for packed texts",
+        )
+
+    def _profiled(self, leader: Trial) -> Proposal | None:
+        assert self._study.traffic
+        calls = ((call.shapes, call.weight) for call in self._study.calls)
+        if not (profiles := _busiest(self._study.traffic.buckets, calls, self._profiles)):
+            return None
+        return Proposal(
+            leader.settings,
+            PROFILED,
+            _existing(self._warm_start.cache),
+            replace(leader.recipe.for_accuracy, profiles=profiles),
+            finishes=leader,
+            purpose=f"trial {leader.number} again, with profiles for its buckets",
+        )
+
+
+def _busiest(
+    buckets: Buckets | None, calls: Iterable[tuple[Point, float]], count: int
+) -> tuple[dict[str, Shape], ...]:
+    if buckets is None:
+        return ()
+    weights: dict[Key, float] = defaultdict(float)
+    for shapes, weight in calls:
+        if (bucket := buckets.place(shapes).padded(shapes)) in buckets.ready:
+            weights[key_of(bucket)] += weight
+    return tuple(map(dict, sorted(weights, key=weights.__getitem__, reverse=True)[:count]))
+
+
+def _existing(path: Path | None) -> Path | None:
+    return path if path and path.exists() else None
