@@ -17,7 +17,14 @@ from tacticopt.core.records.knobs import CUDA_GRAPH
 from tacticopt.core.records.profiles import choose_profile, tritons_profile
 from tacticopt.core.records.record import export_notice
 from tacticopt.core.records.request import is_python_plugin
-from tacticopt.core.records.serving import ServingPlan, loses_graph, max_batch_size, why_unbatched
+from tacticopt.core.records.serving import (
+    ServingPlan,
+    lists_every_shape,
+    loses_graph,
+    max_batch_size,
+    why_unbatched,
+    with_rows,
+)
 from tacticopt.core.records.tensors import (
     Array,
     Arrays,
@@ -108,6 +115,7 @@ class TritonConfig:
         self.engine_batch = limit = max_batch_size(record, outputs)
         self.why_unbatched = why_unbatched(record)
         self._max_batch = min(limit, plan.max_batch) if plan else limit
+        self._is_listed = not plan or lists_every_shape(plan.mix, plan.origin)
         self._points = self._expected_points()
         self._echoes = engine_names(record.model, entry.engine) if self._is_gpu else {}
         self.inputs = [self._port(spec, inputs, is_input=True) for spec in self._inputs]
@@ -155,6 +163,8 @@ class TritonConfig:
                 f"gain{f' of {gain:.2f}x' if gain else ''} is lost. It keeps the graph if every "
                 "input and output leads with a batch dimension whose range starts at 1."
             )
+        elif record.outcome.settings.get(CUDA_GRAPH) and not self._is_listed:
+            yield "The configuration has no CUDA graphs, as the plan's requests vary too much."
         profiles = self.profiles
         for point in self._points if len(profiles) > 1 else ():
             timed = choose_profile(profiles, point)
@@ -178,8 +188,12 @@ class TritonConfig:
         points = [{**fixed, **point} for point in timed]
         if not self._max_batch:
             return points
-        points = [point for point in points if _batch_of(point) <= self._max_batch]
-        return _distinct([*points, *self._planned_points({1, self._max_batch})])
+        fitting = [point for point in points if _batch_of(point) <= self._max_batch]
+        if not self._plan:
+            return _distinct(fitting)
+        # Only the timed shapes are sure to have inputs that a warm-up can run on.
+        usual = self._plan.shapes if self._plan.origin in (None, "served") else points[0]
+        return _distinct([*fitting, *(with_rows(usual, rows) for rows in (1, self._max_batch))])
 
     def _bucket_points(self) -> list[Point]:
         """Triton pads nothing, so a bucket of another dimension than the batch is rarely met."""
@@ -188,11 +202,12 @@ class TritonConfig:
             return []
         return [point for point in buckets.ready if _batch_of(point) <= self._max_batch]
 
-    def _planned_points(self, sizes: set[int]) -> list[Point]:
+    def _planned_points(self) -> list[Point]:
+        """A graph serves one shape, and under a lighter load every smaller batch forms."""
         if not self._plan:
             return []
-        shapes = self._plan.shapes
-        return [{name: (size, *shapes[name][1:]) for name in shapes} for size in sorted(sizes)]
+        requests = [each.shapes for each in self._plan.mix] or [self._plan.shapes]
+        return [with_rows(each, rows + 1) for each in requests for rows in range(self._max_batch)]
 
     def _port(self, spec: TensorSpec, sets: Sequence[Arrays], is_input: bool) -> Port:
         seen = {arrays[spec.name].shape for arrays in sets}
@@ -256,11 +271,9 @@ class TritonConfig:
         yield f"instance_group {{ kind: KIND_GPU count: {self._instances} {listed} }}"
         for capability, file in files.items():
             yield f"cc_model_filenames {{ key: {quoted(capability)} value: {quoted(file)} }}"
-        if self._record.outcome.settings.get(CUDA_GRAPH) and self._max_batch:
-            # A graph serves one shape, and under a lighter load every smaller batch forms.
-            planned = self._planned_points(set(range(1, self._max_batch + 1)))
+        if self._record.outcome.settings.get(CUDA_GRAPH) and self._max_batch and self._is_listed:
             yield "optimization { cuda { graphs: true"
-            points = _distinct([*planned, *self._points, *self._bucket_points()])
+            points = _distinct([*self._planned_points(), *self._points, *self._bucket_points()])
             yield from (f"  {self._graph(point)}" for point in points)
             yield "} }"
 

@@ -13,23 +13,28 @@ from tacticopt.core.records.commands import spell_point
 from tacticopt.core.records.knobs import CUDA_GRAPH
 from tacticopt.core.records.progress import Progress
 from tacticopt.core.records.record import Record
+from tacticopt.core.records.request import Served, Workload, heaviest
 from tacticopt.core.records.serving import (
     LARGEST_BATCH,
-    LARGEST_BATCH_WITH_GRAPHS,
+    MOST_GRAPHS,
     Advice,
     Goal,
     ServerConfig,
     ServingPlan,
     has_batch_axis,
+    lists_every_shape,
     loses_graph,
     max_batch_size,
+    requests_in,
     why_unbatched,
 )
-from tacticopt.core.records.tensors import ShapeRange, accepted_range
-from tacticopt.core.text import format_bytes, format_ms
+from tacticopt.core.records.tensors import ShapeRange, TensorSpec, accepted_range
+from tacticopt.core.text import counted, format_bytes, format_ms
+from tacticopt.data.traffic import replay_of
+from tacticopt.serving.mix import Mix
 from tacticopt.serving.planner import Planned, Planner
 from tacticopt.serving.testbed import Choices, DeviceTestbed, batch_sizes
-from tacticopt.store.entry import Entry
+from tacticopt.store.entry import INPUTS_FILE, Entry
 from tacticopt.workers.job_specs import TimingJob
 from tacticopt.workers.jobs import runtime_job
 
@@ -38,6 +43,8 @@ _USUAL_BATCH = 32
 _STILL_GAINING = 1.1
 # Kernels that were chosen for a batch this many times larger or smaller are worth choosing again.
 _FAR = 3
+# Where even a backlog gives batches below this mean size, the shapes are what holds a plan back.
+_SMALL_BATCH = 2
 
 
 class UnmetGoalError(TacticoptError):
@@ -57,13 +64,22 @@ class PlanJob(TimingJob):
     budget_s: float
     choices: Choices
     is_batched: bool
-    # The file of input sets, and the index of the set that requests are like.
-    inputs: Path
-    index: int
+    # The files of the timed input sets, with their weights, and of all that the entry keeps.
+    timed: Path
+    weights: tuple[float, ...]
+    kept: Path
+    specs: tuple[TensorSpec, ...]
+    # A call for each shape of request, with that shape's share. Empty without traffic.
+    calls: tuple[Served, ...]
 
     def testbed(self, runtime: Runtime, opened: ExitStack) -> DeviceTestbed:
-        inputs = SavedSets(self.inputs)[self.index]
-        return DeviceTestbed(runtime, self.plan, inputs, self.is_batched, opened)
+        return DeviceTestbed(runtime, self.plan, self._requests(), self.is_batched, opened)
+
+    def _requests(self) -> Workload:
+        timed = list(zip(SavedSets(self.timed), self.weights, strict=False))
+        if not self.calls:
+            return [(heaviest(timed), 1.0)]
+        return replay_of(self.calls, self.specs, timed, SavedSets(self.kept)).calls
 
 
 @dataclass(frozen=True)
@@ -99,27 +115,40 @@ class EntryPlanning:
         self, entry: Entry, goal: Goal, budget_s: float, plugins: Sequence[str] | None = None
     ) -> None:
         self._record = record = entry.record
+        specs = record.interface.inputs
         self._batch_limit = max_batch_size(record, entry.checked_sets()[1])
         self._loses_graph = loses_graph(record, self._batch_limit)
+        self._origin = origin = record.outcome.traffic.origin if record.outcome.traffic else None
+        # A spread over the range says nothing of how many rows come at each of its other sizes.
+        requests = requests_in(record.outcome.replayed, self._batch_limit > 0, origin != "range")
+        fixed = {s.name: accepted_range(s, record.interface.shapes).opt for s in specs}
+        self._mix = tuple(replace(each, shapes=fixed | each.shapes) for each, _ in requests)
         # Triton pads nothing.
         plan = replace(stored_plan(entry.folder, record, plugins), buckets=None)
-        if self._loses_graph:
+        is_listed = lists_every_shape(self._mix, origin)
+        self._lacks_graphs = bool(plan.settings.get(CUDA_GRAPH)) and not is_listed
+        if self._loses_graph or self._lacks_graphs:
             plan = replace(plan, settings={**plan.settings, CUDA_GRAPH: False})
-        most = LARGEST_BATCH_WITH_GRAPHS if plan.settings.get(CUDA_GRAPH) else LARGEST_BATCH
+        mix = Mix.of(self._mix)
+        most = MOST_GRAPHS // len(mix) if plan.settings.get(CUDA_GRAPH) else LARGEST_BATCH
         points = [each.shapes for each in record.request.served]
         tuned = [shape[0] for point in points for shape in point.values() if self._batch_limit]
-        choices = Choices(batch_sizes(max(1, min(self._batch_limit, most)), tuned))
+        choices = Choices(
+            batch_sizes(mix.useful_batch(max(1, min(self._batch_limit, most))), tuned)
+        )
         if record.target.backend == "cpu":
             choices = replace(choices, most_contexts=record.target.cores)
-        weights = record.request.weights
         self.job = PlanJob(
             plan,
             replace(goal, max_memory=goal.max_memory or record.request.max_memory),
             budget_s,
             choices,
             is_batched=self._batch_limit > 0,
-            inputs=entry.verified(entry.timing_inputs_file.name),
-            index=weights.index(max(weights)),
+            timed=entry.verified(entry.timing_inputs_file.name),
+            weights=tuple(record.request.weights),
+            kept=entry.verified(INPUTS_FILE),
+            specs=specs,
+            calls=tuple(replace(call, weight=each.weight) for each, call in requests),
         )
         self._goal = goal
 
@@ -132,6 +161,7 @@ class EntryPlanning:
                 "Raise --max-memory, or search with --max-memory for a smaller engine.",
             )
         plan, best_ms = result.planned.plan, result.planned.best_p99_ms
+        plan = plan and replace(plan, mix=self._mix, origin=self._origin)
         advice = advise(self._record, has_batch_axis(self._record), self._batch_limit, plan)
         if plan is None:
             raise self._unmet(best_ms, advice)
@@ -152,7 +182,14 @@ class EntryPlanning:
 
     def _notices(self, plan: ServingPlan) -> list[str]:
         record, notices, first = self._record, [], int(self.job.is_batched)
-        if any(each.min[first:] != each.max[first:] for each in record.interface.shapes.values()):
+        ranges = record.interface.shapes.values()
+        if plan.mix[1:] and plan.origin != "served":
+            calls = counted(len(record.outcome.replayed), "call")
+            notices.append(
+                f"The requests' shapes are from a sample of {calls}. If over 1% of yours are "
+                "larger than all of these, the p99 is higher."
+            )
+        elif not plan.mix[1:] and any(each.min[first:] != each.max[first:] for each in ranges):
             notices.append(
                 f"The plan holds for requests of {spell_point(plan.shapes)}. Larger ones take "
                 "longer, and Triton batches only requests of one shape."
@@ -161,6 +198,12 @@ class EntryPlanning:
             notices.append(why)
         if self._loses_graph:
             notices.append("Triton cannot launch this engine's CUDA graph, so the plan has none.")
+        elif self._lacks_graphs:
+            notices.append(
+                "Triton has CUDA graphs only for shapes that are listed beforehand, so the plan "
+                "has none. To get them, have the clients pad to a few shapes, and search with "
+                "those as --serve."
+            )
         if self.job.choices.batch_sizes[-1] == plan.max_batch < self._batch_limit:
             notices.append(f"No batch above {plan.max_batch} was tried.")
         if record.target.backend == "cpu" and self.job.goal.max_memory:
@@ -193,16 +236,23 @@ def advise(
         return None
     if not _is_rate_bound(plan):
         return None
-    if batch_limit <= 1:
+    is_scattered = Mix.of(plan.mix).batches(LARGEST_BATCH).sum() > 1 / _SMALL_BATCH
+    if batch_limit <= 1 and not is_scattered:
         reason = "The engine takes one request at a time, though the model could take a batch."
         return Advice(reason, _with_batch(record, _USUAL_BATCH // 4, _USUAL_BATCH))
-    if plan.max_batch == batch_limit < LARGEST_BATCH_WITH_GRAPHS and _wants_more(plan):
+    if 1 < plan.max_batch == batch_limit < MOST_GRAPHS and _wants_more(plan):
         reason = f"Throughput still grows at the engine's largest batch, {batch_limit}."
         return Advice(reason, _with_batch(record, 2 * batch_limit, 4 * batch_limit))
     usual = max(1, round(plan.runs[-1].mean_batch))
     if minds_optimum and all(max(usual / size, size / usual) >= _FAR for size in tuned):
         reason = f"Batches of about {usual} form, and the engine was tuned for {tuned[0]}."
         return Advice(reason, _with_batch(record, usual, batch_limit))
+    if is_scattered:
+        return Advice(
+            f"Requests have {len(plan.mix)} shapes, and Triton joins only neighbours of one shape, "
+            "so it forms hardly any batches. If the model gains from them, have the clients pad "
+            "most requests to one shape, and search with the padded shapes as --serve."
+        )
     return None
 
 

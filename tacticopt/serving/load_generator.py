@@ -17,8 +17,8 @@ import numpy as np
 from tacticopt.core.records.serving import LoadRun, ServerConfig
 from tacticopt.core.records.tensors import Array
 
-# Runs a batch of so many requests, and returns once its outputs are on the host.
-RunBatch = Callable[[int], object]
+# Runs a batch of a kind and a size, and returns once its outputs are on the host.
+RunBatch = Callable[[int, int], object]
 
 # Longer spells with no request in the system are skipped. Poisson arrivals have no memory, so no
 # latency changes, and a low rate takes seconds and not hours.
@@ -55,23 +55,35 @@ def poisson_arrivals(rate_per_s: float, count: int, random: np.random.Generator)
     return arrivals
 
 
-def due_time(arrivals: Sequence[float], head: int, config: ServerConfig) -> float:
-    """When the batch that starts with this request may run: once it is full, or has waited."""
-    due, last = arrivals[head] + config.queue_delay_ms / 1000, head + config.max_batch - 1
-    return min(due, arrivals[last]) if last < len(arrivals) else due
+class Queue:
+    """Requests in front of Triton's dynamic batcher, which joins only neighbours of one kind."""
 
+    def __init__(
+        self, arrivals: Sequence[float], kinds: Sequence[int], config: ServerConfig
+    ) -> None:
+        self.arrivals, self.kinds = arrivals, kinds
+        self._delay_s, self._limit = config.queue_delay_ms / 1000, config.max_batch
+        changes = np.flatnonzero(np.diff(kinds, append=-1)) + 1
+        # For each request, the next one of another kind.
+        self._stops: list[int] = np.repeat(changes, np.diff(changes, prepend=0)).tolist()
 
-def batch_end(arrivals: Sequence[float], head: int, config: ServerConfig, now: float) -> int:
-    """The first request that a batch which starts now leaves in the queue."""
-    return bisect_right(arrivals, now, head + 1, min(head + config.max_batch, len(arrivals)))
+    def due_time(self, head: int) -> float:
+        """When the batch that starts with this request may run: it cannot grow, or has waited."""
+        due = self.arrivals[head] + self._delay_s
+        last = min(head + self._limit - 1, self._stops[head])
+        return min(due, self.arrivals[last]) if last < len(self.arrivals) else due
+
+    def batch_end(self, head: int, now: float) -> int:
+        """The first request that a batch which starts now leaves in the queue."""
+        most = min(head + self._limit, self._stops[head])
+        return bisect_right(self.arrivals, now, head + 1, most)
 
 
 @dataclass
 class LoadGenerator:
     """Serves one schedule of arrivals, with a thread for each context."""
 
-    arrivals: Sequence[float]
-    config: ServerConfig
+    queue: Queue
     # The run is given up once more than `most_late` requests have taken longer than `late_s`.
     late_s: float = math.inf
     most_late: int = 0
@@ -79,6 +91,7 @@ class LoadGenerator:
     sleep: Callable[[float], None] = time.sleep
 
     def __post_init__(self) -> None:
+        self.arrivals = self.queue.arrivals
         self._forming = threading.Lock()
         self._origin = 0.0
         self._head = self._late = 0
@@ -116,13 +129,13 @@ class LoadGenerator:
                 with self._forming:
                     if (head := self._head) == len(self.arrivals) or self._is_stopped:
                         return
-                    due = due_time(self.arrivals, head, self.config)
-                    self._head = end = batch_end(self.arrivals, head, self.config, self._await(due))
+                    due = self.queue.due_time(head)
+                    self._head = end = self.queue.batch_end(head, self._await(due))
                     self._running.add(batch := len(self._sizes))
                     self._sizes.append(end - head)
                     self._started.append(max(due, free_since))
                     self._finished.append(math.nan)
-                run_batch(end - head)
+                run_batch(self.queue.kinds[head], end - head)
                 self._finished[batch] = free_since = self._now()
                 self._running.remove(batch)
                 self._late += (

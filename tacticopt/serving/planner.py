@@ -18,6 +18,7 @@ from tacticopt.serving.load_generator import (
     judge,
     poisson_arrivals,
 )
+from tacticopt.serving.service_times import measure_service_times
 from tacticopt.serving.simulation import (
     IDLE_LOAD,
     MOST_LOAD,
@@ -27,7 +28,7 @@ from tacticopt.serving.simulation import (
     handicap,
     quickest,
 )
-from tacticopt.serving.testbed import Choices, Testbed, means, measure_service_times
+from tacticopt.serving.testbed import Choices, Testbed
 
 DEFAULT_BUDGET_S = 45.0
 
@@ -87,7 +88,7 @@ class Planner:
         )
         self._simulation = QueueSimulation(self._samples)
         self._simulated = min(int(_SIMULATED_PER_S * budget_s), _MOST_REQUESTS)
-        self._alone_ms = 1000 * float(np.median(self._samples[1, 1]))
+        self._alone_ms = 1000 * float(np.median(self._samples.alone_s))
         self._limit = (
             Limit(goal.p99_ms, self._alone_ms, self._confirming_requests) if goal.p99_ms else None
         )
@@ -95,7 +96,7 @@ class Planner:
     def plan(self) -> Planned:
         goal, limit = self._goal, self._limit
         if limit and self._alone_ms > limit.p99_ms:
-            return Planned(None, 1000 * float(np.quantile(self._samples[1, 1], 0.99)))
+            return Planned(None, 1000 * float(np.quantile(self._samples.alone_s, 0.99)))
         if goal.rate_per_s:
             run = self._lowest_p99(goal.rate_per_s)
         else:
@@ -120,7 +121,7 @@ class Planner:
             shapes={},
             memory_bytes=self._testbed.footprint.of(run.config),
             seconds=0.0,
-            service_times=means(self._samples),
+            service_times=tuple(self._samples.under_backlog(*cell) for cell in self._samples.cells),
             runs=tuple(self._runs),
             curve=self._simulation.longer(self._simulated // 2).curve(run.config),
             unplanned_curve=self._simulation.curve(_PLAINEST),
@@ -255,7 +256,7 @@ class Planner:
 
     def _seconds(self, rate: float, requests: int) -> float:
         """About how long a run takes, given that it skips idle spells."""
-        return requests * min(1 / rate, self._alone_ms / 1000 + 2 * LONGEST_IDLE_S)
+        return requests * min(1 / rate, self._samples.usual_s + 2 * LONGEST_IDLE_S)
 
     @property
     def _left_s(self) -> float:

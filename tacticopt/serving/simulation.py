@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from heapq import heapreplace
 from itertools import cycle
 
@@ -10,8 +10,8 @@ import numpy as np
 
 from tacticopt.core.records.serving import CurvePoint, ServerConfig
 from tacticopt.core.records.tensors import Array
-from tacticopt.serving.load_generator import allowed_late, batch_end, due_time, poisson_arrivals
-from tacticopt.serving.testbed import Samples
+from tacticopt.serving.load_generator import Queue, allowed_late, poisson_arrivals
+from tacticopt.serving.service_times import Samples
 
 # Nearer to its capacity, a drift of a few percent in the device's speed overloads a server.
 MOST_LOAD = 0.9
@@ -41,35 +41,36 @@ class QueueSimulation:
         return QueueSimulation(self._samples, requests)
 
     def without_noise(self) -> "QueueSimulation":
-        return QueueSimulation(
-            {cell: np.array([np.median(s)]) for cell, s in self._samples.items()}
-        )
+        cells = self._samples.cells.items()
+        medians = {cell: np.median(own, axis=0, keepdims=True) for cell, own in cells}
+        return QueueSimulation(replace(self._samples, cells=medians))
 
     def configs(self, delays_ms: tuple[float, ...]) -> Iterator[ServerConfig]:
-        for contexts, size in self._samples:
+        for contexts, size in self._samples.cells:
             for delay_ms in (0.0, *delays_ms) if size > 1 else (0.0,):
                 yield ServerConfig(size, contexts, delay_ms)
 
     def capacity(self, config: ServerConfig) -> float:
-        """The requests a second with every batch full and every context busy."""
-        mean_s = float(self._samples[config.contexts, config.max_batch].mean())
-        return config.contexts * config.max_batch / mean_s
+        """The requests a second under a backlog."""
+        return self._samples.under_backlog(config.contexts, config.max_batch).rate_per_s
 
     def latencies_ms(self, config: ServerConfig, rate_per_s: float) -> Array:
         # The same seed for every configuration and rate, so that they differ by no luck.
         random = np.random.default_rng(0)
         count = max(self._requests, _FULL_BATCHES * min(config.max_batch, 128))
         arrivals = poisson_arrivals(rate_per_s, count, random)
-        own = self._samples[config.contexts, config.max_batch]
-        noise = cycle(random.permutation(own / own.mean()).tolist())
-        means_s = [self._means_s(busy, config) for busy in range(1, config.contexts + 1)]
+        samples, contexts = self._samples, range(1, config.contexts + 1)
+        own = samples.cells[config.contexts, config.max_batch]
+        noise = cycle(random.permutation((own / own.mean(axis=0)).ravel()).tolist())
+        queue = Queue(arrivals, kinds := samples.mix.draw(count, random), config)
+        means_s = [samples.means_s(busy, config.max_batch).tolist() for busy in contexts]
         free_at, head, start = [0.0] * config.contexts, 0, 0.0
         sizes, finished = [], []
         while head < count:
-            start = max(start, free_at[0], due_time(arrivals, head, config))
-            end = batch_end(arrivals, head, config, start)
+            start = max(start, free_at[0], queue.due_time(head))
+            end = queue.batch_end(head, start)
             others = sum(time > start for time in free_at)
-            finished.append(start + means_s[others][end - head] * next(noise))
+            finished.append(start + means_s[others][end - head - 1][kinds[head]] * next(noise))
             sizes.append(end - head)
             heapreplace(free_at, finished[-1])
             head = end
@@ -100,19 +101,11 @@ class QueueSimulation:
         rates = (load * self.capacity(config) for load in _CURVE_LOADS)
         return tuple(CurvePoint(rate, self.p99_ms(config, rate)) for rate in rates)
 
-    def _means_s(self, busy: int, config: ServerConfig) -> list[float]:
-        """The mean time by batch size while so many contexts are busy, or the next count up."""
-        contexts = min(count for count, _ in self._samples if count >= busy)
-        sizes = sorted(size for count, size in self._samples if count == contexts)
-        times = [self._samples[contexts, size].mean() for size in sizes]
-        interpolated: list[float] = np.interp(range(config.max_batch + 1), sizes, times).tolist()
-        return interpolated
-
 
 @dataclass(frozen=True)
 class Limit:
     p99_ms: float
-    # The median time of a lone request.
+    # The median time of a lone request, of the shape that sets the p99.
     alone_ms: float
     # How many requests the confirmation would have at a rate.
     requests_at: Callable[[float], int]

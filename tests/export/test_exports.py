@@ -12,7 +12,7 @@ from tacticopt import InputError
 from tacticopt.backends.tensorrt.trtexec import command_for_graph, trtexec_for
 from tacticopt.core.records.profiles import tritons_profile
 from tacticopt.core.records.record import Record
-from tacticopt.core.records.request import Features, LayerPrecision
+from tacticopt.core.records.request import Features, LayerPrecision, Served
 from tacticopt.core.records.tensors import ShapeRange
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.export.pbtxt import quoted
@@ -209,6 +209,19 @@ def test_graphs_name_the_other_dimensions_where_those_are_dynamic(export, on_gpu
     request = replace(tuned.record.request, shapes={"x": ShapeRange((1, 8), (4, 12), (8, 16))})
     graphs = export(planned(on_gpu(request=request), max_batch=4)).optimization.cuda.graph_spec
     assert [(each.batch_size, *each.input["x"].dim) for each in graphs[-2:]] == [(4, 16), (4, 12)]
+
+
+@pytest.mark.parametrize("origin", ["served", "inputs"])
+def test_a_mix_gets_the_graphs_that_it_was_planned_with(export, on_gpu, tuned, origin):
+    request = replace(tuned.record.request, shapes={"x": ShapeRange((1, 8), (4, 12), (8, 16))})
+    mix = (Served({"x": (1, 16)}, 0.7), Served({"x": (1, 9)}, 0.3))
+    config = export(planned(on_gpu(request=request), max_batch=2, mix=mix, origin=origin))
+    graphs = [(s.batch_size, *s.input["x"].dim) for s in config.optimization.cuda.graph_spec]
+    is_sample = origin == "inputs"
+    assert graphs == ([] if is_sample else [(1, 16), (2, 16), (1, 9), (2, 9)])
+    assert config.optimization.cuda.graphs != is_sample
+    assert any("no CUDA graphs" in notice for notice in export.notices) == is_sample
+    assert {each.inputs["x"].dims[0] for each in config.model_warmup} == {12 if is_sample else 16}
 
 
 def test_several_gpus_get_the_plan_of_the_slowest(export, on_gpu):

@@ -7,6 +7,7 @@ import numpy as np
 
 from tacticopt.core.errors import BackendError
 from tacticopt.serving.load_generator import Responses
+from tacticopt.serving.mix import Mix
 from tacticopt.serving.testbed import Footprint
 
 
@@ -15,7 +16,10 @@ class QueueingTestbed:
 
     footprint = Footprint(shared=100 << 20, per_context=50 << 20, per_request=1 << 20)
 
-    def __init__(self, launch_ms=0.5, row_ms=0.03, transfer_ms=0.03, fits=99, seed=0):
+    def __init__(self, launch_ms=0.5, row_ms=0.03, transfer_ms=0.03, fits=99, seed=0, lengths=None):
+        """`lengths` has the share of each length of request. A row's costs grow with it."""
+        self.lengths, shares = zip(*(lengths or {1: 1.0}).items(), strict=True)
+        self.mix = Mix(shares)
         self.costs, self.fits = (launch_ms / 1000, row_ms / 1000, transfer_ms / 1000), fits
         self.random = np.random.default_rng(seed)
         self.now, self.warmed = 0.0, {}
@@ -30,7 +34,8 @@ class QueueingTestbed:
         for context in range(contexts):
             self.warmed[context] = set(sizes)
 
-    def serve(self, config, arrivals, late_s=math.inf, most_late=0):
+    def serve(self, config, arrivals, late_s=math.inf, most_late=0, kinds=None):
+        kinds = kinds or self.mix.draw(len(arrivals), self.random)
         is_dynamic = arrivals[-1] > 0
         sizes = set(range(1, config.max_batch + 1)) if is_dynamic else {config.max_batch}
         assert all(sizes <= self.warmed[context] for context in range(config.contexts))
@@ -41,10 +46,14 @@ class QueueingTestbed:
         while head < len(arrivals) and late <= most_late:
             most, context = min(head + config.max_batch, len(arrivals)), free.index(min(free))
             due = min(arrivals[head] + config.queue_delay_ms / 1000, arrivals[most - 1])
+            other = next((at for at in range(head, most) if kinds[at] != kinds[head]), None)
+            if other:
+                most, due = other, min(due, arrivals[other])
             start = max(start, free[context], due)
             size = bisect_right(arrivals, start, head, most) - head
-            uploaded = start + transfer * size
-            kernels_free = max(uploaded, kernels_free) + (launch + row * size) * noise[head]
+            work = size * self.lengths[kinds[head]]
+            uploaded = start + transfer * work
+            kernels_free = max(uploaded, kernels_free) + (launch + row * work) * noise[head]
             free[context] = kernels_free
             late += bisect_right(arrivals, kernels_free - late_s, head, head + size) - head
             finished.append(kernels_free), counts.append(size), service.append(kernels_free - start)

@@ -8,6 +8,7 @@ import pytest
 
 from tacticopt.core.records.serving import Goal, ServerConfig, ServiceTime
 from tacticopt.core.records.tensors import ShapeRange
+from tacticopt.data.shapes.resolve import ShapeOptions
 from tacticopt.serving.job import EntryPlanning, advise
 from tacticopt.serving.testbed import DeviceTestbed
 from tests.conftest import remade
@@ -26,7 +27,7 @@ def with_batches(record, *batches):
 def test_every_batch_size_runs_its_own_graph_on_shared_weights(runtime, built):
     _, plan = built("open_batch", ["batch=1:4:8"])
     with ExitStack() as opened:
-        testbed = DeviceTestbed(runtime, plan, {"x": np.ones((4, 16), "f")}, True, opened)
+        testbed = DeviceTestbed(runtime, plan, [({"x": np.ones((4, 16), "f")}, 1.0)], True, opened)
         testbed.warm(2, range(1, 9))
         before = runtime.driver.graph_launches
         for size in (8, 3, 5):
@@ -35,6 +36,21 @@ def test_every_batch_size_runs_its_own_graph_on_shared_weights(runtime, built):
     assert testbed.request["x"].shape == (1, 16)
     weights, activations = plan.engine.stat().st_size, 1 << 20
     assert testbed.footprint.of(ServerConfig(8, 2)) == weights + 2 * (activations + 8 * 128)
+
+
+def test_every_shape_of_a_mix_has_its_graphs_and_the_largest_sets_the_memory(runtime, built):
+    _, plan = built("token_ids", shapes=ShapeOptions(dims=["batch=1:4:8", "tokens=2:4:8"]))
+    names = ("input_ids", "token_type_ids", "attention_mask")
+    short, long = ({name: np.ones((1, length), "i8") for name in names} for length in (2, 8))
+    with ExitStack() as opened:
+        testbed = DeviceTestbed(runtime, plan, [(short, 0.9), (long, 0.1)], True, opened)
+        testbed.warm(1, range(1, 4))
+        before = runtime.driver.graph_launches
+        testbed.serve(ServerConfig(3), [0.0] * 7, kinds=[0, 0, 0, 0, 1, 1, 0])
+        assert runtime.driver.graph_launches - before == 4
+        assert (
+            testbed.footprint == DeviceTestbed(runtime, plan, [(long, 1)], True, opened).footprint
+        )
 
 
 def test_a_graph_that_triton_would_lose_is_not_planned_on(tuned):

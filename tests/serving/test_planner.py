@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tacticopt.core.records.request import Served
 from tacticopt.core.records.serving import Goal, ServerConfig
 from tacticopt.serving.load_generator import FEWEST_REQUESTS, poisson_arrivals
 from tacticopt.serving.planner import Planner
@@ -21,8 +22,8 @@ def plan_for(goal, testbed=None, largest=16, contexts=3):
     return Planner(testbed, choices, goal, BUDGET_S, Recorder(), lambda: testbed.now).plan()
 
 
-def true_p99_ms(config, rate, seed=0):
-    testbed = QueueingTestbed(seed=seed)
+def true_p99_ms(config, rate, seed=0, lengths=None):
+    testbed = QueueingTestbed(seed=seed, lengths=lengths)
     testbed.warm(config.contexts, range(1, config.max_batch + 1))
     arrivals = poisson_arrivals(rate, 10_000, np.random.default_rng(seed))
     return 1000 * np.quantile(testbed.serve(config, arrivals).latencies, 0.99)
@@ -52,6 +53,24 @@ def test_the_figures_are_those_of_a_last_run_within_the_budget(fastest):
     assert last.requests > max(run.requests for run in trials) >= FEWEST_REQUESTS
     assert len({run.config for run in trials}) > 1
     assert fastest.seconds < BUDGET_S
+
+
+def test_a_plan_for_a_mix_holds_for_it_and_one_for_its_commonest_length_does_not(fastest):
+    lengths = {1: 0.7, 4: 0.2, 16: 0.1}
+    plan = plan_for(Goal(p99_ms=5), QueueingTestbed(lengths=lengths)).plan
+    fresh = [true_p99_ms(plan.config, plan.rate_per_s, seed, lengths) for seed in range(5)]
+    assert max(fresh) <= 5 < true_p99_ms(plan.config, 1.25 * plan.rate_per_s, 0, lengths)
+    assert plan.p99_ms == pytest.approx(np.mean(fresh), rel=0.15)
+    assert true_p99_ms(fastest.config, fastest.rate_per_s, 0, lengths) > 50
+    assert max(each.mean_batch for each in plan.service_times) < 2.3
+
+
+@pytest.mark.parametrize(("share", "is_met"), [(0.05, False), (0.001, True)])
+def test_a_slow_shape_rules_a_limit_out_only_if_it_is_within_the_p99(share, is_met):
+    testbed = QueueingTestbed(lengths={1: 1 - share, 100: share})
+    planned = plan_for(Goal(5, rate_per_s=10), testbed, largest=1, contexts=1)
+    assert (planned.plan is not None) == is_met
+    assert planned.best_p99_ms == pytest.approx(0.585 if is_met else 6.6, rel=0.1)
 
 
 def test_real_runs_overrule_the_simulation():
@@ -107,7 +126,15 @@ def test_a_context_that_does_not_fit_ends_the_sweep_and_not_the_plan():
     assert "OUT_OF_MEMORY" in plan.notices[0]
 
 
-@pytest.mark.parametrize("fault", [{"contexts": "2 } x {"}, {"max_batch": 0}, {"runs": ()}])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"contexts": "2 } x {"},
+        {"max_batch": 0},
+        {"runs": ()},
+        {"mix": (Served({"other": (1,)}, 1.0),)},
+    ],
+)
 def test_impossible_settings_are_no_plan(fastest, fault):
     with pytest.raises(ValueError, match="impossible"):
         replace(fastest, **fault)

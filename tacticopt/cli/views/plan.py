@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 
 from tacticopt.core.records.commands import search_command
-from tacticopt.core.records.serving import Advice, ServingPlan, format_rate
+from tacticopt.core.records.serving import Advice, ServingPlan, format_rate, requests_in, with_rows
 from tacticopt.core.serial import to_json
 from tacticopt.core.text import format_bytes, format_duration, format_ms
 from tacticopt.report.console import print_row, short_path
@@ -21,6 +21,7 @@ from tacticopt.store.store import Store
 def print_plan(console: Console, store: Store, entry: Entry, plan: ServingPlan) -> None:
     row, run = partial(print_row, console), plan.runs[-1]
     row("Plan for", str(plan.goal))
+    row("Requests", plan.describe_requests())
     row("Serve with", str(plan.config), "bold")
     figures = f"{format_rate(plan.rate_per_s)} requests/s at a p99 of {format_ms(plan.p99_ms)} ms"
     row("Confirmed", figures, "bold green")
@@ -58,7 +59,11 @@ def advice_command(store: Store, entry: Entry, advice: Advice | None) -> str | N
     record = entry.record
     # The layouts of profiles are made of the served shapes, which the new range replaces.
     knobs = {name: values for name, values in record.request.knobs.items() if name != "profiles"}
-    request = replace(record.request, shapes=advice.shapes, served=(), knobs=knobs)
+    # Served shapes that differ beyond the batch are still the requests, now at the advised batch.
+    rows = next(iter(advice.shapes.values())).opt[0]
+    mix = [each for each, _ in requests_in(record.request.served, is_batched=True)]
+    served = tuple(replace(each, shapes=with_rows(each.shapes, rows)) for each in mix if mix[1:])
+    request = replace(record.request, shapes=advice.shapes, served=served, knobs=knobs)
     words = ["--backend", record.target.backend, "--store", short_path(store.root)]
     words += [word for name in _names(store, entry)[:1] for word in ("--name", name)]
     return search_command(replace(record, request=request), *words)

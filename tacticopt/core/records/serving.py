@@ -7,14 +7,24 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from tacticopt.core.records.commands import spell_point
 from tacticopt.core.records.knobs import CUDA_GRAPH
 from tacticopt.core.records.record import Dimension, Record
+from tacticopt.core.records.request import Served
 from tacticopt.core.records.tensors import Arrays, Shape, ShapeRange, accepted_range
+from tacticopt.core.records.traffic import Origin
 from tacticopt.core.text import counted, format_ms
 
 LARGEST_BATCH = 1024
-# Each batch size takes a CUDA graph in each context.
-LARGEST_BATCH_WITH_GRAPHS = 128
+# Each batch size of each shape takes a CUDA graph in each context.
+MOST_GRAPHS = 128
+
+_ORIGINS = {
+    "inputs": "as in your input sets",
+    "optimum": "at the optimum",
+    "served": "as in --serve",
+    "range": "spread over the range",
+}
 
 
 @dataclass(frozen=True)
@@ -65,15 +75,17 @@ class LoadRun:
 
 @dataclass(frozen=True)
 class ServiceTime:
-    """A batch's mean time from host to host, while so many contexts are all busy."""
+    """A batch's mean time from host to host, while a backlog keeps so many contexts busy."""
 
     contexts: int
     batch: int
     ms: float
+    # Where requests differ in shape, `batch` is only a limit, and this is the mean size.
+    mean_batch: float | None = None
 
     @property
     def rate_per_s(self) -> float:
-        return 1000 * self.contexts * self.batch / self.ms
+        return 1000 * self.contexts * (self.mean_batch or self.batch) / self.ms
 
 
 @dataclass(frozen=True)
@@ -102,7 +114,7 @@ class ServingPlan:
     p99_ms: float
     # The devices that carry the goal's rate, each at `rate_per_s`.
     gpus: int
-    # The inputs of one request.
+    # The inputs of one request, of the commonest shape.
     shapes: dict[str, Shape]
     memory_bytes: int
     seconds: float
@@ -113,11 +125,15 @@ class ServingPlan:
     unplanned_curve: tuple[CurvePoint, ...] = ()
     notices: tuple[str, ...] = ()
     advice: Advice | None = None
+    # The requests' shapes with their shares, and where those are from. Empty without traffic.
+    mix: tuple[Served, ...] = ()
+    origin: Origin | None = None
 
     def __post_init__(self) -> None:
         # These are written into a server's configuration, and may come from an archive.
         counts = (self.max_batch, self.contexts, self.gpus)
-        sizes = [size for shape in self.shapes.values() for size in shape]
+        points = [self.shapes, *(each.shapes for each in self.mix)]
+        sizes = [size for point in points for shape in point.values() for size in shape]
         if not (
             all(type(number) is int and number >= 0 for number in (*counts, *sizes))
             and min(counts) > 0
@@ -125,12 +141,24 @@ class ServingPlan:
             and 0 <= self.queue_delay_ms < math.inf
             and 0 < self.rate_per_s < math.inf
             and self.runs
+            and all(point.keys() == self.shapes.keys() for point in points)
         ):
             raise ValueError("its settings are impossible")
 
     @property
     def config(self) -> ServerConfig:
         return ServerConfig(self.max_batch, self.contexts, self.queue_delay_ms)
+
+    def describe_requests(self) -> str:
+        if not (self.mix[1:] and self.origin):
+            return spell_point(self.shapes)
+        points = [each.shapes for each in self.mix]
+        points.sort(key=lambda point: sum(map(math.prod, point.values())))
+        # One name stands for all inputs that change alike, such as a decoder's caches.
+        names = {tuple(each[name] for each in points): name for name in reversed(self.shapes)}
+        shown = [name for shapes, name in reversed(names.items()) if len(set(shapes)) > 1]
+        least, most = (spell_point({name: points[i][name] for name in shown}) for i in (0, -1))
+        return f"{len(points)} shapes from {least} to {most}, {_ORIGINS[self.origin]}"
 
     def __str__(self) -> str:
         rate, p99 = format_rate(self.rate_per_s), format_ms(self.p99_ms)
@@ -139,6 +167,33 @@ class ServingPlan:
 
 def format_rate(rate_per_s: float) -> str:
     return f"{rate_per_s:,.0f}" if rate_per_s >= 100 else f"{rate_per_s:.3g}"
+
+
+def with_rows(point: dict[str, Shape], rows: int) -> dict[str, Shape]:
+    return {name: (rows, *shape[1:]) for name, shape in point.items()}
+
+
+def requests_in(
+    calls: Sequence[Served], is_batched: bool, counts_rows: bool = True
+) -> list[tuple[Served, Served]]:
+    """Each shape of request with its share, the commonest first, and a call that holds one."""
+    found: dict[tuple[tuple[str, Shape], ...], tuple[Served, float]] = {}
+    for call in calls:
+        key = tuple(sorted((with_rows(call.shapes, 1) if is_batched else call.shapes).items()))
+        rows = next(iter(call.shapes.values()))[0] if is_batched and counts_rows else 1
+        first, weight = found.get(key, (call, 0.0))
+        found[key] = first, weight + rows * call.weight
+    total = sum(weight for _, weight in found.values())
+    pairs = [(Served(dict(key), weight / total), call) for key, (call, weight) in found.items()]
+    return sorted(pairs, key=lambda pair: -pair[0].weight)
+
+
+def lists_every_shape(mix: Sequence[Served], origin: Origin | None) -> bool:
+    """Whether Triton can have a CUDA graph for each request, as it captures only listed shapes.
+
+    Shapes from input sets or from a range are a sample, and the real requests have others too.
+    """
+    return len(mix) <= (MOST_GRAPHS if origin == "served" else 1)
 
 
 def has_batch_axis(record: Record) -> bool:
