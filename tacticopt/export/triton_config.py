@@ -13,7 +13,7 @@ from tacticopt.core.errors import CorruptEntryError, InputError
 from tacticopt.core.records.commands import spell_point
 from tacticopt.core.records.formats import echo_notice, engine_names
 from tacticopt.core.records.interface import in_engine_layout
-from tacticopt.core.records.knobs import CUDA_GRAPH
+from tacticopt.core.records.knobs import BUCKETS, CUDA_GRAPH
 from tacticopt.core.records.profiles import choose_profile, tritons_profile
 from tacticopt.core.records.record import export_notice
 from tacticopt.core.records.request import is_python_plugin
@@ -152,8 +152,8 @@ class TritonConfig:
                 "The plan carries code of its own, so start Triton with "
                 "--backend-config=tensorrt,version-compatible=true."
             )
-        if record.outcome.buckets:
-            yield export_notice(record.outcome)
+        if loss := export_notice(record.outcome):
+            yield loss
         if features.weight_budget:
             yield "Triton streams no weights, so it needs room on the GPU for all of them."
         if loses_graph(record, self._max_batch):
@@ -197,7 +197,8 @@ class TritonConfig:
 
     def _bucket_points(self) -> list[Point]:
         """Triton pads nothing, so a bucket of another dimension than the batch is rarely met."""
-        buckets = self._record.outcome.buckets
+        outcome = self._record.outcome
+        buckets = outcome.traffic and outcome.settings.get(BUCKETS) and outcome.traffic.buckets
         if not buckets or any(each.min[1:] != each.max[1:] for each in self._ranges.values()):
             return []
         return [point for point in buckets.ready if _batch_of(point) <= self._max_batch]

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tacticopt.backends.matching import stored_plan
+from tacticopt.backends.matching import exported_plan
 from tacticopt.backends.protocol import Runtime
 from tacticopt.core.arrays.saved_sets import SavedSets
 from tacticopt.core.errors import TacticoptError
@@ -13,7 +13,7 @@ from tacticopt.core.records.commands import spell_point
 from tacticopt.core.records.knobs import CUDA_GRAPH
 from tacticopt.core.records.progress import Progress
 from tacticopt.core.records.record import Record
-from tacticopt.core.records.request import Served, Workload, heaviest
+from tacticopt.core.records.request import Workload, heaviest
 from tacticopt.core.records.serving import (
     LARGEST_BATCH,
     MOST_GRAPHS,
@@ -29,6 +29,7 @@ from tacticopt.core.records.serving import (
     why_unbatched,
 )
 from tacticopt.core.records.tensors import ShapeRange, TensorSpec, accepted_range
+from tacticopt.core.records.traffic import Call
 from tacticopt.core.text import counted, format_bytes, format_ms
 from tacticopt.data.traffic import replay_of
 from tacticopt.serving.mix import Mix
@@ -70,7 +71,7 @@ class PlanJob(TimingJob):
     kept: Path
     specs: tuple[TensorSpec, ...]
     # A call for each shape of request, with that shape's share. Empty without traffic.
-    calls: tuple[Served, ...]
+    calls: tuple[Call, ...]
 
     def testbed(self, runtime: Runtime, opened: ExitStack) -> DeviceTestbed:
         return DeviceTestbed(runtime, self.plan, self._requests(), self.is_batched, opened)
@@ -123,8 +124,7 @@ class EntryPlanning:
         requests = requests_in(record.outcome.replayed, self._batch_limit > 0, origin != "range")
         fixed = {s.name: accepted_range(s, record.interface.shapes).opt for s in specs}
         self._mix = tuple(replace(each, shapes=fixed | each.shapes) for each, _ in requests)
-        # Triton pads nothing.
-        plan = replace(stored_plan(entry.folder, record, plugins), buckets=None)
+        plan = exported_plan(entry.folder, record, plugins)
         is_listed = lists_every_shape(self._mix, origin)
         self._lacks_graphs = bool(plan.settings.get(CUDA_GRAPH)) and not is_listed
         if self._loses_graph or self._lacks_graphs:
@@ -148,7 +148,7 @@ class EntryPlanning:
             weights=tuple(record.request.weights),
             kept=entry.verified(INPUTS_FILE),
             specs=specs,
-            calls=tuple(replace(call, weight=each.weight) for each, call in requests),
+            calls=tuple(Call(call.shapes, each.weight) for each, call in requests),
         )
         self._goal = goal
 

@@ -25,7 +25,7 @@ MAY_IMPORT = {
     "request": {"accuracy", "backends", "data", "model", "reference"},
     "tuning": SEARCH,
     "export": SEARCH,
-    "serving": {"backends", "store", "workers"},
+    "serving": {"backends", "data", "store", "workers"},
     "deploy": {"backends", "frontends", "gpu", "store"},
     "diagnose": ENGINES,
     "report": {"measure", "store"},

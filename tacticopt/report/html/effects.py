@@ -83,7 +83,8 @@ def builds_of(record: Record) -> list[Build]:
         ms = trial.screening_ms.get(launch) or min(trial.screening_ms.values(), default=None)
         changes = {k: v for k, v in trial.settings.items() if winner.get(k) != v}
         unset = [f"{knob} unset" for knob in without_unset(winner) if knob not in trial.settings]
-        parts = filter(None, [format_settings(changes), *unset, *trial.recipe.in_short()])
+        packed = ["packed"] * (trial.origin == PACKED)
+        parts = filter(None, [format_settings(changes), *unset, *trial.recipe.in_short(), *packed])
         builds.append(Build(trial, ms, ", ".join(parts)))
     return builds
 
