@@ -15,7 +15,7 @@ from pathlib import Path
 
 from benchmarks.common.results import WINNER
 from tacticopt.backends.choice import BackendChoice
-from tacticopt.backends.matching import stored_plan
+from tacticopt.backends.matching import exported_plan, stored_plan
 from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.backends.protocol import EngineFiles
 from tacticopt.backends.timers import loaded_timer
@@ -81,13 +81,8 @@ class Rivals:
     def _plan(self, folder: Path, settings: Settings) -> EngineFiles:
         runtime = self.runtime
         cache = folder / runtime.cache_file if runtime.cache_file else None
-        own = {
-            "engine": folder / runtime.engine_file,
-            "cache": cache,
-            "settings": settings,
-            "buckets": None,
-        }
-        return replace(self.plans[WINNER], **own)
+        plain = exported_plan(folder, self._record)
+        return replace(plain, cache=cache, settings=settings)
 
 
 def search(name: str, model: Path, store: Path, options: Sequence[object]) -> tuple[Entry, float]:

@@ -4,8 +4,9 @@ FOLDER is from `prepare_zoo`. Options that are not listed here go to `tacticopt 
 not repeated if the store has its entry.
 
 A text model and ResNet get batches of 1 to 32 real samples, with texts padded to the longest. The
-search sees half of the samples, and the timed calls are made of the other half. DistilGPT2 decodes
-with a growing cache of device arrays.
+search sees half of the samples, and the timed calls are made of the other half. DistilBERT always
+gets 32 texts of 128 positions, so that only packing can gain. DistilGPT2 decodes with a growing
+cache of device arrays.
 """
 
 import argparse
@@ -29,17 +30,26 @@ from tacticopt.deploy.engine import Engine
 from tacticopt.store.entry import Entry
 
 _TEXT = ("batch=1:8:32", "sequence=8:64:128")
-DECODER = "distilgpt2"
+DECODER, FIXED = "distilgpt2", "distilbert"
 RANGES = {
     "cross-encoder": _TEXT,
+    FIXED: ("batch=32", "sequence=128"),
     "resnet50": ("batch=1:8:32",),
     DECODER: ("batch=8", "past=1:127:255"),
 }
 SEARCHED_CALLS, TIMED_CALLS, ROUNDS, STEPS = 40, 150, 3, 200
 
 
+def samples_of(folder: Path, is_searched: bool) -> Path:
+    """DistilBERT is timed on its first samples, which fill under half of their positions."""
+    return folder / "inputs" / f"{int(is_searched == (folder.name == FIXED))}.npz"
+
+
 def calls_of(samples: Path, count: int) -> list[Arrays]:
     random, whole, calls = np.random.default_rng(0), dict(np.load(samples)), []
+    if samples.parents[1].name == FIXED:
+        draws = random.integers(len(whole["input_ids"]), size=(count, 32))
+        return [{name: array[rows] for name, array in whole.items()} for rows in draws]
     for size in random.integers(1, 33, count):
         rows = random.choice(len(next(iter(whole.values()))), size, replace=False)
         mask = whole.get("attention_mask")
@@ -52,7 +62,7 @@ def searched(folder: Path, store: Path, options: Sequence[str]) -> Entry:
     inputs = folder / "inputs"
     if folder.name != DECODER:
         (inputs := folder / "calls").mkdir(exist_ok=True)
-        for index, arrays in enumerate(calls_of(folder / "inputs" / "0.npz", SEARCHED_CALLS)):
+        for index, arrays in enumerate(calls_of(samples_of(folder, True), SEARCHED_CALLS)):
             np.savez(inputs / f"{index}.npz", **arrays)
     words = ["search", folder / "model.onnx", "--inputs", inputs, "--store", store, "--json"]
     words += [f"--dim={each}" for each in RANGES[folder.name]]
@@ -74,6 +84,9 @@ def show(label: str, samples: Sequence[float]) -> None:
 
 
 def against_the_peer(engine: Engine, rivals: Rivals, calls: Sequence[Arrays]) -> None:
+    if "attention_mask" in calls[0]:
+        masks = np.concatenate([arrays["attention_mask"].ravel() for arrays in calls])
+        print(f"  the calls are {masks.mean():.0%} full")
     show(f"the first {len(calls)} calls", times_ms(engine, calls))
     plan = rivals.plans.get(EXPERT) or next(reversed(rivals.plans.values()))
     with closing(rivals.runtime.open(plan)) as peer:
@@ -131,6 +144,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("name", choices=RANGES)
     parser.add_argument("--store", type=Path, help="default: FOLDER/traffic-engines")
+    parser.add_argument("--calls", type=int, default=TIMED_CALLS, help="how many are timed")
     arguments, options = parser.parse_known_args()
     folder = arguments.folder / arguments.name
     if not folder.is_dir():
@@ -139,14 +153,15 @@ def main() -> None:
     outcome, rivals = entry.record.outcome, Rivals(entry, folder)
     print(f"\n{arguments.name} on {entry.record.target}")
     print(f"  buckets: {outcome.buckets.sizes if outcome.buckets else 'none'}")
+    print(f"  packing: {'on' if outcome.packing else 'off'}")
     reported = outcome.calls[WINNER]
     print(f"  the search reported: mean {reported.mean_ms:.3f} ms, p99 {reported.p99_ms:.3f} ms")
     with device_turn(rivals.runtime.device_id):
         started = time.perf_counter()
         with tacticopt.load(entry.folder) as engine:
             print(f"  load took {time.perf_counter() - started:.2f} s, with CUDA's start")
-            unseen = folder / "inputs" / "1.npz"
+            unseen = samples_of(folder, False)
             if arguments.name == DECODER:
                 decoding(engine, unseen)
             else:
-                against_the_peer(engine, rivals, calls_of(unseen, TIMED_CALLS))
+                against_the_peer(engine, rivals, calls_of(unseen, arguments.calls))

@@ -62,7 +62,7 @@ class Sharing:
                 "To check it on the serving host, give `verify` --inputs."
             )
         # Not the calibration, whose means and peaks by channel can spell out a sample.
-        own = filter(None, [*entry.engine_files, record.cache_file])
+        own = filter(None, [*entry.engine_files, record.cache_file, *entry.packed_files])
         sets = {INPUTS_FILE: stand_ins.inputs, REFERENCE_FILE: stand_ins.outputs}
         checksums = {name: record.files[name] for name in own}
         files = {name: entry.folder / name for name in checksums} | sets

@@ -106,19 +106,20 @@ class Entry:
     @property
     def engine_files(self) -> list[str]:
         """The names of the plain engine's file and of any weights that lie beside it."""
-        return [name for name in self._all_engine_files if not name.startswith(PACKED_PREFIX)]
+        others = (*CHECK_FILES, CALIBRATION_FILE, self.record.cache_file, *self.packed_files)
+        return [name for name in self.record.files if name not in others]
 
     @property
-    def _all_engine_files(self) -> list[str]:
-        others = (*CHECK_FILES, CALIBRATION_FILE, self.record.cache_file)
-        return [
-            name for name in self.record.files if name.removeprefix(PACKED_PREFIX) not in others
-        ]
+    def packed_files(self) -> list[str]:
+        """Those of the packed engine, its cache included, which only `load` can use."""
+        return [name for name in self.record.files if name.startswith(PACKED_PREFIX)]
 
     @property
     def fingerprint(self) -> str:
         """A hash of the engine's files and settings, equal for entries that run the same way."""
-        files = {name: self.record.files[name] for name in self._all_engine_files}
+        cache = f"{PACKED_PREFIX}{self.record.cache_file}"
+        names = (*self.engine_files, *self.packed_files)
+        files = {name: self.record.files[name] for name in names if name != cache}
         return digest([files, self.record.outcome.settings])
 
     @property

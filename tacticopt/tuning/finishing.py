@@ -4,6 +4,7 @@ Either would make every later build slower, so they come when the search has end
 never see them, and the race decides whether they stay.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -29,10 +30,10 @@ from tacticopt.tuning.traffic import most_graphs
 
 # Texts that still need this share of their rows gain less than the moves cost.
 _FULLEST = 0.9
-# Profiles are built unasked only if that takes at most this share of what the limits allow.
-_LARGEST_SHARE = 1 / 3
-# What each profile adds to a trial's time, where TensorRT times tactics and where it does not.
-_PER_PROFILE = {True: 1.0, False: 0.15}
+# A build with profiles that nobody asked for takes at most this share of what the limits allow.
+_LARGEST_SHARE = 0.35
+# A profile takes a trial's time where TensorRT times tactics for it, and this share elsewhere.
+_PROFILE_WITHOUT_TIMING = 0.4
 _WITHOUT_PACKING = "Leave out --set packing=on."
 
 
@@ -56,11 +57,12 @@ class Finishing:
 
     def reserve_s(self, trials: Sequence[Trial]) -> float:
         """The time to hold back from trials, once there has been one."""
-        if not expected_trial_s(trials):
+        if not (trial_s := expected_trial_s(trials)):
             return 0.0
         if self._packs:
-            return self._seconds(trials, self._packed_profiles)
-        return self._seconds(trials, self._profiles) if self._gives_profiles(trials) else 0.0
+            return trial_s * self._cost(self._profiles_of_packed(trials))
+        profiles = self._profiles_of_plain(trials)
+        return trial_s * self._cost(profiles) if profiles else 0.0
 
     def propose(self, on_disk: Sequence[Trial]) -> Proposal | None:
         """The next build that the leader has not had."""
@@ -76,16 +78,18 @@ class Finishing:
             and (trial in on_disk or trial.status != "passed" or not may_be_lost)
         }
         if PACKED not in done and self._packs:
-            return self._packed(leader) if self._has_time(trials, self._packed_profiles) else None
-        best = self._space.ranking(list(on_disk))[0].trial
-        if best != leader or PROFILED in done or not self._gives_profiles(trials):
+            self._is_out_of_time = (affordable := self._affordable(trials)) < 0
+            profiles = min(affordable, self._profiles_of_packed(trials))
+            return None if self._is_out_of_time else self._packed(leader, profiles)
+        if PROFILED in done or self._space.ranking(list(on_disk))[0].trial != leader:
             return None
-        return self._profiled(leader) if self._has_time(trials, self._profiles) else None
+        return self._profiled(
+            leader, min(self._affordable(trials), self._profiles_of_plain(trials))
+        )
 
     def is_needed(self) -> bool:
         """Whether a build must be made, whatever the budget."""
-        asked = self._space.request.knobs.get(BUCKET_PROFILES) == (True,)
-        return self._space.needs_packing or asked or self._is_replay
+        return self._space.needs_packing or self._asks_for_profiles or self._is_replay
 
     def check_outcome(self, on_disk: Sequence[Trial]) -> None:
         if self._space.needs_packing and not any(
@@ -106,6 +110,10 @@ class Finishing:
             yield f"{padding}, but the packed engine did not pass: {packed[-1].fault}"
         elif self._is_out_of_time and not packed:
             yield f"{padding}. To try it, run again with a larger --budget."
+
+    @property
+    def _asks_for_profiles(self) -> bool:
+        return self._space.request.knobs.get(BUCKET_PROFILES) == (True,)
 
     @property
     def _is_replay(self) -> bool:
@@ -138,37 +146,41 @@ class Finishing:
     def _packs(self) -> bool:
         return self._would_pay and not self._objection
 
-    @property
-    def _profiles(self) -> int:
-        return self._space.offer.bucket_profiles
+    def _profiles_of_packed(self, trials: Sequence[Trial]) -> int:
+        """At one shape, a packed engine stands against one that was built for that shape alone."""
+        space = self._space
+        is_wanted = self._asks_for_profiles or not space.request.has_ranges
+        return self._allowed_profiles(trials) if is_wanted and space.may_give_profiles else 0
 
-    @property
-    def _packed_profiles(self) -> int:
-        """At one shape, a packed engine must stand against one that was built for that alone."""
-        request = self._space.request
-        is_asked_for = request.knobs.get(BUCKET_PROFILES) == (True,)
-        return self._profiles if is_asked_for or not request.has_ranges else 0
-
-    def _gives_profiles(self, trials: Sequence[Trial]) -> bool:
+    def _profiles_of_plain(self, trials: Sequence[Trial]) -> int:
         space, traffic = self._space, self._study.traffic
         if not (space.may_give_profiles and space.has_buckets and traffic and traffic.buckets):
-            return False
+            return 0
         if self._is_replay:
-            return bool(self._warm_start.recipe.profiles)
-        seconds, limit = self._seconds(trials, self._profiles), self._budget.trial_limit
-        allowed_s = self._budget.total_s(trials) or (limit or 0) * expected_trial_s(trials)
-        return self.is_needed() or seconds <= _LARGEST_SHARE * allowed_s
+            return len(self._warm_start.recipe.profiles)
+        return self._allowed_profiles(trials)
 
-    def _seconds(self, trials: Sequence[Trial], profiles: int) -> float:
-        each = _PER_PROFILE[self._space.offer.builds_vary]
-        return (1 + each * profiles) * expected_trial_s(searched(trials))
+    def _allowed_profiles(self, trials: Sequence[Trial]) -> int:
+        """As many as fit into their share of the limits."""
+        budget = self._budget
+        total_s, trial_s = budget.total_s(trials), expected_trial_s(trials) or 1.0
+        builds = min(total_s / trial_s if total_s else math.inf, budget.trial_limit or math.inf)
+        return max(0, self._fitting(math.inf if self.is_needed() else _LARGEST_SHARE * builds))
 
-    def _has_time(self, trials: Sequence[Trial], profiles: int) -> bool:
-        left_s = self._budget.remaining_s(trials)
-        self._is_out_of_time = not self.is_needed() and left_s < self._seconds(trials, profiles)
-        return not self._is_out_of_time
+    def _affordable(self, trials: Sequence[Trial]) -> int:
+        """The profiles that there is time left for. Negative if there is none for a build."""
+        builds = self._budget.remaining_s(trials) / (expected_trial_s(trials) or 1.0)
+        return self._fitting(math.inf if self.is_needed() else builds)
 
-    def _packed(self, leader: Trial) -> Proposal:
+    def _fitting(self, builds: float) -> int:
+        counts = range(self._space.offer.bucket_profiles + 1)
+        return max((count for count in counts if self._cost(count) <= builds), default=-1)
+
+    def _cost(self, profiles: int) -> float:
+        """In trials."""
+        return 1 + profiles * (1.0 if self._space.offer.builds_vary else _PROFILE_WITHOUT_TIMING)
+
+    def _packed(self, leader: Trial, count: int) -> Proposal:
         space, study, evaluator = self._space, self._study, self._evaluator
         if not (study.traffic and study.traffic.packing):
             measure = partial(evaluator.steady_times, leader, space)
@@ -178,7 +190,7 @@ class Finishing:
         assert study.traffic
         assert study.traffic.packing
         calls = ((self._traffic.packed_shapes(call), call.weight) for call in study.calls)
-        profiles = _busiest(study.traffic.packing.buckets, calls, self._packed_profiles)
+        profiles = _busiest(study.traffic.packing.buckets, calls, count)
         return Proposal(
             leader.settings,
             PACKED,
@@ -188,10 +200,11 @@ class Finishing:
             purpose=f"trial {leader.number} again, for packed texts",
         )
 
-    def _profiled(self, leader: Trial) -> Proposal | None:
-        assert self._study.traffic
+    def _profiled(self, leader: Trial, count: int) -> Proposal | None:
+        if count < 1 or self._study.traffic is None:
+            return None
         calls = ((call.shapes, call.weight) for call in self._study.calls)
-        if not (profiles := _busiest(self._study.traffic.buckets, calls, self._profiles)):
+        if not (profiles := _busiest(self._study.traffic.buckets, calls, count)):
             return None
         return Proposal(
             leader.settings,

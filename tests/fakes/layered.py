@@ -20,7 +20,7 @@ from tacticopt.backends.tensorrt import knobs
 from tacticopt.backends.tensorrt.routes import read_routes, spell_route
 from tacticopt.core.arrays.padding import Padder, padded
 from tacticopt.core.records.knobs import Capabilities, Knob
-from tacticopt.core.records.profiles import choose_profile, layouts, profiles_of
+from tacticopt.core.records.profiles import choose_profile, layouts, profiles_of, with_buckets
 from tacticopt.core.records.recipe import Tactic
 from tacticopt.core.records.tensors import ShapeRange
 from tacticopt.core.serial import from_json, to_json
@@ -66,8 +66,9 @@ class LayeredBackend(NoisyBackend):
     misfuses_only_in_forms: bool = False
     # Any form multiplies the time by this.
     form_gain: float = 1.0
-    # Offers BF16, whose engines cannot be loaded.
     kept_graphs_error: float = 0.0
+    bucket_profiles: int = 0
+    # Offers BF16, whose engines cannot be loaded.
     has_broken_bf16: bool = False
 
     def runtime(self):
@@ -97,6 +98,7 @@ class _Builder(NoisyBuilder):
             if spec.knob in self.backend.rewrite_gains and model.rewrites.get(spec.knob)
         ]
         launch = [knobs.GRAPH, *([] if why_no_buckets(model, request) else [SHAPE_BUCKETS])]
+        launch += [knobs.OWN_PROFILES] * bool(self.backend.bucket_profiles)
         return Capabilities(
             (precision, profiles, *rewrites, knobs.ATTENTION_QDQ, workspace, *launch),
             accuracy_knob="precision",
@@ -107,6 +109,7 @@ class _Builder(NoisyBuilder):
             quantizable=QUANTIZABLE,
             has_routes=self.backend.has_routes,
             memory_knob="workspace",
+            bucket_profiles=self.backend.bucket_profiles,
             parallel_builds=self.backend.parallel_builds,
         )
 
@@ -154,7 +157,9 @@ class _Builder(NoisyBuilder):
             "precision": "fp16",
             "handicap": _cost(model) * math.prod([*_route_gains(settings), *gains]),
             "tactics": [int(wanted.get(name, own[0]).id) for name, own in survey.items()],
-            "profiles": to_json(profiles_of(source.request, settings)),
+            "profiles": to_json(
+                with_buckets(profiles_of(source.request, settings), recipe.profiles)
+            ),
             "settings": {name: settings.get(name) for name in ("precision", "workspace")},
         }
         (folder / "model.engine").write_text(json.dumps(plan))

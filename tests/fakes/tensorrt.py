@@ -25,6 +25,7 @@ _TYPES = {
     "float64": "FLOAT",
     "float16": "HALF",
     "int64": "INT32",
+    "int32": "INT32",
     "bool": "BOOL",
     "uint8": "UINT8",
 }

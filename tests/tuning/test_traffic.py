@@ -1,5 +1,7 @@
 """Searches of a range of shapes: their traffic, their buckets, and what `load` does with them."""
 
+from collections import Counter
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -129,7 +131,7 @@ def test_buckets_win_where_a_change_of_shape_loses_the_graph(search, layered, mo
     whole = outcome.calls["winner"].mean_ms
     assert whole == pytest.approx(outcome.latency_ms.value + TRANSFERS_MS, rel=0.02)
     assert whole < outcome.calls["exported"].mean_ms < outcome.calls["default"].mean_ms
-    assert "The same engine without buckets" in page_of(record).sections["result"]
+    assert "As in another runtime" in page_of(record).sections["result"]
 
 
 @pytest.mark.parametrize("error", [0.005, 0.5])
@@ -153,6 +155,37 @@ def test_a_resumed_search_keeps_its_traffic(search, layered, model):
     progress = Recorder()
     assert search(layered(), trials=4, progress=progress, **options).record.outcome.traffic == first
     assert "Checking which dimensions may be padded" not in progress.stages
+
+
+def test_the_busiest_buckets_get_profiles_where_those_are_faster(search, layered, model):
+    backend = layered(bucket_profiles=3)
+    record = search(backend, trials=12, path=model("open_batch"), shapes=RANGE).record
+    winner, outcome = record.winner, record.outcome
+    assert (winner.origin, winner) == ("profiles", record.trials[-1])
+    whole, *own = record.build.profiles
+    assert whole == record.request.shapes
+    assert [each["x"].min for each in own] == [each["x"].max for each in own]
+    calls = Counter(outcome.buckets.place(c.shapes).padded(c.shapes)["x"] for c in outcome.replayed)
+    assert [calls[each["x"].opt] for each in own] == [count for _, count in calls.most_common(3)]
+    assert outcome.gains["bucket_profiles"] > 1.03
+    assert "3 buckets with a profile" in page_of(record).sections["trials"]
+
+
+@pytest.mark.parametrize(
+    ("trials", "knobs", "count"),
+    [(2, [], 0), (2, ["bucket_profiles=on"], 3), (12, ["bucket_profiles=off"], 0), (6, [], 2)],
+)
+def test_profiles_take_only_their_share_of_the_limits(search, layered, model, trials, knobs, count):
+    options = {"path": model("open_batch"), "shapes": RANGE, "knobs": knobs}
+    record = search(layered(bucket_profiles=3), trials=trials, **options).record
+    assert max(len(trial.recipe.profiles) for trial in record.trials) == count
+
+
+def test_profiles_are_built_within_the_budget(search, layered, model):
+    options = {"path": model("open_batch"), "shapes": RANGE}
+    record = search(layered(bucket_profiles=3), budget=300, **options).record
+    assert record.winner.origin == "profiles"
+    assert record.effort.spent_s <= 300
 
 
 def chosen(calls, cost, most=32, recurring=()):

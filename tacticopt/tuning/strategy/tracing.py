@@ -67,7 +67,8 @@ class Tracer:
             compared = f"the error is {_worded(untraced)}, and {trace.error:.2g} with it undone"
             return _wrong_fusion(points.fusions(tensors), precision, compared)
         graph = traced_graph(self._source, trace.settings, tensors)
-        if not (reference := compute_reference(graph, self._sets.all.select([index]), False)):
+        worst, ignored = self._sets.all.select([index]), self._source.interface.ignored_padding
+        if not (reference := compute_reference(graph, worst, False, ignored=ignored)):
             raise BackendError("ONNX Runtime cannot compute the traced tensors.")
         errors = tensor_errors(reference, [found])
         blocks = points.blocks({*tensors, *points.outputs}.intersection(errors))

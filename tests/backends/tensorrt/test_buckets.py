@@ -11,12 +11,15 @@ import onnxruntime
 import pytest
 
 from tacticopt.backends.device_caller import DeviceCaller
-from tacticopt.backends.preparation import prepare_and_build
+from tacticopt.backends.preparation import pack_and_build, prepare_and_build
 from tacticopt.backends.protocol import EngineFiles
 from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.run import buffers
 from tacticopt.core.records.buckets import Buckets, Padding
-from tests import cases, padded_models
+from tacticopt.core.records.packing import PACKED_ROWS, SPANS, TEXTS, Packing
+from tacticopt.core.records.recipe import Recipe
+from tacticopt.core.records.traffic import Traffic
+from tests import cases, encoders, padded_models
 from tests.backends.engines import also_real
 from tests.backends.sources import source_of
 from tests.fakes.driver import HostDriver, HostStream, memory_at
@@ -169,3 +172,34 @@ def test_a_cache_that_is_written_in_place_leaves_the_callers_array_alone(runtime
         expected = given["cache"].copy()
         expected[[0, 1], :, at] = given["update"][:, :, 0]
         np.testing.assert_array_equal(answer["written"], expected)
+
+
+@also_real
+def test_packed_calls_keep_their_answers_and_launch_only_graphs(runtime, tmp_path):
+    builder = TensorRTBuilder(runtime.library, runtime.driver)
+    path = encoders.write(tmp_path, "biased", "mean", is_fixed=True)
+    source, rows, whole = source_of(path, builder, tmp_path), {TEXTS: (0,)}, encoders.ROWS
+    ready = tuple({TEXTS: (count, encoders.TOKENS), SPANS: (whole, 3)} for count in (2, 4, whole))
+    buckets = Buckets(
+        (Padding(PACKED_ROWS, rows, rows, sizes=(2, 4, whole)),), {}, ready[-1], ready
+    )
+    packing = Packing(source.model.mask, buckets, 0.5)
+    settings = {"precision": "tf32", "cuda_graph": True, "packing": True}
+    pack_and_build(builder, source, settings, tmp_path, b"", Recipe(profiles=ready[:1]), packing)
+    plain = EngineFiles(tmp_path / "model.engine", None, settings, source.model.outputs)
+    calls = [encoders.call(seed=seed) for seed in range(8)]
+    calls += [
+        calls[0] | {"mask": mask} for mask in (calls[0]["mask"][:, ::-1], calls[0]["mask"] | 1)
+    ]
+    session = runtime.open(plain.on_traffic(Traffic("inputs", (), packing=packing)))
+    with closing(DeviceCaller(session)) as caller, closing(session):
+        assert [spec.name for spec in session.interface()[0]] == ["ids", "mask"]
+        session.make_ready()
+        assert len(session._contexts._contexts) == 2
+        for execution in session._contexts._contexts.values():
+            execution._enqueue = lambda stream: pytest.fail("TensorRT was asked to run")
+        assert_right(source, calls, list(map(session.run, calls)))
+        for on_host in ((), ("mask",)):
+            with session.driver.activate():
+                answers = caller.answers([caller.uploaded(each, on_host) for each in calls])
+            assert_right(source, calls, answers)

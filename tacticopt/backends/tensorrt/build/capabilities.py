@@ -96,7 +96,7 @@ def make_offer(
         (LAYER_FORMS, _why_no_forms(model, request)),
         (GRAPH, False),
         (SHAPE_BUCKETS, why_no_buckets(model, request)),
-        (OWN_PROFILES, why_no_buckets(model, request) or _why_no_own_profiles(request)),
+        (OWN_PROFILES, _why_no_own_profiles(model, request)),
         (SEQUENCE_PACKING, why_no_packing(model, request)),
     ]
     repeat_best = not library.is_rtx and not library.has_setting(MIN_FIND.name)
@@ -196,12 +196,16 @@ def _why_no_forms(model: ModelInfo, request: Request) -> str | bool:
     return bool(model.quantized) and "a form would part a layer from its Q/DQ pairs"
 
 
-def _why_no_own_profiles(request: Request) -> str | bool:
+def _why_no_own_profiles(model: ModelInfo, request: Request) -> str | bool:
+    if (reason := why_no_buckets(model, request)) and why_no_packing(model, request):
+        return reason
     if request.served:
         return f"with --serve, the knob {PROFILES} does that"
     features = request.features
     is_refitted = features.refit or features.strip_weights
-    return (is_refitted or features.dla_core is not None) and "it would need a build, on the GPU"
+    return (
+        is_refitted or features.dla_core is not None
+    ) and "a refitted engine is built only once, and DLA has one shape"
 
 
 def _why_dense(capability: tuple[int, int], model: ModelInfo, request: Request) -> str | bool:
