@@ -34,8 +34,8 @@ def why_no_packing(model: ModelInfo, request: Request) -> str | None:
     ]
     if len({(each.min[:2], each.max[:2]) for each in ranges}) > 1:
         return "the mask and the tokens have different ranges"
-    if ranges[0].max[0] < 2:
-        return "a call has only one text"
+    if ranges[0].max[0] < 2 or 0 in ranges[0].min:
+        return "a call has only one text, or may have none"
     features = request.features
     if features.refit or features.strip_weights or features.dla_core is not None:
         return "a packed engine is not refitted, and does not run on DLA"

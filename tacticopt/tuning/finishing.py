@@ -189,8 +189,9 @@ class Finishing:
             study.settle(self._traffic.settle(study.traffic, measure, *parts))
         assert study.traffic
         assert study.traffic.packing
-        calls = ((self._traffic.packed_shapes(call), call.weight) for call in study.calls)
-        profiles = _busiest(study.traffic.packing.buckets, calls, count)
+        buckets = study.traffic.packing.buckets
+        calls = ((self._traffic.packed_shapes(call, buckets), call.weight) for call in study.calls)
+        profiles = _busiest(buckets, calls, count)
         return Proposal(
             leader.settings,
             PACKED,

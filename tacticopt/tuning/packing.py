@@ -23,6 +23,8 @@ _MOST_SETS = 256
 _UNPACKED_WORK = 0.03
 # An engine of one shape cannot show it: the share of its time that fewer rows do not save.
 _FIXED_COST = 0.2
+# Other texts are a little longer or shorter than the sample's: factors on its rows, with weights.
+_DRIFT = {0.9: 0.15, 1.0: 0.5, 1.15: 0.25, 1.3: 0.1}
 # Calls unlike the sample may need any share of their rows.
 _UNSEEN_SHARES = (0.15, 0.3, 0.45, 0.6, 0.8, 1.0)
 _BUCKETS_OF_ROWS_ALONE = 8
@@ -59,23 +61,35 @@ class PackedTraffic:
             if len(set(tokens)) == 1:
                 tokens, times_ms = [0, tokens[0]], [_FIXED_COST * times_ms[0], times_ms[0]]
             unsized = self._unsized(traffic.buckets if pads else None, packing)
-            buckets = choose_buckets(
-                unsized,
-                self._source.interface.shapes | packing.ranges(self._range),
-                [Call(self.packed_shapes(each), each.weight) for each in calls],
-                list(self._unseen()),
-                (),
-                fitted(tokens, times_ms),
-                most if len(unsized.paddings) > 1 else min(most, _BUCKETS_OF_ROWS_ALONE),
-                {TEXTS: 1.0, self._mask.name: _UNPACKED_WORK},
-            )
+            buckets = None
+            # Twice, since the rows that a call needs depend on how wide its bucket is.
+            for _ in range(2):
+                buckets = choose_buckets(
+                    unsized,
+                    self._source.interface.shapes | packing.ranges(self._range),
+                    list(self._drifting(calls, buckets)),
+                    list(self._unseen()),
+                    (),
+                    fitted(tokens, times_ms),
+                    most if len(unsized.paddings) > 1 else min(most, _BUCKETS_OF_ROWS_ALONE),
+                    {TEXTS: 1.0, self._mask.name: _UNPACKED_WORK},
+                )
             packing = replace(packing, buckets=buckets)
         return replace(traffic, calls=calls, packing=packing)
 
-    def packed_shapes(self, call: Call) -> dict[str, Shape]:
-        """Those of the packed engine's inputs."""
-        shape = self._mask_in(call.shapes)
-        return self._with_rows(call.shapes, _rows(shape, call.lengths))
+    def packed_shapes(self, call: Call, buckets: Buckets | None) -> dict[str, Shape]:
+        """Those of the packed engine's inputs, padded in all but the number of rows."""
+        shapes = call.shapes
+        if buckets:
+            shapes = buckets.without(TEXTS, SPANS).place(shapes).padded(shapes)
+        return self._with_rows(shapes, _rows(self._mask_in(shapes), call.lengths))
+
+    def _drifting(self, calls: Sequence[Call], buckets: Buckets | None) -> Iterator[Call]:
+        for call in calls:
+            shapes = self.packed_shapes(call, buckets)
+            for factor, weight in _DRIFT.items():
+                rows = min(round(factor * shapes[TEXTS][0]), len(call.lengths))
+                yield Call(self._with_rows(shapes, rows), weight * call.weight)
 
     @cached_property
     def _texts(self) -> list[_Texts]:
@@ -83,7 +97,9 @@ class PackedTraffic:
         sets, name = self._choice.sets, self._mask.name
         indexes = np.unique(np.linspace(0, sets.own_count - 1, _MOST_SETS).astype(int))
         masks = (arrays[name] for arrays in sets.all.select(indexes.tolist()))
-        texts = [(values.shape, text_lengths(values, self._mask)) for values in masks]
+        texts = [
+            (values.shape, text_lengths(values, self._mask, values.shape[1])) for values in masks
+        ]
         return sorted(texts, key=lambda each: sum(each[1]))
 
     def _with_lengths(self, calls: Sequence[Call]) -> Iterator[Call]:

@@ -5,7 +5,8 @@ class of its name lacks, and notes the ones that were used. ONNX Runtime does th
 """
 
 import json
-from dataclasses import replace
+import time
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,10 +14,13 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
+from tacticopt.backends.tensorrt.library import Library, import_library
+from tacticopt.backends.tensorrt.run.runtime import TensorRTRuntime
 from tacticopt.core.records.tensors import ModelInfo
 from tacticopt.core.serial import from_json, to_json
 from tacticopt.model.reading import read_model
-from tests.fakes.driver import memory_at
+from tests.fakes.driver import HostDriver, memory_at
 from tests.fakes.formats import subscripts
 from tests.fakes.tactics import choose_tactics
 
@@ -540,3 +544,19 @@ class IExecutionContext:
                 address = allocator.reallocate_output_async(spec.name, 0, len(data), 256, 0)
                 allocator.notify_shape(spec.name, output.shape)
             memory_at(address, len(data))[:] = np.frombuffer(data, np.uint8)
+
+
+@dataclass(frozen=True)
+class StandInBackend:
+    """The real builder and runtime for RTX, on the stand-in, for a search without processes."""
+
+    faults = deterministic = False
+    now = staticmethod(time.monotonic)
+
+    def runtime(self):
+        driver = HostDriver()
+        real = import_library("tensorrt-rtx", "tensorrt_rtx").trt
+        return TensorRTRuntime(Library("tensorrt-rtx", StandIn(real, driver)), driver)
+
+    def builder(self, runtime):
+        return TensorRTBuilder(runtime.library, runtime.driver)

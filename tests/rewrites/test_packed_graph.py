@@ -9,9 +9,11 @@ from hypothesis import strategies as st
 from tacticopt.backends.cpu.builder import CpuBuilder
 from tacticopt.backends.preparation import pack_and_build, prepare_graph
 from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
-from tacticopt.core.arrays.packing import for_engine, places
-from tacticopt.core.records.packing import SPANS, TEXTS, Packing
+from tacticopt.core.arrays.packing import Packer, places
+from tacticopt.core.records.buckets import Buckets, Padding
+from tacticopt.core.records.packing import PACKED_ROWS, SPANS, TEXTS, Packing
 from tacticopt.core.records.recipe import Recipe
+from tacticopt.core.records.tensors import TokenMask
 from tacticopt.rewrites.applying import describe_model
 from tacticopt.rewrites.packing.layouts import ROWS, TOKENS, reshaped
 from tacticopt.rewrites.pipeline import packed_graph
@@ -34,7 +36,7 @@ def assert_packs(source, graph, calls):
     """Returns the packed graph."""
     packed = packed_graph(source, graph)
     for inputs in calls:
-        found = encoders.answer(packed, for_engine(inputs, source.model.mask))
+        found = encoders.answer(packed, Packer(source.model.mask).admit(inputs)[0])
         np.testing.assert_allclose(found, encoders.answer(source.path, inputs), atol=2e-5)
     return onnx.load(packed).graph
 
@@ -61,7 +63,7 @@ def test_any_mask_keeps_its_answers_on_fewer_rows(tmp_path, variant, is_fixed):
     kind = variant.get("given", "mask")
     calls = [encoders.call(*each, 0, kind, is_odd) for each in sizes for is_odd in (False, True)]
     graph = assert_packs(source, path, calls)
-    inputs = for_engine(calls[0], source.model.mask)
+    inputs = Packer(source.model.mask).admit(calls[0])[0]
     assert rows_of_products(graph, inputs) == {len(inputs[TEXTS])}
     assert len(inputs[TEXTS]) <= encoders.ROWS / 2
 
@@ -108,6 +110,23 @@ def test_each_text_has_its_own_places_and_no_two_rows_could_be_one(lengths):
     for number, (row, start, length) in enumerate(spans, 1):
         assert (texts[row, start : start + length] == number).all()
     assert len(texts) == 1 or np.sort(np.count_nonzero(texts, axis=1))[:2].sum() > 16
+
+
+def test_texts_fill_the_wider_rows_of_their_bucket_but_an_odd_row_stays_alone():
+    length, rows = {"mask": (1,)}, {TEXTS: (0,)}
+    paddings = (
+        Padding("sequence", length, length | {TEXTS: (1,)}, masks={"mask": 1}, sizes=(16,)),
+        Padding(PACKED_ROWS, rows, rows, sizes=(1, 3, 4)),
+    )
+    buckets = Buckets(paddings, {}, {"mask": (4, 16), TEXTS: (4, 16), SPANS: (4, 3)})
+    packer, mask = Packer(TokenMask("mask"), buckets), np.ones((4, 4), "i8")
+    assert packer.admit({"mask": mask})[0][TEXTS].shape == (1, 16)
+    mask[0, 0] = 0
+    inputs, placement = packer.admit({"mask": mask})
+    assert (inputs[TEXTS].shape, inputs[SPANS][:, 2].tolist()) == ((3, 16), [16, 4, 4, 4])
+    assert placement.inputs == {"mask": ((1, 0, 12),)}
+    mask[0] = 0
+    assert packer.admit({"mask": mask})[0][TEXTS].shape == (4, 4)
 
 
 def test_a_reshape_may_merge_the_rows_but_not_cut_them():

@@ -5,10 +5,16 @@ import pytest
 
 import tacticopt as library
 from tacticopt.accuracy.gate import Gate
+from tacticopt.backends.choice import BackendChoice, choose_backend
+from tacticopt.backends.matching import stored_plan
 from tacticopt.core.arrays.saved_sets import CLASS, Samples
 from tacticopt.core.records.packing import PACKED_ROWS, TEXTS
 from tacticopt.core.records.tensors import TensorSpec, TokenMask
+from tacticopt.data.shapes.resolve import ShapeOptions
+from tacticopt.deploy.engine import Engine
+from tacticopt.store.entry import Entry
 from tests import encoders
+from tests.fakes.tensorrt import StandInBackend
 
 pytestmark = pytest.mark.usefixtures("reference_in_process")
 
@@ -67,6 +73,37 @@ def test_load_packs_every_call_and_keeps_its_answer(searched, tmp_path, buckets)
         assert sum(rows) < sizes[:, 0].sum()
         full = {"ids": inputs["ids"], "mask": np.ones_like(inputs["mask"])}
         np.testing.assert_allclose(engine(full)["y"], encoders.answer(path, full), atol=2e-5)
+
+
+@pytest.mark.parametrize("is_fixed", [True, False])
+@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_on_tensorrt_the_rows_have_buckets_and_profiles(
+    search, request, tmp_path, is_real, is_fixed
+):
+    path = encoders.write(tmp_path, "biased", "mean", is_fixed=is_fixed)
+    sizes = [() if is_fixed else each for each in SIZES]
+    calls = [encoders.call(*each, seed=seed) for seed, each in enumerate(sizes * 3)]
+    dims, knobs = [] if is_fixed else encoders.DIMS, ["packing=on", "bucket_profiles=on"]
+    options = {"trials": 1, "inputs": calls[:3], "knobs": knobs, "precision": "tf32"}
+    if is_real:
+        backend = BackendChoice(choose_backend("auto"))
+        result = library.search(path, dims=dims, store=tmp_path / "store", **options)
+    else:
+        request.getfixturevalue("rtx")
+        backend = StandInBackend()
+        result = search(backend, path=path, shapes=ShapeOptions(dims=dims), **options)
+    entry = Entry.read(result.entry)
+    entry.verify_all()
+    plan = stored_plan(entry.folder, entry.record)
+    assert entry.packed_files == [plan.engine.name, plan.cache.name]
+    assert plan.settings["cuda_graph"]
+    # Over a range, the sizes follow the measured cost, which in so small a model hardly grows.
+    assert len(plan.buckets.sizes[PACKED_ROWS]) > is_fixed
+    with Engine(entry, backend.runtime().open(plan), contexts=2) as engine:
+        assert len(engine._pool.sessions[0]._contexts._contexts) > 1
+        for inputs in calls:
+            wanted = encoders.answer(path, inputs)
+            np.testing.assert_allclose(engine(inputs)["y"], wanted, atol=5e-3, strict=True)
 
 
 def test_every_command_knows_the_packed_engine_and_exports_the_plain_one(searched, command):

@@ -16,9 +16,10 @@ import numpy as np
 
 from tacticopt.backends.host import host_environment, processor_name, usable_cores
 from tacticopt.backends.protocol import EngineFiles
-from tacticopt.core.arrays.packing import for_engine
-from tacticopt.core.arrays.padding import Padder, cropped, padded
+from tacticopt.core.arrays.packing import Packer
+from tacticopt.core.arrays.padding import cropped, padded
 from tacticopt.core.errors import BackendError, MachineError
+from tacticopt.core.records.buckets import Placement
 from tacticopt.core.records.knobs import Settings
 from tacticopt.core.records.packing import SPANS, TEXTS
 from tacticopt.core.records.record import Environment
@@ -82,7 +83,7 @@ class CpuSession:
         self._session = open_model(plan.engine, _session_options(plan.settings), plan.plugins)
         self._names = [output.name for output in self._session.get_outputs()]
         self._prepared: Arrays = {}
-        self._padder = Padder(plan.buckets)
+        self._packer = Packer(plan.packed_by, plan.buckets)
         self._filler = np.zeros(_CACHE_BYTES if plan.flush_l2 else 0, np.uint8)
 
     def new_context(self) -> "CpuSession":
@@ -90,16 +91,18 @@ class CpuSession:
         return copy.copy(self)
 
     def run(self, inputs: Arrays) -> Arrays:
-        inputs = for_engine(inputs, self._plan.packed_by)
-        placement = self._padder.place(inputs)
+        whole, placement = self._padded(inputs)
         with reporting("run the model"):
-            found = self._session.run(self._names, padded(inputs, placement, self._padder.fills))
+            found = self._session.run(self._names, whole)
         return cropped(dict(zip(self._names, found, strict=True)), placement)
 
     def prepare(self, inputs: Arrays, plainly: bool = False) -> bool:
-        inputs = for_engine(inputs, self._plan.packed_by)
-        self._prepared = padded(inputs, self._padder.place(inputs), self._padder.fills)
+        self._prepared, _ = self._padded(inputs)
         return False
+
+    def _padded(self, inputs: Arrays) -> tuple[Arrays, Placement]:
+        inputs, placement = self._packer.admit(inputs)
+        return padded(inputs, placement, self._packer.padder.fills), placement
 
     def time(self, launches: int) -> list[float]:
         samples = []

@@ -1,33 +1,65 @@
 """On the host: choosing each text's place in the packed rows, and blanking padded positions."""
 
 from bisect import bisect_left, insort
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TypeVar
 
 import numpy as np
 
-from tacticopt.core.arrays.padding import shown
+from tacticopt.core.arrays.padding import Padder, shown
 from tacticopt.core.errors import InputError
-from tacticopt.core.records.packing import SPANS, TEXTS
+from tacticopt.core.records.buckets import Buckets, Placement, grown
+from tacticopt.core.records.packing import PACKED_ROWS, SPANS, TEXTS
 from tacticopt.core.records.tensors import Array, Arrays, DeviceView, TokenMask, format_shape
 
-_Given = TypeVar("_Given", bound=Array | DeviceView)
+_Given = TypeVar("_Given", Array, Array | DeviceView)
 
 
-def text_lengths(values: Array, mask: TokenMask) -> list[int]:
-    """A row that is not some tokens and then padding counts whole, and so keeps its answer."""
+class Packer:
+    """Makes a call's inputs those of a packed engine. It leaves any other engine's as they are."""
+
+    def __init__(self, mask: TokenMask | None, buckets: Buckets | None = None) -> None:
+        self.mask = mask
+        self._rows = buckets.sizes.get(PACKED_ROWS, ()) if buckets else ()
+        # The two inputs are made at their bucket's size, so that texts fill its wider rows too.
+        self.padder = Padder(buckets and buckets.without(TEXTS, SPANS))
+
+    def admit(
+        self, inputs: dict[str, _Given], values: Array | None = None
+    ) -> tuple[dict[str, _Given], Placement]:
+        """The inputs, and where they lie in their bucket. `values` are those of a device's mask."""
+        if (mask := self.mask) is None or TEXTS in inputs:
+            return inputs, self.padder.place(inputs)
+        values = np.asarray(inputs[mask.name]) if values is None else values
+        whole = inputs.copy()
+        for name in mask.inputs:
+            if inputs[name].shape[:2] != values.shape:
+                whole[name] = _broadcast(name, inputs[name], values)
+        placement = self.padder.place(whole | {mask.name: values})
+        texts, width = grown(values.shape, placement.inputs.get(mask.name, ()))
+        return whole | places(
+            text_lengths(values, mask, width), width, texts, self._rows
+        ), placement
+
+
+def text_lengths(values: Array, mask: TokenMask, width: int) -> list[int]:
+    """A row that is not some tokens and then padding takes a whole `width`, to keep its answer."""
     tokens = shown(values, mask.fill)
-    if not tokens.size:
-        return [0] * len(tokens)
-    counts = tokens.sum(axis=1, dtype=np.int32).tolist()
-    ends, width = tokens.argmin(axis=1).tolist(), tokens.shape[1]
-    return [count if count == end > 0 else width for count, end in zip(counts, ends, strict=True)]
+    counts, ends = tokens.sum(axis=1, dtype=np.int32).tolist(), tokens.argmin(axis=1).tolist()
+    full = tokens.shape[1]
+    return [n if n == full or n == end > 0 else width for n, end in zip(counts, ends, strict=True)]
 
 
-def places(lengths: Sequence[int], width: int) -> Arrays:
-    """The packed engine's own inputs. The longest text goes first, to where it fits best."""
+def places(
+    lengths: Sequence[int], width: int, texts: int = 0, buckets: Sequence[int] = ()
+) -> Arrays:
+    """The packed engine's own inputs, padded to so many `texts` and to a bucket of rows.
+
+    The longest text goes first, each to the row that it fills best.
+    """
     count = len(lengths)
-    texts, spans = np.zeros(count * width, np.int32), [0] * (3 * count)
+    numbers = np.zeros(max((count, *buckets[-1:])) * width, np.int32)
+    spans = [0] * (3 * max(count, texts))
     # Each row with room left, as one number: the room, and then the row.
     rooms: list[int] = []
     rows = 0
@@ -40,30 +72,13 @@ def places(lengths: Sequence[int], width: int) -> Arrays:
         if room > length:
             insort(rooms, (room - length) * count + row)
         start = (row + 1) * width - room
-        texts[start : start + length] = text + 1
+        numbers[start : start + length] = text + 1
         spans[3 * text : 3 * text + 3] = row, width - room, length
+    rows = buckets[bisect_left(buckets, rows)] if buckets else rows
     return {
-        TEXTS: texts[: rows * width].reshape(rows, width),
-        SPANS: np.array(spans, np.int32).reshape(count, 3),
+        TEXTS: numbers[: rows * width].reshape(rows, width),
+        SPANS: np.array(spans, np.int32).reshape(-1, 3),
     }
-
-
-def for_engine(inputs: Arrays, mask: TokenMask | None) -> Arrays:
-    """A call's inputs, with their places if the engine packs by a mask and they have none yet."""
-    return (
-        inputs if mask is None or TEXTS in inputs else with_places(inputs, mask, inputs[mask.name])
-    )
-
-
-def with_places(
-    inputs: Mapping[str, _Given], mask: TokenMask, values: Array
-) -> dict[str, _Given | Array]:
-    """The packed engine's inputs. `values` are the mask's, on the host."""
-    whole: dict[str, _Given | Array] = {**inputs}
-    for name in mask.inputs:
-        if (given := inputs[name]).shape[:2] != values.shape:
-            whole[name] = _broadcast(name, given, values)
-    return whole | places(text_lengths(values, mask), values.shape[1])
 
 
 def _broadcast(name: str, given: Array | DeviceView, values: Array) -> Array:

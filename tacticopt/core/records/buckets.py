@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tacticopt.core.records.tensors import Shape
@@ -79,6 +79,15 @@ class Buckets:
     @property
     def sizes(self) -> dict[str, tuple[int, ...]]:
         return {each.name: each.sizes for each in self.paddings}
+
+    def without(self, *inputs: str) -> "Buckets":
+        """For padding the other inputs alone."""
+
+        def others(tensors: dict[str, Shape]) -> dict[str, Shape]:
+            return {name: each for name, each in tensors.items() if name not in inputs}
+
+        kept = (replace(p, inputs=others(p.inputs)) for p in self.paddings if others(p.places))
+        return Buckets(tuple(kept), self.fills, others(self.largest))
 
     def place(self, shapes: Mapping[str, Shape]) -> Placement:
         placement = Placement.of((each, each.shortfall(shapes)) for each in self.paddings)

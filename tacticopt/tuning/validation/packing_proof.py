@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from tacticopt.accuracy.gate import Gate
-from tacticopt.core.arrays.packing import for_engine, with_lengths
+from tacticopt.core.arrays.packing import Packer, with_lengths
 from tacticopt.core.arrays.padding import shown
 from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.records.build_input import BuildInput
@@ -47,7 +47,7 @@ class PackingProbe:
         for arrays in self._calls():
             if not (expected := self._run([arrays])):
                 continue
-            if not (found := run_packed([for_engine(arrays, mask)])):
+            if not (found := run_packed([Packer(mask).admit(arrays)[0]])):
                 return "the packed graph does not run"
             errors = gate.judge(expected, found).outputs
             if changed := [each.output for each in errors if each.error > self._tolerance]:

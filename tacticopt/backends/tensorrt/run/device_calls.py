@@ -10,11 +10,11 @@ import numpy as np
 from tacticopt.backends.protocol import Allocate, DeviceInputs, EngineFiles
 from tacticopt.backends.tensorrt.run.buffers import Buffer
 from tacticopt.backends.tensorrt.run.context import StreamContexts
-from tacticopt.core.arrays.packing import with_places
-from tacticopt.core.arrays.padding import Padder, hides_a_whole_row, inside
+from tacticopt.core.arrays.packing import Packer
+from tacticopt.core.arrays.padding import inside
 from tacticopt.core.errors import InputError
 from tacticopt.core.records.buckets import Margins, grown
-from tacticopt.core.records.tensors import Array, DeviceView, Shape, TokenMask
+from tacticopt.core.records.tensors import Array, DeviceView, Shape
 from tacticopt.gpu.driver import CallerStream, Relay
 
 _ALIGNMENT = 256
@@ -23,14 +23,14 @@ _MOST_CHECKED = 4096
 
 class DeviceCalls:
     def __init__(
-        self, contexts: StreamContexts, relay: Relay, plan: EngineFiles, padder: Padder
+        self, contexts: StreamContexts, relay: Relay, plan: EngineFiles, packer: Packer
     ) -> None:
         self._contexts = contexts
         self._stream = contexts.stream
         # PyCUDA needs its own object for a stream.
         self._own = CallerStream(self._stream.handle, getattr(self._stream, "native", None))
         self._relay = relay
-        self._padder, self._packed_by = padder, plan.packed_by
+        self._packer = packer
         # A bucket's graph reads the engine's own buffers, so that new addresses cost no capture.
         self._copies_inputs = plan.buckets is not None
         self._reachable = {0}
@@ -43,9 +43,7 @@ class DeviceCalls:
         relay = self._relay
         relay.enter(stream)
         try:
-            if self._packed_by:
-                inputs = self._with_places(inputs, self._packed_by)
-            placement = self._padder.place(inputs)
+            inputs, placement = self._packer.admit(inputs, self._mask_on_host(inputs))
             execution = self._contexts.context_for(inputs, placement)
             shapes, places = [], []
             for buffer in execution.inputs:
@@ -88,16 +86,15 @@ class DeviceCalls:
         finally:
             self._relay.close()
 
-    def _with_places(self, inputs: DeviceInputs, mask: TokenMask) -> DeviceInputs:
-        """The host chooses the number of rows, and so must wait for a mask on the device."""
-        if isinstance(values := inputs[mask.name], DeviceView):
-            if values.address not in self._reachable:
-                self._check_reach(mask.name, values.address)
-            self._wait()
-            values = self._fetch(values)
-        # The padder must see a row that is hidden wholly, which only a mask on the host shows.
-        is_hidden = hides_a_whole_row({mask.name: values}, [(mask.name, 1)], {mask.name: mask.fill})
-        return with_places(inputs | ({mask.name: values} if is_hidden else {}), mask, values)
+    def _mask_on_host(self, inputs: DeviceInputs) -> Array | None:
+        """The host chooses the number of packed rows, and so must wait for a mask on the device."""
+        mask = self._packer.mask
+        if not (mask and isinstance(view := inputs[mask.name], DeviceView)):
+            return None
+        if view.address not in self._reachable:
+            self._check_reach(mask.name, view.address)
+        self._wait()
+        return self._fetch(view)
 
     def _place(self, buffer: Buffer, given: DeviceView | Array, margins: Margins) -> int:
         """Return the address to bind: the input's own if TensorRT can use it, else a copy's."""

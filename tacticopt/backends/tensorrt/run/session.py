@@ -17,8 +17,8 @@ from tacticopt.backends.tensorrt.run.context import Addresses, StreamContexts
 from tacticopt.backends.tensorrt.run.device_calls import DeviceCalls
 from tacticopt.backends.tensorrt.run.loaded import LoadedEngine
 from tacticopt.backends.tensorrt.run.profiler import describe_layers, layer_recorder
-from tacticopt.core.arrays.packing import for_engine
-from tacticopt.core.arrays.padding import Padder, inside
+from tacticopt.core.arrays.packing import Packer
+from tacticopt.core.arrays.padding import inside
 from tacticopt.core.records.buckets import UNPADDED, grown
 from tacticopt.core.records.knobs import CUDA_GRAPH
 from tacticopt.core.records.packing import SPANS, TEXTS
@@ -81,7 +81,7 @@ class TensorRTSession:
         self._device_calls: DeviceCalls | None = None
         self._addresses: Addresses = ()
         self._graph: Graph | None = None
-        self._padder = Padder(plan.buckets)
+        self._packer = Packer(plan.packed_by, plan.buckets)
         self._placement, self._is_ready = UNPADDED, False
 
     @property
@@ -145,7 +145,7 @@ class TensorRTSession:
         with self.driver.activate():
             if self._device_calls is None:
                 relay = self.driver.relay()
-                self._device_calls = DeviceCalls(self._contexts, relay, self._plan, self._padder)
+                self._device_calls = DeviceCalls(self._contexts, relay, self._plan, self._packer)
             return self._device_calls.run(inputs, stream, allocate, on_own_stream)
 
     def prepare(self, inputs: Arrays, plainly: bool = False) -> bool:
@@ -179,11 +179,11 @@ class TensorRTSession:
             return [_wall_ms(partial(self.run, inputs)) for inputs in calls]
         samples = []
         with self.driver.activate():
-            for given in calls:
-                started = time.perf_counter()
-                inputs = for_engine(given, self._plan.packed_by)
+            for inputs in calls:
                 # No other engine has that work to do, so it is part of this one's time.
-                packing_ms = (time.perf_counter() - started) * 1000 * (inputs is not given)
+                packing_ms = (
+                    _wall_ms(partial(self._packer.admit, inputs)) if self._packer.mask else 0
+                )
                 self._stage(inputs, spares_large=True)
                 self._stream.synchronize()
                 launch = partial(self._select_and_launch, plainly)
@@ -267,8 +267,8 @@ class TensorRTSession:
         """Where only times count, a large array of floats or pixels may keep an earlier call's."""
         if self._device_calls:
             self._device_calls.drain()
-        inputs = for_engine(inputs, self._plan.packed_by)
-        self._placement = placement = self._padder.place(inputs)
+        inputs, placement = self._packer.admit(inputs)
+        self._placement = placement
         self._execution = execution = self._contexts.context_for(inputs, placement)
         for buffer in execution.inputs:
             array, margins = inputs[buffer.name], placement.inputs.get(buffer.name, ())
