@@ -82,7 +82,20 @@ POOLINGS = {
     "unmasked_mean": (_POOLED, "y = ReduceMean<axes=[1], keepdims=0>(x2)"),
     "last": (_POOLED, "y = Gather<axis=1>(x2, last)"),
     "chosen": (_POOLED, "y = GatherND<batch_dims=1>(x2, place)"),
+    # False on nearly every text, whatever its padding holds.
+    "rare_label": (
+        f"bool[batch, {WIDTH}] y",
+        "z = ReduceMean<axes=[1], keepdims=0>(x2)\n y = Less(z, mild)",
+    ),
+    "decoded": (
+        f"float[batch, target, {WIDTH}] y",
+        """z = Gather<axis=1>(x2, first)
+        memory = Unsqueeze(z, one)
+        answers = Gather(table, targets)
+        y = Add(memory, answers)""",
+    ),
 }
+_POOLING_INPUTS = {"chosen": ", int64[batch, 1] place", "decoded": ", int64[batch, target] targets"}
 # The inputs besides the tokens, and how they make `shown`.
 GIVEN = {
     "mask": (", int64[batch, sequence] mask", "shown = Cast<to=9>(mask)"),
@@ -106,7 +119,7 @@ def write(
     layers = (layer.replace("#", str(n)).replace("NEXT", f"x{n + 1}") for n in range(2))
     outputs, head = POOLINGS[pooling]
     inputs = "int64[batch, sequence] ids" + GIVEN[given][0]
-    inputs += ", int64[batch, 1] place" * (pooling == "chosen")
+    inputs += _POOLING_INPUTS.get(pooling, "")
     start = [_SIZES, GIVEN[given][1], "words = Gather(table, ids)", POSITIONS[positions]]
     nodes = "\n".join([*start, _DISTANCES, _KEYS, _PENALTY, *layers, head])
     text = f'<ir_version: 8, opset_import: ["": 17]> graph ({inputs}) => ({outputs}) {{ {nodes} }}'

@@ -28,7 +28,7 @@ def why_no_buckets(model: ModelInfo, request: Request) -> str | None:
 
 def why_no_packing(model: ModelInfo, request: Request) -> str | None:
     if not (model.mask and model.mask.can_pack):
-        return "the model is no transformer that takes a batch of texts with one mask"
+        return "it needs a transformer of texts with one mask, and no input that picks a position"
     ranges = [
         accepted_range(s, request.shapes) for s in model.inputs if s.name in model.mask.inputs
     ]

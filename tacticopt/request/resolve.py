@@ -218,8 +218,8 @@ def _dynamic_inputs(
 def _has_padded_outputs(model: ModelInfo, notices: list[str]) -> bool:
     if model.mask is None:
         raise InputError(
-            f"--ignore-padding needs one mask like [batch, tokens] among the inputs of "
-            f"{model.file_name}, and opset 11 or later.",
+            f"--ignore-padding needs one mask like [batch, tokens] that goes into an attention, "
+            f"in opset 11 or later, and {model.file_name} has none.",
             "Export the model with its attention mask as an input, or leave the option out.",
         )
     if not model.mask.outputs:

@@ -145,7 +145,7 @@ def with_interface(source: BuildInput, path: Path, casts_outputs: bool = True) -
     This step is the last, so that rewrites and calibration see the model's own inputs.
     """
     if mask := source.interface.ignored_padding:
-        from tacticopt.rewrites.packing.token_mask import zero_padding
+        from tacticopt.rewrites.packing.zeroing import zero_padding
 
         path = _variant(source, path, partial(zero_padding, mask=mask), "blanked", mask)
     inputs, outputs = source.request.input_types, source.request.output_types
@@ -157,13 +157,16 @@ def with_interface(source: BuildInput, path: Path, casts_outputs: bool = True) -
     return _variant(source, path, step, "interface", [inputs, outputs, casts_outputs])
 
 
-def packed_graph(source: BuildInput, path: Path) -> Path:
-    """The graph at `path`, with several texts in a row. Nothing comes after this step."""
+def packed_graph(source: BuildInput, path: Path, is_probe: bool = False) -> Path:
+    """The graph at `path`, with several texts in a row. Nothing comes after this step.
+
+    A probe has one more input, whose value it puts into the padding as it unpacks.
+    """
     from tacticopt.rewrites.packing.packed_graph import pack
 
     assert source.model.mask
-    step = partial(pack, mask=source.model.mask, request=source.request)
-    return _variant(source, path, step, "packed", [])
+    step = partial(pack, mask=source.model.mask, request=source.request, is_probe=is_probe)
+    return _variant(source, path, step, "packed", is_probe)
 
 
 def _required_types(source: BuildInput, path: Path) -> dict[str, str]:

@@ -43,7 +43,6 @@ class Finishing:
     ) -> None:
         self._evaluator, self._space, self._study = evaluator, space, study
         self._budget, self._warm_start = evaluator.budget, warm_start
-        self._is_out_of_time = False
 
     def check(self) -> None:
         """Refuse what was asked for and cannot be, before any time goes into builds."""
@@ -69,23 +68,18 @@ class Finishing:
         if not (leader := self.leader(on_disk)):
             return None
         trials = self._study.trials
-        # One that passed and lost its files is built again only if nothing else may win.
-        may_be_lost = self._space.needs_packing
-        done = {
-            trial.origin
-            for trial in trials
-            if trial.finishes == leader.number
-            and (trial in on_disk or trial.status != "passed" or not may_be_lost)
-        }
+        own = [trial for trial in trials if trial.finishes == leader.number]
+        if self._space.needs_packing:
+            # Nothing else may win, so one that has lost its files is built again.
+            own = [trial for trial in own if trial in on_disk or trial.status != "passed"]
+        done, affordable = {trial.origin for trial in own}, self._affordable(trials)
         if PACKED not in done and self._packs:
-            self._is_out_of_time = (affordable := self._affordable(trials)) < 0
             profiles = min(affordable, self._profiles_of_packed(trials))
-            return None if self._is_out_of_time else self._packed(leader, profiles)
-        if PROFILED in done or self._space.ranking(list(on_disk))[0].trial != leader:
+            return None if affordable < 0 else self._packed(leader, profiles)
+        is_beaten = self._space.ranking(list(on_disk))[0].trial != leader
+        if PROFILED in done or is_beaten or self._space.needs_packing:
             return None
-        return self._profiled(
-            leader, min(self._affordable(trials), self._profiles_of_plain(trials))
-        )
+        return self._profiled(leader, min(affordable, self._profiles_of_plain(trials)))
 
     def is_needed(self) -> bool:
         """Whether a build must be made, whatever the budget."""
@@ -108,8 +102,8 @@ class Finishing:
             yield f"{padding}, but {self._objection}."
         elif packed and all(trial.status != "passed" for trial in packed):
             yield f"{padding}, but the packed engine did not pass: {packed[-1].fault}"
-        elif self._is_out_of_time and not packed:
-            yield f"{padding}. To try it, run again with a larger --budget."
+        elif not packed:
+            yield f"{padding}. To try it, search again with --force and a larger --budget."
 
     @property
     def _asks_for_profiles(self) -> bool:
@@ -132,6 +126,10 @@ class Finishing:
         if not space.may_pack or space.needs_packing:
             return space.needs_packing
         if self._is_replay and not self._warm_start.settings.get(PACKING):
+            return False
+        # A NaN in one text's floats would reach the others in its row.
+        inputs = self._evaluator.source.model.inputs
+        if any(spec.dtype.startswith("float") and not spec.is_mask for spec in inputs):
             return False
         return bool(space.request.inputs_sha256) and self._traffic.rows_share <= _FULLEST
 

@@ -288,7 +288,9 @@ def tune(
     draft = slot.draft(record, files)
     raced = {outcome.trial, *(baseline.trial for baseline in outcome.baselines.values())}
     # A longer search would continue the tactic search on the survey's timing cache.
-    candidates.keep_only(raced | {t.number for t in study.trials if t.origin == SURVEY})
+    surveys = {trial.number for trial in study.trials if trial.origin == SURVEY}
+    # It would also compare its trials with the plain leader.
+    candidates.keep_only(raced | surveys | {own.number if own.finishes is None else own.finishes})
     evaluator.references.trim()
     return draft
 

@@ -1,6 +1,7 @@
 """What packing makes of a search's traffic: its texts' lengths, their rows, and the buckets."""
 
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -74,7 +75,7 @@ class PackedTraffic:
                     most if len(unsized.paddings) > 1 else min(most, _BUCKETS_OF_ROWS_ALONE),
                     {TEXTS: 1.0, self._mask.name: _UNPACKED_WORK},
                 )
-            packing = replace(packing, buckets=buckets)
+            packing = replace(packing, buckets=buckets and _reachable(buckets))
         return replace(traffic, calls=calls, packing=packing)
 
     def packed_shapes(self, call: Call, buckets: Buckets | None) -> dict[str, Shape]:
@@ -144,6 +145,13 @@ class PackedTraffic:
 
     def _mask_in(self, shapes: Point) -> Shape:
         return shapes.get(self._mask.name, self._range.opt)
+
+
+def _reachable(buckets: Buckets) -> Buckets:
+    """Less the graphs with more rows than their texts could need."""
+    sizes = buckets.sizes[PACKED_ROWS]
+    most = {point[SPANS]: sizes[bisect_left(sizes, point[SPANS][0])] for point in buckets.ready}
+    return replace(buckets, ready=tuple(p for p in buckets.ready if p[TEXTS][0] <= most[p[SPANS]]))
 
 
 def _rows(shape: Shape, lengths: Sequence[int]) -> int:

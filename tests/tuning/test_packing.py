@@ -7,6 +7,7 @@ import tacticopt as library
 from tacticopt.accuracy.gate import Gate
 from tacticopt.backends.choice import BackendChoice, choose_backend
 from tacticopt.backends.matching import stored_plan
+from tacticopt.core.arrays.packing import text_lengths
 from tacticopt.core.arrays.saved_sets import CLASS, Samples
 from tacticopt.core.records.packing import PACKED_ROWS, TEXTS
 from tacticopt.core.records.tensors import TensorSpec, TokenMask
@@ -32,6 +33,8 @@ def searched(command, tmp_path):
             arrays["mask"] |= fills or 0
             if variant.get("pooling") == "chosen":
                 arrays["place"] = np.zeros((len(arrays["ids"]), 1), "i8")
+            if variant.get("pooling") == "decoded":
+                arrays["targets"] = arrays["ids"][::-1]
             np.savez(tmp_path / "calls" / f"{seed}.npz", **arrays)
         dims = [] if is_fixed else [word for each in encoders.DIMS for word in ("--dim", each)]
         words = ("--inputs", "calls", "--backend", "cpu", "--trials", 1, "--name", "texts")
@@ -150,15 +153,37 @@ def test_a_longer_search_packs_its_leader_once(searched):
     [
         {"pooling": "unmasked_mean"},
         {"pooling": "last"},
-        {"pooling": "chosen"},
+        {"pooling": "rare_label"},
         {"mask": "soft"},
-        {"mask": "none", "pooling": "mean"},
     ],
     ids=str,
 )
 def test_a_model_that_reads_its_padding_is_not_packed(searched, variant):
     _, refused = searched(*ON, status=2, **variant)
     assert "'y' depends on the positions that the mask hides" in words_of(refused.stderr)
+
+
+@pytest.mark.parametrize(
+    "variant", [{"pooling": "chosen"}, {"mask": "none", "pooling": "mean"}], ids=str
+)
+def test_packing_is_not_offered_where_an_input_picks_or_attention_has_no_mask(searched, variant):
+    _, refused = searched(*ON, status=2, **variant)
+    assert "packing cannot be set here" in words_of(refused.stderr)
+
+
+def test_a_second_text_that_is_as_long_by_chance_keeps_its_outputs(searched, tmp_path):
+    path, _ = searched(*ON, "--ignore-padding", "--dim", "target=2:16:40", pooling="decoded")
+    with library.load("texts", tmp_path / "engines") as engine:
+        for length in (encoders.TOKENS, 5):
+            inputs = encoders.call(seed=9) | {"targets": np.ones((encoders.ROWS, length), "i8")}
+            np.testing.assert_allclose(
+                engine(inputs)["y"], encoders.answer(path, inputs), atol=2e-5, strict=True
+            )
+
+
+def test_a_row_with_a_mask_between_on_and_off_shares_with_none():
+    values = np.array([[1, 1, 0, 0], [0.9, 0.9, 0, 0], [1, 1, 1, 1], [0, 1, 1, 0]], "f")
+    assert text_lengths(values, TokenMask("mask"), width=8) == [2, 8, 4, 8]
 
 
 def test_outputs_for_each_token_are_not_changed_unasked(searched):

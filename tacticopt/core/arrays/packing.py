@@ -1,7 +1,8 @@
 """On the host: choosing each text's place in the packed rows, and blanking padded positions."""
 
 from bisect import bisect_left, insort
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 import numpy as np
@@ -32,9 +33,8 @@ class Packer:
             return inputs, self.padder.place(inputs)
         values = np.asarray(inputs[mask.name]) if values is None else values
         whole = inputs.copy()
-        for name in mask.inputs:
-            if inputs[name].shape[:2] != values.shape:
-                whole[name] = _broadcast(name, inputs[name], values)
+        if any(inputs[name].shape[:2] != values.shape for name in mask.inputs):
+            whole[mask.name] = values = _for_each_token(inputs, mask, values)
         placement = self.padder.place(whole | {mask.name: values})
         texts, width = grown(values.shape, placement.inputs.get(mask.name, ()))
         return whole | places(
@@ -43,11 +43,16 @@ class Packer:
 
 
 def text_lengths(values: Array, mask: TokenMask, width: int) -> list[int]:
-    """A row that is not some tokens and then padding takes a whole `width`, to keep its answer."""
-    tokens = shown(values, mask.fill)
-    counts, ends = tokens.sum(axis=1, dtype=np.int32).tolist(), tokens.argmin(axis=1).tolist()
-    full = tokens.shape[1]
-    return [n if n == full or n == end > 0 else width for n, end in zip(counts, ends, strict=True)]
+    """A row that is not plainly some tokens and then padding takes a whole `width`.
+
+    So it keeps its answer, whatever the model makes of such a mask.
+    """
+    seen = shown(values, mask.fill)
+    tokens = seen if mask.showing is None else values == mask.showing
+    counts, ends = seen.sum(axis=1, dtype=np.int32).tolist(), tokens.argmin(axis=1).tolist()
+    are_full = np.asarray(tokens.all(axis=1)).tolist()
+    rows = zip(counts, ends, are_full, strict=True)
+    return [count if is_full or count == end > 0 else width for count, end, is_full in rows]
 
 
 def places(
@@ -81,21 +86,27 @@ def places(
     }
 
 
-def _broadcast(name: str, given: Array | DeviceView, values: Array) -> Array:
-    fits = all(size in (1, whole) for size, whole in zip(given.shape, values.shape, strict=False))
-    if isinstance(given, DeviceView) or not fits:
-        raise InputError(
-            f"Input {name!r} is {format_shape(given.shape)}, and the mask "
-            f"{format_shape(values.shape)}. An engine that packs texts needs them alike.",
-            "Expand it to the mask's shape, or search with --set packing=off.",
-        )
-    return np.broadcast_to(given, (*values.shape, *given.shape[2:]))
+def _for_each_token(
+    inputs: Mapping[str, Array | DeviceView], mask: TokenMask, values: Array
+) -> Array:
+    """The mask, where it or another input is left to be broadcast."""
+    shapes = {name: inputs[name].shape[:2] for name in mask.inputs}
+    with suppress(ValueError):
+        whole = np.broadcast_shapes(*shapes.values())
+        if any(shape == whole for name, shape in shapes.items() if name != mask.name):
+            return np.broadcast_to(values, whole)
+    given = ", ".join(f"{name!r} is {format_shape(shape)}" for name, shape in shapes.items())
+    raise InputError(
+        f"The mask does not fit the tokens: {given}.",
+        "Give them one shape, or if the model takes these, search with --set packing=off.",
+    )
 
 
 def with_lengths(values: Array, mask: TokenMask, lengths: Sequence[int]) -> Array:
     """A mask like this one, for texts of these lengths."""
     is_shown = shown(values, mask.fill)
-    whole = np.where(is_shown, values, next(iter(values[is_shown]), not mask.fill))
+    tokens = np.where(is_shown, values, next(iter(values[is_shown]), not mask.fill))
+    whole = tokens if mask.showing is None else mask.showing
     is_token = np.arange(values.shape[1]) < np.array(lengths)[:, None]
     return np.where(is_token, whole, mask.fill).astype(values.dtype)
 

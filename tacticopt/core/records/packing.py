@@ -10,6 +10,8 @@ from tacticopt.core.records.tensors import ShapeRange, TokenMask
 # The inputs that it has besides the model's, both int32. For each place in the packed rows, the
 # number of its text, from 1, or 0 if it is empty. For each text, its row, start and length.
 TEXTS, SPANS = "tacticopt.texts", "tacticopt.spans"
+# The input of a packed graph that is made to be checked: what it puts into the padding.
+POISON = "tacticopt.poison"
 PACKED_ROWS = "packed rows"
 # In front of the names of its files.
 PACKED_PREFIX = "packed-"

@@ -118,7 +118,11 @@ class TokenMask:
     name: str
     # The value that hides a position. If it is negative, so does any lower one.
     fill: int = 0
-    # The inputs that lead with the same two axes, and such outputs with their ranks.
+    # The value that shows one in full. None if every other does, as among a text's tokens.
+    showing: int | None = 1
+    # The inputs whose dynamic sizes, but for the first, have nothing to do with the mask's.
+    other_lengths: tuple[str, ...] = ()
+    # The inputs that the attentions get for each token, and such outputs with their ranks.
     inputs: tuple[str, ...] = ()
     outputs: dict[str, int] = field(default_factory=dict, hash=False)
     # Whether most of the model's products could run on packed rows.

@@ -59,6 +59,11 @@ class Mover:
         spots = [*_spots(layout, ROWS), *tokens, *features]
         return self._arranged(gathered, spots, layout, self.call_rows)
 
+    def is_token(self, layout: Layout) -> ir.Value:
+        """For each of the call's positions, whether it was packed."""
+        spots = [*_spots(layout, ROWS), *_spots(layout, TOKENS)]
+        return self._arranged(self._is_token, spots, layout, self.call_rows)
+
     def of_one_text(self, frame: Layout, keys: int) -> ir.Value:
         """The block-diagonal mask: whether a query and a key belong together.
 
@@ -152,10 +157,13 @@ class Mover:
     # For each position of the call.
 
     @cached_property
+    def _is_token(self) -> ir.Value:
+        return self._new.add("Less", self._steps, self._field(self._spans, [2]))
+
+    @cached_property
     def _column(self) -> ir.Value:
         new = self._new
-        is_token = new.add("Less", self._steps, self._field(self._spans, [2]))
-        offset = new.add("Where", is_token, self._steps, self._number(0))
+        offset = new.add("Where", self._is_token, self._steps, self._number(0))
         return new.add("Add", self._field(self._spans, [1]), offset)
 
     @cached_property

@@ -6,12 +6,21 @@ looked for, so a model's positions, masks and pooling may be spelled in any way.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, repeat
 from pathlib import Path
 
 import onnx_ir as ir
 
-from tacticopt.core.records.tensors import Shape
-from tacticopt.model.ir_model import Tensor, downstream, opset_in, reads, reads_values, to_ir
+from tacticopt.core.records.tensors import Shape, TokenMask
+from tacticopt.model.ir_model import (
+    Tensor,
+    downstream,
+    name_of,
+    opset_in,
+    reads,
+    reads_values,
+    to_ir,
+)
 from tacticopt.model.node_names import read_with_node_names
 from tacticopt.rewrites.canonical.sweep import canonicalize
 from tacticopt.rewrites.canonical.synonyms import SYNONYMS
@@ -42,8 +51,11 @@ _ELEMENTWISE = (
     *"Abs And Cos Equal Greater IsNaN Less Log Mish Not Or PRelu Selu Sin Sum Swish Where".split(),  # noqa: SIM905
 )
 # What stands for a dynamic size of the mask's two axes, and for any other.
-_SOME_ROWS, _SOME_TOKENS, _SOME = 7, 11, 5
+_SOME_ROWS, _SOME_TOKENS, _SOME_OTHER = 7, 11, 13
 _LAST_AXIS_BY_DEFAULT = 13
+
+# Each input's sizes, with None for those that vary.
+Sizes = Mapping[str, Sequence[int | None]]
 
 
 @dataclass(frozen=True)
@@ -59,23 +71,22 @@ class Step:
 
 class Tracker:
     def __init__(
-        self, model: ir.Model, mask: str, fixed: Mapping[str, Sequence[int | None]]
+        self, model: ir.Model, mask: TokenMask, fixed: Sizes, some_tokens: int = _SOME_TOKENS
     ) -> None:
-        """`fixed` has each input's sizes, with None for those that vary."""
-        graph, (rows, tokens) = model.graph, fixed[mask]
-        self.counts = {ROWS: rows or _SOME_ROWS, TOKENS: tokens or _SOME_TOKENS}
-        self.mask = next(value for value in graph.inputs if value.name == mask)
-        # The inputs that have a value, or a vector, for each token.
-        self.inputs = [
-            value for value in graph.inputs if tuple(fixed[value.name or ""][:2]) == (rows, tokens)
-        ]
-        given = {name: tuple(size or _SOME for size in sizes) for name, sizes in fixed.items()}
-        self.layouts: dict[Tensor, Layout] = {}
-        for value in self.inputs:
-            features = given[name := value.name or ""][2:]
-            given[name] = (*self.counts.values(), *features)
-            if None not in fixed[name][2:]:
-                self.layouts[value] = ((ROWS,), (TOKENS,), *of_features(features))
+        graph, (rows, tokens) = model.graph, fixed[mask.name]
+        self.counts = {ROWS: rows or _SOME_ROWS, TOKENS: tokens or some_tokens}
+        self.mask = next(value for value in graph.inputs if value.name == mask.name)
+        self.inputs = [value for value in graph.inputs if value.name in mask.inputs]
+        given = {}
+        for name, sizes in fixed.items():
+            length = _SOME_OTHER if name in mask.other_lengths else self.counts[TOKENS]
+            usual = chain([self.counts[ROWS]], repeat(length))
+            given[name] = tuple(size or each for size, each in zip(sizes, usual, strict=False))
+        self.layouts: dict[Tensor, Layout] = {
+            value: ((ROWS,), (TOKENS,), *of_features(given[name_of(value)][2:]))
+            for value in self.inputs
+            if None not in fixed[name_of(value)][2:]
+        }
         self._twins = _with_shapes(model, given)
         self._variable = downstream(graph.inputs, lambda node, position: True)
         self._opset = opset_in(graph)
@@ -95,16 +106,29 @@ class Tracker:
         shape = twin.shape if twin is not None else None
         return shape.numpy() if shape is not None and shape.is_static() else None
 
-    def type_of(self, value: Tensor) -> ir.DataType | None:
-        return self._twins[value].dtype
+    def type_of(self, value: Tensor) -> ir.DataType:
+        """Of a tensor whose shape is known."""
+        dtype = self._twins[value].dtype
+        assert dtype
+        return dtype
+
+    @property
+    def attentions(self) -> list[ir.Node]:
+        """The Softmax of each."""
+        return [node for node, step in self.steps.items() if step.keys is not None]
+
+    def understands_as_much_as(self, other: "Tracker") -> bool:
+        """Whether it knows the shapes that the other knows, and follows the same attentions."""
+        known = (value for value in self._twins if other.shape_of(value) is not None)
+        return self.attentions == other.attentions and None not in map(self.shape_of, known)
 
     def _stop_at_pooling(self) -> None:
         """Leave out the nodes that apply the mask after the last attention, and all later ones.
 
         Packed rows have no padding for them to hide, and unpacking brings it back.
         """
-        early = _upstream([node for node, step in self.steps.items() if step.keys is not None])
-        masks = downstream([self.mask], self._stays_shallow)
+        early = _upstream(self.attentions)
+        masks = downstream([self.mask], self.stays_shallow)
         pooled = downstream(
             node.outputs[0]
             for node, step in self.steps.items()
@@ -117,7 +141,7 @@ class Tracker:
         self.layouts = {v: layout for v, layout in self.layouts.items() if v not in pooled}
         self.deep -= pooled
 
-    def _stays_shallow(self, node: ir.Node, position: int) -> bool:
+    def stays_shallow(self, node: ir.Node, position: int) -> bool:
         return reads_values(node) and self.deep.isdisjoint((*node.inputs, *node.outputs))
 
     def _follow(self, node: ir.Node) -> None:

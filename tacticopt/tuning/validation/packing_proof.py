@@ -1,7 +1,8 @@
 """Asking the reference whether a model's answers depend on the positions that its mask hides.
 
 The packed graph computes nothing there. So it must give the model's own answers on texts that are
-mostly padding, when that padding holds tokens like any other.
+mostly padding, when that padding holds tokens like any other, and when the packed graph hands its
+pooling loud values for them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from tacticopt.core.arrays.packing import Packer, with_lengths
 from tacticopt.core.arrays.padding import shown
 from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.records.build_input import BuildInput
+from tacticopt.core.records.packing import POISON
 from tacticopt.core.records.tensors import Arrays, TensorSpec, accepted_range
 from tacticopt.data.resizing import Point, extent_of, set_at
 from tacticopt.rewrites.pipeline import packed_graph, with_interface
@@ -22,6 +24,8 @@ from tacticopt.tuning.validation.host_checks import is_coarse, run_on_host
 # The errors that rounding explains, with FP32 and with less.
 _FINE, _COARSE = 1e-4, 2e-2
 _ROWS = 5
+# Loud enough to tip a threshold or win a maximum, and far from undoing a mask that is added.
+_POISONS = (100, -100)
 
 
 class PackingProbe:
@@ -37,22 +41,27 @@ class PackingProbe:
 
     def objection(self) -> str | None:
         """Why the model may not be packed."""
-        source, mask = self._source, self._mask
+        source, packer = self._source, Packer(self._mask)
         try:
-            graph = packed_graph(source, with_interface(source.as_given(), source.path))
+            graph = packed_graph(source, with_interface(source.as_given(), source.path), True)
         except BackendError as error:
-            return error.cause.rstrip(".")
+            return error.cause
         run_packed, gate = run_on_host(graph, self._plugins), self._gate(source.model.outputs)
         has_run = False
-        for arrays in self._calls():
+        for number, arrays in enumerate(self._calls()):
             if not (expected := self._run([arrays])):
                 continue
-            if not (found := run_packed([Packer(mask).admit(arrays)[0]])):
+            try:
+                given, _ = packer.admit(arrays)
+            except InputError:
+                return "its mask and its tokens differ in shape"
+            poisons = _POISONS[: 1 if number else None]
+            if not (found := run_packed([given | {POISON: np.array(p, "f")} for p in poisons])):
                 return "the packed graph does not run"
-            errors = gate.judge(expected, found).outputs
+            errors = gate.judge(expected * len(found), found).outputs
             if changed := [each.output for each in errors if each.error > self._tolerance]:
                 return self._reason(changed)
-            has_run = True
+            has_run = has_run or not number
         return None if has_run else "the reference does not run short texts"
 
     def check_ignorable(self) -> None:
@@ -85,12 +94,6 @@ class PackingProbe:
         first = self._few_rows(self._examples[0])
         yield (short := self._short(first))
         values = short[self._mask.name]
-        # Whole numbers beside the texts may be positions to read, and so may lie in the padding.
-        others = (
-            s.name for s in self._specs if "int" in s.dtype and s.name not in self._mask.inputs
-        )
-        if last := {name: np.full_like(short[name], values.shape[1] - 1) for name in others}:
-            yield short | last
         odd = values.copy()
         odd[0], odd[-1] = values[0, ::-1], self._mask.fill
         yield short | {self._mask.name: odd}
