@@ -86,6 +86,8 @@ def load(library, request, tmp_path, built_on_gpu):
             entry = SimpleNamespace(record=record, engine=plan.engine)
             engine = Engine(entry, runtime.open(plan), contexts)
             engine.driver = runtime.driver
+            for stream in getattr(runtime.driver, "streams", {}).values():
+                stream.enqueued = 0
             engine.reference = onnxruntime.InferenceSession(str(source.path))
             return loaded.enter_context(engine)
 

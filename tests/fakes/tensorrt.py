@@ -460,7 +460,7 @@ class IExecutionContext:
         self.shapes = {s.name: engine.get_tensor_shape(s.name) for s in engine.model.inputs}
         self.addresses = {}
         self.allocators = {}
-        self.last_run = None
+        self.first_run = self.last_run = None
         self.profiler = None
         self.enqueue_emits_profile = True
         self.profile = 0
@@ -524,6 +524,7 @@ class IExecutionContext:
         if stream.recording is not None and self.shapes != self.last_run:
             return False
         self.last_run = dict(self.shapes)
+        self.first_run = self.first_run or self.last_run
         # A captured launch keeps the shapes and addresses of its capture, as on a GPU.
         shapes, addresses = dict(self.shapes), dict(self.addresses)
         stream.enqueue(lambda: self.compute(shapes, addresses), milliseconds=0.5)

@@ -102,6 +102,22 @@ def test_a_replay_takes_shapes_outside_the_buckets_as_new(runtime, tmp_path):
     assert runtime.driver.graph_launches == 0
 
 
+@also_real
+@pytest.mark.parametrize(("batch", "primed"), [("1:8:32", 8), ("1:1:32", 32)])
+def test_a_first_call_of_one_row_spoils_no_later_call(runtime, tmp_path, batch, primed):
+    random, shapes = np.random.default_rng(0), {"weight": (384, 384), "bias": (384,)}
+    stored = [cases.constant(name, random.normal(0, 0.1, shape)) for name, shape in shapes.items()]
+    nodes = [cases.node("Gemm", ["x", *shapes], "sum", transB=1), cases.node("Tanh", ["sum"], "y")]
+    ends = ([cases.value(name, ["batch", 384])] for name in "xy")
+    path = save(cases.model(nodes, *ends, stored), tmp_path)
+    source, plan = plan_of(runtime, path, [f"batch={batch}"])
+    calls = [{"x": random.normal(0, 0.1, (rows, 384)).astype("f")} for rows in (1, 6, 1, 32)]
+    with closing(runtime.open(replace(plan, settings={"specialization": "eager"}))) as session:
+        assert_right(source, calls, list(map(session.run, calls)))
+    if isinstance(runtime.driver, HostDriver):
+        assert runtime.library.trt.contexts[-1].first_run == {"x": (primed, 384)}
+
+
 def test_on_rtx_a_buckets_graph_has_its_own_kernels_and_starts_none_early(runtime, tmp_path):
     _, plan = bucketed(runtime, "pairs", tmp_path)
     with closing(runtime.open(plan)) as session:
@@ -130,6 +146,7 @@ def test_large_rows_go_up_in_pieces_and_their_padding_is_cleared(
         HostStream, "upload", lambda s, a, h: uploads.append(h.size) or upload(s, a, h)
     )
     with closing(runtime.open(plan)) as session:
+        uploads.clear()
         whole = session.pinned((16, 17), "float32") if is_pinned else np.empty((16, 17), "f")
         whole[...] = np.random.default_rng(0).normal(size=whole.shape)
         calls = [{"x": whole[:rows]} for rows in (16, 3, 11, 1)]

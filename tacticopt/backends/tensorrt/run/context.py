@@ -5,13 +5,17 @@ Everything here is used inside `with driver.activate():`.
 
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.backends.tensorrt.run.buffers import Buffer, output_allocator
 from tacticopt.backends.tensorrt.run.loaded import LoadedEngine
+from tacticopt.core.errors import BackendError
 from tacticopt.core.records.buckets import Buckets, Placement, grown
 from tacticopt.core.records.formats import ECHO_SUFFIX, ECHOED_PREFIX, FORMATS
 from tacticopt.core.records.profiles import Profile, choose_profile, tritons_profile
@@ -74,6 +78,8 @@ class ExecutionContext:
         # Whether a shape's graphs outlive a change of shape. TensorRT promises nothing for them, so
         # a search checks each bucket's.
         self.keeps_graphs = False
+        # Those of its profile.
+        self.ranges: Profile = {}
         self.inputs: list[Buffer] = []
         self.outputs: list[Buffer] = []
         for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
@@ -94,6 +100,36 @@ class ExecutionContext:
         self._has_run = False
         self._addresses: Addresses = ()
         self._allocators: dict[str, Any] = {}
+
+    @property
+    def changes_shape(self) -> bool:
+        return any(each.min != each.max for each in self.ranges.values())
+
+    def prime(self) -> None:
+        """Make the first launch, on zeros, at shapes in which no size that can grow is 1.
+
+        With eager specialization, TensorRT-RTX 1.4 keeps something of its first launch. After one
+        with a single row, a linear layer adds a wrong bias to every row but the first.
+        """
+        sizes = (pair for r in self.ranges.values() for pair in zip(r.opt, r.max, strict=True))
+        is_thin = any(usual <= 1 < most for usual, most in sizes)
+        for buffer in self.inputs:
+            shape = tuple(self.engine.get_tensor_shape(buffer.engine_name))
+            if own := self.ranges.get(buffer.name):
+                extent = own.max if is_thin else own.opt
+                blank = np.reshape(extent, shape) if buffer.on_host else np.zeros(extent, bool)
+            else:
+                blank = np.zeros(shape, bool)
+            buffer.send(blank.astype(buffer.dtype), (), self.stream)
+        addresses, wait = tuple(buffer.address for buffer in self.inputs), self.stream.synchronize
+        # If the engine cannot run, the caller's own launch says why.
+        with suppress(BackendError):
+            self.select(tuple(buffer.shape for buffer in self.inputs), addresses, wait)
+            self.enqueue(addresses, self.stream.handle, wait)
+        wait()
+        self.forget()
+        for buffer in self.inputs:
+            buffer.close()
 
     def select(self, shapes: tuple[Shape, ...], addresses: Addresses, wait: Wait) -> None:
         """Size the outputs for inputs of these shapes."""
@@ -272,7 +308,8 @@ class StreamContexts:
         try:
             self.first = self._start(0)
             self._holding_shapes = {buffer.name for buffer in self.first.inputs if buffer.on_host}
-            self._profiles = self._read_profiles()
+            count = max(1, loaded.engine.num_optimization_profiles)
+            self._profiles = [self._read_profile(self.first, index) for index in range(count)]
         except BaseException:
             self.close()
             raise
@@ -322,17 +359,13 @@ class StreamContexts:
         # Reading device values would synchronize, and profile 0 accepts every value.
         return () if isinstance(given, DeviceView) else tuple(given.ravel().tolist())
 
-    def _read_profiles(self) -> list[Profile]:
+    def _read_profile(self, execution: ExecutionContext, index: int) -> Profile:
         engine, range_of = self._loaded.engine, self._library.profile_range
-        if (count := engine.num_optimization_profiles) <= 1:
-            return [{}]
-        ranged = [
-            b for b in self.first.inputs if b.on_host or len(engine.get_tensor_shape(b.engine_name))
-        ]
-        return [
-            {b.name: range_of(engine, b.engine_name, b.on_host, index) for b in ranged}
-            for index in range(count)
-        ]
+        return {
+            buffer.name: range_of(engine, buffer.engine_name, buffer.on_host, index)
+            for buffer in execution.inputs
+            if buffer.on_host or -1 in tuple(engine.get_tensor_shape(buffer.engine_name))
+        }
 
     def _start(self, index: int) -> ExecutionContext:
         library, native = self._library, self._loaded.create_context()
@@ -344,6 +377,9 @@ class StreamContexts:
             library, self._driver, self.stream, self._loaded, native, self._wants_graph
         )
         execution.keeps_graphs = self._keeps_graphs
+        execution.ranges = self._read_profile(execution, index)
         for buffer in execution.inputs:
             buffer.fill = self._fills.get(buffer.name, 0)
+        if library.is_rtx and execution.changes_shape:
+            execution.prime()
         return execution
