@@ -120,6 +120,8 @@ class Budget:
         if not (trial_s := expected_trial_s(trials)):
             return None
         left, seconds = max(0, self.trials_left(trials)), max(0, self.remaining_s(trials))
+        if not left:
+            return None
         if left * trial_s < seconds:
             more = f"{format_duration(left * trial_s)} for {counted(int(left), 'more trial')}"
             return f"The search will take about {more}, and a final race."

@@ -17,7 +17,7 @@ from tacticopt.core.records.knobs import BUCKET_PROFILES, PACKING
 from tacticopt.core.records.packing import packed_file
 from tacticopt.core.records.record import PACKED, PROFILED, Trial
 from tacticopt.core.records.tensors import Shape
-from tacticopt.data.resizing import Point
+from tacticopt.core.records.traffic import Call
 from tacticopt.data.traffic import Key, key_of
 from tacticopt.tuning.budget import expected_trial_s, searched
 from tacticopt.tuning.evaluator import Evaluator
@@ -145,10 +145,7 @@ class Finishing:
         return self._would_pay and not self._objection
 
     def _profiles_of_packed(self, trials: Sequence[Trial]) -> int:
-        """At one shape, a packed engine stands against one that was built for that shape alone."""
-        space = self._space
-        is_wanted = self._asks_for_profiles or not space.request.has_ranges
-        return self._allowed_profiles(trials) if is_wanted and space.may_give_profiles else 0
+        return self._allowed_profiles(trials) if self._space.may_give_profiles else 0
 
     def _profiles_of_plain(self, trials: Sequence[Trial]) -> int:
         space, traffic = self._space, self._study.traffic
@@ -188,8 +185,7 @@ class Finishing:
         assert study.traffic
         assert study.traffic.packing
         buckets = study.traffic.packing.buckets
-        calls = ((self._traffic.packed_shapes(call, buckets), call.weight) for call in study.calls)
-        profiles = _busiest(buckets, calls, count)
+        profiles = _busiest(buckets, self._traffic.drifting(study.calls, buckets), count)
         return Proposal(
             leader.settings,
             PACKED,
@@ -202,8 +198,7 @@ class Finishing:
     def _profiled(self, leader: Trial, count: int) -> Proposal | None:
         if count < 1 or self._study.traffic is None:
             return None
-        calls = ((call.shapes, call.weight) for call in self._study.calls)
-        if not (profiles := _busiest(self._study.traffic.buckets, calls, count)):
+        if not (profiles := _busiest(self._study.traffic.buckets, self._study.calls, count)):
             return None
         return Proposal(
             leader.settings,
@@ -216,14 +211,14 @@ class Finishing:
 
 
 def _busiest(
-    buckets: Buckets | None, calls: Iterable[tuple[Point, float]], count: int
+    buckets: Buckets | None, calls: Iterable[Call], count: int
 ) -> tuple[dict[str, Shape], ...]:
     if buckets is None:
         return ()
     weights: dict[Key, float] = defaultdict(float)
-    for shapes, weight in calls:
-        if (bucket := buckets.place(shapes).padded(shapes)) in buckets.ready:
-            weights[key_of(bucket)] += weight
+    for call in calls:
+        if (bucket := buckets.place(call.shapes).padded(call.shapes)) in buckets.ready:
+            weights[key_of(bucket)] += call.weight
     return tuple(map(dict, sorted(weights, key=weights.__getitem__, reverse=True)[:count]))
 
 

@@ -25,7 +25,7 @@ _UNPACKED_WORK = 0.03
 # An engine of one shape cannot show it: the share of its time that fewer rows do not save.
 _FIXED_COST = 0.2
 # Other texts are a little longer or shorter than the sample's: factors on its rows, with weights.
-_DRIFT = {0.9: 0.15, 1.0: 0.5, 1.15: 0.25, 1.3: 0.1}
+_DRIFT = {0.75: 0.1, 0.87: 0.2, 1.0: 0.4, 1.15: 0.2, 1.3: 0.1}
 # Calls unlike the sample may need any share of their rows.
 _UNSEEN_SHARES = (0.15, 0.3, 0.45, 0.6, 0.8, 1.0)
 _BUCKETS_OF_ROWS_ALONE = 8
@@ -68,7 +68,7 @@ class PackedTraffic:
                 buckets = choose_buckets(
                     unsized,
                     self._source.interface.shapes | packing.ranges(self._range),
-                    list(self._drifting(calls, buckets)),
+                    list(self.drifting(calls, buckets)),
                     list(self._unseen()),
                     (),
                     fitted(tokens, times_ms),
@@ -78,18 +78,15 @@ class PackedTraffic:
             packing = replace(packing, buckets=buckets and _reachable(buckets))
         return replace(traffic, calls=calls, packing=packing)
 
-    def packed_shapes(self, call: Call, buckets: Buckets | None) -> dict[str, Shape]:
-        """Those of the packed engine's inputs, padded in all but the number of rows."""
-        shapes = call.shapes
-        if buckets:
-            shapes = buckets.without(TEXTS, SPANS).place(shapes).padded(shapes)
-        return self._with_rows(shapes, _rows(self._mask_in(shapes), call.lengths))
-
-    def _drifting(self, calls: Sequence[Call], buckets: Buckets | None) -> Iterator[Call]:
+    def drifting(self, calls: Sequence[Call], buckets: Buckets | None) -> Iterator[Call]:
+        """The packed engine's calls for texts like these, padded in all but the number of rows."""
         for call in calls:
-            shapes = self.packed_shapes(call, buckets)
+            shapes = call.shapes
+            if buckets:
+                shapes = buckets.without(TEXTS, SPANS).place(shapes).padded(shapes)
+            needed = _rows(self._mask_in(shapes), call.lengths)
             for factor, weight in _DRIFT.items():
-                rows = min(round(factor * shapes[TEXTS][0]), len(call.lengths))
+                rows = min(round(factor * needed), len(call.lengths))
                 yield Call(self._with_rows(shapes, rows), weight * call.weight)
 
     @cached_property

@@ -19,6 +19,7 @@ ELEMENTWISE = """
     Add Cast Clip Div Elu Erf Exp Gelu HardSigmoid HardSwish Identity LeakyRelu Max Min Mul Neg Pow
     Reciprocal Relu Sigmoid Softplus Sqrt Sub Tanh
 """.split()  # noqa: SIM905
+_WITH_SELECTIONS = (*ELEMENTWISE, "IsNaN", "Where")
 
 
 def is_op(node: ir.Node | None, *operators: str) -> TypeGuard[ir.Node]:
@@ -149,10 +150,10 @@ def is_tokenwise(node: ir.Node) -> bool:
             axes = list(attribute(node, "axes", () if listed is None else listed.tolist()))
         is_last = axes == [-1] or (shape is not None and axes == [len(shape) - 1])
         return is_last and bool(attribute(node, "keepdims", 1))
-    return is_op(node, *ELEMENTWISE)
+    return is_op(node, *_WITH_SELECTIONS)
 
 
 def token_operands(node: ir.Node) -> list[ir.Value]:
     """The inputs that may have tokens, and not a weight or the axes."""
-    inputs = node.inputs if node.op_type in ELEMENTWISE else node.inputs[:1]
+    inputs = node.inputs if node.op_type in _WITH_SELECTIONS else node.inputs[:1]
     return [value for value in inputs if value is not None]

@@ -20,6 +20,7 @@ Count = int | ir.Value
 _Spot = tuple[int, int]
 
 _INT32 = ir.DataType.INT32
+_AXES_AS_INPUT = 13
 
 
 class Mover:
@@ -146,13 +147,12 @@ class Mover:
     def _position(self) -> ir.Value:
         new = self._new
         start = new.add("Gather", self._field(self._spans, 1), self._text)
-        return new.add(
-            "Where", self._is_filled, new.add("Sub", self._steps, start), self._number(0)
-        )
+        offset = new.add("Sub", self._steps, start)
+        return self._stored(new.add("Where", self._is_filled, offset, self._number(0)))
 
     @cached_property
     def _token(self) -> ir.Value:
-        return self._flat(self._text, self._position)
+        return self._stored(self._flat(self._text, self._position))
 
     # For each position of the call.
 
@@ -181,6 +181,20 @@ class Mover:
         if isinstance(self._tokens, int):
             return self._new.constant(np.arange(self._tokens, dtype=np.int32))
         return self._new.add("Range", self._number(0), self._width, self._number(1))
+
+    def _stored(self, index: ir.Value) -> ir.Value:
+        """The same numbers, through a running sum of one term, which TensorRT does not fuse.
+
+        It would else compute the whole mask inside the embedding's normalization, at far more cost.
+        """
+        new, first = self._new, [0]
+        total = new.add("CumSum", self._with_axes("Unsqueeze", index, first), self._number(0))
+        return self._with_axes("Squeeze", total, first)
+
+    def _with_axes(self, operator: str, value: ir.Value, axes: Sequence[int]) -> ir.Value:
+        if self._new.opset < _AXES_AS_INPUT:
+            return self._new.add(operator, value, axes=axes)
+        return self._new.add(operator, value, self._new.integers(axes))
 
     def _flat(self, row: ir.Value, column: ir.Value) -> ir.Value:
         return self._new.add("Add", self._new.add("Mul", row, self._width), column)

@@ -11,7 +11,14 @@ import onnx_ir as ir
 from tacticopt.core.records.request import Request
 from tacticopt.rewrites.match.attention import AttentionBlock, attention_blocks
 from tacticopt.rewrites.match.editing import Replacement, bypass
-from tacticopt.rewrites.match.patterns import constant, operand, unscaled
+from tacticopt.rewrites.match.patterns import (
+    constant,
+    only_reader,
+    operand,
+    order_of,
+    sizes_of,
+    unscaled,
+)
 
 
 def matches(model: ir.Model) -> bool:
@@ -21,7 +28,7 @@ def matches(model: ir.Model) -> bool:
 def apply(model: ir.Model, request: Request) -> None:
     for block in attention_blocks(model):
         masks = [add for add in block.masks if not _drop_if_zero(add)]
-        _move_guard(block, may_be_needed=bool(masks))
+        _move_guard(block, masks)
         _scale_once(block)
 
 
@@ -40,16 +47,44 @@ def _drop_if_zero(add: ir.Node) -> bool:
     return False
 
 
-def _move_guard(block: AttentionBlock, may_be_needed: bool) -> None:
-    """A row that is masked wholly is NaN wholly, so the guard can as well follow the MatMul."""
+def _move_guard(block: AttentionBlock, masks: list[ir.Node]) -> None:
+    """A row that is masked wholly is NaN wholly, so the guard can as well follow the MatMul.
+
+    Where that holds for all heads at once, it can follow the output projection too. There it joins
+    the normalization's kernel, and needs none of its own.
+    """
     if not block.nan_guard:
         return
     is_nan, where = block.nan_guard
-    new = Replacement(block.context, is_nan, where)
-    result = new.copy(block.context, block.softmax.outputs[0], block.context.inputs[1])
-    if may_be_needed:
-        result = new.add("Where", new.add("IsNaN", result), where.inputs[1], result)
-    new.substitute(block.context.outputs[0], result)
+    block.context.replace_input_with(0, block.softmax.outputs[0])
+    if masks:
+        last = (_hides_all_heads(block, masks) and _projection_of(block)) or block.context
+        new = Replacement(last, is_nan, where)
+        result = new.copy(last, *last.inputs)
+        result.type, result.shape = last.outputs[0].type, last.outputs[0].shape
+        guarded = new.add("Where", new.add("IsNaN", result), where.inputs[1], result)
+        new.substitute(last.outputs[0], guarded)
+
+
+def _hides_all_heads(block: AttentionBlock, masks: list[ir.Node]) -> bool:
+    scores = {node.outputs[0] for node in (block.scores, *block.steps)}
+    shapes = (sizes_of(value) for node in masks for value in node.inputs if value not in scores)
+    is_reshaped = any(node.op_type == "Reshape" for node in block.steps)
+    return not is_reshaped and all(s is not None and s[-3:-2] in ((), (1,)) for s in shapes)
+
+
+def _projection_of(block: AttentionBlock) -> ir.Node | None:
+    """The MatMul with weights, each of whose rows is the heads of one query."""
+    context = block.context.outputs[0]
+    transpose = only_reader(context, "Transpose", but_for_shape=True)
+    if not (transpose and (order_of(transpose) or [])[2:] == [1, 3]):
+        return None
+    reshape = only_reader(transpose.outputs[0], "Reshape", but_for_shape=True)
+    product = reshape and only_reader(reshape.outputs[0], "MatMul")
+    weight = product and constant(product.inputs[1])
+    heads, size = (sizes_of(context) or (0,) * 4)[1::2]
+    width = heads * size if isinstance(heads, int) and isinstance(size, int) else 0
+    return product if weight and len(weight.shape) == 2 and weight.shape[0] == width else None
 
 
 def _scale_once(block: AttentionBlock) -> None:

@@ -4,7 +4,9 @@ import numpy as np
 import onnx
 import pytest
 
+from tests import cases
 from tests.networks import save
+from tests.rewrites import examples
 from tests.rewrites.applying import checked, request_for, rewritten
 from tests.rewrites.examples import BATCH, TOKENS, WIDTH, encoder
 
@@ -33,6 +35,22 @@ def test_a_wholly_masked_row_keeps_its_result(tmp_path, rng, exporter, more, con
     model, inputs = encoder(rng, "given", exporter), with_an_empty_row(rng)
     counts = checked(tmp_path, model, *SIMPLIFIED, *more, inputs=inputs, dims=["batch=3"])
     assert (counts["IsNaN"], counts["Split"]) == (2, converted)
+
+
+@pytest.mark.parametrize(("heads", "rank"), [(1, 3), (examples.HEADS, 4)])
+def test_the_guard_follows_the_projection_only_if_all_heads_share_the_mask(
+    tmp_path, rng, heads, rank
+):
+    g, mask = examples.Graph(rng), np.zeros((3, heads, examples.TOKENS, examples.TOKENS), "f")
+    mask[1, 0, 2] = -np.inf
+    inputs = {"x": rng.normal(size=(3, examples.TOKENS, examples.WIDTH)).astype("f"), "mask": mask}
+    declared = [cases.value(name, array.shape) for name, array in inputs.items()]
+    model = g.model(declared, (examples.sdpa(g, "x", "mask")[0], 3))
+    checked(tmp_path, model, *SIMPLIFIED, inputs=inputs)
+    graph = onnx.load(rewritten(save(model, tmp_path), *SIMPLIFIED)).graph
+    (guarded,) = (node.input[0] for node in graph.node if node.op_type == "IsNaN")
+    (declared,) = (each for each in graph.value_info if each.name == guarded)
+    assert len(declared.type.tensor_type.shape.dim) == rank
 
 
 def test_the_layout_changes_once_on_the_way_in_and_once_on_the_way_out(tmp_path, rng):
