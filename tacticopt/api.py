@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any, ParamSpec, cast
 
 from tacticopt.core.errors import TacticoptError
+from tacticopt.core.hub_names import is_hub_name
 from tacticopt.core.records.knobs import Settings
 from tacticopt.core.records.options import as_keywords, naming_keywords
 from tacticopt.core.records.progress import LOG, Progress
 from tacticopt.core.records.record import Trial
 from tacticopt.core.text import printable
 from tacticopt.store.entry import Entry
+from tacticopt.store.models import Models
 from tacticopt.store.store import Store
 from tacticopt.tuning import api, lifecycle
 
@@ -39,7 +41,9 @@ class SearchResult(lifecycle.StoredWinner):
         # The model or the store may be gone by now.
         with suppress(TacticoptError, OSError):
             store, model = Store(self.entry.parents[1]), Path(self.record.model_path)
-            call = how_to_load(store, entry, short_path(model))
+            note = Models(store).notes().get(model.parent)
+            reference = note.source if note and is_hub_name(note.source) else short_path(model)
+            call = how_to_load(store, entry, reference)
         return summary_text(entry, self.status, call, as_keywords)
 
 

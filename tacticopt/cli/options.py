@@ -86,9 +86,10 @@ inputs_option = _together(
         "--inputs",
         metavar="PATH",
         type=click.Path(),
-        help="A folder of pictures or arrays, a file of arrays, NAME:FILE pairs, or a loader.",
+        help="A folder of pictures or arrays, a file of texts or arrays, NAME:FILE pairs, or a "
+        "loader.",
     ),
-    flags_for("preprocess"),
+    flags_for("preprocess", "columns"),
 )
 plugin_option = _flag(_BY_KEYWORD["plugins"])
 host_code_option = click.option(

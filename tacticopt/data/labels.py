@@ -1,6 +1,7 @@
 """Reading `--labels FILE`: a table, a list in order, a list of class names, or COCO's JSON.
 
-Class names are numbered in sorted order, so a misspelt one, which shifts the others, is looked for.
+Class names that the model does not give are numbered in sorted order, so a misspelt one, which
+shifts the others, is looked for.
 """
 
 import csv
@@ -19,7 +20,7 @@ from typing import Any, cast
 import numpy as np
 
 from tacticopt.core.arrays.saved_sets import CLASS
-from tacticopt.core.errors import InputError
+from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.files import StrPath, existing_file
 from tacticopt.core.records.tensors import Array, format_shape
 from tacticopt.core.text import counted
@@ -31,6 +32,7 @@ FORMS = (
     "Give lines like `cat.jpg,281`, one class id a line in the samples' order, a JSON object or "
     "list or an .npy file of the same, or COCO's JSON."
 )
+HEADINGS = ("label", "labels", "class", "class_id", "target", "category", "category_id", "y")
 _UNREAD = (".npz", ".pt", ".pth", ".pkl", ".pickle", ".mat", ".h5", ".parquet", ".xls", ".xlsx")
 # How pandas, R and spreadsheets write an empty cell, in lower case.
 _BLANKS = ("", "nan", "na", "<na>", "n/a", "#n/a", "null", "?")
@@ -44,6 +46,7 @@ _RARER = 3
 # Shorter words are often one letter apart, like cat and car.
 _SHORTEST_DISTINCT = 4
 _SHORTEST_WITH_TWO_SLIPS = 7
+_LONGEST_SHOWN = 60
 _NONE = ("", 0, 0)
 
 
@@ -55,6 +58,8 @@ class LabelFile:
     coco: dict[str, Any] | None = None
     # An array with several labels in each row, such as maps or transcripts.
     stack: Array | None = None
+    # The id of each of the model's class names, if it has any.
+    classes: Mapping[str, int] = field(default_factory=dict)
 
     def error(self, what: str, cure: str = FORMS) -> InputError:
         return InputError(f"{self.path.name} {what}.", cure)
@@ -78,14 +83,24 @@ class LabelFile:
             raise self.error(f"has {len(labels)} labels for {count} samples")
         return self.as_ids(labels)
 
-    def as_ids(self, labels: Sequence[str]) -> tuple[Array, list[str]]:
-        """Class names are numbered in sorted order, as class folders are. Also returns notices."""
-        if blanks := [at for at, label in enumerate(labels, 1) if is_blank(label)]:
+    def as_ids(self, labels: Sequence[str], places: Sequence[str] = ()) -> tuple[Array, list[str]]:
+        """Names that the model does not give are numbered in sorted order. Also returns notices."""
+        named = class_ids(labels, self.classes)
+        if blanks := [at for at, x in enumerate(labels) if is_blank(x) and named[at] is None]:
+            place = places[blanks[0]] if places else f"number {blanks[0] + 1}"
             raise self.error(
-                f"has no label for {counted(len(blanks), 'sample')}, such as number {blanks[0]}",
+                f"has no label for {counted(len(blanks), 'sample')}, such as {place}",
                 "Give each a class id, or -1 for one that is not to count.",
             )
         ids = [_as_id(label) for label in labels]
+        if self.classes and (None in ids or None not in named):
+            ids = [each if name is None else name for name, each in zip(named, ids, strict=True)]
+            if None in ids:
+                label = labels[ids.index(None)][:_LONGEST_SHOWN]
+                raise self.error(
+                    f"has the label {label!r}, which is none of the model's classes",
+                    f"{suggest(label, self.classes)} Class ids work too.",
+                )
         if all(each is None for each in ids) and all(re.search(r"[^\W\d]", x) for x in labels):
             if len(labels) > 1 and len(set(labels)) == 1:
                 raise self.error(
@@ -132,6 +147,12 @@ def with_labels(dataset: Dataset, file: LabelFile) -> tuple[Iterator[Batch], lis
         ids, notices = file.in_order(sum(sizes))
     pairs = zip(dataset, np.split(ids, np.cumsum(sizes)[:-1]), strict=True)
     return (Batch(batch.inputs, {CLASS: labels}) for batch, labels in pairs), notices
+
+
+def class_ids(labels: Iterable[str], classes: Mapping[str, int]) -> list[int | None]:
+    """By the model's class names, in any case and spacing. None for a label that is not one."""
+    plain = {_plain(name): at for name, at in classes.items()}
+    return [classes.get(label, plain.get(_plain(label))) if classes else None for label in labels]
 
 
 def is_blank(label: str) -> bool:

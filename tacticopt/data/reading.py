@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
@@ -22,8 +22,8 @@ from tacticopt.core.records.tensors import (
     accepted_range,
     format_shape,
 )
-from tacticopt.core.user_code import Function
 from tacticopt.data.pictures.listing import PREPROCESS_CHOICES
+from tacticopt.data.processor import Preprocess, Processor
 
 LARGEST_TENSOR_GIB = 16
 LONGEST_PICTURE_SIDE = 100_000
@@ -39,6 +39,8 @@ MOST_UNANNOUNCED_GIB = 4
 
 # A file, a label for each sample in order, or a label for each picture's name.
 LabelsOption = StrPath | Iterable[Any]
+# `ROLE=NAME` items, or a dict of names by role.
+ColumnsOption = str | Iterable[str] | Mapping[str, str | int | None]
 
 _NO_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
@@ -69,16 +71,33 @@ def check_input_sizes(specs: Sequence[TensorSpec], ranges: dict[str, ShapeRange]
 class Reading:
     # The shapes that were given so far.
     ranges: dict[str, ShapeRange] = field(default_factory=dict)
-    preprocess: str | Function | None = None
+    preprocess: Preprocess | None = None
     # What pictures get if no `preprocess` is given: the entry's own, or one that arrays may share.
-    usual_preprocess: str | Function | None = None
+    usual_preprocess: Preprocess | None = None
     labels: LabelsOption | None = None
     # Where a `module:function` is looked for first.
     folder: Path = Path()
     progress: Progress = field(default_factory=Progress)
+    columns: ColumnsOption = ()
+    # The model's, where they are known.
+    outputs: Sequence[TensorSpec] = ()
+
+    @property
+    def processor(self) -> Processor | None:
+        given = self.usual_preprocess if self.preprocess is None else self.preprocess
+        return given if isinstance(given, Processor) else None
+
+    @property
+    def classes(self) -> dict[str, int]:
+        """The processor's class names, unless the model was trained further for other classes."""
+        classes = self.processor.recipes.classes if self.processor else {}
+        count = max(classes.values(), default=0) + 1
+        widths = [spec.dims[-1] for spec in self.outputs if spec.dims]
+        return classes if not widths or count in widths else {}
 
     def refuse_preprocess(self) -> None:
-        if self.preprocess is not None:
+        """Arrays may have been made by a model's own processor."""
+        if self.preprocess is not None and not self.processor:
             raise InputError(
                 "--preprocess is for a folder of pictures, and the inputs are arrays or a loader.",
                 "Leave it out, and give the arrays as the model takes them. Or give a folder of "

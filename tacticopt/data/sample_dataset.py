@@ -1,9 +1,8 @@
 """Datasets that shuffle and stack single samples, or keep on disk what can be read only once."""
 
 import hashlib
-import math
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, cycle, pairwise
 from typing import Protocol
 
 import numpy as np
@@ -34,20 +33,23 @@ class SampleSource(Protocol):
 
 
 class SampleDataset:
-    def __init__(self, source: SampleSource, batch: int) -> None:
+    def __init__(self, source: SampleSource, batch: int, sizes: Sequence[int] = ()) -> None:
+        """Batches take the `sizes` in turn, if there are any. None is smaller than `batch`."""
         self._source = source
         self._batch = batch
         # Sorted by hash: a shuffle that is the same whatever the samples' names and order.
         self._shuffled = shuffled = np.argsort(source.digests, kind="stable")
         self._parts = [shuffled[at] for at in stratified_parts(source.classes[shuffled], batch)]
+        turns = cycle(sizes or [batch])
+        self._members = [list(_cut(part, turns)) for part in self._parts]
 
     def __iter__(self) -> Iterator[Batch]:
         size = self._batch
-        own = [part[at : at + size] for part in self._parts for at in range(0, len(part), size)]
+        own = list(chain.from_iterable(self._members))
         # A short batch is filled in front, with its own samples.
-        filled = [np.r_[np.resize(rows, size - len(rows)), rows] for rows in own]
+        filled = [np.r_[np.resize(rows, max(0, size - len(rows))), rows] for rows in own]
         for rows, batch in zip(own, self._source.batches(filled), strict=True):
-            yield batch._replace(repeated=size - len(rows))
+            yield batch._replace(repeated=max(0, size - len(rows)))
 
     def __len__(self) -> int:
         return sum(self._batch_counts())
@@ -67,7 +69,13 @@ class SampleDataset:
         return not np.isin(digests[calibration], digests[np.concatenate(others)]).all()
 
     def _batch_counts(self) -> list[int]:
-        return [math.ceil(len(part) / self._batch) for part in self._parts]
+        return list(map(len, self._members))
+
+
+def _cut(part: Array, sizes: Iterator[int]) -> Iterator[Array]:
+    while len(part):
+        rows, part = np.split(part, [next(sizes)])
+        yield rows
 
 
 class SpooledDataset(ArrayDataset):

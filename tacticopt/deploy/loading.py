@@ -14,7 +14,7 @@ from tacticopt.core.files import StrPath, user_path
 from tacticopt.core.records.options import naming_keywords
 from tacticopt.core.torn_imports import check_imports
 from tacticopt.deploy.engine import Engine
-from tacticopt.frontends.objects import Model, check_kind, entries_of, is_path
+from tacticopt.frontends.objects import Model, check_kind, entries_of, is_path, is_pretrained
 from tacticopt.store.lookup import find_entries, search_options
 from tacticopt.store.store import Store
 
@@ -59,7 +59,7 @@ def load(
         return _load(model_or_name, opened, choice, paths, int(contexts))
     except NoMatchingEntryError:
         is_model = not is_path(model_or_name) or user_path(model_or_name).is_file()
-        if build is False or not is_model:
+        if build is False or not (is_model or is_pretrained(model_or_name)):
             raise
     machine = {"backend": backend, "device": device or 0, "cuda": cuda, "plugins": paths or ()}
     options: dict[str, Any] = {**machine, **(build if isinstance(build, Mapping) else {})}

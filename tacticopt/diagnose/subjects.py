@@ -17,6 +17,7 @@ from tacticopt.core.errors import BackendError, InputError, MachineError, NoMatc
 from tacticopt.core.files import user_path
 from tacticopt.core.records.commands import point_options
 from tacticopt.core.records.knobs import CUDA_GRAPH
+from tacticopt.core.records.record import Record
 from tacticopt.core.records.request import Workload, heaviest
 from tacticopt.core.records.tensors import Arrays, Shape, ShapeRange, TensorSpec, is_file_of
 from tacticopt.core.records.traffic import Replay
@@ -33,6 +34,7 @@ from tacticopt.data.shapes.resolve import (
 )
 from tacticopt.data.traffic import replay_of
 from tacticopt.gpu.lock import holding_device
+from tacticopt.hub.processors import opened_preprocess, recorded_preprocess
 from tacticopt.store.entry import INPUTS_FILE, Entry
 from tacticopt.store.lookup import find_entries
 from tacticopt.store.models import model_places
@@ -62,6 +64,7 @@ class DiagnoseOptions:
     allow_host_code: bool = False
     notify: Notify = lambda message: None
     dims: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
 
     @property
     def shape_options(self) -> ShapeOptions:
@@ -130,8 +133,8 @@ class Subject:
 
     def dataset(self, options: DiagnoseOptions) -> Dataset | None:
         record = self.require_entry().record
-        inputs = _given_inputs(record.interface.model_inputs, options, record.request.preprocess)
-        return None if inputs is None else inputs.fitted(record.request.shapes)
+        inputs = _given_inputs(record.interface.model_inputs, options, record)
+        return None if inputs is None else _fitted(inputs, record.request.shapes, options)
 
     def model_path(self, given: str | None) -> Path | None:
         """The engine's ONNX model, if it can be found. For an entry, the checksum must match."""
@@ -251,7 +254,7 @@ def _with_inputs(subject: Subject, options: DiagnoseOptions) -> Subject:
         subject = replace(subject, specs=specs)
         if not (options.inputs or options.shapes or options.dims):
             return subject.as_tuned()
-        inputs = _choose_inputs(specs, ranges, options, entry.record.request.preprocess)
+        inputs = _choose_inputs(specs, ranges, options, entry.record)
         return replace(subject, workload=_narrowed(subject, [(inputs, 1.0)]))
     try:
         session = subject.runtime.open(subject.plan)
@@ -334,9 +337,9 @@ def _narrowed(subject: Subject, mix: Workload) -> Workload:
 
 
 def _given_inputs(
-    specs: Sequence[TensorSpec], options: DiagnoseOptions, preprocess: str | None
+    specs: Sequence[TensorSpec], options: DiagnoseOptions, record: Record | None
 ) -> Inputs | None:
-    """`preprocess` is the entry's own. A function of that name runs only if the user names it."""
+    """With the entry's own preprocessing. If that is a function, the user must name it."""
     ranges = given_ranges(specs, options.shape_options)
     if not options.inputs:
         if options.preprocess or options.labels:
@@ -344,21 +347,31 @@ def _given_inputs(
                 "--preprocess and --labels need --inputs.", "Add it, or leave them out."
             )
         return None
-    usual = None if ":" in (preprocess or "") else preprocess
-    reading = Reading(ranges, options.preprocess, usual, options.labels)
-    inputs = open_dataset(options.inputs, specs, reading)
+    reading = Reading(
+        ranges,
+        opened_preprocess(options.preprocess, options.store),
+        recorded_preprocess(record.request.preprocess if record else None, options.store),
+        options.labels,
+        columns=options.columns,
+        outputs=record.model.outputs if record else (),
+    )
+    return open_dataset(options.inputs, specs, reading)
+
+
+def _fitted(inputs: Inputs, ranges: dict[str, ShapeRange], options: DiagnoseOptions) -> Dataset:
+    dataset = inputs.fitted(ranges)
     for notice in inputs.notices:
         options.notify(notice)
-    return inputs
+    return dataset
 
 
 def _choose_inputs(
     specs: Sequence[TensorSpec],
     ranges: dict[str, ShapeRange],
     options: DiagnoseOptions,
-    preprocess: str | None = None,
+    record: Record | None = None,
 ) -> Arrays:
-    dataset = _given_inputs(specs, options, preprocess)
+    dataset = _given_inputs(specs, options, record)
     if not ranges:
         # A plain ONNX file states no ranges, and takes whatever it is given.
         samples = () if dataset is None else dataset.examples()
@@ -369,7 +382,7 @@ def _choose_inputs(
     if dataset is None:
         inputs = set_at(point, specs, None)
     else:
-        inputs = _nearest(dataset.fitted(ranges), point, specs)
+        inputs = _nearest(_fitted(dataset, ranges, options), point, specs)
         if options.shapes or options.dims:
             check_input_sizes(specs, {name: ShapeRange(s, s, s) for name, s in point.items()})
             inputs = set_at(point, specs, inputs)

@@ -30,15 +30,19 @@ from tacticopt.data.reading import check_input_sizes
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.export.graph import GraphFile, read_for
 from tacticopt.export.simulated_repair import Repair, SimulatedGate
+from tacticopt.frontends.model_file import ModelFile
+from tacticopt.frontends.objects import Model, model_file
 from tacticopt.model.node_names import descendants_of
 from tacticopt.request.resolve import Options, Resolved, resolve_or_advise
 from tacticopt.rewrites.applying import describe_model
 from tacticopt.rewrites.pipeline import model_for, with_interface
 from tacticopt.rewrites.registry import rewrites_in, unchecked_notices
 from tacticopt.store.originals import Originals, files_of, real_output
+from tacticopt.store.store import Store
 from tacticopt.tuning.notices import nothing_to_quantize
 from tacticopt.tuning.strategy.analysis import Analysis
 from tacticopt.tuning.strategy.space import Space
+from tacticopt.tuning.validation.export_check import check_export
 from tacticopt.tuning.validation.host_checks import check_on_host
 
 # The graph is for a GPU that has every precision.
@@ -85,7 +89,7 @@ class _GraphKnobs:
 
 
 def convert(
-    path: Path,
+    model: Model,
     output: Path,
     backend: str | None,
     keywords: Mapping[str, Any],
@@ -94,7 +98,17 @@ def convert(
 ) -> Conversion:
     """Without a `backend`, the installed one is taken, or else classic TensorRT."""
     backend = backend or next(filter(is_installed, GPU_MODULES), "tensorrt")
-    model, options = describe_model(path), _options(keywords)
+    options = _options(keywords)
+    # A pretrained model's export lasts no longer than the command, which has no store.
+    with tempfile.TemporaryDirectory() as folder:
+        found = model_file(model, options.keywords, Store(folder), progress)
+        return _convert(found, replace(options, **found.changes), output, backend, force, progress)
+
+
+def _convert(
+    found: ModelFile, options: Options, output: Path, backend: str, force: bool, progress: Progress
+) -> Conversion:
+    model = describe_model(path := found.path)
     originals = Originals([*files_of(model, path), *_given_files(options)], [model])
     destination = GraphFile(real_output(output), force, originals)
     library = _library(backend, progress)
@@ -106,6 +120,8 @@ def convert(
     is_typed = is_strong(library, settings)
     for notice in (*_typing_notices(library, is_typed), *resolved.notices):
         progress.notice(notice)
+    if found.export:
+        check_export(found.export, path, model, resolved, progress)
     with tempfile.TemporaryDirectory() as scratch:
         source = BuildInput(path, model, request, resolved.plugins, Path(scratch))
         progress.stage("Checking the model")

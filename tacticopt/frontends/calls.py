@@ -15,6 +15,10 @@ from tacticopt.core.serial import from_json, to_json
 Layout = dict[str, Any]
 
 
+class ModuleError(Exception):
+    """The module itself does not take these inputs."""
+
+
 @dataclass(frozen=True)
 class DynamicAxis:
     axis: int

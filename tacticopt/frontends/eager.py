@@ -11,7 +11,7 @@ import torch
 
 from tacticopt.core.errors import InputError
 from tacticopt.core.records.tensors import Arrays
-from tacticopt.frontends.calls import Call, named_results
+from tacticopt.frontends.calls import Call, ModuleError, named_results
 from tacticopt.frontends.state import Snapshot, are_equal, named_weights, parts_of
 from tacticopt.frontends.tracing import evaluating, name_of
 
@@ -26,10 +26,6 @@ _Differ = Callable[[Arrays, Arrays], bool]
 _ARITHMETIC = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "and", "or")
 _OPERATORS = ("call", "getitem", "setitem", "neg", "abs", "eq", "ne", "lt", "le", "gt", "ge")
 _READS = ("bool", "index", "int", "float", "len", "iter", "contains", "hash", "array")
-
-
-class ModuleError(Exception):
-    """The module itself does not take these inputs."""
 
 
 class Eager:

@@ -4,7 +4,6 @@ import copy
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,29 +25,16 @@ from tacticopt.frontends.examples import (
     stated_shapes,
     traced_shapes,
 )
+from tacticopt.frontends.model_file import Export, ModelFile, Original
 from tacticopt.frontends.state import named_weights, sha256_tensors
-from tacticopt.frontends.tracing import Assumption, ModuleTrace, name_of
+from tacticopt.frontends.tracing import ModuleTrace, name_of
 from tacticopt.store.entry import Entry
 from tacticopt.store.models import Models
 from tacticopt.store.store import Store
 
 
-@dataclass(frozen=True)
-class Export:
-    """What a module's ONNX file is compared with."""
-
-    eager: Eager
-    # For a module from `torch.jit.trace`: those that it may have been traced from.
-    sources: list[Eager]
-    assumptions: list[Assumption]
-    # A hash of all that the trace leaves out: other branches, attributes and globals.
-    behaviour: str | None
-
-
-def keep(
-    module: Any, keywords: Mapping[str, Any], store: Store, progress: Progress
-) -> tuple[Path, Any, Export]:
-    """The exported file, the inputs under that file's names, and what to compare the file with."""
+def keep(module: Any, keywords: Mapping[str, Any], store: Store, progress: Progress) -> ModelFile:
+    """The inputs get the names that the exported file has."""
     module = _unwrapped(module)
     sources = sources_of(module)
     name = name_of(module)
@@ -76,8 +62,9 @@ def keep(
 
     path = Models(store).keep(name, trace.fingerprint, write, weights, call.to_text())
     originals = [Eager(_safe_to_export(each), call, trace.outputs) for each in sources]
-    eager, behaviour = Eager(module, call, trace.outputs), _behaviour(module, sources, call)
-    return path, inputs, Export(eager, originals, trace.assumptions(), behaviour)
+    original = Original(Eager(module, call, trace.outputs), originals, trace.assumptions())
+    export = Export(_behaviour(module, sources, call), lambda: original)
+    return ModelFile(path, {"inputs": inputs}, export)
 
 
 def entries_of(module: Any, store: Store) -> list[Entry]:
@@ -85,7 +72,8 @@ def entries_of(module: Any, store: Store) -> list[Entry]:
     weights = sha256_tensors(named_weights(module))
     module = _safe_to_export(module)
     entries: dict[Path, Entry] = {}
-    for call in sorted({note.call for note in models.notes() if note.weights_sha256 == weights}):
+    notes = models.notes().values()
+    for call in sorted({note.call for note in notes if note.weights_sha256 == weights}):
         # Another module with the same weights may not take this call.
         with suppress(InputError):
             if path := models.find(ModuleTrace(module, Call.from_text(call)).fingerprint):

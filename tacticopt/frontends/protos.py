@@ -2,15 +2,18 @@
 
 import hashlib
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from pathlib import Path
+from typing import Any
 
 import onnx
 from google.protobuf.message import EncodeError
 from onnx.external_data_helper import uses_external_data
 
 from tacticopt.core.errors import InputError
+from tacticopt.core.records.progress import Progress
+from tacticopt.frontends.model_file import ModelFile
 from tacticopt.model.graph import all_tensors
 from tacticopt.store.entry import Entry
 from tacticopt.store.models import Models
@@ -21,8 +24,10 @@ _LARGEST_FILE = (2 << 30) - 1
 _NAME = "model"
 
 
-def keep(model: onnx.ModelProto, store: Store) -> Path:
-    return Models(store).keep(_NAME, *_serialized(model))
+def keep(
+    model: onnx.ModelProto, keywords: Mapping[str, Any], store: Store, progress: Progress
+) -> ModelFile:
+    return ModelFile(Models(store).keep(_NAME, *_serialized(model)))
 
 
 def entries_of(model: onnx.ModelProto, store: Store) -> list[Entry]:

@@ -8,6 +8,7 @@ key, be it a weight, an attribute, a hook or a global that `forward` reads.
 
 import hashlib
 import io
+import logging
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -121,7 +122,7 @@ class ModuleTrace:
             if condition.free_symbols and condition.free_symbols <= places.keys()
         ]
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path, metadata: Mapping[str, str] | None = None) -> None:
         if self._program is None:
             path.write_bytes(self._script)
             return
@@ -139,6 +140,7 @@ class ModuleTrace:
         self._name_axes(converted.model)
         # Stack traces would put this machine's paths into the file, and so into the entry's key.
         ClearMetadataAndDocStringPass()(converted.model)
+        converted.model.metadata_props.update(metadata or {})
         converted.save(path)
 
     @contextmanager
@@ -153,6 +155,7 @@ class ModuleTrace:
                 torch.inference_mode(False),
                 torch.enable_grad(),
                 dynamic_sequences(),
+                _without_remarks_on_torchvision(),
             ):
                 warnings.simplefilter("ignore", FutureWarning)
                 warnings.simplefilter("ignore", DeprecationWarning)
@@ -294,6 +297,21 @@ class ModuleTrace:
             for axis in each.dynamic_axes:
                 if axis.name != f"{each.name}_{axis.axis}":
                     value.shape[axis.axis] = axis.name
+
+
+@contextmanager
+def _without_remarks_on_torchvision() -> Iterator[None]:
+    """The exporter warns of each of that library's operators if it is not installed."""
+
+    def is_other(record: logging.LogRecord) -> bool:
+        return "torchvision is not installed" not in str(record.msg)
+
+    log = logging.getLogger("torch.onnx._internal.exporter._registration")
+    log.addFilter(is_other)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_other)
 
 
 def _numbered(data: bytes) -> bytes:

@@ -10,6 +10,7 @@ from typing import Any
 
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.files import StrPath, existing_file, path_from, user_path
+from tacticopt.core.hub_names import HubName, is_hub_name, saved_folder
 from tacticopt.core.records.options import OPTIONS, Group
 from tacticopt.core.text import slug
 from tacticopt.data.readers.files import NamedFiles, are_named_files
@@ -66,7 +67,8 @@ class ModelConfig:
     """One model of a manifest."""
 
     name: str
-    path: Path
+    # A file, a saved model's folder, or `hf:ID`.
+    path: Path | str
     options: Options
     limits: Limits
     machines: Machines
@@ -180,7 +182,9 @@ def _config(keys: dict[str, Any], folder: Path) -> ModelConfig:
 
     if "path" not in keys:
         raise InputError("it has no path.", 'Add: path = "model.onnx"')
-    keys["path"] = path_from(folder, keys["path"])
+    keys["path"] = (_located if is_hub_name(keys["path"]) else path_from)(folder, keys["path"])
+    if is_hub_name(keys.get("preprocess")):
+        keys["preprocess"] = _located(folder, keys["preprocess"])
     for key in keys.keys() & _OPTIONS.keys():
         if key == "inputs":
             keys[key] = _inputs(folder, keys[key])
@@ -199,8 +203,20 @@ def _config(keys: dict[str, Any], folder: Path) -> ModelConfig:
     )
 
 
+def _located(folder: Path, text: str) -> str:
+    """`hf:./saved` starts from the manifest's folder."""
+    name = HubName.of(text)
+    place = str(path_from(folder, name.place).absolute()) if name.is_folder else name.place
+    return str(name._replace(place=place))
+
+
 def _name(keys: dict[str, Any]) -> str:
-    name: str = keys.get("name", keys["path"].stem)
+    path = keys["path"]
+    if is_hub_name(path):
+        own = Path(HubName.of(path).place).name
+    else:
+        own = path.name if saved_folder(path) else path.stem
+    name: str = keys.get("name", own)
     try:
         check_name(name)
     except InputError as error:

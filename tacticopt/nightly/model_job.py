@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from tacticopt.backends.matching import stored_plan
-from tacticopt.core.files import existing_file
 from tacticopt.core.records.progress import Progress
 from tacticopt.core.records.record import Record
 from tacticopt.core.records.serving import Goal
+from tacticopt.frontends.objects import model_file
 from tacticopt.nightly.manifest import ModelConfig
 from tacticopt.nightly.promotion import (
     MOVED,
@@ -31,6 +31,7 @@ from tacticopt.tuning.cache_file import CacheFile
 from tacticopt.tuning.lifecycle import Search, Task
 from tacticopt.tuning.releases import Searched
 from tacticopt.tuning.strategy.warm_start import WarmStart
+from tacticopt.tuning.validation.export_check import check_export
 from tacticopt.workers.executors import DevicePool
 from tacticopt.workers.machines import require_version
 
@@ -47,13 +48,16 @@ class ModelJob:
         clock: Callable[[], float],
     ) -> None:
         require_version(pool.target, config.require_tensorrt)
-        self._config = config
+        found = model_file(config.path, config.options.keywords, store, progress)
+        self._config = config = replace(config, options=replace(config.options, **found.changes))
         self._store = store
         self._clock = clock
         self._scratch_folders = ExitStack()
         # The search that this job ran last, whether or not its winner was stored.
         self._searched: Searched | None = None
-        task = Task.of(existing_file(config.path, "model"), config.options, pool, store, progress)
+        task = Task.of(found.path, config.options, pool, store, progress)
+        if found.export:
+            check_export(found.export, found.path, task.key.model, task.resolved, progress)
         cache = CacheFile(config.timing_cache, progress) if config.timing_cache else None
         self._search = Search(
             task,

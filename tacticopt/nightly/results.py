@@ -58,7 +58,7 @@ class VersionScores:
 @dataclass(frozen=True)
 class ModelResult:
     name: str
-    model: Path
+    model: Path | str
     target: Target | None
     status: Status
     reason: Reason | None = None

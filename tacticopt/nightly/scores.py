@@ -23,6 +23,7 @@ from tacticopt.core.user_code import Function
 from tacticopt.data.dataset import Batch, Dataset
 from tacticopt.data.readers.registry import open_dataset
 from tacticopt.data.reading import Reading
+from tacticopt.hub.processors import recorded_preprocess
 from tacticopt.data.validation_sets import EngineInputs, save_batches
 from tacticopt.nightly.results import VersionScores
 from tacticopt.request.resolve import Options
@@ -241,10 +242,8 @@ class DatasetRuns:
         if is_alike and old.preprocess in (None, new.preprocess):
             return task.resolved.dataset
         if old.preprocess and old.preprocess != new.preprocess:
-            # A record may come from anywhere, so no code is imported on its word.
-            if ":" in old.preprocess:
+            if not (preprocess := recorded_preprocess(old.preprocess, self._search.store)):
                 raise InputError(f"The manifest does not name its preprocessing, {old.preprocess}.")
-            preprocess = old.preprocess
         specs = [replace(s, name=names.get(s.name, s.name)) for s in record.interface.model_inputs]
         shapes = _renamed(old.shapes, names)
         reading = Reading(
@@ -253,6 +252,8 @@ class DatasetRuns:
             labels=options.labels,
             folder=options.folder,
             progress=self._search.progress,
+            columns=options.columns,
+            outputs=record.model.outputs,
         )
         return open_dataset(options.inputs, specs, reading).fitted(shapes)
 

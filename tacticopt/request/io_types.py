@@ -14,8 +14,8 @@ from tacticopt.core.records.tensors import (
     accepted_range,
     format_shape,
 )
-from tacticopt.core.user_code import Function
 from tacticopt.data.pictures.listing import PREPROCESS_CHOICES
+from tacticopt.data.processor import Preprocess
 
 # `TYPE` and `NAME=TYPE` items, or a dict of types by name.
 TypesOption = str | Iterable[str] | Mapping[str, str] | None
@@ -52,7 +52,7 @@ def parse_io_types(
     outputs: TypesOption,
     model: ModelInfo,
     ranges: dict[str, ShapeRange],
-    preprocess: str | Function | None,
+    preprocess: Preprocess | None,
     folder: Path,
 ) -> IoTypes:
     """`ranges` are the shapes that were given so far."""
@@ -153,7 +153,7 @@ def _as_pixels(
     spec: TensorSpec,
     model: ModelInfo,
     ranges: dict[str, ShapeRange],
-    preprocess: str | Function | None,
+    preprocess: Preprocess | None,
     folder: Path,
     notices: list[str],
 ) -> InputType:

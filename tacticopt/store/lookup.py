@@ -1,4 +1,4 @@
-"""Finding entries: by a user's reference (a folder, a name or a model's path), or all of them.
+"""Finding entries: by a user's reference (a folder, a name or a model), or all of them.
 
 The list of all comes from their `current.json` pointers, without reading any record.
 """
@@ -11,13 +11,18 @@ from typing import Literal
 
 from tacticopt.core.errors import NoMatchingEntryError, TacticoptError, suggest
 from tacticopt.core.files import StrPath, user_path
+from tacticopt.core.hub_names import HubName, folder_revision, is_hub_name, saved_folder
 from tacticopt.core.records.commands import search_command
 from tacticopt.core.records.knobs import Settings
 from tacticopt.core.records.request import Target
 from tacticopt.core.records.tensors import ShapeRange
 from tacticopt.store.entry import RECORD_FILE, Entry, folder_pattern, label
+from tacticopt.store.models import Models
 from tacticopt.store.names import Names
 from tacticopt.store.store import Slot, Store
+
+# As git abbreviates one.
+_SHORTEST_COMMIT = 7
 
 
 def find_entries(store: Store, reference: StrPath) -> list[Entry]:
@@ -31,6 +36,8 @@ def find_entries(store: Store, reference: StrPath) -> list[Entry]:
             return [Entry.read(folder)]
         if folder.is_dir() and Slot(folder).has_entry:
             return [Slot(folder).current()]
+    if is_hub_name(text) or saved_folder(text):
+        return _entries_of_pretrained(store, text)
     if path.is_file():
         if (path.parent / RECORD_FILE).is_file() and (
             entry := Entry.read(path.parent)
@@ -50,6 +57,32 @@ def search_options(store: Store, reference: StrPath) -> list[str]:
     """The `search` flags that make a new entry findable by this reference."""
     text = os.fspath(reference)
     return ["--store", str(store.root), *(["--name", text] if text in Names(store).all() else [])]
+
+
+def _entries_of_pretrained(store: Store, text: str) -> list[Entry]:
+    """The Hub is not asked: a branch means the commit that was last tuned for it."""
+    models, (place, revision) = Models(store), HubName.of(text)
+    content = folder_revision(saved, True) if (saved := saved_folder(text)) else None
+    found: dict[str, dict[Path, Entry]] = {}
+    others = set()
+    for folder, note in models.notes().items():
+        own = HubName.of(note.source)
+        is_namesake = is_hub_name(note.source) and own.place.lower() == place.lower()
+        if not (is_namesake or note.source == content):
+            continue
+        is_commit = len(revision) >= _SHORTEST_COMMIT and own.revision.startswith(revision)
+        for slot in (each for each in models.users_of(folder) if each.has_entry):
+            others.add(note.source)
+            if content or is_commit or models.was_asked(folder, text):
+                found.setdefault(note.source, {})[slot.folder] = slot.current()
+    if found:
+        tuned = (list(each.values()) for each in found.values())
+        return max(tuned, key=lambda entries: max(entry.record.created for entry in entries))
+    why = f" It has one for {', '.join(sorted(others))}." if others else ""
+    raise NoMatchingEntryError(
+        f"The store {store.root} has no entry for {text}{', as it is now' if saved else ''}.{why}",
+        f"Run: {shlex.join(['tacticopt', 'search', text, *search_options(store, text)])}",
+    )
 
 
 def _model_miss(store: Store, text: str, path: Path) -> NoMatchingEntryError:

@@ -1,14 +1,16 @@
-"""The ONNX files of models that were given as Python objects, which have no file of their own."""
+"""The ONNX files of models that have none of their own: Python objects, and models by name."""
 
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from tacticopt.core.errors import CorruptEntryError
 from tacticopt.core.files import draft_in, flush_to_disk, sha256_file, sha256_folder
+from tacticopt.core.hub_names import HubName
+from tacticopt.core.serial import digest
 from tacticopt.core.text import slug
 from tacticopt.store.documents import read_document, write_document
 from tacticopt.store.entry import Entry, folder_pattern, model_tag
@@ -27,6 +29,8 @@ class Note:
     # For a module: a hash of its weights, and how it was called.
     weights_sha256: str = ""
     call: str = ""
+    # For a pretrained model: `hf:ID@COMMIT`, or a hash of its folder.
+    source: str = ""
 
 
 class Models:
@@ -50,6 +54,7 @@ class Models:
         write: Callable[[Path], object],
         weights_sha256: str = "",
         call: str = "",
+        source: str = "",
     ) -> Path:
         """Return the model's file, which `write` makes only if the store has no sound one."""
         if found := self.find(fingerprint):
@@ -63,7 +68,7 @@ class Models:
         (draft := draft_in(self.root)).mkdir()
         try:
             write(draft / model_file)
-            note = Note(model_file, sha256_folder(draft), weights_sha256, call)
+            note = Note(model_file, sha256_folder(draft), weights_sha256, call, source)
             for file in note.files:
                 flush_to_disk(draft / file)
             write_document(draft / _NOTE_FILE, note)
@@ -76,10 +81,22 @@ class Models:
             shutil.rmtree(draft, ignore_errors=True)
         return folder / model_file
 
-    def notes(self) -> Iterator[Note]:
+    def notes(self) -> dict[Path, Note]:
+        """By the model's folder."""
+        notes = {}
         for folder in self.folders():
             with suppress(CorruptEntryError):
-                yield read_document(folder / _NOTE_FILE, Note)
+                notes[folder] = read_document(folder / _NOTE_FILE, Note)
+        return notes
+
+    def note_asked(self, path: Path, name: str) -> None:
+        """Remember that `hf:ID`, or a branch of it, has led to this file."""
+        # A store that cannot be written can still answer.
+        with suppress(OSError):
+            _asked_file(path.parent, name).touch()
+
+    def was_asked(self, folder: Path, name: str) -> bool:
+        return _asked_file(folder, name).exists()
 
     def folders(self) -> list[Path]:
         """The models' folders, and none of the user's own."""
@@ -93,6 +110,11 @@ class Models:
         except CorruptEntryError:
             checksums = [sha256_file(path) for path in folder.glob("*.onnx")]
         return [s for sha in checksums for s in self._store.slots(folder_pattern(model_tag(sha)))]
+
+
+def _asked_file(folder: Path, name: str) -> Path:
+    place, revision = HubName.of(name)
+    return folder / f"asked-{digest([place.lower(), revision or 'main'])[:_DIGITS]}"
 
 
 def model_places(entry: Entry) -> list[Path]:

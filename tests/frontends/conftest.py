@@ -45,9 +45,10 @@ def export(torch, tmp_path, reference_in_process):
 
     def run(module, **keywords):
         keywords, run.progress = DEFAULTS | keywords, Recorder()
-        path, inputs, found = model_file(module, keywords, Store(tmp_path / "store"), run.progress)
-        model, options = read_model(path), Options.from_keywords(keywords | {"inputs": inputs})
-        check_export(found, path, model, resolve(options, model, CpuBuilder(1)), run.progress)
-        return path
+        found = model_file(module, keywords, Store(tmp_path / "store"), run.progress)
+        model, options = read_model(found.path), Options.from_keywords(keywords | found.changes)
+        resolved = resolve(options, model, CpuBuilder(1))
+        check_export(found.export, found.path, model, resolved, run.progress)
+        return found.path
 
     return run

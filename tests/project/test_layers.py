@@ -10,7 +10,7 @@ import pytest
 from tests.conftest import ROOT
 
 GRAPHS = {"model", "data", "accuracy", "reference", "quantization", "rewrites"}
-ENGINES = {*GRAPHS, "gpu", "measure", "store", "backends"}
+ENGINES = {*GRAPHS, "gpu", "measure", "store", "backends", "hub"}
 SEARCH = {*ENGINES, "workers", "frontends", "request", "tuning"}
 MAY_IMPORT = {
     **{name: set() for name in ("core", "gpu", "measure", "store", "model")},
@@ -21,7 +21,8 @@ MAY_IMPORT = {
     "rewrites": {"model", "reference", "quantization"},
     "backends": {"gpu", "model", "reference", "rewrites"},
     "workers": {"backends", "data", "gpu", "measure"},
-    "frontends": {"model", "data", "store"},
+    "hub": {"data", "store"},
+    "frontends": {"model", "data", "store", "hub"},
     "request": {"accuracy", "backends", "data", "model", "reference"},
     "tuning": SEARCH,
     "export": SEARCH,

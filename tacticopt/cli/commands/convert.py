@@ -45,7 +45,8 @@ from tacticopt.core.records.options import keywords_in
     metavar="X",
     help="The largest simulated error.  [default: 0.01; 0.1 for 8 bits with no --gate]",
 )
-@flags_for("gates", "labels", "preprocess", "input_types", "output_types", "plugins")
+@flags_for("gates", "labels", "columns", "preprocess", "input_types", "output_types", "plugins")
+@flags_for("trust_remote_code")
 @click.option("--force", is_flag=True, help="Replace an existing file.")
 @verbose_option
 @json_option
@@ -60,16 +61,15 @@ def convert(
     Examples:
       tacticopt convert model.onnx --precision fp16 --backend tensorrt-rtx --output fp16.onnx
       tacticopt convert bert.onnx --precision int8+fp16 --inputs samples/ --output int8.onnx
+      tacticopt convert hf:microsoft/resnet-50 --dim batch=8 --output resnet50.onnx
     """
     from tacticopt.cli.progress import progress_on_stderr
     from tacticopt.cli.views.graphs import print_conversion
-    from tacticopt.core.files import existing_file
     from tacticopt.core.serial import to_json
     from tacticopt.export import convert as converting
 
-    path, asked = existing_file(model, "model"), given(options)
     with progress_on_stderr() as progress:
-        result = converting.convert(path, output, backend, asked, force, progress)
+        result = converting.convert(model, output, backend, given(options), force, progress)
     if as_json:
         print_json({**to_json(result), "files": [file.absolute() for file in result.files]})
     else:

@@ -21,7 +21,7 @@ _SECTIONS = {
         *("precision", "gates", "tolerance", "name", "store"),
     ],
     "Effort": keywords_in("limits"),
-    "Shapes and labels": [*keywords_in("shapes"), "serve", "labels"],
+    "Shapes and labels": [*keywords_in("shapes"), "serve", "labels", "columns"],
     "What to search": [
         *("knobs", "build_routes", "tactic_sources", "cuda_graph", "objective"),
         *("max_memory", "max_engine_size"),
@@ -44,6 +44,8 @@ _SECTIONS = {
 def search(model: str, as_json: bool, **options: Any) -> None:
     """Tune MODEL for this machine and store the fastest accurate engine.
 
+    MODEL is an ONNX file, hf:ID for a model on the Hugging Face Hub, or a saved model's folder.
+
     Run it again to resume an unfinished search, or with a larger budget to go on. Otherwise it
     answers from the store at once.
 
@@ -54,6 +56,7 @@ def search(model: str, as_json: bool, **options: Any) -> None:
       tacticopt search yolo.onnx --inputs frames/ --preprocess yolo --name yolo
       tacticopt search vit.onnx --inputs val/ --preprocess imagenet --gate top1
       tacticopt search bert.onnx --inputs real.npz --precision fp16,int8
+      tacticopt search hf:dslim/bert-base-NER --inputs sentences.txt
     """
     from tacticopt.cli.entries import entry_json, how_to_load, notify_of_stale_exports
     from tacticopt.cli.progress import progress_on_stderr

@@ -17,7 +17,7 @@ def show(
 ) -> None:
     """Show an entry's result, all its settings, serving plan, trtexec command and trials.
 
-    ENTRY is a name, a model's path or a folder.
+    ENTRY is a name, a model as `search` takes it, or an entry's folder.
 
     \b
     Example:

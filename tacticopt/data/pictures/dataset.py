@@ -55,7 +55,7 @@ class Pictures:
         self._specs = specs
         self._preprocessor = open_preprocessor(reading.preprocess, specs, reading.folder)
         source = own_labels if reading.labels is None else _given_labels(reading.labels)
-        self._labels = labels = label_pictures(files, source)
+        self._labels = labels = label_pictures(files, source, reading.classes)
         count = len(labels.names)
         self.classes = np.zeros(count) if labels.classes is None else labels.classes
         self.digests, is_jpeg = np.empty(count, "S16"), np.empty(count, bool)
@@ -80,9 +80,9 @@ class Pictures:
         self._shapes: dict[str, Shape] = {}
 
     def examples(self) -> Iterable[Arrays]:
-        """Only a user's function can tell a size that the model leaves dynamic."""
+        """Only a function or a processor can tell a size that the model leaves dynamic."""
         is_dynamic = any(not isinstance(dim, int) for spec in self._specs for dim in spec.dims[1:])
-        if not is_dynamic or ":" not in self._preprocessor.name:
+        if not is_dynamic or not self._preprocessor.has_own_size:
             return ()
         return [self._first_inputs()]
 
@@ -91,7 +91,7 @@ class Pictures:
         self._shapes = {spec.name: accepted_range(spec, ranges).opt for spec in self._specs}
         first = self._first_inputs()
         # A function's result shows changes to settings that the hash of its code cannot see.
-        is_own = ":" in self._preprocessor.name
+        is_own = self._preprocessor.is_users_code
         made = [hashlib.sha256(array.tobytes()).hexdigest() for array in first.values() if is_own]
         self.recipe = digest(
             [self._preprocessor.identity, self._shapes, made, *self._survey.choices]
@@ -101,7 +101,7 @@ class Pictures:
         return SampleDataset(self, max(1, shape[0]) if has_batch else 1)
 
     def batches(self, members: Sequence[Array]) -> Iterator[Batch]:
-        threads = _THREADS if self._preprocessor.is_thread_safe else 0
+        threads = 0 if self._preprocessor.is_users_code else _THREADS
         pictures = prefetched(self._load, chain.from_iterable(members), threads)
         for indexes in members:
             with self._naming_all_broken():

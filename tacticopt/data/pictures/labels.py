@@ -3,23 +3,22 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import PurePosixPath
 
 import numpy as np
 
-from tacticopt.core.errors import suggest
+from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.records.tensors import Array
 from tacticopt.core.text import counted
-from tacticopt.data.labels import LabelFile, check_spelling, is_blank
+from tacticopt.data.labels import HEADINGS, LabelFile, check_spelling, class_ids, is_blank
 from tacticopt.data.pictures.listing import PictureFiles, is_picture
 from tacticopt.data.pictures.yolo_labels import YoloLabels
 
 LabelSource = LabelFile | YoloLabels
 
-_HEADINGS = ("label", "labels", "class", "class_id", "target", "category", "category_id", "y")
 _HEAD_IT = "Head that column, and no other, `label`."
 
 
@@ -34,15 +33,20 @@ class PictureLabels:
     notices: list[str] = field(default_factory=list)
 
 
-def label_pictures(files: PictureFiles, file: LabelSource | None) -> PictureLabels:
+def label_pictures(
+    files: PictureFiles, file: LabelSource | None, known: Mapping[str, int]
+) -> PictureLabels:
+    """`known` has the id of each of the model's class names."""
     if file is None:
+        if numbers := _numbers_by_name(files, known):
+            return _by_folder(files, numbers)
         labels = _by_folder(files, {folder: number for number, folder in enumerate(files.folders)})
         doubts = [] if labels.classes is None else _doubtful_folders(files, labels.names)
         return replace(labels, notices=[*labels.notices, *_misnumbered(files.folders), *doubts])
     if isinstance(file, YoloLabels):
         objects, notices = file.read(files)
         return PictureLabels(files.names, objects=objects, notices=notices)
-    finder = _Finder(files.names)
+    file, finder = replace(file, classes=known), _Finder(files.names)
     if file.coco:
         try:
             return PictureLabels(files.names, objects=_annotations(files.names, file, finder))
@@ -64,6 +68,21 @@ def label_pictures(files: PictureFiles, file: LabelSource | None) -> PictureLabe
         raise file.error("lists pictures, with no label beside them")
     classes, notices = file.in_order(len(files.names))
     return PictureLabels(files.names, classes, notices=[*notices, *_odd_order(files)])
+
+
+def _numbers_by_name(files: PictureFiles, known: Mapping[str, int]) -> dict[str, int] | None:
+    """For folders that are named as the model's classes."""
+    used = sorted(files.used_folders)
+    ids = dict(zip(used, class_ids(used, known), strict=True))
+    numbers = {folder: number for folder, number in ids.items() if number is not None}
+    if 2 * len(numbers) <= len(used):
+        return None
+    if unknown := [folder for folder in used if folder not in numbers]:
+        raise InputError(
+            f"The folder {unknown[0]!r} is none of the model's classes, as most others are.",
+            f"Rename it, or give --labels. {suggest(unknown[0], known)}",
+        )
+    return numbers
 
 
 def _odd_order(files: PictureFiles) -> list[str]:
@@ -185,7 +204,7 @@ def _label_column(file: LabelFile, named: int, rows: Sequence[list[str]]) -> int
     columns = [at for at in range(max(map(len, (*above[-1:], *rows)))) if at != named]
     filled = [at for at in columns if not all(is_blank(_cell(row, at)) for row in rows)]
     headings = {at: _cell(above[-1], at) if above else "" for at in columns}
-    known = {at: _cell(r, at) for r in above for at in columns if _cell(r, at).lower() in _HEADINGS}
+    known = {at: _cell(r, at) for r in above for at in columns if _cell(r, at).lower() in HEADINGS}
     choices = [at for at in known if at in filled]
     if any(known[at].lower() == "label" for at in choices):
         candidates = choices

@@ -10,7 +10,7 @@ from tacticopt.core.text import counted
 
 PREPROCESS_CHOICES = (
     "imagenet (resize, crop the centre, normalize), yolo (letterbox, 0 to 1), "
-    "unit (resize, 0 to 1) or module:function"
+    "unit (resize, 0 to 1), hf:ID (that model's own) or module:function"
 )
 _SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),

@@ -12,8 +12,10 @@ from tacticopt.core.arrays.checks import conform
 from tacticopt.core.arrays.saved_sets import ScaledPixels
 from tacticopt.core.errors import InputError
 from tacticopt.core.records.tensors import Array, Arrays, Shape, TensorSpec, format_shape
+from tacticopt.core.serial import digest
 from tacticopt.core.user_code import Function, code_sha256, import_function, name_of, running
 from tacticopt.data.pictures.listing import PREPROCESS_CHOICES
+from tacticopt.data.processor import PictureRecipe, Preprocess, Processor
 from tacticopt.data.reading import THINNEST_PICTURE
 
 Size = tuple[int, int]
@@ -48,7 +50,10 @@ class Preprocessor(Protocol):
     name: str
     # The name, with a hash of the code for a function.
     identity: str
-    is_thread_safe: bool
+    # Such code may not be safe on threads.
+    is_users_code: bool
+    # Whether it can prepare a picture before the model's shapes are known.
+    has_own_size: bool
 
     def prepare(self, picture: Image.Image, shapes: Mapping[str, Shape]) -> Prepared: ...
 
@@ -78,13 +83,19 @@ class Frame(NamedTuple):
 
 
 def open_preprocessor(
-    given: str | Function, specs: Sequence[TensorSpec], folder: Path
+    given: Preprocess, specs: Sequence[TensorSpec], folder: Path
 ) -> Preprocessor:
+    if isinstance(given, Processor):
+        return by_recipe(given.name, given.for_pictures(), specs)
     if callable(given):
         return _OwnFunction(name_of(given), given, specs)
     if ":" in (name := str(given).strip()):
         return _OwnFunction(name, import_function(name, "The preprocessing", folder), specs)
     return _BuiltIn(_built_in_name(name), specs)
+
+
+def by_recipe(name: str, recipe: PictureRecipe, specs: Sequence[TensorSpec]) -> Preprocessor:
+    return _ByRecipe(name, recipe, specs)
 
 
 def built_in_scaling(name: str, channels: int) -> Array:
@@ -104,8 +115,11 @@ def _built_in_name(name: str) -> str:
 
 
 def _cropped(picture: Size, size: Size) -> Size:
-    """As torchvision's Resize(256) rounds, before its CenterCrop(224)."""
-    width, height = (round(side / _IMAGENET_CROP) for side in size)
+    return _covering(picture, *(round(side / _IMAGENET_CROP) for side in size))
+
+
+def _covering(picture: Size, width: int, height: int) -> Size:
+    """As torchvision's Resize(256) rounds."""
     if width * picture[1] >= height * picture[0]:
         return width, int(width * picture[1] / picture[0])
     return int(height * picture[0] / picture[1]), height
@@ -116,11 +130,13 @@ def _letterboxed(picture: Size, size: Size) -> Size:
     return max(1, round(picture[0] * ratio)), max(1, round(picture[1] * ratio))
 
 
-def _resized_crop(picture: Image.Image, scaled: Size, corner: Size, size: Size) -> Image.Image:
+def _resized_crop(
+    picture: Image.Image, scaled: Size, corner: Size, size: Size, resample: int
+) -> Image.Image:
     """The part of `size` at `corner` of the scaled picture, without making the rest of it."""
     steps = np.divide(picture.size, scaled)
     (left, top), (right, bottom) = corner * steps, np.add(corner, size) * steps
-    return picture.resize(size, _BILINEAR, (left, top, right, bottom))
+    return picture.resize(size, resample, (left, top, right, bottom))
 
 
 # The size that a picture is scaled to, before it is centred in the input.
@@ -132,7 +148,9 @@ _SCALED_SIZES: dict[str, Callable[[Size, Size], Size]] = {
 
 
 class _BuiltIn:
-    is_thread_safe = True
+    is_users_code = has_own_size = False
+    _resample: int = _BILINEAR
+    _ground, _is_bgr = _YOLO_GREY, False
 
     def __init__(self, name: str, specs: Sequence[TensorSpec]) -> None:
         self.name = name
@@ -154,17 +172,15 @@ class _BuiltIn:
                 "pictures of 1 or 3 channels.",
                 _OWN_CURE,
             )
-        scaled = _SCALED_SIZES[self.name](picture.size, frame.size)
-        left, top = (
-            round((side - own) / 2) if own > side else (side - own) // 2
-            for side, own in zip(frame.size, scaled, strict=True)
-        )
+        scaled = self._scaled_size(picture.size, frame.size)
+        left, top = map(self._offset, frame.size, scaled)
         if math.prod(scaled) > _MOST_CROPPED * math.prod(frame.size):
-            canvas = _resized_crop(picture, scaled, (-left, -top), frame.size)
+            canvas = _resized_crop(picture, scaled, (-left, -top), frame.size, self._resample)
         else:
-            canvas = Image.new("RGB", frame.size, _YOLO_GREY)
+            canvas = Image.new("RGB", frame.size, self._ground)
             canvas.paste(self._resized(picture, scaled), (left, top))
         pixels = np.atleast_3d(np.asarray(canvas if frame.channels == 3 else canvas.convert("L")))
+        pixels = pixels[..., ::-1] if self._is_bgr else pixels
         is_last = frame.channel_axis == len(shape) - 1
         pixels = (pixels if is_last else np.moveaxis(pixels, -1, 0))[None]
         inputs = {spec.name: self._scaled(pixels, frame, is_last)}
@@ -172,18 +188,27 @@ class _BuiltIn:
             inputs[mask.name] = np.ones((1, *shapes[mask.name][1:]), mask.dtype)
         return Prepared(inputs, frame.size, (left, top, *scaled))
 
+    def _scaled_size(self, picture: Size, size: Size) -> Size:
+        return _SCALED_SIZES[self.name](picture, size)
+
+    def _offset(self, side: int, own: int) -> int:
+        return round((side - own) / 2) if own > side else (side - own) // 2
+
+    def _scaling(self, channels: int) -> Array:
+        return built_in_scaling(self.name, channels)
+
     def _resized(self, picture: Image.Image, size: Size) -> Image.Image:
         """`resize` smooths as it shrinks, like torchvision. Ultralytics' OpenCV does not."""
         if self.name == "yolo" and max(size) < max(picture.size):
             return picture.transform(size, Image.Transform.EXTENT, (0, 0, *picture.size), _BILINEAR)
-        return picture.resize(size, _BILINEAR)
+        return picture.resize(size, self._resample)
 
     def _scaled(self, pixels: Array, frame: Frame, is_last: bool) -> Array | ScaledPixels:
         has_both_axes = frame.has_batch and frame.channel_axis is not None
         # A model that takes bytes does its own scaling.
         if self._spec.dtype == "uint8":
             return pixels if has_both_axes else pixels[0]
-        scaling = built_in_scaling(self.name, frame.channels)
+        scaling = self._scaling(frame.channels)
         # NumPy's loops are slow along an axis of 3, so channels-last scales a whole row at once.
         scaling = scaling[:, None].repeat(frame.size[0], 1) if is_last else scaling[..., None, None]
         packed = ScaledPixels(pixels, scaling)
@@ -193,8 +218,47 @@ class _BuiltIn:
         return floats if has_both_axes else floats[0]
 
 
+class _ByRecipe(_BuiltIn):
+    """A pretrained model's own. For an input of another size, the crop keeps its share."""
+
+    has_own_size = True
+
+    def __init__(self, name: str, recipe: PictureRecipe, specs: Sequence[TensorSpec]) -> None:
+        super().__init__(name, specs)
+        self.identity, self._recipe = digest(recipe), recipe
+        self._resample, self._ground, self._is_bgr = recipe.resample, (0, 0, 0), recipe.is_bgr
+
+    def prepare(self, picture: Image.Image, shapes: Mapping[str, Shape]) -> Prepared:
+        return super().prepare(picture, shapes or self._own_shapes())
+
+    def _own_shapes(self) -> dict[str, Shape]:
+        """The processor's sizes, where the model leaves them dynamic."""
+        (width, height), channels = self._recipe.size, len(self._recipe.factors)
+        is_last = self._spec.dims[-1] in (1, 3)
+        own = (1, height, width, channels) if is_last else (1, channels, height, width)
+        shapes = {self._spec: own, **dict.fromkeys(self._masks, (1, height, width))}
+        return {
+            spec.name: tuple(
+                dim if isinstance(dim, int) else size
+                for dim, size in zip(spec.dims, shape[-len(spec.dims) :], strict=False)
+            )
+            for spec, shape in shapes.items()
+        }
+
+    def _scaled_size(self, picture: Size, size: Size) -> Size:
+        sides = zip(size, self._recipe.resized, self._recipe.size, strict=True)
+        width, height = (side * resized // own for side, resized, own in sides)
+        return _covering(picture, width, height) if self._recipe.keeps_aspect else (width, height)
+
+    def _offset(self, side: int, own: int) -> int:
+        return -((own - side) // 2) if self._recipe.rounds_down else super()._offset(side, own)
+
+    def _scaling(self, channels: int) -> Array:
+        return np.array(_recipe_scaling(self.name, self._recipe, channels)[:2])
+
+
 class _OwnFunction:
-    is_thread_safe = False
+    is_users_code = has_own_size = True
 
     def __init__(self, name: str, function: Function, specs: Sequence[TensorSpec]) -> None:
         self.name = name
@@ -231,8 +295,19 @@ class Scaling(NamedTuple):
     is_bgr: bool = False
 
 
+def _recipe_scaling(name: str, recipe: PictureRecipe, channels: int) -> Scaling:
+    if len(recipe.factors) != channels:
+        raise InputError(
+            f"{name} makes pictures of {len(recipe.factors)} channels, and the model takes "
+            f"{channels}.",
+            _OWN_CURE,
+        )
+    factors, terms = np.array([recipe.factors, recipe.terms], np.float32)
+    return Scaling(factors, terms, recipe.is_bgr)
+
+
 def scaling_of(
-    given: str | Function,
+    given: Preprocess,
     specs: Sequence[TensorSpec],
     folder: Path,
     name: str,
@@ -240,6 +315,8 @@ def scaling_of(
     channels: int,
 ) -> Scaling:
     """The scaling for the input `name`. A function's is measured, on pictures of one colour."""
+    if isinstance(given, Processor):
+        return _recipe_scaling(given.name, given.for_pictures(), channels)
     if not callable(given) and ":" not in str(given):
         return Scaling(*built_in_scaling(str(given).strip(), channels))
     preprocessor = open_preprocessor(given, specs, folder)

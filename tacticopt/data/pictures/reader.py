@@ -31,7 +31,7 @@ def read_pictures(source: object, specs: Sequence[TensorSpec], reading: Reading)
     path = Path(os.path.expanduser(source))  # noqa: PTH111, as Path raises on an unknown user
     if not os.path.exists(path):  # noqa: PTH110, as Path raises on a name that is too long
         return None
-    if reading.preprocess is None and _holds_arrays(path, specs, reading):
+    if (reading.preprocess is None or reading.processor) and _holds_arrays(path, specs, reading):
         return None
     files, own_labels = _pictures_at(path)
     files.check_mostly_readable()

@@ -15,6 +15,7 @@ from tacticopt.data.pictures.reader import read_pictures
 from tacticopt.data.readers.files import NamedFiles, read_named_files, read_path
 from tacticopt.data.readers.iterables import as_loader, read_iterable
 from tacticopt.data.reading import Reading
+from tacticopt.data.texts.reader import read_texts
 
 InputsOption = (
     Inputs | StrPath | NamedFiles | Mapping[str, ArrayLike] | Iterable[Any] | Callable[[], Any]
@@ -36,6 +37,7 @@ def read_arrays(source: object, specs: Sequence[TensorSpec], reading: Reading) -
 
 
 READERS: tuple[Reader, ...] = (
+    read_texts,
     read_arrays,
     read_pictures,
     read_path,

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -21,10 +22,13 @@ from tacticopt.core.records.tensors import Arrays, ModelInfo
 from tacticopt.core.serial import digest
 from tacticopt.data.resizing import points_to_time, set_at
 from tacticopt.data.shapes.ranges import DynamicDimensions, Position, moved
-from tacticopt.frontends.eager import Eager, ModuleError
-from tacticopt.frontends.modules import Export
+from tacticopt.frontends.calls import ModuleError
+from tacticopt.frontends.model_file import Export, Original
 from tacticopt.reference.outputs import compute_reference, keeping_open
 from tacticopt.request.resolve import Resolved
+
+if TYPE_CHECKING:
+    from tacticopt.frontends.eager import Eager
 
 # The least error that is held against an export: in FP32, and with fewer digits on either side.
 _FINE, _COARSE = 1e-3, 3e-2
@@ -46,16 +50,17 @@ def check_export(
     note = path.with_name(f"checked-{digest([export.behaviour, asked])[:24]}")
     if export.behaviour and note.exists():
         return
-    progress.stage(f"Comparing {export.eager.name} with its export")
-    comparison = _Comparison(export, path, model, resolved, progress)
+    original = export.original()
+    progress.stage(f"Comparing {original.eager.name} with its export")
+    comparison = _Comparison(original, path, model, resolved, progress)
     with keeping_open():
-        comparison.check(export.eager)
-        for source in export.sources:
+        comparison.check(original.eager)
+        for source in original.sources:
             comparison.check_source(source)
     if not comparison.has_compared:
         progress.notice(
-            f"{export.eager.name} and its export did not both run on any input, so they were not "
-            "compared. Compare the engine's outputs with tacticopt.compare."
+            f"{original.eager.name} and its export did not both run on any input, so they were "
+            "not compared. Compare the engine's outputs with tacticopt.compare."
         )
         return
     # A store that cannot be written can still answer.
@@ -65,20 +70,20 @@ def check_export(
 
 class _Comparison:
     def __init__(
-        self, export: Export, path: Path, model: ModelInfo, resolved: Resolved, progress: Progress
+        self, original: Original, path: Path, model: ModelInfo, resolved: Resolved, progress: Progress
     ) -> None:
-        self._export, self._path, self._model, self._progress = export, path, model, progress
+        self._original, self._path, self._model, self._progress = original, path, model, progress
         self._request, self._dataset = resolved.request, resolved.dataset
         self._space = DynamicDimensions(model.inputs, self._request.shapes)
         self._tolerance = max(_FINE, min(self._request.tolerance, DEFAULT_TOLERANCE) / 2)
-        if model.has_halves or export.eager.may_use_tf32:
+        if model.has_halves or original.eager.may_use_tf32:
             self._tolerance = _COARSE if model.has_halves else DEFAULT_TOLERANCE
         self._first = next((batch.inputs for batch in self._dataset or ()), None)
         self._random = np.random.default_rng(0)
         self._can_open = True
         self.has_compared = False
 
-    def check(self, module: Eager) -> None:
+    def check(self, module: "Eager") -> None:
         with module.inferring():
             self._check_stateless(module)
             for where, arrays, is_given in self._cases():
@@ -93,7 +98,7 @@ class _Comparison:
                     if fault:
                         raise self._refusal(module, where, fault, is_given)
 
-    def check_source(self, source: Eager) -> None:
+    def check_source(self, source: "Eager") -> None:
         """One without weights may be another instance of the class, so it must agree somewhere."""
         agrees, refusal = source.has_weights, None
         with source.inferring():
@@ -109,7 +114,7 @@ class _Comparison:
                 if agrees and refusal:
                     raise refusal
 
-    def _check_stateless(self, module: Eager) -> None:
+    def _check_stateless(self, module: "Eager") -> None:
         def differ(before: Arrays, after: Arrays) -> bool:
             return bool(self._misses(before, after, _FINE / 10))
 
@@ -154,7 +159,7 @@ class _Comparison:
                 sizes |= {low // stride * stride + stride for stride in _STRIDES}
                 sizes |= {low + 3, best - 1, best + 1, (low + high) // 2 | 1, high - 1, high}
             yield from self._along(self._small, index, sizes)
-            for assumption in self._export.assumptions:
+            for assumption in self._original.assumptions:
                 sizes = {size + by for size in assumption.numbers for by in (-1, 0, 1)}
                 sizes |= {*range(low, low + _SCANNED), high}
                 tried = (self._along(base, index, sizes) for base in (self._small, space.best))
@@ -174,7 +179,7 @@ class _Comparison:
             return set_at(point, specs, self._first)
         return set_at(point, specs, None)
 
-    def _fault(self, module: Eager, arrays: Arrays) -> str | None:
+    def _fault(self, module: "Eager", arrays: Arrays) -> str | None:
         """How the export differs. Where it does not run, the check of the range has its say."""
         expected, found = module.run(arrays), None
         with suppress(InputError):
@@ -227,7 +232,7 @@ class _Comparison:
         errors = Gate(specs, {}, tolerance).judge([expected], [found]).outputs
         return {each.output: each for each in errors if not each.error <= tolerance}
 
-    def _refusal(self, module: Eager, where: str, fault: str, is_given: bool) -> InputError:
+    def _refusal(self, module: "Eager", where: str, fault: str, is_given: bool) -> InputError:
         cure = (
             "Make forward independent of the size, or leave that axis as in the example."
             if self._space.all and not is_given

@@ -1,0 +1,1 @@
+"""Texts as inputs: their tables and columns, their tokens, and their batches."""

@@ -1,0 +1,1 @@
+"""Pretrained models by name: their files, their processors and their PyTorch modules."""
