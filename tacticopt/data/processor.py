@@ -1,4 +1,4 @@
-"""A pretrained model's tokenizer, image processor and class names, as data that needs no PyTorch."""
+"""A pretrained model's tokenizer, image processor and class names, as plain data."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

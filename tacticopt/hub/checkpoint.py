@@ -54,7 +54,9 @@ class Checkpoint:
                 _download(self.pinned, [pattern, f"{hub_names.MODULE_FOLDERS}{pattern}"])
             if self._is_safe():
                 break
-        if self._is_safe() or (self.is_trusted and hub_names.files_in(self.folder, PICKLED_WEIGHTS)):
+        if self._is_safe() or (
+            self.is_trusted and hub_names.files_in(self.folder, PICKLED_WEIGHTS)
+        ):
             return self.folder
         raise InputError(
             f"{self.label} lacks weights in safetensors, and a pickle can run code as it loads.",

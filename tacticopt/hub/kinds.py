@@ -76,7 +76,9 @@ def kind_of(checkpoint: Checkpoint) -> Kind:
     if library == "sentence_transformers":
         return Kind(library, takes_text=True)
     if len(checkpoint.json("modules.json")) > 1:
-        raise _unsupported(checkpoint, "has modules of sentence-transformers that give no embedding")
+        raise _unsupported(
+            checkpoint, "has modules of sentence-transformers that give no embedding"
+        )
     if task := next(filter(architecture.endswith, _TASKS), None):
         return Kind(library, takes_text, f"AutoModel{task}", _TASKS[task])
     if architecture.endswith(_GENERATORS) or config.get("is_encoder_decoder"):

@@ -1,4 +1,4 @@
-"""Calling transformers, sentence-transformers and timm: quietly, and with errors that have cures."""
+"""Calling transformers, sentence-transformers and timm: quietly, and with errors of our own."""
 
 import sys
 from collections.abc import Iterator

@@ -76,7 +76,9 @@ def _transformer(
     return Network(model, lambda m, tensors: m(**tensors, return_dict=True), inputs, outputs)
 
 
-def _embedder(library: Any, checkpoint: Checkpoint, folder: str, text: TextRecipe | None) -> Network:
+def _embedder(
+    library: Any, checkpoint: Checkpoint, folder: str, text: TextRecipe | None
+) -> Network:
     for module in () if checkpoint.is_trusted else checkpoint.json("modules.json"):
         # The library would take Tanh in the place of an activation that is not PyTorch's.
         own = checkpoint.json(f"{module['path']}/config.json") if "Dense" in module["type"] else {}
@@ -95,7 +97,7 @@ def _embedder(library: Any, checkpoint: Checkpoint, folder: str, text: TextRecip
     network = Network(model, lambda m, x: m(dict(x)), _token_inputs(inner, text), [_EMBEDDING])
     if text and not _embeds_alike(network, text):
         raise InputError(
-            f"The `encode` of {checkpoint.label} does more than run its modules on a text's tokens.",
+            f"The `encode` of {checkpoint.label} does more than run its modules on the tokens.",
             OWN_WAY,
         )
     return network

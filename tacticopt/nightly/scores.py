@@ -23,8 +23,8 @@ from tacticopt.core.user_code import Function
 from tacticopt.data.dataset import Batch, Dataset
 from tacticopt.data.readers.registry import open_dataset
 from tacticopt.data.reading import Reading
-from tacticopt.hub.processors import recorded_preprocess
 from tacticopt.data.validation_sets import EngineInputs, save_batches
+from tacticopt.hub.processors import recorded_preprocess
 from tacticopt.nightly.results import VersionScores
 from tacticopt.request.resolve import Options
 from tacticopt.store.entry import Entry
@@ -242,7 +242,8 @@ class DatasetRuns:
         if is_alike and old.preprocess in (None, new.preprocess):
             return task.resolved.dataset
         if old.preprocess and old.preprocess != new.preprocess:
-            if not (preprocess := recorded_preprocess(old.preprocess, self._search.store)):
+            preprocess = recorded_preprocess(old.preprocess, self._search.store)
+            if not preprocess:
                 raise InputError(f"The manifest does not name its preprocessing, {old.preprocess}.")
         specs = [replace(s, name=names.get(s.name, s.name)) for s in record.interface.model_inputs]
         shapes = _renamed(old.shapes, names)

@@ -10,6 +10,7 @@ from tacticopt.accuracy.kinds import Gates, GatesOption, parse_gates
 from tacticopt.backends.protocol import Offerer
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.files import StrPath, existing_file, sha256_file
+from tacticopt.core.records.commands import Sizes
 from tacticopt.core.records.interface import Interface, with_pixels
 from tacticopt.core.records.knobs import Capabilities
 from tacticopt.core.records.options import keywords_in
@@ -18,12 +19,20 @@ from tacticopt.core.records.request import DEFAULT_TOLERANCE, Objective, Request
 from tacticopt.core.records.tensors import ModelInfo
 from tacticopt.core.serial import digest
 from tacticopt.core.text import parse_size, parse_tolerance
-from tacticopt.core.user_code import Function, name_of
+from tacticopt.core.user_code import name_of
 from tacticopt.data.dataset import Dataset, Inputs
+from tacticopt.data.processor import Preprocess, Processor
 from tacticopt.data.readers.registry import InputsOption, open_dataset
-from tacticopt.data.reading import LabelsOption, Reading
+from tacticopt.data.reading import ColumnsOption, LabelsOption, Reading
+from tacticopt.data.shapes.dimensions import Symbol
 from tacticopt.data.shapes.missing import MissingSizesError
-from tacticopt.data.shapes.resolve import SampleShapes, ShapeOptions, given_ranges, resolve_shapes
+from tacticopt.data.shapes.resolve import (
+    SampleShapes,
+    ShapeOptions,
+    given_ranges,
+    given_sizes,
+    resolve_shapes,
+)
 from tacticopt.data.shapes.served import ServeOption, ShapeMix
 from tacticopt.request.features import find_python_plugins, parse_features
 from tacticopt.request.io_types import IoTypes, TypesOption, parse_io_types
@@ -54,8 +63,10 @@ class Options:
     # Text such as `512MiB`, or bytes.
     max_memory: str | int | None = None
     max_engine_size: str | int | None = None
-    preprocess: str | Function | None = None
+    preprocess: Preprocess | None = None
     labels: LabelsOption | None = None
+    columns: ColumnsOption = ()
+    trust_remote_code: bool = False
     # Where the user's modules are looked for first: a manifest's folder.
     folder: Path = Path()
     input_types: TypesOption = ()
@@ -73,6 +84,11 @@ class Options:
             for group in ("shapes", "request", "features")
         )
         return cls(ShapeOptions(**shapes), **own, features=features)
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """The shape options and the request's, under the keywords of `tacticopt.search`."""
+        return vars(self) | vars(self.shapes)
 
     def io_types(self, model: ModelInfo) -> IoTypes:
         given = given_ranges(model.inputs, self.shapes)
@@ -110,11 +126,12 @@ def resolve(
     inputs = _dynamic_inputs(options, model, types, progress or Progress())
     samples = SampleShapes(model.inputs, () if inputs is None else inputs.examples())
     mix = ShapeMix(options.serve, model.inputs)
-    ranges, notices = resolve_shapes(model.inputs, options.shapes, samples, mix.span)
+    usual, assumed = _usual_sizes(options, model, inputs, mix)
+    ranges, notices = resolve_shapes(model.inputs, options.shapes, samples, usual | mix.span)
     types.check_channels(model, ranges)
-    input_notices = () if inputs is None else tuple(inputs.notices)
-    notices += (*types.notices, *input_notices)
     dataset = None if inputs is None else inputs.fitted(ranges)
+    input_notices = () if inputs is None else tuple(inputs.notices)
+    notices += (*assumed, *types.notices, *input_notices)
     plugins = [existing_file(plugin, "plugin library") for plugin in options.plugins]
     plugins += find_python_plugins(options.python_plugins, options.folder)
     request = Request(
@@ -205,14 +222,31 @@ def _dynamic_inputs(
     options: Options, model: ModelInfo, types: IoTypes, progress: Progress
 ) -> Inputs | None:
     given = given_ranges(model.inputs, options.shapes)
-    # For an engine that scales pixels, --preprocess also goes with arrays and with no inputs.
-    needed, usual = (None, options.preprocess) if types.has_pixels else (options.preprocess, None)
+    # A model's own processor also goes with arrays and with no inputs, as does any preprocessing
+    # for an engine that scales pixels.
+    is_usual = types.has_pixels or isinstance(options.preprocess, Processor)
+    needed, usual = (None, options.preprocess) if is_usual else (options.preprocess, None)
     if options.inputs is not None:
         reading = Reading(given, needed, usual, options.labels, options.folder, progress)
+        reading = replace(reading, columns=options.columns, outputs=model.outputs)
         return open_dataset(options.inputs, with_pixels(model.inputs, types.inputs), reading)
     if needed is not None or options.labels is not None:
         raise InputError("--preprocess and --labels need --inputs.", "Add it, or leave them out.")
+    if options.columns:
+        raise InputError("--column needs --inputs.", "Add it, or leave --column out.")
     return None
+
+
+def _usual_sizes(
+    options: Options, model: ModelInfo, inputs: Inputs | None, mix: ShapeMix
+) -> tuple[dict[Symbol, Sizes], list[str]]:
+    """Those of a model with a tokenizer, and notices."""
+    if not isinstance(options.preprocess, Processor):
+        return {}, []
+    from tacticopt.data.texts.sizes import usual_sizes
+
+    stated = mix.span | given_sizes(model.inputs, options.shapes)
+    return usual_sizes(model, options.preprocess, stated, inputs)
 
 
 def _has_padded_outputs(model: ModelInfo, notices: list[str]) -> bool:
@@ -227,7 +261,9 @@ def _has_padded_outputs(model: ModelInfo, notices: list[str]) -> bool:
     return bool(model.mask.outputs)
 
 
-def _preprocess_name(given: str | Function | None) -> str | None:
+def _preprocess_name(given: Preprocess | None) -> str | None:
+    if isinstance(given, Processor):
+        return given.name
     if given is None or callable(given):
         return None if given is None else name_of(given)
     return given.strip() if ":" in given else given.strip().lower()

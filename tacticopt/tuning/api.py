@@ -13,7 +13,7 @@ from tacticopt.core.text import parse_duration
 from tacticopt.core.torn_imports import check_imports
 from tacticopt.core.user_code import Function
 from tacticopt.data.readers.registry import InputsOption
-from tacticopt.data.reading import LabelsOption
+from tacticopt.data.reading import ColumnsOption, LabelsOption
 from tacticopt.data.shapes.grammar import DimsOption, ShapesOption
 from tacticopt.data.shapes.served import ServeOption
 from tacticopt.frontends.objects import Model, model_file
@@ -51,6 +51,8 @@ def search(
     inputs: InputsOption | None = None,
     preprocess: str | Function | None = None,
     labels: LabelsOption | None = None,
+    columns: ColumnsOption = (),
+    trust_remote_code: bool = False,
     input_types: TypesOption = (),
     output_types: TypesOption = (),
     ignore_padding: bool = False,
@@ -89,13 +91,14 @@ def search(
 ) -> StoredWinner:
     """Tune a model for this machine and store the winner, or return the stored one.
 
-    The model is a path, an `onnx.ModelProto`, or a `torch.nn.Module` with `inputs` as its examples.
+    The model is an ONNX file's path, `hf:ID`, a saved model's folder, an `onnx.ModelProto`, or a
+    `torch.nn.Module` with `inputs` as its examples.
 
     Each argument is the `tacticopt search` option of that name and takes the same text (`dims`
     is `--dim`, `knobs` is `--set`, and any other plural is a repeated option, as `gates` is
     `--gate`). Python values work too: seconds for durations, bytes for sizes, dicts for shapes,
-    dims, gates, types, knobs and the weights of `serve`, dicts of arrays or any iterable of batches
-    for `inputs`, and functions for `preprocess` and `gates`.
+    dims, gates, types, knobs and the weights of `serve`, dicts of arrays, a list of texts or any
+    iterable of batches for `inputs`, and functions for `preprocess` and `gates`.
 
     Progress is shown in a terminal, a REPL or a notebook, and otherwise goes to the `tacticopt`
     logger. `progress=tacticopt.Progress()` sends it there always.
@@ -115,8 +118,8 @@ def search(
     )
     with disk_errors():
         opened = Store(store)
-        path, arguments["inputs"], export = model_file(model, arguments, opened, progress)
-        options = Options.from_keywords(arguments)
+        found = model_file(model, arguments, opened, progress)
+        path, options = found.path, Options.from_keywords({**arguments, **found.changes})
         shared = None
         if timing_cache:
             from tacticopt.tuning.cache_file import CacheFile
@@ -128,7 +131,7 @@ def search(
             if backend == "auto" and pool.target.backend == "cpu":
                 progress.notice(CPU_NOTICE)
             task = Task.of(path, options, pool, opened, progress)
-            if export:
+            if export := found.export:
                 from tacticopt.tuning.validation.export_check import check_export
 
                 with clock.paused():

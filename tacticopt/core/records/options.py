@@ -92,17 +92,24 @@ OPTIONS: tuple[Option, ...] = (
            "A shape that you run and its share of the calls, like batch=1@70. Repeat it.",
            "SPEC@WEIGHT", (), request_field="served"),
     Option("inputs", ("--inputs",), "path", "request",
-           "Real inputs to judge accuracy on: a folder of pictures or arrays, a text file of "
-           "picture paths, YOLO's data.yaml, an .npz, .npy or .json file, NAME:FILE pairs, or a "
-           "loader's module:function.",
+           "Real inputs to judge accuracy on: a folder of pictures or arrays, a table or list of "
+           "texts or of picture paths, YOLO's data.yaml, an .npz, .npy or .json file, NAME:FILE "
+           "pairs, or a loader's module:function.",
            "PATH", request_field="inputs_sha256", must_match_for_reuse=False),
     Option("preprocess", ("--preprocess",), "text", "request",
-           "How pictures become inputs: imagenet, yolo, unit or module:function.", "KIND",
+           "How pictures or texts become inputs: imagenet, yolo, unit, module:function, or hf:ID "
+           "for that model's processor or tokenizer.  [default: a pretrained model's own]", "KIND",
            request_field="preprocess", must_match_for_reuse=False),
     Option("labels", ("--labels",), "path", "request",
            "The inputs' labels, as a table, a list, COCO's JSON or YOLO's folder.  "
            "[default: class subfolders]",
            "FILE", request_field="inputs_sha256", must_match_for_reuse=False),
+    Option("columns", ("--column",), "assignments", "request",
+           "The column of --inputs that has the text, its pair or the label, like text=review.",
+           "[ROLE=]NAME", (), request_field="inputs_sha256", must_match_for_reuse=False),
+    Option("trust_remote_code", ("--trust-remote-code",), "switch", "request",
+           "Run a pretrained model's own Python code, and read its pickled weights.",
+           default=False),
     Option("input_types", ("--input-type",), "assignments", "request",
            "The engine takes float inputs as fp16, or pictures as uint8 in HWC and scales them as "
            "--preprocess does.", "[INPUT=]TYPE", (), request_field="input_types"),

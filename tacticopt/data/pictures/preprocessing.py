@@ -82,9 +82,7 @@ class Frame(NamedTuple):
         return cls(has_batch, axis, 1 if axis is None else shape[axis], (width, height))
 
 
-def open_preprocessor(
-    given: Preprocess, specs: Sequence[TensorSpec], folder: Path
-) -> Preprocessor:
+def open_preprocessor(given: Preprocess, specs: Sequence[TensorSpec], folder: Path) -> Preprocessor:
     if isinstance(given, Processor):
         return by_recipe(given.name, given.for_pictures(), specs)
     if callable(given):

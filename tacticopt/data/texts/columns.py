@@ -78,7 +78,7 @@ def read_samples(
         labels = [at for at in labels if at not in chosen.values()]
         if len(labels) > 1:
             raise columns.doubt("the labels", "label", labels)
-        chosen |= {"label": at for at in labels}
+        chosen |= zip(["label"], labels, strict=False)
     own = [chosen[role] for role in ("text", "pair") if role in chosen]
     if not (kept := [row for row in rows if all(row.cells[at] for at in own)]):
         raise _no_text(table)

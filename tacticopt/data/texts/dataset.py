@@ -50,7 +50,7 @@ class Texts:
 
     def typical_length(self, batch: int) -> int:
         """That of the median batch of this size."""
-        lengths = [self._whole[at].shape[1] for at in self.digests.argsort(kind="stable")]
+        lengths = [len(self._whole[at][0]) for at in self.digests.argsort(kind="stable")]
         return median_high(max(lengths[at : at + batch]) for at in range(0, len(lengths), batch))
 
     def fitted(self, ranges: dict[str, ShapeRange]) -> Dataset:

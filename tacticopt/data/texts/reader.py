@@ -69,4 +69,6 @@ def _of_items(name: str, items: Any, input_name: str) -> "Table | None":
         return None
     from tacticopt.data.texts.tables import items_of_columns, table_of_items
 
-    return table_of_items(name, enumerate(items_of_columns(items) if is_columns else items, 1), "item")
+    return table_of_items(
+        name, enumerate(items_of_columns(items) if is_columns else items, 1), "item"
+    )

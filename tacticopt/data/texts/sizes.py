@@ -21,7 +21,7 @@ _VOCABULARY, _BATCH_FOR_VOCABULARY = 10_000, (1, 2, 4)
 def usual_sizes(
     model: ModelInfo, processor: Processor, stated: Mapping[Symbol, Sizes], inputs: Inputs | None
 ) -> tuple[dict[Symbol, Sizes], list[str]]:
-    """Sizes for the dimensions that `stated` lacks, and a notice. Arrays bring sizes of their own."""
+    """Sizes for the dimensions that `stated` lacks, and a notice. Arrays bring their own."""
     texts = inputs if isinstance(inputs, Texts) else None
     if inputs is not texts or not (recipe := processor.recipes.text):
         return {}, []

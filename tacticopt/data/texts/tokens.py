@@ -47,7 +47,9 @@ class Encoder:
             tokenizer.enable_truncation(longest, direction="left" if recipe.cuts_left else "right")
         tokens = []
         for start in range(0, len(samples), _CHUNK):
-            encoded = tokenizer.encode_batch(list(map(self._given, samples[start : start + _CHUNK])))
+            encoded = tokenizer.encode_batch(
+                list(map(self._given, samples[start : start + _CHUNK]))
+            )
             tokens += [np.array([each.ids, each.type_ids], np.int32) for each in encoded]
         return tokens
 

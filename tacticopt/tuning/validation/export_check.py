@@ -70,7 +70,12 @@ def check_export(
 
 class _Comparison:
     def __init__(
-        self, original: Original, path: Path, model: ModelInfo, resolved: Resolved, progress: Progress
+        self,
+        original: Original,
+        path: Path,
+        model: ModelInfo,
+        resolved: Resolved,
+        progress: Progress,
     ) -> None:
         self._original, self._path, self._model, self._progress = original, path, model, progress
         self._request, self._dataset = resolved.request, resolved.dataset
