@@ -28,7 +28,8 @@ from tacticopt.frontends.state import Snapshot, named_weights, parts_of, sha256_
 
 # The oldest that each exporter writes well. TensorRT 8 gets what it lacks of 18 decomposed.
 _OPSET, _SCRIPT_OPSET = 18, 17
-_OLDEST_TORCH = "2.7"
+# 2.7 traces with `is_in_onnx_export()` false, and so takes the other branch without a word.
+_OLDEST_TORCH = "2.8"
 _FIXED_AXIS = r"static shape of (\d+) for dimension inputs\S*\[(\d+)\]\.shape\[(\d+)\]"
 _ON_VALUES = re.compile(r"(?i)data.dependent")
 _SCRIPT, _TRACE = "torch.jit.script(module.eval())", "torch.jit.trace(module.eval(), example)"
@@ -137,6 +138,9 @@ class ModuleTrace:
                 dynamo=True,
                 verbose=False,
             )
+        # Up to PyTorch 2.10, an input that is also returned loses its name.
+        for each, value in zip(self._call.inputs, converted.model.graph.inputs, strict=True):
+            value.name = each.name
         self._name_axes(converted.model)
         # Stack traces would put this machine's paths into the file, and so into the entry's key.
         ClearMetadataAndDocStringPass()(converted.model)
