@@ -20,6 +20,7 @@ from tacticopt.store.store import Store
 from tests import cases
 from tests.backends.engines import built, runtime  # noqa: F401
 from tests.fakes.inline import run_model
+from tests.hub.checkpoints import _hub_cache, hub  # noqa: F401
 from tests.searching import layered, noisy, search  # noqa: F401
 
 ROOT = Path(__file__).parent.parent

@@ -61,6 +61,11 @@ class LabelFile:
     # The id of each of the model's class names, if it has any.
     classes: Mapping[str, int] = field(default_factory=dict)
 
+    @property
+    def has_names(self) -> bool:
+        """The first row may be a heading."""
+        return any(_as_id(row[-1]) is None for row in self.rows[1:])
+
     def error(self, what: str, cure: str = FORMS) -> InputError:
         return InputError(f"{self.path.name} {what}.", cure)
 

@@ -31,8 +31,8 @@ SOURCES = [
     lambda folder: NamedFiles("x:stack.npy", saved(folder)),
     lambda folder: ({"x": part} for part in (STACK[:2], STACK[2:])),
 ]
-# Pictures have tests of their own.
-OF_ARRAYS = [reader for reader in registry.READERS if reader is not registry.read_pictures]
+# Pictures and texts have tests of their own.
+OF_ARRAYS = [r for r in registry.READERS if r not in (registry.read_pictures, registry.read_texts)]
 
 
 @pytest.mark.parametrize("reader", OF_ARRAYS, ids=lambda reader: reader.__name__)

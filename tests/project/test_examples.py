@@ -22,6 +22,7 @@ from tests.accuracy.outputs import yolo
 from tests.cases import INT64, node, value, weight
 from tests.conftest import skip_outside_ci
 from tests.data.pictures.files import class_folders
+from tests.hub.checkpoints import write_reviews
 from tests.project.texts import TEXTS
 
 # What needs a GPU, the zoo or PyTorch. test_docs.py checks that the commands among them parse.
@@ -37,7 +38,7 @@ PRINTED = {
     "howto-classifier.md": ("top-1 accuracy", "held-out"),
     "howto-detector.md": ("boxes error", "1x640x640x3, uint8", "No regression"),
     "howto-triton.md": ("calls in mixed order", "--shapes ids:1x256,mask:1x256"),
-    "howto-text.md": ("with the shapes of your input sets", "Whole calls"),
+    "howto-text.md": ("with the shapes of your input sets", "Whole calls", "top-1 accuracy"),
     "howto-nightly.md": ("weights have changed", "promoted"),
 }
 
@@ -89,7 +90,9 @@ def desk(tmp_path_factory):
     for seed, name in enumerate(("model", "resnet50", "old", "new", "models/yolo")):
         onnx.save(classifier(seed), folder / f"{name}.onnx")
     onnx.save(retrained(classifier(1)), folder / "retrained.onnx")
-    onnx.save(detector(), folder / "yolo.onnx")
+    for name in ("yolo", "detr"):
+        onnx.save(detector(), folder / f"{name}.onnx")
+    write_reviews(folder / "reviews.csv")
     onnx.save(encoder("ids", "mask", ["batch", "sequence"]), folder / "bert.onnx")
     onnx.save(dynamic_shapes.optimum_decoder(rng), folder / "decoder.onnx")
     images = rng.normal(size=(2, 1, 3, 224, 224)).astype("f")
@@ -177,8 +180,17 @@ def test_the_readmes_first_example_runs_in_an_empty_folder(tmp_path, monkeypatch
     np.testing.assert_allclose(names["features"], expected.numpy(), atol=1e-4)
 
 
-@pytest.mark.parametrize("page", BLOCKS)
-def test_a_pages_examples_run(page, desk, tmp_path, monkeypatch, capsys):
+def needs_the_hub(page):
+    return any("hf:" in body for _, body in BLOCKS[page])
+
+
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(p, marks=[pytest.mark.xdist_group("hub")] * needs_the_hub(p)) for p in BLOCKS],
+)
+def test_a_pages_examples_run(page, desk, tmp_path, monkeypatch, capsys, request):
+    if needs_the_hub(page):
+        request.getfixturevalue("hub")
     monkeypatch.chdir(shutil.copytree(desk, tmp_path / "desk"))
     text = "".join(body for _, body in BLOCKS[page])
     for name, model in (("demo", "model.onnx"), ("detector", "old.onnx")):

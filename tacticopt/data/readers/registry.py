@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -59,7 +60,11 @@ def open_dataset(
     from tacticopt.data.labels import read_label_file, with_labels
     from tacticopt.data.sample_dataset import SpooledDataset
 
-    batches, notices = with_labels(found, read_label_file(reading.labels))
+    file = read_label_file(reading.labels)
+    # Ids need no processor, which this machine may be unable to read.
+    if file.has_names:
+        file = replace(file, classes=reading.classes)
+    batches, notices = with_labels(found, file)
     return SpooledDataset(batches, specs, [*found.notices, *notices])
 
 
