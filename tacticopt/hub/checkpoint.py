@@ -147,7 +147,7 @@ def _download(name: HubName, patterns: Sequence[str]) -> Path:
         raise MachineError(
             f"{name} is not in the Hugging Face cache, and cannot be fetched: "
             f"{first_line(error.__cause__ or error)}",
-            "Check the id, the network and HF_HUB_OFFLINE. Or give the folder of a saved copy.",
+            "Check the name, the network and HF_HUB_OFFLINE. Or give the folder of a saved copy.",
         ) from error
     return Path(folder)
 

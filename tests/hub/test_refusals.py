@@ -64,6 +64,7 @@ def test_a_missing_library_gets_its_command(
     [
         ("hf:team/absent", "not in the Hugging Face cache"),
         ("hf:a b/c/d", "not a model's id"),
+        ("team/absent", "write hf:team/absent"),
         ("hf:", "not a model's id"),
         ("hf:./absent", "no saved model at ./absent"),
     ],

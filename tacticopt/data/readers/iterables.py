@@ -130,6 +130,8 @@ def _items(source: Any, total: int | None) -> Iterator[object]:
 
 def _as_batch(item: object, specs: Sequence[TensorSpec]) -> Batch:
     names, labels = [spec.name for spec in specs], None
+    if isinstance(item, str):
+        raise InputError("it is text.", "Give texts as a list, to a model with a tokenizer.")
     if (
         isinstance(item, tuple | list)
         and len(item) == 2

@@ -36,9 +36,11 @@ def read_texts(source: object, specs: Sequence[TensorSpec], reading: Reading) ->
     return Texts(table, specs, reading)
 
 
-def _table(source: object, input_name: str) -> "Table | None":
+def _table(source: Any, input_name: str) -> "Table | None":
     if not isinstance(source, str | os.PathLike):
-        return _of_items("the inputs", source, input_name)
+        # NumPy's strings, or a column of pandas'.
+        holds_objects = getattr(getattr(source, "dtype", None), "kind", None) in ("O", "U", "T")
+        return _of_items("the inputs", source.tolist() if holds_objects else source, input_name)
     path = path_from(Path(), os.fspath(source))
     if not os.path.isfile(path) or path.suffix.lower() in (".npz", ".npy", ".py"):  # noqa: PTH113
         return None

@@ -93,7 +93,7 @@ def test_the_key_follows_the_texts_and_labels_and_not_their_file(resolved, tmp_p
     columns = {"text": TEXTS, "label": ["Yes", "NO"] * 100}
     first = resolved(rows).request
     assert resolved(path).request == resolved(columns).request == first
-    assert resolved(TEXTS, labels=["yes", "no"] * 100).request == first
+    assert resolved(np.array(TEXTS), labels=["yes", "no"] * 100).request == first
     assert resolved(TEXTS).request != first != resolved(rows[1:]).request
 
 
@@ -125,6 +125,7 @@ def test_arrays_keep_their_own_sizes(resolved, tmp_path):
         ({"text": ["a", "a"], "label": ["yes"]}, {}, "no label for 1 sample, such as item 2"),
         (TEXTS, {"rows": 8}, "ids up to 14, but the model has 8 tokens"),
         (TEXTS, {"dims": "s=2"}, "leaves no room"),
+        (iter(TEXTS), {}, "Give texts as a list"),
         (None, {"columns": "text"}, "--column needs --inputs"),
         ("absent.csv", {"columns": "text"}, "Check the path"),
     ],
