@@ -6,7 +6,7 @@ not repeated if the store has its entry.
 A text model and ResNet get batches of 1 to 32 real samples, with texts padded to the longest. The
 search sees half of the samples, and the timed calls are made of the other half. DistilBERT always
 gets 32 texts of 128 positions, so that only packing can gain. DistilGPT2 decodes with a growing
-cache of device arrays.
+cache of device arrays, beside an engine that was tuned for the middle step's shapes alone.
 """
 
 import argparse
@@ -37,6 +37,7 @@ RANGES = {
     "resnet50": ("batch=1:8:32",),
     DECODER: ("batch=8", "past=1:127:255"),
 }
+ONE_STEP = ("batch=8", "past=127")
 SEARCHED_CALLS, TIMED_CALLS, ROUNDS, STEPS = 40, 150, 3, 200
 
 
@@ -58,14 +59,14 @@ def calls_of(samples: Path, count: int) -> list[Arrays]:
     return calls
 
 
-def searched(folder: Path, store: Path, options: Sequence[str]) -> Entry:
+def searched(folder: Path, store: Path, ranges: Sequence[str], options: Sequence[str]) -> Entry:
     inputs = folder / "inputs"
     if folder.name != DECODER:
         (inputs := folder / "calls").mkdir(exist_ok=True)
         for index, arrays in enumerate(calls_of(samples_of(folder, True), SEARCHED_CALLS)):
             np.savez(inputs / f"{index}.npz", **arrays)
     words = ["search", folder / "model.onnx", "--inputs", inputs, "--store", store, "--json"]
-    words += [f"--dim={each}" for each in RANGES[folder.name]]
+    words += [f"--dim={each}" for each in ranges]
     command = [sys.executable, "-m", "tacticopt", *map(str, words), *options]
     return Entry.read(Path(json.loads(subprocess.check_output(command))["entry"]))
 
@@ -101,7 +102,7 @@ def against_the_peer(engine: Engine, rivals: Rivals, calls: Sequence[Arrays]) ->
     print(f"  {np.mean(theirs) / np.mean(ours):.2f}x the peer; their answers are {error:.2g} apart")
 
 
-def decoding(engine: Engine, samples: Path) -> None:
+def decoding(engine: Engine, one_step: Engine, samples: Path) -> None:
     import torch
 
     given = {name: torch.as_tensor(array).cuda() for name, array in np.load(samples).items()}
@@ -124,7 +125,7 @@ def decoding(engine: Engine, samples: Path) -> None:
 
     def fixed() -> None:
         for _ in steps:
-            engine(given)
+            one_step(given)
 
     def step_ms(decode: Callable[[], None]) -> float:
         started = time.perf_counter()
@@ -136,7 +137,7 @@ def decoding(engine: Engine, samples: Path) -> None:
     print(f"  the first {STEPS} steps: {step_ms(growing):.3f} ms each")
     rounds = [(step_ms(growing), step_ms(fixed)) for _ in range(ROUNDS)]
     ours, repeated = map(median, zip(*rounds, strict=True))
-    print(f"  later: {ours:.3f} ms, {ours / repeated:.2f}x the {repeated:.3f} ms after 127 tokens")
+    print(f"  later: {ours:.3f} ms, {ours / repeated:.2f}x the {repeated:.3f} ms of a fixed step")
 
 
 def main() -> None:
@@ -149,7 +150,9 @@ def main() -> None:
     folder = arguments.folder / arguments.name
     if not folder.is_dir():
         parser.error(f"There is no {folder}. Run `python -m benchmarks prepare_zoo`.")
-    entry = searched(folder, arguments.store or arguments.folder / "traffic-engines", options)
+    store = arguments.store or arguments.folder / "traffic-engines"
+    entry = searched(folder, store, RANGES[arguments.name], options)
+    fixed = searched(folder, store, ONE_STEP, options) if arguments.name == DECODER else None
     outcome, rivals = entry.record.outcome, Rivals(entry, folder)
     print(f"\n{arguments.name} on {entry.record.target}")
     print(f"  buckets: {outcome.buckets.sizes if outcome.buckets else 'none'}")
@@ -161,7 +164,8 @@ def main() -> None:
         with tacticopt.load(entry.folder) as engine:
             print(f"  load took {time.perf_counter() - started:.2f} s, with CUDA's start")
             unseen = samples_of(folder, False)
-            if arguments.name == DECODER:
-                decoding(engine, unseen)
+            if fixed:
+                with tacticopt.load(fixed.folder) as one_step:
+                    decoding(engine, one_step, unseen)
             else:
                 against_the_peer(engine, rivals, calls_of(unseen, arguments.calls))
