@@ -100,6 +100,10 @@ def test_on_tensorrt_the_rows_have_buckets_and_profiles(
     plan = stored_plan(entry.folder, entry.record)
     assert entry.packed_files == [plan.engine.name, plan.cache.name]
     assert plan.settings["cuda_graph"]
+    assert (len(entry.record.build.profiles), len(entry.record.winner.recipe.profiles) > 0) == (
+        1,
+        1,
+    )
     # Over a range, the sizes follow the measured cost, which in so small a model hardly grows.
     assert len(plan.buckets.sizes[PACKED_ROWS]) > is_fixed
     with Engine(entry, backend.runtime().open(plan), contexts=2) as engine:
