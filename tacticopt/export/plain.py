@@ -1,22 +1,31 @@
-"""Exports an entry's engine and cache as plain files, for any runtime."""
+"""Exports an entry's engine and cache as plain files with their description, for any runtime."""
 
-import filecmp
 import shutil
 from collections.abc import Iterable
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from tacticopt.core.errors import InputError
-from tacticopt.core.files import replacing
+from tacticopt.core.files import replacing, write_atomically
+from tacticopt.export.description import describe, description_of, is_description
 from tacticopt.store.entry import Entry
 from tacticopt.store.originals import originals_of
+from tacticopt.store.store import Store
 
 ENGINE_SUFFIXES = (".engine", ".plan", ".trt", ".onnx")
+_BLOCK_BYTES = 1 << 20
 
 
 def export_plain(
-    entry: Entry, output: Path, force: bool = False, given_models: Iterable[Path] = ()
+    entry: Entry,
+    store: Store,
+    output: Path,
+    force: bool = False,
+    given_models: Iterable[Path] = (),
+    header: bytes = b"",
 ) -> list[Path]:
-    """Copy the engine and its cache to `output`: a folder, or the engine's own path."""
+    """Copy the engine, after `header`, and its cache to a folder or to the engine's own path."""
     entry.verify_engine()
     is_file = output.suffix.lower() in ENGINE_SUFFIXES and not output.is_dir()
     folder = output.parent if is_file else output
@@ -30,15 +39,33 @@ def export_plain(
         places[entry.record.engine_file] = output
     if cache := entry.record.cache_file:
         places[cache] = folder / (f"{output.stem}.{cache}" if is_file else cache)
-    originals = originals_of([entry], given_models)
+    originals, engine = originals_of([entry], given_models), places[entry.record.engine_file]
+    headers = {engine: header}
     for name, place in places.items():
         originals.check(place, entry.folder / name)
-        if place.is_dir():
-            raise InputError(f"{place} is a folder.", "Change --output.")
-        if place.exists() and not (force or filecmp.cmp(entry.folder / name, place, False)):
-            raise InputError(f"{place} exists.", "Add --force to replace it, or change --output.")
+        _check_free(place, force or _holds(place, headers.get(place, b""), entry.folder / name))
+    originals.check(description := description_of(engine))
+    _check_free(description, force or is_description(description))
     folder.mkdir(parents=True, exist_ok=True)
     for name, place in places.items():
-        with replacing(place) as draft:
-            shutil.copyfile(entry.folder / name, draft)
-    return sorted(places.values())
+        with replacing(place) as draft, draft.open("wb") as file:
+            file.write(headers.get(place, b""))
+            with (entry.folder / name).open("rb") as source:
+                shutil.copyfileobj(source, file)
+    write_atomically(description, describe(entry, store, places, len(header)))
+    return sorted([*places.values(), description])
+
+
+def _check_free(place: Path, may_replace: bool) -> None:
+    if place.is_dir():
+        raise InputError(f"{place} is a folder.", "Change --output.")
+    if place.exists() and not may_replace:
+        raise InputError(f"{place} exists.", "Add --force to replace it, or change --output.")
+
+
+def _holds(place: Path, header: bytes, source: Path) -> bool:
+    if not place.is_file():
+        return False
+    with place.open("rb") as found, source.open("rb") as wanted:
+        blocks = chain([header], iter(partial(wanted.read, _BLOCK_BYTES), b""))
+        return all(found.read(len(block)) == block for block in blocks) and not found.read(1)

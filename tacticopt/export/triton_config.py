@@ -11,7 +11,7 @@ import numpy as np
 
 from tacticopt.core.errors import CorruptEntryError, InputError
 from tacticopt.core.records.commands import spell_point
-from tacticopt.core.records.formats import echo_notice, engine_names
+from tacticopt.core.records.formats import echo_notice, engine_dtype, engine_names
 from tacticopt.core.records.interface import in_engine_layout
 from tacticopt.core.records.knobs import BUCKETS, CUDA_GRAPH
 from tacticopt.core.records.profiles import choose_profile, tritons_profile
@@ -38,8 +38,6 @@ from tacticopt.store.entry import Entry
 
 # The shape of each input, or the values of one that holds a shape.
 Point = dict[str, Shape]
-
-_FIRST_WITH_INT64 = 10
 
 
 @dataclass(frozen=True)
@@ -234,7 +232,7 @@ class TritonConfig:
         return Port(
             self._echoes.get(spec.name, (spec.name,) * 2)[not is_input],
             spec,
-            self._dtype(spec),
+            engine_dtype(self._record.target, spec.dtype),
             tuple(dims),
             accepted,
             shapes if spec.holds_shape else None,
@@ -251,14 +249,6 @@ class TritonConfig:
         if port.is_non_linear:
             fields.append("is_non_linear_format_io: true")
         return " ".join(fields)
-
-    def _dtype(self, spec: TensorSpec) -> str:
-        """The engine's type, which is narrower where TensorRT lacks the model's."""
-        if not self._is_gpu:
-            return spec.dtype
-        has_int64 = int(self._record.target.version.partition(".")[0]) >= _FIRST_WITH_INT64
-        narrowed = {"float64": "float32", "int64": "int64" if has_int64 else "int32"}
-        return narrowed.get(spec.dtype, spec.dtype)
 
     def _for_tensorrt(self, files: Mapping[str, str]) -> Iterator[str]:
         # Triton fails to load a profile whose smallest batch is above its limit.

@@ -92,8 +92,8 @@ def test_an_engine_with_weights_beside_it_needs_its_own_folder(tuned, tmp_path):
     (weights := tmp_path / "model.weights").write_text("weights")
     entry = Slot(tuned.entry.parent).add(tuned.record, [tuned.engine, weights])
     with pytest.raises(InputError, match="folder of its own"):
-        export_plain(entry, tmp_path / "out" / "net.onnx")
-    assert len(export_plain(entry, tmp_path / "out")) == 2
+        export_plain(entry, tuned.store, tmp_path / "out" / "net.onnx")
+    assert len(export_plain(entry, tuned.store, tmp_path / "out")) == 3
 
 
 def test_one_server_gets_the_newest_tensorrt_alone(export, on_gpu):
@@ -120,11 +120,12 @@ def test_plain_files_replace_nothing_unasked(tuned, tmp_path):
     entry = replace(Entry.read(tuned.entry), record=replace(tuned.record, cache_file="inputs.npz"))
     output = tmp_path / "out" / "net.engine"
     for _ in range(2):
-        assert [p.name for p in export_plain(entry, output)] == ["net.engine", "net.inputs.npz"]
+        names = [p.name for p in export_plain(entry, tuned.store, output)]
+        assert names == ["net.engine", "net.engine.json", "net.inputs.npz"]
     output.write_text("mine")
     with pytest.raises(InputError, match="--force"):
-        export_plain(entry, output)
-    export_plain(entry, output, force=True)
+        export_plain(entry, tuned.store, output)
+    export_plain(entry, tuned.store, output, force=True)
     assert output.read_bytes() == tuned.engine.read_bytes()
 
 

@@ -26,7 +26,7 @@ from tacticopt.cli.output import notify, print_json
 @click.option(
     "--format",
     "form",
-    type=click.Choice(["plain", "triton", "archive", "onnx"], case_sensitive=False),
+    type=click.Choice(["plain", "ultralytics", "triton", "archive", "onnx"], case_sensitive=False),
     help="What to write.  [default: archive for a .zip, otherwise plain]",
 )
 @click.option("--name", help="The model's name in Triton.  [default: the entry's]")
@@ -54,11 +54,12 @@ def export(
     cuda: str | None,
     as_json: bool,
 ) -> None:
-    """Write entries out: as plain files, for Triton, as an archive, or as the winner's ONNX graph.
+    """Write entries out: as plain files, for Ultralytics or Triton, as an archive, or as a graph.
 
     \b
     Examples:
       tacticopt export detector --output detector.engine
+      tacticopt export detector --format ultralytics --output yolo.engine
       tacticopt export detector --format triton --output model_repository
       tacticopt export detector classifier --output engines.zip
       tacticopt export detector --format onnx --output winner.onnx
@@ -77,21 +78,24 @@ def export(
     from tacticopt.store.entry import label
     from tacticopt.store.exports import exporting_to, note_export
     from tacticopt.store.names import check_name
-    from tacticopt.store.originals import check_same_kind, originals_of, real_output
+    from tacticopt.store.originals import check_same_kind, find_model, originals_of, real_output
     from tacticopt.store.store import Store
 
     opened, output = Store(store), real_output(output)
     form = form or ("archive" if output.suffix.lower() == ".zip" else "plain")
     if output.name.lower().endswith((".tar", ".tar.gz", ".tgz")):
         raise InputError("An archive is a zip file.", "End its name with .zip.")
+    is_engine = form in ("plain", "ultralytics")
     is_one_file = form in ("archive", "onnx") or (
-        form == "plain" and output.suffix.lower() in ENGINE_SUFFIXES
+        is_engine and output.suffix.lower() in ENGINE_SUFFIXES
     )
+    if form == "ultralytics" and output.suffix != ".engine":
+        raise InputError("Ultralytics knows an engine by its suffix.", "End --output with .engine.")
     if file := next((p for p in (output, *output.parents)[is_one_file:] if p.is_file()), None):
         raise InputError(f"{file} is a file, where a folder is needed.", "Change --output.")
     if model and form == "plain":
         raise InputError("Plain files need no model.", "Add --format onnx, or drop --model.")
-    if with_inputs and form in ("plain", "onnx"):
+    if with_inputs and (is_engine or form == "onnx"):
         raise InputError(
             "Only an archive and Triton's warm-up hold inputs.",
             "Give --format archive or --format triton, or drop --with-inputs.",
@@ -106,7 +110,6 @@ def export(
         # These need onnx, which the other formats do not.
         from tacticopt.cli.views.graphs import explain_export
         from tacticopt.export.graph import export_graph
-        from tacticopt.store.originals import find_model
 
         entries = [entry_to_read(opened, references[0], choice)]
         found = find_model(entries[0], model, references[0])
@@ -116,12 +119,19 @@ def export(
         for notice in graph_notices(echoed(entries[0].record.model)) if graph.build else ():
             notify(notice)
         files, details = graph.files, to_json(graph)
-    elif form == "plain":
+    elif is_engine:
         if len(references) > 1:
             raise InputError("Plain files hold one entry.", "Export each, or write a .zip.")
         entries = [entry_to_read(opened, references[0], choice)]
+        exported, header = entries, b""
+        if form == "ultralytics":
+            from tacticopt.export.ultralytics import header_for, predict_notice
+
+            header = header_for(entries[0].record, find_model(entries[0], model, references[0]))
+            if advice := predict_notice(entries[0].record):
+                notify(advice)
         with exporting_to(opened, output.parent if is_one_file and not output.is_dir() else output):
-            files, exported = export_plain(entries[0], output, force, given_models), entries
+            files = export_plain(entries[0], opened, output, force, given_models, header)
         if entries[0].record.target.backend != "cpu":
             for own, pair in engine_names(entries[0].record.model, entries[0].engine).items():
                 notify(echo_notice(own, *pair))
@@ -156,7 +166,7 @@ def export(
             names = names_asked_for(opened, references)
             write_archive(entries, names, output, as_stored if with_inputs else shared)
         files = [output]
-    if form in ("plain", "triton"):
+    if is_engine or form == "triton":
         names = names_asked_for(opened, references)
         copies = [(each, entry) for entry in exported for each in names.get(entry.folder, [])]
         again = ["--format", form, "--output", str(output.absolute())]

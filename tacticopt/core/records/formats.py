@@ -1,15 +1,17 @@
-"""A tensor as TensorRT holds it: its I/O format, and its names if it is both input and output."""
+"""A tensor as TensorRT holds it: its type, its format, and its two names if it is echoed."""
 
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from tacticopt.core.records.request import Target
 from tacticopt.core.records.tensors import ModelInfo, Shape
 
 LINEAR = "chw"
 _HALF = ("float16",)
 # The rows of DLA's formats are aligned to so many bytes on Orin.
 _DLA_ROW_BYTES = 64
+_FIRST_WITH_INT64 = 10
 
 # TensorRT's parser puts this before the input's name, unless the builder renames the two.
 ECHOED_PREFIX = "__"
@@ -53,6 +55,14 @@ FORMATS = {
     "dla_linear": Format(-3, 1, False, _HALF, _DLA_ROW_BYTES),
     "dla_hwc4": Format(-3, 4, True, _HALF, _DLA_ROW_BYTES),
 }
+
+
+def engine_dtype(target: Target, dtype: str) -> str:
+    """A tensor's type in an engine, which is narrower where TensorRT lacks the model's."""
+    if target.backend == "cpu":
+        return dtype
+    is_old = target.backend == "tensorrt" and int(target.version.split(".")[0]) < _FIRST_WITH_INT64
+    return {"float64": "float32", "int64": "int32" if is_old else "int64"}.get(dtype, dtype)
 
 
 def echoed(model: ModelInfo) -> list[str]:

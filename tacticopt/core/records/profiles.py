@@ -70,6 +70,17 @@ def with_buckets(profiles: list[Profile], points: Sequence[Mapping[str, Shape]])
     return [*profiles, *(profile for profile in own if profile not in profiles)]
 
 
+def first_launch(profile: Profile) -> dict[str, Shape]:
+    """Shapes for an RTX context's first launch, in which no size that can grow is 1.
+
+    With eager specialization, TensorRT-RTX 1.4 keeps something of that launch. After one with a
+    single row, a linear layer adds a wrong bias to every row but the first.
+    """
+    sizes = (pair for each in profile.values() for pair in zip(each.opt, each.max, strict=True))
+    is_thin = any(usual <= 1 < most for usual, most in sizes)
+    return {name: each.max if is_thin else each.opt for name, each in profile.items()}
+
+
 def laid_out(request: Request, settings: Settings) -> list[Profile]:
     """The settings' layout, with no regard for Triton."""
     layout, whole = str(settings.get(PROFILES, WIDE)), request.shapes

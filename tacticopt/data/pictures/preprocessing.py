@@ -293,6 +293,30 @@ class Scaling(NamedTuple):
     is_bgr: bool = False
 
 
+class Resizing(NamedTuple):
+    # "stretch" fills the input. "crop" keeps the aspect ratio, covers the input, and is cut to its
+    # centre. "letterbox" keeps it too, fits inside, and is centred on `ground`.
+    method: str
+    # The share of the resized width and height that the input keeps.
+    kept: tuple[float, ...] = (1.0, 1.0)
+    filter: int = _BILINEAR
+    antialias: bool = True
+    ground: tuple[int, ...] | None = None
+
+
+def resizing_of(given: Preprocess) -> Resizing:
+    """Of a built-in preprocessing, or a pretrained model's."""
+    if isinstance(given, Processor):
+        recipe = given.for_pictures()
+        kept = tuple(size / whole for size, whole in zip(recipe.size, recipe.resized, strict=True))
+        return Resizing("crop" if recipe.keeps_aspect else "stretch", kept, recipe.resample)
+    return {
+        "imagenet": Resizing("crop", (_IMAGENET_CROP,) * 2),
+        "yolo": Resizing("letterbox", antialias=False, ground=_YOLO_GREY),
+        "unit": Resizing("stretch"),
+    }[_built_in_name(str(given))]
+
+
 def _recipe_scaling(name: str, recipe: PictureRecipe, channels: int) -> Scaling:
     if len(recipe.factors) != channels:
         raise InputError(

@@ -18,7 +18,7 @@ from tacticopt.backends.tensorrt.run.loaded import LoadedEngine
 from tacticopt.core.errors import BackendError
 from tacticopt.core.records.buckets import Buckets, Placement, grown
 from tacticopt.core.records.formats import ECHO_SUFFIX, ECHOED_PREFIX, FORMATS
-from tacticopt.core.records.profiles import Profile, choose_profile, tritons_profile
+from tacticopt.core.records.profiles import Profile, choose_profile, first_launch, tritons_profile
 from tacticopt.core.records.tensors import Array, DeviceView, Shape
 from tacticopt.gpu.driver import Driver, Graph, Stream
 
@@ -106,20 +106,12 @@ class ExecutionContext:
         return any(each.min != each.max for each in self.ranges.values())
 
     def prime(self) -> None:
-        """Make the first launch, on zeros, at shapes in which no size that can grow is 1.
-
-        With eager specialization, TensorRT-RTX 1.4 keeps something of its first launch. After one
-        with a single row, a linear layer adds a wrong bias to every row but the first.
-        """
-        sizes = (pair for r in self.ranges.values() for pair in zip(r.opt, r.max, strict=True))
-        is_thin = any(usual <= 1 < most for usual, most in sizes)
+        """Make the first launch on zeros, since a caller's may spoil the later ones."""
+        extents = first_launch(self.ranges)
         for buffer in self.inputs:
             shape = tuple(self.engine.get_tensor_shape(buffer.engine_name))
-            if own := self.ranges.get(buffer.name):
-                extent = own.max if is_thin else own.opt
-                blank = np.reshape(extent, shape) if buffer.on_host else np.zeros(extent, bool)
-            else:
-                blank = np.zeros(shape, bool)
+            extent = extents.get(buffer.name, shape)
+            blank = np.reshape(extent, shape) if buffer.on_host else np.zeros(extent, bool)
             buffer.send(blank.astype(buffer.dtype), (), self.stream)
         addresses, wait = tuple(buffer.address for buffer in self.inputs), self.stream.synchronize
         # If the engine cannot run, the caller's own launch says why.
