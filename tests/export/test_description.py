@@ -96,7 +96,8 @@ def test_a_call_that_is_padded_as_described_keeps_its_answer(described, tmp_path
     path, knobs = padded_models.write(name, tmp_path), {"buckets": True}
     dims = padded_models.dims_of(name)
     about = described(library.search(path, dims=dims, knobs=knobs, trials=1, backend="cpu").entry)
-    assert len(dimensions := about["buckets"]["dimensions"]) == 2
+    dimensions = about["buckets"]["dimensions"]
+    assert len(dimensions) == 2
     session, added = onnxruntime.InferenceSession(str(tmp_path / "out" / about["engine"])), 0
     for sizes in [(3, 17), (5, 2), (7, 31)]:
         padded, cuts = dict(inputs := padded_models.call(name, *sizes)), []
