@@ -9,7 +9,7 @@ from tacticopt.core.version import __version__
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from tacticopt.accuracy.comparing import Comparison, compare
-    from tacticopt.api import SearchResult, search
+    from tacticopt.api import SearchResult, optimize, restore, search, status
     from tacticopt.core.errors import (
         BackendError,
         CorruptEntryError,
@@ -38,7 +38,10 @@ __all__ = [
     "__version__",
     "compare",
     "load",
+    "optimize",
+    "restore",
     "search",
+    "status",
 ]
 
 # ONNX Runtime's telemetry starts a thread at its import, for which a forked child waits for ever
@@ -53,8 +56,7 @@ _HOMES = {
     "Engine": "tacticopt.deploy.engine",
     "load": "tacticopt.deploy.loading",
     "Progress": "tacticopt.core.records.progress",
-    "SearchResult": "tacticopt.api",
-    "search": "tacticopt.api",
+    **dict.fromkeys(("SearchResult", "optimize", "restore", "search", "status"), "tacticopt.api"),
 }
 
 

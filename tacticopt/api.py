@@ -1,16 +1,18 @@
-"""`tacticopt.search`: the search as Python sees it, with its progress, wording and result."""
+"""`tacticopt.search` and `optimize` as Python sees them, with progress, wording and results."""
 
 import logging
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial, wraps
+from importlib import import_module
 from pathlib import Path
-from typing import Any, ParamSpec, cast
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 from tacticopt.core.errors import TacticoptError
+from tacticopt.core.extras import import_extra
 from tacticopt.core.hub_names import is_hub_name
 from tacticopt.core.records.knobs import Settings
 from tacticopt.core.records.options import as_keywords, naming_keywords
@@ -22,7 +24,11 @@ from tacticopt.store.models import Models
 from tacticopt.store.store import Store
 from tacticopt.tuning import api, lifecycle
 
+if TYPE_CHECKING:
+    from tacticopt.dropin.status import Status
+
 P = ParamSpec("P")
+M = TypeVar("M")
 
 # A cached search reads its inputs too, and is spared the import of the screen for that.
 _UNSEEN_S = 2.0
@@ -103,12 +109,18 @@ def _is_terminal(stream: object) -> bool:
     return bool(getattr(stream, "isatty", bool)())
 
 
+@contextmanager
+def relayed(progress: Progress | None, given: Mapping[Any, Any]) -> Iterator[Progress]:
+    """Progress that names keywords, and leaves the caller's own values as they are spelled."""
+    with ExitStack() as stack:
+        yield _Relay(progress, partial(as_keywords, given=tuple(given.values())), stack)
+
+
 def _for_python(function: Callable[P, lifecycle.StoredWinner]) -> Callable[P, SearchResult]:
     @wraps(function)
     def search(*arguments: Any, progress: Progress | None = None, **keywords: Any) -> SearchResult:
-        spell = partial(as_keywords, given=(*arguments, *keywords.values()))
-        with ExitStack() as stack:
-            keywords["progress"] = _Relay(progress, spell, stack)
+        with relayed(progress, {**dict(enumerate(arguments)), **keywords}) as relay:
+            keywords["progress"] = relay
             return SearchResult(**vars(naming_keywords(function)(*arguments, **keywords)))
 
     # Where pickle looks for it.
@@ -117,3 +129,47 @@ def _for_python(function: Callable[P, lifecycle.StoredWinner]) -> Callable[P, Se
 
 
 search = _for_python(api.search)
+
+
+def optimize(
+    module: M,
+    inputs: Any = None,
+    *,
+    run: Callable[[], object] | None = None,
+    min_speedup: float = 1.0,
+    progress: Progress | None = None,
+    **options: Any,
+) -> M:
+    """Give a `torch.nn.Module` tuned engines, in place, and return it.
+
+    It keeps its class, its attributes and its results. A call that no engine covers runs in
+    PyTorch, as does every call once the weights have changed.
+
+    Args:
+        module: The module, in evaluation mode, on the device and in the type that it will run in.
+        inputs: Examples of its calls, as `search` takes them.
+        run: In their place, a function that uses the module as your program does. With neither,
+            `name` must be that of a stored bundle.
+        min_speedup: A part is swapped in only if it is so many times as fast as PyTorch.
+        progress: As for `search`.
+        options: Keywords of `search`. The engines share `budget`, and each gets `trials`.
+    """
+    with relayed(progress, options) as relay:
+        naming_keywords(_drop_in().optimize)(module, inputs, run, min_speedup, options, relay)
+    return module
+
+
+def status(module: Any) -> "Status":
+    """An optimized module's engines, what stays in PyTorch, and the calls that each has had."""
+    return cast("Status", _drop_in().status(module))
+
+
+def restore(module: M) -> M:
+    """Take an optimized module's engines away and free them, and return the module."""
+    _drop_in().restore(module)
+    return module
+
+
+def _drop_in() -> Any:
+    import_extra("torch")
+    return import_module("tacticopt.dropin.optimizing")

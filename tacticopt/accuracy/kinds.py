@@ -47,7 +47,7 @@ def parse_gates(option: GatesOption, outputs: Sequence[TensorSpec], folder: Path
     names = [spec.name for spec in outputs]
     kinds: dict[str, str] = {}
     functions: dict[str, Function] = {}
-    items = _items(option)
+    items = gate_items(option)
     for name, given in sorted(items, key=lambda item: item[0] != _EVERY_OUTPUT):
         if name not in ("", _EVERY_OUTPUT, *names):
             raise InputError(f"The model has no output {name!r}.", suggest(str(name), names))
@@ -66,7 +66,7 @@ def parse_gates(option: GatesOption, outputs: Sequence[TensorSpec], folder: Path
     return Gates(kinds, {kind: each for kind, each in functions.items() if kind in counts}, named)
 
 
-def _items(option: GatesOption) -> list[tuple[str, str | Function]]:
+def gate_items(option: GatesOption) -> list[tuple[str, str | Function]]:
     if isinstance(option, Mapping):
         return list(option.items())
     given = option if isinstance(option, Iterable) and not isinstance(option, str) else [option]

@@ -1,7 +1,7 @@
 """How a module is called: its nested arguments and results, as flat tensors with names."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
@@ -51,6 +51,12 @@ class Call:
             [_filled(each, named) for each in positional],
             {key: _filled(each, named) for key, each in keywords.items()},
         )
+
+    @classmethod
+    def by_place(cls, inputs: Iterable[Input]) -> "Call":
+        """With each input as a positional argument."""
+        own = tuple(inputs)
+        return cls(own, json.dumps([[{"tensor": each.name} for each in own], {}]))
 
     def to_text(self) -> str:
         return json.dumps(to_json(self))

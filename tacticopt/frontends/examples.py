@@ -116,6 +116,19 @@ def read_examples(source: Any, parameters: Parameters) -> tuple[list[Example], A
     return at_hand, list(batches) if isinstance(source, list | tuple) else batches
 
 
+def calls_in(source: Any, parameters: Parameters) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+    """The positional and the keyword arguments of each call, as they are and without labels."""
+    if isinstance(source, str | os.PathLike):
+        raise InputError("A module's inputs are its arguments, and not a path.", EXAMPLE_CURE)
+    if callable(source) and not isinstance(source, Iterable):
+        source = source()
+    is_one = _is_one_call(source, parameters)
+    for item in [source] if is_one else _items(source):
+        positional, keywords, _ = _split(item, parameters, not is_one)
+        _check(len(positional), keywords, parameters)
+        yield list(positional), keywords
+
+
 def _is_one_call(source: Any, parameters: Parameters) -> bool:
     if isinstance(source, list):
         # A list is of batches, unless the module could not do with one of its items alone.

@@ -33,18 +33,19 @@ from tacticopt.store.models import Models
 from tacticopt.store.store import Store
 
 
+class WithCall(torch.nn.Module):  # type: ignore[misc]
+    """A module that says how it is traced. Its `inputs` are dicts under that call's names."""
+
+    call: Call
+
+
 def keep(module: Any, keywords: Mapping[str, Any], store: Store, progress: Progress) -> ModelFile:
     """The inputs get the names that the exported file has."""
     module = _unwrapped(module)
     sources = sources_of(module)
     name = name_of(module)
-    weights, parameters = sha256_tensors(named_weights(module)), Parameters.of(module.forward)
-    examples, inputs = read_examples(keywords["inputs"], parameters)
-    examples = examples or [_example_from_shapes(keywords, parameters)]
-    shapes = [{n: tuple(tensor.shape) for n, tensor in each.tensors.items()} for each in examples]
-    traced = traced_shapes(shapes, keywords)
-    specs = (Input(n, _dtype(n, t, module), *traced[n]) for n, t in examples[0].tensors.items())
-    call = Call(tuple(specs), examples[0].layout)
+    weights = sha256_tensors(named_weights(module))
+    call, inputs = _call_and_inputs(module, keywords)
     progress.stage(f"Tracing {name}")
     trace = ModuleTrace(module := _safe_to_export(module), call)
     if lost := [each for each, holds_tensors in trace.left_out.items() if holds_tensors]:
@@ -79,6 +80,18 @@ def entries_of(module: Any, store: Store) -> list[Entry]:
             if path := models.find(ModuleTrace(module, Call.from_text(call)).fingerprint):
                 entries |= {entry.folder: entry for entry in store.entries_of_model(path)}
     return list(entries.values())
+
+
+def _call_and_inputs(module: Any, keywords: Mapping[str, Any]) -> tuple[Call, Any]:
+    if isinstance(module, WithCall):
+        return module.call, keywords["inputs"]
+    parameters = Parameters.of(module.forward)
+    examples, inputs = read_examples(keywords["inputs"], parameters)
+    examples = examples or [_example_from_shapes(keywords, parameters)]
+    shapes = [{n: tuple(tensor.shape) for n, tensor in each.tensors.items()} for each in examples]
+    traced = traced_shapes(shapes, keywords)
+    specs = (Input(n, _dtype(n, t, module), *traced[n]) for n, t in examples[0].tensors.items())
+    return Call(tuple(specs), examples[0].layout), inputs
 
 
 def _behaviour(module: Any, sources: list[Any], call: Call) -> str | None:

@@ -65,7 +65,7 @@ def parts_of(
     elif isinstance(value, dict | list | tuple | deque | set):
         yield f"{path}[]", value
         items = list(value.items() if isinstance(value, Mapping) else enumerate(value))
-    elif depth < _DEEPEST and _has_attributes(value):
+    elif depth < _DEEPEST and has_attributes(value):
         yield from parts_of(vars(value), path, depth + 1, above)
     else:
         yield path, value
@@ -96,7 +96,7 @@ def are_equal(first: Any, second: Any) -> bool:
     return not isinstance(first, _PLAIN) or repr(first) == repr(second)
 
 
-def _has_attributes(value: Any) -> bool:
+def has_attributes(value: Any) -> bool:
     if callable(value) or torch.is_tensor(value) or isinstance(value, ModuleType):
         return False
     # A logger or a lock is not the module's own state.

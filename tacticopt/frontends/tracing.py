@@ -11,7 +11,7 @@ import io
 import logging
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -33,6 +33,13 @@ _OLDEST_TORCH = "2.8"
 _FIXED_AXIS = r"static shape of (\d+) for dimension inputs\S*\[(\d+)\]\.shape\[(\d+)\]"
 _ON_VALUES = re.compile(r"(?i)data.dependent")
 _SCRIPT, _TRACE = "torch.jit.script(module.eval())", "torch.jit.trace(module.eval(), example)"
+
+
+class ExportError(InputError):
+    def __init__(self, cause: str, cure: str, places: Sequence[tuple[str, int]] = ()) -> None:
+        super().__init__(cause, cure)
+        # Files and lines that no traceback shows, the innermost last.
+        self.places = places
 
 
 @dataclass(frozen=True)
@@ -175,11 +182,22 @@ class ModuleTrace:
                 if _ON_VALUES.search(reason)
                 else f"Mend that, or give {_SCRIPT} or {_TRACE}."
             )
-            raise InputError(
-                f"PyTorch cannot export {self.name}: {reason}", cure + self._on_dynamic_axes()
+            raise ExportError(
+                f"PyTorch cannot export {self.name}: {reason}",
+                cure + self._on_dynamic_axes(),
+                self._places_of(reason),
             ) from error
         finally:
             given.restore()
+
+    def _places_of(self, reason: str) -> list[tuple[str, int]]:
+        """The lines that led to an operator for which the exporter has no translation."""
+        named = re.search(r"op='(\w+\.\w+)'", reason)
+        for node in self._program.graph.nodes if named and self._program else ():
+            if named and str(node.target).startswith(f"{named[1]}."):
+                lines = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
+                return [(file, int(number)) for file, number in lines]
+        return []
 
     def _on_dynamic_axes(self) -> str:
         """A name's usual place may be the wrong one, as `length` is for a Conv1d."""

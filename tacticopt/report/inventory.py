@@ -9,12 +9,18 @@ from rich.console import Console
 from tacticopt.core.records.knobs import PRECISION
 from tacticopt.core.text import format_ms, printable
 from tacticopt.report.console import print_line, print_table, text
-from tacticopt.store.lookup import Item
+from tacticopt.store.lookup import BundleItem, Item
 
 LONG_TABLE_ROWS = 100
 
 
-def print_inventory(console: Console, root: Path, items: Sequence[Item]) -> None:
+def print_inventory(
+    console: Console, root: Path, items: Sequence[Item], bundles: Sequence[BundleItem] = ()
+) -> None:
+    if bundles:
+        listed = ((b.id, ", ".join(b.names), b.target, b.engines, b.created[:10]) for b in bundles)
+        print_table(console, ("Bundle", "Name", "Target", ">Engines", "Tuned"), listed)
+        console.print()
     if not items:
         print_line(console, f"{root} has no entries. Make one with: tacticopt search MODEL.onnx")
         return

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tacticopt.core.errors import InputError, suggest
-from tacticopt.core.records.knobs import CUDA_GRAPH, PRECISION, Capabilities, Value
+from tacticopt.core.records.knobs import CUDA_GRAPH, PACKING, PRECISION, Capabilities, Value
 from tacticopt.core.records.recipe import quantized_type
 
 KnobsOption = Iterable[str] | Mapping[str, Value | Sequence[Value]]
@@ -27,8 +27,12 @@ def restrict_knobs(
 ) -> Restrictions:
     """Return the allowed values of each knob that the user restricted."""
     allowed: dict[str, set[Value]] = {}
-    for name, values in _knob_items(knobs):
-        knob = offer.knob(name.strip().lower().replace("-", "_"))
+    for name, values in knob_items(knobs):
+        name = name.strip().lower().replace("-", "_")
+        # A model that cannot be packed is already as asked.
+        if name == PACKING and name in offer.absent and list(values) == [False]:
+            continue
+        knob = offer.knob(name)
         allowed.setdefault(knob.name, set()).update(map(knob.parse, values))
     implied: dict[str, set[Value]] = {}
     if precision:
@@ -95,7 +99,7 @@ def parse_routes(option: str | Sequence[str], offer: Capabilities) -> Restrictio
     return {name: _in_order(routes[name]) for name in sorted(routes)}
 
 
-def _knob_items(option: KnobsOption) -> Iterable[tuple[str, Sequence[Value]]]:
+def knob_items(option: KnobsOption) -> Iterable[tuple[str, Sequence[Value]]]:
     if isinstance(option, Mapping):
         items = [(n, [v] if isinstance(v, bool | int | str) else v) for n, v in option.items()]
     else:

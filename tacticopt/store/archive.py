@@ -9,7 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from errno import EINVAL
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -20,6 +20,7 @@ from tacticopt.core.records.record import Record
 from tacticopt.core.records.request import Target
 from tacticopt.core.records.serving import ServingPlan
 from tacticopt.core.text import format_bytes
+from tacticopt.store.bundles import Bundle, Bundles
 from tacticopt.store.documents import document_bytes, parse_document
 from tacticopt.store.entry import PLAN_FILE, RECORD_FILE, Entry, intact_plan, read_plan, write_plan
 from tacticopt.store.leftovers import scratch_folder
@@ -48,8 +49,16 @@ class _Member:
 
 
 @dataclass(frozen=True)
+class NamedBundle:
+    bundle: Bundle
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class _Index:
     entries: tuple[_Member, ...]
+    # Their parts point to the entries' folders in the archive.
+    bundles: tuple[NamedBundle, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -78,8 +87,12 @@ def write_archive(
     names: Mapping[Path, Sequence[str]],
     path: Path,
     contents_of: Callable[[Entry], Contents] = as_stored,
+    bundles: Sequence[NamedBundle] = (),
 ) -> None:
-    """Write entries to a zip file. `names` maps an entry's folder to its names."""
+    """Write entries to a zip file. `names` maps an entry's folder to its names.
+
+    The bundles' engines must be among the entries.
+    """
     for entry in entries:
         entry.verify_all()
     packed, members = [(entry, contents_of(entry)) for entry in entries], []
@@ -93,7 +106,12 @@ def write_archive(
                 archive.write(file, f"{folder}/{name}")
             if plan := read_plan(entry.folder):
                 archive.writestr(f"{folder}/{PLAN_FILE}", document_bytes(plan))
-        archive.writestr(_INDEX_FILE, document_bytes(_Index(tuple(members))))
+        places = {
+            f"{entry.folder.parent.name}/{entry.folder.name}": Path(member.folder)
+            for entry, member in zip(entries, members, strict=True)
+        }
+        moved = tuple(replace(each, bundle=each.bundle.moved(places)) for each in bundles)
+        archive.writestr(_INDEX_FILE, document_bytes(_Index(tuple(members), moved)))
 
 
 def is_archive(path: Path) -> bool:
@@ -108,12 +126,16 @@ def import_archive(path: Path, store: Store) -> list[Imported]:
         with zipfile.ZipFile(path) as archive:
             index = _document(archive, _INDEX_FILE, _Index)
             _check_size(archive, index, path)
+            _check_bundles(index, store)
             with scratch_folder(store, "import") as scratch:
                 unpacked = [
                     (_unpack(archive, member, scratch / str(number)), member.names)
                     for number, member in enumerate(index.entries)
                 ]
-                return [_adopt(entry, names, store) for entry, names in unpacked]
+                imported = [_adopt(entry, names, store) for entry, names in unpacked]
+            pairs = zip(index.entries, imported, strict=True)
+            places = {member.folder: each.entry for member, each in pairs}
+            return imported + [_adopt_bundle(each, places, store) for each in index.bundles]
     except _DamagedError as error:
         raise InputError(f"{path} is damaged: {error}", _COPY_AGAIN) from error
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, UnicodeError) as error:
@@ -133,6 +155,27 @@ def _check_size(archive: zipfile.ZipFile, index: _Index, path: Path) -> None:
             f"and the limit is {format_bytes(_LARGEST_ARCHIVE)}.",
             "Export its entries to several archives.",
         )
+
+
+def _check_bundles(index: _Index, store: Store) -> None:
+    folders, bundles = {member.folder for member in index.entries}, Bundles(store)
+    for name in (name for member in index.entries for name in member.names):
+        bundles.check_free(name, for_bundle=False)
+    for each in index.bundles:
+        if not folders.issuperset(part.folder for part in each.bundle.parts):
+            raise _DamagedError("it lacks an engine of a bundle.")
+        for name in each.names:
+            check_name(name)
+            bundles.check_free(name, for_bundle=True)
+
+
+def _adopt_bundle(packed: NamedBundle, places: Mapping[str, Path], store: Store) -> Imported:
+    bundles, bundle = Bundles(store), packed.bundle.moved(places)
+    status: Status = "unchanged" if bundle.id in bundles.all() else "added"
+    path = bundles.add(bundle)
+    for name in packed.names:
+        bundles.set_name(name, bundle)
+    return Imported(status, path, bundle.model, bundle.target, packed.names)
 
 
 def _member(archive: zipfile.ZipFile, name: str) -> zipfile.ZipInfo:

@@ -10,6 +10,7 @@ from typing import Literal, get_args
 from filelock import Timeout
 
 from tacticopt.core.files import PREFIX, is_abandoned, is_draft
+from tacticopt.store.bundles import Bundles
 from tacticopt.store.entry import id_in
 from tacticopt.store.exports import EXPORTS_FOLDER, interrupted_exports
 from tacticopt.store.form_timings import FORMS_FOLDER
@@ -37,8 +38,9 @@ def leftovers(store: Store, dry_run: bool) -> Iterator[Path]:
             if any(_of_slot(slot)):
                 with unless_busy(store, id_in(slot.folder.name), dry_run):
                     yield from _of_slot(slot)
-    folders = [root / EXPORTS_FOLDER, root / "reports", Models(store).root]
+    folders = [root / EXPORTS_FOLDER, root / "reports", Models(store).root, Bundles(store).root]
     inner = (*root.glob(f"{NAMES_FOLDER}/*"), *root.glob(f"{FORMS_FOLDER}/*"))
+    inner += tuple(Bundles(store).root.glob(f"{NAMES_FOLDER}/*"))
     for folder in (*folders, *sorted(inner)):
         yield from _abandoned_in(folder)
     for note, place in interrupted_exports(store):

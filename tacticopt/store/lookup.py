@@ -9,13 +9,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from tacticopt.core.errors import NoMatchingEntryError, TacticoptError, suggest
+from tacticopt.core.errors import InputError, NoMatchingEntryError, TacticoptError, suggest
 from tacticopt.core.files import StrPath, user_path
 from tacticopt.core.hub_names import HubName, folder_revision, is_hub_name, saved_folder
 from tacticopt.core.records.commands import search_command
 from tacticopt.core.records.knobs import Settings
 from tacticopt.core.records.request import Target
 from tacticopt.core.records.tensors import ShapeRange
+from tacticopt.store.bundles import Bundles
 from tacticopt.store.entry import RECORD_FILE, Entry, folder_pattern, label
 from tacticopt.store.models import Models
 from tacticopt.store.names import Names
@@ -46,7 +47,13 @@ def find_entries(store: Store, reference: StrPath) -> list[Entry]:
         if entries := list(store.entries_of_model(path)):
             return entries
         raise _model_miss(store, text, path)
-    names = Names(store).all()
+    if Bundles(store).referred_to(text):
+        raise InputError(
+            f"{text!r} is a bundle of engines for a PyTorch module, and this takes one engine.",
+            f"Give the folder of one, which `tacticopt show {text}` lists. A program gets them all "
+            f"with tacticopt.optimize(module, name={text!r}), and a .zip holds them all.",
+        )
+    names = [*Names(store).all(), *Bundles(store).names()]
     raise NoMatchingEntryError(
         f"{text!r} is not a file, an entry's folder, or a name in the store {store.root}.",
         suggest(text, names) if names else "Check --store. `tacticopt search --name` gives names.",
@@ -114,6 +121,15 @@ class Item:
     latency_ms: float | None = None
     created: str | None = None
     problem: str | None = None
+
+
+@dataclass(frozen=True)
+class BundleItem:
+    id: str
+    names: tuple[str, ...]
+    target: Target
+    engines: int
+    created: str
 
 
 def take_inventory(store: Store) -> list[Item]:

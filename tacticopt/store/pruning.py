@@ -13,6 +13,7 @@ from pathlib import Path
 from filelock import Timeout
 
 from tacticopt.core.errors import TacticoptError
+from tacticopt.store.bundles import Bundles
 from tacticopt.store.entry import Entry, id_in
 from tacticopt.store.leftovers import leftovers, unless_busy
 from tacticopt.store.models import Models
@@ -83,6 +84,7 @@ def prune(store: Store, policy: Policy) -> Pruned:
             in_use.append(folder)
     if removed and not policy.dry_run:
         Names(store).forget_dangling()
+        Bundles(store).forget_dangling()
     return Pruned(tuple(removed), tuple(in_use), sizes.total, drafts)
 
 
@@ -115,7 +117,9 @@ def _remove(folder: Path, created: float, slot: Slot, store: Store, policy: Poli
     try:
         with unless_busy(store, id_in(slot.folder.name), policy.dry_run):
             # Checked under the lock, since a search may have ended meanwhile.
-            named = [] if policy.includes_named else Names(store).in_use()
+            named = (
+                [] if policy.includes_named else [*Names(store).in_use(), *Bundles(store).in_use()]
+            )
             if any(folder in (generation, generation.parent) for generation in named):
                 return False
             is_there = folder.exists() and folder in (slot.folder, *_superseded(slot))

@@ -22,6 +22,7 @@ from tacticopt.request.io_types import TypesOption
 from tacticopt.request.keywords import checked_keywords
 from tacticopt.request.resolve import Options
 from tacticopt.request.restrictions import KnobsOption
+from tacticopt.store.bundles import Bundles
 from tacticopt.store.names import check_name
 from tacticopt.store.store import Store
 from tacticopt.tuning.budget import Budget, Limits
@@ -118,6 +119,8 @@ def search(
     )
     with disk_errors():
         opened = Store(store)
+        if name is not None:
+            Bundles(opened).check_free(name, for_bundle=False)
         found = model_file(model, arguments, opened, progress)
         path, options = found.path, Options.from_keywords({**arguments, **found.changes})
         shared = None

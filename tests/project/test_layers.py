@@ -31,6 +31,7 @@ MAY_IMPORT = {
     "diagnose": ENGINES,
     "report": {"measure", "store"},
     "nightly": {*SEARCH, "serving", "report"},
+    "dropin": {*SEARCH, "deploy", "report"},
     "cli": {*SEARCH, "export", "serving", "deploy", "diagnose", "report", "nightly"},
 }
 # Within a package: the first never imports the second.

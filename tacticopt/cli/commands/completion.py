@@ -25,12 +25,14 @@ def completion(context: click.Context, shell: str) -> None:
 
 
 def complete_name(context: click.Context, _: click.Parameter, typed: str) -> list[CompletionItem]:
+    from tacticopt.store.bundles import Bundles
     from tacticopt.store.names import Names
     from tacticopt.store.store import Store
 
     names: list[str] = []
     with suppress(OSError, TacticoptError):
-        names = Names(Store(context.params.get("store"))).all()
+        store = Store(context.params.get("store"))
+        names = sorted([*Names(store).all(), *Bundles(store).names()])
     return [CompletionItem(name) for name in names if name.startswith(typed)]
 
 

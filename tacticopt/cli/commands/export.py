@@ -65,6 +65,7 @@ def export(
       tacticopt export detector --format onnx --output winner.onnx
     """
     from tacticopt.backends.choice import BackendChoice
+    from tacticopt.cli.bundles import bundles_to_export
     from tacticopt.cli.entries import entries_of_backend, entry_to_read, names_asked_for
     from tacticopt.core.errors import InputError
     from tacticopt.core.records.formats import echo_notice, echoed, engine_names, graph_notices
@@ -75,6 +76,7 @@ def export(
     from tacticopt.export.sharing import Sharing
     from tacticopt.export.triton import export_triton, servable
     from tacticopt.store.archive import as_stored, is_archive, write_archive
+    from tacticopt.store.bundles import Bundles
     from tacticopt.store.entry import label
     from tacticopt.store.exports import exporting_to, note_export
     from tacticopt.store.names import check_name
@@ -155,7 +157,12 @@ def export(
             examples_of = (lambda e: e.checked_sets()[0]) if with_inputs else sharing.warm_up_sets
             files = export_triton(answered, output, name, notify, examples_of)
     else:
-        entries = entries_of_backend(opened, references, backend)
+        stored = Bundles(opened)
+        plain = [each for each in references if not stored.referred_to(each)]
+        bundles = bundles_to_export(stored, [r for r in references if r not in plain], backend)
+        entries = entries_of_backend(opened, plain, backend) if plain else []
+        parts = (entry for each in bundles for entry in stored.entries(each.bundle))
+        entries = list({entry.folder: entry for entry in (*entries, *parts)}.values())
         originals_of(entries, given_models).check(output)
         if output.is_dir() or (output.exists() and not force):
             raise InputError(f"{output} exists.", "Add --force to replace a file.")
@@ -163,8 +170,8 @@ def export(
             check_same_kind(output, (".zip",))
         with exporting_to(opened, output.parent), tempfile.TemporaryDirectory() as scratch:
             shared = Sharing(choice, model, Path(scratch), notify).contents
-            names = names_asked_for(opened, references)
-            write_archive(entries, names, output, as_stored if with_inputs else shared)
+            names = names_asked_for(opened, plain)
+            write_archive(entries, names, output, as_stored if with_inputs else shared, bundles)
         files = [output]
     if is_engine or form == "triton":
         names = names_asked_for(opened, references)

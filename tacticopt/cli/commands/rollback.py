@@ -22,29 +22,34 @@ def rollback(
     cuda: str | None,
     as_json: bool,
 ) -> None:
-    """Point NAME at its previous engine. No rebuild promotes the rolled-back engine again.
+    """Point NAME at its previous engine or bundle. No rebuild promotes what was rolled back.
 
     \b
     Example:
       tacticopt rollback detector
     """
-    from tacticopt.backends.choice import BackendChoice, choose_backend
+    from tacticopt.backends.choice import BackendChoice
+    from tacticopt.cli.bundles import print_bundles, targets_to_roll_back
     from tacticopt.cli.entries import notify_of_stale_exports
     from tacticopt.core.errors import NoMatchingEntryError, suggest
     from tacticopt.report.console import make_console, print_line, short_path
+    from tacticopt.store.bundles import Bundles
     from tacticopt.store.names import Names
     from tacticopt.store.rollback import roll_back
     from tacticopt.store.store import Store
 
-    names = Names(opened := Store(store))
+    names, choice = Names(opened := Store(store)), BackendChoice(backend, device, cuda)
+    bundles = Bundles(opened)
+    if named := bundles.named(name):
+        targets = targets_to_roll_back(name, [each.target for each in named], everywhere, choice)
+        print_bundles(bundles, bundles.roll_back(name, targets), as_json)
+        return
     if not (namings := names.namings(name)):
-        cure = suggest(name, names.all()) if names.all() else "Check --store."
+        known = [*names.all(), *bundles.names()]
+        cure = suggest(name, known) if known else "Check --store."
         raise NoMatchingEntryError(f"The store {opened.root} has no name {name!r}.", cure)
-    if len(namings) > 1 and not everywhere:
-        here = BackendChoice(choose_backend(backend), device, cuda).runtime().target
-        if not (namings := [naming for naming in namings if naming.target == here]):
-            raise NoMatchingEntryError(f"{name!r} has no engine for {here}.", "Add --all.")
-    done = roll_back(opened, name, [naming.target for naming in namings])
+    targets = targets_to_roll_back(name, [each.target for each in namings], everywhere, choice)
+    done = roll_back(opened, name, targets)
     entries = done.entries
     if done.is_resumed:
         notify("This finishes a rollback that was interrupted. To go further back, run it again.")

@@ -17,7 +17,8 @@ def show(
 ) -> None:
     """Show an entry's result, all its settings, serving plan, trtexec command and trials.
 
-    ENTRY is a name, a model as `search` takes it, or an entry's folder.
+    ENTRY is a name, a model as `search` takes it, or an entry's folder. For a bundle, give its name
+    or its id.
 
     \b
     Example:
@@ -25,6 +26,7 @@ def show(
     """
     from tacticopt.backends.choice import BackendChoice
     from tacticopt.backends.tensorrt.trtexec import graph_export_command, trtexec_for
+    from tacticopt.cli.bundles import of_backend, print_bundles
     from tacticopt.cli.entries import (
         entry_json,
         entry_to_read,
@@ -36,11 +38,15 @@ def show(
     from tacticopt.core.records.knobs import format_settings
     from tacticopt.report.console import make_console, print_row, short_path
     from tacticopt.report.summary import print_summary, print_trials
+    from tacticopt.store.bundles import Bundles
     from tacticopt.store.entry import read_plan
     from tacticopt.store.names import Names
     from tacticopt.store.store import Store
 
     opened = Store(store)
+    if found := Bundles(opened).referred_to(reference):
+        print_bundles(Bundles(opened), of_backend(found, backend), as_json)
+        return
     entry = entry_to_read(opened, reference, BackendChoice(backend, device, cuda))
     trtexec = trtexec_for(entry.record, short_path(entry.folder))
     try:

@@ -1,0 +1,1 @@
+"""Engines in the place of a PyTorch module's `forward`: `optimize`, and `torch.compile`."""

@@ -1,0 +1,150 @@
+"""The back end for `torch.compile`: each graph that Dynamo captures is optimized as a module.
+
+Dynamo passes a graph its weights and its dynamic sizes as arguments. An engine holds the first and
+reads the second from its inputs, so only the other tensors remain.
+"""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from tacticopt.api import relayed
+from tacticopt.core.errors import InputError
+from tacticopt.core.records.options import naming_keywords
+from tacticopt.core.records.progress import LOG
+from tacticopt.dropin.optimizing import optimize
+from tacticopt.dropin.options import Options
+from tacticopt.dropin.recording import Recording
+
+# Modules of one class share a graph, and each needs an engine for its own weights.
+_MOST_INSTANCES = 8
+_REFUSED = ("name", "inputs", "run")
+
+
+def backend(
+    graph: Any, examples: Sequence[Any], options: Mapping[str, Any] | None = None, mode: Any = None
+) -> Callable[..., Any]:
+    if mode not in (None, "default"):
+        raise InputError(f"The back end has no mode {mode!r}.", "Give `options` instead.")
+    keywords = dict(options or {})
+    if refused := [name for name in _REFUSED if name in keywords]:
+        raise InputError(
+            f"The back end does not take `{refused[0]}`.", "tacticopt.optimize takes it."
+        )
+    compiled = Compiled(graph, examples, keywords)
+    return compiled if compiled.weights else graph.forward
+
+
+class Graph(torch.nn.Module):  # type: ignore[misc]
+    """A graph with its weights, as a function of its other arguments."""
+
+    def __init__(self, compiled: "Compiled", arguments: Sequence[Any]) -> None:
+        super().__init__()
+        self.graph, self._sizes, self._given = compiled.graph, compiled.sizes, compiled.given
+        self._weights = compiled.weights
+        for place in self._weights:
+            if isinstance(weight := arguments[place], torch.nn.Parameter):
+                self.register_parameter(f"weight_{place}", weight)
+            else:
+                self.register_buffer(f"weight_{place}", weight)
+        # The mode of the user's module is written into the graph.
+        self.eval()
+
+    def forward(self, *given: Any) -> Any:
+        arguments = dict(zip(self._given, given, strict=True))
+        arguments |= {place: getattr(self, f"weight_{place}") for place in self._weights}
+        arguments |= {place: arguments[of].shape[axis] for place, (of, axis) in self._sizes.items()}
+        return self.graph(*(arguments[place] for place in sorted(arguments)))
+
+
+class Compiled:
+    def __init__(self, graph: Any, examples: Sequence[Any], keywords: dict[str, Any]) -> None:
+        self.graph, self._keywords = graph, keywords
+        self._progress = keywords.pop("progress", None)
+        self._min_speedup = keywords.pop("min_speedup", 1.0)
+        self._calls = keywords.pop("calls", 1)
+        if type(self._calls) is not int or self._calls < 1:
+            raise InputError(f"`calls` cannot be {self._calls!r}.", "Give 1 or more.")
+        naming_keywords(Options)(keywords, self._min_speedup, None)
+        nodes = [node for node in graph.graph.nodes if node.op == "placeholder"]
+        self.weights = [at for at, each in enumerate(examples) if _is_weight(each, nodes[at])]
+        traced = [node.meta.get("example_value") for node in nodes]
+        axes = {
+            str(size): (at, axis)
+            for at, each in enumerate(traced)
+            if torch.is_tensor(each) and at not in self.weights
+            for axis, size in enumerate(each.shape)
+            if isinstance(size, torch.SymInt)
+        }
+        self.sizes = {
+            at: axes[str(each)]
+            for at, each in enumerate(traced)
+            if isinstance(each, torch.SymInt) and str(each) in axes
+        }
+        self.given = [at for at in range(len(nodes)) if at not in (*self.weights, *self.sizes)]
+        # Each tensor's dynamic axes, with Dynamo's symbol for each.
+        tensors = (traced[at] for at in self.given if torch.is_tensor(traced[at]))
+        self._symbols = {
+            (place, axis): str(size)
+            for place, tensor in enumerate(tensors)
+            for axis, size in enumerate(tensor.shape)
+            if isinstance(size, torch.SymInt)
+        }
+        # By the identities of their weights, which they keep alive.
+        self._ready: dict[tuple[int, ...], Graph] = {}
+        self._waiting: dict[tuple[int, ...], tuple[Graph, Recording]] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, *arguments: Any) -> Any:
+        key = tuple([id(arguments[place]) for place in self.weights])
+        given = [arguments[place] for place in self.given]
+        if module := self._ready.get(key):
+            return module.forward(*given)
+        tensors = filter(torch.is_tensor, arguments)
+        if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+            if not self._ready and not self._waiting:
+                _log_once("A compiled graph ran in PyTorch: call it under torch.no_grad().")
+            return self.graph(*arguments)
+        with self._lock:
+            if key in self._ready:
+                return self._ready[key].forward(*given)
+            if key not in self._waiting:
+                if len(self._ready) + len(self._waiting) >= _MOST_INSTANCES:
+                    _log_once(f"A compiled graph has engines for {_MOST_INSTANCES} modules only.")
+                    return self.graph(*arguments)
+                self._waiting[key] = Graph(self, arguments), Recording()
+            return self._record(key, given)
+
+    def _record(self, key: tuple[int, ...], given: list[Any]) -> Any:
+        """The first calls run in PyTorch, and the last of them waits for the search."""
+        module, recording = self._waiting[key]
+        with recording.of([("", module)]):
+            result = module.forward(*given)
+        if sum(group.count for group in recording.groups.values()) >= self._calls:
+            del self._waiting[key]
+            recording.symbols = self._symbols
+            with relayed(self._progress, self._keywords) as relay:
+                tune = naming_keywords(optimize)
+                tune(module, recording, None, self._min_speedup, self._keywords, relay)
+            self._ready[key] = module
+        return result
+
+
+def _is_weight(example: Any, node: Any) -> bool:
+    """A parameter, or a buffer, which Dynamo marks as staying at its address."""
+    marks = node.meta.get("tensor_dict", {})
+    is_static = marks.get("_dynamo_static_input_type") or getattr(
+        example, "_dynamo_static_input_type", None
+    )
+    return isinstance(example, torch.nn.Parameter) or bool(is_static)
+
+
+_logged: set[str] = set()
+
+
+def _log_once(message: str) -> None:
+    if message not in _logged:
+        _logged.add(message)
+        LOG.warning("%s", message)

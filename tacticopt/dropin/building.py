@@ -1,0 +1,254 @@
+"""From a group of calls to its engine: the module as a function of plain tensors, and a search."""
+
+import copy
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from tacticopt.core.errors import BackendError, InputError, NoAccurateEngineError
+from tacticopt.core.records.commands import Sizes
+from tacticopt.data.resizing import cut_or_repeated
+from tacticopt.dropin.calls import Call, Reader, rebuilt, scan, tensor_names
+from tacticopt.dropin.containers import UnsupportedError
+from tacticopt.dropin.contents import Contents
+from tacticopt.dropin.decoders import POSITIONS, PROMPT
+from tacticopt.dropin.effects import Observer
+from tacticopt.dropin.recording import Group, replaying
+from tacticopt.dropin.spans import (
+    BATCH,
+    PAST,
+    SEQUENCE,
+    Symbols,
+    shapes_at,
+    sizes_in,
+    spans_seen,
+    typical,
+    widened,
+)
+from tacticopt.dropin.twins import plain, twin_of
+from tacticopt.dropin.watch import Watch
+from tacticopt.frontends import calls as traced
+from tacticopt.frontends.modules import WithCall
+from tacticopt.frontends.state import are_equal
+from tacticopt.store.bundles import Output, Part, Span
+from tacticopt.tuning.lifecycle import StoredWinner
+
+# Takes a module, the names of its outputs, and more keywords of `tacticopt.search`.
+Search = Callable[..., StoredWinner]
+FAILURES = (UnsupportedError, InputError, NoAccurateEngineError, BackendError)
+
+# A failure that a narrower range may avoid, and one that it cannot.
+_ON_SIZES = re.compile(r"(?i)axis|size|shape|range|is wrong at|constraint")
+_ON_VALUES = re.compile(r"(?i)data.dependent|no ONNX function")
+
+
+class Function(WithCall):
+    """A module's `forward` for one signature, from plain tensors to a dict of them."""
+
+    def __init__(self, module: Any, builder: "Builder") -> None:
+        super().__init__()
+        self.module, self.training = module, False
+        group = builder.group
+        self.original_name = "-".join([type(module).__name__, *group.role.split()[1:]])
+        self._tree, self._by_place = builder.calls[0].signature.tree, builder.by_place
+        self._names, self._effects = builder.names, builder.effects
+
+    def forward(self, *given: Any) -> dict[str, Any]:
+        arguments = rebuilt(self._tree, iter(given))
+        tensors: list[Any] = []
+        containers: list[Any] = []
+        scan(arguments, tensors, containers, is_traced=True)
+        observer = Observer(tensors, containers, self._names)
+        keywords = {k: v for k, v in arguments.items() if k not in self._by_place}
+        result = self.module.forward(*map(arguments.get, self._by_place), **keywords)
+        if observer.effects(result) != self._effects:
+            raise UnsupportedError("its result nests in another way when it is exported")
+        return observer.outputs
+
+
+class Builder:
+    def __init__(self, group: Group) -> None:
+        """Watches the module at work, and refuses what an engine could not repeat."""
+        if not group.signature or not group.samples:
+            raise UnsupportedError(group.obstacle)
+        if fault := Watch(group.module).fault():
+            raise UnsupportedError(fault)
+        self.group, self.names = group, tensor_names(group.signature.tree)
+        self._stage = group.signature.stage
+        reader = Reader(group.module, group.module.forward)
+        self.by_place = reader.by_place(len(group.samples[0].args))
+        self.calls: list[Call] = []
+        found = set()
+        with replaying(group.module):
+            before = _held(group.module)
+            for sample in group.fresh():
+                with sample.mode():
+                    call = reader.read(sample.args, sample.kwargs)
+                self.calls.append(
+                    call._replace(tensors=[t.to("cpu", copy=True) for t in call.tensors])
+                )
+                observer = Observer(call.tensors, call.containers, self.names)
+                effects = observer.effects(sample.given_to(group.module.forward))
+                outputs = observer.outputs.items()
+                found.add((effects, tuple(Output(n, _type(t), t.device.type) for n, t in outputs)))
+                self._check_arguments(call.tensors)
+            _check_unwritten(before, _held(group.module))
+        if len(found) > 1:
+            raise UnsupportedError("its result nests in more than one way, or holds a number")
+        ((self.effects, self._outputs),) = found
+
+    def build(self, search: Search, stated: Mapping[str, Sizes], symbols: Symbols | None) -> Part:
+        """With the widest ranges for which there is an engine."""
+        function, convert = self._function()
+        seen = spans_seen(self.names, self.group.shapes, self._stage, {*stated, BATCH}, symbols)
+
+        def runs(sizes: dict[str, int]) -> bool:
+            # On a GPU, an index beyond its table would end the program.
+            if convert is not plain:
+                return False
+            with suppress(Exception), replaying(function):
+                least = {span.name: span.low for span in seen}
+                tensors = list(map(plain, self._resized(seen, least | sizes)))
+                # Repeated positions would never reach the end of their table.
+                last = sizes.get(PAST, sizes.get(SEQUENCE, 1) - 1 if self._stage == PROMPT else 0)
+                for name, tensor in zip(self.names, tensors, strict=True):
+                    if self._stage and name.endswith(POSITIONS):
+                        tensor.fill_(last)
+                function(*tensors)
+                return True
+            return False
+
+        failure: Exception | None = None
+        for spans in self._ranges(seen, widened(seen, stated, runs, symbols is not None)):
+            try:
+                return self._search(search, function, convert, spans)
+            except FAILURES as error:
+                reason, failure = getattr(error, "cause", ""), failure or error
+                if _ON_VALUES.search(reason) or not _ON_SIZES.search(reason):
+                    break
+        assert failure
+        raise failure
+
+    def _ranges(self, seen: list[Span], wide: list[Span]) -> Iterator[list[Span]]:
+        """One shape alone is worth an engine only if most calls have it."""
+        counts = self.group.shapes
+        has_usual = 2 * counts[typical(counts)] >= sum(counts.values())
+        fixed = [replace(span, low=span.best, high=span.best) for span in seen]
+        tried = []
+        for spans in (wide, seen, *[fixed] * has_usual):
+            if spans not in tried:
+                tried.append(spans)
+                yield spans
+
+    def _function(self) -> tuple[Function, Callable[[Any], Any]]:
+        """On the twin, unless the module names its device or its type. Also how to feed it."""
+        module = self.group.module
+        with suppress(Exception):
+            function = Function(twin_of(module), self)
+            with replaying(function):
+                function(*(plain(each).clone() for each in self.calls[0].tensors))
+            return function, plain
+        return Function(module, self), lambda tensor: tensor
+
+    def _resized(self, spans: Sequence[Span], sizes: Mapping[str, int]) -> list[Any]:
+        first = self.calls[0]
+        shapes = shapes_at(typical(self.group.shapes), spans, sizes)
+        return [
+            torch.tensor(cut_or_repeated(plain(tensor).numpy(), shape)).to(tensor.dtype)
+            for tensor, shape in zip(first.tensors, shapes, strict=True)
+        ]
+
+    def _search(
+        self, search: Search, function: Function, convert: Callable[[Any], Any], every: list[Span]
+    ) -> Part:
+        best = {span.name: span.best for span in every}
+        usual = shapes_at(typical(self.group.shapes), every, best)
+        spans = [span for span in every if span.low < span.high]
+        sets = [call.tensors for call in self.calls if _fits(call, usual, spans)]
+        sets = sets or [self._resized(every, best)]
+        first = list(map(convert, sets[0]))
+        if any(each.dtype == torch.bfloat16 for each in first):
+            raise UnsupportedError("it takes bfloat16, and does not run in float32 on the host")
+        function.call = _traced_call(self.names, first, usual, spans)
+        options: dict[str, Any] = {
+            "inputs": [
+                {name: convert(t).numpy() for name, t in zip(self.names, each, strict=True)}
+                for each in sets
+            ],
+            "dims": {span.name: (span.low, span.best, span.high) for span in spans},
+        }
+        if convert is plain:
+            # The engine takes and gives the module's own halves, so a call converts nothing.
+            given = zip(self.names, sets[0], strict=True)
+            options["input_types"] = {n: "fp16" for n, t in given if t.dtype == torch.float16}
+            options["output_types"] = {
+                o.name: "fp16" for o in self._outputs if o.dtype == "float16"
+            }
+        entry = search(function, [each.name for each in self._outputs], **options).entry
+        return Part(
+            self.group.role,
+            self.group.path,
+            entry.parent.name,
+            entry.name,
+            self.calls[0].signature.sha256(),
+            tuple(self.names),
+            usual,
+            tuple(spans),
+            self._outputs,
+            self.effects,
+            adds_positions=any(POSITIONS in call.added for call in self.calls),
+        )
+
+    def _check_arguments(self, after: Sequence[Any]) -> None:
+        for name, was, tensor in zip(self.names, self.calls[-1].tensors, after, strict=True):
+            if not are_equal(was, tensor.cpu()):
+                raise UnsupportedError(f"it changes its argument {name!r} in place")
+
+
+def _type(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _held(module: Any) -> dict[str, Any]:
+    """Its attributes, and its tensors that are not weights, each with a copy."""
+    contents = Contents(module)
+    others = {p: t for p, t in contents.tensors.items() if not isinstance(t, torch.nn.Parameter)}
+    held = {**contents.texts, **contents.objects, **contents.arrays, **others}
+    return {
+        path: (each, each.detach().clone() if path in others else copy.copy(each))
+        if path in others or path in contents.arrays
+        else (each, each)
+        for path, each in held.items()
+    }
+
+
+def _check_unwritten(before: dict[str, Any], after: dict[str, Any]) -> None:
+    """Whoever reads what `forward` has noted would get an old value after an engine's call."""
+    for path in before | after:
+        (old, was), (new, now) = before.get(path, (None, None)), after.get(path, (None, None))
+        if not are_equal(was, now) or (torch.is_tensor(old) and old is not new):
+            raise UnsupportedError(f"it writes its attribute {path!r}")
+
+
+def _fits(call: Call, usual: Any, spans: Sequence[Span]) -> bool:
+    sizes = sizes_in(call.shapes, usual, spans)
+    return sizes is not None and all(s.low <= sizes[s.name] <= s.high for s in spans)
+
+
+def _traced_call(
+    names: Sequence[str], tensors: Sequence[Any], usual: Any, spans: Sequence[Span]
+) -> traced.Call:
+    # PyTorch takes a size of 0 or 1 for a constant.
+    shapes = shapes_at(usual, spans, {span.name: max(2, span.best) for span in spans})
+    axes: list[list[traced.DynamicAxis]] = [[] for _ in names]
+    for span in spans:
+        for at in span.places:
+            name = f"{span.name} + {at.offset}" if at.offset else span.name
+            ends = max(2, span.low) + at.offset, span.high + at.offset
+            axes[at.tensor].append(traced.DynamicAxis(at.axis, name, *ends))
+    each = zip(names, tensors, shapes, axes, strict=True)
+    return traced.Call.by_place(traced.Input(n, _type(t), s, tuple(a)) for n, t, s, a in each)

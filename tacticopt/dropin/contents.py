@@ -1,0 +1,165 @@
+"""All that a module's answers depend on: its tensors, its attributes, its mode and its hooks."""
+
+import sys
+from contextlib import suppress
+from enum import Enum
+from functools import partial
+from pathlib import PurePath
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+
+from tacticopt.core.errors import InputError
+from tacticopt.core.serial import digest
+from tacticopt.core.user_code import code_sha256
+from tacticopt.dropin.containers import class_name, is_from
+from tacticopt.dropin.interposing import Interposer
+from tacticopt.frontends.state import has_attributes
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic, Enum, PurePath, range)
+_OF_TORCH = (torch.dtype, torch.device)
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+# So many plain objects deep, as in a configuration with one for each tower.
+_DEEPEST = 3
+_LIBRARIES = ("transformers", "sentence_transformers", "tokenizers")
+# What those libraries note about a model, and change when they load, save or wrap one.
+_NOTES = frozenset(
+    {"architectures", "dtype", "generation_config", "id2label", "label2id", "model_card_data"}
+    | {"name_or_path", "_name_or_path", "transformers_version", "warnings_issued"}
+)
+
+
+class Contents:
+    """One walk through a module. Everything is listed by its path."""
+
+    def __init__(self, module: Any) -> None:
+        self.tensors: dict[str, Any] = {}
+        self.arrays: dict[str, Any] = {}
+        # Plain values and classes as text, and other objects as they are.
+        self.texts: dict[str, str] = {}
+        self.objects: dict[str, Any] = {}
+        # Every dict, list and set in which something may be replaced.
+        self.holders: dict[str, Any] = {}
+        self.training: list[str] = []
+        self.hooked: list[str] = []
+        self.classes: dict[type, None] = {}
+        self._seen: dict[int, str] = {}
+        everywhere = torch.nn.modules.module
+        hooks = everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks
+        self._hooks(hooks, "every module", False)
+        self._module(module, "", False)
+
+    def code_sha256(self) -> str:
+        """The user's classes and functions by their text, and a library's by its version."""
+        inner = (getattr(each, "func", each) for each in self.objects.values())
+        functions = [getattr(each, "__func__", each) for each in inner]
+        own = [each for each in functions if isinstance(each, FunctionType)]
+        packages = {kind.__module__.partition(".")[0] for kind in self.classes}
+        # PyTorch's layers mean the same in each release.
+        versions = {
+            name: str(getattr(sys.modules.get(name), "__version__", ""))
+            for name in sorted(packages - {"torch"})
+        }
+        with suppress(InputError):
+            return code_sha256(partial(tuple, [list(self.classes), own, versions]), "its code")
+        return digest(versions)
+
+    def attributes_sha256(self) -> str:
+        kinds = {path: class_name(type(each)) for path, each in self.objects.items()}
+        return digest([self.texts, kinds])
+
+    def _module(self, module: Any, path: str, is_in_model: bool) -> None:
+        if self._is_repeated(module, path):
+            return
+        own, kind = vars(module), type(module)
+        self.texts[f"{path}.__class__"], self.classes[kind] = class_name(kind), None
+        self.holders[path] = own
+        if getattr(module, "training", False):
+            self.training.append(path)
+        # The module's own hooks run around its `forward`, and so around an engine.
+        if path:
+            self._hooks((module._forward_hooks, module._forward_pre_hooks), path, is_in_model)
+        is_in_model = is_in_model or is_from(kind, "transformers", "PreTrainedModel")
+        for register in ("_parameters", "_buffers", "_modules"):
+            if isinstance(own[register], dict):
+                self.holders[f"{path}.{register}"] = own[register]
+            for name, value in own[register].items():
+                self._value(value, _inside(path, name), 0, is_in_model)
+        for name, value in _attributes(module).items():
+            value = value.original if isinstance(value, Interposer) else value
+            if name not in _OF_EVERY_MODULE and not _is_own_method(module, name, value):
+                self._value(value, _inside(path, name), 0, is_in_model)
+
+    def _hooks(self, registers: tuple[Any, Any], path: str, is_in_model: bool) -> None:
+        for when, hooks in zip(("after", "before"), registers, strict=True):
+            self.holders[f"{path}.hooks {when}"] = hooks
+            # transformers leaves these behind. They do nothing unless a model's call asks for them.
+            homes = (getattr(hook, "__module__", "") for hook in hooks.values())
+            if not all(is_in_model and str(home).endswith(".output_capturing") for home in homes):
+                self.hooked.append(path)
+
+    def _value(self, value: Any, path: str, depth: int, is_in_model: bool) -> None:
+        if isinstance(value, _PLAIN + _OF_TORCH):
+            self.texts[path] = repr(value)
+        elif isinstance(value, torch.Tensor):
+            self.tensors[path] = value
+        elif isinstance(value, np.ndarray):
+            self.arrays[path] = value
+        elif isinstance(value, torch.nn.Module):
+            self._module(value, path, is_in_model)
+        elif isinstance(value, set | frozenset):
+            self.holders[path] = value
+            self.texts[path] = repr(sorted(repr(e) for e in value if isinstance(e, _PLAIN)))
+        elif isinstance(value, tuple) or not self._is_repeated(value, path):
+            if isinstance(value, dict | list | tuple):
+                holder, items = value, value if isinstance(value, dict) else dict(enumerate(value))
+            elif depth < _DEEPEST and has_attributes(value) and not _is_tool(value):
+                holder, items, depth = vars(value), _attributes(value), depth + 1
+            else:
+                self.objects[path] = value
+                return
+            self.texts[path] = class_name(type(value))
+            if not isinstance(holder, tuple):
+                self.holders[path] = holder
+            for key, each in items.items():
+                self._value(each, _inside(path, key), depth, is_in_model)
+
+    def _is_repeated(self, value: Any, path: str) -> bool:
+        if (first := self._seen.setdefault(id(value), path)) != path:
+            self.texts[path] = f"as {first}"
+        return first != path
+
+
+def _inside(path: str, key: object) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+def _is_of_library(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in _LIBRARIES
+
+
+def _is_tool(value: Any) -> bool:
+    """Such as a tokenizer, which a model only carries along."""
+    names = ("PreTrainedConfig", "PretrainedConfig")
+    is_config = any(is_from(type(value), "transformers", name) for name in names)
+    return _is_of_library(type(value)) and not is_config
+
+
+def _attributes(owner: Any) -> dict[str, Any]:
+    own: dict[str, Any] = vars(owner)
+    if not any(map(_is_of_library, type(owner).__mro__)):
+        return own
+    hides_private = _is_of_library(type(owner))
+    return {
+        name: value
+        for name, value in own.items()
+        if name not in _NOTES and not (hides_private and name.startswith("_"))
+    }
+
+
+def _is_own_method(module: Any, name: str, method: Any) -> bool:
+    """Whether an attribute is only what the class has under that name."""
+    is_bound = getattr(method, "__self__", None) is module
+    return is_bound and getattr(method, "__func__", None) is getattr(type(module), name, False)
