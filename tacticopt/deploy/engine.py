@@ -40,7 +40,7 @@ _NARROWED = {"int64": "int32", "float64": "float32"}
 _DEFAULT_STREAMS = (0, 1)
 _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
-_REMEMBERED_CALLERS = 1024
+_REMEMBERED_CALLERS = _REMEMBERED_SHAPES = 1024
 
 
 class Engine:
@@ -64,8 +64,8 @@ class Engine:
         self._reopen = reopen
         self._is_on_device = isinstance(session, DeviceSession)
         self._closing = threading.Lock()
-        # The names, shapes and types of the last device arrays that passed the checks.
-        self._checked: object = None
+        # The names, shapes and types of device arrays that have passed the checks.
+        self._checked: set[object] = set()
         self._adopt(session)
         _engines.add(self)
 
@@ -197,10 +197,13 @@ class Engine:
             if own := library if array is first else device_library(array):
                 packed.append(own.packed(array))
                 views[name] = own.view(packed[-1])
-        signature = [(name, view.shape, view.dtype) for name, view in views.items()]
-        if signature != self._checked or len(inputs) != len(views):
+        signature = tuple([(name, view.shape, view.dtype) for name, view in views.items()])
+        if signature not in self._checked or len(inputs) != len(views):
             views = self._conformed(inputs, views)
-            self._checked = signature if len(inputs) == len(packed) else None
+            if len(self._checked) >= _REMEMBERED_SHAPES:
+                self._checked.clear()
+            if len(inputs) == len(packed):
+                self._checked.add(signature)
         is_shared = self.contexts > 1 and stream.handle in _DEFAULT_STREAMS
         index = self._pool.take(threading.get_ident() if is_shared else stream.handle)
         try:

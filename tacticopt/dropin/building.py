@@ -15,7 +15,7 @@ from tacticopt.data.resizing import cut_or_repeated
 from tacticopt.dropin.calls import Call, Reader, rebuilt, scan, tensor_names
 from tacticopt.dropin.containers import UnsupportedError
 from tacticopt.dropin.contents import Contents
-from tacticopt.dropin.decoders import POSITIONS, PROMPT
+from tacticopt.dropin.decoders import POSITIONS, PROMPT, without_hidden
 from tacticopt.dropin.effects import Observer
 from tacticopt.dropin.recording import Group, replaying
 from tacticopt.dropin.spans import (
@@ -34,7 +34,7 @@ from tacticopt.dropin.watch import Watch
 from tacticopt.frontends import calls as traced
 from tacticopt.frontends.modules import WithCall
 from tacticopt.frontends.state import are_equal
-from tacticopt.store.bundles import Output, Part, Span
+from tacticopt.store.bundles import Output, Part, Place, Span
 from tacticopt.tuning.lifecycle import StoredWinner
 
 # Takes a module, the names of its outputs, and more keywords of `tacticopt.search`.
@@ -56,6 +56,7 @@ class Function(WithCall):
         self.original_name = "-".join([type(module).__name__, *group.role.split()[1:]])
         self._tree, self._by_place = builder.calls[0].signature.tree, builder.by_place
         self._names, self._effects = builder.names, builder.effects
+        self._is_prompt = builder.calls[0].signature.stage == PROMPT
 
     def forward(self, *given: Any) -> dict[str, Any]:
         arguments = rebuilt(self._tree, iter(given))
@@ -67,7 +68,7 @@ class Function(WithCall):
         result = self.module.forward(*map(arguments.get, self._by_place), **keywords)
         if observer.effects(result) != self._effects:
             raise UnsupportedError("its result nests in another way when it is exported")
-        return observer.outputs
+        return without_hidden(observer.outputs, arguments) if self._is_prompt else observer.outputs
 
 
 class Builder:
@@ -179,7 +180,13 @@ class Builder:
                 {name: convert(t).numpy() for name, t in zip(self.names, each, strict=True)}
                 for each in sets
             ],
-            "dims": {span.name: (span.low, span.best, span.high) for span in spans},
+            "dims": {
+                _label(span, at): tuple(
+                    size + at.offset for size in (span.low, span.best, span.high)
+                )
+                for span in spans
+                for at in span.places
+            },
         }
         if convert is plain:
             # The engine takes and gives the module's own halves, so a call converts nothing.
@@ -239,6 +246,10 @@ def _fits(call: Call, usual: Any, spans: Sequence[Span]) -> bool:
     return sizes is not None and all(s.low <= sizes[s.name] <= s.high for s in spans)
 
 
+def _label(span: Span, place: Place) -> str:
+    return f"{span.name} + {place.offset}" if place.offset else span.name
+
+
 def _traced_call(
     names: Sequence[str], tensors: Sequence[Any], usual: Any, spans: Sequence[Span]
 ) -> traced.Call:
@@ -247,8 +258,7 @@ def _traced_call(
     axes: list[list[traced.DynamicAxis]] = [[] for _ in names]
     for span in spans:
         for at in span.places:
-            name = f"{span.name} + {at.offset}" if at.offset else span.name
             ends = max(2, span.low) + at.offset, span.high + at.offset
-            axes[at.tensor].append(traced.DynamicAxis(at.axis, name, *ends))
+            axes[at.tensor].append(traced.DynamicAxis(at.axis, _label(span, at), *ends))
     each = zip(names, tensors, shapes, axes, strict=True)
     return traced.Call.by_place(traced.Input(n, _type(t), s, tuple(a)) for n, t, s, a in each)

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 Items = Mapping[Any, Any]
 SELF_CACHE, CROSS_CACHE = "self", "cross"
+# Leads the name of an output that a call leaves in one of its arguments.
+CHANGED = "new_"
 
 
 class UnsupportedError(Exception):

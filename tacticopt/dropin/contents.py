@@ -87,7 +87,12 @@ class Contents:
                 self.holders[f"{path}.{register}"] = own[register]
             for name, value in own[register].items():
                 self._value(value, _inside(path, name), 0, is_in_model)
-        for name, value in _attributes(module).items():
+        attributes = _attributes(module)
+        if isinstance(module, torch.fx.GraphModule):
+            # The rest of what it holds is about how it was traced.
+            tensors = {k: v for k, v in attributes.items() if isinstance(v, torch.Tensor)}
+            attributes = {"code": module.code, **tensors}
+        for name, value in attributes.items():
             value = value.original if isinstance(value, Interposer) else value
             if name not in _OF_EVERY_MODULE and not _is_own_method(module, name, value):
                 self._value(value, _inside(path, name), 0, is_in_model)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tacticopt.dropin.containers import is_from
+from tacticopt.dropin.containers import CHANGED, CROSS_CACHE, is_from
 
 PROMPT, STEP = "prompt", "step"
 POSITIONS = "position_ids"
@@ -28,6 +28,26 @@ def cache_among(values: Iterable[Any]) -> Any:
         if is_cache(kind):
             return value
     return None
+
+
+def without_hidden(outputs: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """A prompt's outputs, with zeros in its cache at the positions that the mask hides.
+
+    Nothing reads those. But the first of them see no token, and so attend to all positions alike.
+    Their values would depend on the padding, which would then be ruled out.
+    """
+    mask = arguments.get("decoder_attention_mask", arguments.get("attention_mask"))
+    is_own = "decoder_attention_mask" in arguments or "decoder_input_ids" not in arguments
+    if not (is_own and isinstance(mask, torch.Tensor) and mask.ndim == 2):
+        return outputs
+    shown = mask[:, None, :, None] != 0
+    grown = (name for name in outputs if name.startswith(CHANGED) and is_own_cache(name))
+    return outputs | {name: torch.where(shown, outputs[name], 0) for name in grown}
+
+
+def is_own_cache(name: str) -> bool:
+    """Whether a tensor's name is that of a cache of the decoder's own tokens."""
+    return name.endswith(("_keys", "_values")) and f"_{CROSS_CACHE}_" not in name
 
 
 class Decoder(NamedTuple):

@@ -26,7 +26,7 @@ class Dispatcher(Interposer):
         # The calls that ran in PyTorch, by their reason.
         self.fallbacks: Counter[str] = Counter()
         self.is_quiet = False
-        self._reader, self._watch = Reader(module, self.original), Watch(module)
+        self._reader, self.watch = Reader(module, self.original), Watch(module)
         self._known: dict[Signature, Runner | None] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -45,7 +45,7 @@ class Dispatcher(Interposer):
         """If this raises, the arguments are as they were."""
         if self.module.training:
             raise UnsupportedError("it is in training mode")
-        call, watch = self._reader.read(args, kwargs), self._watch
+        call, watch = self._reader.read(args, kwargs), self.watch
         has_gradients = torch.is_grad_enabled()
         if has_gradients and _need_gradients(call.tensors, watch.contents.tensors.values()):
             raise UnsupportedError("it needs gradients (call it under torch.no_grad())")

@@ -13,6 +13,7 @@ import torch
 
 from tacticopt.dropin.calls import PLAIN, joined
 from tacticopt.dropin.containers import (
+    CHANGED,
     Items,
     UnsupportedError,
     class_named,
@@ -47,7 +48,7 @@ class Observer:
             kind: type = type(own)
             if not container_of(kind).refill:
                 raise UnsupportedError(f"it changes a {kind.__name__} in place")
-            items = self._items(now, "" if is_features else f"new_{path}", before)
+            items = self._items(now, "" if is_features else CHANGED + path, before)
             changes.append([place, items])
         if not self.outputs:
             raise UnsupportedError("it computes no tensor")

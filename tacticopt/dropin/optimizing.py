@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -89,17 +89,28 @@ def optimize(
             recording = inputs if isinstance(inputs, Recording) else _record(module, inputs, run)
             if options.choice.name == "cpu" and keywords.get("backend", "auto") == "auto":
                 progress.notice(CPU_NOTICE)
-            bundle, runners = _for_calls(module, recording, options, progress)
+            # Each recorded call brings its own autocast, and an export must have none.
+            with torch.autocast("cpu", enabled=False), _without_gpu_autocast():
+                bundle, runners = _for_calls(module, recording, options, progress)
             if options.name:
                 bundles.set_name(options.name, bundle)
     for runner in runners:
         runner.calls = 0
     for dispatcher in dispatchers_for(module, runners):
         dispatcher.install()
+        if slow := dispatcher.watch.compared:
+            progress.notice(
+                f"PyTorch does not own the memory of {slow[0]!r} alone, so each call of "
+                f"{dispatcher.label} compares its values. A clone would spare that."
+            )
     _INSTALLED[module] = bundle
     for left in bundle.left:
         progress.notice(left_text(left))
     progress.stage(f"{bundle.model} has engines for {len(runners)} of its parts")
+
+
+def _without_gpu_autocast() -> Any:
+    return torch.autocast("cuda", enabled=False) if torch.is_autocast_enabled() else nullcontext()
 
 
 def _check_module(module: Any) -> None:

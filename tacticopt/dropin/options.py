@@ -50,7 +50,7 @@ _READERS = ("request.restrictions", "request.features", "accuracy.kinds", "worke
 
 
 class Options:
-    def __init__(self, keywords: Mapping[str, Any], min_speedup: float, device: int | None) -> None:
+    def __init__(self, keywords: Mapping[str, Any], min_speedup: Any, device: int | None) -> None:
         """`device` is the module's GPU, if it is on one."""
         for name in keywords:
             if name in _REFUSED:
@@ -58,7 +58,7 @@ class Options:
             if name not in _DEFAULTS:
                 known = ["run", "min_speedup", *(e for e in _DEFAULTS if e not in _REFUSED)]
                 raise InputError(f"optimize has no keyword {name!r}.", suggest(name, known))
-        if not isinstance(min_speedup, Real) or not min_speedup >= 0:
+        if not isinstance(min_speedup, Real) or not float(min_speedup) >= 0:
             raise InputError(
                 f"`min_speedup` cannot be {min_speedup!r}.", "Give a factor, like 1.2, or 0."
             )

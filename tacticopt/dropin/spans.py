@@ -6,8 +6,7 @@ from dataclasses import replace
 
 from tacticopt.core.records.commands import Sizes
 from tacticopt.core.records.tensors import Shape
-from tacticopt.dropin.containers import CROSS_CACHE
-from tacticopt.dropin.decoders import PROMPT, STEP
+from tacticopt.dropin.decoders import PROMPT, STEP, is_own_cache
 from tacticopt.frontends.calls import unique
 from tacticopt.store.bundles import Place, Span
 
@@ -73,7 +72,7 @@ def spans_seen(
 
 def _name(names: Sequence[str], shapes: Shapes, places: Sequence[tuple[int, int]]) -> str:
     for tensor, axis in places:
-        if axis == 2 and names[tensor].endswith("_keys") and CROSS_CACHE not in names[tensor]:
+        if axis == 2 and is_own_cache(names[tensor]):
             return PAST
     tensor, axis = places[0]
     if len(shapes[tensor]) >= 4 and axis >= len(shapes[tensor]) - 2:

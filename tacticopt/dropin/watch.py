@@ -17,8 +17,9 @@ import torch
 from tacticopt.core.errors import InputError
 from tacticopt.core.serial import digest
 from tacticopt.dropin.contents import Contents
-from tacticopt.frontends.state import are_equal, sha256_tensors
+from tacticopt.frontends.state import are_equal, check_plain, sha256_tensors
 
+_SMALL = 1 << 16
 _is_marked = torch._C._is_cow_tensor
 _is_set_to = torch.Tensor.is_set_to
 
@@ -54,12 +55,14 @@ class _Marks:
 
     def checksum(self, path: str, tensor: Any) -> str:
         if not self.mark(tensor):
-            return sha256_tensors([(path, tensor)])
+            # An error names the tensor, and its checksum is the same as if it were marked.
+            check_plain(path, tensor)
+            return sha256_tensors([("", tensor)])
         known = self._checksums[tensor.untyped_storage()]
-        view = path, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+        view = tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
         if view not in known:
             # Of a copy, since NumPy's view of the tensor itself would count as a write.
-            known[view] = sha256_tensors([(path, tensor.detach().to("cpu", copy=True))])
+            known[view] = sha256_tensors([("", tensor.detach().to("cpu", copy=True))])
         return known[view]
 
 
@@ -128,6 +131,13 @@ class Watch:
             "attributes": self._tuned.attributes_sha256(),
             "code": self._tuned.code_sha256(),
         }
+
+    @property
+    def compared(self) -> list[str]:
+        """The tensors that cannot be marked, and are large or on a GPU, so that this takes long."""
+        ids = {id(each) for each, _ in self._known[0].compared}
+        unmarked = ((p, t) for p, t in self.contents.tensors.items() if id(t) in ids)
+        return [path for path, t in unmarked if t.numel() > (0 if t.is_cuda else _SMALL)]
 
     @property
     def last_fault(self) -> str | None:

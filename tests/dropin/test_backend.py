@@ -1,0 +1,86 @@
+"""`torch.compile(module, backend="tacticopt")`."""
+
+import copy
+import re
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tacticopt.deploy.engine import Engine
+from tacticopt.dropin.backend import backend
+from tests.conftest import ROOT
+from tests.dropin.conftest import QUICK
+from tests.dropin.models import Net, rows, with_forward
+
+
+@pytest.fixture
+def compiled(tmp_path):
+    torch.compiler.reset()
+    yield lambda module, options=(), **more: torch.compile(
+        module,
+        **{"backend": backend, **more},
+        options={**QUICK, "store": tmp_path, **dict(options)},
+    )
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def engine_calls(monkeypatch):
+    made, call = [], Engine.__call__
+    monkeypatch.setattr(Engine, "__call__", lambda *given: made.append(1) or call(*given))
+    return made
+
+
+def test_the_entry_point_gives_each_instance_its_own_engine(
+    compiled, engine_calls, tmp_path, monkeypatch
+):
+    from torch._dynamo.backends import registry
+
+    declared = re.search(r"entry-points\.(\w+\]\n.*)", (ROOT / "pyproject.toml").read_text())[1]
+    (installed := tmp_path / "site/installed-1.dist-info").mkdir(parents=True)
+    (installed / "METADATA").write_text("Name: installed\nVersion: 1\n")
+    (installed / "entry_points.txt").write_text("[" + declared.replace('"', ""))
+    monkeypatch.syspath_prepend(installed.parent)
+    registry._discover_entrypoint_backends.cache_clear()
+    registry._discover_entrypoint_backends()
+    modules = [Net(), Net(seed=1)]
+    fast = [compiled(each, backend="tacticopt") for each in modules]
+    for each in fast:
+        each(rows(3))
+    engine_calls.clear()
+    for seed, each in enumerate(fast):
+        assert_close(each(rows(3, seed=1)).scores, Net(seed)(rows(3, seed=1)).scores)
+    assert len(engine_calls) == 2
+    modules[0].body[1].running_mean.data.add_(1)
+    assert_close(fast[0](rows(3)).scores, copy.deepcopy(modules[0])(rows(3)).scores)
+
+
+def test_dynamic_sizes_come_from_the_tensors(compiled, engine_calls):
+    module = with_forward(lambda self, x: self.linear(x).reshape(x.shape[0] * 2, 2)).half()
+    fast = compiled(module, {"calls": 2, "dims": "batch=2:4:32"}, dynamic=True)
+    fast(rows(3).half())
+    assert not engine_calls
+    fast(rows(5).half())
+    engine_calls.clear()
+    for count in (2, 29, 40):
+        assert_close(fast(rows(count).half()), module(rows(count).half()), atol=2e-3, rtol=0)
+    assert len(engine_calls) == 2
+
+
+def test_training_runs_in_pytorch(compiled, engine_calls):
+    module, plain = Net().train(), Net().train()
+    fast = compiled(module)
+    for mode in (torch.enable_grad, torch.no_grad, torch.no_grad):
+        with mode():
+            for each in (fast, plain):
+                torch.manual_seed(0)
+                assert each(rows(3)).scores.requires_grad == torch.is_grad_enabled()
+    assert_close(module.state_dict(), plain.state_dict())
+    assert not engine_calls
+
+
+@pytest.mark.parametrize("options", [{"budgit": 1}, {"name": "net"}, {"calls": 0}])
+def test_a_wrong_option_is_named(compiled, options):
+    with pytest.raises(Exception, match=f"InputError: .*{next(iter(options))}"):
+        compiled(Net(), options)(rows(2))

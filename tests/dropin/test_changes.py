@@ -1,0 +1,122 @@
+"""An engine never answers for a module that has changed, and does again once it is as it was."""
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import tacticopt
+from tacticopt.dropin.watch import Watch
+from tests.dropin.conftest import calls
+from tests.dropin.models import Net, rows
+
+
+def through_numpy(net):
+    net.body[0].weight.detach().numpy()[0, 0] = 5
+
+
+def with_other_strides(net):
+    weight = net.body[0].weight
+    weight.data = weight.data.view(4, 6).T
+
+
+def by_an_optimizer(net):
+    net.body[0].bias.grad = torch.ones(6)
+    torch.optim.SGD(net.parameters(), lr=0.5).step()
+
+
+CHANGES = {
+    "in place": lambda net: net.body[0].weight.mul_(2),
+    "through data": lambda net: net.body[0].weight.data[0].zero_(),
+    "other data": lambda net: setattr(net.body[0].bias, "data", torch.ones(6)),
+    "strides": with_other_strides,
+    "numpy": through_numpy,
+    "optimizer": by_an_optimizer,
+    "state dict": lambda net: net.load_state_dict(Net(seed=1).state_dict()),
+    "assigned": lambda net: net.load_state_dict(Net(seed=1).state_dict(), assign=True),
+    "rounded": lambda net: net.bfloat16().float(),
+    "buffer": lambda net: net.body[1].running_mean.data.add_(1),
+    "no bias": lambda net: setattr(net.body[0], "bias", None),
+    "layer": lambda net: net.body.__setitem__(2, nn.Tanh().eval()),
+    "more layers": lambda net: net.body.append(nn.Tanh().eval()),
+    "attribute": lambda net: setattr(net, "gain", 3.0),
+    "inner attribute": lambda net: setattr(net.body[1], "eps", 1.0),
+    "settings": lambda net: setattr(net.settings, "shift", 0.0),
+    "list": lambda net: net.offsets.insert(0, 7.0),
+    "method": lambda net: setattr(net.body[2], "forward", torch.neg),
+    "hook": lambda net: net.body[0].register_forward_hook(lambda _, x, y: -y),
+    "training": lambda net: net.train(),
+    "one layer trains": lambda net: net.body[2].train(),
+}
+
+
+def answer(module):
+    torch.manual_seed(0)
+    return module(rows(3)).scores
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_is_noticed_at_the_next_call(net, change):
+    before, plain = answer(net), Net()
+    for each in (net, plain):
+        CHANGES[change](each)
+    for _ in range(2):
+        assert torch.equal(answer(net), answer(plain))
+    assert not torch.allclose(answer(plain), before)
+    assert calls(net) == (1, 2)
+
+
+def test_the_engine_returns_with_the_old_weights_and_mode(net):
+    net.load_state_dict(Net(seed=1).state_dict())
+    hook = net.body[0].register_forward_pre_hook(lambda *_: None)
+    answer(net.train())
+    answer(net.eval())
+    hook.remove()
+    answer(net)
+    assert list(tacticopt.status(net).fallbacks) == [
+        "it is in training mode",
+        "there is a hook on 'body.0'",
+        "'body.0.weight' has changed",
+    ]
+    net.load_state_dict(Net().state_dict())
+    assert_close(answer(net.double().float()), answer(Net()))
+    assert calls(net) == (1, 3)
+
+
+def test_the_modules_own_hooks_run_around_the_engine(net):
+    net.register_forward_hook(lambda module, args, result: -result.scores)
+    assert_close(net(rows(2)), -Net()(rows(2)).scores)
+    assert calls(net) == (1, 0)
+
+
+def test_a_hook_on_every_module_is_served(net):
+    seen = []
+    with nn.modules.module.register_module_forward_hook(lambda own, *_: seen.append(type(own))):
+        answer(net)
+    assert nn.Linear in seen
+
+
+def test_one_watch_does_not_hide_a_write_from_another():
+    layer = nn.Linear(2, 2).eval()
+    first, second = Watch(layer), Watch(nn.Sequential(layer).eval())
+    layer.weight.data.add_(1)
+    assert (first.fault(), second.fault()) == ("'weight' has changed", "'0.weight' has changed")
+
+
+def test_memory_that_pytorch_does_not_own_is_watched_too():
+    layer, table = nn.Linear(2, 2).eval().share_memory(), torch.ones(3).numpy()
+    layer.table, layer.view = table.copy(), torch.from_numpy(table)
+    for write in (layer.weight.data, layer.table, table):
+        watch = Watch(layer)
+        assert watch.fault() is None
+        write += 1
+        assert "has changed" in watch.fault()
+    assert layer.weight.is_shared()
+
+
+def test_an_unchanged_module_is_not_read_again(net, monkeypatch):
+    answer(net)
+    monkeypatch.setattr("tacticopt.dropin.watch.Contents", None)
+    net(rows(2), power=2)
+    answer(net)
+    assert calls(net) == (2, 1)
