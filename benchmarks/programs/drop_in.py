@@ -47,7 +47,7 @@ class Bench:
         self.arguments, backend = arguments, choose_backend(arguments.backend)
         self.device, self.dtype = ("cpu", torch.float) if backend == "cpu" else ("cuda", torch.half)
         self._device_id = BackendChoice(backend).runtime().device_id
-        texts = paragraphs(600)
+        texts = paragraphs(384)
         self.seen, self.unseen = texts[::2], texts[1::2]
 
     def source(self, name: str) -> str:

@@ -12,16 +12,16 @@ pytestmark = [pytest.mark.gpu, pytest.mark.downloads]
 
 
 def test_the_readmes_module_becomes_an_engine(tmp_path, monkeypatch, sources):
-    torch = pytest.importorskip("torch")
+    pytest.importorskip("torch")
     example = re.search(r"(?ms)^```python\n(.*?)^```", (ROOT / "README.md").read_text("utf-8"))[1]
     monkeypatch.chdir(tmp_path)
-    shortened = partial(tacticopt.search, trials=3, tactic_sources=sources)
-    monkeypatch.setattr(tacticopt, "search", shortened)
+    shortened = partial(tacticopt.optimize, trials=3, tactic_sources=sources, min_speedup=0)
+    monkeypatch.setattr(tacticopt, "optimize", shortened)
     names = {}
     exec(example, names)
-    names["engine"].close()
-    expected = names["module"](names["images"]).detach()
-    assert (torch.as_tensor(names["features"]) - expected).norm() < 0.01 * expected.norm()
+    assert tacticopt.status(names["model"]).engine_calls == {"Sequential": 1}
+    expected = tacticopt.restore(names["model"])(names["images"]).detach()
+    assert (names["features"] - expected).norm() < 0.01 * expected.norm()
 
 
 def test_a_trained_module_becomes_an_engine(tmp_path, sources):

@@ -11,7 +11,12 @@ from benchmarks.programs import forms
 from tacticopt.rewrites.forms.registry import FORMS
 from tests.conftest import ROOT
 
-NEEDS = {"export_models": "torch", "calls": "cuda.bindings", "load": "cuda.bindings"}
+NEEDS = {
+    "drop_in": "transformers",
+    "export_models": "torch",
+    "calls": "cuda.bindings",
+    "load": "cuda.bindings",
+}
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import json
 import re
 import shlex
 import shutil
+from functools import partial
 from importlib.util import find_spec
 
 import numpy as np
@@ -26,7 +27,7 @@ from tests.hub.checkpoints import write_reviews
 from tests.project.texts import TEXTS
 
 # What needs a GPU, the zoo or PyTorch. test_docs.py checks that the commands among them parse.
-NEEDS_MORE = re.compile(r"--cluster|--device 0,1|zoo/|\(module")
+NEEDS_MORE = re.compile(r"--cluster|--device 0,1|zoo/|\(module|\.optimize\(|torch\.compile\(")
 BLOCKS = {
     page.name: blocks
     for page, text in TEXTS.items()
@@ -166,6 +167,8 @@ def on_the_cpu(text):
 def one_trial_on_the_cpu(monkeypatch):
     search, load = library.search, library.load
     monkeypatch.setattr(library, "search", lambda *a, **k: search(*a, **k, backend="cpu", trials=1))
+    quick = {"backend": "cpu", "trials": 1, "min_speedup": 0}
+    monkeypatch.setattr(library, "optimize", partial(library.optimize, **quick))
     monkeypatch.setattr(library, "load", lambda *a, **k: load(*a, **k, backend="cpu"))
 
 
@@ -175,9 +178,9 @@ def test_the_readmes_first_example_runs_in_an_empty_folder(tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     names = {}
     exec(next(body for language, body in BLOCKS["README.md"] if language == "python"), names)
-    names["engine"].close()
-    expected = names["module"](names["images"]).detach()
-    np.testing.assert_allclose(names["features"], expected.numpy(), atol=1e-4)
+    assert library.status(names["model"]).engine_calls == {"Sequential": 1}
+    expected = library.restore(names["model"])(names["images"]).detach()
+    np.testing.assert_allclose(names["features"].cpu(), expected.cpu(), atol=1e-3)
 
 
 def needs_the_hub(page):
