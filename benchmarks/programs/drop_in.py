@@ -16,6 +16,8 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
@@ -187,6 +189,9 @@ def _generation(bench: Bench, model: Any, use: Use, seen: Sequence, unseen: Sequ
     equal = sum(x == y for a, b in pairs for x, y in zip(a, b, strict=False))
     total, whole = sum(max(map(len, pair)) for pair in pairs), sum(a == b for a, b in pairs)
     print(f"  {equal / total:.1%} of {total} tokens are equal, and {whole} of {len(pairs)} texts")
+    shared = sum(sum(takewhile(bool, map(eq, *pair))) for pair in pairs)
+    flips = len(pairs) - whole
+    print(f"  after the same tokens, the next one is equal in {shared / (shared + flips):.1%}")
 
 
 def distilgpt2(bench: Bench) -> None:

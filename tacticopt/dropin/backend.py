@@ -34,7 +34,7 @@ def backend(
             f"The back end does not take `{refused[0]}`.", "tacticopt.optimize takes it."
         )
     compiled = Compiled(graph, examples, keywords)
-    return compiled if compiled.weights else graph.forward
+    return compiled if compiled.weights else compiled.in_pytorch
 
 
 class Graph(torch.nn.Module):  # type: ignore[misc]
@@ -56,7 +56,7 @@ class Graph(torch.nn.Module):  # type: ignore[misc]
         arguments = dict(zip(self._given, given, strict=True))
         arguments |= {place: getattr(self, f"weight_{place}") for place in self._weights}
         arguments |= {place: arguments[of].shape[axis] for place, (of, axis) in self._sizes.items()}
-        return self.graph(*(arguments[place] for place in sorted(arguments)))
+        return self.graph.forward(*(arguments[place] for place in sorted(arguments)))
 
 
 class Compiled:
@@ -85,19 +85,31 @@ class Compiled:
         }
         self.given = [at for at in range(len(nodes)) if at not in (*self.weights, *self.sizes)]
         # Each tensor's dynamic axes, with Dynamo's symbol for each.
-        tensors = (traced[at] for at in self.given if torch.is_tensor(traced[at]))
+        self._numbers = _unwrap_numbers(graph, nodes, examples)
+        others = (traced[at] for at in self.given if at not in self._numbers)
+        tensors = filter(torch.is_tensor, others)
         self._symbols = {
             (place, axis): str(size)
             for place, tensor in enumerate(tensors)
             for axis, size in enumerate(tensor.shape)
-            if isinstance(size, torch.SymInt)
+            if isinstance(size, torch.SymInt) and not str(size).isdecimal()
         }
         # By the identities of their weights, which they keep alive.
         self._ready: dict[tuple[int, ...], Graph] = {}
         self._waiting: dict[tuple[int, ...], tuple[Graph, Recording]] = {}
         self._lock = threading.Lock()
 
-    def __call__(self, *arguments: Any) -> Any:
+    def in_pytorch(self, *wrapped: Any) -> Any:
+        return self.graph(*self._unwrapped(wrapped))
+
+    def _unwrapped(self, wrapped: Sequence[Any]) -> list[Any]:
+        arguments = list(wrapped)
+        for place in self._numbers:
+            arguments[place] = arguments[place].item()
+        return arguments
+
+    def __call__(self, *wrapped: Any) -> Any:
+        arguments = self._unwrapped(wrapped)
         key = tuple([id(arguments[place]) for place in self.weights])
         given = [arguments[place] for place in self.given]
         if module := self._ready.get(key):
@@ -130,6 +142,25 @@ class Compiled:
                 tune(module, recording, None, self._min_speedup, self._keywords, relay)
             self._ready[key] = module
         return result
+
+
+def _unwrap_numbers(graph: Any, nodes: Sequence[Any], examples: Sequence[Any]) -> list[int]:
+    """Have the graph take as numbers what Dynamo passes as tensors, and return their places.
+
+    It does so for a float that may change, such as a layer's epsilon. An engine needs a constant.
+    """
+    places = [
+        place
+        for place, (node, each) in enumerate(zip(nodes, examples, strict=True))
+        if torch.is_tensor(each) and each.is_cpu and not (each.ndim or _is_weight(each, node))
+        if all((user.op, user.target) == ("call_method", "item") for user in node.users)
+    ]
+    for place in places:
+        for user in list(nodes[place].users):
+            user.replace_all_uses_with(nodes[place])
+            graph.graph.erase_node(user)
+    graph.recompile()
+    return places
 
 
 def _is_weight(example: Any, node: Any) -> bool:

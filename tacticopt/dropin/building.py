@@ -29,11 +29,12 @@ from tacticopt.dropin.spans import (
     typical,
     widened,
 )
-from tacticopt.dropin.twins import plain, twin_of
+from tacticopt.dropin.twins import attentions_in, plain, twin_of
 from tacticopt.dropin.watch import Watch
 from tacticopt.frontends import calls as traced
 from tacticopt.frontends.modules import WithCall
 from tacticopt.frontends.state import are_equal
+from tacticopt.frontends.tracing import ExportError
 from tacticopt.store.bundles import Output, Part, Place, Span
 from tacticopt.tuning.lifecycle import StoredWinner
 
@@ -123,16 +124,23 @@ class Builder:
                 return True
             return False
 
-        failure: Exception | None = None
-        for spans in self._ranges(seen, widened(seen, stated, runs, symbols is not None)):
+        failures: list[Exception] = []
+        ranges = list(self._ranges(seen, widened(seen, stated, runs, symbols is not None)))
+        configs = attentions_in(self.group.module)
+        has_sdpa = convert is plain and any(c._attn_implementation == "sdpa" for c in configs)
+        while ranges:
             try:
-                return self._search(search, function, convert, spans)
+                return self._search(search, function, convert, ranges[0])
             except FAILURES as error:
-                reason, failure = getattr(error, "cause", ""), failure or error
-                if _ON_VALUES.search(reason) or not _ON_SIZES.search(reason):
+                failures.append(error)
+                if _ON_VALUES.search(reason := getattr(error, "cause", "")):
                     break
-        assert failure
-        raise failure
+                if has_sdpa and isinstance(error, ExportError):
+                    # PyTorch's exporter loses the strides of some fused attentions, such as T5's.
+                    (function, convert), has_sdpa = self._function(keeps_sdpa=False), False
+                else:
+                    ranges = ranges[1:] if _ON_SIZES.search(reason) else []
+        raise failures[0]
 
     def _ranges(self, seen: list[Span], wide: list[Span]) -> Iterator[list[Span]]:
         """One shape alone is worth an engine only if most calls have it."""
@@ -145,11 +153,11 @@ class Builder:
                 tried.append(spans)
                 yield spans
 
-    def _function(self) -> tuple[Function, Callable[[Any], Any]]:
+    def _function(self, keeps_sdpa: bool = True) -> tuple[Function, Callable[[Any], Any]]:
         """On the twin, unless the module names its device or its type. Also how to feed it."""
         module = self.group.module
         with suppress(Exception):
-            function = Function(twin_of(module), self)
+            function = Function(twin_of(module, keeps_sdpa), self)
             with replaying(function):
                 function(*(plain(each).clone() for each in self.calls[0].tensors))
             return function, plain

@@ -9,7 +9,7 @@ import torch
 
 from tacticopt.accuracy.choice import Circumstances, choose_gates
 from tacticopt.accuracy.gate import Gate
-from tacticopt.accuracy.intervals import wilson
+from tacticopt.accuracy.intervals import chance_of_at_least
 from tacticopt.accuracy.kinds import parse_gates
 from tacticopt.core.records.record import Accuracy
 from tacticopt.core.records.tensors import Arrays, TensorSpec
@@ -17,12 +17,12 @@ from tacticopt.dropin.dispatch import trying
 from tacticopt.dropin.options import Options
 from tacticopt.dropin.recording import Group, Recording, Sample, replaying
 from tacticopt.dropin.runner import Runner
-from tacticopt.dropin.twins import plain
+from tacticopt.dropin.twins import plain, twin_of
 from tacticopt.frontends.calls import named_results
 
 # A text is another one from its first other token on, so only those first ones count. Rounding
 # flips a near tie now and then, also between two of PyTorch's own kernels.
-_MOST_FLIPS = 0.05
+_MOST_FLIPS, _BY_CHANCE = 0.05, 1e-3
 # BF16 has three bits fewer than FP16, so such a module is itself further off than the default gate.
 _FOR_BFLOAT16 = 0.04
 
@@ -62,6 +62,8 @@ class Judge:
 
     def verdict(self, runners: Sequence[Runner]) -> Verdict:
         worst: Accuracy | None = None
+        # For each row of a decoder's recorded calls, whether its likeliest token is another one.
+        flipped: list[bool] = []
         for group in self._recording.groups.values() if runners else ():
             expected = self._outputs(group)
             with trying(self._root, runners):
@@ -70,7 +72,13 @@ class Judge:
                 continue
             if list(map(list, expected)) != list(map(list, found)):
                 return Verdict(fault="the result has other tensors", suspects=used)
-            for accuracy in self._accuracies(expected, found):
+            if group.signature and group.signature.stage:
+                flipped += _flipped(expected, found)
+            accuracies = list(self._accuracies(expected, found))
+            # In half precision, the module's own error adds to that of its engines.
+            if not all(each.passed for each in accuracies) and (exact := self._in_fp32(group)):
+                accuracies = list(self._accuracies(exact, found))
+            for accuracy in accuracies:
                 if not accuracy.passed:
                     return Verdict(fault=str(accuracy), suspects=used)
                 worst = max(worst or accuracy, accuracy, key=lambda each: each.worst.error)
@@ -81,7 +89,9 @@ class Judge:
         if not (tokens.total and (used := tuple(each for each in runners if each.calls))):
             return Verdict(summary)
         words = f"{tokens.equal / tokens.total:.1%} of {tokens.total} generated tokens are equal"
-        if wilson(tokens.flips, tokens.before_flips)[0] > max(_MOST_FLIPS, self._options.tolerance):
+        flips, choices = tokens.flips + sum(flipped), tokens.before_flips + len(flipped)
+        allowed = max(_MOST_FLIPS, self._options.tolerance)
+        if chance_of_at_least(flips, choices, allowed) < _BY_CHANCE:
             return Verdict(fault=f"only {words}", suspects=used)
         return Verdict(summary, words)
 
@@ -90,9 +100,15 @@ class Judge:
         with replaying(self._root):
             for sample in group.samples[:most]:
                 result = sample.copy(group.module).given_to(group.module.forward)
-                leaves = (each for each in named_results(result) if torch.is_tensor(each[1]))
-                found.append({name: plain(t.to_dense()).numpy().copy() for name, t in leaves})
+                found.append(_arrays(result))
         return found
+
+    def _in_fp32(self, group: Group) -> list[Arrays] | None:
+        """The outputs of the module's twin, if that runs."""
+        with suppress(Exception), replaying(twin := twin_of(group.module)):
+            samples = (each.copy(group.module, plain) for each in group.samples)
+            return [_arrays(twin.forward(*each.args, **each.kwargs)) for each in samples]
+        return None
 
     def _accuracies(self, expected: list[Arrays], found: list[Arrays]) -> Iterator[Accuracy]:
         """One for each set of outputs, as a module that stays in PyTorch may have several."""
@@ -126,6 +142,18 @@ class Judge:
                 if tokens.ndim == 2 and not tokens.is_floating_point():
                     texts += tokens[:, _prompt_length(module, sample) :].tolist()
         return texts
+
+
+def _arrays(result: Any) -> Arrays:
+    leaves = (each for each in named_results(result) if torch.is_tensor(each[1]))
+    return {name: plain(tensor.to_dense()).numpy().copy() for name, tensor in leaves}
+
+
+def _flipped(expected: list[Arrays], found: list[Arrays]) -> Iterator[bool]:
+    for theirs, ours in zip(expected, found, strict=True):
+        if "logits" in theirs and theirs["logits"].shape == ours["logits"].shape:
+            first, second = (each["logits"][:, -1].argmax(-1) for each in (theirs, ours))
+            yield from (first != second).ravel().tolist()
 
 
 def _prompt_length(module: Any, sample: Sample) -> int:

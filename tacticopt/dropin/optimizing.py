@@ -166,7 +166,10 @@ def _feed(module: Any, inputs: Any) -> None:
             # A DataLoader's batches lie on the host, and the module may change what it is given.
             if _is_cuda(weight) and not any(map(_is_cuda, tree_leaves(call))):
                 call = tree_map_only(torch.Tensor, lambda tensor: tensor.to(weight.device), call)
-            Sample(tuple(call[0]), call[1]).copy(module).given_to(module)
+            args, kwargs = call
+            with suppress(UnsupportedError):
+                args, kwargs, *_ = Sample(tuple(args), kwargs).copy(module)
+            module(*args, **kwargs)
 
 
 def _by_name(module: Any, bundles: Bundles, options: Options) -> Bundle:

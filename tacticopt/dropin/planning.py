@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tacticopt.core.errors import InputError
 from tacticopt.core.records.progress import Progress
 from tacticopt.core.text import format_ms
 from tacticopt.core.user_code import is_library
@@ -30,8 +31,9 @@ _LEAST_SHARE = 0.01
 # With no limit given, the parts share so many trials. Each gets the baselines and one more.
 _TRIALS, _FEWEST_TRIALS = 8, 3
 _SHORTEST_BUDGET_S = 1.0
+_ABSENT_KNOB = re.compile(r"(\w+) cannot be set here")
 _OURS = Path(__file__).parents[1]
-_TORCH = re.compile(r"[\\/](torch|onnx\w*|sympy)[\\/]|^<")
+_TORCH = re.compile(r"[\\/](torch|onnx\w*|sympy)[\\/]|contextlib\.py$|^<")
 
 
 class Planner:
@@ -110,7 +112,15 @@ class Planner:
 
         def run(function: Any, outputs: Collection[str], **more: Any) -> StoredWinner:
             keywords = options.for_search(outputs, is_outermost) | self._limits(ms) | more
-            return search(function, **keywords, progress=self._progress)
+            while True:
+                try:
+                    return search(function, **keywords, progress=self._progress)
+                except InputError as error:
+                    # A knob for one part, such as its buckets, may mean nothing to another.
+                    absent = _ABSENT_KNOB.match(error.cause)
+                    if not (absent and keywords["knobs"].pop(absent[1], None)):
+                        raise
+                    self._progress.notice(f"For {group.role}, {error.cause}")
 
         builder = Builder(group)
         self._progress.stage(f"Tuning {group.role}")
@@ -146,11 +156,9 @@ def _line(error: BaseException, module: Any) -> str:
         places += [(frame.f_code.co_filename, number) for frame, number in frames]
         places += getattr(cause, "places", ())
         cause = cause.__cause__
-    places = [p for p in places if not (_TORCH.search(p[0]) or Path(p[0]).is_relative_to(_OURS))]
-    places = [each for each in places if "contextlib" not in each[0]]
     with suppress(AttributeError):
         code = inspect.unwrap(type(module).forward).__code__
-        if not _TORCH.search(code.co_filename):
-            places.insert(0, (code.co_filename, code.co_firstlineno))
+        places.insert(0, (code.co_filename, code.co_firstlineno))
+    places = [p for p in places if not (_TORCH.search(p[0]) or Path(p[0]).is_relative_to(_OURS))]
     own = [each for each in places if not is_library(each[0])] or places
     return "{}:{}".format(*own[-1]) if own else ""

@@ -4,14 +4,16 @@ import copy
 import random
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 
 from tacticopt.core.records.tensors import Shape
+from tacticopt.core.user_code import running
 from tacticopt.dropin.calls import Reader, Signature
 from tacticopt.dropin.containers import UnsupportedError
 from tacticopt.dropin.decoders import cache_among
@@ -24,18 +26,21 @@ _MOST_SAMPLES, _FEWEST_SAMPLES, _MOST_BYTES = 32, 4, 512 << 20
 # A constant that changes with every call would make a kind of each.
 _MOST_KINDS = 16
 _MOST_GENERATIONS = 4
+_AGAIN_CURE = "Give the submodule whose calls do not depend on earlier ones."
 
 
 class _Copying(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Lets `deepcopy` take a tensor with a history, and only a view's own part of its storage."""
 
-    size = 0
+    def __init__(self, convert: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self._convert, self.size = convert, 0
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is not torch.Tensor.__deepcopy__:
             return function(*args, **(kwargs or {}))
         self.size += args[0].numel() * args[0].element_size()
-        return args[0].detach().clone()
+        return self._convert(args[0]).clone()
 
 
 class Sample(NamedTuple):
@@ -45,18 +50,21 @@ class Sample(NamedTuple):
     autocast: tuple[str, Any] | None = None
     size_bytes: int = 0
 
-    def copy(self, module: Any) -> "Sample":
+    def copy(self, module: Any, convert: Callable[[Any], Any] = torch.detach) -> "Sample":
         """A module may change its arguments, so every use needs a copy."""
         layers = {id(each): each for each in module.modules()}
-        with _Copying() as copying:
-            args, kwargs = copy.deepcopy((self.args, self.kwargs), layers)
+        try:
+            with _Copying(convert) as copying:
+                args, kwargs = copy.deepcopy((self.args, self.kwargs), layers)
+        except Exception as error:
+            raise UnsupportedError(f"its arguments cannot be copied ({error})") from error
         return Sample(args, kwargs, self.autocast, copying.size)
 
     def mode(self) -> Any:
         return torch.autocast(*self.autocast) if self.autocast else nullcontext()
 
     def given_to(self, function: Callable[..., Any]) -> Any:
-        with self.mode():
+        with running("A recorded call fails when it is made again", _AGAIN_CURE), self.mode():
             return function(*self.args, **self.kwargs)
 
 
@@ -89,14 +97,15 @@ class Group:
         stage = self.signature.stage if self.signature else ""
         return " ".join(filter(None, [self.path or type(self.module).__name__, stage]))
 
-    def add(self, sample: Sample) -> None:
+    def add(self, call: "Group") -> None:
         self.count += 1
+        self.shapes.update(call.shapes)
         kept = self.samples
         has_room = sum(each.size_bytes for each in kept) < _MOST_BYTES
         if len(kept) < _FEWEST_SAMPLES or (has_room and len(kept) < _MOST_SAMPLES):
-            kept.append(sample.copy(self.module))
+            kept += call.samples
         elif (place := self._chance.randrange(int(self.count))) < len(kept):
-            kept[place] = sample.copy(self.module)
+            kept[place : place + len(call.samples)] = call.samples
 
     def take_in(self, other: "Group") -> None:
         self.count += other.count
@@ -132,25 +141,14 @@ class Recording:
                     installed.callback(recorder.remove)
             yield
 
-    def add(self, path: str, module: Any, reader: Reader, sample: Sample) -> None:
-        has_cache = cache_among([*sample.args, *sample.kwargs.values()]) is not None
-        group, shapes = Group(path, module, None, has_cache=has_cache), None
-        try:
-            call = reader.read(sample.args, sample.kwargs)
-            group.signature, shapes = call.signature, tuple(map(tuple, call.shapes))
-        except UnsupportedError as error:
-            group.obstacle = str(error)
+    def add(self, call: Group) -> None:
+        """Takes a group of one call."""
         with self._lock:
-            is_new = group.key not in self.groups
-            if is_new and sum(own == path for own, _ in self.groups) >= _MOST_KINDS:
-                return
-            group = self.groups.setdefault(group.key, group)
-            if shapes:
-                group.shapes[shapes] += 1
-            try:
-                group.add(sample)
-            except Exception as error:
-                group.obstacle = f"its arguments cannot be copied ({error})"
+            kinds = sum(path == call.path for path, _ in self.groups)
+            if call.key in self.groups:
+                self.groups[call.key].add(call)
+            elif kinds < _MOST_KINDS:
+                self.groups[call.key] = call
 
 
 class _Recorder(Interposer):
@@ -162,13 +160,31 @@ class _Recorder(Interposer):
         inside = self._recording.inside
         if getattr(inside, "is_set", False):
             return self.original(*args, **kwargs)
-        reader = Reader(self.module, self.original)
-        self._recording.add(self._path, self.module, reader, _sample(args, kwargs))
+        call = self._as_group(_sample(args, kwargs))
         inside.is_set = True
         try:
-            return self.original(*args, **kwargs)
+            result = self.original(*args, **kwargs)
         finally:
             inside.is_set = False
+        # Only now, since the program may catch the error of a call that fails.
+        self._recording.add(call)
+        return result
+
+    def _as_group(self, sample: Sample) -> Group:
+        has_cache = cache_among([*sample.args, *sample.kwargs.values()]) is not None
+        group = Group(self._path, self.module, None, has_cache=has_cache, count=1)
+        try:
+            group.samples.append(sample.copy(self.module))
+            call = self._reader.read(sample.args, sample.kwargs)
+            group.signature = call.signature
+            group.shapes[tuple(map(tuple, call.shapes))] = 1
+        except UnsupportedError as error:
+            group.obstacle = str(error)
+        return group
+
+    @cached_property
+    def _reader(self) -> Reader:
+        return Reader(self.module, self.original)
 
 
 class _GenerationRecorder(Interposer):
@@ -179,12 +195,10 @@ class _GenerationRecorder(Interposer):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(self._kept) < _MOST_GENERATIONS:
             # A streamer's reader must not get the text again.
-            own: Mapping[str, Any] = {k: v for k, v in kwargs.items() if k != "streamer"}
-            try:
-                self._kept.append((self.module, _sample(args, dict(own)).copy(self.module)))
-            except (TypeError, RuntimeError, copy.Error):
-                # Its steps are still judged one by one.
-                return self.original(*args, **kwargs)
+            own = {k: v for k, v in kwargs.items() if k != "streamer"}
+            # If it cannot be copied, its steps are still judged one by one.
+            with suppress(UnsupportedError):
+                self._kept.append((self.module, _sample(args, own).copy(self.module)))
         return self.original(*args, **kwargs)
 
 

@@ -52,7 +52,9 @@ def spans_seen(
         is_leading = leaders.setdefault(name, sizes) == sizes
         if symbols is not None:
             if place in symbols:
-                families.setdefault(symbols[place], []).append(place)
+                # Tokens and their mask may have symbols of their own, and yet only run together.
+                first = next(each for each in symbols if symbols[each] == symbols[place])
+                families.setdefault((first[1], series[first]), []).append(place)
         elif len(set(sizes)) > 1:
             # A decoder's mask is longer than its cache by the new tokens. Rows have no such offset.
             is_rows = sizes == leaders.get(BATCH)

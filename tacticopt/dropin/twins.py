@@ -24,11 +24,19 @@ def plain(value: Any) -> Any:
     return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value
 
 
-def twin_of(module: Any) -> Any:
+def attentions_in(module: Any) -> list[Any]:
+    """The configurations of the transformers models in it, which name their kind of attention."""
+    models = (m for m in module.modules() if is_from(type(m), "transformers", "PreTrainedModel"))
+    return [each.config for each in models]
+
+
+def twin_of(module: Any, keeps_sdpa: bool = True) -> Any:
     """The module itself, if it is already so."""
     contents = Contents(module)
     tensors = contents.tensors.values()
-    if all(each.device.type == "cpu" and each.dtype not in _HALVES for each in tensors):
+    if keeps_sdpa and all(
+        each.device.type == "cpu" and each.dtype not in _HALVES for each in tensors
+    ):
         return module
     # Tokenizers and the like are shared, and no weight is copied on its device.
     made = {id(each): each for each in contents.objects.values() if not callable(each)}
@@ -42,10 +50,10 @@ def twin_of(module: Any) -> Any:
         vars(layer).update({name: plain(value) for name, value in kept.items()})
         if isinstance(layer, torch.fx.GraphModule):
             _move_graph(layer)
+    for config in attentions_in(twin):
         # Kernels for a GPU have no export.
-        is_model = is_from(type(layer), "transformers", "PreTrainedModel")
-        if is_model and layer.config._attn_implementation not in ("eager", "sdpa"):
-            layer.config._attn_implementation = "eager"
+        if not (keeps_sdpa and config._attn_implementation == "sdpa"):
+            config._attn_implementation = "eager"
     return twin
 
 

@@ -10,9 +10,10 @@ import hashlib
 import io
 import logging
 import re
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -249,7 +250,8 @@ class ModuleTrace:
         axes = tuple({a.axis: dynamic for a in each.dynamic_axes} for each in self._call.inputs)
         shapes = (axes,) if any(axes) else None
         try:
-            return capture(self._flat, self._tensors(), shapes)
+            with _quiet_unless_it_ends():
+                return capture(self._flat, self._tensors(), shapes)
         except ValueError as error:
             if not (fixed := re.search(_FIXED_AXIS, str(error))):
                 raise
@@ -319,6 +321,15 @@ class ModuleTrace:
             for axis in each.dynamic_axes:
                 if axis.name != f"{each.name}_{axis.axis}":
                     value.shape[axis.axis] = axis.name
+
+
+@contextmanager
+def _quiet_unless_it_ends() -> Iterator[None]:
+    """At a branch on values, PyTorch prints all of the graph so far. The error says enough."""
+    with redirect_stderr(io.StringIO()) as held:
+        yield
+    if held.getvalue():
+        print(held.getvalue(), end="", file=sys.stderr)
 
 
 @contextmanager

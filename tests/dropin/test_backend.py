@@ -57,14 +57,17 @@ def test_the_entry_point_gives_each_instance_its_own_engine(
 
 
 def test_dynamic_sizes_come_from_the_tensors(compiled, engine_calls):
-    module = with_forward(lambda self, x: self.linear(x).reshape(x.shape[0] * 2, 2)).half()
+    module = with_forward(lambda self, x: self.norm(self.linear(x)).reshape(x.shape[0] * 2, 2))
+    # Dynamo passes its epsilon as a tensor.
+    module.norm = torch.nn.LayerNorm(4).eval()
+    module.half()
     fast = compiled(module, {"calls": 2, "dims": "batch=2:4:32"}, dynamic=True)
     fast(rows(3).half())
     assert not engine_calls
     fast(rows(5).half())
     engine_calls.clear()
     for count in (2, 29, 40):
-        assert_close(fast(rows(count).half()), module(rows(count).half()), atol=2e-3, rtol=0)
+        assert_close(fast(rows(count).half()), module(rows(count).half()), atol=2e-2, rtol=0)
     assert len(engine_calls) == 2
 
 

@@ -155,10 +155,22 @@ def test_engines_whose_tokens_differ_do_not_pass(gpt2_options, monkeypatch):
 def test_an_encoder_and_its_decoder_run_on_engines(optimize):
     model = models.whisper()
     plain, features = copy.deepcopy(model), torch.randn(2, 1, 4, 12)
-    optimize(model, run=lambda: model.generate(features[0], **NEW))
+    optimize(model, run=lambda: model.generate(features[0], **NEW), knobs="buckets=on")
+    # The model is given no mask and no positions, without which its cache could not be padded.
+    buckets = [each.engine.record.outcome.buckets for each in model.forward.runners]
+    assert [list(each.sizes) for each in buckets if each] == [["past"]]
     assert torch.equal(model.generate(features[1], **NEW), plain.generate(features[1], **NEW))
     stages = {f"WhisperForConditionalGeneration {stage}" for stage in ("prompt", "step")}
     assert (roles(model), calls(model)) == ({"model.encoder", *stages}, (7, 0))
+
+
+def test_an_attention_whose_fused_form_has_no_export_is_exported_plainly(optimize):
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    model = transformers.T5EncoderModel(transformers.T5Config(vocab_size=40, **sizes)).eval()
+    attention, expected = model.config._attn_implementation, model(**models.prompts(2, 6))
+    optimize(model, [models.prompts(2, 4), models.prompts(3, 7)])
+    assert_close(model(**models.prompts(2, 6)), expected, atol=1e-4, rtol=1e-4)
+    assert (roles(model), model.config._attn_implementation) == ({"T5EncoderModel"}, attention)
 
 
 def test_a_cache_of_another_kind_keeps_the_decoder_in_pytorch(optimize):

@@ -65,6 +65,14 @@ def test_a_part_goes_if_the_whole_fails_the_gate(optimize):
     assert roles(module) == set()
 
 
+def test_a_half_module_may_agree_with_its_exact_copy_instead(optimize):
+    module = with_forward(lambda self, x: (self.linear(x) + 500) - 500).half()
+    expected = with_forward(lambda self, x: self.linear(x))(rows(8))
+    assert (module(rows(8).half()) - expected).norm() > 0.05 * expected.norm()
+    optimize(module, rows(8).half())
+    assert_close(module(rows(8).half()).float(), expected, atol=0.01, rtol=0)
+
+
 def noting_its_output(self, x):
     self.last = self.linear(x)
     return self.last
@@ -94,6 +102,27 @@ def test_what_an_engine_could_not_repeat_is_refused(forward, reason):
     with pytest.raises(UnsupportedError, match=reason):
         Builder(*recording.groups.values())
     assert getattr(module, "count", None) == before
+
+
+def test_a_call_that_the_program_lets_fail_is_not_recorded(optimize, store):
+    def run():
+        with pytest.raises(RuntimeError):
+            module(torch.zeros(2, 5))
+        return module(rows(2)), module(rows(4))
+
+    optimize(module := Net(), run=run)
+    assert optimize.progress.stages == ["Net has engines for 1 of its parts"]
+
+
+def test_the_children_of_a_module_that_takes_any_object_are_tuned(optimize):
+    class Request:
+        x = rows(2)
+
+    module = with_forward(lambda self, request: self.linear(request.x) + 1)
+    optimize(module, [(Request(),)])
+    assert "a Request cannot cross" in left(module)["Custom"].reason
+    assert_close(module(Request()), module.linear.forward.original(Request.x) + 1)
+    assert calls(module) == (1, 0)
 
 
 def test_a_hook_inside_keeps_running(optimize):
