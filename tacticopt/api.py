@@ -25,7 +25,7 @@ from tacticopt.store.store import Store
 from tacticopt.tuning import api, lifecycle
 
 if TYPE_CHECKING:
-    from tacticopt.dropin.status import Status
+    from tacticopt.report.bundles import Status
 
 P = ParamSpec("P")
 M = TypeVar("M")

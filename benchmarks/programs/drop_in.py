@@ -23,6 +23,7 @@ from statistics import mean, median
 from typing import Any
 
 import torch
+import torch._dynamo
 import transformers
 
 import tacticopt
@@ -304,6 +305,8 @@ def main() -> None:
     parser.add_argument("--compile", nargs="*", default=COMPILE_MODES, help="the rivals' modes")
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
+    # Beyond its limit, a rival would fall back to eager.
+    torch._dynamo.config.recompile_limit = 64
     bench = Bench(arguments)
     for name in arguments.cases:
         print(f"\n{name}")

@@ -25,10 +25,9 @@ from tacticopt.dropin.options import Options
 from tacticopt.dropin.planning import Planner
 from tacticopt.dropin.recording import Recording, Sample
 from tacticopt.dropin.runner import Runner
-from tacticopt.dropin.status import Status
 from tacticopt.dropin.watch import Watch
 from tacticopt.frontends.examples import Parameters, calls_in
-from tacticopt.report.bundles import left_text
+from tacticopt.report.bundles import Status, left_text
 from tacticopt.store.bundles import Bundle, Bundles, Left
 
 # A DataLoader may have no end.
@@ -166,9 +165,9 @@ def _feed(module: Any, inputs: Any) -> None:
             # A DataLoader's batches lie on the host, and the module may change what it is given.
             if _is_cuda(weight) and not any(map(_is_cuda, tree_leaves(call))):
                 call = tree_map_only(torch.Tensor, lambda tensor: tensor.to(weight.device), call)
-            args, kwargs = call
+            args, kwargs = tuple(call[0]), call[1]
             with suppress(UnsupportedError):
-                args, kwargs, *_ = Sample(tuple(args), kwargs).copy(module)
+                args, kwargs, *_ = Sample(args, kwargs).copy(module)
             module(*args, **kwargs)
 
 

@@ -1,7 +1,24 @@
-"""A bundle in words."""
+"""A bundle in words, and with the calls that it has had."""
+
+from dataclasses import dataclass
 
 from tacticopt.core.text import counted, format_ms
 from tacticopt.store.bundles import Bundle, Left, Part
+
+
+@dataclass(frozen=True)
+class Status:
+    """What `tacticopt.status` returns."""
+
+    bundle: Bundle
+    # The calls that engines have answered, by role, and those that ran in PyTorch, by reason.
+    engine_calls: dict[str, int]
+    fallbacks: dict[str, int]
+
+    def __repr__(self) -> str:
+        lines = [f"Calls of engines: {sum(self.engine_calls.values())}"]
+        lines += [f"Calls in PyTorch, as {why}: {count}" for why, count in self.fallbacks.items()]
+        return "\n".join([bundle_text(self.bundle), *lines])
 
 
 def bundle_text(bundle: Bundle) -> str:
