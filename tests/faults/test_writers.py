@@ -19,7 +19,16 @@ def first(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "name", ["refit", "serving plan", "rollback", "Triton export", "exported model"]
+    "name",
+    [
+        "refit",
+        "serving plan",
+        "rollback",
+        "Triton export",
+        "exported model",
+        "form timings",
+        "bundle",
+    ],
 )
 def test_a_killed_writer_loses_nothing_and_its_draft_is_pruned(name, first, tmp_path):
     before, moments = writers.rehearse(name, first, tmp_path)

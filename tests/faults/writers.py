@@ -16,16 +16,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import tacticopt
 from tacticopt.cli.main import cli
 from tacticopt.core.errors import MachineError, disk_errors
 from tacticopt.core.records.serving import Goal
 from tacticopt.store.archive import import_archive, write_archive
+from tacticopt.store.archive_file import NamedBundle
+from tacticopt.store.bundles import Bundle, Bundles, Part
 from tacticopt.store.entry import read_plan
+from tacticopt.store.form_timings import FormTimes, FormTimings
 from tacticopt.store.models import Models
 from tacticopt.store.names import Names
 from tacticopt.store.pruning import Policy, prune
 from tacticopt.store.store import Store
 from tacticopt.workers import jobs
+from tests import encoders
 from tests.fakes.layered import LayeredBackend
 from tests.faults import victim
 from tests.faults.conftest import check_whole
@@ -33,6 +38,7 @@ from tests.nightly.conftest import Site
 from tests.serving.plans import planned
 
 GOALS = Goal(p99_ms=2.0), Goal(p99_ms=3.0)
+TIMES = FormTimes("Conv", 1.0, {"windows:4": 0.5})
 OPTIONS = 'inputs = "x.npy"', 'labels = "y.npy"', "refit = true"
 
 
@@ -93,6 +99,71 @@ def keep_model(folder):
     )
 
 
+def bundle_in(folder, key):
+    entry = serving(folder)
+    place = entry.folder.parent.name, entry.folder.name
+    part = Part("Net", "", *place, "", ("x",), ((1, 16),), (), (), "")
+    return Bundle("Net", key, {}, entry.record.target, entry.record.created, (part,))
+
+
+def name_bundle(folder, key):
+    bundles, bundle = Bundles(store_in(folder)), bundle_in(folder, key)
+    bundles.add(bundle)
+    bundles.set_name("net", bundle)
+
+
+def has_bundle(key):
+    return lambda folder: [each.key for each in Bundles(store_in(folder)).named("net")] == [key]
+
+
+def name_two_bundles(folder):
+    for key in ("old", "new"):
+        name_bundle(folder, key)
+
+
+def roll_bundle_back(folder):
+    if has_bundle("new")(folder):
+        command(folder, "rollback", "net")
+
+
+def pack_bundle_and_forget(folder):
+    named = [NamedBundle(bundle_in(folder, "new"), ("net",))]
+    write_archive([serving(folder)], {}, folder / "engines.zip", bundles=named)
+    empty_store(folder)
+
+
+def form_timings(folder):
+    return FormTimings(folder / "store", serving(folder).record.target)
+
+
+def search_texts(folder):
+    """Real engines for the processor, since the fake back ends neither pad nor pack."""
+    words = [word for each in encoders.DIMS for word in ("--dim", each)]
+    words += ["--inputs", folder / "calls", "--set", "buckets=on", "--set", "packing=on"]
+    words += ["--backend", "cpu", "--trials", 1, "--name", "texts"]
+    command(folder, "search", folder / "encoder.onnx", *words)
+
+
+def write_texts(folder):
+    encoders.write(folder)
+    (folder / "calls").mkdir()
+    for seed, sizes in enumerate([(6, 24), (8, 40), (3, 9)]):
+        np.savez(folder / "calls" / f"{seed}.npz", **encoders.call(*sizes, seed=seed))
+
+
+def packs_texts(folder):
+    inputs = encoders.call()
+    with tacticopt.load("texts", folder / "store", backend="cpu") as engine:
+        wanted, outcome = encoders.answer(folder / "encoder.onnx", inputs), engine.record.outcome
+        is_right = np.allclose(engine(inputs)["y"], wanted, atol=1e-4)
+    return is_right and outcome.buckets and outcome.packing
+
+
+def is_described(folder):
+    about = json.loads((folder / "store/out/a.engine.json").read_bytes())
+    return has_engine(about["engine"])(folder)
+
+
 def has_engine(path):
     return lambda folder: any(
         file.read_bytes() == serving(folder).engine.read_bytes()
@@ -136,9 +207,25 @@ WRITERS = {
         lambda folder: read_plan(serving(folder).folder).goal == GOALS[0],
         pack_and_forget,
     ),
-    "plain export": Writer(exporting("a.engine"), has_engine("a.engine")),
+    "plain export": Writer(exporting("a.engine"), is_described),
     "Triton export": Writer(exporting("models", "--format=triton"), has_engine("models/a/1/*")),
     "exported model": Writer(keep_model, lambda folder: Models(store_in(folder)).find("f" * 64)),
+    "form timings": Writer(
+        lambda folder: form_timings(folder).write("layer", TIMES),
+        lambda folder: form_timings(folder).read("layer") == TIMES,
+    ),
+    "buckets and packing": Writer(search_texts, packs_texts, write_texts),
+    "bundle": Writer(
+        lambda folder: name_bundle(folder, "new"),
+        has_bundle("new"),
+        lambda folder: name_bundle(folder, "old"),
+    ),
+    "bundle's rollback": Writer(roll_bundle_back, has_bundle("old"), name_two_bundles),
+    "bundle's import": Writer(
+        lambda folder: import_archive(folder / "engines.zip", store_in(folder)),
+        has_bundle("new"),
+        pack_bundle_and_forget,
+    ),
 }
 
 
@@ -199,6 +286,8 @@ def stop_and_check(name, folder, moment, fills=False):
     store, writer = store_in(folder), WRITERS[name]
     generations = [each for slot in store.slots() for each in slot.generations()]
     was_named, was_planned = Names(store).all(), [read_plan(each) for each in generations]
+    bundles = Bundles(store)
+    was_bundled = bundles.names(), bundles.all()
     assert _run(name, folder, moment, fills) == (0 if fills else -signal.SIGKILL)
     if fills:
         (folder / "store/filler").unlink()
@@ -207,6 +296,9 @@ def stop_and_check(name, folder, moment, fills=False):
     check_whole(store)
     assert all(each.exists() for each in generations)
     assert set(was_named) <= set(Names(store).all())
+    assert set(was_bundled[0]) <= set(bundles.names())
+    assert was_bundled[1].items() <= bundles.all().items()
+    assert all(bundles.entries(each) for named in bundles.names() for each in bundles.named(named))
     assert all(read_plan(each) for each, plan in zip(generations, was_planned, strict=True) if plan)
     if name == "rollback":
         assert store.slot(serving(folder).key).current() == serving(folder)
