@@ -38,6 +38,10 @@ class Stored(Protocol):
 Entry = TypeVar("Entry", bound=Stored)
 
 
+class AmbiguityError(InputError):
+    """Several entries fit."""
+
+
 def match_machine(
     entries: Sequence[Entry], choice: BackendChoice, options: Callable[[], list[str]] = list
 ) -> tuple[Entry, Runtime]:
@@ -75,7 +79,7 @@ def match_machine(
 
 def ambiguity(entries: Sequence[Stored]) -> InputError:
     lines = [f"  {entry.folder}\n    {_describe(entry)}" for entry in entries]
-    return InputError(
+    return AmbiguityError(
         "\n".join([f"{len(entries)} entries fit {entries[0].record.model.file_name}:", *lines]),
         "Give one of these folders, or a name. To name one, repeat its search with --name NAME.",
     )

@@ -10,7 +10,7 @@ from tacticopt.core.records.request import Target
 from tacticopt.core.serial import to_json
 from tacticopt.report.bundles import bundle_text
 from tacticopt.report.console import make_console, print_line
-from tacticopt.store.archive import NamedBundle
+from tacticopt.store.archive_file import NamedBundle
 from tacticopt.store.bundles import Bundle, Bundles
 
 

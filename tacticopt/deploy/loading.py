@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import tacticopt
@@ -16,7 +17,9 @@ from tacticopt.core.torn_imports import check_imports
 from tacticopt.deploy.engine import Engine
 from tacticopt.frontends.objects import Model, check_kind, entries_of, is_path, is_pretrained
 from tacticopt.store.lookup import find_entries, search_options
-from tacticopt.store.store import Store
+from tacticopt.store.store import Store, store_path
+
+_ARCHIVE = ".zip"
 
 
 @naming_keywords
@@ -34,8 +37,9 @@ def load(
     """Load the engine that was tuned for this machine, into the current CUDA context.
 
     Args:
-        model_or_name: The model as `search` takes it, an entry's name, or an entry's folder.
-        store: The store's folder; by default `TACTICOPT_STORE`, or else `./engines`.
+        model_or_name: The model as `search` takes it, an entry's name or folder, or an archive.
+        store: The store's folder; by default `TACTICOPT_STORE`, or else `./engines`. Or an
+            archive, in which `model_or_name` is a name.
         backend: `auto`, `tensorrt`, `tensorrt-rtx` or `cpu`.
         device: The GPU's number; by default that of the current CUDA context, or else 0.
         cuda: `bindings` or `pycuda`; by default the former if it is installed.
@@ -54,7 +58,14 @@ def load(
     if isinstance(plugins, str | os.PathLike):
         plugins = [plugins]
     paths = None if plugins is None else [os.fspath(plugin) for plugin in plugins]
-    choice, opened = BackendChoice(backend, device, cuda), Store(store)
+    choice = BackendChoice(backend, device, cuda)
+    if archive := _archive_in(model_or_name, store):
+        from tacticopt.deploy.archives import load_archive
+
+        if build is not False:
+            raise InputError("No search can add to an archive.", "Leave out `build`.")
+        return load_archive(*archive, choice, paths, int(contexts))
+    opened = Store(store)
     try:
         return _load(model_or_name, opened, choice, paths, int(contexts))
     except NoMatchingEntryError:
@@ -66,6 +77,19 @@ def load(
     # Through the package, which imports the search's dependencies only now.
     found = tacticopt.search(model_or_name, **{**options, "store": opened.root})
     return _load(found.entry, opened, choice, paths, int(contexts))
+
+
+def _archive_in(reference: Model, store: StrPath | None) -> tuple[Path, str | None] | None:
+    """The archive that is meant, if one is, and the name in it."""
+    text = os.fspath(reference) if is_path(reference) else None
+    if text and text.lower().endswith(_ARCHIVE) and user_path(text).is_file():
+        return user_path(text).absolute(), None
+    place = store_path(store)
+    if place.suffix.lower() != _ARCHIVE or place.is_dir():
+        return None
+    if text is None:
+        raise InputError("An archive's engines are found by their names.", "Give a name.")
+    return place, text
 
 
 def _load(

@@ -221,10 +221,13 @@ def _link_or_copy(source: Path, destination: Path) -> None:
         shutil.copyfile(source, destination)
 
 
+def store_path(root: StrPath | None) -> Path:
+    return user_path(root or os.environ.get("TACTICOPT_STORE") or DEFAULT_STORE).absolute()
+
+
 class Store:
     def __init__(self, root: StrPath | None = None) -> None:
-        chosen = root or os.environ.get("TACTICOPT_STORE") or DEFAULT_STORE
-        self.root = user_path(chosen).absolute()
+        self.root = store_path(root)
         if self.root.is_file():
             raise InputError(f"The store {self.root} is a file.", "Give a folder as --store.")
 

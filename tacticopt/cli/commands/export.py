@@ -75,7 +75,8 @@ def export(
     from tacticopt.export.plain import ENGINE_SUFFIXES, export_plain
     from tacticopt.export.sharing import Sharing
     from tacticopt.export.triton import export_triton, servable
-    from tacticopt.store.archive import as_stored, is_archive, write_archive
+    from tacticopt.store.archive import as_stored, write_archive
+    from tacticopt.store.archive_file import is_archive
     from tacticopt.store.bundles import Bundles
     from tacticopt.store.entry import label
     from tacticopt.store.exports import exporting_to, note_export
