@@ -40,7 +40,7 @@ MODELS = {
 }
 EAGER, OURS = "eager", "optimize"
 COMPILE_MODES = ("default", "reduce-overhead")
-SEARCHED_CALLS, ROUNDS, LONGEST, NEW_TOKENS, PROMPTS = 32, 3, 128, 48, 4
+SEARCHED_CALLS, ROUNDS, LONGEST, NEW_TOKENS, PROMPTS = 24, 3, 128, 48, 4
 # Uses a model on one item, and returns a tensor to compare.
 Use = Callable[[Any, Any], torch.Tensor]
 

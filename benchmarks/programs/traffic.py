@@ -38,7 +38,7 @@ RANGES = {
     DECODER: ("batch=8", "past=1:127:255"),
 }
 ONE_STEP = ("batch=8", "past=127")
-SEARCHED_CALLS, TIMED_CALLS, ROUNDS, STEPS = 40, 150, 3, 200
+SEARCHED_CALLS, TIMED_CALLS, ROUNDS, STEPS = 24, 150, 3, 200
 
 
 def samples_of(folder: Path, is_searched: bool) -> Path:
