@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tacticopt.core.ort_import import import_onnxruntime
+
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _ABOUT_THE_SPELLING = re.compile(r"(?i)opset|IR version|NOT_IMPLEMENTED|External data path")
 _FATAL_ONLY = 4
@@ -13,8 +15,7 @@ _FATAL_ONLY = 4
 
 def open_session(model: Path | bytes, plugins: Iterable[str | Path] = ()) -> Any:
     """A silent session on the CPU, which runs each node as the graph has it."""
-    import onnxruntime
-
+    onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = _FATAL_ONLY

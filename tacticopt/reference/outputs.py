@@ -11,22 +11,24 @@ from itertools import count
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 
 from tacticopt.core.arrays.packing import without_padding
 from tacticopt.core.arrays.saved_sets import SavedSets, load_sets, save_sets
 from tacticopt.core.children import Child, how_it_ended, ran_out_of_memory
 from tacticopt.core.errors import InputError, MachineError
+from tacticopt.core.ort_import import import_onnxruntime
 from tacticopt.core.records.progress import Progress
 from tacticopt.core.records.tensors import Arrays, TokenMask
 from tacticopt.core.text import without_source_lines
 from tacticopt.reference import process
 
-ONNX_RUNTIME = f"ONNX Runtime {onnxruntime.__version__}"
-
 # The running processes, by their model and plugins.
 _Children = dict[tuple[str, ...], Child]
 _kept: ContextVar[_Children] = ContextVar("kept")
+
+
+def onnx_runtime_title() -> str:
+    return f"ONNX Runtime {import_onnxruntime().__version__}"
 
 
 @contextmanager

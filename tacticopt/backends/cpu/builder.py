@@ -11,10 +11,11 @@ from tacticopt.backends.call_knobs import (
     why_no_buckets,
     why_no_packing,
 )
-from tacticopt.backends.cpu.runtime import CpuRuntime, onnx_runtime, opening
+from tacticopt.backends.cpu.runtime import CpuRuntime, opening
 from tacticopt.backends.operator_origins import cure_by_origin
 from tacticopt.backends.protocol import Built
 from tacticopt.core.errors import BackendError, InputError
+from tacticopt.core.ort_import import import_onnxruntime
 from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.commands import spell_features
 from tacticopt.core.records.knobs import (
@@ -159,7 +160,7 @@ def _open(graph: Path, source: BuildInput, options: Any) -> None:
 
 
 def _options(level: str) -> Any:
-    ort = onnx_runtime()
+    ort = import_onnxruntime()
     options = ort.SessionOptions()
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, _LEVELS[level])
     return options

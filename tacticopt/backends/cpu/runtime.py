@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -18,7 +18,8 @@ from tacticopt.backends.host import host_environment, processor_name, usable_cor
 from tacticopt.backends.protocol import EngineFiles
 from tacticopt.core.arrays.packing import Packer
 from tacticopt.core.arrays.padding import cropped, padded
-from tacticopt.core.errors import BackendError, MachineError
+from tacticopt.core.errors import BackendError
+from tacticopt.core.ort_import import import_onnxruntime
 from tacticopt.core.records.buckets import Placement
 from tacticopt.core.records.knobs import Settings
 from tacticopt.core.records.packing import SPANS, TEXTS
@@ -38,17 +39,6 @@ _FEWEST_PROFILED = 3
 
 _KERNEL = "_kernel_time"
 _PRECISIONS = {"float": "fp32", "float16": "fp16", "double": "fp64"}
-
-
-@cache
-def onnx_runtime() -> Any:
-    try:
-        import onnxruntime
-    except ImportError as error:
-        raise MachineError(
-            f"ONNX Runtime cannot be imported: {error}.", "Install it with: pip install onnxruntime"
-        ) from error
-    return onnxruntime
 
 
 @contextmanager
@@ -73,7 +63,7 @@ def opening(
     with reporting(f"load {path.name}"):
         for plugin in plugins:
             options.register_custom_ops_library(plugin)
-        session = onnx_runtime().InferenceSession
+        session = import_onnxruntime().InferenceSession
         yield partial(session, sess_options=options, providers=["CPUExecutionProvider"])
 
 
@@ -170,7 +160,7 @@ class CpuSession:
 
 
 def _session_options(settings: Settings) -> Any:
-    ort = onnx_runtime()
+    ort = import_onnxruntime()
     options = ort.SessionOptions()
     if "graph_optimization" in settings:
         # The file is optimized already, to the level that was chosen for it.
@@ -197,7 +187,7 @@ class CpuRuntime:
     def __init__(self) -> None:
         self.target = Target(
             backend="cpu",
-            version=onnx_runtime().__version__,
+            version=import_onnxruntime().__version__,
             device=processor_name(),
             cores=usable_cores(),
             os=platform.system(),

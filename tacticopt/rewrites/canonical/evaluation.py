@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnx import NodeProto, ValueInfoProto, defs, helper
 
 from tacticopt.core.errors import BackendError
+from tacticopt.core.ort_import import import_onnxruntime
 from tacticopt.core.records.tensors import Array
 
 _OLDEST_OPSET, _OLDEST_IR, _FATAL_ONLY = 7, 4, 4
@@ -60,8 +61,7 @@ class Kernel:
 
 @lru_cache(maxsize=256)
 def _session(serialized: bytes, types: tuple[ir.DataType, ...], opset: int) -> Any:
-    import onnxruntime
-
+    onnxruntime = import_onnxruntime()
     # Many of these are alive at once, so none has threads or an arena of its own.
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.enable_cpu_mem_arena = 1, False

@@ -28,10 +28,10 @@ from tacticopt.core.records.tensors import Arrays
 from tacticopt.core.serial import digest
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.reference.outputs import (
-    ONNX_RUNTIME,
     check_reference,
     compute_reference,
     keeping_open,
+    onnx_runtime_title,
     reporting,
     write_reference,
 )
@@ -113,7 +113,7 @@ class ReferenceOutputs:
         self._custom_operators = source.plugins if self._is_on_cpu else ()
         self._ignored = source.interface.ignored_padding
         self.notices: list[str] = []
-        self.origin = ONNX_RUNTIME
+        self.origin = onnx_runtime_title()
         self._proof: Proof | None = None
         wait = workers.submit(Jobs.inspect, InspectJob(), needs_device=False)
         # The first worker is busy until this has been called.
@@ -173,7 +173,7 @@ class ReferenceOutputs:
 
     def why_not_packed(self) -> str | None:
         """None once the packed graph has given the model's own answers."""
-        if self.origin != ONNX_RUNTIME:
+        if self.origin != onnx_runtime_title():
             return "ONNX Runtime cannot run the model to check that"
         self._progress.stage("Checking that texts may be packed")
         with keeping_open():
@@ -189,7 +189,7 @@ class ReferenceOutputs:
         return PaddingProbe(source.model, source.request, *parts).proof()
 
     def check_repeatable(self, gate: Gate) -> None:
-        if self.origin == ONNX_RUNTIME:
+        if self.origin == onnx_runtime_title():
             check_repeatable(
                 self._source, self._sets, self.sets, gate, self._custom_operators, self._is_on_cpu
             )
@@ -221,21 +221,23 @@ class ReferenceOutputs:
         rounded = [interface.to_model(arrays) for arrays in sets.for_engines.select(first)]
         pairs = zip(rounded, sets.all, strict=False)
         is_exact = all(np.array_equal(a[n], b[n]) for a, b in pairs for n in request.input_types)
-        if is_exact or self.origin != ONNX_RUNTIME:
+        if is_exact or self.origin != onnx_runtime_title():
             return
         plugins = self._custom_operators
         if found := compute_reference(source.path, rounded, False, plugins, self._ignored):
             check(found, "--input-type", "Keep an input with --input-type NAME=fp32.")
 
     def _from_host(self) -> Path | None:
-        if self._sets.own_count > _FEW_SETS and not self._cache.find(self._identity(ONNX_RUNTIME)):
+        if self._sets.own_count > _FEW_SETS and not self._cache.find(
+            self._identity(onnx_runtime_title())
+        ):
             self._check_range()
         try:
-            return self._cached(ONNX_RUNTIME, self._run_on_host)
+            return self._cached(onnx_runtime_title(), self._run_on_host)
         except InputError:
             if not self._check_range():
                 raise
-        return self._cached(ONNX_RUNTIME, self._run_on_host)
+        return self._cached(onnx_runtime_title(), self._run_on_host)
 
     def _check_range(self) -> bool:
         """Returns whether any set was mended."""
