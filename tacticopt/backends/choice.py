@@ -5,7 +5,9 @@ from importlib.util import find_spec
 
 from tacticopt.backends.protocol import Builder, Runtime
 from tacticopt.core.errors import InputError, MachineError, suggest
+from tacticopt.core.records.request import BACKEND_TITLES, Target
 from tacticopt.gpu.presence import (
+    DROPPED_GPUS,
     driver_cuda_version,
     driver_failure,
     has_nvidia_gpu,
@@ -51,7 +53,26 @@ class BackendChoice:
 
         assert isinstance(runtime, TensorRTRuntime)
         check_can_time(runtime.driver)
+        check_gpu_suits(runtime.target)
         return TensorRTBuilder(runtime.library, runtime.driver)
+
+
+def check_gpu_suits(target: Target) -> None:
+    """Refuse a GPU that this TensorRT has dropped. TensorRT itself says so only at each build."""
+    if not target.compute_capability:
+        return
+    capability, release = (
+        tuple(int(part) for part in text.split(".")[:2])
+        for text in (target.compute_capability, target.version)
+    )
+    for dropped in DROPPED_GPUS:
+        is_rtx = target.backend == "tensorrt-rtx"
+        if capability < dropped.below and (is_rtx or release >= dropped.since):
+            raise MachineError(
+                f"{BACKEND_TITLES[target.backend]} {target.version} cannot build for the "
+                f"{target.device}, whose compute capability is {target.compute_capability}.",
+                f"For the last TensorRT that can, {tensorrt_cure('tensorrt', gpu=capability)}",
+            )
 
 
 def check_backend_name(name: str) -> None:

@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 
-from tacticopt.backends.choice import BackendChoice, choose_backend
+from tacticopt.backends.choice import BackendChoice, check_gpu_suits, choose_backend
 from tacticopt.backends.host import host_environment
 from tacticopt.core.errors import InputError, MachineError
 from tacticopt.core.files import write_atomically
+from tacticopt.core.ort_import import failure_in_a_child
 from tacticopt.core.records.record import Environment, now
 from tacticopt.core.serial import to_json
 from tacticopt.diagnose.findings import Finding, state_under_load
@@ -58,6 +59,8 @@ def examine(choice: BackendChoice, store: Path) -> Checkup:
     findings = list(clashes(stack, driver_cuda_version()))
     findings += _store_problems(store)
     backend, gpu = None, {}
+    if failure := failure_in_a_child():
+        findings.append(Finding("broken", failure.cause, failure.cure))
     try:
         if has_nvidia_gpu():
             gpu = _gpu_state(choice)
@@ -65,12 +68,13 @@ def examine(choice: BackendChoice, store: Path) -> Checkup:
         findings.append(Finding("broken", error.cause, error.cure))
     try:
         target = replace(choice, name=choose_backend(choice.name)).runtime().target
-        backend = target.backend
-        if backend != "cpu":
+        if target.backend != "cpu":
             # The version that really imports. On a Jetson it has no Python package metadata.
-            stack[backend] = target.version
+            stack[target.backend] = target.version
+        check_gpu_suits(target)
+        backend = None if failure else target.backend
     except MachineError as error:
-        if not any(finding.kind == "broken" for finding in findings):
+        if not any(each.kind == "broken" and each.advice == error.cure for each in findings):
             findings.append(Finding("broken", error.cause, error.cure))
     host = {"os": platform.system(), "architecture": platform.machine(), **host_environment()}
     return Checkup(now(), backend, dict(stack), host, gpu, (*findings, *hazards(gpu)))

@@ -2,7 +2,7 @@
 
 import ctypes
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from functools import cached_property
 from typing import Any, cast
@@ -15,7 +15,15 @@ from tacticopt.core.errors import BackendError
 from tacticopt.core.memory import full_gpu_cure
 from tacticopt.core.records.tensors import Array
 from tacticopt.gpu.driver import CallerStream, Device, Event, Graph, Stream, check_ordinal
-from tacticopt.gpu.presence import driver_cuda_version, driver_failure, timing_failure
+from tacticopt.gpu.presence import (
+    driver_cuda_version,
+    driver_failure,
+    driver_library,
+    timing_failure,
+)
+
+# CUgraphEdgeData: the two ports, the type, and five bytes in reserve.
+_EdgeData = ctypes.c_uint8 * 8
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -23,6 +31,11 @@ def _checked(result: tuple[Any, ...]) -> Any:
     if result[0]:
         raise BackendError(f"CUDA reports {result[0].name}.", full_gpu_cure(result[0].name))
     return result[-1]
+
+
+def _revised(name: str) -> Any:
+    """A function that the bindings for CUDA 12 have with a suffix, and those for 13 without."""
+    return getattr(cu, f"{name}_v2", None) or getattr(cu, name)
 
 
 def check_timing() -> None:
@@ -103,17 +116,29 @@ def _copies_in(graph: Any) -> list[tuple[Any, Any]]:
 
 def _without_early_starts(graph: Any) -> None:
     """Make each programmatic dependency an ordinary one."""
-    # The bindings for CUDA 12 have these with a suffix.
-    edges, remove, add = (
-        getattr(cu, f"{name}_v2", None) or getattr(cu, name)
-        for name in ("cuGraphGetEdges", "cuGraphRemoveDependencies", "cuGraphAddDependencies")
-    )
-    count = _checked(edges(graph))
-    every = zip(*edges(graph, count)[1:4], strict=True) if count else ()
-    if early := [edge for edge in every if edge[2].type]:
+    if early := list(_early_edges(graph)):
         sources, targets, kinds = map(list, zip(*early, strict=True))
-        _checked(remove(graph, sources, targets, kinds, len(early)))
-        _checked(add(graph, sources, targets, None, len(early)))
+        _checked(_revised("cuGraphRemoveDependencies")(graph, sources, targets, kinds, len(early)))
+        _checked(_revised("cuGraphAddDependencies")(graph, sources, targets, None, len(early)))
+
+
+def _early_edges(graph: Any) -> Iterator[tuple[Any, Any, Any]]:
+    """The driver is asked directly: bindings 12.9 and 13.0 give edges' data in freed memory."""
+    # A driver that lacks the function has no such edges.
+    if (get_edges := getattr(driver_library(), "cuGraphGetEdges_v2", None)) is None:
+        return
+    handle, count = ctypes.c_void_p(int(graph)), ctypes.c_size_t()
+    _checked((cu.CUresult(get_edges(handle, None, None, None, ctypes.byref(count))),))
+    if not count.value:
+        return
+    sources, targets = ((ctypes.c_void_p * count.value)() for _ in range(2))
+    data = (_EdgeData * count.value)()
+    _checked((cu.CUresult(get_edges(handle, sources, targets, data, ctypes.byref(count))),))
+    for source, target, (from_port, to_port, kind, *_) in zip(sources, targets, data, strict=True):
+        if kind:
+            own = cu.CUgraphEdgeData()
+            own.from_port, own.to_port, own.type = from_port, to_port, kind
+            yield cu.CUgraphNode(source), cu.CUgraphNode(target), own
 
 
 def _is_on_host(kind: Any, address: Any) -> bool:
@@ -264,6 +289,8 @@ class BindingsDriver:
         is_elsewhere = has_no_context or int(current) != ordinal
         self._found_context = None if is_elsewhere else _checked(cu.cuCtxGetCurrent())
         self._device = _checked(cu.cuDeviceGet(ordinal))
+        # For CUDA 12 the plain name gives the whole card's, which its MIG instances share.
+        identity = bytes(_checked(_revised("cuDeviceGetUuid")(self._device)).bytes)
         self.device = Device(
             name=_text(cu.cuDeviceGetName(256, self._device)),
             compute_capability=(
@@ -274,7 +301,7 @@ class BindingsDriver:
             memory_bytes=int(_checked(cu.cuDeviceTotalMem(self._device))),
             l2_bytes=self._attribute("L2_CACHE_SIZE"),
             pci_bus_id=_text(cu.cuDeviceGetPCIBusId(32, self._device)),
-            uuid=f"GPU-{uuid.UUID(bytes=bytes(_checked(cu.cuDeviceGetUuid(self._device)).bytes))}",
+            uuid=f"GPU-{uuid.UUID(bytes=identity)}",
         )
 
     @cached_property

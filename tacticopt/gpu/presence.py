@@ -10,6 +10,7 @@ import sys
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 from tacticopt.core.errors import MachineError
 from tacticopt.core.forks import FORK_CURE
@@ -22,6 +23,21 @@ _SIGNS = ("dev/nvidia[0-9]*", *_JETSON_SIGNS, "usr/lib/wsl/lib/libcuda.so*")
 _TIMES_WITH_BINDINGS_13 = (12, 8)
 # One error, in the words of cuda-bindings and of PyCUDA.
 _AFTER_A_FORK = ("CUDA_ERROR_NOT_INITIALIZED", "initialization error")
+_CAPABILITY_ATTRIBUTES = (75, 76)
+
+
+class Dropped(NamedTuple):
+    # The GPUs below this compute capability, the first TensorRT without them, and the last with.
+    below: tuple[int, int]
+    since: tuple[int, int]
+    requirement: str
+
+
+# Pascal, and then Volta.
+DROPPED_GPUS = (
+    Dropped((7, 0), (10, 0), "tensorrt==8.6.*"),
+    Dropped((7, 5), (10, 5), "tensorrt-cu12==10.4.*"),
+)
 
 
 def has_nvidia_gpu(root: Path = Path("/")) -> bool:
@@ -41,16 +57,31 @@ def is_jetson(root: Path = Path("/")) -> bool:
     return any((root / sign).exists() for sign in _JETSON_SIGNS)
 
 
-def driver_cuda_version() -> tuple[int, int] | None:
-    """The newest CUDA that the installed driver serves, or None if there is no driver."""
+def driver_library() -> ctypes.CDLL | None:
     try:
-        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         return None
-    version = ctypes.c_int()
-    if library.cuDriverGetVersion(ctypes.byref(version)) != 0:
+
+
+def driver_cuda_version() -> tuple[int, int] | None:
+    """The newest CUDA that the installed driver serves, or None if there is no driver."""
+    library, version = driver_library(), ctypes.c_int()
+    if library is None or library.cuDriverGetVersion(ctypes.byref(version)) != 0:
         return None
     return version.value // 1000, version.value % 1000 // 10
+
+
+def first_capability() -> tuple[int, ...] | None:
+    """The compute capability of the first GPU. This starts CUDA, so it is only for advice."""
+    library, device = driver_library(), ctypes.c_int()
+    if library is None or library.cuInit(0) or library.cuDeviceGet(ctypes.byref(device), 0):
+        return None
+    parts = ctypes.c_int(), ctypes.c_int()
+    for part, attribute in zip(parts, _CAPABILITY_ATTRIBUTES, strict=True):
+        if library.cuDeviceGetAttribute(ctypes.byref(part), attribute, device):
+            return None
+    return tuple(part.value for part in parts)
 
 
 def cuda_major() -> int:
@@ -63,11 +94,20 @@ def bindings_requirement() -> str:
     return f"cuda-bindings=={cuda_major()}.*"
 
 
-def tensorrt_requirement(backend: str) -> str:
-    return f"{backend}-cu{cuda_major()}"
+def tensorrt_requirement(
+    backend: str, version: str = "", gpu: tuple[int, ...] | None = None
+) -> str:
+    """Without a version, the newest that suits `gpu`, a compute capability, or the first GPU."""
+    newest = f"{backend}-cu{cuda_major()}"
+    if version:
+        return f"{newest}=={version}"
+    gpu = gpu or first_capability()
+    return next((each.requirement for each in DROPPED_GPUS if gpu and gpu < each.below), newest)
 
 
-def tensorrt_cure(backend: str, version: str = "", is_broken: bool = False) -> str:
+def tensorrt_cure(
+    backend: str, version: str = "", is_broken: bool = False, gpu: tuple[int, ...] | None = None
+) -> str:
     """How to install TensorRT, as a clause. On a Jetson pip's installer refuses."""
     if is_jetson() and backend == "tensorrt":
         jetpack = f"the JetPack release that has {version}" if version else "JetPack's packages"
@@ -75,7 +115,7 @@ def tensorrt_cure(backend: str, version: str = "", is_broken: bool = False) -> s
             f"install {jetpack} (sudo apt install nvidia-jetpack), and make the environment from "
             "the system's Python: /usr/bin/python3 -m venv --system-site-packages"
         )
-    requirement = tensorrt_requirement(backend) + (f"=={version}" if version else "")
+    requirement = tensorrt_requirement(backend, version, gpu)
     again = ["--force-reinstall"] if is_broken and not is_jetson() else []
     return f"run: {shlex.join(['pip', 'install', *again, requirement])}"
 

@@ -26,6 +26,7 @@ _THROTTLE_BITS = {
 _SM_CLOCK = 1
 _MEMORY_CLOCK = 2
 _GPU_SENSOR = 0
+_APPLICATION_TARGET = 1
 
 _GPU_CLOCKS = ("*.gpu", "*.ga10b", "*.gv11b", "*.gp10b", "gpu-gpc-*")
 
@@ -36,6 +37,8 @@ class Telemetry:
         self._root = root
         self._nvml: Any = None
         self._handle: Any = None
+        # The handle whose processes compete with ours: the card's, or its MIG instance's.
+        self._instance: Any = None
         try:
             import pynvml
         except ImportError:
@@ -43,13 +46,22 @@ class Telemetry:
         self._nvml = pynvml
         self._call("nvmlInit")
         self._handle = self._call("nvmlDeviceGetHandleByPciBusId", device.pci_bus_id)
+        self._instance = self._handle
+        is_split, _ = self._ask("MigMode") or (False, False)
+        if is_split:
+            name = device.uuid and device.uuid.replace("GPU-", "MIG-")
+            self._instance = name and self._call("nvmlDeviceGetHandleByUUID", name)
 
     def read(self, holds_gpu: bool = True) -> Conditions:
         """`holds_gpu` tells whether this process has a CUDA context on the device."""
         reasons = self._ask("CurrentClocksEventReasons")
         if reasons is None:
             reasons = self._ask("CurrentClocksThrottleReasons")
-        processes = self._ask("ComputeRunningProcesses")
+        processes = self._ask_of(self._instance, "ComputeRunningProcesses")
+        # Here and for the application clock, the older function is to go with CUDA 14.
+        temperature = self._ask("TemperatureV", _GPU_SENSOR)
+        if temperature is None:
+            temperature = self._ask("Temperature", _GPU_SENSOR)
         return Conditions(
             clock_mhz=self._ask("ClockInfo", _SM_CLOCK) or clock_mhz("cur", self._root),
             memory_clock_mhz=self._ask("ClockInfo", _MEMORY_CLOCK),
@@ -57,7 +69,7 @@ class Telemetry:
             neighbours=None
             if processes is None
             else count_neighbours([process.pid for process in processes], holds_gpu),
-            temperature_c=self._ask("Temperature", _GPU_SENSOR),
+            temperature_c=temperature,
             power_w=self._watts("PowerUsage"),
         )
 
@@ -72,7 +84,8 @@ class Telemetry:
             "max_clock_mhz": self._ask("MaxClockInfo", _SM_CLOCK) or clock_mhz("max", self._root),
             "max_memory_clock_mhz": self._ask("MaxClockInfo", _MEMORY_CLOCK),
             "memory_bus_bits": self._ask("MemoryBusWidth"),
-            "application_clock_mhz": self._ask("ApplicationsClock", _SM_CLOCK),
+            "application_clock_mhz": self._ask("Clock", _SM_CLOCK, _APPLICATION_TARGET)
+            or self._ask("ApplicationsClock", _SM_CLOCK),
             "power_limit_w": self._watts("EnforcedPowerLimit"),
             "default_power_limit_w": self._watts("PowerManagementDefaultLimit"),
             # The link's current generation drops whenever the GPU idles, so its limit is recorded.
@@ -87,9 +100,10 @@ class Telemetry:
         return None if milliwatts is None else round(milliwatts / 1000, 1)
 
     def _ask(self, what: str, *arguments: object) -> Any:
-        if self._handle is None:
-            return None
-        return self._call(f"nvmlDeviceGet{what}", self._handle, *arguments)
+        return self._ask_of(self._handle, what, *arguments)
+
+    def _ask_of(self, handle: Any, what: str, *arguments: object) -> Any:
+        return None if handle is None else self._call(f"nvmlDeviceGet{what}", handle, *arguments)
 
     def _call(self, name: str, *arguments: object) -> Any:
         function = getattr(self._nvml, name, None)

@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ from tacticopt.diagnose.doctor import clashes
 from tacticopt.gpu import presence
 from tacticopt.gpu.choice import check_can_time
 from tacticopt.workers.machines import require_version
+from tests.fakes.driver import HostDriver
 from tests.store.targets import TARGET
 
 
@@ -21,6 +23,7 @@ def machine(monkeypatch):
         for module in (choice, presence):
             monkeypatch.setattr(module, "has_nvidia_gpu", lambda: gpu)
             monkeypatch.setattr(module, "driver_cuda_version", lambda: driver)
+        monkeypatch.setattr(presence, "first_capability", lambda: None)
         monkeypatch.setattr(choice, "is_installed", lambda name: name in installed)
 
     return set_up
@@ -126,3 +129,30 @@ def test_a_timing_on_such_bindings_has_the_same_cure(bindings, monkeypatch):
     event = module._Event(SimpleNamespace(handle=0))
     with pytest.raises(MachineError, match="cuda-bindings==12"):
         event.ms_since(event)
+
+
+@pytest.mark.parametrize(
+    ("backend", "version", "capability", "last"),
+    [
+        ("tensorrt", "10.4.0", "7.0", None),
+        ("tensorrt", "10.5.0", "7.0", "tensorrt-cu12==10.4.*"),
+        ("tensorrt", "11.1.0.1", "7.5", None),
+        ("tensorrt", "11.1.0.1", "12.0", None),
+        ("tensorrt", "8.6.1", "6.1", None),
+        ("tensorrt", "10.0.1", "6.1", "tensorrt==8.6.*"),
+        ("tensorrt", "10.16.1", "6.1", "tensorrt==8.6.*"),
+        ("tensorrt-rtx", "1.4.0.76", "7.0", "tensorrt-cu12==10.4.*"),
+    ],
+)
+def test_an_old_gpu_is_told_its_last_tensorrt_before_a_build(backend, version, capability, last):
+    runtime = TensorRTRuntime.__new__(TensorRTRuntime)
+    runtime.library, runtime.driver = None, HostDriver()
+    runtime.target = replace(
+        TARGET, backend=backend, version=version, compute_capability=capability
+    )
+    if last is None:
+        assert choice.BackendChoice(backend).builder(runtime)
+        return
+    with pytest.raises(MachineError, match=f"capability is {capability}") as raised:
+        choice.BackendChoice(backend).builder(runtime)
+    assert raised.value.cure.endswith(f"pip install '{last}'")

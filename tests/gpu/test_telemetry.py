@@ -1,5 +1,6 @@
 import os
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -110,8 +111,45 @@ def test_every_nvml_function_that_we_call_exists(monkeypatch):
     called = set()
     monkeypatch.setattr(Telemetry, "_call", lambda self, name, *arguments: called.add(name))
     telemetry = Telemetry(DEVICE)
-    telemetry._handle = "handle"
+    telemetry._handle = telemetry._instance = "handle"
+    telemetry._ask("MigMode")
     telemetry.read()
     telemetry.environment()
     assert len(called) > 12
     assert {name for name in called if not hasattr(pynvml, name)} == set()
+
+
+@pytest.mark.parametrize(
+    ("mode", "uuid", "neighbours"),
+    [(0, "GPU-1", 2), (1, "GPU-1", 0), (1, "GPU-2", None), (1, None, None)],
+)
+def test_other_mig_instances_are_no_neighbours(monkeypatch, mode, uuid, neighbours):
+    running = {"card": [1, 2, 3], "instance": [1]}
+    nvml = SimpleNamespace(
+        NVMLError=LookupError,
+        nvmlDeviceGetHandleByPciBusId=lambda bus: "card",
+        nvmlDeviceGetHandleByUUID={"MIG-1": "instance"}.__getitem__,
+        nvmlDeviceGetMigMode=lambda handle: [mode, 1],
+        nvmlDeviceGetComputeRunningProcesses=lambda handle: [
+            SimpleNamespace(pid=pid) for pid in running[handle]
+        ],
+        nvmlDeviceGetPowerUsage={"card": 70_000}.__getitem__,
+    )
+    monkeypatch.setitem(sys.modules, "pynvml", nvml)
+    reading = Telemetry(replace(DEVICE, uuid=uuid)).read()
+    assert (reading.neighbours, reading.power_w) == (neighbours, 70)
+
+
+@pytest.mark.parametrize("names", [("TemperatureV", "Clock"), ("Temperature", "ApplicationsClock")])
+def test_either_generation_of_nvml_gives_the_temperature_and_the_clock(monkeypatch, names):
+    import pynvml
+
+    target = [pynvml.NVML_CLOCK_ID_APP_CLOCK_TARGET] * (names[1] == "Clock")
+    clocks = {(pynvml.NVML_CLOCK_SM, *target): 1400}
+    nvml = SimpleNamespace(NVMLError=LookupError, nvmlDeviceGetHandleByPciBusId=lambda bus: "card")
+    setattr(nvml, f"nvmlDeviceGet{names[0]}", lambda handle, sensor: 0)
+    setattr(nvml, f"nvmlDeviceGet{names[1]}", lambda handle, *which: clocks[which])
+    monkeypatch.setitem(sys.modules, "pynvml", nvml)
+    telemetry = Telemetry(DEVICE)
+    assert telemetry.read().temperature_c == 0
+    assert telemetry.environment()["application_clock_mhz"] == 1400

@@ -22,6 +22,7 @@ from tests.conftest import ROOT
 def test_the_gpus_packages_suit_its_driver(monkeypatch, gpu, driver, has_tensorrt, expected):
     monkeypatch.setattr(presence, "has_nvidia_gpu", lambda: gpu)
     monkeypatch.setattr(presence, "driver_cuda_version", lambda: driver)
+    monkeypatch.setattr(presence, "first_capability", lambda: (9, 0))
     script = runpy.run_path(str(ROOT / "scripts" / "environment.py"))
     assert script["gpu_requirements"](has_tensorrt) == expected
     monkeypatch.setattr(presence, "is_jetson", lambda: True)

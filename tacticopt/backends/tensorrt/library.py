@@ -55,7 +55,10 @@ STRONGLY_TYPED = (11, 0)
 def import_library(backend: str, module: str) -> "Library":
     """Import TensorRT. Cached, because TensorRT takes only one logger per process."""
     title = BACKEND_TITLES[backend]
-    cure = f"To replace it, {tensorrt_cure(backend, is_broken=True)}"
+
+    def unusable(cause: str) -> MachineError:
+        return MachineError(cause, f"To replace it, {tensorrt_cure(backend, is_broken=True)}")
+
     try:
         library = Library(backend, importlib.import_module(module))
     except (ImportError, OSError, AttributeError) as error:
@@ -63,9 +66,9 @@ def import_library(backend: str, module: str) -> "Library":
             raise MachineError(
                 f"{title} is not installed.", f"To get it, {tensorrt_cure(backend)}"
             ) from error
-        raise MachineError(f"{title} is broken: {error}", cure) from error
+        raise unusable(f"{title} is broken: {error}") from error
     if not library.is_rtx and library.release < _OLDEST:
-        raise MachineError(f"TensorRT {library.version} is older than 8.5.", cure)
+        raise unusable(f"TensorRT {library.version} is older than 8.5.")
     return library
 
 
