@@ -146,24 +146,35 @@ def exported_plan(
 
     `plugins` say where the record's plugins are now. Either way their content is checked.
     """
+    own = _recorded(record, needed_plugins(record)) if plugins is None else _given(record, plugins)
     return EngineFiles(
         engine=folder / record.engine_file,
         cache=folder / record.cache_file if record.cache_file else None,
         settings=record.outcome.settings,
         outputs=record.interface.outputs,
-        plugins=_recorded(record) if plugins is None else _given(record, plugins),
+        plugins=own,
         features=record.request.features,
     )
 
 
 def needed_plugins(record: Record) -> list[str]:
-    """Libraries inside the plan need not be on this machine."""
-    are_embedded = record.request.features.embed_plugins
-    return [path for path in record.plugins if is_python_plugin(path) or not are_embedded]
+    """Plugins inside the plan need not be on this machine."""
+    modules, libraries = (
+        record.build.has_python_plugins_inside,
+        record.request.features.embed_plugins,
+    )
+    return [p for p in record.plugins if not (modules if is_python_plugin(p) else libraries)]
 
 
-def _recorded(record: Record) -> tuple[str, ...]:
-    paths = needed_plugins(record)
+def plugins_to_build_with(record: Record, plan: EngineFiles) -> tuple[str, ...]:
+    """A build needs even the Python plugins that the engine runs without."""
+    if any(map(is_python_plugin, plan.plugins)):
+        return plan.plugins
+    inside = record.plugins if record.build.has_python_plugins_inside else ()
+    return (*plan.plugins, *_recorded(record, list(filter(is_python_plugin, inside))))
+
+
+def _recorded(record: Record, paths: Sequence[str]) -> tuple[str, ...]:
     for path in paths:
         # A loader would look for a relative path in other folders than the one that is checked.
         if not (Path(path).is_absolute() and Path(path).is_file()):

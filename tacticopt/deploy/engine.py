@@ -197,6 +197,8 @@ class Engine:
             if own := library if array is first else device_library(array):
                 packed.append(own.packed(array))
                 views[name] = own.view(packed[-1])
+                if own.has_array_streams or own is not library:
+                    stream = _after(stream, own.producer(array))
         signature = tuple([(name, view.shape, view.dtype) for name, view in views.items()])
         if signature not in self._checked or len(inputs) != len(views):
             views = self._conformed(inputs, views)
@@ -236,6 +238,14 @@ class Engine:
     def _check_open(self) -> None:
         if not self._release.alive:
             raise InputError("This engine is closed.", "Load it again.")
+
+
+def _after(stream: CallerStream, producer: int | None) -> CallerStream:
+    """The stream, with one more to wait for, unless that is the same."""
+    are_default = producer in _DEFAULT_STREAMS and stream.handle in _DEFAULT_STREAMS
+    if producer is None or are_default or producer in (stream.handle, *stream.producers):
+        return stream
+    return stream._replace(producers=(*stream.producers, producer))
 
 
 def _after_fork() -> None:

@@ -38,11 +38,21 @@ class DeviceArray:
 class ArrayLibrary:
     """The generic adapter, for any library that has the CUDA array interface."""
 
+    # Whether each array names a stream, and not the library one for all.
+    has_array_streams = True
+
     def is_on_device(self, array: Any) -> bool:
         return hasattr(array, "__cuda_array_interface__")
 
     def current_stream(self, array: Any) -> int:
         return int(array.__cuda_array_interface__.get("stream") or 0)
+
+    def producer(self, array: Any) -> int | None:
+        """The stream that a reader must wait for. An array that names none is ready."""
+        if not self.has_array_streams:
+            return self.current_stream(array)
+        handle = array.__cuda_array_interface__.get("stream")
+        return None if handle is None else int(handle)
 
     def using(self, stream: CallerStream, array: Any) -> AbstractContextManager[object]:
         """Makes the library's own copies and allocations follow the stream."""
@@ -72,6 +82,8 @@ class ArrayLibrary:
 
 
 class _PyCuda(ArrayLibrary):
+    has_array_streams = False
+
     def is_on_device(self, array: Any) -> bool:
         return hasattr(array, "gpudata")
 
@@ -90,6 +102,8 @@ class _PyCuda(ArrayLibrary):
 
 
 class _Torch(ArrayLibrary):
+    has_array_streams = False
+
     def __init__(self) -> None:
         self._torch = torch = sys.modules["torch"]
         # The private call that PyTorch's compiled kernels use. The public call is ten times slower.
@@ -125,6 +139,8 @@ class _Torch(ArrayLibrary):
 
 
 class _CuPy(ArrayLibrary):
+    has_array_streams = False
+
     def __init__(self) -> None:
         self._cupy = sys.modules["cupy"]
 

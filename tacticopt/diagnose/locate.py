@@ -14,6 +14,7 @@ import numpy as np
 
 from tacticopt.accuracy.gate import Gate
 from tacticopt.accuracy.jumps import tensor_errors
+from tacticopt.backends.matching import plugins_to_build_with
 from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.backends.protocol import Builder, EngineFiles, Runtime
 from tacticopt.core.errors import InputError
@@ -79,7 +80,13 @@ class Locator:
         ranges = entry.verified(CALIBRATION_FILE) if CALIBRATION_FILE in record.files else None
         builder = replace(options.choice, name=runtime.target.backend).builder(runtime)
         return cls(
-            extractor, record, runtime, builder, subject.plan.plugins, options.notify, ranges
+            extractor,
+            record,
+            runtime,
+            builder,
+            plugins_to_build_with(record, subject.plan),
+            options.notify,
+            ranges,
         )
 
     def locate(

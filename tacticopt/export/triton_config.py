@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tacticopt.backends.matching import needed_plugins
 from tacticopt.core.errors import CorruptEntryError, InputError
 from tacticopt.core.records.commands import spell_point
 from tacticopt.core.records.formats import echo_notice, engine_dtype, engine_names
@@ -87,12 +88,13 @@ class TritonConfig:
         """`files` maps each compute capability to its engine's file."""
         self._record = record = entry.record
         self.name, self._plan = name, plan
-        if record.request.features.strip_weights or any(map(is_python_plugin, record.plugins)):
+        needs_python = any(map(is_python_plugin, needed_plugins(record)))
+        if record.request.features.strip_weights or needs_python:
             raise InputError(
                 "Triton's TensorRT back end can neither refit a stripped engine nor import a "
                 "Python plugin.",
-                "Search without --strip-weights and --python-plugin, or call tacticopt.load from "
-                "Triton's Python back end.",
+                "Search without --strip-weights, and give each plugin an aot_impl. Or call "
+                "tacticopt.load from Triton's Python back end.",
             )
         self._inputs, self._outputs = record.interface.inputs, record.interface.outputs
         self._request = in_engine_layout(record.request)

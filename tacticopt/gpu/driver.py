@@ -82,6 +82,8 @@ class CallerStream(NamedTuple):
     handle: int
     # The library's own object for it, if there is one.
     native: object = None
+    # The handles of other streams on which inputs of the call are being written.
+    producers: tuple[int, ...] = ()
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle

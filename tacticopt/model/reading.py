@@ -219,7 +219,9 @@ def _quantized(model: ir.Model) -> str | None:
     }
     if not kinds:
         return None
-    return "fp8" if any(kind.startswith("FLOAT8") for kind in kinds) else "int8"
+    # FP4 comes first, since its scales are FP8.
+    marks = {"fp4": "FLOAT4", "fp8": "FLOAT8", "int4": "INT4"}
+    return next((name for name, mark in marks.items() if any(mark in k for k in kinds)), "int8")
 
 
 def has_sparse_weights(graph: GraphProto, folder: Path) -> bool:

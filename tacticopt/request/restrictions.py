@@ -11,6 +11,8 @@ KnobsOption = Iterable[str] | Mapping[str, Value | Sequence[Value]]
 Restrictions = dict[str, tuple[Value, ...]]
 
 _PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "int8+fp16", "fp8", "fp8+fp16")
+# Only for a model that comes quantized to them.
+_FOUR_BITS = ("int4", "int4+fp16", "fp4", "fp4+fp16")
 QUANTIZED_CONVOLUTIONS = (
     "Convolutions are quantized only to int8, and only with --backend tensorrt."
 )
@@ -117,7 +119,7 @@ def _precisions(option: str | Sequence[str], offer: Capabilities, notices: list[
     words = option.split(",") if isinstance(option, str) else option
     asked = [word.strip().lower() for word in words if word.strip()]
     for word in asked:
-        if word not in _PRECISIONS:
+        if word not in (*_PRECISIONS, *_FOUR_BITS):
             known = [each for each in _PRECISIONS if "+" in word or "+" not in each]
             raise InputError(f"There is no precision {word!r}.", suggest(word, known))
     if PRECISION in offer.absent:

@@ -50,6 +50,7 @@ from tacticopt.tuning.study import Study, quiet_optuna
 from tacticopt.tuning.validation.validator import FinalCheck
 from tacticopt.workers.job_specs import RoutesJob
 from tacticopt.workers.jobs import Jobs
+from tacticopt.workers.plugin_probe import has_python_plugins_inside
 
 
 class SearchLoop:
@@ -277,13 +278,13 @@ def tune(
     if calibration := analysis.quantization.calibration_file(outcome.settings):
         record = replace(record, calibration_method=Calibration.read(calibration).method)
     build = earlier.build if earlier and outcome.trial == champion else build_of(record)
-    record = replace(record, build=build)
+    launched = candidates.launched(outcome.trial, outcome.settings, study.traffic)
+    are_inside = has_python_plugins_inside(workers, launched, budget.timeout_s(study.trials))
+    record = replace(record, build=replace(build, has_python_plugins_inside=are_inside))
     folder = candidates.folder(outcome.trial)
     files = [
         *folder.iterdir(),
-        *evaluator.files_for_entry(
-            candidates.launched(outcome.trial, outcome.settings, study.traffic)
-        ),
+        *evaluator.files_for_entry(launched),
         *filter(None, [calibration]),
     ]
     draft = slot.draft(record, files)

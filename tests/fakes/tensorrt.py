@@ -83,6 +83,8 @@ class StandIn:
         self.dla_cores = 0
         # For each output that an engine writes in place, the input.
         self.aliases = {}
+        # The profiles whose tensor formats were asked for.
+        self.formats_asked = set()
 
     def __getattr__(self, name):
         value = getattr(self.real, name)
@@ -138,7 +140,9 @@ class Builder:
         plan = {
             "flags": sorted(flags),
             "has_host_code": has_runtime or hasattr(config.fake, "plugins_to_serialize"),
-            "formats": {each.name: each.allowed_formats.bit_length() - 1 for _, each in ends},
+            "formats": {
+                each.name: getattr(each, "allowed_formats", 1).bit_length() - 1 for _, each in ends
+            },
             "renamed": [[name.removeprefix("__"), e.name] for name, e in ends if name != e.name],
             "path": str(path),
             "model": model.SerializeToString().hex(),
@@ -206,7 +210,7 @@ class INetworkDefinition:
         return self._end(self.outputs[index].name)
 
     def _end(self, name, **fields):
-        tensor = self.ends.setdefault(name, SimpleNamespace(name=name, allowed_formats=1))
+        tensor = self.ends.setdefault(name, SimpleNamespace(name=name))
         vars(tensor).update(fields)
         return Strict(self.module, "ITensor", tensor)
 
@@ -306,6 +310,7 @@ class IBuilderConfig:
 
     def create_timing_cache(self, blob):
         parts, edits = [blob], {}
+        self.flags_before_the_cache = set(self.flags)
         return self.module.plain(
             "ITimingCache",
             given=blob,
@@ -414,7 +419,8 @@ class ICudaEngine:
     def get_tensor_shape(self, name):
         return tuple(dim if isinstance(dim, int) else -1 for dim in self.specs[name].dims)
 
-    def get_tensor_format(self, name):
+    def get_tensor_format(self, name, profile_index=0):
+        self.module.formats_asked.add(profile_index)
         return self.trt.TensorFormat(self.plan["formats"].get(name, 0))
 
     def get_tensor_profile_shape(self, name, profile_index):

@@ -1,11 +1,12 @@
 """Builder features: which TensorRT has each, and how a build asks for it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tacticopt.backends.tensorrt.library import Library
 from tacticopt.core.errors import InputError, suggest
-from tacticopt.core.records.formats import ECHO_SUFFIX
+from tacticopt.core.records.formats import ECHO_SUFFIX, LINEAR
 from tacticopt.core.records.request import AMPERE_PLUS, Features, preview_key
 
 _AMPERE = (8, 0)
@@ -62,12 +63,7 @@ def check_features(library: Library, capability: tuple[int, int], features: Feat
             is_classic and library.has_setting("plugins_to_serialize"),
             "classic TensorRT 8.6 or later",
         ),
-        (
-            features.dla_core is not None,
-            "--dla-core",
-            not library.strongly_typed,
-            "TensorRT 8.5 to 10",
-        ),
+        (features.dla_core is not None, "--dla-core", is_classic, "classic TensorRT"),
         (
             wants_bf16,
             "A bf16 layer",
@@ -95,8 +91,29 @@ def check_dla_core(builder: Any, core: int | None) -> None:
     if core is not None and core >= (count := builder.num_DLA_cores):
         raise InputError(
             f"There is no DLA core {core}: this machine has {count}, numbered from 0.",
-            "Search on a Jetson or DRIVE board that has DLA, or leave --dla-core out.",
+            "Search on a Jetson or DRIVE board that has DLA, with TensorRT up to 10.7 or from "
+            "11.4 on. Or leave --dla-core out.",
         )
+
+
+def check_takes_plugins(library: Library) -> None:
+    if not library.takes_plugins:
+        raise InputError(
+            f"{library.title} takes no plugins: its parser refuses their operators.",
+            "Use --backend tensorrt, or leave --plugin and --python-plugin out.",
+        )
+
+
+@contextmanager
+def plugins_advised_truly(library: Library) -> Iterator[None]:
+    """Add to a cure that advises a plugin, if this TensorRT would refuse that too."""
+    try:
+        yield
+    except InputError as error:
+        if library.takes_plugins or "--plugin" not in error.cure:
+            raise
+        cure = f"{error.cure} {library.title} takes no plugins, so one needs --backend tensorrt."
+        raise InputError(error.cause, cure) from error
 
 
 def load_into(library: Library, builder: Any, libraries: Iterable[str]) -> None:
@@ -122,13 +139,17 @@ def preview_features(library: Library) -> dict[str, Any]:
     return {preview_key(name): member for name, member in members.items()}
 
 
-def set_formats(trt: Any, network: Any, features: Features) -> None:
+def set_formats(trt: Any, network: Any, features: Features, is_direct: bool = False) -> None:
+    """DIRECT_IO holds only for a tensor whose format is stated, so with it all are."""
+    usual = LINEAR if is_direct else None
+
     def restrict(tensors: Iterable[Any], formats: dict[str, str]) -> None:
         for tensor in tensors:
-            if word := formats.get(tensor.name.removesuffix(ECHO_SUFFIX)):
-                tensor.allowed_formats = 1 << int(getattr(trt.TensorFormat, word.upper()))
+            if word := formats.get(tensor.name.removesuffix(ECHO_SUFFIX), usual):
+                name = "LINEAR" if word == LINEAR else word.upper()
+                tensor.allowed_formats = 1 << int(getattr(trt.TensorFormat, name))
 
-    if features.input_formats:
+    if features.input_formats or is_direct:
         restrict(map(network.get_input, range(network.num_inputs)), features.input_formats)
-    if features.output_formats:
+    if features.output_formats or is_direct:
         restrict(map(network.get_output, range(network.num_outputs)), features.output_formats)

@@ -77,6 +77,15 @@ L2_TILING_LIMIT = Knob(
     ("default", "4MiB", "16MiB"),
     default="default",
     takes_sizes=True,
+    needs=TILING.name,
+)
+DIRECT_IO = Knob(
+    "direct_io",
+    "Forbid reformatting between the layers and the engine's inputs and outputs",
+    (False,),
+    default=False,
+    # It only takes choices away from the builder.
+    on_request=(True,),
 )
 MAX_TACTICS = Knob(
     "max_tactics",

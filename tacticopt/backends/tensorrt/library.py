@@ -135,6 +135,11 @@ class Library:
         return not self.is_rtx
 
     @property
+    def takes_plugins(self) -> bool:
+        """RTX 1.4 has the classes and a registry, which its parser never asks."""
+        return not self.is_rtx or self.release > (1, 4)
+
+    @property
     def edits_timing_cache(self) -> bool:
         return not self.is_rtx and self.has_flag("EDITABLE_TIMING_CACHE")
 
@@ -189,6 +194,17 @@ class Library:
             trt.init_libnvinfer_plugins(logger, "")
         return logger
 
+    def start(self, kind: str) -> Any:
+        """A new `Builder` or `Runtime`."""
+        try:
+            return getattr(self.trt, kind)(self.logger)
+        except TypeError as error:  # how pybind11 reports a factory that returned null
+            raise MachineError(
+                self.failure("cannot start on this GPU").cause,
+                "For a TensorRT that suits the GPU and its driver, "
+                f"{tensorrt_cure(self.backend, is_broken=True)}",
+            ) from error
+
     def forget_complaints(self) -> None:
         self._complaints.clear()
 
@@ -209,6 +225,8 @@ class Library:
         return BackendError(f"{self.title} {what}{': ' if reasons else '.'}{reasons}", cure)
 
     def load_plugins(self, paths: Sequence[str]) -> None:
+        # First, since making the logger registers TensorRT's own plugins.
+        _ = self.logger
         for path in paths:
             if path in self._plugins:
                 continue
@@ -243,7 +261,12 @@ class Library:
     def create_network(self, builder: Any, is_strong: bool = False) -> Any:
         flags = self.trt.NetworkDefinitionCreationFlag
         flag = flags.STRONGLY_TYPED if is_strong or self.strongly_typed else flags.EXPLICIT_BATCH
-        return builder.create_network(1 << int(flag))
+        mask = 1 << int(flag)
+        # A plugin with both forms is refused without a preference. This one needs no Python to run.
+        ahead_of_time = getattr(flags, "PREFER_AOT_PYTHON_PLUGINS", None)
+        if ahead_of_time is not None and any(map(is_python_plugin, self._plugins)):
+            mask |= 1 << int(ahead_of_time)
+        return builder.create_network(mask)
 
     def profile_range(
         self, engine: Any, name: str, holds_shape: bool, index: int = 0

@@ -11,10 +11,12 @@ from tacticopt.core.records.request import Request
 from tacticopt.core.records.tensors import ModelInfo
 
 _FIRST_WITH_BOTH = (10, 0)
+# Their builder flags are documented only for plugins, and NVIDIA builds them strongly typed.
+_ONLY_STRONG = ("fp8", "int4", "fp4")
 
 
 def has_both_typings(library: Library, request: Request) -> bool:
-    """DLA takes only weakly typed networks."""
+    """Before 11, DLA takes only weakly typed networks."""
     has_choice = not library.strongly_typed and library.release >= _FIRST_WITH_BOTH
     return has_choice and request.features.dla_core is None
 
@@ -25,7 +27,7 @@ def must_be_strong(library: Library, model: ModelInfo, request: Request) -> bool
         # The FP16 flag would let the builder lower the layers that the author left in FP32.
         model.has_halves
         or model.precision in ("fp16", "bf16")
-        or model.quantized == "fp8"
+        or model.quantized in _ONLY_STRONG
         # TensorRT refuses its attention layer in a weakly typed network.
         or "Attention" in model.operators
         or features.weight_streaming
@@ -36,7 +38,6 @@ def must_be_strong(library: Library, model: ModelInfo, request: Request) -> bool
 
 
 def is_strong(library: Library, settings: Settings) -> bool:
-    # The FP8 flag is documented only for plugins, and NVIDIA builds FP8 strongly typed.
-    is_fp8 = quantized_type(settings.get(PRECISION)) == "fp8"
-    asks_for_it = bool(settings.get(STRONGLY_TYPED)) or is_fp8
+    has_no_flag = quantized_type(settings.get(PRECISION)) in _ONLY_STRONG
+    asks_for_it = bool(settings.get(STRONGLY_TYPED)) or has_no_flag
     return library.strongly_typed or (asks_for_it and library.release >= _FIRST_WITH_BOTH)

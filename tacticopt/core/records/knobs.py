@@ -57,6 +57,8 @@ class Knob:
     is_exact: bool = True
     # The knob changes only 8-bit engines, and a search without such a precision drops it.
     needs_quantization: bool = False
+    # Another knob, at whose default this one changes nothing.
+    needs: str | None = None
 
     @property
     def named_values(self) -> tuple[Value, ...]:

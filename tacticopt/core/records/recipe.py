@@ -14,6 +14,8 @@ from tacticopt.core.text import counted
 
 # The precisions that a search may quantize a model to, alone or with FP16 for the other layers.
 QUANTIZED_TYPES = ("int8", "fp8")
+# With those that only a model's own Q/DQ nodes can have.
+_QDQ_TYPES = (*QUANTIZED_TYPES, "int4", "fp4")
 CALIBRATION_FILE = "calibration.json"
 
 # Kinds of quantizable node. "stem" is an ungrouped Conv with few input channels, as on an image;
@@ -174,9 +176,9 @@ PLAIN_QDQ = QdqForm()
 
 def quantized_type(precision: object) -> str | None:
     """`int8` for `int8+fp16`."""
-    return kind if (kind := str(precision).partition("+")[0]) in QUANTIZED_TYPES else None
+    return kind if (kind := str(precision).partition("+")[0]) in _QDQ_TYPES else None
 
 
 def float_type(precision: object) -> str | None:
     """`fp16` for `int8+fp16` and for `fp16`, and None for `int8`."""
-    return None if (kind := str(precision).rpartition("+")[2]) in QUANTIZED_TYPES else kind
+    return None if (kind := str(precision).rpartition("+")[2]) in _QDQ_TYPES else kind

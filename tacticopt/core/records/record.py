@@ -345,6 +345,8 @@ class Build:
     profiles: tuple[dict[str, ShapeRange], ...] = ()
     is_strongly_typed: bool = False
     qdq_form: QdqForm = PLAIN_QDQ
+    # True if it has Python plugins, and ran without them: they were compiled into the plan.
+    has_python_plugins_inside: bool = False
 
 
 @dataclass(frozen=True)

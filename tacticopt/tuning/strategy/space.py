@@ -93,7 +93,7 @@ class Space:
     @property
     def start(self) -> Settings:
         """The allowed settings nearest to the expert's."""
-        return {
+        settings = {
             knob.name: next(
                 value
                 for value in (_expert_value(knob), *knob.leads, knob.default, *knob.values)
@@ -101,6 +101,27 @@ class Space:
             )
             for knob in self.knobs
         }
+        for knob in self.knobs:
+            settings = self.with_effect(knob, settings)
+        return settings
+
+    def with_effect(self, knob: Knob, settings: Settings) -> Settings:
+        """The settings, with the knob that this one needs turned on, if the request allows that."""
+        if not (needed := self._lacking(knob, settings)):
+            return settings
+        values = (value for value in (*needed.leads, *needed.values) if value != needed.default)
+        return settings | {needed.name: next(values, needed.default)}
+
+    def without_idle(self, settings: Settings) -> Settings:
+        """The settings, with each knob that would change nothing at its default, if allowed."""
+        idle = (k for k in self.knobs if self._lacking(k, settings) and k.default in k.values)
+        return settings | {knob.name: knob.default for knob in idle}
+
+    def _lacking(self, knob: Knob, settings: Settings) -> Knob | None:
+        if knob.needs is None or settings[knob.name] == knob.default:
+            return None
+        needed = (each for each in self.knobs if each.name == knob.needs)
+        return next((each for each in needed if settings[each.name] == each.default), None)
 
     @property
     def uses_graphs(self) -> bool:

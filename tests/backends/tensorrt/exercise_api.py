@@ -14,6 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+from onnx import TensorProto, helper, parser
 
 from tacticopt import BackendError, InputError
 from tacticopt.backends.preparation import prepare_and_build, prepare_and_inspect
@@ -140,6 +141,12 @@ def exercise(module, backend, folder):
         },
         "refitted_layers": refits_from_files(library) or _refit_layers(trt.real),
         "typings": _typings(builder, source, folder, trt),
+        "direct": library.is_rtx or _direct(builder, convolution, defaults, folder, trt),
+        "four_bits": {
+            kind: _four_bits(builder, folder, trt, kind) for kind in ("INT4", "FLOAT4E2M1")
+        },
+        "prefers_aot": library.takes_plugins
+        and _prefers_aot(builder, convolution, folder, library),
         "used": sorted(trt.used),
         "loads_plugins": hasattr(trt.real.IPluginRegistry, "load_library")
         and hasattr(trt.real, "get_plugin_registry"),
@@ -193,6 +200,8 @@ def _feature(runtime, builder, folder, features):
     found += [f"core {core}" for core in [trt.engines[-1].dla_core] if core is not None]
     layers = (layer.fake for layer in network.layers if layer.fake.precision is not None)
     found += [f"{layer.name} {layer.precision.name}" for layer in layers]
+    built_from = Path(network.path).name
+    found += ["fp16 graph"] * ("dla_core" in features and built_from.startswith("fp16-"))
     found += ["strong"] * _is_strong(trt)
     found += [trt.engines[-1].get_tensor_format("image").name] * ("input_formats" in features)
     try:
@@ -201,6 +210,49 @@ def _feature(runtime, builder, folder, features):
         runtime.open(EngineFiles(plan.engine, None, settings, allows_host_code=True)).close()
         found.append("host code" if "--allow-host-code" in error.cure else error.cure)
     return sorted(found)
+
+
+def _direct(builder, source, settings, folder, trt):
+    """The flag, and the tensors whose format was stated, which alone it holds for."""
+    prepare_and_build(builder, source, {**settings, "direct_io": True}, folder)
+    stated = [
+        end.allowed_formats
+        for end in trt.networks[-1].ends.values()
+        if hasattr(end, "allowed_formats")
+    ]
+    return ["DIRECT_IO" in trt.configs[-1].flags, stated]
+
+
+def _four_bits(builder, folder, trt, kind):
+    """The precisions, whether the network is strongly typed, and its flags. Or else the cure."""
+    weights = helper.make_tensor("q", getattr(TensorProto, kind), [16, 16], [1] * 256)
+    model = parser.parse_model("""<ir_version: 11, opset_import: ["": 23]>
+        four (float[4, 16] x) => (float[4, 16] y) <float scale = {0.5}> {
+            w = DequantizeLinear(q, scale)
+            y = MatMul(x, w)
+        }""")
+    model.graph.initializer.append(weights)
+    (path := folder / f"{kind}.onnx").write_bytes(model.SerializeToString())
+    try:
+        source = source_of(path, builder, folder)
+    except InputError as error:
+        return error.cure
+    knob = builder.offer(source.model, source.request).knob("precision")
+    prepare_and_build(builder, source, {"precision": knob.expert}, folder)
+    return [knob.values, _is_strong(trt), sorted(trt.configs[-1].flags - {"TF32"})]
+
+
+def _prefers_aot(builder, source, folder, library):
+    """Before and after a Python plugin is loaded."""
+    flag = getattr(library.trt.NetworkDefinitionCreationFlag, "PREFER_AOT_PYTHON_PLUGINS", None)
+    if flag is None:
+        return None
+    (module := folder / "own_plugin.py").touch()
+    found = []
+    for plugins in ((), (str(module),)):
+        prepare_and_build(builder, replace(source, plugins=plugins), {"precision": "tf32"}, folder)
+        found.append(bool(library.trt.networks[-1].flags & 1 << int(flag)))
+    return found
 
 
 def _refit_layers(real):
@@ -276,7 +328,7 @@ def _steer(builder, source, settings, folder, trt):
         ),
         "cache": (folder / "timing.cache").read_text(),
         "unheeded": built.unheeded,
-        "by_cache": "EDITABLE_TIMING_CACHE" in trt.configs[-1].flags,
+        "by_cache": "EDITABLE_TIMING_CACHE" in trt.configs[-1].flags_before_the_cache,
     }
 
 

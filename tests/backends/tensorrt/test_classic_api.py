@@ -20,6 +20,7 @@ EVERYWHERE = {
     "fold_stem",
     "aux_streams",
     "tactic_sources",
+    "direct_io",
     "forms",
     "cuda_graph",
 }
@@ -116,6 +117,25 @@ def test_a_parser_that_would_misread_a_shorthand_never_sees_it(version):
     assert report(version)["restates"] == (version == "8.6")
 
 
+@pytest.mark.parametrize("version", bindings.REQUIREMENTS)
+def test_direct_io_states_the_format_of_every_tensor(version):
+    assert report(version)["direct"] == [True, [1, 1]]
+
+
+@pytest.mark.parametrize("version", bindings.REQUIREMENTS)
+def test_four_bits_have_their_own_names_and_are_strongly_typed(version):
+    int4, fp4 = report(version)["four_bits"].values()
+    if version == "8.6":
+        assert ("TensorRT 10.0" in int4, "TensorRT 10.8" in fp4) == (True, True)
+    else:
+        assert (int4, fp4) == ([["int4"], True, []], [["fp4"], True, []])
+
+
+@pytest.mark.parametrize("version", bindings.REQUIREMENTS)
+def test_a_python_plugin_is_compiled_ahead_of_time_where_it_can_be(version):
+    assert report(version)["prefers_aot"] == (None if version == "8.6" else [False, True])
+
+
 def test_tensorrt_8_takes_back_the_weights_that_its_own_bindings_give():
     assert report("8.6")["refitted_layers"] == {"KERNEL": [1, 2, 3], "BIAS": []}
 
@@ -138,8 +158,8 @@ FEATURES = {
     "format": [["HWC"]] * 3,
     "fp32 layer": [FP32_STEM, FP32_STEM, []],
     "fp16 layer": [["(stem_node) HALF", "FP16", OBEY, "stem_node HALF"], ["strong"], []],
-    "dla": [DLA, DLA, "8.5 to 10"],
-    "third dla": ["no DLA core 2", "no DLA core 2", "8.5 to 10"],
+    "dla": [DLA, DLA, ["DLA", "GPU_FALLBACK", "core 1", "fp16 graph"]],
+    "third dla": ["no DLA core 2"] * 3,
     "preview": [["PROFILE_SHARING_0806"], ["PROFILE_SHARING_0806"], "no preview feature"],
     "embed": [["host code"]] * 3,
 }

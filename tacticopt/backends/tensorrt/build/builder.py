@@ -20,7 +20,13 @@ from tacticopt.backends.tensorrt.build.unsupported import (
     check_quantization,
     cure_for_unparsed,
 )
-from tacticopt.backends.tensorrt.features import check_dla_core, load_into, set_formats
+from tacticopt.backends.tensorrt.features import (
+    check_dla_core,
+    load_into,
+    plugins_advised_truly,
+    set_formats,
+)
+from tacticopt.backends.tensorrt.knobs import DIRECT_IO
 from tacticopt.backends.tensorrt.library import Library, deprecations_accepted
 from tacticopt.backends.tensorrt.network_typing import is_strong, must_be_strong
 from tacticopt.backends.tensorrt.routes import read_routes
@@ -31,7 +37,7 @@ from tacticopt.backends.tensorrt.run.loaded import (
     refits_from_files,
 )
 from tacticopt.backends.tensorrt.run.runtime import ENGINE_FILE, TIMING_CACHE_FILE
-from tacticopt.core.errors import BackendError, InputError, MachineError
+from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.knobs import PRECISION, STRONGLY_TYPED, Capabilities, Route, Settings
 from tacticopt.core.records.profiles import profiles_of, with_buckets
@@ -39,7 +45,6 @@ from tacticopt.core.records.recipe import Recipe
 from tacticopt.core.records.request import WEIGHTS_DATA_FILE, WEIGHTS_GRAPH_FILE, Request
 from tacticopt.core.records.tensors import ModelInfo
 from tacticopt.gpu.driver import Driver
-from tacticopt.gpu.presence import tensorrt_cure
 
 # The oldest architecture that RTX builds for when it is not told which.
 _PORTABLE_CAPABILITY = (8, 0)
@@ -58,7 +63,7 @@ class TensorRTBuilder:
         return make_offer(self._library, self._capability, model, request)
 
     def inspect_graph(self, graph: Path, source: BuildInput) -> list[str]:
-        with self._device(), deprecations_accepted():
+        with self._device(), deprecations_accepted(), plugins_advised_truly(self._library):
             builder = self._builder_for(source)
             check_dla_core(builder, source.request.features.dla_core)
             _check_layer_precisions(self._library, source)
@@ -111,13 +116,16 @@ class TensorRTBuilder:
             rules = features.layer_precisions
             if not is_typed and (recipe.fp32_nodes or rules or path != source.path):
                 constrain_types(library.trt, network, config, path, recipe.fp32_nodes, rules)
-            set_formats(library.trt, network, features)
+            set_formats(library.trt, network, features, bool(settings.get(DIRECT_IO.name)))
             for ranges in with_buckets(profiles_of(source.request, settings), recipe.profiles):
                 profile = optimization_profile(builder, network, source, ranges)
                 if profile is not None and config.add_optimization_profile(profile) < 0:
                     raise library.failure("refuses the shapes")
             steerer = None if recipe.tactics is None else steering(library, recipe.tactics)
             given = b"" if steerer and not steerer.takes_a_cache else timing_cache
+            if steerer and library.edits_timing_cache:
+                # It changes the layers' keys, and NVIDIA's sample sets it before it makes a cache.
+                configurator.set_flag("EDITABLE_TIMING_CACHE", True)
             cache = None if library.is_rtx else attach_cache(library, config, given)
             if steerer:
                 steerer.attach(config, cache)
@@ -220,18 +228,10 @@ class TensorRTBuilder:
 
     def _new_builder(self, plugins: Sequence[str]) -> Any:
         library = self._library
-        logger = library.logger
         library.load_plugins(plugins)
         library.forget_complaints()
-        try:
-            self._idle_builder = self._idle_builder or library.trt.Builder(logger)
-            return library.trt.Builder(logger)
-        except TypeError as error:  # how pybind11 reports a factory that returned null
-            raise MachineError(
-                library.failure("cannot start on this GPU").cause,
-                "For a TensorRT that suits the GPU and its driver, "
-                f"{tensorrt_cure(library.backend, is_broken=True)}",
-            ) from error
+        self._idle_builder = self._idle_builder or library.start("Builder")
+        return library.start("Builder")
 
 
 def _check_layer_precisions(library: Library, source: BuildInput) -> None:

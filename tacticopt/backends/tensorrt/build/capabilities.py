@@ -9,11 +9,12 @@ from tacticopt.backends.call_knobs import (
     why_no_packing,
 )
 from tacticopt.backends.host import usable_cores
-from tacticopt.backends.tensorrt.features import check_features
+from tacticopt.backends.tensorrt.features import check_features, check_takes_plugins
 from tacticopt.backends.tensorrt.knobs import (
     ATTENTION_QDQ,
     AUX_STREAMS,
     AVERAGING,
+    DIRECT_IO,
     GRAPH,
     L2_TILING_LIMIT,
     LAYER_FORMS,
@@ -43,6 +44,7 @@ from tacticopt.rewrites import registry
 
 _AMPERE = (8, 0)
 _LARGEST_PARALLEL_MODEL = 1 << 30
+_READ_FROM: dict[str | None, tuple[int, ...]] = {"int4": (10, 0), "fp4": (10, 8)}
 _NO_MIN_FIND = "TensorRT removed min-find iterations in 10.0"
 
 
@@ -51,9 +53,17 @@ def make_offer(
 ) -> Capabilities:
     if request.features != NO_FEATURES:
         check_features(library, capability, request.features)
-    if model.quantized == "fp8" and request.features.hardware_compatibility == AMPERE_PLUS:
+    if request.plugins_sha256:
+        check_takes_plugins(library)
+    if not library.is_rtx and library.release < (first := _READ_FROM.get(model.quantized, ())):
         raise InputError(
-            f"{model.file_name} is quantized to FP8, which Ampere GPUs lack.",
+            f"{model.file_name} is quantized to {str(model.quantized).upper()}, "
+            f"which {library.title} does not read.",
+            f"Use TensorRT {'.'.join(map(str, first))} or later, or give the float model.",
+        )
+    if model.quantized in ("fp8", "fp4") and request.features.hardware_compatibility == AMPERE_PLUS:
+        raise InputError(
+            f"{model.file_name} is quantized to {model.quantized.upper()}, which Ampere GPUs lack.",
             "Give --hardware-compatibility same-compute-capability.",
         )
     sources = _tactic_sources_knob(library, model, request)
@@ -68,6 +78,7 @@ def make_offer(
 
     quantizable = _quantizable(library, capability, model, request)
     not_quantized = not quantizable and "tacticopt cannot quantize this model here"
+    has_direct_io = library.has_flag("DIRECT_IO") and not library.is_rtx
     has_attention = {"MatMul", "Softmax"}.issubset(model.operators)
 
     def lacks(setting: str) -> str | bool:
@@ -93,6 +104,7 @@ def make_offer(
         (MAX_TACTICS, rtx_times_nothing or lacks("max_num_tactics")),
         (TACTIC_HEURISTIC, _why_no_heuristic(library, capability)),
         (sources, rtx_times_nothing or (len(sources.values) < 2 and "no source is left to vary")),
+        (DIRECT_IO, not has_direct_io and "only classic TensorRT has it"),
         (LAYER_FORMS, _why_no_forms(model, request)),
         (GRAPH, False),
         (SHAPE_BUCKETS, why_no_buckets(model, request)),
@@ -131,7 +143,9 @@ def precision_knob(
     library: Library, capability: tuple[int, int], model: ModelInfo, request: Request
 ) -> Knob:
     is_ampere, is_strong = capability >= _AMPERE, must_be_strong(library, model, request)
-    needs_half = not is_strong and _needs_the_fp16_flag(request)
+    # DLA has no FP32. A strongly typed model with Q/DQ nodes of its own cannot be lowered.
+    is_on_dla = request.features.dla_core is not None and not (is_strong and model.quantized)
+    needs_half = is_on_dla or (not is_strong and _needs_the_fp16_flag(request))
     fallbacks: tuple[str, ...] = ()
     if model.quantized:
         # Casts between a Q/DQ pair and its layer would undo the quantization, so no graph pass.
@@ -171,10 +185,8 @@ def precision_knob(
 
 
 def _needs_the_fp16_flag(request: Request) -> bool:
-    """DLA has no FP32, and a weakly typed layer can be held only to a type that a flag allows."""
-    features = request.features
-    has_half_layers = any(each.precision == "fp16" for each in features.layer_precisions)
-    return features.dla_core is not None or has_half_layers
+    """A weakly typed layer can be held only to a type that a flag allows."""
+    return any(each.precision == "fp16" for each in request.features.layer_precisions)
 
 
 def _typing_knob(library: Library, model: ModelInfo, request: Request) -> Knob:
@@ -184,7 +196,7 @@ def _typing_knob(library: Library, model: ModelInfo, request: Request) -> Knob:
 
 def _why_one_typing(library: Library, model: ModelInfo, request: Request) -> str | bool:
     if not has_both_typings(library, request):
-        return "only TensorRT 10 has both typings, and DLA takes only one"
+        return "only TensorRT 10 has both typings, and its DLA takes only one"
     is_convertible = model.precision == "fp32" and not model.quantized
     is_offered = is_convertible or must_be_strong(library, model, request)
     return not is_offered and "this model's graph cannot be converted to FP16"

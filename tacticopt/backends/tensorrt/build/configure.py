@@ -41,7 +41,9 @@ class Configurator:
         self._set_precision(str(settings[PRECISION]), is_strong(self._library, settings))
         self._set_features(request.features)
         if settings.get(knobs.SPARSE_WEIGHTS.name):
-            self._set_flag("SPARSE_WEIGHTS", True)
+            self.set_flag("SPARSE_WEIGHTS", True)
+        if settings.get(knobs.DIRECT_IO.name):
+            self.set_flag("DIRECT_IO", True)
         for knob, attribute in _ATTRIBUTES.items():
             if settings.get(knob, "auto") != "auto":
                 self._set(attribute, settings[knob])
@@ -55,7 +57,7 @@ class Configurator:
         if (l2_limit := settings.get(knobs.L2_TILING_LIMIT.name, "default")) != "default":
             self._set("l2_limit_for_tiling", parse_size(str(l2_limit)))
         if settings.get(knobs.TACTIC_HEURISTIC.name):
-            self._set_flag("ENABLE_TACTIC_HEURISTIC", True)
+            self.set_flag("ENABLE_TACTIC_HEURISTIC", True)
         if settings.get(knobs.TARGET_ARCHITECTURE.name) == "current":
             current = trt.ComputeCapability.CURRENT
             self._set("num_compute_capabilities", 1)
@@ -77,7 +79,7 @@ class Configurator:
     def _set_features(self, features: Features) -> None:
         trt, config = self._trt, self._config
         for flag in builder_flags(features):
-            self._set_flag(flag, True)
+            self.set_flag(flag, True)
         if features.hardware_compatibility:
             level = getattr(trt.HardwareCompatibilityLevel, level_name(features))
             self._set("hardware_compatibility_level", level)
@@ -91,10 +93,10 @@ class Configurator:
 
     def _set_precision(self, precision: str, is_strong: bool) -> None:
         if precision == "fp32":
-            self._set_flag("TF32", False)
+            self.set_flag("TF32", False)
         elif precision != "tf32" and not is_strong:
             for part in precision.split("+"):
-                self._set_flag(part.upper(), True)
+                self.set_flag(part.upper(), True)
 
     def _set_tactic_sources(self, changes: dict[str, bool]) -> None:
         if not changes:
@@ -107,7 +109,7 @@ class Configurator:
         config.set_tactic_sources(mask)
         self._confirm("tactic sources", mask, config.get_tactic_sources())
 
-    def _set_flag(self, name: str, is_on: bool) -> None:
+    def set_flag(self, name: str, is_on: bool) -> None:
         config, flag = self._config, getattr(self._trt.BuilderFlag, name)
         (config.set_flag if is_on else config.clear_flag)(flag)
         self._confirm(name, is_on, config.get_flag(flag))

@@ -180,7 +180,6 @@ class _ByCache:
 
     def attach(self, config: Any, cache: Any) -> None:
         trt = self._library.trt
-        config.set_flag(trt.BuilderFlag.EDITABLE_TIMING_CACHE)
         for tactic in self._wanted.values():
             # An unknown key is refused, which `findings` detects in the engine.
             value = trt.TimingCacheValue(int(tactic.id, 16), 1.0)
@@ -188,7 +187,7 @@ class _ByCache:
 
     def findings(self, plan: Any) -> tuple[Survey, tuple[str, ...]]:
         library, trt = self._library, self._library.trt
-        engine = trt.Runtime(library.logger).deserialize_cuda_engine(plan)
+        engine = library.start("Runtime").deserialize_cuda_engine(plan)
         if engine is None:
             raise library.failure("cannot load the engine that it has built")
         kernels = kernels_of(trt, engine)

@@ -4,6 +4,7 @@ Everything here is used inside `with driver.activate():`.
 """
 
 import threading
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -37,6 +38,10 @@ _capturing = threading.Lock()
 _REMEMBERED_SHAPES = 1024
 # Besides the buckets. Each may hold a graph.
 _KEPT_SHAPES = 128
+# A graph keeps the fallback kernels of a lazy specialization, whose end TensorRT does not tell. So
+# a shape that stays is captured again after these many seconds. The clock is read on few calls.
+_RENEWALS_S = (5.0, 60.0)
+_CALLS_BETWEEN_LOOKS = 256
 
 
 @dataclass
@@ -50,6 +55,9 @@ class _Shaped:
     graphs: dict[Addresses, Graph | None] = field(default_factory=dict)
     # A bucket is never forgotten.
     is_bucket: bool = False
+    # When its graphs are to be captured again, and the calls so far, while any such time is left.
+    renewals: list[float] = field(default_factory=list)
+    calls: int = 0
 
     def drop_graphs(self) -> None:
         while self.graphs:
@@ -68,8 +76,11 @@ class ExecutionContext:
         loaded: LoadedEngine,
         context: Any,
         wants_graph: bool,
+        profile: int,
     ) -> None:
         self._library = library
+        self._profile = profile
+        self._specializes_lazily = loaded.specializes_lazily
         self.stream = stream
         self.engine = engine = loaded.engine
         self._enqueuing = loaded.enqueuing
@@ -138,10 +149,14 @@ class ExecutionContext:
             self.forget(keeping=_KEPT_SHAPES if self.keeps_graphs else 0)
             self._shaped = _Shaped(((), ()), [])
             shaped = _Shaped(key, self._bind(key, addresses))
+            if self._specializes_lazily and self.wants_graph and self.changes_shape:
+                shaped.renewals = [time.monotonic() + seconds for seconds in _RENEWALS_S]
         self._shaped = known[key] = shaped
 
     def graph_for(self, addresses: Addresses, wait: Wait) -> Graph | None:
         """A capture costs as much as many launches, so it waits for the addresses' second call."""
+        if self._shaped.renewals:
+            self._renew_if_due(wait)
         graphs = self._shaped.graphs
         is_seen = addresses in graphs
         graph = graphs.pop(addresses, None)
@@ -244,6 +259,19 @@ class ExecutionContext:
             self.clear_error()
         return graph
 
+    def _renew_if_due(self, wait: Wait) -> None:
+        shaped = self._shaped
+        shaped.calls += 1
+        if shaped.calls % _CALLS_BETWEEN_LOOKS or (now := time.monotonic()) < shaped.renewals[0]:
+            return
+        shaped.renewals = [moment for moment in shaped.renewals if moment > now]
+        wait()
+        seen = list(shaped.graphs)
+        shaped.drop_graphs()
+        shaped.graphs = dict.fromkeys(seen)
+        # TensorRT takes up the new kernels in a plain launch.
+        self._has_run = False
+
     def _find_aliases(self) -> list[Buffer]:
         """The outputs that must have an input's address."""
         inputs = {buffer.name: buffer for buffer in self.inputs}
@@ -268,7 +296,9 @@ class ExecutionContext:
     def _buffer(self, driver: Driver, name: str) -> Buffer:
         library, trt, engine = self._library, self._library.trt, self.engine
         dtype = library.numpy_dtype(engine.get_tensor_dtype(name), name)
-        layout = FORMATS.get(engine.get_tensor_format(name).name.lower())
+        # Without an index it is that of profile 0, and TensorRT 8.5 takes none.
+        index = [self._profile] if self._profile and not library.binds_profiles else []
+        layout = FORMATS.get(engine.get_tensor_format(name, *index).name.lower())
         on_host = engine.get_tensor_location(name) == trt.TensorLocation.HOST
         return Buffer(driver, name, dtype, on_host, layout)
 
@@ -362,11 +392,15 @@ class StreamContexts:
     def _start(self, index: int) -> ExecutionContext:
         library, native = self._library, self._loaded.create_context()
         if index:
-            if not native.set_optimization_profile_async(index, self.stream.handle):
+            is_set = False
+            # The bindings raise where the library returns false.
+            with suppress(RuntimeError):
+                is_set = native.set_optimization_profile_async(index, self.stream.handle)
+            if not is_set:
                 raise library.failure(f"cannot use optimization profile {index}")
             self.stream.synchronize()
         execution = self._contexts[index] = ExecutionContext(
-            library, self._driver, self.stream, self._loaded, native, self._wants_graph
+            library, self._driver, self.stream, self._loaded, native, self._wants_graph, index
         )
         execution.keeps_graphs = self._keeps_graphs
         execution.ranges = self._read_profile(execution, index)

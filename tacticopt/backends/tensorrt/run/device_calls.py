@@ -41,6 +41,9 @@ class DeviceCalls:
         self, inputs: DeviceInputs, stream: CallerStream, allocate: Allocate, on_own_stream: bool
     ) -> dict[str, Any]:
         relay = self._relay
+        for handle in stream.producers:
+            relay.enter(CallerStream(handle))
+            relay.mark()
         relay.enter(stream)
         try:
             inputs, placement = self._packer.admit(inputs, self._mask_on_host(inputs))
@@ -75,6 +78,9 @@ class DeviceCalls:
             }
         finally:
             relay.mark()
+            # Nor may they write to those inputs again before the engine has read them.
+            for handle in stream.producers:
+                relay.enter(CallerStream(handle))
 
     def drain(self) -> None:
         """Wait for all earlier calls, which use the context and its buffers."""

@@ -37,6 +37,8 @@ class LoadedEngine:
         self.engine: Any = None
         self.runtime_cache: Any = None
         self._runtime_config: Any = None
+        # Whether a new shape runs fallback kernels, while its own are compiled in the background.
+        self.specializes_lazily = library.is_rtx
         # The weights that stay on the host, and are copied in on every launch.
         self.streamed_bytes = 0
         beside = (plan.engine.with_name(name) for name in (WEIGHTS_GRAPH_FILE, WEIGHTS_DATA_FILE))
@@ -90,11 +92,10 @@ class LoadedEngine:
 
     def _load(self) -> None:
         library = self._library
-        logger = library.logger
         inside = self._plan.features.embedded(self._plan.plugins)
         library.load_plugins([path for path in self._plan.plugins if path not in inside])
         library.forget_complaints()
-        plan, runtime = self._plan, library.trt.Runtime(logger)
+        plan, runtime = self._plan, library.start("Runtime")
         if runs_host_code := plan.allows_host_code or plan.features.has_host_code:
             self._allow_host_code(runtime)
         if plan.features.dla_core is not None:
@@ -149,6 +150,7 @@ class LoadedEngine:
         if strategy := self._plan.settings.get("specialization"):
             # A graph would keep the fallback kernels, which run while a lazy compile goes on.
             strategy = "eager" if strategy == "lazy" and self._plan.buckets else strategy
+            self.specializes_lazily = strategy == "lazy"
             wanted = getattr(trt.DynamicShapesKernelSpecializationStrategy, str(strategy).upper())
             runtime_config.dynamic_shapes_kernel_specialization_strategy = wanted
             if runtime_config.dynamic_shapes_kernel_specialization_strategy != wanted:

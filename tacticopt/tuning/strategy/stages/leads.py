@@ -34,7 +34,8 @@ class Leads:
             is_own = not (knob is space.accuracy_knob or knob.is_bundled or knob.needs_quantization)
             if is_own and (knob.is_structural or not self.only_structural):
                 untried = (v for v in knob.leads if all(s[knob.name] != v for s in siblings))
-                yield from (history.proposal({**base, knob.name: v}, OPENING) for v in untried)
+                changed = (space.with_effect(knob, {**base, knob.name: v}) for v in untried)
+                yield from (history.proposal(settings, OPENING) for settings in changed)
 
 
 @dataclass(frozen=True)

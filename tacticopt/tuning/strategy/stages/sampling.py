@@ -19,7 +19,7 @@ def explore(
     """Return Optuna's suggestion, or None if builds do not vary and every combination is tried."""
     # The seed differs for each draw, but is reproducible for the same search.
     seed = random.Random(f"{seed} {len(tried)}").getrandbits(32)
-    for settings in _draws(history, choices, seed):
+    for settings in map(history.space.without_idle, _draws(history, choices, seed)):
         if history.space.offer.builds_vary or settings not in tried:
             return settings
     everything = (
