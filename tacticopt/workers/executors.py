@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeVar
@@ -26,7 +26,7 @@ R = TypeVar("R")
 
 
 class ExecutorLostError(BackendError):
-    """The machine that a worker ran on is gone."""
+    """A worker is gone with its agent. So is its machine, if the executor says that it is lost."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,8 @@ class Worker(Protocol):
 class Executor(Protocol):
     facts: Facts
     is_lost: bool
+    # The reason, if one is known.
+    last_loss: str
 
     def worker(self, job_inputs: "JobInputs", log: Path) -> Worker: ...
 
@@ -84,6 +86,7 @@ class Executor(Protocol):
 
 class LocalExecutor:
     is_lost = False
+    last_loss = ""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -131,18 +134,15 @@ class DevicePool:
         if left := [executor for executor in self._executors if not executor.is_lost]:
             return left
         raise MachineError(
-            f"Every machine with {self.target} was lost.",
+            f"Every machine with {self.target} was lost. {self._executors[-1].last_loss}".strip(),
             "Finished trials are kept. Mend the cluster, and run the command again.",
         )
 
     def ask(self, question: Callable[[Executor], R]) -> R:
-        """Call `question` on the first executor, and fail over to the next if it is lost."""
+        """Call `question` on the first executor, again on its new agent, or else on the next."""
         while True:
-            executor = self.executors[0]
-            try:
-                return question(executor)
-            except ExecutorLostError:
-                assert executor.is_lost
+            with suppress(ExecutorLostError):
+                return question(self.executors[0])
 
     def offer(self, model: ModelInfo, request: Request) -> Capabilities:
         return self.ask(lambda executor: executor.offer(model, request))

@@ -75,12 +75,12 @@ class WorkerGroup:
         self, job: Callable[[Jobs, A], R], argument: A, needs_device: bool = True
     ) -> Callable[[float], R]:
         """Start a job on the first executor. Returns a function that waits, given a timeout."""
-        started = self._pool.executors[0]
-        wait = self._worker_at(started, 0).submit(job, argument)
+        first = self._pool.executors[0]
+        started = {first: self._worker_at(first, 0).submit(job, argument)}
 
         def result_from(executor: Executor, timeout_s: float) -> R:
             with self._holding([executor] if needs_device else []):
-                own = wait if executor is started else self.worker(0).submit(job, argument)
+                own = started.pop(executor, None) or self.worker(0).submit(job, argument)
                 return own(time.monotonic() + timeout_s)
 
         return lambda timeout_s: self._pool.ask(lambda executor: result_from(executor, timeout_s))

@@ -6,8 +6,11 @@ its settings as it is imported.
 
 import json
 import os
+import signal
 import subprocess
 import sys
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
@@ -40,6 +43,22 @@ class Saboteur(Progress):
                 self.cluster.remove_node(self.node, allow_graceful=False)
                 for process in psutil.wait_procs(doomed, timeout=0)[1]:
                     process.kill()
+
+
+class AgentKiller(Progress):
+    """Kills the only agent as the second round of builds begins, and leaves its node alone."""
+
+    def __init__(self):
+        self.rounds, self.handler = 0, None
+
+    def stage(self, message, spent_s=0.0, budget_s=None):
+        self.rounds += message.startswith("Building")
+        if message.startswith("Building") and self.rounds == 2:
+            self.handler = signal.getsignal(signal.SIGTERM)
+            for process in psutil.Process().children(recursive=True):
+                with suppress(psutil.Error):
+                    if "ray::Agent" in " ".join(process.cmdline()):
+                        process.kill()
 
 
 def listening():
@@ -78,6 +97,18 @@ def main(folder):
         report["rounds"] = saboteur.rounds
         report["failures"] = [trial.failure for trial in result.record.trials]
         report["entry"] = str(result.entry)
+
+        killer, options = AgentKiller(), {"backend": "cpu", "cluster": cluster.address}
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        path = cases.write(cases.plain, folder)
+        result = tacticopt.search(
+            path, store=folder / "other", trials=4, progress=killer, **options
+        )
+        report["after_a_kill"] = [trial.failure for trial in result.record.trials]
+        report["keeps_handler"] = killer.handler is signal.default_int_handler
+        report["left"] = [
+            each.name for each in Path(tempfile.gettempdir()).glob("tacticopt-agent-*")
+        ]
     finally:
         cluster.shutdown()
     (folder / "report.json").write_text(json.dumps(report))

@@ -1,5 +1,6 @@
 import json
 import socket
+import tempfile
 from importlib.util import find_spec
 from ipaddress import ip_address
 
@@ -18,7 +19,9 @@ def _has_ray():
 
 @pytest.mark.slow
 def test_two_nodes_of_which_one_is_lost(tmp_path):
-    run_python("-m", "tests.workers.on_a_cluster", tmp_path, cwd=tmp_path)
+    # Not in tmp_path, since the paths of Ray's sockets must be short.
+    with tempfile.TemporaryDirectory() as temp:
+        run_python("-m", "tests.workers.on_a_cluster", tmp_path, cwd=tmp_path, TMPDIR=temp)
     report = json.loads((tmp_path / "report.json").read_text())
     addresses = [ip_address(text.removeprefix("::ffff:")) for text in report["listening"]]
     assert {address.is_loopback for address in addresses} == {True}
@@ -31,6 +34,10 @@ def test_two_nodes_of_which_one_is_lost(tmp_path):
     assert report["rounds"] == [2, 2, 1, 1]
     assert ["was lost" in failure for failure in report["failures"] if failure] == [True]
     assert library.load(report["entry"])({"x": np.ones((4, 16))})["y"].shape == (4, 16)
+
+    assert len(report["after_a_kill"]) == 4
+    assert all("Ray says" in failure for failure in report["after_a_kill"] if failure)
+    assert (report["keeps_handler"], report["left"]) == (True, [])
 
 
 def test_a_cluster_that_is_not_there_is_named_at_once(tacticopt, model):

@@ -8,7 +8,6 @@ import dataclasses
 import math
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -22,6 +21,7 @@ from tacticopt.backends.protocol import EngineFiles
 from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.version import __version__
 from tacticopt.gpu.lock import device_lock
+from tacticopt.workers.cluster.folders import agent_folder
 from tacticopt.workers.executors import Facts, LocalExecutor
 from tacticopt.workers.job_specs import JobSpec
 from tacticopt.workers.jobs import JobInputs, find_job
@@ -40,7 +40,8 @@ class Agent:
     """Runs jobs on one device. No method blocks for long, so the driver can always stop a job."""
 
     def __init__(self) -> None:
-        self._root = Path(tempfile.mkdtemp(prefix="tacticopt-"))
+        self._cleanup = ExitStack()
+        self._root = self._cleanup.enter_context(agent_folder())
         self._workers: dict[str, WorkerProcess] = {}
         self._waits: dict[str, Callable[[float], Any]] = {}
         # The files that are in sync with the driver's.
@@ -129,7 +130,7 @@ class Agent:
         for worker in list(self._workers):
             self.stop(worker)
         self.unlock()
-        shutil.rmtree(self._root, ignore_errors=True)
+        self._cleanup.close()
 
     def _here(self, path: Path) -> Path:
         return self._root.joinpath("files", *PurePath(os.path.normpath(path)).parts[1:])

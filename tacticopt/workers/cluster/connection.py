@@ -1,12 +1,16 @@
 """Joining a cluster, and the driver's handle on each device's agent, whose node may be lost."""
 
 import logging
+import signal
 import socket
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
+from textwrap import shorten
 from typing import Any, TypeVar, cast
 from urllib.parse import urlsplit
 
@@ -37,15 +41,24 @@ _LOCK_POLL_S = 0.5
 
 _CONNECTING_S = 10.0
 _STARTING_S = 60.0
+# With no finished job between them. A baseline that kills its agent is tried twice.
+_RESTARTS_IN_A_ROW = 2
 
 
 class RayExecutor:
     facts: Facts
 
-    def __init__(self, agent: Any, node: str) -> None:
+    def __init__(self, new_agent: Callable[[], Any], node: str) -> None:
         self.node = node
         self.is_lost = False
-        self._agent = agent
+        # Why the latest agent died, and how many have.
+        self.last_loss, self.losses = "", 0
+        self._new_agent = new_agent
+        self._agent = new_agent()
+        self.greeting = self._agent.version.remote()
+        self._opened_with: tuple[str, str | None] | None = None
+        self._restarts_left = 0
+        self._is_held = False
         # The files that the agent has a copy of.
         self._shared: dict[Path, Stamp] = {}
 
@@ -58,23 +71,37 @@ class RayExecutor:
             if isinstance(cause, TacticoptError):
                 raise cause from None
             raise BackendError(f"The node {self.node} reports: {cause!r}") from error
-        except RayError:
-            self.is_lost = True
-        raise ExecutorLostError(f"The worker on the node {self.node} was lost.")
+        except RayError as error:
+            self.last_loss, self.losses = _reason(error), self.losses + 1
+            self.is_lost = not self._restart()
+        raise self.lost_error()
+
+    def lost_error(self) -> ExecutorLostError:
+        cause = f"The worker on the node {self.node} was lost. {self.last_loss}"
+        return ExecutorLostError(cause.strip())
+
+    def open(self, backend: str, cuda: str | None) -> None:
+        self.facts = self.call("open", backend, cuda)
+        self._opened_with = backend, cuda
+        self.note_progress()
+
+    def note_progress(self) -> None:
+        self._restarts_left = _RESTARTS_IN_A_ROW
 
     def worker(self, job_inputs: JobInputs, log: Path) -> "RemoteWorker":
         return RemoteWorker(self, job_inputs)
 
     @contextmanager
     def hold(self, while_waiting: WhileWaiting) -> Iterator[None]:
-        with suppress(ExecutorLostError):
-            if not self.call("try_lock"):
-                with while_waiting():
-                    while not self.call("try_lock"):
-                        time.sleep(_LOCK_POLL_S)
+        if not self._try_lock():
+            with while_waiting():
+                while not self._try_lock():
+                    time.sleep(_LOCK_POLL_S)
+        self._is_held = True
         try:
             yield
         finally:
+            self._is_held = False
             with suppress(ExecutorLostError):
                 self.call("unlock")
 
@@ -111,6 +138,10 @@ class RayExecutor:
             self._shared[path] = stamp_of(path)
 
     def close(self) -> None:
+        # An agent that has died unseen is replaced, which removes its files.
+        with suppress(TacticoptError):
+            self.call("version")
+        self._restarts_left = 0
         with suppress(TacticoptError):
             self.call("close")
         self.dismiss()
@@ -118,6 +149,33 @@ class RayExecutor:
     def dismiss(self) -> None:
         self.is_lost = True
         ray.kill(self._agent)
+
+    def _try_lock(self) -> bool:
+        """True also for a lost device, on which the next job fails anyway."""
+        try:
+            return bool(self.call("try_lock"))
+        except ExecutorLostError:
+            return self.is_lost
+
+    def _restart(self) -> bool:
+        """Replace the agent. Ray kills one whose node runs out of memory, and starts no other."""
+        if not (self._restarts_left and self._opened_with):
+            return False
+        self._restarts_left -= 1
+        self._shared = {}
+        deadline = time.monotonic() + _STARTING_S
+        # On a node that is gone, the first call fails.
+        with suppress(RayError):
+            ray.kill(self._agent)
+            self._agent = agent = self._new_agent()
+            facts = ray.get(agent.open.remote(*self._opened_with), timeout=_STARTING_S)
+            while self._is_held and not ray.get(agent.try_lock.remote(), timeout=_SILENCE_S):
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(_LOCK_POLL_S)
+            # Ray may give it another of the node's GPUs, whose times would not compare.
+            return bool(facts == self.facts)
+        return False
 
 
 class RemoteWorker:
@@ -134,7 +192,7 @@ class RemoteWorker:
         return ""
 
     def submit(self, job: Callable[[Jobs, A], R], argument: A) -> Callable[[float], R]:
-        executor, failure = self._executor, None
+        executor, failure, losses = self._executor, None, self._executor.losses
         report = build_reporter(argument, lambda: self.phase)
         try:
             executor.send(files_to_send(argument, self._job_inputs))
@@ -143,16 +201,23 @@ class RemoteWorker:
             # Raise it when the result is awaited, where callers handle a job's failures.
             failure = error
 
+        def poll() -> Any:
+            # A new agent knows nothing of this job.
+            if executor.losses != losses:
+                raise executor.lost_error()
+            return executor.call("finish", self._name)
+
         def result(deadline: float) -> R:
             if failure:
                 raise failure
-            while not (answer := executor.call("finish", self._name)):
+            while not (answer := poll()):
                 deadline += self.sit_out()
                 if time.monotonic() >= deadline:
                     self.stop()
                     raise WorkerTimeoutError
                 report()
             executor.fetch(list(argument.writes()))
+            executor.note_progress()
             return cast(R, answer[0])
 
         return result
@@ -171,14 +236,13 @@ def cluster_executors(
         if not ray.is_initialized():
             _join(address)
             joined.callback(ray.shutdown)
-        agents = list(_start_agents(on_gpus=backend != "cpu"))
-        if not agents:
+        executors = list(_start_agents(on_gpus=backend != "cpu"))
+        if not executors:
             raise MachineError(
                 f"The cluster at {address} has no {'cores' if backend == 'cpu' else 'GPUs'}.",
                 "`ray status` shows what it has. To use its processors, add --backend cpu.",
             )
-        greetings = [agent.version.remote() for agent, _ in agents]
-        executors = [RayExecutor(*each) for each in agents]
+        greetings = [executor.greeting for executor in executors]
         for executor in executors:
             joined.callback(executor.close)
         ready, _ = ray.wait(greetings, num_returns=len(greetings), timeout=_STARTING_S)
@@ -195,15 +259,35 @@ def cluster_executors(
 
 
 def _join(address: str) -> None:
+    if address.startswith("ray://") and not find_spec("grpc"):
+        raise MachineError("A ray:// address needs Ray's client.", "Run: pip install 'ray[client]'")
     try:
         if address != "auto":
             _knock(address)
-        ray.init(address, log_to_driver=is_verbose(), logging_level=logging.ERROR)
+        with _keeping_sigterm():
+            ray.init(address, log_to_driver=is_verbose(), logging_level=logging.ERROR)
     except (OSError, RuntimeError, ValueError) as error:
         raise MachineError(
             f"The Ray cluster at {address} cannot be joined: {error}",
             "Check it with `ray status`. From outside the cluster, give a ray:// address.",
         ) from error
+
+
+@contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """Ray sets a handler of its own, which prints a native stack and exits with status 15."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+
+def _reason(error: RayError) -> str:
+    """Ray's message, without its indented lines of ids."""
+    lines = (line for line in str(error).splitlines() if not line.startswith("\t"))
+    return f"Ray says: {shorten(' '.join(lines), 400, placeholder=' ...')}"
 
 
 def _knock(address: str) -> None:
@@ -220,7 +304,7 @@ def _knock(address: str) -> None:
     socket.create_connection((place[0], place[1] or 0), _CONNECTING_S).close()
 
 
-def _start_agents(on_gpus: bool) -> Iterator[tuple[Any, str]]:
+def _start_agents(on_gpus: bool) -> Iterator[RayExecutor]:
     actor: Any = ray.remote(Agent)
     logged = {"runtime_env": {"env_vars": {VARIABLE: "1"}}} if is_verbose() else {}
     for node in ray.nodes():
@@ -229,8 +313,8 @@ def _start_agents(on_gpus: bool) -> Iterator[tuple[Any, str]]:
         wishes = {"num_gpus": 1, "num_cpus": 0} if on_gpus else {"num_cpus": cores}
         place = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
         for _ in range(int(gpus if on_gpus else bool(cores)) if node["Alive"] else 0):
-            agent = actor.options(scheduling_strategy=place, **wishes, **logged).remote()
-            yield agent, node["NodeManagerHostname"]
+            placed = actor.options(scheduling_strategy=place, **wishes, **logged)
+            yield RayExecutor(placed.remote, node["NodeManagerHostname"])
 
 
 def _open(executor: RayExecutor, backend: str, cuda: str | None) -> str | None:
@@ -238,7 +322,7 @@ def _open(executor: RayExecutor, backend: str, cuda: str | None) -> str | None:
     try:
         if (version := executor.call("version")) != __version__:
             return f"It has tacticopt {version}; install {__version__} there."
-        executor.facts = executor.call("open", backend, cuda)
+        executor.open(backend, cuda)
     except TacticoptError as error:
         return (
             "Its agent did not start; is tacticopt installed?" if executor.is_lost else str(error)
