@@ -84,7 +84,8 @@ def export_graph(entry: Entry, model: Path, output: Path, force: bool) -> Winner
     fixed, required = _fixed_inputs(written.graph), required_types(written.graph, rules)
     build = command_for_graph(record, output, fixed, sorted(in_fp32), required)
     rewrites = [spec.knob for spec in rewrites_in(settings)]
-    build = replace(build, notes=(*build.notes, *doubts))
+    if doubts:
+        build = replace(build, notes=(*build.notes, *doubts), builds_winner=False)
     return WinnerGraph(files, rewrites, settings, profiles, build)
 
 

@@ -108,7 +108,9 @@ def test_every_flag_of_every_release_is_accounted_for(translate, subject):
         ),
         ("--noTF32", "--precision fp32", ""),
         ("--noTF32 --fp16", "--precision fp16,fp32", ""),
-        ("--best --calib=c.cache", "--precision fp16,bf16,int8,tf32,fp32", "--calib"),
+        ("--best --calib=c.cache", "--precision fp16,bf16,int8,tf32,fp32", ""),
+        ("--directIO --outputIOFormats=hwc", "--output-format hwc --set direct_io=on", ""),
+        ("--directIO --int4 --calib=c.cache", "", ""),
         ("--fp8 --loadInputs=x:x.bin", "--precision fp16,fp8,tf32,fp32 --inputs x:x.bin", ""),
         ("--inputIOFormats=fp32:chw,int32:chw --outputIOFormats=chw+hwc", "", ""),
         ("--inputIOFormats=fp16:hwc8", "--input-type fp16 --input-format hwc8", ""),
@@ -289,3 +291,28 @@ def test_the_printed_commands_do_the_lines_work(run, translate, tuned, tmp_path)
     assert json.loads(searched.out)["status"] == "cached"
     run(*found["then"][0][1:])
     assert (tmp_path / "out.plan").read_bytes() == tuned.engine.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("case", "flags", "status", "words"),
+    [
+        ("plain", "--calib=c --int8", "searched", "calibrations of --inputs"),
+        ("plain", "--calib=c --best", "searched", "calibrations of --inputs"),
+        ("plain", "--calib=c --fp8", "not needed", "without --int8"),
+        ("plain", "--calib=c --int8 --stronglyTyped", "not needed", "with --stronglyTyped"),
+        ("qdq_int8", "--calib=c --int8", "not needed", "own Q/DQ"),
+        ("plain", "--int4", "not needed", "quantizes nothing"),
+        ("plain", "--int4 --staticPlugins=a.so", "searched", "strongly_typed=on"),
+        ("plain", "--directIO", "not needed", "--set direct_io=on"),
+    ],
+)
+def test_a_flag_means_what_it_does_in_trtexec(translate, model, case, flags, status, words):
+    accounts = translate(f"--onnx={model(case)} {flags}")["flags"]
+    (own,) = (each for each in accounts if flags.startswith(each["flag"]))
+    assert (own["status"], words in own["note"]) == (status, True)
+
+
+def test_int8_with_no_ranges_is_called_what_it_is(translate, model):
+    for flags, is_made_up in (("--int8", True), ("--int8 --calib=c", False), ("--fp16", False)):
+        notes = translate(f"--onnx={model('plain')} {flags}")["notes"]
+        assert any("makes up its INT8 ranges" in note for note in notes) == is_made_up

@@ -134,14 +134,14 @@ def test_the_trtexec_lines_have_the_layout_of_the_graph_that_they_name(narrow):
     record = on_tensorrt(narrow.record, "10.16")
     line = trtexec_for(record)
     assert {"--optShapes=image:2x3x16x16", "--outputIOFormats=fp16:chw"} < {*line.command.split()}
-    assert "the rest of this engine: its input types." in line.notes[-1]
+    assert "whose graph differs in its input types." in line.notes[0]
     exported = command_for_graph(record, Path("winner.onnx"), (), ()).command.split()
     assert {"--optShapes=image:2x16x16x3", "--outputIOFormats=fp16:chw"} < {*exported}
     halves = {"input_types": {"image": InputType("float16")}}
     assert "--inputIOFormats=fp16:chw" in trtexec_for(on_tensorrt(record, "8.5", **halves)).command
     strong = trtexec_for(on_tensorrt(record, "11.0", **halves))
     assert "IOFormats" not in strong.command
-    assert "its input types, its output types" in strong.notes[-1]
+    assert "its input types, its output types" in strong.notes[0]
 
 
 def test_the_options_are_named_where_transfers_pass_a_fifth_of_the_latency(narrow):

@@ -161,7 +161,7 @@ def test_the_trtexec_command_speaks_its_versions_flags(tuned, version, settings,
         *shapes,
         *flags.split(),
     ]
-    assert any("convert it to fp16" in note for note in found.notes) == version.startswith("11")
+    assert any("its casts to fp16" in note for note in found.notes) == version.startswith("11")
 
 
 def test_triton_gets_every_profile_and_a_graph_for_each(export, with_profiles):
@@ -257,7 +257,7 @@ def test_trtexec_gets_profiles_and_routes_and_a_note_on_the_rest(with_profiles):
     found = trtexec_for(with_profiles.record)
     assert "--profile=1 --minShapes=x:1x16 --optShapes=x:1x16 --maxShapes=x:1x16" in found.command
     assert "--setBuildRoute=-fuse=on" in found.command
-    assert found.notes[-1].endswith("fold_stem, 2 nodes in FP32.")
+    assert found.notes[0].endswith("fold_stem, its casts to fp16, 2 nodes in FP32.")
 
 
 @pytest.mark.parametrize("version", ["8.5.3.1", "8.6.1.6", "9.0.1.4"])

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from tacticopt.backends.tensorrt import knobs
 from tacticopt.backends.tensorrt.knobs import SPARSE_WEIGHTS
-from tacticopt.backends.tensorrt.library import STRONGLY_TYPED, release_of
+from tacticopt.backends.tensorrt.library import STRONGLY_TYPED, Release, release_of
 from tacticopt.backends.tensorrt.routes import spell_route
 from tacticopt.core.records.commands import spell_shapes, spell_sources
-from tacticopt.core.records.formats import LINEAR
+from tacticopt.core.records.formats import LINEAR, echoed
 from tacticopt.core.records.interface import WORDS, in_model_layout
-from tacticopt.core.records.knobs import CUDA_GRAPH, PRECISION
+from tacticopt.core.records.knobs import CUDA_GRAPH, PACKING, PRECISION
 from tacticopt.core.records.profiles import Profile
-from tacticopt.core.records.recipe import float_type, quantized_type
+from tacticopt.core.records.recipe import Recipe, float_type, quantized_type
 from tacticopt.core.records.record import Record
 from tacticopt.core.records.request import AMPERE_PLUS, is_python_plugin, preview_key
 from tacticopt.core.text import parse_size
@@ -31,6 +31,10 @@ _INT64 = _PROFILES = (9, 0)
 _REPLAY_NOTE = (
     "To replay the winner's tactics, put its timing cache here first: `tacticopt export`."
 )
+# A selector leaves no trace in the cache, and an editable cache has keys that trtexec does not use.
+_PINNED_NOTE = "Its timing cache may not replay those tactics in trtexec, so ship the engine."
+_UNHASHED_NOTE = "This entry has no hash of its engine's graph, which may differ from the model."
+_DECOMPOSED_OR_GUARDED = "operators that were decomposed, or guarded against overflow"
 
 _STATIC_PLUGINS = (8, 6)
 _SWITCHES = {
@@ -57,32 +61,37 @@ _PREVIEWS = {
 class Trtexec:
     command: str
     notes: tuple[str, ...]
+    # Whether it has the winner's graph and all its settings. TensorRT may still pick other tactics.
+    builds_winner: bool = False
 
 
 def trtexec_for(record: Record, reference: str = "ENTRY") -> Trtexec | None:
     """Return the command and its notes, or None unless the back end is classic TensorRT."""
     if record.target.backend != "tensorrt":
         return None
-    notes = [_REPLAY_NOTE]
-    if _is_lowered(record):
-        floats = float_type(record.outcome.settings[PRECISION])
-        notes.append(f"This TensorRT takes precision from the model: convert it to {floats}.")
-    if export := graph_export_command(record, reference):
-        notes.append(f"For the winner's own graph, and the command that builds it: `{export}`.")
-    if beyond := _beyond_flags(record):
-        notes.append(f"No flag gives the rest of this engine: {', '.join(beyond)}.")
+    changes, beyond = _graph_changes(record), _beyond_any_line(record)
+    doubts = [_UNHASHED_NOTE] * (record.winner.graph_sha256 is None)
+    if changes:
+        notes = [
+            f"This line does not build the winner, whose graph differs in {', '.join(changes)}.",
+            f"Only the exported graph {'comes close' if beyond else 'does'}, with the line that "
+            f"this prints: `{graph_export_command(record, reference)}`.",
+            *_notes_on(beyond),
+        ]
+    else:
+        notes = [*doubts, *_notes_on(beyond), _replay_note(record)]
     shapes = _shape_flags([in_model_layout(each, record.request) for each in _within_flags(record)])
     words = ["trtexec", f"--onnx={record.model_path}", *shapes]
-    if _has_input_flag(record) or record.request.features.input_formats:
+    if _has_input_flag(record) or _states_formats(record, "input"):
         words.append(_formats(record, "input"))
     words += _layer_flags(record, _named_layers(record))
     words += _flags(record)
-    return Trtexec(shlex.join(words), tuple(notes))
+    return Trtexec(shlex.join(words), tuple(notes), not (changes or beyond or doubts))
 
 
 def graph_export_command(record: Record, reference: str) -> str | None:
     """The command that writes the winner's graph, or None if that is the model as given."""
-    if record.target.backend == "cpu" or not (_graph_changes(record) or _is_lowered(record)):
+    if record.target.backend == "cpu" or not _graph_changes(record):
         return None
     words = ["tacticopt", "export", reference, "--format", "onnx", "--output", "winner.onnx"]
     return shlex.join(words)
@@ -97,16 +106,31 @@ def command_for_graph(
 ) -> Trtexec:
     """The command that builds an exported graph. trtexec refuses shapes for a fixed input."""
     holders = {spec.name for spec in record.model.inputs if spec.holds_shape}
-    profiles = _within_flags(record)
+    profiles, beyond = _within_flags(record), _beyond_any_line(record)
     words = [f"--onnx={graph}", *_shape_flags(profiles, set(fixed_inputs) - holders)]
     if record.target.backend == "tensorrt-rtx":
         words = ["tensorrt_rtx", *words, f"--saveEngine={record.engine_file}"]
-        return Trtexec(shlex.join(words), ("The command has the shapes, and no other setting.",))
-    if record.request.features.input_formats:
+        notes = ["The command has the shapes, and no other setting.", *_notes_on(beyond)]
+        return Trtexec(shlex.join(words), tuple(notes))
+    if _states_formats(record, "input"):
         words.append(_formats(record, "input"))
     words += _layer_flags(record, {**dict.fromkeys(fp32_layers, "fp32"), **(required or {})})
-    notes = [f"No flag gives the rest of this engine: {rest}." for rest in _other_profiles(record)]
-    return Trtexec(shlex.join(["trtexec", *words, *_flags(record)]), (_REPLAY_NOTE, *notes))
+    notes = [*_notes_on(beyond), _replay_note(record)]
+    return Trtexec(shlex.join(["trtexec", *words, *_flags(record)]), tuple(notes), not beyond)
+
+
+def _notes_on(beyond: Sequence[str]) -> list[str]:
+    return [f"No line builds all of the winner: no flag gives {', '.join(beyond)}."] * bool(beyond)
+
+
+def _replay_note(record: Record) -> str:
+    return _PINNED_NOTE if record.winner.recipe.tactics else _REPLAY_NOTE
+
+
+def _states_formats(record: Record, side: str) -> bool:
+    """`--directIO` holds only for the tensors whose format is stated."""
+    formats = getattr(record.request.features, f"{side}_formats")
+    return bool(formats or record.outcome.settings.get(knobs.DIRECT_IO.name))
 
 
 def _is_lowered(record: Record) -> bool:
@@ -167,10 +191,13 @@ def _formats(record: Record, side: str) -> str:
 
 
 def _graph_changes(record: Record) -> list[str]:
-    settings = record.outcome.settings
-    rewrites = [spec.knob for spec in rewrites_in(settings)]
-    is_quantized = quantized_type(settings[PRECISION]) and not record.model.quantized
-    changes = [*rewrites, *["its Q/DQ pairs"] * bool(is_quantized)]
+    """What the builder's graph had that the model lacks, and that no flag stands for."""
+    settings, winner, target = record.outcome.settings, record.winner, record.target
+    changes = [spec.knob for spec in rewrites_in(settings)]
+    if _is_lowered(record):
+        changes.append(f"its casts to {float_type(settings[PRECISION])}")
+    if quantized_type(settings[PRECISION]) and not record.model.quantized:
+        changes.append("its Q/DQ pairs")
     if record.request.input_types and not _has_input_flag(record):
         changes.append("its input types")
     if record.request.output_types and record.build.is_strongly_typed:
@@ -179,13 +206,25 @@ def _graph_changes(record: Record) -> list[str]:
         changes.append("its zeros at padded positions")
     if record.request.features.layer_precisions and not _named_layers(record):
         changes.append("its layer precisions")
+    if record.model.has_shorthands and Release(target.backend, target.version).misreads_shorthands:
+        changes.append("attributes that this parser would misread")
+    if echoed(record.model):
+        changes.append("the name of an input that is also an output")
+    changes += winner.recipe.for_accuracy.in_short()
+    # Only the hash tells of these. Beside I/O types it cannot, so those count as a change too.
+    if not changes and winner.graph_sha256 not in (None, record.model.file_sha256):
+        is_retyped = record.request.input_types or record.request.output_types
+        changes.append("its input and output types" if is_retyped else _DECOMPOSED_OR_GUARDED)
     return changes
 
 
-def _beyond_flags(record: Record) -> list[str]:
+def _beyond_any_line(record: Record) -> list[str]:
+    """What not even the exported graph gives trtexec."""
+    pinned = Recipe(tactics=record.winner.recipe.tactics).in_short()
+    is_packed = bool(record.outcome.settings.get(PACKING))
+    packed = ["its packed engine, which only `load` runs"] * is_packed
     plugins = ["its Python plugins"] * any(map(is_python_plugin, record.plugins))
-    recipe = record.winner.recipe.in_short()
-    return [*_graph_changes(record), *recipe, *_other_profiles(record), *plugins]
+    return [*pinned, *packed, *_other_profiles(record), *plugins]
 
 
 def _within_flags(record: Record) -> list[Profile]:
@@ -221,10 +260,12 @@ def _flags(record: Record) -> Iterator[str]:
     if record.build.is_strongly_typed and release < STRONGLY_TYPED:
         yield "--stronglyTyped"
     request = record.request
-    if (
-        request.output_types and not record.build.is_strongly_typed
-    ) or request.features.output_formats:
+    if (request.output_types and not record.build.is_strongly_typed) or _states_formats(
+        record, "output"
+    ):
         yield _formats(record, "output")
+    if settings.get(knobs.DIRECT_IO.name):
+        yield "--directIO"
     for knob, flag in _COUNTS.items():
         if settings.get(knob, "auto") != "auto":
             yield f"{flag}={settings[knob]}"

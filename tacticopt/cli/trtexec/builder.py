@@ -176,6 +176,8 @@ def translate_precision(answer: Answer) -> None:
     implied = {"fp16", "bf16", "int8"} if line.has("best") else set()
     asked = [w for w in ("fp16", "bf16", "int8", "fp8") if line.has(w) or w in implied]
     is_quantized = line.has("int8", "fp8", "best")
+    _translate_calibration(answer, has_int8="int8" in asked)
+    _translate_int4(answer)
     if is_quantized and answer.model and answer.model.quantized:
         for flag in ("int8", "fp8", "best", "noTF32"):
             answer.account(flag, SEARCHED, "The model's own Q/DQ nodes decide what has 8 bits")
@@ -194,6 +196,36 @@ def translate_precision(answer: Answer) -> None:
             "FP16 is tried too, and kept only if it passes the accuracy gate. "
             + ("" if is_quantized else "To rule it out, add --precision tf32,fp32.")
         )
+
+
+def _translate_calibration(answer: Answer, has_int8: bool) -> None:
+    """trtexec reads the cache only for INT8 that the builder chooses, and never has real data."""
+    line = answer.line
+    if not has_int8:
+        answer.account("calib", NOT_NEEDED, "It has no effect without --int8 or --best")
+    elif line.has("stronglyTyped"):
+        answer.account("calib", NOT_NEEDED, "It has no effect with --stronglyTyped")
+    elif answer.model and answer.model.quantized:
+        answer.account("calib", NOT_NEEDED, "The model's own Q/DQ nodes have the scales")
+    elif line.has("calib"):
+        answer.notes.append(
+            "For 8 bits, add --inputs with the samples that the calibration cache was made from."
+        )
+    elif answer.model:
+        answer.notes.append(
+            "Without --calib or Q/DQ nodes trtexec makes up its INT8 ranges, so its engine shows "
+            "only a speed."
+        )
+
+
+def _translate_int4(answer: Answer) -> None:
+    if not answer.line.has("int4"):
+        return
+    if answer.model and answer.model.quantized == "int4":
+        answer.account("int4", NOT_NEEDED, "The model's own Q/DQ nodes decide what has 4 bits")
+    elif answer.line.has("plugins", "staticPlugins", "dynamicPlugins"):
+        why = "It lets plugins have INT4 tensors, as a strongly typed build does"
+        answer.account("int4", SEARCHED, f"{why}. On TensorRT 10, add --set strongly_typed=on")
 
 
 def translate_layer_precisions(answer: Answer) -> None:
@@ -238,6 +270,12 @@ def translate_io_formats(answer: Answer) -> None:
     for side in ("input", "output"):
         if text := answer.line.value(flag := f"{side}IOFormats"):
             _translate_formats(answer, side, [_type_and_format(flag, i) for i in text.split(",")])
+    fixed = option("--set", "direct_io=on")
+    if answer.line.has("inputIOFormats", "outputIOFormats"):
+        answer.carry("directIO", fixed, note="It then holds for every input and output")
+    else:
+        why = "In trtexec 10.3 and later it has no effect without I/O formats"
+        answer.account("directIO", NOT_NEEDED, f"{why}. To have it, add {' '.join(fixed)}")
 
 
 def _type_and_format(flag: str, item: str) -> tuple[str, str]:

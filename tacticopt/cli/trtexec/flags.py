@@ -23,7 +23,7 @@ class Flag(NamedTuple):
 # fmt: off
 _CARRIED = {
     """onnx= loadEngine= device= minShapes= optShapes= maxShapes= shapes= profile= useProfile=
-    loadInputs= noTF32 int8 fp8 best inputIOFormats= outputIOFormats= layerPrecisions=
+    loadInputs= noTF32 int8 fp8 best directIO inputIOFormats= outputIOFormats= layerPrecisions=
     layerOutputTypes= tacticSources= timingCacheFile= plugins= staticPlugins= dynamicPlugins=
     setPluginsToSerialize= sparsity= versionCompatible vc excludeLeanRuntime refit stripWeights
     weightless stripAllWeights hardwareCompatibilityLevel= allowWeightStreaming
@@ -35,6 +35,7 @@ _SEARCHED = {
     "bf16": "To try nothing else, add --precision bf16",
     "stronglyTyped": "TensorRT 10 tries both typings; to fix it, add --set strongly_typed=on",
     "useCudaGraph rtxCudaGraphStrategy=": "Engines are timed with and without a CUDA graph",
+    "calib=": "The cache's scales are not taken over: several calibrations of --inputs are tried",
     "heuristic": "To fix it, add --set tactic_heuristic=on",
     "useGpu": "To fix it, add --set target_architecture=current",
     """avgTiming= minTiming= builderOptimizationLevel= maxAuxStreams= maxTactics= workspace=
@@ -44,6 +45,7 @@ _NOT_NEEDED = {
     "saveEngine=": "The store keeps the winner, and export copies it out",
     "runtimeCacheFile=": "The store keeps the runtime cache with the engine",
     "explicitBatch explicitPrecision batch= maxBatch=": "An ONNX model has these in its graph",
+    "int4": "It quantizes nothing, and only lets plugins have INT4 inputs and outputs",
     "precisionConstraints=": "Layer precisions need no flag to take effect",
     "minShapesCalib= optShapesCalib= maxShapesCalib= calibProfile=":
         "Calibration runs at the shapes of --inputs",
@@ -76,8 +78,6 @@ _NOT_NEEDED = {
 }
 _UNSUPPORTED = {
     "deploy= model= output= uff= uffInput= uffNHWC": "Only ONNX is read: convert the model first",
-    "calib=": "Calibration caches are not read: give real samples as --inputs",
-    "int4": "A search does not quantize to INT4",
     """safe restricted consistency dumpKernelText safetyPlugins= remoteAutoTuningConfig= cpuOnly
     serialized= std buildDLAStandalone""":
         "Such an engine runs outside the standard runtime, so it cannot be checked or timed",
@@ -85,7 +85,7 @@ _UNSUPPORTED = {
     "layerDeviceTypes=": "With --gpu-fallback, TensorRT chooses which layers leave the DLA",
     """pluginInstanceNorm pi uint8AsymmetricQuantizationDLA reportCapabilityDLA adjustForDLA
     enablePluginOverride ignoreParsedPluginLibs""": "The ONNX parser runs with its default flags",
-    "directIO distributiveIndependence decomposableAttentions= errorOnTimingCacheMiss":
+    "distributiveIndependence decomposableAttentions= errorOnTimingCacheMiss":
         "No option sets this in the builder",
     "markDebug= markUnfusedTensorsAsDebugTensors saveDebugTensors= saveAllDebugTensors=":
         "To find the tensor that goes wrong, use verify --locate",
