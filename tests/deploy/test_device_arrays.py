@@ -4,7 +4,7 @@ import gc
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from types import SimpleNamespace
 
@@ -200,6 +200,23 @@ def test_work_follows_the_callers_stream(load, library, contexts):
         assert_right(engine, library, {"x": x}, outputs)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("library", ["Torch"], indirect=True)
+def test_an_array_that_names_another_stream_is_waited_for(load, library):
+    engine, array, x = load(), library.put(batch(4)), batch(4, 1)
+    writing, reading, source = library.stream(), library.stream(), library.put(x)
+    interface = {**array.__cuda_array_interface__, "version": 3, "stream": writing.cuda_stream}
+    given = {"x": SimpleNamespace(__cuda_array_interface__=interface)}
+    for _ in range(3):
+        engine(given, stream=reading)
+    library.torch.cuda.synchronize()
+    library.write_late(array, source, writing)
+    outputs = engine(given, stream=reading)
+    reading.synchronize()
+    found = {"y": library.torch.as_tensor(outputs["y"], device="cuda")}
+    assert_right(engine, library, {"x": x}, found)
+
+
 @pytest.mark.parametrize("library", ["StandIn"], indirect=True)
 class TestWhatReachesTheDevice:
     def test_inputs_are_read_in_place_and_graphs_serve_recurring_addresses(self, load, library):
@@ -225,6 +242,20 @@ class TestWhatReachesTheDevice:
         engine = load()
         engine({"x": library.put(batch(4))}, stream=SimpleNamespace(cuda_stream=0))
         assert [stream.enqueued for stream in engine.driver.streams.values()] == [2, 0]
+
+    @pytest.mark.parametrize("stream", [None, 0])
+    def test_each_array_is_waited_for_on_its_own_stream(self, load, library, stream):
+        engine = load("token_ids")
+        inputs = make_inputs(engine.inputs, engine.record.request.shapes)[0]
+        arrays = {name: library.put(np.zeros_like(array)) for name, array in inputs.items()}
+        assert len(arrays) > 1
+        for name, array in arrays.items():
+            with engine.driver.activate():
+                own = engine.driver.stream()
+            own.late.append(partial(np.copyto, array.array, inputs[name]))
+            array.__cuda_array_interface__["stream"] = own.handle
+        assert_right(engine, library, inputs, engine(arrays, stream=stream))
+        assert not any(each.late for each in engine.driver.streams.values())
 
     def test_the_default_stream_gets_only_the_copies_of_several_contexts(self, load, library):
         engine, x = load(contexts=2), batch(4)

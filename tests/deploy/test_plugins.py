@@ -6,8 +6,12 @@ import pytest
 
 import tacticopt
 from tacticopt.backends.cpu import runtime
+from tacticopt.backends.matching import plugins_to_build_with, stored_plan
 from tacticopt.core.files import sha256_file
 from tacticopt.core.records.request import Features
+from tacticopt.export.triton import export_triton
+from tacticopt.store.entry import Entry
+from tests.fakes.noisy import NoisyRuntime
 
 
 @pytest.fixture
@@ -62,3 +66,31 @@ def test_an_embedded_library_need_not_exist(tuned, tmp_path, loaded):
     tune_with(tuned, tmp_path / "libops.so", embed_plugins=True).unlink()
     tacticopt.load("demo", tuned.store.root).close()
     assert loaded == []
+
+
+@pytest.mark.parametrize("is_ahead_of_time", [True, False])
+def test_a_python_plugin_is_needed_only_if_the_engine_fails_without_it(
+    noisy, search, tmp_path, monkeypatch, is_ahead_of_time
+):
+    (plugin := tmp_path / "ops.py").write_text("")
+    load = NoisyRuntime.open
+
+    def open_if_registered(runtime, plan):
+        # A process keeps what it has imported.
+        runtime.has_plugin = getattr(runtime, "has_plugin", False) or bool(plan.plugins)
+        if not (runtime.has_plugin or is_ahead_of_time):
+            raise tacticopt.BackendError("Cannot find plugin")
+        return load(runtime, plan)
+
+    monkeypatch.setattr(NoisyRuntime, "open", open_if_registered)
+    entry = Entry.read(search(noisy(version="10.16"), trials=1, plugins=[plugin]).entry)
+    plan = stored_plan(entry.folder, entry.record)
+    assert plan.plugins == (() if is_ahead_of_time else (str(plugin),))
+    assert plugins_to_build_with(entry.record, plan) == (str(plugin),)
+    if is_ahead_of_time:
+        plugin.unlink()
+        export_triton([entry], tmp_path / "models", "demo", print)
+        assert (tmp_path / "models/demo/config.pbtxt").exists()
+    else:
+        with pytest.raises(tacticopt.InputError, match="aot_impl"):
+            export_triton([entry], tmp_path / "models", "demo", print)

@@ -96,7 +96,8 @@ class HostDriver:
         return event
 
     def relay(self):
-        relay = self.resource(mark=lambda: None, drain=lambda: None)
+        relay = self.resource(drain=lambda: None)
+        relay.mark = lambda: relay.stream.catch_up()
         relay.enter = lambda stream: setattr(relay, "stream", self.streams[stream.handle])
         relay.launch = lambda graph: graph.launch()
         relay.reaches = lambda address: address not in self.elsewhere
@@ -122,9 +123,16 @@ class HostStream:
         self._driver = driver
         self.recording = None
         self.enqueued = 0
+        # An application's work that is done only once something waits for this stream.
+        self.late = []
+
+    def catch_up(self):
+        while self.late:
+            self.late.pop(0)()
 
     def enqueue(self, work, milliseconds=0.001):
         self.enqueued += 1
+        self.catch_up()
 
         def timed():
             work()

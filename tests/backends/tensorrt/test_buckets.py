@@ -220,3 +220,24 @@ def test_packed_calls_keep_their_answers_and_launch_only_graphs(runtime, tmp_pat
             with session.driver.activate():
                 answers = caller.answers([caller.uploaded(each, on_host) for each in calls])
             assert_right(source, calls, answers)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("runtime", ["real"], indirect=True)
+def test_the_driver_lists_the_early_starts_and_none_is_left(runtime, tmp_path, monkeypatch):
+    from tacticopt.gpu import bindings_driver as module
+
+    counts, edit = [], module._without_early_starts
+
+    def counted(graph):
+        before = len(list(module._early_edges(graph)))
+        edit(graph)
+        counts.append((before, len(list(module._early_edges(graph)))))
+
+    monkeypatch.setattr(module, "_without_early_starts", counted)
+    _, plan = bucketed(runtime, "self_attention", tmp_path)
+    with closing(runtime.open(plan)) as session:
+        session.make_ready()
+    before, after = map(sum, zip(*counts, strict=True))
+    assert after == 0
+    assert before or runtime.driver.device.compute_capability < (9, 0)

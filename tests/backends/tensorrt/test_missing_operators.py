@@ -78,3 +78,13 @@ def test_one_that_reads_no_data_or_that_no_output_needs_builds(case, rtx, tmp_pa
     assert prepare_and_inspect(builder, source) == []
     prepare_and_build(builder, source, {"precision": "tf32"}, tmp_path)
     assert (tmp_path / "model.engine").stat().st_size
+
+
+def test_rtx_refuses_a_plugin_and_advises_none(rtx, inspect, tmp_path):
+    with pytest.raises(InputError, match=r"takes no plugins, so one needs --backend tensorrt"):
+        inspect(cases.unknown_operator)
+    (plugin := tmp_path / "libops.so").touch()
+    path, builder = cases.write(cases.unknown_operator, tmp_path), TensorRTBuilder(rtx, None)
+    with pytest.raises(InputError, match="takes no plugins") as raised:
+        source_of(path, builder, tmp_path, plugins=[plugin])
+    assert raised.value.cure.startswith("Use --backend tensorrt")
