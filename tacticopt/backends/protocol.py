@@ -85,6 +85,8 @@ class Built:
     unheeded: tuple[str, ...] = ()
     # Nodes that need FP32, and that the expert baseline's plain FP16 flag left to the builder.
     unguarded: tuple[str, ...] = ()
+    # Of the graph with its constants folded, if the parser took only that.
+    folded_sha256: str | None = None
 
 
 @dataclass(frozen=True)

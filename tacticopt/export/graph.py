@@ -1,6 +1,7 @@
 """Writing an ONNX file that a user keeps: a candidate's graph, or a stored engine's."""
 
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from onnx import GraphProto, ModelProto
 
 from tacticopt.backends.tensorrt.library import Library, Release
 from tacticopt.backends.tensorrt.trtexec import Trtexec, command_for_graph
-from tacticopt.core.errors import InputError
+from tacticopt.core.errors import BackendError, InputError
 from tacticopt.core.files import replacing, sha256_file
 from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.formats import ECHO_SUFFIX
@@ -23,7 +24,7 @@ from tacticopt.model.graph import all_nodes, opset_of
 from tacticopt.model.ir_model import as_written, named_node
 from tacticopt.model.node_names import descendants_of, read_with_node_names, required_types
 from tacticopt.model.weights import embed_weights, fits_one_file, gather_weights
-from tacticopt.rewrites.pipeline import model_for, with_interface
+from tacticopt.rewrites.pipeline import canonical_graph, model_for, with_interface
 from tacticopt.rewrites.precision.guards import is_marked
 from tacticopt.rewrites.registry import rewrites_in
 from tacticopt.store.entry import Entry
@@ -76,6 +77,7 @@ def export_graph(entry: Entry, model: Path, output: Path, force: bool) -> Winner
             qdq_form=record.build.qdq_form,
             plain_flag=_is_expert(record),
         )
+        path = _as_parsed(source, path, record.winner.graph_sha256)
         doubts = _doubts(record.winner.graph_sha256, path)
         written, folder = read_for(library, path)
         files = destination.write(written, folder)
@@ -87,6 +89,15 @@ def export_graph(entry: Entry, model: Path, output: Path, force: bool) -> Winner
     if doubts:
         build = replace(build, notes=(*build.notes, *doubts), builds_winner=False)
     return WinnerGraph(files, rewrites, settings, profiles, build)
+
+
+def _as_parsed(source: BuildInput, graph: Path, built_from: str | None) -> Path:
+    """A parser that refused the graph was given it with its constants folded."""
+    if built_from not in (None, sha256_file(graph)):
+        with suppress(BackendError):
+            if sha256_file(folded := canonical_graph(source, graph)) == built_from:
+                return folded
+    return graph
 
 
 def _doubts(built_from: str | None, graph: Path) -> list[str]:

@@ -196,6 +196,7 @@ class Jobs:
         # This only finds the file that the build has written.
         graph = prepare_graph(self._builder, source, job.settings, job.recipe)
         checksum = source.model.file_sha256 if graph == source.path else sha256_file(graph)
+        checksum = built.folded_sha256 or checksum
         return JobResult(seconds, sha256_folder(job.folder), built, graph_sha256=checksum)
 
     def merge(self, job: MergeJob) -> int:

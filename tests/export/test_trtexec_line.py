@@ -3,11 +3,20 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
 
+from tacticopt.backends.preparation import prepare_and_build
+from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.trtexec import command_for_graph, graph_export_command, trtexec_for
 from tacticopt.core.records.recipe import Recipe, Tactic
+from tacticopt.export.graph import export_graph
+from tests.backends.sources import source_of
+from tests.cases import value
 from tests.conftest import remade
+from tests.networks import save
+from tests.rewrites.examples import Graph
 from tests.store.targets import TARGET
 
 
@@ -48,7 +57,7 @@ def test_the_model_as_given_is_built_with_its_buckets_profiles(won):
         ({"recipe": Recipe(forms={"a": "product"})}, "1 layer in another form"),
         ({"recipe": Recipe(barriers=("a",))}, "1 node not fused"),
         ({"recipe": Recipe(fp32_nodes=("a",))}, "1 node in FP32"),
-        ({"graph_sha256": "another"}, "decomposed, or guarded"),
+        ({"graph_sha256": "another"}, "decomposed, folded or guarded"),
         ({"version": "8.6.1", "model": {"has_shorthands": True}}, "would misread"),
     ],
     ids=str,
@@ -96,3 +105,22 @@ def test_four_bits_are_no_flag(won):
     found = trtexec_for(won(settings={"precision": "int4"}, model={"quantized": "int4"}))
     assert found.builds_winner
     assert ("--stronglyTyped" in found.command, "--int4" in found.command) == (True, False)
+
+
+def test_a_graph_that_was_parsed_only_when_folded_is_exported_so(rtx, tuned, tmp_path):
+    g, builder = Graph(np.random.default_rng(0)), TensorRTBuilder(rtx, None)
+    scaled = g("Mul", "x", g("Det", g.random(4, 2, 2)))
+    path = save(g.model([value("x", [3, 4])], (scaled, 2)), tmp_path)
+    source, settings = source_of(path, builder, tmp_path), {"precision": "tf32"}
+    built = prepare_and_build(builder, source, settings, tmp_path)
+    entry = tuned.add(
+        target=replace(TARGET, backend="tensorrt-rtx", version=rtx.version),
+        model=source.model,
+        request=source.request,
+        outcome=replace(tuned.record.outcome, settings=settings),
+        trials=(replace(tuned.record.winner, graph_sha256=built.folded_sha256),),
+    )
+    assert graph_export_command(entry.record, "demo")
+    exported = export_graph(entry, path, tmp_path / "winner.onnx", force=False)
+    assert "Det" not in {node.op_type for node in onnx.load(exported.files[0]).graph.node}
+    assert "differs" not in " ".join(exported.build.notes)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tacticopt import InputError
+from tacticopt.model.reading import read_model
 from tacticopt.reference.outputs import compute_reference
 
 pytestmark = [
@@ -171,6 +172,11 @@ def test_an_edit_that_the_trace_does_not_see_is_compared_again(torch, module_of,
     module.factor = 2
     with pytest.raises(InputError, match="wrong on input set 0"):
         export(module, inputs=x)
+
+
+def test_an_input_that_is_also_returned_keeps_its_name(torch, module_of, export):
+    path = export(module_of(lambda self, x: (self.linear(x), x)), inputs=torch.randn(2, 4))
+    assert [spec.name for spec in read_model(path).inputs] == ["x"]
 
 
 def test_a_changed_argument_must_be_returned(torch, module_of, export):

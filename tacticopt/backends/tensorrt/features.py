@@ -113,7 +113,7 @@ def plugins_advised_truly(library: Library) -> Iterator[None]:
         if library.takes_plugins or "--plugin" not in error.cure:
             raise
         cure = f"{error.cure} {library.title} takes no plugins, so one needs --backend tensorrt."
-        raise InputError(error.cause, cure) from error
+        raise type(error)(error.cause, cure) from error
 
 
 def load_into(library: Library, builder: Any, libraries: Iterable[str]) -> None:

@@ -34,7 +34,7 @@ _REPLAY_NOTE = (
 # A selector leaves no trace in the cache, and an editable cache has keys that trtexec does not use.
 _PINNED_NOTE = "Its timing cache may not replay those tactics in trtexec, so ship the engine."
 _UNHASHED_NOTE = "This entry has no hash of its engine's graph, which may differ from the model."
-_DECOMPOSED_OR_GUARDED = "operators that were decomposed, or guarded against overflow"
+_DECOMPOSED_OR_GUARDED = "operators that were decomposed, folded or guarded against overflow"
 
 _STATIC_PLUGINS = (8, 6)
 _SWITCHES = {

@@ -35,6 +35,7 @@ SAVED = {
     "floats to 65535.tiff": Image.fromarray(np.full((12, 12), 102 * 257, np.float32)),
     "integers to 255.tiff": Image.fromarray(np.full((12, 12), 102, np.int32)),
     "i.webp": GREY,
+    "i.avif": GREY,
     "j é, k.bmp": GREY,
 }
 

@@ -38,6 +38,7 @@ from tacticopt.backends.tensorrt.run.loaded import (
 )
 from tacticopt.backends.tensorrt.run.runtime import ENGINE_FILE, TIMING_CACHE_FILE
 from tacticopt.core.errors import BackendError, InputError
+from tacticopt.core.files import sha256_file
 from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.knobs import PRECISION, STRONGLY_TYPED, Capabilities, Route, Settings
 from tacticopt.core.records.profiles import profiles_of, with_buckets
@@ -103,7 +104,7 @@ class TensorRTBuilder:
             stack.enter_context(self._device())
             stack.enter_context(deprecations_accepted())
             builder = self._builder_for(source)
-            network, parser = parse_with_parser(library, builder, path, source, is_typed)
+            network, parser, parsed = parse_with_parser(library, builder, path, source, is_typed)
             config = builder.create_builder_config()
             (configurator := Configurator(library, config)).apply(settings, source.request)
             embedded = features.embedded(source.plugins)
@@ -141,7 +142,8 @@ class TensorRTBuilder:
                 (folder / f"{source.prefix}{TIMING_CACHE_FILE}").write_bytes(
                     kept or config.get_timing_cache().serialize()
                 )
-            return Built(seconds, *steerer.findings(plan)) if steerer else Built(seconds)
+            built = Built(seconds, *steerer.findings(plan)) if steerer else Built(seconds)
+            return built if parsed == path else replace(built, folded_sha256=sha256_file(parsed))
 
     def refit(
         self,

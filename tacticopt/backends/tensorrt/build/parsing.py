@@ -22,7 +22,8 @@ def parse(
 
 def parse_with_parser(
     library: Library, builder: Any, path: Path, source: BuildInput, is_strong: bool
-) -> tuple[Any, Any]:
+) -> tuple[Any, Any, Path]:
+    """With the graph that the parser took, which is a folded one if it refused `path`."""
     features = source.request.features
 
     def start() -> tuple[Any, Any]:
@@ -40,7 +41,7 @@ def parse_with_parser(
         inputs = map(network.get_input, range(network.num_inputs))
         if not any(0 in tuple(tensor.shape) for tensor in inputs):
             _restore_input_names(network, source.model)
-            return network, parser
+            return network, parser, path
     # TensorRT 8 cannot read local functions, and no version reads an opset below 7.
     from tacticopt.model.compatibility import make_compatible
 
@@ -50,7 +51,7 @@ def parse_with_parser(
         if parser.parse(data, str(folder / graph.name)):
             library.forget_complaints()
             _restore_input_names(network, source.model)
-            return network, parser
+            return network, parser, graph
     if not parser.num_errors:
         raise library.failure("cannot parse the model")
     error = parser.get_error(0)
