@@ -9,7 +9,7 @@ from tacticopt.core.errors import MachineError
 _REQUIREMENTS = {
     "huggingface_hub": "huggingface-hub>=1.3",
     "sentence_transformers": "sentence-transformers>=6",
-    "timm": "timm>=1.0.16",
+    "timm": "timm>=1.0.26",
     "tokenizers": "tokenizers>=0.22",
     "torch": "torch>=2.8",
     "transformers": "transformers>=5",

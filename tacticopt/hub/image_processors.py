@@ -35,7 +35,8 @@ def read_transformers_processor(checkpoint: Checkpoint) -> PictureRecipe:
         )
 
         def process(picture: Image.Image) -> Array:
-            return np.asarray(processor(picture, return_tensors="np")["pixel_values"][0])
+            # Early releases of transformers 5 refuse `return_tensors="np"` beside torchvision.
+            return np.asarray(processor(picture)["pixel_values"][0])
 
         shapes = [process(picture).shape for picture in _probes()]
         size, varies = (shapes[0][-1], shapes[0][-2]), len(set(shapes)) > 1

@@ -39,7 +39,7 @@ def by_the_library(place, picture, **options):
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     processor = AutoImageProcessor.from_pretrained(place)
-    return processor(Image.open(picture), return_tensors="np", **options)["pixel_values"]
+    return processor(Image.open(picture), return_tensors="pt", **options)["pixel_values"].numpy()
 
 
 @pytest.mark.parametrize(
