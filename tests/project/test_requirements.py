@@ -63,5 +63,6 @@ def test_the_oldest_of_everything_install_together_and_search(tmp_path, model):
     python, path = tmp_path / "oldest/bin/python", model("attention")
     run(python, "-m", "pip", "install", "--only-binary=:all:", f"{ROOT}[ray]", *oldest)
     run(python, "-I", "-c", "import tacticopt.workers.cluster.connection, ray.util.client.worker")
-    run(python, "-I", "-m", "tacticopt", "search", path, "--backend", "cpu", "--trials", "2")
+    options = ("--backend", "cpu", "--trials", "2", "--dim", "tokens=8")
+    run(python, "-I", "-m", "tacticopt", "search", path, *options)
     run(python, "-I", "-m", "tacticopt", "report", path)
