@@ -46,7 +46,7 @@ class SearchResult(lifecycle.StoredWinner):
         call = load_call(short_path(self.entry), None)
         # The model or the store may be gone by now.
         with suppress(TacticoptError, OSError):
-            store, model = Store(self.entry.parents[1]), Path(self.record.model_path)
+            store, model = Store(self.entry.parents[1]), Path(self.record.given_path)
             note = Models(store).notes().get(model.parent)
             reference = note.source if note and is_hub_name(note.source) else short_path(model)
             call = how_to_load(store, entry, reference)

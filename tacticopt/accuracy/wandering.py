@@ -15,7 +15,7 @@ from tacticopt.core.records.tensors import Arrays, ModelInfo
 
 _DEFAULT_GATES = ("l2", "mismatch")
 _TIMES_THE_BETTER = 2
-_RANDOM_OPERATORS = ("Bernoulli", "Multinomial", "Random")
+RANDOM_OPERATORS = ("Bernoulli", "Multinomial", "Random")
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class RepeatGate:
 
 
 def random_operators(model: ModelInfo) -> list[str]:
-    return [name for name in model.operators if name.startswith(_RANDOM_OPERATORS)]
+    return [name for name in model.operators if name.startswith(RANDOM_OPERATORS)]
 
 
 def _found(error: OutputError, launch: str) -> str:

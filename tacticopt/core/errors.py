@@ -33,6 +33,10 @@ class InputError(TacticoptError):
     exit_status = 2
 
 
+class RefusedOperatorError(InputError):
+    """The model cannot be tuned whole because of an operator, which the cause names."""
+
+
 class MachineError(TacticoptError):
     """The driver, a library or the disk is missing or broken."""
 

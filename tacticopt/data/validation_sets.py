@@ -167,9 +167,12 @@ class ValidationSets:
         specs: Sequence[TensorSpec],
         request: Request,
         progress: Progress | None = None,
+        made_up: Iterable[Batch] | None = None,
     ) -> None:
+        """`made_up` takes the place of noise, where there is no dataset."""
         self.is_synthetic = dataset is None
-        batches = dataset or [Batch(arrays) for arrays in make_inputs(specs, request.shapes)]
+        self._is_noise = self.is_synthetic and made_up is None
+        batches = dataset or list(made_up or map(Batch, make_inputs(specs, request.shapes)))
         # The number of sets before the resized ones.
         self.own_count = len(batches)
         self.split = dataset.split() if dataset else Split(selection=range(self.own_count))
@@ -249,7 +252,7 @@ class ValidationSets:
             if place not in validated:
                 firsts.setdefault(place, index := index + 1)
                 # Resized from the last batch, which is never used for calibration.
-                resized = Batch(set_at(point, specs, None if self.is_synthetic else batch.inputs))
+                resized = Batch(set_at(point, specs, None if self._is_noise else batch.inputs))
                 yield resized
                 for like in _other_rows(batch, resized) if counts_answers else ():
                     index += 1

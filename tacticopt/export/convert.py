@@ -16,7 +16,7 @@ from tacticopt.backends.tensorrt.build.capabilities import make_offer
 from tacticopt.backends.tensorrt.build.unsupported import check_quantization
 from tacticopt.backends.tensorrt.library import Library, Release, import_library
 from tacticopt.backends.tensorrt.network_typing import is_strong
-from tacticopt.core.errors import BackendError, InputError, MachineError
+from tacticopt.core.errors import BackendError, InputError, MachineError, RefusedOperatorError
 from tacticopt.core.files import path_from
 from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.formats import echoed, graph_notices
@@ -26,6 +26,8 @@ from tacticopt.core.records.recipe import NO_RECIPE, QUANTIZED_TYPES, Recipe, qu
 from tacticopt.core.records.record import Accuracy
 from tacticopt.core.records.request import Request
 from tacticopt.core.records.tensors import ModelInfo, ShapeRange
+from tacticopt.cuts.advice import with_cut
+from tacticopt.cuts.resolving import resolve_cut, uncut
 from tacticopt.data.reading import check_input_sizes
 from tacticopt.data.validation_sets import ValidationSets
 from tacticopt.export.graph import GraphFile, read_for
@@ -33,6 +35,7 @@ from tacticopt.export.simulated_repair import Repair, SimulatedGate
 from tacticopt.frontends.model_file import ModelFile
 from tacticopt.frontends.objects import Model, model_file
 from tacticopt.model.node_names import descendants_of
+from tacticopt.model.reading import read_with_graph
 from tacticopt.request.resolve import Options, Resolved, resolve_or_advise
 from tacticopt.rewrites.applying import describe_model
 from tacticopt.rewrites.pipeline import model_for, with_interface
@@ -101,42 +104,51 @@ def convert(
     options = _options(keywords)
     # A pretrained model's export lasts no longer than the command, which has no store.
     with tempfile.TemporaryDirectory() as folder:
-        found = model_file(model, options.keywords, Store(folder), progress)
-        return _convert(found, replace(options, **found.changes), output, backend, force, progress)
+        found = model_file(model, options.keywords, store := Store(folder), progress)
+        options = replace(options, **found.changes)
+        return _convert(found, options, output, backend, force, store, progress)
 
 
 def _convert(
-    found: ModelFile, options: Options, output: Path, backend: str, force: bool, progress: Progress
+    found: ModelFile,
+    options: Options,
+    output: Path,
+    backend: str,
+    force: bool,
+    store: Store,
+    progress: Progress,
 ) -> Conversion:
-    model = describe_model(path := found.path)
+    path = found.path
+    model = read_with_graph(path, is_cut=True)[0] if options.is_cut else describe_model(path)
     originals = Originals([*files_of(model, path), *_given_files(options)], [model])
     destination = GraphFile(real_output(output), force, originals)
     library = _library(backend, progress)
+    if options.is_cut:
+        path, model, resolved, _ = resolve_cut(path, options, _GraphKnobs(library), store, progress)
+    else:
+        resolved = resolve_or_advise(options, model, _GraphKnobs(library), path, progress)
     for notice in unchecked_notices(model):
         progress.notice(notice)
-    resolved = resolve_or_advise(options, model, _GraphKnobs(library), path, progress)
     request, settings = resolved.request, _first_settings(resolved)
     check_input_sizes(model.inputs, request.shapes)
     is_typed = is_strong(library, settings)
     for notice in (*_typing_notices(library, is_typed), *resolved.notices):
         progress.notice(notice)
     if found.export:
-        check_export(found.export, path, model, resolved, progress)
+        check_export(found.export, found.path, *uncut(model, resolved), progress)
     with tempfile.TemporaryDirectory() as scratch:
         source = BuildInput(path, model, request, resolved.plugins, Path(scratch))
         progress.stage("Checking the model")
-        # Classic TensorRT's parser does not start without a GPU.
-        can_parse = library.is_rtx and not isinstance(library, Release)
-        if not can_parse:
-            check_quantization(source)
-        for notice in (
-            prepare_and_inspect(TensorRTBuilder(library, None), source) if can_parse else ()
-        ):
-            progress.notice(notice)
-        specs = source.interface.model_inputs
-        sets = ValidationSets(source.scratch / "all.npz", resolved.dataset, specs, request)
-        for notice in (*sets.notices, *check_on_host(source, sets)):
-            progress.notice(notice)
+        inspect = partial(_inspect, library, TensorRTBuilder(library, None))
+        try:
+            for notice in inspect(source):
+                progress.notice(notice)
+            file, specs = source.scratch / "all.npz", source.interface.model_inputs
+            sets = ValidationSets(file, resolved.dataset, specs, request, made_up=resolved.made_up)
+            for notice in (*sets.notices, *check_on_host(source, sets)):
+                progress.notice(notice)
+        except RefusedOperatorError as error:
+            raise with_cut(error, source, resolved, inspect, progress) from error.__cause__
         analysis = Analysis(source, sets, resolved.offer, progress)
         _check_quantizable(resolved.offer, model, analysis, settings)
         source = replace(source, calibration=analysis.quantization.calibration_file(settings))
@@ -167,6 +179,14 @@ def _convert(
         sets.is_synthetic,
         recipe,
     )
+
+
+def _inspect(library: Library, builder: TensorRTBuilder, source: BuildInput) -> list[str]:
+    # Classic TensorRT's parser does not start without a GPU.
+    if library.is_rtx and not isinstance(library, Release):
+        return prepare_and_inspect(builder, source)
+    check_quantization(source)
+    return []
 
 
 def _graph(

@@ -61,8 +61,11 @@ def read_model(path: Path) -> ModelInfo:
     return read_with_graph(path)[0]
 
 
-def read_with_graph(path: Path) -> tuple[ModelInfo, ir.Model]:
-    """The description, and the model without its large weights."""
+def read_with_graph(path: Path, is_cut: bool = False) -> tuple[ModelInfo, ir.Model]:
+    """The description, and the model without its large weights.
+
+    A model that `is_cut` may have outputs that no engine returns, which are left out.
+    """
     model = parse_model(_read_whole(path), path)
     file_sha256 = sha256_file(path)
     weights = weight_files(model, path)
@@ -90,6 +93,7 @@ def read_with_graph(path: Path) -> tuple[ModelInfo, ir.Model]:
         outputs=tuple(
             TensorSpec(v.name, _dtype(v), _dims(v), selection=roles.selection(result))
             for v, result in zip(graph.output, wired.graph.outputs, strict=True)
+            if not is_cut or io_type(v.type.tensor_type.elem_type)
         ),
         operators=tuple(sorted({node.op_type for node in all_nodes(graph)})),
         precision=_precision(wired),
@@ -128,22 +132,27 @@ def _input_spec(value: ValueInfoProto, tensor: ir.Value, roles: Roles) -> Tensor
     return TensorSpec(value.name, dtype, dims, holds_shape, roles.table_rows(tensor))
 
 
-def _dtype(value: ValueInfoProto) -> str:
-    element = value.type.tensor_type.elem_type
+def io_type(element: int) -> str | None:
+    """NumPy's name of the type, if an engine can take and return it."""
     known = element in onnx.helper.get_all_tensor_dtypes()
-    name = onnx.helper.tensor_dtype_to_np_dtype(element).name if known else "unknown"
+    name = onnx.helper.tensor_dtype_to_np_dtype(element).name if known else None
+    return name if name in _IO_TYPES else None
+
+
+def _dtype(value: ValueInfoProto) -> str:
+    name = io_type(value.type.tensor_type.elem_type)
     if not value.type.ByteSize():
         raise InputError(
             f"{value.name!r} does not declare its type.",
             "Declare it with onnx.helper.make_tensor_value_info.",
         )
-    if name not in _IO_TYPES:
+    if name is None:
         raise InputError(
             f"{value.name!r} has the type {_type_name(value)}, "
             "which cannot pass in or out of an engine as a NumPy array.",
             "Export the model with float, integer or boolean tensors as inputs and outputs.",
         )
-    return str(name)
+    return name
 
 
 def _type_name(value: ValueInfoProto) -> str:

@@ -57,7 +57,7 @@ class ModelJob:
         self._searched: Searched | None = None
         task = Task.of(found.path, config.options, pool, store, progress)
         if found.export:
-            check_export(found.export, found.path, task.key.model, task.resolved, progress)
+            check_export(found.export, found.path, *task.uncut, progress)
         cache = CacheFile(config.timing_cache, progress) if config.timing_cache else None
         self._search = Search(
             task,

@@ -116,6 +116,7 @@ BY_KIND: dict[Kind, Callable[[Any], Any]] = {
     "paths": texts,
     "texts": texts,
     "list": comma_list,
+    "names": lambda value: texts(value) if isinstance(value, list) else text(value),
     "switch": truth,
     "integer": _as_in_python("integer", int),
     "tolerance": _as_in_python("tolerance", parse_tolerance),

@@ -18,6 +18,7 @@ _TAKES: dict[Kind, tuple[tuple[Any, ...], str]] = {
     "paths": ((PathLike, *_SEVERAL), "a path or a list of paths"),
     "texts": ((PathLike, *_SEVERAL), "text or a list of texts"),
     "list": (_SEVERAL, "text or a list of texts"),
+    "names": (_SEVERAL, "text or a list of names"),
     "integer": ((Integral,), "a whole number"),
     "tolerance": ((str, Real), 'a number, or a percentage like "1%"'),
     "duration": ((str, Real), 'seconds, or a duration like "10m"'),

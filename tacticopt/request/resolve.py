@@ -1,7 +1,8 @@
 """From the options as typed to a canonical request."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast, get_args
@@ -15,12 +16,12 @@ from tacticopt.core.records.interface import Interface, with_pixels
 from tacticopt.core.records.knobs import Capabilities
 from tacticopt.core.records.options import keywords_in
 from tacticopt.core.records.progress import Progress
-from tacticopt.core.records.request import DEFAULT_TOLERANCE, Objective, Request
-from tacticopt.core.records.tensors import ModelInfo
+from tacticopt.core.records.request import DEFAULT_TOLERANCE, Objective, Request, Served
+from tacticopt.core.records.tensors import ModelInfo, ShapeRange
 from tacticopt.core.serial import digest
 from tacticopt.core.text import parse_size, parse_tolerance
 from tacticopt.core.user_code import name_of
-from tacticopt.data.dataset import Dataset, Inputs
+from tacticopt.data.dataset import Batch, Dataset, Inputs
 from tacticopt.data.processor import Preprocess, Processor
 from tacticopt.data.readers.registry import InputsOption, open_dataset
 from tacticopt.data.reading import ColumnsOption, LabelsOption, Reading
@@ -44,6 +45,8 @@ from tacticopt.request.restrictions import (
 )
 
 _GATE_LEDGERS = ".gates"
+# A row of CSV, or the names themselves.
+NamesOption = str | Iterable[str] | None
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,8 @@ class Options:
     input_types: TypesOption = ()
     output_types: TypesOption = ()
     ignore_padding: bool = False
+    outputs: NamesOption = None
+    from_: NamesOption = None
     python_plugins: str | Sequence[StrPath] = ()
     # The builder features as typed, by their keywords.
     features: Mapping[str, Any] = field(default_factory=dict)
@@ -90,11 +95,29 @@ class Options:
         """The shape options and the request's, under the keywords of `tacticopt.search`."""
         return vars(self) | vars(self.shapes)
 
+    @property
+    def is_cut(self) -> bool:
+        return self.outputs is not None or self.from_ is not None
+
     def io_types(self, model: ModelInfo) -> IoTypes:
         given = given_ranges(model.inputs, self.shapes)
         return parse_io_types(
             self.input_types, self.output_types, model, given, self.preprocess, self.folder
         )
+
+
+@dataclass(frozen=True)
+class Feed:
+    """What a model is given: its inputs' types and shapes, and the user's samples."""
+
+    types: IoTypes
+    ranges: dict[str, ShapeRange]
+    dataset: Dataset | None
+    served: tuple[Served, ...] = ()
+    notices: tuple[str, ...] = ()
+    input_notices: tuple[str, ...] = ()
+    made_up: Iterable[Batch] | None = None
+    outer: "Feed | None" = None
 
 
 @dataclass(frozen=True)
@@ -109,19 +132,13 @@ class Resolved:
     has_label_file: bool = False
     # Those of the notices that say how the inputs were read, which the record keeps.
     input_notices: tuple[str, ...] = ()
+    # For a part with no dataset: what the model computes from made-up inputs.
+    made_up: Iterable[Batch] | None = None
+    # For a part: what the whole model is given, unless the inputs are the part's own.
+    outer: Feed | None = None
 
 
-def resolve(
-    options: Options, model: ModelInfo, builder: Offerer, progress: Progress | None = None
-) -> Resolved:
-    tolerance = parse_tolerance(options.tolerance)
-    if options.objective not in get_args(Objective):
-        raise InputError(
-            f"There is no objective {options.objective!r}.",
-            suggest(options.objective, get_args(Objective)),
-        )
-    gates = parse_gates(options.gates or (), model.outputs, options.folder)
-    gates.check_tolerance(tolerance)
+def feed_of(options: Options, model: ModelInfo, progress: Progress | None = None) -> Feed:
     types = options.io_types(model)
     inputs = _dynamic_inputs(options, model, types, progress or Progress())
     samples = SampleShapes(model.inputs, () if inputs is None else inputs.examples())
@@ -131,18 +148,38 @@ def resolve(
     types.check_channels(model, ranges)
     dataset = None if inputs is None else inputs.fitted(ranges)
     input_notices = () if inputs is None else tuple(inputs.notices)
-    notices += (*assumed, *types.notices, *input_notices)
+    return Feed(types, ranges, dataset, mix.within(ranges), (*notices, *assumed), input_notices)
+
+
+def resolve(
+    options: Options,
+    model: ModelInfo,
+    builder: Offerer,
+    progress: Progress | None = None,
+    feed: Feed | None = None,
+) -> Resolved:
+    tolerance = parse_tolerance(options.tolerance)
+    if options.objective not in get_args(Objective):
+        raise InputError(
+            f"There is no objective {options.objective!r}.",
+            suggest(options.objective, get_args(Objective)),
+        )
+    gates = parse_gates(options.gates or (), model.outputs, options.folder)
+    gates.check_tolerance(tolerance)
+    feed = feed or feed_of(options, model, progress)
+    types, dataset = feed.types, feed.dataset
+    notices = [*feed.notices, *types.notices, *feed.input_notices]
     plugins = [existing_file(plugin, "plugin library") for plugin in options.plugins]
     plugins += find_python_plugins(options.python_plugins, options.folder)
     request = Request(
-        shapes=ranges,
+        shapes=feed.ranges,
         inputs_sha256=None if dataset is None else dataset.fingerprint(),
         tolerance=tolerance,
         gates=gates.kinds,
         tactic_sources=parse_tactic_sources(options.tactic_sources or ""),
         plugins_sha256=tuple(sorted(map(sha256_file, plugins))),
         objective=cast(Objective, options.objective),
-        served=mix.within(ranges),
+        served=feed.served,
         max_memory=_ceiling("--max-memory", options.max_memory),
         max_engine_size=_ceiling("--max-engine-size", options.max_engine_size),
         preprocess=_preprocess_name(options.preprocess),
@@ -168,7 +205,9 @@ def resolve(
         notices,
         gates,
         options.labels is not None,
-        input_notices,
+        feed.input_notices,
+        feed.made_up,
+        feed.outer,
     )
 
 
@@ -196,8 +235,14 @@ def resolve_or_advise(
     progress: Progress | None = None,
 ) -> Resolved:
     """Like `resolve`, but advice on dynamic sizes is worked out from the model's file."""
-    try:
+    with advising(options, model, path):
         return resolve(options, model, builder, progress)
+
+
+@contextmanager
+def advising(options: Options, model: ModelInfo, path: Path) -> Iterator[None]:
+    try:
+        yield
     except MissingSizesError as error:
         # Imported late, since a cached search needs no onnx.
         from tacticopt.request.shape_advice import advise

@@ -54,7 +54,7 @@ class Key:
     def id(self) -> str:
         """The key's id. The ONNX file's hash leads, so a model's entries are found without onnx."""
         whole = digest([self.model.sha256, self.request.canonical(), self.target.canonical()])
-        return f"{model_tag(self.model.file_sha256)}-{whole[:_KEY_DIGITS]}"
+        return f"{model_tag(self.model.given.file_sha256)}-{whole[:_KEY_DIGITS]}"
 
     @property
     def folder_name(self) -> str:

@@ -20,7 +20,7 @@ from tacticopt.store.bundles import Bundles
 from tacticopt.store.entry import RECORD_FILE, Entry, folder_pattern, label
 from tacticopt.store.models import Models
 from tacticopt.store.names import Names
-from tacticopt.store.store import Slot, Store
+from tacticopt.store.store import Slot, Store, whole_first
 
 # As git abbreviates one.
 _SHORTEST_COMMIT = 7
@@ -83,7 +83,7 @@ def _entries_of_pretrained(store: Store, text: str) -> list[Entry]:
             if content or is_commit or models.was_asked(folder, text):
                 found.setdefault(note.source, {})[slot.folder] = slot.current()
     if found:
-        tuned = (list(each.values()) for each in found.values())
+        tuned = (whole_first(each.values()) for each in found.values())
         return max(tuned, key=lambda entries: max(entry.record.created for entry in entries))
     why = f" It has one for {', '.join(sorted(others))}." if others else ""
     raise NoMatchingEntryError(
@@ -99,7 +99,8 @@ def _model_miss(store: Store, text: str, path: Path) -> NoMatchingEntryError:
     if finished := [slot for slot in namesakes if slot.has_entry]:
         why = " It has one for a model of that name, but the graph or the weights differ."
         record = max(finished, key=lambda slot: slot.pointer().created).current().record
-        command = search_command(replace(record, model_path=text), *options)
+        given = replace(record, model=record.model.given, model_path=text)
+        command = search_command(given, *options)
     elif namesakes:
         why = " A search for a model of that name is unfinished."
     return NoMatchingEntryError(

@@ -1,4 +1,4 @@
-"""The ONNX files of models that have none of their own: Python objects, and models by name."""
+"""The ONNX files of models that have none of their own: objects, models by name, and parts."""
 
 import os
 import shutil
@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tacticopt.core.errors import CorruptEntryError
+from tacticopt.core.errors import CorruptEntryError, TacticoptError
 from tacticopt.core.files import draft_in, flush_to_disk, sha256_file, sha256_folder
 from tacticopt.core.hub_names import HubName
 from tacticopt.core.serial import digest
@@ -31,6 +31,8 @@ class Note:
     call: str = ""
     # For a pretrained model: `hf:ID@COMMIT`, or a hash of its folder.
     source: str = ""
+    # For a part: the checksum of the whole model's file, under which its entries are filed.
+    cut_from: str = ""
 
 
 class Models:
@@ -55,6 +57,7 @@ class Models:
         weights_sha256: str = "",
         call: str = "",
         source: str = "",
+        cut_from: str = "",
     ) -> Path:
         """Return the model's file, which `write` makes only if the store has no sound one."""
         if found := self.find(fingerprint):
@@ -68,7 +71,7 @@ class Models:
         (draft := draft_in(self.root)).mkdir()
         try:
             write(draft / model_file)
-            note = Note(model_file, sha256_folder(draft), weights_sha256, call, source)
+            note = Note(model_file, sha256_folder(draft), weights_sha256, call, source, cut_from)
             for file in note.files:
                 flush_to_disk(draft / file)
             write_document(draft / _NOTE_FILE, note)
@@ -107,9 +110,18 @@ class Models:
         try:
             note = read_document(folder / _NOTE_FILE, Note)
             checksums = [note.files[note.model_file]]
+            if note.cut_from:
+                slots = self._store.slots(folder_pattern(model_tag(note.cut_from)))
+                return [slot for slot in slots if _may_use(slot, checksums[0])]
         except CorruptEntryError:
             checksums = [sha256_file(path) for path in folder.glob("*.onnx")]
         return [s for sha in checksums for s in self._store.slots(folder_pattern(model_tag(sha)))]
+
+
+def _may_use(slot: Slot, file_sha256: str) -> bool:
+    with suppress(TacticoptError):
+        return not slot.has_entry or slot.current().record.model.file_sha256 == file_sha256
+    return True
 
 
 def _asked_file(folder: Path, name: str) -> Path:
@@ -117,7 +129,7 @@ def _asked_file(folder: Path, name: str) -> Path:
     return folder / f"asked-{digest([place.lower(), revision or 'main'])[:_DIGITS]}"
 
 
-def model_places(entry: Entry) -> list[Path]:
+def model_places(entry: Entry, path: str | None = None) -> list[Path]:
     """Where an entry's model may be: where it was tuned, or with a store that has moved."""
-    tuned_at = Path(entry.record.model_path)
+    tuned_at = Path(path or entry.record.model_path)
     return [tuned_at, entry.folder.parent.parent / _FOLDER / tuned_at.parent.name / tuned_at.name]

@@ -84,8 +84,11 @@ def originals_of(entries: Sequence[Entry], given_models: Iterable[Path] = ()) ->
         record = entry.record
         for place in (*model_places(entry), *given):
             paths += files_of(record.model, place)
+        for place in (Path(record.given_path), *given) if record.model.whole else ():
+            paths += files_of(record.model.given, place)
         paths += (*map(Path, record.plugins), *entry.folder.iterdir())
-    return Originals(paths, [entry.record.model for entry in entries])
+    models = [entry.record.model for entry in entries]
+    return Originals(paths, [*models, *(each.given for each in models if each.whole)])
 
 
 def find_model(entry: Entry, given: str | None, reference: str) -> Path:

@@ -238,7 +238,7 @@ class Store:
         return [Slot(folder) for folder in sorted(self.root.glob(pattern))]
 
     def slots_of(self, model: ModelInfo) -> list[Slot]:
-        return self.slots(folder_pattern(model_tag(model.file_sha256)))
+        return self.slots(folder_pattern(model_tag(model.given.file_sha256)))
 
     def lock(self, what: str) -> "BaseFileLock":
         """The file lock for `what`, such as a key's id or `name-NAME`."""
@@ -250,6 +250,10 @@ class Store:
         return FileLock(folder / f"{what}.lock", mode=folder.stat().st_mode & 0o666)
 
     def entries_of_model(self, path: Path) -> Iterator[Entry]:
+        """The model's current entries, or if it has none those of its parts."""
+        return iter(whole_first(self.entries_with_parts(path)))
+
+    def entries_with_parts(self, path: Path) -> Iterator[Entry]:
         """Current entries for this model's content and weights, found by hash without parsing."""
         file_sha256 = sha256_file(path)
         contents: dict[tuple[str, ...], str | None] = {}
@@ -257,7 +261,7 @@ class Store:
             if not slot.has_entry:
                 continue
             entry = slot.current()
-            model = entry.record.model
+            model = entry.record.model.given
             if model.weight_files not in contents:
                 contents[model.weight_files] = None
                 with suppress(FileNotFoundError):
@@ -270,5 +274,12 @@ class Store:
     def recall_model(self, path: Path) -> ModelInfo | None:
         """The model's description from an earlier search, which spares parsing the model again."""
         with suppress(TacticoptError):
-            return next((entry.record.model for entry in self.entries_of_model(path)), None)
+            models = (entry.record.model for entry in self.entries_with_parts(path))
+            return next((model for model in models if not model.whole), None)
         return None
+
+
+def whole_first(entries: Iterable[Entry]) -> list[Entry]:
+    """A model's file stands for a part of it only while the whole has no entry."""
+    found = list(entries)
+    return [entry for entry in found if not entry.record.model.whole] or found

@@ -20,7 +20,7 @@ from tacticopt.frontends.objects import Model, model_file
 from tacticopt.request.features import Assignments
 from tacticopt.request.io_types import TypesOption
 from tacticopt.request.keywords import checked_keywords
-from tacticopt.request.resolve import Options
+from tacticopt.request.resolve import NamesOption, Options
 from tacticopt.request.restrictions import KnobsOption
 from tacticopt.store.bundles import Bundles
 from tacticopt.store.names import check_name
@@ -54,6 +54,8 @@ def search(
     labels: LabelsOption | None = None,
     columns: ColumnsOption = (),
     trust_remote_code: bool = False,
+    outputs: NamesOption = None,
+    from_: NamesOption = None,
     input_types: TypesOption = (),
     output_types: TypesOption = (),
     ignore_padding: bool = False,
@@ -96,10 +98,11 @@ def search(
     `torch.nn.Module` with `inputs` as its examples.
 
     Each argument is the `tacticopt search` option of that name and takes the same text (`dims`
-    is `--dim`, `knobs` is `--set`, and any other plural is a repeated option, as `gates` is
-    `--gate`). Python values work too: seconds for durations, bytes for sizes, dicts for shapes,
-    dims, gates, types, knobs and the weights of `serve`, dicts of arrays, a list of texts or any
-    iterable of batches for `inputs`, and functions for `preprocess` and `gates`.
+    is `--dim`, `knobs` is `--set`, `from_` is `--from`, and `gates` is a repeated `--gate`, as
+    other plurals are). Python values work too: seconds for durations, bytes for sizes, lists for
+    `outputs` and `from_`, dicts for shapes, dims, gates, types, knobs and the weights of `serve`,
+    dicts of arrays, a list of texts or any iterable of batches for `inputs`, and functions for
+    `preprocess` and `gates`.
 
     Progress is shown in a terminal, a REPL or a notebook, and otherwise goes to the `tacticopt`
     logger. `progress=tacticopt.Progress()` sends it there always.
@@ -138,7 +141,7 @@ def search(
                 from tacticopt.tuning.validation.export_check import check_export
 
                 with clock.paused():
-                    check_export(export, path, task.key.model, task.resolved, progress)
+                    check_export(export, path, *task.uncut, progress)
             return Search(
                 task, pool, opened, clock, progress, name, seed, force, timing_cache=shared
             ).run()

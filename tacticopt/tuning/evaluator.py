@@ -73,7 +73,9 @@ class Evaluator:
         self.candidates = CandidateFiles(folder, source, workers.facts)
         with budget.preparing():
             specs = source.interface.model_inputs
-            sets = ValidationSets(files.inputs, resolved.dataset, specs, source.request, progress)
+            sets = ValidationSets(
+                files.inputs, resolved.dataset, specs, source.request, progress, resolved.made_up
+            )
             save_sets(files.timing_inputs, sets.for_engines.select(sets.timed))
             self.reference = ReferenceOutputs(
                 source, sets, workers, self.candidates, references, progress, timeout_s

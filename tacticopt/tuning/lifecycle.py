@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from tacticopt.core.errors import InputError, TacticoptError
+from tacticopt.core.errors import InputError, RefusedOperatorError, TacticoptError
 from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.interface import with_pixels
 from tacticopt.core.records.knobs import Settings
 from tacticopt.core.records.progress import Progress
 from tacticopt.core.records.record import Record
 from tacticopt.core.records.tensors import ModelInfo, is_file_of
+from tacticopt.cuts.resolving import resolve_cut, uncut
 from tacticopt.data.readers.registry import open_dataset
 from tacticopt.data.reading import Reading, check_input_sizes
 from tacticopt.gpu.lock import WhileWaiting, holding, locks_for_timing_alone
@@ -75,16 +76,21 @@ class Task:
         store: Store,
         progress: Progress | None = None,
     ) -> "Task":
+        def task_of(path: Path, model: ModelInfo, resolved: Resolved, is_recalled: bool) -> "Task":
+            resolved = with_gate_files(resolved, store.root)
+            check_input_sizes(model.inputs, resolved.request.shapes)
+            return cls(path, Key(model, resolved.request, pool.target), resolved, is_recalled)
+
         def described_as(model: ModelInfo, is_recalled: bool) -> "Task":
             model = replace(model, file_name=path.name)
             if is_recalled:
                 resolved = resolve(options, model, pool, progress)
             else:
                 resolved = resolve_or_advise(options, model, pool, path, progress)
-            resolved = with_gate_files(resolved, store.root)
-            check_input_sizes(model.inputs, resolved.request.shapes)
-            return cls(path, Key(model, resolved.request, pool.target), resolved, is_recalled)
+            return task_of(path, model, resolved, is_recalled)
 
+        if options.is_cut:
+            return task_of(*resolve_cut(path, options, pool, store, progress or Progress()))
         if recalled := store.recall_model(path):
             if isinstance(options.inputs, Iterator):
                 # A generator could not be read again for the second try below.
@@ -97,11 +103,15 @@ class Task:
                 return described_as(recalled, True)
         return described_as(_describe_model(path), False)
 
+    @property
+    def uncut(self) -> tuple[ModelInfo, Resolved]:
+        return uncut(self.key.model, self.resolved)
+
     def described_afresh(self, pool: DevicePool) -> "Task":
         """Describe the model again: a stored description lacks newer or widened rewrites."""
         if not self.is_recalled:
             return self
-        model = _describe_model(self.path)
+        model = replace(_describe_model(self.path), whole=self.key.model.whole)
         if model.sha256 != self.key.model.sha256:
             raise InputError(
                 f"{self.path} changed while it was being read.", "Run the command again."
@@ -234,6 +244,11 @@ class Search:
                 slot.study.unlink(missing_ok=True)
             if isinstance(error, InputError):
                 slot.discard_if_untried()
+            if isinstance(error, RefusedOperatorError):
+                from tacticopt.cuts.advice import with_cut
+
+                refusal = with_cut(error, source, task.resolved, self._inspect, self.progress)
+                raise refusal from error.__cause__
             raise
         finally:
             workers.stop()
@@ -241,6 +256,18 @@ class Search:
             slot.finish()
             return earlier
         return publish_winner(self.store, slot, draft, moves_names=not self.admit)
+
+    def _inspect(self, source: BuildInput) -> None:
+        from tacticopt.workers.job_specs import InspectJob
+        from tacticopt.workers.jobs import Jobs
+
+        workers = self.workers_in(source)
+        try:
+            workers.submit(Jobs.inspect, InspectJob(), needs_device=False)(
+                self.budget.timeout_s([])
+            )
+        finally:
+            workers.stop()
 
     def _check_unchanged(self, slot: Slot) -> None:
         path = self.task.path

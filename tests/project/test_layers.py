@@ -11,7 +11,7 @@ from tests.conftest import ROOT
 
 GRAPHS = {"model", "data", "accuracy", "reference", "quantization", "rewrites"}
 ENGINES = {*GRAPHS, "gpu", "measure", "store", "backends", "hub"}
-SEARCH = {*ENGINES, "workers", "frontends", "request", "tuning"}
+SEARCH = {*ENGINES, "workers", "frontends", "request", "cuts", "tuning"}
 MAY_IMPORT = {
     **{name: set() for name in ("core", "gpu", "measure", "store", "model")},
     "data": {"model"},
@@ -24,11 +24,12 @@ MAY_IMPORT = {
     "hub": {"data", "store"},
     "frontends": {"model", "data", "store", "hub"},
     "request": {"accuracy", "backends", "data", "model", "reference"},
+    "cuts": {*GRAPHS, "backends", "request", "store"},
     "tuning": SEARCH,
     "export": SEARCH,
     "serving": {"backends", "data", "store", "workers"},
     "deploy": {"backends", "frontends", "gpu", "store"},
-    "diagnose": ENGINES,
+    "diagnose": {*ENGINES, "cuts"},
     "report": {"measure", "store"},
     "nightly": {*SEARCH, "serving", "report"},
     "dropin": {*SEARCH, "deploy", "report"},

@@ -14,7 +14,7 @@ from tacticopt.backends.call_knobs import (
 from tacticopt.backends.cpu.runtime import CpuRuntime, opening
 from tacticopt.backends.operator_origins import cure_by_origin
 from tacticopt.backends.protocol import Built
-from tacticopt.core.errors import BackendError, InputError
+from tacticopt.core.errors import BackendError, InputError, RefusedOperatorError
 from tacticopt.core.ort_import import import_onnxruntime
 from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.commands import spell_features
@@ -114,7 +114,8 @@ class CpuBuilder:
         try:
             _open(graph, source, _options("none"))
         except BackendError as error:
-            raise InputError(error.cause, _cure_for_unopened(source.model, error.cause)) from error
+            cure = _cure_for_unopened(source.model, error.cause)
+            raise RefusedOperatorError(error.cause, cure) from error
         return []
 
     def build_engine(

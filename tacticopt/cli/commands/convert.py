@@ -46,7 +46,7 @@ from tacticopt.core.records.options import keywords_in
     help="The largest simulated error.  [default: 0.01; 0.1 for 8 bits with no --gate]",
 )
 @flags_for("gates", "labels", "columns", "preprocess", "input_types", "output_types", "plugins")
-@flags_for("trust_remote_code")
+@flags_for("outputs", "from_", "trust_remote_code")
 @click.option("--force", is_flag=True, help="Replace an existing file.")
 @verbose_option
 @json_option

@@ -22,6 +22,7 @@ _SECTIONS = {
     ],
     "Effort": keywords_in("limits"),
     "Shapes and labels": [*keywords_in("shapes"), "serve", "labels", "columns"],
+    "A part of the model": ["outputs", "from_"],
     "What to search": [
         *("knobs", "build_routes", "tactic_sources", "cuda_graph", "objective"),
         *("max_memory", "max_engine_size"),

@@ -21,12 +21,14 @@ _MOST_LISTED = 4
 
 
 def search_command(record: Record, *more: str) -> str:
-    words, defaults = ["tacticopt", "search", record.model_path], Request()
+    words, defaults = ["tacticopt", "search", record.given_path], Request()
     # Where several options fill one field, the first option is used.
     by_field = {each.request_field: each for each in reversed(OPTIONS) if each.request_field}
     for option in OPTIONS:
         field = option.request_field or ""
         value = getattr(record.request, field, None)
+        if field == "shapes":
+            value = record.request.outer_shapes | record.request.shapes
         if by_field.get(field) is option and value != getattr(defaults, field):
             words += (
                 _SPELLERS[field](record) if field in _SPELLERS else _spell_scalar(option, value)
@@ -42,7 +44,7 @@ def _spell_scalar(option: Option, value: Any) -> list[str]:
 
 
 def _spell_ranges(record: Record) -> Iterator[str]:
-    ranges = record.request.shapes
+    ranges = record.request.outer_shapes | record.request.shapes
     if all(shapes.min == shapes.max for shapes in ranges.values()):
         yield from ("--shapes", spell_shapes(ranges, "opt"))
     else:
@@ -98,6 +100,8 @@ _SPELLERS: dict[str, Callable[[Record], Iterable[str]]] = {
         *(("--labels", "YOUR_LABELS") if record.evidence.has_label_file else ()),
     ],
     "gates": _spell_gates,
+    "starts": lambda record: ["--from", spell_names(record.request.starts)],
+    "ends": lambda record: ["--outputs", spell_names(record.request.ends)],
     "input_types": lambda record: _repeated(
         "--input-type", (f"{n}={WORDS[t.dtype]}" for n, t in record.request.input_types.items())
     ),
@@ -121,6 +125,21 @@ def spell_point(shapes: Mapping[str, Shape]) -> str:
     """Format shapes in trtexec's grammar, which needs quotes around a colon or a comma."""
     quoted = {f"'{n}'" if ":" in n or "," in n else n: shape for n, shape in shapes.items()}
     return ",".join(f"{name}:{format_shape(shape)}" for name, shape in quoted.items())
+
+
+def spell_names(names: Iterable[str]) -> str:
+    """The value of `--from` or `--outputs`, which is a row of CSV."""
+    return ",".join(
+        name if _is_bare(name) and not {*name} & {*',"'} else '"' + name.replace('"', '""') + '"'
+        for name in names
+    )
+
+
+def cut_options(starts: Sequence[str], ends: Sequence[str]) -> str:
+    """Always in quotes, by which `as_keywords` tells a value from the next word."""
+    values = {"--from": spell_names(starts), "--outputs": spell_names(ends)}
+    quoted = {flag: shlex.quote(value) for flag, value in values.items() if value}
+    return " ".join(f"{f} {v}" if v[0] == "'" else f"{f} '{v}'" for f, v in quoted.items())
 
 
 def spell_sources(changes: Mapping[str, bool]) -> str:

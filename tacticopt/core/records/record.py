@@ -381,6 +381,11 @@ class Record:
         return self.request.gates if self.evidence.gates is None else self.evidence.gates
 
     @property
+    def given_path(self) -> str:
+        """The model that a search takes. For a cut, `model_path` is that of the stored part."""
+        return self.model.whole.path if self.model.whole else self.model_path
+
+    @property
     def interface(self) -> Interface:
         """The engine's inputs, outputs and shapes. `model` and `request` have the model's."""
         return Interface(self.model, self.request)

@@ -139,6 +139,11 @@ class Request:
     features: Features = field(default_factory=Features)
     # Whether the outputs for each token are zero at the positions that the mask hides.
     ignore_padding: bool = False
+    # The tensors at which the engine begins and ends, where those are not the model's own.
+    starts: tuple[str, ...] = ()
+    ends: tuple[str, ...] = ()
+    # The ranges of the whole model's inputs that the engine does not take.
+    outer_shapes: dict[str, ShapeRange] = field(default_factory=dict)
 
     @property
     def has_ranges(self) -> bool:

@@ -130,6 +130,14 @@ class TokenMask:
 
 
 @dataclass(frozen=True)
+class Whole:
+    """The user's model, of which `--from` or `--outputs` took a part."""
+
+    path: str
+    model: "ModelInfo"
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     file_name: str
     # Hashes of the ONNX file with its external data, of the file alone, and of the bare graph.
@@ -156,6 +164,12 @@ class ModelInfo:
     has_halves: bool = False
     has_sparse_weights: bool = False
     mask: TokenMask | None = None
+    whole: Whole | None = None
+
+    @property
+    def given(self) -> "ModelInfo":
+        """The model whose file the user has."""
+        return self.whole.model if self.whole else self
 
 
 def format_shape(dims: tuple[Dim, ...]) -> str:

@@ -241,14 +241,17 @@ def given_ranges(inputs: Sequence[TensorSpec], options: ShapeOptions) -> dict[st
     return ranges
 
 
+def matching_inputs(pattern: str, inputs: Sequence[TensorSpec]) -> list[str]:
+    expression = ".*".join(map(re.escape, pattern.split("*")))
+    return [spec.name for spec in inputs if re.fullmatch(expression, spec.name)]
+
+
 def _by_input(shapes: dict[str, Shape], inputs: Sequence[TensorSpec]) -> dict[str, Shape]:
     """Expand each `*`; an exact name wins."""
     names = [spec.name for spec in inputs]
     expanded: dict[str, Shape] = {}
     for pattern, shape in shapes.items():
-        expression = ".*".join(map(re.escape, pattern.split("*")))
-        matches = [name for name in names if re.fullmatch(expression, name)]
-        if not matches:
+        if not (matches := matching_inputs(pattern, inputs)):
             raise InputError(f"The model has no input {pattern!r}.", suggest(pattern, names))
         expanded |= {name: shapes.get(name, shape) for name in matches}
     return expanded

@@ -11,7 +11,7 @@ import numpy as np
 from tacticopt.accuracy.gate import Gate
 from tacticopt.accuracy.wandering import random_operators
 from tacticopt.core.arrays.saved_sets import SavedSets, save_sets
-from tacticopt.core.errors import InputError
+from tacticopt.core.errors import InputError, RefusedOperatorError
 from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.commands import shapes_value
 from tacticopt.core.records.interface import Interface
@@ -161,7 +161,7 @@ def check_repeatable(
     again = SavedSets(outputs)[-count:]
     if (accuracy := gate.judge(reference[:count], again, sets.samples(range(count)))).passed:
         return
-    raise InputError(
+    raise RefusedOperatorError(
         f"{model.file_name} draws random numbers ({', '.join(random_operators(model))}), and a "
         f"second run fails the accuracy gate against the first: {accuracy}."
         + ("" if keeps_seeds else " TensorRT ignores a seed in the model."),

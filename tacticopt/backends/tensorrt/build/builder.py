@@ -37,7 +37,7 @@ from tacticopt.backends.tensorrt.run.loaded import (
     refits_from_files,
 )
 from tacticopt.backends.tensorrt.run.runtime import ENGINE_FILE, TIMING_CACHE_FILE
-from tacticopt.core.errors import BackendError, InputError
+from tacticopt.core.errors import BackendError, InputError, RefusedOperatorError
 from tacticopt.core.files import sha256_file
 from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.knobs import PRECISION, STRONGLY_TYPED, Capabilities, Route, Settings
@@ -75,7 +75,7 @@ class TensorRTBuilder:
                 network = parse(self._library, builder, graph, source, is_typed)
             except BackendError as error:
                 check_quantization(source)
-                raise InputError(
+                raise RefusedOperatorError(
                     error.cause, cure_for_unparsed(source.model, error.cause)
                 ) from error
             optimization_profile(builder, network, source, source.request.shapes)

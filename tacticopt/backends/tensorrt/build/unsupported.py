@@ -10,7 +10,7 @@ from typing import Any
 from tacticopt.backends.operator_origins import QUANTIZER_CURE, cure_by_origin, quantized_operators
 from tacticopt.backends.tensorrt.features import set_formats
 from tacticopt.backends.tensorrt.library import SIZED_BY_DATA, Library
-from tacticopt.core.errors import InputError
+from tacticopt.core.errors import InputError, RefusedOperatorError
 from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.formats import FORMATS, LINEAR
 from tacticopt.core.records.request import Features
@@ -55,7 +55,7 @@ def check_kernels(library: Library, builder: Any, graph: Path, source: BuildInpu
     # Decomposition has dropped those that are constant or unread.
     for node in all_nodes(parse_model(graph.read_bytes(), graph).graph):
         if node.op_type in missing:
-            raise InputError(
+            raise RefusedOperatorError(
                 f"{library.title} has no kernel for {describe(node)}.",
                 "Use --backend tensorrt, export the model without that step, "
                 "or replace it with a plugin's operator and give its library with --plugin.",
