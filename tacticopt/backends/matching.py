@@ -10,7 +10,7 @@ from tacticopt.backends.choice import BACKENDS, BackendChoice, check_backend_nam
 from tacticopt.backends.protocol import EngineFiles, Runtime
 from tacticopt.core.errors import InputError, NoMatchingEntryError
 from tacticopt.core.files import sha256_file, user_path
-from tacticopt.core.records.commands import range_options, search_command
+from tacticopt.core.records.commands import cut_options, range_options, search_command
 from tacticopt.core.records.knobs import format_settings
 from tacticopt.core.records.record import Record
 from tacticopt.core.records.request import (
@@ -131,7 +131,8 @@ def _describe(entry: Stored) -> str:
     shapes = (
         [range_options(record.model.inputs, ranges)] if (ranges := record.request.shapes) else []
     )
-    return "; ".join([str(record.target), *shapes, format_settings(record.outcome.settings)])
+    cut = filter(None, [cut_options(record.request.starts, record.request.ends)])
+    return "; ".join([str(record.target), *cut, *shapes, format_settings(record.outcome.settings)])
 
 
 def stored_plan(folder: Path, record: Record, plugins: Sequence[str] | None = None) -> EngineFiles:

@@ -71,6 +71,8 @@ def entry_json(store: Store, entry: Entry) -> dict[str, Any]:
         "target": record.target,
         "inputs": record.interface.inputs,
         "outputs": record.interface.outputs,
+        "cut": record.model.whole
+        and {"from": record.request.starts, "outputs": record.request.ends},
         "settings": outcome.settings,
         "recipe": record.winner.recipe,
         "cause": record.cause,

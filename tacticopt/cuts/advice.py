@@ -16,7 +16,7 @@ from tacticopt.core.records.progress import Progress
 from tacticopt.core.records.request import Features, Request
 from tacticopt.core.records.tensors import Arrays, ModelInfo, Whole
 from tacticopt.cuts.keeping import write_part
-from tacticopt.cuts.largest import Choice, Survey, by_values, sized_by_values
+from tacticopt.cuts.largest import Choice, Survey
 from tacticopt.cuts.probing import Probe
 from tacticopt.cuts.resolving import describe_part, examples_of, inner_feed
 from tacticopt.cuts.wiring import Wiring
@@ -103,8 +103,8 @@ class _Refused:
 
     def __init__(self, wiring: Wiring, model: ModelInfo) -> None:
         self._wiring, self._operators = wiring, model.operators
-        self._by_values, self._seen = by_values(wiring), set[str]()
-        self.places = sized_by_values(wiring, [s.name for s in model.inputs if s.holds_shape])
+        self._by_values, self._seen = wiring.by_values(), set[str]()
+        self.places = wiring.sized_by_values(model.inputs)
         self.places |= set(filter(wiring.is_random, range(len(wiring.nodes))))
 
     def add(self, cause: str) -> bool:
@@ -136,10 +136,7 @@ def _survey(
     runs = probe.shapes([example])
     runs_whole, types = bool(runs), probe.types(runs[0] if runs else {})
     if not runs_whole:
-        late: set[str] = set()
-        for place, names in enumerate(wiring.reads):
-            if place in refused or not late.isdisjoint(names):
-                late.update(wiring.makes[place])
+        late = wiring.made_from(refused)
         feeding = {
             n for p, made in enumerate(wiring.makes) if late & {*made} for n in wiring.reads[p]
         }

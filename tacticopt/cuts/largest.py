@@ -15,16 +15,7 @@ import onnx_ir as ir
 from tacticopt.backends.layer_costs import multiplications
 from tacticopt.core.records.tensors import Shape
 from tacticopt.cuts.wiring import Wiring
-from tacticopt.model.ir_model import downstream, name_of
 
-# The inputs whose values decide the shape of an operator's result.
-_SIZING = {
-    **dict.fromkeys(("Expand", "OneHot", "Pad", "Reshape", "Split", "Tile", "TopK"), (1,)),
-    "ConstantOfShape": (0,),
-    "Range": (0, 1, 2),
-    "Resize": (2, 3),
-    "Slice": (1, 2, 3, 4),
-}
 # The share of the work that one tensor fewer is worth. Each input brings sizes of its own.
 _AN_INPUT, _AN_OUTPUT = 5e-3, 1e-4
 # A number that crosses may be a size, whose value an engine must know ahead.
@@ -47,7 +38,7 @@ class Survey:
         """`shapes` has those that are known, at the sizes that the search is for."""
         self._wiring, self._shapes, self._floats = wiring, shapes, floats
         for value in (*wiring.graph.inputs, *(v for node in wiring.nodes for v in node.outputs)):
-            if value.name in shapes:
+            if value.name and value.name in shapes:
                 value.shape = ir.Shape(shapes[value.name])
         self._work = {
             place: sum(map(multiplications, wiring.within(place)))
@@ -83,7 +74,7 @@ class Survey:
         return Choice(tuple(sorted(self._entering(nodes))), () if is_to_the_end else leaving, share)
 
     def _stretches(self, places: Sequence[int], refused: Collection[int]) -> list[list[int]]:
-        """Stretch k has the nodes that need no refused node of depth k, and that no earlier needs."""
+        """Stretch k can run after the refused nodes of less depth than k, and before the rest."""
         wiring, first = self._wiring, dict[int, int]()
         makers = {
             place: [wiring.makers[n] for n in wiring.reads[place] if n in wiring.makers]
@@ -110,13 +101,13 @@ class Survey:
 
     def _trimmed(
         self,
-        nodes: Sequence[int],
+        nodes: list[int],
         readers: Mapping[str, Sequence[int]],
         goals: Collection[str],
         total: int,
         at_start: bool,
-    ) -> Sequence[int]:
-        """Drop nodes from one end, as many as cost the least in work lost and tensors that cross."""
+    ) -> list[int]:
+        """Drop nodes from one end, for the least cost in work lost and tensors that cross."""
         wiring, count = self._wiring, len(nodes)
         index = {place: at for at, place in enumerate(nodes)}
         # What changes in the cost as the boundary moves to just before each node.
@@ -145,21 +136,3 @@ class Survey:
 
     def _elements(self, name: str) -> int:
         return math.prod(self._shapes.get(name, (0,)))
-
-
-def by_values(wiring: Wiring) -> set[str]:
-    """The tensors that depend on the inputs' values, and not on their shapes alone."""
-    return set(map(name_of, downstream(wiring.graph.inputs)))
-
-
-def sized_by_values(wiring: Wiring, shape_inputs: Collection[str]) -> set[int]:
-    """The nodes whose result has a size that an engine would learn only as it runs."""
-    data = [value for value in wiring.graph.inputs if value.name not in shape_inputs]
-    found = downstream(data)
-    return {
-        place
-        for place, node in enumerate(wiring.nodes)
-        if any(
-            v in found for at, v in enumerate(node.inputs) if at in _SIZING.get(node.op_type, ())
-        )
-    }

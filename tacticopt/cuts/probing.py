@@ -116,7 +116,7 @@ def inner_specs(
     if sets and not all(_is_settled(types.get(name), own) for name in names):
         runs = probe.shapes([*sets, sets[0], *_varied(inputs, sets[0])])
         types = probe.types(runs[0]) if runs else types
-    namer = _Namer(inputs, runs)
+    namer = _Namer(inputs, runs, wiring.of_unforeseen_size(inputs))
     specs = []
     for name in names:
         known = (each[name].type for each in (types, stated) if name in each)
@@ -140,8 +140,10 @@ def inner_specs(
 
 
 class _Namer:
-    def __init__(self, inputs: Sequence[TensorSpec], runs: Sequence[Shapes]) -> None:
-        self._runs, self._inputs = runs, inputs
+    def __init__(
+        self, inputs: Sequence[TensorSpec], runs: Sequence[Shapes], unforeseen: set[str]
+    ) -> None:
+        self._runs, self._inputs, self._unforeseen = runs, inputs, unforeseen
         # By the name that inference gave, or else by the size in each run.
         self._names: dict[object, str] = {}
         for spec in inputs:
@@ -153,11 +155,14 @@ class _Namer:
 
     def name(self, tensor: str, axis: int, inferred: str) -> Dim:
         sizes = self._sizes(tensor, axis)
-        keys = [each for each in (inferred, sizes if len(set(sizes)) > 1 else None) if each]
+        keys: list[object] = [
+            each for each in (inferred, sizes if len(set(sizes)) > 1 else None) if each
+        ]
         name = next((self._names[key] for key in keys if key in self._names), None)
         if name is None:
             given = [tuple(run[spec.name] for spec in self._inputs) for run in self._runs]
             is_by_data = len(set(zip(given, sizes, strict=False))) > len(set(given))
+            is_by_data |= tensor in self._unforeseen and len(set(sizes)) > 1
             spellings = (f"{BY_DATA if is_by_data else 'size_'}{number}" for number in count(1))
             name = next(each for each in spellings if each not in self._names.values())
         for key in keys or [(tensor, axis)]:
@@ -190,8 +195,8 @@ def _is_settled(value: ValueInfoProto | None, own: set[str]) -> bool:
 
 
 def _is_tensor(operator: str, value: ValueInfoProto | None) -> bool:
-    if kind := value and value.type.WhichOneof("value"):
-        return kind == "tensor_type"
+    if value is not None and value.type.WhichOneof("value"):
+        return value.type.HasField("tensor_type")
     return not operator.startswith(_NO_TENSORS)
 
 

@@ -84,8 +84,9 @@ def resolve_cut(
         if isinstance(options.inputs, Iterator):
             raise
         refusal = error
+    examples = examples_of(given, outer) if outer else None
     try:
-        file = keep_part(store, whole, starts, ends, outer and examples_of(given, outer), plugins)
+        file = keep_part(store, whole, starts, ends, examples, plugins)
     except InputError as error:
         from tacticopt.cuts.probing import UndeclaredError
 

@@ -14,11 +14,21 @@ from tacticopt.core.errors import InputError
 from tacticopt.core.records.commands import cut_options, spell_names
 from tacticopt.core.records.tensors import TensorSpec
 from tacticopt.model.graph import all_tensors
-from tacticopt.model.ir_model import as_written, name_of, reads, subgraphs_of
+from tacticopt.model.ir_model import as_written, downstream, name_of, reads, subgraphs_of
 from tacticopt.model.node_names import read_with_node_names
 from tacticopt.model.weights import embed_weights, gather_weights, is_external
 
 Names = Sequence[str]
+
+# The inputs whose values decide the shape of an operator's result.
+_SIZING = {
+    **dict.fromkeys(("Expand", "OneHot", "Pad", "Reshape", "Split", "Tile", "TopK"), (1,)),
+    "ConstantOfShape": (0,),
+    "Range": (0, 1, 2),
+    "Resize": (2, 3),
+    "Slice": (1, 2, 3, 4),
+}
+_SELECTING = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,34 @@ class Wiring:
 
     def is_random(self, place: int) -> bool:
         return any(node.op_type.startswith(RANDOM_OPERATORS) for node in self.within(place))
+
+    def by_values(self, shape_inputs: Collection[str] = ()) -> set[str]:
+        """The tensors that depend on the inputs' values, and not on their shapes alone."""
+        data = (value for value in self.graph.inputs if value.name not in shape_inputs)
+        return set(map(name_of, downstream(data)))
+
+    def sized_by_values(self, inputs: Iterable[TensorSpec]) -> set[int]:
+        """The nodes that take their result's size from a value, which an engine must know ahead."""
+        found = self.by_values([spec.name for spec in inputs if spec.holds_shape])
+        return {
+            place
+            for place, node in enumerate(self.nodes)
+            for at, value in enumerate(node.inputs)
+            if at in _SIZING.get(node.op_type, ()) and name_of(value) in found
+        }
+
+    def of_unforeseen_size(self, inputs: Iterable[TensorSpec]) -> set[str]:
+        """The tensors whose size may depend on the inputs' values."""
+        selecting = {place for place, node in enumerate(self.nodes) if node.op_type in _SELECTING}
+        return self.made_from(selecting | self.sized_by_values(inputs))
+
+    def made_from(self, places: Collection[int]) -> set[str]:
+        """What these nodes make, and all that comes of it."""
+        found: set[str] = set()
+        for place, names in enumerate(self.reads):
+            if place in places or not found.isdisjoint(names):
+                found.update(self.makes[place])
+        return found
 
     def needed_for(self, ends: Iterable[str], given: Collection[str] = ()) -> list[int]:
         found: set[int] = set()

@@ -66,11 +66,15 @@ def load(
             raise InputError("No search can add to an archive.", "Leave out `build`.")
         return load_archive(*archive, choice, paths, int(contexts))
     opened = Store(store)
+    is_model = not is_path(model_or_name) or is_pretrained(model_or_name)
+    may_build = build is not False and (is_model or user_path(model_or_name).is_file())
+    # The model alone does not say which part of it is meant.
+    is_cut = isinstance(build, Mapping) and (build.get("outputs") or build.get("from_"))
     try:
-        return _load(model_or_name, opened, choice, paths, int(contexts))
+        if not (may_build and is_cut):
+            return _load(model_or_name, opened, choice, paths, int(contexts))
     except NoMatchingEntryError:
-        is_model = not is_path(model_or_name) or user_path(model_or_name).is_file()
-        if build is False or not (is_model or is_pretrained(model_or_name)):
+        if not may_build:
             raise
     machine = {"backend": backend, "device": device or 0, "cuda": cuda, "plugins": paths or ()}
     options: dict[str, Any] = {**machine, **(build if isinstance(build, Mapping) else {})}

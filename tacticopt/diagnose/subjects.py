@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
@@ -17,10 +18,11 @@ from tacticopt.core.errors import BackendError, InputError, MachineError, NoMatc
 from tacticopt.core.files import user_path
 from tacticopt.core.records.commands import point_options
 from tacticopt.core.records.knobs import CUDA_GRAPH
-from tacticopt.core.records.record import Record
 from tacticopt.core.records.request import Workload, heaviest
 from tacticopt.core.records.tensors import Arrays, Shape, ShapeRange, TensorSpec, is_file_of
 from tacticopt.core.records.traffic import Replay
+from tacticopt.cuts.keeping import find_graph, find_whole
+from tacticopt.cuts.reading import ThroughTheModel
 from tacticopt.data.dataset import Dataset, Inputs
 from tacticopt.data.readers.registry import open_dataset
 from tacticopt.data.reading import Reading, check_input_sizes
@@ -65,6 +67,8 @@ class DiagnoseOptions:
     notify: Notify = lambda message: None
     dims: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
+    # Where the whole model is, which computes the inputs of an engine for a part of it.
+    model: str | None = None
 
     @property
     def shape_options(self) -> ShapeOptions:
@@ -133,7 +137,7 @@ class Subject:
 
     def dataset(self, options: DiagnoseOptions) -> Dataset | None:
         record = self.require_entry().record
-        inputs = _given_inputs(record.interface.model_inputs, options, record)
+        inputs = _given_inputs(record.interface.model_inputs, options, self)
         return None if inputs is None else _fitted(inputs, record.request.shapes, options)
 
     def model_path(self, given: str | None) -> Path | None:
@@ -144,6 +148,13 @@ class Subject:
             is_onnx = self.runtime.target.backend == "cpu"
             return Path(given) if given else self.plan.engine if is_onnx else None
         model = self.entry.record.model
+        if model.whole:
+            try:
+                return find_graph(self.entry, given, self.label)
+            except InputError:
+                if given:
+                    raise
+                return None
         for place in [Path(given)] if given else [Path(self.label), *model_places(self.entry)]:
             path = place.absolute()
             has_files = all(
@@ -254,7 +265,7 @@ def _with_inputs(subject: Subject, options: DiagnoseOptions) -> Subject:
         subject = replace(subject, specs=specs)
         if not (options.inputs or options.shapes or options.dims):
             return subject.as_tuned()
-        inputs = _choose_inputs(specs, ranges, options, entry.record)
+        inputs = _choose_inputs(specs, ranges, options, subject)
         return replace(subject, workload=_narrowed(subject, [(inputs, 1.0)]))
     try:
         session = subject.runtime.open(subject.plan)
@@ -337,7 +348,7 @@ def _narrowed(subject: Subject, mix: Workload) -> Workload:
 
 
 def _given_inputs(
-    specs: Sequence[TensorSpec], options: DiagnoseOptions, record: Record | None
+    specs: Sequence[TensorSpec], options: DiagnoseOptions, subject: Subject | None
 ) -> Inputs | None:
     """With the entry's own preprocessing. If that is a function, the user must name it."""
     ranges = given_ranges(specs, options.shape_options)
@@ -347,6 +358,7 @@ def _given_inputs(
                 "--preprocess and --labels need --inputs.", "Add it, or leave them out."
             )
         return None
+    record = subject.require_entry().record if subject else None
     reading = Reading(
         ranges,
         opened_preprocess(options.preprocess, options.store),
@@ -355,6 +367,10 @@ def _given_inputs(
         columns=options.columns,
         outputs=record.model.outputs if record else (),
     )
+    if subject and record and record.model.whole:
+        entry = subject.require_entry()
+        whole = partial(find_whole, entry, options.model, subject.label)
+        return ThroughTheModel(options.inputs, specs, reading, record, whole)
     return open_dataset(options.inputs, specs, reading)
 
 
@@ -369,9 +385,9 @@ def _choose_inputs(
     specs: Sequence[TensorSpec],
     ranges: dict[str, ShapeRange],
     options: DiagnoseOptions,
-    record: Record | None = None,
+    subject: Subject | None = None,
 ) -> Arrays:
-    dataset = _given_inputs(specs, options, record)
+    dataset = _given_inputs(specs, options, subject)
     if not ranges:
         # A plain ONNX file states no ranges, and takes whatever it is given.
         samples = () if dataset is None else dataset.examples()

@@ -2,7 +2,7 @@
 
 import tempfile
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx
@@ -41,6 +41,9 @@ class WinnerGraph:
     profiles: list[Profile]
     # None for an entry of the CPU.
     build: Trtexec | None
+    # For a part of a model: the graphs that run `before` and `after` it.
+    remainder: dict[str, Path] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
 
 
 def export_graph(entry: Entry, model: Path, output: Path, force: bool) -> WinnerGraph:

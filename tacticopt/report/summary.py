@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from tacticopt.core.records.commands import (
+    cut_options,
     point_options,
     range_options,
     shapes_value,
@@ -379,7 +380,9 @@ def accepted_shapes(record: Record) -> str | None:
 def interface_rows(record: Record) -> list[tuple[str, str, str]]:
     """Each tensor's role, name and form, unless the timed shapes say the same."""
     timed = (timed_shapes(record) or "").removeprefix("--shapes ").split(",")
-    return [row for row in record.interface.describe() if f"{row[1]}:{row[2]}" not in timed]
+    rows = [row for row in record.interface.describe() if f"{row[1]}:{row[2]}" not in timed]
+    cut = cut_options(record.request.starts, record.request.ends)
+    return [("Part", record.model.file_name, cut), *rows] if cut else rows
 
 
 def batch_size(record: Record) -> float | None:

@@ -99,7 +99,8 @@ def _model_miss(store: Store, text: str, path: Path) -> NoMatchingEntryError:
     if finished := [slot for slot in namesakes if slot.has_entry]:
         why = " It has one for a model of that name, but the graph or the weights differ."
         record = max(finished, key=lambda slot: slot.pointer().created).current().record
-        given = replace(record, model=record.model.given, model_path=text)
+        whole = record.model.whole and replace(record.model.whole, path=text)
+        given = replace(record, model=replace(record.model, whole=whole), model_path=text)
         command = search_command(given, *options)
     elif namesakes:
         why = " A search for a model of that name is unfinished."

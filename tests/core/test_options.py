@@ -39,7 +39,10 @@ def test_no_keyword_or_field_is_missing_from_the_table():
         "name",
         "progress",
     }
-    assert {each.request_field for each in OPTIONS} - {None} == names(Request) - {"gates_sha256"}
+    assert {each.request_field for each in OPTIONS} - {None} == names(Request) - {
+        "gates_sha256",
+        "outer_shapes",
+    }
     assert set(keywords_in("shapes")) == names(ShapeOptions)
     assert set(keywords_in("request")) == names(Options) - {"shapes", "features", "folder"}
     assert set(keywords_in("features")) == names(Features)

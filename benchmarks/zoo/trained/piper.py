@@ -102,14 +102,18 @@ def load(folder: Path) -> torch.nn.Module:
     return decoder
 
 
-def _speak(front: onnx.ModelProto, config: dict) -> np.ndarray:
+def voice_inputs(speech: str, config: dict) -> dict[str, np.ndarray]:
     """Piper marks the start and the end, and pads between phonemes."""
-    ids = [number for each in "_".join(f"^{SPEECH}$") for number in config["phoneme_id_map"][each]]
+    ids = [number for each in "_".join(f"^{speech}$") for number in config["phoneme_id_map"][each]]
     scales = [config["inference"][name] for name in ("noise_scale", "length_scale", "noise_w")]
-    onnxruntime.set_seed(0)
-    feed = {
+    return {
         "input": np.array([ids]),
         "input_lengths": np.array([len(ids)]),
         "scales": np.array(scales, np.float32),
     }
+
+
+def _speak(front: onnx.ModelProto, config: dict) -> np.ndarray:
+    onnxruntime.set_seed(0)
+    feed = voice_inputs(SPEECH, config)
     return onnxruntime.InferenceSession(front.SerializeToString()).run(None, feed)[0]

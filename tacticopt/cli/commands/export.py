@@ -112,12 +112,11 @@ def export(
             raise InputError("An ONNX file holds one entry's graph.", "Export each by itself.")
         # These need onnx, which the other formats do not.
         from tacticopt.cli.views.graphs import explain_export
-        from tacticopt.export.graph import export_graph
+        from tacticopt.export.remainder import export_graphs
 
         entries = [entry_to_read(opened, references[0], choice)]
-        found = find_model(entries[0], model, references[0])
         with exporting_to(opened, output.parent):
-            graph = export_graph(entries[0], found, output, force)
+            graph = export_graphs(entries[0], model, references[0], output, force)
         explain_export(graph)
         for notice in graph_notices(echoed(entries[0].record.model)) if graph.build else ():
             notify(notice)

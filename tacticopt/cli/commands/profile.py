@@ -75,7 +75,7 @@ def profile(
         raise click.UsageError("--precision needs --stretch wrong.")
     if folder:
         check_destination(folder)
-    options, excerpt = diagnose_options(given), None
+    options, excerpt = diagnose_options({**given, "model": model}), None
     with opened([first, second] if second else [first], options) as subjects:
         paths = [subject.model_path(model) for subject in subjects]
         if folder:

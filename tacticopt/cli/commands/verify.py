@@ -60,7 +60,7 @@ def verify(
     margin = None if max_slowdown is None else parse_percentage(max_slowdown)
     limit = None if tolerance is None else parse_tolerance(tolerance)
     questions = verifying.Questions(model, limit, margin, locate, precision, gates)
-    options = diagnose_options(given)
+    options = diagnose_options({**given, "model": model})
     with opened([reference], options) as (subject,):
         result = verifying.verify(subject, options, questions, lines_on_stderr())
     if as_json:

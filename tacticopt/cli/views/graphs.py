@@ -35,6 +35,10 @@ def _simulated(result: Conversion) -> str:
 
 def explain_export(graph: WinnerGraph) -> None:
     """On stderr, since an export's stdout lists its files."""
+    for side, path in graph.remainder.items():
+        notify(f"Run {path.name} {side} the engine. Tensors pass between them by name.")
+    for notice in graph.notices:
+        notify(notice)
     if graph.build is None:
         notify(
             "An entry for the processor has no graph rewrites, so this is the model as it was "

@@ -1,0 +1,80 @@
+"""A refusal ends in the options for a part, and those work as they are printed."""
+
+import re
+import shlex
+
+import numpy as np
+import pytest
+
+import tacticopt
+from tacticopt.backends.preparation import prepare_and_build
+from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
+from tacticopt.data.shapes.resolve import ShapeOptions
+from tests import cases
+from tests.backends.sources import source_of
+from tests.cuts import models
+
+CONVERT = ("--backend", "tensorrt-rtx", "--precision", "tf32", "--output", "part.onnx")
+SEARCH = ("--backend", "cpu", "--trials", 1)
+
+
+def cure(done):
+    return shlex.split(done.stderr.splitlines()[-1])
+
+
+@pytest.mark.parametrize(
+    ("case", "given", "options"),
+    [
+        (models.detector, [], "--outputs scores,boxes"),
+        (models.voice, ["--dim", "tokens=8:40:64"], "--from latents"),
+        (models.with_plugin, [], "--outputs d,y,side"),
+    ],
+)
+def test_the_part_that_is_offered_builds(rtx, saved, command, tmp_path, case, given, options):
+    words = ["convert", saved(case), *given, *CONVERT]
+    refused = command(*words, status=2)
+    assert cure(refused) == options.split()
+    assert int(re.search(r"(\d+)% of the model's work", refused.stderr)[1]) > 90
+    shapes = command(*words, *cure(refused), "--json").json["shapes"]
+    builder = TensorRTBuilder(rtx, None)
+    ranges = {
+        f"{end}_shapes": {n: s[end] for n, s in shapes.items()} for end in ("min", "opt", "max")
+    }
+    source = source_of(tmp_path / "part.onnx", builder, tmp_path, shapes=ShapeOptions(**ranges))
+    prepare_and_build(builder, source, {"precision": "tf32"}, tmp_path)
+    assert (tmp_path / "model.engine").stat().st_size
+
+
+def test_options_that_the_part_cannot_keep_are_named(rtx, saved, command):
+    refused = command("convert", saved(models.detector), "--gate", "abs", *CONVERT, status=2)
+    assert "Leave out --gate, and add this" in refused.stderr
+
+
+def test_a_cut_that_still_holds_the_operator_gets_a_narrower_one(rtx, saved, command):
+    refused = command("convert", saved(models.detector), "--from", "map", *CONVERT, status=2)
+    assert "in the place of yours" in refused.stderr
+    assert cure(refused) == ["--from", "map", "--outputs", "scores,boxes"]
+
+
+def test_a_model_that_is_nothing_but_the_operator_gets_no_options(rtx, command, tmp_path):
+    refused = command("convert", cases.write(cases.nms_output, tmp_path), *CONVERT, status=2)
+    assert "NonMaxSuppression" in refused.stderr
+    assert "--outputs" not in refused.stderr
+
+
+def test_a_search_of_a_random_model_leads_to_an_engine_that_joins_up(saved, command, tmp_path):
+    given = {"x": np.zeros(40, "f")}
+    np.savez(tmp_path / "x.npz", **given)
+    words = ["search", path := saved(models.voice), "--inputs", "x.npz", *SEARCH]
+    command(*words, *cure(command(*words, status=2)))
+    remainder = command("export", path, "--format", "onnx", "-o", "v.onnx", "--json").json[
+        "remainder"
+    ]
+    with tacticopt.load(path, backend="cpu") as engine:
+        found = models.joined(remainder, engine, given)["sound"]
+    np.testing.assert_allclose(found, models.run(path, given)["sound"], atol=1e-4)
+
+
+def test_python_is_given_keywords(saved, tmp_path):
+    with pytest.raises(tacticopt.InputError, match=r'outputs="d,y,side"$'):
+        tacticopt.search(saved(models.with_plugin), store=tmp_path / "s", backend="cpu", trials=1)
