@@ -22,6 +22,9 @@ _AN_INPUT, _AN_OUTPUT = 5e-3, 1e-4
 _AWKWARD = 10
 # An element that crosses is copied, which takes as long as many multiplications.
 _AN_ELEMENT = 100
+_DECIDING = ("ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "TopK")
+# The share of the work that is given up to leave out the last so many of those.
+_FOR_DECISIONS, _MOST_DECISIONS = 0.01, 100
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,8 @@ class Survey:
         for place in places:
             for name in wiring.reads[place]:
                 readers[name].append(place)
+        if not {*goals} <= {name for place in nodes for name in wiring.makes[place]}:
+            nodes = self._before_decisions(nodes, total)
         nodes = self._trimmed(nodes, readers, goals, total, at_start=False)
         if may_begin and self._entering(nodes) - {*starts}:
             nodes = self._trimmed(nodes, readers, goals, total, at_start=True)
@@ -93,6 +98,23 @@ class Survey:
             for depth in range(first[place], last[place] + 1):
                 stretches[depth].append(place)
         return stretches
+
+    def _before_decisions(self, nodes: list[int], total: int) -> list[int]:
+        """Rounding turns a near-tie, so an engine that ends in choices would be held to FP32."""
+        wiring, by_values = self._wiring, self._wiring.by_values()
+        deciding = [
+            place
+            for place in nodes
+            if wiring.nodes[place].op_type in _DECIDING
+            and any(name in by_values and name in self._floats for name in wiring.reads[place])
+        ]
+        kept = nodes
+        for place in reversed(deciding[-_MOST_DECISIONS:]):
+            later = wiring.made_from([place])
+            fewer = [each for each in kept if later.isdisjoint(wiring.makes[each])]
+            if sum(self._work[each] for each in {*nodes} - {*fewer}) <= _FOR_DECISIONS * total:
+                kept = fewer
+        return kept
 
     def _entering(self, nodes: Collection[int]) -> set[str]:
         wiring = self._wiring

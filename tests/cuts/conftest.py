@@ -11,11 +11,6 @@ from tacticopt.request.resolve import Options
 from tacticopt.store.store import Store
 
 
-@pytest.fixture(autouse=True)
-def _quick_reference(reference_in_process):
-    pass
-
-
 @pytest.fixture
 def saved(tmp_path):
     def save(case, *arguments, seed=0, **options):
@@ -27,7 +22,7 @@ def saved(tmp_path):
 
 
 @pytest.fixture
-def cut(tmp_path):
+def cut(tmp_path, reference_in_process):
     """Resolves a search's options for a part, and builds nothing."""
 
     def resolve(path, **keywords):

@@ -105,6 +105,22 @@ def with_plugin(rng):
     return model
 
 
+def only_nonzero(rng):
+    return cases.model(
+        [node("NonZero", ["x"], "z")], [value("x", [4])], [value("z", [1, "n"], INT64)]
+    )
+
+
+def thresholded(rng):
+    model = chain(rng)
+    model.graph.node.extend(
+        [node("Greater", ["y", "gain"], "is_on"), node("NonZero", ["is_on"], "z")]
+    )
+    del model.graph.output[:]
+    model.graph.output.append(value("z", [2, "n"], INT64))
+    return model
+
+
 def with_strings(rng):
     model = chain(rng)
     model.graph.node.append(node("Cast", ["y"], "words", to=TensorProto.STRING))

@@ -10,12 +10,16 @@ import tacticopt
 from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
 from tacticopt.data.shapes.resolve import ShapeOptions
-from tests import cases
 from tests.backends.sources import source_of
 from tests.cuts import models
 
 CONVERT = ("--backend", "tensorrt-rtx", "--precision", "tf32", "--output", "part.onnx")
 SEARCH = ("--backend", "cpu", "--trials", 1)
+
+
+@pytest.fixture
+def rtx(rtx, reference_in_process):
+    return rtx
 
 
 def cure(done):
@@ -26,6 +30,7 @@ def cure(done):
     ("case", "given", "options"),
     [
         (models.detector, [], "--outputs scores,boxes"),
+        (models.thresholded, [], "--outputs y"),
         (models.voice, ["--dim", "tokens=8:40:64"], "--from latents"),
         (models.with_plugin, [], "--outputs d,y,side"),
     ],
@@ -56,9 +61,9 @@ def test_a_cut_that_still_holds_the_operator_gets_a_narrower_one(rtx, saved, com
     assert cure(refused) == ["--from", "map", "--outputs", "scores,boxes"]
 
 
-def test_a_model_that_is_nothing_but_the_operator_gets_no_options(rtx, command, tmp_path):
-    refused = command("convert", cases.write(cases.nms_output, tmp_path), *CONVERT, status=2)
-    assert "NonMaxSuppression" in refused.stderr
+def test_a_model_that_is_nothing_but_the_operator_gets_no_options(rtx, command, saved):
+    refused = command("convert", saved(models.only_nonzero), *CONVERT, status=2)
+    assert "NonZero" in refused.stderr
     assert "--outputs" not in refused.stderr
 
 

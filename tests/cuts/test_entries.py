@@ -17,6 +17,8 @@ from tacticopt.store.store import Store
 from tests.conftest import run_python
 from tests.cuts import models
 
+pytestmark = pytest.mark.usefixtures("reference_in_process")
+
 CPU = ("--backend", "cpu")
 GIVEN = {"x": np.random.default_rng(0).normal(size=(3, 40)).astype("f"), "gain": np.full(1, 2, "f")}
 OPTIONS = {"from_": "b", "outputs": "d,c", "dims": "batch=1:3:4", "backend": "cpu", "trials": 1}
@@ -118,9 +120,9 @@ def test_an_archive_loads_by_the_model_and_is_cut_again_for_an_export(part, comm
 
 
 def test_prune_keeps_a_part_as_long_as_its_entry(part, command):
-    command("prune", "--older-than", "0")
+    command("prune", "--max-size", "1B")
     assert len(Models(part.store).folders()) == 1
-    command("prune", "--older-than", "0", "--include-named")
+    command("prune", "--max-size", "1B", "--include-named")
     assert Models(part.store).folders() == []
 
 

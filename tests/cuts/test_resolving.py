@@ -65,7 +65,7 @@ def test_the_inputs_may_be_the_parts_own(saved, cut):
     given = {"c": np.ones((3, 40), "f")}
     part = cut(saved(models.chain), from_="c", outputs="side", inputs=[given])
     np.testing.assert_array_equal(next(iter(part.resolved.dataset)).inputs["c"], given["c"])
-    with pytest.raises(InputError, match="'x'"):
+    with pytest.raises(InputError, match="Choose from: x, gain"):
         cut(saved(models.chain), from_="c", outputs="side", inputs=[{"wrong": given["c"]}])
 
 
