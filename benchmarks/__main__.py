@@ -12,7 +12,7 @@ from tacticopt.core.errors import TacticoptError
 
 PROGRAMS = {
     path.stem: path
-    for folder in ("preparing", "programs")
+    for folder in ("preparing", "programs", "parts")
     for path in sorted(Path(__file__).with_name(folder).glob("[!_]*.py"))
 }
 

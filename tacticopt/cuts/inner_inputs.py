@@ -125,8 +125,7 @@ class InnerInputs:
     @cached_property
     def _before(self) -> tuple[Path, tuple[str, ...]]:
         """The model up to the part, and its inputs."""
-        from tacticopt.cuts.probing import seeded
-        from tacticopt.cuts.wiring import Wiring
+        from tacticopt.cuts.wiring import Wiring, seeded
 
         self._progress.stage("Computing the part's inputs from the model's")
         wiring = Wiring(Path(self._whole.path))

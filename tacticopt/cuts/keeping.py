@@ -80,10 +80,11 @@ def find_graph(entry: Entry, given: str | None, reference: str) -> Path:
     record = entry.record
     if not record.model.whole:
         return find_model(entry, given, reference)
+    if given:
+        # It is checked even where the part is at hand.
+        find_whole(entry, given, reference)
     with suppress(InputError):
-        # What is given is checked, even where it is not needed.
-        if not given or find_whole(entry, given, reference):
-            return find_model(entry, None, reference)
+        return find_model(entry, None, reference)
     whole, request = find_whole(entry, given, reference), record.request
     specs = (*record.model.inputs, *record.model.outputs)
     fingerprint = Path(record.model_path).parent.name.rpartition("-")[2]

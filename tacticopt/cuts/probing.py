@@ -14,14 +14,13 @@ import numpy as np
 import onnx
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
-from tacticopt.accuracy.wandering import RANDOM_OPERATORS
 from tacticopt.core.errors import InputError
 from tacticopt.core.records.tensors import Arrays, Dim, Shape, TensorSpec
 from tacticopt.cuts.inner_inputs import BY_DATA, run_piece
-from tacticopt.cuts.wiring import Names, Wiring
+from tacticopt.cuts.wiring import Names, Wiring, seeded
 from tacticopt.data.resizing import set_at
 from tacticopt.data.shapes.dimensions import symbols_of
-from tacticopt.model.graph import all_nodes, inferred_types, stripped_copy
+from tacticopt.model.graph import inferred_types, stripped_copy
 from tacticopt.model.reading import io_type
 from tacticopt.reference.outputs import keeping_open
 
@@ -88,15 +87,6 @@ class Probe:
         ):
             model = onnx.shape_inference.infer_shapes(model, data_prop=True)
         return inferred_types(model)
-
-
-def seeded(model: ModelProto) -> ModelProto:
-    """So that the same inputs give a search the same tensors, and the same key."""
-    for place, node in enumerate(all_nodes(model.graph)):
-        is_random = node.op_type.startswith(RANDOM_OPERATORS) and not node.domain
-        if is_random and all(each.name != "seed" for each in node.attribute):
-            node.attribute.append(helper.make_attribute("seed", float(place + 1)))
-    return model
 
 
 def inner_specs(

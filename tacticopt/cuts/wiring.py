@@ -13,7 +13,7 @@ from tacticopt.accuracy.wandering import RANDOM_OPERATORS
 from tacticopt.core.errors import InputError
 from tacticopt.core.records.commands import cut_options, spell_names
 from tacticopt.core.records.tensors import TensorSpec
-from tacticopt.model.graph import all_tensors
+from tacticopt.model.graph import all_nodes, all_tensors
 from tacticopt.model.ir_model import as_written, downstream, name_of, reads, subgraphs_of
 from tacticopt.model.node_names import read_with_node_names
 from tacticopt.model.weights import embed_weights, gather_weights, is_external
@@ -192,6 +192,15 @@ class Wiring:
         near = get_close_matches(name, known)
         guess = f"The nearest names are {_listed(near)}. " if near else ""
         raise InputError(cause, f"{guess}The model's outputs are {_listed(self.outputs)}.")
+
+
+def seeded(model: ModelProto) -> ModelProto:
+    """So that the same inputs give a search the same tensors, and the same key."""
+    for place, node in enumerate(all_nodes(model.graph)):
+        is_random = node.op_type.startswith(RANDOM_OPERATORS) and not node.domain
+        if is_random and all(each.name != "seed" for each in node.attribute):
+            node.attribute.append(helper.make_attribute("seed", float(place + 1)))
+    return model
 
 
 def declaration(spec: TensorSpec) -> ValueInfoProto:

@@ -29,6 +29,7 @@ from tacticopt.workers.machines import parse_devices
 _DEFAULTS = {name: each.default for name, each in inspect.signature(search).parameters.items()}
 # Keywords of `search` that would make a part differ from its module, and what to do without them.
 _REFUSED = {
+    **dict.fromkeys(("outputs", "from_"), "It chooses the parts itself. Give it a submodule."),
     **dict.fromkeys(
         ("shapes", "min_shapes", "opt_shapes", "max_shapes", "serve"),
         "The recorded calls give the shapes, and `dims` widens them.",

@@ -113,14 +113,14 @@ class Sharing:
 
     def _from_model(self, entry: Entry, folder: Path) -> _StandIns | None:
         # These need onnx and ONNX Runtime, which the other ways do not.
+        from tacticopt.cuts.keeping import find_graph
         from tacticopt.reference.outputs import compute_reference
-        from tacticopt.store.originals import find_model
 
         record = entry.record
         if quantized_type(record.outcome.settings.get(PRECISION)):
             return None
         try:
-            model = find_model(entry, self.model, record.model_path)
+            model = find_graph(entry, self.model, record.given_path)
         except InputError:
             return None
 

@@ -66,6 +66,8 @@ def _obstacles(record: Record) -> Iterator[tuple[str, str]]:
     if record.target.backend != "tensorrt":
         yield f"it was tuned for {record.target}", "Search with --backend tensorrt."
     options = {
+        "--outputs": record.request.ends,
+        "--from": record.request.starts,
         "--input-type uint8": inputs[0].dtype == "uint8",
         "--input-format": features.input_formats,
         "--output-format": features.output_formats,

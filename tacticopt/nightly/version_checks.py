@@ -29,6 +29,10 @@ _OTHER_FORM = (
     "Each model fails on the other's samples, so the form of the inputs or the numbers of the "
     "classes have changed. The champion's score is that on the samples that its entry keeps."
 )
+_FED_WITHIN = (
+    "Its inputs came from the old model's first layers. With a task's `gates` and the same "
+    "inputs, the figures of the two searches are compared."
+)
 _UNUSABLE = (BackendError, CorruptEntryError, InputError)
 
 
@@ -54,7 +58,9 @@ def check_score(
         runs = DatasetRuns(search, config.options, workers, scratch())
         answers = runs.answers(new)
         try:
-            if found.champion:
+            if found.champion and _is_fed_within(found.champion.record, new.record):
+                obstacle = _FED_WITHIN
+            elif found.champion:
                 obstacle = "Its outputs cannot be scored as the new model's are."
                 scores = scorer.compare(runs.answers(found.champion), answers)
         except _UNUSABLE as error:
@@ -70,6 +76,11 @@ def check_score(
         scores, notice = own, _OTHER_FORM
     scores = replace(scores, below_best=max(0.0, found.score_lost + scores.loss))
     return ScoreCheck(scores, _fault(scores, tolerance), notice)
+
+
+def _is_fed_within(old: Record, new: Record) -> bool:
+    """After `--from`, each version's inputs mean nothing to the other."""
+    return bool(old.request.starts or new.request.starts)
 
 
 def _fault(scores: VersionScores, tolerance: float) -> str | None:
@@ -158,6 +169,8 @@ def answers_on_kept_sets(
     from tacticopt.reference.outputs import compute_reference
 
     was, now, plugins = old.record, new.record, search.task.resolved.plugins
+    if _is_fed_within(was, now):
+        return []
     is_alike = was.request.input_types == now.request.input_types
     if is_alike and was.files[INPUTS_FILE] == now.files[INPUTS_FILE]:
         return new.checked_sets()[1]

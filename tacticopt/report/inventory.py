@@ -24,7 +24,7 @@ def print_inventory(
     if not items:
         print_line(console, f"{root} has no entries. Make one with: tacticopt search MODEL.onnx")
         return
-    headings = ("Entry", "Name", "Target", "Shapes", "Precision", ">Latency", "Tuned")
+    headings = ("Entry", "Name", "Part", "Target", "Shapes", "Precision", ">Latency", "Tuned")
     printer = print_long_table if len(items) > LONG_TABLE_ROWS else print_table
     rows = list(map(_row, items))
     # Empty columns would only make a narrow terminal fold the others.
@@ -36,6 +36,7 @@ def _row(item: Item) -> tuple[object, ...]:
     return (
         item.key,
         ", ".join(item.names),
+        item.cut or "",
         item.target or item.problem or "unfinished: repeat its search to resume",
         ", ".join(dict.fromkeys(map(str, item.shapes.values()))),
         item.settings.get(PRECISION, ""),

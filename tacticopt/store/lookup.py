@@ -123,6 +123,7 @@ class Item:
     latency_ms: float | None = None
     created: str | None = None
     problem: str | None = None
+    cut: str | None = None
 
 
 @dataclass(frozen=True)
@@ -161,4 +162,5 @@ def _item(slot: Slot, names: tuple[str, ...]) -> Item:
         settings=pointer.settings,
         latency_ms=pointer.latency_ms,
         created=pointer.created,
+        cut=pointer.cut or None,
     )

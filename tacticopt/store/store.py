@@ -9,7 +9,7 @@ import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,6 +23,7 @@ from tacticopt.core.files import (
     sha256_model,
     user_path,
 )
+from tacticopt.core.records.commands import cut_options
 from tacticopt.core.records.knobs import Settings
 from tacticopt.core.records.record import Record
 from tacticopt.core.records.request import Target
@@ -55,6 +56,8 @@ class Pointer:
     shapes: dict[str, ShapeRange]
     settings: Settings
     latency_ms: float
+    # The options that took a part of the model.
+    cut: str = field(default="", kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -199,6 +202,7 @@ def _pointer_to(entry: Entry) -> Pointer:
         shapes=record.request.shapes,
         settings=record.outcome.settings,
         latency_ms=record.outcome.median_ms,
+        cut=cut_options(record.request.starts, record.request.ends),
     )
 
 

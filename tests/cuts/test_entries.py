@@ -90,6 +90,7 @@ def test_the_printed_command_is_answered_from_the_store_without_onnx(part, tmp_p
 
 def test_the_views_name_the_cut(part, command, tmp_path):
     assert "--from 'b' --outputs 'd,c'" in command("show", "model.onnx").stdout
+    assert command("list", "--json").json["entries"][0]["cut"] == "--from 'b' --outputs 'd,c'"
     assert command("path", "model.onnx", *CPU).stdout == command("path", "part", *CPU).stdout
     command("report", "part", "--output", "part.html")
     assert "--from" in (tmp_path / "part.html").read_text(encoding="utf-8")
@@ -155,6 +156,8 @@ def test_a_night_follows_new_weights_outside_the_part(saved, command, tmp_path):
 
     def night(*more, status=0):
         (result,) = command("rebuild", "--json", *more, status=status).json["models"]
+        # The champion's inputs came from the old weights, and would show no drift.
+        assert result["output_change"] is None
         return result["status"], result["reason"]
 
     model = onnx.load(saved(models.chain))

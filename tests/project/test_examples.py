@@ -22,6 +22,7 @@ from tests import cases, dynamic_shapes
 from tests.accuracy.outputs import yolo
 from tests.cases import INT64, node, value, weight
 from tests.conftest import skip_outside_ci
+from tests.cuts import models as cut_models
 from tests.data.pictures.files import class_folders
 from tests.hub.checkpoints import write_reviews
 from tests.project.texts import TEXTS
@@ -93,6 +94,8 @@ def desk(tmp_path_factory):
     onnx.save(retrained(classifier(1)), folder / "retrained.onnx")
     for name in ("yolo", "detr"):
         onnx.save(detector(), folder / f"{name}.onnx")
+    onnx.save(cut_models.detector(rng), folder / "nms.onnx")
+    onnx.save(cut_models.voice(rng), folder / "voice.onnx")
     write_reviews(folder / "reviews.csv")
     onnx.save(encoder("ids", "mask", ["batch", "sequence"]), folder / "bert.onnx")
     onnx.save(dynamic_shapes.optimum_decoder(rng), folder / "decoder.onnx")
