@@ -1,8 +1,8 @@
 """Make the two models of the benchmark `cuts`, with their inputs.
 
 Usage: python -m benchmarks prepare_cuts FOLDER
-One is Piper's whole voice file. The other is DETR (Carion and others), with torchvision's NMS at its end.
-It needs what `prepare_zoo` needs.
+One is Piper's whole voice file. The other is DETR (Carion and others), with torchvision's NMS at
+its end. It needs what `prepare_zoo` needs.
 """
 
 import argparse

@@ -18,7 +18,7 @@ from tacticopt.core.errors import InputError
 from tacticopt.core.records.tensors import Arrays, Dim, Shape, TensorSpec
 from tacticopt.cuts.inner_inputs import BY_DATA, run_piece
 from tacticopt.cuts.wiring import Names, Wiring, seeded
-from tacticopt.data.resizing import set_at
+from tacticopt.data.resizing import extent_of, set_at
 from tacticopt.data.shapes.dimensions import symbols_of
 from tacticopt.model.graph import inferred_types, stripped_copy
 from tacticopt.model.reading import io_type
@@ -102,11 +102,15 @@ def inner_specs(
     probe = Probe(wiring, names, plugins)
     stated = {value.name: value for value in wiring.proto.graph.value_info}
     types, runs = probe.types({}), []
+    unforeseen = wiring.of_unforeseen_size(inputs)
     own = {dim for spec in inputs for dim in spec.dims if isinstance(dim, str)}
     if sets and not all(_is_settled(types.get(name), own) for name in names):
-        runs = probe.shapes([*sets, sets[0], *_varied(inputs, sets[0])])
+        # Other values at the same shapes show the sizes that depend on values.
+        point = {spec.name: extent_of(spec, sets[0][spec.name]) for spec in inputs}
+        others = [set_at(point, inputs, None)] if unforeseen.intersection(names) else []
+        runs = probe.shapes([*sets, sets[0], *others, *_varied(inputs, sets[0])])
         types = probe.types(runs[0]) if runs else types
-    namer = _Namer(inputs, runs, wiring.of_unforeseen_size(inputs))
+    namer = _Namer(inputs, runs, unforeseen)
     specs = []
     for name in names:
         known = (each[name].type for each in (types, stated) if name in each)

@@ -95,9 +95,9 @@ def resolve_cut(
         raise
     recalled = next((each for each in parts if _is_at(each, file)), None)
     model = replace(recalled or describe_part(file), file_name=path.name, whole=whole)
-    options = replace(options, shapes=_less_outer(options.shapes, model))
     _check_gates(options, model)
     if outer:
+        options = replace(options, shapes=_less_outer(options.shapes, model))
         feed = inner_feed(options, model, outer, file.parent, progress)
     else:
         try:
@@ -216,9 +216,15 @@ def _for_whole(options: Options, model: ModelInfo, has_starts: bool) -> Options:
 
 def _less_outer(shapes: ShapeOptions, model: ModelInfo) -> ShapeOptions:
     """A name that neither has stays, to be refused."""
-    return _only(
-        shapes, lambda *name: _has(model.inputs, *name) or not _has(model.given.inputs, *name)
-    )
+    inner = [spec for spec in model.inputs if not _has(model.given.inputs, spec.name, False)]
+
+    def keeps(name: str, is_dim: bool) -> bool:
+        if not _has(model.given.inputs, name, is_dim):
+            return True
+        # A `*` that is meant for the model's inputs may match an inner tensor too.
+        return _has(model.inputs, name, is_dim) and (is_dim or not _has(inner, name, False))
+
+    return _only(shapes, keeps)
 
 
 def _has(inputs: Sequence[TensorSpec], name: str, is_dim: bool) -> bool:

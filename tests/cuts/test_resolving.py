@@ -11,6 +11,7 @@ from tacticopt.core.records.commands import cut_options
 from tacticopt.core.records.options import as_keywords
 from tacticopt.core.records.tensors import ShapeRange
 from tacticopt.cuts.resolving import parse_names
+from tests.cases import FLOAT, node, value
 from tests.cuts import models
 from tests.data.pictures.files import class_folders
 
@@ -59,6 +60,21 @@ def test_a_size_that_chance_decides_gets_room_and_the_same_key_again(saved, cut,
     narrow = cut(path, from_="latents", inputs=sets, dims="by_data_1=1:2:3")
     with pytest.raises(InputError, match=r"makes 'latents' \d+x32, and the engine is for 1x32 to"):
         list(narrow.resolved.dataset)
+
+
+def test_one_sample_does_not_fix_a_size_that_depends_on_values(saved, cut):
+    model = onnx.load(path := saved(models.thresholded))
+    model.graph.node.extend([node("Cast", ["z"], "places", to=FLOAT), node("Sin", ["places"], "s")])
+    model.graph.output[0].CopyFrom(value("s", [2, "n"]))
+    onnx.save(model, path)
+    count = models.run(path, SETS[0])["s"].shape[1]
+    accepted = cut(path, from_="places", inputs=SETS[:1]).request.shapes["places"]
+    assert accepted == ShapeRange((2, count // 2), (2, count), (2, 2 * count))
+
+
+def test_a_star_in_the_shapes_is_for_the_models_inputs(saved, cut):
+    part = cut(saved(models.detector), from_="map", shapes="*:1x3x32x32")
+    assert part.model.inputs[0].dims == (1, 5, 4, 4)
 
 
 def test_the_inputs_may_be_the_parts_own(saved, cut):
@@ -115,6 +131,7 @@ def test_outputs_that_no_engine_returns_can_be_left_out(saved, cut):
         ({"from_": "c", "outputs": "b,side"}, "'b' does not come after.*--outputs 'side'"),
         ({"outputs": "x"}, "'x' does not come after"),
         ({"outputs": "c", "shapes": "q:1x40"}, "no input 'q'"),
+        ({"from_": "c", "outputs": "side", "shapes": "x:1x41"}, "'x' is declared as"),
         ({"outputs": "c", "gates": "y=abs"}, "--gate names 'y', which --outputs leaves out"),
         ({"outputs": "c", "gates": "top1"}, "ends at inner tensors.*TENSOR=top1"),
     ],
