@@ -9,7 +9,7 @@ from pathlib import Path
 
 from onnx import TensorProto
 
-from tacticopt.core.errors import RefusedOperatorError, TacticoptError
+from tacticopt.core.errors import BackendError, RefusedOperatorError, TacticoptError
 from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.commands import cut_options
 from tacticopt.core.records.progress import Progress
@@ -24,7 +24,7 @@ from tacticopt.data.dataset import ArrayDataset, Batch
 from tacticopt.request.io_types import IoTypes
 from tacticopt.request.resolve import Feed, Options, Resolved
 
-# Raises what a search of this source would, before any build.
+# Raises what a search of this source would before any build, and may then try one.
 Inspect = Callable[[BuildInput], object]
 
 _MOST_TRIES = 8
@@ -51,10 +51,12 @@ def with_cut(
     place = "in the place of yours" if request.starts or request.ends else "to the same command"
     stale = " and ".join(_outdated(request, source.model, choice))
     share = "over 99%" if choice.share >= 0.995 else f"{choice.share:.0%}"
+    doubt = choice.failure and f"A first build of it failed, as others may: {choice.failure}\n"
     return RefusedOperatorError(
         refusal.cause,
         f"{refusal.cure}\nOr tune the largest part without it, which has {share} of the model's "
         "work. `tacticopt export --format onnx` then writes the rest, to run around the engine. "
+        f"{doubt}"
         f"{f'Leave out {stale}, and add' if stale else 'Add'} this {place}:\n"
         + cut_options(choice.starts, choice.ends),
     )
@@ -94,6 +96,8 @@ def _largest(cause: str, source: BuildInput, resolved: Resolved, inspect: Inspec
                 if refused.add(error.cause):
                     continue
                 return None
+            except BackendError as error:
+                return replace(choice, failure=error.cause)
         return choice
     return None
 

@@ -32,6 +32,8 @@ class Choice:
     starts: tuple[str, ...]
     ends: tuple[str, ...]
     share: float
+    # Why its trial build failed, if it did.
+    failure: str = ""
 
 
 class Survey:

@@ -16,18 +16,11 @@ from tacticopt.core.records.tensors import TensorSpec
 from tacticopt.model.graph import all_nodes, all_tensors
 from tacticopt.model.ir_model import as_written, downstream, name_of, reads, subgraphs_of
 from tacticopt.model.node_names import read_with_node_names
+from tacticopt.model.roles import SHAPE_INPUTS
 from tacticopt.model.weights import embed_weights, gather_weights, is_external
 
 Names = Sequence[str]
 
-# The inputs whose values decide the shape of an operator's result.
-_SIZING = {
-    **dict.fromkeys(("Expand", "OneHot", "Pad", "Reshape", "Split", "Tile", "TopK"), (1,)),
-    "ConstantOfShape": (0,),
-    "Range": (0, 1, 2),
-    "Resize": (2, 3),
-    "Slice": (1, 2, 3, 4),
-}
 _SELECTING = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 
 
@@ -77,7 +70,7 @@ class Wiring:
             place
             for place, node in enumerate(self.nodes)
             for at, value in enumerate(node.inputs)
-            if at in _SIZING.get(node.op_type, ()) and name_of(value) in found
+            if at in SHAPE_INPUTS.get(node.op_type, ()) and name_of(value) in found
         }
 
     def of_unforeseen_size(self, inputs: Iterable[TensorSpec]) -> set[str]:

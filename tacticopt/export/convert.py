@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tacticopt.backends.choice import GPU_MODULES, is_installed
-from tacticopt.backends.preparation import prepare_and_inspect
+from tacticopt.backends.preparation import prepare_and_build, prepare_and_inspect
 from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
 from tacticopt.backends.tensorrt.build.capabilities import make_offer
 from tacticopt.backends.tensorrt.build.unsupported import check_quantization
@@ -139,16 +139,17 @@ def _convert(
     with tempfile.TemporaryDirectory() as scratch:
         source = BuildInput(path, model, request, resolved.plugins, Path(scratch))
         progress.stage("Checking the model")
-        inspect = partial(_inspect, library, TensorRTBuilder(library, None))
+        builder = TensorRTBuilder(library, None)
         try:
-            for notice in inspect(source):
+            for notice in _inspect(library, builder, source):
                 progress.notice(notice)
             file, specs = source.scratch / "all.npz", source.interface.model_inputs
             sets = ValidationSets(file, resolved.dataset, specs, request, made_up=resolved.made_up)
             for notice in (*sets.notices, *check_on_host(source, sets)):
                 progress.notice(notice)
         except RefusedOperatorError as error:
-            raise with_cut(error, source, resolved, inspect, progress) from error.__cause__
+            try_part = partial(_inspect, library, builder, builds=True)
+            raise with_cut(error, source, resolved, try_part, progress) from error.__cause__
         analysis = Analysis(source, sets, resolved.offer, progress)
         _check_quantizable(resolved.offer, model, analysis, settings)
         source = replace(source, calibration=analysis.quantization.calibration_file(settings))
@@ -181,12 +182,17 @@ def _convert(
     )
 
 
-def _inspect(library: Library, builder: TensorRTBuilder, source: BuildInput) -> list[str]:
+def _inspect(
+    library: Library, builder: TensorRTBuilder, source: BuildInput, builds: bool = False
+) -> list[str]:
     # Classic TensorRT's parser does not start without a GPU.
-    if library.is_rtx and not isinstance(library, Release):
-        return prepare_and_inspect(builder, source)
-    check_quantization(source)
-    return []
+    if not library.is_rtx or isinstance(library, Release):
+        check_quantization(source)
+        return []
+    notices = prepare_and_inspect(builder, source)
+    if builds:
+        prepare_and_build(builder, source, builder.reference_settings(source.model), source.scratch)
+    return notices
 
 
 def _graph(

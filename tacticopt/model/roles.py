@@ -33,7 +33,7 @@ _SIZE_ARITHMETIC = frozenset(
 )
 _LOOKUPS = frozenset({"Gather", "GatherElements"})
 # The inputs whose values decide the shape of an operator's output.
-_SHAPE_INPUTS = {
+SHAPE_INPUTS = {
     "ConstantOfShape": (0,),
     "Expand": (1,),
     "OneHot": (1,),
@@ -89,7 +89,7 @@ class Roles:
 
     def holds_shape(self, tensor: Tensor) -> bool:
         return any(
-            position in _SHAPE_INPUTS.get(node.op_type, ())
+            position in SHAPE_INPUTS.get(node.op_type, ())
             for node, position in readers(downstream([tensor], _keeps_sizes))
         )
 

@@ -20,7 +20,7 @@ from tacticopt.rewrites.canonical.constants import is_integer_bias
 from tacticopt.rewrites.canonical.sweep import canonicalize, fix_sizes
 from tacticopt.rewrites.expansions import EXPANSIONS, element_type
 from tacticopt.rewrites.match.editing import Replacement, bypass, infer_shapes, tidy
-from tacticopt.rewrites.match.patterns import attribute, constant, is_op
+from tacticopt.rewrites.match.patterns import attribute, constant, is_op, operand
 
 # No simpler operators do their work.
 _ONLY_IF_CONSTANT = ("DequantizeLinear", "NonMaxSuppression", "NonZero")
@@ -49,6 +49,10 @@ def decompose(
 
 def _decompose_node(node: ir.Node) -> None:
     """The node is left unread."""
+    if node.op_type == "ConstantOfShape":
+        for addition, convolved in _idle_additions(node):
+            bypass(addition, convolved)
+        return
     new, expand = Replacement(node), EXPANSIONS.get(node.op_type)
     new.stand_for(node, (expand and expand(node, new)) or _inlined(node, new))
 
@@ -59,6 +63,8 @@ def _is_readable(node: ir.Node) -> bool:
         case "Gemm":
             # It makes FP32 constants of other factors, whatever the operands' type.
             return bool(attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1)
+        case "ConstantOfShape":
+            return not _idle_additions(node)
         case "Einsum":
             return not any(map(str.isupper, attribute(node, "equation", "")))
         case "Elu":
@@ -66,6 +72,18 @@ def _is_readable(node: ir.Node) -> bool:
         case "DequantizeLinear":
             return not is_integer_bias(node)
     return False
+
+
+def _idle_additions(zeros: ir.Node) -> list[tuple[ir.Node, ir.Value]]:
+    """Each `y + zeros_like(y)` after a convolution, with its `y`."""
+    shape, fill = operand(zeros, 0).producer(), attribute(zeros, "value")
+    if not (shape and is_op(shape, "Shape")) or shape.attributes or (fill and fill.numpy().any()):
+        return []
+    convolved, (result,) = operand(shape, 0), zeros.outputs
+    if not is_op(convolved.producer(), "Conv", "ConvTranspose"):
+        return []
+    sums = (node for node in result.consumers() if is_op(node, "Add"))
+    return [(node, convolved) for node in sums if {*node.inputs} == {convolved, result}]
 
 
 def _store_if_constant(

@@ -26,8 +26,18 @@ from tacticopt.rewrites.registry import rewrites_in
 
 # No parser has the gated activations. Attention builds only at some types and head sizes, and a
 # Gemm with factors only in FP32. The parser refuses capitals in an Einsum, and biases in int32.
+# RTX 1.4 takes zeros that are added to a Conv1d of dynamic length for a bias, and fails to build.
 ALWAYS_DECOMPOSED = frozenset(
-    {"Attention", "DequantizeLinear", "Einsum", "Gemm", "GeGLU", "SwiGLU", "Swish"}
+    {
+        "Attention",
+        "ConstantOfShape",
+        "DequantizeLinear",
+        "Einsum",
+        "Gemm",
+        "GeGLU",
+        "SwiGLU",
+        "Swish",
+    }
 )
 _HALVES = ("fp16", "bf16")
 _HAVE_BOUNDS = frozenset({"Clip", "Pad"})

@@ -247,7 +247,7 @@ class Search:
             if isinstance(error, RefusedOperatorError):
                 from tacticopt.cuts.advice import with_cut
 
-                refusal = with_cut(error, source, task.resolved, self._inspect, self.progress)
+                refusal = with_cut(error, source, task.resolved, self._try_part, self.progress)
                 raise refusal from error.__cause__
             raise
         finally:
@@ -257,15 +257,17 @@ class Search:
             return earlier
         return publish_winner(self.store, slot, draft, moves_names=not self.admit)
 
-    def _inspect(self, source: BuildInput) -> None:
-        from tacticopt.workers.job_specs import InspectJob
+    def _try_part(self, source: BuildInput) -> None:
+        """Only RTX builds it too, since that takes seconds."""
+        from tacticopt.workers.job_specs import BuildJob, InspectJob
         from tacticopt.workers.jobs import Jobs
 
-        workers = self.workers_in(source)
+        workers, timeout_s = self.workers_in(source), self.budget.timeout_s([])
         try:
-            workers.submit(Jobs.inspect, InspectJob(), needs_device=False)(
-                self.budget.timeout_s([])
-            )
+            workers.submit(Jobs.inspect, InspectJob(), needs_device=False)(timeout_s)
+            if self.pool.target.backend == "tensorrt-rtx":
+                job = BuildJob(workers.reference_settings(source.model), source.scratch)
+                workers.call(Jobs.build, job, timeout_s)
         finally:
             workers.stop()
 

@@ -111,6 +111,22 @@ def only_nonzero(rng):
     )
 
 
+def padded_with_zeros(rng):
+    """As in Piper's flow. TensorRT-RTX builds it only without the addition."""
+    nodes = [
+        node("Conv", ["x", "kernel", "bias"], "convolved"),
+        node("Shape", ["convolved"], "shape"),
+        node("ConstantOfShape", ["shape"], "zeros", value=constant("", [0])),
+        node("Add", ["convolved", "zeros"], "sum"),
+        node("Tanh", ["sum"], "y"),
+        node("NonZero", ["y"], "z"),
+    ]
+    stored = [weight(rng, "kernel", (32, 32, 5)), weight(rng, "bias", (32,))]
+    return cases.model(
+        nodes, [value("x", [1, 32, "length"])], [value("z", [3, "n"], INT64)], stored
+    )
+
+
 def thresholded(rng):
     model = chain(rng)
     model.graph.node.extend(

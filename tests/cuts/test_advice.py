@@ -9,6 +9,7 @@ import pytest
 import tacticopt
 from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
+from tacticopt.core.errors import BackendError
 from tacticopt.data.shapes.resolve import ShapeOptions
 from tests.backends.sources import source_of
 from tests.cuts import models
@@ -30,6 +31,7 @@ def cure(done):
     ("case", "given", "options"),
     [
         (models.detector, [], "--outputs scores,boxes"),
+        (models.padded_with_zeros, ["--dim", "length=8:40:64"], "--outputs y"),
         (models.thresholded, [], "--outputs y"),
         (models.voice, ["--dim", "tokens=8:40:64"], "--from latents"),
         (models.with_plugin, [], "--outputs d,y,side"),
@@ -39,6 +41,7 @@ def test_the_part_that_is_offered_builds(rtx, saved, command, tmp_path, case, gi
     words = ["convert", saved(case), *given, *CONVERT]
     refused = command(*words, status=2)
     assert cure(refused) == options.split()
+    assert "build of it failed" not in refused.stderr
     assert int(re.search(r"(\d+)% of the model's work", refused.stderr)[1]) > 90
     shapes = command(*words, *cure(refused), "--json").json["shapes"]
     builder = TensorRTBuilder(rtx, None)
@@ -48,6 +51,15 @@ def test_the_part_that_is_offered_builds(rtx, saved, command, tmp_path, case, gi
     source = source_of(tmp_path / "part.onnx", builder, tmp_path, shapes=ShapeOptions(**ranges))
     prepare_and_build(builder, source, {"precision": "tf32"}, tmp_path)
     assert (tmp_path / "model.engine").stat().st_size
+
+
+def test_a_part_that_parses_and_does_not_build_is_said_to(rtx, saved, command, monkeypatch):
+    def fail(*arguments):
+        raise BackendError("no tactic")
+
+    monkeypatch.setattr(TensorRTBuilder, "build_engine", fail)
+    refused = command("convert", saved(models.detector), *CONVERT, status=2)
+    assert "A first build of it failed, as others may: no tactic" in refused.stderr
 
 
 def test_options_that_the_part_cannot_keep_are_named(rtx, saved, command):
