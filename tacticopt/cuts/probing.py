@@ -190,7 +190,7 @@ def _is_settled(value: ValueInfoProto | None, own: set[str]) -> bool:
 
 def _is_tensor(operator: str, value: ValueInfoProto | None) -> bool:
     if value is not None and value.type.WhichOneof("value"):
-        return value.type.HasField("tensor_type")
+        return bool(value.type.HasField("tensor_type"))
     return not operator.startswith(_NO_TENSORS)
 
 

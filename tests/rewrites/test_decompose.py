@@ -86,8 +86,8 @@ def test_an_integer_bias_becomes_a_float_one_and_a_weight_stays_quantized(scale,
     ("fill", "like", "goes"), [(0, "c", True), (1, "c", False), (0, "x", False)]
 )
 def test_only_zeros_of_its_own_shape_are_not_added_to_a_convolution(fill, like, goes, tmp_path):
-    text = f"""c = Conv(x, w)  s = Shape({like})  z = ConstantOfShape <value = float[1] {{{fill}}}> (s)
-               y = Add(z, c)"""
+    text = f"""c = Conv(x, w)  s = Shape({like})
+               z = ConstantOfShape <value = float[1] {{{fill}}}> (s)  y = Add(z, c)"""
     before = one_node(17, "float[1, 2, 5] x, float[1, 2, 1] w", text)
     assert decompose(save(before, tmp_path), tmp_path / "out.onnx", ["ConstantOfShape"]) is goes
     if goes:
