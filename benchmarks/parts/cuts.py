@@ -20,6 +20,7 @@ import onnxruntime
 
 import tacticopt
 from benchmarks.common.commands import TACTICOPT, command, require_gpu
+from tacticopt.accuracy.gate import Gate
 from tacticopt.accuracy.wandering import RANDOM_OPERATORS
 from tacticopt.core.records.request import DEFAULT_TOLERANCE
 from tacticopt.core.records.tensors import Arrays
@@ -28,7 +29,7 @@ from tacticopt.data.reading import Reading
 from tacticopt.store.entry import Entry
 
 PREPROCESS = {"piper": None, "detector": "imagenet"}
-GATES = {"piper": None, "detector": {"*": "detections"}}
+GATES = {"piper": {}, "detector": {"detections": "detections"}}
 
 Step = Callable[[Arrays], Arrays]
 
@@ -77,7 +78,8 @@ def measure(folder: Path, backend: str, trials: int, scratch: Path) -> bool:
     inputs = open_dataset(folder / "inputs", given.inputs, Reading(preprocess=preprocess))
     sets = [batch.inputs for batch in inputs.fitted(ranges)]
     sides = {side: on_the_host(Path(path)) for side, path in graphs["remainder"].items()}
-    whole, times, worst = on_the_host(model), dict[str, list[float]](), 0.0
+    whole, times = on_the_host(model), dict[str, list[float]]()
+    expected, joined = list[Arrays](), list[Arrays]()
 
     def timed(name: str, step: Step, arrays: Arrays) -> Arrays:
         started = time.perf_counter()
@@ -96,22 +98,20 @@ def measure(folder: Path, backend: str, trials: int, scratch: Path) -> bool:
             "after": sides.get("after"),
         }
         for arrays in sets:
-            expected = timed("whole model on the host", whole, arrays)
+            expected.append(timed("whole model on the host", whole, arrays))
             for name, step in steps.items():
                 if name == "engine":
                     # The first call at a shape compiles kernels.
                     on_the_engine(arrays)
                 arrays = arrays | timed(name, step, arrays) if step else arrays
-            joined = {name: arrays[name] for name in expected}
-            if any(a.size for a in (*expected.values(), *joined.values())):
-                comparison = tacticopt.compare(expected, joined, GATES[folder.name])
-                worst = max(worst, comparison.worst.error)
+            joined.append({name: arrays[name] for name in expected[-1]})
+    accuracy = Gate(given.outputs, GATES[folder.name], DEFAULT_TOLERANCE).judge(expected, joined)
     print(f"{folder.name} on {record.target}: {record.outcome.settings}")
     print(f"  engine: {record.accuracy}")
-    print(f"  joined: worst error {worst:.2g} of {len(sets)} sets, against {DEFAULT_TOLERANCE}")
+    print(f"  joined: {accuracy}, on {len(sets)} sets")
     for name, taken in times.items():
         print(f"  {name}: median {median(taken):.2f} ms")
-    return worst <= DEFAULT_TOLERANCE
+    return accuracy.passed
 
 
 def main() -> int:

@@ -40,8 +40,9 @@ def explain_export(graph: WinnerGraph) -> None:
     for notice in graph.notices:
         notify(notice)
     if graph.build is None:
+        what = "part" if graph.remainder else "model"
         notify(
-            "An entry for the processor has no graph rewrites, so this is the model as it was "
+            f"An entry for the processor has no graph rewrites, so this is the {what} as it was "
             "given, with the entry's input and output types. "
             "For ONNX Runtime's optimized model, leave out --format."
         )
