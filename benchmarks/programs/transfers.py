@@ -49,6 +49,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="resnet50", choices=("resnet50", "resnet18"))
     parser.add_argument("--store", type=Path, help="default: FOLDER/transfer-engines")
+    parser.add_argument("--no-uint8", action="store_true", help="only the FP32 engine")
     arguments, options = parser.parse_known_args()
     folder = arguments.folder / arguments.model
     store = arguments.store or arguments.folder / "transfer-engines"
@@ -57,6 +58,7 @@ def main() -> None:
     entries = {
         name: search(name.lower(), folder / "model.onnx", store, [*options, *own])[0]
         for name, own in types.items()
+        if not (own and arguments.no_uint8)
     }
     runtime = BackendChoice(entries[FP32].record.target.backend).runtime()
     loaders = {name: partial(whole_calls, entry) for name, entry in entries.items()}
@@ -69,6 +71,6 @@ def main() -> None:
         print(f"  {name}: a call takes {format_latency(estimate(lanes[name].figures))}")
         print(f"    the engine takes {format_latency(record.outcome.latency_ms)}")
         print(f"    {describe_overheads(record) or 'no transfers'}; {record.accuracy}")
-    for name in (PINNED, UINT8):
+    for name in (name for name in (PINNED, UINT8) if name in lanes):
         ratio = speedup(lanes[FP32].figures, lanes[name].figures)
         print(f"  {name} over {FP32}: {format_ratio(ratio)}, {verdict(ratio)}")
