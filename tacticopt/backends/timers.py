@@ -1,6 +1,7 @@
 """Adapters from a plan to the timer callables that the `measure` package takes."""
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from itertools import islice
 from statistics import fmean
@@ -13,6 +14,7 @@ from tacticopt.core.records.traffic import Replay
 
 # After a change of shape, the first launches pay for uploading a graph and filling the caches.
 _SETTLING_LAUNCHES = 2
+_LATEST_REPLAYS = 5
 
 
 def timer_of(
@@ -49,18 +51,25 @@ def _replay_timer(
     inputs, weights = [arrays for arrays, _ in calls], [weight for _, weight in calls]
 
     def samples() -> Iterator[float]:
+        latest: deque[list[float]] = deque(maxlen=_LATEST_REPLAYS)
         while True:
-            times = session.replay(inputs, plainly)
+            latest.append(session.replay(inputs, plainly))
             if objective == "p99":
-                yield from times
+                yield from latest[-1]
             else:
-                yield len(times) * float(np.average(times, weights=weights))
+                yield len(inputs) * mean_of_calls(latest, weights)
 
     make_ready(session)
     # The first call at each shape may compile kernels.
     session.replay(inputs, plainly)
     stream = samples()
     return lambda count: list(islice(stream, count))
+
+
+def mean_of_calls(replays: Sequence[Sequence[float]], weights: Sequence[float]) -> float:
+    """Each call counts with its lower quartile, since a neighbour's slices hit every replay."""
+    typical = np.percentile(replays, 25, axis=0, method="lower")
+    return float(np.average(typical, weights=weights))
 
 
 def loaded_timer(

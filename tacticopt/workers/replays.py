@@ -10,6 +10,7 @@ import numpy as np
 
 from tacticopt.backends.protocol import EngineFiles, Runtime, Session, make_ready
 from tacticopt.backends.repeating import distance
+from tacticopt.backends.timers import mean_of_calls
 from tacticopt.core.records.knobs import CUDA_GRAPH
 from tacticopt.core.records.request import Workload
 from tacticopt.core.records.tensors import Arrays
@@ -38,8 +39,7 @@ def call_times(session: Session, calls: Workload, clock: Callable[[], float]) ->
     end, replays = clock() + _TIMING_S, [session.replay(inputs, with_transfers=True)]
     while len(replays) * len(calls) < 2 * TAIL_SAMPLES and clock() < end:
         replays.append(session.replay(inputs, with_transfers=True))
-    mean_ms = np.average(np.mean(replays, axis=0), weights=weights)
-    return CallTimes(float(mean_ms), float(np.percentile(replays, 99)))
+    return CallTimes(mean_of_calls(replays, weights), float(np.percentile(replays, 99)))
 
 
 def graphs_error(runtime: Runtime, plan: EngineFiles, calls: Sequence[Arrays]) -> float:
