@@ -65,7 +65,11 @@ def describe(entry: Entry, store: Store, places: Mapping[str, Path], header_byte
         },
         "latency": _latency(record),
         "accuracy": _accuracy(record),
-        "model": {"file": record.model.file_name, "tuned": record.created},
+        "model": {
+            "file": record.model.given.file_name,
+            "is_part": record.model.whole is not None,
+            "tuned": record.created,
+        },
         "preprocess": record.request.preprocess,
         "settings": record.outcome.settings,
     }

@@ -18,7 +18,6 @@ from tacticopt.core.records.profiles import profiles_of, with_buckets
 from tacticopt.core.records.recipe import NO_RECIPE, Calibration, quantized_type
 from tacticopt.core.records.record import (
     DEFAULT,
-    PACKED,
     REFIT,
     SURVEY,
     TRACE,
@@ -300,8 +299,7 @@ def tune(
 def build_of(record: Record) -> Build:
     """How this tacticopt builds the record's winner."""
     settings, target = record.outcome.settings, record.target
-    # A packed winner's own profiles are in its second engine, which is not exported.
-    buckets = () if record.winner.origin == PACKED else record.winner.recipe.profiles
+    buckets = record.winner.recipe.profiles
     profiles = tuple(with_buckets(profiles_of(record.request, settings), buckets))
     if target.backend == "cpu":
         return Build(profiles)

@@ -1,5 +1,6 @@
 """Every command is right for the entry of a part."""
 
+import json
 import shlex
 import shutil
 from pathlib import Path
@@ -94,6 +95,9 @@ def test_the_views_name_the_cut(part, command, tmp_path):
     assert command("path", "model.onnx", *CPU).stdout == command("path", "part", *CPU).stdout
     command("report", "part", "--output", "part.html")
     assert "--from" in (tmp_path / "part.html").read_text(encoding="utf-8")
+    command("export", "part", "--output", "out")
+    about = json.loads((tmp_path / "out" / "model.onnx.json").read_bytes())
+    assert (about["model"]["file"], about["model"]["is_part"]) == ("model.onnx", True)
 
 
 @pytest.mark.parametrize("inputs", [GIVEN, {"b": GIVEN["x"]}], ids=["the model's", "the part's"])

@@ -48,7 +48,8 @@ def net(options):
 
 def test_results_are_new_tensors_and_no_call_waits(net):
     batches = [batch(count, seed) for seed, count in enumerate((3, 8, 1, 3, 21, 8))]
-    net(batches[0])
+    # CUDA may wait for the stream as it loads a kernel, such as the one that joins the pieces.
+    net(batch(9))
     torch.cuda.synchronize()
     torch.cuda._sleep(2_000_000_000)
     results = [net(x).scores for x in batches]

@@ -28,7 +28,9 @@ from tests.hub.checkpoints import write_reviews
 from tests.project.texts import TEXTS
 
 # What needs a GPU, the zoo or PyTorch. test_docs.py checks that the commands among them parse.
-NEEDS_MORE = re.compile(r"--cluster|--device 0,1|zoo/|\(module|\.optimize\(|torch\.compile\(")
+NEEDS_MORE = re.compile(
+    r"--cluster|--device 0,1|zoo/|ultralytics|\(module|\.optimize\(|torch\.compile\("
+)
 BLOCKS = {
     page.name: blocks
     for page, text in TEXTS.items()

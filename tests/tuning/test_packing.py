@@ -100,10 +100,8 @@ def test_on_tensorrt_the_rows_have_buckets_and_profiles(
     plan = stored_plan(entry.folder, entry.record)
     assert entry.packed_files == [plan.engine.name, plan.cache.name]
     assert plan.settings["cuda_graph"]
-    assert (len(entry.record.build.profiles), len(entry.record.winner.recipe.profiles) > 0) == (
-        1,
-        1,
-    )
+    # The record describes the plain engine, which is the one that an export gives.
+    assert len(entry.record.build.profiles) == 1
     # Over a range, the sizes follow the measured cost, which in so small a model hardly grows.
     assert len(plan.buckets.sizes[PACKED_ROWS]) > is_fixed
     with Engine(entry, backend.runtime().open(plan), contexts=2) as engine:
@@ -125,7 +123,7 @@ def test_every_command_knows_the_packed_engine_and_exports_the_plain_one(searche
     command("report", "texts", "--output", "report.html")
     for words in ("path", "export -o plain", "export --format triton -o repository"):
         assert "Only tacticopt.load packs" in words_of(command(*words.split(), "texts").stderr)
-    exported = [*path.parent.glob("plain/*"), *path.parent.glob("repository/*/*/*.onnx")]
+    exported = [*path.parent.glob("plain/*.onnx"), *path.parent.glob("repository/*/*/*.onnx")]
     assert [file.name for file in exported] == ["model.onnx", "model.onnx"]
     inputs = encoders.call()
     for file in (*exported, command("path", "texts").stdout.strip()):

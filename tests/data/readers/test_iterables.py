@@ -113,7 +113,7 @@ def failing():
         (iter([(ROWS, LABELS, LABELS)]), "3 arrays, but the model takes x"),
         (iter([(ROWS, LABELS[:3])]), "3 labels for 10 samples"),
         (iter([(ROWS, LABELS), ROWS]), "Only some"),
-        (iter(["a.jpg"]), "not an array"),
+        (iter(["a.jpg"]), "it is text"),
         (lambda size: [], "takes no argument"),
         ("no_such_module:load", "cannot be imported"),
         (7, "neither a path"),

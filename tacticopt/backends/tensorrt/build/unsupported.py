@@ -57,8 +57,7 @@ def check_kernels(library: Library, builder: Any, graph: Path, source: BuildInpu
         if node.op_type in missing:
             raise RefusedOperatorError(
                 f"{library.title} has no kernel for {describe(node)}.",
-                "Use --backend tensorrt, export the model without that step, "
-                "or replace it with a plugin's operator and give its library with --plugin.",
+                "Use --backend tensorrt, or export the model without that step.",
             )
 
 
