@@ -1,11 +1,14 @@
 """All that a module's answers depend on: its tensors, its attributes, its mode and its hooks."""
 
 import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import partial
+from numbers import Number
 from pathlib import PurePath
-from types import FunctionType
+from types import FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
 import numpy as np
@@ -18,16 +21,18 @@ from tacticopt.dropin.containers import class_name, is_from
 from tacticopt.dropin.interposing import Interposer
 from tacticopt.frontends.state import has_attributes
 
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic, Enum, PurePath, range)
-_OF_TORCH = (torch.dtype, torch.device)
+# Values that their text describes in full.
+_OF_PYTHON = (type(None), type(...), Number, str, bytes, Enum, PurePath, range, slice)
+VALUES = (*_OF_PYTHON, np.generic, np.dtype, torch.dtype, torch.device)
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 # So many plain objects deep, as in a configuration with one for each tower.
 _DEEPEST = 3
+_CONTAINERS = (dict, list, tuple, deque)
 _LIBRARIES = ("transformers", "sentence_transformers", "tokenizers")
 # What those libraries note about a model, and change when they load, save or wrap one.
 _NOTES = frozenset(
     {"architectures", "dtype", "generation_config", "id2label", "label2id", "model_card_data"}
-    | {"name_or_path", "_name_or_path", "transformers_version", "warnings_issued"}
+    | {"name_or_path", "_name_or_path", "model_type", "transformers_version", "warnings_issued"}
 )
 
 
@@ -53,8 +58,7 @@ class Contents:
 
     def code_sha256(self) -> str:
         """The user's classes and functions by their text, and a library's by its version."""
-        inner = (getattr(each, "func", each) for each in self.objects.values())
-        functions = [getattr(each, "__func__", each) for each in inner]
+        functions = [getattr(each, "__func__", each) for each in self.objects.values()]
         own = [each for each in functions if isinstance(each, FunctionType)]
         packages = {kind.__module__.partition(".")[0] for kind in self.classes}
         # PyTorch's layers mean the same in each release.
@@ -67,7 +71,11 @@ class Contents:
         return digest(versions)
 
     def attributes_sha256(self) -> str:
-        kinds = {path: class_name(type(each)) for path, each in self.objects.items()}
+        # `torch.relu` and `torch.tanh` have one class, and no code to read.
+        kinds = {
+            path: [class_name(type(each)), str(getattr(each, "__name__", ""))]
+            for path, each in self.objects.items()
+        }
         return digest([self.texts, kinds])
 
     def _module(self, module: Any, path: str, is_in_model: bool) -> None:
@@ -87,6 +95,7 @@ class Contents:
                 self.holders[f"{path}.{register}"] = own[register]
             for name, value in own[register].items():
                 self._value(value, _inside(path, name), 0, is_in_model)
+        self.texts[f"{path}._modules"] = repr(list(own["_modules"].keys()))
         attributes = _attributes(module)
         if isinstance(module, torch.fx.GraphModule):
             # The rest of what it holds is about how it was traced.
@@ -106,7 +115,7 @@ class Contents:
                 self.hooked.append(path)
 
     def _value(self, value: Any, path: str, depth: int, is_in_model: bool) -> None:
-        if isinstance(value, _PLAIN + _OF_TORCH):
+        if isinstance(value, VALUES):
             self.texts[path] = repr(value)
         elif isinstance(value, torch.Tensor):
             self.tensors[path] = value
@@ -116,25 +125,76 @@ class Contents:
             self._module(value, path, is_in_model)
         elif isinstance(value, set | frozenset):
             self.holders[path] = value
-            self.texts[path] = repr(sorted(repr(e) for e in value if isinstance(e, _PLAIN)))
+            self.texts[path] = repr(sorted(repr(e) for e in value if isinstance(e, VALUES)))
         elif isinstance(value, tuple) or not self._is_repeated(value, path):
-            if isinstance(value, dict | list | tuple):
-                holder, items = value, value if isinstance(value, dict) else dict(enumerate(value))
-            elif depth < _DEEPEST and has_attributes(value) and not _is_tool(value):
-                holder, items, depth = vars(value), _attributes(value), depth + 1
-            else:
-                self.objects[path] = value
-                return
-            self.texts[path] = class_name(type(value))
-            if not isinstance(holder, tuple):
-                self.holders[path] = holder
+            items = self._opened(value, path, depth)
+            # The order of a dict in transformers may be that of a file or of a set.
+            if isinstance(value, dict) and not is_in_model:
+                self.texts[f"{path}.keys()"] = repr([k for k in value if isinstance(k, VALUES)])
+            is_container = isinstance(value, _CONTAINERS)
             for key, each in items.items():
-                self._value(each, _inside(path, key), depth, is_in_model)
+                self._value(each, _inside(path, key), depth + (not is_container), is_in_model)
+
+    def _opened(self, value: Any, path: str, depth: int) -> dict[Any, Any]:
+        """Note an object, and return what it holds."""
+        kind: type = type(value)
+        items: dict[Any, Any] = {}
+        if isinstance(value, _CONTAINERS):
+            items = value if isinstance(value, dict) else dict(enumerate(value))
+            self.texts[path] = class_name(kind)
+            if not isinstance(value, tuple):
+                self.holders[path] = value
+        elif isinstance(value, partial):
+            items = {"func": value.func, "args": value.args, "keywords": value.keywords}
+        elif depth < _DEEPEST and _is_helper(value):
+            self.texts[path], self.classes[kind] = class_name(kind), None
+            if hasattr(value, "__dict__"):
+                self.holders[path], items = vars(value), _attributes(value)
+            if slots := Slots(value):
+                self.holders[f"{path}.__slots__"], items = slots, {**items, **slots}
+        else:
+            self.objects[path] = value
+            if isinstance(value, MethodType) and _is_helper(value.__self__):
+                items = {"__self__": value.__self__}
+        return items
 
     def _is_repeated(self, value: Any, path: str) -> bool:
         if (first := self._seen.setdefault(id(value), path)) != path:
             self.texts[path] = f"as {first}"
         return first != path
+
+
+class Slots(Mapping[str, Any]):
+    """What `vars` gives for other objects."""
+
+    def __init__(self, owner: Any) -> None:
+        kinds = (each for each in type(owner).__mro__ if "__slots__" in vars(each))
+        members = (member for each in kinds for member in vars(each).items())
+        self._owner = owner
+        self._names = [name for name, each in members if isinstance(each, MemberDescriptorType)]
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._owner, name, None)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __copy__(self) -> dict[str, Any]:
+        return dict(self)
+
+
+def _is_helper(value: Any) -> bool:
+    """An object whose attributes count, also if it is called, as a scaler is."""
+    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return False
+    is_pythons = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
+    if is_pythons or isinstance(value, torch.nn.Module) or _is_tool(value):
+        return is_pythons and has_attributes(value)
+    is_function = callable(value) and hasattr(value, "__name__")
+    return not is_function and (hasattr(value, "__dict__") or bool(Slots(value)))
 
 
 def _inside(path: str, key: object) -> str:

@@ -2,12 +2,13 @@
 
 A tensor's version misses a write through `.data`. So each weight's storage is marked as copy on
 write, with no second owner: PyTorch then clears the mark at the first write of any kind, and copies
-nothing. Attributes are compared with copies of the dicts that hold them. Only after such a sign is
-the module read again, so one that gets its old weights back gets its engines back too.
+nothing. Attributes are watched through the dicts and lists that hold them. Only after such a sign
+is the module read again, so one that gets its old weights back gets its engines back too.
 """
 
 import copy
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -16,10 +17,12 @@ import torch
 
 from tacticopt.core.errors import InputError
 from tacticopt.core.serial import digest
-from tacticopt.dropin.contents import Contents
+from tacticopt.dropin.contents import VALUES, Contents
 from tacticopt.frontends.state import are_equal, check_plain, sha256_tensors
 
 _SMALL = 1 << 16
+# Python specializes an instruction that has run so often.
+_UNTIL_QUICK = 256
 _is_marked = torch._C._is_cow_tensor
 _is_set_to = torch.Tensor.is_set_to
 
@@ -75,6 +78,50 @@ def _try_marking(tensor: Any) -> bool:
 _MARKS = _Marks()
 
 
+def _version_reader() -> Callable[[Any], int] | None:
+    """Dynamo's count of a dict's changes, if that sees the quick stores of this Python."""
+    with suppress(AttributeError):
+        read: Callable[[Any], int] = torch._C._dynamo.guards.dict_version
+        owner, versions = type("Owner", (), {})(), set()
+        for owner.value in range(_UNTIL_QUICK):
+            versions.add(read(vars(owner)))
+        if len(versions) == _UNTIL_QUICK:
+            return read
+    return None
+
+
+_version_of = _version_reader()
+
+
+class _Dicts:
+    """Their versions are several times quicker to read than their items are to compare."""
+
+    def __init__(self, dicts: list[dict[Any, Any]]) -> None:
+        self._dicts, self._versions = dicts, self._read(dicts)
+        self._copies = list(map(dict, dicts))
+
+    @staticmethod
+    def _read(dicts: list[dict[Any, Any]]) -> list[int]:
+        return list(map(_version_of, dicts)) if _version_of else []
+
+    def hold(self) -> bool:
+        if (versions := self._read(self._dicts)) == self._versions:
+            return True
+        # A program may set a value again before every call.
+        every = zip(self._dicts, self._copies, versions, self._versions, strict=True)
+        if not all(new == old or _are_alike(now, then) for now, then, new, old in every):
+            return False
+        self._versions = versions
+        return True
+
+
+def _are_alike(now: dict[Any, Any], then: dict[Any, Any]) -> bool:
+    return list(now) == list(then) and all(
+        new is old or (isinstance(new, VALUES) and repr(new) == repr(old))
+        for new, old in zip(now.values(), then.values(), strict=True)
+    )
+
+
 class _Signs(NamedTuple):
     marks: int
     marked: list[Any]
@@ -82,6 +129,7 @@ class _Signs(NamedTuple):
     views: list[Any]
     # What cannot be marked, each with a copy.
     compared: list[tuple[Any, Any]]
+    dicts: _Dicts
     holders: list[Any]
     copies: list[Any]
     empty: list[Any]
@@ -93,16 +141,19 @@ class _Signs(NamedTuple):
         ids = set(map(id, marked))
         compared = [(each, each.detach().clone()) for each in tensors if id(each) not in ids]
         compared += [(each, each.copy()) for each in contents.arrays.values()]
-        holders = [each for each in contents.holders.values() if each]
+        filled = [each for each in contents.holders.values() if each]
+        dicts = [each for each in filled if _version_of and type(each) is dict]
+        holders = [each for each in filled if not (_version_of and type(each) is dict)]
         empty = [each for each in contents.holders.values() if not each]
         views = [each.detach() for each in marked]
         copies = list(map(copy.copy, holders))
-        return cls(_MARKS.count, marked, views, compared, holders, copies, empty)
+        return cls(_MARKS.count, marked, views, compared, _Dicts(dicts), holders, copies, empty)
 
     def hold(self) -> bool:
         try:
             return (
                 self.marks == _MARKS.count
+                and self.dicts.hold()
                 and self.holders == self.copies
                 and not any(self.empty)
                 and all(map(_is_marked, self.marked))

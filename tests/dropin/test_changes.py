@@ -1,5 +1,9 @@
 """An engine never answers for a module that has changed, and does again once it is as it was."""
 
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -114,9 +118,57 @@ def test_memory_that_pytorch_does_not_own_is_watched_too():
     assert layer.weight.is_shared()
 
 
+class Scaler:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __call__(self, x):
+        return x * self.factor
+
+
+@dataclass(slots=True)
+class Slotted:
+    factor: int
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Scaler,
+        Slotted,
+        slice,
+        lambda n: Scaler(n).__call__,
+        lambda n: partial(nn.functional.leaky_relu, negative_slope=n),
+        lambda n: (torch.relu, torch.tanh)[n],
+        lambda n: deque([n]),
+        lambda n: dict.fromkeys(("ab", "ba")[n]),
+        lambda n: nn.ModuleDict({name: nn.Tanh() for name in ("ab", "ba")[n]}).eval(),
+        lambda n: (1, True)[n],
+    ],
+)
+def test_modules_that_hold_other_things_are_told_apart(make):
+    layer, hashes = nn.Linear(2, 2).eval(), []
+    for n in (0, 0, 1):
+        layer.held = make(n)
+        hashes.append(Watch(layer).hashes())
+    assert hashes[0] == hashes[1] != hashes[2]
+    watch, layer.held = Watch(layer), make(0)
+    assert "has changed" in watch.fault()
+
+
+@pytest.mark.parametrize("kind", [Scaler, Slotted])
+def test_a_change_inside_a_helper_is_noticed(kind):
+    layer = nn.Linear(2, 2).eval()
+    layer.held = kind(2)
+    watch = Watch(layer)
+    layer.held.factor = 3
+    assert watch.fault() == "'held.factor' has changed"
+
+
 def test_an_unchanged_module_is_not_read_again(net, monkeypatch):
     answer(net)
     monkeypatch.setattr("tacticopt.dropin.watch.Contents", None)
     net(rows(2), power=2)
+    net.eval().gain = float("2")
     answer(net)
     assert calls(net) == (2, 1)
