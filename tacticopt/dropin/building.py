@@ -16,6 +16,7 @@ from tacticopt.dropin.calls import Call, Reader, rebuilt, scan, tensor_names
 from tacticopt.dropin.containers import UnsupportedError
 from tacticopt.dropin.contents import Contents
 from tacticopt.dropin.decoders import POSITIONS, PROMPT, without_hidden
+from tacticopt.dropin.deeds import Deeds, memory_of
 from tacticopt.dropin.effects import Observer
 from tacticopt.dropin.recording import Group, replaying
 from tacticopt.dropin.spans import (
@@ -29,6 +30,7 @@ from tacticopt.dropin.spans import (
     typical,
     widened,
 )
+from tacticopt.dropin.traces import note_trace, tracing
 from tacticopt.dropin.twins import attentions_in, plain, twin_of
 from tacticopt.dropin.watch import Watch
 from tacticopt.frontends import calls as traced
@@ -36,6 +38,7 @@ from tacticopt.frontends.modules import WithCall
 from tacticopt.frontends.state import are_equal
 from tacticopt.frontends.tracing import ExportError
 from tacticopt.store.bundles import Output, Part, Place, Span
+from tacticopt.store.entry import Entry
 from tacticopt.tuning.lifecycle import StoredWinner
 
 # Takes a module, the names of its outputs, and more keywords of `tacticopt.search`.
@@ -45,6 +48,7 @@ FAILURES = (UnsupportedError, InputError, NoAccurateEngineError, BackendError)
 # A failure that a narrower range may avoid, and one that it cannot.
 _ON_SIZES = re.compile(r"(?i)axis|size|shape|range|is wrong at|constraint")
 _ON_VALUES = re.compile(r"(?i)data.dependent|no ONNX function")
+_WRITES, _CHANGES = "it writes its attribute {!r}", "it changes its argument {!r} in place"
 
 
 class Function(WithCall):
@@ -66,7 +70,15 @@ class Function(WithCall):
         scan(arguments, tensors, containers, is_traced=True)
         observer = Observer(tensors, containers, self._names)
         keywords = {k: v for k, v in arguments.items() if k not in self._by_place}
+        is_open = any(isinstance(size, torch.SymInt) for each in given for size in each.shape)
+        before = Contents(self.module).texts if torch.compiler.is_exporting() else {}
         result = self.module.forward(*map(arguments.get, self._by_place), **keywords)
+        if is_open:
+            note_trace(given)
+        # A size or a value that it notes may be the same in all examples. Here it is a symbol.
+        after = Contents(self.module).texts if before else {}
+        if written := next((path for path in before if path not in after), None):
+            raise UnsupportedError(_WRITES.format(written))
         if observer.effects(result) != self._effects:
             raise UnsupportedError("its result nests in another way when it is exported")
         return without_hidden(observer.outputs, arguments) if self._is_prompt else observer.outputs
@@ -84,7 +96,8 @@ class Builder:
         reader = Reader(group.module, group.module.forward)
         self.by_place = reader.by_place(len(group.samples[0].args))
         self.calls: list[Call] = []
-        found = set()
+        found, orders = set(), dict[str, tuple[int, ...]]()
+        own = {_WRITES.format(path): t for path, t in Contents(group.module).tensors.items()}
         with replaying(group.module):
             before = _held(group.module)
             for sample in group.fresh():
@@ -94,14 +107,19 @@ class Builder:
                     call._replace(tensors=[t.to("cpu", copy=True) for t in call.tensors])
                 )
                 observer = Observer(call.tensors, call.containers, self.names)
-                effects = observer.effects(sample.given_to(group.module.forward))
-                outputs = observer.outputs.items()
+                given = dict(zip(map(_CHANGES.format, self.names), call.tensors, strict=True))
+                with Deeds(own | given) as deeds:
+                    result = sample.given_to(group.module.forward)
+                deeds.check()
+                effects, outputs = observer.effects(result), observer.outputs.items()
+                orders |= {name: _order(t) for name, t in outputs if not t.is_contiguous()}
                 found.add((effects, tuple(Output(n, _type(t), t.device.type) for n, t in outputs)))
-                self._check_arguments(call.tensors)
+                self._check_arguments(call.tensors, observer.outputs)
             _check_unwritten(before, _held(group.module))
         if len(found) > 1:
             raise UnsupportedError("its result nests in more than one way, or holds a number")
-        ((self.effects, self._outputs),) = found
+        ((self.effects, kinds),) = found
+        self._outputs = tuple(replace(each, order=orders.get(each.name, ())) for each in kinds)
 
     def build(self, search: Search, stated: Mapping[str, Sizes], symbols: Symbols | None) -> Part:
         """With the widest ranges for which there is an engine."""
@@ -203,7 +221,15 @@ class Builder:
             options["output_types"] = {
                 o.name: "fp16" for o in self._outputs if o.dtype == "float16"
             }
-        entry = search(function, [each.name for each in self._outputs], **options).entry
+        with tracing() as traces:
+            entry = search(function, [each.name for each in self._outputs], **options).entry
+        batches = {each.name for each in Entry.read(entry).record.dimensions or () if each.is_batch}
+        spans = [
+            replace(span, most=traces[-1].most_rows(span, spans))
+            if traces and span.name in batches
+            else span
+            for span in spans
+        ]
         return Part(
             self.group.role,
             self.group.path,
@@ -218,14 +244,24 @@ class Builder:
             adds_positions=any(POSITIONS in call.added for call in self.calls),
         )
 
-    def _check_arguments(self, after: Sequence[Any]) -> None:
+    def _check_arguments(self, after: Sequence[Any], outputs: Mapping[str, Any]) -> None:
+        returned = {id(memory_of(each)) for each in outputs.values()}
         for name, was, tensor in zip(self.names, self.calls[-1].tensors, after, strict=True):
             if not are_equal(was, tensor.cpu()):
-                raise UnsupportedError(f"it changes its argument {name!r} in place")
+                raise UnsupportedError(_CHANGES.format(name))
+            if id(memory_of(tensor)) in returned:
+                raise UnsupportedError(f"it returns a view of its argument {name!r}")
 
 
 def _type(tensor: Any) -> str:
     return str(tensor.dtype).removeprefix("torch.")
+
+
+def _order(tensor: Any) -> tuple[int, ...]:
+    """An axis that `expand` has made lies nowhere in memory."""
+    strides = tensor.stride() if tensor.layout is torch.strided else ()
+    order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+    return () if 0 in strides or order == sorted(order) else tuple(order)
 
 
 def _held(module: Any) -> dict[str, Any]:
@@ -246,7 +282,7 @@ def _check_unwritten(before: dict[str, Any], after: dict[str, Any]) -> None:
     for path in before | after:
         (old, was), (new, now) = before.get(path, (None, None)), after.get(path, (None, None))
         if not are_equal(was, now) or (torch.is_tensor(old) and old is not new):
-            raise UnsupportedError(f"it writes its attribute {path!r}")
+            raise UnsupportedError(_WRITES.format(path))
 
 
 def _fits(call: Call, usual: Any, spans: Sequence[Span]) -> bool:

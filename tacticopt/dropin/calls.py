@@ -1,6 +1,7 @@
 """A call as an engine sees it: its tensors, and a signature for everything else."""
 
 import inspect
+import math
 from collections.abc import Iterator, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
@@ -28,6 +29,8 @@ class Signature(NamedTuple):
     # A decoder's `prompt` or `step`.
     stage: str
     autocast: Any
+    # If a tensor is given twice, where each first comes. A module may ask `key is query`.
+    firsts: tuple[int, ...]
 
     def sha256(self) -> str:
         """The same in every process, and on each of a machine's GPUs."""
@@ -72,7 +75,9 @@ class Reader:
         where = "cuda" if tensors[0].is_cuda else "cpu"
         autocast = torch.get_autocast_dtype(where) if torch.is_autocast_enabled(where) else None
         shapes = tuple([tensor.shape for tensor in tensors])
-        return Call(Signature(tree, stage, autocast), tensors, shapes, containers, added)
+        ids = list(map(id, tensors))
+        firsts = tuple(map(ids.index, ids)) if len(set(ids)) < len(ids) else ()
+        return Call(Signature(tree, stage, autocast, firsts), tensors, shapes, containers, added)
 
     def by_place(self, count: int) -> list[str]:
         return [self._parameters.name_at(place) for place in range(count)]
@@ -86,6 +91,9 @@ def scan(value: Any, tensors: list[Any], containers: list[Any], is_traced: bool 
             raise UnsupportedError("a sparse or nested tensor cannot cross to an engine")
         tensors.append(value)
         return torch.Tensor, value.dtype, value.device, value.ndim
+    if kind is float and not abs(value) > 0:
+        # As keys, 0.0 and -0.0 would be one, and each NaN another.
+        return repr(value), math.nan if math.isnan(value) else value
     if kind in _CONSTANTS or isinstance(value, Enum):
         return kind, value
     items = container_of(kind).items(value)

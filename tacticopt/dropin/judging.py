@@ -11,6 +11,7 @@ from tacticopt.accuracy.choice import Circumstances, choose_gates
 from tacticopt.accuracy.gate import Gate
 from tacticopt.accuracy.intervals import chance_of_at_least
 from tacticopt.accuracy.kinds import parse_gates
+from tacticopt.core.errors import InputError
 from tacticopt.core.records.record import Accuracy
 from tacticopt.core.records.tensors import Arrays, TensorSpec
 from tacticopt.dropin.dispatch import trying
@@ -66,9 +67,15 @@ class Judge:
         flipped: list[bool] = []
         for group in self._recording.groups.values() if runners else ():
             expected = self._outputs(group)
-            with trying(self._root, runners):
-                found = self._outputs(group)
-            if not (used := tuple(each for each in runners if each.calls)):
+            try:
+                with trying(self._root, runners):
+                    found = self._outputs(group)
+            except InputError as error:
+                # The code around a part may need more of its result than the values.
+                if not _used(runners):
+                    raise
+                return Verdict(fault=repr(error.__cause__), suspects=_used(runners))
+            if not (used := _used(runners)):
                 continue
             if list(map(list, expected)) != list(map(list, found)):
                 return Verdict(fault="the result has other tensors", suspects=used)
@@ -86,7 +93,7 @@ class Judge:
         if not (runners and self._recording.generations):
             return Verdict(summary)
         tokens = self._tokens(runners)
-        if not (tokens.total and (used := tuple(each for each in runners if each.calls))):
+        if not (tokens.total and (used := _used(runners))):
             return Verdict(summary)
         words = f"{tokens.equal / tokens.total:.1%} of {tokens.total} generated tokens are equal"
         flips, choices = tokens.flips + sum(flipped), tokens.before_flips + len(flipped)
@@ -142,6 +149,10 @@ class Judge:
                 if tokens.ndim == 2 and not tokens.is_floating_point():
                     texts += tokens[:, _prompt_length(module, sample) :].tolist()
         return texts
+
+
+def _used(runners: Sequence[Runner]) -> tuple[Runner, ...]:
+    return tuple(each for each in runners if each.calls)
 
 
 def _arrays(result: Any) -> Arrays:

@@ -1,8 +1,8 @@
 """`optimize`: record the calls, find or make their bundle, and put its engines in place."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -88,8 +88,7 @@ def optimize(
             recording = inputs if isinstance(inputs, Recording) else _record(module, inputs, run)
             if options.choice.name == "cpu" and keywords.get("backend", "auto") == "auto":
                 progress.notice(CPU_NOTICE)
-            # Each recorded call brings its own autocast, and an export must have none.
-            with torch.autocast("cpu", enabled=False), _without_gpu_autocast():
+            with _without_modes():
                 bundle, runners = _for_calls(module, recording, options, progress)
             if options.name:
                 bundles.set_name(options.name, bundle)
@@ -108,8 +107,12 @@ def optimize(
     progress.stage(f"{bundle.model} has engines for {len(runners)} of its parts")
 
 
-def _without_gpu_autocast() -> Any:
-    return torch.autocast("cuda", enabled=False) if torch.is_autocast_enabled() else nullcontext()
+@contextmanager
+def _without_modes() -> Iterator[None]:
+    """Each recorded call brings its own autocast. An export must have none, nor inference mode."""
+    on_gpu = torch.autocast("cuda", enabled=False) if torch.is_autocast_enabled() else nullcontext()
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False), on_gpu:
+        yield
 
 
 def _check_module(module: Any) -> None:

@@ -24,6 +24,11 @@ class Runner:
         types = {spec.name: getattr(torch, spec.dtype) for spec in engine.inputs}
         self._inputs = [(name, types[name]) for name in part.inputs]
         self._outputs = [(o.name, getattr(torch, o.dtype), o.device != "cpu") for o in part.outputs]
+        self._orders = [
+            (place, each.order, tuple(map(each.order.index, sorted(each.order))))
+            for place, each in enumerate(part.outputs)
+            if each.order
+        ]
         dimensions = {each.name: each for each in engine.record.dimensions or ()}
         self._steps = {name: each.step for name, each in dimensions.items()}
         # The search has asked the reference whether rows give together what they give apart.
@@ -50,7 +55,15 @@ class Runner:
         """For a call with no obstacle. Nothing waits for a GPU, and the tensors are new."""
         rows = self._rows
         if not rows or call.shapes[rows.places[0].tensor][rows.places[0].axis] <= rows.high:
-            return self._run(call.tensors)
+            outputs = self._run(call.tensors)
+        else:
+            outputs = self._in_pieces(call, rows)
+        # The caller may take a view that only the module's own layout allows.
+        for place, order, back in self._orders:
+            outputs[place] = outputs[place].permute(order).contiguous().permute(back)
+        return outputs
+
+    def _in_pieces(self, call: Call, rows: Span) -> list[Any]:
         split = {at.tensor: call.tensors[at.tensor].split(rows.high, at.axis) for at in rows.places}
         pieces = [
             self._run([split[at][piece] if at in split else t for at, t in enumerate(call.tensors)])
@@ -84,7 +97,7 @@ class Runner:
             return f"no engine takes its shapes ({listed})"
         for span in part.spans:
             size = sizes[span.name]
-            if span is self._rows and size > span.high:
+            if span is self._rows and span.high < size <= span.most:
                 size = size % span.high or span.high
             if not span.low <= size <= span.high or (size - span.low) % self._steps.get(
                 span.name, 1

@@ -98,8 +98,8 @@ def widened(
             low, best, high = stated[span.name]
         else:
             lowest, highest = _wanted(span, is_sparse)
-            low = _furthest(span.name, span.low, lowest, runs)
-            best, high = span.best, _furthest(span.name, span.high, highest, runs)
+            low = _limit(span.name, span.low, lowest, runs)
+            best, high = span.best, _limit(span.name, span.high, highest, runs)
         found.append(replace(span, low=low, best=best, high=high))
     return found
 
@@ -114,13 +114,17 @@ def _wanted(span: Span, is_sparse: bool) -> tuple[int, int]:
     return span.low, span.high
 
 
-def _furthest(name: str, good: int, wanted: int, runs: Callable[[dict[str, int]], bool]) -> int:
+def _limit(name: str, good: int, wanted: int, runs: Callable[[dict[str, int]], bool]) -> int:
     """The wanted size, or by bisection the model's own limit on the way there."""
     if good == wanted or runs({name: wanted}):
         return wanted
-    while abs(wanted - good) > 1:
-        middle = (good + wanted) // 2
-        good, wanted = (middle, wanted) if runs({name: middle}) else (good, middle)
+    return furthest(good, wanted, lambda size: runs({name: size}))
+
+
+def furthest(good: int, bad: int, holds: Callable[[int], bool]) -> int:
+    while abs(bad - good) > 1:
+        middle = (good + bad) // 2
+        good, bad = (middle, bad) if holds(middle) else (good, middle)
     return good
 
 

@@ -34,14 +34,13 @@ def twin_of(module: Any, keeps_sdpa: bool = True) -> Any:
     """The module itself, if it is already so."""
     contents = Contents(module)
     tensors = contents.tensors.values()
-    if keeps_sdpa and all(
-        each.device.type == "cpu" and each.dtype not in _HALVES for each in tensors
-    ):
+    if keeps_sdpa and all(map(_is_plain, tensors)):
         return module
     # Tokenizers and the like are shared, and no weight is copied on its device.
     made = {id(each): each for each in contents.objects.values() if not callable(each)}
     for each in tensors:
-        own = plain(each)
+        # What was made in inference mode cannot be exported.
+        own = plain(each).clone() if each.is_inference() else plain(each)
         is_parameter = isinstance(each, torch.nn.Parameter)
         made[id(each)] = torch.nn.Parameter(own, each.requires_grad) if is_parameter else own
     twin = copy.deepcopy(module, made)
@@ -57,6 +56,10 @@ def twin_of(module: Any, keeps_sdpa: bool = True) -> Any:
     return twin
 
 
+def _is_plain(tensor: Any) -> bool:
+    return bool(tensor.is_cpu and tensor.dtype not in _HALVES and not tensor.is_inference())
+
+
 def _move_graph(graph: Any) -> None:
     def moved(value: Any) -> Any:
         return "cpu" if isinstance(value, str) and value.startswith("cuda") else plain(value)
@@ -67,4 +70,5 @@ def _move_graph(graph: Any) -> None:
         if node.op == "call_method":
             instead = {"half": "float", "bfloat16": "float", "cuda": "cpu"}
             node.target = instead.get(node.target, node.target)
-    graph.recompile()
+    # At once. Code that Dynamo's graph made lazily in a replay would be undone with its traces.
+    torch.fx.GraphModule.recompile(graph)

@@ -48,6 +48,8 @@ class Span:
     best: int
     high: int
     places: tuple[Place, ...]
+    # The largest size that the module treats like those, so that a batch may be cut into pieces.
+    most: int = 0
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class Output:
     # As PyTorch names them.
     dtype: str
     device: str
+    # Its axes from the outermost in memory, unless that is their own order.
+    order: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import io
+import math
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +15,9 @@ import tacticopt
 from tacticopt import BackendError
 from tests.dropin.conftest import calls, roles
 from tests.dropin.models import Centred, Net, Pair, Result, rows, with_forward
+from tests.dropin.on_device import on_device
+from tests.fakes import tensorrt
+from tests.fakes.driver import HostDriver, HostStream
 
 
 def test_the_result_keeps_its_classes_constants_and_identities(net):
@@ -35,6 +39,14 @@ def test_keywords_strides_and_inference_mode_reach_the_engine(net):
     with torch.inference_mode():
         assert_close(net(x=x).scores, Net()(x).scores)
     assert calls(net) == (1, 0)
+
+
+def test_a_module_that_is_made_in_inference_mode_gets_its_engine(optimize):
+    with torch.inference_mode():
+        assert_close((net := optimize(Net(), rows(2)))(rows(2)).scores, Net()(rows(2)).scores)
+        net.body[0].weight.mul_(2)
+        net(rows(2))
+    assert (roles(net), calls(net)) == ({"Net"}, (1, 1))
 
 
 def test_results_outlive_later_calls_on_any_thread(net):
@@ -59,6 +71,61 @@ def test_rows_that_depend_on_each_other_are_not_cut(optimize):
     for count in (3, 9):
         assert_close(module(rows(count)), plain(rows(count)))
     assert calls(module) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: self.linear(x)[:10],
+        lambda self, x: self.linear(x) * (2 if x.shape[0] > 10 else 1),
+        lambda self, x: self.linear(x) * (2 if x.shape[0] % 11 == 0 else 1),
+    ],
+)
+def test_a_batch_is_not_cut_where_the_module_treats_its_size_in_another_way(optimize, forward):
+    module = optimize(with_forward(forward), rows(4))
+    for count in (10, 11):
+        assert_close(module(rows(count)), with_forward(forward)(rows(count)))
+    assert calls(module) == (1, 1)
+
+
+def test_a_result_keeps_the_order_of_its_axes_in_memory(optimize):
+    plain = with_forward(lambda self, x: self.linear(x).view(-1, 2, 2).permute(2, 0, 1))
+    module = optimize(copy.deepcopy(plain), rows(4))
+    for count in (3, 9):
+        assert_close(module(rows(count)), plain(rows(count)), check_stride=True)
+    assert calls(module) == (2, 0)
+
+
+def test_a_tensor_given_twice_and_a_zeros_sign_make_another_call(optimize):
+    def forward(self, x, y, zero=0.0, fill=math.nan):
+        return self.linear(x) + (0 if x is y else y) + math.copysign(1, zero)
+
+    module, x, y = with_forward(forward), rows(2), rows(2, seed=1)
+    optimize(module, [(x, y, 0.0, float("nan")) for _ in range(2)])
+    for given in ((x, y, 0.0), (x, y, -0.0), (x, x, 0.0)):
+        assert_close(module(*given, float("nan")), with_forward(forward)(*given))
+    assert (roles(module), calls(module)) == ({"Custom"}, (1, 2))
+
+
+def test_no_call_on_device_arrays_waits(optimize, rtx, tmp_path, monkeypatch):
+    net = optimize(Net().half(), [rows(2).half(), rows(8).half()], knobs="buckets=on")
+    batches = [rows(count, seed).half() for seed, count in enumerate((3, 8, 1, 3, 21, 8))]
+    waits, make_relay = [], HostDriver.relay
+
+    def relay(driver):
+        made = make_relay(driver)
+        made.drain = lambda: waits.append("drain")
+        return made
+
+    monkeypatch.setattr(HostDriver, "relay", relay)
+    # As from TensorRT 10 on. Else the stand-in narrows `argmax`, which the host must widen.
+    monkeypatch.setitem(tensorrt._TYPES, "int64", "INT64")
+    monkeypatch.delitem(tensorrt._NARROWED, "int64")
+    with on_device(net, rtx, tmp_path, monkeypatch) as driver:
+        monkeypatch.setattr(HostStream, "synchronize", lambda _: waits.append("synchronize"))
+        launches, results = driver.graph_launches, [net(x).scores for x in batches]
+        assert (waits, driver.graph_launches - launches, calls(net)) == ([], 8, (6, 0))
+    assert_close(results, [Net().half()(x).scores for x in batches], atol=0.02, rtol=0.01)
 
 
 def under_autocast(module):

@@ -2,9 +2,6 @@
 
 import copy
 import inspect
-from contextlib import ExitStack
-from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,22 +10,12 @@ import transformers
 from torch.testing import assert_close
 
 import tacticopt
-from tacticopt.backends.preparation import prepare_and_build
-from tacticopt.backends.protocol import EngineFiles
-from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
-from tacticopt.backends.tensorrt.library import Library
-from tacticopt.backends.tensorrt.run.runtime import TensorRTRuntime
-from tacticopt.core.records.build_input import BuildInput
-from tacticopt.deploy import libraries
-from tacticopt.deploy.engine import Engine
 from tacticopt.dropin import judging
 from tacticopt.dropin.optimizing import _record
 from tacticopt.dropin.options import Options
-from tacticopt.store.entry import Entry
 from tests.dropin import models
 from tests.dropin.conftest import QUICK, calls, left, roles, search_in_process
-from tests.fakes.driver import HostDriver
-from tests.fakes.tensorrt import StandIn
+from tests.dropin.on_device import on_device
 from tests.hub.checkpoints import save_bert, sentences
 
 pytestmark = pytest.mark.xdist_group("hub")
@@ -113,6 +100,12 @@ def test_generate_gives_the_same_tokens(gpt2, way):
     }
 
 
+def test_a_model_that_was_saved_and_loaded_gets_its_bundle(gpt2, gpt2_options, tmp_path):
+    gpt2.save_pretrained(tmp_path)
+    loaded = tacticopt.optimize(type(gpt2).from_pretrained(tmp_path), name="gpt2", **gpt2_options)
+    assert roles(loaded) == roles(gpt2)
+
+
 def test_the_cache_is_padded_in_front_and_the_tokens_are_judged(gpt2):
     buckets = (each.engine.record.outcome.buckets for each in gpt2.forward.runners)
     paddings = {each.name: each for own in buckets for each in own.paddings}
@@ -183,24 +176,7 @@ def test_a_cache_of_another_kind_keeps_the_decoder_in_pytorch(optimize):
 
 
 def test_the_cache_survives_the_path_of_device_arrays(gpt2, rtx, tmp_path, monkeypatch):
-    """On the stand-in for TensorRT and CUDA, whose device memory is that of the host's tensors."""
-    monkeypatch.setattr(libraries._Torch, "is_on_device", lambda *_: True)
-    monkeypatch.setattr(libraries._Torch, "current_stream", lambda *_: 0)
-    driver = HostDriver()
-    runtime = TensorRTRuntime(Library("tensorrt-rtx", StandIn(rtx.trt, driver)), driver)
-    settings = {"precision": "tf32", "cuda_graph": True, "specialization": "lazy"}
-    with ExitStack() as engines:
-        for runner in gpt2.forward.runners:
-            record = runner.engine.record
-            (folder := tmp_path / runner.part.key).mkdir()
-            source = BuildInput(Path(record.model_path), record.model, record.request, (), folder)
-            prepare_and_build(TensorRTBuilder(runtime.library, driver), source, settings, folder)
-            files = EngineFiles(folder / "model.engine", None, settings, record.interface.outputs)
-            session = runtime.open(replace(files, buckets=record.outcome.buckets))
-            engine = engines.enter_context(Engine(Entry(folder, record), session))
-            runner.engine = lambda given, own=engine: own(
-                {name: torch.from_numpy(array) for name, array in given.items()}
-            )
+    with on_device(gpt2, rtx, tmp_path, monkeypatch) as driver:
         launches, way = (
             driver.graph_launches,
             {"output_logits": True, "return_dict_in_generate": True},

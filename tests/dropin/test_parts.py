@@ -1,6 +1,7 @@
 """Which parts get engines, what is said of the others, and what `optimize` refuses."""
 
 import linecache
+import random
 from collections import Counter
 
 import pytest
@@ -83,10 +84,27 @@ def counting(self, x):
     return self.linear(x)
 
 
+def keeping_a_peak(self, x):
+    self.linear.bias.data.clamp_(min=-x.max() - 9)
+    return self.linear(x)
+
+
+def with_other_data(self, x):
+    self.linear.bias.data = self.linear.bias.clamp(min=-9)
+    return self.linear(x)
+
+
 @pytest.mark.parametrize(
     ("forward", "reason"),
     [
         (lambda self, x: self.linear(x.mul_(2)), "changes its argument 'x' in place"),
+        (lambda self, x: self.linear(x.relu_()), "changes its argument 'x' in place"),
+        (lambda self, x: (self.linear(x), x[:, 0]), "a view of its argument 'x'"),
+        (keeping_a_peak, "writes its attribute 'linear.bias'"),
+        (with_other_data, "writes its attribute 'linear.bias'"),
+        (lambda self, x: torch.dropout(self.linear(x), 1e-6, True), "random numbers"),
+        (lambda self, x: self.linear(x) * (torch.rand([]) < 2), "random numbers"),
+        (lambda self, x: self.linear(x) * (random.random() < 2), "random numbers"),
         (noting_its_output, "writes its attribute 'last'"),
         (counting, "writes its attribute 'count'"),
         (lambda self, x: (self.linear(x), len(x)), "holds a number"),
@@ -102,6 +120,34 @@ def test_what_an_engine_could_not_repeat_is_refused(forward, reason):
     with pytest.raises(UnsupportedError, match=reason):
         Builder(*recording.groups.values())
     assert getattr(module, "count", None) == before
+
+
+def test_a_random_number_that_nothing_reads_is_no_obstacle():
+    module = with_forward(lambda self, x: (torch.rand([]), self.linear(x))[1])
+    with (recording := Recording()).of([("", module)]):
+        module(rows(2))
+    assert Builder(*recording.groups.values()).names == ["x"]
+
+
+def test_an_attribute_is_kept_current_though_the_examples_agree_on_it(optimize):
+    def forward(self, x):
+        self.rows = x.shape[0]
+        return self.linear(x)
+
+    module = optimize(with_forward(forward), rows(4))
+    module(rows(3))
+    assert (module.rows, roles(module)) == (3, {"linear"})
+
+
+def test_a_part_goes_if_the_code_around_it_fails_on_its_result(optimize):
+    def forward(self, x):
+        self.last = self.inner(x)
+        return self.last.as_strided((len(x), 4), (4, 1)) + 1
+
+    module = with_forward(forward)
+    module.inner = with_forward(lambda self, x: self.linear(x)[:, :2])
+    optimize(module, rows(2))
+    assert "the whole fails: RuntimeError" in left(module)["inner"].reason
 
 
 def test_a_call_that_the_program_lets_fail_is_not_recorded(optimize, store):
