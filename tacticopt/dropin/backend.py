@@ -5,7 +5,7 @@ reads the second from its inputs, so only the other tensors remain.
 """
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from tacticopt.api import relayed
 from tacticopt.core.errors import InputError
 from tacticopt.core.records.options import naming_keywords
 from tacticopt.core.records.progress import LOG
+from tacticopt.dropin.deeds import memory_of
 from tacticopt.dropin.optimizing import optimize
 from tacticopt.dropin.options import Options
 from tacticopt.dropin.recording import Recording
@@ -34,6 +35,9 @@ def backend(
             f"The back end does not take `{refused[0]}`.", "tacticopt.optimize takes it."
         )
     compiled = Compiled(graph, examples, keywords)
+    if compiled.weights and _hands_on_views(graph):
+        _log_once("A compiled graph ran in PyTorch: it hands views across a graph break.")
+        return compiled.in_pytorch
     return compiled if compiled.weights else compiled.in_pytorch
 
 
@@ -161,6 +165,20 @@ def _unwrap_numbers(graph: Any, nodes: Sequence[Any], examples: Sequence[Any]) -
             graph.graph.erase_node(user)
     graph.recompile()
     return places
+
+
+def _hands_on_views(graph: Any) -> bool:
+    """The code after a break may write through one. An engine's results would each be a copy."""
+    if not getattr(getattr(graph, "compile_subgraph_reason", None), "graph_break", False):
+        return False
+
+    def memories(nodes: Iterable[Any]) -> list[int]:
+        values = (node.meta.get("example_value") for node in nodes)
+        return [id(memory_of(each)) for each in values if torch.is_tensor(each)]
+
+    given, (output,) = (graph.graph.find_nodes(op=op) for op in ("placeholder", "output"))
+    made = memories(node for node in output.all_input_nodes if node not in given)
+    return len({*made} - {*memories(given)}) < len(made)
 
 
 def _is_weight(example: Any, node: Any) -> bool:

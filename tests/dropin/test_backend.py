@@ -71,6 +71,19 @@ def test_dynamic_sizes_come_from_the_tensors(compiled, engine_calls):
     assert len(engine_calls) == 2
 
 
+def test_a_view_stays_one_across_a_graph_break(compiled):
+    def forward(self, x):
+        y = self.linear(x)
+        left = y[:, :2]
+        torch._dynamo.graph_break()
+        left.zero_()
+        return y
+
+    fast = compiled(module := with_forward(forward))
+    for _ in range(2):
+        assert_close(fast(rows(3)), module(rows(3)))
+
+
 def test_training_runs_in_pytorch(compiled, engine_calls):
     module, plain = Net().train(), Net().train()
     fast = compiled(module)
