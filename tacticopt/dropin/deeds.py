@@ -46,14 +46,16 @@ class Deeds(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         tensors = list(filter(torch.is_tensor, tree_leaves((args, kwargs))))
-        schema = getattr(operator, "_schema", None)
-        for place, each in enumerate(schema.arguments if schema else ()):
+        declared = operator._schema.arguments if hasattr(operator, "_schema") else ()
+        given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+        for each in declared:
             if each.alias_info and each.alias_info.is_write:
-                given = args[place] if place < len(args) else kwargs.get(each.name)
-                for tensor in filter(torch.is_tensor, tree_leaves(given)):
+                for tensor in filter(torch.is_tensor, tree_leaves(given.get(each.name))):
                     self._fault = self._words.get(id(memory_of(tensor)), self._fault)
-        # An attention has the tag too, whether or not it has a dropout.
-        may_draw = torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
+        # An attention has the tag too, and its kernel may take a seed that no dropout uses.
+        is_idle = any(each.name == "dropout_p" and not given.get(each.name) for each in declared)
+        tags = () if is_idle else getattr(operator, "tags", ())
+        may_draw = torch.Tag.nondeterministic_seeded in tags
         before = may_draw and _torch_state()
         result = operator(*args, **kwargs)
         is_read = operator is not torch.ops.aten.detach.default
