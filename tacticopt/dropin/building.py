@@ -15,7 +15,7 @@ from tacticopt.data.resizing import cut_or_repeated
 from tacticopt.dropin.calls import Call, Reader, rebuilt, scan, tensor_names
 from tacticopt.dropin.containers import UnsupportedError
 from tacticopt.dropin.contents import Contents
-from tacticopt.dropin.decoders import POSITIONS, PROMPT, without_hidden
+from tacticopt.dropin.decoders import POSITIONS, PROMPT, unpadded, without_hidden
 from tacticopt.dropin.deeds import Deeds, memory_of
 from tacticopt.dropin.effects import Observer
 from tacticopt.dropin.recording import Group, replaying
@@ -197,6 +197,7 @@ class Builder:
         spans = [span for span in every if span.low < span.high]
         sets = [call.tensors for call in self.calls if _fits(call, usual, spans)]
         sets = sets or [self._resized(every, best)]
+        sets = unpadded(self.names, sets[0]) + sets
         first = list(map(convert, sets[0]))
         if any(each.dtype == torch.bfloat16 for each in first):
             raise UnsupportedError("it takes bfloat16, and does not run in float32 on the host")

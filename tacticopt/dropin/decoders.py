@@ -5,7 +5,7 @@ to one of those if a mask hides the padding, and if the positions are not counte
 length. So a call that comes without them is given those that the model would assume.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import torch
 from tacticopt.dropin.containers import CHANGED, CROSS_CACHE, is_from
 
 PROMPT, STEP = "prompt", "step"
-POSITIONS = "position_ids"
+POSITIONS, _MASK = "position_ids", "attention_mask"
 
 
 @cache
@@ -45,6 +45,17 @@ def without_hidden(outputs: dict[str, Any], arguments: dict[str, Any]) -> dict[s
     return outputs | {name: torch.where(shown, outputs[name], 0) for name in grown}
 
 
+def unpadded(names: Sequence[str], tensors: Sequence[Any]) -> list[list[Any]]:
+    """A copy of a call whose masks hide nothing, if its texts are padded in front.
+
+    A search cuts its first input set to other sizes. That would leave only padding, on which an
+    attention and its export disagree.
+    """
+    named = list(zip(names, tensors, strict=True))
+    masks = {n for n, t in named if n.endswith(_MASK) and t.ndim == 2 and not t[:, :1].all()}
+    return [[torch.ones_like(t) if n in masks else t for n, t in named]] if masks else []
+
+
 def is_own_cache(name: str) -> bool:
     """Whether a tensor's name is that of a cache of the decoder's own tokens."""
     return name.endswith(("_keys", "_values")) and f"_{CROSS_CACHE}_" not in name
@@ -64,7 +75,7 @@ class Decoder(NamedTuple):
         prefix = "decoder_" if "decoder_input_ids" in parameters else ""
         tokens, mask, positions = (
             name if (name := prefix + each) in parameters else None
-            for each in ("input_ids", "attention_mask", POSITIONS)
+            for each in ("input_ids", _MASK, POSITIONS)
         )
         return cls(tokens, mask, positions) if tokens else None
 

@@ -59,7 +59,10 @@ def test_encode_runs_on_engines(optimize, tmp_path):
 
 
 def generating(model):
-    return lambda: [model.generate(**models.prompts(n, 3 + n), **NEW) for n in (1, 4)]
+    batches = [models.prompts(n, 3 + n) for n in (1, 4)]
+    # As a tokenizer pads them. The ranges must not suffer.
+    batches[0]["attention_mask"][0, :3] = 0
+    return lambda: [model.generate(**each, **NEW) for each in batches]
 
 
 @pytest.fixture(scope="module")
