@@ -17,6 +17,7 @@ from tacticopt.reference import outputs
 from tacticopt.store.entry import Key
 from tacticopt.store.names import Names
 from tacticopt.store.store import Store
+from tacticopt.tuning import finals
 from tests import cases
 from tests.backends.engines import built, runtime  # noqa: F401
 from tests.fakes.inline import run_model
@@ -57,6 +58,13 @@ def _own_store_and_locks(request, tmp_path, monkeypatch):
 def reference_in_process(monkeypatch):
     """Starting the reference's process is most of what a small model's run costs."""
     monkeypatch.setattr(outputs, "_run_process", run_model)
+
+
+@pytest.fixture
+def short_races(monkeypatch):
+    """The fewest loads. A race of traffic replays every call for each sample."""
+    race_on = finals.race_on
+    monkeypatch.setattr(finals, "race_on", lambda *given: race_on(*given[:5], seconds=0))
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ from tests.fakes.driver import memory_at
 from tests.fakes.tensorrt import StandInBackend
 from tests.store.targets import TARGET
 
-pytestmark = pytest.mark.usefixtures("reference_in_process")
+pytestmark = pytest.mark.usefixtures("reference_in_process", "short_races")
 
 EXAMPLE = ROOT / "examples" / "run_engine.py"
 ALONE = f"""

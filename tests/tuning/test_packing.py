@@ -17,7 +17,7 @@ from tacticopt.store.entry import Entry
 from tests import encoders
 from tests.fakes.tensorrt import StandInBackend
 
-pytestmark = pytest.mark.usefixtures("reference_in_process")
+pytestmark = pytest.mark.usefixtures("reference_in_process", "short_races")
 
 ON = ("--set", "packing=on")
 SIZES = [(6, 24), (8, 40), (3, 9), (7, 30), (6, 24)]

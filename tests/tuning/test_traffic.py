@@ -22,7 +22,7 @@ from tests.searching import Recorder
 RANGE = ShapeOptions(dims=["batch=1:8:32"])
 SIZES = [(1, 3), (2, 39), (5, 17), (8, 9), (3, 30), (5, 17)]
 
-pytestmark = pytest.mark.usefixtures("reference_in_process")
+pytestmark = pytest.mark.usefixtures("reference_in_process", "short_races")
 
 
 def searched(command, folder, name, *options):
