@@ -226,27 +226,27 @@ def _compiled(text: str) -> tuple[ast.Module, list[CodeType]]:
     with suppress(SyntaxError, ValueError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         tree = ast.parse(text)
-        return tree, list(_within(compile(tree, "", "exec", dont_inherit=True)))
+        return tree, list(codes_within(compile(tree, "", "exec", dont_inherit=True)))
     return ast.Module([], []), []
 
 
-def _within(code: CodeType) -> Iterator[CodeType]:
+def codes_within(code: CodeType) -> Iterator[CodeType]:
     yield code
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _within(inner)
+            yield from codes_within(inner)
 
 
 def _variables(function: FunctionType) -> list[Any]:
     """The values that a function reads from outside, and the modules that it imports."""
     code = function.__code__
-    names, (_, nodes) = _names(code), _definition(code)
+    names, (_, nodes) = names_in(code), _definition(code)
     named = sorted(inspect.getclosurevars(function).nonlocals.items())
     named += [(name, function.__globals__[name]) for name in names if name in function.__globals__]
     logs = _logs(nodes)
     values = [value for name, value in named if not (name in logs and isinstance(value, list))]
     if not {"environ", "getenv"}.isdisjoint(names):
-        texts = [*(each for inner in _within(code) for each in inner.co_consts), *values]
+        texts = [*(each for inner in codes_within(code) for each in inner.co_consts), *values]
         values.append({(t, os.environ[t]) for t in texts if isinstance(t, str) and t in os.environ})
     imported = list(_own_imports(function, nodes))
     files = [getattr(module, "__file__", None) for module in imported]
@@ -261,7 +261,7 @@ def _attributes(owners: list[Any], function: Any) -> list[Any]:
     if not isinstance(function, FunctionType) or is_library(function.__code__.co_filename):
         return []
     logs = _logs(_definition(function.__code__)[1])
-    names = [name for name in _names(function.__code__) if name not in logs]
+    names = [name for name in names_in(function.__code__) if name not in logs]
     reached = {id(owner): owner for owner in owners}
     pending, known = list(owners), len(reached)
     while pending:
@@ -291,8 +291,8 @@ def _own_imports(function: FunctionType, nodes: list[ast.AST]) -> Iterator[Modul
                 yield __import__(name, function.__globals__, {}, members, level)
 
 
-def _names(code: CodeType) -> list[str]:
-    return sorted({name for inner in _within(code) for name in inner.co_names})
+def names_in(code: CodeType) -> list[str]:
+    return sorted({name for inner in codes_within(code) for name in inner.co_names})
 
 
 def _logs(nodes: list[ast.AST]) -> set[str]:

@@ -19,6 +19,7 @@ from tacticopt.core.serial import digest
 from tacticopt.core.user_code import code_sha256
 from tacticopt.dropin.containers import class_name, is_from
 from tacticopt.dropin.interposing import Interposer
+from tacticopt.dropin.surroundings import Surroundings
 from tacticopt.frontends.state import has_attributes
 
 # Values that their text describes in full.
@@ -82,7 +83,7 @@ class Contents:
         if self._is_repeated(module, path):
             return
         own, kind = vars(module), type(module)
-        self.texts[f"{path}.__class__"], self.classes[kind] = class_name(kind), None
+        self.texts[f"{path}.__class__"] = class_name(kind)
         self.holders[path] = own
         if getattr(module, "training", False):
             self.training.append(path)
@@ -101,10 +102,19 @@ class Contents:
             # The rest of what it holds is about how it was traced.
             tensors = {k: v for k, v in attributes.items() if isinstance(v, torch.Tensor)}
             attributes = {"code": module.code, **tensors}
+        elif kind not in self.classes:
+            self._around(Surroundings.of_class(kind, "forward"), _inside(path, kind.__name__), 0)
+        self.classes[kind] = None
         for name, value in attributes.items():
             value = value.original if isinstance(value, Interposer) else value
             if name not in _OF_EVERY_MODULE and not _is_own_method(module, name, value):
                 self._value(value, _inside(path, name), 0, is_in_model)
+
+    def _around(self, variables: Surroundings, path: str, depth: int) -> None:
+        if variables:
+            self.holders[f"{path}()"] = variables
+        for name, value in variables.items():
+            self._value(value, _inside(path, name), depth, False)
 
     def _hooks(self, registers: tuple[Any, Any], path: str, is_in_model: bool) -> None:
         for when, hooks in zip(("after", "before"), registers, strict=True):
@@ -147,6 +157,9 @@ class Contents:
         elif isinstance(value, partial):
             items = {"func": value.func, "args": value.args, "keywords": value.keywords}
         elif depth < _DEEPEST and _is_helper(value):
+            if callable(value) and kind not in self.classes:
+                own = Surroundings.of_class(kind, "__call__")
+                self._around(own, _inside(path, kind.__name__), depth)
             self.texts[path], self.classes[kind] = class_name(kind), None
             if hasattr(value, "__dict__"):
                 self.holders[path], items = vars(value), _attributes(value)
@@ -154,6 +167,7 @@ class Contents:
                 self.holders[f"{path}.__slots__"], items = slots, {**items, **slots}
         else:
             self.objects[path] = value
+            self._around(Surroundings.of_function(value), path, depth)
             if isinstance(value, MethodType) and _is_helper(value.__self__):
                 items = {"__self__": value.__self__}
         return items

@@ -165,6 +165,67 @@ def test_a_change_inside_a_helper_is_noticed(kind):
     assert watch.fault() == "'held.factor' has changed"
 
 
+SCALE = 2.0
+SETTINGS = {"shift": 1.0}
+UNREAD = 0
+
+
+class Limits:
+    highest = 100.0
+
+
+def shifted(x):
+    return (x + SETTINGS["shift"]).clamp(max=Limits.highest)
+
+
+class Surrounded(nn.Module):
+    power = 1
+
+    def __init__(self):
+        super().__init__()
+        gain, offset = 1.0, torch.zeros(4)
+
+        def set_gain(value):
+            nonlocal gain
+            gain = value
+
+        self.layer, self.finish = nn.Linear(4, 4), lambda x: x * gain + offset
+        self.set_gain, self.move = set_gain, lambda: offset.add_(1)
+
+    @torch.no_grad()
+    def forward(self, x):
+        return self.finish(shifted(self.scaled(self.layer(x)))) ** self.power
+
+    def scaled(self, x):
+        return x * SCALE
+
+    def training_step(self):
+        return UNREAD
+
+
+def test_changes_to_globals_closures_and_the_class_are_noticed(optimize, monkeypatch):
+    x = torch.randn(2, 4)
+    net = optimize(Surrounded().eval(), [x])
+    monkeypatch.setitem(globals(), "UNREAD", 1)
+    changes = [
+        lambda patch: patch.setitem(globals(), "SCALE", 3.0),
+        lambda patch: patch.setitem(SETTINGS, "shift", 5.0),
+        lambda patch: patch.setitem(globals(), "shifted", torch.tanh),
+        lambda patch: patch.setattr(Limits, "highest", 0.0),
+        lambda patch: patch.setattr(Surrounded, "power", 2),
+        lambda patch: patch.setattr(Surrounded, "scaled", lambda _, x: -x),
+        lambda patch: net.set_gain(4.0),
+        lambda patch: net.move(),
+    ]
+    for done, change in enumerate(changes):
+        net(x)
+        with monkeypatch.context() as patch:
+            change(patch)
+            assert_close(net(x), Surrounded.forward(net, x))
+        net.set_gain(1.0)
+        assert calls(net) == (done + 1, done + 1)
+
+
 def test_an_unchanged_module_is_not_read_again(net, monkeypatch):
     answer(net)
     monkeypatch.setattr("tacticopt.dropin.watch.Contents", None)

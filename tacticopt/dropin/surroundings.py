@@ -1,0 +1,112 @@
+"""What the user's code reads outside a module: globals, closures and a class's own attributes."""
+
+import dis
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import cache, partial
+from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
+from typing import Any
+
+from tacticopt.core.user_code import codes_within, is_library, names_in
+
+
+class Surroundings(Mapping[str, Any]):
+    """Variables by their names, each read anew whenever it is asked for."""
+
+    def __init__(self, readers: Mapping[str, Callable[[], Any]]) -> None:
+        self._readers = dict(readers)
+        # `torch` and `nn.Linear` are not rebound, and most code reads nothing else.
+        for name in readers:
+            if isinstance(self[name], ModuleType | type | MemberDescriptorType):
+                del self._readers[name]
+
+    @classmethod
+    def of_function(cls, function: Any) -> "Surroundings":
+        if not (own := _own_function(function)):
+            return cls({})
+        code, known = own.__code__, own.__globals__
+        readers: dict[str, Callable[[], Any]] = {
+            name: partial(known.get, name) for name in _globals_read(code) if name in known
+        }
+        for name, cell in zip(code.co_freevars, own.__closure__ or (), strict=True):
+            readers[name] = partial(getattr, cell, "cell_contents")
+        # As in `settings.SCALE`, where `settings` is a Python module or a class.
+        for name, read in list(readers.items()):
+            with suppress(ValueError):
+                if isinstance(owner := read(), ModuleType | type) and _is_own_owner(owner):
+                    members = vars(owner)
+                    for each in filter(members.__contains__, _attributes_read(code)):
+                        readers[f"{name}.{each}"] = partial(members.get, each)
+        return cls(readers)
+
+    @classmethod
+    def of_class(cls, kind: type, entry: str) -> "Surroundings":
+        """The members that the method `entry` may reach. A method for training does not count."""
+        readers: dict[str, Callable[[], Any]] = {}
+        pending, seen = [entry], {entry}
+        while pending:
+            name = pending.pop()
+            # All of them, since `super()` reaches the ones that are overridden.
+            for place, owner in enumerate(kind.__mro__):
+                if name not in vars(owner) or not _is_own_owner(owner):
+                    continue
+                readers[f"{owner.__name__}.{name}" if place else name] = partial(
+                    vars(owner).get, name
+                )
+                if function := _own_function(vars(owner)[name]):
+                    named = [e for e in _attributes_read(function.__code__) if e not in seen]
+                    pending += named
+                    seen.update(named)
+        return cls(readers)
+
+    def __getitem__(self, name: str) -> Any:
+        # A closure's variable may have no value yet.
+        with suppress(ValueError):
+            return self._readers[name]()
+        return None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)
+
+    def __copy__(self) -> dict[str, Any]:
+        return dict(self)
+
+
+def _own_function(value: Any) -> FunctionType | None:
+    """The user's function behind a method, a property or a decorator."""
+    function = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
+    if not isinstance(function, FunctionType):
+        return None
+    function = inspect.unwrap(function)
+    is_own = isinstance(function, FunctionType) and _is_own(
+        function.__module__, function.__code__.co_filename
+    )
+    return function if is_own else None
+
+
+def _is_own_owner(owner: ModuleType | type) -> bool:
+    home = owner.__module__ if isinstance(owner, type) else owner.__name__
+    # A notebook has no file, and neither has a module that is built into Python.
+    file = getattr(sys.modules.get(home), "__file__", None) or ""
+    return _is_own(home, file) and bool(file or home not in sys.stdlib_module_names)
+
+
+@cache
+def _is_own(module: str | None, file: str) -> bool:
+    return str(module).partition(".")[0] not in ("tacticopt", "torch") and not is_library(file)
+
+
+@cache
+def _globals_read(code: CodeType) -> list[str]:
+    steps = (step for inner in codes_within(code) for step in dis.get_instructions(inner))
+    return sorted({step.argval for step in steps if step.opname == "LOAD_GLOBAL"})
+
+
+@cache
+def _attributes_read(code: CodeType) -> list[str]:
+    return [name for name in names_in(code) if not name.startswith("__")]
