@@ -59,15 +59,15 @@ def inspect(rtx, tmp_path):
 @pytest.mark.parametrize(
     ("case", "words"),
     [
-        (out_of_order, "'y_node', operator Mystery"),
-        (in_a_function, "'y_node.*', operator Mystery"),
-        (spellings.scanned_rows, "'y_node', operator Scan"),
-        (cases.nonzero_output, "no kernel for node 'indices_node', operator NonZero"),
-        (cases.nms_output, "no kernel for node 'selected_node', operator NonMaxSuppression"),
+        (out_of_order, "'y_node', operator Mystery.*--plugin"),
+        (in_a_function, "'y_node.*', operator Mystery.*--plugin"),
+        (spellings.scanned_rows, "'y_node', operator Scan.*--plugin"),
+        (cases.nonzero_output, "no kernel for node 'indices_node', operator NonZero.*--backend"),
+        (cases.nms_output, "no kernel for node 'selected_node', operator NonMax.*--backend"),
     ],
 )
 def test_it_is_refused_with_its_own_node(inspect, case, words):
-    with pytest.raises(InputError, match=f"(?s){words}.*--plugin"):
+    with pytest.raises(InputError, match=f"(?s){words}"):
         inspect(case)
 
 
