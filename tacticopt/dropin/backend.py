@@ -14,10 +14,10 @@ from tacticopt.api import relayed
 from tacticopt.core.errors import InputError
 from tacticopt.core.records.options import naming_keywords
 from tacticopt.core.records.progress import LOG
-from tacticopt.dropin.deeds import memory_of
 from tacticopt.dropin.optimizing import optimize
 from tacticopt.dropin.options import Options
 from tacticopt.dropin.recording import Recording
+from tacticopt.dropin.state.deeds import memory_of
 
 # Modules of one class share a graph, and each needs an engine for its own weights.
 _MOST_INSTANCES = 8

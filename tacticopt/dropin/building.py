@@ -14,9 +14,7 @@ from tacticopt.core.records.commands import Sizes
 from tacticopt.data.resizing import cut_or_repeated
 from tacticopt.dropin.calls import Call, Reader, rebuilt, scan, tensor_names
 from tacticopt.dropin.containers import UnsupportedError
-from tacticopt.dropin.contents import Contents
 from tacticopt.dropin.decoders import POSITIONS, PROMPT, unpadded, without_hidden
-from tacticopt.dropin.deeds import Deeds, memory_of
 from tacticopt.dropin.effects import Observer
 from tacticopt.dropin.recording import Group, replaying
 from tacticopt.dropin.spans import (
@@ -30,9 +28,11 @@ from tacticopt.dropin.spans import (
     typical,
     widened,
 )
+from tacticopt.dropin.state.contents import Contents
+from tacticopt.dropin.state.deeds import Deeds, memory_of
+from tacticopt.dropin.state.watch import Watch
 from tacticopt.dropin.traces import note_trace, tracing
 from tacticopt.dropin.twins import attentions_in, plain, twin_of
-from tacticopt.dropin.watch import Watch
 from tacticopt.frontends import calls as traced
 from tacticopt.frontends.modules import WithCall
 from tacticopt.frontends.state import are_equal

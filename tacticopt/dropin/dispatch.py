@@ -13,7 +13,7 @@ from tacticopt.dropin.calls import Call, Reader, Signature
 from tacticopt.dropin.containers import UnsupportedError
 from tacticopt.dropin.interposing import Interposer
 from tacticopt.dropin.runner import Runner
-from tacticopt.dropin.watch import Watch
+from tacticopt.dropin.state.watch import Watch
 
 _REMEMBERED_SIGNATURES = 1024
 _is_transformed = torch._C._are_functorch_transforms_active

@@ -25,7 +25,7 @@ from tacticopt.dropin.options import Options
 from tacticopt.dropin.planning import Planner
 from tacticopt.dropin.recording import Recording, Sample
 from tacticopt.dropin.runner import Runner
-from tacticopt.dropin.watch import Watch
+from tacticopt.dropin.state.watch import Watch
 from tacticopt.frontends.examples import Parameters, calls_in
 from tacticopt.report.bundles import Status, left_text
 from tacticopt.store.bundles import Bundle, Bundles, Left

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tacticopt.dropin.containers import is_from
-from tacticopt.dropin.contents import Contents
+from tacticopt.dropin.state.contents import Contents
 
 _HALVES = (torch.float16, torch.bfloat16)
 

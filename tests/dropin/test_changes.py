@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import tacticopt
-from tacticopt.dropin.watch import Watch
+from tacticopt.dropin.state.watch import Watch
 from tests.dropin.conftest import calls
 from tests.dropin.models import Net, rows
 
@@ -228,7 +228,7 @@ def test_changes_to_globals_closures_and_the_class_are_noticed(optimize, monkeyp
 
 def test_an_unchanged_module_is_not_read_again(net, monkeypatch):
     answer(net)
-    monkeypatch.setattr("tacticopt.dropin.watch.Contents", None)
+    monkeypatch.setattr("tacticopt.dropin.state.watch.Contents", None)
     net(rows(2), power=2)
     net.eval().gain = float("2")
     answer(net)

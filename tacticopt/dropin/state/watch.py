@@ -17,7 +17,7 @@ import torch
 
 from tacticopt.core.errors import InputError
 from tacticopt.core.serial import digest
-from tacticopt.dropin.contents import VALUES, Contents
+from tacticopt.dropin.state.contents import VALUES, Contents
 from tacticopt.frontends.state import are_equal, check_plain, sha256_tensors
 
 _SMALL = 1 << 16

@@ -19,7 +19,7 @@ from tacticopt.core.serial import digest
 from tacticopt.core.user_code import code_sha256
 from tacticopt.dropin.containers import class_name, is_from
 from tacticopt.dropin.interposing import Interposer
-from tacticopt.dropin.surroundings import Surroundings
+from tacticopt.dropin.state.surroundings import Surroundings
 from tacticopt.frontends.state import has_attributes
 
 # Values that their text describes in full.

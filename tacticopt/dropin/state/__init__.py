@@ -1,0 +1,1 @@
+"""What a module holds, reads and writes, and whether that is still what was tuned."""
