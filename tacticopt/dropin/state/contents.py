@@ -2,13 +2,12 @@
 
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import partial
 from numbers import Number
 from pathlib import PurePath
-from types import FunctionType, MemberDescriptorType, MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -163,7 +162,7 @@ class Contents:
             self.texts[path], self.classes[kind] = class_name(kind), None
             if hasattr(value, "__dict__"):
                 self.holders[path], items = vars(value), _attributes(value)
-            if slots := Slots(value):
+            if slots := Surroundings.of_slots(value):
                 self.holders[f"{path}.__slots__"], items = slots, {**items, **slots}
         else:
             self.objects[path] = value
@@ -178,28 +177,6 @@ class Contents:
         return first != path
 
 
-class Slots(Mapping[str, Any]):
-    """What `vars` gives for other objects."""
-
-    def __init__(self, owner: Any) -> None:
-        kinds = (each for each in type(owner).__mro__ if "__slots__" in vars(each))
-        members = (member for each in kinds for member in vars(each).items())
-        self._owner = owner
-        self._names = [name for name, each in members if isinstance(each, MemberDescriptorType)]
-
-    def __getitem__(self, name: str) -> Any:
-        return getattr(self._owner, name, None)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def __copy__(self) -> dict[str, Any]:
-        return dict(self)
-
-
 def _is_helper(value: Any) -> bool:
     """An object whose attributes count, also if it is called, as a scaler is."""
     if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
@@ -208,7 +185,7 @@ def _is_helper(value: Any) -> bool:
     if is_pythons or isinstance(value, torch.nn.Module) or _is_tool(value):
         return is_pythons and has_attributes(value)
     is_function = callable(value) and hasattr(value, "__name__")
-    return not is_function and (hasattr(value, "__dict__") or bool(Slots(value)))
+    return not is_function and (hasattr(value, "__dict__") or bool(Surroundings.of_slots(value)))
 
 
 def _inside(path: str, key: object) -> str:

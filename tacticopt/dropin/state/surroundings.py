@@ -1,4 +1,4 @@
-"""What the user's code reads outside a module: globals, closures and a class's own attributes."""
+"""What the user's code reads besides an object's dict: globals, closures, its class and slots."""
 
 import dis
 import inspect
@@ -16,11 +16,15 @@ class Surroundings(Mapping[str, Any]):
     """Variables by their names, each read anew whenever it is asked for."""
 
     def __init__(self, readers: Mapping[str, Callable[[], Any]]) -> None:
-        self._readers = dict(readers)
-        # `torch` and `nn.Linear` are not rebound, and most code reads nothing else.
-        for name in readers:
-            if isinstance(self[name], ModuleType | type | MemberDescriptorType):
-                del self._readers[name]
+        self._readers = readers
+
+    @classmethod
+    def of_slots(cls, owner: Any) -> "Surroundings":
+        """What `vars` gives for other objects."""
+        kinds = (each for each in type(owner).__mro__ if "__slots__" in vars(each))
+        members = (member for each in kinds for member in vars(each).items())
+        names = (name for name, each in members if isinstance(each, MemberDescriptorType))
+        return cls({name: partial(getattr, owner, name, None) for name in names})
 
     @classmethod
     def of_function(cls, function: Any) -> "Surroundings":
@@ -39,7 +43,7 @@ class Surroundings(Mapping[str, Any]):
                     members = vars(owner)
                     for each in filter(members.__contains__, _attributes_read(code)):
                         readers[f"{name}.{each}"] = partial(members.get, each)
-        return cls(readers)
+        return cls(readers)._without_namespaces()
 
     @classmethod
     def of_class(cls, kind: type, entry: str) -> "Surroundings":
@@ -59,7 +63,13 @@ class Surroundings(Mapping[str, Any]):
                     named = [e for e in _attributes_read(function.__code__) if e not in seen]
                     pending += named
                     seen.update(named)
-        return cls(readers)
+        return cls(readers)._without_namespaces()
+
+    def _without_namespaces(self) -> "Surroundings":
+        """`torch` and `nn.Linear` are not rebound, and most code reads nothing else."""
+        fixed = ModuleType | type | MemberDescriptorType
+        names = (name for name, value in self.items() if not isinstance(value, fixed))
+        return Surroundings({name: self._readers[name] for name in names})
 
     def __getitem__(self, name: str) -> Any:
         # A closure's variable may have no value yet.
