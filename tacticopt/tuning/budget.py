@@ -16,6 +16,7 @@ _DEFAULT_RANGE_S = (20.0, 2 * 3600.0)
 _FIRST_TIMEOUT_S = 3600.0
 _SHORTEST_TIMEOUT_S = 60.0
 _SHORTEST_REPEATING_S, _REPEATING_SHARE = 2.0, 0.04
+_SHORTEST_RACING_S, _RACING_SHARE = 15.0, 0.15
 _TIMEOUT_FACTOR = 6
 
 
@@ -73,6 +74,13 @@ class Budget:
     def repeating_s(self) -> float:
         """The most time for the calls which show that a winner's answers repeat."""
         return max(_SHORTEST_REPEATING_S, _REPEATING_SHARE * self.spent_s)
+
+    @property
+    def racing_s(self) -> float:
+        """The most time for one race. Without a budget, slow loads would outlast the builds."""
+        if self.limits.budget_s is not None:
+            return math.inf
+        return max(_SHORTEST_RACING_S, _RACING_SHARE * self.spent_s)
 
     def carry_over(self, seconds: float, trials: int) -> None:
         self._origin -= seconds

@@ -257,6 +257,7 @@ class Finals:
         self._progress.stage(title, self._budget.spent_s, self._budget.total_s(trials))
         plans = {name: self._plan_of(contender) for name, contender in field.items()}
         self._seed += 1
+        seconds = min(seconds, self._budget.racing_s)
         timeout_s = self._budget.timeout_s(trials) + 10 * LOADS * self._load_seconds(field.values())
         try:
             race = race_on(self._workers, plans, self._study.calls, self._seed, timeout_s, seconds)

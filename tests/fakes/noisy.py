@@ -62,6 +62,8 @@ class NoisyBackend:
     deterministic: bool = False
     can_capture: bool = True
     fits_at_once: int = 99
+    # How much longer each load takes.
+    load_s: float = 0.0
     device: int = 0
     version: str = "0.0"
     # Engines that are built now are so many times slower.
@@ -191,6 +193,7 @@ class NoisyRuntime:
     def open(self, plan):
         if self.loaded >= self.backend.fits_at_once:
             raise BackendError("CUDA reports CUDA_ERROR_OUT_OF_MEMORY.")
+        self.backend.spend(self.backend.load_s)
         return NoisySession(self, plan)
 
     def conditions(self):

@@ -158,6 +158,13 @@ def test_the_default_budget_grows_with_the_first_build(noisy, search):
     assert effort.spent_s <= effort.budget_s
 
 
+@pytest.mark.parametrize(("budget", "loads"), [(None, 3), (3000, 8)])
+def test_slow_loads_shorten_a_race_unless_a_budget_has_room(noisy, search, budget, loads):
+    outcome = search(noisy(load_s=3), trials=2, budget=budget).record.outcome
+    assert outcome.confirmation.loads == loads
+    assert outcome.baselines["default"].verdict == "faster"
+
+
 def test_losers_do_not_stay_on_disk(noisy, search):
     result = search(noisy(), trials=9)
     slot = result.entry.parent
