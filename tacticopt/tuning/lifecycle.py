@@ -266,7 +266,8 @@ class Search:
         try:
             workers.submit(Jobs.inspect, InspectJob(), needs_device=False)(timeout_s)
             if self.pool.target.backend == "tensorrt-rtx":
-                job = BuildJob(workers.reference_settings(source.model), source.scratch)
+                (folder := source.scratch / "engine").mkdir()
+                job = BuildJob(workers.reference_settings(source.model), folder)
                 workers.call(Jobs.build, job, timeout_s)
         finally:
             workers.stop()

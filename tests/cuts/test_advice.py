@@ -9,13 +9,22 @@ import pytest
 import tacticopt
 from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.backends.tensorrt.build.builder import TensorRTBuilder
+from tacticopt.backends.tensorrt.library import import_library
 from tacticopt.core.errors import BackendError
 from tacticopt.data.shapes.resolve import ShapeOptions
 from tests.backends.sources import source_of
 from tests.cuts import models
+from tests.fakes.tensorrt import StandInBackend
 
 CONVERT = ("--backend", "tensorrt-rtx", "--precision", "tf32", "--output", "part.onnx")
 SEARCH = ("--backend", "cpu", "--trials", 1)
+PARTS = [
+    (models.detector, [], "--outputs scores,boxes"),
+    (models.padded_with_zeros, ["--dim", "length=8:40:64"], "--outputs y"),
+    (models.thresholded, [], "--outputs y"),
+    (models.voice, ["--dim", "tokens=8:40:64"], "--from latents"),
+    (models.with_plugin, [], "--outputs d,y,side"),
+]
 
 
 @pytest.fixture
@@ -27,16 +36,7 @@ def cure(done):
     return shlex.split(done.stderr.splitlines()[-1])
 
 
-@pytest.mark.parametrize(
-    ("case", "given", "options"),
-    [
-        (models.detector, [], "--outputs scores,boxes"),
-        (models.padded_with_zeros, ["--dim", "length=8:40:64"], "--outputs y"),
-        (models.thresholded, [], "--outputs y"),
-        (models.voice, ["--dim", "tokens=8:40:64"], "--from latents"),
-        (models.with_plugin, [], "--outputs d,y,side"),
-    ],
-)
+@pytest.mark.parametrize(("case", "given", "options"), PARTS)
 def test_the_part_that_is_offered_builds(rtx, saved, command, tmp_path, case, given, options):
     words = ["convert", saved(case), *given, *CONVERT]
     refused = command(*words, status=2)
@@ -51,6 +51,19 @@ def test_the_part_that_is_offered_builds(rtx, saved, command, tmp_path, case, gi
     source = source_of(tmp_path / "part.onnx", builder, tmp_path, shapes=ShapeOptions(**ranges))
     prepare_and_build(builder, source, {"precision": "tf32"}, tmp_path)
     assert (tmp_path / "model.engine").stat().st_size
+
+
+class RealBuilds(StandInBackend):
+    def builder(self, runtime):
+        return TensorRTBuilder(import_library("tensorrt-rtx", "tensorrt_rtx"), None)
+
+
+@pytest.mark.parametrize(("case", "given", "options"), PARTS)
+def test_a_search_on_tensorrt_offers_the_same_part(rtx, saved, search, case, given, options):
+    with pytest.raises(tacticopt.InputError) as refused:
+        search(RealBuilds(), path=saved(case), shapes=ShapeOptions(dims=given[1:]), trials=1)
+    assert shlex.split(refused.value.cure.splitlines()[-1]) == options.split()
+    assert "build of it failed" not in refused.value.cure
 
 
 def test_a_part_that_parses_and_does_not_build_is_said_to(rtx, saved, command, monkeypatch):
