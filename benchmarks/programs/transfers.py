@@ -23,21 +23,28 @@ from tacticopt.report.summary import describe_overheads, format_latency, format_
 from tacticopt.store.entry import Entry
 
 FP32, PINNED, UINT8 = "FP32", "FP32 in engine.empty", "uint8"
+COPIED = "FP32, copied to pinned memory by the caller and then uploaded"
 
 
 @contextmanager
-def whole_calls(entry: Entry, is_pinned: bool = False) -> Iterator[Callable[[int], list[float]]]:
-    inputs = entry.timing_inputs()
+def whole_calls(entry: Entry, way: str = FP32) -> Iterator[Callable[[int], list[float]]]:
+    given = entry.timing_inputs()
     with tacticopt.load(entry.folder) as engine:
-        for name, array in inputs.items() if is_pinned else ():
-            inputs[name] = engine.empty(name, array.shape)
-            inputs[name][...] = array
+        pinned = {name: engine.empty(name, array.shape) for name, array in given.items()}
+
+        def fill() -> None:
+            for name, array in given.items():
+                pinned[name][...] = array
+
+        fill()
 
         def take(calls: int) -> list[float]:
             samples = []
             for _ in range(calls):
                 started = time.perf_counter()
-                engine(inputs)
+                if way == COPIED:
+                    fill()
+                engine(given if way == FP32 else pinned)
                 samples.append((time.perf_counter() - started) * 1000)
             return samples
 
@@ -62,7 +69,7 @@ def main() -> None:
     }
     runtime = BackendChoice(entries[FP32].record.target.backend).runtime()
     loaders = {name: partial(whole_calls, entry) for name, entry in entries.items()}
-    loaders[PINNED] = partial(whole_calls, entries[FP32], is_pinned=True)
+    loaders |= {way: partial(whole_calls, entries[FP32], way) for way in (PINNED, COPIED)}
     plan = RacePlan(side_by_side=runtime.idles_quietly, measured_against=FP32)
     lanes = run_race(loaders, plan, runtime.conditions).lanes
     print(f"\n{arguments.model} on {runtime.target}")
@@ -74,3 +81,5 @@ def main() -> None:
     for name in (name for name in (PINNED, UINT8) if name in lanes):
         ratio = speedup(lanes[FP32].figures, lanes[name].figures)
         print(f"  {name} over {FP32}: {format_ratio(ratio)}, {verdict(ratio)}")
+    ratio = speedup(lanes[COPIED].figures, lanes[FP32].figures)
+    print(f"  {FP32} over {COPIED}: {format_ratio(ratio)}, {verdict(ratio)}")

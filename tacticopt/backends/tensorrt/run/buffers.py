@@ -1,6 +1,7 @@
 """The memory behind an engine's inputs and outputs, and an array's bytes in each I/O format."""
 
 import math
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache
@@ -22,7 +23,7 @@ _SMALLEST_BYTES = 256
 # From this size on, bytes cost more than a call to the driver does.
 LARGE_BYTES = 256 << 10
 # One core copies to pinned memory at a fraction of the upload's speed. A smaller piece would take
-# less time than handing it to a thread.
+# less time than handing it to a thread, and more threads would wait for each other in the driver.
 _PIECE_BYTES = 2 << 20
 _COPYING_THREADS = 4
 
@@ -146,7 +147,7 @@ class Buffer:
             self.upload(stream)
         else:
             self._sent = self._bytes()[: flat.size]
-            _upload_in_pieces(flat, self._sent, self.address, stream)
+            _upload_in_pieces(flat, self._sent, self.address, stream, self._driver)
         if flat.size < self.size:
             stream.fill(self.address + flat.size, self.size - flat.size, 0)
 
@@ -155,32 +156,42 @@ class Buffer:
         return self._pinned.array[: self.size]
 
 
-def _upload_in_pieces(source: Array, pinned: Array, address: int, stream: Stream) -> None:
-    """Threads copy to pinned memory, and each piece is uploaded while later ones are copied."""
+def _upload_in_pieces(
+    source: Array, pinned: Array, address: int, stream: Stream, driver: Driver
+) -> None:
+    """Each thread copies pieces to pinned memory, and uploads each while it copies the next."""
     count = min(2 * _COPYING_THREADS, source.size // _PIECE_BYTES) or 1
     length = -(-source.size // count)
-    pieces = [slice(start, start + length) for start in range(0, source.size, length)]
-    copies: dict[int, Future[None]] = {}
-    # Python stops its pools when the main thread returns, though other threads may serve on.
-    with suppress(RuntimeError):
-        for index, piece in enumerate(pieces[1:], 1):
-            copies[index] = _copiers().submit(np.copyto, pinned[piece], source[piece])
-    try:
-        for index, piece in enumerate(pieces):
-            if index in copies:
-                copies[index].result()
-            else:
+    starts = deque(range(0, source.size, length))
+
+    def send_pieces() -> None:
+        with suppress(IndexError):
+            while True:
+                piece = slice(start := starts.popleft(), start + length)
                 np.copyto(pinned[piece], source[piece])
-            stream.upload(address + piece.start, pinned[piece])
-    except BaseException:
+                stream.upload(address + start, pinned[piece])
+
+    def help_out() -> None:
+        with driver.activate():
+            send_pieces()
+
+    helpers: list[Future[None]] = []
+    try:
+        # Python stops its pools when the main thread returns, though other threads may serve on.
+        with suppress(RuntimeError):
+            for _ in range(min(count, _COPYING_THREADS, usable_cores()) - 1):
+                helpers.append(_copiers().submit(help_out))
+        send_pieces()
+    finally:
         # No thread may still write to memory that the caller goes on to free.
-        wait(copies.values())
-        raise
+        wait(started := [each for each in helpers if not each.cancel()])
+    for each in started:
+        each.result()
 
 
 @cache
 def _copiers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(_COPYING_THREADS, usable_cores()), "tacticopt-copy")
+    return ThreadPoolExecutor(_COPYING_THREADS - 1, "tacticopt-copy")
 
 
 def output_allocator(trt: Any, buffer: Buffer) -> Any:
