@@ -160,7 +160,7 @@ def test_the_default_budget_grows_with_the_first_build(noisy, search):
 
 @pytest.mark.parametrize(("budget", "loads"), [(None, 3), (3000, 8)])
 def test_slow_loads_shorten_a_race_unless_a_budget_has_room(noisy, search, budget, loads):
-    outcome = search(noisy(load_s=3), trials=2, budget=budget).record.outcome
+    outcome = search(noisy(load_s=4), trials=2, budget=budget).record.outcome
     assert outcome.confirmation.loads == loads
     assert outcome.baselines["default"].verdict == "faster"
 
