@@ -54,7 +54,7 @@ def describe(entry: Entry, store: Store, places: Mapping[str, Path], header_byte
         "engine": places[record.engine_file].name,
         "files": {place.name: _checksum(place) for place in sorted(places.values())},
         "requires": _requirements(record),
-        **_tensors(entry, store),
+        **describe_tensors(entry, store),
         "profiles": [each for each in record.build.profiles if each and _is_on_gpu(record)],
         "buckets": _buckets(None if record.outcome.packing else record.outcome.buckets),
         "launch": {
@@ -106,7 +106,7 @@ def _requirements(record: Record) -> Json:
     }
 
 
-def _tensors(entry: Entry, store: Store) -> Json:
+def describe_tensors(entry: Entry, store: Store) -> Json:
     record = entry.record
     interface, features = record.interface, record.request.features
     renamed = engine_names(record.model, entry.engine) if _is_on_gpu(record) else {}

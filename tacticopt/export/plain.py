@@ -1,7 +1,7 @@
 """Exports an entry's engine and cache as plain files with their description, for any runtime."""
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -24,8 +24,13 @@ def export_plain(
     force: bool = False,
     given_models: Iterable[Path] = (),
     header: bytes = b"",
+    beside: Mapping[Path, bytes] | None = None,
 ) -> list[Path]:
-    """Copy the engine, after `header`, and its cache to a folder or to the engine's own path."""
+    """Copy the engine, after `header`, and its cache to a folder or to the engine's own path.
+
+    `beside` are further files that refer to the engine.
+    """
+    beside = beside or {}
     entry.verify_engine()
     is_file = output.suffix.lower() in ENGINE_SUFFIXES and not output.is_dir()
     folder = output.parent if is_file else output
@@ -38,7 +43,7 @@ def export_plain(
     if is_file:
         places[entry.record.engine_file] = output
     if cache := entry.record.cache_file:
-        places[cache] = folder / (f"{output.stem}.{cache}" if is_file else cache)
+        places[cache] = cache_beside(output, cache) if is_file else folder / cache
     originals, engine = originals_of([entry], given_models), places[entry.record.engine_file]
     headers = {engine: header}
     for name, place in places.items():
@@ -46,6 +51,9 @@ def export_plain(
         _check_free(place, force or _holds(place, headers.get(place, b""), entry.folder / name))
     originals.check(description := description_of(engine))
     _check_free(description, force or is_description(description))
+    for place, content in beside.items():
+        originals.check(place)
+        _check_free(place, force or (place.is_file() and place.read_bytes() == content))
     folder.mkdir(parents=True, exist_ok=True)
     for name, place in places.items():
         with replacing(place) as draft, draft.open("wb") as file:
@@ -53,7 +61,13 @@ def export_plain(
             with (entry.folder / name).open("rb") as source:
                 shutil.copyfileobj(source, file)
     write_atomically(description, describe(entry, store, places, len(header)))
-    return sorted([*places.values(), description])
+    for place, content in beside.items():
+        write_atomically(place, content)
+    return sorted([*places.values(), description, *beside])
+
+
+def cache_beside(engine: Path, cache_file: str) -> Path:
+    return engine.with_name(f"{engine.stem}.{cache_file}")
 
 
 def _check_free(place: Path, may_replace: bool) -> None:

@@ -10,6 +10,8 @@ from tacticopt.cli.commands.completion import complete_entry
 from tacticopt.cli.options import json_option, machine_options, model_option, store_option
 from tacticopt.cli.output import notify, print_json
 
+_ENGINE_FORMATS = ("plain", "ultralytics", "onnxruntime")
+
 
 @click.command()
 @click.argument(
@@ -26,7 +28,7 @@ from tacticopt.cli.output import notify, print_json
 @click.option(
     "--format",
     "form",
-    type=click.Choice(["plain", "ultralytics", "triton", "archive", "onnx"], case_sensitive=False),
+    type=click.Choice([*_ENGINE_FORMATS, "triton", "archive", "onnx"], case_sensitive=False),
     help="What to write.  [default: archive for a .zip, otherwise plain]",
 )
 @click.option("--name", help="The model's name in Triton.  [default: the entry's]")
@@ -54,12 +56,13 @@ def export(
     cuda: str | None,
     as_json: bool,
 ) -> None:
-    """Write entries out: as plain files, for Ultralytics or Triton, as an archive, or as a graph.
+    """Write entries out: as plain files, for another runtime, as an archive, or as a graph.
 
     \b
     Examples:
       tacticopt export detector --output detector.engine
       tacticopt export detector --format ultralytics --output yolo.engine
+      tacticopt export detector --format onnxruntime --output context.onnx
       tacticopt export detector --format triton --output model_repository
       tacticopt export detector classifier --output engines.zip
       tacticopt export detector --format onnx --output winner.onnx
@@ -88,15 +91,17 @@ def export(
     form = form or ("archive" if output.suffix.lower() == ".zip" else "plain")
     if output.name.lower().endswith((".tar", ".tar.gz", ".tgz")):
         raise InputError("An archive is a zip file.", "End its name with .zip.")
-    is_engine = form in ("plain", "ultralytics")
+    is_engine = form in _ENGINE_FORMATS
     is_one_file = form in ("archive", "onnx") or (
         is_engine and output.suffix.lower() in ENGINE_SUFFIXES
     )
     if form == "ultralytics" and output.suffix != ".engine":
         raise InputError("Ultralytics knows an engine by its suffix.", "End --output with .engine.")
+    if form == "onnxruntime" and output.suffix.lower() != ".onnx":
+        raise InputError("ONNX Runtime is given a model.", "End --output with .onnx.")
     if file := next((p for p in (output, *output.parents)[is_one_file:] if p.is_file()), None):
         raise InputError(f"{file} is a file, where a folder is needed.", "Change --output.")
-    if model and form == "plain":
+    if model and form in ("plain", "onnxruntime"):
         raise InputError("Plain files need no model.", "Add --format onnx, or drop --model.")
     if with_inputs and (is_engine or form == "onnx"):
         raise InputError(
@@ -125,15 +130,22 @@ def export(
         if len(references) > 1:
             raise InputError("Plain files hold one entry.", "Export each, or write a .zip.")
         entries = [entry_to_read(opened, references[0], choice)]
-        exported, header = entries, b""
+        exported, header, place, beside = entries, b"", output, {}
         if form == "ultralytics":
             from tacticopt.export.ultralytics import header_for, predict_notice
 
             header = header_for(entries[0].record, find_model(entries[0], model, references[0]))
             if advice := predict_notice(entries[0].record):
                 notify(advice)
-        with exporting_to(opened, output.parent if is_one_file and not output.is_dir() else output):
-            files = export_plain(entries[0], opened, output, force, given_models, header)
+        if form == "onnxruntime":
+            from tacticopt.export.ep_context import context_model, provider_notice
+
+            if (place := output.with_suffix(".engine")).is_dir():
+                raise InputError(f"{place} is a folder.", "Change --output.")
+            beside = {output: context_model(entries[0], opened, place)}
+            notify(provider_notice(entries[0].record))
+        with exporting_to(opened, place.parent if is_one_file and not place.is_dir() else place):
+            files = export_plain(entries[0], opened, place, force, given_models, header, beside)
         if entries[0].record.target.backend != "cpu":
             for own, pair in engine_names(entries[0].record.model, entries[0].engine).items():
                 notify(echo_notice(own, *pair))
