@@ -23,14 +23,13 @@ from tacticopt.model.compatibility import make_compatible
 from tacticopt.model.graph import all_nodes, opset_of
 from tacticopt.model.ir_model import as_written, named_node
 from tacticopt.model.node_names import descendants_of, read_with_node_names, required_types
+from tacticopt.model.normalize import OLDEST_PARSED_OPSET
 from tacticopt.model.weights import embed_weights, fits_one_file, gather_weights
 from tacticopt.rewrites.pipeline import canonical_graph, model_for, with_interface
 from tacticopt.rewrites.precision.guards import is_marked
 from tacticopt.rewrites.registry import rewrites_in
 from tacticopt.store.entry import Entry
 from tacticopt.store.originals import Originals, originals_of
-
-_OLDEST_PARSED_OPSET = 7
 
 
 @dataclass(frozen=True)
@@ -139,7 +138,7 @@ def read_for(library: Library | None, graph: Path) -> tuple[ModelProto, Path]:
     model, folder = read_with_node_names(graph), graph.parent
     if library is None:
         return model, folder
-    if library.misreads_shorthands or 0 < opset_of(model) < _OLDEST_PARSED_OPSET:
+    if library.misreads_shorthands or 0 < opset_of(model) < OLDEST_PARSED_OPSET:
         data, folder = make_compatible(graph)
         model = onnx.load_model_from_string(data)
     return _with_echoes_renamed(model, folder), folder

@@ -24,11 +24,10 @@ from tacticopt.model.graph import (
 )
 from tacticopt.model.ir_model import Stored, read_ir, stored_tensors
 from tacticopt.model.node_names import read_with_node_names
-from tacticopt.model.normalize import parse_model
+from tacticopt.model.normalize import OLDEST_PARSED_OPSET, parse_model
 from tacticopt.model.trt8_workarounds import with_workarounds
 from tacticopt.model.weights import WeightPool, is_external
 
-_OLDEST_OPSET = 7
 # From this IR version on, initializers need not be listed among the inputs.
 _OLDEST_IR = 4
 
@@ -75,7 +74,7 @@ def _with_oldest_versions(model: ModelProto) -> ModelProto:
         return model
     operators = {n.op_type for n in all_nodes(model.graph) if n.domain in DEFAULT_DOMAINS}
     last_changes = [onnx.defs.get_schema(name, given).since_version for name in operators]
-    version = max([_OLDEST_OPSET, *last_changes])
+    version = max([OLDEST_PARSED_OPSET, *last_changes])
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
     model.ir_version = max(_OLDEST_IR, min(model.ir_version, needed))
     if given < version:

@@ -12,9 +12,11 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorShapeProto, ValueInfoProto
 
 from tacticopt.core.errors import InputError
+from tacticopt.core.records.tensors import Spelling
 from tacticopt.model.formats import HEAD_BYTES, not_onnx, refuse_other_formats
-from tacticopt.model.graph import subgraphs
+from tacticopt.model.graph import opset_of, subgraphs
 
+OLDEST_PARSED_OPSET = 7
 # Protocol buffers stop parsing at 100 nested messages, of which each subgraph takes three.
 DEEPEST_SUBGRAPH = 30
 _TOO_DEEP = f"its branches and loops nest more than {DEEPEST_SUBGRAPH} deep."
@@ -37,13 +39,20 @@ def decode_model(data: bytes, path: Path) -> ModelProto:
 
 def parse_model(data: bytes, path: Path) -> ModelProto:
     """Parse and normalize a model: local functions inlined, nodes sorted topologically."""
-    model = _normalized(decode_model(data, path), path.name)
-    _make_zero_dims_dynamic(model.graph)
-    return model
+    return normalized(decode_model(data, path), path.name)
 
 
-def _normalized(model: ModelProto, file_name: str) -> ModelProto:
-    """Return the model with local functions inlined and nodes sorted topologically."""
+def refused_spellings(model: ModelProto) -> tuple[Spelling, ...]:
+    """What a model has that some parser takes only in its compatibility copy."""
+    found: dict[Spelling, object] = {
+        "opset": 0 < opset_of(model) < OLDEST_PARSED_OPSET,
+        "local functions": model.functions,
+        "sizes of 0": _zero_dims(_fed_inputs(model.graph)),
+    }
+    return tuple(name for name, has_it in found.items() if has_it)
+
+
+def normalized(model: ModelProto, file_name: str) -> ModelProto:
     try:
         if model.functions:
             model = _inlined(model)
@@ -51,6 +60,7 @@ def _normalized(model: ModelProto, file_name: str) -> ModelProto:
             raise InputError(f"{reader} reads {name!r}, which nothing makes.", _EXPORT_AGAIN)
     except InputError as error:
         raise InputError(f"{file_name} is not a usable model: {error.cause}", error.cure) from error
+    _make_zero_dims_dynamic(model.graph)
     return model
 
 
@@ -73,11 +83,14 @@ def describe(node: NodeProto) -> str:
 
 def _make_zero_dims_dynamic(graph: GraphProto) -> None:
     """Some exporters declare a dynamic dimension as 0, which shape inference takes for empty."""
-    stored = {tensor.name for tensor in graph.initializer}
-    inputs = [value for value in graph.input if value.name not in stored]
-    if _zero_dims(inputs):
+    if _zero_dims(inputs := _fed_inputs(graph)):
         for dim in _zero_dims([*inputs, *graph.value_info, *graph.output]):
             dim.ClearField("dim_value")
+
+
+def _fed_inputs(graph: GraphProto) -> list[ValueInfoProto]:
+    stored = {tensor.name for tensor in graph.initializer}
+    return [value for value in graph.input if value.name not in stored]
 
 
 def _zero_dims(values: list[ValueInfoProto]) -> list[TensorShapeProto.Dimension]:

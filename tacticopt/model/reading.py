@@ -33,7 +33,7 @@ from tacticopt.model.graph import (
 )
 from tacticopt.model.input_roles import InputRoles
 from tacticopt.model.ir_model import readers, stored_tensors, to_ir
-from tacticopt.model.normalize import parse_model
+from tacticopt.model.normalize import decode_model, normalized, refused_spellings
 from tacticopt.model.roles import Roles
 from tacticopt.model.weights import read_array, weight_files
 
@@ -66,7 +66,8 @@ def read_with_graph(path: Path, is_cut: bool = False) -> tuple[ModelInfo, ir.Mod
 
     A model that `is_cut` may have outputs that no engine returns, which are left out.
     """
-    model = parse_model(_read_whole(path), path)
+    model = decode_model(_read_whole(path), path)
+    spellings, model = refused_spellings(model), normalized(model, path.name)
     file_sha256 = sha256_file(path)
     weights = weight_files(model, path)
     size_bytes = sum((path.parent / name).stat().st_size for name in (path.name, *weights))
@@ -102,6 +103,7 @@ def read_with_graph(path: Path, is_cut: bool = False) -> tuple[ModelInfo, ir.Mod
         custom_operators=_custom_operators(graph),
         has_halves=_has_halves(graph),
         has_sparse_weights=is_pruned,
+        refused_spellings=spellings,
     )
     return info, wired
 

@@ -59,6 +59,8 @@ def test_the_model_as_given_is_built_with_its_buckets_profiles(won):
         ({"recipe": Recipe(fp32_nodes=("a",))}, "1 node in FP32"),
         ({"graph_sha256": "another"}, "decomposed, folded or guarded"),
         ({"version": "8.6.1", "model": {"has_shorthands": True}}, "would misread"),
+        ({"version": "8.6.1", "model": {"refused_spellings": ("local functions",)}}, "functions"),
+        ({"model": {"refused_spellings": ("opset",)}}, "its opset"),
     ],
     ids=str,
 )

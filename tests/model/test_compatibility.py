@@ -24,6 +24,21 @@ def test_no_operator_changes_its_meaning(tmp_path):
         assert (older.opset_import[0].version, older.graph) == (lowest, proto.graph)
 
 
+def test_spellings_that_a_parser_refuses_are_noted(tmp_path):
+    def noted(proto):
+        onnx.save(proto, tmp_path / "m.onnx")
+        return read_model(tmp_path / "m.onnx").refused_spellings
+
+    head = '<ir_version: 8, opset_import: ["": 17, "own": 1]>'
+    twice = '<domain: "own", opset_import: ["": 17]> Twice (a) => (b) { b = Add(a, a) }'
+    graph = head + " g (float[{0}, 3] x) => (float[{0}, 3] y) {{ y = {1}(x) }} {2}"
+    parsed = lambda *parts: onnx.parser.parse_model(graph.format(*parts))  # noqa: E731
+    assert noted(parsed(2, "Relu", "")) == ()
+    assert noted(parsed(0, "Relu", "")) == ("sizes of 0",)
+    assert noted(parsed(2, "own.Twice", twice)) == ("local functions",)
+    assert noted(onnx.load(spellings.write(spellings.opset_6, tmp_path))) == ("opset",)
+
+
 def test_an_old_opset_computes_what_it_says(tmp_path):
     path = spellings.write(spellings.opset_6, tmp_path)
     w, b = map(onnx.numpy_helper.to_array, onnx.load(path).graph.initializer)

@@ -206,8 +206,11 @@ def _graph_changes(record: Record) -> list[str]:
         changes.append("its zeros at padded positions")
     if record.request.features.layer_precisions and not _named_layers(record):
         changes.append("its layer precisions")
-    if record.model.has_shorthands and Release(target.backend, target.version).misreads_shorthands:
+    is_old = Release(target.backend, target.version).misreads_shorthands
+    if record.model.has_shorthands and is_old:
         changes.append("attributes that this parser would misread")
+    spellings = record.model.refused_spellings
+    changes += [f"its {each}" for each in spellings if is_old or each != "local functions"]
     if echoed(record.model):
         changes.append("the name of an input that is also an output")
     changes += winner.recipe.for_accuracy.in_short()

@@ -10,6 +10,7 @@ Shape = tuple[int, ...]
 # A size, the name of a dynamic dimension, or None for an unnamed dynamic dimension.
 Dim = int | str | None
 Selection = Literal["topk", "nms"]
+Spelling = Literal["opset", "local functions", "sizes of 0"]
 # Hides a position in a mask that is added to the scores, and fits FP16.
 HIDDEN_SCORE = -10_000
 
@@ -165,6 +166,8 @@ class ModelInfo:
     has_sparse_weights: bool = False
     mask: TokenMask | None = None
     whole: Whole | None = None
+    # What some parser refuses or misreads in the file as it is.
+    refused_spellings: tuple[Spelling, ...] = ()
 
     @property
     def given(self) -> "ModelInfo":
