@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tacticopt.core.records.knobs import Settings, Value
 from tacticopt.core.records.recipe import Recipe, quantized_type
-from tacticopt.core.records.record import INHERITED, OPENING, Trial
+from tacticopt.core.records.record import INHERITED, OPENING, Trial, wanders
 from tacticopt.tuning.strategy.analysis import Analysis
 from tacticopt.tuning.strategy.proposal import History, Proposal
 from tacticopt.tuning.strategy.space import overshoot
@@ -63,6 +63,8 @@ def bundle_has_failed(history: History) -> bool:
         others = (t for t in siblings if not is_bundle(t) and t.recipe == trial.recipe)
         if trial.status == "failed":
             return any(other.status != "failed" for other in others)
+        if wanders(trial.accuracy):
+            return any(other.accuracy and not wanders(other.accuracy) for other in others)
         return not trial.is_accurate and any(other.is_accurate for other in others)
 
     return any(spoils(trial) for trial in history.telling if is_bundle(trial))

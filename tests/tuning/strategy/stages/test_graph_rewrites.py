@@ -1,6 +1,7 @@
 """Graph rewrites in a whole search: their order, the blame for a miss, and their calibration."""
 
 from dataclasses import replace
+from itertools import count
 from types import SimpleNamespace
 
 import onnx_ir as ir
@@ -11,6 +12,7 @@ from tacticopt.rewrites import registry
 from tacticopt.rewrites.match.patterns import nodes_of
 from tacticopt.rewrites.registry import RewriteSpec
 from tacticopt.tuning.strategy.warm_start import WarmStart
+from tests.fakes.layered import _Session
 from tests.networks import pictures, residual_network, save
 
 EXACT = {"drop_aliases": 0.95, "fold_stem": 0.9}
@@ -80,6 +82,22 @@ def test_one_bad_rewrite_does_not_cost_the_others(search, layered, network, add_
     assert record.trials[2].status == ("rejected" if factor else "failed")
     assert factor or "--set new=off" in record.trials[2].failure
     assert (switched_on(record.winner), record.winner.settings["precision"]) == (set(EXACT), "fp16")
+
+
+def test_the_last_resort_is_built_without_rewrites_that_wander(
+    search, layered, network, monkeypatch
+):
+    run, calls = _Session.run, count()
+
+    def faulty(session, inputs):
+        settings = session.opened.settings
+        error = {"fp16": 0.5, "tf32": 0.015}.get(settings["precision"], 0)
+        error += 0.2 * settings["fold_stem"] * (next(calls) % 2)
+        return {name: array * (1 + error) for name, array in run(session, inputs).items()}
+
+    monkeypatch.setattr(_Session, "run", faulty)
+    winner = search(layered(rewrite_gains=EXACT), trials=2, path=network).record.winner
+    assert (winner.settings["precision"], switched_on(winner)) == ("fp32", set())
 
 
 def test_rewrites_that_lose_together_are_taken_away_one_by_one(search, layered, network):
