@@ -1,6 +1,6 @@
 """Models that TensorRT-RTX refuses whole, searched with the options that the refusal gives.
 
-Usage: python -m benchmarks cuts FOLDER [--backend cpu] [--trials 2]
+Usage: python -m benchmarks cuts FOLDER [--backend cpu] [OPTIONS OF tacticopt search]
 FOLDER is from `prepare_cuts`. For each model it prints the joined result's error against ONNX
 Runtime's run of the whole file, and the time of each part. It exits with 1 above the tolerance.
 """
@@ -66,12 +66,12 @@ def cure_of(words: list[object], backend: str, scratch: Path) -> list[str]:
     return shlex.split(options)
 
 
-def measure(folder: Path, backend: str, trials: int, scratch: Path) -> bool:
+def measure(folder: Path, backend: str, options: list[str], scratch: Path) -> bool:
     model, preprocess = folder / "model.onnx", PREPROCESS[folder.name]
     words: list[object] = [model, "--inputs", folder / "inputs"]
     words += ["--preprocess", preprocess] if preprocess else []
     where = ["--backend", backend, "--store", scratch / "store"]
-    found = command("search", *words, *cure_of(words, backend, scratch), *where, "--trials", trials)
+    found = command("search", *words, *cure_of(words, backend, scratch), *where, *options)
     graphs = command("export", found["entry"], *where, "--format", "onnx", "-o", scratch / "x.onnx")
     record = Entry.read(Path(found["entry"])).record
     given, ranges = record.model.given, record.request.outer_shapes | record.request.shapes
@@ -115,17 +115,17 @@ def measure(folder: Path, backend: str, trials: int, scratch: Path) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--backend", default="tensorrt-rtx", choices=("tensorrt-rtx", "cpu"))
-    parser.add_argument("--trials", type=int, default=2)
     parser.add_argument("--only", choices=PREPROCESS)
-    arguments = parser.parse_args()
+    arguments, given = parser.parse_known_args()
+    options = ["--trials", "2", *given]
     if arguments.backend != "cpu":
         require_gpu()
     passed = []
     for name in [arguments.only] if arguments.only else PREPROCESS:
         with tempfile.TemporaryDirectory() as scratch:
             folder = arguments.folder / name
-            passed.append(measure(folder, arguments.backend, arguments.trials, Path(scratch)))
+            passed.append(measure(folder, arguments.backend, options, Path(scratch)))
     return int(not all(passed))

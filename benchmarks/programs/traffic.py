@@ -6,7 +6,8 @@ not repeated if the store has its entry.
 A text model and ResNet get batches of 1 to 32 real samples, with texts padded to the longest. The
 search sees half of the samples, and the timed calls are made of the other half. DistilBERT always
 gets 32 texts of 128 positions, so that only packing can gain. DistilGPT2 decodes with a growing
-cache of device arrays, beside an engine that was tuned for the middle step's shapes alone.
+cache of device arrays, beside an engine that was tuned for the middle step's shapes alone. That
+search leaves out options like `--set=bucket_profiles=on`.
 """
 
 import argparse
@@ -152,7 +153,9 @@ def main() -> None:
         parser.error(f"There is no {folder}. Run `python -m benchmarks prepare_zoo`.")
     store = arguments.store or arguments.folder / "traffic-engines"
     entry = searched(folder, store, RANGES[arguments.name], options)
-    fixed = searched(folder, store, ONE_STEP, options) if arguments.name == DECODER else None
+    # One shape has no buckets.
+    others = [each for each in options if not each.startswith("--set=bucket")]
+    fixed = searched(folder, store, ONE_STEP, others) if arguments.name == DECODER else None
     outcome, rivals = entry.record.outcome, Rivals(entry, folder)
     print(f"\n{arguments.name} on {entry.record.target}")
     print(f"  buckets: {outcome.buckets.sizes if outcome.buckets else 'none'}")
