@@ -15,6 +15,7 @@ from tacticopt.backends.repeating import CHECKING_S
 from tacticopt.core.arrays.saved_sets import SavedSamples, load_sets
 from tacticopt.core.records.interface import WORDS
 from tacticopt.core.records.knobs import PRECISION
+from tacticopt.core.records.recipe import SPLIT_TF32
 from tacticopt.core.records.record import Accuracy, Record
 from tacticopt.core.records.request import Request
 from tacticopt.core.records.timing import Estimate
@@ -39,7 +40,7 @@ from tacticopt.workers.jobs import Jobs
 MOVED = "The name was moved meanwhile by another process, and is left as it is."
 
 _PASSED = "The new engine passed the accuracy gate."
-_FULL_PRECISIONS = (None, "fp32", "tf32")
+_FULL_PRECISIONS = (None, "fp32", "tf32", SPLIT_TF32)
 _LOADS_OF_A_RACE = 32
 
 

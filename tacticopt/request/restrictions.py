@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.records.knobs import CUDA_GRAPH, PACKING, PRECISION, Capabilities, Value
-from tacticopt.core.records.recipe import quantized_type
+from tacticopt.core.records.recipe import SPLIT_TF32, quantized_type
 
 KnobsOption = Iterable[str] | Mapping[str, Value | Sequence[Value]]
 Restrictions = dict[str, tuple[Value, ...]]
 
-_PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "int8+fp16", "fp8", "fp8+fp16")
+_PRECISIONS = ("fp32", SPLIT_TF32, "tf32", "fp16", "bf16", "int8", "int8+fp16", "fp8", "fp8+fp16")
 # Only for a model that comes quantized to them.
 _FOUR_BITS = ("int4", "int4+fp16", "fp4", "fp4+fp16")
 QUANTIZED_CONVOLUTIONS = (

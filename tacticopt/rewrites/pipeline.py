@@ -15,6 +15,7 @@ from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.knobs import PRECISION, Settings
 from tacticopt.core.records.recipe import (
     PLAIN_QDQ,
+    SPLIT_TF32,
     Calibration,
     QdqForm,
     Recipe,
@@ -112,6 +113,7 @@ def model_for(
     from tacticopt.quantization.qdq import quantize_model
     from tacticopt.rewrites.precision.convert import convert_model
     from tacticopt.rewrites.precision.guards import mark_guards
+    from tacticopt.rewrites.precision.split_products import split_products
     from tacticopt.rewrites.unfusing import add_barriers
 
     model, precision = source.model, settings[PRECISION]
@@ -130,6 +132,9 @@ def model_for(
             path = _variant(source, path, lower, floats, kept)
         elif not plain_flag:
             path = _variant(source, path, partial(mark_guards, precision=floats), "guarded", floats)
+    if precision == SPLIT_TF32:
+        path = _variant(source, path, with_bounds_as_inputs, "raised", [])
+        path = _variant(source, path, split_products, "split", [])
     for other in (half for half in _HALVES if strongly_typed and half != floats):
         if nodes := [node for node, wanted in required.items() if wanted == other]:
             lower = partial(convert_model, precision=other, only_nodes=nodes)

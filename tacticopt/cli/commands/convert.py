@@ -23,7 +23,7 @@ from tacticopt.core.records.options import keywords_in
 @click.option(
     "--precision",
     metavar="NAME",
-    help="One of fp32, tf32, fp16, bf16, int8, fp8, int8+fp16 and fp8+fp16.  [default: fp16]",
+    help="fp32, tf32x3, tf32, fp16, bf16, int8, fp8, int8+fp16 or fp8+fp16.  [default: fp16]",
 )
 @click.option(
     "--backend",

@@ -127,7 +127,8 @@ OPTIONS: tuple[Option, ...] = (
            "Outputs are zero where the mask hides a token, so that texts can be packed.",
            default=False, request_field="ignore_padding"),
     Option("precision", ("--precision",), "list", "request",
-           "The precisions allowed, of fp32,tf32,fp16,bf16,int8,fp8.  [default: all but 8 bits]",
+           "The precisions allowed, of fp32,tf32x3,tf32,fp16,bf16,int8,fp8.  "
+           "[default: all but 8 bits]",
            "LIST", request_field="knobs", must_match_for_reuse=False),
     Option("tolerance", ("--tolerance",), "tolerance", "request",
            "The largest error that passes the gate, like 0.01 or 1%.", "X", 1e-2,

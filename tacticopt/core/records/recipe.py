@@ -16,6 +16,8 @@ from tacticopt.core.text import counted
 QUANTIZED_TYPES = ("int8", "fp8")
 # With those that only a model's own Q/DQ nodes can have.
 _QDQ_TYPES = (*QUANTIZED_TYPES, "int4", "fp4")
+# The precision in which each FP32 product is three in TF32.
+SPLIT_TF32 = "tf32x3"
 CALIBRATION_FILE = "calibration.json"
 
 # Kinds of quantizable node. "stem" is an ungrouped Conv with few input channels, as on an image;

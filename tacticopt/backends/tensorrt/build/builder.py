@@ -198,7 +198,7 @@ class TensorRTBuilder:
 
     def reference_settings(self, model: ModelInfo) -> Settings:
         knob = precision_knob(self._library, self._capability, model, Request())
-        return {PRECISION: (*knob.fallbacks, knob.default)[0]}
+        return {PRECISION: "fp32" if "fp32" in knob.named_values else knob.default}
 
     def _with_typing(self, source: BuildInput, settings: Settings) -> Settings:
         is_forced = must_be_strong(self._library, source.model, source.request)

@@ -37,6 +37,7 @@ from tacticopt.backends.tensorrt.network_typing import has_both_typings, must_be
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.records.knobs import PRECISION, Capabilities, Knob
 from tacticopt.core.records.profiles import PROFILES, WIDE, layouts
+from tacticopt.core.records.recipe import SPLIT_TF32
 from tacticopt.core.records.request import AMPERE_PLUS, NO_FEATURES, Request
 from tacticopt.core.records.tensors import ModelInfo
 from tacticopt.core.text import format_size
@@ -147,6 +148,7 @@ def precision_knob(
     is_on_dla = request.features.dla_core is not None and not (is_strong and model.quantized)
     needs_half = is_on_dla or (not is_strong and _needs_the_fp16_flag(request))
     fallbacks: tuple[str, ...] = ()
+    unsearched: tuple[str, ...] = ()
     if model.quantized:
         # Casts between a Q/DQ pair and its layer would undo the quantization, so no graph pass.
         with_half = not is_strong or model.precision == "fp16"
@@ -162,6 +164,9 @@ def precision_knob(
         default, expert = "tf32" if is_ampere else "fp32", "fp16"
         values = ["fp16", *(["bf16"] if has_bf16 else []), default]
         fallbacks = ("fp32",) if is_ampere else ()
+        if is_ampere and library.is_rtx and model.precision == "fp32":
+            # RTX multiplies in TF32 whatever its flag says.
+            fallbacks, unsearched = (SPLIT_TF32,), fallbacks
         if model.precision == "fp64" and is_strong:
             # The graph pass converts only FP32, so it would label an unchanged model as FP16.
             values, expert = [default], default
@@ -175,7 +180,8 @@ def precision_knob(
         fallbacks=fallbacks,
         # BF16 runs no faster than FP16 and has fewer digits, so only its range can help.
         second_choices=tuple(values[1:]) if values[0] == "fp16" else (),
-        on_request=tuple(
+        on_request=unsearched
+        + tuple(
             value
             for kind in _quantizable(library, capability, model, request)
             for value in (f"{kind}+fp16", kind)[: 1 if needs_half else 2]
