@@ -6,7 +6,7 @@ A champion that stays is stored under its challenger's key, where the next night
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from tacticopt.accuracy.gate import gate_of, kept_sets_tolerance
 from tacticopt.accuracy.wandering import RepeatGate
@@ -29,13 +29,14 @@ from tacticopt.report.summary import format_ratio
 from tacticopt.store.entry import CHECK_FILES, Entry, intact_plan
 from tacticopt.store.names import Names
 from tacticopt.store.store import Slot
-from tacticopt.tuning.evaluator import Evaluator, Judged
-from tacticopt.tuning.finals import race_on
 from tacticopt.tuning.lifecycle import Search
 from tacticopt.tuning.validation.reference import ReferenceCache
 from tacticopt.tuning.validation.validator import RepeatCheck
 from tacticopt.workers.job_specs import RunJob
 from tacticopt.workers.jobs import Jobs
+
+if TYPE_CHECKING:
+    from tacticopt.tuning.evaluator import Judged
 
 MOVED = "The name was moved meanwhile by another process, and is left as it is."
 
@@ -53,7 +54,7 @@ class Decision:
     speedup: Estimate | None = None
     is_too_slow: bool = False
     # A kept champion's own results under the challenger's request, if that is new to it.
-    judged: Judged | None = None
+    judged: "Judged | None" = None
     # How far a new model's answers lie from the champion's.
     output_change: float | None = None
     scores: VersionScores | None = None
@@ -155,7 +156,7 @@ class PromotionCheck:
             check = RepeatCheck(workers, RepeatGate(record.model, record.target), reference)
             return check.run(plan, accuracy, range(len(reference)), CHECKING_S, timeout_s)[0]
 
-    def _defence(self, champion: Entry, challenger: Entry) -> tuple[str | None, Judged | None]:
+    def _defence(self, champion: Entry, challenger: Entry) -> "tuple[str | None, Judged | None]":
         """Why the champion fails the challenger's request, if it does, and any new results."""
         old, new = champion.record, challenger.record
         if old.model.sha256 != new.model.sha256 or not could_answer(old, new.request):
@@ -194,6 +195,9 @@ class PromotionCheck:
         return Decision("promoted", figure, ratio)
 
     def _race(self, champion: Entry, challenger: Entry) -> Estimate:
+        # This takes seconds to import, and most nights change nothing.
+        from tacticopt.tuning.finals import race_on
+
         search, record = self._search, challenger.record
         search.progress.stage("Racing the challenger against the champion")
         plans = {
@@ -236,7 +240,7 @@ def race_seconds(record: Record) -> float:
     return _LOADS_OF_A_RACE * (timing_s + max(trial.load_s or 0.0 for trial in record.trials))
 
 
-def refiled(champion: Entry, challenger: Entry, judged: Judged) -> Entry:
+def refiled(champion: Entry, challenger: Entry, judged: "Judged") -> Entry:
     """The challenger gives the request and the search's effort. All evidence is the champion's."""
     old, new = champion.record, challenger.record
     origin = (
@@ -269,8 +273,10 @@ def refiled(champion: Entry, challenger: Entry, judged: Judged) -> Entry:
     return Slot(challenger.folder.parent).add(record, [*files, *judged.files], plan)
 
 
-def rejudge(search: Search, entry: Entry, scratch: Path) -> Judged:
+def rejudge(search: Search, entry: Entry, scratch: Path) -> "Judged":
     """The caller holds the lock of the search's key. The engine is of the search's model."""
+    from tacticopt.tuning.evaluator import Evaluator
+
     task, store = search.task, search.store
     references = ReferenceCache(store.slot(task.key), store.slots_of(task.key.model))
     workers = search.workers_in(task.source(scratch))

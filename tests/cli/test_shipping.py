@@ -25,7 +25,10 @@ def test_two_nights_an_export_an_import_and_a_rollback(tacticopt, tmp_path):
     train(0)
     first = answers(tmp_path / "net.onnx")
     assert "1 promoted" in tacticopt("rebuild", *CPU).stdout
-    assert tacticopt("rebuild", *CPU, "--json").json["changed"] is False
+    unchanged = tacticopt("rebuild", *CPU, "--json", PYTHONPROFILEIMPORTTIME="1")
+    assert unchanged.json["changed"] is False
+    imported = {line.rpartition("|")[2].strip() for line in unchanged.stderr.splitlines()}
+    assert imported & {"numpy", "onnx_ir", "optuna"} == {"numpy"}
     tacticopt("export", "net", "--output", "first.zip")
     train(1)
     assert "weights have changed" in tacticopt("rebuild", *CPU, "--dry-run").stdout
