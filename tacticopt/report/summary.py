@@ -310,7 +310,10 @@ def describe_repeats(calls: int) -> str:
 
 def describe_inputs(record: Record) -> str:
     evidence = record.evidence
-    noun = "picture" if record.request.preprocess and not evidence.made_up_inputs else "sample"
+    # A tokenizer is preprocessing too, and gives nothing but integers.
+    takes_pixels = not all(spec.dtype.startswith("int") for spec in record.model.given.inputs)
+    has_pictures = record.request.preprocess and takes_pixels and not evidence.made_up_inputs
+    noun = "picture" if has_pictures else "sample"
     count, noun = (
         (evidence.samples, noun) if evidence.samples else (evidence.input_sets, "input set")
     )

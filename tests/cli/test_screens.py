@@ -128,17 +128,20 @@ def closing_screen(record, said=()):
 
 
 @pytest.mark.parametrize(
-    ("counts", "preprocess", "words"),
+    ("counts", "preprocess", "dtype", "words"),
     [
-        ((1000, 200), "imagenet", "1,000 pictures of yours; calibrated on 200 others"),
-        ((1000, 200), None, "1,000 samples of yours; calibrated on 200 others"),
-        ((0, 0), "imagenet", "125 input sets of yours; calibrated on 25 others"),
+        ((1000, 200), "imagenet", "float32", "1,000 pictures of yours; calibrated on 200 others"),
+        ((1000, 200), None, "float32", "1,000 samples of yours; calibrated on 200 others"),
+        ((1000, 200), "hf:bert", "int64", "1,000 samples of yours; calibrated on 200 others"),
+        ((0, 0), "imagenet", "float32", "125 input sets of yours; calibrated on 25 others"),
     ],
 )
-def test_inputs_are_counted_as_far_as_the_record_allows(counts, preprocess, words):
+def test_inputs_are_counted_as_far_as_the_record_allows(counts, preprocess, dtype, words):
     record = full_record()
     evidence = Evidence("ORT", False, 125, 0, 25, samples=counts[0], calibration_samples=counts[1])
     request = replace(record.request, preprocess=preprocess)
+    inputs = tuple(replace(spec, dtype=dtype) for spec in record.model.inputs)
+    record = replace(record, model=replace(record.model, inputs=inputs))
     assert words in closing_screen(replace(record, evidence=evidence, request=request))
 
 
