@@ -24,6 +24,7 @@ import numpy as np
 
 import tacticopt
 from benchmarks.common.racing import Rivals, device_turn
+from tacticopt.accuracy.metrics.l2 import relative_l2
 from tacticopt.core.records.record import EXPERT
 from tacticopt.core.records.tensors import Arrays
 from tacticopt.core.records.traffic import WINNER
@@ -99,7 +100,9 @@ def against_the_peer(engine: Engine, rivals: Rivals, calls: Sequence[Arrays]) ->
             ours += times_ms(engine, calls)
     show("later calls", ours)
     show("the peer, warmed up", theirs)
-    error = max(np.linalg.norm(b[n] - a[n]) / np.linalg.norm(a[n]) for a, b in pairs for n in a)
+    # Over all calls, since one call's only score may lie near zero.
+    sides = ([pair[at][n].ravel() for pair in pairs for n in pair[0]] for at in (0, 1))
+    error = relative_l2(*map(np.concatenate, sides))
     print(f"  {np.mean(theirs) / np.mean(ours):.2f}x the peer; their answers are {error:.2g} apart")
 
 
