@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -119,8 +120,11 @@ class InnerInputs:
         return self._dataset or [Batch(arrays) for arrays in make_inputs(specs, self._ranges)]
 
     @cached_property
-    def _folder(self) -> "tempfile.TemporaryDirectory[str]":
-        return tempfile.TemporaryDirectory()
+    def _folder(self) -> str:
+        folder = tempfile.TemporaryDirectory()
+        # Datasets read from it for as long as they live, and so no block can own it.
+        weakref.finalize(self, folder.cleanup)
+        return folder.name
 
     @cached_property
     def _before(self) -> tuple[Path, tuple[str, ...]]:
@@ -129,7 +133,7 @@ class InnerInputs:
 
         self._progress.stage("Computing the part's inputs from the model's")
         wiring = Wiring(Path(self._whole.path))
-        piece, path = wiring.piece(self._starts), Path(self._folder.name, wiring.path.name)
+        piece, path = wiring.piece(self._starts), Path(self._folder, wiring.path.name)
         wiring.save(seeded(wiring.extract(piece, {})), path)
         return path, piece.inputs
 
@@ -138,7 +142,7 @@ class InnerInputs:
         return self._run(batch.inputs for batch in self._outer)
 
     def _run(self, sets: Iterable[Arrays]) -> SavedSets:
-        (path, names), folder = self._before, Path(tempfile.mkdtemp(dir=self._folder.name))
+        (path, names), folder = self._before, Path(tempfile.mkdtemp(dir=self._folder))
         own = ({name: arrays[name] for name in names} for arrays in sets)
         return run_piece(path, own, folder, self._dataset is None, self._plugins)
 

@@ -16,6 +16,7 @@ from tacticopt.cli.progress import PlainProgress
 from tacticopt.cli.running import cli
 from tacticopt.core.records.options import as_keywords
 from tacticopt.core.records.record import Evidence, TaskFigure
+from tacticopt.core.records.tensors import TensorSpec
 from tacticopt.report.summary import print_summary
 from tacticopt.store.entry import Entry
 from tacticopt.tuning.budget import Budget, Limits
@@ -140,7 +141,7 @@ def test_inputs_are_counted_as_far_as_the_record_allows(counts, preprocess, dtyp
     record = full_record()
     evidence = Evidence("ORT", False, 125, 0, 25, samples=counts[0], calibration_samples=counts[1])
     request = replace(record.request, preprocess=preprocess)
-    inputs = tuple(replace(spec, dtype=dtype) for spec in record.model.inputs)
+    inputs = (TensorSpec("x", dtype, (1, 16)),)
     record = replace(record, model=replace(record.model, inputs=inputs))
     assert words in closing_screen(replace(record, evidence=evidence, request=request))
 

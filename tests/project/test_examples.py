@@ -29,7 +29,8 @@ from tests.project.texts import TEXTS
 
 # What needs a GPU, the zoo or PyTorch. test_docs.py checks that the commands among them parse.
 NEEDS_MORE = re.compile(
-    r"--cluster|--device 0,1|zoo/|ultralytics|\(module|\.optimize\(|torch\.compile\("
+    r"--cluster|--device 0,1|zoo/|ultralytics|--format onnxruntime|onnxruntime_ep_"
+    r"|\(module|\.optimize\(|torch\.compile\("
 )
 BLOCKS = {
     page.name: blocks
