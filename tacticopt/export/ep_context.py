@@ -1,6 +1,5 @@
 """A model of one `EPContext` node, which has ONNX Runtime run the engine that lies beside it."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +9,7 @@ from tacticopt.core.errors import InputError
 from tacticopt.core.records.record import Record
 from tacticopt.core.version import __version__
 from tacticopt.export.description import Json, describe_tensors
+from tacticopt.export.obstacles import Obstacles, other_backend, refused_options
 from tacticopt.export.plain import cache_beside
 from tacticopt.store.entry import Entry
 from tacticopt.store.store import Store
@@ -65,19 +65,12 @@ def _declared(tensor: Json) -> ValueInfoProto:
     return helper.make_tensor_value_info(tensor["name"], kind, shape)
 
 
-def _obstacles(record: Record, engine: Path) -> Iterator[tuple[str, str]]:
-    features = record.request.features
-    if record.target.backend != "tensorrt-rtx":
-        yield f"it was tuned for {record.target}", "Search with --backend tensorrt-rtx."
+def _obstacles(record: Record, engine: Path) -> Obstacles:
+    yield from other_backend(record, "tensorrt-rtx")
     if ".." in engine.name:
         yield "its provider opens no file with '..' in its name", "Change --output."
     if "TensorScatter" in record.model.operators:
         yield "it writes a cache in place", "Run it with tacticopt.load."
-    options = {
-        "--input-format": features.input_formats,
-        "--output-format": features.output_formats,
-        "--strip-weights": features.strip_weights,
-        "--plugin": record.plugins,
-    }
-    for option in (option for option, is_given in options.items() if is_given):
-        yield f"it was tuned with {option}", "Search again without that."
+    yield from refused_options(
+        record, "--input-format", "--output-format", "--strip-weights", "--plugin"
+    )

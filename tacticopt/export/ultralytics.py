@@ -2,7 +2,6 @@
 
 import ast
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import onnx
 from tacticopt.core.errors import InputError
 from tacticopt.core.records.record import Record
 from tacticopt.core.records.tensors import ShapeRange, accepted_range
+from tacticopt.export.obstacles import Obstacles, other_backend, refused_options
 
 _INPUT = "images"
 _NEEDED = ("names", "stride", "task")
@@ -59,21 +59,18 @@ def _shapes(record: Record) -> ShapeRange:
     return accepted_range(record.interface.inputs[0], record.interface.shapes)
 
 
-def _obstacles(record: Record) -> Iterator[tuple[str, str]]:
-    inputs, features = record.interface.inputs, record.request.features
-    if [(spec.name, len(spec.dims)) for spec in inputs] != [(_INPUT, 4)]:
+def _obstacles(record: Record) -> Obstacles:
+    if [(spec.name, len(spec.dims)) for spec in record.interface.inputs] != [(_INPUT, 4)]:
         yield f"it gives a batch of pictures to one input, {_INPUT!r}", _EXPORT_AGAIN
-    if record.target.backend != "tensorrt":
-        yield f"it was tuned for {record.target}", "Search with --backend tensorrt."
-    options = {
-        "--outputs": record.request.ends,
-        "--from": record.request.starts,
-        "--input-type uint8": inputs[0].dtype == "uint8",
-        "--input-format": features.input_formats,
-        "--output-format": features.output_formats,
-        "--strip-weights": features.strip_weights,
-        "--version-compatible": features.version_compatible,
-        "--plugin": record.plugins,
-    }
-    for option in (option for option, is_given in options.items() if is_given):
-        yield f"it was tuned with {option}", "Search again without that."
+    yield from other_backend(record, "tensorrt")
+    yield from refused_options(
+        record,
+        "--outputs",
+        "--from",
+        "--input-type uint8",
+        "--input-format",
+        "--output-format",
+        "--strip-weights",
+        "--version-compatible",
+        "--plugin",
+    )
