@@ -6,11 +6,11 @@ from pathlib import Path
 
 from tacticopt.core.errors import InputError
 from tacticopt.core.files import existing_file
-from tacticopt.core.records.tensors import Arrays, TensorSpec, Whole, is_file_of
+from tacticopt.core.records.tensors import Arrays, TensorSpec, Whole
 from tacticopt.core.serial import digest
 from tacticopt.store.entry import Entry
 from tacticopt.store.models import Models, model_places
-from tacticopt.store.originals import files_of, find_model
+from tacticopt.store.originals import find_model, first_place_of
 from tacticopt.store.store import Store
 
 
@@ -61,9 +61,8 @@ def find_whole(entry: Entry, given: str | None, reference: str) -> Whole:
     """The model that the entry was cut from: at `given`, at its reference, or where it was."""
     record, model = entry.record, entry.record.model.given
     places = [Path(reference), *model_places(entry, record.given_path)]
-    for path in [existing_file(given, "model")] if given else places:
-        if all(file.is_file() for file in files_of(model, path)) and is_file_of(model, path):
-            return Whole(str(path.absolute()), model)
+    if path := first_place_of(model, [existing_file(given, "model")] if given else places):
+        return Whole(str(path), model)
     if given:
         raise InputError(
             f"{given} is not the model that this entry was cut from.",

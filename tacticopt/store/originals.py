@@ -20,6 +20,13 @@ def files_of(model: ModelInfo, path: Path) -> list[Path]:
     return [path, *(path.parent / name for name in model.weight_files)]
 
 
+def first_place_of(model: ModelInfo, places: Iterable[Path]) -> Path | None:
+    for path in places:
+        if all(file.is_file() for file in files_of(model, path)) and is_file_of(model, path):
+            return path.absolute()
+    return None
+
+
 @dataclass(frozen=True)
 class Originals:
     # Files that are known by their place, through any link.
@@ -95,11 +102,8 @@ def find_model(entry: Entry, given: str | None, reference: str) -> Path:
     """The entry's model: at `given`, or else at the entry's reference or where it was tuned."""
     record = entry.record
     places = [existing_file(given, "model")] if given else [Path(reference), *model_places(entry)]
-    for path in places:
-        if all(f.is_file() for f in files_of(record.model, path)) and is_file_of(
-            record.model, path
-        ):
-            return path.absolute()
+    if path := first_place_of(record.model, places):
+        return path
     if given:
         raise InputError(
             f"{given} is not the model that this entry was tuned from.",
