@@ -80,6 +80,11 @@ def how_it_ended(status: int) -> str:
     return f"died of {name}" + (", likely out of memory" if ran_out_of_memory(status) else "")
 
 
+def with_last_words(cause: str, output: str) -> str:
+    """The cause as a sentence, followed by the last line that the process printed."""
+    return ". It last said: ".join([cause, *output.strip().splitlines()[-1:]]).rstrip(".") + "."
+
+
 def _die_when_closed(pipe: int) -> None:
     """Have the kernel send SIGKILL when the parent's end of the pipe closes.
 

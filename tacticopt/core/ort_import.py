@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from tacticopt.core.children import how_it_ended
+from tacticopt.core.children import how_it_ended, with_last_words
 from tacticopt.core.errors import MachineError
 
 _OFFLINE_CORES = Path("/sys/devices/system/cpu/offline")
@@ -47,7 +47,6 @@ def failure_in_a_child() -> MachineError | None:
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
     if not done.returncode:
         return None
-    last_words = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
     cause = f"A process that starts ONNX Runtime {how_it_ended(done.returncode)}"
     cure = (
         "From 1.21 on it does so on ARM while cores are offline. Run: pip install "
@@ -55,7 +54,7 @@ def failure_in_a_child() -> MachineError | None:
         "engine is stored for the mode that it was tuned in."
     )
     return MachineError(
-        ". It last said: ".join([cause, *last_words]).rstrip(".") + ".",
+        with_last_words(cause, done.stderr.decode(errors="replace")),
         cure if done.returncode < 0 and _has_arm_cores_offline() else _REINSTALL,
     )
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, Any, TypeVar, get_type_hints
 
 from tacticopt.core import errors
-from tacticopt.core.children import Child, how_it_ended
+from tacticopt.core.children import Child, how_it_ended, with_last_words
 from tacticopt.core.errors import BackendError, disk_errors
 from tacticopt.core.records.progress import BUILD_WATCHER
 from tacticopt.core.serial import from_json, to_json
@@ -144,8 +144,7 @@ class WorkerProcess:
     def _last_answer(self) -> dict[str, str]:
         assert self._child
         how = how_it_ended(self._child.process.wait())
-        last_words = self._log.read_text(errors="replace").strip().splitlines()[-1:]
-        cause = ". It last said: ".join([f"The worker {how}", *last_words]).rstrip(".") + "."
+        cause = with_last_words(f"The worker {how}", self._log.read_text(errors="replace"))
         return {"error": "BackendError", "cause": cause, "cure": ""}
 
     def _blame_a_full_disk(self) -> None:
