@@ -1,4 +1,5 @@
 import gc
+import itertools
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ import pytest
 from hypothesis import settings
 
 from tacticopt.backends.choice import is_installed
+from tacticopt.backends.cpu import runtime as cpu_runtime
 from tacticopt.gpu.presence import driver_cuda_version, has_nvidia_gpu
 from tacticopt.reference import outputs
 from tacticopt.store.entry import Key
@@ -65,6 +67,17 @@ def short_races(monkeypatch):
     """The fewest loads. A race of traffic replays every call for each sample."""
     race_on = finals.race_on
     monkeypatch.setattr(finals, "race_on", lambda *given: race_on(*given[:5], seconds=0))
+
+
+@pytest.fixture
+def cpu_latency(monkeypatch):
+    """Sets what every launch on the CPU takes in this process, however it is timed."""
+
+    def set_to(milliseconds):
+        clock = itertools.count(step=milliseconds / 1000)
+        monkeypatch.setattr(cpu_runtime, "time", SimpleNamespace(perf_counter=clock.__next__))
+
+    return set_to
 
 
 @pytest.fixture
