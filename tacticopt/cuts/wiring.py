@@ -14,7 +14,7 @@ from tacticopt.core.errors import InputError
 from tacticopt.core.records.commands import cut_options, spell_names
 from tacticopt.core.records.tensors import TensorSpec
 from tacticopt.model.graph import all_nodes, all_tensors
-from tacticopt.model.ir_model import as_written, downstream, name_of, reads, subgraphs_of
+from tacticopt.model.ir_model import as_written, downstream, fresh_name, name_of, reads, subgraphs_of
 from tacticopt.model.node_names import read_with_node_names
 from tacticopt.model.roles import SHAPE_INPUTS
 from tacticopt.model.weights import embed_weights, gather_weights, is_external
@@ -142,6 +142,12 @@ class Wiring:
         model.graph.name = whole.name or "part"
         places = self.needed_for(piece.outputs, piece.inputs)
         model.graph.node.extend(whole.node[place] for place in places)
+        for node in model.graph.node:
+            # A node that runs for another of its outputs must not make an input once more.
+            node.output[:] = [
+                fresh_name(self.graph, name, "unused") if name in piece.inputs else name
+                for name in node.output
+            ]
         read = {*piece.outputs, *(name for place in places for name in self.reads[place])}
         model.graph.initializer.extend(each for each in whole.initializer if each.name in read)
         known = {value.name: value for value in (*whole.output, *whole.input)} | dict(declared)

@@ -151,6 +151,16 @@ def test_halves_pass_between_the_pieces_and_repeated_work_is_told(saved, command
     assert "--outputs 'd,c'" in done.stderr
 
 
+def test_a_part_may_end_at_one_of_a_nodes_outputs(saved, command):
+    given = {"image": np.random.default_rng(0).normal(size=(1, 3, 32, 32)).astype("f")}
+    command("search", saved(models.detector), "--outputs", "scores", *CPU, "--trials", 1)
+    done = command("export", "model.onnx", "--format", "onnx", "-o", "x.onnx", "--json")
+    assert "--outputs 'scores,corners'" in done.stderr
+    with tacticopt.load("model.onnx", backend="cpu") as engine:
+        found = models.joined(done.json["remainder"], engine, given)["found"]
+    np.testing.assert_allclose(found, models.run("model.onnx", given)["found"], atol=1e-5)
+
+
 def test_a_night_follows_new_weights_outside_the_part(saved, command, tmp_path):
     np.savez("given.npz", **GIVEN)
     (tmp_path / "tacticopt.toml").write_text(
