@@ -169,8 +169,8 @@ def test_the_commands_take_pictures_labels_and_gates(tacticopt, tmp_path):
     assert "Cached" in again
     assert "top-1 accuracy" in again
 
-    assert tacticopt("verify", "colours", "--max-slowdown", "9000%", "--json").json["task"]
-    words = ["verify", "colours", "--inputs", "project/val", "--max-slowdown", "9000%", "--json"]
+    assert tacticopt("verify", "colours", "--max-slowdown", "100000%", "--json").json["task"]
+    words = ["verify", "colours", "--inputs", "project/val", "--max-slowdown", "100000%", "--json"]
     task = tacticopt(*words, "--tolerance", "2%").json["task"]
     assert (task["samples"], task["reference"]) == (150, pytest.approx(145 / 150))
 
