@@ -19,7 +19,7 @@ from tacticopt.backends.preparation import prepare_and_build
 from tacticopt.backends.protocol import Builder, EngineFiles, Runtime
 from tacticopt.core.errors import InputError
 from tacticopt.core.records.build_input import BuildInput
-from tacticopt.core.records.knobs import CUDA_GRAPH, PRECISION, Settings
+from tacticopt.core.records.knobs import CUDA_GRAPH, PACKING, PRECISION, Settings
 from tacticopt.core.records.recipe import CALIBRATION_FILE, NO_RECIPE, Recipe, quantized_type
 from tacticopt.core.records.record import Record
 from tacticopt.core.records.tensors import Arrays, TensorSpec
@@ -94,6 +94,7 @@ class Locator:
     ) -> Departure | None:
         """Find the first diverging tensor. `precision` overrides the entry's own."""
         settings = {**self.record.outcome.settings, CUDA_GRAPH: False}
+        settings.pop(PACKING, None)
         if precision:
             knob = self.builder.offer(self.record.model, self.record.request).knob(PRECISION)
             settings[PRECISION] = knob.parse(precision)
@@ -138,7 +139,8 @@ class Locator:
             outputs = [declare(name, array, with_shape=False) for name, array in floats.items()]
             self.extractor.save_with_outputs(outputs, path)
             model = replace(self.record.model, outputs=specs)
-            request = self.record.request
+            # The reference computes the padding too.
+            request = replace(self.record.request, ignore_padding=False)
             source = BuildInput(path, model, request, self.plugins, Path(scratch), self.calibration)
             prepare_and_build(
                 self.builder, source.as_given(), settings, folder, recipe=self._recipe(settings)

@@ -20,7 +20,7 @@ from tacticopt.core.records.commands import point_options
 from tacticopt.core.records.knobs import CUDA_GRAPH
 from tacticopt.core.records.request import Workload, heaviest
 from tacticopt.core.records.tensors import Arrays, Shape, ShapeRange, TensorSpec, is_file_of
-from tacticopt.core.records.traffic import Replay
+from tacticopt.core.records.traffic import MOST_CALLS, Replay
 from tacticopt.cuts.keeping import find_graph, find_whole
 from tacticopt.cuts.reading import ThroughTheModel
 from tacticopt.data.dataset import Dataset, Inputs
@@ -265,8 +265,9 @@ def _with_inputs(subject: Subject, options: DiagnoseOptions) -> Subject:
         subject = replace(subject, specs=specs)
         if not (options.inputs or options.shapes or options.dims):
             return subject.as_tuned()
-        inputs = _choose_inputs(specs, ranges, options, subject)
-        return replace(subject, workload=_narrowed(subject, [(inputs, 1.0)]))
+        inputs, calls = _choose_inputs(specs, ranges, options, subject)
+        replay = Replay(_narrowed(subject, calls)) if calls else None
+        return replace(subject, workload=_narrowed(subject, [(inputs, 1.0)]), replay=replay)
     try:
         session = subject.runtime.open(subject.plan)
     except BackendError as error:
@@ -275,7 +276,7 @@ def _with_inputs(subject: Subject, options: DiagnoseOptions) -> Subject:
         raise InputError(error.cause, cure) from error
     with closing(session):
         specs, ranges = session.interface()
-        inputs = _choose_inputs(specs, ranges, options)
+        inputs, _ = _choose_inputs(specs, ranges, options)
         # So that RTX compiles its kernels once, and not in each of a race's loads.
         session.prepare(inputs)
         session.save_cache()
@@ -386,7 +387,8 @@ def _choose_inputs(
     ranges: dict[str, ShapeRange],
     options: DiagnoseOptions,
     subject: Subject | None = None,
-) -> Arrays:
+) -> tuple[Arrays, Workload]:
+    """The set to time, and the user's first sets as traffic, if their shapes differ."""
     dataset = _given_inputs(specs, options, subject)
     if not ranges:
         # A plain ONNX file states no ranges, and takes whatever it is given.
@@ -395,15 +397,25 @@ def _choose_inputs(
         for notice in (each for each in notices if not each.startswith(FROM_INPUTS)):
             options.notify(notice)
     point = point_within(specs, options.shape_options, ranges)
+    calls: Workload = []
     if dataset is None:
         inputs = set_at(point, specs, None)
     else:
-        inputs = _nearest(_fitted(dataset, ranges, options), point, specs)
+        inputs = _nearest(fitted := _fitted(dataset, ranges, options), point, specs)
         if options.shapes or options.dims:
             check_input_sizes(specs, {name: ShapeRange(s, s, s) for name, s in point.items()})
             inputs = set_at(point, specs, inputs)
-    check_shapes(inputs, specs, ranges)
-    return inputs
+        elif any(each.min != each.max for each in ranges.values()):
+            calls = _as_traffic(fitted)
+    for arrays, _ in [(inputs, 1.0), *calls]:
+        check_shapes(arrays, specs, ranges)
+    return inputs, calls
+
+
+def _as_traffic(dataset: Dataset) -> Workload:
+    sets = [batch.inputs for batch in islice(dataset, MOST_CALLS)]
+    shapes = {tuple(array.shape for array in arrays.values()) for arrays in sets}
+    return [(arrays, 1 / len(sets)) for arrays in sets] if len(shapes) > 1 else []
 
 
 def _nearest(dataset: Dataset, point: Point, specs: Sequence[TensorSpec]) -> Arrays:

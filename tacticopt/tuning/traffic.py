@@ -12,7 +12,7 @@ from tacticopt.core.records.build_input import BuildInput
 from tacticopt.core.records.interface import channels_last
 from tacticopt.core.records.request import Request
 from tacticopt.core.records.tensors import Array, Shape
-from tacticopt.core.records.traffic import Call, Origin, Traffic
+from tacticopt.core.records.traffic import MOST_CALLS, Call, Origin, Traffic
 from tacticopt.data.resizing import Point, extent_of, points_to_time
 from tacticopt.data.shapes.ranges import DynamicDimensions
 from tacticopt.data.traffic import spread, tally, thinned, volume
@@ -23,7 +23,7 @@ from tacticopt.tuning.validation.reference import ReferenceOutputs
 
 # A replay takes about this long, with no fewer calls than the first number.
 _REPLAY_MS = 150.0
-_FEWEST_CALLS, _MOST_CALLS = 4, 32
+_FEWEST_CALLS = 4
 # A shape of the user's sets recurs if it comes twice, and in this share of them.
 _RECURRING_SHARE = 0.1
 _FEWEST_GRAPHS = 4
@@ -137,7 +137,7 @@ class TrafficChoice:
 
 
 def calls_in_replay(mean_ms: float) -> int:
-    return int(np.clip(_REPLAY_MS / mean_ms, _FEWEST_CALLS, _MOST_CALLS))
+    return int(np.clip(_REPLAY_MS / mean_ms, _FEWEST_CALLS, MOST_CALLS))
 
 
 def most_graphs(request: Request, memory_bytes: int | None) -> int:

@@ -198,7 +198,8 @@ def test_outputs_for_each_token_are_not_changed_unasked(searched):
 def test_ignored_padding_is_zero_in_every_engine(searched, command, tmp_path, pooling, packing):
     path, done = searched("--ignore-padding", "--set", f"packing={packing}", pooling=pooling)
     assert "y is zero where mask hides a token" in words_of(done.stdout)
-    command("verify", "texts", "--max-slowdown", "100000%", "--inputs", "calls")
+    asked = ("--max-slowdown", "100000%", "--inputs", "calls", "--locate")
+    assert "no tensor departs" in words_of(command("verify", "texts", *asked).stdout)
     command("export", "texts", "--format", "onnx", "-o", "graph.onnx")
     inputs = encoders.call(5, 17, seed=9, is_odd=True)
     wanted = encoders.answer(path, inputs)

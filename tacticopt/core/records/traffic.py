@@ -11,6 +11,8 @@ from tacticopt.core.records.request import Objective, Served, Workload
 Origin = Literal["inputs", "served", "range", "optimum"]
 # Beside the baselines' names: the winner as `load` runs it, and as any other runtime does.
 WINNER, EXPORTED = "winner", "exported"
+# In one replay.
+MOST_CALLS = 32
 
 
 @dataclass(frozen=True)
