@@ -118,6 +118,52 @@ MODELS = {
         final = Gather<axis=1>(x, last)
         y = Where(is_left_padded, final, counted)""",
     ),
+    "label_of_a_mean": (
+        _FRAMES,
+        "bool[batch, 16] y",
+        "mean = ReduceMean<axes=[1], keepdims=0>(x)\n y = Greater(mean, lowest)",
+    ),
+    "label_of_a_masked_mean": (
+        _TEXT,
+        "bool[batch, 16] y",
+        f"{_EMBEDDED}\n {_KEPT}\n {_MASKED_MEAN.replace('y =', 'z =')}\n y = Greater(z, lowest)",
+    ),
+    "labels_of_centred_tokens": (
+        _FRAMES,
+        "bool[batch, sequence, 16] y",
+        "mean = ReduceMean<axes=[1]>(x)\n z = Sub(x, mean)\n y = Greater(z, lowest)",
+    ),
+    "floor_under_the_peak": (
+        _FRAMES,
+        _TOKENS,
+        "z = Tanh(x)\n peak = ReduceMax(z)\n floor = Add(peak, mild)\n y = Max(z, floor)",
+    ),
+    "chosen_token": (
+        f"{_FRAMES}, int64[batch, 1] place",
+        _POOLED,
+        "y = GatherND<batch_dims=1>(x, place)",
+    ),
+    "windowed_attention": (
+        _TEXT,
+        _TOKENS,
+        f"""{_EMBEDDED}
+        size = Shape<start=1, end=2>(ids)
+        count = Squeeze(size)
+        back = Neg(count)
+        steps = Range(first, back, last)
+        column = Unsqueeze(steps, one)
+        apart = Sub(column, steps)
+        distance = Abs(apart)
+        is_near = Less(distance, middle)
+        shown = Cast<to=9>(mask)
+        spread = Unsqueeze(shown, one)
+        is_seen = And(spread, is_near)
+        keys = Transpose<perm=[0,2,1]>(x)
+        scores = MatMul(x, keys)
+        biased = Where(is_seen, scores, lowest)
+        weights = Softmax(biased)
+        y = MatMul(weights, x)""",
+    ),
     "pairs": (
         _FRAMES,
         "float[batch, sequence, sequence] y",
@@ -154,9 +200,9 @@ def write(name, folder):
     return path
 
 
-def dims_of(name, shortest=1):
+def dims_of(name, shortest=1, rows=4):
     if not name.startswith("decoder"):
-        return ["batch=1:4:8", f"sequence={shortest}:24:40"]
+        return [f"batch=1:{rows}:8", f"sequence={shortest}:24:40"]
     return ["batch=1:4:8", "past=1:15:39", *["total=2:16:40"] * name.endswith("names")]
 
 
@@ -170,6 +216,7 @@ def call(name, batch, length, seed=0):
         return {"x": x[:, :1] + 1, "past": x, "mask": whole}
     ids = np.where(mask, rng.integers(2, 50, mask.shape), int(name == "pad_token"))
     given = {"ids": ids, "x": x, "ignored": ~mask, "mask": mask.astype("i8")}
+    given["place"] = np.full((batch, 1), -seed)
     if name == "additive_mask":
         given["mask"] = np.where(mask, 0, -1e4).astype("f")
     return {key: array for key, array in given.items() if f"] {key}" in MODELS[name][0]}

@@ -27,7 +27,7 @@ from tacticopt.model.roles import MOVERS, Inferred, keeping_value, small_array
 _SHIFTS = frozenset({"Add", "Sub"})
 _ARITHMETIC = frozenset({"Ceil", "Clip", "Concat", "Div", "Floor", "Max", "Min", "Mul", "Round"})
 _ORDERINGS = frozenset({"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Sub"})
-_LOOKUPS = ("Gather", "Scatter")
+LOOKUPS = ("Gather", "Scatter")
 # Which input of each holds the lengths of its sequences.
 _SEQUENCE_LENGTHS = {"GRU": 4, "LSTM": 4, "RNN": 4, "ReverseSequence": 1}
 # What a graph divides raw values by: from 8-bit pixels about their middle, to 16-bit samples.
@@ -67,7 +67,7 @@ class InputRoles:
         # A malformed node is for the back end to refuse, by tensor.
         with suppress(IndexError):
             uses = list(self._uses(self._inputs[spec.name]))
-            is_index = any(node.op_type.startswith(_LOOKUPS) and at == 1 for node, at, _ in uses)
+            is_index = any(node.op_type.startswith(LOOKUPS) and at == 1 for node, at, _ in uses)
             if spec.is_one_per_sample and (role := self._of_number(spec, uses)):
                 # What is looked up as well may be the last frame's place, and not their number.
                 if is_index and role.kind == "length" and role.value:

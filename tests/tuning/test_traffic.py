@@ -74,6 +74,23 @@ def test_a_row_with_no_token_is_answered_unpadded(command, tmp_path):
         np.testing.assert_allclose(engine(inputs)["y"], expected, atol=1e-5)
 
 
+def test_a_row_that_is_hidden_by_less_than_the_padding_is_answered_unpadded(command, tmp_path):
+    path, _ = searched(command, tmp_path, "additive_mask", "--set", "buckets=on")
+    inputs = padded_models.call("additive_mask", 3, 6)
+    inputs["mask"][1] = -9999
+    with library.load("additive_mask", tmp_path / "engines") as engine:
+        assert "sequence" in engine.record.outcome.buckets.sizes
+        (expected,) = onnxruntime.InferenceSession(str(path)).run(None, inputs)
+        np.testing.assert_allclose(engine(inputs)["y"], expected, atol=1e-3)
+
+
+def test_a_peak_over_all_rows_makes_them_no_batch_where_it_changes_no_output(command, tmp_path):
+    _, done = searched(command, tmp_path, "floor_under_the_peak", "--set", "buckets=on", "--json")
+    assert done.json["buckets"] == {}
+    with library.load("floor_under_the_peak", tmp_path / "engines") as engine:
+        assert "'peak' is computed over all rows" in engine.record.dimensions[0].objection
+
+
 def test_every_command_knows_the_traffic_and_the_buckets(command, tmp_path):
     _, done = searched(command, tmp_path, "maximum", "--set", "buckets=on")
     screen = " ".join(done.stdout.split())
@@ -84,6 +101,11 @@ def test_every_command_knows_the_traffic_and_the_buckets(command, tmp_path):
     assert timed["calls"] >= 4
     (timed,) = command("bench", "maximum", "--dim", "batch=2", "--json").json["engines"]
     assert timed["calls"] == 0
+    (tmp_path / "new").mkdir()
+    for length in (3, 9, 20):
+        np.savez(tmp_path / f"new/{length}.npz", **padded_models.call("maximum", 2, length))
+    (timed,) = command("bench", "maximum", "--inputs", "new", "--json").json["engines"]
+    assert timed["calls"] == 3
     command("verify", "maximum", "--max-slowdown", "100000%")
     for words in ("path", "export -o plain", "export --format triton -o repository"):
         said = " ".join(command(*words.split(), "maximum").stderr.split())

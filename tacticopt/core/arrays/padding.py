@@ -43,7 +43,9 @@ def hides_a_whole_row(
     """
     for name, axis in masks:
         mask, fill = inputs[name], fills.get(name, 0)
-        if not (isinstance(mask, DeviceView) or shown(mask, fill).any(axis).all()):
+        # A score that is lowered almost as far as the padding's does not outweigh it.
+        bound = fill // 2 if fill < 0 else fill
+        if not (isinstance(mask, DeviceView) or shown(mask, bound).any(axis).all()):
             return True
     return False
 

@@ -1,5 +1,6 @@
 """The checks of a search that need only ONNX Runtime, so that `convert` can make them too."""
 
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ from tacticopt.data.resizing import extent_of
 from tacticopt.data.shapes.ranges import DynamicDimension, DynamicDimensions
 from tacticopt.data.synthetic import make_inputs
 from tacticopt.data.validation_sets import ValidationSets
+from tacticopt.model.telltales import Telltales
 from tacticopt.reference.outputs import (
     check_reference,
     compute_reference,
@@ -34,7 +36,8 @@ _MOST_CHECKED = 64
 _FEW = 3
 _REPEATED_SETS = 16
 
-# The outputs for each of these input sets, or None if one of them does not run.
+# The outputs for each of these input sets, or None if one of them does not run. Any further
+# tensors among them are telltales.
 Run = Callable[[Sequence[Arrays]], list[Arrays] | None]
 # The axis of a dimension, in each tensor that has it.
 _Axes = Mapping[str, int]
@@ -113,9 +116,12 @@ def batches_on_host(
     outputs: Sequence[Arrays],
     plugins: Sequence[str],
 ) -> tuple[Dimension, ...]:
-    run = run_on_host(path, plugins, Interface(model, request).ignored_padding)
-    probe = BatchProbe(model, request, run, is_coarse(model))
-    return probe.dimensions(inputs, outputs)
+    if not DynamicDimensions(model.inputs, request.shapes).all:
+        return ()
+    with tempfile.TemporaryDirectory() as folder:
+        exposed = Telltales(path).exposed(Path(folder))
+        run = run_on_host(exposed, plugins, Interface(model, request).ignored_padding)
+        return BatchProbe(model, request, run, is_coarse(model)).dimensions(inputs, outputs)
 
 
 def run_on_host(path: Path, plugins: Sequence[str], ignored: TokenMask | None = None) -> Run:
@@ -226,17 +232,19 @@ class BatchProbe:
                 break
         else:
             raise _NoBatchError(f"the reference does not run {count} different rows")
+        returned = {s.name: alone[0][s.name] for s in self._model.outputs if s.name in alone[0]}
         output_axes = {
-            n: _grown_axis(n, a.shape, found[2][n].shape, count) for n, a in alone[0].items()
+            n: _grown_axis(n, a.shape, found[2][n].shape, count) for n, a in returned.items()
         }
         apart = _batches([found[0], alone[0], found[1]], output_axes, count)
         _compare(self._across_shapes, apart, found[2:])
+        _check_no_summary(alone[0], found)
 
         def own_outputs(together: Sequence[Arrays]) -> list[Arrays]:
             return [_row(each, output_axes, 1 - start) for start, each in enumerate(together)]
 
         # A class id may change for only one of the two signs.
-        are_floats = all(array.dtype.kind == "f" for array in alone[0].values())
+        are_floats = all(array.dtype.kind == "f" for array in returned.values())
         for factor in (_LOUD,) if are_floats else (_LOUD, -_LOUD):
             for scale in (factor, 1):
                 rows = [_scaled(right, axes, scale), own, _scaled(left, axes, scale)]
@@ -283,6 +291,16 @@ class BatchProbe:
 def _compare(gate: Gate, expected: Sequence[Arrays], found: Sequence[Arrays]) -> None:
     if not (accuracy := gate.judge(expected, found)).passed:
         raise _NoBatchError(f"a row of {accuracy.worst.output!r} depends on the other rows")
+
+
+def _check_no_summary(alone: Arrays, others: Sequence[Arrays]) -> None:
+    """A telltale that keeps its size and changes with the rows is made from all of them."""
+    for name, array in alone.items():
+        found = [each[name] for each in others]
+        if all(each.shape == array.shape for each in found) and not all(
+            np.allclose(each, array, _AT_TWO_SHAPES, equal_nan=True) for each in found
+        ):
+            raise _NoBatchError(f"{name!r} is computed over all rows, and the outputs depend on it")
 
 
 def _grown_axis(name: str, alone: Sequence[int], together: Sequence[int], count: int) -> int:

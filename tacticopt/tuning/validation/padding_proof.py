@@ -2,10 +2,12 @@
 
 A call must give the same answers padded as unpadded, from the start of the range to its end. Some
 leaks show only on unusual values, as a maximum's does. So the answers must also stay the same when
-the padding holds loud noise in every input but the masks.
+the padding holds loud noise in every input but the masks. Where the reference also gives the
+model's telltale tensors, those must stay the same too.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 
@@ -60,14 +62,20 @@ class PaddingProbe:
         is_coarse: bool,
         dimensions: Sequence[Dimension],
         examples: Sequence[Arrays],
+        picking: Sequence[str],
     ) -> None:
-        """`dimensions` has what is known of each, and `examples` a few sets that ran."""
+        """`dimensions` has what is known of each, and `examples` a few sets that ran.
+
+        `picking` are the inputs that choose a place to read.
+        """
         self._specs, self._run, self._known = model.inputs, run, dimensions
-        self._examples = list(examples)
+        self._examples, self._picking = list(examples), picking
+        self._outputs = {spec.name for spec in model.outputs}
         self._space = space = DynamicDimensions(model.inputs, request.shapes)
         self._open = [at for at, each in enumerate(space.all) if each.sizes[0] < each.sizes[2]]
         self._masks = [spec for spec in model.inputs if spec.is_mask and spec.is_dynamic]
-        self._across_shapes = Gate(model.outputs, {}, _COARSE if is_coarse else _AT_TWO_SHAPES)
+        self._tolerance = _COARSE if is_coarse else _AT_TWO_SHAPES
+        self._across_shapes = Gate(model.outputs, {}, self._tolerance)
         plain = [replace(spec, selection=None) for spec in model.outputs]
         self._at_one_shape = Gate(plain, {}, _AT_ONE_SHAPE)
 
@@ -154,6 +162,7 @@ class PaddingProbe:
                 raise _NoRunError("the reference does not run it alone at the ends of its range")
         assert outputs is not None
         proved = replace(padding, outputs=outputs)
+        self._check_long_gaps(proved, group, fills)
         self._check_given(proved, fills, is_batch)
         return proved
 
@@ -169,17 +178,48 @@ class PaddingProbe:
     ) -> Axes:
         placement = Placement.of([(padding, amount)])
         whole = self._padded_run(padded(arrays, placement, fills))
-        growing = _growing(_shapes(expected), _shapes(whole), amount)
+        returned = {name: array for name, array in expected.items() if name in self._outputs}
+        growing = _growing(_shapes(returned), _shapes(whole), amount)
         if outputs not in (None, growing):
             raise _LeakError("the outputs do not grow with it by one rule")
         placement = Placement.of([(replace(padding, outputs=growing), amount)])
         _compare(self._across_shapes, expected, found := cropped(whole, placement))
+        self._compare_telltales(expected, whole, padding, amount)
         for sign in (1, -1) if with_noise else ():
             noisy = (
                 self._with_noise(arrays, placement, fills, padding, sign, m) for m in (False, True)
             )
-            _compare(self._at_one_shape, found, cropped(self._padded_run(*noisy), placement))
+            whole = self._padded_run(*noisy)
+            _compare(self._at_one_shape, found, cropped(whole, placement))
+            self._compare_telltales(expected, whole, padding, amount)
         return growing
+
+    def _compare_telltales(
+        self, expected: Arrays, whole: Arrays, padding: Padding, amount: int
+    ) -> None:
+        """Those that can be cropped. Whole numbers may count the padding, and do no harm."""
+        axes: Axes = {}
+        specs = []
+        for name, array in expected.items():
+            if name not in self._outputs and array.dtype.kind == "f":
+                with suppress(_LeakError):
+                    axes |= _growing({name: array.shape}, _shapes(whole), amount)
+                    specs.append(TensorSpec(name, array.dtype.name, (None,) * array.ndim))
+        if specs:
+            placement = Placement.of([(replace(padding, outputs=axes), amount)])
+            _compare(Gate(specs, {}, self._tolerance), expected, cropped(whole, placement))
+
+    def _check_long_gaps(self, padding: Padding, group: _Group, fills: Fills) -> None:
+        """A position whose window holds only hidden ones attends to all, and to the padding too."""
+        span = self._span(group[0])
+        amount = max(1, span // 8)
+        point = self._space.point(moved(self._start(group), group, span - amount))
+        made_up = set_at(point, self._specs, None)
+        has_masks = any(spec.name in padding.masks for spec in self._masks)
+        for direction in (1, -1) if has_masks else ():
+            arrays = made_up | self._masks_hiding(made_up, padding.masks, fills, 1, direction)
+            if alone := self._unpadded_run(arrays, padding, fills):
+                self._check(padding, amount, arrays, alone[0], fills, padding.outputs, False)
 
     def _check_given(self, padding: Padding, fills: Fills, is_batch: bool) -> None:
         """On a few rows of each example, at its own size."""
@@ -218,22 +258,39 @@ class PaddingProbe:
     def _calls_at(
         self, point: dict[str, Shape], padding: Padding, fills: Fills
     ) -> Iterator[Arrays]:
-        """With full masks, the user's, masks that hide either end, and one value all along."""
+        """With full masks, the user's, and masks that hide either end.
+
+        Then with one value all along, and with places that count from the end.
+        """
         made_up, own = (set_at(point, self._specs, like) for like in (None, self._examples[0]))
-        full = {s.name: np.full_like(own[s.name], not fills.get(s.name)) for s in self._masks}
+        full = self._masks_hiding(own, {}, fills, 0)
         yield own | full
         yield made_up | full
         if full:
             yield own
         for direction in (1, -1) if full else ():
-            holed = {name: array.copy() for name, array in full.items()}
-            for spec in self._masks:
-                along = np.moveaxis(holed[spec.name], padding.masks.get(spec.name, -1), 0)
-                along[::direction][: len(along) // 2] = fills.get(spec.name, 0)
-            yield made_up | holed
+            yield made_up | self._masks_hiding(own, padding.masks, fills, 0.5, direction)
+            # Rows that are no batch are padded too. One of them is full, as in a batch of texts.
+            if rows := [name for name in full if padding.masks.get(name) == 0 < own[name].ndim - 1]:
+                holed = self._masks_hiding(own, {}, fills, 0.5, direction)
+                for name in rows:
+                    holed[name][:1] = full[name][:1]
+                yield made_up | holed
         yield {
             name: _all_alike(a, padding.inputs.get(name, ())) for name, a in made_up.items()
         } | full
+        if self._picking:
+            yield made_up | full | {name: -np.ones_like(made_up[name]) for name in self._picking}
+
+    def _masks_hiding(
+        self, like: Arrays, axes: dict[str, int], fills: Fills, share: float, direction: int = 1
+    ) -> Arrays:
+        """Each hides that share of its positions from one end, but never the last of them."""
+        masks = {s.name: np.full_like(like[s.name], not fills.get(s.name)) for s in self._masks}
+        for name, mask in masks.items():
+            along = np.moveaxis(mask, axes.get(name, -1), 0)[::direction]
+            along[:-1][: int(share * len(along))] = fills.get(name, 0)
+        return masks
 
     def _with_noise(
         self,
@@ -272,11 +329,16 @@ class PaddingProbe:
         return [spec for spec in self._specs if spec.table_rows and spec.name in names][:1]
 
     def _start(self, group: Sequence[int]) -> Position:
-        """The start of the group's range, with few rows, and the optimum of other dimensions."""
+        """The start of the group's range, with few rows, and the optimum of other dimensions.
+
+        None of those is 1 if it can be more, since merging it with a padded axis would not show.
+        """
         space = self._space
         return tuple(
-            low if index in group else self._with_few_rows(index, best)
-            for index, (low, best) in enumerate(zip(space.low, space.best, strict=True))
+            low if index in group else self._with_few_rows(index, max(best, min(_ROWS, high)))
+            for index, (low, best, high) in enumerate(
+                zip(space.low, space.best, space.high, strict=True)
+            )
         )
 
     def _with_few_rows(self, index: int, size: int) -> int:

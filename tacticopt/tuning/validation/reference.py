@@ -6,6 +6,7 @@ They are kept beside the search, for its later runs and the model's other search
 import functools
 import os
 import shutil
+import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -27,6 +28,7 @@ from tacticopt.core.records.request import DEFAULT_TOLERANCE
 from tacticopt.core.records.tensors import Arrays
 from tacticopt.core.serial import digest
 from tacticopt.data.validation_sets import ValidationSets
+from tacticopt.model.telltales import Telltales, picking_inputs
 from tacticopt.reference.outputs import (
     check_reference,
     compute_reference,
@@ -166,8 +168,9 @@ class ReferenceOutputs:
         source = self._source
         if self._proof is None:
             self._progress.stage("Checking which dimensions may be padded")
-            run = run_on_host(source.path, self._custom_operators, self._ignored)
-            with keeping_open():
+            with tempfile.TemporaryDirectory() as folder, keeping_open():
+                exposed = Telltales(source.path).exposed(Path(folder))
+                run = run_on_host(exposed, self._custom_operators, self._ignored)
                 self._proof = self._prove(run, is_coarse(source.model))
         return self._proof
 
@@ -185,7 +188,7 @@ class ReferenceOutputs:
 
     def _prove(self, run: Run, is_coarse: bool) -> Proof:
         source, examples = self._source, telling_sets(self._sets, self.sets)[0]
-        parts = run, is_coarse, self.dimensions, examples
+        parts = run, is_coarse, self.dimensions, examples, picking_inputs(source.path, source.model)
         return PaddingProbe(source.model, source.request, *parts).proof()
 
     def check_repeatable(self, gate: Gate) -> None:
