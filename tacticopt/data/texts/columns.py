@@ -2,33 +2,30 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.text import counted
-from tacticopt.data.labels import HEADINGS, class_ids, is_blank
+from tacticopt.data.labels import class_ids, is_blank
 from tacticopt.data.reading import ColumnsOption
-from tacticopt.data.texts.tables import TEXT_HEADINGS, Row, Table
+from tacticopt.data.texts.headings import split_headings
+from tacticopt.data.texts.names import (
+    ID_HEADINGS,
+    LABEL_HEADINGS,
+    PAIR_HEADINGS,
+    PAIRS,
+    TEXT_HEADINGS,
+    is_number,
+    key_of,
+)
+from tacticopt.data.texts.tables import NESTED, Row, Table, most
 
 ROLES = ("text", "pair", "label")
-_PAIRS = (
-    ("text", "text_pair"),
-    ("text", "pair"),
-    ("text_a", "text_b"),
-    ("text1", "text2"),
-    ("sentence1", "sentence2"),
-    ("question1", "question2"),
-    ("premise", "hypothesis"),
-    *(("query", second) for second in ("passage", "document", "text")),
-    *(("question", second) for second in ("context", "passage", "sentence")),
-)
-_LABEL_HEADINGS = (*HEADINGS, "sentiment", "intent")
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
-_LONGEST_HEADING = 4
-# In a table of one column, a heading may stand below so many lines of a title.
-_MOST_TITLES = 4
+# Three words in a row, or a script that has no spaces, unlike a name or a date.
+_SENTENCE = re.compile(r"[^\W\d][,;:.!?]? [^\W\d]\S* [^\W\d]|[\u0e00-\u9fff]{5}")
+_SPACELESS = re.compile(r"[\u0e00-\u9fff]")
 
 
 @dataclass(frozen=True)
@@ -64,7 +61,7 @@ def read_samples(
     table: Table, asked: Mapping[str, str], classes: Mapping[str, int], wants_labels: bool
 ) -> TextSamples:
     """Without `wants_labels`, a label column counts only if it is asked for."""
-    headings, rows = _headed(table, asked.values(), classes)
+    headings, rows = split_headings(table, asked.values(), classes)
     columns = _Columns(table, headings, rows, classes)
     chosen = {role: columns.named(name) for role, name in asked.items() if name}
     if len(set(chosen.values())) < len(chosen):
@@ -72,16 +69,19 @@ def read_samples(
     free = [at for at in columns.filled if at not in chosen.values()]
     labels = columns.of_labels(free)
     if "text" not in chosen:
-        found = columns.of_texts([at for at in free if at not in labels], "pair" not in asked)
+        others = [at for at in range(len(rows[0].cells)) if at not in (*chosen.values(), *labels)]
+        found = columns.of_texts(others, "pair" not in asked)
         chosen |= zip(ROLES, found, strict=False)
     if "label" not in asked and wants_labels:
         labels = [at for at in labels if at not in chosen.values()]
         if len(labels) > 1:
             raise columns.doubt("the labels", "label", labels)
         chosen |= zip(["label"], labels, strict=False)
+    for role, at in chosen.items():
+        columns.check_flat(role, at)
     own = [chosen[role] for role in ("text", "pair") if role in chosen]
     if not (kept := [row for row in rows if all(row.cells[at] for at in own)]):
-        raise _no_text(table)
+        raise table.no_text()
     notices = [columns.notice(chosen, len(kept))] if len(columns.filled) > 1 else []
     if blanks := [row.number for row in rows if not all(row.cells[at] for at in own)]:
         notices.append(
@@ -96,94 +96,25 @@ def read_samples(
     )
 
 
-def _no_text(table: Table) -> InputError:
-    return InputError(
-        f"There is no text in {table.name}.",
-        "Give a text on each line, or a table with a column headed `text`.",
-    )
-
-
-def _headed(
-    table: Table, asked: Iterable[str], classes: Mapping[str, int]
-) -> tuple[list[str], list[Row]]:
-    """The headings, which may be none, and the rows below them, all of one width."""
-    headings, rows = table.headings, table.rows
-    if headings is None:
-        names = {_key(name) for name in asked if not name.isdecimal()} - {""}
-        rows = _below_title(table, {*names, *TEXT_HEADINGS})
-        is_headed = bool(rows) and (
-            not names.isdisjoint(map(_key, rows[0].cells)) or _looks_like_headings(rows, classes)
-        )
-        headings = rows[0].cells if is_headed else []
-        # Files that were joined repeat their headings.
-        rows = [row for row in rows if row.cells != headings]
-    if not rows:
-        raise _no_text(table)
-    # R writes no heading over its row names.
-    if table.headings is None and all(len(row.cells) == len(headings) + 1 for row in rows):
-        has_row_names = all(row.cells[0].isdecimal() for row in rows)
-        headings = ["", *headings] if headings and has_row_names else headings
-    width = len(headings) or table.width
-    if long := next((row for row in rows if any(row.cells[width:])), None):
-        raise InputError(
-            f"In {table.name}, {table.unit} {long.number} has {len(long.cells)} columns, and the "
-            f"table has {width}.",
-            "Put a text that holds the delimiter in quotes. A file with nothing but a text on "
-            "each line is named .txt.",
-        )
-    return headings, [Row(at, (cells + [""] * width)[:width]) for at, cells in rows]
-
-
-def _below_title(table: Table, known: set[str]) -> list[Row]:
-    """A title fills one cell of its row, as does the `sep=;` that Excel reads."""
-    rows = table.rows
-
-    def is_top(row: Row) -> bool:
-        cells = list(filter(None, row.cells))
-        is_known = not known.isdisjoint(map(_key, cells))
-        return is_known or (table.width > 1 and len(cells) > 1 and not cells[0].startswith("# "))
-
-    first = next((at for at, row in enumerate(rows[: _MOST_TITLES + 1]) if is_top(row)), 0)
-    return rows[first:]
-
-
-def _looks_like_headings(rows: Sequence[Row], classes: Mapping[str, int]) -> bool:
-    """A heading is a short name, and no number, class or value that comes again below."""
-    first = rows[0].cells
-    below = [row.cells for row in rows if row.cells != first]
-    for at, cell in enumerate(first):
-        is_value = _NUMBER.fullmatch(cell) or class_ids([cell], classes) != [None]
-        is_repeated = any(cells[at : at + 1] == [cell] for cells in below)
-        if cell and (is_value or (is_repeated and _key(cell) not in ("text", "label"))):
-            return False
-    if any(_key(cell) in (*TEXT_HEADINGS, *_LABEL_HEADINGS) for cell in first):
-        return True
-    longest = _LONGEST_HEADING if len(first) > 1 else 1
-    return all(len(c.split()) <= longest and not re.search(r"[.!?。]$", c) for c in first)
-
-
-def _key(heading: str) -> str:
-    return re.sub(r"[\s-]+", "_", heading.strip().casefold())
-
-
 class _Columns:
     def __init__(
         self, table: Table, headings: list[str], rows: list[Row], classes: Mapping[str, int]
     ) -> None:
-        self._table, self._classes = table, classes
+        self._table, self._rows, self._classes = table, rows, classes
         self._values = [
             [cell for cell in column if not is_blank(cell)]
             for column in zip(*(row.cells for row in rows), strict=True)
         ]
-        self._is_headed = bool(headings)
+        # pandas' numbers say nothing about a column.
+        self._is_headed = any(heading and not heading.isdecimal() for heading in headings)
         self._headings = headings or [""] * len(self._values)
-        self._keys = list(map(_key, self._headings))
+        self._keys = list(map(key_of, self._headings))
         self.filled = [at for at, values in enumerate(self._values) if values]
 
     def named(self, name: str) -> int:
         """By its heading, or by its number from 1."""
         found = [at for at, heading in enumerate(self._headings) if heading == name]
-        found = found or [at for at, key in enumerate(self._keys) if key == _key(name)]
+        found = found or [at for at, key in enumerate(self._keys) if key == key_of(name)]
         if len(found) == 1:
             return found[0]
         if found:
@@ -199,28 +130,49 @@ class _Columns:
     def of_labels(self, free: Sequence[int]) -> list[int]:
         """Scores with fractions, like a similarity, are no classes."""
         whole = [at for at in free if not any(map(_FRACTION.fullmatch, self._values[at]))]
-        headed = [at for at in whole if self._keys[at] in _LABEL_HEADINGS]
+        if headed := [at for at in whole if self._is_called(at, LABEL_HEADINGS)]:
+            return [at for at in headed if self._keys[at] == "label"] or headed
         named = [at for at in whole if None not in class_ids(set(self._values[at]), self._classes)]
-        repeating = [at for at in whole if not self._is_headed and free[1:] and self._repeats(at)]
-        return [at for at in headed if self._keys[at] == "label"] or headed or named or repeating
+        if named:
+            # The names may be a model's answers, beside the true classes.
+            return [at for at in whole if at in named or self._has_class_ids(at)]
+        if self._is_headed or not free[1:]:
+            return []
+        return [at for at in whole if self._repeats(at) or self._has_class_ids(at)]
 
     def of_texts(self, free: Sequence[int], may_pair: bool) -> list[int]:
         """One column, or the two of a pair."""
-        keys = [self._keys[at] for at in free]
-        for pair in _PAIRS if may_pair else ():
-            if all(keys.count(key) == 1 for key in pair):
-                return [free[keys.index(key)] for key in pair]
-        if keys.count("text") == 1:
-            return [free[keys.index("text")]]
-        worded = [at for at in free if not all(map(_NUMBER.fullmatch, self._values[at]))]
-        likely = [at for at in worded if self._keys[at] in TEXT_HEADINGS or self._is_prose(at)]
-        if not (likely := likely or worded):
-            raise _no_text(self._table)
-        # A Python caller's tuples of two texts are pairs, as a tokenizer takes them.
-        is_pair = self._table.headings == [] and len(worded) == 2 and may_pair
-        if len(likely) > 1 and not is_pair:
-            raise self.doubt("the text", "text", likely)
-        return worded if is_pair else likely
+        keys = [self._keys[at].rpartition(".")[2] for at in free]
+        pairs = [pair for pair in PAIRS if all(keys.count(key) == 1 for key in pair)]
+        if may_pair and len(pairs) == 1:
+            return [free[keys.index(key)] for key in pairs[0]]
+        unnumbered = [at for at in free if not all(map(is_number, self._values[at]))]
+        worded = [at for at in unnumbered if not self._has_ids(at)]
+        headed = [at for at in free if self._is_called(at, TEXT_HEADINGS)]
+        if headed := [at for at in headed if at in worded or self._keys[at] == "text"]:
+            rivals = [at for at in worded if at not in headed and self._may_be_text(at)]
+            likely = headed + rivals if may_pair else headed
+        else:
+            # A Python caller's tuples of two texts are pairs, as a tokenizer takes them.
+            if self._table.headings == [] and len(worded) == 2 and may_pair:
+                return worded
+            # A table's only column may hold anything.
+            likely = worded or [at for at in unnumbered if self.filled == [at]]
+        if not likely:
+            raise self._table.no_text()
+        if len(likely) > 1:
+            raise self.doubt("the text", "text", sorted(likely))
+        return likely
+
+    def check_flat(self, role: str, at: int) -> None:
+        if row := next((row for row in self._rows if row.cells[at] == NESTED), None):
+            raise InputError(
+                f"In {self._table.name}, {self._table.unit} {row.number} has a list or an object "
+                f"in {self._shown(at)}, where the {role} should be.",
+                "Give each sample one class, or add --column label= to judge without labels."
+                if role == "label"
+                else "Join each text into one string, or name another column with --column.",
+            )
 
     def doubt(self, what: str, role: str, candidates: Sequence[int]) -> InputError:
         first, second, *_ = (self._name(at) for at in candidates)
@@ -244,15 +196,41 @@ class _Columns:
             "--column chooses others."
         )
 
+    def _is_called(self, at: int, names: Sequence[str]) -> bool:
+        """Any part of a name like `data.text` counts."""
+        return any(part in names for part in self._keys[at].split("."))
+
+    def _may_be_text(self, at: int) -> bool:
+        """Beside a column that is headed as the text."""
+        is_label = not set(LABEL_HEADINGS).isdisjoint(re.split(r"[._]", self._keys[at]))
+        return self._keys[at] in PAIR_HEADINGS or (self._is_prose(at) and not is_label)
+
+    def _has_ids(self, at: int) -> bool:
+        """By its heading, or as single words with digits, which dates are too."""
+        values = self._values[at]
+        if self._is_called(at, TEXT_HEADINGS):
+            return False
+        is_headed = re.split(r"[._]", self._keys[at])[-1] in ID_HEADINGS
+        return is_headed or all(
+            re.search(r"\d", each) and " " not in each and not _SPACELESS.search(each)
+            for each in values
+        )
+
+    def _has_class_ids(self, at: int) -> bool:
+        """A first column that counts the rows has none."""
+        values = self._values[at]
+        is_index = at == 0 and values == list(map(str, range(len(values))))
+        ids = map(str, range(-1, max(2, len(self._classes))))
+        return not is_index and set(values) <= set(ids)
+
     def _repeats(self, at: int) -> bool:
         values = self._values[at]
-        return len(set(values)) < len(values) and not self._is_prose(at)
+        are_phrases = most(" " in each for each in values)
+        is_text = are_phrases or NESTED in values or self._is_prose(at)
+        return len(set(values)) < len(values) and not is_text
 
     def _is_prose(self, at: int) -> bool:
-        """Words with spaces between them, or in a script that has none, unlike ids and dates."""
-        values = self._values[at]
-        sentences = (re.search(r"[^\W\d]\W*\s+\W*[^\W\d]|[\u0e00-\u9fff]{5}", v) for v in values)
-        return 2 * sum(map(bool, sentences)) > len(values)
+        return most(map(_SENTENCE.search, self._values[at]))
 
     def _name(self, at: int) -> str:
         is_own = self._headings[at] and self._headings.count(self._headings[at]) == 1

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,16 +10,20 @@ from tacticopt.core.errors import InputError
 from tacticopt.core.files import path_from
 from tacticopt.core.records.tensors import TensorSpec
 from tacticopt.data.dataset import Inputs
-from tacticopt.data.reading import Reading, read_json
+from tacticopt.data.reading import ColumnsOption, Reading, read_json
 
 if TYPE_CHECKING:
     from tacticopt.data.texts.tables import Table
+
+# How many of a list's items, and how many levels of them, are searched for a text.
+_FIRST_ITEMS = 8
+_DEEPEST = 6
 
 
 def read_texts(source: object, specs: Sequence[TensorSpec], reading: Reading) -> Inputs | None:
     """For any other model, a text file is a list of pictures."""
     takes_tokens = all(len(s.dims) <= 2 for s in specs) and any("int" in s.dtype for s in specs)
-    if not (takes_tokens and (table := _table(source, specs[0].name))):
+    if not (takes_tokens and (table := _table(source, specs[0].name, reading.columns))):
         if reading.columns:
             raise InputError(
                 "--column is for a table of texts, and the inputs are none.",
@@ -36,7 +40,7 @@ def read_texts(source: object, specs: Sequence[TensorSpec], reading: Reading) ->
     return Texts(table, specs, reading)
 
 
-def _table(source: Any, input_name: str) -> "Table | None":
+def _table(source: Any, input_name: str, columns: ColumnsOption = ()) -> "Table | None":
     if not isinstance(source, str | os.PathLike):
         # NumPy's strings, or a column of pandas'.
         holds_objects = getattr(getattr(source, "dtype", None), "kind", None) in ("O", "U", "T")
@@ -45,32 +49,39 @@ def _table(source: Any, input_name: str) -> "Table | None":
     if not os.path.isfile(path) or path.suffix.lower() in (".npz", ".npy", ".py"):  # noqa: PTH113
         return None
     if path.suffix.lower() == ".json":
-        # The reader of arrays says what is wrong with a broken one.
-        with suppress(ValueError):
-            return _of_items(path.name, read_json(path), input_name)
-        return None
-    # Imported late, since a cached search of saved arrays has no use for it.
-    from tacticopt.data.texts.tables import read_table
+        return _of_json(path, input_name)
+    # Imported late, since a cached search of saved arrays has no use for them.
+    from tacticopt.data.texts.columns import parse_columns
+    from tacticopt.data.texts.files import read_table
 
-    return read_table(path)
+    return read_table(path, parse_columns(columns).values())
+
+
+def _of_json(path: Path, input_name: str) -> "Table | None":
+    try:
+        content = read_json(path)
+    except ValueError as error:
+        from tacticopt.data.texts.files import read_partial_json
+
+        return read_partial_json(path, input_name, error)
+    return _of_items(path.name, [content] if isinstance(content, str) else content, input_name)
 
 
 def _of_items(name: str, items: Any, input_name: str) -> "Table | None":
-    """Texts, tuples or dicts, or a dict of columns. Arrays come under the inputs' names."""
-    is_columns = isinstance(items, Mapping) and input_name not in items
-    first: Any
-    if is_columns and all(isinstance(column, list | tuple) for column in items.values()):
-        first = [cell for column in items.values() for cell in column[:1]]
-    elif isinstance(items, Sequence) and not isinstance(items, bytes) and items:
-        first = items[0] if isinstance(items[0], Mapping | list | tuple) else items[:1]
-    else:
+    if not (isinstance(items, Mapping | Sequence) and _holds_text(items, input_name)):
         return None
-    if isinstance(first, Mapping):
-        first = () if input_name in first else first.values()
-    if not any(isinstance(cell, str) for cell in first):
-        return None
-    from tacticopt.data.texts.tables import items_of_columns, table_of_items
+    from tacticopt.data.texts.items import read_items
 
-    return table_of_items(
-        name, enumerate(items_of_columns(items) if is_columns else items, 1), "item"
-    )
+    return read_items(name, items)
+
+
+def _holds_text(value: object, input_name: str, depth: int = _DEEPEST) -> bool:
+    """Arrays come under the inputs' names, and Polygraphy spells each as a string under `array`."""
+    if isinstance(value, str) or not depth:
+        return isinstance(value, str)
+    if isinstance(value, Mapping):
+        if input_name in value or "array" in value:
+            return False
+        return any(_holds_text(each, input_name, depth - 1) for each in value.values())
+    first = islice(value, _FIRST_ITEMS) if isinstance(value, Sequence) else ()
+    return any(_holds_text(each, input_name, depth - 1) for each in first)
