@@ -2,8 +2,6 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from pathlib import Path
 from statistics import median_high
 
 import numpy as np
@@ -14,11 +12,10 @@ from tacticopt.core.records.tensors import Array, Arrays, ShapeRange, TensorSpec
 from tacticopt.core.serial import digest
 from tacticopt.core.text import counted
 from tacticopt.data.dataset import Batch, Dataset
-from tacticopt.data.labels import LabelFile, read_label_file
 from tacticopt.data.reading import Reading
 from tacticopt.data.sample_dataset import SampleDataset
 from tacticopt.data.shapes.ranges import DynamicDimensions
-from tacticopt.data.texts.columns import TextSamples, parse_columns, read_samples
+from tacticopt.data.texts.labels import labelled
 from tacticopt.data.texts.tables import Table
 from tacticopt.data.texts.tokens import Encoder, feeds_of
 from tacticopt.data.traffic import spread
@@ -29,7 +26,7 @@ class Texts:
         processor = reading.processor
         assert processor
         self._text, self._feeds, self._specs = processor.for_texts(), feeds_of(specs), specs
-        samples, labels = _labelled(table, reading, processor.recipes.classifies_texts)
+        samples, labels = labelled(table, reading, processor.recipes.classifies_texts)
         self._samples, self._labels = samples, labels
         self._ids = next(spec for spec in specs if self._feeds[spec.name] == "ids")
         self._encoder = Encoder(self._text)
@@ -99,24 +96,3 @@ class Texts:
                 f"{name} makes ids up to {highest:,}, but the model has {rows:,} tokens.",
                 "Give the tokenizer that the model was trained with, as --preprocess.",
             )
-
-
-def _labelled(table: Table, reading: Reading, classifies: bool) -> tuple[TextSamples, Array | None]:
-    """A table's labels are of no use to a model that gives a text no class."""
-    classes, outputs = reading.classes, reading.outputs
-    classifies &= not outputs or any(len(spec.dims) <= 2 for spec in outputs)
-    wants_labels = classifies and reading.labels is None
-    samples = read_samples(table, parse_columns(reading.columns), classes, wants_labels)
-    if reading.labels is not None:
-        file = replace(read_label_file(reading.labels), classes=classes)
-        labels, notices = file.in_order(len(samples.texts))
-    elif samples.labels is not None:
-        try:
-            file = LabelFile(Path(table.name), classes=classes)
-            labels, notices = file.as_ids(samples.labels, samples.places)
-        except InputError as error:
-            cure = f"{error.cure} To judge without labels, add --column label= instead."
-            raise InputError(error.cause, cure) from error
-    else:
-        return samples, None
-    return replace(samples, notices=[*samples.notices, *notices]), labels

@@ -34,15 +34,17 @@ def resolved(tmp_path):
     tokenizer.post_processor = tokenizers.processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
     recipe = TextRecipe(tokenizer.to_str(), (), pad_id=0, longest=32)
 
-    def run(inputs, sizes=("b", "s"), rows=20, classes=("yes", "no"), text=None, **keywords):
+    def run(
+        inputs, sizes=("b", "s"), rows=20, classes=("yes", "no"), text=None, width=2, **keywords
+    ):
         names = ("tokens", "input_mask", "segment_ids")
         nodes = [
             cases.node("Gather", ["table", "tokens"], "hidden"),
             cases.node("ReduceMean", ["hidden"], "logits", axes=[1], keepdims=0),
         ]
         tensors = [cases.value(name, list(sizes), cases.INT64) for name in names]
-        table = cases.weight(np.random.default_rng(0), "table", (rows, 2))
-        model = cases.model(nodes, tensors, [cases.value("logits", [sizes[0], 2])], [table])
+        table = cases.weight(np.random.default_rng(0), "table", (rows, width))
+        model = cases.model(nodes, tensors, [cases.value("logits", [sizes[0], width])], [table])
         onnx.save(model, path := tmp_path / "model.onnx")
         ids = {name: at for at, name in enumerate(classes)}
         recipes = Recipes(replace(recipe, **(text or {})), classes=ids)
@@ -106,6 +108,22 @@ def test_the_class_names_of_another_task_are_not_used(resolved):
 
     assert labels(("yes", "no")) == {"item 1": 0, "item 2": 1}
     assert labels(("maybe", "never", "no", "yes")) == {"item 1": 1, "item 2": 0}
+
+
+def test_minus_one_is_a_class_only_beside_one_alone(resolved):
+    def request(labels):
+        return resolved({"text": TEXTS[:4], "label": labels}).request
+
+    assert request([1, -1, -1, -1]) == request([1, 0, 0, 0])
+    assert resolved(TEXTS[:4], labels=[1, -1, -1, -1]).request == request([1, 0, 0, 0])
+    assert request([1, 0, -1, -1]) != request([1, 0, 0, 0])
+    assert request([-1] * 4) == resolved(TEXTS[:4]).request
+
+
+@pytest.mark.parametrize("labels", [[1, -1, -1], [1, 0, -1]])
+def test_signs_are_refused_for_three_classes(resolved, labels):
+    with pytest.raises(InputError, match="from -1 to 1 for a model of 3 classes"):
+        resolved({"text": TEXTS[:3], "label": labels}, width=3)
 
 
 def test_arrays_keep_their_own_sizes(resolved, tmp_path):
