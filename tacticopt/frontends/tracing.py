@@ -26,6 +26,7 @@ from tacticopt.core.records.tensors import Shape
 from tacticopt.core.serial import digest
 from tacticopt.frontends.calls import Call, DynamicAxis, Input, is_tensor, named_results, unique
 from tacticopt.frontends.state import Snapshot, named_weights, parts_of, sha256_tensors
+from tacticopt.frontends.translations import translations_for
 
 # The oldest that each exporter writes well. TensorRT 8 gets what it lacks of 18 decomposed.
 _OPSET, _SCRIPT_OPSET = 18, 17
@@ -145,6 +146,7 @@ class ModuleTrace:
                 opset_version=_OPSET,
                 dynamo=True,
                 verbose=False,
+                custom_translation_table=translations_for(self._program),
             )
         # Up to PyTorch 2.10, an input that is also returned loses its name.
         for each, value in zip(self._call.inputs, converted.model.graph.inputs, strict=True):
@@ -294,7 +296,8 @@ class ModuleTrace:
             for axes in [each.dynamic_axes]
         ]
         slots = [(spec.arg.name, spec.target) for spec in program.graph_signature.input_specs]
-        exporter = str(torch.__version__), version("onnxscript"), _OPSET
+        translated = map(str, translations_for(program))
+        exporter = str(torch.__version__), version("onnxscript"), _OPSET, *translated
         return digest(repr([graphs, weights, slots, inputs, self.outputs, exporter]))
 
     def _name_axes(self, model: Any) -> None:

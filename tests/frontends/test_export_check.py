@@ -22,8 +22,13 @@ pytestmark = [
 
 @pytest.mark.parametrize(
     ("is_other", "size"),
-    [(lambda n: n % 8 == 0, 8), (lambda n: n == 1, 1), (lambda n: n == 137, 137)],
-    ids=["multiple", "one", "single"],
+    [
+        (lambda n: n % 8 == 0, 8),
+        (lambda n: n == 1, 1),
+        (lambda n: n == 137, 137),
+        (lambda n: n % 11 == 0 and 30 < n < 60, 33),
+    ],
+    ids=["multiple", "one", "single", "behind another"],
 )
 def test_a_branch_on_a_size_is_found_in_an_integer_output(torch, module_of, export, is_other, size):
     def forward(self, x):
@@ -31,6 +36,29 @@ def test_a_branch_on_a_size_is_found_in_an_integer_output(torch, module_of, expo
 
     with pytest.raises(InputError, match=rf"wrong at x:2x{size}x4: the mismatch error"):
         export(module_of(forward), inputs=torch.randn(2, 13, 4), dims={"sequence": (1, 13, 300)})
+
+
+def test_a_branch_that_only_one_row_takes_is_found(torch, module_of, export):
+    def forward(self, x):
+        return self.linear(x) * (2 if x.shape[0] == 1 and 20 < x.shape[1] < 40 else 1)
+
+    dims = {"batch": (1, 2, 4), "sequence": (2, 9, 64)}
+    with pytest.raises(InputError, match="wrong at x:1x32x4"):
+        export(module_of(forward), inputs=torch.randn(2, 9, 4), dims=dims)
+
+
+def test_logarithms_of_exponentials_hold_far_from_the_examples(torch, module_of, export):
+    def forward(self, x):
+        other = x.flip(0)
+        sums = torch.logaddexp(x, other), torch.logaddexp2(x, other)
+        return torch.stack([torch.nn.functional.logsigmoid(x), *sums])
+
+    module = module_of(forward)
+    x = torch.tensor([[-25, -200, 200, -torch.inf], [3, -201, 150, -torch.inf]])
+    (found,) = compute_reference(
+        export(module, inputs=torch.randn(2, 4)), [{"x": x.numpy()}], False
+    )
+    np.testing.assert_allclose(*found.values(), module(x), rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("keywords", [{"inputs": np.zeros((2, 4), "f")}, {"shapes": "x:2x4"}])

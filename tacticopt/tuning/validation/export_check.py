@@ -5,7 +5,6 @@ A trace keeps one side of every branch: on a size, on a value, or on whether gra
 
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,8 +34,10 @@ _FINE, _COARSE = 1e-3, 3e-2
 # Inputs are shaken by so much, to see whether rounding alone may explain an error.
 _FINE_SHAKE, _COARSE_SHAKE = 1e-6, 1e-3
 _SHAKES = 3
-# The sizes from the start of a range at which each of the trace's assumptions is tested.
+# The sizes at each end of a range at which each of the trace's assumptions is tested.
 _SCANNED = 64
+# Of the sizes that break one, so many are run. The other side of a branch may branch again.
+_BROKEN = 16
 _STRIDES = (8, 16, 32, 64)
 _OTHER_OUTPUTS = "it returns another number of tensors"
 
@@ -163,13 +164,20 @@ class _Comparison:
             if dimension.places[0][1]:
                 sizes |= {low // stride * stride + stride for stride in _STRIDES}
                 sizes |= {low + 3, best - 1, best + 1, (low + high) // 2 | 1, high - 1, high}
-            yield from self._along(self._small, index, sizes)
+            # A trace notes no condition on a size of 1.
+            for base in (self._small, space.low):
+                yield from self._along(base, index, sizes)
             for assumption in self._original.assumptions:
                 sizes = {size + by for size in assumption.numbers for by in (-1, 0, 1)}
-                sizes |= {*range(low, low + _SCANNED), high}
-                tried = (self._along(base, index, sizes) for base in (self._small, space.best))
-                broken = (each for each in chain(*tried) if not assumption.holds(space.point(each)))
-                yield from filter(None, [next(broken, None)])
+                sizes |= {*range(low, low + _SCANNED), *range(high - _SCANNED, high + 1)}
+                for base in (self._small, space.best):
+                    tried = self._along(base, index, sizes)
+                    if broken := [
+                        each for each in tried if not assumption.holds(space.point(each))
+                    ]:
+                        places = np.linspace(0, len(broken) - 1, _BROKEN).round().astype(int)
+                        yield from (broken[place] for place in places)
+                        break
         # Dimensions that are tied to each other move only together.
         for by in (1, 2):
             yield tuple(map(min, moved(space.low, range(len(space.all)), by), space.high))
