@@ -15,8 +15,8 @@ from tacticopt.data.resizing import cut_or_repeated
 from tacticopt.dropin.calls import Call, Reader, rebuilt, scan, tensor_names
 from tacticopt.dropin.containers import UnsupportedError
 from tacticopt.dropin.decoders import POSITIONS, PROMPT, unpadded, without_hidden
-from tacticopt.dropin.effects import Observer
-from tacticopt.dropin.recording import Group, replaying
+from tacticopt.dropin.effects import Observer, returns_an_input
+from tacticopt.dropin.recording import Group, Sample, replaying
 from tacticopt.dropin.spans import (
     BATCH,
     PAST,
@@ -93,33 +93,63 @@ class Builder:
             raise UnsupportedError(fault)
         self.group, self.names = group, tensor_names(group.signature.tree)
         self._stage = group.signature.stage
-        reader = Reader(group.module, group.module.forward)
-        self.by_place = reader.by_place(len(group.samples[0].args))
+        self._reader = Reader(group.module, group.module.forward)
+        self.by_place = self._reader.by_place(len(group.samples[0].args))
         self.calls: list[Call] = []
         found, orders = set(), dict[str, tuple[int, ...]]()
-        own = {_WRITES.format(path): t for path, t in Contents(group.module).tensors.items()}
+        self._own = {_WRITES.format(path): t for path, t in Contents(group.module).tensors.items()}
         with replaying(group.module):
             before = _held(group.module)
             for sample in group.fresh():
-                with sample.mode():
-                    call = reader.read(sample.args, sample.kwargs)
-                self.calls.append(
-                    call._replace(tensors=[t.to("cpu", copy=True) for t in call.tensors])
-                )
-                observer = Observer(call.tensors, call.containers, self.names)
-                given = dict(zip(map(_CHANGES.format, self.names), call.tensors, strict=True))
-                with Deeds(own | given) as deeds:
-                    result = sample.given_to(group.module.forward)
-                deeds.check()
-                effects, outputs = observer.effects(result), observer.outputs.items()
-                orders |= {name: _order(t) for name, t in outputs if not t.is_contiguous()}
-                found.add((effects, tuple(Output(n, _type(t), t.device.type) for n, t in outputs)))
-                self._check_arguments(call.tensors, observer.outputs)
+                call, effects, outputs = self._observed(sample)
+                self.calls.append(call)
+                orders |= {name: _order(t) for name, t in outputs.items() if not t.is_contiguous()}
+                kinds = tuple(Output(n, _type(t), t.device.type) for n, t in outputs.items())
+                found.add((effects, kinds))
+            if len(found) > 1:
+                raise UnsupportedError("its result nests in more than one way, or holds a number")
+            ((self.effects, kinds),) = found
+            self._check_other_strides()
             _check_unwritten(before, _held(group.module))
-        if len(found) > 1:
-            raise UnsupportedError("its result nests in more than one way, or holds a number")
-        ((self.effects, kinds),) = found
         self._outputs = tuple(replace(each, order=orders.get(each.name, ())) for each in kinds)
+
+    def _observed(
+        self, sample: Sample, laid_out: Callable[[Any], Any] | None = None
+    ) -> tuple[Call, str, dict[str, Any]]:
+        """The call with copies of its tensors, its effects and its outputs."""
+        with sample.mode():
+            call = self._reader.read(sample.args, sample.kwargs)
+        if laid_out:
+            for tensor in call.tensors:
+                tensor.data = laid_out(tensor)
+        copies = [each.to("cpu", copy=True) for each in call.tensors]
+        observer = Observer(call.tensors, call.containers, self.names)
+        given = dict(zip(map(_CHANGES.format, self.names), call.tensors, strict=True))
+        with Deeds(self._own | given) as deeds:
+            result = sample.given_to(self.group.module.forward)
+        deeds.check()
+        effects = observer.effects(result)
+        returned = {id(memory_of(each)) for each in observer.outputs.values()}
+        for name, was, tensor in zip(self.names, copies, call.tensors, strict=True):
+            if not are_equal(was, tensor.cpu()):
+                raise UnsupportedError(_CHANGES.format(name))
+            if id(memory_of(tensor)) in returned:
+                raise UnsupportedError(f"it returns a view of its argument {name!r}")
+        weights = {id(memory_of(each)) for each in self._own.values()}
+        if any(t.grad_fn and id(memory_of(t)) not in weights for t in observer.outputs.values()):
+            raise UnsupportedError("it turns gradients on")
+        return call._replace(tensors=copies), effects, observer.outputs
+
+    def _check_other_strides(self) -> None:
+        """`contiguous` and `reshape` copy an argument with some strides, and not with others."""
+        is_contiguous = all(each.is_contiguous() for each in self.calls[0].tensors)
+        layouts = [] if is_contiguous else [torch.Tensor.contiguous]
+        layouts += [_with_gaps] if returns_an_input(self.effects) else []
+        for laid_out in layouts:
+            # The module may refuse such strides itself.
+            with suppress(InputError):
+                if self._observed(next(self.group.fresh()), laid_out)[1] != self.effects:
+                    raise UnsupportedError("its strides decide whether an argument is copied")
 
     def build(self, search: Search, stated: Mapping[str, Sizes], symbols: Symbols | None) -> Part:
         """With the widest ranges for which there is an engine."""
@@ -245,17 +275,13 @@ class Builder:
             adds_positions=any(POSITIONS in call.added for call in self.calls),
         )
 
-    def _check_arguments(self, after: Sequence[Any], outputs: Mapping[str, Any]) -> None:
-        returned = {id(memory_of(each)) for each in outputs.values()}
-        for name, was, tensor in zip(self.names, self.calls[-1].tensors, after, strict=True):
-            if not are_equal(was, tensor.cpu()):
-                raise UnsupportedError(_CHANGES.format(name))
-            if id(memory_of(tensor)) in returned:
-                raise UnsupportedError(f"it returns a view of its argument {name!r}")
-
 
 def _type(tensor: Any) -> str:
     return str(tensor.dtype).removeprefix("torch.")
+
+
+def _with_gaps(tensor: Any) -> Any:
+    return torch.stack([tensor, tensor], -1)[..., 0]
 
 
 def _order(tensor: Any) -> tuple[int, ...]:

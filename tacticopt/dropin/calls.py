@@ -18,9 +18,10 @@ from tacticopt.frontends.examples import Parameters
 PLAIN = frozenset({type(None), bool, int, float, str})
 _CONSTANTS = PLAIN | {torch.dtype, torch.device, torch.Size}
 _TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
-# A class, and then: for a tensor its type, device and rank; for a container its keys and the trees
-# of their values; for a constant itself.
+# A class, and then: for a tensor its type, device, rank and whether it is channels last; for a
+# container its keys and the trees of their values; for a constant itself.
 Tree = tuple[Any, ...]
 
 
@@ -90,7 +91,10 @@ def scan(value: Any, tensors: list[Any], containers: list[Any], is_traced: bool 
         if value.is_nested or value.layout is not torch.strided:
             raise UnsupportedError("a sparse or nested tensor cannot cross to an engine")
         tensors.append(value)
-        return torch.Tensor, value.dtype, value.device, value.ndim
+        rank = value.ndim
+        # Convolutions hand that layout on to their results.
+        is_last = rank in _CHANNELS_LAST and not is_traced and _is_channels_last(value)
+        return torch.Tensor, value.dtype, value.device, rank, is_last
     if kind is float and not abs(value) > 0:
         # As keys, 0.0 and -0.0 would be one, and each NaN another.
         return repr(value), math.nan if math.isnan(value) else value
@@ -104,6 +108,11 @@ def scan(value: Any, tensors: list[Any], containers: list[Any], is_traced: bool 
     containers.append(value)
     trees = [scan(each, tensors, containers, is_traced) for each in items.values()]
     return kind, tuple(items), tuple(trees)
+
+
+def _is_channels_last(tensor: Any) -> bool:
+    layout = _CHANNELS_LAST[tensor.ndim]
+    return not tensor.is_contiguous() and tensor.is_contiguous(memory_format=layout)
 
 
 def rebuilt(tree: Tree, tensors: Iterator[Any]) -> Any:

@@ -73,7 +73,9 @@ class Dispatcher(Interposer):
             runner = next((each for each in self.runners if each.part.signature == own), None)
             self._known[call.signature] = runner
         if runner is None:
-            raise UnsupportedError("no engine takes its arguments, constants, types or devices")
+            raise UnsupportedError(
+                "no engine takes its arguments, constants, types, layouts or devices"
+            )
         return runner
 
     def _count(self, reason: str) -> None:

@@ -6,7 +6,7 @@ value, which in a changed argument may be `["kept"]`.
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -70,6 +70,7 @@ class Observer:
             taken = {*self._names, *self.outputs}
             self.outputs[unique(path or "output", taken.__contains__)] = value
             return ["output", len(outputs)]
+        _check_no_attributes(value)
         is_listed = type(value) in (list, tuple)
         items = self._items(_items_of(value), path or ("output" if is_listed else ""), {})
         return ["new", note_class(type(value)), items]
@@ -89,9 +90,22 @@ def _items_of(value: Any) -> Items:
     return container_of(kind).items(value)
 
 
+def _check_no_attributes(value: Any) -> None:
+    """A mapping is made again from its items, which would lose what else was set on it."""
+    if isinstance(value, Mapping) and hasattr(value, "__dict__"):
+        kind: type = type(value)
+        made = container_of(kind).make(kind, _items_of(value))
+        if lost := sorted(vars(value).keys() - vars(made).keys()):
+            raise UnsupportedError(f"its result has the attribute {lost[0]!r} beside its items")
+
+
 def _is_same(first: Any, second: Any) -> bool:
     is_plain = type(first) is type(second) and type(first) in PLAIN
     return first is second or (is_plain and first == second)
+
+
+def returns_an_input(effects: str) -> bool:
+    return '["input", ' in effects
 
 
 def maker_of(effects: str) -> Maker:

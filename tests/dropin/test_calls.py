@@ -96,6 +96,26 @@ def test_a_result_keeps_the_order_of_its_axes_in_memory(optimize):
     assert calls(module) == (2, 0)
 
 
+def test_pictures_in_another_layout_get_their_own_layout_back(optimize):
+    plain, pictures = torch.nn.Conv2d(3, 4, 1).eval(), torch.randn(2, 3, 4, 4)
+    channels_last = pictures.to(memory_format=torch.channels_last)
+    module = optimize(copy.deepcopy(plain), channels_last)
+    for given in (channels_last, pictures):
+        assert_close(module(given), plain(given), check_stride=True)
+    assert calls(module) == (1, 1)
+
+
+def test_rows_under_one_floor_are_not_cut_though_no_example_reaches_it(optimize):
+    def forward(self, x):
+        levels = x.clamp(min=1e-10).log10()
+        return self.linear(torch.maximum(levels, levels.max() - 8))
+
+    module = optimize(with_forward(forward), [rows(count).abs() + 0.1 for count in (2, 4)])
+    given = torch.cat([rows(4).abs() + 0.1, torch.zeros(4, 4)])
+    assert_close(module(given), with_forward(forward)(given))
+    assert (roles(module), calls(module)) == ({"Custom"}, (0, 1))
+
+
 def test_a_tensor_given_twice_and_a_zeros_sign_make_another_call(optimize):
     def forward(self, x, y, zero=0.0, fill=math.nan):
         return self.linear(x) + (0 if x is y else y) + math.copysign(1, zero)

@@ -1,8 +1,10 @@
 """An engine never answers for a module that has changed, and does again once it is as it was."""
 
+import os
 from collections import deque
 from dataclasses import dataclass
 from functools import partial
+from types import ModuleType
 
 import pytest
 import torch
@@ -224,6 +226,68 @@ def test_changes_to_globals_closures_and_the_class_are_noticed(optimize, monkeyp
             assert_close(net(x), Surrounded.forward(net, x))
         net.set_gain(1.0)
         assert calls(net) == (done + 1, done + 1)
+
+
+class Defaults:
+    gain = 2.0
+
+
+class Inherited(Defaults):
+    @classmethod
+    def boosted(cls, x):
+        return x * cls.gain * SCALE
+
+
+class Finisher:
+    level = 1.0
+
+    def finished(self, x):
+        return x + SETTINGS["shift"] * self.level
+
+
+ACTIVATION = nn.ReLU
+settings = ModuleType("own_settings")
+settings.scale = 2.0
+
+
+class Reading(nn.Module):
+    def forward(self, x):
+        return ACTIVATION()(x) * Inherited.gain * float(os.environ.get("OWN_GAIN", "1"))
+
+
+@pytest.mark.parametrize(
+    ("held", "change"),
+    [
+        (Inherited, lambda patch: patch.setattr(Defaults, "gain", 5.0)),
+        (Inherited, lambda patch: patch.setattr(Inherited, "gain", 5.0, raising=False)),
+        (Inherited, lambda patch: patch.setitem(globals(), "SCALE", 5.0)),
+        (Finisher(), lambda patch: patch.setattr(Finisher, "level", 5.0)),
+        (Finisher(), lambda patch: patch.setitem(SETTINGS, "shift", 5.0)),
+        (settings, lambda patch: patch.setattr(settings, "scale", 5.0)),
+        (Reading().eval(), lambda patch: patch.setattr(Defaults, "gain", 5.0)),
+        (Reading().eval(), lambda patch: patch.setitem(globals(), "ACTIVATION", nn.Tanh)),
+        (Reading().eval(), lambda patch: patch.setenv("OWN_GAIN", "5")),
+    ],
+)
+def test_settings_in_classes_python_modules_and_the_environment_count(monkeypatch, held, change):
+    layer = nn.Linear(2, 2).eval()
+    layer.held = held
+    watch = Watch(layer)
+    with monkeypatch.context() as patch:
+        change(patch)
+        assert "has changed" in watch.fault()
+        assert Watch(layer).hashes() != watch.hashes()
+    assert watch.fault() is None
+
+
+def test_a_setting_that_transformers_keeps_under_a_private_name_counts():
+    from transformers import BertConfig
+
+    layer = nn.Linear(2, 2).eval()
+    layer.config = BertConfig(attn_implementation="eager")
+    watch = Watch(layer)
+    layer.config.output_attentions = True
+    assert "output_attentions" in watch.fault()
 
 
 def test_an_unchanged_module_is_not_read_again(net, monkeypatch):

@@ -2,7 +2,7 @@
 
 import linecache
 import random
-from collections import Counter
+from collections import Counter, OrderedDict
 
 import pytest
 import torch
@@ -94,6 +94,17 @@ def with_other_data(self, x):
     return self.linear(x)
 
 
+def with_gradients(self, x):
+    with torch.enable_grad():
+        return self.linear(x)
+
+
+def with_an_attribute(self, x):
+    result = OrderedDict(scores=self.linear(x))
+    result.best = result["scores"].argmax(1)
+    return result
+
+
 @pytest.mark.parametrize(
     ("forward", "reason"),
     [
@@ -110,6 +121,9 @@ def with_other_data(self, x):
         (lambda self, x: (self.linear(x), len(x)), "holds a number"),
         (lambda self, x: (self.linear(x), object()), "object cannot cross"),
         (lambda self, x: x, "computes no tensor"),
+        (lambda self, x: (self.linear(x), x.contiguous()), "its strides decide"),
+        (with_gradients, "turns gradients on"),
+        (with_an_attribute, "the attribute 'best'"),
     ],
 )
 def test_what_an_engine_could_not_repeat_is_refused(forward, reason):
@@ -120,6 +134,14 @@ def test_what_an_engine_could_not_repeat_is_refused(forward, reason):
     with pytest.raises(UnsupportedError, match=reason):
         Builder(*recording.groups.values())
     assert getattr(module, "count", None) == before
+
+
+def test_a_write_to_an_argument_is_found_though_the_examples_strides_spare_it():
+    module = with_forward(lambda self, x: self.linear(x.contiguous().mul_(2)))
+    with (recording := Recording()).of([("", module)]):
+        module(rows(4).T)
+    with pytest.raises(UnsupportedError, match="changes its argument 'x' in place"):
+        Builder(*recording.groups.values())
 
 
 def test_a_random_number_that_nothing_reads_is_no_obstacle():

@@ -156,17 +156,22 @@ class Contents:
         elif isinstance(value, partial):
             items = {"func": value.func, "args": value.args, "keywords": value.keywords}
         elif depth < _DEEPEST and _is_helper(value):
-            if callable(value) and kind not in self.classes:
-                own = Surroundings.of_class(kind, "__call__")
-                self._around(own, _inside(path, kind.__name__), depth)
+            is_new = kind not in self.classes
             self.texts[path], self.classes[kind] = class_name(kind), None
+            if is_new:
+                self._around(Surroundings.of_members(kind), _inside(path, kind.__name__), depth)
+                if callable(value):
+                    own = Surroundings.of_class(kind, "__call__")
+                    self._around(own, _inside(path, "__call__"), depth)
             if hasattr(value, "__dict__"):
                 self.holders[path], items = vars(value), _attributes(value)
             if slots := Surroundings.of_slots(value):
                 self.holders[f"{path}.__slots__"], items = slots, {**items, **slots}
         else:
             self.objects[path] = value
-            self._around(Surroundings.of_function(value), path, depth)
+            self._around(
+                Surroundings.of_function(value) or Surroundings.of_members(value), path, depth
+            )
             if isinstance(value, MethodType) and _is_helper(value.__self__):
                 items = {"__self__": value.__self__}
         return items
@@ -198,21 +203,28 @@ def _is_of_library(kind: type) -> bool:
 
 def _is_tool(value: Any) -> bool:
     """Such as a tokenizer, which a model only carries along."""
+    return _is_of_library(type(value)) and not _is_config(value)
+
+
+def _is_config(value: Any) -> bool:
     names = ("PreTrainedConfig", "PretrainedConfig")
-    is_config = any(is_from(type(value), "transformers", name) for name in names)
-    return _is_of_library(type(value)) and not is_config
+    return any(is_from(type(value), "transformers", name) for name in names)
 
 
 def _attributes(owner: Any) -> dict[str, Any]:
     own: dict[str, Any] = vars(owner)
     if not any(map(_is_of_library, type(owner).__mro__)):
         return own
-    hides_private = _is_of_library(type(owner))
-    return {
-        name: value
-        for name, value in own.items()
-        if name not in _NOTES and not (hides_private and name.startswith("_"))
-    }
+    hides_private, is_config = _is_of_library(type(owner)), _is_config(owner)
+
+    def is_hidden(name: str) -> bool:
+        if not (hides_private and name.startswith("_")):
+            return name in _NOTES
+        # A setting such as `output_attentions` is a property, with its value under a private name.
+        is_setting = is_config and isinstance(getattr(type(owner), name[1:], None), property)
+        return name in _NOTES or not is_setting
+
+    return {name: value for name, value in own.items() if not is_hidden(name)}
 
 
 def _is_own_method(module: Any, name: str, method: Any) -> bool:

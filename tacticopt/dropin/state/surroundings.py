@@ -1,15 +1,23 @@
-"""What the user's code reads besides an object's dict: globals, closures, its class and slots."""
+"""What the user's code reads besides an object's dict.
+
+That is globals, closures, the environment, slots, and the members of classes and Python modules.
+"""
 
 import dis
 import inspect
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
-from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from tacticopt.core.user_code import codes_within, is_library, names_in
+
+# The special methods through which an object takes part in a computation.
+_ENTRIES = ("__call__", "__getattr__", "__getitem__", "__iter__")
+_HIDDEN = ("__", "_abc_")
 
 
 class Surroundings(Mapping[str, Any]):
@@ -36,14 +44,26 @@ class Surroundings(Mapping[str, Any]):
         }
         for name, cell in zip(code.co_freevars, own.__closure__ or (), strict=True):
             readers[name] = partial(getattr, cell, "cell_contents")
+        variables = dict(cls(readers))
         # As in `settings.SCALE`, where `settings` is a Python module or a class.
-        for name, read in list(readers.items()):
-            with suppress(ValueError):
-                if isinstance(owner := read(), ModuleType | type) and _is_own_owner(owner):
-                    members = vars(owner)
-                    for each in filter(members.__contains__, _attributes_read(code)):
-                        readers[f"{name}.{each}"] = partial(members.get, each)
+        for name, owner in variables.items():
+            members = cls.of_members(owner)._readers
+            readers |= {f"{name}.{e}": members[e] for e in _attributes_read(code) if e in members}
+        if not {"environ", "getenv"}.isdisjoint(names_in(code)):
+            constants = (each for inner in codes_within(code) for each in inner.co_consts)
+            texts = (each for each in (*constants, *variables.values()) if isinstance(each, str))
+            readers |= {f"${text}": partial(os.environ.get, text) for text in texts}
         return cls(readers)._without_namespaces()
+
+    @classmethod
+    def of_members(cls, owner: Any) -> "Surroundings":
+        """All that the user wrote in a Python module, or in a class and its bases."""
+        if not isinstance(owner, ModuleType | type):
+            return cls({})
+        homes = filter(_is_own_owner, owner.__mro__ if isinstance(owner, type) else [owner])
+        names = (name for home in homes for name in vars(home))
+        written = (name for name in names if name in _ENTRIES or not name.startswith(_HIDDEN))
+        return cls({name: partial(_member, owner, name) for name in written})._without_namespaces()
 
     @classmethod
     def of_class(cls, kind: type, entry: str) -> "Surroundings":
@@ -67,8 +87,7 @@ class Surroundings(Mapping[str, Any]):
 
     def _without_namespaces(self) -> "Surroundings":
         """`torch` and `nn.Linear` are not rebound, and most code reads nothing else."""
-        fixed = ModuleType | type | MemberDescriptorType
-        names = (name for name, value in self.items() if not isinstance(value, fixed))
+        names = (name for name, value in self.items() if not _is_fixed(name, value))
         return Surroundings({name: self._readers[name] for name in names})
 
     def __getitem__(self, name: str) -> Any:
@@ -85,6 +104,19 @@ class Surroundings(Mapping[str, Any]):
 
     def __copy__(self) -> dict[str, Any]:
         return dict(self)
+
+
+def _member(owner: ModuleType | type, name: str) -> Any:
+    """A class method is bound anew each time, and so would seem to change."""
+    value = getattr(owner, name, None)
+    return value.__func__ if isinstance(value, MethodType) else value
+
+
+def _is_fixed(name: str, value: Any) -> bool:
+    """A class under another name, as in `ACTIVATION = nn.ReLU`, is a setting."""
+    if isinstance(value, type):
+        return name.rpartition(".")[2] in (value.__name__, "__class__")
+    return isinstance(value, ModuleType | MemberDescriptorType)
 
 
 def _own_function(value: Any) -> FunctionType | None:
