@@ -110,7 +110,7 @@ def inner_specs(
         others = [set_at(point, inputs, None)] if unforeseen.intersection(names) else []
         runs = probe.shapes([*sets, sets[0], *others, *_varied(inputs, sets[0])])
         types = probe.types(runs[0]) if runs else types
-    namer = _Namer(inputs, runs, unforeseen)
+    namer = _Namer(inputs, runs, unforeseen, wiring.counts())
     specs = []
     for name in names:
         known = (each[name].type for each in (types, stated) if name in each)
@@ -135,9 +135,15 @@ def inner_specs(
 
 class _Namer:
     def __init__(
-        self, inputs: Sequence[TensorSpec], runs: Sequence[Shapes], unforeseen: set[str]
+        self,
+        inputs: Sequence[TensorSpec],
+        runs: Sequence[Shapes],
+        unforeseen: set[str],
+        counts: Iterable[tuple[str, int]],
     ) -> None:
         self._runs, self._inputs, self._unforeseen = runs, inputs, unforeseen
+        self._counts = {self._sizes(*each) for each in counts} - {()}
+        self._own = {dim for spec in inputs for dim in spec.dims}
         # By the name that inference gave, or else by the size in each run.
         self._names: dict[object, str] = {}
         for spec in inputs:
@@ -149,14 +155,17 @@ class _Namer:
 
     def name(self, tensor: str, axis: int, inferred: str) -> Dim:
         sizes = self._sizes(tensor, axis)
-        keys: list[object] = [
-            each for each in (inferred, sizes if len(set(sizes)) > 1 else None) if each
-        ]
+        # A count may have stayed the same in every run, or have matched a size of the model's.
+        is_count = (
+            tensor in self._unforeseen and sizes in self._counts and inferred not in self._own
+        )
+        together = (BY_DATA, sizes) if is_count else sizes if len(set(sizes)) > 1 else None
+        keys: list[object] = [each for each in (inferred, together) if each]
         name = next((self._names[key] for key in keys if key in self._names), None)
         if name is None:
             given = [tuple(run[spec.name] for spec in self._inputs) for run in self._runs]
             is_by_data = len(set(zip(given, sizes, strict=False))) > len(set(given))
-            is_by_data |= tensor in self._unforeseen and len(set(sizes)) > 1
+            is_by_data |= is_count or (tensor in self._unforeseen and len(set(sizes)) > 1)
             spellings = (f"{BY_DATA if is_by_data else 'size_'}{number}" for number in count(1))
             name = next(each for each in spellings if each not in self._names.values())
         for key in keys or [(tensor, axis)]:
@@ -164,7 +173,7 @@ class _Namer:
         return name
 
     def _sizes(self, tensor: str, axis: int) -> Shape:
-        return tuple(size for run in self._runs for size in run.get(tensor, ())[axis : axis + 1])
+        return tuple(size for run in self._runs for size in run.get(tensor, ())[axis:][:1])
 
 
 def _varied(inputs: Sequence[TensorSpec], like: Arrays) -> list[Arrays]:

@@ -13,15 +13,23 @@ from tacticopt.accuracy.wandering import RANDOM_OPERATORS
 from tacticopt.core.errors import InputError
 from tacticopt.core.records.commands import cut_options, spell_names
 from tacticopt.core.records.tensors import TensorSpec
-from tacticopt.model.graph import all_nodes, all_tensors
-from tacticopt.model.ir_model import as_written, downstream, fresh_name, name_of, reads, subgraphs_of
+from tacticopt.model.graph import all_nodes, all_tensors, attributes
+from tacticopt.model.ir_model import (
+    as_written,
+    downstream,
+    fresh_name,
+    name_of,
+    reads,
+    subgraphs_of,
+)
 from tacticopt.model.node_names import read_with_node_names
 from tacticopt.model.roles import SHAPE_INPUTS
 from tacticopt.model.weights import embed_weights, gather_weights, is_external
 
 Names = Sequence[str]
 
-_SELECTING = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
+# The axis of each one's first result that counts what it has selected, unless it names another.
+_SELECTING = {"Compress": 0, "NonMaxSuppression": 0, "NonZero": 1, "Unique": 0}
 
 
 @dataclass(frozen=True)
@@ -77,6 +85,14 @@ class Wiring:
         """The tensors whose size may depend on the inputs' values."""
         selecting = {place for place, node in enumerate(self.nodes) if node.op_type in _SELECTING}
         return self.made_from(selecting | self.sized_by_values(inputs))
+
+    def counts(self) -> list[tuple[str, int]]:
+        """The tensors and axes whose size is a number of selected values."""
+        return [
+            (name_of(node.outputs[0]), attributes(node).get("axis", _SELECTING[node.op_type]))
+            for node in self.nodes
+            if node.op_type in _SELECTING
+        ]
 
     def made_from(self, places: Collection[int]) -> set[str]:
         """What these nodes make, and all that comes of it."""

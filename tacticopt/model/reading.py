@@ -39,6 +39,7 @@ from tacticopt.model.weights import read_array, weight_files
 
 # The size limit of a protocol buffer.
 _LARGEST_FILE = 2 << 30
+_OTHERS_CURE = " Or choose other tensors with --outputs."
 _IO_TYPES = frozenset(
     {"bool", "float16", "float32", "float64"}
     | {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
@@ -92,7 +93,7 @@ def read_with_graph(path: Path, is_cut: bool = False) -> tuple[ModelInfo, ir.Mod
         size_bytes=size_bytes,
         inputs=tuple(replace(spec, role=input_roles.of(spec)) for spec in inputs),
         outputs=tuple(
-            TensorSpec(v.name, _dtype(v), _dims(v), selection=roles.selection(result))
+            TensorSpec(v.name, _dtype(v, _OTHERS_CURE), _dims(v), selection=roles.selection(result))
             for v, result in zip(graph.output, wired.graph.outputs, strict=True)
             if not is_cut or io_type(v.type.tensor_type.elem_type)
         ),
@@ -141,7 +142,7 @@ def io_type(element: int) -> str | None:
     return name if name in _IO_TYPES else None
 
 
-def _dtype(value: ValueInfoProto) -> str:
+def _dtype(value: ValueInfoProto, further_cure: str = "") -> str:
     name = io_type(value.type.tensor_type.elem_type)
     if not value.type.ByteSize():
         raise InputError(
@@ -152,7 +153,8 @@ def _dtype(value: ValueInfoProto) -> str:
         raise InputError(
             f"{value.name!r} has the type {_type_name(value)}, "
             "which cannot pass in or out of an engine as a NumPy array.",
-            "Export the model with float, integer or boolean tensors as inputs and outputs.",
+            "Export the model with float, integer or boolean tensors as inputs and outputs."
+            + further_cure,
         )
     return name
 

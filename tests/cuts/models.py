@@ -127,6 +127,21 @@ def padded_with_zeros(rng):
     )
 
 
+def selected(rng, by):
+    """Made-up inputs have no zero among the floats, and one id all along."""
+    picks = {
+        "NonZero": [
+            node("NonZero", ["keep"], "places"),
+            node("Squeeze", ["places", "zero"], "ids"),
+        ],
+        "Unique": [node("Unique", ["keep"], "ids")],
+    }
+    nodes = [*picks[by], node("Gather", ["x", "ids"], "kept"), node("MatMul", ["kept", "w"], "y")]
+    inputs = [value("x", ["n", 16]), value("keep", ["n"], FLOAT if by == "NonZero" else INT64)]
+    stored = [weight(rng, "w", (16, 16)), constant("zero", [0], "int64")]
+    return cases.model(nodes, inputs, [value("y", ["k", 16])], stored)
+
+
 def thresholded(rng):
     model = chain(rng)
     model.graph.node.extend(

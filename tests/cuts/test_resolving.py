@@ -11,6 +11,7 @@ from tacticopt.core.records.commands import cut_options
 from tacticopt.core.records.options import as_keywords
 from tacticopt.core.records.tensors import ShapeRange
 from tacticopt.cuts.resolving import parse_names
+from tacticopt.model.reading import read_model
 from tests.cases import FLOAT, node, value
 from tests.cuts import models
 from tests.data.pictures.files import class_folders
@@ -72,6 +73,14 @@ def test_one_sample_does_not_fix_a_size_that_depends_on_values(saved, cut):
     assert accepted == ShapeRange((2, count // 2), (2, count), (2, 2 * count))
 
 
+@pytest.mark.parametrize("by", ["NonZero", "Unique"])
+def test_a_count_of_selected_values_is_no_size_of_the_models(saved, cut, by):
+    part = cut(saved(models.selected, by), from_="kept", dims="n=8")
+    assert part.model.inputs[0].dims == ("by_data_1", 16)
+    sizes = part.request.shapes["kept"]
+    assert sizes.min[0] < sizes.max[0]
+
+
 def test_a_star_in_the_shapes_is_for_the_models_inputs(saved, cut):
     part = cut(saved(models.detector), from_="map", shapes="*:1x3x32x32")
     assert part.model.inputs[0].dims == (1, 5, 4, 4)
@@ -116,6 +125,8 @@ def test_outputs_that_no_engine_returns_can_be_left_out(saved, cut):
     assert names(cut(saved(models.with_strings), outputs="y").model.outputs) == ["y"]
     with pytest.raises(InputError, match="'words' has the type string"):
         cut(saved(models.with_strings), outputs="words")
+    with pytest.raises(InputError, match="with --outputs"):
+        read_model(saved(models.with_strings))
 
 
 @pytest.mark.parametrize(
