@@ -9,7 +9,7 @@ from tacticopt.core.errors import TacticoptError
 from tacticopt.core.records.interface import picture_channels
 from tacticopt.core.records.record import Record
 from tacticopt.data.pictures.preprocessing import Resizing, resizing_of, scaling_of
-from tacticopt.hub.processors import recorded_preprocess
+from tacticopt.hub.processors import names_processor, recorded_preprocess
 from tacticopt.store.store import Store
 
 
@@ -17,7 +17,9 @@ def describe_pixels(record: Record, store: Store) -> dict[str, dict[str, Any]]:
     """For each input that takes pictures. What only a user's function knows is None."""
     request, described = record.request, {}
     given = recorded_preprocess(request.preprocess, store)
-    for spec in record.model.inputs if request.preprocess else ():
+    # A part may begin at inner tensors, which are no pictures whatever their shapes.
+    own = {spec.name for spec in record.model.given.inputs if request.preprocess}
+    for spec in (spec for spec in record.model.inputs if spec.name in own):
         kind = request.input_types.get(spec.name)
         is_in_engine = bool(kind and kind.is_pixels)
         is_picture = spec.dtype == "uint8" or "float" in spec.dtype
@@ -43,6 +45,18 @@ def describe_pixels(record: Record, store: Store) -> dict[str, dict[str, Any]]:
             "terms": None if spec.dtype == "uint8" else terms,
         }
     return described
+
+
+def pixels_notice(record: Record, store: Store) -> str | None:
+    """An archive does not hold a pretrained model's image processor."""
+    name = record.request.preprocess
+    described = describe_pixels(record, store).values() if names_processor(name) else ()
+    if all(each["resize"] for each in described):
+        return None
+    return (
+        f"The description does not say how to prepare pictures, since {name} cannot be read here. "
+        "Export the entry where it was tuned."
+    )
 
 
 def _resize(resizing: Resizing) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from tacticopt.core.errors import CorruptEntryError
+from tacticopt.core.errors import CorruptEntryError, InputError
 from tacticopt.core.hub_names import HubName, is_hub_name
 from tacticopt.core.serial import digest
 from tacticopt.core.user_code import is_function_name
@@ -36,7 +36,7 @@ def recorded_preprocess(name: str | None, store: Store) -> Preprocess | None:
     """An entry's own, but for a function: a record may come from anywhere, so it runs no code."""
     if name is None or not names_processor(name):
         return None if ":" in (name or "") else name
-    return Processor(name, lambda: _stored(store, name) or _read(open_checkpoint(name), store))
+    return Processor(name, lambda: _stored(store, name) or _read_again(name, store))
 
 
 def processor_of(checkpoint: Checkpoint, store: Store) -> Processor:
@@ -52,6 +52,16 @@ def _stored(store: Store, name: str) -> Recipes | None:
     with suppress(CorruptEntryError):
         return read_document(_file(store, name), Recipes)
     return None
+
+
+def _read_again(name: str, store: Store) -> Recipes:
+    try:
+        return _read(open_checkpoint(name), store)
+    except InputError as error:
+        raise InputError(
+            f"The entry's inputs were prepared by {name}, which cannot be read. {error.cause}",
+            f"{error.cure} If the model has moved, give its place as --preprocess hf:FOLDER.",
+        ) from error
 
 
 def _read(checkpoint: Checkpoint, store: Store) -> Recipes:

@@ -16,7 +16,7 @@ import tacticopt as library
 from tacticopt.core import files
 from tacticopt.core.records.record import ChangedSample, TaskFigure
 from tacticopt.core.records.request import InputType
-from tacticopt.core.records.tensors import ShapeRange, TensorSpec
+from tacticopt.core.records.tensors import ShapeRange, TensorSpec, Whole
 from tacticopt.data.pictures.preprocessing import open_preprocessor
 from tacticopt.data.shapes.resolve import ShapeOptions
 from tests import encoders, padded_models
@@ -144,11 +144,25 @@ def test_a_picture_that_is_prepared_as_described_is_the_one_that_was_judged(
     elif resize["method"] == "crop":
         resized = ImageOps.crop(ImageOps.fit(picture, whole, method), (whole[0] - 56) // 2)
     else:
-        resized = picture.resize(size, method)
+        resized = ImageOps.crop(picture.resize(whole, method), (whole[0] - 56) // 2)
     found = np.moveaxis(np.asarray(resized) * pixels["factors"] + pixels["terms"], -1, 0)
     own = open_preprocessor(preprocess, entry.record.model.inputs, tmp_path)
     wanted = own.prepare(picture, {"x": (1, 3, 56, 56)}).inputs["x"].floats()[0]
     np.testing.assert_allclose(found, wanted, atol=2 * max(pixels["factors"]))
+
+
+def test_an_inner_tensor_is_no_picture(described, tuned):
+    entry = with_pictures(tuned, "unit")
+    model = entry.record.model
+    whole = Whole("whole.onnx", replace(model, inputs=(replace(model.inputs[0], name="image"),)))
+    part = tuned.add(model=replace(model, whole=whole), request=entry.record.request)
+    assert described(part.folder)["inputs"][0]["pixels"] is None
+
+
+def test_a_processor_that_is_out_of_reach_is_said_to_be(command, tuned):
+    entry = with_pictures(tuned, "hf:./moved")
+    done = command("export", entry.folder, "--output", "out")
+    assert "does not say how to prepare pictures" in " ".join(done.stderr.split())
 
 
 def test_a_users_function_is_not_run_and_only_what_the_engine_does_is_stated(described, tuned):

@@ -75,6 +75,7 @@ def export(
     from tacticopt.core.records.record import export_notice
     from tacticopt.core.serial import to_json
     from tacticopt.core.text import printable
+    from tacticopt.export.pixels import pixels_notice
     from tacticopt.export.plain import ENGINE_SUFFIXES, export_plain
     from tacticopt.export.sharing import Sharing
     from tacticopt.export.triton import export_triton, servable
@@ -149,7 +150,8 @@ def export(
         if entries[0].record.target.backend != "cpu":
             for own, pair in engine_names(entries[0].record.model, entries[0].engine).items():
                 notify(echo_notice(own, *pair))
-        if loss := export_notice(entries[0].record.outcome):
+        losses = export_notice(entries[0].record.outcome), pixels_notice(entries[0].record, opened)
+        for loss in filter(None, losses):
             notify(loss)
         is_misnamed = output in files and output.suffix.lower() != ".onnx"
         if entries[0].record.target.backend == "cpu" and is_misnamed:
