@@ -204,6 +204,11 @@ def test_formats_go_by_the_order_of_the_models_inputs(translate, run, tmp_path):
     found = translate("--onnx=m.onnx --inputIOFormats=fp32:hwc,int64:chw,fp16:chw")
     assert found["command"][3:] == ["--input-format", "a=hwc", "--input-type", "b=fp16"]
     assert translate("--onnx=m.onnx --outputIOFormats=int32:chw")["unsupported"]
+    files = "--onnx=m.onnx --loadInputs=a:a.bin,ids:ids.bin,b:b.bin"
+    assert translate(f"{files} --inputIOFormats=fp32:chw,int64:chw,fp32:chw")["unsupported"] == []
+    for line in (f"{files} --inputIOFormats=chw,chw,fp16:chw", files.removesuffix(",b:b.bin")):
+        found = translate(line)
+        assert (found["unsupported"], "--inputs" in found["command"]) == (["--loadInputs"], False)
     refused = run("from-trtexec", "--onnx=m.onnx", "--inputIOFormats=chw,hwc", status=2)
     assert "2 formats for 3 inputs" in refused.err
 

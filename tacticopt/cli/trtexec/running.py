@@ -9,7 +9,7 @@ from tacticopt.cli.trtexec.answer import Answer, bad_value, option
 from tacticopt.cli.trtexec.flags import NOT_NEEDED, UNSUPPORTED
 from tacticopt.core.errors import InputError
 from tacticopt.core.records.commands import spell_point
-from tacticopt.core.records.tensors import Shape
+from tacticopt.core.records.tensors import Shape, TensorSpec
 from tacticopt.data.shapes.grammar import parse_shapes
 
 _PLUGINS = ("plugins", "staticPlugins", "dynamicPlugins", "setPluginsToSerialize")
@@ -42,16 +42,35 @@ def translate_running(answer: Answer) -> None:
     for flag in _PLUGINS:
         embeds = [["--embed-plugins"]] * (flag == _PLUGINS[-1] and answer.subject[0] == "search")
         answer.carry(flag, *(option("--plugin", each) for each in line.values(flag)), *embeds)
-    first, *others = line.values("loadInputs") or [""]
-    answer.carry("loadInputs", option("--inputs", first))
-    if others:
-        answer.account("loadInputs", UNSUPPORTED, "For several sets, give --inputs a folder")
+    _translate_inputs(answer)
     answer.carry("noCudaGraph", ["--no-cuda-graph"])
     if line.value("rtxCudaGraphStrategy") == "disable":
         answer.carry("rtxCudaGraphStrategy", ["--no-cuda-graph"])
     for flag, (default, why) in _DEFAULTS.items():
         if line.has(flag) and not re.fullmatch(default, line.value(flag)):
             answer.account(flag, UNSUPPORTED, why)
+
+
+def _translate_inputs(answer: Answer) -> None:
+    line = answer.line
+    if not line.has("loadInputs"):
+        return
+    first, *others = line.values("loadInputs") or [""]
+    formats = set(re.findall(r"\w+", line.value("inputIOFormats")))
+    specs = answer.model.inputs if answer.model else ()
+    if not formats <= {"chw", "fp32", "int32", "int64", "bool", *map(_own_type, specs)}:
+        why = "Its files are in the engine's formats. Give --inputs in the model's own"
+        answer.account("loadInputs", UNSUPPORTED, why)
+    elif "*" not in first and first.count(",") + 1 < len(specs):
+        answer.account("loadInputs", UNSUPPORTED, "Give --inputs a file for every input")
+    else:
+        answer.carry("loadInputs", option("--inputs", first))
+    if others:
+        answer.account("loadInputs", UNSUPPORTED, "For several sets, give --inputs a folder")
+
+
+def _own_type(spec: TensorSpec) -> str:
+    return spec.dtype.replace("float", "fp")
 
 
 def translate_accuracy(answer: Answer) -> None:
