@@ -32,11 +32,11 @@ def read_table(path: Path, asked: Collection[str] = ()) -> Table | None:
     return None
 
 
-def read_partial_json(path: Path, input_name: str, error: ValueError) -> Table | None:
+def read_partial_json(path: Path, array_keys: Collection[str], error: ValueError) -> Table | None:
     """A .json file that is not one value: JSON Lines, or broken. None if it has arrays."""
     text = _text(path)
     is_worded = re.search(r'\w \w|"text"|": ?"', text)
-    if not is_worded or any(f'"{key}"' in text for key in (input_name, "array")):
+    if not is_worded or any(f'"{key}"' in text for key in array_keys):
         return None
     with suppress(RecursionError, ValueError):
         json.loads(text.lstrip().partition("\n")[0])

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 # How many of a list's items, and how many levels of them, are searched for a text.
 _FIRST_ITEMS = 8
 _DEEPEST = 6
+# Polygraphy spells each array or tensor as a string, in an object that has one of these keys.
+_POLYGRAPHY_KEYS = ("array", "polygraphy_class")
 
 
 def read_texts(source: object, specs: Sequence[TensorSpec], reading: Reading) -> Inputs | None:
@@ -63,7 +65,7 @@ def _of_json(path: Path, input_name: str) -> "Table | None":
     except ValueError as error:
         from tacticopt.data.texts.files import read_partial_json
 
-        return read_partial_json(path, input_name, error)
+        return read_partial_json(path, (input_name, *_POLYGRAPHY_KEYS), error)
     return _of_items(path.name, [content] if isinstance(content, str) else content, input_name)
 
 
@@ -76,11 +78,11 @@ def _of_items(name: str, items: Any, input_name: str) -> "Table | None":
 
 
 def _holds_text(value: object, input_name: str, depth: int = _DEEPEST) -> bool:
-    """Arrays come under the inputs' names, and Polygraphy spells each as a string under `array`."""
+    """Arrays come under the inputs' names, or as Polygraphy spells them."""
     if isinstance(value, str) or not depth:
         return isinstance(value, str)
     if isinstance(value, Mapping):
-        if input_name in value or "array" in value:
+        if any(key in value for key in (input_name, *_POLYGRAPHY_KEYS)):
             return False
         return any(_holds_text(each, input_name, depth - 1) for each in value.values())
     first = islice(value, _FIRST_ITEMS) if isinstance(value, Sequence) else ()
