@@ -51,12 +51,11 @@ class Checkpoint:
         """Pickled weights can run code as they load, so they need the user's trust."""
         for pattern in (SAFE_WEIGHTS, PICKLED_WEIGHTS) if self.is_trusted else (SAFE_WEIGHTS,):
             if not self.saved:
-                _download(self.pinned, [pattern, f"{hub_names.MODULE_FOLDERS}{pattern}"])
+                _download(self.pinned, self._wanted(pattern))
             if self._is_safe():
                 break
-        if self._is_safe() or (
-            self.is_trusted and hub_names.files_in(self.folder, PICKLED_WEIGHTS)
-        ):
+        pickles = hub_names.files_in(self.folder, PICKLED_WEIGHTS)
+        if self._is_safe() or (self.is_trusted and (pickles or self._named)):
             return self.folder
         raise InputError(
             f"{self.label} lacks weights in safetensors, and a pickle can run code as it loads.",
@@ -80,12 +79,26 @@ class Checkpoint:
     def config(self) -> dict[str, Any]:
         return dict(self.json(CONFIG_FILE))
 
+    @cached_property
+    def _named(self) -> list[Path]:
+        return hub_names.named_weights(self.folder)
+
+    def _wanted(self, pattern: str) -> list[str]:
+        """The weights to fetch. To the Hub, a `*` stands for folders too."""
+        modules = [each / f"*{pattern}" for each in hub_names.module_folders(self.folder)]
+        named = [each for each in self._named if self.is_trusted or each.suffix == ".safetensors"]
+        return [pattern, *(each.relative_to(self.folder).as_posix() for each in modules + named)]
+
     def _is_safe(self) -> bool:
         """Whether every part that has weights has them in safetensors."""
         safe = {path.parent for path in hub_names.files_in(self.folder, SAFE_WEIGHTS)}
         pickled = {path.parent for path in hub_names.files_in(self.folder, PICKLED_WEIGHTS)}
         modules = (each for each in self.json("modules.json") if "Dense" in str(each))
         dense = {self.folder / str(each.get("path")) for each in modules}
+        if self._named:
+            if any(each.suffix != ".safetensors" for each in self._named):
+                return False
+            safe.add(self.folder)
         return {self.folder, *pickled, *dense} <= safe
 
 
