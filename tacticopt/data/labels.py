@@ -98,13 +98,13 @@ class LabelFile:
                 "Give each a class id, or -1 for one that is not to count.",
             )
         ids = [_as_id(label) for label in labels]
-        if self.classes and (None in ids or None not in named):
-            ids = [each if name is None else name for name, each in zip(named, ids, strict=True)]
+        if applies_to(labels, self.classes):
+            ids = model_ids(labels, self.classes)
             if None in ids:
                 label = labels[ids.index(None)][:_LONGEST_SHOWN]
                 raise self.error(
                     f"has the label {label!r}, which is none of the model's classes",
-                    f"{suggest(label, self.classes)} Class ids work too.",
+                    f"{suggest(label, self.classes)} Or give class ids throughout.",
                 )
         if all(each is None for each in ids) and all(re.search(r"[^\W\d]", x) for x in labels):
             if len(labels) > 1 and len(set(labels)) == 1:
@@ -156,8 +156,29 @@ def with_labels(dataset: Dataset, file: LabelFile) -> tuple[Iterator[Batch], lis
 
 def class_ids(labels: Iterable[str], classes: Mapping[str, int]) -> list[int | None]:
     """By the model's class names, in any case and spacing. None for a label that is not one."""
-    plain = {_plain(name): at for name, at in classes.items()}
-    return [classes.get(label, plain.get(_plain(label))) if classes else None for label in labels]
+    if not classes:
+        return [None for _ in labels]
+    keyed = {_key(name): at for name, at in classes.items()}
+    return [classes[label] if label in classes else keyed.get(_key(label)) for label in labels]
+
+
+def applies_to(labels: Iterable[str], classes: Mapping[str, int]) -> bool:
+    """LABEL_0 and so on stand in for names that were not saved, so the labels may have those."""
+    are_names = any(name != f"LABEL_{at}" for name, at in classes.items())
+    return are_names or any(each is not None for each in class_ids(labels, classes))
+
+
+def model_ids(labels: Sequence[str], classes: Mapping[str, int]) -> list[int | None]:
+    """Each label as one of the model's names, or else as an id. None for one that is neither."""
+    pairs = list(zip(class_ids(labels, classes), map(_as_id, labels), strict=True))
+    if all(None in pair or pair[0] == pair[1] for pair in pairs):
+        return [number if named is None else named for named, number in pairs]
+    # A number names another class than it counts, as in ratings from 1, so all are read one way.
+    # A negative one that is no name marks a sample with no class, and says nothing of the others.
+    by_name = [number if named is None and (number or 0) < 0 else named for named, number in pairs]
+    highest = max(classes.values())
+    are_ids = all(number is not None and number <= highest for _, number in pairs)
+    return [number for _, number in pairs] if are_ids and None in by_name else by_name
 
 
 def is_blank(label: str) -> bool:
@@ -231,6 +252,10 @@ def check_spelling(labels: Iterable[str], where: str) -> list[str]:
         if is_rare or (slips == 1 and (is_swap or len(rare) != len(common))):
             notices.append(f"{both(rare, common)}. If one is misspelt, mend it: both count.")
     return notices[:3]
+
+
+def _key(name: str) -> int | str:
+    return _plain(name) if (number := _as_id(name)) is None else number
 
 
 def _plain(name: str) -> str:

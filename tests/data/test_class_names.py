@@ -1,16 +1,20 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tacticopt import InputError
 from tacticopt.core.records.tensors import TensorSpec
-from tacticopt.data.labels import check_spelling
+from tacticopt.data.labels import LabelFile, check_spelling
+from tacticopt.data.processor import PictureRecipe, Processor, Recipes
 from tacticopt.data.readers.registry import open_dataset
 from tacticopt.data.reading import Reading
 from tests.data.pictures.files import labels_by_name, opened, save_picture
 
 CLASSES = ["cat", "horse", "polar bear"] * 3
+PETS, STARS = ("dog", "cat", "bird"), "12345"
+UNNAMED = [f"LABEL_{at}" for at in range(12)]
 
 
 def labelled(folder, labels, form):
@@ -84,3 +88,69 @@ def test_a_folder_that_the_list_of_classes_lacks_is_named(tmp_path, text):
     (file := tmp_path / "classes.txt").write_text(text)
     with pytest.raises(InputError, match=r"(?s)folder 'hose'.*Did you mean 'horse'"):
         opened(tmp_path / "val", labels=file)
+
+
+def numbered(classes):
+    return {name: at for at, name in enumerate(classes)}
+
+
+def as_ids(classes, labels):
+    return LabelFile(Path("a.csv"), classes=numbered(classes)).as_ids(labels.split())[0].tolist()
+
+
+def processor(classes):
+    picture = PictureRecipe((8, 8), (8, 8), False, 2, (1.0,) * 3, (0.0,) * 3)
+    return Processor("hf:a/b", lambda: Recipes(picture=picture, classes=numbered(classes)))
+
+
+@pytest.mark.parametrize(
+    ("classes", "labels", "ids"),
+    [
+        (STARS, "1 2 4", [0, 1, 3]),
+        (STARS, "1 -1 4 -100", [0, -1, 3, -100]),
+        (STARS, "1.0 -1.0 5.0", [0, -1, 4]),
+        (STARS, "0 -1 4", [0, -1, 4]),
+        (("-1", "0", "1"), "-1 0 1", [0, 1, 2]),
+        (("-1", "0", "1"), "0 1 2", [0, 1, 2]),
+        (PETS, "Bird 1 -1", [2, 1, -1]),
+        (UNNAMED, "LABEL_10 LABEL_2 -1", [10, 2, -1]),
+        (UNNAMED[:2], "pos neg", [1, 0]),
+        ((), "LABEL_10 LABEL_2", [0, 1]),
+    ],
+)
+def test_labels_are_read_by_the_models_names(classes, labels, ids):
+    assert as_ids(classes, labels) == ids
+
+
+@pytest.mark.parametrize(
+    ("classes", "labels", "odd"),
+    [(STARS, "1 5 6", "6"), (STARS, "0 1 5", "0"), (UNNAMED, "LABEL_1 LABEL_12", "LABEL_12")],
+)
+def test_one_odd_label_does_not_change_how_the_others_are_read(classes, labels, odd):
+    with pytest.raises(InputError, match=f"'{odd}', which is none of the model's classes"):
+        as_ids(classes, labels)
+
+
+@pytest.mark.parametrize(
+    ("classes", "folders", "ids"),
+    [
+        (PETS, "bird dog", [2, 0]),
+        (PETS, "0 2", [0, 2]),
+        (PETS, "birds cats dogs", [None] * 3),
+        (PETS, "n00000001 n00000005", [None] * 2),
+        (PETS, "n00000001 n00000005 n00000007", [0, 1, 2]),
+        (STARS, "1 4", [0, 3]),
+        (UNNAMED, "LABEL_10 LABEL_2", [10, 2]),
+        (UNNAMED[:2], "dog cat", [1, 0]),
+    ],
+)
+def test_folders_are_read_by_the_models_names(tmp_path, classes, folders, ids):
+    arguments = labelled(tmp_path, folders.split(), "folders")
+    found = labels_by_name(**arguments, preprocess=processor(classes))
+    assert [found[f"{name}/{at}.png"] for at, name in enumerate(folders.split())] == ids
+
+
+@pytest.mark.parametrize("folders", ["dog birds", "dog birds cats"])
+def test_a_folder_beside_one_of_the_models_classes_must_be_one(tmp_path, folders):
+    with pytest.raises(InputError, match=r"(?s)folder 'birds'.*Did you mean 'bird'"):
+        opened(**labelled(tmp_path, folders.split(), "folders"), preprocess=processor(PETS))

@@ -13,13 +13,21 @@ import numpy as np
 from tacticopt.core.errors import InputError, suggest
 from tacticopt.core.records.tensors import Array
 from tacticopt.core.text import counted
-from tacticopt.data.labels import HEADINGS, LabelFile, check_spelling, class_ids, is_blank
+from tacticopt.data.labels import (
+    HEADINGS,
+    LabelFile,
+    applies_to,
+    check_spelling,
+    is_blank,
+    model_ids,
+)
 from tacticopt.data.pictures.listing import PictureFiles, is_picture
 from tacticopt.data.pictures.yolo_labels import YoloLabels
 
 LabelSource = LabelFile | YoloLabels
 
 _HEAD_IT = "Head that column, and no other, `label`."
+_SYNSET = re.compile(r"n\d{8}")
 
 
 @dataclass(frozen=True)
@@ -38,9 +46,9 @@ def label_pictures(
 ) -> PictureLabels:
     """`known` has the id of each of the model's class names."""
     if file is None:
-        if numbers := _numbers_by_name(files, known):
-            return _by_folder(files, numbers)
         labels = _by_folder(files, {folder: number for number, folder in enumerate(files.folders)})
+        if labels.classes is not None and applies_to(files.used_folders, known):
+            return _by_models_classes(files, known)
         doubts = [] if labels.classes is None else _doubtful_folders(files, labels.names)
         return replace(labels, notices=[*labels.notices, *_misnumbered(files.folders), *doubts])
     if isinstance(file, YoloLabels):
@@ -70,19 +78,27 @@ def label_pictures(
     return PictureLabels(files.names, classes, notices=[*notices, *_odd_order(files)])
 
 
-def _numbers_by_name(files: PictureFiles, known: Mapping[str, int]) -> dict[str, int] | None:
-    """For folders that are named as the model's classes."""
-    used = sorted(files.used_folders)
-    ids = dict(zip(used, class_ids(used, known), strict=True))
-    numbers = {folder: number for folder, number in ids.items() if number is not None}
-    if 2 * len(numbers) <= len(used):
-        return None
+def _by_models_classes(files: PictureFiles, known: Mapping[str, int]) -> PictureLabels:
+    """A model's own order is seldom the sorted one, so each folder must name its class."""
+    used, count = sorted(files.used_folders), max(2, max(known.values()) + 1)
+    ids = zip(used, model_ids(used, known), strict=True)
+    numbers = {folder: number for folder, number in ids if number is not None and number < count}
+    if not numbers and len(used) == count and all(map(_SYNSET.fullmatch, used)):
+        # ImageNet's classes are in the order of their synsets.
+        numbers = {folder: number for number, folder in enumerate(used)}
+    if not numbers:
+        notice = (
+            f"No folder, such as {used[0]!r}, is one of the model's classes, so the pictures have "
+            f"no labels. If they are classes, rename them or give --labels. "
+            f"{suggest(used[0], known)}"
+        )
+        return PictureLabels(files.names, notices=[notice])
     if unknown := [folder for folder in used if folder not in numbers]:
         raise InputError(
-            f"The folder {unknown[0]!r} is none of the model's classes, as most others are.",
-            f"Rename it, or give --labels. {suggest(unknown[0], known)}",
+            f"The folder {unknown[0]!r} is none of the model's classes, unlike {min(numbers)!r}.",
+            f"Rename it, move it away, or give --labels. {suggest(unknown[0], known)}",
         )
-    return numbers
+    return _by_folder(files, numbers)
 
 
 def _odd_order(files: PictureFiles) -> list[str]:
