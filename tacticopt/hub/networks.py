@@ -94,13 +94,18 @@ def _embedder(
     )
     inner = model.transformers_model
     inner.config.use_cache = False
-    network = Network(model, lambda m, x: m(dict(x)), _token_inputs(inner, text), [_EMBEDDING])
-    if text and not _embeds_alike(network, text):
+    network = Network(model, _embed, _token_inputs(inner, text), [_EMBEDDING])
+    if not _embeds_alike(network, text):
         raise InputError(
             f"The `encode` of {checkpoint.label} does more than run its modules on the tokens.",
             OWN_WAY,
         )
     return network
+
+
+def _embed(model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+    embedding = model(dict(tensors))[_EMBEDDING]
+    return {_EMBEDDING: embedding[:, : model.truncate_dim] if model.truncate_dim else embedding}
 
 
 def _token_inputs(model: Any, text: TextRecipe | None) -> list[str]:
@@ -111,10 +116,15 @@ def _token_inputs(model: Any, text: TextRecipe | None) -> list[str]:
     return [name for name in FEEDS if name in made and name in taken]
 
 
-def _embeds_alike(network: Network, text: TextRecipe) -> bool:
-    encoder = Encoder(text)
-    made = encoder.padded(encoder.encode([(each,) for each in PROBE_TEXTS], text.longest))
+def _embeds_alike(network: Network, text: TextRecipe | None) -> bool:
+    if text:
+        encoder = Encoder(text)
+        made = encoder.padded(encoder.encode([(each,) for each in PROBE_TEXTS], text.longest))
+        tokens = {name: torch.from_numpy(made[feed]) for name, feed in FEEDS.items()}
+    else:
+        prompt = network.model.prompts.get(network.model.default_prompt_name)
+        tokens = network.model.preprocess(list(PROBE_TEXTS), prompt=prompt)
     with torch.no_grad():
-        found = network(**{n: torch.from_numpy(made[FEEDS[n]]) for n in network.inputs})[_EMBEDDING]
+        found = network(**{n: tokens[n] for n in network.inputs if n in tokens})[_EMBEDDING]
     expected = network.model.encode(list(PROBE_TEXTS), show_progress_bar=False)
     return bool(found.shape == expected.shape and np.allclose(found.numpy(), expected, atol=1e-4))

@@ -1,5 +1,6 @@
 """Reading a checkpoint's tokenizer, image processor and class names through its own library."""
 
+import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,6 +17,7 @@ from tacticopt.hub.checkpoint import Checkpoint
 from tacticopt.hub.image_processors import read_timm_transform, read_transformers_processor
 from tacticopt.hub.kinds import architecture_of, library_of
 from tacticopt.hub.libraries import loading
+from tacticopt.hub.sentence_settings import GIVE_ARRAYS, with_saved_settings
 
 PROBE_TEXTS = ("A Naïve question, at 3 o'clock: why?", "No")
 # The library's name for each of an `Encoder`'s feeds.
@@ -24,6 +26,12 @@ FEEDS = {"input_ids": "ids", "attention_mask": "mask", "token_type_ids": "types"
 _VOCABULARIES = ("tokenizer.json", "vocab*", "*.model")
 # A tokenizer without a limit states a huge one.
 _NO_LIMIT = 1_000_000
+# These count positions from after the padding's id, so that RoBERTa has 514 for 512 tokens.
+_LATE_POSITIONS = (
+    *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "camembert", "xmod"),
+    *("data2vec-text", "esm", "ibert", "layoutlmv3", "lilt", "longformer", "luke", "markuplm"),
+    "mpnet",
+)
 
 
 def read_recipes(checkpoint: Checkpoint) -> Recipes:
@@ -60,7 +68,7 @@ def _read_tokenizer(checkpoint: Checkpoint) -> TextRecipe:
                 "Set its pad_token, save it, and give --preprocess hf:./FOLDER.",
             )
         recipe = hasattr(tokenizer, "backend_tokenizer") and TextRecipe(
-            tokenizer.backend_tokenizer.to_str(),
+            _serialized(tokenizer),
             tuple(tokenizer.model_input_names),
             tokenizer.pad_token_id,
             _longest(checkpoint, tokenizer.model_max_length),
@@ -71,32 +79,35 @@ def _read_tokenizer(checkpoint: Checkpoint) -> TextRecipe:
         if not (recipe and _agrees(recipe, tokenizer)):
             raise InputError(
                 f"The tokenizer of {checkpoint.label} does more than the `tokenizers` library can.",
-                "Save its batches as .npz files, and give their folder as --inputs.",
+                GIVE_ARRAYS,
             )
-    if library_of(checkpoint) != "sentence_transformers":
-        return recipe
-    own, shared = (
-        checkpoint.json(name)
-        for name in ("sentence_bert_config.json", "config_sentence_transformers.json")
-    )
-    return replace(
-        recipe,
-        longest=own.get("max_seq_length") or recipe.longest,
-        prompt=(shared.get("prompts") or {}).get(shared.get("default_prompt_name")) or "",
-        lowercases=bool(own.get("do_lower_case")),
-    )
+        return with_saved_settings(recipe, checkpoint)
+
+
+def _serialized(tokenizer: Any) -> str:
+    text = str(tokenizer.backend_tokenizer.to_str())
+    if not getattr(tokenizer, "split_special_tokens", False):
+        return text
+    # The format has no such setting, but a token that it does not list is not looked for in a text.
+    content = json.loads(text)
+    added = [token for token in content["added_tokens"] if not token["special"]]
+    return json.dumps(content | {"added_tokens": added})
 
 
 def _longest(checkpoint: Checkpoint, stated: float) -> int | None:
-    positions = checkpoint.config.get("max_position_embeddings") or _NO_LIMIT
-    # RoBERTa and its kin count positions from 2, and so have 514 for 512 tokens.
-    longest = int(min(stated, positions - 2 if positions % 8 == 2 else positions))
+    config = checkpoint.config
+    positions = config.get("max_position_embeddings") or config.get("n_positions") or 0
+    if config.get("model_type") in _LATE_POSITIONS:
+        padding = config.get("pad_token_id")
+        positions -= 2 if padding is None or config["model_type"] == "mpnet" else padding + 1
+    longest = int(min(stated, positions if positions > 0 else _NO_LIMIT))
     return longest if 0 < longest < _NO_LIMIT else None
 
 
 def _agrees(recipe: TextRecipe, tokenizer: Any) -> bool:
     encoder = Encoder(recipe)
-    for columns in ([PROBE_TEXTS], [PROBE_TEXTS, PROBE_TEXTS[::-1]]):
+    texts = (*PROBE_TEXTS, " ".join(("Added:", *tokenizer.get_added_vocab())))
+    for columns in ([texts], [texts, texts[::-1]]):
         expected = tokenizer(*map(list, columns), padding=True)
         found = encoder.padded(encoder.encode(list(zip(*columns, strict=True)), None))
         if not all(np.array_equal(found.get(FEEDS.get(n, ""), ()), a) for n, a in expected.items()):
@@ -117,9 +128,10 @@ def _class_names(checkpoint: Checkpoint) -> Mapping[int, Sequence[str]]:
             return {at: [name, *name.split(", "), synset] for at, (synset, name) in described}
     items = names.items() if isinstance(names, dict) else enumerate(names)
     known = {int(at): str(name) for at, name in items if str(at).isdecimal()}
-    # These are what transformers calls classes that have no names.
-    is_named = any(name != f"LABEL_{at}" for at, name in known.items())
-    return {at: [name, *name.split(", ")] for at, name in known.items() if is_named}
+    if not known and architecture_of(checkpoint).endswith("Classification"):
+        # transformers does not save its default.
+        known = {0: "LABEL_0", 1: "LABEL_1"}
+    return {at: [name, *name.split(", ")] for at, name in known.items()}
 
 
 def _ids_by_name(names: Mapping[int, Sequence[str]]) -> dict[str, int]:

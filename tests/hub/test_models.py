@@ -115,7 +115,8 @@ def test_an_embedder_keeps_its_pooling_and_prompt(hub, tmp_path, reference_in_pr
 
     encoder = modules.Transformer(str(save_bert(tmp_path / "bert", "BertModel")))
     parts = [encoder, modules.Pooling(16, "mean"), modules.Dense(16, 4), modules.Normalize()]
-    model = SentenceTransformer(modules=parts, prompts={"q": "very "}, default_prompt_name="q")
+    settings = {"prompts": {"q": "very "}, "default_prompt_name": "q", "truncate_dim": 3}
+    model = SentenceTransformer(modules=parts, **settings)
     model.save(str(folder := tmp_path / "saved"), create_model_card=False)
     where, texts = {"store": tmp_path / "store", "backend": "cpu"}, sentences(4)
     options = {"inputs": {"text": texts, "label": [0, 1, 0, 1]}, "trials": 1, "dims": "batch=4"}
