@@ -84,6 +84,8 @@ def _resizing(processor: Any, size: tuple[int, int]) -> tuple[tuple[int, int], b
     if stated.get("width") and stated.get("height"):
         return (stated["width"], stated["height"]), False
     edge = stated.get("shortest_edge") or size[0]
+    if type(processor).__name__.startswith("Levit"):
+        edge = int(256 / 224 * edge)
     if share := getattr(processor, "crop_pct", None):
         # ConvNeXt's processor crops below 384 pixels, and stretches from there on.
         return ((int(edge / share),) * 2, True) if edge < 384 else (size, False)

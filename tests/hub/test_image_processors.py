@@ -49,6 +49,7 @@ def by_the_library(place, picture, **options):
         ("ViT", {"size": {"height": 24, "width": 40}}),
         ("Bit", {"size": {"shortest_edge": 37}, "crop_size": SQUARE}),
         ("DeiT", {"size": {"height": 40, "width": 40}, "crop_size": SQUARE}),
+        ("Levit", {"size": {"shortest_edge": 32}, "crop_size": SQUARE}),
         ("MobileViT", {"size": {"shortest_edge": 36}, "crop_size": SQUARE}),
     ],
 )
