@@ -205,29 +205,35 @@ def _definition(code: CodeType) -> tuple[str, list[ast.AST]]:
     """The text of a function and its syntax nodes. Both are empty if no file has that code."""
     linecache.checkcache(code.co_filename)
     text = "".join(linecache.getlines(code.co_filename))
-    tree, codes = _compiled(text)
+    on_line, segments, nodes = _functions_at(text, code.co_firstlineno)
     # Several lambdas may share a line, and the file may have been edited since it was imported.
-    on_line = [each for each in codes if each.co_firstlineno == code.co_firstlineno]
     if code not in (namesakes := [each for each in on_line if each.co_name == code.co_name]):
         return "", []
-    own = [
-        node
-        for node in ast.walk(tree)
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)
-        and [*getattr(node, "decorator_list", ()), node][0].lineno == code.co_firstlineno
-    ]
-    segments = [ast.get_source_segment(text, node) for node in own]
-    nodes = [inner for node in own for inner in ast.walk(node)]
-    return f"{namesakes.index(code)} {segments}" if own else "", nodes
+    return f"{namesakes.index(code)} {segments}" if segments else "", nodes
 
 
-@lru_cache(maxsize=16)
-def _compiled(text: str) -> tuple[ast.Module, list[CodeType]]:
+@lru_cache(maxsize=1024)
+def _functions_at(text: str, line: int) -> tuple[list[CodeType], list[str | None], list[ast.AST]]:
+    """The code, the text and the syntax nodes of those that begin on this line."""
+    functions, codes = _compiled(text)
+    own = [n for n in functions if [*getattr(n, "decorator_list", ()), n][0].lineno == line]
+    return (
+        [each for each in codes if each.co_firstlineno == line],
+        [ast.get_source_segment(text, node) for node in own],
+        [inner for node in own for inner in ast.walk(node)],
+    )
+
+
+@lru_cache(maxsize=64)
+def _compiled(text: str) -> tuple[list[ast.AST], list[CodeType]]:
+    """The syntax of a file's functions, and their code."""
     with suppress(SyntaxError, ValueError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         tree = ast.parse(text)
-        return tree, list(codes_within(compile(tree, "", "exec", dont_inherit=True)))
-    return ast.Module([], []), []
+        kinds = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+        functions: list[ast.AST] = [node for node in ast.walk(tree) if isinstance(node, kinds)]
+        return functions, list(codes_within(compile(tree, "", "exec", dont_inherit=True)))
+    return [], []
 
 
 def codes_within(code: CodeType) -> Iterator[CodeType]:
