@@ -5,7 +5,9 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,10 +21,9 @@ from tacticopt.reference import outputs
 from tacticopt.store.entry import Key
 from tacticopt.store.names import Names
 from tacticopt.store.store import Store
-from tacticopt.tuning import finals
 from tests import cases
 from tests.backends.engines import built, runtime  # noqa: F401
-from tests.fakes.inline import run_model
+from tests.fakes.inline import run_model, search_in_process, shorten_races
 from tests.hub.checkpoints import _hub_cache, hub  # noqa: F401
 from tests.searching import layered, noisy, search  # noqa: F401
 
@@ -32,7 +33,25 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def _remember_what_libraries_reread():
+    """Optuna reads its migrations three times a study, and PyTorch its translations each export."""
+    from alembic.script import ScriptDirectory
+
+    read, scripts = ScriptDirectory.from_config, {}
+
+    def from_config(config):
+        return scripts.setdefault(config.get_main_option("script_location"), read(config))
+
+    ScriptDirectory.from_config = staticmethod(from_config)
+    if "torch" in sys.modules:
+        with suppress(AttributeError, ImportError):
+            from torch.onnx._internal.exporter._registration import onnxscript_apis
+
+            onnxscript_apis.get_torchlib_ops = cache(onnxscript_apis.get_torchlib_ops)
+
+
 def pytest_collection_finish():
+    _remember_what_libraries_reread()
     # Otherwise every full collection of garbage walks all the libraries that are now imported.
     gc.freeze()
     gc.set_threshold(20_000)
@@ -64,9 +83,12 @@ def reference_in_process(monkeypatch):
 
 @pytest.fixture
 def short_races(monkeypatch):
-    """The fewest loads. A race of traffic replays every call for each sample."""
-    race_on = finals.race_on
-    monkeypatch.setattr(finals, "race_on", lambda *given: race_on(*given[:5], seconds=0))
+    shorten_races(monkeypatch)
+
+
+@pytest.fixture
+def quick_searches(monkeypatch):
+    search_in_process(monkeypatch)
 
 
 @pytest.fixture

@@ -69,6 +69,7 @@ def test_help_imports_no_library(tacticopt):
     assert "numpy" not in done.stderr
 
 
+@pytest.mark.usefixtures("quick_searches")
 @pytest.mark.parametrize("name", [case.__name__ for case in cases.VALID])
 def test_awkward_models_search_and_load(model, tmp_path, name):
     path, store = model(name), tmp_path / "store"
@@ -125,9 +126,9 @@ def test_real_inputs_are_used_and_said_to_be(tacticopt, model, tmp_path):
     ],
 )
 def test_bad_input_exits_with_two_and_leaves_nothing(
-    tacticopt, model, tmp_path, name, words, expected
+    command, model, tmp_path, name, words, expected
 ):
-    done = tacticopt("search", model(name), *words, *CPU, "--json", status=2)
+    done = command("search", model(name), *words, *CPU, "--json", status=2)
     assert expected in done.stderr
     assert done.json["error"] in done.stderr
     assert not list(tmp_path.glob("engines/[!.]*"))

@@ -18,7 +18,7 @@ from tacticopt.store.store import Store
 from tests.conftest import run_python
 from tests.cuts import models
 
-pytestmark = pytest.mark.usefixtures("reference_in_process")
+pytestmark = pytest.mark.usefixtures("quick_searches")
 
 CPU = ("--backend", "cpu")
 GIVEN = {"x": np.random.default_rng(0).normal(size=(3, 40)).astype("f"), "gain": np.full(1, 2, "f")}

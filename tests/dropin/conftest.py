@@ -5,10 +5,7 @@ from importlib.util import find_spec
 import pytest
 
 import tacticopt
-from tacticopt.backends import repeating
-from tacticopt.reference import outputs
-from tacticopt.workers.executors import LocalExecutor
-from tests.fakes.inline import _Executor, run_model
+from tests.fakes.inline import search_in_process
 from tests.searching import Recorder
 
 # Where CI lacks it, the imports fail instead.
@@ -17,18 +14,10 @@ collect_ignore_glob = [] if find_spec("torch") or os.environ.get("CI") else ["te
 QUICK = {"backend": "cpu", "trials": 1, "min_speedup": 0}
 
 
-def search_in_process(patch):
-    """Starting processes is most of what a small model's search costs."""
-    patch.setattr(outputs, "_run_process", run_model)
-    patch.setattr(LocalExecutor, "worker", _Executor.worker)
-    patch.setattr(repeating, "CALLS", 4)
-
-
 @pytest.fixture(autouse=True)
-def _inference(monkeypatch):
+def _inference(quick_searches):
     import torch
 
-    search_in_process(monkeypatch)
     with torch.no_grad():
         yield
 

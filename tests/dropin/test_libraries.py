@@ -14,8 +14,9 @@ from tacticopt.dropin import judging
 from tacticopt.dropin.optimizing import _record
 from tacticopt.dropin.options import Options
 from tests.dropin import models
-from tests.dropin.conftest import QUICK, calls, left, roles, search_in_process
+from tests.dropin.conftest import QUICK, calls, left, roles
 from tests.dropin.on_device import on_device
+from tests.fakes.inline import search_in_process
 from tests.hub.checkpoints import save_bert, sentences
 
 pytestmark = pytest.mark.xdist_group("hub")

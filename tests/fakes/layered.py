@@ -6,6 +6,7 @@ overflows and 8 bits round as they do on a GPU. Their times follow from what was
 
 import json
 import math
+import pickle
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
@@ -210,6 +211,15 @@ def _evaluator(model):
     return ReferenceEvaluator(parsed)
 
 
+@lru_cache(maxsize=256)
+def _evaluated(model, pickled_inputs):
+    """The evaluator is slow, and a search repeats most of its calls."""
+    evaluator = _evaluator(model)
+    with np.errstate(all="ignore"):
+        outputs = evaluator.run(None, pickle.loads(pickled_inputs))
+    return dict(zip(evaluator.output_names, outputs, strict=True))
+
+
 class _Runtime(NoisyRuntime):
     def open(self, plan):
         if plan.settings["precision"] == "bf16":
@@ -223,17 +233,15 @@ class _Session(NoisySession):
         self.profiles = [from_json(dict[str, ShapeRange], p) for p in self.plan["profiles"]]
 
     def run(self, inputs):
-        evaluator = _evaluator(self.plan["model"])
         try:
-            with np.errstate(all="ignore"):
-                outputs = evaluator.run(None, inputs)
+            outputs = _evaluated(self.plan["model"], pickle.dumps(dict(inputs)))
         except IndexError as error:
             raise BackendError(f"It could not run the engine: {error}") from error
         broken = self.backend.broken_batch.get(self.plan["settings"]["precision"])
         factor = 2 if len(next(iter(inputs.values()))) == broken else 1
         if self.opened.buckets and self.has_graph:
             factor *= 1 + self.backend.kept_graphs_error
-        return {n: factor * o for n, o in zip(evaluator.output_names, outputs, strict=True)}
+        return {name: factor * output for name, output in outputs.items()}
 
     def prepare(self, inputs, plainly=False):
         is_graph = self.has_graph and not plainly

@@ -19,7 +19,7 @@ from tests.hub import checkpoints
 from tests.hub.checkpoints import SENTIMENT, publish, save_bert, sentences, write_json
 from tests.searching import Recorder
 
-pytestmark = [pytest.mark.xdist_group("hub"), pytest.mark.usefixtures("short_races")]
+pytestmark = [pytest.mark.xdist_group("hub"), pytest.mark.usefixtures("quick_searches")]
 
 ON_CPU = ("--backend", "cpu")
 CACHED = """

@@ -19,7 +19,7 @@ from tests.backends.sources import source_of
 from tests.cases import INT64, constant, node, value
 
 
-@pytest.mark.usefixtures("reference_in_process")
+@pytest.mark.usefixtures("quick_searches")
 @pytest.mark.parametrize("case", spellings.ALL)
 def test_it_is_searched_and_loads_without_its_files(case, tmp_path):
     (folder := tmp_path / "cache" / "models").mkdir(parents=True)

@@ -170,7 +170,7 @@ def on_the_cpu(text):
 
 
 @pytest.fixture(autouse=True)
-def one_trial_on_the_cpu(monkeypatch):
+def one_trial_on_the_cpu(monkeypatch, quick_searches):
     search, load = library.search, library.load
     monkeypatch.setattr(library, "search", lambda *a, **k: search(*a, **k, backend="cpu", trials=1))
     quick = {"backend": "cpu", "trials": 1, "min_speedup": 0}

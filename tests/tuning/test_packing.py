@@ -17,14 +17,12 @@ from tacticopt.store.entry import Entry
 from tests import encoders
 from tests.fakes.tensorrt import StandInBackend
 
-pytestmark = pytest.mark.usefixtures("reference_in_process", "short_races")
-
 ON = ("--set", "packing=on")
 SIZES = [(6, 24), (8, 40), (3, 9), (7, 30), (6, 24)]
 
 
 @pytest.fixture
-def searched(command, tmp_path):
+def searched(command, tmp_path, quick_searches):
     def run(*options, status=0, fills=None, **variant):
         path, is_fixed = encoders.write(tmp_path, **variant), variant.get("is_fixed")
         (tmp_path / "calls").mkdir(exist_ok=True)
@@ -80,6 +78,7 @@ def test_load_packs_every_call_and_keeps_its_answer(searched, tmp_path, buckets)
 
 @pytest.mark.parametrize("is_fixed", [True, False])
 @pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.usefixtures("short_races")
 def test_on_tensorrt_the_rows_have_buckets_and_profiles(
     search, request, tmp_path, is_real, is_fixed
 ):
