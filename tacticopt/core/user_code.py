@@ -26,6 +26,7 @@ from tacticopt.core.errors import InputError, TacticoptError
 from tacticopt.core.files import path_from
 
 Function = Callable[..., Any]
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 # In the place of a module, for a function that was given as a Python object.
 _CALLABLE = "<callable>"
 # The folders of the functions imported so far, the latest first. Their code may import from there.
@@ -225,13 +226,12 @@ def _functions_at(text: str, line: int) -> tuple[list[CodeType], list[str | None
 
 
 @lru_cache(maxsize=64)
-def _compiled(text: str) -> tuple[list[ast.AST], list[CodeType]]:
+def _compiled(text: str) -> tuple[list[_Definition], list[CodeType]]:
     """The syntax of a file's functions, and their code."""
     with suppress(SyntaxError, ValueError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         tree = ast.parse(text)
-        kinds = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
-        functions: list[ast.AST] = [node for node in ast.walk(tree) if isinstance(node, kinds)]
+        functions = [node for node in ast.walk(tree) if isinstance(node, _Definition)]
         return functions, list(codes_within(compile(tree, "", "exec", dont_inherit=True)))
     return [], []
 

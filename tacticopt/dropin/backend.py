@@ -1,8 +1,4 @@
-"""The back end for `torch.compile`: each graph that Dynamo captures is optimized as a module.
-
-Dynamo passes a graph its weights and its dynamic sizes as arguments. An engine holds the first and
-reads the second from its inputs, so only the other tensors remain.
-"""
+"""The back end for `torch.compile`: each graph that Dynamo captures is optimized as a module."""
 
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,6 +10,8 @@ from tacticopt.api import relayed
 from tacticopt.core.errors import InputError
 from tacticopt.core.records.options import naming_keywords
 from tacticopt.core.records.progress import LOG
+from tacticopt.dropin.dispatch import Dispatcher, dispatchers_in
+from tacticopt.dropin.graphs import Modules, symbols_in, without_sizes
 from tacticopt.dropin.optimizing import optimize
 from tacticopt.dropin.options import Options
 from tacticopt.dropin.recording import Recording
@@ -41,28 +39,6 @@ def backend(
     return compiled if compiled.weights else compiled.in_pytorch
 
 
-class Graph(torch.nn.Module):  # type: ignore[misc]
-    """A graph with its weights, as a function of its other arguments."""
-
-    def __init__(self, compiled: "Compiled", arguments: Sequence[Any]) -> None:
-        super().__init__()
-        self.graph, self._sizes, self._given = compiled.graph, compiled.sizes, compiled.given
-        self._weights = compiled.weights
-        for place in self._weights:
-            if isinstance(weight := arguments[place], torch.nn.Parameter):
-                self.register_parameter(f"weight_{place}", weight)
-            else:
-                self.register_buffer(f"weight_{place}", weight)
-        # The mode of the user's module is written into the graph.
-        self.eval()
-
-    def forward(self, *given: Any) -> Any:
-        arguments = dict(zip(self._given, given, strict=True))
-        arguments |= {place: getattr(self, f"weight_{place}") for place in self._weights}
-        arguments |= {place: arguments[of].shape[axis] for place, (of, axis) in self._sizes.items()}
-        return self.graph.forward(*(arguments[place] for place in sorted(arguments)))
-
-
 class Compiled:
     def __init__(self, graph: Any, examples: Sequence[Any], keywords: dict[str, Any]) -> None:
         self.graph, self._keywords = graph, keywords
@@ -74,33 +50,12 @@ class Compiled:
         naming_keywords(Options)(keywords, self._min_speedup, None)
         nodes = [node for node in graph.graph.nodes if node.op == "placeholder"]
         self.weights = [at for at, each in enumerate(examples) if _is_weight(each, nodes[at])]
-        traced = [node.meta.get("example_value") for node in nodes]
-        axes = {
-            str(size): (at, axis)
-            for at, each in enumerate(traced)
-            if torch.is_tensor(each) and at not in self.weights
-            for axis, size in enumerate(each.shape)
-            if isinstance(size, torch.SymInt)
-        }
-        self.sizes = {
-            at: axes[str(each)]
-            for at, each in enumerate(traced)
-            if isinstance(each, torch.SymInt) and str(each) in axes
-        }
-        self.given = [at for at in range(len(nodes)) if at not in (*self.weights, *self.sizes)]
-        # Each tensor's dynamic axes, with Dynamo's symbol for each.
-        self._numbers = _unwrap_numbers(graph, nodes, examples)
-        others = (traced[at] for at in self.given if at not in self._numbers)
-        tensors = filter(torch.is_tensor, others)
-        self._symbols = {
-            (place, axis): str(size)
-            for place, tensor in enumerate(tensors)
-            for axis, size in enumerate(tensor.shape)
-            if isinstance(size, torch.SymInt) and not str(size).isdecimal()
-        }
+        self._nodes, self._numbers = nodes, _unwrap_numbers(graph, nodes, examples)
+        others = [node for at, node in enumerate(nodes) if at not in self.weights]
+        self.given = list(map(nodes.index, without_sizes(others)))
         # By the identities of their weights, which they keep alive.
-        self._ready: dict[tuple[int, ...], Graph] = {}
-        self._waiting: dict[tuple[int, ...], tuple[Graph, Recording]] = {}
+        self._ready: dict[tuple[int, ...], Any] = {}
+        self._waiting: dict[tuple[int, ...], tuple[Any, Recording]] = {}
         self._lock = threading.Lock()
 
     def in_pytorch(self, *wrapped: Any) -> Any:
@@ -130,21 +85,31 @@ class Compiled:
                 if len(self._ready) + len(self._waiting) >= _MOST_INSTANCES:
                     _log_once(f"A compiled graph has engines for {_MOST_INSTANCES} modules only.")
                     return self.graph(*arguments)
-                self._waiting[key] = Graph(self, arguments), Recording()
-            return self._record(key, given)
+                self._waiting[key] = self._modules(arguments).nested(), Recording()
+            return self._record(key, arguments)
 
-    def _record(self, key: tuple[int, ...], given: list[Any]) -> Any:
+    def _modules(self, arguments: Sequence[Any]) -> Modules:
+        return Modules(self.graph, {self._nodes[at]: arguments[at] for at in self.weights})
+
+    def _record(self, key: tuple[int, ...], arguments: Sequence[Any]) -> Any:
         """The first calls run in PyTorch, and the last of them waits for the search."""
         module, recording = self._waiting[key]
         with recording.of([("", module)]):
-            result = module.forward(*given)
-        if sum(group.count for group in recording.groups.values()) >= self._calls:
-            del self._waiting[key]
-            recording.symbols = self._symbols
-            with relayed(self._progress, self._keywords) as relay:
-                tune = naming_keywords(optimize)
-                tune(module, recording, None, self._min_speedup, self._keywords, relay)
-            self._ready[key] = module
+            result = module.forward(*(arguments[place] for place in self.given))
+        if sum(group.count for group in recording.groups.values()) < self._calls:
+            return result
+        del self._waiting[key]
+        recording.symbols = symbols_in(module)
+        with relayed(self._progress, self._keywords) as relay:
+            tune = naming_keywords(optimize)
+            tune(module, recording, None, self._min_speedup, self._keywords, relay)
+        found = dispatchers_in(module)
+        if all(each.module is module for each in found):
+            # No child has an engine. Without them, it is quicker to call and to watch.
+            module = self._modules(arguments).flat()
+            for each in found:
+                Dispatcher(module, each.label, each.runners).install()
+        self._ready[key] = module
         return result
 
 
@@ -163,6 +128,7 @@ def _unwrap_numbers(graph: Any, nodes: Sequence[Any], examples: Sequence[Any]) -
         for user in list(nodes[place].users):
             user.replace_all_uses_with(nodes[place])
             graph.graph.erase_node(user)
+        nodes[place].meta["example_value"] = None
     graph.recompile()
     return places
 

@@ -221,7 +221,7 @@ def _for_calls(
     state, contents = watch.hashes(), watch.contents
     calls = [(g.path, g.signature and g.signature.sha256(), sorted(g.shapes)) for g in groups]
     # A hook or a layer in training mode decides which parts there can be.
-    modes = contents.hooked, contents.training, recording.symbols and sorted(recording.symbols)
+    modes = contents.hooked, contents.training, sorted(recording.symbols.get("", ()))
     key = digest([state, calls, options.sha256(), modes])
     if not options.force and (stored := bundles.find(key, target, options.name)):
         with suppress(InputError):
@@ -241,7 +241,7 @@ def _for_calls(
     parts = tuple(runner.part for runner in runners)
     spans = {span.name for part in parts for span in part.spans}
     for name, (low, _, high) in options.dims.items():
-        if parts and low < high and name not in spans and recording.symbols is None:
+        if parts and low < high and name not in spans and not recording.symbols:
             progress.notice(f"No engine has the dimension {name!r}, so its range is not used.")
     findings = tuple(left), verdict.accuracy, verdict.tokens
     bundle = Bundle(type(module).__name__, key, state, target, now(), parts, *findings)

@@ -4,7 +4,7 @@ import inspect
 import re
 import time
 import traceback
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -38,7 +38,7 @@ _TORCH = re.compile(r"[\\/](torch|onnx\w*|sympy)[\\/]|contextlib\.py$|^<")
 
 class Planner:
     def __init__(
-        self, root: Any, options: Options, progress: Progress, symbols: Symbols | None
+        self, root: Any, options: Options, progress: Progress, symbols: Mapping[str, Symbols]
     ) -> None:
         self._root, self._options, self._progress = root, options, progress
         self._symbols = symbols
@@ -68,7 +68,7 @@ class Planner:
                 reason = getattr(error, "cause", str(error)).removesuffix(".")
                 self.left.append(Left(group.role, reason, _line(error, group.module)))
                 # A step in pieces would spend more on its many calls than their engines save.
-                if group.samples and not group.has_cache and self._symbols is None:
+                if group.samples and not group.has_cache:
                     children = calls_of_children(group)
                     self._enqueue([each for each in children if _is_worth_trying(each.module)])
 
@@ -124,7 +124,7 @@ class Planner:
 
         builder = Builder(group)
         self._progress.stage(f"Tuning {group.role}")
-        part = builder.build(run, options.dims, self._symbols)
+        part = builder.build(run, options.dims, self._symbols.get(group.path))
         self._searches += 1
         self._progress.stage(f"Timing {group.role} against PyTorch")
         with self._device():

@@ -122,8 +122,8 @@ class Recording:
     def __init__(self) -> None:
         self.groups: dict[tuple[str, object], Group] = {}
         self.generations: list[tuple[Any, Sample]] = []
-        # Where the caller knows which axes may change: a symbol for each, by tensor and axis.
-        self.symbols: Symbols | None = None
+        # Where the caller knows which axes may change: their symbols, by each module's path.
+        self.symbols: dict[str, Symbols] = {}
         self._lock, self.inside = threading.Lock(), threading.local()
 
     @contextmanager
