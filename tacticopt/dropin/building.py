@@ -256,7 +256,7 @@ class Builder:
             entry = search(function, [each.name for each in self._outputs], **options).entry
         batches = {each.name for each in Entry.read(entry).record.dimensions or () if each.is_batch}
         spans = [
-            replace(span, most=traces[-1].most_rows(span, spans))
+            replace(span, most=traces[0].most_rows(span, spans))
             if traces and span.name in batches
             else span
             for span in spans

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from tacticopt.dropin.spans import furthest
+from tacticopt.frontends.assumptions import conditions_of
 from tacticopt.store.bundles import Span
 
 _MOST_ROWS = 1 << 24
@@ -31,9 +32,8 @@ class Trace:
         if not (own and self._mode):
             return rows.high
         first = rows.places[0]
-        known = self._shapes[first.tensor][first.axis].node.shape_env
-        deferred = (each for some in known.deferred_runtime_asserts.values() for each in some)
-        conditions = {each.expr for each in (*known.guards, *deferred)} | set(self._bends())
+        size = self._shapes[first.tensor][first.axis]
+        known, conditions = size.node.shape_env, {*conditions_of(size), *self._bends()}
         # A plain bound only narrows a symbol's range.
         most = int(min(_MOST_ROWS, *(known.var_to_range[s].upper - by for s, by in own.items())))
         for end in ("low", "high"):

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tacticopt.core.records.tensors import Shape
+
 if TYPE_CHECKING:
+    from tacticopt.frontends.assumptions import Assumption
     from tacticopt.frontends.eager import Eager
-    from tacticopt.frontends.tracing import Assumption
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,8 @@ class Original:
     eager: "Eager"
     # For a module from `torch.jit.trace`: those that it may have been traced from.
     sources: list["Eager"]
-    assumptions: list["Assumption"]
+    # Those of the export's trace for None, or else of a new trace at the given shapes.
+    assumptions: Callable[[Mapping[str, Shape] | None], list["Assumption"]]
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ def keep(module: Any, keywords: Mapping[str, Any], store: Store, progress: Progr
 
     path = Models(store).keep(name, trace.fingerprint, write, weights, call.to_text())
     originals = [Eager(_safe_to_export(each), call, trace.outputs) for each in sources]
-    original = Original(Eager(module, call, trace.outputs), originals, trace.assumptions())
+    original = Original(Eager(module, call, trace.outputs), originals, trace.assumptions)
     export = Export(_behaviour(module, sources, call), lambda: original)
     return ModelFile(path, {"inputs": inputs}, export)
 

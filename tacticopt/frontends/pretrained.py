@@ -93,7 +93,7 @@ class _Loaded:
         network, call, trace = self._traced
         from tacticopt.frontends.eager import Eager
 
-        return Original(Eager(network, call, trace.outputs), [], trace.assumptions())
+        return Original(Eager(network, call, trace.outputs), [], trace.assumptions)
 
     @cached_property
     def _traced(self) -> tuple[Any, Call, "ModuleTrace"]:

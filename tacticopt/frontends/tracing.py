@@ -14,7 +14,6 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
-from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,7 @@ import torch
 from tacticopt.core.errors import InputError, TacticoptError
 from tacticopt.core.records.tensors import Shape
 from tacticopt.core.serial import digest
+from tacticopt.frontends.assumptions import Assumption, assumptions_of, is_open
 from tacticopt.frontends.calls import Call, DynamicAxis, Input, is_tensor, named_results, unique
 from tacticopt.frontends.state import Snapshot, named_weights, parts_of, sha256_tensors
 from tacticopt.frontends.translations import translations_for
@@ -42,25 +42,6 @@ class ExportError(InputError):
         super().__init__(cause, cure)
         # Files and lines that no traceback shows, the innermost last.
         self.places = places
-
-
-@dataclass(frozen=True)
-class Assumption:
-    """A condition on sizes that held in the trace, such as the side that a branch took."""
-
-    condition: Any
-    # The input and the axis for each of its symbols.
-    places: Mapping[Any, tuple[str, int]]
-
-    @property
-    def numbers(self) -> set[int]:
-        return {abs(int(each)) for each in self.condition.atoms() if each.is_Integer}
-
-    def holds(self, shapes: Mapping[str, Shape]) -> bool:
-        sizes = {symbol: shapes[name][axis] for symbol, (name, axis) in self.places.items()}
-        with suppress(ArithmeticError, AssertionError, TypeError):
-            return bool(self.condition.xreplace(sizes))
-        return False
 
 
 @contextmanager
@@ -122,15 +103,18 @@ class ModuleTrace:
                 self._check_ranges()
                 self.fingerprint = self._hash_program()
 
-    def assumptions(self) -> list[Assumption]:
+    def assumptions(self, shapes: Mapping[str, Shape] | None = None) -> list[Assumption]:
+        """Those of this trace, or of another at these shapes."""
         if self._program is None:
             return []
-        places = {size: (each.name, axis.axis) for each, axis, size in self._missing_sizes()}
-        return [
-            Assumption(condition, {symbol: places[symbol] for symbol in condition.free_symbols})
-            for condition in size_conditions(self._program)
-            if condition.free_symbols and condition.free_symbols <= places.keys()
-        ]
+        program = self._program
+        if shapes:
+            flat = Flat(self._flat.module, self._call)
+            with self._exporting(), _quiet_unless_it_ends():
+                axes = self._open_axes(torch.export.Dim.AUTO)
+                program = capture(flat, self._tensors(shapes), axes)
+        sizes = {(each.name, axis.axis): size for each, axis, size in self._open_sizes(program)}
+        return assumptions_of(program, sizes)
 
     def write(self, path: Path, metadata: Mapping[str, str] | None = None) -> None:
         if self._program is None:
@@ -216,10 +200,12 @@ class ModuleTrace:
             "and max_shapes."
         )
 
-    def _tensors(self) -> tuple[Any, ...]:
+    def _tensors(self, shapes: Mapping[str, Shape] = {}) -> tuple[Any, ...]:
         device = next((t.device for _, t in named_weights(self._flat)), "cpu")
         return tuple(
-            torch.zeros(each.shape, dtype=getattr(torch, each.dtype), device=device)
+            torch.zeros(
+                shapes.get(each.name, each.shape), dtype=getattr(torch, each.dtype), device=device
+            )
             for each in self._call.inputs
         )
 
@@ -248,12 +234,11 @@ class ModuleTrace:
                 f"{torch.__version__}.",
                 f"Upgrade it, or give {_SCRIPT} or {_TRACE}.",
             )
-        dynamic = torch.export.Dim.DYNAMIC
-        axes = tuple({a.axis: dynamic for a in each.dynamic_axes} for each in self._call.inputs)
-        shapes = (axes,) if any(axes) else None
         try:
             with _quiet_unless_it_ends():
-                return capture(self._flat, self._tensors(), shapes)
+                return capture(
+                    self._flat, self._tensors(), self._open_axes(torch.export.Dim.DYNAMIC)
+                )
         except ValueError as error:
             if not (fixed := re.search(_FIXED_AXIS, str(error))):
                 raise
@@ -265,10 +250,14 @@ class ModuleTrace:
                 + self._on_dynamic_axes(),
             ) from error
 
+    def _open_axes(self, kind: Any) -> Any:
+        axes = tuple({a.axis: kind for a in each.dynamic_axes} for each in self._call.inputs)
+        return (axes,) if any(axes) else None
+
     def _check_ranges(self) -> None:
         """A branch on a size makes the trace hold on one side of it only."""
-        for each, axis, symbol in self._missing_sizes():
-            held = self._program.range_constraints.get(symbol)
+        for each, axis, size in self._open_sizes(self._program):
+            held = self._program.range_constraints.get(size.node.expr) if is_open(size) else None
             if held and (held.upper < axis.high or held.lower > max(axis.low, 2)):
                 limit = f"up to {held.upper}" if held.upper < axis.high else f"from {held.lower}"
                 raise InputError(
@@ -277,14 +266,12 @@ class ModuleTrace:
                     "Narrow that range, or make forward independent of the size.",
                 )
 
-    def _missing_sizes(self) -> Iterator[tuple[Input, DynamicAxis, Any]]:
-        """Each dynamic axis, with PyTorch's expression for its size if it has one."""
-        program = self._program
+    def _open_sizes(self, program: Any) -> Iterator[tuple[Input, DynamicAxis, Any]]:
+        """Each dynamic axis, with its size in the trace."""
         nodes = {node.name: node for node in program.graph.nodes}
         for each, name in zip(self._call.inputs, program.graph_signature.user_inputs, strict=True):
             for axis in each.dynamic_axes:
-                size = nodes[name].meta["val"].shape[axis.axis]
-                yield each, axis, getattr(size, "node", None) and size.node.expr
+                yield each, axis, nodes[name].meta["val"].shape[axis.axis]
 
     def _hash_program(self) -> str:
         program = self._program
@@ -394,17 +381,6 @@ def capture(module: Any, tensors: tuple[Any, ...], dynamic_shapes: Any) -> Any:
     if result.exported_program is None:
         raise result.exception
     return result.exported_program
-
-
-def size_conditions(program: Any) -> list[Any]:
-    """The SymPy conditions on sizes under which a trace was made. The conversion drops them."""
-    with suppress(AttributeError, KeyError, StopIteration):
-        values = (node.meta["val"] for node in program.graph.nodes if node.op == "placeholder")
-        sizes = (size for value in values for size in value.shape)
-        known = next(size for size in sizes if isinstance(size, torch.SymInt)).node.shape_env
-        deferred = (each for some in known.deferred_runtime_asserts.values() for each in some)
-        return list(dict.fromkeys(each.expr for each in (*known.guards, *deferred)))
-    return []
 
 
 @contextmanager

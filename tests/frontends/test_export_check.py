@@ -27,8 +27,9 @@ pytestmark = [
         (lambda n: n == 1, 1),
         (lambda n: n == 137, 137),
         (lambda n: n % 11 == 0 and 30 < n < 60, 33),
+        (lambda n: n % 3 == 0 and n > 100 and n == 153, 153),
     ],
-    ids=["multiple", "one", "single", "behind another"],
+    ids=["multiple", "one", "single", "behind another", "behind two"],
 )
 def test_a_branch_on_a_size_is_found_in_an_integer_output(torch, module_of, export, is_other, size):
     def forward(self, x):
@@ -38,13 +39,35 @@ def test_a_branch_on_a_size_is_found_in_an_integer_output(torch, module_of, expo
         export(module_of(forward), inputs=torch.randn(2, 13, 4), dims={"sequence": (1, 13, 300)})
 
 
-def test_a_branch_that_only_one_row_takes_is_found(torch, module_of, export):
+@pytest.mark.parametrize(("rows", "length"), [(1, 32), (1, 37), (3, 41)])
+def test_a_branch_on_two_sizes_is_found(torch, module_of, export, rows, length):
     def forward(self, x):
-        return self.linear(x) * (2 if x.shape[0] == 1 and 20 < x.shape[1] < 40 else 1)
+        return self.linear(x) * (2 if x.shape[0] == rows and x.shape[1] == length else 1)
 
     dims = {"batch": (1, 2, 4), "sequence": (2, 9, 64)}
-    with pytest.raises(InputError, match="wrong at x:1x32x4"):
+    with pytest.raises(InputError, match=f"wrong at x:{rows}x{length}x4"):
         export(module_of(forward), inputs=torch.randn(2, 9, 4), dims=dims)
+
+
+def test_a_branch_on_a_size_that_later_proves_equal_to_another_is_found(torch, module_of, export):
+    def forward(self, x, y):
+        scale = 2 if x.shape[1] == 37 or y.shape[1] == 41 else 1
+        return torch.cat([self.linear(x), y], -1) * (scale if x.shape[1] != 37 else 1)
+
+    inputs = {"x": torch.randn(2, 9, 4), "y": torch.randn(2, 9, 4)}
+    with pytest.raises(InputError, match="wrong at x:2x41x4"):
+        export(module_of(forward), inputs=inputs, dims={"sequence": (2, 9, 64)})
+
+
+def test_branches_that_give_the_same_answer_pass(torch, module_of, export):
+    def forward(self, x):
+        y = self.linear(x)
+        return y + y if x.shape[1] % 4 == 0 and x.shape[1] != 20 else 2 * y
+
+    module, x = module_of(forward), torch.randn(2, 20, 4)
+    path = export(module, inputs=x[:, :9], dims={"sequence": (2, 9, 64)})
+    (found,) = compute_reference(path, [{"x": x.numpy()}], False)
+    np.testing.assert_allclose(found["output"], module(x).detach(), atol=1e-5)
 
 
 def test_logarithms_of_exponentials_hold_far_from_the_examples(torch, module_of, export):

@@ -5,6 +5,7 @@ A trace keeps one side of every branch: on a size, on a value, or on whether gra
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,7 +20,7 @@ from tacticopt.core.records.record import OutputError
 from tacticopt.core.records.request import DEFAULT_TOLERANCE
 from tacticopt.core.records.tensors import Arrays, ModelInfo
 from tacticopt.core.serial import digest
-from tacticopt.data.resizing import points_to_time, set_at
+from tacticopt.data.resizing import Point, points_to_time, set_at
 from tacticopt.data.shapes.ranges import DynamicDimensions, Position, moved
 from tacticopt.frontends.calls import ModuleError
 from tacticopt.frontends.model_file import Export, Original
@@ -27,6 +28,7 @@ from tacticopt.reference.outputs import compute_reference, keeping_open
 from tacticopt.request.resolve import Resolved
 
 if TYPE_CHECKING:
+    from tacticopt.frontends.assumptions import Assumption
     from tacticopt.frontends.eager import Eager
 
 # The least error that is held against an export: in FP32, and with fewer digits on either side.
@@ -34,10 +36,11 @@ _FINE, _COARSE = 1e-3, 3e-2
 # Inputs are shaken by so much, to see whether rounding alone may explain an error.
 _FINE_SHAKE, _COARSE_SHAKE = 1e-6, 1e-3
 _SHAKES = 3
-# The sizes at each end of a range at which each of the trace's assumptions is tested.
+# So many sizes around a range's ends and an assumption's numbers are tested for other branches.
 _SCANNED = 64
-# Of the sizes that break one, so many are run. The other side of a branch may branch again.
+# Of the sizes that break an assumption, so many are run, and fewer after each further trace.
 _BROKEN = 16
+_MOST_TRACES = 8
 _STRIDES = (8, 16, 32, 64)
 _OTHER_OUTPUTS = "it returns another number of tensors"
 
@@ -144,9 +147,13 @@ class _Comparison:
             yield f"on input set {number}", batch.inputs, True
         # A set that is given may be blank, and then shows nothing.
         if self._space.all or not self._first or _is_blank(self._first):
-            for position in dict.fromkeys(self._positions()):
-                arrays = self._set_at(position)
-                yield f"at {shapes_value({n: a.shape for n, a in arrays.items()})}", arrays, False
+            seen = set()
+            for position in chain(self._positions(), self._on_other_branches()):
+                if position not in seen:
+                    seen.add(position)
+                    arrays = self._set_at(position)
+                    shapes = shapes_value({name: array.shape for name, array in arrays.items()})
+                    yield f"at {shapes}", arrays, False
 
     @property
     def _small(self) -> Position:
@@ -167,20 +174,55 @@ class _Comparison:
             # A trace notes no condition on a size of 1.
             for base in (self._small, space.low):
                 yield from self._along(base, index, sizes)
-            for assumption in self._original.assumptions:
-                sizes = {size + by for size in assumption.numbers for by in (-1, 0, 1)}
-                sizes |= {*range(low, low + _SCANNED), *range(high - _SCANNED, high + 1)}
-                for base in (self._small, space.best):
-                    tried = self._along(base, index, sizes)
-                    if broken := [
-                        each for each in tried if not assumption.holds(space.point(each))
-                    ]:
-                        places = np.linspace(0, len(broken) - 1, _BROKEN).round().astype(int)
-                        yield from (broken[place] for place in places)
-                        break
         # Dimensions that are tied to each other move only together.
         for by in (1, 2):
             yield tuple(map(min, moved(space.low, range(len(space.all)), by), space.high))
+
+    def _on_other_branches(self) -> Iterator[Position]:
+        """Where the trace does not hold. A new one there tells if that side branches again."""
+        traces, bases = [self._original.assumptions(None)], [self._small, self._space.best]
+        for count in range(1, _MOST_TRACES + 1):
+            others = self._not_held(traces, bases)
+            chosen = [*others][:1]
+            for assumption in traces[-1]:
+                if broken := [each for each in others if not assumption.holds(others[each])]:
+                    places = np.linspace(0, len(broken) - 1, _BROKEN // count).round().astype(int)
+                    chosen += (broken[place] for place in places)
+            yield from chosen
+            if count == _MOST_TRACES or not (base := next(filter(self._runs, chosen), None)):
+                return
+            try:
+                traces.append(self._original.assumptions(others[base]))
+            except InputError:
+                # That side has no export, so only its runs can tell of it.
+                return
+            # With a condition that cannot be worked out, every trace would lead back here.
+            if not all(each.holds(others[base]) for each in traces[-1]):
+                return
+            bases.append(base)
+
+    def _not_held(
+        self, traces: list[list["Assumption"]], bases: list[Position]
+    ) -> dict[Position, Point]:
+        """The positions in line with a base at which none of the traces holds."""
+        numbers = {number for trace in traces for each in trace for number in each.numbers}
+        found: dict[Position, Point] = {}
+        for index, dimension in enumerate(self._space.all):
+            marks = (*dimension.sizes[::2], *numbers)
+            sizes = {mark + by for mark in marks for by in range(-_SCANNED, _SCANNED + 1)}
+            for base in bases:
+                found |= {each: self._space.point(each) for each in self._along(base, index, sizes)}
+        return {
+            position: point
+            for position, point in found.items()
+            if not any(all(each.holds(point) for each in trace) for trace in traces)
+        }
+
+    def _runs(self, position: Position) -> bool:
+        with suppress(ModuleError):
+            self._original.eager.run(self._set_at(position))
+            return True
+        return False
 
     def _along(self, base: Position, index: int, sizes: set[int]) -> Iterator[Position]:
         low, _, high = self._space.all[index].sizes
