@@ -90,10 +90,16 @@ class Reading:
     @property
     def classes(self) -> dict[str, int]:
         """The processor's class names, unless the model was trained further for other classes."""
-        classes = self.processor.recipes.classes if self.processor else {}
-        count = max(classes.values(), default=0) + 1
+        if not self.processor:
+            return {}
+        classes = self.processor.recipes.classes
         widths = [spec.dims[-1] for spec in self.outputs if spec.dims]
-        return classes if not widths or count in widths else {}
+        if not widths or (classes and max(classes.values()) + 1 in widths):
+            return classes
+        # transformers calls the new classes so, unless it is told their names.
+        counts = [spec.dims[1] for spec in self.outputs if len(spec.dims) == 2]
+        count = min((each for each in counts if isinstance(each, int)), default=0)
+        return {f"LABEL_{at}": at for at in range(count)}
 
     def refuse_preprocess(self) -> None:
         """Arrays may have been made by a model's own processor."""

@@ -115,7 +115,8 @@ class SearchLoop:
         final = self._passed.get(key) or self.evaluator.validator.final_check(
             plan, accuracy, self.budget.repeating_s, timeout_s, self.study.calls
         )
-        if final.veto and plan.buckets and not (plan.packed_by or self.space.needs_buckets):
+        is_padded = plan.buckets and not plan.packed_by
+        if final.veto and is_padded and not self.space.needs_buckets:
             unpadded = self._final_check(number, settings | {BUCKETS: False})
             if not unpadded.veto:
                 # The engine is right and its buckets are not, so the race is run again without.
@@ -125,8 +126,9 @@ class SearchLoop:
         if final.veto:
             self.study.veto(number, final.veto)
             how = "hundreds of times" if wanders(final.veto) else "on all samples"
+            hint = " It may pass without --set buckets=on." if is_padded else ""
             self.progress.notice(
-                f"Trial {number} is rejected, now that it has run {how}: {final.veto}."
+                f"Trial {number} is rejected, now that it has run {how}: {final.veto}.{hint}"
             )
             return final
         self._passed[key] = final

@@ -103,6 +103,14 @@ def processor(classes):
     return Processor("hf:a/b", lambda: Recipes(picture=picture, classes=numbered(classes)))
 
 
+@pytest.mark.parametrize("classes", [(), PETS])
+def test_a_model_that_was_trained_for_other_classes_has_the_default_names(classes):
+    outputs = [TensorSpec("logits", "float32", ("batch", 12))]
+    reading = Reading(preprocess=processor(classes), outputs=outputs)
+    assert as_ids(reading.classes, "LABEL_10 LABEL_2") == [10, 2]
+    assert as_ids(reading.classes, "fox ant") == [1, 0]
+
+
 @pytest.mark.parametrize(
     ("classes", "labels", "ids"),
     [

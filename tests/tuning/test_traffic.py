@@ -164,6 +164,13 @@ def test_graphs_that_go_wrong_when_kept_cost_the_buckets_alone(search, layered, 
     assert any(notice.startswith("No buckets are used") for notice in record.notices)
 
 
+def test_buckets_that_are_asked_for_and_go_wrong_are_named(search, layered, model):
+    options = {"path": model("open_batch"), "shapes": RANGE, "knobs": ["buckets=on"]}
+    with pytest.raises(library.NoAccurateEngineError):
+        search(layered(kept_graphs_error=0.5), trials=2, progress=(seen := Recorder()), **options)
+    assert any(notice.endswith("without --set buckets=on.") for notice in seen.notices)
+
+
 def test_a_crash_after_the_race_does_not_cost_the_search(search, layered, model):
     backend = layered(crashes_in_calls=True)
     record = search(backend, trials=2, path=model("open_batch"), shapes=RANGE).record
