@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from itertools import groupby
+from keyword import iskeyword
 from operator import attrgetter, getitem
 from typing import Any
 
@@ -24,8 +25,8 @@ _BELOW_ALL = sys.maxsize
 _RESHAPING_IN_PLACE = re.compile(
     r"\b((un)?squeeze|t|transpose|swap\w+|resize\w*|as_strided|set)_\b"
 )
-# Of a path like `L['self']._modules['layers'][0]`.
-_PATH_WORDS = re.compile(r"\b(?!(?:L|G|_modules|getattr)\b)\w+")
+# Of a path like `L['self']._modules['layers'][0]`, or `L['args'][0].layers` behind a decorator.
+_PATH_WORDS = re.compile(r"\b(?!(?:L|G|args|_modules|getattr)\b)\w+")
 
 
 def without_sizes(nodes: Sequence[Node]) -> list[Node]:
@@ -96,7 +97,7 @@ class Modules:
             copies[node] = graph.call_method("size", (copies[tensor], axis))
 
         def held(name: str, value: Any) -> str:
-            name = unique(name, lambda each: each in members or hasattr(self._source, each))
+            name = unique(name, lambda n: n in members or iskeyword(n) or hasattr(self._source, n))
             members[name] = value
             return name
 
@@ -118,7 +119,9 @@ class Modules:
             taken, made = self._border(nodes)
             child = self._module(nodes, taken, tuple(made), depth + 1)
             given = tuple(map(copied, without_sizes(taken)))
-            call = graph.call_module(held(_name(nodes[0], depth), child), given)
+            # By default the result would be called as the child is, which in BERT is `self`.
+            name = held(_name(nodes[0], depth), child)
+            call = graph.create_node("call_module", name, given, name="results")
             copies |= {n: graph.call_function(getitem, (call, at)) for at, n in enumerate(made)}
         graph.output(torch.fx.map_arg(result, copied))
         # The mode of the user's module is written into the graph.

@@ -14,6 +14,8 @@ from tests.dropin.conftest import QUICK
 from tests.dropin.models import Net, halved, rows, with_forward
 from tests.searching import Recorder
 
+AWKWARD = ("self", "graph", "class", "torch", "a b")
+
 
 @pytest.fixture
 def compiled(tmp_path):
@@ -145,12 +147,27 @@ def under_autocast(self, x):
     return halved(self.linear(x)), y.float() > 9
 
 
+def with_awkward_names(self, x):
+    for name in AWKWARD:
+        x = getattr(self, name)(x)
+    return torch.relu(x)
+
+
 @pytest.mark.parametrize(
-    "forward", [reshaped_in_place, written_through_a_view, with_a_condition, under_autocast]
+    "forward",
+    [
+        reshaped_in_place,
+        written_through_a_view,
+        with_a_condition,
+        under_autocast,
+        with_awkward_names,
+    ],
 )
 def test_a_graph_in_parts_keeps_its_answers(compiled, forward):
     module = with_forward(forward)
     module.block = Block().eval()
+    for name in AWKWARD:
+        module.add_module(name, torch.nn.Linear(4, 4).eval())
     module.views = with_forward(lambda self, x: (y := self.linear(x), y[:, :2]))
     fast = compiled(module, dynamic=True)
     for count in (3, 2, 5):
