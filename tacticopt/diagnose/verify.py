@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tacticopt.accuracy.choice import Choice, Circumstances, choose_gates
 from tacticopt.accuracy.gate import gate_of, kept_sets_tolerance, left_out
@@ -27,11 +28,12 @@ from tacticopt.data.dataset import Batch
 from tacticopt.data.validation_sets import EngineInputs, save_batches
 from tacticopt.diagnose.bench import BenchPlan, lane_name, race_subjects
 from tacticopt.diagnose.findings import Difference, Finding, differences, state_under_load
-from tacticopt.diagnose.locate import Departure, Locator
-from tacticopt.diagnose.subgraphs import SubgraphExtractor
 from tacticopt.diagnose.subjects import MOST_IN_MEMORY, DiagnoseOptions, Subject
 from tacticopt.measure.statistics import estimate, unpaired_speedup, verdict
 from tacticopt.reference.outputs import reporting, write_reference
+
+if TYPE_CHECKING:
+    from tacticopt.diagnose.locate import Departure
 
 # Default slowdown margins. Separate runs differ by more than two loads do, most of all on a CPU.
 _GPU_MARGIN = 0.10
@@ -63,7 +65,7 @@ class Verification:
     verdict: Verdict
     max_slowdown: float
     differences: tuple[Difference, ...]
-    departure: Departure | None
+    departure: "Departure | None"
     findings: tuple[Finding, ...]
     notices: tuple[str, ...] = ()
     # The calls that were made to see that its answers repeat.
@@ -113,6 +115,9 @@ def verify(
     if wanders(accuracy):
         findings.append(_wandering(accuracy))
     elif locates:
+        from tacticopt.diagnose.locate import Locator
+        from tacticopt.diagnose.subgraphs import SubgraphExtractor
+
         locator = Locator.of(
             subject, SubgraphExtractor(subject.require_model(questions.model)), options
         )

@@ -157,6 +157,8 @@ class ModuleTrace:
             ):
                 warnings.simplefilter("ignore", FutureWarning)
                 warnings.simplefilter("ignore", DeprecationWarning)
+                # Folding constants may take a logarithm of 0 that the graph then masks, as in T5.
+                warnings.filterwarnings("ignore", category=RuntimeWarning, module="onnx.reference")
                 warnings.filterwarnings("ignore", "no signature found|The tensor attributes.*_flat")
                 yield
         except (TacticoptError, MemoryError):

@@ -62,6 +62,12 @@ def test_a_cached_answer_imports_nothing_heavy(tacticopt, tuned):
     assert not imported & {"tacticopt.core.records.serving", "tacticopt.tuning.strategy.space"}
 
 
+@pytest.mark.parametrize("module", ["nightly.rebuild", "diagnose.verify"])
+def test_what_may_need_no_graph_imports_no_onnx(module):
+    imported = run_python("-c", f"import sys, tacticopt.{module}; print(*sys.modules)").stdout
+    assert {"numpy", "onnx_ir", "optuna"} & set(imported.split()) == {"numpy"}
+
+
 def test_help_imports_no_library(tacticopt):
     done = tacticopt("search", "--help", PYTHONPROFILEIMPORTTIME="1")
     assert "Examples:" in done.stdout

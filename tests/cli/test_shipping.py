@@ -40,7 +40,7 @@ def test_two_nights_an_export_an_import_and_a_rollback(tacticopt, tmp_path):
     serving = ("--store", "serving")
     for archive in ("first.zip", "second.zip"):
         assert "added" in tacticopt("import", archive, *serving).stdout
-    (file,) = tacticopt("export", "net", "-o", "plain", *serving, "--json").json["files"]
+    file, _ = tacticopt("export", "net", "-o", "plain", *serving, "--json").json["files"]
     np.testing.assert_allclose(answers(file), answers(tmp_path / "net.onnx"), atol=1e-6)
     assert tacticopt("prune", "--max-size", "1B", *serving, "--json").json["removed"] == []
     tacticopt("rollback", "net", "--all", *serving)

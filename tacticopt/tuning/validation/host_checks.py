@@ -23,7 +23,6 @@ from tacticopt.data.resizing import extent_of
 from tacticopt.data.shapes.ranges import DynamicDimension, DynamicDimensions
 from tacticopt.data.synthetic import make_inputs
 from tacticopt.data.validation_sets import ValidationSets
-from tacticopt.model.telltales import Telltales
 from tacticopt.reference.outputs import (
     check_reference,
     compute_reference,
@@ -118,6 +117,9 @@ def batches_on_host(
 ) -> tuple[Dimension, ...]:
     if not DynamicDimensions(model.inputs, request.shapes).all:
         return ()
+    # Not at the top, since a night with no change needs no ONNX, whose import takes long.
+    from tacticopt.model.telltales import Telltales
+
     with tempfile.TemporaryDirectory() as folder:
         exposed = Telltales(path).exposed(Path(folder))
         run = run_on_host(exposed, plugins, Interface(model, request).ignored_padding)

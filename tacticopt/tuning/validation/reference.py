@@ -28,7 +28,6 @@ from tacticopt.core.records.request import DEFAULT_TOLERANCE
 from tacticopt.core.records.tensors import Arrays
 from tacticopt.core.serial import digest
 from tacticopt.data.validation_sets import ValidationSets
-from tacticopt.model.telltales import Telltales, picking_inputs
 from tacticopt.reference.outputs import (
     check_reference,
     compute_reference,
@@ -167,6 +166,8 @@ class ReferenceOutputs:
     def padding_proof(self) -> Proof:
         source = self._source
         if self._proof is None:
+            from tacticopt.model.telltales import Telltales
+
             self._progress.stage("Checking which dimensions may be padded")
             with tempfile.TemporaryDirectory() as folder, keeping_open():
                 exposed = Telltales(source.path).exposed(Path(folder))
@@ -187,6 +188,8 @@ class ReferenceOutputs:
         return PackingProbe(self._source, examples, self._custom_operators)
 
     def _prove(self, run: Run, is_coarse: bool) -> Proof:
+        from tacticopt.model.telltales import picking_inputs
+
         source, examples = self._source, telling_sets(self._sets, self.sets)[0]
         parts = run, is_coarse, self.dimensions, examples, picking_inputs(source.path, source.model)
         return PaddingProbe(source.model, source.request, *parts).proof()
